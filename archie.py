@@ -1,0 +1,2578 @@
+#!/usr/bin/env python3
+"""Archie tells coding agents that share a machine what the others are doing to their files.
+
+    harness -> hook --socket, 50 ms--> serve --> SQLite <-- status, drift, anchors
+                 '- no answer -> spool/ -> scan --^  ^      gate, lease, memory
+    harness <> guard --------------------------------'      mcp, console
+
+`hook` listens and `guard` speaks. Each hook payload becomes one Event, which keeps paths, hashes and
+times but no contents. Events are append-only and arrive in any order; every answer is derived from
+them when someone asks. An operation is one function that returns plain data and one, `word_*`, that
+puts it in words.
+
+Each section has one job and uses only those above it. A hook runs the file from the top and leaves
+as early as it can, so imports stand where they are first needed.
+
+    Doorstep     Hand stdin to the server and leave, before any costly import
+    Basics       The error type, the home folder, sightings
+    Shell        What a command line reads and writes
+    Harnesses    Turn each harness's payload into one Event; word its replies
+    Checkout     Everything that asks git or walks a tree
+    Recording    Take evidence for an event and spool it. A hook leaves here at the latest
+    Store        Schema, migrations, ingest
+    Attribution  Pure: sightings and calls in, who moved what out
+    Reports      Status, drift, anchors
+    Setup        Printed settings and init
+    Demo         Two stand-in agents in a throwaway repository
+    Server       A warm interpreter for hooks
+    CLI          The command line
+
+Copyright (c) 2026 The Archie authors. MIT licence.
+"""
+
+# ==== Doorstep ========================================================================================================
+# Python's start-up is what a hook costs, so this section does without even `os` and `json`.
+
+from __future__ import annotations
+
+import _socket
+import posix
+import sys
+import time
+
+VERSION = "0.1.0"  # also the socket protocol's: a server serves only its own version
+HANDOVER = 0.05  # seconds that a hook waits for the server
+PAYLOAD_LIMIT = 32 << 20
+PASSED_ON = (b"CLAUDE_PID", b"ARCHIE_PID", b"HERDR_PANE_ID", b"TMUX_PANE", b"ARCHIE_GUARD_BLOCK", b"ARCHYL_GUARD_BLOCK")
+
+
+class Request:
+    """One run of `hook` or `guard`: all that the server needs to act in its place."""
+
+    def __init__(self, verb: str, harness: str, at: float, env: dict[bytes, bytes], payload: bytes) -> None:
+        self.verb, self.harness, self.at, self.env, self.payload = verb, harness, at, env, payload
+
+    def pack(self) -> bytes:
+        head = f"{VERSION} {self.verb} {self.harness} {self.at!r} {len(self.payload)}".encode(errors="replace")
+        return b"\0".join([head, *(self.env.get(name, b"") for name in PASSED_ON), self.payload])
+
+    @staticmethod
+    def unpack(data: bytes) -> Request | None:
+        """The request in `data`, unless it is from another version or its sender gave up halfway."""
+        if not data.startswith(f"{VERSION} ".encode()) or data.count(b"\0") <= len(PASSED_ON):
+            return None
+        head, *values, payload = data.split(b"\0", len(PASSED_ON) + 1)
+        _, verb, harness, at, length = head.decode().split(" ")
+        whole = len(payload) == int(length)
+        return Request(verb, harness, float(at), dict(zip(PASSED_ON, values)), payload) if whole else None
+
+    def setting(self, name: str) -> str:
+        return self.env.get(name.encode(), b"").decode(errors="replace")
+
+
+def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
+    """The server's reply, or None if it has not taken the request in time. Its first byte says that it has."""
+    folder = posix.environ.get(b"ARCHIE_HOME") or posix.environ.get(b"HOME", b"") + b"/.agentworth"
+    give_up = time.monotonic() + patience
+    server = _socket.socket(_socket.AF_UNIX)
+    try:
+        server.settimeout(patience)
+        server.connect(folder + b"/archie.sock")
+        server.sendall(request.pack())
+        server.shutdown(_socket.SHUT_WR)
+        server.settimeout(max(give_up - time.monotonic(), 0.001))
+        if server.recv(1) != b"+":
+            return None
+        return b""
+    except OSError:
+        return None
+    finally:
+        server.close()
+
+
+def leave(reply: bytes = b"") -> None:
+    """Exit 0 at once: tidying the interpreter up would only keep the agent waiting."""
+    try:
+        posix.write(1, reply)
+    finally:
+        posix._exit(0)
+
+
+def doorstep(argv: list[str]) -> Request | None:
+    """Leave if the server takes this hook. Else return its request, or None for every other command."""
+    if argv[:1] != ["hook"] or {"print", "-h", "--help"} & set(argv):
+        return None
+    at = time.time()
+    payload = sys.stdin.buffer.read(PAYLOAD_LIMIT + 1) if sys.stdin else b""
+    while len(payload) > PAYLOAD_LIMIT and time.time() < at + 0.5 and sys.stdin.buffer.read(1 << 20):
+        pass  # a harness reports a broken pipe as an error
+    harness = next((word for word in argv[1:] if not word.startswith("-")), "claude")
+    request = Request(argv[0], harness, at, posix.environ, payload)
+    if (reply := hand_over(request)) is not None:
+        leave(reply)
+    return request
+
+
+REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
+
+
+# ==== Basics ==========================================================================================================
+# The error type, the home folder, sightings.
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import stat
+
+TYPE_CHECKING = False  # importing `typing` would cost a spooling hook a fifth of its time
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from typing import Any, TypeVar
+
+    Json = dict[str, Any]
+    R = TypeVar("R", bound="Record")
+    T = TypeVar("T")
+
+HASH_LIMIT = 8 << 20  # bytes that one event may hash
+LOG_LIMIT = 256 << 10
+SCRIPT = os.path.abspath(__file__)
+
+
+class ArchieError(Exception):
+    """A failure that one line explains: the cause, then the remedy."""
+
+
+class Record:
+    """Named fields, whose defaults stand in the class. Only those that were set are stored."""
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
+
+    def but(self: R, **fields: Any) -> R:
+        return type(self)(**{**vars(self), **fields})
+
+    def dumps(self) -> str:
+        return json.dumps(
+            self, default=lambda record: {k: v for k, v in vars(record).items() if v}, separators=(",", ":")
+        )
+
+
+def home(*names: str) -> str:
+    """A path in the folder that holds Archie's state."""
+    return os.path.join(os.path.abspath(os.environ.get("ARCHIE_HOME") or os.path.expanduser("~/.agentworth")), *names)
+
+
+def make_home(*folders: str) -> str:
+    os.makedirs(home(*folders), 0o700, exist_ok=True)
+    if os.stat(home()).st_mode & 0o077:  # the bytecode cache got there first
+        os.chmod(home(), 0o700)
+    return home(*folders)
+
+
+def open_private(path: str, flags: int = 0) -> int:
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK | flags, 0o600)
+
+
+def log(where: str, error: BaseException | str) -> None:
+    """Leave the cause of a swallowed error for `doctor`. Never raises."""
+    cause = error if isinstance(error, (str, ArchieError)) else f"{type(error).__name__}: {error}"
+    try:
+        path = os.path.join(make_home(), "archie.log")
+        if os.path.exists(path) and os.path.getsize(path) > LOG_LIMIT:
+            os.replace(path, path + ".1")
+        with open(open_private(path, os.O_APPEND), "ab") as file:
+            file.write(f"{iso(time.time())} {where}: {one_line(str(cause), 400)}\n".encode())
+    except OSError:
+        pass
+
+
+def iso(at: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
+
+
+def printable(text: str) -> str:
+    """`text` with nothing in it that a terminal would obey or an encoder refuse."""
+    if text.isprintable():
+        return text
+    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def digest_of(text: str, length: int = 16) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def unique(items: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(items))
+
+
+def read_text(path: str, limit: int = HASH_LIMIT) -> str:
+    """Up to `limit` characters of a regular file, without BOM and CRLF. Nothing, if there is no such file."""
+    if not os.path.isfile(path):
+        return ""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(limit)
+
+
+def process_status(pid: int) -> list[str]:
+    """The fields after the name in /proc/PID/stat: state, parent, ..., and at 19 the start time. Linux only."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].decode().split()
+    except OSError:
+        return []
+
+
+class Sighting(Record):
+    """A file as it was at one moment.
+
+    The role says how it came to be seen: `read` by the session; left by an `edit` call, or by one that had to
+    `create` it; the text `before` an edit; a target that a command `wrote`; or merely `seen`.
+    """
+
+    path = ""  # real and absolute
+    role = "seen"
+    at = 0.0
+    gone = False
+    ctime = 0.0  # 0 where the bytes are known only from a payload or from git
+    size = 0
+    digest = ""  # of the bytes
+    text = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
+    # The rest comes from the event, and is filled in by the store.
+    session = ""
+    agent = ""
+    next_event = 0.0  # when an editing session was next heard from
+
+    def same(self, other: Sighting) -> bool:
+        if self.gone or other.gone:
+            return self.gone == other.gone
+        if self.digest and other.digest:
+            return self.digest == other.digest
+        if self.text and other.text:
+            return self.text == other.text
+        return bool(self.ctime) and (self.ctime, self.size) == (other.ctime, other.size)
+
+
+def text_hash(data: bytes) -> str:
+    try:
+        return digest_of(data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError:
+        return ""
+
+
+def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
+    """Look at a file now. None for a folder, FIFO or device, and for what may not be read."""
+    try:
+        status, hashes = os.stat(path), {}
+        if not stat.S_ISREG(status.st_mode) or path.startswith(("/proc/", "/sys/")):
+            return None
+        if status.st_size <= budget:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                data, status = file.read(status.st_size), os.fstat(file.fileno())
+            hashes = {"digest": hashlib.sha256(data).hexdigest(), "text": text_hash(data)}
+    except (FileNotFoundError, NotADirectoryError):
+        return Sighting(path=path, at=time.time(), gone=True)
+    except OSError:
+        return None
+    return Sighting(path=path, at=time.time(), ctime=status.st_ctime, size=status.st_size, **hashes)
+
+
+def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
+    found, budget = {}, HASH_LIMIT
+    for path in unique(paths):
+        if seen := sight(path, budget):
+            found[path] = seen
+            budget -= seen.size if seen.digest else 0
+    return found
+
+
+# ==== Shell ===========================================================================================================
+# What a command line reads and writes. What this section does not understand "may write anything".
+
+UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
+SHELL_TOKENS, SHELL_DEPTH, SHELL_PATHS = 20_000, 16, 200  # limits for one command line
+
+HARMLESS = frozenset(
+    """: [ [[ alias apply_patch base64 basename cal cd cksum cmp column comm date df dirname du echo exit export expr
+    false fd file find for free hexdump hostname id jobs kill ls lsof md5sum mkdir od pgrep pkill popd printenv printf
+    ps pushd pwd read readlink realpath return rmdir seq set sha1sum sha256sum shasum sleep stat strings test tr tree
+    true type uname unset uptime wait wc which whoami""".split()
+)
+KEYWORDS = frozenset("! { } do done elif else fi if then until while".split())
+# The next tables give, for each program, the options that take a value.
+WRAPPERS = {
+    **dict.fromkeys(("builtin", "command", "exec", "nohup", "time"), ""),
+    **{"env": "-u", "nice": "-n", "stdbuf": "-i -o -e", "sudo": "-u -g", "timeout": "-k -s", "xargs": "-I -n -P -L -d"},
+}
+SEARCH_OPTIONS = "-e -f -m -A -B -C --regexp --file --include --exclude --exclude-dir --context --max-count"
+READERS = {
+    **dict.fromkeys(("bat", "cat", "diff", "less", "more", "nl", "paste", "tac", "uniq", "xxd"), ""),
+    **dict.fromkeys(("egrep", "fgrep", "grep"), SEARCH_OPTIONS),
+    **{"head": "-n -c", "tail": "-n -c", "cut": "-d -f -c -b", "sort": "-k -t -o", "jq": "-f", "awk": "-F -v -f -i"},
+    **{"rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type", "sed": "-e -f --expression --file"},
+}
+SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "perl", "rg", "sed")  # their first operand is no file
+WRITERS = {
+    **dict.fromkeys(("rm", "tee", "unlink"), ""),
+    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
+    **{"install": "-t -m -o -g", "perl": "-e -E -M -I", "touch": "-r -t -d", "truncate": "-s -r"},
+}
+GIT_OPTIONS = "-m -F -b -B -c -C -s -e --message --file --source --exclude --author --date --orphan"
+GIT_HARMLESS = frozenset(
+    """add blame branch cat-file check-ignore config describe diff diff-tree fetch for-each-ref grep help log ls-files
+    ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog show show-ref status symbolic-ref tag
+    version""".split()
+)
+FIND_ACTIONS = ("-delete", "-exec", "-ok", "-fprint", "-x", "-X", "--exec")
+WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "uv", "yarn")
+
+
+class Step(Record):
+    """One simple command, and the folder that it runs in."""
+
+    words: Sequence[str] = ()
+    folder = ""
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    background = False
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.words[0]) if self.words else ":"
+
+    def path(self, word: str) -> str:
+        return os.path.normpath(os.path.join(self.folder, word)) if UNKNOWN not in word else f"/{UNKNOWN}"
+
+
+class ShellParser:
+    """Splits a command line into steps, following `cd`, subshells and substitutions."""
+
+    OPERATOR = r"[ \t\r]+|\\\n|#.*|(?P<redirect>\d*(?:<<[<-]?|&>>?|>[>|&]?|<&?)(?!\())|(?P<end>&&|\|[|&]?|[;&()\n])"
+    BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
+
+    def __init__(self, text: str, depth: int = 0) -> None:
+        self.text, self.at, self.depth, self.tokens = text, 0, depth, 0
+        self.steps: list[Step] = []
+        self.heredocs: list[str] = []
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        if match := re.compile(pattern).match(self.text, self.at):
+            self.at, self.tokens = match.end(), self.tokens + 1
+        if self.tokens > SHELL_TOKENS or self.depth > SHELL_DEPTH:
+            raise ValueError("the command is too intricate")
+        return match
+
+    def sequence(self, folder: str, nested: bool = False) -> str:
+        """Parse up to the end or the closing parenthesis, and return the folder that the shell is left in."""
+        self.depth += 1
+        words: list[str] = []
+        files: dict[str, list[str]] = {"inputs": [], "outputs": []}
+        while True:
+            operator = self.take(self.OPERATOR)
+            if operator and operator["redirect"]:
+                self.redirect(operator["redirect"].lstrip("0123456789"), folder, files)
+            elif not operator and self.at < len(self.text):
+                words.append(self.word(folder))
+            elif not operator or operator["end"]:
+                end = operator["end"] if operator else ""
+                folder = self.run(Step(words=unwrap(words), folder=folder, background=end == "&", **files))
+                words, files = [], {"inputs": [], "outputs": []}
+                if end == "(":
+                    self.sequence(folder, nested=True)
+                elif end == "\n":
+                    self.skip_heredocs()
+                elif not end or (end == ")" and nested):
+                    self.depth -= 1
+                    return folder
+
+    def redirect(self, operator: str, folder: str, files: dict[str, list[str]]) -> None:
+        while self.text.startswith((" ", "\t"), self.at):
+            self.at += 1
+        target = self.word(folder)
+        if operator in ("<<", "<<-"):
+            self.heredocs.append(target)
+        elif operator == "<":
+            files["inputs"].append(target)
+        elif ">" in operator and not (operator == ">&" and target.strip("0123456789-") == ""):
+            files["outputs"].append(target)
+
+    def skip_heredocs(self) -> None:
+        while self.heredocs:
+            end = re.compile(rf"^\t*{re.escape(self.heredocs.pop(0))}\r?$", re.M).search(self.text, self.at)
+            self.at = end.end() if end else len(self.text)
+
+    def word(self, folder: str) -> str:
+        word, quoted, tilde = "", False, self.text.startswith("~", self.at)
+        while self.at < len(self.text):
+            char = self.text[self.at]
+            if char == '"':
+                self.at, quoted = self.at + 1, not quoted
+            elif char == "\\":
+                word += self.text[self.at + 1 : self.at + 2].strip("\n")
+                self.at += 2
+            elif char == "'" and not quoted:
+                literal = self.take(r"'([^']*)'?")
+                word += literal[1] if literal else ""
+            elif char in "$`" or (not quoted and self.text.startswith(("<(", ">("), self.at)):
+                word += self.expansion(folder, quoted)
+            elif plain := self.take(r'[^"\\$`]+' if quoted else self.BARE):
+                word += UNKNOWN if not quoted and "{" in plain[0] and "," in plain[0] else plain[0]
+            else:
+                break
+        return os.path.expanduser(word) if tilde and UNKNOWN not in word else word
+
+    def expansion(self, folder: str, quoted: bool) -> str:
+        if self.take(r"[$<>]\((?!\()"):
+            self.sequence(folder, nested=True)
+        elif inner := self.take(r"`([^`]*)`?"):
+            self.nest(inner[1], folder)
+        elif not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
+            pass
+        elif variable := self.take(r"\$\(\([^)]*\)*|\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"):
+            name = variable[0].strip("${}")
+            return {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}.get(name, UNKNOWN)
+        return UNKNOWN
+
+    def nest(self, command: str, folder: str) -> None:
+        inner = ShellParser(command, self.depth)
+        inner.tokens = self.tokens
+        inner.sequence(folder)
+        self.steps, self.tokens = self.steps + inner.steps, inner.tokens
+
+    def run(self, step: Step) -> str:
+        options, operands = split_options(step.words[1:], "-o")
+        if step.program in ("bash", "dash", "sh", "zsh") and "-c" in options and operands:
+            self.nest(operands[0], step.folder)
+            step = step.but(words=[])
+        if step.words or step.inputs or step.outputs or step.background:
+            self.steps.append(step)
+        if step.program not in ("cd", "pushd", "popd"):
+            return step.folder
+        target = operands[0] if operands else os.path.expanduser("~") if step.program == "cd" else "-"
+        return step.path(UNKNOWN if target == "-" else target)
+
+
+def split_options(args: Sequence[str], valued: str = "", stop: bool = False) -> tuple[dict[str, str], list[str]]:
+    """Options and operands, as getopt would split them. With `stop`, the first operand ends the options."""
+    options: dict[str, str] = {}
+    operands: list[str] = []
+    rest, takes_value = iter(args), valued.split()
+    for arg in rest:
+        if arg == "--":
+            options["--"] = str(len(operands))
+            operands += rest
+        elif arg.startswith("--"):
+            name, equals, value = arg.partition("=")
+            options[name] = next(rest, "") if name in takes_value and not equals else value
+        elif arg.startswith("-") and arg != "-":
+            for index, letter in enumerate(arg[1:], 2):
+                if f"-{letter}" in takes_value:
+                    options[f"-{letter}"] = arg[index:] or next(rest, "")
+                    break
+                options[f"-{letter}"] = ""
+        else:
+            operands += [arg, *rest] if stop else [arg]
+    return options, operands
+
+
+def unwrap(words: list[str]) -> list[str]:
+    """The command proper, without keywords, assignments and wrappers such as `env`."""
+    while words:
+        name, (variable, equals, _) = os.path.basename(words[0]), words[0].partition("=")
+        if words[0] in KEYWORDS or (equals and variable.isidentifier()):
+            words = words[1:]
+        elif name in WRAPPERS:
+            options, words = split_options(words[1:], WRAPPERS[name], stop=True)
+            words = words[1:] if name == "timeout" else [] if name == "command" and "-v" in options else words
+            words += [UNKNOWN] if name == "xargs" and words else []
+        else:
+            break
+    return words
+
+
+def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
+    """A command line's steps, and the folder that it ends in."""
+    parser = ShellParser(command)
+    try:
+        end = parser.sequence(folder)
+    except ValueError:
+        return [*parser.steps, Step(words=[UNKNOWN], folder=folder)], folder
+    return parser.steps, end
+
+
+def starting_folder(command: str, end: str, failed: bool) -> str:
+    """Where a command began that left its shell in `end`. A harness undoes a `cd` that fails or strays."""
+    if "cd" not in command and "pushd" not in command:
+        return end
+    origin = ["", *[UNKNOWN + "?"] * SHELL_DEPTH]
+    reached = steps_of(command, "/".join(origin))[1]
+    if not reached.startswith(f"/{origin[1]}"):
+        return f"/{UNKNOWN}" if UNKNOWN in reached or os.path.realpath(reached) == end else end
+    parts = reached.split("/")
+    ups = len(origin) - 1 - parts.count(origin[1])
+    down = "".join(f"/{part}" for part in parts[len(origin) - ups :])
+    if not end.endswith(down) or (failed and down and os.path.isdir(end + down)):
+        return end
+    return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
+
+
+class GitCall(Record):
+    """A git step, taken apart."""
+
+    verb = ""
+    folder = ""
+    options: Mapping[str, str] = {}
+    operands: Sequence[str] = ()
+
+    def has(self, names: str) -> bool:
+        return any(name in self.options for name in names.split())
+
+    def pathspecs(self) -> list[str]:
+        """The operands that name files."""
+        if self.verb == "stash" and self.operands[:1] == ["push"]:
+            return list(self.operands[1:])
+        if "--" in self.options and self.verb in ("checkout", "stash"):
+            return list(self.operands[int(self.options["--"]) :])
+        if self.verb == "checkout" and not self.has("-b -B --orphan"):
+            first = os.path.join(self.folder, self.operands[0]) if self.operands else UNKNOWN
+            is_path = UNKNOWN not in first and ("*" in first or first.endswith(":/") or os.path.lexists(first))
+            return list(self.operands[0 if is_path else 1 :])
+        if self.verb == "clean":
+            return list(self.operands or ["."])
+        return list(self.operands) if self.verb in ("add", "commit", "mv", "restore", "rm") else []
+
+    def only_reads(self) -> bool:
+        return (
+            self.verb in GIT_HARMLESS
+            or self.has("--help --dry-run")
+            or (self.verb in ("stash", "worktree") and self.operands[:1] in (["list"], ["show"], ["drop"], ["clear"]))
+            or (self.verb == "restore" and self.has("-S --staged") and not self.has("-W --worktree"))
+            or (self.verb == "reset" and not self.has("--hard --merge --keep"))
+            or (self.verb in ("clean", "rm") and self.has("-n --cached"))
+        )
+
+
+def git_call(step: Step) -> GitCall:
+    common, words = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
+    verb = words[0] if words else "help"
+    options, operands = split_options(words[1:], GIT_OPTIONS.replace("-s ", "" if verb == "commit" else "-s "))
+    folder = step.but(folder=step.path(common.get("-C", "."))).path(common.get("--work-tree", "."))
+    return GitCall(verb=verb, folder=folder, options=options, operands=operands)
+
+
+class Effects:
+    """What a command line does to files."""
+
+    def __init__(self, command: str, folder: str) -> None:
+        self.programs: list[str] = []
+        self.reads: list[str] = []
+        self.writes: dict[str, str] = {}  # files, folders and globs, and the program that writes each
+        self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
+        self.quotes = self.background = False  # its output may quote files; it leaves a process running
+        self.fallback = folder.partition(UNKNOWN)[0]
+        for step in steps_of(command, folder)[0]:
+            self.background = step.background or (self.background and step.program != "wait")
+            self.current = ">"
+            self.add(step, reads=step.inputs, writes=step.outputs)
+            if step.program == "git":
+                self.git(git_call(step))
+            else:
+                self.program(step)
+
+    def add(self, step: Step, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> None:
+        for path in map(step.path, filter(None, reads)):
+            self.quotes = True
+            self.reads += [] if UNKNOWN in path else [path]
+        for path in map(step.path, filter(None, writes)):
+            if UNKNOWN in path or "{}" in path or len(self.writes) >= SHELL_PATHS:
+                self.may_write(step.folder)
+            elif not path.startswith("/dev/") or path.startswith("/dev/shm/"):
+                self.writes[path] = self.current
+
+    def may_write(self, folder: str) -> None:
+        self.anywhere.setdefault(self.fallback if UNKNOWN in folder else folder, self.current)
+
+    def enter(self, name: str, subcommand: str = "") -> None:
+        self.current = " ".join(filter(is_plain_word, (name, subcommand))) if is_plain_word(name) else ""
+        self.programs += [self.current] if self.current and name not in HARMLESS else []
+
+    def git(self, call: GitCall) -> None:
+        self.enter("git", call.verb)
+        patch = call.verb == "log" and call.has("-p --patch")
+        self.quotes |= patch or call.verb in ("blame", "cat-file", "diff", "grep", "show")
+        if call.only_reads():
+            return
+        if call.verb != "commit" and (paths := call.pathspecs()) and not any(path.startswith(":") for path in paths):
+            self.add(Step(folder=call.folder), writes=paths)
+        else:  # a commit too, whose hooks may reformat files
+            self.may_write(call.folder)
+
+    def program(self, step: Step) -> None:
+        name, args = step.program, list(step.words[1:])
+        if name.startswith("python") and args and args[0].endswith("archie.py"):
+            name, args = "archie", args[1:]
+        self.enter(name, args[0] if name in WITH_SUBCOMMANDS and args else "")
+        if name in READERS or name in WRITERS:
+            self.file_tool(step, name, args)
+        elif name == "dd":
+            self.add(step, writes=[arg[3:] for arg in args if arg.startswith("of=")])
+        elif name in ("archie", "archie.py") and args[:1] not in (["init"], ["changes"]):
+            pass
+        elif name not in HARMLESS or (name in ("fd", "find") and any(a.startswith(FIND_ACTIONS) for a in args)):
+            for folder in [step.folder, *(arg for arg in args if arg.startswith("/") and UNKNOWN not in arg)][:8]:
+                self.may_write(folder)
+
+    def file_tool(self, step: Step, name: str, args: list[str]) -> None:
+        if name in ("sed", "perl"):  # a backup suffix is no bundle of options
+            args = [re.sub(r"^(-[A-Za-z]*?i)[.~_].*", r"\1", arg) for arg in args if arg]
+        options, files = split_options(args, READERS.get(name) or WRITERS.get(name, ""))
+        script = ""
+        if name in SCRIPTED and not options.keys() & {"-f", "--file", "--regexp", "--expression"}:
+            given = ("-e" in options and name != "jq") or ("-E" in options and name == "perl")
+            script, files = ("", files) if given or not files else (files[0], files[1:])
+        if name in ("sed", "perl", "awk") and options.keys() & {"-i", "--in-place"}:
+            self.add(step, writes=files)
+        elif name == "perl" or (name == "awk" and re.search(r"print[^;}]*[>|]|system", script)):
+            self.may_write(step.folder)
+        elif name in READERS:
+            self.quotes |= name == "rg" or bool(options.keys() & {"-r", "-R"} and name.endswith("grep"))
+            self.add(step, reads=files, writes=[options.get("-o", "")] if name == "sort" else [])
+        elif name in ("cp", "install", "ln", "mv") and files:
+            into = options.get("-t") or files.pop()
+            folder = UNKNOWN not in step.path(into) and os.path.isdir(step.path(into))
+            folder &= not options.keys() & {"-T", "-r", "-R", "-a"}
+            folder &= not (name == "mv" and self.renamed(step, files, into))
+            self.add(step, writes=[os.path.join(into, os.path.basename(f)) for f in files] if folder else [into])
+            self.add(step, writes=files if name == "mv" else [])
+        else:
+            self.add(step, writes=files)
+
+    @staticmethod
+    def renamed(step: Step, sources: list[str], target: str) -> bool:
+        """Whether a finished `mv` made the folder `target`, and so did not move its source into it."""
+        places = [step.path(word) for s in sources for word in (s, os.path.join(target, os.path.basename(s)))]
+        return not any(UNKNOWN in place or "*" in place or os.path.lexists(place) for place in places)
+
+
+def is_plain_word(word: str) -> bool:
+    """Whether this looks like a program or subcommand, and so not like a secret."""
+    letters = word.rstrip("0123456789.").replace("-", "").replace(".", "")
+    return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
+
+
+# ==== Harnesses =======================================================================================================
+# Each harness's payload becomes one Event, which is stored, and one Action, which holds user data and never is.
+
+EVENT_FORMAT = 1
+
+
+class Event(Record):
+    """Something that happened in a session.
+
+    Kinds: a session's `start`, `prompt`, `stop` and `end`; a tool call's `open` and `close`, and `done` for one
+    that went on in the background; `wait` and `idle` notifications; a subagent's `leave`; any `other`.
+    Archie adds its own: a `snapshot` of the checkout, and the Guard's `look` at files and `deny` of a call.
+    """
+
+    v = EVENT_FORMAT
+    id = ""
+    session = ""
+    agent = ""  # the subagent, if any
+    harness = ""
+    pid = 0
+    born = ""  # when that process started, since ids are reused
+    pane = ""
+    kind = "other"
+    at = 0.0
+    cwd = ""
+    root = ""
+    prompt = ""
+    tool = ""
+    call = ""
+    duration = 0.0
+    shell = False
+    background = False
+    programs: Sequence[str] = ()
+    writes: Mapping[str, str] = {}  # paths, and the program that writes each
+    anywhere: Mapping[str, str] = {}  # likewise, checkouts in which it may write any file
+    anchors: Sequence[str] = ()  # "kind value"
+    sightings: Sequence[Sighting] = ()
+    head = ""  # of a snapshot, with the kind of event that it follows
+    after = ""
+
+
+class Edit(Record):
+    """One file's part in an edit call."""
+
+    path = ""
+    content: str | None = None  # the whole new text, or else:
+    swaps: Sequence[tuple[str, str, bool]] = ()  # old, new, everywhere
+    cell: Json | None = None  # a notebook edit
+    before: str | None = None  # the text that it started from, where a closing payload quotes it
+    creates = False
+
+
+class Action(Record):
+    """What a tool call does, in no harness's terms."""
+
+    command = ""
+    folder = ""  # where the command started
+    reads: Sequence[str] = ()
+    quoted: str | None = None  # the text that was read, if the payload has all of it
+    edits: Sequence[Edit] = ()
+    output: object = None
+    failed = False
+
+
+def field(source: object, key: str, kind: type[T]) -> T:
+    """One value of a payload; an empty one where it is missing or of another type."""
+    value = source.get(key) if isinstance(source, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def quote_in(source: object, *keys: str) -> str | None:
+    """The first of these values that is a file's text, and that the harness has not mangled."""
+    values = (source.get(key) for key in keys) if isinstance(source, dict) else ()
+    return next((value for value in values if isinstance(value, str) and "\ufffd" not in value), None)
+
+
+def swap_in(source: object) -> tuple[str, str, bool]:
+    everywhere = field(source, "replace_all", bool) or field(source, "allow_multiple", bool)
+    return field(source, "old_string", str), field(source, "new_string", str), everywhere
+
+
+def adapt_claude(payload: Json, event: Event) -> Action:
+    given, result = field(payload, "tool_input", dict), payload.get("tool_response")
+    path = field(given, "file_path", str) or field(given, "notebook_path", str)
+    action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
+    if payload["hook_event_name"] == "InstructionsLoaded":
+        action.reads = [field(payload, "file_path", str)]
+    elif event.kind == "prompt" and field(payload, "prompt", str).lstrip().startswith("<task-notification>"):
+        call = re.search(r"<tool-use-id>([\w-]{1,200})<", payload["prompt"])
+        event.kind, event.call, event.prompt = "done", call[1] if call else "", ""
+    elif event.tool == "Bash":
+        action.command = field(given, "command", str)
+        action.output = payload.get("error") or [field(result, "stdout", str), field(result, "stderr", str)]
+        event.background = field(given, "run_in_background", bool) or bool(field(result, "backgroundTaskId", str))
+        event.background &= not action.failed
+        if event.kind == "close":
+            action.folder = starting_folder(action.command, event.cwd, action.failed)
+    elif event.tool == "Read":
+        file = field(result, "file", dict)
+        whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
+        action.reads, action.quoted = [path], quote_in(file, "content") if whole else None
+    elif event.tool == "Grep":
+        action.reads = [field(given, "path", str)] if given.get("output_mode") == "content" else []
+    elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
+        edit = Edit(path=path, before=quote_in(result, "originalFile", "original_file"))
+        if event.tool == "Write":
+            edit.content, edit.creates = field(given, "content", str), field(result, "type", str) == "create"
+        elif event.tool == "NotebookEdit":
+            edit.cell, edit.content = given, quote_in(result, "updated_file")
+        else:
+            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
+            edit.creates = not edit.swaps[0][0] and not edit.before
+        action.edits = [edit.but(content=None, swaps=()) if field(result, "userModified", bool) else edit]
+    else:
+        action.output = result
+    return action
+
+
+class Harness(Record):
+    """How one harness differs from the others."""
+
+    title = ""
+    adapt: Callable[[Json, Event], Action]
+    kinds: Mapping[str, str] = {}  # its hook events, and what Archie calls them
+    settings: Sequence[str] = ()  # files that hold its hooks, under the checkout or the user's home
+    project_folder = ""  # the checkout, in a hook's shell
+
+
+TURN_KINDS = {"SessionStart": "start", "UserPromptSubmit": "prompt", "Stop": "stop", "SessionEnd": "end"}
+CALL_KINDS = {"PreToolUse": "open", "PostToolUse": "close", "PermissionRequest": "wait", "SubagentStop": "leave"}
+HARNESSES = {
+    "claude": Harness(
+        title="Claude Code",
+        adapt=adapt_claude,
+        kinds={
+            **TURN_KINDS,
+            **CALL_KINDS,
+            "PostToolUseFailure": "close",
+            "Notification": "wait",
+            "InstructionsLoaded": "other",
+        },
+        settings=(".claude/settings.json", ".claude/settings.local.json"),
+        project_folder="${CLAUDE_PROJECT_DIR}",
+    ),
+}
+NOTIFICATIONS = {"idle_prompt": "idle", "auth_success": "other"}  # the others wait for the user
+
+
+def mask(line: str) -> str:
+    """`line` without the words that could be credentials."""
+
+    def masked(match: re.Match[str]) -> str:
+        word = match[0]
+        mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+        return "***" if (mixed and len(word) >= 16) or (len(word) >= 32 and word.count("_") < 3) else word
+
+    line = re.sub(r"(?i)((?:passw(?:or)?d|secret|token|key)\w*\W?\s*[=:]\s*|password is |bearer )\S+", r"\1***", line)
+    line = re.sub(r"(?<=://)[^\s/@]+@|\b(?:sk|pk|gh[pousr]|github_pat|xox[abp]|glpat)[-_][\w-]{6,}", "***", line)
+    return re.sub(r"[A-Za-z0-9_+=-]{16,}", masked, line)
+
+
+def parse_request(request: Request) -> tuple[Event, Action]:
+    if request.harness not in HARNESSES:
+        raise ArchieError(f"unknown harness {request.harness!r}; the settings must name one of {', '.join(HARNESSES)}")
+    if len(request.payload) > PAYLOAD_LIMIT:
+        raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
+    harness = HARNESSES[request.harness]
+    payload = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
+    session, name = field(payload, "session_id", str), field(payload, "hook_event_name", str)
+    if not session.strip() or not name:
+        raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
+    pid = (request.harness == "claude" and request.setting("CLAUDE_PID")) or request.setting("ARCHIE_PID")
+    duration = payload.get("duration_ms")
+    event = Event(
+        session=one_line(session),
+        agent=one_line(field(payload, "agent_id", str)),
+        harness=request.harness,
+        pid=int(pid) if pid.isdecimal() and len(pid) < 10 else 0,
+        pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
+        kind=NOTIFICATIONS.get(field(payload, "notification_type", str)) or harness.kinds.get(name, "other"),
+        at=request.at,
+        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
+        tool=one_line(field(payload, "tool_name", str)),
+        call=one_line(field(payload, "tool_use_id", str)),
+        duration=max(duration, 1) / 1000 if isinstance(duration, (int, float)) and 0 <= duration < 1e10 else 0.0,
+    )
+    # A call's payload is unique, so one that is delivered twice counts once even if it came through two hooks.
+    moment = b"" if event.call else repr(request.at).encode()
+    event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
+    if (event.kind == "prompt" and event.agent) or (event.kind == "start" and payload.get("source") == "compact"):
+        event.kind = "other"
+    if event.kind == "prompt":
+        event.prompt = one_line(mask(field(payload, "prompt", str).strip()[:1000].partition("\n")[0]), 120)
+    action = harness.adapt(payload, event)
+    action.folder = action.folder or event.cwd
+    action.reads = [os.path.realpath(os.path.join(event.cwd, path)) for path in action.reads if path]
+    action.edits = [e.but(path=os.path.realpath(os.path.join(event.cwd, e.path))) for e in action.edits if e.path]
+    return event, action
+
+
+def swapped(text: str, swaps: Iterable[tuple[str, str, bool]]) -> str | None:
+    """`text` after an edit's replacements, or None where one does not apply."""
+    for old, new, everywhere in swaps:
+        old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
+        if old not in text or (not old and text.strip()):
+            return None
+        text = text.replace(old, new, -1 if everywhere else 1) if old else new
+    return text
+
+
+# ==== Checkout ========================================================================================================
+# Everything that asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
+
+MODEL_FILE = ".archie.json"
+GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX")
+
+
+class Checkout(Record):
+    """One working tree, or outside git one folder."""
+
+    root = ""
+    git_dir = ""
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def relative(self, path: str) -> str:
+        return path[len(self.root) :].lstrip("/") or "." if within(path, self.root) else path
+
+    def branch(self) -> str:
+        head = read_text(os.path.join(self.git_dir, "HEAD")).strip() if self.git_dir else ""
+        if head == "ref: refs/heads/.invalid":  # the reftable format keeps no HEAD file
+            head = "ref: " + git(self.root, "symbolic-ref", "-q", "HEAD", check=False).strip()
+        return one_line(head.partition("refs/heads/")[2]) or ("detached HEAD" if head else "")
+
+
+def checkout_of(path: str) -> Checkout:
+    folder, modelled = path, ""
+    while True:
+        marker = os.path.join(folder, ".git")
+        if os.path.isfile(marker):  # a linked worktree or a submodule
+            link = read_text(marker).removeprefix("gitdir:").strip()
+            return Checkout(root=folder, git_dir=os.path.realpath(os.path.join(folder, link)))
+        if os.path.exists(os.path.join(marker, "HEAD")):
+            return Checkout(root=folder, git_dir=marker)
+        modelled = modelled or (folder if os.path.exists(os.path.join(folder, MODEL_FILE)) else "")
+        if folder == os.path.dirname(folder):
+            return Checkout(root=modelled or path)
+        folder = os.path.dirname(folder)
+
+
+def run_git(folder: str, *args: str, feed: bytes = b"", check: bool = True, index: str = "") -> bytes:
+    """What git prints. It takes no lock, and is deaf to the variables by which a git hook names a repository."""
+    import subprocess
+
+    env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+    env.update({"GIT_INDEX_FILE": index} if index else {})
+    command = ["git", "--no-optional-locks", "-C", folder, *args]
+    try:
+        done = subprocess.run(command, input=feed, capture_output=True, env=env, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ArchieError(f"git did not run in {folder} ({type(error).__name__}); check that it works there") from error
+    if done.returncode and check:
+        raise ArchieError(f"git {args[0]} failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
+    return done.stdout
+
+
+def git(folder: str, *args: str, check: bool = True, index: str = "") -> str:
+    return os.fsdecode(run_git(folder, *args, check=check, index=index))
+
+
+def git_status(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
+    """HEAD's commit, and each dirty file's two status letters (staged, unstaged) by its path from the root."""
+    flags = ("--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "--no-renames", "--ignore-submodules")
+    head, dirty = "", {}
+    for entry in git(folder, "status", *flags, f"--untracked-files={untracked}", "--", *pathspecs).split("\0"):
+        if entry.startswith("# branch.oid ") and "(initial)" not in entry:
+            head = entry.split()[2]
+        elif entry.startswith(("1 ", "u ")):
+            dirty[entry.split(" ", 8 if entry[0] == "1" else 10)[-1]] = entry[2:4]
+        elif entry.startswith("? "):
+            dirty[entry[2:]] = "??"
+    return head, dirty
+
+
+def changed_between(root: str, old: str, new: str) -> list[str]:
+    """The files that differ between two commits, of which the first may be none yet."""
+    if old == new or not new:
+        return []
+    listing = ("diff-tree", "--no-renames", old) if old else ("ls-tree",)
+    return git(root, *listing, "-r", "-z", "--name-only", new).split("\0")[:-1]
+
+
+def blobs(root: str, revision: str, names: Sequence[str], index: str = "") -> Iterator[tuple[str, bytes | None]]:
+    """Each file's bytes in a commit, or for the revision "" in the index; None where it is not there."""
+    names = [name for name in names if "\n" not in name]
+    for start in range(0, len(names), 200):
+        batch, at = names[start : start + 200], 0
+        feed = os.fsencode("".join(f"{revision}:{name}\n" for name in batch))
+        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
+        for name in batch:
+            end = output.index(b"\n", at)
+            header, at = output[at:end].split(), end + 1
+            size = int(header[-1]) if header[-1].isdigit() else -1
+            yield name, output[at : at + size] if header[-2] == b"blob" and size >= 0 else None
+            at += size + 1
+
+
+def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
+    """Sightings of files as a commit has them. Text is known by its text hash, since git may convert line ends."""
+    found = {}
+    for name, data in blobs(root, head, names) if head else ((name, None) for name in names):
+        seen = found[name] = Sighting(path=os.path.join(root, name), at=at, gone=data is None)
+        if data is not None:
+            seen.text = text_hash(data)
+            seen.digest = "" if seen.text else hashlib.sha256(data).hexdigest()
+    return found
+
+
+def expand(paths: Iterable[str]) -> list[str]:
+    """The real paths that a command's words stand for. A glob is followed through one folder only."""
+    found: list[str] = []
+    for path in paths:
+        folder, name = os.path.split(path)
+        if is_glob(path) and not os.path.lexists(path):
+            from fnmatch import filter as matching
+
+            names = sorted(matching(os.listdir(folder), name)) if os.access(folder + "/.", os.R_OK) else []
+            found += [os.path.join(folder, n) for n in names if name.startswith(".") or not n.startswith(".")]
+        else:
+            found.append(path)
+    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
+
+
+def is_glob(path: str) -> bool:
+    return any(char in path for char in "*?[")
+
+
+# ==== Recording =======================================================================================================
+# Evidence is taken when the event happens, by one function, whether the server or the hook itself runs it.
+
+SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
+JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
+TICK = 1e-5  # orders the sightings that are dated "just before" a change
+DIRTY_LIMIT = 5000  # files in a snapshot
+ANCHOR_WINDOW, ANCHOR_LIMIT = 128 << 10, 20  # characters searched at each end of an output; anchors kept
+LABEL = r"""["']?[ \t]*[:=][ \t]*["']?"""
+ANCHORS = (  # kind; a cheap cue, so that most hooks compile none of these; pattern
+    ("run_id", "run", rf"(?i)(?:\brun[_ -]?id{LABEL}|/actions/runs/)(\w[\w.-]{{0,78}}\w|\d)"),
+    ("sha256", "sha", rf"(?i)sha-?256(?:sum)?(?: ?\(.{{1,300}}\))?{LABEL}([0-9a-f]{{64}})\b"),
+    ("sha256", " ", r"(?m)^([0-9a-f]{64}) [ *]\S"),
+    ("pane_id", "pane", rf"(?i)(?:pane[_ -]?id|TMUX_PANE){LABEL}([\w%][\w%:.-]{{0,39}})"),
+    ("commit", "]", r"(?m)^\[[^\s\]]+(?: HEAD| \(root-commit\))? ([0-9a-f]{7,40})\] "),
+    ("commit", "commit", rf"(?im)(?:^commit |\bcommit(?:[_ ]?(?:id|sha|hash))?{LABEL})([0-9a-f]{{7,40}})\b"),
+    ("pull_request", "/pull/", r"(https://[\w.-]+/[\w.-]+/[\w.-]+/pull/\d+)"),
+    ("pull_request", "/merge_requests/", r"(https://[\w./-]{1,200}/merge_requests/\d+)"),
+    ("pull_request", "pull_request", rf"\bpull_request{LABEL}#?(\d+)"),
+)
+
+
+def text_of(value: object, label: str = "", depth: int = 0) -> str:
+    """A tool result as lines of text, in which a key labels its value."""
+    if isinstance(value, (dict, list)) and depth < 8:
+        items = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        return "\n".join(text_of(item, key, depth + 1) for key, item in items)
+    if not isinstance(value, (str, int)):
+        return ""
+    return f"{label}: {value}\n{value}" if label and len(str(value)) <= 200 else str(value)
+
+
+def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
+    text = text_of(output)
+    if len(text) > 2 * ANCHOR_WINDOW:
+        text = f"{text[:ANCHOR_WINDOW].rpartition(' ')[0]}\n{text[-ANCHOR_WINDOW:]}"
+    lowered = text.lower()
+    rules = [*ANCHORS, ("commit", "", r"(?m)^([0-9a-f]{40})$")] if "git rev-parse" in programs else ANCHORS
+    found = (f"{kind} {value}" for kind, cue, pattern in rules if cue in lowered for value in re.findall(pattern, text))
+    return unique(anchor for anchor in found if anchor.split()[1] not in ("null", "None"))[:ANCHOR_LIMIT]
+
+
+def quoted_sighting(disk: Sighting, text: str | None, role: str, at: float) -> list[Sighting]:
+    """The sighting that a payload's text amounts to, if text can be compared with this file at all."""
+    if text is None or not disk.text:
+        return []
+    return [Sighting(path=disk.path, role=role, at=at, text=text_hash(text.encode(errors="replace")))]
+
+
+def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
+    if disk.gone:
+        return []
+    if disk.at - disk.ctime < JUST_READ:
+        for read in quoted_sighting(disk, quoted, "read", disk.ctime - 4 * TICK):
+            if not read.same(disk):
+                return [read, disk]
+    return [disk.but(role="read")]
+
+
+def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
+    """What an edit started from and what it left, which is not on the disk if another write beat the hook there."""
+    role, written, at = "create" if edit.creates else "edit", edit.content, disk.ctime
+    # A harness adjusts curly quotes, and the line end after a removed text, so those results cannot be foretold.
+    if edit.before is not None and edit.swaps and all(new and old.isascii() for old, new, _ in edit.swaps):
+        written = swapped(edit.before.replace("\r\n", "\n"), edit.swaps)
+    found = [disk.but(role=role)]
+    for left in quoted_sighting(disk, written, role, at - 2 * TICK):
+        if not left.same(disk):
+            found, at = [left, disk], left.at
+    return quoted_sighting(disk, None if edit.creates else edit.before, "before", at - TICK) + found
+
+
+def take_evidence(event: Event, action: Action) -> Event:
+    event.root = checkout_of(event.cwd).root
+    event.born = "".join(process_status(event.pid)[19:20]) if event.pid else ""
+    reads, targets, quotes = list(action.reads), [], "read" in event.tool.lower()
+    if event.kind == "open":
+        event.writes = {edit.path: "" for edit in action.edits}
+    if action.command and event.kind in ("open", "close"):
+        effects = Effects(action.command, action.folder)
+        event.shell, event.programs = True, unique(effects.programs)[:8]
+        event.background |= effects.background
+        event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
+        places = {os.path.realpath(event.cwd if p == "/" else p): program for p, program in effects.anywhere.items()}
+        event.anywhere = {checkout_of(p).root: program for p, program in places.items() if os.path.exists(p)}
+        reads, targets, quotes = expand(effects.reads), expand(effects.writes), effects.quotes
+    if event.kind == "open":
+        # This hook may run during or after the write, so what it sees blames nobody; nor is an empty file trusted.
+        event.sightings = [seen for seen in sight_all(targets or event.writes).values() if seen.size]
+    elif event.kind in ("close", "other"):
+        edits, reads = ([], reads if event.shell else []) if action.failed else (action.edits, reads)
+        disk = sight_all([*(edit.path for edit in edits), *targets, *reads])
+        began = event.at - event.duration - SLACK if event.duration else 0.0
+        event.sightings = [
+            *(seen for edit in edits if edit.path in disk for seen in edit_sightings(disk[edit.path], edit)),
+            *(s.but(role="wrote") if s.gone or s.ctime >= began else s for p in targets if (s := disk.get(p))),
+            *(seen for path in reads if path in disk for seen in read_sightings(disk[path], action.quoted)),
+        ]
+        event.anchors = [] if quotes else find_anchors(action.output, event.programs)
+    elif event.kind == "start" and event.pane:
+        event.anchors = [f"pane_id {event.pane}"]
+    return event
+
+
+def take_snapshot(event: Event) -> None:
+    """Spool the state of the checkout at a session's start or stop: HEAD stands for the clean files."""
+    head, dirty = git_status(event.root)
+    if len(dirty) > DIRTY_LIMIT:
+        raise ArchieError(f"no snapshot of {event.root}: over {DIRTY_LIMIT} files are dirty; commit or ignore them")
+    paths = (os.path.join(event.root, name) for name in dirty)
+    sightings = list(sight_all(path for path in paths if not os.path.islink(path)).values())
+    spool(own_event(event, "snapshot", root=event.root, head=head, after=event.kind, sightings=sightings))
+
+
+def wants_snapshot(event: Event) -> bool:
+    return event.kind in ("start", "stop") and bool(checkout_of(event.root).git_dir)
+
+
+def own_event(cause: Event, kind: str, **fields: Any) -> Event:
+    """An event that Archie adds to a session because of another."""
+    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at, **fields)
+
+
+def spool(event: Event) -> None:
+    plain = event.session.isascii() and event.session.replace("-", "").replace("_", "").isalnum()
+    path = os.path.join(make_home("spool"), f"{event.session if plain else digest_of(event.session)}.jsonl")
+    line = event.but(v=EVENT_FORMAT).dumps().encode() + b"\n"
+    while True:
+        with open(open_private(path, os.O_APPEND), "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            status = os.fstat(file.fileno())
+            if status.st_nlink:  # else it was ingested while we waited for the lock
+                torn = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
+                file.write(b"\n" + line if torn else line)
+                return
+
+
+def detach(job: Callable[[], object]) -> None:
+    """Run `job` in a process that outlives this one, and that no harness waits for."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    try:
+        os.setsid()
+        for stream in range(3):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        if not os.fork():
+            os.chdir("/")
+            job()
+    except Exception as error:
+        log("background", error)
+    finally:
+        os._exit(0)
+
+
+def start_archie(*args: str) -> None:
+    """Start another command of this file, detached."""
+    env = {**os.environ, "ARCHIE_HOME": home()}
+    detach(lambda: os.execve(sys.executable, [sys.executable, "-IS", SCRIPT, *args], env))
+
+
+def run_hook(request: Request, start_server: bool) -> None:
+    """Record an event that no server took, and leave."""
+    try:
+        event = take_evidence(*parse_request(request))
+        spool(event)
+        if wants_snapshot(event):
+            detach(lambda: take_snapshot(event))
+        if start_server:
+            start_archie("serve")
+    except BaseException as error:
+        log("hook", error)
+    leave()
+
+
+if REQUEST and REQUEST.verb == "hook":
+    run_hook(REQUEST, start_server="--serve" in sys.argv)
+
+
+# ==== Store ===========================================================================================================
+# Events are the truth. The tables beside them are derived, the same whatever order the events come in.
+
+import contextlib
+import functools
+import itertools
+import math
+import signal
+import sqlite3
+
+LONG_CALL = 600  # seconds; longer calls have an index of their own, so that finding the others is a bounded scan
+SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
+BATCH = 500  # events in one transaction
+OWN_KINDS = ("snapshot", "look", "deny")
+EDITS = ("edit", "create")
+DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
+
+# The position in this list is the schema's version. Append to it; never edit an entry that has been released.
+MIGRATIONS = [
+    """
+    CREATE TABLE events (id TEXT UNIQUE, session TEXT, kind TEXT, at REAL, call TEXT, body TEXT);
+    CREATE INDEX events_by_kind ON events (session, kind, at);
+    CREATE INDEX events_by_call ON events (call) WHERE call != '';
+    CREATE TABLE sessions (id TEXT PRIMARY KEY, last REAL, ended INTEGER, body TEXT);
+    CREATE INDEX sessions_by_end ON sessions (ended, last);
+    CREATE TABLE sightings (
+        path BLOB, role TEXT, at REAL, gone INTEGER, ctime REAL, size INTEGER, digest TEXT, text TEXT,
+        session TEXT, agent TEXT, call TEXT);
+    CREATE INDEX sightings_by_path ON sightings (path, at);
+    CREATE INDEX writes_by_session ON sightings (session, at) WHERE role IN ('edit', 'create', 'wrote');
+    CREATE TABLE support (
+        session TEXT, agent TEXT, path BLOB, at REAL, sighting INTEGER, PRIMARY KEY (session, agent, path))
+        WITHOUT ROWID;
+    CREATE TABLE calls (session TEXT, call TEXT, start REAL, stop REAL, body TEXT);
+    CREATE INDEX calls_by_id ON calls (call);
+    CREATE INDEX calls_by_session ON calls (session, stop);
+    CREATE INDEX calls_by_stop ON calls (stop);
+    CREATE INDEX long_calls ON calls (stop) WHERE stop - start > 600;
+    CREATE TABLE anchors (
+        session TEXT, kind TEXT, value TEXT, tool TEXT, at REAL, PRIMARY KEY (session, kind, value)) WITHOUT ROWID
+    """,
+]
+SIGHTING_FIELDS = ("path", "role", "at", "gone", "ctime", "size", "digest", "text", "session", "agent")
+
+
+class Store(sqlite3.Connection):
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        return self.execute(sql, values).fetchall()
+
+    def value(self, sql: str, *values: object) -> Any:
+        rows = self.rows(sql, *values)
+        return rows[0][0] if rows else None
+
+    def records(self, kind: type[R], sql: str, *values: object) -> list[R]:
+        return [kind(**json.loads(body)) for (body,) in self.execute(sql, values)]
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self.in_transaction:
+            yield
+            return
+        try:
+            self.execute("BEGIN IMMEDIATE")
+            yield
+            self.commit()
+        finally:
+            self.rollback()
+
+
+@functools.lru_cache(maxsize=1)
+def connect(path: str, inode: int) -> Store:
+    """One connection for as long as the file stays the same file."""
+    return sqlite3.connect(path, isolation_level=None, check_same_thread=False, factory=Store)
+
+
+def open_store(patience: float = 10.0) -> Store:
+    """The database, at this copy's schema. A write waits `patience` seconds for the lock."""
+    path = os.path.join(make_home(), "archie.db")
+    if not os.path.exists(path):
+        os.close(open_private(path))
+    db = connect(path, os.stat(path).st_ino)
+    db.execute(f"PRAGMA busy_timeout = {patience * 1000:.0f}")
+    version = db.value("PRAGMA user_version")
+    if version > len(MIGRATIONS):
+        raise ArchieError(f"{path} was written by a newer Archie; update {SCRIPT}. Events are spooled meanwhile")
+    if version < len(MIGRATIONS):
+        migrate(db)
+    db.execute("PRAGMA synchronous = NORMAL")
+    return db
+
+
+def migrate(db: Store) -> None:
+    with open(open_private(home("migrate.lock")), "rb") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not queue those who switch to WAL at the same time
+        db.execute("PRAGMA journal_mode = WAL")
+        with db.transaction():
+            version = db.value("PRAGMA user_version")
+            for number, migration in enumerate(MIGRATIONS[version:], version + 1):
+                for statement in migration.split(";"):
+                    db.execute(statement)
+                db.execute(f"PRAGMA user_version = {number}")
+
+
+def explain(error: Exception) -> str:
+    """One line for a failure: its cause and its remedy."""
+    text, path = str(error), home("archie.db")
+    if isinstance(error, sqlite3.Error) and ("malformed" in text or "not a database" in text):
+        return (
+            f"{path} is corrupt ({text}) and was left as it is; hooks keep spooling. Move it and its -wal and -shm"
+            " files aside to start afresh; `sqlite3 FILE .recover` can save its memories"
+        )
+    if isinstance(error, sqlite3.Error) and "locked" in text:
+        return f"{path} is locked by another process; try again when that has finished. Hooks keep spooling"
+    about_home = isinstance(error, OSError) and within(str(error.filename), home())
+    if isinstance(error, sqlite3.Error) or about_home:
+        if os.environ.get("CODEX_SESSION_ID"):
+            return f"Codex's sandbox keeps this command from {home()} ({text}); use Archie's MCP tools instead"
+        return f"cannot use {home()} ({text}); check its permissions and free space, or set ARCHIE_HOME"
+    return text
+
+
+FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
+
+
+class OverdueError(Exception):
+    """A `deadline` has passed."""
+
+
+@contextlib.contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Interrupt the body, a runaway regular expression too, after `seconds` or at an enclosing deadline."""
+
+    def interrupt(*_: object) -> None:
+        raise OverdueError("it took too long")
+
+    outer, began = signal.getitimer(signal.ITIMER_REAL)[0], time.monotonic()
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, max(min(seconds, outer or seconds), 0.001))
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, outer and max(outer - (time.monotonic() - began), 0.001))
+        signal.signal(signal.SIGALRM, handler)
+
+
+class Session(Record):
+    """What a session's events add up to."""
+
+    id = ""
+    harness = ""
+    pid = 0
+    born = ""
+    pane = ""
+    cwd = ""
+    root = ""
+    prompt = ""
+    first = math.inf
+    last = 0.0
+    events = 0
+    times: Mapping[str, float] = {}  # the latest event of each kind
+
+    def latest(self, *kinds: str) -> float:
+        return max(self.times.get(kind, 0.0) for kind in kinds)
+
+    def add(self, event: Event) -> None:
+        if event.at >= self.last:
+            self.harness, self.cwd, self.root, self.last = event.harness, event.cwd, event.root, event.at
+            self.pid, self.born, self.pane = event.pid, event.born, event.pane
+        if event.kind == "prompt" and event.at >= self.latest("prompt"):
+            self.prompt = event.prompt
+        self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
+        self.first, self.events = min(self.first, event.at), self.events + 1
+
+    def ended(self) -> bool:
+        """Whether it said so. A resumed session keeps its id, and a late tool event revives nothing."""
+        return self.latest("end") > self.latest("start", "prompt")
+
+    def live(self) -> bool:
+        if self.ended() or not self.pid:
+            return not self.ended() and time.time() - self.last < SILENCE
+        if self.born:
+            status = process_status(self.pid)
+            return status[19:20] == [self.born] and status[0] != "Z"
+        try:
+            os.kill(self.pid, 0)
+        except OSError:
+            return False
+        return True
+
+
+class Call(Record):
+    """A tool call, and the time in which it can have written."""
+
+    session = ""
+    tool = ""
+    state = "closed"  # or "open", or "background"
+    start = 0.0
+    stop = 0.0  # 0 while nothing has ended it
+    shell = False
+    programs: Sequence[str] = ()
+    writes: Mapping[str, str] = {}
+    anywhere: Mapping[str, str] = {}
+
+
+def pair_up(events: Iterable[Event]) -> list[Call]:
+    """The calls that one call id's events describe. An id that Archie made up (`~...`) may be used many times."""
+    groups: list[dict[str, Event]] = []
+    for event in sorted(events, key=lambda event: (event.at, event.id)):
+        if not groups or (event.call.startswith("~") and event.kind == "open" and "open" in groups[-1]):
+            groups.append({})
+        groups[-1].setdefault(event.kind, event)
+    calls = []
+    for group in groups:
+        opened, closed = group.get("open"), group.get("close")
+        told = opened or closed  # the opening event knows the folder that a command started in
+        if not told or ("deny" in group and not closed) or (closed and not told.shell):
+            continue
+        call = Call(**{name: getattr(told, name) for name in ("session", "tool", "shell", "programs", "anywhere")})
+        call.writes = {**told.writes, **(closed or told).writes}
+        if not closed:
+            call.state, call.start = "open", told.at - SLACK
+        else:
+            call.start = opened.at if opened and not closed.duration else closed.at - closed.duration - SLACK
+            call.state, call.stop = ("background", 0.0) if closed.background else ("closed", closed.at)
+        if "done" in group and not call.stop:
+            call.stop = group["done"].at
+        calls.append(call)
+    return calls
+
+
+def load_event(body: str | bytes) -> Event:
+    fields = json.loads(body)
+    return Event(**{**fields, "sightings": [Sighting(**seen) for seen in fields.get("sightings", ())]})
+
+
+def session_by_id(db: Store, session: str) -> Session | None:
+    return next(iter(db.records(Session, "SELECT body FROM sessions WHERE id = ?", session)), None)
+
+
+def store_events(db: Store, events: Iterable[Event]) -> int:
+    """Add the events that are new, and count them."""
+    with db.transaction():
+        insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)"
+        new = [e for e in events if db.execute(insert, (e.id, e.session, e.kind, e.at, e.call, e.dumps())).rowcount]
+        derive(db, new)
+    return len(new)
+
+
+def derive(db: Store, events: Sequence[Event]) -> None:
+    sessions: dict[str, Session] = {}
+    for event in events:
+        derive_evidence(db, event)
+        if event.kind not in OWN_KINDS:
+            if event.session not in sessions:
+                sessions[event.session] = session_by_id(db, event.session) or Session(id=event.session)
+            sessions[event.session].add(event)
+    for s in sessions.values():
+        db.rows("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", s.id, s.last, s.ended(), s.dumps())
+    for key in {(event.call, event.session) for event in events if event.call}:
+        bodies = db.rows("SELECT body FROM events WHERE call = ? AND call != '' AND +session = ?", *key)
+        db.rows("DELETE FROM calls WHERE call = ? AND +session = ?", *key)
+        for call in pair_up(Event(**json.loads(body)) for (body,) in bodies):
+            db.rows("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", key[1], key[0], call.start, call.stop, call.dumps())
+    if any(event.kind == "start" for event in events):  # killed sessions would pile up among those to look at
+        dead = [(s.id,) for s in db.records(Session, "SELECT body FROM sessions WHERE ended = 0") if not s.live()]
+        db.executemany("UPDATE sessions SET ended = 1 WHERE id = ?", dead)
+
+
+def derive_evidence(db: Store, event: Event) -> None:
+    for seen in event.sightings:
+        path, who = os.fsencode(seen.path), (event.session, event.agent)
+        values = (path, seen.role, seen.at, seen.gone, seen.ctime, seen.size, seen.digest, seen.text, *who, event.call)
+        row = db.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+        if seen.role in ("read", "create"):
+            db.execute(
+                "INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)"
+                " DO UPDATE SET at = excluded.at, sighting = excluded.sighting WHERE excluded.at > at",
+                (*who, path, seen.at, row),
+            )
+    for kind, _, value in (anchor.partition(" ") for anchor in event.anchors):
+        db.execute(
+            "INSERT INTO anchors VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)"
+            " DO UPDATE SET at = excluded.at, tool = excluded.tool WHERE excluded.at < at",
+            (event.session, kind, value, event.tool, event.at),
+        )
+
+
+def well_formed(record: Record) -> bool:
+    """Whether each field of an event or sighting is one that Archie writes, and of its type."""
+    for name, value in vars(record).items():
+        default = vars(type(record)).get(name)
+        if isinstance(default, tuple) and isinstance(value, list):
+            fits = all(well_formed(x) if isinstance(x, Sighting) else is_path_like(x) for x in value)
+        elif isinstance(default, dict) and isinstance(value, dict):
+            fits = all(is_path_like(path) and isinstance(x, str) and x.isprintable() for path, x in value.items())
+        elif isinstance(default, (int, float)):
+            fits = isinstance(value, (int, type(default))) and 0 <= value < (1 << 31 if name == "pid" else 1e15)
+        else:
+            fits = isinstance(default, str) and is_path_like(value)
+            fits = fits and (name in ("path", "cwd", "root") or printable(value) == value)
+        if not fits:
+            return False
+    return True
+
+
+def is_path_like(value: object) -> bool:
+    return isinstance(value, str) and b"\0" not in os.fsencode(value)
+
+
+def parse_spool_line(line: bytes) -> Event | None:
+    """The event on a line, unless the line is damaged. One in a newer format is returned unchecked."""
+    try:
+        fields = json.loads(line)
+        if fields["v"] > EVENT_FORMAT:
+            return Event(v=fields["v"])
+        event = Event(**{**fields, "sightings": [Sighting(**seen) for seen in fields.get("sightings", ())]})
+        whole = event.id and event.session and event.at < 1e11 and "".join(event.anchors).isprintable()
+        return event if whole and well_formed(event) else None
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+
+
+def spool_files() -> dict[str, int]:
+    """The size of each file that waits to be ingested."""
+    sizes = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(home("spool")) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if entry.name.endswith(".jsonl") and entry.is_file():
+                    sizes[entry.path] = entry.stat().st_size
+    return sizes
+
+
+def ingest_file(db: Store, path: str, counts: dict[str, int], advance: Callable[[int], object]) -> None:
+    """Store a spool file's events, then remove it. Its lock is never held while the database is waited for."""
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
+        newer = counts["newer"]
+        while True:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            status = os.fstat(file.fileno())
+            if file.tell() >= status.st_size or not status.st_nlink:
+                if status.st_nlink and counts["newer"] == newer:  # else a newer copy will come for it
+                    os.unlink(path)
+                return
+            fcntl.flock(file, fcntl.LOCK_UN)
+            events: list[Event] = []
+            began = file.tell()
+            while file.tell() < min(status.st_size, began + (1 << 20)) and len(events) < BATCH:
+                line = file.readline(min(status.st_size - file.tell(), HASH_LIMIT))
+                if not line:
+                    break
+                if not (event := parse_spool_line(line)):
+                    counts["skipped"] += bool(line.strip())
+                elif event.v > EVENT_FORMAT:
+                    counts["newer"] += 1
+                else:
+                    events.append(event)
+            counts["ingested"] += store_events(db, events)
+            advance(file.tell() - began)
+
+
+def ingest(db: Store, progress: Callable[[float], object] = lambda share: None) -> dict[str, int]:
+    counts, files, done = {"ingested": 0, "skipped": 0, "newer": 0}, spool_files(), 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        progress(min(done / total, 1))
+
+    total = sum(files.values()) or 1
+    for path in files:
+        ingest_file(db, path, counts, advance)
+    if counts["skipped"]:
+        log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
+    return counts
+
+
+def current_store() -> Store:
+    """The database, with everything that has been spooled in it."""
+    db = open_store()
+    ingest(db)
+    return db
+
+
+def rebuild(db: Store) -> None:
+    with db.transaction():
+        for table in DERIVED:
+            db.execute(f"DELETE FROM {table}")
+        bodies = db.execute("SELECT body FROM events ORDER BY rowid")
+        while batch := bodies.fetchmany(BATCH):
+            derive(db, [load_event(body) for (body,) in batch])
+
+
+def prune(db: Store, days: float) -> int:
+    """Forget the sessions that have been silent for `days`, give the space back, and count them."""
+    cutoff = time.time() - days * 86400
+    with db.transaction():
+        for table in ("events", *DERIVED[1:]):
+            db.rows(f"DELETE FROM {table} WHERE session IN (SELECT id FROM sessions WHERE last < ?)", cutoff)
+        count = db.execute("DELETE FROM sessions WHERE last < ?", (cutoff,)).rowcount
+    db.execute("VACUUM")
+    db.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    return count
+
+
+def live_sessions(db: Store) -> list[Session]:
+    return [s for s in db.records(Session, "SELECT body FROM sessions WHERE ended = 0 ORDER BY last DESC") if s.live()]
+
+
+def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
+    """Sightings, selected as `s`. An edit's knows when its session was next heard from."""
+    columns = ", ".join(f"s.{name}" for name in SIGHTING_FIELDS)
+    following = (
+        "SELECT min(e.at) FROM events e WHERE e.session = s.session AND e.at > s.at AND e.at < s.at + 5"
+        " AND e.kind IN ('open', 'close', 'prompt', 'stop', 'end') AND (e.call != s.call OR s.call = '')"
+    )
+    sql = f"SELECT {columns}, CASE WHEN s.role IN {EDITS} THEN ({following}) END FROM sightings s {clause}"
+    return [
+        Sighting(**dict(zip(SIGHTING_FIELDS[1:], row)), path=os.fsdecode(path), next_event=next_event or 0.0)
+        for path, *row, next_event in db.execute(sql, values)
+    ]
+
+
+def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, Sighting]:
+    """The latest reading of each file by a session, or by just one of its agents."""
+    clause = "JOIN support p ON p.sighting = s.rowid WHERE p.session = ? AND p.agent = coalesce(?, p.agent)"
+    return {seen.path: seen for seen in sightings_where(db, f"{clause} ORDER BY p.at", session, agent)}
+
+
+def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> list[Sighting]:
+    return sightings_where(db, "WHERE s.path = ? AND s.at > ? AND s.at <= ?", os.fsencode(path), since, until)
+
+
+def settle(db: Store, call: Call) -> Call:
+    """Give a call without an end the latest one that it can have: infinity while it may still be running."""
+    if call.stop:
+        return call
+    kinds = ("end",) if call.state == "background" else ("prompt", "stop", "idle", "end")
+    sql = "SELECT min(at) FROM events WHERE session = ? AND kind = ? AND at > ?"
+    ends = [at for kind in kinds if (at := db.value(sql, call.session, kind, call.start + SLACK))]
+    if not ends and (session := session_by_id(db, call.session)):
+        ends = [math.inf if session.live() else session.last]
+    return call.but(stop=min(ends, default=call.start))
+
+
+def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
+    """The commands, and the other calls that never closed, that were running at some time in a period."""
+    found = db.records(
+        Call,
+        f"SELECT body FROM calls WHERE stop BETWEEN ? AND ? + {LONG_CALL} AND start <= ? UNION "
+        f"SELECT body FROM calls INDEXED BY long_calls WHERE stop - start > {LONG_CALL} AND stop >= ? AND start <= ?"
+        " UNION SELECT c.body FROM sessions s CROSS JOIN calls c ON c.session = s.id AND c.stop = 0"
+        " WHERE (s.ended = 0 OR s.ended = 1 AND s.last >= ?) AND c.start <= ?",
+        *(earliest, latest, latest, earliest, latest, earliest, latest),
+    )
+    return [call for call in (settle(db, call) for call in found) if call.stop >= earliest]
+
+
+def running_calls(db: Store, session: str) -> list[Call]:
+    sql = "SELECT body FROM calls WHERE session = ? AND stop = 0 ORDER BY start DESC LIMIT 20"
+    return [c for c in db.records(Call, sql, session) if c.state == "open" and settle(db, c).stop == math.inf]
+
+
+# ==== Attribution =====================================================================================================
+# Pure: sightings and calls in, who moved what out. No clock, disk or database.
+
+FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for the session's formatter hook
+
+
+class Change(Record):
+    """One step from some bytes to others, and who took it."""
+
+    before: Sequence[Sighting] = ()  # the run of sightings of the old bytes
+    after: Sequence[Sighting] = ()
+    earliest = 0.0  # the two are equal where the change has a time of its own
+    latest = 0.0
+    evidence = "none"
+    suspects: Sequence[str] = ()
+    sure = False  # that the one suspect did it
+    how = ""  # the programs that were running, or "formatter"
+    unsettled = False  # a suspect's call has yet to close
+    nearby: Sequence[str] = ()  # sessions whose commands ran in the period of a change that has no time
+
+    def by(self, session: str) -> str:
+        if list(self.suspects) == [session] and (self.sure or self.how == "formatter"):
+            return "self"
+        return "session" if self.sure else "ambiguous" if self.suspects else "outside"
+
+
+def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Change]:
+    """The steps in a file's history, not yet blamed on anyone."""
+    runs = [[first]]
+    for seen in [*sorted(between, key=lambda s: (s.at, s.role, s.session, s.digest, s.text)), last]:
+        if seen.same(runs[-1][-1]):
+            runs[-1].append(seen)
+        else:
+            runs.append([seen])
+    changes = []
+    for before, after in zip(runs, runs[1:]):
+        earliest, latest = min(before[-1].at, after[0].at), after[0].at
+        ctime = next((seen.ctime for seen in after if seen.ctime), 0.0)
+        # A ctime outside the period is that of a later touch, or of a file whose folder was moved into place.
+        if earliest - 1 <= ctime <= latest + SLACK:
+            earliest = latest = ctime
+        changes.append(Change(before=before, after=after, earliest=earliest, latest=latest))
+    return changes
+
+
+def is_target(target: str, path: str) -> bool:
+    """Whether a command's target is this file, a folder above it, or a glob that matches either."""
+    if within(path, target) or not is_glob(target):
+        return within(path, target)
+    from fnmatch import fnmatchcase
+
+    wanted, parts = target.split("/"), path.split("/")
+    return len(wanted) <= len(parts) and all(a == b or fnmatchcase(a, b) for a, b in zip(parts, wanted))
+
+
+def editors_of(change: Change) -> list[str]:
+    """The sessions whose edit call left the new bytes, and did not merely find them there."""
+    ctime = next((seen.ctime for seen in change.after if seen.ctime), 0.0)
+    found_so = {seen.session for seen in change.after if seen.role == "before"}
+    edits = [seen for seen in change.after if seen.role in EDITS and seen.ctime in (0.0, ctime)]
+    first = change.after[0]
+    return sorted({seen.session for seen in edits if seen is first or seen.session not in found_so})
+
+
+def blame(change: Change, calls: Iterable[Call], root: str) -> Change:
+    """Weigh the evidence for one change. `root` is the file's git checkout, if it has one."""
+    path, dated = change.after[0].path, change.earliest == change.latest
+    if editors := editors_of(change):
+        return change.but(evidence="edit", suspects=editors, sure=len(editors) == 1)
+    running = [call for call in calls if call.start <= change.latest and call.stop >= change.earliest]
+    named = [(c, how) for c in running if c.shell for target, how in c.writes.items() if is_target(target, path)]
+    near = [(c, how) for c in running for f, how in c.anywhere.items() if (f == root if root else within(path, f))]
+    best = named if any(call.state == "closed" for call, _ in named) or not dated else named + near
+    if suspects := [call for call, _ in best]:
+        sessions = sorted({call.session for call in suspects})
+        return change.but(
+            evidence="command" if named else "timing",
+            suspects=sessions,
+            sure=len(sessions) == 1 and any(call.state == "closed" for call in suspects),
+            how=", ".join(sorted({how for _, how in best if how})[:3]),
+            unsettled=any(call.state == "open" and call.stop == math.inf for call in suspects),
+        )
+    for edit in (seen for seen in reversed(change.before) if seen.role in EDITS and dated):
+        if change.latest < min(edit.at + FORMATTER_DELAY, edit.next_event or math.inf):
+            return change.but(evidence="timing", suspects=[edit.session], how="formatter")
+    # An edit call is no suspect until it closes, but its closing event may be on its way.
+    editing = any(not call.shell and call.stop == math.inf and path in call.writes for call in running)
+    return change.but(nearby=sorted({call.session for call, _ in near}), unsettled=editing)
+
+
+def decisive(changes: Sequence[Change], session: str) -> Change:
+    """The change that a session is told about: the latest that was not its own, if there is one."""
+    return next((change for change in reversed(changes) if change.by(session) != "self"), changes[-1])
+
+
+def drift_row(changes: Sequence[Change], session: str) -> Json:
+    change, was, now = decisive(changes, session), changes[0].before[0], changes[-1].after[-1]
+    return {
+        "path": now.path,
+        "change": "deleted" if now.gone else "created" if was.gone else "modified",
+        "changed_at": iso(change.latest),
+        "by": change.by(session),
+        "sessions": sorted({suspect for each in changes for suspect in each.suspects} - {session}),
+        "evidence": change.evidence,
+        "suspects": list(change.suspects),
+        "nearby": list(change.nearby),
+        "how": change.how,
+        "dated": change.earliest == change.latest or change.evidence != "none",
+    }
+
+
+# ==== Reports =========================================================================================================
+# Status, drift and anchors, as data and in words.
+
+SESSION_VARIABLES = ("CODEX_SESSION_ID", "GEMINI_SESSION_ID", "CURSOR_CONVERSATION_ID", "CLAUDE_CODE_SESSION_ID")
+STRAGGLER = 2.0  # seconds after a stop in which a tool event is a late hook, not new work
+COLOURS = {
+    **{"working": "32", "self": "2", "idle": "2", "ended": "2", "heading": "1", "faint": "2"},
+    **{"waiting": "33", "ambiguous": "33", "outside": "36", "session": "31"},
+    **{"allow": "32", "ok": "32", "warn": "33", "note": "33", "deny": "31", "FAIL": "31"},
+}
+NO_SESSIONS = "no session has been recorded yet; paste what `archie hook print claude` prints, then start an agent"
+
+
+def paint(text: str, style: str) -> str:
+    coloured = style in COLOURS and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return f"\033[{COLOURS[style]}m{text}\033[0m" if coloured and text else text
+
+
+def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
+    """Rows of painted or plain cells in columns. Columns that are empty throughout take no room."""
+    sizes = [[len(re.sub(r"\033\[\d+m", "", cell)) for cell in row] for row in rows]
+    widths = [max(column) for column in zip(*sizes)]
+    lines = (
+        "  ".join(cell + " " * (width - size) for cell, size, width in zip(row, measured, widths) if width)
+        for row, measured in zip(rows, sizes)
+    )
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def seconds_of(stamp: str) -> float:
+    from datetime import datetime
+
+    return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
+
+
+def ago(stamp: str) -> str:
+    age = max(time.time() - seconds_of(stamp), 0)
+    size, unit = next(step for step in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if max(age, 1) >= step[0])
+    return f"{age // size:.0f}{unit} ago"
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+
+
+def quote(text: str, limit: int = 200) -> str:
+    """Someone's words as data: on one line, in quotes that they cannot close."""
+    return json.dumps(one_line(text, limit), ensure_ascii=False)
+
+
+def tilde(path: str) -> str:
+    user = os.path.expanduser("~")
+    return one_line("~" + path[len(user) :] if within(path, user) and user != "/" else path)
+
+
+def short_id(db: Store, session: str) -> str:
+    """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
+    sql = "SELECT id FROM sessions WHERE id >= ? AND id < ? AND id != ?"
+    twins = db.rows(sql, session[:8], session[:8] + "\U0010ffff", session)
+    return session[: max([8, *(len(os.path.commonprefix([session, twin])) + 1 for (twin,) in twins)])]
+
+
+def traits(session: Session) -> str:
+    """What a person can recognise a session by."""
+    pane, prompt = session.pane and f"pane {session.pane}", session.prompt and quote(session.prompt, 60)
+    return ", ".join(filter(None, (session.harness, checkout_of(session.root).branch(), pane, prompt)))
+
+
+def label(db: Store, session_id: str) -> str:
+    session = session_by_id(db, session_id)
+    return f"{short_id(db, session_id)} ({traits(session)})" if session else session_id[:8]
+
+
+def calling_session(db: Store) -> str:
+    """The id of the session in whose shell or under whose harness this process runs, if any."""
+    named = [one_line(os.environ[name]) for name in SESSION_VARIABLES if os.environ.get(name)]
+    if named and (session := session_by_id(db, named[0])) and session.ended():
+        # An MCP server outlives `/clear`, which gives its harness a new session.
+        return next((s.id for s in live_sessions(db) if s.pid and s.pid == session.pid), session.id)
+    return named[0] if named else ""
+
+
+def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
+    """The session that an id or a prefix names; without one, the calling agent's or else this checkout's latest."""
+    wanted = one_line(prefix or "")
+    if session := session_by_id(db, wanted or calling_session(db)):
+        return session
+    everyone = db.execute("SELECT body FROM sessions ORDER BY ended, last DESC")
+    sessions = (Session(**json.loads(body)) for (body,) in everyone)
+    if not wanted:
+        live = [s for s in live_sessions(db) if s.root == checkout.root]
+        matching = live[:1] or list(itertools.islice((s for s in sessions if s.root == checkout.root), 1))
+    else:
+        sql = "SELECT body FROM sessions WHERE id >= ? AND id < ? ORDER BY last DESC"
+        matching = db.records(Session, sql, wanted, wanted + "\U0010ffff")
+    everyone.close()
+    if len(matching) == 1:
+        return matching[0]
+    candidates = matching or db.records(Session, "SELECT body FROM sessions ORDER BY last DESC LIMIT 6")
+    if not candidates:
+        raise ArchieError(NO_SESSIONS)
+    cause = f"{'several sessions start' if matching else 'no session starts'} with {quote(wanted)}"
+    listing = some([label(db, session.id) for session in candidates])
+    raise ArchieError(f"{cause if wanted else 'no session has run in this checkout'}; name one of {listing}")
+
+
+def state_of(session: Session, running: Sequence[Call]) -> str:
+    if not session.live():
+        return "ended"
+    if session.latest("wait") > session.latest("close", "prompt", "done", "stop", "idle", "start"):
+        return "waiting"
+    rested = session.latest("stop", "idle", "start")
+    late = STRAGGLER if rested > session.latest("start") else 0
+    busy = session.latest("prompt", "done") > rested or session.latest("open", "close") > rested + late
+    return "working" if busy or running else "idle"
+
+
+def status(db: Store, everyone: bool = False) -> Json:
+    rows = []
+    for s in db.records(Session, "SELECT body FROM sessions ORDER BY last DESC") if everyone else live_sessions(db):
+        running = [] if s.ended() else running_calls(db, s.id)
+        rows.append(
+            {
+                "session": s.id,
+                "short": short_id(db, s.id),
+                "harness": s.harness,
+                "state": state_of(s, running),
+                "tool": running[0].tool if running else None,
+                "programs": list(running[0].programs) if running else [],
+                "cwd": s.cwd,
+                "branch": checkout_of(s.root).branch(),
+                "pane": s.pane,
+                "prompt": s.prompt,
+                "last_seen": iso(s.last),
+                "events": s.events,
+            }
+        )
+    return {"sessions": rows}
+
+
+def word_status(report: Json) -> str:
+    if not report["sessions"]:
+        return "No live sessions. `archie status --all` lists ended ones; `archie hook print claude` wires an agent up."
+    rows = [
+        [
+            paint(s["short"], "heading"),
+            s["harness"],
+            paint(s["state"], s["state"]),
+            one_line(": ".join(filter(None, (s["tool"], ", ".join(s["programs"])))), 30),
+            ago(s["last_seen"]),
+            tilde(s["cwd"]) + (f" on {s['branch']}" if s["branch"] else ""),
+            s["pane"] and f"pane {s['pane']}",
+            s["prompt"] and quote(s["prompt"], 60),
+        ]
+        for s in report["sessions"]
+    ]
+    return table(rows)
+
+
+def history(db: Store, first: Sighting, last: Sighting, until: float = math.inf) -> list[Change]:
+    """Every sighted change of a file between two sightings, each with who made it."""
+    checkout = checkout_of(os.path.dirname(first.path))
+    root = checkout.root if checkout.git_dir else ""
+    return [
+        blame(change, [] if editors_of(change) else calls_between(db, change.earliest, change.latest), root)
+        for change in changes_in(first, trail_of(db, first.path, first.at, until), last)
+    ]
+
+
+def untouched(seen: Sighting) -> bool:
+    """Whether `stat` alone shows that a file is as it was. A write in the same clock tick would not show."""
+    try:
+        now = os.stat(seen.path)
+    except OSError:
+        return False
+    tick = 2.0 if seen.ctime % 1 == 0 else 0.02
+    return (now.st_ctime, now.st_size) == (seen.ctime, seen.size) and seen.at - seen.ctime > tick
+
+
+def moved_files(db: Store, support: Mapping[str, Sighting]) -> list[list[Change]]:
+    """The history of each supported file whose bytes differ now."""
+    looks = ((read, sight(read.path)) for read in support.values() if not untouched(read))
+    return [history(db, read, now) for read, now in looks if now and not now.same(read)]
+
+
+def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
+    """The snapshots at a session's last two stops, or at its start and its first stop."""
+    sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at DESC LIMIT 10"
+    snapshots = (load_event(body) for (body,) in db.rows(sql, session))
+    last, first = next((snapshot for snapshot in snapshots if snapshot.after == "stop"), None), None
+    for snapshot in snapshots:
+        if last and snapshot.root == last.root:
+            first = snapshot
+            if snapshot.after == "stop":
+                break
+    return (first, last) if first and last else None
+
+
+def exafference(db: Store, first: Event, last: Event) -> list[list[Change]]:
+    """The history of each file that differs between two snapshots."""
+    checkout = Checkout(root=last.root)
+    old, new = ({checkout.relative(seen.path): seen for seen in each.sightings} for each in (first, last))
+    names = sorted({*old, *new, *changed_between(last.root, first.head, last.head)})
+    names = [name for name in names if not os.path.islink(checkout.path(name))]
+    old.update(committed(last.root, first.head, [name for name in names if name not in old], first.at))
+    for name, clean in committed(last.root, last.head, [name for name in names if name not in new], last.at).items():
+        now = sight(clean.path)  # if it has not been touched since, it still carries the time of the change
+        new[name] = now.but(at=last.at) if now and 0 < now.ctime <= last.at else clean
+    pairs = ((old[name], new[name]) for name in names if name in old and name in new)
+    return [history(db, before, after, after.at) for before, after in pairs if not before.same(after)]
+
+
+def drift(db: Store, session: Session) -> Json:
+    checkout, support, turn = Checkout(root=session.root), support_of(db, session.id), last_turn(db, session.id)
+
+    def rows(histories: Iterable[list[Change]]) -> list[Json]:
+        found = [drift_row(changes, session.id) for changes in histories if changes]
+        return sorted(({**row, "path": checkout.relative(row["path"])} for row in found), key=lambda row: row["path"])
+
+    moved, around, note = rows(moved_files(db, support)), [], ""
+    try:
+        around = [row for row in rows(exafference(db, *turn)) if row["by"] != "self"] if turn else []
+    except ArchieError as error:  # its worktree has been removed, or its commits collected
+        note = f"Its last turn could not be compared: {error}"
+    involved = unique([session.id, *(s for row in moved + around for s in row["sessions"] + row["nearby"])])
+    return {
+        "session": session.id,
+        "checked": len(support),
+        "drift": moved,
+        "exafference": around,
+        "names": {each: label(db, each) for each in involved},
+        "note": note,
+    }
+
+
+def word_culprit(row: Json, name: Callable[[str], str]) -> str:
+    """Who moved a file, and how that is known."""
+    who, how = " or ".join(map(name, row["suspects"])), f"`{row['how']}`" if row["how"] else "a command"
+    how = "a shell redirect" if row["how"] == ">" else how
+    if row["how"] == "formatter":
+        said = f"{'probably' if row['by'] == 'self' else 'perhaps'} by a formatter after an edit by {who}"
+    elif row["by"] == "ambiguous":
+        said = f"by {who}, or by no agent" + (f" ({how} was running)" if row["evidence"] != "edit" else "")
+    elif row["evidence"] == "timing":
+        said = f"probably by {who}, while {how} ran"
+    elif row["evidence"] != "none":
+        said = f"by {who}, with {'an edit' if row['evidence'] == 'edit' else how}"
+    elif row["nearby"]:
+        said = f"by someone unknown; {' and '.join(map(name, row['nearby']))} ran commands in that time"
+    else:
+        said = "outside: no agent was writing it"
+    earlier = [name(session) for session in row["sessions"] if session not in row["suspects"]]
+    return said + (f"; earlier by {some(earlier)}" if earlier else "")
+
+
+def word_drift(report: Json) -> str:
+    names, me = report["names"], report["session"]
+
+    def name(session: str) -> str:
+        return "this session" if session == me else str(names[session].split()[0])
+
+    def rows(section: str) -> str:
+        cells = [
+            [
+                one_line(row["path"]),
+                f"{row['change']} {ago(row['changed_at']) if row['dated'] else 'at an unknown time'}",
+                paint(word_culprit(row, name), row["by"]),
+            ]
+            for row in report[section]
+        ]
+        return table(cells, "  ")
+
+    read, moved = count(report["checked"], "file"), len(report["drift"])
+    parts = [paint(names[me], "heading")]
+    if moved:
+        parts.append(f"Of {read} that it read, {moved} moved:\n{rows('drift')}")
+    else:
+        parts.append(f"Nothing moved: {read} checked." if report["checked"] else "It has read no files yet.")
+    if report["exafference"]:
+        parts.append(f"Changed by others during its last turn:\n{rows('exafference')}")
+    others = [paint(described, "faint") for session, described in names.items() if session != me]
+    return "\n".join(filter(None, [*parts, report["note"], *others]))
+
+
+def anchors(db: Store, session: str | None, find: str | None = None) -> Json:
+    """A session's anchors; with `find`, those that start with it, or are a commit that it spells out further."""
+    found = "substr(value, 1, length(?1)) = ?1 OR kind = 'commit' AND substr(?1, 1, length(value)) = value"
+    sql = f"SELECT * FROM anchors WHERE ({found}) AND session {'=' if session else '!='} ?2 ORDER BY at, kind, value"
+    rows = db.execute(sql, (one_line(find or ""), session or "")).fetchall()
+    return {
+        "anchors": [{"session": s, "kind": k, "value": v, "tool": tool, "at": iso(at)} for s, k, v, tool, at in rows],
+        "names": {each: label(db, each) for each in unique(row[0] for row in rows)},
+    }
+
+
+def word_anchors(report: Json) -> str:
+    parts = []
+    for session, name in report["names"].items():
+        rows = [[a["kind"], a["value"], a["tool"], ago(a["at"])] for a in report["anchors"] if a["session"] == session]
+        parts.append(f"{paint(name, 'heading')}\n{table(rows, '  ')}")
+    return "\n".join(parts) or "No anchors. They appear when a tool prints a commit, pull request, run id or SHA-256."
+
+
+# ==== Setup ===========================================================================================================
+# What wires Archie into a harness and a repository. Hook settings are printed, never written.
+
+# Running a script compiles it every time. This runs it from cached bytecode, and keeps its folder off sys.path.
+LOADER = (
+    "import sys,_frozen_importlib_external as i;del sys.argv[0];__file__=sys.argv[0];"
+    'c=i.SourceFileLoader("",__file__).get_code("");sys.pycache_prefix=None;exec(c)'
+)
+CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
+
+
+def launcher(project_folder: str = "") -> str:
+    """The shell words that start Archie: for this machine, or given the checkout's folder, for any."""
+    from shlex import quote as escape
+
+    python, script = escape(os.path.realpath(sys.executable)), escape(SCRIPT)
+    if project_folder:
+        checkout = checkout_of(os.getcwd())
+        vendored = checkout.relative(os.path.realpath(SCRIPT))
+        if os.path.isabs(vendored) or "site-packages" in vendored:
+            return "archie"
+        python, script = "python3", f'"{project_folder}"/{escape(vendored)}'
+    return f"{python} -IS -X pycache_prefix={CACHE} -c '{LOADER}' {script}"
+
+
+def hook_settings(name: str, server: bool = True, guard: bool = True, portable: bool = False) -> Json:
+    harness = HARNESSES[name]
+    start = launcher(harness.project_folder if portable else "")
+
+    def entry(verb: str, flags: str = "", background: bool = False) -> Json:
+        # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
+        command = f"umask 077; ARCHIE_PID=$PPID {start} {verb} {name}{flags} 2>/dev/null || true"
+        return {"type": "command", "command": command, **({"async": True} if background else {"timeout": 3})}
+
+    hooks: Json = {}
+    for event, kind in harness.kinds.items():
+        flags = " --serve" if server and kind in ("start", "prompt") else ""
+        # A harness that exits kills its async hooks, so it must wait for those that mark a turn.
+        hooks[event] = [{"hooks": [entry("hook", flags, name == "claude" and event not in TURN_KINDS)]}]
+    return {"hooks": hooks}
+
+
+def word_directions(name: str, portable: bool) -> str:
+    harness = HARNESSES[name]
+    place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
+    return f"Merge this into {place}. Then start a new {harness.title} session, and `archie status` will list it."
+
+
+# ==== Demo ============================================================================================================
+# Two stand-in agents go through the printed hook commands, and the real commands report on them.
+
+DEMO_FILES = {
+    "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
+    "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
+    "db/schema.py": "TABLES = ['orders']\n",
+}
+
+
+class Stage:
+    """A throwaway repository and home."""
+
+    def __init__(self, folder: str, witness: int) -> None:
+        self.repo, self.witness = os.path.join(folder, "shop"), witness
+        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": folder, "GIT_CONFIG_NOSYSTEM": "1"}
+        files = {**DEMO_FILES, "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n"}
+        for name, text in files.items():
+            self.save(name, text)
+        self.run("git init -q && git symbolic-ref HEAD refs/heads/main && git add -A && git commit -qm Start")
+        self.hooks = hook_settings("claude", server=False)["hooks"]
+
+    def save(self, name: str, text: str) -> None:
+        os.makedirs(os.path.dirname(os.path.join(self.repo, name)), exist_ok=True)
+        with open(os.path.join(self.repo, name), "w") as file:
+            file.write(text)
+
+    def run(self, command: str, feed: str = "", session: str = "") -> str:
+        import subprocess
+
+        env = {**self.env, "CLAUDE_CODE_SESSION_ID": session}
+        options: Json = {"cwd": self.repo, "env": env, "pass_fds": [self.witness], "encoding": "utf-8"}
+        done = subprocess.run(command, shell=True, input=feed, capture_output=True, **options)
+        if done.returncode > 1:
+            raise ArchieError(f"the demo could not go on: {one_line(done.stderr)}")
+        return str(done.stdout)
+
+    def show(self, command: str, session: str = "") -> None:
+        print(paint(f"$ archie {command}", "heading"))
+        print(self.run(f"{launcher()} {command}", session=session))
+
+    def fire(self, session: str, event: str, **fields: object) -> bool:
+        """Run an event's hooks and show what they tell the agent. False if they deny the call."""
+        payload = json.dumps({"session_id": session, "cwd": self.repo, "hook_event_name": event, **fields})
+        said: Json = {}
+        for group in self.hooks[event]:
+            if re.fullmatch(group.get("matcher", ".*"), str(fields.get("tool_name", ""))):
+                said = json.loads(self.run(group["hooks"][0]["command"], payload) or "{}").get("hookSpecificOutput", {})
+        if text := said.get("permissionDecisionReason") or said.get("additionalContext"):
+            print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
+        return "permissionDecision" not in said
+
+    def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
+        call = {"tool_name": tool, "tool_input": given, "tool_use_id": os.urandom(8).hex()}
+        if self.fire(session, "PreToolUse", **call):
+            began, result = time.monotonic(), act()
+            duration = (time.monotonic() - began) * 1000
+            self.fire(session, "PostToolUse", **call, tool_response={"stdout": result}, duration_ms=duration)
+
+    def bash(self, session: str, command: str) -> None:
+        self.call(session, "Bash", lambda: self.run(command), command=command)
+
+    def write(self, session: str, name: str, text: str) -> None:
+        self.call(session, "Write", lambda: self.save(name, text), file_path=name, content=text)
+
+
+def play_demo(stage: Stage) -> None:
+    a, b = "a11ce000-demo", "b0b00000-demo"
+
+    def scene(text: str) -> None:
+        print(paint(f"# {text}\n", "faint"))
+
+    scene("Two agents start in one checkout.")
+    for session, prompt in ((a, "Add refunds to billing"), (b, "Tune the API timeouts")):
+        stage.fire(session, "SessionStart")
+        stage.fire(session, "UserPromptSubmit", prompt=prompt)
+    stage.show("status")
+    scene("One reads three files. Then a person saves one in an editor, and the other agent changes two.")
+    stage.bash(a, "cat api/routes.py billing/invoice.py db/schema.py")
+    stage.save("db/schema.py", "TABLES = ['orders', 'refunds']\n")
+    time.sleep(2 * SLACK)
+    stage.bash(b, "echo 'RETRIES = 3' >> api/routes.py && git commit -qm 'Retry' api/routes.py && git rev-parse HEAD")
+    stage.write(b, "billing/invoice.py", "def total(lines):\n    return round(sum(lines))\n")
+    stage.show(f"drift {a[:8]}")
+    stage.show(f"anchors {b[:8]}")
+
+
+def demo() -> None:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="archie-demo-") as folder:
+        silence, witness = os.pipe()  # every process inherits one end, so the other tells when the last has gone
+        try:
+            play_demo(Stage(os.path.realpath(folder), witness))
+        finally:
+            os.close(witness)
+            os.read(silence, 1)
+    print("That ran in a temporary folder, now removed. For your own agents: archie hook print claude")
+
+
+# ==== Server ==========================================================================================================
+# A warm interpreter that owns no state. Each worker process serves one request at a time, and another is forked
+# whenever a request finds all of them busy, so that no request holds up another.
+
+IDLE_EXIT, SPARE_EXIT = 3600, 60  # seconds without a request after which the server, or a spare worker, leaves
+MIN_WORKERS, MAX_WORKERS = 2, 32
+SOCKET_PATH_LIMIT = 103  # bytes, on macOS
+
+
+def serve_request(client: _socket.socket) -> None:
+    chunks, size = [], 0
+    with deadline(1.0):
+        while size <= 2 * PAYLOAD_LIMIT and (chunk := client.recv(1 << 20)):
+            chunks.append(chunk)
+            size += len(chunk)
+    request = Request.unpack(b"".join(chunks))
+    if request and request.verb == "ping":
+        client.sendall(b"+")
+    elif request:
+        try:
+            event = take_evidence(*parse_request(request))
+            store_events(open_store(patience=HANDOVER / 2), [event])
+        except Exception as error:  # unanswered, the hook spools the event, or meets the same fault and logs it
+            if isinstance(error, sqlite3.Error) and "locked" not in str(error):
+                log("serve", explain(error))
+            return
+        client.sendall(b"+")
+        client.shutdown(_socket.SHUT_RDWR)
+        if wants_snapshot(event):
+            take_snapshot(event)
+            ingest(open_store(patience=1.0))
+
+
+def running_server() -> tuple[int, str] | None:
+    """The process id and version of the server that holds the lock."""
+    with contextlib.suppress(FileNotFoundError), open(home("serve.lock")) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid, _, version = lock.read().partition(" ")
+            return (int(pid), version) if version else None
+    return None
+
+
+def server_answers() -> bool:
+    return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.01)
+    return True
+
+
+def stop_server() -> bool:
+    if not (server := running_server()):
+        return False
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(server[0], signal.SIGTERM)
+    if not wait_until(lambda: running_server() != server):
+        raise ArchieError(f"the server, process {server[0]}, did not stop; end it with kill -9")
+    return True
+
+
+def clear_the_way() -> None:
+    """Stop an older server, and refuse where this one could not run."""
+    make_home()
+    if len(os.fsencode(home("archie.sock"))) > SOCKET_PATH_LIMIT:
+        raise ArchieError(f"{home()} is too long a path for a socket; shorten ARCHIE_HOME. Hooks spool meanwhile")
+    if server := running_server():
+        theirs, ours = ([int(part) for part in re.findall(r"\d+", version)] for version in (server[1], VERSION))
+        if theirs > ours:
+            raise ArchieError(f"a newer Archie ({server[1]}) is serving; update {SCRIPT}. Its hooks spool meanwhile")
+        if theirs < ours:
+            stop_server()
+
+
+def serve(announce: Callable[[], object]) -> bool:
+    """Serve until stopped or idle. False if another server has the job."""
+    import socketserver
+
+    class Listener(socketserver.UnixStreamServer):
+        request_queue_size = 128
+        timeout = 1.0
+        used = time.monotonic()
+
+        def finish_request(self, request: Any, client_address: object) -> None:
+            self.used = time.monotonic()
+            request.setblocking(True)  # on macOS it inherits the listener's mode
+            try:
+                serve_request(request)
+            except (ConnectionError, OverdueError):
+                pass  # the hook gave up, and has spooled the event
+            except Exception as error:
+                log("serve", error)
+
+    clear_the_way()
+    lock, path = open_private(home("serve.lock")), home("archie.sock")
+
+    def locked() -> bool:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    if not wait_until(locked, 0.1):  # someone who only asks who serves holds it for a moment
+        return False
+    os.ftruncate(lock, 0)
+    os.write(lock, f"{os.getpid()} {VERSION}".encode())
+    os.umask(0o077)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+    with Listener(path, socketserver.BaseRequestHandler) as listener:
+        listener.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
+        parent = os.getpid()
+
+        def work(spare: bool) -> None:
+            import select
+
+            os.close(lock)
+            with contextlib.suppress(*FAILURES):
+                open_store(patience=HANDOVER)
+            while os.getppid() == parent and not (spare and time.monotonic() > listener.used + SPARE_EXIT):
+                if select.select([listener], [], [], 1.0)[0]:
+                    listener.handle_request()
+
+        announce()
+        supervise(listener.fileno(), path, work)
+    return True
+
+
+def supervise(listener: int, path: str, work: Callable[[bool], None]) -> None:
+    """Keep enough workers, until the socket at `path` is no longer ours or nobody has called for long."""
+    import select
+
+    workers: list[int] = []
+    inode, used = os.stat(path).st_ino, time.monotonic()
+
+    def ours() -> bool:
+        return os.path.exists(path) and os.stat(path).st_ino == inode
+
+    def waiting(seconds: float) -> bool:
+        return bool(select.select([listener], [], [], seconds)[0])
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    try:
+        while ours() and time.monotonic() < used + IDLE_EXIT:
+            workers = [pid for pid in workers if not os.waitpid(pid, os.WNOHANG)[0]]
+            needed = len(workers) < MIN_WORKERS
+            if not needed and waiting(1.0):
+                used = time.monotonic()
+                time.sleep(0.005)
+                needed = waiting(0) and len(workers) < MAX_WORKERS
+            if needed and not (pid := os.fork()):
+                try:
+                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                    work(len(workers) >= MIN_WORKERS)
+                finally:
+                    os._exit(0)
+            workers += [pid] if needed else []
+    finally:
+        if ours():
+            os.unlink(path)
+        for pid in workers:
+            os.kill(pid, signal.SIGTERM)
+            os.waitpid(pid, 0)
+
+
+def start_server() -> None:
+    clear_the_way()
+    if not server_answers():
+        start_archie("serve")
+    if not wait_until(server_answers):
+        raise ArchieError("the server did not start; run `archie serve` to see why. Hooks spool meanwhile")
+
+
+# ==== CLI =============================================================================================================
+# Each `run_*` prints its answer and returns the exit code: 0 an answer, 1 a refusal, 2 an error.
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+    from argparse import Namespace as Args
+
+SPELLINGS = {("session", "drift"), ("session", "anchors"), ("agent", "status")}
+
+
+def here() -> Checkout:
+    return checkout_of(os.getcwd())
+
+
+def answer(args: Args, report: Json, word: Callable[[Json], str], refused: object = False) -> int:
+    print(json.dumps(report, indent=2) if args.json else word(report))
+    return 1 if refused else 0
+
+
+def run_hook_print(args: Args) -> int:
+    print(json.dumps(hook_settings(args.harness, not args.no_server, not args.no_guard, args.portable), indent=2))
+    print(word_directions(args.harness, args.portable), file=sys.stderr)
+    return 0
+
+
+def run_serve(args: Args) -> int:
+    listening = f"Listening on {tilde(home('archie.sock'))}."
+    if args.stop:
+        print("Stopped." if stop_server() else "No server was running.")
+    elif args.detach:
+        start_server()
+        print(listening)
+    elif not serve(lambda: print(listening, flush=True)):
+        print("A server is already running; `archie serve --stop` stops it.")
+    return 0
+
+
+def run_scan(args: Args) -> int:
+    def progress(share: float) -> None:
+        if sys.stderr.isatty():
+            print(f"\rIngesting {share:4.0%}" if share < 1 else "\r\033[K", end="", file=sys.stderr, flush=True)
+
+    def word(report: Json) -> str:
+        return " ".join(
+            [f"Ingested {count(report['ingested'], 'event')}."]
+            + [f"Skipped {count(report['skipped'], 'damaged line')}."] * bool(report["skipped"])
+            + [f"Left {count(report['newer'], 'line')} for a newer Archie."] * bool(report["newer"])
+            + [f"Forgot {count(report.get('pruned', 0), 'session')}."] * ("pruned" in report)
+            + ["Rebuilt what is derived from events."] * args.rebuild
+        )
+
+    if args.prune is not None and not args.prune >= 0:
+        raise ArchieError("--prune takes a number of days, 0 or more")
+    db = open_store()
+    report = ingest(db, progress)
+    if args.prune is not None:
+        report["pruned"] = prune(db, args.prune)
+    if args.rebuild:
+        rebuild(db)
+    return answer(args, report, word)
+
+
+def run_status(args: Args) -> int:
+    while args.watch:
+        report = status(current_store(), args.all)
+        clear = "\033[H\033[2J" if sys.stdout.isatty() else ""
+        print(json.dumps(report) if args.json else f"{clear}{word_status(report)}\n", flush=True)
+        time.sleep(1)
+    return answer(args, status(current_store(), args.all), word_status)
+
+
+def run_drift(args: Args) -> int:
+    db = current_store()
+    report = drift(db, find_session(db, here(), args.id))
+    return answer(args, report, word_drift, args.exit_code and any(row["by"] != "self" for row in report["drift"]))
+
+
+def run_anchors(args: Args) -> int:
+    db = current_store()
+    session = None if args.find and not args.id else find_session(db, here(), args.id).id
+    return answer(args, anchors(db, session, args.find), word_anchors)
+
+
+def run_demo(args: Args) -> int:
+    demo()
+    return 0
+
+
+class Commands:
+    """One level of subcommands."""
+
+    def __init__(self, parser: ArgumentParser) -> None:
+        self.choices = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def add(self, name: str, run: Callable[[Args], int] | None, summary: str, reports: bool = True) -> ArgumentParser:
+        parser = self.choices.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
+        parser.set_defaults(run=run)
+        if run and reports:
+            parser.add_argument("--json", action="store_true", help="print JSON")
+        return parser
+
+    def group(self, name: str, summary: str) -> Commands:
+        return Commands(self.add(name, None, summary))
+
+
+def add_switches(parser: Any, **switches: str) -> None:
+    for name, summary in switches.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=summary)
+
+
+def add_loop_commands(commands: Commands) -> None:
+    session = "a session id or a unique prefix (default: the calling agent's, else this checkout's latest)"
+    parser = commands.add("status", run_status, "what each agent is doing now")
+    add_switches(parser, all="include ended sessions", watch="redraw every second")
+    parser = commands.add("drift", run_drift, "which files moved under a session, and who moved them")
+    parser.add_argument("id", nargs="?", metavar="ID", help=session)
+    add_switches(parser, exit_code="exit 1 if someone else moved a file that it read")
+    parser = commands.add("anchors", run_anchors, "commits, pull requests, run ids and hashes in a session's results")
+    parser.add_argument("id", nargs="?", metavar="ID", help=session)
+    parser.add_argument("--find", metavar="VALUE", help="search every session for a value, or the start of one")
+
+
+def add_setup_commands(commands: Commands) -> None:
+    commands.add("demo", run_demo, "watch two stand-in agents in a temporary repository", reports=False)
+    hook = commands.group("hook", "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)")
+    parser = hook.add("print", run_hook_print, "print the settings that wire a harness to Archie")
+    parser.add_argument("harness", choices=list(HARNESSES), type=str.lower)
+    add_switches(
+        parser,
+        no_server="never start the server; events go through the spool",
+        no_guard="only record: deny nothing and tell the agent nothing",
+        portable="name no path of this machine, for a committed settings file",
+    )
+    parser = commands.add("serve", run_serve, "keep a warm interpreter that makes hooks faster", reports=False)
+    add_switches(parser.add_mutually_exclusive_group(), detach="start it in the background", stop="stop it")
+    parser = commands.add("scan", run_scan, "move spooled events into the database")
+    add_switches(parser, rebuild="redo everything that is derived from events")
+    parser.add_argument("--prune", type=float, metavar="DAYS", help="forget sessions that have been silent this long")
+
+
+def build_parser() -> ArgumentParser:
+    import argparse
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> Any:
+            raise ArchieError(f"{message}; see `{self.prog} --help`")
+
+    parser = Parser(prog="archie", description="Keeps coding agents on one machine from tripping over each other.")
+    parser.add_argument("--version", action="version", version=f"archie {VERSION}")
+    commands = Commands(parser)
+    add_loop_commands(commands)
+    add_setup_commands(commands)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if request := REQUEST or doorstep(argv):
+        run_hook(request, start_server="--serve" in argv)
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    try:
+        args = build_parser().parse_args(argv[1:] if tuple(argv[:2]) in SPELLINGS else argv or ["--help"])
+        code = int(args.run(args))
+        sys.stdout.flush()
+        return code
+    except BrokenPipeError:  # as in `archie status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except KeyboardInterrupt:
+        return 130
+    except FAILURES as error:
+        print(f"archie: {one_line(explain(error), 1000)}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())
