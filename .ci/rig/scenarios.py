@@ -1,0 +1,257 @@
+#!/usr/bin/env python3
+"""Who moved it? Known-answer scenarios for `archie drift`, with a server and without.
+
+usage: scenarios.py ARCHIE_PY [server|spool] [NAME...]
+
+Each scenario gets agents `a` (who has read src/a.py) and `b`, and returns what
+`a` must be told as {path: (by, other sessions)}.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from world import PAUSE, Agent, World
+
+Answer = dict[str, tuple[str, set[str]]]
+Scenario = Callable[[World, Agent, Agent], Answer]
+A = "src/a.py"
+SELF: tuple[str, set[str]] = ("self", set())
+OUTSIDE: tuple[str, set[str]] = ("outside", set())
+
+
+def by(agent: Agent) -> tuple[str, set[str]]:
+    return "session", {agent.id}
+
+
+def together(*actions: Callable[[], object]) -> None:
+    with ThreadPoolExecutor(len(actions)) as pool:
+        for future in [pool.submit(action) for action in actions]:
+            future.result()
+
+
+def drift_own_edit(w: World, a: Agent, b: Agent) -> Answer:
+    a.edit(A, "return 1\n", "return 2\n")
+    return {A: SELF}
+
+
+def drift_other_edit(w: World, a: Agent, b: Agent) -> Answer:
+    b.edit(A, "return 1\n", "return 2\n")
+    return {A: by(b)}
+
+
+def drift_editor_save(w: World, a: Agent, b: Agent) -> Answer:
+    w.outside(f"echo '# mine' >> {A}")
+    return {A: OUTSIDE}
+
+
+def drift_touched_but_same_bytes(w: World, a: Agent, b: Agent) -> Answer:
+    w.outside(f"touch {A}")
+    return {}
+
+
+def drift_same_size_and_mtime(w: World, a: Agent, b: Agent) -> Answer:
+    w.outside(f"cp -p {A} ../old && sed -i 's/10/20/' {A} && touch -r ../old {A}")
+    return {A: OUTSIDE}
+
+
+def drift_cleared_by_reading_again(w: World, a: Agent, b: Agent) -> Answer:
+    b.edit(A, "return 1\n", "return 2\n")
+    a.read(A)
+    return {}
+
+
+def drift_own_edit_does_not_hide_another(w: World, a: Agent, b: Agent) -> Answer:
+    b.edit(A, "return 10", "return 20")
+    a.edit(A, "return 1\n", "return 2\n")
+    return {A: by(b)}
+
+
+def drift_edit_that_never_ran(w: World, a: Agent, b: Agent) -> Answer:
+    b.fire(
+        "PreToolUse",
+        tool_name="Write",
+        tool_use_id="toolu_refused",
+        tool_input={"file_path": str(w.repo / A), "content": "never written\n"},
+    )
+    w.outside(f"echo '# mine' >> {A}")
+    return {A: OUTSIDE}
+
+
+def drift_edit_before_the_read(w: World, a: Agent, b: Agent) -> Answer:
+    b.edit(A, "return 1\n", "return 2\n")
+    b.stop()
+    a.read(A)
+    w.outside(f"echo '# mine' >> {A}")
+    return {A: OUTSIDE}
+
+
+def drift_subagent_edit(w: World, a: Agent, b: Agent) -> Answer:
+    b.extra = {"agent_id": "a1b2c3", "agent_type": "general-purpose"}
+    b.edit(A, "return 1\n", "return 2\n")
+    return {A: by(b)}
+
+
+def drift_edit_through_symlink(w: World, a: Agent, b: Agent) -> Answer:
+    (w.root / "link").symlink_to(w.repo)
+    c = w.agent(w.root / "link")
+    c.edit(A, "return 1\n", "return 2\n")
+    return {A: by(c)}
+
+
+def drift_same_path_in_another_worktree(w: World, a: Agent, b: Agent) -> Answer:
+    w.shell("git worktree add -q ../tree")
+    w.agent(w.root / "tree").edit(A, "return 1\n", "return 2\n")
+    w.outside(f"echo '# mine' >> {A}")
+    return {A: OUTSIDE}
+
+
+def drift_read_through_the_shell(w: World, a: Agent, b: Agent) -> Answer:
+    a.bash("cat src/b.py")
+    b.edit("src/b.py", "1", "2")
+    return {"src/b.py": by(b)}
+
+
+def drift_sed_in_place(w: World, a: Agent, b: Agent) -> Answer:
+    b.bash(f"sed -i 's/10/20/' {A}")
+    return {A: by(b)}
+
+
+def drift_removed_by_shell(w: World, a: Agent, b: Agent) -> Answer:
+    b.bash(f"rm {A}")
+    return {A: by(b)}
+
+
+def drift_generator_that_names_no_file(w: World, a: Agent, b: Agent) -> Answer:
+    b.bash("python3 tools/gen.py")
+    return {A: by(b)}
+
+
+def drift_own_generator(w: World, a: Agent, b: Agent) -> Answer:
+    a.bash("python3 tools/gen.py")
+    return {A: SELF}
+
+
+def drift_stash_by_another(w: World, a: Agent, b: Agent) -> Answer:
+    a.edit(A, "return 1\n", "return 2\n")
+    a.read(A)
+    b.bash("git stash")
+    return {A: by(b)}
+
+
+def drift_during_a_read_only_command(w: World, a: Agent, b: Agent) -> Answer:
+    together(lambda: b.bash(f"sleep 2; grep -c def {A}"), lambda: w.outside(f"sleep {PAUSE}; echo '# mine' >> {A}"))
+    return {A: OUTSIDE}
+
+
+def drift_two_commands_overlap(w: World, a: Agent, b: Agent) -> Answer:
+    c = w.agent()
+    together(
+        lambda: b.bash("sleep 1; python3 tools/gen.py"), lambda: c.bash("python3 -c 'import time; time.sleep(2.5)'")
+    )
+    return {A: ("ambiguous", {b.id, c.id})}
+
+
+def drift_naming_the_file_beats_overlap(w: World, a: Agent, b: Agent) -> Answer:
+    c = w.agent()
+    together(lambda: b.bash(f"sleep 1; echo '# b' >> {A}"), lambda: c.bash("python3 -c 'import time; time.sleep(2.5)'"))
+    return {A: by(b)}
+
+
+def drift_read_hook_runs_late(w: World, a: Agent, b: Agent) -> Answer:
+    a.read("src/b.py", late=lambda: b.edit("src/b.py", "1", "2"))
+    return {"src/b.py": by(b)}
+
+
+def drift_own_formatter_hook(w: World, a: Agent, b: Agent) -> Answer:
+    a.edit(A, "return 1\n", "return  2\n")
+    w.shell(f"sed -i 's/return  /return /' {A}")
+    return {A: SELF}
+
+
+def drift_touch_keeps_the_writer(w: World, a: Agent, b: Agent) -> Answer:
+    b.bash(f"sed -i 's/10/20/' {A}")
+    w.outside(f"touch {A}")
+    return {A: by(b)}
+
+
+def drift_command_still_running(w: World, a: Agent, b: Agent) -> Answer:
+    b.fire("PreToolUse", tool_name="Bash", tool_use_id="toolu_open", tool_input={"command": "make format"})
+    w.outside("python3 tools/gen.py")
+    return {A: ("ambiguous", {b.id})}
+
+
+def drift_dev_server_is_not_blamed(w: World, a: Agent, b: Agent) -> Answer:
+    b.tool(
+        "Bash",
+        {"command": "npm run dev", "run_in_background": True},
+        lambda: {"stdout": "", "stderr": "", "backgroundTaskId": "b1"},
+    )
+    w.outside(f"echo '# mine' >> {A}")
+    return {A: ("ambiguous", {b.id})}
+
+
+def exafference_names_the_mover(w: World, a: Agent, b: Agent) -> Answer:
+    a.edit(A, "return 1\n", "return 2\n")
+    b.edit("src/b.py", "1", "2")
+    w.outside("echo new > docs/new.md; mkdir build; echo x > build/out")
+    a.stop()
+    return {"src/b.py": by(b), "docs/new.md": OUTSIDE}
+
+
+def exafference_only_since_the_last_stop(w: World, a: Agent, b: Agent) -> Answer:
+    w.outside("echo one >> docs/notes.md; echo one >> src/b.py")
+    a.stop()
+    a.fire("UserPromptSubmit", prompt="Carry on.")
+    w.outside("echo two >> docs/notes.md")
+    a.stop()
+    return {"docs/notes.md": OUTSIDE}
+
+
+def exafference_includes_committed_changes(w: World, a: Agent, b: Agent) -> Answer:
+    b.edit("src/b.py", "1", "2")
+    b.bash("git commit -qam change")
+    a.stop()
+    return {"src/b.py": by(b)}
+
+
+def exafference_leaves_out_own_shell_writes(w: World, a: Agent, b: Agent) -> Answer:
+    a.bash("python3 tools/gen.py && echo x > docs/new.md")
+    a.stop()
+    return {}
+
+
+def play(archie: Path, mode: str, scenario: Scenario) -> str | None:
+    """Run one scenario; None where Archie answered right, else what differed."""
+    try:
+        with World(archie, server=mode == "server") as w:
+            a, b = w.agent(), w.agent()
+            a.read(A)
+            time.sleep(PAUSE)
+            wanted = scenario(w, a, b)
+            got = a.moved(scenario.__name__.split("_")[0])
+            text = f"wanted {wanted}, got {got}".replace(a.id, "a").replace(b.id, "b")
+            return None if got == wanted else text
+    except Exception as error:  # a crash is a wrong answer, and the other scenarios still run
+        return f"{type(error).__name__}: {error}"
+
+
+def main(namespace: dict[str, Scenario], argv: list[str]) -> int:
+    modes = [m for m in ("server", "spool") if m in argv] or ["server", "spool"]
+    names = [n for n in namespace if n.startswith(("drift_", "exafference_"))]
+    runs = [(mode, name) for mode in modes for name in [n for n in names if n in argv] or names]
+    with ThreadPoolExecutor(4) as pool:
+        faults = list(pool.map(lambda run: play(Path(argv[0]), run[0], namespace[run[1]]), runs))
+    for (mode, name), fault in zip(runs, faults):
+        if fault:
+            print(f"WRONG {mode} {name}: {fault}")
+    print(f"{faults.count(None)} of {len(runs)} right")
+    return int(any(faults))
+
+
+if __name__ == "__main__":
+    sys.exit(main(globals(), sys.argv[1:]) if sys.argv[1:] else __doc__)

@@ -1,0 +1,41 @@
+# Tools and their caches live outside the checkout, one environment for each PYTHON.
+PYTHON ?= python3
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/archie-dev
+VENV := $(TOOLS)/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+HARNESSES := $(TOOLS)/harnesses
+export PYTHONPYCACHEPREFIX := $(TOOLS)/pycache
+export RUFF_CACHE_DIR := $(TOOLS)/ruff
+export MYPY_CACHE_DIR := $(TOOLS)/mypy
+PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
+
+.PHONY: test lint bench e2e
+
+test: $(VENV)/.test
+	$(PYTEST) -n 4
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+bench:
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/bench.py $(ONLY)
+
+# The real harnesses against a scripted model, with loopback as the only network. Linux only.
+e2e: $(VENV)/.dev $(HARNESSES)/.installed
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) .ci/test_e2e.py
+
+$(VENV)/.test:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install -q pytest pytest-xdist
+	touch $@
+
+$(VENV)/.dev: .ci/requirements.txt | $(VENV)/.test
+	$(VENV)/bin/pip install -q -r $<
+	touch $@
+
+$(HARNESSES)/.installed: .ci/package.json
+	mkdir -p $(HARNESSES)
+	cp $< $(HARNESSES)
+	cd $(HARNESSES) && npm install --no-audit --no-fund
+	touch $@
