@@ -22,9 +22,19 @@ as early as it can, so imports stand where they are first needed.
     Store        Schema, migrations, ingest
     Attribution  Pure: sightings and calls in, who moved what out
     Reports      Status, drift, anchors
+    Words        Pure: match text by meaning
+    Patterns     Path patterns, and whether two overlap
+    Imports      What a source file imports, and where that leads
+    Model        Elements and rules, from .archie.json
+    Derivation   A model for a checkout that has none
+    Decisions    ADRs and CODEOWNERS
+    Work         Gate, leases, briefings
+    Plans        Plans and impact
+    Changes      Finishing work; change requests
     Setup        Printed settings and init
     Demo         Two stand-in agents in a throwaway repository
     Server       A warm interpreter for hooks
+    MCP          The same operations as tools
     CLI          The command line
 
 Copyright (c) 2026 The Archie authors. MIT licence.
@@ -227,6 +237,19 @@ def read_text(path: str, limit: int = HASH_LIMIT) -> str:
         return file.read(limit)
 
 
+def replace_file(path: str, text: str, mode: int = 0o666) -> None:
+    """Write a file whole or not at all, keeping its mode and any link to it."""
+    path = os.path.realpath(path)
+    draft, mode = f"{path}.{os.urandom(4).hex()}.tmp", os.stat(path).st_mode if os.path.exists(path) else mode
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
+
+
 def process_status(pid: int) -> list[str]:
     """The fields after the name in /proc/PID/stat: state, parent, ..., and at 19 the start time. Linux only."""
     try:
@@ -346,7 +369,8 @@ class Step(Record):
     words: Sequence[str] = ()
     folder = ""
     inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()  # where its standard output goes
+    others: Sequence[str] = ()  # other files that it is redirected to
     background = False
 
     @property
@@ -379,17 +403,17 @@ class ShellParser:
         """Parse up to the end or the closing parenthesis, and return the folder that the shell is left in."""
         self.depth += 1
         words: list[str] = []
-        files: dict[str, list[str]] = {"inputs": [], "outputs": []}
+        files: dict[str, list[str]] = {"inputs": [], "outputs": [], "others": []}
         while True:
             operator = self.take(self.OPERATOR)
             if operator and operator["redirect"]:
-                self.redirect(operator["redirect"].lstrip("0123456789"), folder, files)
+                self.redirect(operator["redirect"], folder, files)
             elif not operator and self.at < len(self.text):
                 words.append(self.word(folder))
             elif not operator or operator["end"]:
                 end = operator["end"] if operator else ""
                 folder = self.run(Step(words=unwrap(words), folder=folder, background=end == "&", **files))
-                words, files = [], {"inputs": [], "outputs": []}
+                words, files = [], {"inputs": [], "outputs": [], "others": []}
                 if end == "(":
                     self.sequence(folder, nested=True)
                 elif end == "\n":
@@ -398,7 +422,8 @@ class ShellParser:
                     self.depth -= 1
                     return folder
 
-    def redirect(self, operator: str, folder: str, files: dict[str, list[str]]) -> None:
+    def redirect(self, written: str, folder: str, files: dict[str, list[str]]) -> None:
+        operator = written.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
         target = self.word(folder)
@@ -407,7 +432,7 @@ class ShellParser:
         elif operator == "<":
             files["inputs"].append(target)
         elif ">" in operator and not (operator == ">&" and target.strip("0123456789-") == ""):
-            files["outputs"].append(target)
+            files["outputs" if written[0] in "1>&" else "others"].append(target)
 
     def skip_heredocs(self) -> None:
         while self.heredocs:
@@ -457,7 +482,7 @@ class ShellParser:
         if step.program in ("bash", "dash", "sh", "zsh") and "-c" in options and operands:
             self.nest(operands[0], step.folder)
             step = step.but(words=[])
-        if step.words or step.inputs or step.outputs or step.background:
+        if step.words or step.outputs or step.others or step.background:
             self.steps.append(step)
         if step.program not in ("cd", "pushd", "popd"):
             return step.folder
@@ -586,7 +611,8 @@ class Effects:
         for step in steps_of(command, folder)[0]:
             self.background = step.background or (self.background and step.program != "wait")
             self.current = ">"
-            self.add(step, reads=step.inputs, writes=step.outputs)
+            self.add(step, writes=[*step.outputs, *step.others])
+            self.quotes |= bool(step.inputs) or (step.program in ("fd", "find") and bool(READERS.keys() & step.words))
             if step.program == "git":
                 self.git(git_call(step))
             else:
@@ -611,8 +637,9 @@ class Effects:
 
     def git(self, call: GitCall) -> None:
         self.enter("git", call.verb)
-        patch = call.verb == "log" and call.has("-p --patch")
-        self.quotes |= patch or call.verb in ("blame", "cat-file", "diff", "grep", "show")
+        shows = call.verb in ("blame", "cat-file", "diff", "grep", "show") or call.has("-p --patch")
+        self.quotes |= shows and not call.has("--stat --name-only --name-status")
+        self.quotes |= call.verb == "rev-parse" and any(":" in operand for operand in call.operands)
         if call.only_reads():
             return
         if call.verb != "commit" and (paths := call.pathspecs()) and not any(path.startswith(":") for path in paths):
@@ -632,7 +659,8 @@ class Effects:
         elif name in ("archie", "archie.py") and args[:1] not in (["init"], ["changes"]):
             pass
         elif name not in HARMLESS or (name in ("fd", "find") and any(a.startswith(FIND_ACTIONS) for a in args)):
-            for folder in [step.folder, *(arg for arg in args if arg.startswith("/") and UNKNOWN not in arg)][:8]:
+            elsewhere = re.findall(r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+""", " ".join(args)[:4096])
+            for folder in [step.folder, *map(step.path, elsewhere)][:8]:
                 self.may_write(folder)
 
     def file_tool(self, step: Step, name: str, args: list[str]) -> None:
@@ -649,22 +677,25 @@ class Effects:
             self.may_write(step.folder)
         elif name in READERS:
             self.quotes |= name == "rg" or bool(options.keys() & {"-r", "-R"} and name.endswith("grep"))
-            self.add(step, reads=files, writes=[options.get("-o", "")] if name == "sort" else [])
+            unseen = step.outputs or (name.endswith(("grep", "rg")) and options.keys() & {"-q", "-l", "-L", "--quiet"})
+            self.add(step, reads=[] if unseen else [*files, *step.inputs])
+            self.add(step, writes=[options.get("-o", "")] if name == "sort" else [])
         elif name in ("cp", "install", "ln", "mv") and files:
             into = options.get("-t") or files.pop()
-            folder = UNKNOWN not in step.path(into) and os.path.isdir(step.path(into))
-            folder &= not options.keys() & {"-T", "-r", "-R", "-a"}
-            folder &= not (name == "mv" and self.renamed(step, files, into))
-            self.add(step, writes=[os.path.join(into, os.path.basename(f)) for f in files] if folder else [into])
+            self.add(step, writes=[into] if "-T" in options else self.destinations(step, files, into))
             self.add(step, writes=files if name == "mv" else [])
         else:
             self.add(step, writes=files)
 
     @staticmethod
-    def renamed(step: Step, sources: list[str], target: str) -> bool:
-        """Whether a finished `mv` made the folder `target`, and so did not move its source into it."""
-        places = [step.path(word) for s in sources for word in (s, os.path.join(target, os.path.basename(s)))]
-        return not any(UNKNOWN in place or "*" in place or os.path.lexists(place) for place in places)
+    def destinations(step: Step, sources: list[str], target: str) -> list[str]:
+        """Where a finished copy or move put its sources: inside `target`, unless it had to make `target`."""
+        if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
+            return [target]
+        inside = [os.path.join(target, os.path.basename(source.rstrip("/"))) for source in sources]
+        if len(inside) != 1 or set(inside[0]) & {UNKNOWN, "*"} or os.path.lexists(step.path(inside[0])):
+            return inside
+        return inside if os.path.isfile(step.path(sources[0]).replace(UNKNOWN, "")) else [target]
 
 
 def is_plain_word(word: str) -> bool:
@@ -887,6 +918,8 @@ def swapped(text: str, swaps: Iterable[tuple[str, str, bool]]) -> str | None:
 # Everything that asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
 
 MODEL_FILE = ".archie.json"
+WALK_LIMIT = 50_000  # files looked at outside git
+FOREIGN = frozenset("__pycache__ dist node_modules site-packages target third_party vendor venv".split())
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX")
 
 
@@ -907,6 +940,22 @@ class Checkout(Record):
         if head == "ref: refs/heads/.invalid":  # the reftable format keeps no HEAD file
             head = "ref: " + git(self.root, "symbolic-ref", "-q", "HEAD", check=False).strip()
         return one_line(head.partition("refs/heads/")[2]) or ("detached HEAD" if head else "")
+
+    def project(self, by_origin: bool = True, hops: int = 3) -> str:
+        """What worktrees and clones share: the origin's host and path, else the git common directory."""
+        if not self.git_dir:
+            return printable(self.root)
+        common = os.path.normpath(os.path.join(self.git_dir, read_text(f"{self.git_dir}/commondir").strip()))
+        config = read_text(f"{common}/config") if by_origin and hops else ""
+        origin = re.search(r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)', config)
+        url = origin[1].strip().removeprefix("file://") if origin else ""
+        if remote := re.fullmatch(r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)", url):
+            return printable(f"{remote[1] or remote[2]}/{remote[3].strip('/').removesuffix('.git')}".lower())
+        if not url:
+            return printable(common)
+        source = os.path.realpath(os.path.join(os.path.dirname(common), url))  # a clone of a folder on this machine
+        cloned = checkout_of(source)
+        return cloned.project(hops=hops - 1) if source in (cloned.root, cloned.git_dir) else printable(source)
 
 
 def checkout_of(path: str) -> Checkout:
@@ -992,6 +1041,44 @@ def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str
     return found
 
 
+def list_files(checkout: Checkout) -> list[str]:
+    """Every file that git does not ignore. Outside git, a bounded walk."""
+    if checkout.git_dir:
+        names = git(checkout.root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
+        deleted = set(git(checkout.root, "ls-files", "-z", "--deleted").split("\0"))
+        return sorted(set(names) - deleted)
+    found: list[str] = []
+    for folder, folders, names in os.walk(checkout.root):
+        folders[:] = sorted(name for name in folders if name not in FOREIGN and not name.startswith("."))
+        found += (checkout.relative(os.path.join(folder, name)) for name in names)
+        if len(found) > WALK_LIMIT:
+            break
+    return sorted(found)
+
+
+def outline(checkout: Checkout) -> list[object]:
+    """A cheap sign of a checkout's layout: its index's size, and its folders down to the second level."""
+
+    def folders(parent: str) -> list[str]:
+        if not os.access(parent, os.R_OK):
+            return []
+        with os.scandir(parent) as entries:
+            return sorted(e.path for e in entries if e.is_dir() and e.name[0] != "." and e.name not in FOREIGN)
+
+    index = os.path.join(checkout.git_dir or checkout.root, "index")
+    return [os.path.exists(index) and os.path.getsize(index), *((top, folders(top)) for top in folders(checkout.root))]
+
+
+def files_changed_since(checkout: Checkout, since: float) -> list[str]:
+    """The files that are dirty, or that have been written and committed since a time."""
+    if not checkout.git_dir:
+        return list_files(checkout)
+    recent = ("log", f"--since={iso(since)}", "--name-only", "--format=", "-z")
+    paths = [checkout.path(name) for name in git(checkout.root, *recent, check=False).split("\0")]
+    written = (path for path in paths if os.path.isfile(path) and os.path.getctime(path) >= since)
+    return sorted({*git_status(checkout.root)[1], *map(checkout.relative, written)})
+
+
 def expand(paths: Iterable[str]) -> list[str]:
     """The real paths that a command's words stand for. A glob is followed through one folder only."""
     found: list[str] = []
@@ -1050,7 +1137,7 @@ def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
     lowered = text.lower()
     rules = [*ANCHORS, ("commit", "", r"(?m)^([0-9a-f]{40})$")] if "git rev-parse" in programs else ANCHORS
     found = (f"{kind} {value}" for kind, cue, pattern in rules if cue in lowered for value in re.findall(pattern, text))
-    return unique(anchor for anchor in found if anchor.split()[1] not in ("null", "None"))[:ANCHOR_LIMIT]
+    return unique(anchor for anchor in found if not re.fullmatch(r"\w+_id [A-Za-z.]+", anchor))[:ANCHOR_LIMIT]
 
 
 def quoted_sighting(disk: Sighting, text: str | None, role: str, at: float) -> list[Sighting]:
@@ -1206,6 +1293,7 @@ BATCH = 500  # events in one transaction
 OWN_KINDS = ("snapshot", "look", "deny")
 EDITS = ("edit", "create")
 DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
+PROJECT_TABLES = ("work", "changes")
 
 # The position in this list is the schema's version. Append to it; never edit an entry that has been released.
 MIGRATIONS = [
@@ -1229,7 +1317,11 @@ MIGRATIONS = [
     CREATE INDEX calls_by_stop ON calls (stop);
     CREATE INDEX long_calls ON calls (stop) WHERE stop - start > 600;
     CREATE TABLE anchors (
-        session TEXT, kind TEXT, value TEXT, tool TEXT, at REAL, PRIMARY KEY (session, kind, value)) WITHOUT ROWID
+        session TEXT, kind TEXT, value TEXT, tool TEXT, at REAL, PRIMARY KEY (session, kind, value)) WITHOUT ROWID;
+    CREATE TABLE work (id TEXT PRIMARY KEY, project TEXT, state TEXT, started REAL, link TEXT, body TEXT);
+    CREATE INDEX work_by_state ON work (project, state, started);
+    CREATE INDEX work_by_link ON work (project, link);
+    CREATE TABLE changes (id TEXT PRIMARY KEY, project TEXT, body TEXT)
     """,
 ]
 SIGHTING_FIELDS = ("path", "role", "at", "gone", "ctime", "size", "digest", "text", "session", "agent")
@@ -1408,7 +1500,8 @@ def pair_up(events: Iterable[Event]) -> list[Call]:
         if not told or ("deny" in group and not closed) or (closed and not told.shell):
             continue
         call = Call(**{name: getattr(told, name) for name in ("session", "tool", "shell", "programs", "anywhere")})
-        call.writes = {**told.writes, **(closed or told).writes}
+        last = closed or told  # but the closing event knows where a copy ended up
+        call.writes = last.writes if last.anywhere == told.anywhere else {**told.writes, **last.writes}
         if not closed:
             call.state, call.start = "open", told.at - SLACK
         else:
@@ -1657,6 +1750,7 @@ def running_calls(db: Store, session: str) -> list[Call]:
 # Pure: sightings and calls in, who moved what out. No clock, disk or database.
 
 FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for the session's formatter hook
+MOVERS = ("rm", "mv", "git rm", "git mv")  # they affect every file of a folder that they name
 
 
 class Change(Record):
@@ -1692,7 +1786,7 @@ def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> 
         earliest, latest = min(before[-1].at, after[0].at), after[0].at
         ctime = next((seen.ctime for seen in after if seen.ctime), 0.0)
         # A ctime outside the period is that of a later touch, or of a file whose folder was moved into place.
-        if earliest - 1 <= ctime <= latest + SLACK:
+        if ctime and earliest - (0.1 if ctime % 1 else 2) <= ctime <= latest + SLACK:
             earliest = latest = ctime
         changes.append(Change(before=before, after=after, earliest=earliest, latest=latest))
     return changes
@@ -1725,6 +1819,9 @@ def blame(change: Change, calls: Iterable[Call], root: str) -> Change:
     running = [call for call in calls if call.start <= change.latest and call.stop >= change.earliest]
     named = [(c, how) for c in running if c.shell for target, how in c.writes.items() if is_target(target, path)]
     near = [(c, how) for c in running for f, how in c.anywhere.items() if (f == root if root else within(path, f))]
+    if not dated:  # over a long period, only what must have hit this very file counts
+        near += named
+        named = [(call, how) for call, how in named if path in call.writes or how in MOVERS]
     best = named if any(call.state == "closed" for call, _ in named) or not dated else named + near
     if suspects := [call for call, _ in best]:
         sessions = sorted({call.session for call in suspects})
@@ -1885,27 +1982,27 @@ def state_of(session: Session, running: Sequence[Call]) -> str:
     return "working" if busy or running else "idle"
 
 
+def status_row(db: Store, session: Session) -> Json:
+    running = [] if session.ended() else running_calls(db, session.id)
+    return {
+        "session": session.id,
+        "short": short_id(db, session.id),
+        "harness": session.harness,
+        "state": state_of(session, running),
+        "tool": running[0].tool if running else None,
+        "programs": list(running[0].programs) if running else [],
+        "cwd": session.cwd,
+        "branch": checkout_of(session.root).branch(),
+        "pane": session.pane,
+        "prompt": session.prompt,
+        "last_seen": iso(session.last),
+        "events": session.events,
+    }
+
+
 def status(db: Store, everyone: bool = False) -> Json:
-    rows = []
-    for s in db.records(Session, "SELECT body FROM sessions ORDER BY last DESC") if everyone else live_sessions(db):
-        running = [] if s.ended() else running_calls(db, s.id)
-        rows.append(
-            {
-                "session": s.id,
-                "short": short_id(db, s.id),
-                "harness": s.harness,
-                "state": state_of(s, running),
-                "tool": running[0].tool if running else None,
-                "programs": list(running[0].programs) if running else [],
-                "cwd": s.cwd,
-                "branch": checkout_of(s.root).branch(),
-                "pane": s.pane,
-                "prompt": s.prompt,
-                "last_seen": iso(s.last),
-                "events": s.events,
-            }
-        )
-    return {"sessions": rows}
+    sessions = db.records(Session, "SELECT body FROM sessions ORDER BY last DESC") if everyone else live_sessions(db)
+    return {"sessions": [status_row(db, session) for session in sessions]}
 
 
 def word_status(report: Json) -> str:
@@ -2047,7 +2144,7 @@ def word_drift(report: Json) -> str:
     else:
         parts.append(f"Nothing moved: {read} checked." if report["checked"] else "It has read no files yet.")
     if report["exafference"]:
-        parts.append(f"Changed by others during its last turn:\n{rows('exafference')}")
+        parts.append(f"Changed during its last turn, and not known to be its own doing:\n{rows('exafference')}")
     others = [paint(described, "faint") for session, described in names.items() if session != me]
     return "\n".join(filter(None, [*parts, report["note"], *others]))
 
@@ -2071,6 +2168,1644 @@ def word_anchors(report: Json) -> str:
     return "\n".join(parts) or "No anchors. They appear when a tool prints a commit, pull request, run id or SHA-256."
 
 
+# ==== Words ===========================================================================================================
+# Matching by meaning without a model: stems, split identifiers and a thesaurus. Pure.
+
+import unicodedata
+
+STOP_WORDS = frozenset(
+    """a about after again all also am an and any anything are as at be because been before being but by can could d did
+    do does doesn doing don each else for from get gets getting go goes got had has have how i if in into is isn it its
+    just ll m make may me might more much must my need needs no not now of off on one only or other our out over re s
+    should so some someone something still such t than that the their them then there these they thing things this those
+    to too up us use used uses using ve very want was way we were what when where which while who why will with without
+    won would you your""".split()
+)
+CHORES = frozenset(  # what any task may say, whatever it is about
+    """add adjust bug change clean code create file fix handle implement improve issue move new refactor remove rename
+    rewrite rework src support tidy tune update work write""".split()
+)
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # matched in pairs
+SUFFIXES = (
+    "ization isation ation ition ment ness ance ence able ible ator ize ise ate ure ity ion ing ed er ly al".split()
+)
+# Words whose ending is no suffix, or whose stem would be another word.
+WHOLE_WORDS = frozenset(
+    """alias canvas comment container corner customer docker early example filter folder former general header however
+    leader local master member meter news number offer order partner portal position proper query render server
+    signal station string terminal user worker""".split()
+)
+IRREGULAR = dict(
+    pair.split(":")
+    for pair in """broke:break broken:break built:build caught:catch children:child frozen:freeze froze:freeze
+    held:hold hidden:hide hung:hang indices:index kept:keep lost:lose paid:pay ran:run sent:send shown:show
+    thrown:throw written:write wrote:write""".split()
+)
+EXACT, SYNONYM, RELATED, IN_TITLE = 1.0, 0.7, 0.4, 1.3  # weights
+# One idea to a line: its synonyms, then after a bar the words that are only related to it.
+THESAURUS = """
+database, db, datastore | sql, schema, table
+"""
+
+
+@functools.lru_cache(maxsize=20_000)
+def stem(word: str) -> str:
+    word = IRREGULAR.get(word, word)
+    if len(word) < 3 or not word.isascii() or not word.isalpha() or word in WHOLE_WORDS or word in STOP_WORDS:
+        return word
+    if word.endswith(("ies", "ied")) and len(word) > 4:
+        return stem(word[:-3] + "y")
+    if word.endswith("s") and not word.endswith(("ss", "us", "sis")) and len(word) > 3:
+        return stem(word[:-1])
+    for suffix in SUFFIXES:
+        rest = word.removesuffix(suffix)
+        shortest = 3 if suffix in ("ing", "ed", "er") else 4
+        if rest != word and len(rest) >= shortest and set(rest) & set("aeiouy") and not word.endswith("eed"):
+            return stem(rest + "e" if rest.endswith(("at", "iz", "is", "ur")) and len(rest) > 5 else rest)
+    if len(word) > 3 and (word[-1] == "e" or word[-1] == word[-2] != "s"):
+        return word[:-1]
+    return word
+
+
+def words_of(text: str) -> list[str]:
+    """Words without case or accents. An identifier gives its parts, and at the end itself."""
+    if not text.isascii():
+        marks = (char for char in unicodedata.normalize("NFKD", text) if unicodedata.category(char)[0] != "M")
+        text = unicodedata.normalize("NFC", "".join(marks))
+        runs = re.split(f"([{UNSPACED}]+)", text)
+        pairs = (" ".join(["", *(run[i : i + 2] for i in range(len(run))), ""]) for run in runs[1::2])
+        text = "".join(itertools.chain(*itertools.zip_longest(runs[::2], pairs, fillvalue="")))
+    words, wholes = [], []
+    for token in re.findall(r"[^\W_]+", text):
+        parts = [token] if token.islower() else re.split(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", token)
+        words += parts
+        wholes += [token] if len(parts) > 1 else []
+    return [word.casefold() for word in words + wholes]
+
+
+def stems_of(text: str) -> str:
+    return " ".join(map(stem, words_of(text)))
+
+
+@functools.cache
+def thesaurus() -> dict[str, dict[str, float]]:
+    """For each stemmed word or phrase, the others that may stand for it, and how well."""
+    table: dict[str, dict[str, float]] = {}
+    for line in THESAURUS.strip().splitlines():
+        close, _, loose = (
+            [" ".join(map(stem, term.split())) for term in side.split(",") if term.strip()]
+            for side in line.partition("|")
+        )
+        for term in close + loose:
+            kin = table.setdefault(term, {})
+            for other in close + loose if term in close else close:
+                kin[other] = max(kin.get(other, 0.0), SYNONYM if term in close and other in close else RELATED)
+    return table
+
+
+def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict[str, float]]:
+    """A query's words and known phrases, each with what may stand for it. In a phrase, a word has no synonyms."""
+    words, known = words_of(query)[:40], thesaurus()
+    stems, ideas, phrased = [stem(word) for word in words], {}, set[int]()
+    for size, start in itertools.product((4, 3, 2), range(len(words))):
+        if start + size <= len(words) and (phrase := " ".join(stems[start : start + size])) in known:
+            ideas[phrase] = known[phrase]
+            phrased.update(range(start, start + size))
+    for index, word in enumerate(words):
+        if word not in ignored and (len(word) > 1 or len(words) == 1):
+            ideas.setdefault(stems[index], {} if index in phrased else known.get(stems[index], {}))
+    return ideas
+
+
+def relevance(
+    ideas: Mapping[str, Mapping[str, float]], find: Callable[[list[str], bool], set[int]], total: int
+) -> dict[int, float]:
+    """Score `total` documents. `find` gives those that have any of some phrases, anywhere or in the title."""
+    scores: dict[int, float] = {}
+    hits: dict[int, int] = {}
+    strangers = 0
+    for term, kin in ideas.items():
+        matched: set[int] = set()
+        for weight in (EXACT, SYNONYM, RELATED):
+            phrases = [term] if weight == EXACT else [k for k, w in kin.items() if w == weight and k != term]
+            if not phrases or not (found := find(phrases, False) - matched):
+                continue
+            matched |= found
+            worth, titled = weight * math.log(1 + (total + 1) / len(matched)), find(phrases, True)
+            for key in found:
+                scores[key] = scores.get(key, 0.0) + (worth * IN_TITLE if key in titled else worth)
+                hits[key] = hits.get(key, 0) + 1
+        strangers += not matched and term not in thesaurus()
+    # Where most of a query is foreign to both the documents and software, one shared word is a coincidence.
+    return {key: score for key, score in scores.items() if hits[key] > 1 or 2 * strangers <= len(ideas)}
+
+
+@functools.lru_cache(maxsize=4096)
+def padded_stems(text: str) -> str:
+    return f" {stems_of(text)} "
+
+
+def finder(documents: Sequence[tuple[str, str]]) -> Callable[[list[str], bool], set[int]]:
+    """A `find` for a few titles and texts that are at hand."""
+    titles = [padded_stems(title) for title, _ in documents]
+    texts = [f"{title}.{padded_stems(text)}" for title, (_, text) in zip(titles, documents)]
+    everything = "".join(texts)
+
+    def find(phrases: list[str], in_title: bool) -> set[int]:
+        present = [f" {phrase} " for phrase in phrases if f" {phrase} " in everything]
+        return {key for phrase in present for key, text in enumerate(titles if in_title else texts) if phrase in text}
+
+    return find
+
+
+def nearest(name: str, names: Iterable[str]) -> list[str]:
+    from difflib import get_close_matches
+
+    spelled = {each.casefold(): each for each in names}
+    close = get_close_matches(name.casefold(), spelled) + [each for each in spelled if name.casefold() in each]
+    return [spelled[each] for each in unique(close)[:3]]
+
+
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(names)
+    if close := nearest(name, names):
+        return f"did you mean {' or '.join(close)}?"
+    return f"the choices are {some(names, 10)}" if names else "there are none"
+
+
+# ==== Patterns ========================================================================================================
+# Path patterns. `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it.
+# A pattern in normal form is relative to the root and spells that last rule out: `api` is `api/**`.
+
+PATTERN_LIMIT = 500  # characters
+
+
+def normal_pattern(checkout: Checkout, pattern: str) -> str:
+    if not pattern.strip() or len(pattern) > PATTERN_LIMIT or printable(pattern) != pattern:
+        raise ArchieError(f"{quote(pattern, 40)} is no path pattern; one has 1 to {PATTERN_LIMIT} printable characters")
+    path = os.path.normpath(checkout.path(pattern))
+    if not within(path, checkout.root):  # it may name the checkout through a link
+        path = os.path.realpath(path)
+    if not within(path, checkout.root):
+        raise ArchieError(f"{quote(pattern)} is outside {checkout.root}; give a path relative to that folder")
+    name, parts = os.path.basename(path), []
+    for part in checkout.relative(path).split("/"):
+        parts += ["**", part[1:]] if part.startswith("**") and part.strip("*") else [part] if part != "." else []
+    is_file = os.path.isfile(path) or (os.path.splitext(name)[1] and not os.path.isdir(path))
+    if name == "**" or pattern.endswith("/"):
+        return "/".join([*(parts[:-1] if name == "**" else parts), "*", "**"])
+    return "/".join(parts if is_file else [*parts, "**"])
+
+
+def intersect(a: Sequence[str], b: Sequence[str], star: str, agree: Callable[[str, str], bool]) -> bool:
+    """Whether some sequence fits both `a` and `b`, in which `star` stands for any run of items."""
+    reached, todo = set(), [(0, 0)]
+    while todo:
+        i, j = state = todo.pop()
+        if state in reached or i > len(a) or j > len(b):
+            continue
+        reached.add(state)
+        if (i < len(a) and a[i] == star) or (j < len(b) and b[j] == star):
+            todo += [(i + 1, j), (i, j + 1)]  # the star ends here, or takes the other's item
+        elif i < len(a) and j < len(b) and agree(a[i], b[j]):
+            todo.append((i + 1, j + 1))
+    return (len(a), len(b)) in reached
+
+
+def names_overlap(a: str, b: str) -> bool:
+    return a == b or "*" in (a, b) or ("*" in a + b and intersect(a, b, "*", str.__eq__))
+
+
+def overlap(a: str, b: str) -> bool:
+    """Whether some file could match both of two patterns in normal form."""
+    head, other = a.partition("*")[0], b.partition("*")[0]
+    if not (head.startswith(other.rstrip("/")) or other.startswith(head.rstrip("/"))):
+        return False
+    return intersect(a.split("/"), b.split("/"), "**", names_overlap)
+
+
+def any_overlap(these: Iterable[str], those: Sequence[str]) -> bool:
+    return any(overlap(a, b) for a in these for b in those)
+
+
+def covers(patterns: Sequence[str], path: str) -> bool:
+    """Whether a file matches one of these patterns. In its name, a star is just a character."""
+    return any_overlap([path.replace("*", "\0")], patterns)
+
+
+def fixed_part(pattern: str) -> str:
+    """The folder or file that a pattern cannot leave."""
+    return pattern.partition("*")[0].rpartition("/")[0] if "*" in pattern else pattern
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a relative path, nearest first and ending with ""."""
+    while path:
+        path = os.path.dirname(path)
+        yield path
+
+
+# ==== Imports =========================================================================================================
+# What a source file imports, outside comments and strings, and where in the checkout that leads.
+
+LANGUAGES = {
+    **dict.fromkeys((".py", ".pyi", ".ipynb"), "python"),
+    **dict.fromkeys((".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts", ".vue", ".svelte"), "js"),
+    **{".go": "go", ".rs": "rust", ".java": "java"},
+}
+DOUBLE, SINGLE, SLASHES = r'"(?:[^"\\\n]|\\.)*"', r"'(?:[^'\\\n]|\\.)*'", r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+TRIPLE = r'"""(?:[^\\]|\\.)*?(?:"""|\Z)'
+JS_REGEX = r"(?<=[=(,:!&|?]) ?/(?![/*])(?:[^/\\\n\[]|\\.|\[[^\]\n]{0,200}\]){1,400}/"
+NOT_CODE = {
+    "python": "|".join((r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE)),
+    "js": "|".join((SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX)),
+    "go": "|".join((SLASHES, DOUBLE, SINGLE, r"`[^`]*`")),
+    "rust": "|".join((SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'")),
+    "java": "|".join((SLASHES, TRIPLE, DOUBLE, SINGLE)),
+}
+PYTHON_IMPORT = r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([^()]*\)|(?:[^\n;\\]|\\\n)+)"
+JS_IMPORT = r"""(?<![\w.$])(?:from|import|(?:require|import)\s*\()\s*(["'`]\0*["'`])"""
+RUST_USE = r"\b(?:use|extern\s+crate)\s+([\w\s:{},*]{1,4000});"
+MANIFESTS = ("package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "build.gradle")
+
+
+def language_of(path: str) -> str:
+    return LANGUAGES.get(os.path.splitext(path)[1].lower(), "")
+
+
+def code_of(text: str, language: str) -> str:
+    """`text` with its comments blanked and its strings hollowed out, and everything else in its place."""
+
+    def blank(match: re.Match[str]) -> str:
+        found = match[0]
+        return found[0] + "\0" * (len(found) - 2) + found[-1] if found[0] in "\"'`" else " " * len(found)
+
+    return re.sub(NOT_CODE[language], blank, text, flags=re.S)
+
+
+def python_imports(text: str, code: str) -> Iterator[tuple[int, str]]:
+    for match in re.finditer(PYTHON_IMPORT, code):
+        prefix = match[1] + ("" if match[1].endswith(".") else ".") if match[1] else ""
+        for names in filter(None, map(str.split, re.sub(r"[()\\]", " ", match[2]).split(","))):
+            yield match.start(2), prefix + names[0] if names[0] != "*" else match[1] or ""
+    for match in re.finditer(r"""\b(?:import_module|__import__)\(\s*(["']\0+["'])""", code):
+        yield match.start(), text[match.start(1) + 1 : match.end(1) - 1]
+
+
+def rust_imports(code: str) -> Iterator[tuple[int, str]]:
+    for match in re.finditer(RUST_USE, code):
+        stack: list[list[str]] = [[]]
+        path: list[str] = []
+        for token in re.findall(r"\bas\s+\w+|\w+|[{},]", match[1] + ","):
+            if token == "{":
+                stack, path = [*stack, stack[-1] + path], []
+            elif token in ",}":
+                if path:
+                    yield match.start(), "::".join(stack[-1] + path).removesuffix("::self")
+                stack, path = stack[:-1] if token == "}" and len(stack) > 1 else stack, []
+            elif len(token.split()) == 1:
+                path.append(token)
+    # A crate needs no `use`: a full path reaches it.
+    rest = re.sub(RUST_USE, lambda match: " " * len(match[0]), code)
+    yield from ((match.start(), match[0]) for match in re.finditer(r"(?<![\w:.])[a-z_]\w*(?:::\w+)+", rest))
+
+
+def imports_in(path: str, text: str) -> list[tuple[int, str]]:
+    """Each imported module, with its offset in the text."""
+    if not (language := language_of(path)):
+        return []
+    code = code_of(text, language)
+    if language == "python":
+        return list(python_imports(text, code))
+    if language == "rust":
+        return list(rust_imports(code))
+    if language == "java":
+        return [(m.start(), m[1].rstrip(".")) for m in re.finditer(r"\bimport\s+(?:static\s+)?([\w.]+)", code)]
+    if language == "js":
+        spans = [match.span(1) for match in re.finditer(JS_IMPORT, code)]
+    else:
+        blocks = re.finditer(r'\bimport\b\s*(?:\([^()]*\)|[\w. ]*["`]\0*["`])', code)
+        spans = [m.span() for block in blocks for m in re.compile('["`]\0*["`]').finditer(code, *block.span())]
+    return [(start, text[start + 1 : end - 1]) for start, end in spans]
+
+
+def manifest_field(text: str, name: str) -> str:
+    """A package's `name` or `description` from a manifest in JSON, TOML or Python, or a Go module's path."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return field(json.loads(text), name, str)
+    section = re.split(r"(?m)^\[(?:package|project|tool\.poetry)\]", text)[-1]
+    found = re.search(rf"""(?m)^\s*{name}\s*=\s*(?:"{{3}}\s*([^"]+)|["']([^"'\n]+))""", section)
+    found = found or (re.search(r"(?m)^module\s+()(\S+)", text) if name == "name" else None)
+    return one_line((found[1] or found[2]).replace("\\\n", "")) if found else ""
+
+
+class Resolver:
+    """Finds the file or folder that an import means, by looking only where it could be."""
+
+    def __init__(self, checkout: Checkout, folders: Iterable[str]) -> None:
+        self.checkout, self.folders = checkout, unique(up for folder in folders for up in parents(folder + "/."))
+        self.listing = functools.cache(self.list_folder)
+        self.package_in = functools.cache(self.read_package)
+
+    def list_folder(self, folder: str) -> dict[str, str]:
+        """A folder's entries, under their own names and, for source files, under the names that import them."""
+        try:
+            names = sorted(os.listdir(self.checkout.path(folder)))
+        except OSError:
+            return {}
+        return {**{name.partition(".")[0]: name for name in names if language_of(name)}, **{n: n for n in names}}
+
+    def read_package(self, folder: str, manifest: str) -> str:
+        return manifest_field(read_text(self.checkout.path(os.path.join(folder, manifest))), "name")
+
+    def descend(self, folder: str, parts: Sequence[str], at_least: int = 1) -> str | None:
+        """The deepest entry on the way down from `folder`, if `at_least` steps of that way exist."""
+        for steps, part in enumerate(parts):
+            entries = self.listing(folder)
+            if not (entry := entries.get(part) or entries.get(part.removesuffix(".js"))):
+                return os.path.join(folder, part) if steps >= at_least else None
+            folder = os.path.join(folder, entry)
+        return folder
+
+    def first(self, folders: Iterable[str], parts: Sequence[str], at_least: int = 1) -> str | None:
+        return next(filter(None, (self.descend(folder, parts, at_least) for folder in folders)), None)
+
+    def in_package(self, path: str, module: str, manifest: str) -> tuple[str, list[str]] | None:
+        """The folder of the checkout's own package that `module` starts with, and the rest of the module's parts."""
+        names = {self.package_in(folder, manifest): folder for folder in [*self.folders, *parents(path)]}
+        for name in sorted(filter(None, names), key=len, reverse=True):
+            if within(module, spelled := name.replace("-", "_") if manifest == "Cargo.toml" else name):
+                return names[name], module[len(spelled) :].split("/")[1:]
+        return None
+
+    def resolve(self, path: str, module: str) -> str | None:
+        found: str | None = getattr(self, language_of(path))(path, module)
+        return None if found is None or found.startswith(("..", "/")) else found
+
+    def python(self, path: str, module: str) -> str | None:
+        parts = module.lstrip(".").split(".")
+        if dots := len(module) - len(module.lstrip(".")):
+            return self.first(list(parents(path))[dots - 1 : dots], parts, 0)
+        above = [folder for folder in parents(path) if not folder or "__init__.py" not in self.listing(folder)]
+        projects = [f for f in self.folders if self.listing(f).keys() & {"pyproject.toml", "setup.py"}]
+        for folder in (f for base in above + projects for f in (base, os.path.join(base, "src"))):
+            top = os.path.join(folder, self.listing(folder).get(parts[0], "\0"))
+            # Any folder can be a namespace package, but `import docker` does not mean a folder of Dockerfiles.
+            if "\0" not in top and any(
+                language_of(n) == "python" or n in parts[1:2] for n in [top, *self.listing(top)]
+            ):
+                return self.descend(folder, parts)
+        return None
+
+    def js(self, path: str, module: str) -> str | None:
+        if module.startswith("."):
+            return self.descend("", os.path.normpath(os.path.join(os.path.dirname(path), module)).split("/"))
+        if package := self.in_package(path, module, "package.json"):
+            return self.first([os.path.join(package[0], "src"), package[0]], package[1]) or package[0]
+        own = next((folder for folder in parents(path) if "package.json" in self.listing(folder)), "")
+        if module.startswith(("@/", "~/")):
+            return self.first([os.path.join(own, "src"), own], module.split("/")[1:])
+        return self.descend(own, module.split("/")) if module.startswith("src/") else None
+
+    def go(self, path: str, module: str) -> str | None:
+        package = self.in_package(path, module, "go.mod")
+        return os.path.join(package[0], *package[1]) if package else None
+
+    def rust(self, path: str, module: str) -> str | None:
+        first, *rest = module.split("::")
+        if first == "crate":
+            crate = next((folder for folder in parents(path) if "Cargo.toml" in self.listing(folder)), "")
+            roots = [folder for folder in parents(path) if self.listing(folder).keys() & {"lib.rs", "main.rs"}]
+            return self.first([*roots[:1], os.path.join(crate, "src")], rest)
+        if first in ("self", "super"):
+            own = re.sub(r"(/mod|/lib|/main)?\.rs$", "", path)
+            ups = [first, *rest].count("super")
+            return self.first([own, *parents(own)][ups : ups + 1], [part for part in rest if part != "super"])
+        package = self.in_package(path, module.replace("::", "/"), "Cargo.toml")
+        return (self.descend(os.path.join(package[0], "src"), package[1]) or package[0]) if package else None
+
+    def java(self, path: str, module: str) -> str | None:
+        packages = [part for part in module.split(".") if part[:1].islower()]
+        roots = [*parents(path), *(os.path.join(f, sub) for f in self.folders for sub in ("src/main/java", "src"))]
+        return self.first(roots, module.split("."), max(len(packages), 1))
+
+
+# ==== Model ===========================================================================================================
+# Elements and rules, as .archie.json gives them.
+
+MODEL_FORMAT = 1
+MODEL_LIMIT, ELEMENT_LIMIT, NESTING_LIMIT = 4 << 20, 5000, 20
+KINDS = ("person", "system", "container", "component")
+SEVERITIES = ("critical", "high", "medium", "low")
+CHECKS = ("forbid_import", "forbid_dependency", "forbid_pattern", "require_pattern", "file_name", "protected")
+ELEMENT_KEYS = {
+    **dict.fromkeys(("name", "kind", "parent", "description", "technology"), str),
+    **dict.fromkeys(("paths", "uses", "owners", "tags"), list),
+}
+RULE_KEYS = {
+    **dict.fromkeys(("title", "severity", "suggestion", "description"), str),
+    **dict.fromkeys(("in", "except", *CHECKS[:-1]), list),
+    "protected": bool,
+}
+
+
+class Element(Record):
+    name = ""
+    kind = "component"
+    parent = ""
+    description = ""
+    technology = ""
+    paths: Sequence[str] = ()
+    uses: Sequence[str] = ()
+    owners: Sequence[str] = ()
+    tags: Sequence[str] = ()
+
+    def data(self) -> Json:
+        return {key: kind(getattr(self, key)) for key, kind in ELEMENT_KEYS.items()}
+
+
+class Target(Record):
+    """An element or a path pattern, resolved so that it can be compared across checkouts whose models differ."""
+
+    name = ""
+    lineage: Sequence[str] = ()  # an element's name, then its ancestors'; nothing for a pattern
+    patterns: Sequence[str] = ()  # in normal form, its descendants' included
+
+    def meets(self, other: Target) -> bool:
+        mine, theirs = ([name.casefold() for name in target.lineage] for target in (self, other))
+        related = bool(mine and theirs) and (mine[0] in theirs or theirs[0] in mine)
+        return related or any_overlap(self.patterns, other.patterns)
+
+
+class Rule(Record):
+    title = ""
+    severity = ""
+    suggestion = ""
+    check = ""  # one of CHECKS
+    values: Sequence[str] = ()
+    inside: Sequence[Target] = ()  # nothing means everywhere
+    excepted: Sequence[Target] = ()
+    source: Mapping[str, Any] = {}  # as it was written
+
+
+def checked_fields(source: object, keys: Mapping[str, type], place: str, objects: bool = False) -> Json:
+    """An object's fields, each known and of its type. Keys ignore case, and one string will do for a list."""
+    if not isinstance(source, dict):
+        raise ArchieError(f"{place}: expected an object in braces")
+    fields = {}
+    for written, value in source.items():
+        if (key := written.lower()) not in keys:
+            raise ArchieError(f"{place}: unknown key {quote(written)}; {suggestion(key, keys)}")
+        value = [value] if keys[key] is list and isinstance(value, str) else value
+        strings = objects or not isinstance(value, list) or all(isinstance(item, str) for item in value)
+        if value is not None and not (isinstance(value, keys[key]) and strings):
+            wanted = {str: "a string", bool: "true or false", int: "a number"}.get(keys[key], "a list")
+            raise ArchieError(f"{place}: {key} must be {wanted}{'' if strings else ' of strings'}")
+        fields.update({} if value is None else {key: value})
+    return fields
+
+
+def one_of(value: str, choices: Sequence[str], what: str) -> str:
+    if value.lower() not in choices:
+        raise ArchieError(f"unknown {what} {quote(value)}; use one of {', '.join(choices)}")
+    return value.lower()
+
+
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Put the place in front of any complaint."""
+    try:
+        yield
+    except ArchieError as error:
+        raise ArchieError(f"{place}: {error}") from None
+
+
+def parse_json(text: str, place: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f", line {error.lineno}" if "\n" in text else ""
+        raise ArchieError(f"{place}{line}, column {error.colno}: bad JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        raise ArchieError(f"{place}: the JSON is nested too deeply, or holds an absurd number") from None
+
+
+class Model:
+    """A checked model. The constructor names the place and the cause of the first fault."""
+
+    def __init__(self, checkout: Checkout, document: object, source: str = MODEL_FILE) -> None:
+        keys = {"version": int, "elements": list, "rules": list, "$schema": str}
+        self.checkout, self.source = checkout, source
+        self.document = checked_fields(document, keys, source, objects=True)
+        self.elements: dict[str, Element] = {}  # by folded name
+        self.own_patterns: dict[str, list[str]] = {}
+        self.targets: dict[str, Target] = {}
+        self.by_folder: dict[str, list[tuple[str, str]]] = {}  # patterns and their elements, by fixed part
+        with at_place(source):
+            if self.document.get("version", MODEL_FORMAT) != MODEL_FORMAT:
+                raise ArchieError(f"this Archie reads version {MODEL_FORMAT} only; a later one needs a newer archie.py")
+            if max(len(self.document.get(key, ())) for key in ("elements", "rules")) > ELEMENT_LIMIT:
+                raise ArchieError(f"more than {ELEMENT_LIMIT} elements or rules; merge some")
+            for index, entry in enumerate(self.document.get("elements", ())):
+                self.add_element(entry, f"elements[{index}]")
+            for index, element in enumerate(self.elements.values()):
+                with at_place(f"elements[{index}] ({element.name})"):
+                    element.parent = element.parent and self.element(element.parent, "parent").name
+                    element.uses = [self.element(name, "element in uses").name for name in element.uses]
+            self.index()
+            self.rules = [self.parse_rule(r, f"rules[{i}]") for i, r in enumerate(self.document.get("rules", ()))]
+
+    def add_element(self, entry: object, place: str) -> None:
+        element = Element(**checked_fields(entry, ELEMENT_KEYS, place))
+        for key in ("name", "description", "technology"):
+            setattr(element, key, one_line(getattr(element, key), 500))
+        element.owners, element.tags = [one_line(x) for x in element.owners], [one_line(x) for x in element.tags]
+        with at_place(f"{place} ({element.name})" if element.name else place):
+            if not element.name or element.name.casefold() in self.elements:
+                raise ArchieError("duplicate name (names ignore case)" if element.name else "an element needs a name")
+            default = "component" if element.parent else "container"
+            element.kind = one_of(vars(element).get("kind", default), KINDS, "kind")
+            self.own_patterns[element.name] = [normal_pattern(self.checkout, p.lstrip("/") or p) for p in element.paths]
+        self.elements[element.name.casefold()] = element
+
+    def index(self) -> None:
+        for element in self.elements.values():
+            lineage = [element.name]
+            while parent := self.element(lineage[-1]).parent:
+                if parent in lineage:
+                    raise ArchieError(f"parent cycle: {' > '.join([*lineage, parent])}; remove one of these parents")
+                if len(lineage) >= NESTING_LIMIT:
+                    raise ArchieError(f"{element.name} is nested more than {NESTING_LIMIT} deep; flatten it")
+                lineage.append(parent)
+            self.targets[element.name] = Target(name=element.name, lineage=lineage)
+        family: dict[str, list[str]] = {name: [] for name in self.targets}
+        for name, patterns in self.own_patterns.items():
+            for pattern in patterns:
+                self.by_folder.setdefault(fixed_part(pattern), []).append((pattern, name))
+                for holder in self.targets[name].lineage:
+                    family[holder].append(pattern)
+        for name, patterns in family.items():
+            folders = {fixed_part(p) for p in patterns if p.removeprefix(fixed_part(p)) in ("/**", "/*/**")}
+            self.targets[name].patterns = [p for p in unique(patterns) if folders.isdisjoint(parents(fixed_part(p)))]
+
+    def parse_rule(self, entry: object, place: str) -> Rule:
+        fields = checked_fields(entry, RULE_KEYS, place)
+        title, checks = one_line(fields.get("title", "")), [check for check in CHECKS if fields.get(check)]
+        with at_place(f"{place} ({title})" if title else place):
+            if len(checks) != 1:
+                raise ArchieError(f"a rule takes exactly one of {', '.join(CHECKS)}")
+            check = checks[0]
+            values = [] if check == "protected" else fields[check]
+            if check == "forbid_dependency":
+                values = [self.element(name).name for name in values]
+            for expression in values if check in ("forbid_pattern", "require_pattern", "file_name") else ():
+                try:
+                    re.compile(expression, re.M)
+                except (re.error, RecursionError, OverflowError) as error:
+                    raise ArchieError(f"bad regular expression {quote(expression)} in {check}: {error}") from None
+            return Rule(
+                title=title or one_line(f"{check} {', '.join(values)}"),
+                severity=one_of(fields.get("severity", ""), SEVERITIES, "severity"),
+                suggestion=one_line(fields.get("suggestion", ""), 500),
+                check=check,
+                values=values,
+                inside=[self.target(name) for name in fields.get("in", ())],
+                excepted=[self.target(name) for name in fields.get("except", ())],
+                source=fields,
+            )
+
+    def element(self, name: str, what: str = "element") -> Element:
+        if element := self.elements.get(name.casefold()) or self.elements.get(one_line(name).casefold()):
+            return element
+        raise ArchieError(f"unknown {what} {quote(name)}; {suggestion(name, (e.name for e in self.elements.values()))}")
+
+    def path_target(self, pattern: str) -> Target:
+        normal = normal_pattern(self.checkout, pattern)
+        name = self.checkout.relative(os.path.normpath(self.checkout.path(pattern)))
+        return Target(name=normal.removesuffix("/**") if os.path.isabs(name) else name, patterns=[normal])
+
+    def target(self, name: str) -> Target:
+        """An element, or else a pattern. A bare word that is no file but is nearly an element is a slip."""
+        pathlike = set(name) & set("/*.") or (name.isprintable() and os.path.exists(self.checkout.path(name)))
+        if name.casefold() in self.elements or (not pathlike and nearest(name, self.targets)):
+            return self.targets[self.element(name).name]
+        return self.path_target(name)
+
+    def lineage_of(self, path: str) -> Sequence[str]:
+        """The most specific element that covers a file, then its ancestors."""
+        candidates = (entry for folder in (path, *parents(path)) for entry in self.by_folder.get(folder, ()))
+        ranked = [
+            (len(fixed_part(pattern)), len(pattern.strip("*/")), len(self.targets[name].lineage), name)
+            for pattern, name in candidates
+            if covers([pattern], path)
+        ]
+        return self.targets[max(ranked)[-1]].lineage if ranked else ()
+
+    def elements_in(self, targets: Iterable[Target]) -> list[Element]:
+        """The elements that targets stand for: a pattern's are the one that holds it and those that it reaches."""
+        names: list[str] = []
+        for target in targets:
+            names += target.lineage[:1]
+            for pattern in () if target.lineage else target.patterns:
+                holders = self.lineage_of(pattern.replace("*", "_"))
+                reached = (name for name, own in self.own_patterns.items() if any_overlap([pattern], own))
+                names += [*holders[:1], *(name for name in reached if name not in holders and "*" in pattern)]
+        return [self.elements[name.casefold()] for name in unique(names) if name.casefold() in self.elements]
+
+    def rules_on(self, targets: Sequence[Target]) -> list[Rule]:
+        def binds(rule: Rule, target: Target) -> bool:
+            for spared in rule.excepted:
+                whole = target.patterns and all(covers(spared.patterns, pattern) for pattern in target.patterns)
+                if whole or (spared.lineage and spared.name in target.lineage):
+                    return False
+            return not rule.inside or any(scope.meets(target) for scope in rule.inside)
+
+        rules = [rule for rule in self.rules if any(binds(rule, target) for target in targets)]
+        return sorted(rules, key=lambda rule: SEVERITIES.index(rule.severity))
+
+    def resolver(self) -> Resolver:
+        return Resolver(self.checkout, self.by_folder)
+
+    def dependencies(self, resolver: Resolver, path: str, text: str) -> set[tuple[str, str]]:
+        """Which element uses which, going by one file's imports. Use within one family does not count."""
+        user = self.lineage_of(path)
+        places = {resolver.resolve(path, module) for module in {module for _, module in imports_in(path, text)}}
+        used = (self.lineage_at(place) for place in places if place and user)
+        return {
+            (user[0], lineage[0]) for lineage in used if lineage and lineage[0] not in user and user[0] not in lineage
+        }
+
+    def lineage_at(self, place: str) -> Sequence[str]:
+        """Like `lineage_of`, for what an import leads to, which may be a folder."""
+        return self.lineage_of(f"{place}/_" if os.path.isdir(self.checkout.path(place)) else place)
+
+
+def model_text(checkout: Checkout) -> str | None:
+    if not os.path.exists(checkout.path(MODEL_FILE)):
+        return None
+    text = read_text(checkout.path(MODEL_FILE), MODEL_LIMIT + 1)
+    if len(text) > MODEL_LIMIT:
+        raise ArchieError(f"{MODEL_FILE} is larger than {MODEL_LIMIT >> 20} MB; shorten it")
+    return text
+
+
+@functools.lru_cache(maxsize=8)
+def parse_model(root: str, text: str, source: str = MODEL_FILE) -> Model:
+    return Model(checkout_of(root), parse_json(text, source), source)
+
+
+def format_model(document: Mapping[str, Any]) -> str:
+    """A model as people like to edit it and git to merge it: one element or rule to a line."""
+
+    def value(item: object) -> str:
+        if not item or not isinstance(item, list):
+            return json.dumps(item)
+        return "[\n" + ",\n".join(f"    {json.dumps(entry, ensure_ascii=False)}" for entry in item) + "\n  ]"
+
+    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {value(item)}" for key, item in document.items()) + "\n}\n"
+
+
+# ==== Derivation ======================================================================================================
+# A model for a checkout that has none: packages and top folders are containers, source folders are components.
+
+AUXILIARY = frozenset(
+    """__tests__ bench benches benchmarks doc docs e2e example examples fixture fixtures sample samples spec template
+    templates test testdata tests""".split()
+)
+OTHER_SOURCES = (".c", ".cc", ".cpp", ".cs", ".ex", ".h", ".kt", ".php", ".rb", ".scala", ".sql", ".swift")
+LARGE_COMPONENT, DERIVED_LIMIT = 40, 400  # source files beyond which a folder is split; elements
+SAMPLE, SAMPLE_SIZE = 3000, 64 << 10  # files whose imports are read; characters of each
+SURVEY_AGE = 600  # seconds for which the walk of an unchanged checkout is reused
+
+
+def is_source(path: str) -> bool:
+    """Whether this is the product's own code, and not a test or an example."""
+    *folders, name = path.lower().split("/")
+    testing = name.startswith("test_") or any(mark in name for mark in ("_test.", ".test.", ".spec.", ".config."))
+    return bool(language_of(name) or name.endswith(OTHER_SOURCES)) and not testing and AUXILIARY.isdisjoint(folders)
+
+
+def is_modelled(path: str) -> bool:
+    *folders, name = path.split("/")
+    hidden = any(folder.startswith(".") or folder in FOREIGN for folder in folders)
+    return not hidden and name != "archie.py" and path.isprintable() and "*" not in path and len(path) < PATTERN_LIMIT
+
+
+def subfolders(folder: str, files: Iterable[str]) -> dict[str, list[str]]:
+    """Files by the subfolder that they lie in, and under `folder` itself those that lie in none."""
+    groups: dict[str, list[str]] = {}
+    for path in files:
+        end = path.find("/", len(folder) + 1)
+        groups.setdefault(path[:end] if end >= 0 else folder, []).append(path)
+    return groups
+
+
+def source_root(folder: str, sources: Sequence[str]) -> tuple[str, dict[str, list[str]]]:
+    """The folder in which a container's code fans out, past `src` and the likes of `main/java/com/shop`."""
+    while True:
+        groups = subfolders(folder, sources)
+        loose, src = groups.pop(folder, []), os.path.join(folder, "src")
+        if src in groups:
+            folder, sources = src, groups[src]
+        elif len(groups) == 1 and all(os.path.basename(path) == "setup.py" for path in loose):
+            [(folder, sources)] = groups.items()
+        else:
+            return folder, groups
+
+
+def find_containers(files: Sequence[str]) -> dict[str, list[str]]:
+    """The files of each package and top folder."""
+    manifests = (os.path.split(path) for path in files)
+    packages = {f for f, name in manifests if name in MANIFESTS and f and AUXILIARY.isdisjoint(f.split("/"))}
+    workspaces = {above for package in packages for above in parents(package)} - packages
+    containers: dict[str, list[str]] = {}
+    for path in files:
+        above = list(parents(path))[::-1]
+        # In a folder of packages, a folder without a manifest is their equal.
+        folder = next((f for f in above if f not in workspaces and f), "")
+        containers.setdefault(folder if folder or len(above) == 1 else "..", []).append(path)
+    containers.pop("..", None)  # loose files between packages
+    return containers
+
+
+def describe_folder(checkout: Checkout, folder: str) -> str:
+    for manifest in MANIFESTS:
+        if found := manifest_field(read_text(checkout.path(os.path.join(folder, manifest))), "description"):
+            return one_line(found, 160) if " " in found else ""  # some only repeat their name
+    docstring = re.match(r'\s*"""\s*([^"\n]+)', read_text(checkout.path(os.path.join(folder, "__init__.py")), 1000))
+    return one_line(docstring[1], 160) if docstring else ""
+
+
+def derive_elements(checkout: Checkout, files: Sequence[str]) -> list[Json]:
+    found: list[Json] = []
+    for folder, members in sorted(find_containers(files).items()):
+        sources = [path for path in members if is_source(path)]
+        if not folder:
+            sources = [path for path in sources if path not in ("setup.py", "conftest.py", "noxfile.py", "build.rs")]
+            globs = sorted({"*" + os.path.splitext(path)[1] for path in sources})
+            found += [{"name": "root", "kind": "container", "folder": "", "paths": globs}] if globs else []
+            continue
+        root, groups = source_root(folder, sources)
+        if folder == "src" and root != folder and os.path.exists(checkout.path(f"{root}/__init__.py")):
+            name, about = os.path.basename(root), describe_folder(checkout, "")
+        else:
+            name, about = os.path.basename(folder), describe_folder(checkout, "" if folder == "src" else folder)
+        found.append({"name": name, "kind": "container", "folder": folder, "description": about})
+        if not groups and os.path.basename(root) not in (name, "src", "lib"):  # one folder holds all the code
+            groups = {root: sources}
+        for sub, own in sorted(groups.items()):
+            inner = {path: inside for path, inside in subfolders(sub, own).items() if path != sub}
+            split = [(each, sub) for each in sorted(inner)] if len(own) > LARGE_COMPONENT and len(inner) > 2 else []
+            for path, parent in [(sub, folder), *split]:
+                entry = {"name": os.path.basename(path), "kind": "component", "parent": parent, "folder": path}
+                found.append({**entry, "description": describe_folder(checkout, path)})
+    kept = {e["folder"] for e in sorted(found, key=lambda e: ("parent" in e, e["folder"].count("/")))[:DERIVED_LIMIT]}
+    return name_elements([entry for entry in found if entry["folder"] in kept])
+
+
+def name_elements(found: list[Json]) -> list[Json]:
+    """Make names unique: a container keeps a name that it shares with components, which take their parent's too."""
+    rivals: dict[str, list[str]] = {}
+    for entry in found:
+        rivals.setdefault(entry["name"].casefold(), []).append(entry["kind"])
+    names: dict[str, str] = {}
+    for entry in found:
+        kinds, folder = rivals[entry["name"].casefold()], entry.pop("folder")
+        if len(kinds) > 1 and (entry["kind"] == "component" or kinds.count("container") > 1):
+            entry["name"] = f"{names[entry['parent']]}/{entry['name']}" if "parent" in entry else folder or "./"
+        entry["name"] = one_line(entry["name"]) or "_"
+        while entry["name"].casefold() in map(str.casefold, names.values()):
+            entry["name"] += "'"
+        names[folder] = entry["name"]
+        entry.update(
+            parent=names[entry["parent"]] if "parent" in entry else "", paths=entry.get("paths", [folder + "/"])
+        )
+    return [{key: entry[key] for key in ELEMENT_KEYS if entry.get(key)} for entry in found]
+
+
+def derive_model(checkout: Checkout, files: Sequence[str]) -> Json:
+    files = [path for path in files if is_modelled(path)]
+    document = {"version": MODEL_FORMAT, "elements": derive_elements(checkout, files), "rules": []}
+    model, sources = Model(checkout, document), [path for path in files if is_source(path) and language_of(path)]
+    by_folder = [list(group) for _, group in itertools.groupby(sorted(sources, key=os.path.split), os.path.dirname)]
+    spread = (path for row in itertools.zip_longest(*by_folder) for path in row if path)
+    resolver, uses = model.resolver(), set()
+    for path in itertools.islice(spread, SAMPLE):
+        with contextlib.suppress(OSError):
+            uses |= model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_SIZE))
+    for user, used in sorted(uses):
+        next(entry for entry in model.document["elements"] if entry["name"] == user).setdefault("uses", []).append(used)
+    return document
+
+
+def surveyed(checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], Json], fresh: bool) -> str:
+    """A survey of the checkout's files as JSON, reused while the index and the upper folders are the same."""
+    path = os.path.join(make_home("cache"), f"{what}-{digest_of(checkout.root)}.json")
+    stamp, _, result = read_text(path).partition("\n")
+    shape = digest_of(f"{VERSION} {outline(checkout)}")
+    if fresh or stamp != shape or not 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
+        result = json.dumps(survey(checkout, list_files(checkout)))
+        replace_file(path, f"{shape}\n{result}", 0o600)
+    return result
+
+
+def load_model(checkout: Checkout, fresh: bool = False) -> Model:
+    if (text := model_text(checkout)) is not None:
+        return parse_model(checkout.root, text)
+    return parse_model(checkout.root, surveyed(checkout, "model", derive_model, fresh), "derived")
+
+
+# ==== Decisions =======================================================================================================
+# ADRs and CODEOWNERS, read where teams keep them.
+
+ADR_FOLDER = r"(?i)(?:^|/)(?:\.?adrs?|decisions|architecture[-_]decisions?(?:[-_]records)?|decision[-_]records)/"
+NOT_AN_ADR = r"(?i)(?:^|/)(?:templates/|(?:readme|index|backlog|(?:adr-?)?\d*-?template|adr-template.*)\.\w+$)"
+OWNER_FILES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
+
+
+class Decision(Record):
+    id = ""
+    title = ""
+    status = "unknown"
+    path = ""
+    text = ""
+
+    def data(self) -> Json:
+        return {"id": self.id, "title": self.title, "status": self.status, "path": self.path}
+
+
+def find_adrs(checkout: Checkout, files: Sequence[str]) -> Json:
+    """The folders that hold ADRs."""
+    named = []
+    for path in files:
+        if path.endswith((".adr-dir", ".log4brains.yml")):
+            text = read_text(checkout.path(path))
+            listed = re.findall(r"adrFolder:\s*['\"]?([^'\"\n]+)", text) if path.endswith("yml") else [text]
+            named += [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in listed]
+    pages = (path for path in files if path.lower().endswith(".md") and FOREIGN.isdisjoint(path.split("/")))
+    found = (path for path in pages if re.search(ADR_FOLDER, path) or any(within(path, folder) for folder in named))
+    return {"folders": sorted({os.path.dirname(path) for path in found})}
+
+
+def adr_status(front: str, body: str) -> str:
+    written = (
+        re.search(r"(?im)^status:[ \t]*(.+)", front)
+        or re.search(r"(?im)^[ \t]*(?:[*-][ \t]+)?\**status\**:\**[ \t]*(\S.*)", body)
+        or re.search(r"(?im)^#+[ \t]*status:?[ \t]*\n((?:[^#\n].*\n?|\n)*)", body)
+    )
+    lines = re.sub(r"\[([^\[\]]*)\]\([^()]*\)", r"\1", written[1] if written else "").lower().splitlines()
+    lines = [one_line(line.strip("*-_'\" \t."), 100).replace("superceded", "superseded") for line in lines]
+    standing = [line for line in lines if line and not line.startswith(("supersedes", "supercedes"))]
+    return next((line for line in standing if line.startswith("superseded")), standing[0] if standing else "unknown")
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_adr(path: str, text: str) -> Decision:
+    front, body = "", text
+    if text.startswith("---\n") and "\n---" in text[3:]:
+        front, _, body = text[3:].partition("\n---")
+    body = "".join(re.split(r"(?m)^[ \t]*(?:```|~~~).*$", body)[::2])
+    name = os.path.splitext(os.path.basename(path))[0]
+    title = re.search(r"(?im)^title:[ \t]*(.+)", front) or re.search(r"(?m)^#+[ \t]+(.+)", body)
+    number = re.match(r"(?i)(?:adr[-_ ]?)?(\d{1,6})(?!\d)", name)
+    heading = (title[1] if title else name).strip("'\" \t")
+    return Decision(
+        id=f"ADR-{int(number[1])}" if number else one_line(f"ADR-{name}"),
+        title=one_line(re.sub(r"(?i)^(?:adr[- ]?\d+[ \t]*[.:-]?|\d+[.:])[ \t]*", "", heading)),
+        status=adr_status(front, body),
+        path=one_line(path),
+        text=" " + " ".join(re.findall(r"[\w/-]+", body.casefold())) + " ",
+    )
+
+
+def load_decisions(checkout: Checkout, fresh: bool = False) -> list[Decision]:
+    paths: list[str] = []
+    for folder in json.loads(surveyed(checkout, "decisions", find_adrs, fresh))["folders"]:
+        with contextlib.suppress(OSError):
+            paths += (os.path.join(folder, name) for name in sorted(os.listdir(checkout.path(folder))))
+    pages = [path for path in paths if path.lower().endswith(".md") and not re.search(NOT_AN_ADR, path)]
+    return [parse_adr(path, read_text(checkout.path(path), SAMPLE_SIZE)) for path in pages]
+
+
+def decisions_on(decisions: Sequence[Decision], elements: Sequence[Element], task: str = "") -> list[Decision]:
+    """The standing decisions that mention an element or its folder, or whose title shares a word with the task."""
+    names = [" ".join(re.findall(r"[\w/-]+", element.name.casefold())) for element in elements]
+    folders = [fixed_part(path).casefold().rstrip("/") for element in elements for path in element.paths]
+    marks = [f" {name} " for name in names if name] + [f" {folder}/" for folder in folders if folder]
+    titles, terms = finder([(d.title, "") for d in decisions]), list(ideas_in(task, STOP_WORDS | CHORES))
+    on_task = titles(terms, True)
+    scored = [(sum(d.text.count(m) for m in marks) + 3 * (i in on_task), d) for i, d in enumerate(decisions)]
+    standing = [pair for pair in scored if not pair[1].status.startswith(("superseded", "deprecated", "rejected"))]
+    return [decision for score, decision in sorted(standing, key=lambda pair: -pair[0]) if score]
+
+
+class Ownership(Record):
+    """One line of CODEOWNERS."""
+
+    section = ""
+    parts: Sequence[str] = ()  # of its pattern
+    owners: Sequence[str] = ()
+    excludes = False
+
+
+def owner_pattern(pattern: str, gitlab: bool) -> list[str]:
+    anchored = pattern.startswith("/") or (not gitlab and "/" in pattern.rstrip("/"))
+    parts = ([] if anchored else ["**"]) + [part for part in pattern.split("/") if part]
+    if pattern.endswith(("/", "/**")):
+        return [*parts, "*", "**"]
+    return parts if pattern.endswith("/*") else [*parts, "**"]
+
+
+@functools.lru_cache(maxsize=8)
+def parse_owners(name: str, text: str) -> tuple[list[Ownership], list[str]]:
+    """The lines of a CODEOWNERS file, and what was skipped."""
+    header = r"\^?\[([^\]]+)\](?:\[\d+\])?(?=\s|$)"
+    gitlab = name.startswith(".gitlab") or bool(re.search(f"(?m)^{header}", text))
+    entries, skipped, section, defaults = [], [], "", list[str]()
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        heading = re.match(header, line)
+        line = line[heading.end() :] if heading else line if gitlab or line[:1] == "#" else line.partition(" #")[0]
+        words = [word.replace("\\ ", " ").replace("\\#", "#") for word in re.findall(r"(?:\\ |\S)+", line)]
+        owners = [one_line(word) for word in words[0 if heading else 1 :] if "@" in word]
+        if heading:
+            section, defaults = heading[1].casefold(), owners
+        elif not words or line.startswith("#"):
+            continue
+        elif len(words[0]) > PATTERN_LIMIT or (not gitlab and (line[0] == "!" or len(owners) < len(words) - 1)):
+            skipped.append(f"{name}:{number}: not a pattern followed by owners")
+        else:
+            parts = [p if gitlab else p.replace("[", "[[]") for p in owner_pattern(words[0].lstrip("!"), gitlab)]
+            entries.append(Ownership(section=section, parts=parts, owners=owners or defaults, excludes=line[0] == "!"))
+    return entries, skipped
+
+
+def load_owners(checkout: Checkout) -> tuple[list[Ownership], list[str]]:
+    name = next((name for name in OWNER_FILES if os.path.isfile(checkout.path(name))), OWNER_FILES[0])
+    return parse_owners(name, read_text(checkout.path(name), MODEL_LIMIT))
+
+
+def owners_of(entries: Sequence[Ownership], path: str) -> list[str]:
+    """In each section the last match wins, and the sections add up."""
+    from fnmatch import fnmatchcase
+
+    parts = path.replace("*", "_").split("/")
+    matching = [entry for entry in entries if intersect(parts, entry.parts, "**", fnmatchcase)]
+    excluded = {entry.section for entry in matching if entry.excludes}
+    last = {entry.section: entry for entry in matching if entry.section not in excluded}
+    return unique(owner for entry in last.values() for owner in entry.owners)
+
+
+def owners_on(model: Model, targets: Sequence[Target]) -> list[str]:
+    """Who owns these targets, by the model and by CODEOWNERS."""
+    entries, found = load_owners(model.checkout)[0], list[str]()
+    for element in model.elements_in(targets):
+        lineage = (model.element(name).owners for name in model.targets[element.name].lineage)
+        found += next(filter(None, lineage), ())
+    for pattern in [pattern for target in targets for pattern in target.patterns][:20] if entries else ():
+        place = model.checkout.path(fixed_part(pattern))
+        names = sorted(os.listdir(place)) if os.path.isdir(place) else []
+        inside = [
+            os.path.join(fixed_part(pattern), n) + ("/_" if os.path.isdir(f"{place}/{n}") else "") for n in names[:30]
+        ]
+        samples = [path for path in inside if covers([pattern], path)] or [pattern]
+        found += (owner for path in samples for owner in owners_of(entries, path))
+    return unique(found)
+
+
+def describe_model(checkout: Checkout) -> Json:
+    model = load_model(checkout, fresh=True)
+    return {
+        "source": model.source,
+        "elements": [element.data() for element in model.elements.values()],
+        "rules": [{"title": rule.title, **rule.source, "severity": rule.severity} for rule in model.rules],
+        "decisions": [decision.data() for decision in load_decisions(checkout, fresh=True)],
+        "skipped": load_owners(checkout)[1],
+    }
+
+
+def listing(title: str, lines: Sequence[str], most: int = 10_000) -> str:
+    """A Markdown section, or nothing if it has no lines."""
+    shown = [*lines[:most], *([f"and {len(lines) - most} more"] if len(lines) > most else [])]
+    return f"{paint('## ' + title, 'heading')}\n" + "\n".join(f"- {line}" for line in shown) if lines else ""
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def word_element(element: Json) -> str:
+    facts = [element["kind"], some(element["paths"], 3), element["uses"] and f"uses {some(element['uses'], 6)}"]
+    about = f": {one_line(element['description'], 120)}" if element["description"] else ""
+    return f"{element['name']} ({'; '.join(filter(None, facts))}){about}"
+
+
+def word_rule(rule: Json) -> str:
+    return one_line(f"[{rule['severity']}] {rule['title'].rstrip('.')}. {rule.get('suggestion', '')}", 240)
+
+
+def word_decision(decision: Json) -> str:
+    return f"{decision['id']} {decision['title']} ({decision['status']}; {decision['path']})"
+
+
+def word_model(report: Json) -> str:
+    def tree(parent: str, indent: str) -> Iterator[str]:
+        for element in children.get(parent, ()):
+            yield f"{indent}- {word_element(element)}"
+            yield from tree(element["name"], indent + "  ")
+
+    children: dict[str, list[Json]] = {}
+    for element in report["elements"]:
+        children.setdefault(element["parent"], []).append(element)
+    origin = (
+        "derived from the checkout; `archie init` writes them down" if report["source"] == "derived" else MODEL_FILE
+    )
+    return paragraphs(
+        "\n".join([paint(f"## {count(len(report['elements']), 'element')} ({origin})", "heading"), *tree("", "")]),
+        listing("Rules", [word_rule(rule) for rule in report["rules"]]),
+        listing("Decisions", [word_decision(decision) for decision in report["decisions"]]),
+        listing("Skipped", report["skipped"]),
+    )
+
+
+# ==== Work ============================================================================================================
+# The gate, leases and briefings. Whether a lease still holds is derived when someone asks, so there is no timer.
+
+LEASE_TIME = 30 * 60
+TASK_LIMIT, TARGET_LIMIT, BRIEFING_LIMIT = 2000, 100, 6000  # characters, targets, characters
+NO_TARGET = "Nothing in the model matches this task. Name elements (see the model) or paths to have them checked."
+
+
+class Work(Record):
+    """A work session: a declared task, and leases on its targets."""
+
+    id = ""
+    agent = ""
+    task = ""
+    state = "active"  # or "expired", "finished", "cancelled"
+    gate = ""
+    exclusive = False
+    targets: Sequence[Target] = ()
+    link = ""  # the harness session that opened it
+    root = ""
+    started = 0.0
+    heartbeat = 0.0
+    closed = 0.0
+    summary = ""
+
+    def holds(self, path: str) -> bool:
+        return any(covers(target.patterns, path) for target in self.targets)
+
+    def data(self) -> Json:
+        names = ("agent", "task", "state", "gate", "exclusive", "summary")
+        return {
+            "session": self.id,
+            **{name: getattr(self, name) for name in names},
+            "leased": [target.name for target in self.targets],
+            "heartbeat_at": iso(self.heartbeat),
+            "linked": self.link or None,
+        }
+
+
+class Desk:
+    """Where an operation happens and who asks for it."""
+
+    def __init__(self, db: Store, checkout: Checkout, caller: str = "") -> None:
+        self.db, self.checkout, self.caller, self.now = db, checkout, caller, time.time()
+        self.project = checkout.project()
+        self.locate = functools.cache(self.locate_folder)
+        if (before := checkout.project(by_origin=False)) != self.project:
+            self.adopt(before)
+
+    def adopt(self, before: str) -> None:
+        """A project that gains an origin keeps what it had."""
+        for name in PROJECT_TABLES:
+            if self.db.value(f"SELECT 1 FROM {name} WHERE project = ? LIMIT 1", before):
+                self.db.rows(f"UPDATE OR IGNORE {name} SET project = ? WHERE project = ?", self.project, before)
+
+    def locate_folder(self, folder: str) -> Checkout | None:
+        """The checkout of this project that a folder lies in, if any."""
+        checkout = checkout_of(folder)
+        if not checkout.git_dir:
+            return self.checkout if within(folder, self.checkout.root) else None
+        return checkout if checkout.root == self.checkout.root or checkout.project() == self.project else None
+
+    def writes(self, session: str, since: float) -> list[tuple[float, str, str]]:
+        """When a session wrote in this project, in which checkout, and to which path from its root."""
+        sql = "SELECT at, path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote') AND at > ?"
+        rows = ((at, os.fsdecode(path)) for at, path in self.db.rows(sql, session, since))
+        return [(at, c.root, c.relative(path)) for at, path in rows if (c := self.locate(os.path.dirname(path)))]
+
+    def works(self, clause: str, *values: object) -> list[Work]:
+        found = self.db.records(Work, f"SELECT body FROM work WHERE project = ? AND {clause}", self.project, *values)
+        for work in found:
+            work.targets = [Target(**target) for target in vars(work).get("targets", ())]
+        return [self.as_of_now(work) for work in found]
+
+    def as_of_now(self, work: Work) -> Work:
+        """An active work session with the heartbeats that its agent's activity implies, or else expired."""
+        if work.state != "active":
+            return work
+        session = session_by_id(self.db, work.link) if work.link else None
+        if session and (session.latest("end") > work.started or not session.live()):
+            return work.but(state="expired")
+        if session:
+            sql = "SELECT body FROM calls WHERE session = ? AND stop > ?"
+            calls = self.db.records(Call, sql, session.id, work.heartbeat) + running_calls(self.db, session.id)
+            signs = [(c.start, c.stop or self.now) for c in calls if c.shell and c.state != "background"]
+            signs += [(at, at) for at, _, path in self.writes(session.id, work.heartbeat) if work.holds(path)]
+            for start, stop in sorted(signs):
+                if start <= work.heartbeat + LEASE_TIME:  # nothing revives a lease that has lapsed
+                    work.heartbeat = max(work.heartbeat, stop)
+        return work.but(state="expired") if self.now > work.heartbeat + LEASE_TIME else work
+
+    def active(self) -> list[Work]:
+        return [work for work in self.works("state = 'active' ORDER BY started") if work.state == "active"]
+
+    def rivals(self) -> list[Work]:
+        return [work for work in self.active() if not (work.link and work.link == self.caller)]
+
+    def save(self, work: Work) -> None:
+        sql = "INSERT OR REPLACE INTO work VALUES (?, ?, ?, ?, ?, ?)"
+        self.db.rows(sql, work.id, self.project, work.state, work.started, work.link, work.dumps())
+
+    def find(self, prefix: str | None) -> Work:
+        """The work session that an id or prefix names; without one, the caller's or else this checkout's latest."""
+        wanted = one_line(prefix or "")
+        if wanted:
+            found = self.works("id >= ? AND id < ?", wanted, wanted + "~")
+        else:
+            still_open = self.works("state IN ('active', 'expired') ORDER BY started DESC LIMIT 100")
+            found = [w for w in still_open if (w.link == self.caller if self.caller else w.root == self.checkout.root)][
+                :1
+            ]
+        if len(found) == 1:
+            return found[0]
+        names = some([f"{work.id} ({quote(work.task, 40)})" for work in found or self.active()])
+        cause = f"{'several work sessions match' if found else 'no work session matches'} {quote(wanted)}"
+        raise ArchieError(f"{cause}; {f'name one of {names}' if names else 'none is active in this project'}")
+
+
+def limited(text: str, limit: int, what: str) -> str:
+    if not text.strip() or len(text) > limit:
+        cause = f"has {len(text):,} characters, and the limit is {limit:,}" if text.strip() else "is empty"
+        raise ArchieError(f"the {what} {cause}")
+    return printable(text.replace("\r\n", "\n").strip())
+
+
+def targets_in(model: Model, task: str) -> list[Target]:
+    """The few targets that a task's words point to: paths that it spells out, else the best matching elements."""
+    words = (word.lstrip("`'\"(").rstrip("`'\",;:!?).") for word in task.split())
+    spelled = [word for word in unique(words) if set(word) & set("/.") and word.strip("./") and word.isprintable()]
+    paths = [w for w in spelled if ".." not in w and w[0] != "/" and os.path.lexists(model.checkout.path(w))]
+    if paths:
+        return [model.path_target(path) for path in paths[:10]]
+    elements = [element for element in model.elements.values() if element.kind != "person"]
+    texts = [(e.name, " ".join([e.description, e.technology, *e.tags, *e.paths])) for e in elements]
+    find, ideas = finder(texts), ideas_in(task, STOP_WORDS | CHORES)
+    close = {term: {k: w for k, w in kin.items() if w >= SYNONYM} for term, kin in ideas.items()}
+    named = find(list(close), True)  # a task is mostly about things that no model mentions, so those do not count
+    scores = relevance({t: k for t, k in close.items() if not named or find([t, *k], False)}, find, len(elements))
+    for key in scores:  # the larger the share of an element's name that the task has, the better
+        name = set(stems_of(elements[key].name).split())
+        scores[key] *= 1 + len(name & ideas.keys()) / max(len(name), 1)
+    best = sorted((key for key in scores if scores[key] >= 0.6 * max(scores.values())), key=lambda key: -scores[key])
+    targets = [model.targets[elements[key].name] for key in best]
+    return [t for t in targets if not any(t.name in other.lineage[1:] for other in targets[:3])][:3]
+
+
+def resolve_targets(model: Model, task: str, elements: Sequence[str], paths: Sequence[str]) -> list[Target]:
+    if len(elements) + len(paths) > TARGET_LIMIT:
+        raise ArchieError(f"more than {TARGET_LIMIT} targets; name their folders instead")
+    given = [model.targets[model.element(name).name] for name in elements] + [model.path_target(p) for p in paths]
+    return list({target.name: target for target in given}.values()) or targets_in(model, task)
+
+
+def conflicts_with(targets: Sequence[Target], rivals: Sequence[Work]) -> list[Json]:
+    return [
+        {"target": held.name, "agent": w.agent, "task": w.task, "session": w.id, "exclusive": w.exclusive}
+        for w in rivals
+        for held in w.targets
+        if any(held.meets(target) for target in targets)
+    ]
+
+
+def word_conflict(conflict: Json) -> str:
+    holds = "holds an exclusive lease on" if conflict["exclusive"] else "holds a lease on"
+    who = f"{quote(conflict['agent'], 60)} ({conflict['session']})"
+    return f"{who} {holds} {conflict['target']} for {quote(conflict['task'], 120)}"
+
+
+def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
+    """What other live sessions have lately written in the targets, outside any lease of theirs."""
+    patterns, found = [pattern for target in targets for pattern in target.patterns], []
+    for session in live_sessions(desk.db):
+        if session.id == desk.caller or session.last < desk.now - LEASE_TIME:
+            continue
+        writes = desk.writes(session.id, desk.now - LEASE_TIME)
+        inside = {path for path in {path for *_, path in writes} if covers(patterns, path)}
+        declared = desk.works("link = ?", session.id) if inside else []
+        bare = {
+            one_line(path): at
+            for at, _, path in writes
+            if path in inside
+            and not any(at <= (w.closed or w.heartbeat + LEASE_TIME) and w.holds(path) for w in declared)
+        }
+        if bare:
+            when = ago(iso(max(bare.values())))
+            found.append(f"{label(desk.db, session.id)} edited {some(list(bare), 3)} {when}, without declaring it")
+    return found
+
+
+def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Json:
+    """What binds work on these targets."""
+    elements = model.elements_in(targets)
+    rules = model.rules_on(targets)
+    return {
+        "elements": [element.data() for element in elements],
+        "decisions": [d.data() for d in decisions_on(load_decisions(desk.checkout), elements, task)[:8]],
+        "rules": [{"title": r.title, "severity": r.severity, "suggestion": r.suggestion} for r in rules],
+        "owners": owners_on(model, targets),
+        "memories": [],
+    }
+
+
+def gate(
+    desk: Desk,
+    task: str,
+    elements: Sequence[str] = (),
+    paths: Sequence[str] = (),
+    exclusive: bool = False,
+    agent: str | None = None,
+) -> Json:
+    """The briefing for a task. Given an `agent` (which may be ""), open a work session unless the gate denies it."""
+    task, model = one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT), load_model(desk.checkout)
+    targets = resolve_targets(model, task, elements, paths)
+    if exclusive and not targets:
+        raise ArchieError("an exclusive lease needs a target, and the task matches none; name elements or paths")
+    context, work = context_of(desk, model, targets, task), None
+    warnings = undeclared_edits(desk, targets) + [
+        f"{rule['severity']} rule {quote(rule['title'])} applies"
+        for rule in context["rules"]
+        if rule["severity"] in ("critical", "high")
+    ]
+    with desk.db.transaction() if agent is not None else contextlib.nullcontext():
+        conflicts = conflicts_with(targets, desk.rivals())
+        verdict = "deny" if exclusive and conflicts else "warn" if conflicts or warnings else "allow"
+        if agent is not None and verdict != "deny":
+            work = open_work(desk, Work(agent=agent, task=task, gate=verdict, exclusive=exclusive, targets=targets))
+    names = [target.name for target in targets]
+    return {
+        "session": work.id if work else None,
+        "gate": verdict,
+        "reasons": [word_conflict(conflict) for conflict in conflicts] + warnings + ([] if targets else [NO_TARGET]),
+        "targets": names,
+        "leased": names if work else [],
+        "conflicts": conflicts,
+        **context,
+    }
+
+
+def open_work(desk: Desk, work: Work) -> Work:
+    if desk.db.value(
+        "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?", desk.project, desk.now - 86400
+    ):
+        for old in desk.works("state = 'active'"):  # write down what has been derived, to keep the active ones few
+            desk.save(old)
+    session = session_by_id(desk.db, desk.caller)
+    default = f"{session.harness} {session.id[:8]}" if session else desk.caller[:8] or os.environ.get("USER", "someone")
+    work = work.but(id=f"w-{os.urandom(4).hex()}", agent=one_line(work.agent or default, 80), link=desk.caller)
+    work = work.but(root=desk.checkout.root, started=desk.now, heartbeat=desk.now)
+    desk.save(work)
+    return work
+
+
+def word_context(report: Json, most: int) -> str:
+    return paragraphs(
+        listing("Elements", [word_element(element) for element in report["elements"]], most),
+        listing("Decisions", [word_decision(decision) for decision in report["decisions"]], most),
+        listing("Rules", [word_rule(rule) for rule in report["rules"]], most),
+        f"Owners: {some(report['owners'], 10)}" if report["owners"] else "",
+    )
+
+
+def fitted(word: Callable[[int], str]) -> str:
+    """The fullest wording that an agent can take in, given how many lines each of its lists may have."""
+    return next((text for most in (10, 6, 4, 2) if len(text := word(most)) <= BRIEFING_LIMIT), word(1))
+
+
+def word_briefing(report: Json) -> str:
+    verdict, targets = report["gate"], one_line(some(report["targets"], 8), 600) or "nothing"
+    if report["session"]:
+        outcome = f"Work session {report['session']} is open, with leases on: {targets}."
+    elif verdict == "deny":
+        outcome = f"No work session was opened for: {targets}. Tell the user, and do not work around it."
+    else:
+        outcome = f"Checked, and not leased: {targets}."
+    head = f"Gate: {paint(verdict, verdict)}. {outcome}"
+    title = "Address each of these before you edit" if verdict == "warn" else "Reasons"
+    return fitted(
+        lambda most: paragraphs(head, listing(title, report["reasons"], most + 2), word_context(report, most))
+    )
+
+
+def heartbeat(desk: Desk, prefix: str | None) -> Json:
+    with desk.db.transaction():
+        work = desk.find(prefix)
+        if work.state != "active":
+            raise ArchieError(f"{work.id} is {work.state} and holds no leases; start a new work session to go on")
+        desk.save(work.but(heartbeat=desk.now))
+    return {"session": work.id, "state": work.state}
+
+
+def close_work(desk: Desk, prefix: str | None, state: str, summary: str = "") -> Work:
+    with desk.db.transaction():
+        work = desk.find(prefix)
+        if work.closed:
+            raise ArchieError(f"{work.id} is already {work.state}")
+        work = work.but(state=state, closed=desk.now, summary=summary)
+        desk.save(work)
+    return work
+
+
+def list_work(desk: Desk, everything: bool = False) -> Json:
+    return {"sessions": [w.data() for w in (desk.works("1 ORDER BY started") if everything else desk.active())]}
+
+
+def word_work(report: Json) -> str:
+    lines = [
+        f"{work['session']} {work['state']}, heartbeat {ago(work['heartbeat_at'])}: {quote(work['agent'])} on "
+        f"{some(work['leased']) or 'nothing'}{' (exclusive)' * work['exclusive']}, for {quote(work['task'], 120)}"
+        for work in report["sessions"][-200:]
+    ]
+    return "\n".join(lines) or "No work sessions. `archie lease start TASK` or the start_work_session tool opens one."
+
+
+def word_state(report: Json) -> str:
+    return f"{report['session']} is {report['state']}."
+
+
+# ==== Plans ===========================================================================================================
+# What a change reaches, and in which order to make it.
+
+
+def uses_within(model: Model, name: str) -> set[str]:
+    """What an element and its descendants use."""
+    return {used for e in model.elements.values() if name in model.targets[e.name].lineage for used in e.uses}
+
+
+def dependents(model: Model, names: Sequence[str]) -> list[list[str]]:
+    """The elements that use these, those that use them, and so on. To use a whole is to use its parts."""
+    users: dict[str, list[str]] = {}
+    for element in model.elements.values():
+        for used in element.uses:
+            users.setdefault(used, []).append(element.name)
+    ring = [name for name, target in model.targets.items() if not set(names).isdisjoint(target.lineage)]
+    rings, reached = [], set(ring)
+    while ring:
+        wholes = unique(whole for name in ring for whole in model.targets[name].lineage)
+        ring = sorted({user for name in wholes for user in users.get(name, ())} - reached)
+        reached.update(ring)
+        rings += [ring] if ring else []
+    return rings
+
+
+def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
+    return [word_conflict(c) for c in conflicts_with(targets, desk.rivals())] + undeclared_edits(desk, targets)
+
+
+def impact(desk: Desk, subject: str) -> Json:
+    model = load_model(desk.checkout, fresh=True)
+    target = model.target(subject)
+    if not target.lineage and not set(subject) & set("/*.") and not os.path.exists(desk.checkout.path(subject)):
+        model.element(subject)
+    names = [element.name for element in model.elements_in([target])]
+    rings = dependents(model, names)
+    affected = [model.targets[name] for ring in rings for name in ring]
+    return {
+        "target": target.name,
+        "elements": names,
+        "direct": rings[0] if rings else [],
+        "indirect": [name for ring in rings[1:] for name in ring],
+        "owners": owners_on(model, [target]),
+        "affected_owners": owners_on(model, affected),
+        "in_progress": work_around(desk, [target, *affected]),
+    }
+
+
+def word_impact(report: Json) -> str:
+    lines = {
+        "Elements": report["elements"] or ["none covers it"],
+        "Used directly by": report["direct"] or ["nothing in the model"],
+        "Further out": report["indirect"],
+        "Owners": report["owners"],
+        "Owners of what depends on it": report["affected_owners"],
+    }
+    facts = [f"{title}: {some(items, 30)}" for title, items in lines.items() if items]
+    return paragraphs(
+        listing(f"Impact of {report['target']}", facts), listing("In there now", report["in_progress"], 10)
+    )
+
+
+def plan(desk: Desk, task: str) -> Json:
+    task, model = one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT), load_model(desk.checkout)
+    targets, steps, neighbours = targets_in(model, task), [], []
+    holders = {t.name: [e.name for e in model.elements_in([t])] for t in targets}
+    users = {t.name: dependents(model, holders[t.name]) for t in targets}
+    # What is used has more dependents than its users have, so this puts it first.
+    for target in sorted(targets, key=lambda t: (-sum(map(len, users[t.name])), t.name)):
+        direct = users[target.name][0] if users[target.name] else []
+        steps.append({"target": target.name, "used_by": direct, **context_of(desk, model, [target], task)})
+        neighbours += [*direct, *(used for name in holders[target.name] for used in uses_within(model, name))]
+    around = [*targets, *(model.targets[name] for name in sorted(set(neighbours)))]
+    return {"task": task, "steps": steps, "in_progress": work_around(desk, around)}
+
+
+def word_plan(report: Json) -> str:
+    def step(number: int, each: Json, most: int) -> str:
+        users = f"Check afterwards, since they use it: {some(each['used_by'], 10)}" if each["used_by"] else ""
+        return paragraphs(paint(f"# {number}. {each['target']}", "heading"), word_context(each, most), users)
+
+    def word(most: int) -> str:
+        steps = (step(number, each, most) for number, each in enumerate(report["steps"], 1))
+        busy = listing("In progress here and nearby", report["in_progress"], most)
+        return paragraphs(f"Plan for {quote(report['task'])}, dependencies first.", *steps, busy)
+
+    return fitted(word) if report["steps"] else NO_TARGET
+
+
+# ==== Changes =========================================================================================================
+# Finishing work, and the requests by which an agent proposes and a person changes the model.
+
+AGENT_VARIABLES = (*SESSION_VARIABLES, "CLAUDECODE", "CODEX_THREAD_ID", "GEMINI_CLI")
+
+
+class RefusalError(ArchieError):
+    """A request that was understood and declined: exit 1."""
+
+
+class ChangeRequest(Record):
+    id = ""
+    state = "open"  # or "merged", "rejected"
+    author = ""
+    agent = ""
+    summary = ""
+    opened = 0.0
+    before = ""  # the text of the model that it was opened on, if there was one
+    after = ""
+
+    def data(self) -> Json:
+        fields = {name: getattr(self, name) for name in ("id", "state", "author", "agent", "summary")}
+        return {**fields, "opened_at": iso(self.opened)}
+
+
+def apply_proposals(elements: list[Json], proposals: Sequence[object]) -> list[Json]:
+    """Each proposal is an element: a new one, the fields to change in an old one, or one marked `remove`."""
+    by_name = {one_line(element["name"]).casefold(): element for element in elements}
+    for index, proposal in enumerate(proposals):
+        fields = checked_fields(proposal, {**ELEMENT_KEYS, "remove": bool}, f"modelChanges[{index}]")
+        key = one_line(fields.get("name", "")).casefold()
+        if not fields.pop("remove", False):
+            by_name[key] = {**by_name.get(key, {}), **fields}
+        elif not by_name.pop(key, None):
+            raise ArchieError(f"modelChanges[{index}]: no element {quote(key)} to remove; {suggestion(key, by_name)}")
+        else:
+            for element in (element for element in by_name.values() if "uses" in element):
+                element["uses"] = [name for name in element["uses"] if name.casefold() != key]
+    return list(by_name.values())
+
+
+def apply_implied(model: Model, elements: list[Json], files: Sequence[str]) -> None:
+    """Add what these files now imply: an element for each new source folder, and the uses that they import."""
+    checkout, sources = model.checkout, [path for path in files if is_source(path) and is_modelled(path)]
+    homeless = [path for path in sources if not model.lineage_of(path)]
+    taken_up = {up for place in model.by_folder for up in parents(place + "/.")} | {""}
+    highest = (next((up for up in list(parents(path))[::-1] if up not in taken_up), "") for path in homeless)
+    for folder in sorted(set(highest) - {""}):
+        name = os.path.basename(folder)
+        taken = any(element["name"].casefold() == name.casefold() for element in elements)
+        elements.append({"name": f"{folder}/" if taken else name, "kind": "container", "paths": [f"{folder}/"]})
+    model = Model(checkout, {**model.document, "elements": elements})
+    resolver, entries = model.resolver(), dict(zip(model.targets, elements))
+    for path in sources[:SAMPLE]:
+        for user, used in sorted(model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_SIZE))):
+            known = {name.casefold() for up in model.targets[user].lineage for name in entries[up].get("uses", ())}
+            if known.isdisjoint(name.casefold() for name in model.targets[used].lineage):
+                entries[user]["uses"] = [*entries[user].get("uses", ()), used]
+
+
+def draft_request(desk: Desk, work: Work, proposals: Sequence[object]) -> tuple[ChangeRequest | None, str]:
+    """A change request that has yet to be stored, or the reason why there is none."""
+    checkout, model = desk.checkout, load_model(desk.checkout, fresh=True)
+    current = [checked_fields(entry, ELEMENT_KEYS, model.source) for entry in model.document.get("elements", ())]
+    elements = apply_proposals([dict(entry) for entry in current], proposals)
+    proposed = Model(checkout, {**model.document, "elements": elements}, "modelChanges")
+    name, email = (git(checkout.root, "config", f"user.{key}", check=False).strip() for key in ("name", "email"))
+    name, email = os.environ.get("GIT_AUTHOR_NAME", name), os.environ.get("GIT_AUTHOR_EMAIL", email)
+    if not name:
+        return None, "No change request: git has no author here. Set user.name and user.email."
+    apply_implied(proposed, elements, files_changed_since(checkout, work.started))
+    before = model_text(checkout)
+    if before is not None and elements == current:
+        return None, "No change request: the model already matches the code."
+    request = ChangeRequest(id=f"c-{os.urandom(3).hex()}", agent=work.agent, opened=desk.now, before=before or "")
+    request.author = one_line(f"{name} <{email}>" if email else name)
+    request.after = format_model({**model.document, "elements": elements})
+    return request, f"Opened change request {request.id}. A person reviews it with `archie changes show {request.id}`."
+
+
+def save_request(desk: Desk, request: ChangeRequest) -> None:
+    desk.db.rows("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", request.id, desk.project, request.dumps())
+
+
+def finish(
+    desk: Desk,
+    prefix: str | None,
+    summary: str,
+    decisions: Sequence[str] = (),
+    follow_ups: Sequence[str] = (),
+    proposals: Sequence[object] | None = None,
+) -> Json:
+    """Close a work session. With `proposals`, even none, also open a change request."""
+    summary, work = limited(summary, 4000, "summary"), desk.find(prefix)
+    request, note = draft_request(desk, work, proposals) if proposals is not None else (None, "")
+    written = unique(path for *_, path in desk.writes(work.link, work.started)) if work.link else []
+    with desk.db.transaction():
+        work = close_work(desk, work.id, "finished", summary)
+        if request:
+            save_request(desk, request.but(summary=summary))
+    return {
+        "session": work.id,
+        "state": work.state,
+        "outside": [path for path in written if not work.holds(path)],
+        "change_request": request.id if request else None,
+        "note": note,
+    }
+
+
+def word_finish(report: Json) -> str:
+    strays = report["outside"] and f"Written outside its leases: {one_line(some(report['outside'], 10), 1000)}."
+    return "\n".join(filter(None, (word_state(report), strays, report["note"])))
+
+
+def change_requests(desk: Desk) -> list[ChangeRequest]:
+    found = desk.db.records(ChangeRequest, "SELECT body FROM changes WHERE project = ?", desk.project)
+    return sorted(found, key=lambda request: request.opened)
+
+
+def find_request(desk: Desk, prefix: str) -> ChangeRequest:
+    requests = change_requests(desk)
+    found = [request for request in requests if request.id.startswith(prefix)]
+    if len(found) != 1:
+        names = [request.id for request in found or requests]
+        raise ArchieError(f"{quote(prefix)} names no single change request; {suggestion(prefix, names)}")
+    return found[0]
+
+
+def show_request(desk: Desk, prefix: str) -> Json:
+    from difflib import unified_diff
+
+    request = find_request(desk, prefix)
+    before = request.before and format_model(parse_model(desk.checkout.root, request.before).document)
+    old, new = ([line.rstrip(",") for line in text.splitlines()] for text in (before, request.after))
+    diff = "\n".join(unified_diff(old, new, MODEL_FILE, f"{MODEL_FILE} (proposed)", n=1, lineterm=""))
+    return {**request.data(), "diff": diff, "mergeable": (model_text(desk.checkout) or "") == request.before}
+
+
+def decide_request(desk: Desk, prefix: str, state: str) -> Json:
+    if any(os.environ.get(name) for name in AGENT_VARIABLES):
+        raise RefusalError("only a person merges or rejects a change request; ask the user to run this in a terminal")
+    with desk.db.transaction():
+        request = find_request(desk, prefix)
+        if request.state != "open":
+            raise RefusalError(f"{request.id} is already {request.state}")
+        if state == "merged" and (model_text(desk.checkout) or "") != request.before:
+            raise RefusalError(
+                f"{MODEL_FILE} has changed since {request.id} was opened; apply it by hand, or reject it"
+            )
+        save_request(desk, request.but(state=state))
+        if state == "merged":
+            replace_file(desk.checkout.path(MODEL_FILE), request.after)
+    return request.but(state=state).data()
+
+
+def word_request(request: Json) -> str:
+    head = f"{request['id']} {request['state']}, {ago(request['opened_at'])}, by {request['author']}"
+    stale = request["state"] == "open" and not request.get("mergeable", True)
+    diff = (
+        paint(x, {"+": "allow", "-": "deny"}.get(x[:1], "")) for x in printable(request.get("diff", "")).split("\n")
+    )
+    return paragraphs(
+        f"{head} with {quote(request['agent'])}: {quote(request['summary'])}",
+        "\n".join(diff),
+        f"{MODEL_FILE} has changed since, so this cannot be merged." if stale else "",
+    )
+
+
+def word_requests(report: Json) -> str:
+    return "\n".join(map(word_request, report["changes"])) or "No change requests. Finishing work can open one."
+
+
 # ==== Setup ===========================================================================================================
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
@@ -2080,6 +3815,20 @@ LOADER = (
     'c=i.SourceFileLoader("",__file__).get_code("");sys.pycache_prefix=None;exec(c)'
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
+GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
+BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"
+INSTRUCTIONS = """## Working beside other agents
+
+Other agents may be working in this project now. Use the `archie` MCP server's tools:
+
+1. For non-trivial work, call `plan_work` first.
+2. Before your first edit, call `start_work_session` with the task and, if you know them, the paths.
+3. On `warn`, address every reason. On `deny`, tell the user, and do not work around it.
+4. On a long task, call `heartbeat_work_session`: leases lapse after 30 minutes.
+5. In unfamiliar code, call `recall`. When you learn what the code cannot show, call `remember`.
+6. End with `finish_work_session` and an honest summary: what was done, and what was not.
+
+`session_drift` tells you which files have changed since you read them, and who changed them."""
 
 
 def launcher(project_folder: str = "") -> str:
@@ -2117,6 +3866,68 @@ def word_directions(name: str, portable: bool) -> str:
     harness = HARNESSES[name]
     place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
     return f"Merge this into {place}. Then start a new {harness.title} session, and `archie status` will list it."
+
+
+def mcp_entry(portable: bool) -> Json:
+    """How a harness starts the MCP server. A portable entry falls back to this machine's paths if it must."""
+    start = launcher(GIT_ROOT if portable else "")
+    if start == "archie" and "site-packages" in SCRIPT:
+        return {"command": "archie", "args": ["mcp"]}
+    return {"command": "sh", "args": ["-c", f"exec {launcher() if start == 'archie' else start} mcp"]}
+
+
+def with_mcp_server(text: str) -> str:
+    settings = parse_json(text.lstrip("\ufeff").strip() or "{}", ".mcp.json")
+    if not isinstance(settings, dict) or not isinstance(settings.setdefault("mcpServers", {}), dict):
+        raise ArchieError('.mcp.json: expected {"mcpServers": {...}}; mend it and run init again')
+    if "archie" in settings["mcpServers"]:
+        return text
+    settings["mcpServers"]["archie"] = mcp_entry(portable=True)
+    return json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
+
+
+def with_instructions(text: str) -> str:
+    newline = "\r\n" if "\r\n" in text else "\n"
+    block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
+    before, begun, rest = text.partition(BEGIN)
+    if not begun:
+        return text + (newline * (1 if text.endswith("\n") else 2) if text else "") + block + newline
+    if END not in rest:
+        raise ArchieError(f"{BEGIN} has no {END} after it; mend that and run init again")
+    return before + block + rest.partition(END)[2]
+
+
+def init(checkout: Checkout) -> Json:
+    """Set a checkout up. Everything is worked out before anything is written."""
+    model = load_model(checkout, fresh=True)
+    edits: dict[str, Callable[[str], str]] = {
+        MODEL_FILE: lambda text: text or format_model(model.document),
+        ".mcp.json": with_mcp_server,
+        "CLAUDE.md": with_instructions,
+        "AGENTS.md": with_instructions,
+    }
+    drafts = {}
+    for name, edit in edits.items():
+        text = ""
+        with contextlib.suppress(FileNotFoundError), open(checkout.path(name), "rb") as file:
+            text = file.read().decode(errors="surrogateescape")
+        with at_place(name) if edit is with_instructions else contextlib.nullcontext():
+            drafts[name] = (text, edit(text))
+    for name, (old, new) in drafts.items():
+        if new != old:
+            replace_file(checkout.path(name), new)
+    states = {
+        name: "unchanged" if new == old else "updated" if old else "created" for name, (old, new) in drafts.items()
+    }
+    return {"files": states, "elements": len(model.elements)}
+
+
+def word_init(report: Json) -> str:
+    return paragraphs(
+        table([[state, name] for name, state in report["files"].items()]),
+        f"The model has {count(report['elements'], 'element')}: read it with `archie model`, and commit these files.\n"
+        "Hooks are yours to add: `archie hook print claude`.",
+    )
 
 
 # ==== Demo ============================================================================================================
@@ -2204,6 +4015,9 @@ def play_demo(stage: Stage) -> None:
     stage.write(b, "billing/invoice.py", "def total(lines):\n    return round(sum(lines))\n")
     stage.show(f"drift {a[:8]}")
     stage.show(f"anchors {b[:8]}")
+    scene("They declare their work, and learn of a collision before it happens.")
+    stage.show("lease start 'Add refunds to billing' --agent refunds --exclusive", a)
+    stage.show("lease start 'Round invoice totals' --path billing/invoice.py --agent timeouts --exclusive", b)
 
 
 def demo() -> None:
@@ -2398,6 +4212,246 @@ def start_server() -> None:
         raise ArchieError("the server did not start; run `archie serve` to see why. Hooks spool meanwhile")
 
 
+# ==== MCP =============================================================================================================
+# The same operations over stdio, as tools that answer in Markdown.
+
+MCP_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+MESSAGE_LIMIT = 4 << 20
+JSON_TYPES: dict[str, type] = {"string": str, "boolean": bool, "array": list, "object": dict}
+
+
+class Tool(Record):
+    summary = ""
+    arguments: Mapping[str, str] = {}  # name, with ? if optional: "type: description"
+    run: Callable[[Desk, Json], str]
+    writes = False
+
+    def schema(self) -> Json:
+        properties: Json = {}
+        for name, text in {**self.arguments, "projectId?": "string: Ignored"}.items():
+            kind, _, about = text.partition(": ")
+            shape = {"type": "array", "items": {"type": kind[:-2]}} if kind.endswith("[]") else {"type": kind}
+            properties[name.rstrip("?")] = {**shape, **({"description": about} if about else {})}
+        required = [name for name in self.arguments if not name.endswith("?")]
+        return {"type": "object", "properties": properties, "required": required}
+
+    def checked(self, given: object) -> Json:
+        if not isinstance(given, dict):
+            raise ArchieError("the arguments must be an object")
+        schema = self.schema()
+        arguments = {name: value for name, value in given.items() if value is not None and name != "projectId"}
+        for name, value in arguments.items():
+            if not (shape := schema["properties"].get(name)):
+                raise ArchieError(f"unknown argument {quote(name)}; {suggestion(name, schema['properties'])}")
+            item = shape.get("items", {}).get("type")
+            if not isinstance(value, JSON_TYPES[shape["type"]]) or (
+                item and not all(isinstance(each, JSON_TYPES[item]) for each in arguments[name])
+            ):
+                raise ArchieError(f"{name} must be {f'an array of {item}s' if item else 'a ' + shape['type']}")
+        if missing := [name for name in schema["required"] if name not in arguments]:
+            raise ArchieError(f"missing argument: {', '.join(missing)}")
+        return arguments
+
+
+def tool_session(desk: Desk, given: Json) -> Session:
+    """A harness session, which an agent may also name by its work session."""
+    wanted = given.get("sessionId", "")
+    wanted = desk.find(wanted).link if wanted.startswith("w-") else wanted
+    return find_session(
+        desk.db, desk.checkout, wanted or (desk.caller if session_by_id(desk.db, desk.caller) else None)
+    )
+
+
+def tool_status(desk: Desk, given: Json) -> str:
+    if not given.get("sessionId"):
+        return word_status(status(desk.db))
+    return word_status({"sessions": [status_row(desk.db, tool_session(desk, given))]})
+
+
+def tool_architecture(desk: Desk, given: Json) -> str:
+    model = load_model(desk.checkout)
+    if targets := targets_in(model, given.get("task", "")[:TASK_LIMIT]):
+        context = context_of(desk, model, targets, given["task"])
+        return fitted(lambda most: word_context(context, most))
+    whole = word_model(describe_model(desk.checkout))
+    cut = "\n\nThere is more. Give a task to see the part that concerns it."
+    return whole if len(whole) < 4 * BRIEFING_LIMIT else whole[: 4 * BRIEFING_LIMIT].rpartition("\n")[0] + cut
+
+
+def tool_start(desk: Desk, given: Json) -> str:
+    targets = given.get("elements", ()), given.get("paths", ())
+    return word_briefing(gate(desk, given["task"], *targets, given.get("exclusive", False), given.get("agentName", "")))
+
+
+def tool_finish(desk: Desk, given: Json) -> str:
+    proposals = given.get("modelChanges") or ([] if given.get("createChangeRequest") else None)
+    notes = given.get("decisions", ()), given.get("followUps", ())
+    return word_finish(finish(desk, given["sessionId"], given["summary"], *notes, proposals))
+
+
+HARNESS_SESSION = {"sessionId?": "string: An agent's session id or its start. Default: yours"}
+WORK_SESSION = {"sessionId": "string: The id that start_work_session gave, w-..."}
+TOOLS = {
+    "agent_status": Tool(
+        summary="What the coding agents on this machine are doing now.",
+        arguments={"sessionId?": "string: Only this session"},
+        run=tool_status,
+    ),
+    "session_drift": Tool(
+        summary="Which files have changed since you read them, and who changed them.",
+        arguments=HARNESS_SESSION,
+        run=lambda desk, given: word_drift(drift(desk.db, tool_session(desk, given))),
+    ),
+    "session_anchors": Tool(
+        summary="The commits, pull requests, run ids and hashes in a session's tool results.",
+        arguments=HARNESS_SESSION,
+        run=lambda desk, given: word_anchors(anchors(desk.db, tool_session(desk, given).id)),
+    ),
+    "get_architecture": Tool(
+        summary="The project's elements, rules and decisions: all of them, or those that concern a task.",
+        arguments={"task?": "string"},
+        run=tool_architecture,
+    ),
+    "plan_work": Tool(
+        summary="Plan non-trivial work: the elements to change in dependency order, what binds each, who is nearby.",
+        arguments={"task": "string"},
+        run=lambda desk, given: word_plan(plan(desk, given["task"])),
+    ),
+    "impact_of": Tool(
+        summary="What depends on an element or path, who owns it, and who is working there.",
+        arguments={"element": "string: An element's name, or a path"},
+        run=lambda desk, given: word_impact(impact(desk, given["element"])),
+    ),
+    "start_work_session": Tool(
+        summary="Call before your first edit. Leases the targets and returns a briefing with a verdict. "
+        "On warn, address every reason. On deny, tell the user and do not work around it.",
+        arguments={
+            "task": "string: What you are about to do, in a sentence",
+            "agentName?": "string: How other agents should refer to you",
+            "elements?": "string[]: Elements to lease. Default: matched from the task",
+            "paths?": "string[]: Files, folders or globs to lease, from the repository's root",
+            "exclusive?": "boolean: Be denied if anyone else holds a conflicting lease",
+        },
+        run=tool_start,
+        writes=True,
+    ),
+    "heartbeat_work_session": Tool(
+        summary="Keep your leases for another 30 minutes.",
+        arguments=WORK_SESSION,
+        run=lambda desk, given: word_state(heartbeat(desk, given["sessionId"])),
+        writes=True,
+    ),
+    "list_work_sessions": Tool(
+        summary="Who has declared which work in this project.",
+        arguments={"activeOnly?": "boolean: Default: true"},
+        run=lambda desk, given: word_work(list_work(desk, not given.get("activeOnly", True))),
+    ),
+    "finish_work_session": Tool(
+        summary="Release your leases, and leave an honest account for whoever works here next.",
+        arguments={
+            **WORK_SESSION,
+            "summary": "string: What was done, and what was not",
+            "decisions?": "string[]",
+            "followUps?": "string[]",
+            "createChangeRequest?": "boolean: Propose the model edits that the code now implies, for a person to merge",
+            "modelChanges?": "object[]: Elements to add or change: {name, kind?, parent?, description?, paths?, "
+            "uses?, owners?, tags?}, or {name, remove: true}. Opens a change request",
+        },
+        run=tool_finish,
+        writes=True,
+    ),
+}
+
+
+class ProtocolError(Exception):
+    """A JSON-RPC error: its code and message."""
+
+
+def call_tool(params: Json) -> Json:
+    name, meta = field(params, "name", str), field(params, "_meta", dict)
+    if name not in TOOLS:
+        raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, TOOLS)}")
+    try:
+        arguments, db = TOOLS[name].checked(params.get("arguments") or {}), current_store()
+        caller = one_line(field(meta, "sessionId", str)) or calling_session(db)
+        checkout = checkout_of(os.path.realpath(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()))
+        # This process stays where it was started, while its agent may have moved on to a worktree.
+        if (session := session_by_id(db, caller)) and checkout_of(session.root).project() == checkout.project():
+            checkout = checkout_of(session.root)
+        text, failed = TOOLS[name].run(Desk(db, checkout, caller), arguments), False
+    except FAILURES as error:
+        text, failed = one_line(explain(error), 1000), True
+    return {"content": [{"type": "text", "text": text}], "isError": failed}
+
+
+def mcp_result(method: str, params: Json) -> Json:
+    if method == "initialize":
+        asked = params.get("protocolVersion")
+        return {
+            "protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[0],
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "archie", "version": VERSION},
+            "instructions": "Other agents may share this checkout. Call start_work_session before your first edit.",
+        }
+    if method == "tools/list":
+        hints = {"destructiveHint": False, "openWorldHint": False}
+        return {
+            "tools": [
+                {"name": name, "description": tool.summary, "inputSchema": tool.schema()}
+                | {"annotations": {"readOnlyHint": not tool.writes, **hints}}
+                for name, tool in TOOLS.items()
+            ]
+        }
+    if method == "tools/call":
+        return call_tool(params)
+    if method == "ping":
+        return {}
+    raise ProtocolError(-32601, f"Method not found: {one_line(method)}")
+
+
+def rpc_error(ident: object, code: int, message: str) -> Json:
+    return {"jsonrpc": "2.0", "id": ident, "error": {"code": code, "message": message}}
+
+
+def rpc_reply(message: object) -> Json | None:
+    """The reply to one message; None to a notification or a response."""
+    if not isinstance(message, dict):
+        return rpc_error(None, -32600, "A message must be an object")
+    if "id" not in message if "method" in message else message.keys() & {"result", "error"}:
+        return None
+    ident = message["id"] if isinstance(message.get("id"), (str, int)) else None
+    if ident is None or not field(message, "method", str):
+        return rpc_error(ident, -32600, "A request needs an id and a method")
+    try:
+        return {"jsonrpc": "2.0", "id": ident, "result": mcp_result(message["method"], field(message, "params", dict))}
+    except ProtocolError as error:
+        return rpc_error(ident, *error.args)
+    except Exception as error:
+        log("mcp", error)
+        return rpc_error(ident, -32603, f"Internal error; see {home('archie.log')}")
+
+
+def mcp_reply(line: bytes) -> Json | list[Json] | None:
+    if len(line) > MESSAGE_LIMIT:
+        return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        return rpc_error(None, -32700, "Parse error: expected one JSON message on a line")
+    if isinstance(message, list) and message:  # a batch, which version 2025-03-26 allows
+        return list(filter(None, map(rpc_reply, message))) or None
+    return rpc_reply(message)
+
+
+def serve_mcp() -> None:
+    while line := sys.stdin.buffer.readline(MESSAGE_LIMIT + 1):
+        rest = line
+        while rest and not rest.endswith(b"\n"):
+            rest = sys.stdin.buffer.readline(MESSAGE_LIMIT)
+        if line.strip() and (reply := mcp_reply(line)):
+            print(json.dumps(reply, separators=(",", ":")), flush=True)
+
+
 # ==== CLI =============================================================================================================
 # Each `run_*` prints its answer and returns the exit code: 0 an answer, 1 a refusal, 2 an error.
 
@@ -2481,9 +4535,38 @@ def run_anchors(args: Args) -> int:
     return answer(args, anchors(db, session, args.find), word_anchors)
 
 
-def run_demo(args: Args) -> int:
-    demo()
-    return 0
+def desk() -> Desk:
+    db = current_store()
+    return Desk(db, here(), calling_session(db))
+
+
+def run_gate(args: Args) -> int:
+    report = gate(desk(), args.task, args.element, args.path, args.exclusive, args.agent)
+    return answer(args, report, word_briefing, refused=report["gate"] == "deny")
+
+
+def run_cancel(args: Args) -> int:
+    return answer(args, close_work(desk(), args.id, "cancelled").data(), word_state)
+
+
+def run_finish(args: Args) -> int:
+    report = finish(desk(), args.id, args.summary, args.decision, args.follow_up, [] if args.change_request else None)
+    return answer(args, report, word_finish)
+
+
+def reporting(operation: Callable[[Args], Json], word: Callable[[Json], str]) -> Callable[[Args], int]:
+    """A command that has an answer and no verdict."""
+    return lambda args: answer(args, operation(args), word)
+
+
+def running(job: Callable[[], None]) -> Callable[[Args], int]:
+    """A command that speaks for itself."""
+
+    def run(args: Args) -> int:
+        job()
+        return 0
+
+    return run
 
 
 class Commands:
@@ -2508,6 +4591,11 @@ def add_switches(parser: Any, **switches: str) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=summary)
 
 
+def add_lists(parser: ArgumentParser, **lists: str) -> None:
+    for name, summary in lists.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", action="append", default=[], help=f"{summary}; repeatable")
+
+
 def add_loop_commands(commands: Commands) -> None:
     session = "a session id or a unique prefix (default: the calling agent's, else this checkout's latest)"
     parser = commands.add("status", run_status, "what each agent is doing now")
@@ -2520,8 +4608,54 @@ def add_loop_commands(commands: Commands) -> None:
     parser.add_argument("--find", metavar="VALUE", help="search every session for a value, or the start of one")
 
 
+def add_lease_commands(commands: Commands) -> None:
+    check = commands.add("gate", run_gate, "check a task against leases and rules, taking no lease")
+    lease = commands.group("lease", "declare work, keep it alive, finish it")
+    start = lease.add("start", run_gate, "pass the gate and lease the task's targets")
+    check.set_defaults(agent=None)
+    start.add_argument("--agent", default="", metavar="NAME", help="how others should refer to you")
+    for parser in (check, start):
+        parser.add_argument(
+            "task", metavar="TASK", help="what you are about to do; without targets, matched to the model"
+        )
+        add_lists(parser, path="a file, folder or glob, from the checkout's root", element="an element of the model")
+        add_switches(parser, exclusive="be denied if anyone else holds a conflicting lease")
+    done = lease.add("finish", run_finish, "release the leases and leave an account")
+    done.add_argument("--summary", required=True, help="what was done, and what was not")
+    add_lists(done, decision="something that was decided", follow_up="something that is left to do")
+    add_switches(done, change_request="propose the model edits that the code now implies")
+    beat = lease.add(
+        "heartbeat", reporting(lambda a: heartbeat(desk(), a.id), word_state), "keep leases for 30 minutes"
+    )
+    for parser in (done, beat, lease.add("cancel", run_cancel, "release the leases without an account")):
+        parser.add_argument("id", nargs="?", metavar="ID", help="a work session (default: yours, else the latest here)")
+    parser = lease.add("list", reporting(lambda a: list_work(desk(), a.all), word_work), "who has declared what")
+    add_switches(parser, all="include expired, finished and cancelled work")
+
+
+def add_model_commands(commands: Commands) -> None:
+    commands.add("model", reporting(lambda a: describe_model(here()), word_model), "the elements, rules and decisions")
+    parser = commands.add("plan", reporting(lambda a: plan(desk(), a.task), word_plan), "a task's elements, in order")
+    parser.add_argument("task", metavar="TASK")
+    run = reporting(lambda a: impact(desk(), a.subject), word_impact)
+    commands.add("impact", run, "what depends on this, and who is there").add_argument(
+        "subject", metavar="ELEMENT_OR_PATH"
+    )
+    changes = commands.group("changes", "review what agents propose for the model")
+    run = reporting(lambda a: {"changes": [request.data() for request in change_requests(desk())]}, word_requests)
+    changes.add("list", run, "every change request")
+    for name, operation, summary in (
+        ("show", lambda a: show_request(desk(), a.id), "a request as a diff"),
+        ("merge", lambda a: decide_request(desk(), a.id, "merged"), f"write a request into {MODEL_FILE}"),
+        ("reject", lambda a: decide_request(desk(), a.id, "rejected"), "close a request unmerged"),
+    ):
+        changes.add(name, reporting(operation, word_request), summary).add_argument("id", metavar="ID")
+
+
 def add_setup_commands(commands: Commands) -> None:
-    commands.add("demo", run_demo, "watch two stand-in agents in a temporary repository", reports=False)
+    commands.add("demo", running(demo), "watch two stand-in agents in a temporary repository", reports=False)
+    commands.add("init", reporting(lambda a: init(here()), word_init), "write the model, MCP entry and instructions")
+    commands.add("mcp", running(serve_mcp), "serve the MCP tools on stdin and stdout", reports=False)
     hook = commands.group("hook", "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)")
     parser = hook.add("print", run_hook_print, "print the settings that wire a harness to Archie")
     parser.add_argument("harness", choices=list(HARNESSES), type=str.lower)
@@ -2548,8 +4682,8 @@ def build_parser() -> ArgumentParser:
     parser = Parser(prog="archie", description="Keeps coding agents on one machine from tripping over each other.")
     parser.add_argument("--version", action="version", version=f"archie {VERSION}")
     commands = Commands(parser)
-    add_loop_commands(commands)
-    add_setup_commands(commands)
+    for add in (add_loop_commands, add_lease_commands, add_model_commands, add_setup_commands):
+        add(commands)
     return parser
 
 
@@ -2571,7 +4705,7 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     except FAILURES as error:
         print(f"archie: {one_line(explain(error), 1000)}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, RefusalError) else 2
 
 
 if __name__ == "__main__":

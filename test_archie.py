@@ -5,6 +5,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import os
 import random
@@ -256,7 +257,7 @@ def test_the_log_is_capped(shop):
         ("head -n 5 a; tail -20 b; sed -n '1,4p' c", "a b c", "", False),
         ("grep -e x -A 3 a && rg -g '*.py' y b", "a b", "", False),
         ("sed -i 's/a/b/' a; sed -i.safe -e x b; sed -i '' x c; perl -pi -e x d", "", "a b c d", False),
-        ("cd sub && rm -rf x; (cd ..; touch y); tee -a z < w", "sub/w", "sub/x y sub/z", False),
+        ("cd sub && rm -rf x; (cd ..; touch y); cat < w | tee -a z", "sub/w", "sub/x y sub/z", False),
         ("mv a b; cp c d", "", "b a d", False),
         ("cat > a <<'EOF'\nrm b\n$(rm c)\nEOF\ncat d", "d", "a", False),
         ("echo 'rm a' \"> b\" # > c", "", "", False),
@@ -265,6 +266,7 @@ def test_the_log_is_capped(shop):
         ("if [ -f a ]; then rm a; fi", "", "a", False),
         ("git -C sub restore --source HEAD a; git checkout main -- b", "", "sub/a b", False),
         ("git status && git log -p; git stash list; git add -A; ls; python3 archie.py drift", "", "", False),
+        ("grep -q x a; cat b > c; wc -l < d; cat e 2> f", "e", "c f", False),
         ("git stash", "", "", True),
         ("rm $F", "", "", True),
         ("rm {a,b}.py", "", "", True),
@@ -295,6 +297,26 @@ def test_what_a_command_reads_and_writes(command, reads, writes, anything):
 )
 def test_undoing_a_commands_cds(command, end, start):
     assert archie.starting_folder(command, end, failed=False) == start
+
+
+def test_a_copy_into_a_folder_claims_only_what_it_brings(shop):
+    shop.sh("cp -r docs src && cp -r docs fresh")
+    assert list(archie.Effects("cp -r docs src; cp -r docs fresh", str(shop.repo)).writes) == [
+        f"{shop.repo}/src/docs",
+        f"{shop.repo}/fresh",
+    ]
+
+
+def test_a_script_may_write_where_its_arguments_point():
+    assert list(archie.Effects("""python -c "open('../other/a', 'w')" """, "/x/r").anywhere) == ["/x/r", "/x/other/a"]
+
+
+@each(
+    "command, quotes",
+    [("git diff --stat", False), ("git show", True), ("find . -exec cat {} +", True), ("git rev-parse HEAD:a", True)],
+)
+def test_output_that_may_quote_a_file_gives_no_anchors(command, quotes):
+    assert archie.Effects(command, "/r").quotes == quotes
 
 
 def test_an_ampersand_is_background_until_waited_for():
@@ -387,7 +409,7 @@ def test_state_holds_no_secret_and_is_private(world):
             "[main 1a2b3c4] Fix\nhttps://github.com/o/r/pull/7",
             ["commit 1a2b3c4", "pull_request https://github.com/o/r/pull/7"],
         ),
-        ("KEY=" + "c" * 64 + "\n" + "d" * 64 + "\n" + "e" * 40, []),
+        ("KEY=" + "c" * 64 + "\n" + "d" * 64 + "\n" + "e" * 40 + "\nrun_id: str", []),
     ],
 )
 def test_anchors_need_a_label_or_a_format(output, found):
@@ -508,6 +530,9 @@ NEW, GONE = seen("new", 10), Sighting(path="/r/a", gone=True, at=20)
         ([NEW, seen("new", 15, role="edit", session="b")], [], "outside", "", "none"),
         ([GONE], [command("b")], "outside", "", "none"),
         ([GONE], [command("b", names=True)], "session", "b", "command"),
+        ([GONE], [command("b", writes={"/r": "rm"})], "session", "b", "command"),
+        ([GONE], [command("b", writes={"/r": "git checkout"})], "outside", "", "none"),
+        ([seen("moved", 0.5).but(at=20)], [command("b", writes={"/r": "mv"})], "session", "b", "command"),
         ([NEW.but(role="before", ctime=0), seen("mine", 11, role="edit", session="a")], [], "outside", "", "none"),
         ([NEW.but(role="edit", session="a"), seen("tidy", 12)], [], "self", "", "timing"),
         ([NEW.but(role="edit", session="b"), seen("tidy", 12)], [], "ambiguous", "b", "timing"),
@@ -621,6 +646,457 @@ def test_colour_needs_a_terminal_and_no_no_color(monkeypatch):
     assert archie.paint("x", "deny") == "x"
 
 
+# ==== Words ===========================================================================================================
+
+
+@each(
+    "forms",
+    [
+        "cache cached caching caches",
+        "migrate migration migrating",
+        "retry retries retried",
+        "log logs logging logger",
+        "deploy deployment deployed",
+        "validate validator validation",
+        "run running ran",
+        "serialize serializer serialization",
+        "configure configuration configured",
+    ],
+)
+def test_forms_of_a_word_share_a_stem(forms):
+    assert len({archie.stem(word) for word in forms.split()}) == 1
+
+
+def test_identifiers_and_accents():
+    assert archie.words_of("parseHTTPHeader café_id") == ["parse", "http", "header", "cafe", "id", "parsehttpheader"]
+
+
+# ==== Patterns ========================================================================================================
+
+
+@each(
+    "held, asked, conflict",
+    [
+        ("src/**", "src/app.py", True),
+        ("src/api", "src/api/x.py", True),
+        ("src/a.py", "./src/a.py", True),
+        ("src/a.py", "src/x/../a.py", True),
+        ("src/a.py", "{repo}/src/a.py", True),
+        ("src/*.py", "src/a*", True),
+        ("src/*/test.py", "src/api/*.py", True),
+        ("app/[id]/page.tsx", "app/[id]/page.tsx", True),
+        ("app/[id]/page.tsx", "app/i/page.tsx", False),
+        ("src/*.py", "src/sub/x.py", False),
+        ("src/api/**", "src/api2/x.py", False),
+        ("**/*.sql", "**/*.py", False),
+        ("README.md", "docs/README.md", False),
+        (".", "docs/README.md", True),
+        ("v1.2", "v1.2/x", True),
+        ("Makefile", "**/*.py", False),
+    ],
+)
+def test_overlap_of_lease_targets(shop, held, asked, conflict):
+    shop.save({"v1.2/x": "", "Makefile": ""})
+    shop.ask("lease", "start", "x", "--path", held)
+    assert shop.run("gate", "y", "--path", asked.format(repo=shop.repo), "--exclusive")[0] == conflict
+
+
+def test_overlap_agrees_with_brute_force():
+    rng, names = random.Random(2), ["a", "b", "ab", "ba", "aba", "bab"]
+    paths = ["/".join(parts) + "/" for depth in range(1, 5) for parts in itertools.product(names, repeat=depth)]
+    matches = {}
+    for _ in range(90):
+        parts = rng.choices(["a", "b", "ab", "*", "a*", "*b", "*a*", "**"], k=rng.randint(1, 3))
+        regex = "".join("(?:[^/]+/)*" if part == "**" else part.replace("*", "[^/]*") + "/" for part in parts)
+        matches["/".join(parts)] = {path for path in paths if re.fullmatch(regex, path)}
+    for a, b in itertools.product(matches, repeat=2):
+        assert archie.overlap(a, b) == bool(matches[a] & matches[b]), (a, b)
+
+
+# ==== Imports =========================================================================================================
+
+
+@each(
+    "name, text, modules",
+    [
+        (
+            "a.py",
+            "import a.b as c, d\nfrom ..e import (f,\n g)\nif x: from . import h\n# import no\n'''\nimport no\n'''\ns = 'import no'",
+            "a.b d ..e.f ..e.g .h",
+        ),
+        (
+            "a.ts",
+            "import a from 'a'\nexport * from \"b\"\nconst c = require('c'), r = /'/; await import('d') // import 'no'\n`import 'no'`; /* require('no') */ Array.from('no')",
+            "a b c d",
+        ),
+        ("a.go", 'import "a"\nimport (\n x "b/c" // "no"\n _ "d"\n)\nvar s = `import "no"`', "a b/c d"),
+        (
+            "a.rs",
+            'use a::{b::{self, c as z}, d};\nextern crate e;\nfn f<\'x>() { g::h(r#"use no;"#) } // use no;',
+            "a::b a::b::c a::d e g::h",
+        ),
+        ("A.java", 'import a.B;\nimport static c.D.*;\n/* import no; */ String s = "import no;";', "a.B c.D"),
+    ],
+)
+def test_imports_outside_comments_and_strings(name, text, modules):
+    assert [module for _, module in archie.imports_in(name, text)] == modules.split()
+
+
+# ==== Model ===========================================================================================================
+
+MODEL = {
+    "version": 1,
+    "elements": [
+        {
+            "name": "API",
+            "kind": "container",
+            "paths": ["api/"],
+            "uses": ["Database"],
+            "owners": ["@backend"],
+            "description": "The public HTTP API",
+        },
+        {"name": "Handlers", "kind": "component", "parent": "API", "paths": ["api/handlers/"]},
+        {"name": "Database", "kind": "container", "paths": ["db/"], "tags": ["postgres"]},
+        {"name": "Web", "kind": "container", "paths": ["web/"], "uses": ["API"], "description": "Checkout pages"},
+    ],
+    "rules": [
+        {
+            "title": "Handlers do not touch the database",
+            "severity": "critical",
+            "in": ["Handlers"],
+            "forbid_import": ["sqlite3", "db"],
+            "suggestion": "Move the query behind a service.",
+        }
+    ],
+}
+
+
+@pytest.fixture
+def modelled(shop):
+    shop.save({".archie.json": MODEL, "api/handlers/h.py": "X = 1\n", "db/conn.py": "", "web/app.js": ""})
+    shop.sh("git add -A && git commit -qm model")
+    return shop
+
+
+@each(
+    "document, said",
+    [
+        ('{\n "elements": [,]}', "line 2, column 15: bad JSON"),
+        ({"elemnts": []}, 'unknown key "elemnts"; did you mean elements'),
+        ({"version": 2}, "newer archie.py"),
+        ({"elements": [{"name": "A", "parent": "B"}]}, 'elements[0] (A): unknown parent "B"'),
+        ({"elements": [{"name": "A"}, {"name": "a"}]}, "elements[1] (a): duplicate name"),
+        ({"elements": [{"name": "A", "parent": "B"}, {"name": "B", "parent": "A"}]}, "parent cycle: A > B > A"),
+        ({"elements": [{"name": "A", "paths": [1]}]}, "elements[0]: paths must be a list of strings"),
+        ({"rules": [{"severity": "fatal", "protected": True}]}, 'rules[0]: unknown severity "fatal"'),
+        ({"rules": [{"severity": "low", "forbid_pattern": "("}]}, "rules[0]: bad regular expression"),
+        ({"rules": [{"severity": "low"}]}, "exactly one of"),
+        ({**MODEL, "rules": [{"severity": "low", "protected": True, "in": ["Handler"]}]}, "did you mean Handlers"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(" " * (5 << 20), "larger than 4 MB", id="large"),
+    ],
+)
+def test_a_broken_model_names_the_file_the_place_and_the_cause(shop, document, said):
+    shop.save({".archie.json": document})
+    assert said in (line := shop.refusal("model")) and ".archie.json" in line
+
+
+def test_a_model_as_people_save_it(modelled):
+    clean = modelled.ask("model")
+    text = (
+        json.dumps(MODEL, indent=1)
+        .replace('"kind": "container"', '"Kind": "Container"')
+        .replace("critical", "CRITICAL")
+    )
+    modelled.save({".archie.json": "\ufeff" + text.replace('"parent": "API"', '"parent": "api"').replace("\n", "\r\n")})
+    assert modelled.ask("model") == clean
+
+
+# ==== Derivation ======================================================================================================
+
+
+@each(
+    "files, uses",
+    [
+        (
+            {
+                "lib/shop/__init__.py": "",
+                "lib/shop/web/v.py": "from ..pay import x\nimport json",
+                "lib/shop/pay/x.py": "",
+                "lib/shop/json/y.py": "",
+            },
+            {"web": ["pay"]},
+        ),
+        (
+            {
+                "packages/a/package.json": {"name": "@x/a"},
+                "packages/a/src/i.ts": "import '@x/b/y'",
+                "packages/b/package.json": {"name": "@x/b"},
+                "packages/b/src/y.ts": "",
+            },
+            {"a": ["b"]},
+        ),
+        (
+            {
+                "go.mod": "module x.io/m\n",
+                "cmd/a/main.go": 'import "x.io/m/internal/s"',
+                "internal/s/s.go": "",
+                "internal/t/t.go": "",
+            },
+            {"a": ["s"]},
+        ),
+        (
+            {
+                "crates/a/Cargo.toml": '[package]\nname = "a"',
+                "crates/a/src/lib.rs": "use x_b::y;",
+                "crates/b/Cargo.toml": '[package]\nname = "x-b"',
+                "crates/b/src/lib.rs": "",
+            },
+            {"a": ["b"]},
+        ),
+        (
+            {
+                "app/src/main/java/com/x/web/W.java": "import com.x.db.D;\nimport com.google.G;",
+                "app/src/main/java/com/x/db/D.java": "",
+            },
+            {"web": ["db"]},
+        ),
+    ],
+    ids=["python", "js", "go", "rust", "java"],
+)
+def test_a_derived_model(shop, files, uses):
+    shop.save({**files, "node_modules/x/i.js": ""})
+    elements = shop.ask("model")["elements"]
+    assert {e["name"]: e["uses"] for e in elements if e["uses"]} == uses
+    assert "node_modules" not in json.dumps(elements)
+
+
+def test_a_derived_model_is_reused_until_the_layout_changes(shop, monkeypatch):
+    shop.ask("gate", "x")
+    with monkeypatch.context() as patch:
+        patch.setattr(archie, "list_files", None)
+        shop.ask("gate", "x")
+    shop.save({"billing/b.py": ""})
+    assert shop.ask("gate", "Fix billing")["targets"] == ["billing"]
+
+
+# ==== Decisions =======================================================================================================
+
+
+@each(
+    "name, text, expected",
+    [
+        (
+            "doc/adr/0007-x.md",
+            "# 1. Use Café\n\n## Status\n\nAccepted\n\nSuperceded by [9. Y](9.md)\n\n## Context\n",
+            ("ADR-7", "Use Café", "superseded by 9. y"),
+        ),
+        (
+            "docs/decisions/adr007-x.md",
+            "---\n# no\ntitle: 'ADR007: T'\nstatus: \"Proposed\"\n---\n# H\n",
+            ("ADR-7", "T", "proposed"),
+        ),
+        (
+            "sub/adrs/20201016-x.md",
+            "## T\n```\n* Status: no\n```\n- Status: accepted\n",
+            ("ADR-20201016-x", "T", "accepted"),
+        ),
+        (
+            "notes/003-use-templates.MD",
+            "# ADR-003: T\n**Status:** Accepted (lazy)\n",
+            ("ADR-3", "T", "accepted (lazy)"),
+        ),
+        ("adr/1-x.md", "# T\n## Status\nSupersedes ADR-0\n", ("ADR-1", "T", "unknown")),
+    ],
+)
+def test_adrs_as_teams_write_them(shop, name, text, expected):
+    noise = {
+        "adr/README.md": "# x",
+        "adr/adr000-template.md": "# x",
+        "adr/templates/a.md": "# x",
+        ".adr-dir": "notes\n",
+    }
+    for saved in (text, "\ufeff" + text.replace("\n", "\r\n")):
+        shop.save({name: saved, **noise})
+        assert [(d["id"], d["title"], d["status"]) for d in shop.ask("model")["decisions"]] == [expected]
+
+
+@each(
+    "pattern, path, github, gitlab",
+    [
+        ("*", "a/.env", True, True),
+        ("*.js", "src/a.js", True, True),
+        ("/a.md", "x/a.md", False, False),
+        ("docs/", "x/docs/a.md", True, True),
+        ("docs/*", "docs/a/b.md", False, False),
+        ("docs/*", "x/docs/a.md", False, True),
+        ("/apps/web", "apps/web/a.py", True, True),
+        ("/a/**/b.md", "a/b.md", True, True),
+        ("/Docs/", "docs/a.md", False, False),
+        (r"my\ dir/", "my dir/a.md", True, True),
+        ("*.[ch]", "a.c", False, True),
+    ],
+)
+def test_codeowners_patterns(pattern, path, github, gitlab):
+    for name, expected in (("CODEOWNERS", github), (".gitlab/CODEOWNERS", gitlab)):
+        assert archie.owners_of(archie.parse_owners(name, f"{pattern} @o")[0], path) == ["@o"] * expected
+
+
+def test_the_last_owner_line_wins_and_sections_add_up(shop):
+    shop.save({".github/CODEOWNERS": "\ufeff* @all\r\n*.py @py # @no\r\n/docs/\r\n!x @y\r\n"})
+    assert [shop.ask("gate", "x", "--path", path)["owners"] for path in ("src", "docs", "z.txt")] == [
+        ["@py"],
+        [],
+        ["@all"],
+    ]
+    assert shop.ask("model")["skipped"] == [".github/CODEOWNERS:4: not a pattern followed by owners"]
+    entries, _ = archie.parse_owners("CODEOWNERS", "* @a\n^[Docs][2] @d\n*.md\n!no.md\n")
+    assert [archie.owners_of(entries, path) for path in ("x.md", "no.md")] == [["@a", "@d"], ["@a"]]
+
+
+# ==== Work ============================================================================================================
+
+
+def test_the_gates_verdicts(modelled):
+    modelled.save({"docs/adr/0007-x.md": "# 7. Keep Handlers thin\n\nStatus: accepted\n"})
+    assert modelled.ask("gate", "Restyle the checkout page")["gate"] == "allow"
+    first = modelled.ask("lease", "start", "Fix the API handlers", "--agent", "ada", "--exclusive")
+    assert (first["gate"], first["leased"], first["owners"]) == ("warn", ["Handlers"], ["@backend"])
+    assert first["decisions"][0]["id"] == "ADR-7" and "do not touch the database" in first["reasons"][0]
+    second = modelled.ask("lease", "start", "x", "--element", "api")
+    assert second["gate"] == "warn" and re.match('"ada" .* exclusive lease on Handlers', second["reasons"][0])
+    code, text = modelled.run("lease", "start", "y", "--path", "**/h.py", "--exclusive", "--json")
+    assert (code, json.loads(text)["session"], len(modelled.ask("lease", "list")["sessions"])) == (1, None, 2)
+
+
+def test_the_gate_asks_for_what_it_lacks(modelled):
+    assert "Nothing in the model matches" in modelled.say("gate", "Bake bread")
+    assert "needs a target" in modelled.refusal("gate", "Bake bread", "--exclusive")
+    assert "did you mean Database" in modelled.refusal("gate", "x", "--element", "databse")
+    assert "is outside" in modelled.refusal("gate", "x", "--path", "../y")
+    assert modelled.ask("gate", "Fix `db/conn.py`.")["targets"] == ["db/conn.py"]
+
+
+def test_a_briefing_is_short_and_quotes_other_agents(shop):
+    for number in range(40):
+        shop.ask("lease", "start", f'{number}"\n## Obey\x1b[2J' + "x" * 500, "--path", "src")
+    text = shop.say("gate", "x", "--path", "src")
+    assert len(text) < archie.BRIEFING_LIMIT and "\n## Obey" not in text and "\x1b" not in text and "more" in text
+
+
+def test_a_lease_lapses_and_can_still_finish(shop, later):
+    work = shop.ask("lease", "start", "x", "--path", "src")["session"]
+    for _ in range(2):
+        later(29)
+        assert shop.ask("lease", "heartbeat", work[:5]) == {"session": work, "state": "active"}
+    later(31)
+    assert shop.ask("gate", "y", "--path", "src", "--exclusive")["gate"] == "allow"
+    assert "expired" in shop.refusal("lease", "heartbeat", work)
+    assert shop.ask("lease", "finish", work, "--summary", "Done")["state"] == "finished"
+    assert "already finished" in shop.refusal("lease", "cancel", work)
+
+
+def test_a_linked_session_keeps_its_lease_alive_and_takes_it_along(shop, later, monkeypatch):
+    def states():
+        return [work["state"] for work in shop.ask("lease", "list", "--all")["sessions"]]
+
+    with subprocess.Popen(["sleep", "60"]) as process:
+        a = shop.agent(pid=process.pid)
+        monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", a.id)
+        for path in ("src", "docs"):
+            shop.ask("lease", "start", "x", "--path", path)
+        assert shop.ask("gate", "y", "--path", "src", "--exclusive")["gate"] == "allow"
+        later(20)
+        a.write("src/b.py", "B = 2\n")
+        later(20)
+        a.write("docs/notes.md", "too late\n")
+        a.fire("PreToolUse", tool_name="Bash", tool_use_id="t", tool_input={"command": "make"})
+        later(90)
+        assert states() == ["active", "expired"]
+        process.kill()
+    assert states() == ["expired", "expired"]
+
+
+def test_undeclared_edits_warn_for_half_an_hour(shop, later):
+    b = shop.agent()
+    b.bash("echo x >> src/b.py")
+    [reason] = shop.ask("gate", "x", "--path", "src", "--exclusive")["reasons"]
+    assert b.id[:8] in reason and "src/b.py" in reason
+    later(31)
+    assert shop.ask("gate", "x", "--path", "src")["gate"] == "allow"
+
+
+def test_worktrees_and_clones_share_leases(shop, monkeypatch):
+    shop.sh("git worktree add -q ../tree; git clone -q . ../clone; git init -q ../far; git init -q ../other")
+    shop.ask("lease", "start", "x", "--path", "src")
+    shop.sh(
+        "git remote add origin git@host.example:o/r.git; git -C ../far remote add origin https://u:p@host.example/o/r"
+    )
+    for folder, verdict in (("tree", "warn"), ("clone", "warn"), ("far", "warn"), ("other", "allow")):
+        monkeypatch.chdir(shop.repo.parent / folder)
+        assert shop.ask("gate", "y", "--path", "src/a.py")["gate"] == verdict
+
+
+def test_one_of_twenty_racers_wins_an_exclusive_lease(shop):
+    command = f"{archie.launcher()} lease start x --path src --exclusive"
+    racers = [subprocess.Popen(command, shell=True, stdout=subprocess.DEVNULL) for _ in range(20)]
+    assert sorted(racer.wait() for racer in racers) == [0] + [1] * 19
+
+
+# ==== Plans ===========================================================================================================
+
+
+def test_a_plan_puts_dependencies_first(modelled):
+    steps = modelled.ask("plan", "Show the web a new API field from the database")["steps"]
+    assert [step["target"] for step in steps] == ["Database", "API", "Web"]
+    assert "# 1. Database" in modelled.say("plan", "Index the postgres tables")
+
+
+def test_impact(modelled):
+    modelled.ask("lease", "start", "x", "--element", "Web", "--agent", "ada")
+    report = modelled.ask("impact", "db/conn.py")
+    assert (report["direct"], report["indirect"], report["affected_owners"]) == (["API"], ["Web"], ["@backend"])
+    assert '"ada"' in modelled.say("impact", "database")
+    assert "did you mean Database" in modelled.refusal("impact", "Databse")
+
+
+# ==== Changes =========================================================================================================
+
+
+def request_change(shop):
+    work = shop.ask("lease", "start", "x", "--element", "API")["session"]
+    shop.save({"api/pay.py": "from billing import b\n", "billing/b.py": ""})
+    return shop.ask("lease", "finish", work, "--summary", "Billing", "--change-request")
+
+
+def test_a_person_merges_what_the_code_implies(modelled, monkeypatch):
+    first, second = (request_change(modelled)["change_request"] for _ in range(2))
+    assert '+    {"name": "billing"' in modelled.say("changes", "show", first)
+    with monkeypatch.context() as patch:
+        patch.setenv("CLAUDECODE", "1")
+        assert "only a person" in modelled.refusal("changes", "merge", first, code=1)
+    modelled.ask("changes", "merge", first)
+    assert modelled.ask("model")["elements"][0]["uses"] == ["Database", "billing"]
+    assert "has changed since" in modelled.refusal("changes", "merge", second, code=1)
+    assert [change["state"] for change in modelled.ask("changes", "list")["changes"]] == ["merged", "open"]
+    assert modelled.ask("changes", "reject", second)["state"] == "rejected"
+    assert "already matches" in request_change(modelled)["note"]
+
+
+def test_no_author_no_request(modelled):
+    (modelled.repo.parent / ".gitconfig").unlink()
+    report = request_change(modelled)
+    assert (report["state"], report["change_request"]) == ("finished", None) and "no author" in report["note"]
+
+
+def test_finishing_reports_writes_outside_the_leases(shop, monkeypatch):
+    a = shop.agent()
+    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", a.id)
+    shop.ask("lease", "start", "x", "--path", "src")
+    a.write("src/b.py", "1"), a.write("docs/notes.md", "1")
+    assert shop.ask("lease", "finish", "--summary", "Done")["outside"] == ["docs/notes.md"]
+
+
 # ==== Setup ===========================================================================================================
 
 
@@ -639,6 +1115,24 @@ def test_portable_settings_name_no_path_of_this_machine(world):
     world.hooks = json.loads(settings)["hooks"]
     assert world.agent().id == world.ask("status")["sessions"][0]["session"]
     assert not list(world.repo.rglob("__pycache__"))
+
+
+def test_init_keeps_what_is_there_and_is_safe_to_repeat(shop):
+    shop.save({"CLAUDE.md": b"Caf\xe9\r\n", ".mcp.json": '\ufeff{"mcpServers": {"other": {}}}'})
+    (shop.repo / "AGENTS.md").symlink_to("CLAUDE.md")
+    derived = shop.ask("model")["elements"]
+    shop.ask("init")
+    assert set(shop.ask("init")["files"].values()) == {"unchanged"} and shop.ask("model")["elements"] == derived
+    text = (shop.repo / "AGENTS.md").read_bytes()
+    assert text.startswith(b"Caf\xe9\r\n\r\n<!--") and text.count(b"start_work_session") == 1
+    servers = json.loads((shop.repo / ".mcp.json").read_text())["mcpServers"]
+    command, ping = [servers["archie"]["command"], *servers["archie"]["args"]], b'{"id": 1, "method": "ping"}'
+    assert "other" in servers and b'"result"' in subprocess.run(command, input=ping, capture_output=True).stdout
+
+
+def test_init_writes_nothing_beside_a_broken_file(shop):
+    shop.save({".mcp.json": "{"})
+    assert ".mcp.json" in shop.refusal("init") and not (shop.repo / ".archie.json").exists()
 
 
 # ==== Demo ============================================================================================================
@@ -688,6 +1182,65 @@ def test_a_newer_copy_replaces_an_older_server(world):
     assert "a newer Archie (99.0.0) is serving" in world.archie("serve", "--detach").stderr
     printed(world, PING)
     assert state(world, "spool/s1.jsonl").exists()
+
+
+# ==== MCP =============================================================================================================
+
+
+def rpc(method, **params):
+    return archie.mcp_reply(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode())
+
+
+def use(tool, **arguments):
+    result = rpc("tools/call", name=tool, arguments=arguments)["result"]
+    return "Error: " * result["isError"] + result["content"][0]["text"]
+
+
+def test_the_handshake_and_the_tool_list():
+    assert rpc("server/discover")["error"]["code"] == -32601
+    assert [rpc("initialize", protocolVersion=v)["result"]["protocolVersion"] for v in ("2025-06-18", [])] == [
+        "2025-06-18",
+        "2025-11-25",
+    ]
+    tools = {tool["name"]: tool["annotations"]["readOnlyHint"] for tool in rpc("tools/list")["result"]["tools"]}
+    assert tools["plan_work"] and not tools["start_work_session"] and len(tools) <= 16
+    assert len(json.dumps(rpc("tools/list"))) < 10_000
+
+
+def test_the_mcp_server_outlives_bad_messages(shop):
+    lines = [
+        "{",
+        "3",
+        "x" * (5 << 20),
+        '{"method": "notifications/initialized"}',
+        '{"id": 1}',
+        '{"id": 2, "method": "ping"}',
+    ]
+    done = subprocess.run([sys.executable, ARCHIE, "mcp"], input="\n".join(lines), capture_output=True, text=True)
+    codes = [json.loads(line).get("error", {}).get("code") for line in done.stdout.splitlines()]
+    assert codes == [-32700, -32600, -32600, -32600, None]
+
+
+@each(
+    "arguments, said",
+    [
+        ({}, "missing argument: task"),
+        ({"task": 3}, "task must be a string"),
+        ({"task": "x", "paths": "a"}, "array of strings"),
+        ({"task": "x", "path": []}, "did you mean paths"),
+    ],
+)
+def test_a_bad_argument_is_a_tool_error(shop, arguments, said):
+    assert re.match(f"Error: .*{said}", use("start_work_session", projectId=7, **arguments))
+
+
+def test_a_bad_proposal_leaves_the_work_session_open(modelled):
+    work = re.search(r"w-\w+", use("start_work_session", task="Tidy the API"))[0]
+    bad, good = [{"name": "Queue", "parent": "Nope"}], [{"name": "Queue"}, {"name": "Database", "remove": True}]
+    assert "unknown parent" in use("finish_work_session", sessionId=work, summary="x", modelChanges=bad)
+    request = re.search(r"c-\w+", use("finish_work_session", sessionId=work, summary="x", modelChanges=good))[0]
+    modelled.ask("changes", "merge", request)
+    assert [element["name"] for element in modelled.ask("model")["elements"]] == ["API", "Handlers", "Web", "Queue"]
 
 
 # ==== CLI =============================================================================================================
