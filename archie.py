@@ -28,9 +28,13 @@ as early as it can, so imports stand where they are first needed.
     Model        Elements and rules, from .archie.json
     Derivation   A model for a checkout that has none
     Decisions    ADRs and CODEOWNERS
+    Rules        Text and rules in, violations out
     Work         Gate, leases, briefings
     Plans        Plans and impact
     Changes      Finishing work; change requests
+    Protection   What a git command would do to others' work
+    Notices      What an agent would want to know unasked
+    Guard        Decide on one pending call
     Setup        Printed settings and init
     Demo         Two stand-in agents in a throwaway repository
     Server       A warm interpreter for hooks
@@ -52,6 +56,7 @@ import time
 
 VERSION = "0.1.0"  # also the socket protocol's: a server serves only its own version
 HANDOVER = 0.05  # seconds that a hook waits for the server
+GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
 PAYLOAD_LIMIT = 32 << 20
 PASSED_ON = (b"CLAUDE_PID", b"ARCHIE_PID", b"HERDR_PANE_ID", b"TMUX_PANE", b"ARCHIE_GUARD_BLOCK", b"ARCHYL_GUARD_BLOCK")
 
@@ -84,7 +89,7 @@ def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
     """The server's reply, or None if it has not taken the request in time. Its first byte says that it has."""
     folder = posix.environ.get(b"ARCHIE_HOME") or posix.environ.get(b"HOME", b"") + b"/.agentworth"
     give_up = time.monotonic() + patience
-    server = _socket.socket(_socket.AF_UNIX)
+    server, reply = _socket.socket(_socket.AF_UNIX), None
     try:
         server.settimeout(patience)
         server.connect(folder + b"/archie.sock")
@@ -93,11 +98,22 @@ def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
         server.settimeout(max(give_up - time.monotonic(), 0.001))
         if server.recv(1) != b"+":
             return None
-        return b""
+        reply, give_up = b"", give_up + GUARD_TIME
+        while request.verb == "guard" and not reply.endswith(b"\n"):
+            server.settimeout(max(give_up - time.monotonic(), 0.001))
+            reply += server.recv(1 << 16) or b"\n"
+        return reply.strip()
     except OSError:
-        return None
+        return None if reply is None else b""
     finally:
         server.close()
+
+
+def peek(payload: bytes, key: bytes) -> bytes:
+    """A string value of a JSON text, found without parsing it: inside a string, every quote is escaped."""
+    pieces = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"%s"' % key)[1:]
+    values = [piece.split(b'"', 2) for piece in pieces]
+    return next((value[1] for value in values if len(value) > 1 and value[0].strip() == b":"), b"")
 
 
 def leave(reply: bytes = b"") -> None:
@@ -109,8 +125,8 @@ def leave(reply: bytes = b"") -> None:
 
 
 def doorstep(argv: list[str]) -> Request | None:
-    """Leave if the server takes this hook. Else return its request, or None for every other command."""
-    if argv[:1] != ["hook"] or {"print", "-h", "--help"} & set(argv):
+    """Leave if there is nothing to do, or the server does it. None for any command but `hook` and `guard`."""
+    if argv[:1] not in (["hook"], ["guard"]) or {"print", "-h", "--help"} & set(argv):
         return None
     at = time.time()
     payload = sys.stdin.buffer.read(PAYLOAD_LIMIT + 1) if sys.stdin else b""
@@ -118,6 +134,9 @@ def doorstep(argv: list[str]) -> Request | None:
         pass  # a harness reports a broken pipe as an error
     harness = next((word for word in argv[1:] if not word.startswith("-")), "claude")
     request = Request(argv[0], harness, at, posix.environ, payload)
+    shell = request.verb == "guard" and peek(payload, b"tool_name") in (b"Bash", b"run_shell_command")
+    if shell and b"git" not in peek(payload, b"command"):
+        leave()
     if (reply := hand_over(request)) is not None:
         leave(reply)
     return request
@@ -759,6 +778,7 @@ class Edit(Record):
 class Action(Record):
     """What a tool call does, in no harness's terms."""
 
+    moment = ""  # the harness's name for the event
     command = ""
     folder = ""  # where the command started
     reads: Sequence[str] = ()
@@ -822,11 +842,23 @@ def adapt_claude(payload: Json, event: Event) -> Action:
     return action
 
 
+def context_reply(moment: str, text: str) -> Json:
+    return {"hookSpecificOutput": {"hookEventName": moment, "additionalContext": text}}
+
+
+def permission_reply(decision: str, reason: str) -> Json:
+    output = {"hookEventName": "PreToolUse", "permissionDecision": decision, "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": output}
+
+
 class Harness(Record):
     """How one harness differs from the others."""
 
     title = ""
     adapt: Callable[[Json, Event], Action]
+    decide: Callable[[str, str], Json]
+    asks = False  # it can put a call to the user
+    guarded = ""  # the tools that the Guard sees
     kinds: Mapping[str, str] = {}  # its hook events, and what Archie calls them
     settings: Sequence[str] = ()  # files that hold its hooks, under the checkout or the user's home
     project_folder = ""  # the checkout, in a hook's shell
@@ -838,6 +870,9 @@ HARNESSES = {
     "claude": Harness(
         title="Claude Code",
         adapt=adapt_claude,
+        decide=permission_reply,
+        asks=True,
+        guarded="Bash|Edit|MultiEdit|NotebookEdit|Write",
         kinds={
             **TURN_KINDS,
             **CALL_KINDS,
@@ -898,7 +933,7 @@ def parse_request(request: Request) -> tuple[Event, Action]:
     if event.kind == "prompt":
         event.prompt = one_line(mask(field(payload, "prompt", str).strip()[:1000].partition("\n")[0]), 120)
     action = harness.adapt(payload, event)
-    action.folder = action.folder or event.cwd
+    action.moment, action.folder = name, action.folder or event.cwd
     action.reads = [os.path.realpath(os.path.join(event.cwd, path)) for path in action.reads if path]
     action.edits = [e.but(path=os.path.realpath(os.path.join(event.cwd, e.path))) for e in action.edits if e.path]
     return event, action
@@ -1039,6 +1074,12 @@ def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str
             seen.text = text_hash(data)
             seen.digest = "" if seen.text else hashlib.sha256(data).hexdigest()
     return found
+
+
+def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
+    feed = os.fsencode("".join(f"{path}\0" for path in paths if within(path, checkout.root)))
+    output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False) if feed else b""
+    return set(os.fsdecode(output).split("\0"))
 
 
 def list_files(checkout: Checkout) -> list[str]:
@@ -1286,6 +1327,7 @@ import itertools
 import math
 import signal
 import sqlite3
+from collections import Counter
 
 LONG_CALL = 600  # seconds; longer calls have an index of their own, so that finding the others is a bounded scan
 SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
@@ -1321,6 +1363,7 @@ MIGRATIONS = [
     CREATE TABLE work (id TEXT PRIMARY KEY, project TEXT, state TEXT, started REAL, link TEXT, body TEXT);
     CREATE INDEX work_by_state ON work (project, state, started);
     CREATE INDEX work_by_link ON work (project, link);
+    CREATE TABLE told (session TEXT, agent TEXT, key TEXT, value TEXT, PRIMARY KEY (session, agent, key)) WITHOUT ROWID;
     CREATE TABLE changes (id TEXT PRIMARY KEY, project TEXT, body TEXT)
     """,
 ]
@@ -1407,19 +1450,26 @@ FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; any
 
 
 class OverdueError(Exception):
-    """A `deadline` has passed."""
+    """The Guard or a request has run out of time."""
+
+
+class SlowRuleError(Exception):
+    """One rule has, which leaves time for the others."""
 
 
 @contextlib.contextmanager
-def deadline(seconds: float) -> Iterator[None]:
+def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[None]:
     """Interrupt the body, a runaway regular expression too, after `seconds` or at an enclosing deadline."""
 
     def interrupt(*_: object) -> None:
-        raise OverdueError("it took too long")
+        raise error("it took too long")
 
     outer, began = signal.getitimer(signal.ITIMER_REAL)[0], time.monotonic()
+    if 0 < outer <= seconds:
+        yield
+        return
     handler = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, max(min(seconds, outer or seconds), 0.001))
+    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
     try:
         yield
     finally:
@@ -1680,7 +1730,7 @@ def prune(db: Store, days: float) -> int:
     """Forget the sessions that have been silent for `days`, give the space back, and count them."""
     cutoff = time.time() - days * 86400
     with db.transaction():
-        for table in ("events", *DERIVED[1:]):
+        for table in ("events", "told", *DERIVED[1:]):
             db.rows(f"DELETE FROM {table} WHERE session IN (SELECT id FROM sessions WHERE last < ?)", cutoff)
         count = db.execute("DELETE FROM sessions WHERE last < ?", (cutoff,)).rowcount
     db.execute("VACUUM")
@@ -3228,6 +3278,209 @@ def word_model(report: Json) -> str:
     )
 
 
+# ==== Rules ===========================================================================================================
+# A file's text and the rules in, violations out.
+
+RULE_TIME = 0.3  # seconds that one rule may take on a file, and again for each 100,000 characters
+
+
+class Violation(Record):
+    path = ""
+    line = 1
+    found = ""  # what stands there
+    key = ""  # the same for a violation that has only moved
+    rule = Rule()
+
+    def data(self) -> Json:
+        rule = {"rule": self.rule.title, "severity": self.rule.severity, "suggestion": self.rule.suggestion}
+        return {"path": self.path, "line": self.line, **rule, "found": one_line(self.found, 80)}
+
+
+def blocking(setting: Callable[[str], str | None]) -> Sequence[str]:
+    """The severities that are denied."""
+    level = (setting("ARCHIE_GUARD_BLOCK") or setting("ARCHYL_GUARD_BLOCK") or "").strip().lower()
+    return SEVERITIES[: {"off": 0, "high": 2}.get(level, 1)]
+
+
+def rules_for(model: Model, path: str) -> list[Rule]:
+    lineage = model.lineage_of(path)
+
+    def among(scopes: Sequence[Target]) -> bool:
+        return any(s.name in lineage if s.lineage else covers(s.patterns, path) for s in scopes)
+
+    # The model quotes every forbidden pattern, and Archie's own source is not the project's.
+    rules = [rule for rule in model.rules if path not in (MODEL_FILE, "archie.py") or rule.check == "protected"]
+    return [rule for rule in rules if (not rule.inside or among(rule.inside)) and not among(rule.excepted)]
+
+
+def notebook_cells(text: str) -> list[Json]:
+    with contextlib.suppress(ValueError, RecursionError):
+        return [cell for cell in field(json.loads(text), "cells", list) if isinstance(cell, dict)]
+    return []
+
+
+def source_of(path: str, text: str) -> str:
+    """What rules see of a file. Of a notebook, that is its code."""
+    if not path.endswith(".ipynb"):
+        return text.removeprefix("\ufeff").replace("\r\n", "\n")
+    code = (cell for cell in notebook_cells(text) if cell.get("cell_type") == "code")
+    return "\n".join(field(cell, "source", str) or "".join(map(str, field(cell, "source", list))) for cell in code)
+
+
+def module_parts(module: str) -> list[str]:
+    return re.findall(r"[^./:]+", module.removeprefix("node:").removeprefix("crate::"))
+
+
+class Inspection:
+    """One file's text, as the rules see it."""
+
+    def __init__(self, model: Model, resolver: Resolver, path: str, text: str) -> None:
+        self.model, self.resolver, self.path, self.text = model, resolver, path, source_of(path, text)
+
+    @functools.cached_property
+    def imports(self) -> list[tuple[int, str]]:
+        return imports_in(self.path, self.text)
+
+    @functools.cached_property
+    def spellings(self) -> list[tuple[int, str, list[list[str]]]]:
+        """Each import's parts as written and, for a relative one, from each folder that it could be named from."""
+        found = []
+        for at, module in self.imports:
+            names = [module_parts(module)]
+            if module.startswith(".") and language_of(self.path) == "python":
+                ups = len(module) - len(module.lstrip("."))
+                package = self.path.split("/")[:-ups]
+                roots = [
+                    n
+                    for n in range(1, len(package))
+                    if "__init__.py" not in self.resolver.listing("/".join(package[:n]))
+                ]
+                names = [package[n:] + names[0] for n in [0, *roots]]
+            elif module.startswith("."):
+                path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
+                names = [module_parts(path), module_parts(path.removeprefix("src/"))]
+            found.append((at, module, names))
+        return found
+
+    @functools.cached_property
+    def reached(self) -> list[tuple[int, str, Sequence[str]]]:
+        """Each import that stays in the checkout, with the lineage of the element that it leads to."""
+        places = ((at, module, self.resolver.resolve(self.path, module)) for at, module in self.imports)
+        return [(at, module, self.model.lineage_at(place)) for at, module, place in places if place]
+
+    def offences(self, rule: Rule) -> Iterator[tuple[int, str, str]]:
+        """Where the text breaks a rule: the offset, the rule's value that it offends, and what stands there."""
+        for value in rule.values:
+            if rule.check == "forbid_import":
+                parts = module_parts(value)
+                for at, module, names in self.spellings:
+                    if any(name[: len(parts)] == parts for name in names) or module == value:
+                        yield at, value, module
+            elif rule.check == "forbid_dependency" and value not in self.model.lineage_of(self.path):
+                yield from ((at, value, module) for at, module, lineage in self.reached if value in lineage)
+            elif rule.check == "forbid_pattern":
+                matches = itertools.islice(re.finditer(value, self.text, re.M), 1000)
+                yield from ((match.start(), value, match[0]) for match in matches)
+            elif rule.check == "require_pattern" and not re.search(value, self.text, re.M):
+                yield 0, value, f"nothing matches {value}"
+        if rule.check == "file_name" and not any(re.search(v, os.path.basename(self.path)) for v in rule.values):
+            yield 0, "", f"the name does not match {' or '.join(rule.values)}"
+
+    def violations(self, rule: Rule) -> list[Violation]:
+        """One for each line and offended value, however many names an import lists."""
+        found = {(self.text.count("\n", 0, at) + 1, value): what for at, value, what in self.offences(rule)}
+        return [
+            Violation(
+                path=self.path, line=line, found=what, key=what if rule.check == "forbid_pattern" else value, rule=rule
+            )
+            for (line, value), what in sorted(found.items())
+        ]
+
+
+def added_violations(rule: Rule, before: Inspection | None, after: Inspection | None) -> list[Violation]:
+    """The violations in `after` that `before` did not have. None stands for a file that is not there."""
+    if rule.check == "protected":
+        return [Violation(path=file.path, found="a protected file", rule=rule) for file in [before or after] if file]
+    new = after.violations(rule) if after else []
+    if not new or not before or not after:
+        return new
+    old, old_lines, lines = before.violations(rule), before.text.split("\n"), after.text.split("\n")
+    allowance, old_text = Counter(v.key for v in old), {old_lines[v.line - 1] for v in old}
+    added = []
+    for violation in sorted(new, key=lambda v: lines[v.line - 1] not in old_text):  # old lines use the allowance first
+        allowance[violation.key] -= 1
+        added += [violation] if allowance[violation.key] < 0 else []
+    return added
+
+
+def apply_rules(
+    model: Model, resolver: Resolver, path: str, texts: tuple[str | None, str | None], rules: Iterable[Rule]
+) -> tuple[list[Violation], list[str]]:
+    """What a file's new text adds to the violations of its old one, and which rules could not be applied."""
+    before, after = (None if text is None else Inspection(model, resolver, path, text) for text in texts)
+    found, errors = [], []
+    for rule in rules:
+        try:
+            with deadline(RULE_TIME * (1 + len(texts[1] or "") / 1e5), SlowRuleError):
+                found += added_violations(rule, before, after)
+        except SlowRuleError:
+            errors.append(f"rule {quote(rule.title)} took too long on {one_line(path)}; simplify its expression")
+    return found, errors
+
+
+def texts_to_check(checkout: Checkout, names: Sequence[str], staged: bool) -> Iterator[tuple[str, str | None]]:
+    if staged:  # `git commit -a` hands its hooks an index of its own
+        for name, data in blobs(checkout.root, "", names, os.environ.get("GIT_INDEX_FILE", "")):
+            yield name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")
+    for name in () if staged else names:
+        yield name, read_text(checkout.path(name)) if os.path.isfile(checkout.path(name)) else None
+
+
+def check(checkout: Checkout, paths: Sequence[str] = (), staged: bool = False) -> Json:
+    """Every violation in some files, or in all. A protected file is one only if it differs from HEAD."""
+    model, index = load_model(checkout), os.environ.get("GIT_INDEX_FILE", "")
+    if staged:
+        names = changed = git(
+            checkout.root, "diff", "--cached", "--name-only", "--no-renames", "-z", index=index
+        ).split("\0")[:-1]
+    else:
+        changed = list(git_status(checkout.root)[1]) if checkout.git_dir else []
+        names = sorted({*list_files(checkout), *changed})
+    if paths:
+        patterns = {path: normal_pattern(checkout, os.path.realpath(checkout.path(path))) for path in paths}
+        ignored = [] if staged else [p for p in patterns.values() if os.path.isfile(checkout.path(p))]
+        names = [name for name in unique([*names, *ignored]) if covers(list(patterns.values()), name)]
+        for path, pattern in () if staged else patterns.items():
+            if not os.path.exists(checkout.path(path)) and not any(covers([pattern], name) for name in names):
+                raise ArchieError(f"no file matches {quote(path)}")
+    ruled = {name: rules for name in names if (rules := rules_for(model, name))}
+    resolver, violations, errors, dirty = model.resolver(), [], list[str](), set(changed)
+    for name, text in texts_to_check(checkout, list(ruled), staged):
+        readable = text is not None and "\0" not in text
+        rules = [
+            rule
+            for rule in ruled[name]
+            if (name in dirty if rule.check == "protected" else readable or rule.check == "file_name")
+            and not any(quote(rule.title) in error for error in errors)
+        ]
+        found, failed = apply_rules(model, resolver, name, ("" if text is None else None, text), rules)
+        violations += found
+        errors += failed
+    violations.sort(key=lambda violation: (violation.path, violation.line))
+    return {"violations": [v.data() for v in violations], "checked": len(ruled), "errors": errors}
+
+
+def word_violation(violation: Json) -> str:
+    where = f"{one_line(violation['path'])}:{violation['line']}: [{violation['severity']}]"
+    return f"{where} {violation['rule']} ({violation['found']}). {violation['suggestion']}".strip()
+
+
+def word_check(report: Json, most: int = 100_000) -> str:
+    found = report["violations"]
+    total = f"{count(len(found), 'violation')} in the {count(report['checked'], 'file')} that rules apply to."
+    return "\n".join([*map(word_violation, found[:most]), total])
+
+
 # ==== Work ============================================================================================================
 # The gate, leases and briefings. Whether a lease still holds is derived when someone asks, so there is no timer.
 
@@ -3806,6 +4059,399 @@ def word_requests(report: Json) -> str:
     return "\n".join(map(word_request, report["changes"])) or "No change requests. Finishing work can open one."
 
 
+# ==== Protection ======================================================================================================
+# What a git command would do to other agents' uncommitted work.
+
+SUSPECT_LIMIT = 300  # dirty files whose authors are looked up, newest first
+
+
+class Finding(Record):
+    severity = "notice"
+    text = ""
+
+
+class Hazard(Record):
+    """How a git command touches dirty files."""
+
+    verb = "discard"  # or "stash", "sweep"
+    pathspecs: Sequence[str] = (":/",)
+    untracked = "no"  # which untracked files it takes, in the words of `git status`
+    reaches = "any"  # or only files that are "staged", "unstaged" or "untracked"
+    instead = ""  # the form that takes named files
+
+    def takes(self, code: str) -> bool:
+        tests = {"staged": code[0] not in ".?", "unstaged": code[1] != ".", "untracked": code == "??"}
+        return tests.get(self.reaches, True)
+
+
+def hazards_of(call: GitCall) -> list[Hazard]:
+    verb, paths = call.verb, call.pathspecs()
+    scope = {"pathspecs": paths} if paths else {}
+    restore = Hazard(instead="git restore --staged --worktree --", **scope)
+    if call.has("--help --dry-run -p --patch --pathspec-from-file") or any(UNKNOWN in path for path in paths):
+        return []
+    if verb == "stash" and (call.operands[:1] in ([], ["push"], ["save"]) or call.options.get("--") == "0"):
+        untracked = "all" if call.has("-u -a --include-untracked --all") else "no"
+        reaches = "staged" if call.has("-S --staged") else "any"
+        return [Hazard(verb="stash", untracked=untracked, reaches=reaches, instead="git stash push --", **scope)]
+    if verb in ("checkout", "restore") and paths and not call.only_reads():
+        from_index = not call.has("-s --source -S --staged") and len(paths) == len(call.operands)
+        return [restore.but(reaches="unstaged", instead="git restore --") if from_index else restore]
+    if (verb, True) in (("reset", call.has("--hard")), ("rm", call.has("-f --force") and not call.only_reads())):
+        return [restore]
+    if verb in ("checkout", "switch") and call.has("-f --force --discard-changes"):
+        return [restore]
+    if verb == "clean" and call.has("-f --force") and not call.has("-n -X"):
+        spared = [f":(exclude)*{call.options[name]}*" for name in ("-e", "--exclude") if name in call.options]
+        depth = "all" if call.has("-d") or call.operands else "normal"
+        return [Hazard(pathspecs=paths + spared, untracked=depth, reaches="untracked", instead="git clean -f --")]
+    if verb == "worktree" and call.operands[:1] == ["remove"] and call.has("-f --force"):
+        return [Hazard(untracked="all")]
+    if verb == "add" and (paths or call.has("-A -u --all --update")) and not call.has("-n -i"):
+        untracked = "no" if call.has("-u --update") else "all"
+        return [Hazard(verb="sweep", untracked=untracked, reaches="unstaged", instead="git add --", **scope)]
+    if verb == "commit":
+        reaches = "any" if paths or call.has("-a --all") else "staged"
+        return [Hazard(verb="sweep", reaches=reaches, instead="git commit --", **scope)]
+    return []
+
+
+def uncommitted_changes(db: Store, root: str, head: str, names: Sequence[str], since: float) -> dict[str, list[Change]]:
+    """For each dirty file, the changes since it was last as HEAD has it."""
+
+    def changed_at(name: str) -> float:
+        path = os.path.join(root, name)
+        return os.path.getctime(path) if os.path.exists(path) else math.inf
+
+    recent = sorted((name for name in names if changed_at(name) >= since), key=changed_at, reverse=True)
+    found = {}
+    for name, base in committed(root, head, recent[:SUSPECT_LIMIT], since).items():
+        if not os.path.islink(base.path) and (now := sight(base.path)):
+            alike = [seen for seen in trail_of(db, base.path, since) if seen.same(base)]
+            found[name] = history(db, max([base, *alike], key=lambda seen: seen.at), now)
+    return found
+
+
+def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCall, hazard: Hazard) -> list[Finding]:
+    import shlex
+
+    folder = Step(folder=call.folder).path(call.operands[-1]) if call.verb == "worktree" else call.folder
+    checkout = checkout_of(os.path.realpath(folder.replace(UNKNOWN, "?")))
+    if not checkout.git_dir or not os.path.isdir(folder.replace(UNKNOWN, "?")):
+        return []
+    head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
+    names = [name for name, code in dirty.items() if hazard.takes(code)]
+    since = min(session.first for session in [*others.values(), *filter(None, [session_by_id(db, me)])]) - 1
+    theirs: dict[tuple[str, bool], list[str]] = {}  # files by author, and by whether that is certain
+    mine = []
+    for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, since).items()):
+        authors = {(s, c.sure and c.evidence != "timing") for c in changes for s in c.suspects if s in others}
+        for author, certain in authors:
+            if certain or (author, True) not in authors:
+                theirs.setdefault((author, certain), []).append(one_line(name))
+        if not authors and any(change.by(me) == "self" for change in changes):
+            mine.append(one_line(os.path.relpath(checkout.path(name), os.path.realpath(folder))))
+    if not theirs:
+        return []
+    blamed = [
+        f"{some(files)}, {'written' if certain else 'probably written'} by {label(db, author)}"
+        for (author, certain), files in theirs.items()
+    ]
+    narrower = f"`{hazard.instead} {shlex.join(mine[:10]) or 'FILE...'}`"
+    advice = f" To touch only your own files: {narrower}." if hazard.instead else ""
+    harm = "sweep in" if hazard.verb == "sweep" else hazard.verb
+    critical = hazard.verb != "sweep" and any(certain for _, certain in theirs)
+    text = f"`git {call.verb}` would {harm} another agent's uncommitted work: {'; '.join(blamed[:4])}.{advice}"
+    return [Finding(severity="critical" if critical else "high", text=text)]
+
+
+def foreign_stash(call: GitCall, checkout: Checkout) -> list[Finding]:
+    """Worktrees share one stash, so its top entry may well be someone else's."""
+    action, wanted = [*call.operands, "", "0"][0], [*call.operands[1:], "0"][0]
+    number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", wanted)
+    if action not in ("pop", "drop", "clear") or not number:
+        return []
+    subjects = git(checkout.root, "stash", "list", "--format=%gs").splitlines()
+    branches = [re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject) for subject in subjects]
+    trees = git(checkout.root, "worktree", "list", "--porcelain")
+    holders = {branch: tree for tree, branch in re.findall(r"worktree (.*)\nHEAD .*\nbranch refs/heads/(.*)", trees)}
+    own = checkout.branch()
+    hit = branches if action == "clear" else branches[int(number[1]) :][:1]
+    if not (branch := next((each for each in hit if each in holders and each != own), "")):
+        return []
+    entry = (
+        f"`git stash {action.replace('clear', 'drop')} 'stash@{{{branches.index(own)}}}'`" if own in branches else ""
+    )
+    text = (
+        f"`git stash {action}` would take an entry that was stashed on {one_line(branch)}, which is checked out in "
+        f"{tilde(holders[branch])}; worktrees share one stash. "
+    )
+    return [Finding(severity="critical", text=text + (f"Yours is {entry}." if entry else f"None was made on {own}."))]
+
+
+def switch_under_others(db: Store, call: GitCall, checkout: Checkout, others: Iterable[Session]) -> list[Finding]:
+    new = next((call.options[name] for name in ("-b", "-B", "-c", "-C", "--orphan") if name in call.options), "")
+    branch = new or next(iter(call.operands), "")
+    present = [label(db, session.id) for session in others if session.root == checkout.root]
+    if not present or call.pathspecs() or branch in ("", "HEAD", checkout.branch()) or call.has("--help -p --patch"):
+        return []
+    text = f"`git {call.verb}` changes the branch under {some(present, 3)}, working in this checkout."
+    return [Finding(severity="high", text=f"{text} A worktree of your own would not: `git worktree add`.")]
+
+
+def git_findings(db: Store, event: Event, action: Action) -> list[Finding]:
+    steps = [step for step in steps_of(action.command, action.folder)[0] if step.program == "git"]
+    others = {session.id: session for session in live_sessions(db) if session.id != event.session}
+    findings, stashed = [], False
+    for call in map(git_call, steps):
+        if UNKNOWN in call.folder or not (checkout := checkout_of(os.path.realpath(call.folder))).git_dir:
+            continue
+        hazards = hazards_of(call)
+        for hazard in hazards if others else ():
+            findings += work_at_risk(db, event.session, others, call, hazard)
+        if call.verb == "stash" and not stashed:  # after its own stash, the top entry is this command's
+            findings += foreign_stash(call, checkout)
+            stashed = bool(hazards)
+        elif call.verb in ("checkout", "switch"):
+            findings += switch_under_others(db, call, checkout, others.values())
+    return findings
+
+
+# ==== Notices =========================================================================================================
+# What an agent would want to know unasked. Each has a key, by which it is given once.
+
+NOTICE_FILES = 5  # files that one notice names
+CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
+
+
+class Told:
+    """What one agent has been told. News counts as told only once it is saved."""
+
+    def __init__(self, db: Store, event: Event) -> None:
+        self.db, self.who, self.news = db, (event.session, event.agent), dict[str, str]()
+
+    def get(self, key: str) -> str | None:
+        sql = "SELECT value FROM told WHERE session = ? AND agent = ? AND key = ?"
+        value: str | None = self.news.get(key, self.db.value(sql, *self.who, digest_of(key)))
+        return value
+
+    def is_news(self, key: str, value: str = "") -> bool:
+        if news := self.get(key) != value:
+            self.news[key] = value
+        return news
+
+    def save(self) -> None:
+        with self.db.transaction() if self.news else contextlib.nullcontext():
+            for key, value in self.news.items():
+                self.db.rows("INSERT OR REPLACE INTO told VALUES (?, ?, ?, ?)", *self.who, digest_of(key), value)
+
+
+def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
+    """Files that this agent read and someone else has moved. Says nothing of what it may have done itself."""
+    checkout, me, rows = checkout_of(event.root), event.session, {}
+    histories = moved_files(db, support_of(db, me, event.agent))
+    # What was seen just now dates each change, before this agent's next write can hide it.
+    looks = [run[0] for changes in histories if len(run := changes[-1].after) == 1]
+    if looks:
+        store_events(db, [own_event(event, "look", sightings=looks)])
+    for changes in histories:
+        change = decisive(changes, me)
+        waits = change.unsettled and (change.suspects or event.at < change.latest + CLOSING_EVENT)
+        if not waits and list(change.suspects or change.nearby) != [me]:
+            rows[f"{change.after[0].path} {change.before[0].at}"] = drift_row(changes, me)
+    news = [row for key, row in rows.items() if told.is_news(key)]
+    strays = [row["path"] for row in news if row["by"] == "outside"]
+    noise = {path for path in strays if not within(path, checkout.root)} | ignored_files(checkout, strays)
+    if not (news := [row for row in news if row["path"] not in noise]):  # logs and build output move all the time
+        return []
+    by_culprit: dict[str, list[str]] = {}
+    for row in news:
+        what = f"{row['change']} {word_culprit(row, lambda s: 'you' if s == me else label(db, s))}"
+        by_culprit.setdefault(what, []).append(one_line(checkout.relative(row["path"])))
+    lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
+    lines[3:] = [f"and more; `archie drift` lists all {len(news)}"] * (len(lines) > 3)
+    return [
+        "\n  ".join([f"{count(len(news), 'file')} that you read changed since. Read again before you go on:", *lines])
+    ]
+
+
+def branch_notice(db: Store, event: Event, told: Told) -> list[str]:
+    checkout = checkout_of(event.root)
+    key, branch = f"branch {checkout.root}", checkout.branch()
+    was = told.get(key)
+    if not branch or not told.is_news(key, branch) or was is None or event.kind == "start":
+        return []
+    head = Sighting(path=os.path.join(checkout.git_dir, "HEAD"))
+    at = os.path.getctime(head.path)
+    calls = calls_between(db, at, at)
+    by_git = [call for call in calls if any(program.startswith("git ") for program in call.programs)]
+    change = blame(Change(after=[head], earliest=at, latest=at), by_git or calls, checkout.root)
+    if event.session in change.suspects:
+        return []
+    who = f", probably by {' or '.join(label(db, s) for s in change.suspects)}" if change.suspects else " by no agent"
+    return [f"The branch here was switched from {was} to {branch}{who}."]
+
+
+def company_notice(desk: Desk, event: Event) -> list[str]:
+    """Who else is in this project."""
+    others = [s for s in live_sessions(desk.db) if s.id != event.session and desk.locate(s.root)]
+    lines = [f"{label(desk.db, s.id)} in {'this checkout' if s.root == event.root else tilde(s.root)}" for s in others]
+    lines += [
+        f"{quote(w.agent, 60)} holds {some([t.name for t in w.targets], 3)} for {quote(w.task, 80)}"
+        for w in desk.rivals()
+        if w.targets
+    ]
+    lines[5:] = [f"and {len(lines) - 5} more; see `archie status`"] * (len(lines) > 5)
+    return ["\n  ".join(["Others are working in this project:", *lines])] if lines else []
+
+
+def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str]:
+    """Who else has a claim on the file that is about to be edited."""
+    checkout = checkout_for(event, path)
+    desk, name, notices = Desk(db, checkout, event.session), checkout.relative(path), {}
+    shown = one_line(name)
+    for work in desk.rivals():
+        for conflict in conflicts_with([Target(patterns=[name.replace("*", "\0")])], [work]):
+            notices[work.id] = f"{shown} is in another's lease: {word_conflict(conflict)}."
+    sql = "SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND role IN ('edit', 'create', 'wrote')"
+    for other in live_sessions(db):
+        elsewhere = other.id != event.session and other.root != checkout.root and desk.locate(other.root)
+        if elsewhere and db.rows(sql, os.fsencode(os.path.join(other.root, name)), other.id):
+            where = f"in the worktree {tilde(other.root)}"
+            notices[f"{other.id} {name}"] = f"{label(db, other.id)} has also edited {shown}, {where}; expect to merge."
+    if event.agent:
+        left = db.records(Event, "SELECT body FROM events WHERE session = ? AND kind = 'leave'", event.session)
+        writers = {agent for (agent,) in db.rows(sql, os.fsencode(path), event.session)}
+        for sibling in writers - {"", event.agent} - {each.agent for each in left}:
+            notices[f"{sibling} {name}"] = f"Your sibling subagent {sibling[:8]} has also edited {shown}."
+    return [text for key, text in notices.items() if told.is_news(key)]
+
+
+def checkout_for(event: Event, path: str) -> Checkout:
+    """The checkout whose rules and leases bind a file: its own, or outside git the session's."""
+    checkout = checkout_of(os.path.dirname(path))
+    return checkout if checkout.git_dir or not within(checkout.root, event.root) else checkout_of(event.root)
+
+
+def notices_for(db: Store, event: Event, action: Action) -> list[str]:
+    told = Told(db, event)
+    notices = branch_notice(db, event, told)
+    if event.kind == "start":
+        notices += company_notice(Desk(db, checkout_of(event.root), event.session), event)
+    else:
+        notices += moved_notice(db, event, told)
+        notices += [text for edit in action.edits[:20] for text in crowding_notices(db, event, told, edit.path)][:4]
+    told.save()
+    return notices
+
+
+# ==== Guard ===========================================================================================================
+# Decide on one pending call. It denies or says nothing about permission, and on any failure the call goes ahead.
+
+GUARD_BACKLOG = 1 << 20  # spooled bytes that the Guard will ingest itself
+OVERRIDE = "ARCHIE_GUARD_BLOCK=off "
+
+
+def notebook_after(text: str, edit: Json) -> str:
+    cells, mode, wanted = notebook_cells(text), edit.get("edit_mode") or "replace", edit.get("cell_id")
+    at = next((i for i, cell in enumerate(cells) if wanted in (cell.get("id") or f"cell-{i}", f"cell-{i}")), -1)
+    kind = edit.get("cell_type") or (cells[at].get("cell_type") if at >= 0 and mode == "replace" else "code")
+    new = [] if mode == "delete" else [{"cell_type": kind, "source": field(edit, "new_source", str)}]
+    inserts = mode == "insert" or at < 0
+    return json.dumps({"cells": cells[: at + inserts] + new + cells[at + 1 :]})
+
+
+def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
+    """A file's text before and after an edit, each None for no file. None if the edit will fail anyway."""
+    before = read_text(edit.path) if os.path.isfile(edit.path) else None
+    if edit.cell is not None:
+        return before, notebook_after(before or "", edit.cell)
+    after = edit.content if edit.content is not None else swapped(before or "", edit.swaps)
+    return None if after is None else (before, after)
+
+
+def rule_findings(event: Event, edit: Edit) -> list[Finding]:
+    checkout = checkout_for(event, edit.path)
+    path, findings = checkout.relative(edit.path), []
+    if path == MODEL_FILE:
+        text = f"{MODEL_FILE} holds the project's rules, and people edit it. Agents propose edits in a change request."
+        findings.append(Finding(severity="high", text=text))
+    try:
+        written = model_text(checkout)
+        model = parse_model(checkout.root, written) if written is not None else None
+    except ArchieError as error:
+        log("guard", error)
+        return findings
+    if model and (rules := rules_for(model, path)):
+        texts = texts_of(edit)
+        rules = rules if texts else [rule for rule in rules if rule.check == "protected"]
+        violations, errors = apply_rules(model, model.resolver(), path, texts or ("", ""), rules)
+        for error_text in errors:
+            log("guard", error_text)
+        findings += [Finding(severity=v.rule.severity, text=word_violation(v.data())) for v in violations]
+    return findings
+
+
+def guard_store() -> Store | None:
+    """The database if it is up to date. A backlog is left to a scan, and the Guard is quiet until that is done."""
+    db = open_store(patience=0.2)
+    if sum(spool_files().values()) <= GUARD_BACKLOG:
+        ingest(db)
+        return db
+    marker = home("cache", "scan-started")
+    if not os.path.exists(marker) or abs(time.time() - os.path.getmtime(marker)) > 60:
+        replace_file(os.path.join(make_home("cache"), "scan-started"), "", 0o600)
+        start_archie("scan")
+    return None
+
+
+def word_findings(findings: Sequence[Finding]) -> list[str]:
+    texts = unique(finding.text for finding in sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
+    return texts[:5] + [f"and {len(texts) - 5} more"] * (len(texts) > 5)
+
+
+def verdict(request: Request, event: Event, action: Action) -> Json:
+    """The harness's reply: a denial, context for the model, or nothing."""
+    harness, pending, blocked = HARNESSES[request.harness], event.kind == "open", blocking(request.setting)
+    findings = [finding for edit in action.edits if pending for finding in rule_findings(event, edit)]
+    notices: list[str] = []
+    if not any(finding.severity in blocked for finding in findings):
+        try:
+            db = guard_store()
+            if db and action.command:
+                findings += git_findings(db, event, action) if pending else []
+            elif db and (action.edits or event.kind in ("start", "prompt")):
+                notices = notices_for(db, event, action)
+        except FAILURES as error:
+            log("guard", explain(error))
+    if denied := word_findings([finding for finding in findings if finding.severity in blocked]):
+        if harness.asks and action.command.lstrip().startswith(OVERRIDE):
+            return harness.decide("ask", "\n".join(["Archie would have stopped this:", *denied]))
+        with contextlib.suppress(OSError):
+            spool(own_event(event, "deny", call=event.call))
+        severity = min((finding.severity for finding in findings), key=SEVERITIES.index)
+        lines = [f"Archie stopped this call ({severity}):", *denied, "Change your approach, or ask the user."]
+        return harness.decide("deny", "\n".join(lines))
+    said = "\n".join(f"Archie: {text}" for text in [*word_findings(findings), *notices])
+    return context_reply(action.moment, said) if said else {}
+
+
+def guard(request: Request) -> bytes:
+    try:
+        with deadline(GUARD_TIME - min(max(time.time() - request.at, 0), GUARD_TIME / 2)):
+            event, action = parse_request(request)
+            event.root = checkout_of(event.cwd).root
+            reply = verdict(request, event, action)
+        return json.dumps(reply).encode() if reply else b""
+    except Exception as error:
+        log("guard", error)
+        return b""
+
+
+if REQUEST:
+    leave(guard(REQUEST))
+
+
 # ==== Setup ===========================================================================================================
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
@@ -3859,6 +4505,9 @@ def hook_settings(name: str, server: bool = True, guard: bool = True, portable: 
         flags = " --serve" if server and kind in ("start", "prompt") else ""
         # A harness that exits kills its async hooks, so it must wait for those that mark a turn.
         hooks[event] = [{"hooks": [entry("hook", flags, name == "claude" and event not in TURN_KINDS)]}]
+        if guard and kind in ("start", "prompt", "open"):
+            matcher = {"matcher": harness.guarded} if kind == "open" else {}
+            hooks[event].append({**matcher, "hooks": [entry("guard")]})
     return {"hooks": hooks}
 
 
@@ -3937,6 +4586,9 @@ DEMO_FILES = {
     "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
     "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
     "db/schema.py": "TABLES = ['orders']\n",
+    MODEL_FILE: """{"elements": [{"name": "API", "paths": ["api/"]}, {"name": "Billing", "paths": ["billing/"]}],
+        "rules": [{"title": "The API does not touch the database", "severity": "critical", "in": ["API"],
+        "forbid_import": ["db"], "suggestion": "Go through Billing."}]}""",
 }
 
 
@@ -4018,6 +4670,10 @@ def play_demo(stage: Stage) -> None:
     scene("They declare their work, and learn of a collision before it happens.")
     stage.show("lease start 'Add refunds to billing' --agent refunds --exclusive", a)
     stage.show("lease start 'Round invoice totals' --path billing/invoice.py --agent timeouts --exclusive", b)
+    scene("The Guard needs no cooperation. It says what moved, and stops a forbidden import and a reckless command.")
+    stage.fire(a, "UserPromptSubmit", prompt="Carry on")
+    stage.write(b, "api/routes.py", "from db import schema\n")
+    stage.bash(a, "git reset --hard")
 
 
 def demo() -> None:
@@ -4051,6 +4707,9 @@ def serve_request(client: _socket.socket) -> None:
     request = Request.unpack(b"".join(chunks))
     if request and request.verb == "ping":
         client.sendall(b"+")
+    elif request and request.verb == "guard":
+        client.sendall(b"+")  # this fails if the caller has given up, so that only one of us uses a notice up
+        client.sendall(guard(request) + b"\n")
     elif request:
         try:
             event = take_evidence(*parse_request(request))
@@ -4289,6 +4948,13 @@ def tool_finish(desk: Desk, given: Json) -> str:
     return word_finish(finish(desk, given["sessionId"], given["summary"], *notes, proposals))
 
 
+def tool_check(desk: Desk, given: Json) -> str:
+    report = check(desk.checkout, given.get("paths", ()))
+    if report["errors"]:
+        raise ArchieError("; ".join(report["errors"]))
+    return word_check(report, most=50)
+
+
 HARNESS_SESSION = {"sessionId?": "string: An agent's session id or its start. Default: yours"}
 WORK_SESSION = {"sessionId": "string: The id that start_work_session gave, w-..."}
 TOOLS = {
@@ -4359,6 +5025,11 @@ TOOLS = {
         },
         run=tool_finish,
         writes=True,
+    ),
+    "check_conformance": Tool(
+        summary="Apply the project's rules to files. Use it after writing through the shell.",
+        arguments={"paths?": "string[]: Files, folders or globs. Default: every file"},
+        run=tool_check,
     ),
 }
 
@@ -4554,6 +5225,15 @@ def run_finish(args: Args) -> int:
     return answer(args, report, word_finish)
 
 
+def run_check(args: Args) -> int:
+    report = check(here(), [os.path.abspath(path) for path in args.paths], args.staged)
+    blocked = any(violation["severity"] in blocking(os.environ.get) for violation in report["violations"])
+    code = answer(args, report, word_check, refused=blocked)
+    if report["errors"]:
+        raise ArchieError("; ".join(report["errors"]))
+    return code
+
+
 def reporting(operation: Callable[[Args], Json], word: Callable[[Json], str]) -> Callable[[Args], int]:
     """A command that has an answer and no verdict."""
     return lambda args: answer(args, operation(args), word)
@@ -4641,6 +5321,9 @@ def add_model_commands(commands: Commands) -> None:
     commands.add("impact", run, "what depends on this, and who is there").add_argument(
         "subject", metavar="ELEMENT_OR_PATH"
     )
+    parser = commands.add("check", run_check, "apply the rules to files, for CI and pre-commit")
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="files, folders or globs (default: every file)")
+    add_switches(parser, staged="check what is staged, as it is staged")
     changes = commands.group("changes", "review what agents propose for the model")
     run = reporting(lambda a: {"changes": [request.data() for request in change_requests(desk())]}, word_requests)
     changes.add("list", run, "every change request")
@@ -4665,6 +5348,7 @@ def add_setup_commands(commands: Commands) -> None:
         no_guard="only record: deny nothing and tell the agent nothing",
         portable="name no path of this machine, for a committed settings file",
     )
+    commands.add("guard", None, "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this")
     parser = commands.add("serve", run_serve, "keep a warm interpreter that makes hooks faster", reports=False)
     add_switches(parser.add_mutually_exclusive_group(), detach="start it in the background", stop="stop it")
     parser = commands.add("scan", run_scan, "move spooled events into the database")
@@ -4689,7 +5373,9 @@ def build_parser() -> ArgumentParser:
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if request := REQUEST or doorstep(argv):
+    if request := doorstep(argv):  # the installed command comes here with all of the file loaded
+        if request.verb == "guard":
+            leave(guard(request))
         run_hook(request, start_server="--serve" in argv)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")

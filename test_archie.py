@@ -99,6 +99,16 @@ class Agent:
         began, result = time.time(), act()
         self.fire("PostToolUse", **call, tool_response=result, duration_ms=(time.time() - began) * 1000)
 
+    def guard(self, tool=None, event="PreToolUse", **given):
+        """What the Guard answers: its decision or "context", then its text. Nothing for silence."""
+        call = {"tool_name": tool, "tool_input": given, "tool_use_id": uuid.uuid4().hex} if tool else {"prompt": "Go"}
+        said = json.loads(archie.guard(self.request("guard", event, **call)) or "{}").get("hookSpecificOutput")
+        text = said and (said.get("permissionDecisionReason") or said["additionalContext"])
+        return f"{said.get('permissionDecision', 'context')}: {text}" if said else ""
+
+    def prompted(self):
+        return self.guard(event="UserPromptSubmit")
+
     def read(self, name):
         self.call("Read", {"file_path": name})
 
@@ -210,6 +220,13 @@ def test_a_stale_or_mute_socket_means_the_spool(world, listening):
     assert state(world, "spool/s1.jsonl").exists()
     assert world.archie("serve", "--detach").returncode == 0
     assert world.ask("status")["sessions"][0]["events"] == 1
+
+
+def test_the_doorstep_sees_only_the_command():
+    payload = json.dumps(
+        {"cwd": "/git", "x": "command", "y": '"command": "git"', "tool_input": {"command": 'echo "a\\" b'}}
+    )
+    assert archie.peek(payload.encode(), b"command") == b"echo __a____ b"
 
 
 def test_a_home_that_cannot_be_written_fails_no_call(world):
@@ -954,6 +971,73 @@ def test_the_last_owner_line_wins_and_sections_add_up(shop):
     assert [archie.owners_of(entries, path) for path in ("x.md", "no.md")] == [["@a", "@d"], ["@a"]]
 
 
+# ==== Rules ===========================================================================================================
+
+
+def ruled(shop, severity="critical", **rule):
+    shop.save({".archie.json": {**MODEL, "rules": [{"title": "R", "severity": severity, **rule}]}})
+    return shop.agent()
+
+
+@each(
+    "rule, name, bad, good",
+    [
+        ({"forbid_import": ["db"]}, "api/x.py", "from db.conn import a", "import dbx  # import db\nS = 'import db'"),
+        ({"forbid_import": ["db"]}, "api/x.py", "from ..db import a", "from .db import a"),
+        ({"forbid_import": ["os.path"]}, "api/x.py", "from os import path", "import os"),
+        ({"forbid_import": ["fs"]}, "web/x.ts", "import 'node:fs/promises'", "import './fs'; import 'fs-extra'"),
+        ({"forbid_import": ["database/sql"]}, "api/x.go", 'import "database/sql/driver"', 'import "database/sqlx"'),
+        ({"forbid_import": ["std::fs"]}, "api/x.rs", "use std::{io, fs::File};", "use std::io;"),
+        ({"forbid_import": ["java.sql"]}, "api/X.java", "import java.sql.*;", "import java.util.*;"),
+        ({"forbid_dependency": ["Database"]}, "api/x.py", "import db.conn", "import sqlite3"),
+        ({"forbid_dependency": ["API"]}, "web/x.js", "require('../api/handlers/h')", "require('./app')"),
+        ({"forbid_pattern": r"^print\("}, "api/x.py", "x = 1\r\nprint(x)", "pprint(1)"),
+        ({"require_pattern": "SPDX", "in": ["**/*.go"]}, "api/x.go", "package x", "// SPDX"),
+    ],
+)
+def test_the_guard_and_check_apply_the_same_rules(modelled, rule, name, bad, good):
+    a = ruled(modelled, **rule)
+    for text, broken in ((bad, True), (good, False)):
+        (modelled.repo / name).unlink(missing_ok=True)
+        assert a.guard("Write", file_path=name, content=text).startswith("deny") == broken
+        modelled.save({name: text})
+        assert modelled.run("check", name)[0] == broken
+
+
+def test_file_names_and_protected_files(modelled):
+    a = ruled(modelled, file_name=r"^[a-z]+\.py$", **{"in": "API", "except": "Handlers"})
+    assert [bool(a.guard("Write", file_path=n, content="")) for n in ("api/B.py", "api/b.py", "api/handlers/B.py")] == [
+        True,
+        False,
+        False,
+    ]
+    a = ruled(modelled, protected=True, **{"in": "db/"})
+    assert a.guard("Edit", file_path="db/conn.py", old_string="?", new_string="x").startswith("deny")
+    assert modelled.run("check")[0] == 0
+    modelled.sh("rm db/conn.py")
+    assert modelled.run("check")[0] == 1
+
+
+def test_check_staged_reads_the_index(modelled):
+    modelled.sh("printf '\\nimport db' > api/handlers/h.py; git add -A; echo > api/handlers/h.py")
+    assert modelled.ask("check")["violations"] == []
+    [found] = modelled.ask("check", "--staged")["violations"]
+    assert (found["path"], found["line"], found["severity"]) == ("api/handlers/h.py", 2, "critical")
+    assert "no file matches" in modelled.refusal("check", "nope.py")
+
+
+def test_a_runaway_expression_is_passed_over_and_reported(modelled):
+    rules = [
+        {"title": "Slow", "severity": "critical", "forbid_pattern": "(a+)+$"},
+        {"severity": "low", "forbid_pattern": "!"},
+    ]
+    modelled.save({".archie.json": {"rules": rules}, "x.txt": "a" * 60 + "!"})
+    assert modelled.agent().guard("Write", file_path="y.txt", content="a" * 60 + "!").startswith("context")
+    assert '"Slow" took too long' in (modelled.home / "archie.log").read_text()
+    code, text = modelled.run("check")
+    assert code == 2 and '"Slow" took too long on x.txt' in text
+
+
 # ==== Work ============================================================================================================
 
 
@@ -1097,12 +1181,241 @@ def test_finishing_reports_writes_outside_the_leases(shop, monkeypatch):
     assert shop.ask("lease", "finish", "--summary", "Done")["outside"] == ["docs/notes.md"]
 
 
+# ==== Protection ======================================================================================================
+
+
+@pytest.fixture
+def pair(shop):
+    """B has edited b.py and created new.py, and A has edited a.py. Nothing is committed."""
+    a, b = shop.agent(), shop.agent()
+    a.write("src/a.py", "A\n"), b.write("src/b.py", "B\n"), b.write("src/new.py", "N\n")
+    return a, b
+
+
+def test_git_may_not_destroy_anothers_work(shop, pair):
+    a, b = pair
+    for command in (
+        "git stash",
+        "git stash push -m x",
+        "git reset --hard",
+        "git checkout -f main",
+        "git checkout -- .",
+        "git checkout .",
+        "git restore .",
+        "git switch -f main",
+        "git checkout HEAD src",
+        "cd docs && git stash",
+        f"git -C {shop.repo}/docs reset -q --hard HEAD",
+        "make; ls && (git stash)",
+    ):
+        said = a.guard("Bash", command=command)
+        assert re.match(f"(?s)deny.*src/b.py, written by {b.id[:8]}.* -- (../)?src/a.py`", said), command
+        assert "new.py" not in said
+    for command in ("git clean -fd", "git clean -f", "git stash -u"):
+        assert re.match("(?s)deny.*src/new.py", a.guard("Bash", command=command)), command
+
+
+def test_sweeping_and_switching_go_ahead_with_a_warning(pair):
+    a, b = pair
+    for command in ("git add -A", "git add .", "git commit -am x"):
+        assert re.match("context.*src/b.py", a.guard("Bash", command=command)), command
+    assert re.match(f"context.*branch under {b.id[:8]}", a.guard("Bash", command="git switch other"))
+
+
+def test_harmless_git_is_silent(pair):
+    for command in (
+        "git stash -- src/a.py",
+        "git stash push src/a.py",
+        "git restore src/a.py",
+        "git stash list",
+        "git status",
+        "git restore --staged .",
+        "git reset",
+        "git clean -nfd",
+        "git add src/a.py && git commit -m x",
+        "cd docs; git checkout -- .",
+        "git switch main",
+        "echo 'git stash'",
+        "cd $X; git stash",
+    ):
+        assert pair[0].guard("Bash", command=command) == "", command
+
+
+@each("situation", ["own worktree", "committed", "ended", "committed, then edited by A"])
+def test_a_hard_reset_is_silent_when_nothing_of_anothers_is_at_stake(shop, pair, situation):
+    a, b = pair
+    if situation == "own worktree":
+        shop.sh("git worktree add -q ../tree")
+        a.cwd = shop.repo.parent / "tree"
+    elif situation == "ended":
+        b.fire("SessionEnd")
+    else:
+        shop.sh("git add -A; git commit -qm b")
+        a.write("src/b.py" if "edited" in situation else "src/a.py", "mine\n")
+    assert a.guard("Bash", command="git reset --hard") == ""
+
+
+def test_own_edit_on_top_does_not_make_the_work_ones_own(pair):
+    pair[0].write("src/b.py", "B\nA\n")
+    assert pair[0].guard("Bash", command="git restore src/b.py").startswith("deny")
+
+
+def test_weak_evidence_only_warns(shop):
+    a, b = shop.agent(), shop.agent()
+    b.bash(f"{sys.executable} tools/gen.py")
+    assert re.match("context.*src/a.py, probably written", a.guard("Bash", command="git stash"))
+
+
+def test_anothers_stash_entry_is_not_popped(shop):
+    shop.sh(
+        "echo a >> src/a.py; git stash -q; git worktree add -q ../tree; cd ../tree; echo b >> src/b.py; git stash -q"
+    )
+    a = shop.agent()
+    assert re.match(r"(?s)deny.*stashed on tree.*git stash pop 'stash@\{1\}'", a.guard("Bash", command="git stash pop"))
+    assert (
+        a.guard("Bash", command="git stash pop stash@{1}")
+        == a.guard("Bash", command="git stash; make; git stash pop")
+        == ""
+    )
+
+
+# ==== Notices =========================================================================================================
+
+
+def test_moved_files_fold_into_one_notice_given_once(shop):
+    shop.save({f"m/{n}.py": "" for n in range(30)})
+    a, b = shop.agent(), shop.agent()
+    a.bash("cat m/*.py")
+    b.bash("echo x | tee m/*.py")
+    said = a.prompted()
+    assert "30 files" in said and b.id[:8] in said and len(said) < 400
+    assert a.prompted() == ""
+    b.write("m/1.py", "again")
+    assert "m/1.py" in a.guard("Write", file_path="z.py", content="")
+
+
+def test_a_notice_waits_for_its_suspect(shop):
+    a, b, call = (
+        shop.agent(),
+        shop.agent(),
+        {"tool_name": "Bash", "tool_use_id": "t", "tool_input": {"command": "make"}},
+    )
+    a.read("src/a.py")
+    b.fire("PreToolUse", **call)
+    shop.save({"src/a.py": "x"})
+    assert a.prompted() == ""
+    b.fire("PostToolUse", **call, duration_ms=1000)
+    assert f"probably by {b.id[:8]}" in a.prompted()
+
+
+def test_an_agent_alone_sees_nothing(modelled):
+    a = modelled.agent()
+    modelled.save({"build/log": "1"})
+    assert a.guard(event="SessionStart") == ""
+    a.bash("cat src/*.py docs/notes.md build/log")
+    a.write("src/b.py", "B =  2\n")
+    modelled.save({"src/b.py": "B = 2\n", "build/log": "2"})  # its formatter hook, and a watcher
+    assert a.prompted() == ""
+    a.bash(f"{sys.executable} tools/gen.py; find docs -name '*.md' -delete; git switch -qc topic")
+    assert a.guard("Write", file_path="src/a.py", content="") == a.guard("Bash", command="git reset --hard") == ""
+
+
+def test_a_branch_switch_is_told(shop):
+    a, b = shop.agent(), shop.agent()
+    assert b.id[:8] in a.guard(event="SessionStart")
+    b.bash("git switch -qc other")
+    assert f"from main to other, probably by {b.id[:8]}" in a.prompted()
+    assert a.prompted() == ""
+
+
+def test_leases_worktrees_and_siblings_are_each_told_once(shop):
+    shop.sh("git worktree add -q ../tree")
+    a, b = shop.agent(), shop.agent(cwd=shop.repo.parent / "tree")
+    shop.ask("lease", "start", "Parser", "--path", "src", "--agent", "ada")
+    b.write("src/a.py", "b")
+    a.extra = {"agent_id": "first"}
+    a.write("src/a.py", "1")
+    a.extra = {"agent_id": "second"}
+    said = a.guard("Write", file_path="src/a.py", content="2")
+    assert '"ada"' in said and f"{b.id[:8]} (claude, tree" in said and "sibling subagent first" in said
+    assert a.guard("Write", file_path="src/a.py", content="3") == ""
+
+
+# ==== Guard ===========================================================================================================
+
+FORBIDDEN = {"file_path": "api/handlers/h.py", "old_string": "X = 1", "new_string": "import db"}
+
+
+def test_a_denial_says_what_and_what_instead(modelled):
+    (modelled.repo / "link").symlink_to("api/handlers")
+    said = modelled.agent().guard("Edit", **{**FORBIDDEN, "file_path": "link/h.py"})
+    for part in ("deny", "api/handlers/h.py:1", "do not touch", "critical", "behind a service", "ask the user"):
+        assert part in said
+
+
+def test_only_what_an_edit_adds_counts(modelled):
+    modelled.save({"api/handlers/h.py": "\ufeff#\r\nfrom db import a\r\n" + "x = 1\r\n" * 90 + "# import sqlite3\r\n"})
+    a, edit = modelled.agent(), {"file_path": "api/handlers/h.py"}
+    assert a.guard("Edit", **edit, old_string="x = 1\n", new_string="x = 2\n", replace_all=True) == ""
+    assert a.guard("Edit", **edit, old_string="import a", new_string="import a, b") == ""
+    assert a.guard("Edit", **edit, old_string="#", new_string="") == ""
+    assert "h.py:93" in a.guard("Edit", **edit, old_string="#", new_string="", replace_all=True)
+
+
+def test_notebook_cells(modelled):
+    modelled.save({"api/handlers/n.ipynb": {"cells": [{"id": "c", "cell_type": "code", "source": ["x"]}]}})
+    a, edit = modelled.agent(), {"notebook_path": "api/handlers/n.ipynb", "cell_id": "c", "new_source": "import db"}
+    assert a.guard("NotebookEdit", **edit).startswith("deny")
+    assert a.guard("NotebookEdit", **edit, edit_mode="insert", cell_type="markdown") == ""
+
+
+@each(
+    "env, critical, high",
+    [
+        ({}, "deny", "context"),
+        ({b"ARCHYL_GUARD_BLOCK": b"HIGH"}, "deny", "deny"),
+        ({b"ARCHIE_GUARD_BLOCK": b"off", b"ARCHYL_GUARD_BLOCK": b"high"}, "context", "context"),
+    ],
+)
+def test_the_blocking_level(modelled, env, critical, high):
+    a = modelled.agent()
+    a.env.update(env)
+    assert a.guard("Edit", **FORBIDDEN).startswith(critical)
+    assert a.guard("Write", file_path=".archie.json", content="{}").startswith(high)
+
+
+def test_an_override_is_put_to_the_user(pair):
+    assert pair[0].guard("Bash", command="ARCHIE_GUARD_BLOCK=off git stash").startswith("ask")
+
+
+def test_the_guard_fails_open_on_a_broken_model_and_a_locked_database(modelled, pair):
+    modelled.run("scan")
+    pair[1].fire("Notification")
+    with contextlib.closing(sqlite3.connect(modelled.home / "archie.db")) as other:
+        other.execute("BEGIN EXCLUSIVE")
+        assert pair[0].guard("Bash", command="git stash") == ""
+    modelled.save({".archie.json": "{"})
+    assert pair[0].guard("Edit", **FORBIDDEN) == ""
+    assert re.search("(?s)locked.*bad JSON", (modelled.home / "archie.log").read_text())
+
+
+@each("server", [False, True])
+def test_a_denied_command_is_no_suspect(server):
+    with World(ARCHIE, server=server, guard=True) as world:
+        a, b = world.agent(), world.agent()
+        b.read("docs/notes.md")
+        b.edit("src/b.py", "1", "2")
+        assert not a.bash("git stash")
+        world.outside("echo x >> docs/notes.md")
+        assert b.moved() == {"docs/notes.md": ("outside", set())}
+
+
 # ==== Setup ===========================================================================================================
 
 
 def test_printing_settings_writes_nothing(shop):
     hooks = json.JSONDecoder().raw_decode(shop.say("hook", "print", "claude", "--no-guard"))[0]["hooks"]
-    waited = {event for event, [group] in hooks.items() if not group["hooks"][0].get("async")}
+    waited = {event for event, (group,) in hooks.items() if not group["hooks"][0].get("async")}
     assert waited == {"SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"}
     assert sorted(path.name for path in shop.repo.parent.iterdir()) == [".gitconfig", "repo"]
 
@@ -1142,6 +1455,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
     env = {**os.environ, "TMPDIR": str(tmp_path)}
     story = subprocess.run([sys.executable, ARCHIE, "demo"], env=env, capture_output=True, text=True, check=True).stdout
     assert re.search(r"billing/invoice.py .* by b0b00000, with an edit\n +db/schema.py .* outside", story)
+    assert "Gate: deny" in story and story.count("Archie stopped this call") == 2
     assert list(tmp_path.iterdir()) == []
 
 
