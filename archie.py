@@ -29,6 +29,7 @@ as early as it can, so imports stand where they are first needed.
     Derivation   A model for a checkout that has none
     Decisions    ADRs and CODEOWNERS
     Rules        Text and rules in, violations out
+    Memory       Remember, recall, rank
     Work         Gate, leases, briefings
     Plans        Plans and impact
     Changes      Finishing work; change requests
@@ -1335,7 +1336,6 @@ BATCH = 500  # events in one transaction
 OWN_KINDS = ("snapshot", "look", "deny")
 EDITS = ("edit", "create")
 DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
-PROJECT_TABLES = ("work", "changes")
 
 # The position in this list is the schema's version. Append to it; never edit an entry that has been released.
 MIGRATIONS = [
@@ -1364,6 +1364,14 @@ MIGRATIONS = [
     CREATE INDEX work_by_state ON work (project, state, started);
     CREATE INDEX work_by_link ON work (project, link);
     CREATE TABLE told (session TEXT, agent TEXT, key TEXT, value TEXT, PRIMARY KEY (session, agent, key)) WITHOUT ROWID;
+    CREATE TABLE memories (
+        row INTEGER PRIMARY KEY, project TEXT, id TEXT, title TEXT, fingerprint TEXT, retired INTEGER, indexed INTEGER,
+        body TEXT, UNIQUE (project, id));
+    CREATE INDEX memories_by_title ON memories (project, title);
+    CREATE INDEX memories_by_words ON memories (project, fingerprint);
+    CREATE INDEX memories_to_index ON memories (indexed) WHERE indexed = 0;
+    CREATE TABLE pins (project TEXT, place TEXT, memory TEXT, PRIMARY KEY (project, place, memory)) WITHOUT ROWID;
+    CREATE TABLE served (work TEXT, memory TEXT, PRIMARY KEY (work, memory)) WITHOUT ROWID;
     CREATE TABLE changes (id TEXT PRIMARY KEY, project TEXT, body TEXT)
     """,
 ]
@@ -2254,7 +2262,262 @@ IRREGULAR = dict(
 EXACT, SYNONYM, RELATED, IN_TITLE = 1.0, 0.7, 0.4, 1.3  # weights
 # One idea to a line: its synonyms, then after a bar the words that are only related to it.
 THESAURUS = """
-database, db, datastore | sql, schema, table
+database, db, datastore, rdbms | sql, schema, table, postgres, mysql, sqlite, mongo, orm
+postgres, postgresql, pg, psql
+migration, migrate, schema change, ddl, alter table | schema, column, alembic, flyway, backfill
+column, field, attribute, property
+row, record, entry, tuple
+query, sql, select statement | lookup, orm
+index, indexing | btree, query plan, full scan, lookup
+transaction, txn, tx, atomic | commit, isolation, rollback
+lock, mutex, semaphore | deadlock, contention, exclusive, blocking
+stampede, thundering herd, dogpile | cache, spike
+deadlock, lock order, lock contention | hang, stuck
+race, race condition, data race | concurrent, simultaneous, lock, thread safe
+concurrent, parallel, simultaneous, at once, at the same time, concurrency | thread, race, async
+thread, goroutine, coroutine, fiber | worker, async, event loop
+async, asynchronous, non blocking | await, promise, future, event loop, background
+replica, secondary, follower, standby, read only copy | replication, lag, primary, failover
+primary, leader, master | failover
+failover, switchover | standby, outage, high availability
+shard, partition, split | tenant, bucket
+backup, snapshot, dump | restore, disaster recovery, archive, data loss
+restore, recover, recovery, bring back | backup, disaster
+connection pool, pool, pooler | pgbouncer, connection, exhausted
+connection, conn, socket | tcp, link, connect
+cache, memoize, memoise, memoization | redis, memcached, ttl, cdn, stale, evict
+invalidate, purge, evict, flush, bust, clear | cache, stale, refresh
+stale, outdated, out of date, old, obsolete | lag, cache, fresh, behind
+expire, expiry, expiration, ttl, lifetime, time to live, lapse, valid for | timeout, retention, how long, renew
+retention, retain, keep, kept for | archive, purge, how long, expire
+delete, remove, erase, drop, destroy, wipe, purge, get rid of | soft delete, cleanup, truncate, forget
+cleanup, clean up, teardown, tear down, garbage collect, gc, prune | leak, leftover, orphan
+create, add, insert, new, generate | scaffold, register
+update, modify, change, edit, alter, mutate | patch, overwrite
+rename, new name | move, alias
+duplicate, dupe, twice, double, repeated, more than once, redundant | idempotent, dedupe, replay, unique
+idempotent, idempotency, dedupe, deduplicate, dedup, exactly once | retry, replay, duplicate, twice
+unique, distinct | constraint, collision
+id, identifier, uuid, guid, ulid, primary key | key, slug
+null, nil, none, undefined, missing value | empty, optional, blank
+empty, blank
+missing, absent, not found, 404, lost, disappear, vanish, gone | dropped
+rate limit, throttle, ratelimit, quota, too many requests, 429, request limit | backpressure, burst, token bucket, per
+    minute, per second
+limit, cap, maximum, max, ceiling, upper bound, at most | budget, exceed, threshold, quota, size
+minimum, min, floor, at least
+retry, try again, reattempt, redeliver, resend, attempt | backoff, jitter, transient, idempotent
+backoff, back off, exponential delay | jitter, retry
+timeout, time out, deadline, time limit | hang, slow, 504, wait, give up
+hang, freeze, stuck, stall, unresponsive, block, never finish | deadlock, timeout, wait
+circuit breaker, breaker | fallback, outage, degrade, bulkhead
+fallback, fall back, degrade, plan b | default, unavailable
+error, exception, failure, fail, fault, err | crash, panic, throw, raise, broken, 500
+crash, panic, segfault, abort, die, killed, blow up | oom, restart, core dump, exit
+bug, defect, regression, glitch | broken, wrong
+wrong, incorrect, bad, invalid, broken, faulty | mismatch, corrupt
+fix, repair, patch, hotfix, resolve, workaround, mend
+throw, raise | exception
+catch, handle, rescue, swallow | exception
+stack trace, traceback, backtrace, stacktrace | exception, sentry
+debug, troubleshoot, diagnose, investigate | breakpoint, trace, inspect, verbose
+log, logger, logging, log line | print, console, stdout, trace, audit
+trace, tracing, span, opentelemetry, otel | correlation id, request id, jaeger
+metric, telemetry, stats, statistics, instrumentation | prometheus, counter, gauge, histogram, dashboard, cardinality
+monitor, monitoring, observability, watch | dashboard, grafana, datadog, alert, metric
+alert, alarm, page, pager, paging | on call, pagerduty, incident, notify, wake
+on call, oncall, on duty | pager, rotation, escalate, incident
+incident, outage, downtime, down, unavailable | postmortem, sev, emergency, 503
+postmortem, post mortem, retrospective, root cause, rca | incident
+health check, healthcheck, liveness, readiness, probe, heartbeat | ping, alive, healthz
+slow, sluggish, latency, lag, laggy, takes long, takes forever, delay | performance, bottleneck, timeout, p99, fast, n 1
+performance, perf, speed, fast, quick, speed up, optimize, optimise, efficient | slow, latency, throughput, benchmark,
+    profile
+benchmark, load test, stress test | throughput, performance
+profile, profiler, flame graph, flamegraph | cpu, hot path
+memory, ram, heap, mem | oom, leak, allocation, rss
+out of memory, oom, oomkilled, memory leak | memory, killed
+cpu, processor, core
+gpu, cuda, accelerator, graphics card | vram, device
+disk, storage, volume, drive, filesystem, file system | space, full, bucket
+bucket, s3, blob storage, object storage, object store | upload, file
+size, large, big, huge, heavy, oversized, weight, bloat | mb, kb, gb, limit
+small, tiny, shrink, reduce, minify | compress
+compress, gzip, zip, brotli, zstd | archive, size
+scale, autoscale, autoscaling, scale up, scale out, hpa | capacity, replica, traffic
+traffic, load, spike, peak, surge, burst | request, throughput
+batch, bulk, chunk | import, stream
+paginate, pagination, paging, page through, next page | cursor, offset, page, limit
+sort, order by, ordering, sequence, order | rank, fifo
+search, find, look up, lookup, full text | elasticsearch, opensearch, solr, index, filter
+deploy, release, ship, rollout, roll out, go live, push to production, publish, launch | promote, canary, production,
+    helm
+rollback, roll back, revert, undo, back out, downgrade | previous, restore
+canary, gradual rollout, staged rollout, blue green, progressive delivery | percent, traffic
+feature flag, flag, toggle, feature switch, kill switch, feature gate | launchdarkly, experiment, enable, disable
+experiment, a b test, ab test, split test | variant, cohort
+enable, turn on, switch on, activate, opt in
+disable, turn off, switch off, deactivate, opt out, skip, mute, silence, suppress
+production, prod, live
+staging, preprod, pre production, uat, sandbox | test environment, preview
+development, dev, local, locally, localhost, laptop, my machine, workstation
+environment, env | staging, production
+environment variable, env var, envvar, dotenv | config, export
+config, configuration, setting, option, preference, conf, cfg | yaml, toml, configmap, environment variable, parameter
+parameter, param, argument, arg
+secret, credential, creds, api key, password, private key | token, vault, kms, keychain, sensitive
+password, passphrase, passwd, pwd | hash, bcrypt, argon2, argon2id, scrypt, salt
+token, jwt, bearer | session, refresh, oauth, cookie
+rotate, renew, roll over, reissue, refresh | expire, revoke
+authentication, authenticate, auth, authn, login, log in, sign in, signin, logon, logged in, signed in | sso, oauth,
+    oidc, saml, session, password, 401, token
+logout, log out, sign out, signed out, logged out, kicked out | session, revoke, expire
+signup, sign up, register, registration, onboarding | account
+authorization, authorize, authz, permission, access control, rbac, acl, privilege, access, role | scope, admin,
+    forbidden, 403, policy, allowed
+admin, administrator, superuser, root, staff | back office, sudo
+mfa, 2fa, two factor, multi factor, otp, totp
+user, customer, account, member, client, end user
+tenant, organization, organisation, org, workspace | multi tenant, customer
+encrypt, encryption, cipher, crypto, aes | decrypt, kms, tls, at rest
+tls, ssl, https, certificate, cert, x509, mtls | handshake, expire
+hash, digest, checksum, fingerprint, sha, sha256, md5 | integrity
+signature, sign, hmac, signed | verify, authentic, forged, tamper
+security, vulnerability, cve, exploit, insecure, unsafe | attack, audit, injection, xss, csrf
+injection, sqli, xss, cross site scripting | escape, sanitize, parameterized, untrusted
+sanitize, sanitise, escape, scrub, redact, mask, anonymize, obfuscate | sensitive, pii, untrusted
+csrf, xsrf, cross site request forgery | cookie, form
+cors, cross origin, preflight | origin, header
+pii, personal data, personal information, private data, sensitive data, privacy, gdpr | consent, redact, erasure, email
+    address, compliance
+validate, verify, check, assert, ensure | schema, sanitize, constraint
+api, endpoint, route, rest, handler, controller | http, url, request, graphql, grpc, openapi
+request, req, call | http, fetch
+response, resp, reply, result | payload, status code
+payload, body | json, message
+url, uri, link, address, href | path, slug, redirect
+redirect, forward, 301, 302
+webhook, callback, hook | event, notification, signature
+websocket, ws, realtime, real time, server sent events, sse | push, stream, live
+grpc, rpc, protobuf, proto | stub
+openapi, swagger, api spec, api docs | contract, schema
+proxy, reverse proxy, gateway, load balancer, lb, ingress | nginx, envoy, haproxy, upstream
+dns, domain, hostname, host name | resolve, cname
+network, connectivity, internet | offline, firewall, vpn, port
+offline, disconnected, no network, no connection, no internet, airplane mode | sync
+cdn, edge, cloudfront, cloudflare, fastly | static, asset, cache
+third party, external, vendor, provider, partner, supplier, upstream | integration
+queue, broker, message bus, topic, pubsub, pub sub | kafka, rabbitmq, sqs, consumer, producer, backlog, message
+consumer, subscriber, listener | offset, queue
+producer, publisher, emit, publish | event
+message, event, msg
+dead letter, dlq, poison message | failed, queue
+job, task, background job, worker | celery, sidekiq, queue, background
+cron, schedule, scheduler, periodic, recurring, nightly, daily, timer, crontab | job, hourly, midnight, overnight
+pipeline, workflow, dag | etl, airflow, stage
+import, ingest, load, etl | csv, feed, upload
+export, download, extract | csv, report
+upload, attach, attachment | file, multipart
+sync, synchronize, synchronise, replicate, reconcile, mirror | conflict, drift
+notification, notify, push notification | email, sms, alert
+email, e mail, mail, smtp | inbox, newsletter, bounce, spam
+sms, text message | phone
+test, spec, testing, test suite, unit test | pytest, jest, vitest, junit, assert, coverage
+e2e, end to end, integration test, browser test, acceptance test, ui test | playwright, cypress, selenium
+flaky, flake, intermittent, sporadic, nondeterministic, non deterministic, unreliable, unstable, randomly, sometimes,
+    occasionally | rerun, quarantine, race, random
+mock, stub, fake, test double, spy, simulate, emulator, simulator, monkeypatch | fixture, cassette, patch
+fixture, test data, seed data, sample data, factory, dummy data | seed
+snapshot test, golden file, golden, baseline | snapshot, regenerate
+random, seed, rng | deterministic, reproducible, shuffle
+reproducible, deterministic, repeatable, reproduce, repro | seed, pin
+coverage, untested | test
+ci, continuous integration, build server, github actions, jenkins, ci cd | pipeline, runner, build
+build, compile, compilation, bundle | make, webpack, vite, gradle, artifact, toolchain
+bundle, bundler, webpack, vite, rollup, esbuild | chunk, tree shaking, javascript
+codegen, code generation, generated, autogenerated, regenerate, generator | by hand, protobuf
+manual, by hand, manually
+lint, linter, static analysis, eslint, ruff, flake8, clippy, pylint | style, warning, format
+format, formatter, code style, prettier, gofmt, rustfmt, indentation | whitespace, lint
+type check, typecheck, typing, type hint, type annotation, mypy, tsc | type
+dependency, dep, library, lib, package, module, crate, gem | npm, pip, requirement, lockfile, third party
+lockfile, lock file, pin, pinned version | dependency
+upgrade, bump, update, newer version | renovate, dependabot, migrate
+version, revision, semver, ver | tag, release
+deprecate, legacy, obsolete, sunset, retire, end of life, eol, phase out | old, remove
+compatible, compatibility, backward compatible, backwards compatible, breaking change, compat | version, old client
+install, set up, setup, bootstrap, provision, getting started | init, prerequisite
+start, startup, start up, boot, launch, initialize, init, spin up | cold start, run
+stop, shutdown, shut down, terminate, exit, kill, halt, quit | sigterm, graceful, drain
+restart, reboot, reload, bounce, relaunch
+cancel, abort, interrupt
+run, execute, invoke, trigger
+container, docker, dockerfile | image, pod, compose
+kubernetes, k8s, kube, kubectl | cluster, pod, helm, namespace, node
+server, host, machine, instance, vm, node, box
+infrastructure, infra, terraform, iac, pulumi | cloud, aws, provision
+serverless, lambda, cloud function | cold start
+repository, repo, codebase | monorepo, git
+pull request, pr, merge request, mr | review, merge, approve
+review, code review, approve, approval, sign off | reviewer, owner
+merge, squash, rebase | conflict, branch, history
+branch, trunk, main branch | git
+commit, changeset, check in | message, git
+changelog, release notes, change log
+documentation, docs, doc, readme, guide, wiki, runbook | comment, docstring
+convention, standard, guideline, rule, policy, best practice | style, naming
+owner, maintainer, responsible, own, in charge | team, contact
+directory, dir, folder | path
+cli, command line, terminal, shell, console | command, script, bash
+frontend, front end, ui, user interface, gui, client side | browser, react, page, screen
+backend, back end, server side | service, api
+component, widget, view, control
+dialog, modal, popup, pop up, overlay | focus
+css, stylesheet, style, styling, scss, sass, tailwind | theme, layout, class
+color, colour, palette, theme, dark mode | design token, contrast, hex
+accessibility, a11y, accessible, screen reader, aria, wcag | keyboard, focus, contrast, alt text, blind
+render, draw, paint, display, show | flicker, rerender
+ssr, server side rendering, hydration, hydrate, prerender
+state, store, redux | context
+form, input | field, submit
+image, picture, photo, img, thumbnail, avatar | png, jpeg, webp, resize, media
+resize, scale down, downscale, crop
+video, audio, media | stream, codec, transcode
+font, typeface, typography
+browser, chrome, firefox, safari, webkit
+mobile, phone, ios, android, iphone, handset | app, device, responsive, tablet
+navigation, nav, routing, router, deep link | route
+i18n, internationalization, internationalisation, l10n, localization, localisation, translate, translation, locale,
+    language | rtl, plural, string
+unicode, utf 8, utf8, encoding, charset, character set, non ascii | emoji, accent, garbled, mojibake, bom
+string, text, str
+regex, regexp, regular expression | pattern
+parse, decode, deserialize, unmarshal | json, yaml, xml
+serialize, serialise, marshal, encode | json, pickle, protobuf
+csv, spreadsheet, excel, xlsx, tsv
+date, time, timestamp, datetime, clock | utc, epoch, iso 8601, calendar
+timezone, time zone, tz, utc, local time, daylight saving, dst, gmt | offset, midnight, clock
+number, integer, int, numeric | decimal, overflow
+float, floating point, decimal, double precision | precision, rounding
+round, rounding, precision, truncate | decimal, cent, off by one
+money, currency, monetary, price, amount, cost | cent, decimal, dollar, euro
+payment, pay, charge, billing, bill, checkout | card, stripe, invoice, refund, purchase
+refund, reimburse, money back, chargeback
+tax, vat, gst
+discount, coupon, promo, voucher, promotion
+inventory, stock
+analytics, tracking, reporting | event, dashboard, warehouse
+model training, train, fine tune, finetune | epoch, checkpoint, dataset
+inference, predict, prediction, serving | model
+machine learning, ml, ai, llm | model, embedding
+windows, win32 | crlf, powershell
+macos, mac, osx, darwin, apple silicon | arm64
+line ending, crlf, newline, eol
+forbid, ban, prohibit, disallow, not allowed, never, reject, refuse, deny | avoid, block
+allow, permit, allowlist, whitelist
+require, mandatory, compulsory
+application, app, service, microservice, svc
+function, method, func, fn, procedure
 """
 
 
@@ -2301,7 +2564,7 @@ def stems_of(text: str) -> str:
 def thesaurus() -> dict[str, dict[str, float]]:
     """For each stemmed word or phrase, the others that may stand for it, and how well."""
     table: dict[str, dict[str, float]] = {}
-    for line in THESAURUS.strip().splitlines():
+    for line in THESAURUS.replace("\n ", " ").strip().splitlines():
         close, _, loose = (
             [" ".join(map(stem, term.split())) for term in side.split(",") if term.strip()]
             for side in line.partition("|")
@@ -2344,10 +2607,11 @@ def relevance(
             worth, titled = weight * math.log(1 + (total + 1) / len(matched)), find(phrases, True)
             for key in found:
                 scores[key] = scores.get(key, 0.0) + (worth * IN_TITLE if key in titled else worth)
-                hits[key] = hits.get(key, 0) + 1
+                hits[key] = hits.get(key, 0) + (2 if term in thesaurus() else 1)
         strangers += not matched and term not in thesaurus()
-    # Where most of a query is foreign to both the documents and software, one shared word is a coincidence.
-    return {key: score for key, score in scores.items() if hits[key] > 1 or 2 * strangers <= len(ideas)}
+    # Where most of a query is foreign to both the documents and software, a shared word or two is a coincidence.
+    needed = strangers if 2 * strangers > len(ideas) else 0
+    return {key: score for key, score in scores.items() if hits[key] >= min(needed, 3)}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -3481,6 +3745,411 @@ def word_check(report: Json, most: int = 100_000) -> str:
     return "\n".join([*map(word_violation, found[:most]), total])
 
 
+# ==== Memory ==========================================================================================================
+# Remember, recall, rank. The full-text index is derived, and is brought up to date by whoever needs it.
+
+MEMORY_KINDS = {"note": 1.0, "convention": 1.15, "pitfall": 1.3}  # and their weights
+TITLE_LIMIT, CONTENT_LIMIT, IMPORT_LIMIT = 200, 8000, 64 << 20  # characters
+HALF_LIFE = 45 * 86400
+SIMILAR = 0.6  # the share of their words that two memories have in common
+FILLER = frozenset("a actually also always an basically fyi just note please really remember simply the".split())
+LEADS = frozenset("after at before during for if in on once since unless until when whenever while with".split())
+IN_ORDER = frozenset("1 2 finally first last next order otherwise second step steps then".split())
+EXPORT_KEYS = {
+    **dict.fromkeys(("id", "title", "content", "kind", "element", "author", "created", "confirmed"), str),
+    **{"supersededBy": str, "pins": list},
+}
+
+
+class Memory(Record):
+    id = ""
+    title = ""
+    content = ""
+    kind = "note"
+    element = ""
+    pins: Sequence[str] = ()  # further elements, and after a slash patterns, whose briefings carry it
+    author = ""
+    created = 0.0
+    confirmed = 0.0
+    successor = ""  # the memory that superseded it
+    served = 0
+    cited = 0
+
+    def links(self) -> list[str]:
+        return unique(one_line(name) for name in re.findall(r"\[\[([^\[\]\n]{1,200})\]\]", self.content))
+
+    def vocabulary(self) -> frozenset[str]:
+        return frozenset(
+            stem(word) for word in words_of(f"{self.title} {self.content}".casefold()) if word not in FILLER
+        )
+
+    def fingerprint(self) -> str:
+        return digest_of(" ".join(sorted(self.vocabulary())))
+
+    def weight(self, now: float) -> float:
+        """Freshness x kind x use."""
+        freshness = 0.5 ** min(max(now - self.confirmed, 0) / HALF_LIFE, 200)
+        use = (1 + self.cited) / (1 + 0.1 * max(self.served - 2, 0))
+        return float(freshness * MEMORY_KINDS[self.kind] * min(max(use, 0.3), 1.5))
+
+    def data(self) -> Json:
+        return {
+            **{name: getattr(self, name) for name in ("id", "title", "content", "kind", "author")},
+            "element": self.element or None,
+            "pins": list(self.pins),
+            "created": iso(self.created),
+            "confirmed": iso(self.confirmed),
+            "supersededBy": self.successor or None,
+        }
+
+
+def statements_in(text: str) -> list[list[str]]:
+    """Each sentence's words, filler aside. Signs, numbers and the case of flags all count."""
+    statements = []
+    for sentence in re.split(r"[.;!?]+(?:\s|$)|\s[-–—]\s(?=[^\W\d]{2})|\n", text):
+        tokens = (token.lstrip("\"'`(").rstrip("\"'`),:") for token in sentence.split())
+        words = [token if token.startswith("-") else token.casefold() for token in tokens if token]
+        kept = [w for before, w in zip(["", *words], words) if w not in FILLER or before.endswith(("not", "n't"))]
+        statements += [kept] if kept else []
+    return statements
+
+
+def same_statement(a: list[str], b: list[str]) -> bool:
+    """The same words, but perhaps with a closing phrase such as "before pushing" moved to the front."""
+    fronted = ((x[cut:] + x[:cut], y) for x, y in ((a, b), (b, a)) for cut, word in enumerate(x) if word in LEADS)
+    return a == b or (len(a) == len(b) and any(moved == other for moved, other in fronted))
+
+
+def same_fact(a: Memory, b: Memory) -> bool:
+    ours, theirs = statements_in(a.content), statements_in(b.content)
+    titles = [[word for words in statements_in(memory.title) for word in words] for memory in (a, b)]
+    reversible = set(titles[0]) & (LEADS | {"from", "not", "over", "than", "to"})  # "A before B" is not "B before A"
+    if a.vocabulary() != b.vocabulary() or (reversible and not same_statement(*titles)):
+        return False
+    words = list(itertools.chain(*ours))
+    if words == list(itertools.chain(*theirs)):
+        return True
+    if len(ours) > 1 and IN_ORDER.intersection(words + titles[0]):
+        return len(ours) == len(theirs) and all(map(same_statement, ours, theirs))
+    for statement in ours:
+        if not (twin := next((other for other in theirs if same_statement(statement, other)), None)):
+            return False
+        theirs.remove(twin)
+    return not theirs
+
+
+def limited(text: str, limit: int, what: str) -> str:
+    if not text.strip() or len(text) > limit:
+        cause = f"has {len(text):,} characters, and the limit is {limit:,}" if text.strip() else "is empty"
+        raise ArchieError(f"the {what} {cause}")
+    return printable(text.replace("\r\n", "\n").strip())
+
+
+def checked_memory(memory: Memory) -> Memory:
+    title = one_line(limited(memory.title, TITLE_LIMIT, "title"), TITLE_LIMIT)
+    content, kind = limited(memory.content, CONTENT_LIMIT, "content"), one_of(memory.kind, list(MEMORY_KINDS), "kind")
+    author, element, pins = (
+        one_line(memory.author, 80),
+        one_line(memory.element),
+        [one_line(p, 600) for p in memory.pins],
+    )
+    return memory.but(title=title, content=content, kind=kind, author=author, element=element, pins=pins)
+
+
+class Memories:
+    """One project's memory."""
+
+    def __init__(self, db: Store, project: str) -> None:
+        self.db, self.project, self.now = db, project, time.time()
+
+    def where(self, clause: str, *values: object) -> list[Memory]:
+        return self.db.records(
+            Memory, f"SELECT body FROM memories WHERE project = ? AND {clause}", self.project, *values
+        )
+
+    def numbered(self, rows: Iterable[int]) -> dict[int, Memory]:
+        sql = f"SELECT row, body FROM memories WHERE row IN ({', '.join(map(str, rows))})"
+        return {row: Memory(**json.loads(body)) for row, body in self.db.execute(sql)}
+
+    def save(self, memory: Memory) -> None:
+        """Store a memory. Its words never change, so only a new or retired one needs indexing."""
+        self.db.rows(
+            "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (project, id) DO UPDATE"
+            " SET body = excluded.body, retired = excluded.retired, indexed = indexed AND retired = excluded.retired",
+            *(self.project, memory.id, memory.title.casefold(), memory.fingerprint(), bool(memory.successor)),
+            memory.dumps(),
+        )
+        names = [name.casefold() for name in (memory.element, *memory.links()) if name]
+        for place in names + [pin if pin.startswith("/") else pin.casefold() for pin in memory.pins]:
+            self.db.rows("INSERT OR IGNORE INTO pins VALUES (?, ?, ?)", self.project, place, memory.id)
+
+    def index(self) -> None:
+        try:
+            self.db.execute(
+                "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(title, text, project, tokenize = ascii)"
+            )
+            self.db.rows("SELECT 1 FROM words LIMIT 1")
+        except sqlite3.OperationalError as error:
+            if "no such module" not in str(error):
+                raise
+            raise ArchieError(f"memory needs SQLite's FTS5, which {sys.executable} lacks; use another Python") from None
+        pending = "SELECT row, project, retired, body FROM memories WHERE indexed = 0"
+        with self.db.transaction() if self.db.rows(f"{pending} LIMIT 1") else contextlib.nullcontext():
+            for row, project, retired, body in self.db.rows(pending):
+                memory = Memory(**json.loads(body))
+                self.db.rows("DELETE FROM words WHERE rowid = ?", row)
+                if not retired:
+                    words = stems_of(memory.title), stems_of(f"{memory.content} {memory.element}"), digest_of(project)
+                    self.db.rows("INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)", row, *words)
+                self.db.rows("UPDATE memories SET indexed = 1 WHERE row = ?", row)
+
+    def find(self, phrases: list[str], in_title: bool = False) -> set[int]:
+        """The standing memories that have any of these phrases, which hold only letters, digits and spaces."""
+        wanted = " OR ".join(f'"{phrase}"' for phrase in phrases)
+        query = f'{{title{"" if in_title else " text"}}}: ({wanted}) AND project: "{digest_of(self.project)}"'
+        return set(json.loads(f"[{self.db.value('SELECT group_concat(rowid) FROM words(?)', query) or ''}]"))
+
+    def named(self, name: str) -> list[Memory]:
+        """The memory with this id, else the standing ones with this title, else the retired ones."""
+        name = one_line(name)
+        titled = self.where("title = ? ORDER BY row", name.casefold())
+        return self.where("id = ?", name) or [memory for memory in titled if not memory.successor] or titled[-1:]
+
+    def one(self, name: str) -> Memory:
+        found = self.named(name) or (self.where("id LIKE ?", f"{name}%") if re.fullmatch(r"m-\w+", name) else [])
+        if len(found) > 1:
+            choices = some([f"{memory.id} ({quote(memory.content, 50)})" for memory in found])
+            raise ArchieError(f"several memories match {quote(name)}; name one of {choices}")
+        if not found:
+            close = [quote(memory["title"]) for memory in self.recall(name or "?", 3, lenient=True)["memories"]]
+            hint = f"did you mean {' or '.join(close)}?" if close else "`archie memory list` shows them all"
+            raise ArchieError(f"no memory is called {quote(name)}; {hint}")
+        return found[0]
+
+    def twin_of(self, memory: Memory) -> Memory | None:
+        alike = self.where("fingerprint = ? AND retired = 0", memory.fingerprint())
+        placed = (old for old in alike if len({old.element.casefold(), memory.element.casefold()} - {""}) < 2)
+        return next((old for old in placed if same_fact(old, memory)), None)
+
+    def similar_to(self, memory: Memory) -> list[Memory]:
+        words = memory.vocabulary()
+        telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
+        shared = Counter(row for word in telling for row in self.find([word]))
+        shares = [
+            (len(words & (theirs := old.vocabulary())) / len(words | theirs), old)
+            for old in self.numbered(row for row, _ in shared.most_common(10)).values()
+        ]
+        return [old for share, old in sorted(shares, key=lambda pair: -pair[0]) if share >= SIMILAR][:3]
+
+    def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
+        """Store a fact, or confirm it if it is known. Returns it, and whether it was known."""
+        memory = checked_memory(memory).but(id=f"m-{os.urandom(5).hex()}", created=self.now, confirmed=self.now)
+        with self.db.transaction():
+            if twin := self.twin_of(memory):
+                kind, pins = (
+                    max(twin.kind, memory.kind, key=MEMORY_KINDS.__getitem__),
+                    unique([*twin.pins, *memory.pins]),
+                )
+                memory = twin.but(confirmed=self.now, kind=kind, element=twin.element or memory.element, pins=pins)
+            if replacing and replacing.id != memory.id:
+                memory.element = memory.element or replacing.element
+                self.save(replacing.but(successor=memory.id))
+            self.save(memory)
+        return memory, bool(twin)
+
+    def remember(self, memory: Memory, supersedes: str | None = None) -> Json:
+        self.index()
+        with self.db.transaction():
+            old = self.standing(supersedes) if supersedes else None
+            similar = self.similar_to(checked_memory(memory))
+            memory, known = self.keep(memory, old)
+            self.index()
+        others = [] if known else [each for each in similar if not old or each.id != old.id]
+        return {
+            "id": memory.id,
+            "title": memory.title,
+            "deduplicated": known,
+            "similarTo": [each.title for each in others],
+            "similarIds": [each.id for each in others],
+            "supersedes": old.id if old and old.id != memory.id else None,
+        }
+
+    def standing(self, name: str) -> Memory:
+        if (memory := self.one(name)).successor:
+            raise ArchieError(f"{memory.id} has been superseded by {memory.successor}; use that one")
+        return memory
+
+    def recall(self, query: str, limit: int = 5, lenient: bool = False) -> Json:
+        self.index()
+        if limit < 1:
+            raise ArchieError("the limit must be at least 1")
+        query = query if lenient else limited(query, CONTENT_LIMIT, "query")
+        total = self.db.value("SELECT count(*) FROM memories WHERE project = ?", self.project)
+        scores = relevance(ideas_in(query), self.find, total)
+        best = sorted(scores, key=lambda row: (-scores[row], -row))[: max(limit, 100)]
+        ranked = [(scores[row] * memory.weight(self.now), memory) for row, memory in self.numbered(best).items()]
+        ranked.sort(key=lambda pair: -pair[0])
+        return {"memories": [{**memory.data(), "score": float(f"{score:.4g}")} for score, memory in ranked[:limit]]}
+
+    def pinned(self, names: Iterable[str], patterns: Sequence[str] = ()) -> list[Memory]:
+        """The standing memories that are pinned or linked to some names or paths: pitfalls first."""
+        paths = self.db.rows("SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'", self.project)
+        places = [name.casefold() for name in names][:400] + [p for (p,) in paths if any_overlap([p[1:]], patterns)][
+            :400
+        ]
+        pins = f"SELECT memory FROM pins WHERE project = ?1 AND place IN ({', '.join('?' * len(places))})"
+        found = self.where(f"id IN ({pins}) AND retired = 0", *places)
+        return sorted(found, key=lambda memory: (memory.kind != "pitfall", -memory.weight(self.now)))
+
+    def serve(self, work: str, served: Iterable[Json]) -> None:
+        """Count each memory as served, once for a work session."""
+        with self.db.transaction():
+            for each in served:
+                if self.db.execute("INSERT OR IGNORE INTO served VALUES (?, ?)", (work, each["id"])).rowcount:
+                    for memory in self.where("id = ?", each["id"]):
+                        self.save(memory.but(served=memory.served + 1))
+
+    def credit(self, work: str, names: Sequence[str]) -> list[str]:
+        """Count memories as used, and return the names that match none. Of namesakes, those served are meant."""
+        served = {memory for (memory,) in self.db.rows("SELECT memory FROM served WHERE work = ?", work)}
+        found = {name: self.named(name) for name in names}
+        meant = ([memory for memory in each if memory.id in served] or each for each in found.values())
+        for memory in {memory.id: memory for each in meant for memory in each}.values():
+            self.save(memory.but(cited=memory.cited + 1))
+        self.db.rows("DELETE FROM served WHERE work = ?", work)
+        return [name for name, each in found.items() if not each]
+
+    def confirm(self, name: str) -> Json:
+        self.index()
+        with self.db.transaction():
+            self.save(memory := self.standing(name).but(confirmed=self.now))
+        return {**memory.data(), "state": "confirmed"}
+
+    def forget(self, name: str) -> Json:
+        self.index()
+        with self.db.transaction():
+            memory = self.one(name)
+            key = self.project, memory.id
+            self.db.rows(
+                "DELETE FROM words WHERE rowid = (SELECT row FROM memories WHERE project = ? AND id = ?)", *key
+            )
+            self.db.rows("DELETE FROM memories WHERE project = ? AND id = ?", *key)
+            self.db.rows("DELETE FROM pins WHERE project = ? AND memory = ?", *key)
+        return {**memory.data(), "state": "forgotten"}
+
+    def show(self, name: str, checkout: Checkout) -> Json:
+        """A memory, where its links lead now, what links to it, and what it superseded."""
+        self.index()
+        memory, retired = self.one(name), self.where("retired = 1 ORDER BY row DESC")
+        line = [memory]
+        for newer in line:
+            line += [old for old in retired if old.successor == newer.id and old not in line and old.id != memory.id]
+        known = {}
+        if memory.links():
+            known = {decision.id.casefold(): "decision" for decision in load_decisions(checkout)}
+            known.update(dict.fromkeys(load_model(checkout).elements, "element"))
+        kinds = {
+            link: "memory" if self.named(link) else known.get(re.sub(r"^adr-0+(?=\d)", "adr-", link.casefold()))
+            for link in memory.links()
+        }
+        titles = {each.title.casefold() for each in line}
+        return {
+            **memory.data(),
+            "served": memory.served,
+            "cited": memory.cited,
+            "links": [{"name": link, "kind": kind} for link, kind in kinds.items()],
+            "backlinks": [m.title for m in self.pinned(titles) if titles & {link.casefold() for link in m.links()}],
+            "history": [old.data() for old in line[1:]],
+        }
+
+    def everything(self, retired: bool) -> list[Json]:
+        self.index()
+        found = [memory.data() for memory in self.where("retired <= ?", retired)]
+        return sorted(found, key=lambda memory: (memory["created"], memory["id"]))
+
+    def export(self) -> str:
+        """JSON Lines that change only when a memory does: counts of use stay on this machine."""
+        rows = ({key: memory[key] for key in EXPORT_KEYS if memory[key]} for memory in self.everything(retired=True))
+        return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+    def absorb(self, incoming: Sequence[Memory]) -> Json:
+        """Merge imported memories. A later confirmation or a retirement carries over, and nothing is overwritten."""
+        self.index()
+        counts = {"imported": 0, "updated": 0, "unchanged": 0}
+        with self.db.transaction():
+            for new in incoming:
+                old = next(iter(self.where("id = ?", new.id)), None) or (None if new.successor else self.twin_of(new))
+                if not old:
+                    self.save(
+                        new.but(created=new.created or self.now, confirmed=new.confirmed or new.created or self.now)
+                    )
+                elif changed := new.confirmed > old.confirmed or (new.successor and not old.successor):
+                    self.save(
+                        old.but(confirmed=max(old.confirmed, new.confirmed), successor=old.successor or new.successor)
+                    )
+                counts["imported" if not old else "updated" if changed else "unchanged"] += 1
+            self.index()
+        return counts
+
+
+def parse_export(text: str, name: str) -> list[Memory]:
+    if len(text) > IMPORT_LIMIT:
+        raise ArchieError(f"{name} is larger than {IMPORT_LIMIT >> 20} MB; split it")
+    keys, memories = {key.lower(): kind for key, kind in EXPORT_KEYS.items()}, dict[str, Memory]()
+    for number, line in ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()):
+        place = f"nothing was imported: {name}, line {number}"
+        fields = checked_fields(parse_json(line, place), keys, place)
+        with at_place(place):
+            for key in fields.keys() & {"created", "confirmed"}:
+                try:
+                    fields[key] = max(seconds_of(fields[key]), 1.0)
+                except (ValueError, OverflowError):
+                    raise ArchieError(f"{key} must be a time such as 2026-01-31T09:00:00Z") from None
+            memory = checked_memory(Memory(successor=one_line(fields.pop("supersededby", "")), **fields))
+            memory.id = one_line(memory.id, 40) or f"m-{digest_of(memory.title + memory.content, 10)}"
+            if memories.setdefault(memory.id, memory).content != memory.content:
+                raise ArchieError(f"an earlier line has the id {memory.id} too; remove the id from one of them")
+    return list(memories.values())
+
+
+def word_memory(memory: Json, limit: int = CONTENT_LIMIT) -> str:
+    """One line, on which what an agent wrote stays data."""
+    kind = memory["kind"] + (f" on {memory['element']}" if memory["element"] else "")
+    source = f"{memory['id']}, by {quote(memory['author'] or 'unknown')}, {ago(memory['confirmed'])}"
+    retired = f", superseded by {memory['supersededBy']}" if memory["supersededBy"] else ""
+    return f"[{kind}] {quote(memory['title'])}: {quote(memory['content'], limit)} ({source}{retired})"
+
+
+def word_memories(report: Json, limit: int = CONTENT_LIMIT) -> str:
+    lines = [f"- {word_memory(memory, limit)}" for memory in report["memories"]]
+    return "\n".join(lines) or "No memories found. `archie memory add` or the remember tool stores one."
+
+
+def word_remembered(report: Json) -> str:
+    if report["deduplicated"]:
+        return f"Already known as {quote(report['title'])} ({report['id']}), so that was confirmed (deduplicated)."
+    similar = some([f"{quote(title)} ({id})" for title, id in zip(report["similarTo"], report["similarIds"])])
+    return (
+        f"Remembered {quote(report['title'])} as {report['id']}."
+        + (f" It supersedes {report['supersedes']}." if report["supersedes"] else "")
+        + (f" It is similar to {similar}; if that is now wrong, supersede it (similarTo)." if similar else "")
+    )
+
+
+def word_shown(report: Json) -> str:
+    links = [f"{quote(link['name'])} ({link['kind'] or 'nothing by that name yet'})" for link in report["links"]]
+    return paragraphs(
+        word_memory(report),
+        listing("Links to", links),
+        listing("Linked from", [quote(title) for title in report["backlinks"]]),
+        listing("Supersedes", [word_memory(old) for old in report["history"]]),
+    )
+
+
+def word_touched(report: Json) -> str:
+    return f"{quote(report['title'])} ({report['id']}) is {report['state']}."
+
+
 # ==== Work ============================================================================================================
 # The gate, leases and briefings. Whether a lease still holds is derived when someone asks, so there is no timer.
 
@@ -3526,15 +4195,25 @@ class Desk:
     def __init__(self, db: Store, checkout: Checkout, caller: str = "") -> None:
         self.db, self.checkout, self.caller, self.now = db, checkout, caller, time.time()
         self.project = checkout.project()
+        self.memories = Memories(db, self.project)
         self.locate = functools.cache(self.locate_folder)
         if (before := checkout.project(by_origin=False)) != self.project:
             self.adopt(before)
 
     def adopt(self, before: str) -> None:
         """A project that gains an origin keeps what it had."""
-        for name in PROJECT_TABLES:
+        for name in ("work", "changes", "memories", "pins"):
             if self.db.value(f"SELECT 1 FROM {name} WHERE project = ? LIMIT 1", before):
-                self.db.rows(f"UPDATE OR IGNORE {name} SET project = ? WHERE project = ?", self.project, before)
+                also = ", indexed = 0" if name == "memories" else ""
+                self.db.rows(f"UPDATE OR IGNORE {name} SET project = ?{also} WHERE project = ?", self.project, before)
+
+    def author(self) -> str:
+        """The caller, by the name that it declared its work under if it has."""
+        if declared := self.caller and self.works("link = ? ORDER BY started DESC LIMIT 1", self.caller):
+            return declared[0].agent
+        if session := session_by_id(self.db, self.caller):
+            return f"{session.harness} {session.id[:8]}"
+        return self.caller[:8] or os.environ.get("USER") or os.path.basename(os.path.expanduser("~"))
 
     def locate_folder(self, folder: str) -> Checkout | None:
         """The checkout of this project that a folder lies in, if any."""
@@ -3597,13 +4276,6 @@ class Desk:
         names = some([f"{work.id} ({quote(work.task, 40)})" for work in found or self.active()])
         cause = f"{'several work sessions match' if found else 'no work session matches'} {quote(wanted)}"
         raise ArchieError(f"{cause}; {f'name one of {names}' if names else 'none is active in this project'}")
-
-
-def limited(text: str, limit: int, what: str) -> str:
-    if not text.strip() or len(text) > limit:
-        cause = f"has {len(text):,} characters, and the limit is {limit:,}" if text.strip() else "is empty"
-        raise ArchieError(f"the {what} {cause}")
-    return printable(text.replace("\r\n", "\n").strip())
 
 
 def targets_in(model: Model, task: str) -> list[Target]:
@@ -3673,13 +4345,18 @@ def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
 def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Json:
     """What binds work on these targets."""
     elements = model.elements_in(targets)
-    rules = model.rules_on(targets)
+    rules, decisions = model.rules_on(targets), decisions_on(load_decisions(desk.checkout), elements, task)[:8]
+    family = [model.targets[element.name] for element in elements]
+    names = [name for target in family for name in target.lineage] + [decision.id for decision in decisions]
+    leased = {target.name for target in targets if target.lineage}
+    names += [name for name, target in model.targets.items() if not leased.isdisjoint(target.lineage)]
+    memories = desk.memories.pinned(unique(names), [pattern for target in targets for pattern in target.patterns])
     return {
         "elements": [element.data() for element in elements],
-        "decisions": [d.data() for d in decisions_on(load_decisions(desk.checkout), elements, task)[:8]],
+        "decisions": [decision.data() for decision in decisions],
         "rules": [{"title": r.title, "severity": r.severity, "suggestion": r.suggestion} for r in rules],
         "owners": owners_on(model, targets),
-        "memories": [],
+        "memories": [memory.data() for memory in memories[:10]],
     }
 
 
@@ -3707,6 +4384,7 @@ def gate(
         verdict = "deny" if exclusive and conflicts else "warn" if conflicts or warnings else "allow"
         if agent is not None and verdict != "deny":
             work = open_work(desk, Work(agent=agent, task=task, gate=verdict, exclusive=exclusive, targets=targets))
+            desk.memories.serve(work.id, context["memories"])
     names = [target.name for target in targets]
     return {
         "session": work.id if work else None,
@@ -3725,9 +4403,7 @@ def open_work(desk: Desk, work: Work) -> Work:
     ):
         for old in desk.works("state = 'active'"):  # write down what has been derived, to keep the active ones few
             desk.save(old)
-    session = session_by_id(desk.db, desk.caller)
-    default = f"{session.harness} {session.id[:8]}" if session else desk.caller[:8] or os.environ.get("USER", "someone")
-    work = work.but(id=f"w-{os.urandom(4).hex()}", agent=one_line(work.agent or default, 80), link=desk.caller)
+    work = work.but(id=f"w-{os.urandom(4).hex()}", agent=one_line(work.agent or desk.author(), 80), link=desk.caller)
     work = work.but(root=desk.checkout.root, started=desk.now, heartbeat=desk.now)
     desk.save(work)
     return work
@@ -3738,6 +4414,7 @@ def word_context(report: Json, most: int) -> str:
         listing("Elements", [word_element(element) for element in report["elements"]], most),
         listing("Decisions", [word_decision(decision) for decision in report["decisions"]], most),
         listing("Rules", [word_rule(rule) for rule in report["rules"]], most),
+        listing("What others learned here", [word_memory(memory, 320) for memory in report["memories"]], most),
         f"Owners: {some(report['owners'], 10)}" if report["owners"] else "",
     )
 
@@ -3779,6 +4456,12 @@ def close_work(desk: Desk, prefix: str | None, state: str, summary: str = "") ->
         work = work.but(state=state, closed=desk.now, summary=summary)
         desk.save(work)
     return work
+
+
+def remember(desk: Desk, title: str, content: str, kind: str, element: str | None, supersedes: str | None) -> Json:
+    element = load_model(desk.checkout).element(element).name if element else ""
+    memory = Memory(title=title, content=content, kind=kind, element=element, author=desk.author())
+    return desk.memories.remember(memory, supersedes)
 
 
 def list_work(desk: Desk, everything: bool = False) -> Json:
@@ -3971,6 +4654,21 @@ def save_request(desk: Desk, request: ChangeRequest) -> None:
     desk.db.rows("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", request.id, desk.project, request.dumps())
 
 
+def pass_on(desk: Desk, work: Work, notes: Sequence[tuple[str, str]]) -> None:
+    """Pin what finished work has to say to the elements and paths that it held."""
+    names = [target.name for target in work.targets if target.lineage]
+    with contextlib.suppress(ArchieError):  # a broken model must not keep work from finishing
+        names = unique(names + [element.name for element in load_model(desk.checkout).elements_in(work.targets)])
+    paths = [f"/{pattern}" for target in work.targets if not target.lineage for pattern in target.patterns]
+    for heading, text in notes:
+        title = f"{heading}: {one_line(work.task if heading == 'Finished' else text, 60)}"
+        memory = Memory(
+            title=title, content=text, element="".join(names[:1]), pins=names[1:] + paths, author=work.agent
+        )
+        with at_place(heading.lower()):
+            desk.memories.keep(memory.but(kind="convention" if heading == "Decision" else "note"))
+
+
 def finish(
     desk: Desk,
     prefix: str | None,
@@ -3978,13 +4676,17 @@ def finish(
     decisions: Sequence[str] = (),
     follow_ups: Sequence[str] = (),
     proposals: Sequence[object] | None = None,
+    used: Sequence[str] = (),
 ) -> Json:
     """Close a work session. With `proposals`, even none, also open a change request."""
-    summary, work = limited(summary, 4000, "summary"), desk.find(prefix)
+    summary, work = limited(summary, CONTENT_LIMIT, "summary"), desk.find(prefix)
     request, note = draft_request(desk, work, proposals) if proposals is not None else (None, "")
     written = unique(path for *_, path in desk.writes(work.link, work.started)) if work.link else []
     with desk.db.transaction():
         work = close_work(desk, work.id, "finished", summary)
+        unmatched = desk.memories.credit(work.id, used)
+        notes = [("Finished", summary), *(("Decision", d) for d in decisions), *(("Follow-up", f) for f in follow_ups)]
+        pass_on(desk, work, [(heading, text) for heading, text in notes if text.strip()])
         if request:
             save_request(desk, request.but(summary=summary))
     return {
@@ -3992,13 +4694,15 @@ def finish(
         "state": work.state,
         "outside": [path for path in written if not work.holds(path)],
         "change_request": request.id if request else None,
+        "unmatched": unmatched,
         "note": note,
     }
 
 
 def word_finish(report: Json) -> str:
     strays = report["outside"] and f"Written outside its leases: {one_line(some(report['outside'], 10), 1000)}."
-    return "\n".join(filter(None, (word_state(report), strays, report["note"])))
+    unknown = report["unmatched"] and f"No memory is called {some([quote(name) for name in report['unmatched']], 10)}."
+    return "\n".join(filter(None, (word_state(report), strays, unknown, report["note"])))
 
 
 def change_requests(desk: Desk) -> list[ChangeRequest]:
@@ -4674,6 +5378,9 @@ def play_demo(stage: Stage) -> None:
     stage.fire(a, "UserPromptSubmit", prompt="Carry on")
     stage.write(b, "api/routes.py", "from db import schema\n")
     stage.bash(a, "git reset --hard")
+    scene("What one agent learns, the next can find in other words.")
+    stage.show("memory add 'Partner calls are throttled' 'The bank allows 100 calls a minute.' --kind pitfall", a)
+    stage.show("memory recall 'rate limiting'", b)
 
 
 def demo() -> None:
@@ -4945,7 +5652,9 @@ def tool_start(desk: Desk, given: Json) -> str:
 def tool_finish(desk: Desk, given: Json) -> str:
     proposals = given.get("modelChanges") or ([] if given.get("createChangeRequest") else None)
     notes = given.get("decisions", ()), given.get("followUps", ())
-    return word_finish(finish(desk, given["sessionId"], given["summary"], *notes, proposals))
+    return word_finish(
+        finish(desk, given["sessionId"], given["summary"], *notes, proposals, given.get("usedMemories", ()))
+    )
 
 
 def tool_check(desk: Desk, given: Json) -> str:
@@ -4953,6 +5662,19 @@ def tool_check(desk: Desk, given: Json) -> str:
     if report["errors"]:
         raise ArchieError("; ".join(report["errors"]))
     return word_check(report, most=50)
+
+
+def tool_remember(desk: Desk, given: Json) -> str:
+    details = given.get("kind", "note"), given.get("element"), given.get("supersedes")
+    return word_remembered(remember(desk, given["title"], given["content"], *details))
+
+
+def tool_recall(desk: Desk, given: Json) -> str:
+    report = desk.memories.recall(given["query"])
+    if wanted := one_line(given.get("sessionId", "")):  # a work session, or the harness session that opened one
+        work = desk.works("link = ? ORDER BY started DESC LIMIT 1", wanted) or [desk.find(wanted)]
+        desk.memories.serve(work[0].id, report["memories"])
+    return word_memories(report)
 
 
 HARNESS_SESSION = {"sessionId?": "string: An agent's session id or its start. Default: yours"}
@@ -5019,6 +5741,7 @@ TOOLS = {
             "summary": "string: What was done, and what was not",
             "decisions?": "string[]",
             "followUps?": "string[]",
+            "usedMemories?": "string[]: Titles or ids of the memories that helped",
             "createChangeRequest?": "boolean: Propose the model edits that the code now implies, for a person to merge",
             "modelChanges?": "object[]: Elements to add or change: {name, kind?, parent?, description?, paths?, "
             "uses?, owners?, tags?}, or {name, remove: true}. Opens a change request",
@@ -5030,6 +5753,29 @@ TOOLS = {
         summary="Apply the project's rules to files. Use it after writing through the shell.",
         arguments={"paths?": "string[]: Files, folders or globs. Default: every file"},
         run=tool_check,
+    ),
+    "remember": Tool(
+        summary="Store one lesson that the code cannot show, for later agents. Restating a known fact confirms it.",
+        arguments={
+            "title": "string",
+            "content": "string: May link to [[Another title]], [[Element]] or [[ADR-3]]",
+            "element?": "string: The element whose briefings should carry it",
+            "kind?": "string: note (default), convention or pitfall",
+            "supersedes?": "string: The title or id of a memory that is now wrong",
+        },
+        run=tool_remember,
+        writes=True,
+    ),
+    "recall": Tool(
+        summary="Search what earlier agents learned in this project. Use it in unfamiliar code.",
+        arguments={"query": "string", "sessionId?": "string: Your work session"},
+        run=tool_recall,
+    ),
+    "confirm_memory": Tool(
+        summary="Say that a memory still holds, which keeps it fresh.",
+        arguments={"memory": "string: Its title or id"},
+        run=lambda desk, given: word_touched(desk.memories.confirm(given["memory"])),
+        writes=True,
     ),
 }
 
@@ -5234,6 +5980,24 @@ def run_check(args: Args) -> int:
     return code
 
 
+def run_export(args: Args) -> int:
+    text = desk().memories.export()
+    if args.file == "-":
+        sys.stdout.write(text)
+    else:
+        replace_file(args.file, text)
+    return 0
+
+
+def import_memories(args: Args) -> Json:
+    with open(0 if args.file == "-" else args.file, encoding="utf-8-sig") as file:
+        try:
+            text = file.read(IMPORT_LIMIT + 1)
+        except UnicodeDecodeError:
+            raise ArchieError(f"nothing was imported: {args.file} is not UTF-8; save it as that") from None
+    return desk().memories.absorb(parse_export(text, args.file))
+
+
 def reporting(operation: Callable[[Args], Json], word: Callable[[Json], str]) -> Callable[[Args], int]:
     """A command that has an answer and no verdict."""
     return lambda args: answer(args, operation(args), word)
@@ -5335,6 +6099,33 @@ def add_model_commands(commands: Commands) -> None:
         changes.add(name, reporting(operation, word_request), summary).add_argument("id", metavar="ID")
 
 
+def add_memory_commands(commands: Commands) -> None:
+    memory = commands.group("memory", "what agents have learned in this project")
+    run = reporting(lambda a: remember(desk(), a.title, a.content, a.kind, a.element, a.supersedes), word_remembered)
+    parser = memory.add("add", run, "store a lesson, or confirm it if it is known")
+    parser.add_argument("title", metavar="TITLE", help=f"up to {TITLE_LIMIT} characters")
+    parser.add_argument("content", metavar="CONTENT", help=f"up to {CONTENT_LIMIT} characters; [[Title]] is a link")
+    parser.add_argument("--kind", default="note", help="note (the default), convention or pitfall")
+    parser.add_argument("--element", help="the element whose briefings carry it")
+    parser.add_argument("--supersedes", metavar="TITLE", help="a memory to retire into this one's history")
+    run = reporting(lambda a: desk().memories.recall(a.query, a.limit), word_memories)
+    parser = memory.add("recall", run, "search by meaning")
+    parser.add_argument("query", metavar="QUERY")
+    parser.add_argument("--limit", type=int, default=5, metavar="N", help="how many to show (default: 5)")
+    for name, run, summary in (
+        ("show", reporting(lambda a: desk().memories.show(a.name, here()), word_shown), "one, with links and history"),
+        ("confirm", reporting(lambda a: desk().memories.confirm(a.name), word_touched), "say that one still holds"),
+        ("forget", reporting(lambda a: desk().memories.forget(a.name), word_touched), "delete one"),
+    ):
+        memory.add(name, run, summary).add_argument("name", metavar="TITLE_OR_ID")
+    run = reporting(lambda a: {"memories": desk().memories.everything(a.all)}, lambda report: word_memories(report, 80))
+    add_switches(memory.add("list", run, "every memory"), all="include superseded ones")
+    parser = memory.add("export", run_export, "write them as JSON Lines that a team can commit")
+    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard output")
+    run = reporting(import_memories, "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map)
+    memory.add("import", run, "merge an export").add_argument("file", metavar="FILE", help="or - for standard input")
+
+
 def add_setup_commands(commands: Commands) -> None:
     commands.add("demo", running(demo), "watch two stand-in agents in a temporary repository", reports=False)
     commands.add("init", reporting(lambda a: init(here()), word_init), "write the model, MCP entry and instructions")
@@ -5366,7 +6157,7 @@ def build_parser() -> ArgumentParser:
     parser = Parser(prog="archie", description="Keeps coding agents on one machine from tripping over each other.")
     parser.add_argument("--version", action="version", version=f"archie {VERSION}")
     commands = Commands(parser)
-    for add in (add_loop_commands, add_lease_commands, add_model_commands, add_setup_commands):
+    for add in (add_loop_commands, add_lease_commands, add_model_commands, add_memory_commands, add_setup_commands):
         add(commands)
     return parser
 

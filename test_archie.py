@@ -1038,6 +1038,146 @@ def test_a_runaway_expression_is_passed_over_and_reported(modelled):
     assert code == 2 and '"Slow" took too long on x.txt' in text
 
 
+# ==== Memory ==========================================================================================================
+
+
+def titles(shop, query):
+    return [memory["title"] for memory in shop.ask("memory", "recall", query)["memories"]]
+
+
+@each(
+    "first, second, relation",
+    [
+        ("Before merging, run the linter.", "run the linter before merging", "same"),
+        ("Use UTC. Do not use local time.", "Note: do not use local time - always use UTC!", "same"),
+        ("Keep 30 days of audit logs in the bucket.", "Keep 90 days of audit logs in the bucket.", "similar"),
+        ("It is safe to rerun the nightly import.", "It is not safe to rerun the nightly import.", "similar"),
+        ("It is not always safe to rerun.", "It is not safe to rerun.", "similar"),
+        ("Stop the proxy before the app.", "Stop the app before the proxy.", "similar"),
+        ("If it is red, retry. If it is grey, wait.", "If it is red, wait. If it is grey, retry.", "similar"),
+        ("Steps: drain it. Patch it. Test it.", "Steps: drain it. Test it. Patch it.", "similar"),
+        ("Alert when free space < 5", "Alert when free space > 5", "similar"),
+        ("Run the tool with -f", "Run the tool with -F", "similar"),
+        ("Fonts are served from the CDN.", "Invoices round half up.", "unrelated"),
+    ],
+)
+def test_only_a_restatement_is_merged(shop, first, second, relation):
+    shop.ask("memory", "add", "Rule", first)
+    report = shop.ask("memory", "add", "rule", second)
+    assert ("same" if report["deduplicated"] else "similar" if report["similarTo"] else "unrelated") == relation
+    assert len(shop.ask("memory", "list")["memories"]) == (1 if relation == "same" else 2)
+
+
+def test_the_same_words_about_two_things_are_two_facts(modelled):
+    for title, *flags in (["Orders"], ["Payments"], ["X", "--element", "API"], ["X", "--element", "Web"]):
+        assert not modelled.ask("memory", "add", title, "Restart after a change.", *flags)["deduplicated"]
+
+
+def test_recall_by_meaning_in_any_script(shop):
+    notes = {
+        "Throttle": "Partners are throttled.",
+        "Limits": "Rate limiting is per key.",
+        "Helper": "Call parseHttpHeader for the k8s probes.",
+        "缓存": "部署之前必须清除缓存",
+        "メモ": "データベースを再起動しないでください",
+        "Кэш": "Очистите кэш café",
+    }
+    for title, content in notes.items():
+        shop.ask("memory", "add", title, content)
+    assert titles(shop, "rate limiting") == ["Limits", "Throttle"]
+    assert titles(shop, "throttling") == ["Throttle", "Limits"]
+    for query, title in {
+        "parsing headers": "Helper",
+        "kubernetes": "Helper",
+        "清除": "缓存",
+        "再起動": "メモ",
+        "КЭШ cafe": "Кэш",
+        'NEAR("probes* -) :^': "Helper",
+    }.items():
+        assert titles(shop, query) == [title], query
+    assert titles(shop, "dancing partners in medieval ballrooms") == titles(shop, '"*') == []
+
+
+def test_rank_follows_age_kind_and_use(shop, later):
+    shop.ask("memory", "add", "Old", "Widgets wobble.")
+    score = shop.ask("memory", "recall", "wobble")["memories"][0]["score"]
+    later(45 * 24 * 60)
+    assert shop.ask("memory", "recall", "wobble")["memories"][0]["score"] == pytest.approx(score / 2, rel=0.01)
+    later(5000 * 24 * 60)
+    assert titles(shop, "wobble") == ["Old"]
+    shop.ask("memory", "add", "Trap", "Gadgets wobble.", "--kind", "pitfall")
+    shop.ask("memory", "add", "Fresh", "Gizmos wobble.")
+    assert titles(shop, "wobble") == ["Trap", "Fresh", "Old"]
+    shop.ask("memory", "confirm", "old")
+    for _ in range(8):
+        work = shop.ask("lease", "start", "x")["session"]
+        use("recall", query="wobble", sessionId=work)
+        said = use("finish_work_session", sessionId=work, summary="Done", usedMemories=["Old", "Nonesuch"])
+    assert titles(shop, "wobble") == ["Old", "Trap", "Fresh"] and 'No memory is called "Nonesuch"' in said
+
+
+def test_links_attach_late_and_history_is_kept(modelled):
+    def links():
+        return [link["kind"] for link in modelled.ask("memory", "show", "Source")["links"]]
+
+    modelled.save({"adr/0003-x.md": "# X"})
+    modelled.ask("memory", "add", "Source", "See [[Port]], [[api]] and [[ADR-3]].")
+    assert links() == [None, "element", "decision"]
+    modelled.ask("memory", "add", "Port", "It listens on 80.")
+    modelled.ask("memory", "add", "Port", "It listens on 8080.", "--supersedes", "Port")
+    shown = modelled.ask("memory", "show", "Port")
+    assert (links()[0], shown["backlinks"], shown["history"][0]["content"]) == (
+        "memory",
+        ["Source"],
+        "It listens on 80.",
+    )
+    assert titles(modelled, "listens") == ["Port"]
+    modelled.ask("memory", "forget", shown["id"])
+    assert titles(modelled, "listens") == []
+
+
+def test_briefings_carry_what_was_learned_there(modelled):
+    work = modelled.ask("lease", "start", "Paging", "--element", "Handlers", "--path", "docs", "--agent", "ada")[
+        "session"
+    ]
+    modelled.ask(
+        "lease", "finish", work, "--summary", "Added cursors", "--decision", "No offsets", "--follow-up", "Index it"
+    )
+    modelled.ask("memory", "add", "Trap", "Mind the\ngap", "--kind", "pitfall", "--element", "api")
+    for text in (modelled.say("gate", "x", "--path", "api/handlers/h.py"), modelled.say("plan", "Rework the API")):
+        assert all(part in text for part in ("Added cursors", "No offsets", "Index it", 'by "ada"', "s ago"))
+        assert text.index("Mind the gap") < text.index("No offsets")
+    assert [len(modelled.ask("gate", "x", "--path", path)["memories"]) for path in ("docs/notes.md", "web")] == [3, 0]
+
+
+def test_export_and_import(shop, monkeypatch):
+    shop.ask("memory", "add", "Café", "One.\nTwo.")
+    shop.ask("memory", "add", "Café", "Three.", "--supersedes", "café")
+    exported = shop.say("memory", "export")
+    for command in (["scan", "--rebuild"], ["scan", "--prune", "0"]):
+        shop.ask(*command)
+        assert shop.say("memory", "export") == exported and titles(shop, "three") == ["Café"]
+    monkeypatch.setenv("ARCHIE_HOME", str(shop.home / "other"))
+    shop.save({"good": "\ufeff" + exported.replace("\n", "\r\n"), "bad": exported + '{"title": "x"}\n'})
+    assert "bad, line 3: the content is empty" in shop.refusal("memory", "import", "bad")
+    assert [shop.ask("memory", "import", "good")["imported"] for _ in range(2)] == [2, 0]
+    assert shop.say("memory", "export") == exported
+
+
+def test_an_empty_or_oversized_memory_is_refused(shop):
+    assert "title is empty" in shop.refusal("memory", "add", " ", "x")
+    assert "the limit is 8,000" in shop.refusal("memory", "add", "x", "x" * 8001)
+
+
+def test_without_fts5_only_memory_commands_fail(shop, monkeypatch):
+    execute = archie.Store.execute
+    with monkeypatch.context() as patch:
+        patch.setattr(archie.Store, "execute", lambda db, sql, *rest: execute(db, sql.replace("fts5", "fts0"), *rest))
+        assert "needs SQLite's FTS5" in shop.refusal("memory", "recall", "x")
+        shop.ask("lease", "finish", shop.ask("lease", "start", "x", "--path", "src")["session"], "--summary", "Wobbles")
+    assert titles(shop, "wobble") == ["Finished: x"]
+
+
 # ==== Work ============================================================================================================
 
 
