@@ -24,6 +24,7 @@ bench:
 # The real harnesses against a scripted model, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) .ci/test_e2e.py
+	$(PYTEST) .ci/test_package.py
 
 $(VENV)/.test:
 	$(PYTHON) -m venv $(VENV)

@@ -36,10 +36,13 @@ as early as it can, so imports stand where they are first needed.
     Protection   What a git command would do to others' work
     Notices      What an agent would want to know unasked
     Guard        Decide on one pending call
+    Structurizr  A workspace, turned into elements
     Setup        Printed settings and init
     Demo         Two stand-in agents in a throwaway repository
     Server       A warm interpreter for hooks
+    Doctor       Is everything wired?
     MCP          The same operations as tools
+    Console      The fleet on one live page
     CLI          The command line
 
 Copyright (c) 2026 The Archie authors. MIT licence.
@@ -112,6 +115,8 @@ def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
 
 def peek(payload: bytes, key: bytes) -> bytes:
     """A string value of a JSON text, found without parsing it: inside a string, every quote is escaped."""
+    if key not in payload:
+        return b""
     pieces = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"%s"' % key)[1:]
     values = [piece.split(b'"', 2) for piece in pieces]
     return next((value[1] for value in values if len(value) > 1 and value[0].strip() == b":"), b"")
@@ -135,6 +140,11 @@ def doorstep(argv: list[str]) -> Request | None:
         pass  # a harness reports a broken pipe as an error
     harness = next((word for word in argv[1:] if not word.startswith("-")), "claude")
     request = Request(argv[0], harness, at, posix.environ, payload)
+    if peek(payload, b"cursor_version"):  # Cursor runs Claude Code's hooks, and takes silence for a denial
+        posix.write(1, b'{"permission": "allow"}' if peek(payload, b"hook_event_name") == b"preToolUse" else b"{}")
+        request.harness = "cursor"
+        if request.verb == "guard":
+            leave()
     shell = request.verb == "guard" and peek(payload, b"tool_name") in (b"Bash", b"run_shell_command")
     if shell and b"git" not in peek(payload, b"command"):
         leave()
@@ -774,6 +784,10 @@ class Edit(Record):
     cell: Json | None = None  # a notebook edit
     before: str | None = None  # the text that it started from, where a closing payload quotes it
     creates = False
+    hunks: Sequence[Sequence[str]] = ()  # or a patch's lines, each hunk starting with its @@ line
+    source = ""  # the file that a patch moves here
+    deletes = False
+    searched = False  # the harness will look for a file whose path ends in this one
 
 
 class Action(Record):
@@ -793,6 +807,16 @@ def field(source: object, key: str, kind: type[T]) -> T:
     """One value of a payload; an empty one where it is missing or of another type."""
     value = source.get(key) if isinstance(source, dict) else None
     return value if isinstance(value, kind) else kind()
+
+
+def text_of(value: object, label: str = "", depth: int = 0) -> str:
+    """A tool result as lines of text, in which a key labels its value."""
+    if isinstance(value, (dict, list)) and depth < 8:
+        items = value.items() if isinstance(value, dict) else (("", item) for item in value)
+        return "\n".join(text_of(item, key, depth + 1) for key, item in items)
+    if not isinstance(value, (str, int)):
+        return ""
+    return f"{label}: {value}\n{value}" if label and len(str(value)) <= 200 else str(value)
 
 
 def quote_in(source: object, *keys: str) -> str | None:
@@ -843,6 +867,82 @@ def adapt_claude(payload: Json, event: Event) -> Action:
     return action
 
 
+def parse_patch(patch: str) -> list[Edit]:
+    """The files in one of Codex's patches."""
+    edits = []
+    pieces = re.split(r"(?m)^[ \t]*\*\*\* (Add|Update|Delete) File: (.*)\n?", patch.replace("\r\n", "\n"))
+    for verb, path, body in zip(pieces[1::3], map(str.strip, pieces[2::3]), pieces[3::3]):
+        lines = [line for line in body.partition("\n*** End Patch")[0].splitlines() if not line.startswith("***")]
+        hunks = [["@@"]]
+        for line in lines:
+            hunks.append([line]) if line.startswith("@@") else hunks[-1].append(line or " ")
+        if verb == "Add":
+            edits.append(Edit(path=path, creates=True, content="".join(f"{x[1:]}\n" for x in lines if x[:1] == "+")))
+        elif move := re.match(r"\*\*\* Move to: (.*)", body):
+            edits += [Edit(path=path, deletes=True), Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)]
+        else:
+            edits.append(Edit(path=path, deletes=verb == "Delete", hunks=hunks))
+    return edits
+
+
+def adapt_codex(payload: Json, event: Event) -> Action:
+    command, result = field(payload.get("tool_input"), "command", str), payload.get("tool_response")
+    if event.tool == "apply_patch":
+        # A patch sent through the shell is that command's only ending.
+        event.call = one_line(field(payload, "parent_tool_use_id", str)) or event.call
+        return Action(edits=parse_patch(command), failed=bool(re.match("Exit code: [1-9]", text_of(result)[:20])))
+    return Action(command=command if event.tool == "Bash" else "", output=result)
+
+
+def adapt_gemini(payload: Json, event: Event) -> Action:
+    given, result = field(payload, "tool_input", dict), field(payload, "tool_response", dict)
+    path, shown = field(given, "file_path", str), result.get("returnDisplay")
+    action = Action(failed=bool(result.get("error")))
+    if event.tool:  # it has no call ids, but a call's two events have the same input
+        event.call = "~" + digest_of(json.dumps([event.tool, given.get("command") or path or given], sort_keys=True))
+    if event.tool == "run_shell_command":
+        action.command, action.output = field(given, "command", str), shown or result.get("llmContent")
+        action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
+        event.background = field(given, "is_background", bool)
+    elif event.tool == "read_file":
+        action.reads = [path]
+    elif event.tool in ("write_file", "replace"):
+        edit = Edit(path=field(shown, "filePath", str) or path, before=quote_in(shown, "originalContent"))
+        edit.creates, edit.searched = field(shown, "isNewFile", bool), event.tool == "replace" and not shown
+        if event.kind == "open":  # afterwards the disk is the better witness, since this harness waits for its hooks
+            edit.swaps, edit.content = [swap_in(given)], quote_in(given, "content")
+        action.edits = [edit]
+    elif event.tool.startswith("mcp_"):
+        action.output = result.get("llmContent")
+    return action
+
+
+def adapt_cursor(payload: Json, event: Event) -> Action:
+    given = field(payload, "tool_input", dict) or payload
+    path = field(given, "file_path", str) or field(given, "path", str)
+    action = Action(failed=payload["hook_event_name"] == "postToolUseFailure")
+    event.pid = 0  # what starts its hooks may not outlive them
+    if event.tool == "Shell":
+        action.command, action.output = field(given, "command", str), payload.get("tool_output")
+    elif event.tool == "Read" or payload["hook_event_name"] == "beforeReadFile":
+        action.reads = [path]
+    elif event.tool in ("Write", "Delete") or payload["hook_event_name"] == "afterFileEdit":
+        action.edits = [Edit(path=path)]
+    return action
+
+
+def from_cursor(payload: Json) -> Json:
+    """Cursor's payload, with its common fields under the names that the other harnesses use."""
+    roots = [*field(payload, "workspace_roots", list), ""]
+    session = field(payload, "conversation_id", str) or payload.get("session_id")
+    return {
+        **payload,
+        "session_id": session,
+        "cwd": payload.get("cwd") or roots[0],
+        "duration_ms": payload.get("duration"),
+    }
+
+
 def context_reply(moment: str, text: str) -> Json:
     return {"hookSpecificOutput": {"hookEventName": moment, "additionalContext": text}}
 
@@ -861,10 +961,15 @@ class Harness(Record):
     asks = False  # it can put a call to the user
     guarded = ""  # the tools that the Guard sees
     kinds: Mapping[str, str] = {}  # its hook events, and what Archie calls them
+    late_context = False  # it drops context before a call, so warnings wait until after it
+    timeout = 3  # of a hook, in its own unit
+    trust = ""  # what the user must do before it runs hooks
+    mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
     settings: Sequence[str] = ()  # files that hold its hooks, under the checkout or the user's home
     project_folder = ""  # the checkout, in a hook's shell
 
 
+GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
 TURN_KINDS = {"SessionStart": "start", "UserPromptSubmit": "prompt", "Stop": "stop", "SessionEnd": "end"}
 CALL_KINDS = {"PreToolUse": "open", "PostToolUse": "close", "PermissionRequest": "wait", "SubagentStop": "leave"}
 HARNESSES = {
@@ -883,8 +988,42 @@ HARNESSES = {
         },
         settings=(".claude/settings.json", ".claude/settings.local.json"),
         project_folder="${CLAUDE_PROJECT_DIR}",
+        trust="Trust the folder when asked; /hooks shows what is active.",
+        mcp='run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}',
+    ),
+    "codex": Harness(
+        title="Codex",
+        adapt=adapt_codex,
+        decide=permission_reply,
+        guarded="Bash|apply_patch",
+        kinds={**TURN_KINDS, **CALL_KINDS},
+        settings=(".codex/hooks.json",),
+        project_folder=GIT_ROOT,
+        trust="Codex skips these hooks silently until you trust them in /hooks, and again after each change.",
+        mcp="add to ~/.codex/config.toml:\n[mcp_servers.archie]\ncommand = {command}\nargs = {args}\n"
+        'env_vars = ["ARCHIE_HOME"]\ndefault_tools_approval_mode = "approve"',
+    ),
+    "gemini": Harness(
+        title="Gemini CLI",
+        adapt=adapt_gemini,
+        decide=lambda decision, reason: {"decision": decision, "reason": reason},
+        guarded="^(replace|run_shell_command|write_file)$",
+        kinds={"SessionStart": "start", "BeforeAgent": "prompt", "AfterAgent": "stop", "SessionEnd": "end"}
+        | {"BeforeTool": "open", "AfterTool": "close", "Notification": "wait"},
+        late_context=True,
+        timeout=3000,
+        settings=(".gemini/settings.json",),
+        project_folder="${GEMINI_PROJECT_DIR}",
+        trust='Trust the folder when asked. To have it read AGENTS.md, set "context": {"fileName": ["AGENTS.md", '
+        '"GEMINI.md"]}.',
+        mcp='add to "mcpServers" in the same file:\n"archie": {entry}',
     ),
 }
+CURSOR = Harness(  # it has no settings of its own here, and the Guard stays out of its way
+    adapt=adapt_cursor,
+    kinds={"sessionStart": "start", "beforeSubmitPrompt": "prompt", "stop": "stop", "sessionEnd": "end"}
+    | {"preToolUse": "open", **dict.fromkeys(("postToolUse", "postToolUseFailure", "afterFileEdit"), "close")},
+)
 NOTIFICATIONS = {"idle_prompt": "idle", "auth_success": "other"}  # the others wait for the user
 
 
@@ -902,12 +1041,12 @@ def mask(line: str) -> str:
 
 
 def parse_request(request: Request) -> tuple[Event, Action]:
-    if request.harness not in HARNESSES:
+    if not (harness := {**HARNESSES, "cursor": CURSOR}.get(request.harness)):
         raise ArchieError(f"unknown harness {request.harness!r}; the settings must name one of {', '.join(HARNESSES)}")
     if len(request.payload) > PAYLOAD_LIMIT:
         raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
-    harness = HARNESSES[request.harness]
     payload = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
+    payload = from_cursor(payload) if harness is CURSOR and isinstance(payload, dict) else payload
     session, name = field(payload, "session_id", str), field(payload, "hook_event_name", str)
     if not session.strip() or not name:
         raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
@@ -936,7 +1075,9 @@ def parse_request(request: Request) -> tuple[Event, Action]:
     action = harness.adapt(payload, event)
     action.moment, action.folder = name, action.folder or event.cwd
     action.reads = [os.path.realpath(os.path.join(event.cwd, path)) for path in action.reads if path]
-    action.edits = [e.but(path=os.path.realpath(os.path.join(event.cwd, e.path))) for e in action.edits if e.path]
+    action.edits = [edit for edit in action.edits if edit.path]
+    for edit in action.edits:
+        edit.path, edit.source = (p and os.path.realpath(os.path.join(event.cwd, p)) for p in (edit.path, edit.source))
     return event, action
 
 
@@ -948,6 +1089,31 @@ def swapped(text: str, swaps: Iterable[tuple[str, str, bool]]) -> str | None:
             return None
         text = text.replace(old, new, -1 if everywhere else 1) if old else new
     return text
+
+
+def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
+    """`text` after a patch's hunks, or None where one does not apply. Like Codex, this forgives white space."""
+    lines, at = text.splitlines(), 0
+
+    def find(wanted: list[str]) -> int | None:
+        for tidy in (str.rstrip, str.strip):
+            have, want = list(map(tidy, lines)), list(map(tidy, wanted))
+            for start in range(at, len(have)):
+                if have[start] == want[0] and have[start : start + len(want)] == want:
+                    return start
+        return None
+
+    for header, *body in hunks:
+        if header[2:].strip() and (anchor := find([header[2:].strip()])) is not None:
+            at = anchor
+        while body[-1:] == [" "]:
+            body.pop()
+        old, new = ([line[1:] for line in body if line[0] != sign] for sign in "+-")
+        if (start := find(old) if old else len(lines)) is None:
+            return None
+        lines[start : start + len(old)] = new
+        at = start + len(new) if old else at
+    return "".join(f"{line}\n" for line in lines)
 
 
 # ==== Checkout ========================================================================================================
@@ -1160,16 +1326,6 @@ ANCHORS = (  # kind; a cheap cue, so that most hooks compile none of these; patt
     ("pull_request", "/merge_requests/", r"(https://[\w./-]{1,200}/merge_requests/\d+)"),
     ("pull_request", "pull_request", rf"\bpull_request{LABEL}#?(\d+)"),
 )
-
-
-def text_of(value: object, label: str = "", depth: int = 0) -> str:
-    """A tool result as lines of text, in which a key labels its value."""
-    if isinstance(value, (dict, list)) and depth < 8:
-        items = value.items() if isinstance(value, dict) else (("", item) for item in value)
-        return "\n".join(text_of(item, key, depth + 1) for key, item in items)
-    if not isinstance(value, (str, int)):
-        return ""
-    return f"{label}: {value}\n{value}" if label and len(str(value)) <= 200 else str(value)
 
 
 def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
@@ -1548,7 +1704,8 @@ def pair_up(events: Iterable[Event]) -> list[Call]:
     """The calls that one call id's events describe. An id that Archie made up (`~...`) may be used many times."""
     groups: list[dict[str, Event]] = []
     for event in sorted(events, key=lambda event: (event.at, event.id)):
-        if not groups or (event.call.startswith("~") and event.kind == "open" and "open" in groups[-1]):
+        over = groups and (event.kind in groups[-1] or "close" in groups[-1])
+        if not groups or (event.call.startswith("~") and event.kind in ("open", "deny") and over):
             groups.append({})
         groups[-1].setdefault(event.kind, event)
     calls = []
@@ -1999,10 +2156,21 @@ def label(db: Store, session_id: str) -> str:
 def calling_session(db: Store) -> str:
     """The id of the session in whose shell or under whose harness this process runs, if any."""
     named = [one_line(os.environ[name]) for name in SESSION_VARIABLES if os.environ.get(name)]
+    if len(named) > 1:  # one harness has started another, and the inner one is the later
+        named.sort(key=lambda name: -(session_by_id(db, name) or Session(first=0)).first)
     if named and (session := session_by_id(db, named[0])) and session.ended():
         # An MCP server outlives `/clear`, which gives its harness a new session.
         return next((s.id for s in live_sessions(db) if s.pid and s.pid == session.pid), session.id)
-    return named[0] if named else ""
+    if named or not os.environ.get("GEMINI_CLI"):
+        return named[0] if named else ""
+    # Gemini CLI names no session to its children, so look for one among this process's ancestors.
+    ancestors = [os.getppid()]
+    while parent := process_status(ancestors[-1])[1:2]:
+        ancestors.append(int(parent[0]))
+    candidates = [s for s in live_sessions(db) if s.harness == "gemini"]
+    above = [s for pid in ancestors for s in candidates if s.pid and s.pid == pid]
+    nearby = [s for s in candidates if within(os.getcwd(), s.root)]
+    return above[0].id if above else nearby[0].id if len(nearby) == 1 else ""
 
 
 def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
@@ -3278,6 +3446,12 @@ def derive_elements(checkout: Checkout, files: Sequence[str]) -> list[Json]:
     return name_elements([entry for entry in found if entry["folder"] in kept])
 
 
+def unused(name: str, taken: Mapping[str, str]) -> str:
+    """`name`, numbered if it is among these folded names."""
+    numbered = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
+    return next(each for each in numbered if each.casefold() not in taken)
+
+
 def name_elements(found: list[Json]) -> list[Json]:
     """Make names unique: a container keeps a name that it shares with components, which take their parent's too."""
     rivals: dict[str, list[str]] = {}
@@ -3288,10 +3462,9 @@ def name_elements(found: list[Json]) -> list[Json]:
         kinds, folder = rivals[entry["name"].casefold()], entry.pop("folder")
         if len(kinds) > 1 and (entry["kind"] == "component" or kinds.count("container") > 1):
             entry["name"] = f"{names[entry['parent']]}/{entry['name']}" if "parent" in entry else folder or "./"
-        entry["name"] = one_line(entry["name"]) or "_"
-        while entry["name"].casefold() in map(str.casefold, names.values()):
-            entry["name"] += "'"
-        names[folder] = entry["name"]
+        names[folder] = entry["name"] = unused(
+            one_line(entry["name"]) or "_", {n.casefold(): n for n in names.values()}
+        )
         entry.update(
             parent=names[entry["parent"]] if "parent" in entry else "", paths=entry.get("paths", [folder + "/"])
         )
@@ -3838,11 +4011,11 @@ def same_fact(a: Memory, b: Memory) -> bool:
     return not theirs
 
 
-def limited(text: str, limit: int, what: str) -> str:
+def limited(text: str, limit: int, what: str, raw: bool = False) -> str:
     if not text.strip() or len(text) > limit:
         cause = f"has {len(text):,} characters, and the limit is {limit:,}" if text.strip() else "is empty"
         raise ArchieError(f"the {what} {cause}")
-    return printable(text.replace("\r\n", "\n").strip())
+    return text if raw else printable(text.replace("\r\n", "\n").strip())
 
 
 def checked_memory(memory: Memory) -> Memory:
@@ -5068,10 +5241,24 @@ def notebook_after(text: str, edit: Json) -> str:
 def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
     """A file's text before and after an edit, each None for no file. None if the edit will fail anyway."""
     before = read_text(edit.path) if os.path.isfile(edit.path) else None
+    if edit.deletes:
+        return before, None
     if edit.cell is not None:
         return before, notebook_after(before or "", edit.cell)
-    after = edit.content if edit.content is not None else swapped(before or "", edit.swaps)
+    if edit.hunks:
+        after = patched(read_text(edit.source or edit.path), edit.hunks)
+    else:
+        after = edit.content if edit.content is not None else swapped(before or "", edit.swaps)
     return None if after is None else (before, after)
+
+
+def located(event: Event, edit: Edit) -> Edit:
+    """The edit, on the file that a harness which searches will find for it."""
+    if not edit.searched or os.path.exists(edit.path) or not edit.swaps[0][0] or not within(edit.path, event.cwd):
+        return edit
+    checkout, ending = checkout_of(event.cwd), edit.path[len(event.cwd) :]
+    found = [path for path in map(checkout.path, list_files(checkout)) if path.endswith(ending)]
+    return edit.but(path=os.path.realpath(found[0])) if len(found) == 1 else edit
 
 
 def rule_findings(event: Event, edit: Edit) -> list[Finding]:
@@ -5114,29 +5301,45 @@ def word_findings(findings: Sequence[Finding]) -> list[str]:
     return texts[:5] + [f"and {len(texts) - 5} more"] * (len(texts) > 5)
 
 
+def denial(harness: Harness, event: Event, action: Action, findings: Sequence[Finding]) -> Json:
+    reasons = word_findings(findings)
+    if harness.asks and action.command.lstrip().startswith(OVERRIDE):
+        return harness.decide("ask", "\n".join(["Archie would have stopped this:", *reasons]))
+    with contextlib.suppress(OSError):
+        spool(own_event(event, "deny", call=event.call))
+    severity = min((finding.severity for finding in findings), key=SEVERITIES.index)
+    lines = [f"Archie stopped this call ({severity}):", *reasons, "Change your approach, or ask the user."]
+    return harness.decide("deny", "\n".join(lines))
+
+
+def held_back(event: Event, text: str) -> str:
+    """Keep what there is to say before a call, and give it after."""
+    told = Told(open_store(patience=0.2), event)
+    kept = told.get("held back") or ""
+    if kept or text:
+        told.is_news("held back", "\n".join(filter(None, (kept, text))) if event.kind == "open" else "")
+        told.save()
+    return "" if event.kind == "open" else "\n".join(filter(None, (kept, text)))
+
+
 def verdict(request: Request, event: Event, action: Action) -> Json:
     """The harness's reply: a denial, context for the model, or nothing."""
-    harness, pending, blocked = HARNESSES[request.harness], event.kind == "open", blocking(request.setting)
-    findings = [finding for edit in action.edits if pending for finding in rule_findings(event, edit)]
-    notices: list[str] = []
-    if not any(finding.severity in blocked for finding in findings):
+    harness, blocked, notices = HARNESSES[request.harness], blocking(request.setting), []
+    action.edits = [located(event, edit) for edit in action.edits if event.kind == "open"]
+    findings = [finding for edit in action.edits for finding in rule_findings(event, edit)]
+    if event.kind != "close" and not any(finding.severity in blocked for finding in findings):
         try:
             db = guard_store()
             if db and action.command:
-                findings += git_findings(db, event, action) if pending else []
+                findings += git_findings(db, event, action)
             elif db and (action.edits or event.kind in ("start", "prompt")):
                 notices = notices_for(db, event, action)
         except FAILURES as error:
             log("guard", explain(error))
-    if denied := word_findings([finding for finding in findings if finding.severity in blocked]):
-        if harness.asks and action.command.lstrip().startswith(OVERRIDE):
-            return harness.decide("ask", "\n".join(["Archie would have stopped this:", *denied]))
-        with contextlib.suppress(OSError):
-            spool(own_event(event, "deny", call=event.call))
-        severity = min((finding.severity for finding in findings), key=SEVERITIES.index)
-        lines = [f"Archie stopped this call ({severity}):", *denied, "Change your approach, or ask the user."]
-        return harness.decide("deny", "\n".join(lines))
+    if denied := [finding for finding in findings if finding.severity in blocked]:
+        return denial(harness, event, action, denied)
     said = "\n".join(f"Archie: {text}" for text in [*word_findings(findings), *notices])
+    said = held_back(event, said) if harness.late_context else said
     return context_reply(action.moment, said) if said else {}
 
 
@@ -5156,6 +5359,172 @@ if REQUEST:
     leave(guard(REQUEST))
 
 
+# ==== Structurizr =====================================================================================================
+# A workspace, as JSON or in the common subset of its DSL, turned into elements. Nothing in it is run or fetched.
+
+DSL_KINDS = {"person": "person", "softwaresystem": "system", "container": "container", "component": "component"}
+DEFAULT_TAGS = ("Element", "Person", "Software System", "Container", "Component")
+INCLUDE_LIMIT = 500  # files
+
+
+class Workspace:
+    """Elements and relationships, by their position in `nodes` until they have names that are unique."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Json] = []
+        self.ids: dict[str, int] = {}
+        self.links: list[tuple[str, str, str, str]] = []  # source, destination, the scope of their ids, place
+        self.skipped: list[str] = []
+
+    def add(self, kind: str, parent: int | None, details: Mapping[str, str], *ids: str) -> int:
+        self.nodes.append({"kind": kind, "parent": parent, "uses": [], **details})
+        self.ids.update(dict.fromkeys([*filter(None, ids), f"#{len(self.nodes) - 1}"], len(self.nodes) - 1))
+        if len(self.nodes) > ELEMENT_LIMIT:
+            raise ArchieError(f"the workspace has more than {ELEMENT_LIMIT} elements; import a part of it")
+        return len(self.nodes) - 1
+
+    def find(self, name: str, scope: str) -> int | None:
+        """Hierarchical ids are tried from the innermost scope out."""
+        parts = scope.split(".")
+        spellings = (".".join([*parts[:depth], name.lower()]) for depth in range(len(parts), -1, -1))
+        return next((self.ids[spelling] for spelling in spellings if spelling in self.ids), None)
+
+    def elements(self) -> list[Json]:
+        for source, destination, scope, place in self.links:
+            user, used = self.find(source, scope), self.find(destination, scope)
+            if user is None or used is None:
+                self.skipped.append(
+                    f"{place}: a relationship with unknown {quote(source if user is None else destination)}"
+                )
+            else:
+                self.nodes[user]["uses"].append(used)
+        names: dict[str, str] = {}
+        plain = Counter(one_line(node["name"]).casefold() for node in self.nodes)
+        for node in self.nodes:
+            name = one_line(node["name"]) or node["kind"]
+            if plain[name.casefold()] > 1 and node["parent"] is not None:
+                name = one_line(f"{self.nodes[node['parent']]['name']}/{name}")
+            node["name"] = names[name.casefold()] = name = unused(name, names)
+        for node in self.nodes:
+            node["parent"] = "" if node["parent"] is None else self.nodes[node["parent"]]["name"]
+            node["uses"] = unique(self.nodes[used]["name"] for used in node["uses"])
+            node["tags"] = [t for t in map(str.strip, node.get("tags", "").split(",")) if t and t not in DEFAULT_TAGS]
+        return [{key: node[key] for key in ELEMENT_KEYS if node.get(key)} for node in self.nodes]
+
+
+def read_workspace_json(workspace: Workspace, holder: object, parent: int | None, keys: Sequence[str]) -> None:
+    below = {"softwareSystems": ["containers"], "containers": ["components"]}
+    for key in keys:
+        kind = {"people": "person", "softwareSystems": "system"}.get(key, key[:-1])
+        for node in field(holder, key, list):
+            details = {name: field(node, name, str) for name in ("name", "description", "technology", "tags")}
+            index = workspace.add(kind, parent, details, field(node, "id", str).lower())
+            for link in field(node, "relationships", list):
+                if not field(link, "linkedRelationshipId", str):  # else a lower one implies it
+                    workspace.links.append((f"#{index}", field(link, "destinationId", str), "", quote(details["name"])))
+            read_workspace_json(workspace, node, index, below.get(key, ()))
+
+
+class DslReader:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self.hierarchical, self.files = workspace, False, 0
+        self.constants: dict[str, str] = {}
+        self.blocks: list[tuple[int | None, str] | None] = []  # each one's element and id; None if it is skipped
+
+    def include(self, path: str, place: str, depth: int) -> None:
+        self.files += 1
+        if depth > NESTING_LIMIT or self.files > INCLUDE_LIMIT:
+            raise ArchieError(f"{place}: includes go more than {NESTING_LIMIT} deep or past {INCLUDE_LIMIT} files")
+        if os.path.isdir(path):
+            for name in sorted(name for name in os.listdir(path) if not name.startswith(".")):
+                self.include(os.path.join(path, name), place, depth + 1)
+        elif os.path.isfile(path):
+            self.read(
+                path, limited(read_text(path, MODEL_LIMIT + 1) or "#", MODEL_LIMIT, f"file {path}", raw=True), depth
+            )
+        else:
+            self.workspace.skipped.append(f"{place}: an include that is no local file")
+
+    def read(self, path: str, text: str, depth: int = 0) -> None:
+        pending, in_comment = "", False
+        for number, written in enumerate(text.split("\n"), 1):
+            line, pending = pending + written.strip(), ""
+            if in_comment or line.startswith("/*"):
+                in_comment = "*/" not in line
+            elif line.endswith("\\"):
+                pending = line[:-1][:CONTENT_LIMIT]
+            elif line and not line.startswith(("#", "//")):
+                line = re.sub(r"\$\{([\w.-]+)\}", lambda m: self.constants.get(m[1], m[0]), line[:CONTENT_LIMIT])
+                tokens = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', line)
+                opens = tokens[-1][1] == "{"
+                words = [bare or quoted.replace('\\"', '"') for quoted, bare in tokens[: len(tokens) - opens]]
+                if line == "}":
+                    del self.blocks[-1:]
+                    continue
+                skipping = not words or self.blocks[-1:] == [None]
+                block = None if skipping else self.statement(words, path, f"{os.path.basename(path)}:{number}", depth)
+                self.blocks += [block] * opens
+
+    def statement(self, words: list[str], path: str, place: str, depth: int) -> tuple[int | None, str] | None:
+        """Take one statement in, and return the block that it opens if it ends in a brace."""
+        block = node, scope = (self.blocks[-1] if self.blocks else None) or (None, "")
+        name, words = (words[0].lower(), words[2:]) if words[1:2] == ["="] and words[2:] else ("", words)
+        keyword, rest = words[0].lower(), words[1:]
+        if "->" in words[:2] and words[-1] != "->":
+            arrow = words.index("->")
+            source, destination = (
+                f"#{node}" if end.lower() in ("this", "->") else end for end in (words[0], words[arrow + 1])
+            )
+            self.workspace.links.append((source, destination, scope, place))
+            return None
+        if keyword in DSL_KINDS and rest:
+            kind = DSL_KINDS[keyword]
+            keys = ("name", "description", *(["technology"] if kind in ("container", "component") else []), "tags")
+            name = f"{scope}.{name}" if self.hierarchical and scope and name else name
+            return self.workspace.add(kind, node, dict(zip(keys, rest)), name), name or scope
+        if keyword in ("description", "technology", "tags", "tag") and node is not None:
+            details = self.workspace.nodes[node]
+            key = "tags" if keyword == "tag" else keyword
+            details[key] = ",".join([details.get(key, ""), *rest]) if key == "tags" else "".join(rest[:1])
+        elif (
+            keyword in ("!element", "!extend", "!ref")
+            and rest
+            and (found := self.workspace.find(rest[0], scope)) is not None
+        ):
+            return found, rest[0].lower()
+        elif keyword == "!identifiers":
+            self.hierarchical = "hierarchical" in map(str.lower, rest)
+        elif keyword in ("!const", "!constant", "!var") and len(rest) == 2:
+            self.constants[rest[0]] = rest[1][:1000]
+        elif rest and (keyword == "!include" or (keyword, rest[0].lower()) == ("workspace", "extends")):
+            self.include(os.path.join(os.path.dirname(path), rest[-1]), place, depth + 1)
+        elif keyword not in ("workspace", "model", "group", "enterprise", "name", "description", "url"):
+            why = ", since ADRs are read where they stand" if keyword in ("!adrs", "!decisions") else ""
+            self.workspace.skipped.append(f"{place}: {one_line(words[0], 40)}{why}")
+            return None
+        return block
+
+
+def import_workspace(path: str) -> tuple[list[Json], list[str]]:
+    """A workspace's elements, and what was skipped."""
+    if not os.path.isfile(path):
+        raise ArchieError(f"{path} is no file; give a Structurizr workspace.json or workspace.dsl")
+    workspace = Workspace()
+    if path.lower().endswith(".json"):
+        document = parse_json(limited(read_text(path, IMPORT_LIMIT + 1), IMPORT_LIMIT, f"file {path}", raw=True), path)
+        model = field(document, "model", dict)
+        read_workspace_json(workspace, model, None, ("people", "softwareSystems"))
+        others = {**model, **field(document, "documentation", dict), "views": field(document, "views", dict)}
+        workspace.skipped += [
+            key for key in ("deploymentNodes", "customElements", "decisions", "views") if others.get(key)
+        ]
+    else:
+        DslReader(workspace).include(path, path, 0)
+    if not (elements := workspace.elements()):
+        raise ArchieError(f"{path} has no people or software systems; is it a Structurizr workspace?")
+    return elements, workspace.skipped
+
+
 # ==== Setup ===========================================================================================================
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
@@ -5165,7 +5534,6 @@ LOADER = (
     'c=i.SourceFileLoader("",__file__).get_code("");sys.pycache_prefix=None;exec(c)'
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
-GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
 BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"
 INSTRUCTIONS = """## Working beside other agents
 
@@ -5202,23 +5570,21 @@ def hook_settings(name: str, server: bool = True, guard: bool = True, portable: 
     def entry(verb: str, flags: str = "", background: bool = False) -> Json:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
         command = f"umask 077; ARCHIE_PID=$PPID {start} {verb} {name}{flags} 2>/dev/null || true"
-        return {"type": "command", "command": command, **({"async": True} if background else {"timeout": 3})}
+        return {
+            "type": "command",
+            "command": command,
+            **({"async": True} if background else {"timeout": harness.timeout}),
+        }
 
     hooks: Json = {}
     for event, kind in harness.kinds.items():
         flags = " --serve" if server and kind in ("start", "prompt") else ""
         # A harness that exits kills its async hooks, so it must wait for those that mark a turn.
         hooks[event] = [{"hooks": [entry("hook", flags, name == "claude" and event not in TURN_KINDS)]}]
-        if guard and kind in ("start", "prompt", "open"):
-            matcher = {"matcher": harness.guarded} if kind == "open" else {}
+        if guard and (kind in ("start", "prompt", "open") or (kind == "close" and harness.late_context)):
+            matcher = {"matcher": harness.guarded} if kind in ("open", "close") else {}
             hooks[event].append({**matcher, "hooks": [entry("guard")]})
     return {"hooks": hooks}
-
-
-def word_directions(name: str, portable: bool) -> str:
-    harness = HARNESSES[name]
-    place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
-    return f"Merge this into {place}. Then start a new {harness.title} session, and `archie status` will list it."
 
 
 def mcp_entry(portable: bool) -> Json:
@@ -5227,6 +5593,18 @@ def mcp_entry(portable: bool) -> Json:
     if start == "archie" and "site-packages" in SCRIPT:
         return {"command": "archie", "args": ["mcp"]}
     return {"command": "sh", "args": ["-c", f"exec {launcher() if start == 'archie' else start} mcp"]}
+
+
+def word_directions(name: str, portable: bool) -> str:
+    harness, entry = HARNESSES[name], mcp_entry(portable)
+    place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
+    mcp = harness.mcp.format(entry=json.dumps(entry), **{key: json.dumps(value) for key, value in entry.items()})
+    return paragraphs(
+        f"1. Merge the JSON above into {place}.",
+        f"2. {harness.trust}",
+        f"3. For leases and memory, register the MCP server: {mcp}",
+        f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
+    )
 
 
 def with_mcp_server(text: str) -> str:
@@ -5250,9 +5628,15 @@ def with_instructions(text: str) -> str:
     return before + block + rest.partition(END)[2]
 
 
-def init(checkout: Checkout) -> Json:
+def init(checkout: Checkout, workspace: str | None = None) -> Json:
     """Set a checkout up. Everything is worked out before anything is written."""
-    model = load_model(checkout, fresh=True)
+    model, skipped = load_model(checkout, fresh=True), list[str]()
+    if workspace:
+        elements, skipped = import_workspace(workspace)
+        if model.source == MODEL_FILE and [e["name"] for e in elements] != list(model.targets):
+            raise ArchieError(f"{MODEL_FILE} exists, and init never overwrites it; move it aside to import {workspace}")
+        if model.source != MODEL_FILE:
+            model = Model(checkout, {"version": MODEL_FORMAT, "elements": elements, "rules": []}, workspace)
     edits: dict[str, Callable[[str], str]] = {
         MODEL_FILE: lambda text: text or format_model(model.document),
         ".mcp.json": with_mcp_server,
@@ -5272,12 +5656,15 @@ def init(checkout: Checkout) -> Json:
     states = {
         name: "unchanged" if new == old else "updated" if old else "created" for name, (old, new) in drafts.items()
     }
-    return {"files": states, "elements": len(model.elements)}
+    pathless = [e.name for e in model.elements.values() if e.kind in KINDS[2:] and not model.targets[e.name].patterns]
+    return {"files": states, "elements": len(model.elements), "skipped": skipped, "need_paths": pathless}
 
 
 def word_init(report: Json) -> str:
     return paragraphs(
         table([[state, name] for name, state in report["files"].items()]),
+        listing("Skipped", report["skipped"], 20),
+        f"These need paths in {MODEL_FILE}: {some(report['need_paths'], 50)}" if report["need_paths"] else "",
         f"The model has {count(report['elements'], 'element')}: read it with `archie model`, and commit these files.\n"
         "Hooks are yours to add: `archie hook print claude`.",
     )
@@ -5578,6 +5965,138 @@ def start_server() -> None:
         raise ArchieError("the server did not start; run `archie serve` to see why. Hooks spool meanwhile")
 
 
+# ==== Doctor ==========================================================================================================
+# Is everything wired, and what has been swallowed? Each check yields its level, what it found, and the remedy.
+
+if TYPE_CHECKING:
+    Checkup = Iterator[tuple[str, str, str]]
+
+
+def wired_commands(path: str) -> list[str]:
+    hooks = field(parse_json(read_text(path).strip() or "{}", tilde(path)), "hooks", dict)
+    groups = (group for event in hooks for group in field(hooks, event, list))
+    entries = (entry for group in groups for entry in field(group, "hooks", list))
+    commands = (" ".join([field(entry, "command", str), *map(str, field(entry, "args", list))]) for entry in entries)
+    return [command for command in commands if re.search(r"(?i)archie.* (?:hook|guard)\b", command)]
+
+
+def missing_parts(command: str, name: str, checkout: Checkout) -> list[str]:
+    """The interpreter and script that a hook command names, where they do not exist."""
+    import shlex
+    import shutil
+
+    for spelling in (HARNESSES[name].project_folder, "$CLAUDE_PROJECT_DIR", "$GEMINI_PROJECT_DIR"):
+        command = command.replace(spelling, checkout.root)
+    try:
+        words = [os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(command)]
+    except ValueError:
+        return ["a well-quoted command"]
+    programs = unwrap(words[2:] if words[0] == "umask" else words)[:1]
+    scripts = [word for word in words if word.endswith(".py")]
+    return [p for p in programs if not shutil.which(p)] + [s for s in scripts if not os.path.isfile(checkout.path(s))]
+
+
+def check_harnesses(checkout: Checkout) -> Checkup:
+    wired = False
+    for name, harness in HARNESSES.items():
+        remedy = f"merge in what `archie hook print {name}` prints"
+        folders = unique([checkout.root, os.path.expanduser("~")])
+        paths = [os.path.join(folder, file) for folder in folders for file in harness.settings]
+        try:
+            found = {path: commands for path in paths if (commands := wired_commands(path))}
+        except ArchieError as error:
+            yield "FAIL", f"{harness.title}: {error}", "mend that file"
+            continue
+        for path, commands in found.items():
+            missing = unique(part for command in commands for part in missing_parts(command, name, checkout))
+            if missing:
+                yield "FAIL", f"{harness.title}: {tilde(path)} needs {some(missing)}, which is not there", remedy
+            else:
+                yield "ok", f"{harness.title} is wired in {tilde(path)}", ""
+        if not found:
+            yield "note", f"{harness.title} is not wired", f"if you use it, {remedy}"
+        wired |= bool(found)
+    if not wired:
+        yield "FAIL", "no harness is wired, so nothing is recorded", "start with `archie hook print claude`"
+
+
+def check_home(checkout: Checkout) -> Checkup:
+    probe = os.path.join(make_home("spool"), f"probe-{os.getpid()}")
+    try:
+        replace_file(probe, "." * 4096, 0o600)
+        os.unlink(probe)
+    except OSError as error:
+        cause = f"{tilde(home())} cannot be written ({error.strerror}), so nothing is recorded"
+        yield "FAIL", cause, "check its permissions and free space, or set ARCHIE_HOME"
+    else:
+        yield "ok", f"{tilde(home())} can be written", ""
+
+
+def check_database(checkout: Checkout) -> Checkup:
+    db = current_store()
+    if (result := db.value("PRAGMA quick_check(1)")) != "ok":
+        raise sqlite3.DatabaseError(f"malformed: {result}")
+    yield "ok", "the database is sound", ""
+    latest = dict(db.rows("SELECT json_extract(body, '$.harness'), max(last) FROM sessions GROUP BY 1"))
+    if latest:
+        yield "ok", "events arrive: " + ", ".join(f"{name} {ago(iso(at))}" for name, at in latest.items()), ""
+    else:
+        yield "note", "no event has arrived yet", "start a new agent session; in Codex, trust the hooks in /hooks first"
+    Memories(db, "").index()
+
+
+def check_server(checkout: Checkout) -> Checkup:
+    server = running_server()
+    if server_answers():
+        yield "ok", "the server answers", ""
+    elif server:
+        remedy = "use one version of archie.py" if server[1] != VERSION else "run `archie serve --stop`"
+        yield "FAIL", f"the server (version {server[1]}, process {server[0]}) does not answer", remedy
+    else:
+        clear_the_way()
+        yield "note", "no server is running, so hooks spool", "the next session starts it, or `archie serve --detach`"
+
+
+def check_model(checkout: Checkout) -> Checkup:
+    model = load_model(checkout)
+    sizes = f"{count(len(model.elements), 'element')}, {count(len(model.rules), 'rule')}"
+    yield "ok", f"the model is sound ({model.source}: {sizes})", ""
+    for skipped in load_owners(checkout)[1][:5]:
+        yield "note", skipped, "mend that line"
+
+
+def check_log(checkout: Checkout) -> Checkup:
+    recent = [line for line in read_text(home("archie.log")).splitlines() if line >= iso(time.time() - 86400)]
+    causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
+    for cause, times in causes.most_common(5):
+        yield "note", f"swallowed {count(times, 'time')} in the last day: {cause}", f"see {tilde(home('archie.log'))}"
+    if not causes:
+        yield "ok", "no error was swallowed in the last day", ""
+
+
+def doctor(checkout: Checkout) -> Json:
+    results: list[tuple[str, str, str]] = []
+    for checkup in (check_harnesses, check_home, check_database, check_server, check_model, check_log):
+        try:
+            for result in checkup(checkout):
+                results.append(result)
+        except FAILURES as error:
+            cause, _, remedy = explain(error).partition("; ")
+            results.append(("FAIL", cause, remedy or "mend that, and run `archie doctor` again"))
+    checks = [
+        {"level": level, "found": one_line(found, 500), "remedy": remedy} for level, found, remedy in unique(results)
+    ]
+    return {"ok": all(check["level"] != "FAIL" for check in checks), "checks": checks}
+
+
+def word_doctor(report: Json) -> str:
+    rows = []
+    for each in report["checks"]:
+        rows.append([paint(each["level"], each["level"]), each["found"]])
+        rows += [["", paint(f"-> {one_line(each['remedy'], 500)}", "faint")]] if each["remedy"] else []
+    return table(rows)
+
+
 # ==== MCP =============================================================================================================
 # The same operations over stdio, as tools that answer in Markdown.
 
@@ -5869,6 +6388,290 @@ def serve_mcp() -> None:
             print(json.dumps(reply, separators=(",", ":")), flush=True)
 
 
+# ==== Console =========================================================================================================
+# One read-only page on loopback. It asks for its data every second, and puts it on the page as text nodes only.
+
+PAGE_STYLE = """
+:root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1b2029; --faint: #5f6978; --line: #d5dae2;
+  --blue: #2360c4; --tint: #e9f0fc; --green: #17773d; --amber: #9a5b00; --glow: #fff1d2; --red: #bf2a2a }
+@media (prefers-color-scheme: dark) { :root { --page: #11141a; --card: #1a1f27; --ink: #e5e9ef; --faint: #98a2b1;
+  --line: #343c49; --blue: #7cacf8; --tint: #1c2a41; --green: #5ccb83; --amber: #f0b552; --glow: #3b2f14;
+  --red: #ff8b85 } }
+* { box-sizing: border-box }
+body { margin: 0; background: var(--page); color: var(--ink); font: 14px/1.45 system-ui, sans-serif }
+header { display: flex; gap: 14px; align-items: baseline; padding: 12px 20px; background: var(--card);
+  border-bottom: 1px solid var(--line) }
+h1 { margin: 0; font-size: 17px } #link { margin-left: auto }
+h2 { margin: 16px 0 8px; font-size: 12px; letter-spacing: .06em; text-transform: uppercase; color: var(--faint) }
+main { display: grid; grid-template-columns: 400px minmax(0, 1fr); height: calc(100vh - 50px) }
+main > div { overflow: auto; padding: 0 20px 20px } main > div + div { padding-left: 0 }
+@media (max-width: 900px) { main { display: block; height: auto } main > div + div { padding-left: 20px } }
+.card { margin-bottom: 8px; padding: 9px 12px; background: var(--card); border: 1px solid var(--line);
+  border-radius: 8px; overflow-wrap: anywhere }
+.card.alert { border-left: 4px solid var(--red) } .row { display: flex; gap: 7px; align-items: baseline }
+.row > :last-child { margin-left: auto; white-space: nowrap } .faint { color: var(--faint); font-size: 12.5px }
+.working, .live { color: var(--green) } .waiting, .warn { color: var(--amber) } .deny, .lost { color: var(--red) }
+.idle { color: var(--faint) } .lease { margin-top: 5px; padding-top: 5px; border-top: 1px dashed var(--line) }
+.chip { margin-right: 4px; padding: 0 6px; border-radius: 4px; background: var(--glow); font-size: 12.5px }
+#details .card { position: sticky; bottom: 0; box-shadow: 0 2px 18px #0004; max-height: 45vh; overflow: auto }
+#details { position: sticky; bottom: 0 } #details h2 { margin: 8px 0 2px }
+svg { display: block; max-width: 100%; margin: auto } svg g { cursor: pointer; outline: none }
+rect { fill: var(--tint); stroke: var(--blue) } .holder > rect { fill: var(--card); stroke: var(--faint);
+  stroke-dasharray: 5 4 } .person > rect { fill: var(--page); stroke: var(--faint) }
+.leased > rect { fill: var(--glow); stroke: var(--amber); stroke-width: 2 } circle { fill: var(--amber) }
+.chosen > rect, g:focus-visible > rect { stroke-width: 3; stroke-dasharray: none }
+text { fill: var(--ink); font-size: 13px; font-weight: 600 } text + text { fill: var(--faint); font: 11px system-ui }
+.leased text + text { fill: var(--amber) } marker path { fill: var(--faint) }
+.uses { fill: none; stroke: var(--faint); opacity: .55; marker-end: url(#tip); pointer-events: none }
+.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 } .uses.far { opacity: .1 }
+"""
+PAGE_SCRIPT = """
+const $ = id => document.getElementById(id), W = 156, H = 50, GAP = 16, RISE = 44, PAD = 14, TITLE = 44;
+let state, chosen = "", drawn = {};
+function make(tag, attributes, ...children) {
+  const svg = /^(svg|g|rect|text|path|circle|marker|title)$/.test(tag);
+  const node = svg ? document.createElementNS($("diagram").namespaceURI, tag) : document.createElement(tag);
+  for (const [name, value] of Object.entries(typeof attributes == "string" ? {class: attributes} : attributes))
+    name.startsWith("on") ? node[name] = value : node.setAttribute(name, value);
+  node.append(...children.flat().filter(Boolean));
+  return node;
+}
+const div = (...args) => make("div", ...args), span = (...args) => make("span", ...args);
+const cut = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
+const section = (title, items) => items.length ? [make("h2", "", title), ...items] : [];
+function show(id, data, build) {  // leaves alone what has not changed, so that selections and focus survive
+  const key = JSON.stringify(data);
+  if (drawn[id] != key) $(id).replaceChildren(...build());
+  drawn[id] = key;
+}
+const lease = work => div("lease", div("", make("b", "", work.agent), " ", work.task),
+  div("row", span("", work.leased.map(name => span("chip", name)), work.exclusive && span("faint", "exclusive "),
+    work.gate != "allow" && make("b", work.gate, work.gate)), span("faint", "heartbeat " + work.beat)));
+const agent = a => div(a.in_conflict ? "card alert" : "card",
+  div("row", make("b", "", a.short), span("faint", a.harness), span(a.state, "● " + a.state),
+    span("faint", a.tool ? cut([a.tool, ...a.programs].join(" "), 20) : ""), span("faint", a.seen)),
+  div("", a.prompt), div("faint", [a.place, a.branch, a.pane && "pane " + a.pane].filter(Boolean).join(" · ")),
+  a.drift.length && div("warn", `Moved under it: ${cut(a.drift.join(", "), 90)}`), a.work.map(lease));
+
+// Boxes go in rows, with users above what they use. Sizes are worked out from the inside, places from the outside.
+function arrange(boxes, edges, width) {
+  const depth = new Map(), inside = (end, box) => end.lineage.includes(box.name);
+  const users = box => boxes.filter(b => b != box && edges.some(([from, to]) => inside(from, b) && inside(to, box)));
+  const level = box => depth.get(box) ?? (depth.set(box, 0), depth.set(box, Math.max(0, ...users(box).map(
+    user => level(user) + 1))).get(box));
+  boxes.forEach(level);
+  const layered = Math.max(...depth.values()) < 6 && boxes.length < 30, rows = [];
+  for (const box of [...boxes].sort((a, b) => level(a) - level(b))) {
+    const most = Math.ceil(Math.sqrt(box.size * 1.6)) * (W + GAP) + 2 * PAD;
+    const inner = box.children.length && arrange(box.children, edges, Math.min(width, most) - 2 * PAD);
+    Object.assign(box, inner ? {w: inner.w + 2 * PAD, h: inner.h + TITLE + PAD} : {w: W, h: H});
+    let row = rows.at(-1);
+    if (!row || row.w + GAP + box.w > width || layered && row.level != level(box))
+      rows.push(row = {boxes: [], w: -GAP, h: 0, level: level(box)});
+    Object.assign(row, {boxes: [...row.boxes, box], w: row.w + GAP + box.w, h: Math.max(row.h, box.h)});
+  }
+  const w = Math.max(W, ...rows.map(row => row.w));
+  let h = 0;
+  rows.forEach((row, index) => {
+    h += !index ? 0 : row.level != rows[index - 1].level ? RISE : GAP;
+    let x = (w - row.w) / 2;
+    for (const box of row.boxes) x += Object.assign(box, {x, y: h}).w + GAP;
+    h += row.h;
+  });
+  return {w, h};
+}
+function draw(box, left, top) {
+  const x = box.x += left, y = box.y += top, holders = state.marks[box.name], fits = box.w / 8.2 - 2;
+  const kinds = [box.kind, box.children.length && "holder", holders && "leased", box.name == chosen && "chosen"];
+  const choose = event => { event.stopPropagation(); chosen = chosen == box.name ? "" : box.name; poll(); };
+  const about = holders ? holders.join(", ") : `[${[box.kind, box.technology].filter(Boolean).join(": ")}]`;
+  return [make("g", {class: kinds.filter(Boolean).join(" "), tabindex: 0, role: "button", "aria-label": box.name,
+      onclick: choose, onkeydown: event => event.key == "Enter" && choose(event)},
+    make("title", {}, [box.name, box.description].filter(Boolean).join(": ")),
+    make("rect", {x, y, width: box.w, height: box.h, rx: box.kind == "person" ? 24 : 7}),
+    make("text", {x: x + 13, y: y + 21}, cut(box.name.replace(box.parent + "/", ""), fits)),
+    make("text", {x: x + 13, y: y + 37}, cut(about, fits + 6)),
+    holders && make("circle", {cx: x + box.w - 2, cy: y + 2, r: 6})),
+    ...box.children.flatMap(child => draw(child, x + PAD, y + TITLE))];
+}
+function arrow(a, b, emphasis) {
+  const down = b.y >= a.y + a.h, level = !down && a.y < b.y + b.h, side = down ? 1 : -1;
+  const toward = (p, q) => p.x + p.w / 2 + Math.max(-.3, Math.min(.3, (q.x + q.w / 2 - p.x - p.w / 2) / 900)) * p.w;
+  const x1 = toward(a, b), x2 = toward(b, a), y1 = down ? a.y + a.h : a.y, y2 = down || level ? b.y : b.y + b.h;
+  const bend = level ? 22 : Math.min(60, Math.abs(y2 - y1) / 2);
+  const d = `M${x1} ${y1}C${x1} ${y1 + side * bend} ${x2} ${y2 + (down || level ? -bend : bend)} ${x2} ${y2}`;
+  return make("path", {class: "uses " + emphasis, d});
+}
+function diagram(width) {
+  const boxes = new Map(state.elements.map(e => [e.name, {...e, children: [], size: 0}])), roots = [];
+  for (const box of boxes.values()) {
+    (boxes.get(box.parent)?.children ?? roots).push(box);
+    box.lineage.forEach(name => boxes.get(name).size++);
+  }
+  const edges = [...boxes.values()].flatMap(box => box.uses.map(name => [box, boxes.get(name)]));
+  const {w, h} = arrange(roots, edges, width - 48), shapes = roots.flatMap(box => draw(box, 12, 22));
+  // Past a few dozen arrows, only those between outermost boxes are drawn, and those of the selection.
+  const near = edges.filter(edge => edge.some(end => end.lineage.includes(chosen)));
+  const lift = (a, b) => boxes.get(a.lineage.filter(name => !b.lineage.includes(name)).at(-1)) ?? a;
+  const lifted = edges.map(([a, b]) => [lift(a, b), lift(b, a)]).filter(([a]) => a.kind != "component");
+  const rest = new Map((edges.length > 30 ? lifted : edges).map(edge => [edge.map(end => end.name).join(), edge]));
+  for (const [name, value] of Object.entries({viewBox: `0 0 ${w + 24} ${h + 34}`, width: w + 24}))
+    $("diagram").setAttribute(name, value);
+  const tip = {id: "tip", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 9, markerHeight: 9, orient: "auto"};
+  return [make("marker", {...tip, markerUnits: "userSpaceOnUse"}, make("path", {d: "M0 0L8 4L0 8z"})), ...shapes,
+    ...[...rest.values()].map(edge => arrow(...edge, chosen && "far")), ...near.map(edge => arrow(...edge, "near"))];
+}
+function render() {
+  const {agents, unlinked, conflicts, changes, details} = state, width = $("model").clientWidth;
+  $("project").textContent = state.project;
+  show("fleet", [agents, unlinked, conflicts, changes], () => [
+    ...section("Conflicts", conflicts.map(text => div("card alert", text))),
+    ...section(`Agents (${agents.length})`, agents.length ? agents.map(agent) : [div("card faint",
+      "No agent is running. Start one, or run “archie doctor” if it does not show up here.")]),
+    ...section("Other declared work", unlinked.map(work => div("card", [...lease(work).children]))),
+    ...section("Open change requests", changes.map(c => div("card", make("b", "", c.id), " ", cut(c.summary, 200),
+      div("faint", `${c.author} · archie changes show ${c.id}`))))]);
+  $("hint").textContent = state.error || (state.elements.length ? "Select an element to see what binds it. " +
+    "Arrows point to what it uses; amber is being worked on." : "No elements yet. Describe them in .archie.json.");
+  show("diagram", [state.elements, state.marks, chosen, width], () => diagram(width));
+  show("details", details, () => details ? [div("card", make("b", "", details.name), div("faint", details.about),
+    Object.entries(details.lists).flatMap(([title, lines]) => section(title, lines.map(x => div("", x)))))] : []);
+}
+async function poll() {
+  const reply = await fetch(`/state${location.search}&element=${encodeURIComponent(chosen)}`).catch(() => null);
+  const problem = reply?.ok ? "" : reply ? await reply.text() : "Disconnected. Is “archie console” still running?";
+  Object.assign($("link"), {textContent: problem || "● live", className: problem ? "lost" : "live"});
+  if (!problem) render(state = await reply.json());
+}
+(async () => { for (;;) { await poll().catch(console.error); await new Promise(go => setTimeout(go, 1000)); } })();
+"""
+PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<title>Archie</title><style nonce="{nonce}">{style}</style>
+<header><h1>Archie</h1><span id="project" class="faint"></span><span id="link"></span></header>
+<main><div id="fleet"></div><div><h2>Model</h2><div class="card" id="model"><div id="hint" class="faint"></div>
+<svg id="diagram"></svg></div><div id="details"></div></div></main><script nonce="{nonce}">{script}</script></html>"""
+
+
+def element_details(desk: Desk, model: Model, name: str) -> Json:
+    element, targets = model.element(name), [model.targets[name]]
+    context = context_of(desk, model, targets, "")
+    lists = {
+        "In there now": work_around(desk, targets),
+        "Owners": [", ".join(context["owners"])] * bool(context["owners"]),
+        "Decisions": [word_decision(decision) for decision in context["decisions"]],
+        "Rules": [word_rule(rule) for rule in context["rules"]],
+        "Memories": [word_memory(memory, 400) for memory in context["memories"]],
+    }
+    about = " · ".join(filter(None, (element.kind, element.description, some(element.paths))))
+    return {"name": name, "about": about, "lists": lists}
+
+
+def model_view(desk: Desk, works: Sequence[Work], selected: str) -> Json:
+    try:
+        model = load_model(desk.checkout)
+    except ArchieError as error:
+        return {"elements": [], "marks": {}, "details": None, "error": str(error)}
+    marks: dict[str, list[str]] = {}
+    for work in works:
+        for element in model.elements_in(work.targets):
+            marks.setdefault(element.name, []).append(work.agent)
+    return {
+        "elements": [{**e.data(), "lineage": model.targets[e.name].lineage} for e in model.elements.values()],
+        "marks": marks,
+        "details": element_details(desk, model, selected) if selected in model.targets else None,
+    }
+
+
+def fleet(desk: Desk, selected: str = "") -> Json:
+    """Everything that the console shows."""
+    works, conflicts, clashing, agents = desk.active(), [], set(), []
+    for first, second in itertools.combinations(works, 2):
+        if (not first.link or first.link != second.link) and (found := conflicts_with(second.targets, [first])):
+            wanted = some([target.name for target in second.targets])
+            conflicts.append(f"{quote(second.agent)} is working on {wanted}, while {word_conflict(found[0])}")
+            clashing |= {first.link, second.link}
+    declared = [{**work.data(), "beat": ago(iso(work.heartbeat))} for work in works]
+    for session in sorted(live_sessions(desk.db), key=lambda session: (session.id not in clashing, session.first)):
+        moved = (drift_row(changes, session.id) for changes in moved_files(desk.db, support_of(desk.db, session.id)))
+        extra = {
+            "place": tilde(session.root),
+            "seen": ago(iso(session.last)),
+            "in_conflict": session.id in clashing,
+            "work": [work for work in declared if work["linked"] == session.id],
+            "drift": [one_line(Checkout(root=session.root).relative(r["path"])) for r in moved if r["by"] != "self"],
+        }
+        agents.append({**status_row(desk.db, session), **extra})
+    return {
+        "project": tilde(desk.checkout.root),
+        "agents": agents,
+        "unlinked": [work for work in declared if not any(work in agent["work"] for agent in agents)],
+        "conflicts": conflicts,
+        "changes": [request.data() for request in change_requests(desk) if request.state == "open"],
+        **model_view(desk, works, selected),
+    }
+
+
+def serve_console(checkout: Checkout, port: int) -> None:
+    import secrets
+    import socketserver
+    import threading
+    from http.server import BaseHTTPRequestHandler
+    from urllib.parse import parse_qsl
+
+    token, nonce, one_at_a_time = secrets.token_urlsafe(16), secrets.token_hex(16), threading.Lock()
+    policy = f"default-src 'none'; connect-src 'self'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
+
+    def respond(host: str, target: str) -> tuple[int, str, str]:
+        path, _, query = target.partition("?")
+        given = dict(parse_qsl(query))
+        # Any site can make a name of its own resolve to loopback, but it cannot make the browser send this Host.
+        known = host in (f"127.0.0.1:{port}", f"localhost:{port}")
+        if not known or not secrets.compare_digest(given.get("token", "").encode(), token.encode()):
+            return 403, "text/plain", "Open the address that `archie console` printed."
+        if path == "/":
+            return 200, "text/html", PAGE.format(nonce=nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
+        if path != "/state":
+            return 404, "text/plain", "There is no such page."
+        try:
+            with one_at_a_time:  # there is one database connection
+                return (
+                    200,
+                    "application/json",
+                    json.dumps(fleet(Desk(current_store(), checkout), given.get("element", ""))),
+                )
+        except FAILURES as error:
+            return 503, "text/plain", one_line(explain(error), 500)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            code, kind, text = respond(self.headers.get("Host", ""), self.path)
+            self.send_response(code)
+            self.send_header("Content-Type", f"{kind}; charset=utf-8")
+            self.send_header("Content-Security-Policy", f"{policy}; frame-ancestors 'none'")
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            with contextlib.suppress(ConnectionError):
+                self.wfile.write(text.encode())
+
+        def log_message(self, format: str, *args: object) -> None:
+            pass
+
+    class Listener(socketserver.ThreadingTCPServer):  # unlike HTTPServer, it looks no name up
+        daemon_threads = allow_reuse_address = True
+
+    try:
+        listener = Listener(("127.0.0.1", port), Handler)
+    except (OSError, OverflowError) as error:
+        raise ArchieError(f"cannot listen on port {port} ({error}); choose another, or leave --port out") from None
+    with listener:
+        port = listener.server_address[1]
+        print(f"http://127.0.0.1:{port}/?token={token}", flush=True)
+        print("Open that address in a browser. Ctrl-C stops the console.", file=sys.stderr)
+        listener.serve_forever()
+
+
 # ==== CLI =============================================================================================================
 # Each `run_*` prints its answer and returns the exit code: 0 an answer, 1 a refusal, 2 an error.
 
@@ -5978,6 +6781,16 @@ def run_check(args: Args) -> int:
     if report["errors"]:
         raise ArchieError("; ".join(report["errors"]))
     return code
+
+
+def run_doctor(args: Args) -> int:
+    report = doctor(here())
+    return answer(args, report, word_doctor, refused=not report["ok"])
+
+
+def run_console(args: Args) -> int:
+    serve_console(here(), args.port)
+    return 0
 
 
 def run_export(args: Args) -> int:
@@ -6128,7 +6941,12 @@ def add_memory_commands(commands: Commands) -> None:
 
 def add_setup_commands(commands: Commands) -> None:
     commands.add("demo", running(demo), "watch two stand-in agents in a temporary repository", reports=False)
-    commands.add("init", reporting(lambda a: init(here()), word_init), "write the model, MCP entry and instructions")
+    run = reporting(lambda a: init(here(), a.workspace), word_init)
+    parser = commands.add("init", run, "write the model, the MCP entry and the agents' instructions")
+    parser.add_argument("--from", dest="workspace", help="take the model from a Structurizr workspace.json or .dsl")
+    commands.add("doctor", run_doctor, "check the wiring, the state and the model")
+    parser = commands.add("console", run_console, "show the fleet and the model on a live page", reports=False)
+    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any that is free)")
     commands.add("mcp", running(serve_mcp), "serve the MCP tools on stdin and stdout", reports=False)
     hook = commands.group("hook", "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)")
     parser = hook.add("print", run_hook_print, "print the settings that wire a harness to Archie")

@@ -1,0 +1,35 @@
+"""Archie as pip installs it, away from the checkout. Run by `make e2e`, since building needs a package index."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import archie
+
+CHECKOUT = Path(__file__).resolve().parent.parent
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_archie_works(tmp_path, source):
+    def run(*command, **options):
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True, **options).stdout
+
+    wanted = f"git+{CHECKOUT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "-q", CHECKOUT, "clone")
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", "dist", "clone")
+        [wanted] = (tmp_path / "dist").iterdir()
+    run(sys.executable, "-m", "venv", "venv")
+    run("venv/bin/pip", "install", wanted)
+    env = {"HOME": str(tmp_path), "PATH": f"{tmp_path}/venv/bin:{os.environ['PATH']}"}
+    assert run("archie", "--version", env=env) == f"archie {archie.VERSION}\n"
+    assert "Archie stopped this call" in run("archie", "demo", env=env)
+    for number, flags in enumerate(([], ["--portable"]), 1):
+        hooks = json.loads(run("archie", "hook", "print", "claude", *flags, env=env))["hooks"]
+        payload = json.dumps({"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)})
+        run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=payload, env=env)
+        assert len(json.loads(run("archie", "status", "--json", env=env))["sessions"]) == number
