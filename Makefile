@@ -8,7 +8,7 @@ export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test lint bench e2e
+.PHONY: test lint bench stress e2e
 
 test: $(VENV)/.test
 	$(PYTEST) -n 4
@@ -20,6 +20,10 @@ lint: $(VENV)/.dev
 
 bench:
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/bench.py $(ONLY)
+
+stress: $(VENV)/.test
+	PYTHONPATH=.:.ci/rig unshare --map-root-user --mount $(PYTHON) .ci/stress.py $(ONLY)
+	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # The real harnesses against a scripted model, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed

@@ -153,7 +153,24 @@ def doorstep(argv: list[str]) -> Request | None:
     return request
 
 
+def load_sections(first: str, until: str, cache: str) -> None:
+    """Run a stretch of this file from bytecode of its own. Even unmarshalling all of it would slow a hook down."""
+    from _frozen_importlib_external import SourceFileLoader
+
+    def compile_stretch(source: bytes, path: str, *_: object) -> object:
+        start, end = (source.find(f"\n# ==== {name} =".encode()) for name in (first, until))
+        return compile(b"\n" * source.count(b"\n", 0, start) + source[start:end], path, "exec")
+
+    loader = SourceFileLoader("", __file__)
+    vars(loader)["source_to_code"], sys.pycache_prefix = compile_stretch, f"{cache}/{first}"
+    code, sys.pycache_prefix = loader.get_code(""), None
+    exec(code or "", globals())
+
+
 REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
+if "BYTECODE" in globals():  # the printed command loads this section alone; see LOADER
+    load_sections("Basics", "Store", globals()["BYTECODE"])
+    load_sections("Store", "the end", globals()["BYTECODE"])
 
 
 # ==== Basics ==========================================================================================================
@@ -1488,6 +1505,7 @@ from collections import Counter
 
 LONG_CALL = 600  # seconds; longer calls have an index of their own, so that finding the others is a bounded scan
 SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
+CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the clock was set back
 BATCH = 500  # events in one transaction
 OWN_KINDS = ("snapshot", "look", "deny")
 EDITS = ("edit", "create")
@@ -1661,6 +1679,8 @@ class Session(Record):
         return max(self.times.get(kind, 0.0) for kind in kinds)
 
     def add(self, event: Event) -> None:
+        if self.last > time.time() + CLOCK_SKEW:
+            self.last, self.times = 0.0, {}
         if event.at >= self.last:
             self.harness, self.cwd, self.root, self.last = event.harness, event.cwd, event.root, event.at
             self.pid, self.born, self.pane = event.pid, event.born, event.pane
@@ -1774,8 +1794,8 @@ def derive_evidence(db: Store, event: Event) -> None:
         if seen.role in ("read", "create"):
             db.execute(
                 "INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)"
-                " DO UPDATE SET at = excluded.at, sighting = excluded.sighting WHERE excluded.at > at",
-                (*who, path, seen.at, row),
+                " DO UPDATE SET at = excluded.at, sighting = excluded.sighting WHERE excluded.at > at OR at > ?",
+                (*who, path, seen.at, row, time.time() + CLOCK_SKEW),
             )
     for kind, _, value in (anchor.partition(" ") for anchor in event.anchors):
         db.execute(
@@ -5528,10 +5548,12 @@ def import_workspace(path: str) -> tuple[list[Json], list[str]]:
 # ==== Setup ===========================================================================================================
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
-# Running a script compiles it every time. This runs it from cached bytecode, and keeps its folder off sys.path.
+# Running a script compiles it every time. This runs its Doorstep from cached bytecode, and keeps its folder off
+# sys.path. Users paste it into their settings, so later versions must go on honouring the banner and BYTECODE.
 LOADER = (
-    "import sys,_frozen_importlib_external as i;del sys.argv[0];__file__=sys.argv[0];"
-    'c=i.SourceFileLoader("",__file__).get_code("");sys.pycache_prefix=None;exec(c)'
+    'import sys,_frozen_importlib_external as i;del sys.argv[0];__file__=sys.argv[0];l=i.SourceFileLoader("",__file__);'
+    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");c=l.get_code("");'
+    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;exec(c)"
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
 BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"

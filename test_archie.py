@@ -3,7 +3,9 @@
 `Shop` runs Archie in this process, for speed. `World`, from .ci/rig, runs the printed hook commands.
 """
 
+import ast
 import contextlib
+import http.client
 import io
 import itertools
 import json
@@ -13,6 +15,7 @@ import re
 import socket
 import sqlite3
 import subprocess
+import symtable
 import sys
 import time
 import uuid
@@ -179,6 +182,34 @@ def state(world, name=""):
 
 
 PING = {"session_id": "s1", "hook_event_name": "Notification", "cwd": "/"}
+
+
+def test_each_section_uses_only_those_above_it():
+    source = ARCHIE.read_text()
+    banners = {
+        number: m[1] for number, line in enumerate(source.split("\n"), 1) if (m := re.match(r"# ==== (\w+) =", line))
+    }
+    assert list(banners.values()) == re.findall(r"(?m)^    ([A-Z]\w+)  +\S", archie.__doc__)
+    starts, defined, used = list(banners), {}, []
+    for start, end in zip(starts, [*starts[1:], None]):
+        text = "\n".join(source.split("\n")[start - 1 : end and end - 1])
+        scopes = [symtable.symtable(text, "archie.py", "exec")]
+        for symbol in scopes[0].get_symbols():
+            if symbol.is_assigned() or symbol.is_imported():
+                assert symbol.is_imported() or symbol.get_name() not in defined, f"{symbol.get_name()} is defined twice"
+                defined.setdefault(symbol.get_name(), start)
+        for scope in scopes:
+            scopes += scope.get_children()
+            used += [(s.get_name(), start) for s in scope.get_symbols() if s.is_global() and s.is_referenced()]
+    assert [(name, banners[start]) for name, start in used if defined.get(name, 0) > start] == []
+    assert {name for name in defined if not name.startswith("_")} - {name for name, _ in used} <= {"annotations"}
+
+
+def test_archie_imports_only_the_standard_library():
+    nodes = list(ast.walk(ast.parse(ARCHIE.read_text(), feature_version=(3, 9))))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert subprocess.run([sys.executable, "-IS", "-c", f"import {', '.join(names)}"]).returncode == 0
 
 
 # ==== Doorstep ========================================================================================================
@@ -360,6 +391,91 @@ def test_a_task_notification_ends_a_background_command_and_is_no_prompt(shop):
     shop.sh("sleep 0.05; echo x >> src/a.py")
     assert a.moved() == {"src/a.py": ("outside", [], "none")}
     assert {s["prompt"] for s in shop.ask("status")["sessions"]} == {"Work on the parser."}
+
+
+PATCH = """*** Begin Patch
+*** Add File: new.py
++N = 1
+*** Update File: src/a.py
+@@ def b():
+-    return 10
++    import sqlite3
+*** Delete File: docs/notes.md
+*** Update File: src/b.py
+*** Move to: src/c.py
+@@
+-B = 1
++B = 2
+*** End Patch
+"""
+
+
+def test_codex_reads_through_the_shell_and_writes_patches(shop):
+    a, b = Agent(shop), Agent(shop)
+    a.fire("PostToolUse", harness="codex", tool_name="Bash", tool_input={"command": "cat src/*.py docs/notes.md"})
+    b.fire(
+        "PreToolUse", harness="codex", tool_name="Bash", tool_use_id="sh", tool_input={"command": "apply_patch <<EOF"}
+    )
+    shop.sh("echo x >> src/a.py; rm docs/notes.md; mv src/b.py src/c.py")
+    b.fire(
+        "PostToolUse",
+        harness="codex",
+        tool_name="apply_patch",
+        tool_use_id="p",
+        parent_tool_use_id="sh",
+        tool_input={"command": PATCH},
+    )
+    assert a.moved() == dict.fromkeys(["docs/notes.md", "src/a.py", "src/b.py"], ("session", [b.id], "edit"))
+    assert {(s["harness"], s["tool"]) for s in shop.ask("status")["sessions"]} == {("codex", None)}
+
+
+def test_a_patch_is_rebuilt_for_the_guard(shop):
+    after = [archie.texts_of(edit)[1] for edit in archie.parse_patch(PATCH)]
+    assert after == ["N = 1\n", FILES["src/a.py"].replace("return 10", "import sqlite3"), None, None, "B = 2\n"]
+    assert archie.patched("a\n", [["@@", "-no such line"]]) is None
+
+
+def test_gemini_repeats_a_command_that_has_no_id(shop):
+    a, b = shop.agent(), Agent(shop)
+    call = {
+        "harness": "gemini",
+        "tool_name": "run_shell_command",
+        "tool_input": {"command": "echo x >> a.py", "dir_path": "src"},
+    }
+    for writer in ("gemini", "person", "gemini"):
+        a.read("src/a.py")
+        time.sleep(0.03)
+        b.fire("BeforeTool" if writer == "gemini" else "BeforeAgent", **call)
+        shop.sh("sleep 0.03; echo x >> src/a.py")
+        b.fire("AfterTool" if writer == "gemini" else "AfterAgent", **call)
+        assert a.moved()["src/a.py"][1] == [b.id] * (writer == "gemini")
+
+
+def test_gemini_is_denied_in_its_own_words_and_warned_afterwards(modelled):
+    def guard(event, **given):
+        return json.loads(
+            archie.guard(a.request("guard", event, "gemini", tool_name="replace", tool_input=given)) or "{}"
+        )
+
+    a, edit = Agent(modelled), {**FORBIDDEN, "file_path": "h.py"}
+    assert guard("BeforeTool", **edit)["decision"] == "deny"
+    a.env[b"ARCHIE_GUARD_BLOCK"] = b"off"
+    assert guard("BeforeTool", **edit) == {}
+    assert "do not touch" in guard("AfterTool", **edit)["hookSpecificOutput"]["additionalContext"]
+    assert guard("AfterTool", **edit) == {}
+
+
+def test_cursor_is_recorded_and_never_hindered(world):
+    a = world.agent()
+    a.read("src/b.py")
+    (world.repo / ".archie.json").write_text('{"rules": [{"severity": "critical", "protected": true}]}')
+    common = {"conversation_id": "c1", "cursor_version": "3", "workspace_roots": [str(world.repo)], "cwd": ""}
+    write = {**common, "hook_event_name": "preToolUse", "tool_name": "Write", "tool_input": {"file_path": "src/b.py"}}
+    for group in (0, 1):
+        assert printed(world, ("\ufeff" + json.dumps(write)).encode(), "PreToolUse", group) == '{"permission": "allow"}'
+    (world.repo / "src/b.py").write_text("x")
+    assert printed(world, {**common, "hook_event_name": "afterFileEdit", "file_path": "src/b.py"}) == "{}"
+    assert a.moved() == {"src/b.py": ("session", {"c1"})} and world.ask("status")["sessions"][0]["harness"] == "cursor"
 
 
 # ==== Checkout ========================================================================================================
@@ -1550,6 +1666,82 @@ def test_a_denied_command_is_no_suspect(server):
         assert b.moved() == {"docs/notes.md": ("outside", set())}
 
 
+# ==== Structurizr =====================================================================================================
+
+DSL = """\ufeffWorkspace "Shop" {
+  !identifiers hierarchical
+  /* person "No"
+  */
+  model {
+    user = Person "User" "" "External"
+    group "Ours" {
+      shop = softwareSystem Shop {
+        api = container "API" "Serves \\"it\\"" \\
+            "Go" {
+          -> db "Reads"
+          tags "edge"
+          properties {
+            container "No"
+          }
+        }
+        !include parts
+      }
+    }
+    # -> no
+    user -> SHOP.api
+    user -> ghost
+    !script x.groovy
+  }
+}
+"""
+
+
+def test_a_structurizr_dsl_becomes_the_model(shop):
+    shop.save({"w.dsl": DSL.replace("\n", "\r\n"), "parts/db.dsl": "db = container DB\n"})
+    report = shop.ask("init", "--from", "w.dsl")
+    assert report["skipped"] == [
+        "w.dsl:13: properties",
+        "w.dsl:23: !script",
+        'w.dsl:22: a relationship with unknown "ghost"',
+    ]
+    assert report["need_paths"] == ["API", "DB"]
+    user, _, api, _ = shop.ask("model")["elements"]
+    assert (user["uses"], api["uses"], api["parent"], api["technology"], api["tags"]) == (
+        ["API"],
+        ["DB"],
+        "Shop",
+        "Go",
+        ["edge"],
+    )
+    assert api["description"] == 'Serves "it"' and set(shop.ask("init", "--from", "w.dsl")["files"].values()) == {
+        "unchanged"
+    }
+
+
+def test_a_structurizr_json_becomes_the_model(shop):
+    links = [{"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]
+    first = {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": links}]}
+    shop.save(
+        {
+            "w.json": {
+                "model": {
+                    "softwareSystems": [first, {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]
+                }
+            }
+        }
+    )
+    shop.ask("init", "--from", "w.json")
+    assert {e["name"]: e["uses"] for e in shop.ask("model")["elements"]} == {
+        "A": [],
+        "A/DB": ["B/db"],
+        "B": [],
+        "B/db": [],
+    }
+    shop.save({"other.dsl": "person P", "loop.dsl": "!include loop.dsl"})
+    assert "never overwrites" in shop.refusal("init", "--from", "other.dsl")
+    assert "includes go more than" in shop.refusal("init", "--from", "loop.dsl")
+
+
 # ==== Setup ===========================================================================================================
 
 
@@ -1638,6 +1830,35 @@ def test_a_newer_copy_replaces_an_older_server(world):
     assert state(world, "spool/s1.jsonl").exists()
 
 
+# ==== Doctor ==========================================================================================================
+
+
+def test_doctor_finds_faults_and_gives_remedies(shop):
+    def failures():
+        code, text = shop.run("doctor", "--json")
+        failed = [check for check in json.loads(text)["checks"] if check["level"] == "FAIL"]
+        assert code == bool(failed) and all(check["remedy"] for check in failed)
+        return " ".join(check["found"] for check in failed)
+
+    assert "no harness is wired" in failures()
+    for name, harness in archie.HARNESSES.items():
+        shop.save({harness.settings[0]: archie.hook_settings(name)})
+    archie.log("hook", "a cause")
+    assert failures() == "" and "a cause" in shop.say("doctor")
+    settings = (shop.repo / ".codex/hooks.json").read_text()
+    shop.save({".codex/hooks.json": settings.replace("archie.py", "gone/archie.py"), ".archie.json": "{"})
+    shop.save({".gemini/settings.json": settings.replace(os.path.realpath(sys.executable), "/no/python")})
+    assert re.search("Codex.*gone/archie.py.*Gemini.*/no/python.*bad JSON", failures())
+
+
+def test_doctor_says_why_nothing_is_recorded(shop, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "replace", full)
+    assert "cannot be written (No space left on device), so nothing is recorded" in shop.say("doctor")
+
+
 # ==== MCP =============================================================================================================
 
 
@@ -1697,9 +1918,162 @@ def test_a_bad_proposal_leaves_the_work_session_open(modelled):
     assert [element["name"] for element in modelled.ask("model")["elements"]] == ["API", "Handlers", "Web", "Queue"]
 
 
+# ==== Console =========================================================================================================
+
+
+def test_the_console_wants_its_token_and_its_host(modelled):
+    for agent in ("ada", "bob"):
+        modelled.ask("lease", "start", "x", "--path", "api/handlers/h.py", "--agent", agent)
+    with subprocess.Popen([sys.executable, ARCHIE, "console"], stdout=subprocess.PIPE, text=True) as console:
+        host, token = re.match(r"http://(127.0.0.1:\d+)/(\S+)", console.stdout.readline()).groups()
+
+        def fetch(target, method="GET", **headers):
+            with contextlib.closing(http.client.HTTPConnection(host)) as connection:
+                connection.request(method, target, headers=headers)
+                reply = connection.getresponse()
+                return reply.status, reply.read()
+
+        try:
+            refused = [
+                fetch("/"),
+                fetch("/state?token=%C3%A9"),
+                fetch(f"/{token}", Host="other.example"),
+                fetch(f"/{token}", "POST"),
+            ]
+            page, data = fetch(f"/{token}")[1], json.loads(fetch(f"/state{token}&element=Handlers")[1])
+        finally:
+            console.terminate()
+    assert [code for code, _ in refused] == [403, 403, 403, 501] and b"http" not in page
+    assert data["marks"] == {"Handlers": ["ada", "bob"]} and len(data["conflicts"]) == 1
+    assert data["details"]["lists"]["Owners"] == ["@backend"]
+
+
 # ==== CLI =============================================================================================================
 
 
 @each("args", [["nonsense"], ["status", "--nope"], ["scan", "--prune", "-1"], ["hook", "print", "vim"]])
 def test_a_wrong_command_line_gets_one_line(shop, args):
     assert shop.refusal(*args).startswith("archie: ")
+
+
+# ==== Every parser, fuzzed ============================================================================================
+
+
+def mutants(sample, rounds):
+    """Seeded variants of a text: pieces of it dropped, repeated, moved, or replaced by something awkward."""
+    rng = random.Random(sample)
+    awkward = [
+        *"\"'`\\()[]{}<>|&;$*#!=/.,:- \t\n\r\0é",
+        "\ufeff",
+        "\udcff",
+        "null",
+        "[]",
+        "{}",
+        "-1",
+        "1e999",
+        "true",
+        "..",
+        "9" * 30,
+    ]
+    for _ in range(rounds):
+        pieces = re.findall(r'"\w*"|\w+|\W', sample)
+        for _ in range(rng.randint(1, 6)):
+            at = rng.randrange(len(pieces) + 1)
+            pieces[at : at + rng.choice([0, 1, 1, 4])] = rng.choice(
+                [[], [rng.choice(awkward)], [rng.choice(pieces or "x")] * rng.choice([1, 2, 300])]
+            )
+        yield "".join(pieces)
+
+
+def encoded(text):
+    return text.encode(errors="surrogateescape")
+
+
+def fuzz_shell(shop, text):
+    agent, call = Agent(shop), {"tool_name": "Bash", "tool_input": {"command": text}}
+    event = archie.take_evidence(*archie.parse_request(agent.request("hook", "PostToolUse", **call)))
+    assert archie.parse_spool_line(event.but(v=1).dumps().encode())
+    for step in archie.steps_of(text, str(shop.repo))[0]:
+        archie.hazards_of(archie.git_call(step))
+
+
+def fuzz_spool(shop, text):
+    if (event := archie.parse_spool_line(encoded(text))) and event.v == 1:
+        archie.store_events(archie.open_store(), [event.but(id=uuid.uuid4().hex)])
+        archie.word_status(archie.status(archie.open_store(), everyone=True))
+        archie.word_drift(archie.drift(archie.open_store(), archie.Session(id=event.session)))
+
+
+def fuzz_file(name, read):
+    return lambda shop, text: (shop.save({name: encoded(text)}), read(archie.here()))
+
+
+def fuzz_rpc(shop, text):
+    assert "-32603" not in json.dumps(archie.mcp_reply(encoded(text))), (shop.home / "archie.log").read_text()
+
+
+WORKSPACE = '{"model": {"people": [{"id": "1", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "2"}]}], "softwareSystems": [{"id": "2", "name": "S", "containers": [{"name": "C"}]}]}}'
+PARSERS = {
+    "shell": (
+        "cd src && A=1 sed -i 's/a/b/' \"$X\" *.py <<E | tee -a ~/x 2>&1\nE\n(cp -r $(cat a) `ls` .; git -C .. stash push -- a) & bash -c 'mv a b'",
+        fuzz_shell,
+    ),
+    "patch": (
+        PATCH,
+        lambda shop, text: [archie.patched(FILES["src/a.py"], edit.hunks) for edit in archie.parse_patch(text)],
+    ),
+    "pattern": (
+        "src/**/a*b/[id]/../*.py",
+        lambda shop, text: archie.overlap(*[archie.normal_pattern(archie.here(), text)] * 2),
+    ),
+    "imports": (
+        "from a.b import (c, d)\nuse a::{b, c as d};\nimport x from './y' /* z */ `t` r#\"s\"#",
+        lambda shop, text: [
+            archie.Resolver(archie.here(), ["src"]).resolve(f"src/x{kind}", module)
+            for kind in (".py", ".js", ".go", ".rs", ".java")
+            for _, module in archie.imports_in(f"x{kind}", text)
+        ],
+    ),
+    "model": (
+        json.dumps(MODEL),
+        fuzz_file(".archie.json", lambda checkout: archie.word_model(archie.describe_model(checkout))),
+    ),
+    "owners": (
+        "* @a # c\n^[S][2] @d\n/a/**/b\\ c/*.[ch] e@x.org\n!x",
+        lambda shop, text: archie.owners_of(archie.parse_owners("CODEOWNERS", text)[0], "a/b/c.h"),
+    ),
+    "adr": (
+        "---\ntitle: 'T'\n---\n# 7. T\n```\nx\n```\n## Status\n\nSuperseded by [a](b)\n* Status: x",
+        lambda shop, text: archie.parse_adr("adr/7.md", text),
+    ),
+    "dsl": (DSL, fuzz_file("w.dsl", lambda checkout: archie.import_workspace("w.dsl"))),
+    "workspace": (WORKSPACE, fuzz_file("w.json", lambda checkout: archie.import_workspace("w.json"))),
+    "export": (
+        '{"id": "m-1", "title": "T", "content": "[[C]]", "pins": ["/a"], "created": "2026-01-01T00:00:00Z"}',
+        lambda shop, text: archie.desk().memories.absorb(archie.parse_export(text, "x")),
+    ),
+    "recall": (
+        '{"id": 1, "method": "tools/call", "params": {"name": "recall", "arguments": {"query": "rate limit", "sessionId": "w-1"}}}',
+        fuzz_rpc,
+    ),
+    "rpc": (
+        '{"id": 1, "method": "tools/call", "params": {"name": "start_work_session", "arguments": {"task": "fix src/a.py", "paths": ["a"], "elements": ["src"]}}}',
+        fuzz_rpc,
+    ),
+    "payload": (
+        '{"session_id": "s", "cwd": "/", "hook_event_name": "PostToolUse", "tool_name": "Edit", "tool_input": {"file_path": "a", "old_string": "b"}, "duration_ms": 3}',
+        lambda shop, text: archie.guard(archie.Request("guard", "claude", time.time(), {}, encoded(text))),
+    ),
+    "spool": (
+        '{"v": 1, "id": "i", "session": "s", "kind": "open", "at": 9.5, "pid": 1, "call": "c", "root": "/r", "shell": true, "programs": ["p"], "writes": {"/a": "rm"}, "anchors": ["commit 1"], "sightings": [{"path": "/a", "role": "read", "at": 1, "size": 2}]}',
+        fuzz_spool,
+    ),
+}
+
+
+@each("name", PARSERS)
+def test_a_parser_neither_crashes_nor_hangs(shop, name):
+    sample, parse = PARSERS[name]
+    for text in mutants(sample, int(os.environ.get("FUZZ_ROUNDS", 150))):
+        with archie.deadline(20), contextlib.suppress(archie.ArchieError):
+            parse(shop, text)
