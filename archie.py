@@ -620,7 +620,8 @@ class GitCall(Record):
             return list(self.operands[int(self.options["--"]) :])
         if self.verb == "checkout" and not self.has("-b -B --orphan"):
             first = os.path.join(self.folder, self.operands[0]) if self.operands else UNKNOWN
-            is_path = UNKNOWN not in first and ("*" in first or first.endswith(":/") or os.path.lexists(first))
+            named = "*" in first or first.endswith(":/") or os.path.splitext(first)[1][1:].isalpha()
+            is_path = UNKNOWN not in first and (named or os.path.lexists(first))
             return list(self.operands[0 if is_path else 1 :])
         if self.verb == "clean":
             return list(self.operands or ["."])
@@ -804,7 +805,7 @@ class Edit(Record):
     hunks: Sequence[Sequence[str]] = ()  # or a patch's lines, each hunk starting with its @@ line
     source = ""  # the file that a patch moves here
     deletes = False
-    searched = False  # the harness will look for a file whose path ends in this one
+    forgiving = False  # the harness will search for the file, and for the old text under other indentation
 
 
 class Action(Record):
@@ -925,7 +926,7 @@ def adapt_gemini(payload: Json, event: Event) -> Action:
         action.reads = [path]
     elif event.tool in ("write_file", "replace"):
         edit = Edit(path=field(shown, "filePath", str) or path, before=quote_in(shown, "originalContent"))
-        edit.creates, edit.searched = field(shown, "isNewFile", bool), event.tool == "replace" and not shown
+        edit.creates, edit.forgiving = field(shown, "isNewFile", bool), event.tool == "replace" and not shown
         if event.kind == "open":  # afterwards the disk is the better witness, since this harness waits for its hooks
             edit.swaps, edit.content = [swap_in(given)], quote_in(given, "content")
         action.edits = [edit]
@@ -1098,10 +1099,12 @@ def parse_request(request: Request) -> tuple[Event, Action]:
     return event, action
 
 
-def swapped(text: str, swaps: Iterable[tuple[str, str, bool]]) -> str | None:
+def swapped(text: str, swaps: Iterable[tuple[str, str, bool]], any_spacing: bool = False) -> str | None:
     """`text` after an edit's replacements, or None where one does not apply."""
     for old, new, everywhere in swaps:
         old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
+        if any_spacing and old not in text and (near := re.search(r"\s+".join(map(re.escape, old.split())), text)):
+            old = near[0]
         if old not in text or (not old and text.strip()):
             return None
         text = text.replace(old, new, -1 if everywhere else 1) if old else new
@@ -1625,6 +1628,8 @@ def explain(error: Exception) -> str:
         if os.environ.get("CODEX_SESSION_ID"):
             return f"Codex's sandbox keeps this command from {home()} ({text}); use Archie's MCP tools instead"
         return f"cannot use {home()} ({text}); check its permissions and free space, or set ARCHIE_HOME"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}; check that path"
     return text
 
 
@@ -2432,9 +2437,7 @@ CHORES = frozenset(  # what any task may say, whatever it is about
     rewrite rework src support tidy tune update work write""".split()
 )
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # matched in pairs
-SUFFIXES = (
-    "ization isation ation ition ment ness ance ence able ible ator ize ise ate ure ity ion ing ed er ly al".split()
-)
+SUFFIXES = "ization isation ability ibility istic ism ation ition ment ness ance ence able ible ator ize ise ate ure ity ion ing ed er ly al".split()
 # Words whose ending is no suffix, or whose stem would be another word.
 WHOLE_WORDS = frozenset(
     """alias canvas comment container corner customer docker early example filter folder former general header however
@@ -2447,7 +2450,9 @@ IRREGULAR = dict(
     held:hold hidden:hide hung:hang indices:index kept:keep lost:lose paid:pay ran:run sent:send shown:show
     thrown:throw written:write wrote:write""".split()
 )
-EXACT, SYNONYM, RELATED, IN_TITLE = 1.0, 0.7, 0.4, 1.3  # weights
+EXACT, SYNONYM, RELATED, DISTANT, IN_TITLE = 1.0, 0.7, 0.45, 0.2, 1.3  # weights
+PLENTY = 100  # with this many close matches for a word, its looser kin are not looked for
+PREFIXES = ("auto", "de", "mis", "pre", "re", "sub", "un")
 # One idea to a line: its synonyms, then after a bar the words that are only related to it.
 THESAURUS = """
 database, db, datastore, rdbms | sql, schema, table, postgres, mysql, sqlite, mongo, orm
@@ -2706,6 +2711,99 @@ allow, permit, allowlist, whitelist
 require, mandatory, compulsory
 application, app, service, microservice, svc
 function, method, func, fn, procedure
+battery, power, energy | drain, sleep, wake lock, charge
+location, gps, geolocation, position, coordinates | latitude, longitude, map, geofence, address
+orientation, landscape, portrait, screen rotation | rotate
+biometric, fingerprint, face id, touch id | unlock, login, pin
+main thread, ui thread, event loop | anr, jank, freeze, unresponsive, blocking
+push notification, push, apns, fcm | notification, device token
+app store, play store, testflight | submit, review, release
+code signing, keystore, provisioning profile, notarize | certificate, signing key
+symbolicate, debug symbols, dsym, source map, sourcemap | stack trace, crash, minified
+screen, page, view, activity, window
+click, tap, press, touch | button, gesture
+keyboard, shortcut, hotkey, key binding | focus
+animation, transition, motion | frame, jank
+frame rate, fps, jank, stutter, choppy | smooth, scroll, render
+layout, spacing, margin, padding, alignment | overlap, overflow, grid, viewport, height, width
+bluetooth, ble, wifi, wireless, radio | pair, signal
+firmware, embedded, microcontroller, mcu | flash, ota, bootloader, watchdog, device, board
+dataset, table, data set, collection | lake, warehouse
+warehouse, data lake, lakehouse, bigquery, snowflake, redshift | parquet, analytics, dbt
+lineage, provenance, downstream, dependents, depend on | consumer, impact, upstream
+backfill, reprocess, rerun, re run, replay, recompute, catch up | historical, past
+skew, uneven, imbalance, unbalanced, hot key, hotspot, hot spot | distribution, straggler, partition
+late, delayed, out of order, overdue | watermark, lag, arrive
+aggregate, rollup, sum, total, group by | count, average, summary
+malformed, invalid, corrupt, unparseable, garbage, damaged | parse, dead letter, reject, quarantine
+accuracy, precision, quality, correctness | metric, evaluation, drift
+overfit, leakage, contamination | validation, test set, holdout
+compiler, transpiler | parser, lexer, codegen, ast
+lexer, tokenizer, scanner | token, grammar
+syntax tree, ast, parse tree | node, grammar
+diagnostic, error message, warning | caret, span, error code
+offset, position, span, column number | byte, character
+emoji, multibyte, multi byte, grapheme | unicode, utf 8, byte, character
+ansi, escape code, escape sequence, control character | color, colour, terminal, tty
+stdout, standard output, output, print | pipe, stderr, tty, terminal
+exit code, exit status, return code
+autocomplete, completion, typeahead, suggestion | tab, shell
+plugin, extension, addon, add on | hook
+recursion, recursive, stack overflow, deeply nested | depth, stack
+loop, cycle, circular, cyclic, infinite | import, forever
+overflow, wrap around, wraparound, out of range, out of bounds | integer, limit
+pointer, reference, ref | null, dangling, use after free
+immutable, read only, readonly, frozen, constant, const | append only
+global, singleton, shared state | static
+interface, contract, protocol, abstraction | trait
+cross compile, target, platform, architecture | arm, x86, musl, portable
+binary, executable, artifact | link, static
+incremental, partial, delta, diff | full
+lazy, on demand, deferred, lazy load | eager
+prefetch, preload, eager, warm up, warmup, prewarm | cold
+n 1, n plus one | slow, query, prefetch, eager, loop
+poll, polling | interval, refresh
+stream, streaming | chunk, buffer
+temporary, temp, tmp, ephemeral, scratch, short lived
+persist, save, store, durable, survive | disk
+overwrite, clobber, replace, override | lost, conflict, precedence
+priority, precedence, wins, preferred | order, override, urgent
+default, out of the box, preset
+reset, clear, wipe, start over, from scratch | fresh
+conflict, clash, collision, collide | merge, overlap
+mismatch, inconsistent, differ, different, disagree, discrepancy, diverge, out of sync | drift, match
+audit, audit log, audit trail, history | who changed, compliance
+license, licence, gpl, copyright, legal | open source, compliance
+cost, expensive, spend, budget, bill | cheap, price
+leak, expose, disclose, reveal | secret, sensitive
+protect, secure, guard, safeguard, harden | encrypt, hash
+spam, abuse, bot, fraud, brute force | captcha, rate limit, lockout, suspicious
+lockout, locked out, suspend, banned | attempt, account
+impersonate, act as, log in as, on behalf of | support
+subscription, plan, tier, recurring | trial, renew, billing
+shipping, delivery, shipment, fulfillment | carrier, parcel
+booking, reservation, appointment | slot, calendar
+weekend, friday, saturday, sunday, holiday, after hours | freeze, business day
+maintenance window, code freeze, blackout | downtime
+region, zone, datacenter, data center, availability zone | residency, location
+port, listen, bind | address in use
+firewall, security group, egress, vpn, bastion, tunnel | ssh, blocked, network
+template, boilerplate, scaffold, skeleton
+name, naming, called, prefix, suffix | snake case, camel case
+case sensitive, case insensitive, uppercase, lowercase, capital, casing
+pdf, document, printout | report
+hot reload, live reload, hmr, watch mode, auto reload | dev server
+ticket, issue, jira, bug report
+wait, sleep, pause, delay | timeout
+increase, raise, grow, rise, climb | spike
+decrease, lower, reduce, shrink, cut
+send, deliver, dispatch, transmit | receive, arrive
+receive, arrive, incoming, inbound
+hide, hidden, invisible | show
+calculate, compute, calculation, derive | formula, sum
+convert, transform, cast, coerce, map
+copy, clone, duplicate | fork
+hardcode, hard code, magic number, literal
 """
 
 
@@ -2759,9 +2857,17 @@ def thesaurus() -> dict[str, dict[str, float]]:
         )
         for term in close + loose:
             kin = table.setdefault(term, {})
-            for other in close + loose if term in close else close:
-                kin[other] = max(kin.get(other, 0.0), SYNONYM if term in close and other in close else RELATED)
+            for other in close + loose:
+                weight = (DISTANT, RELATED, SYNONYM)[(term in close) + (other in close)]
+                kin[other] = max(kin.get(other, 0.0), weight)
     return table
+
+
+def derived(word: str) -> dict[str, float]:
+    """What a word becomes with a prefix such as "un", or without its own."""
+    bare = [word.removeprefix(prefix) for prefix in PREFIXES if word.startswith(prefix) and len(word) > len(prefix) + 4]
+    prefixed = [prefix + word for prefix in PREFIXES if len(word) > 3 and word.isascii()]
+    return dict.fromkeys(map(stem, bare + prefixed), RELATED)
 
 
 def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict[str, float]]:
@@ -2774,7 +2880,7 @@ def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict
             phrased.update(range(start, start + size))
     for index, word in enumerate(words):
         if word not in ignored and (len(word) > 1 or len(words) == 1):
-            ideas.setdefault(stems[index], {} if index in phrased else known.get(stems[index], {}))
+            ideas.setdefault(stems[index], {} if index in phrased else derived(word) | known.get(stems[index], {}))
     return ideas
 
 
@@ -2786,17 +2892,19 @@ def relevance(
     hits: dict[int, int] = {}
     strangers = 0
     for term, kin in ideas.items():
-        matched: set[int] = set()
-        for weight in (EXACT, SYNONYM, RELATED):
+        matched, known = set[int](), term in thesaurus()
+        for weight in (EXACT, SYNONYM, RELATED, DISTANT):
             phrases = [term] if weight == EXACT else [k for k, w in kin.items() if w == weight and k != term]
-            if not phrases or not (found := find(phrases, False) - matched):
+            plenty = weight < SYNONYM and len(matched) > PLENTY
+            if plenty or not phrases or not (found := find(phrases, False) - matched):
                 continue
             matched |= found
             worth, titled = weight * math.log(1 + (total + 1) / len(matched)), find(phrases, True)
             for key in found:
                 scores[key] = scores.get(key, 0.0) + (worth * IN_TITLE if key in titled else worth)
-                hits[key] = hits.get(key, 0) + (2 if term in thesaurus() else 1)
-        strangers += not matched and term not in thesaurus()
+                hits[key] = hits.get(key, 0) + (2 if term in thesaurus() and weight > DISTANT else 1)
+            known = True
+        strangers += not known
     # Where most of a query is foreign to both the documents and software, a shared word or two is a coincidence.
     needed = strangers if 2 * strangers > len(ideas) else 0
     return {key: score for key, score in scores.items() if hits[key] >= min(needed, 3)}
@@ -2927,7 +3035,9 @@ NOT_CODE = {
     "java": "|".join((SLASHES, TRIPLE, DOUBLE, SINGLE)),
 }
 PYTHON_IMPORT = r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([^()]*\)|(?:[^\n;\\]|\\\n)+)"
-JS_IMPORT = r"""(?<![\w.$])(?:from|import|(?:require|import)\s*\()\s*(["'`]\0*["'`])"""
+JS_FROM = r"(?:im|ex)port\b[\w\s{},*$]{0,9000}?\bfrom"
+JS_IMPORT = rf"""(?<![\w.$])(?:{JS_FROM}|import|(?:require|import)\s*\()\s*(["'`]\0*["'`])"""
+JAVA_IMPORT = r"\bimport\s+(?:static\s+)?([\w.]+)|(?<![\w.])((?:[a-z]\w*\.){2,}[A-Z]\w*)"  # or a name in full
 RUST_USE = r"\b(?:use|extern\s+crate)\s+([\w\s:{},*]{1,4000});"
 MANIFESTS = ("package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "build.gradle")
 
@@ -2970,7 +3080,7 @@ def rust_imports(code: str) -> Iterator[tuple[int, str]]:
                 path.append(token)
     # A crate needs no `use`: a full path reaches it.
     rest = re.sub(RUST_USE, lambda match: " " * len(match[0]), code)
-    yield from ((match.start(), match[0]) for match in re.finditer(r"(?<![\w:.])[a-z_]\w*(?:::\w+)+", rest))
+    yield from ((match.start(), match[0]) for match in re.finditer(r"(?<![\w.])(?<![\w>]::)[a-z_]\w*(?:::\w+)+", rest))
 
 
 def imports_in(path: str, text: str) -> list[tuple[int, str]]:
@@ -2983,7 +3093,7 @@ def imports_in(path: str, text: str) -> list[tuple[int, str]]:
     if language == "rust":
         return list(rust_imports(code))
     if language == "java":
-        return [(m.start(), m[1].rstrip(".")) for m in re.finditer(r"\bimport\s+(?:static\s+)?([\w.]+)", code)]
+        return [(match.start(), (match[1] or match[2]).rstrip(".")) for match in re.finditer(JAVA_IMPORT, code)]
     if language == "js":
         spans = [match.span(1) for match in re.finditer(JS_IMPORT, code)]
     else:
@@ -3784,8 +3894,11 @@ def source_of(path: str, text: str) -> str:
     return "\n".join(field(cell, "source", str) or "".join(map(str, field(cell, "source", list))) for cell in code)
 
 
-def module_parts(module: str) -> list[str]:
-    return re.findall(r"[^./:]+", module.removeprefix("node:").removeprefix("crate::"))
+def module_parts(module: str, path: str) -> list[str]:
+    """A module's name as the language of the file at `path` divides it: `lodash.merge` is no part of `lodash`."""
+    if language_of(path) not in ("js", "go"):
+        return re.findall(r"[^./:]+", module.removeprefix("crate::"))
+    return re.sub(r"^(?:node:|[@~]/)|(?<=/)([^/]*)\.[cm]?[jt]sx?$", r"\1", module).strip("/").split("/")
 
 
 class Inspection:
@@ -3803,7 +3916,7 @@ class Inspection:
         """Each import's parts as written and, for a relative one, from each folder that it could be named from."""
         found = []
         for at, module in self.imports:
-            names = [module_parts(module)]
+            names = [module_parts(module, self.path)]
             if module.startswith(".") and language_of(self.path) == "python":
                 ups = len(module) - len(module.lstrip("."))
                 package = self.path.split("/")[:-ups]
@@ -3815,7 +3928,7 @@ class Inspection:
                 names = [package[n:] + names[0] for n in [0, *roots]]
             elif module.startswith("."):
                 path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
-                names = [module_parts(path), module_parts(path.removeprefix("src/"))]
+                names = [module_parts(each, self.path) for each in (path, path.removeprefix("src/"))]
             found.append((at, module, names))
         return found
 
@@ -3829,7 +3942,7 @@ class Inspection:
         """Where the text breaks a rule: the offset, the rule's value that it offends, and what stands there."""
         for value in rule.values:
             if rule.check == "forbid_import":
-                parts = module_parts(value)
+                parts = module_parts(value, self.path)
                 for at, module, names in self.spellings:
                     if any(name[: len(parts)] == parts for name in names) or module == value:
                         yield at, value, module
@@ -3947,6 +4060,7 @@ HALF_LIFE = 45 * 86400
 SIMILAR = 0.6  # the share of their words that two memories have in common
 FILLER = frozenset("a actually also always an basically fyi just note please really remember simply the".split())
 LEADS = frozenset("after at before during for if in on once since unless until when whenever while with".split())
+CLAIMS = frozenset("are avoid can cannot don't has have is must needs never no not only prefer should use".split())
 IN_ORDER = frozenset("1 2 finally first last next order otherwise second step steps then".split())
 EXPORT_KEYS = {
     **dict.fromkeys(("id", "title", "content", "kind", "element", "author", "created", "confirmed"), str),
@@ -4002,6 +4116,7 @@ def statements_in(text: str) -> list[list[str]]:
     for sentence in re.split(r"[.;!?]+(?:\s|$)|\s[-–—]\s(?=[^\W\d]{2})|\n", text):
         tokens = (token.lstrip("\"'`(").rstrip("\"'`),:") for token in sentence.split())
         words = [token if token.startswith("-") else token.casefold() for token in tokens if token]
+        words[-1:] = ["A" if word == "a" else word for word in words[-1:]]  # as in "plan A", it is no article
         kept = [w for before, w in zip(["", *words], words) if w not in FILLER or before.endswith(("not", "n't"))]
         statements += [kept] if kept else []
     return statements
@@ -4013,16 +4128,26 @@ def same_statement(a: list[str], b: list[str]) -> bool:
     return a == b or (len(a) == len(b) and any(moved == other for moved, other in fronted))
 
 
+def same_title(a: Memory, b: Memory) -> bool:
+    """Whether the titles say the same, or say nothing that the content does not."""
+    said = set(stems_of(a.content).split()) | FILLER
+    if all(stem(word) in said for title in (a.title, b.title) for word in itertools.chain(*statements_in(title))):
+        return True
+    turned = " ".join(reversed(b.title.split(": ", 1)))
+    ours, *theirs = (list(itertools.chain(*statements_in(title))) for title in (a.title, b.title, turned))
+    return any(same_statement(ours, words) for words in theirs)
+
+
 def same_fact(a: Memory, b: Memory) -> bool:
-    ours, theirs = statements_in(a.content), statements_in(b.content)
-    titles = [[word for words in statements_in(memory.title) for word in words] for memory in (a, b)]
-    reversible = set(titles[0]) & (LEADS | {"from", "not", "over", "than", "to"})  # "A before B" is not "B before A"
-    if a.vocabulary() != b.vocabulary() or (reversible and not same_statement(*titles)):
+    if a.vocabulary() != b.vocabulary() or not same_title(a, b):
         return False
+    ours, theirs = statements_in(a.content), statements_in(b.content)
     words = list(itertools.chain(*ours))
     if words == list(itertools.chain(*theirs)):
         return True
-    if len(ours) > 1 and IN_ORDER.intersection(words + titles[0]):
+    # Sentences may trade places, unless they could be steps, a list, or questions and answers.
+    steps = sum(CLAIMS.isdisjoint(statement) for statement in ours)
+    if steps > 1 or IN_ORDER.intersection(words + words_of(a.title)) or re.search(r"[\n?]", a.content + b.content):
         return len(ours) == len(theirs) and all(map(same_statement, ours, theirs))
     for statement in ours:
         if not (twin := next((other for other in theirs if same_statement(statement, other)), None)):
@@ -4065,10 +4190,11 @@ class Memories:
         return {row: Memory(**json.loads(body)) for row, body in self.db.execute(sql)}
 
     def save(self, memory: Memory) -> None:
-        """Store a memory. Its words never change, so only a new or retired one needs indexing."""
+        """Store a memory, to be indexed again only if its words or its standing have changed."""
         self.db.rows(
             "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (project, id) DO UPDATE"
-            " SET body = excluded.body, retired = excluded.retired, indexed = indexed AND retired = excluded.retired",
+            " SET (title, fingerprint, retired, body) = (?3, ?4, ?5, ?6),"
+            " indexed = indexed AND (title, fingerprint, retired) = (?3, ?4, ?5)",
             *(self.project, memory.id, memory.title.casefold(), memory.fingerprint(), bool(memory.successor)),
             memory.dumps(),
         )
@@ -4132,7 +4258,9 @@ class Memories:
             (len(words & (theirs := old.vocabulary())) / len(words | theirs), old)
             for old in self.numbered(row for row, _ in shared.most_common(10)).values()
         ]
-        return [old for share, old in sorted(shares, key=lambda pair: -pair[0]) if share >= SIMILAR][:3]
+        namesakes = self.where("title = ? AND retired = 0 ORDER BY row DESC LIMIT 3", memory.title.casefold())
+        close = [old for share, old in sorted(shares, key=lambda pair: -pair[0]) if share >= SIMILAR]
+        return list({old.id: old for old in close + namesakes}.values())[:3]
 
     def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
         """Store a fact, or confirm it if it is known. Returns it, and whether it was known."""
@@ -4266,21 +4394,27 @@ class Memories:
         return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
     def absorb(self, incoming: Sequence[Memory]) -> Json:
-        """Merge imported memories. A later confirmation or a retirement carries over, and nothing is overwritten."""
+        """Merge imported memories. A correction, a later confirmation and a retirement all carry over."""
         self.index()
-        counts = {"imported": 0, "updated": 0, "unchanged": 0}
+        counts, ids = {"imported": 0, "updated": 0, "unchanged": 0}, {memory.id for memory in incoming}
         with self.db.transaction():
             for new in incoming:
-                old = next(iter(self.where("id = ?", new.id)), None) or (None if new.successor else self.twin_of(new))
-                if not old:
-                    self.save(
-                        new.but(created=new.created or self.now, confirmed=new.confirmed or new.created or self.now)
-                    )
-                elif changed := new.confirmed > old.confirmed or (new.successor and not old.successor):
-                    self.save(
-                        old.but(confirmed=max(old.confirmed, new.confirmed), successor=old.successor or new.successor)
-                    )
-                counts["imported" if not old else "updated" if changed else "unchanged"] += 1
+                old = next(iter(self.where("id = ?", new.id)), None)
+                twin = None if old else self.twin_of(new)
+                if twin and new.successor and twin.id not in ids:  # learned here too, and since found wrong
+                    self.save(twin.but(successor=new.successor))
+                if not (known := old or (None if new.successor else twin)):
+                    created = new.created or self.now
+                    self.save(new.but(created=created, confirmed=new.confirmed or created))
+                    counts["imported"] += 1
+                    continue
+                merged = known.but(title=new.title, content=new.content, kind=new.kind) if old else known.but()
+                merged.confirmed, merged.successor = (
+                    max(known.confirmed, new.confirmed),
+                    known.successor or new.successor,
+                )
+                counts["updated" if merged.data() != known.data() else "unchanged"] += 1
+                self.save(merged)
             self.index()
         return counts
 
@@ -4348,7 +4482,8 @@ def word_touched(report: Json) -> str:
 
 LEASE_TIME = 30 * 60
 TASK_LIMIT, TARGET_LIMIT, BRIEFING_LIMIT = 2000, 100, 6000  # characters, targets, characters
-NO_TARGET = "Nothing in the model matches this task. Name elements (see the model) or paths to have them checked."
+NO_MATCH = "Nothing in the model matches this task."
+NO_TARGET = f"{NO_MATCH} Name elements (see the model) or paths to have them checked."
 
 
 class Work(Record):
@@ -4455,39 +4590,66 @@ class Desk:
         self.db.rows(sql, work.id, self.project, work.state, work.started, work.link, work.dumps())
 
     def find(self, prefix: str | None) -> Work:
-        """The work session that an id or prefix names; without one, the caller's or else this checkout's latest."""
+        """The work session that an id or prefix names; without one, the caller's or else this checkout's only one."""
         wanted = one_line(prefix or "")
         if wanted:
             found = self.works("id >= ? AND id < ?", wanted, wanted + "~")
         else:
             still_open = self.works("state IN ('active', 'expired') ORDER BY started DESC LIMIT 100")
-            found = [w for w in still_open if (w.link == self.caller if self.caller else w.root == self.checkout.root)][
-                :1
-            ]
+            found = [w for w in still_open if (w.link == self.caller if self.caller else w.root == self.checkout.root)]
+            found = [work for work in found if work.state == "active"] or found[:1]
         if len(found) == 1:
             return found[0]
         names = some([f"{work.id} ({quote(work.task, 40)})" for work in found or self.active()])
-        cause = f"{'several work sessions match' if found else 'no work session matches'} {quote(wanted)}"
+        cause = "several work sessions could be meant" if found else f"no work session matches {quote(wanted or 'you')}"
         raise ArchieError(f"{cause}; {f'name one of {names}' if names else 'none is active in this project'}")
 
 
+def paths_in(checkout: Checkout, task: str) -> dict[str, str]:
+    """The words of a task that spell a path out, and those paths. A new file counts where its folder exists."""
+    found = {}
+    for word in task.split():
+        path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
+        place = checkout.path(path)
+        if set(path) & set("/.") and path.strip("./") and within(os.path.normpath(place), checkout.root):
+            is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
+            found.update({word: path} if len(path) <= PATTERN_LIMIT and (is_new or os.path.lexists(place)) else {})
+    return found
+
+
+def index_file_names(checkout: Checkout, files: Sequence[str]) -> Json:
+    """Source files by the stems of their names, where a name is rare enough to mean something."""
+    index: dict[str, list[str]] = {}
+    for path in [path for path in files if is_source(path) and is_modelled(path)][: SAMPLE * 3]:
+        index.setdefault(stems_of(os.path.basename(path).partition(".")[0]), []).append(path)
+    return {name: paths for name, paths in index.items() if len(paths) <= 2 and len(name) > 3}
+
+
 def targets_in(model: Model, task: str) -> list[Target]:
-    """The few targets that a task's words point to: paths that it spells out, else the best matching elements."""
-    words = (word.lstrip("`'\"(").rstrip("`'\",;:!?).") for word in task.split())
-    spelled = [word for word in unique(words) if set(word) & set("/.") and word.strip("./") and word.isprintable()]
-    paths = [w for w in spelled if ".." not in w and w[0] != "/" and os.path.lexists(model.checkout.path(w))]
-    if paths:
-        return [model.path_target(path) for path in paths[:10]]
+    """The few targets that a task's words point to: paths that it spells out and elements, or failing that files."""
+    paths = paths_in(model.checkout, task)
+    spelled = [model.path_target(path) for path in unique(paths.values())[:10]]
+    rest = " ".join(word for word in task.split() if word not in paths)
+    named = [t for t in elements_meant(model, rest, by_name=bool(paths)) if not any(map(t.meets, spelled))]
+    if spelled or named or not (words := ideas_in(task, STOP_WORDS | CHORES).keys()):
+        return spelled + named
+    index = json.loads(surveyed(model.checkout, "names", index_file_names, fresh=False))
+    files = [path for name, paths in index.items() if words >= set(name.split()) for path in paths]
+    return [model.path_target(path) for path in files] if len(files) <= 3 else []
+
+
+def elements_meant(model: Model, task: str, by_name: bool) -> list[Target]:
     elements = [element for element in model.elements.values() if element.kind != "person"]
-    texts = [(e.name, " ".join([e.description, e.technology, *e.tags, *e.paths])) for e in elements]
+    texts = [(e.name, "" if by_name else " ".join([e.description, e.technology, *e.tags, *e.paths])) for e in elements]
     find, ideas = finder(texts), ideas_in(task, STOP_WORDS | CHORES)
-    close = {term: {k: w for k, w in kin.items() if w >= SYNONYM} for term, kin in ideas.items()}
-    named = find(list(close), True)  # a task is mostly about things that no model mentions, so those do not count
-    scores = relevance({t: k for t, k in close.items() if not named or find([t, *k], False)}, find, len(elements))
+    close = {term: {k: w for k, w in kin.items() if w >= SYNONYM and not by_name} for term, kin in ideas.items()}
+    # A task is mostly about things that no model mentions, so those words do not count against a match.
+    scores = relevance({t: k for t, k in close.items() if find([t, *k], False)}, find, len(elements))
     for key in scores:  # the larger the share of an element's name that the task has, the better
         name = set(stems_of(elements[key].name).split())
         scores[key] *= 1 + len(name & ideas.keys()) / max(len(name), 1)
-    best = sorted((key for key in scores if scores[key] >= 0.6 * max(scores.values())), key=lambda key: -scores[key])
+    enough = 0.6 * max(scores.values(), default=0)
+    best = sorted((key for key in scores if scores[key] >= enough), key=lambda key: (-scores[key], key))
     targets = [model.targets[elements[key].name] for key in best]
     return [t for t in targets if not any(t.name in other.lineage[1:] for other in targets[:3])][:3]
 
@@ -4706,9 +4868,10 @@ def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
 def impact(desk: Desk, subject: str) -> Json:
     model = load_model(desk.checkout, fresh=True)
     target = model.target(subject)
-    if not target.lineage and not set(subject) & set("/*.") and not os.path.exists(desk.checkout.path(subject)):
-        model.element(subject)
     names = [element.name for element in model.elements_in([target])]
+    if not names and not os.path.exists(desk.checkout.path(fixed_part(target.patterns[0]))):
+        hint = suggestion(os.path.basename(subject), model.targets)
+        raise ArchieError(f"{quote(subject)} is no element and no path; {hint}")
     rings = dependents(model, names)
     affected = [model.targets[name] for ring in rings for name in ring]
     return {
@@ -4725,7 +4888,7 @@ def impact(desk: Desk, subject: str) -> Json:
 def word_impact(report: Json) -> str:
     lines = {
         "Elements": report["elements"] or ["none covers it"],
-        "Used directly by": report["direct"] or ["nothing in the model"],
+        "Used directly by": report["direct"] or ["no other element (use inside an element is not tracked)"],
         "Further out": report["indirect"],
         "Owners": report["owners"],
         "Owners of what depends on it": report["affected_owners"],
@@ -4760,7 +4923,7 @@ def word_plan(report: Json) -> str:
         busy = listing("In progress here and nearby", report["in_progress"], most)
         return paragraphs(f"Plan for {quote(report['task'])}, dependencies first.", *steps, busy)
 
-    return fitted(word) if report["steps"] else NO_TARGET
+    return fitted(word) if report["steps"] else f"{NO_MATCH} Name elements or paths in it."
 
 
 # ==== Changes =========================================================================================================
@@ -4959,6 +5122,7 @@ def word_requests(report: Json) -> str:
 # ==== Protection ======================================================================================================
 # What a git command would do to other agents' uncommitted work.
 
+CHECKOUT_SPELLINGS = r"\$\(git rev-parse --show-toplevel\)|\$\{?(?:CLAUDE|GEMINI)_PROJECT_DIR\}?"
 SUSPECT_LIMIT = 300  # dirty files whose authors are looked up, newest first
 
 
@@ -4974,6 +5138,7 @@ class Hazard(Record):
     pathspecs: Sequence[str] = (":/",)
     untracked = "no"  # which untracked files it takes, in the words of `git status`
     reaches = "any"  # or only files that are "staged", "unstaged" or "untracked"
+    guessed = False  # only the shell knows its folder or its paths
     instead = ""  # the form that takes named files
 
     def takes(self, code: str) -> bool:
@@ -4981,36 +5146,36 @@ class Hazard(Record):
         return tests.get(self.reaches, True)
 
 
-def hazards_of(call: GitCall) -> list[Hazard]:
+def hazard_of(call: GitCall) -> Hazard | None:
     verb, paths = call.verb, call.pathspecs()
     scope = {"pathspecs": paths} if paths else {}
     restore = Hazard(instead="git restore --staged --worktree --", **scope)
-    if call.has("--help --dry-run -p --patch --pathspec-from-file") or any(UNKNOWN in path for path in paths):
-        return []
+    if call.has("--help --dry-run -p --patch --pathspec-from-file"):
+        return None
     if verb == "stash" and (call.operands[:1] in ([], ["push"], ["save"]) or call.options.get("--") == "0"):
         untracked = "all" if call.has("-u -a --include-untracked --all") else "no"
         reaches = "staged" if call.has("-S --staged") else "any"
-        return [Hazard(verb="stash", untracked=untracked, reaches=reaches, instead="git stash push --", **scope)]
+        instead = f"git stash push{' -u' * (untracked == 'all')} --"
+        return Hazard(verb="stash", untracked=untracked, reaches=reaches, instead=instead, **scope)
     if verb in ("checkout", "restore") and paths and not call.only_reads():
         from_index = not call.has("-s --source -S --staged") and len(paths) == len(call.operands)
-        return [restore.but(reaches="unstaged", instead="git restore --") if from_index else restore]
-    if (verb, True) in (("reset", call.has("--hard")), ("rm", call.has("-f --force") and not call.only_reads())):
-        return [restore]
-    if verb in ("checkout", "switch") and call.has("-f --force --discard-changes"):
-        return [restore]
+        return restore.but(reaches="unstaged", instead="git restore --") if from_index else restore
+    forced = verb in ("checkout", "rm", "switch") and call.has("-f --force --discard-changes") and not call.only_reads()
+    if forced or (verb == "reset" and call.has("--hard")):
+        return restore
     if verb == "clean" and call.has("-f --force") and not call.has("-n -X"):
         spared = [f":(exclude)*{call.options[name]}*" for name in ("-e", "--exclude") if name in call.options]
         depth = "all" if call.has("-d") or call.operands else "normal"
-        return [Hazard(pathspecs=paths + spared, untracked=depth, reaches="untracked", instead="git clean -f --")]
+        return Hazard(pathspecs=paths + spared, untracked=depth, reaches="untracked", instead="git clean -f --")
     if verb == "worktree" and call.operands[:1] == ["remove"] and call.has("-f --force"):
-        return [Hazard(untracked="all")]
+        return Hazard(untracked="all")
     if verb == "add" and (paths or call.has("-A -u --all --update")) and not call.has("-n -i"):
         untracked = "no" if call.has("-u --update") else "all"
-        return [Hazard(verb="sweep", untracked=untracked, reaches="unstaged", instead="git add --", **scope)]
+        return Hazard(verb="sweep", untracked=untracked, reaches="unstaged", instead="git add --", **scope)
     if verb == "commit":
         reaches = "any" if paths or call.has("-a --all") else "staged"
-        return [Hazard(verb="sweep", reaches=reaches, instead="git commit --", **scope)]
-    return []
+        return Hazard(verb="sweep", reaches=reaches, instead="git commit --", **scope)
+    return None
 
 
 def uncommitted_changes(db: Store, root: str, head: str, names: Sequence[str], since: float) -> dict[str, list[Change]]:
@@ -5057,22 +5222,30 @@ def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCal
     narrower = f"`{hazard.instead} {shlex.join(mine[:10]) or 'FILE...'}`"
     advice = f" To touch only your own files: {narrower}." if hazard.instead else ""
     harm = "sweep in" if hazard.verb == "sweep" else hazard.verb
-    critical = hazard.verb != "sweep" and any(certain for _, certain in theirs)
-    text = f"`git {call.verb}` would {harm} another agent's uncommitted work: {'; '.join(blamed[:4])}.{advice}"
+    critical = hazard.verb != "sweep" and not hazard.guessed and any(certain for _, certain in theirs)
+    harm = f"{'may' if hazard.guessed else 'would'} {harm}"
+    text = f"`git {call.verb}` {harm} another agent's uncommitted work: {'; '.join(blamed[:4])}.{advice}"
     return [Finding(severity="critical" if critical else "high", text=text)]
 
 
-def foreign_stash(call: GitCall, checkout: Checkout) -> list[Finding]:
+def foreign_stash(db: Store, me: str, call: GitCall, checkout: Checkout) -> list[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
     action, wanted = [*call.operands, "", "0"][0], [*call.operands[1:], "0"][0]
     number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", wanted)
     if action not in ("pop", "drop", "clear") or not number:
         return []
-    subjects = git(checkout.root, "stash", "list", "--format=%gs").splitlines()
-    branches = [re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject) for subject in subjects]
+    own, branches = checkout.branch(), []
+    for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
+        at, _, subject = entry.partition(" ")
+        stashers = {
+            c.session
+            for c in calls_between(db, int(at), int(at) + 1)
+            if "git stash" in c.programs and c.state == "closed"
+        }
+        # An agent may well carry its own work from one worktree to another.
+        branches.append(own if stashers == {me} else re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
     trees = git(checkout.root, "worktree", "list", "--porcelain")
     holders = {branch: tree for tree, branch in re.findall(r"worktree (.*)\nHEAD .*\nbranch refs/heads/(.*)", trees)}
-    own = checkout.branch()
     hit = branches if action == "clear" else branches[int(number[1]) :][:1]
     if not (branch := next((each for each in hit if each in holders and each != own), "")):
         return []
@@ -5090,26 +5263,38 @@ def switch_under_others(db: Store, call: GitCall, checkout: Checkout, others: It
     new = next((call.options[name] for name in ("-b", "-B", "-c", "-C", "--orphan") if name in call.options), "")
     branch = new or next(iter(call.operands), "")
     present = [label(db, session.id) for session in others if session.root == checkout.root]
-    if not present or call.pathspecs() or branch in ("", "HEAD", checkout.branch()) or call.has("--help -p --patch"):
+    if (
+        not present
+        or call.pathspecs()
+        or UNKNOWN in branch
+        or branch in ("", "HEAD", checkout.branch())
+        or call.has("--help -p --patch")
+    ):
         return []
     text = f"`git {call.verb}` changes the branch under {some(present, 3)}, working in this checkout."
     return [Finding(severity="high", text=f"{text} A worktree of your own would not: `git worktree add`.")]
 
 
 def git_findings(db: Store, event: Event, action: Action) -> list[Finding]:
-    steps = [step for step in steps_of(action.command, action.folder)[0] if step.program == "git"]
+    command = re.sub(CHECKOUT_SPELLINGS, lambda _: event.root, action.command)
     others = {session.id: session for session in live_sessions(db) if session.id != event.session}
-    findings, stashed = [], False
-    for call in map(git_call, steps):
-        if UNKNOWN in call.folder or not (checkout := checkout_of(os.path.realpath(call.folder))).git_dir:
+    findings, earlier = [], list[str]()  # the verbs so far that took dirty files
+    for call in (git_call(step) for step in steps_of(command, action.folder)[0] if step.program == "git"):
+        lost = UNKNOWN in call.folder
+        call.folder = event.root if lost else call.folder
+        if not (checkout := checkout_of(os.path.realpath(call.folder))).git_dir:
             continue
-        hazards = hazards_of(call)
-        for hazard in hazards if others else ():
-            findings += work_at_risk(db, event.session, others, call, hazard)
-        if call.verb == "stash" and not stashed:  # after its own stash, the top entry is this command's
-            findings += foreign_stash(call, checkout)
-            stashed = bool(hazards)
-        elif call.verb in ("checkout", "switch"):
+        if hazard := hazard_of(call):
+            if lost or UNKNOWN in "".join(hazard.pathspecs):
+                hazard = hazard.but(pathspecs=[":/"], guessed=True)
+            if earlier[-1:] == ["add"] and hazard.verb != "sweep":  # what was untracked will be staged by then
+                hazard.untracked = "all"
+            if others and not (hazard.guessed and hazard.verb == "sweep"):
+                findings += work_at_risk(db, event.session, others, call, hazard)
+            earlier += [call.verb] if call.verb != "add" or set(hazard.pathspecs) <= {".", ":/"} else []
+        if call.verb == "stash" and "stash" not in earlier and not lost:  # else the top entry is this command's
+            findings += foreign_stash(db, event.session, call, checkout)
+        elif call.verb in ("checkout", "switch") and not lost:
             findings += switch_under_others(db, call, checkout, others.values())
     return findings
 
@@ -5118,6 +5303,7 @@ def git_findings(db: Store, event: Event, action: Action) -> list[Finding]:
 # What an agent would want to know unasked. Each has a key, by which it is given once.
 
 NOTICE_FILES = 5  # files that one notice names
+REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
 
@@ -5145,7 +5331,7 @@ class Told:
 
 def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
     """Files that this agent read and someone else has moved. Says nothing of what it may have done itself."""
-    checkout, me, rows = checkout_of(event.root), event.session, {}
+    checkout, me, news = checkout_of(event.root), event.session, []
     histories = moved_files(db, support_of(db, me, event.agent))
     # What was seen just now dates each change, before this agent's next write can hide it.
     looks = [run[0] for changes in histories if len(run := changes[-1].after) == 1]
@@ -5155,8 +5341,11 @@ def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
         change = decisive(changes, me)
         waits = change.unsettled and (change.suspects or event.at < change.latest + CLOSING_EVENT)
         if not waits and list(change.suspects or change.nearby) != [me]:
-            rows[f"{change.after[0].path} {change.before[0].at}"] = drift_row(changes, me)
-    news = [row for key, row in rows.items() if told.is_news(key)]
+            reading = f"{change.after[0].path} {changes[0].before[0].at}"
+            known = (told.get(reading) or "").split()
+            if len(known) < REMINDERS and str(change.before[0].at) not in known:
+                told.is_news(reading, " ".join([*known, str(change.before[0].at)]))
+                news.append(drift_row(changes, me))
     strays = [row["path"] for row in news if row["by"] == "outside"]
     noise = {path for path in strays if not within(path, checkout.root)} | ignored_files(checkout, strays)
     if not (news := [row for row in news if row["path"] not in noise]):  # logs and build output move all the time
@@ -5213,7 +5402,8 @@ def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str
     sql = "SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND role IN ('edit', 'create', 'wrote')"
     for other in live_sessions(db):
         elsewhere = other.id != event.session and other.root != checkout.root and desk.locate(other.root)
-        if elsewhere and db.rows(sql, os.fsencode(os.path.join(other.root, name)), other.id):
+        twin = os.path.join(other.root, name)
+        if elsewhere and db.rows(sql, os.fsencode(twin), other.id) and read_text(twin) != read_text(path):
             where = f"in the worktree {tilde(other.root)}"
             notices[f"{other.id} {name}"] = f"{label(db, other.id)} has also edited {shown}, {where}; expect to merge."
     if event.agent:
@@ -5268,13 +5458,13 @@ def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
     if edit.hunks:
         after = patched(read_text(edit.source or edit.path), edit.hunks)
     else:
-        after = edit.content if edit.content is not None else swapped(before or "", edit.swaps)
+        after = edit.content if edit.content is not None else swapped(before or "", edit.swaps, edit.forgiving)
     return None if after is None else (before, after)
 
 
 def located(event: Event, edit: Edit) -> Edit:
     """The edit, on the file that a harness which searches will find for it."""
-    if not edit.searched or os.path.exists(edit.path) or not edit.swaps[0][0] or not within(edit.path, event.cwd):
+    if not edit.forgiving or os.path.exists(edit.path) or not edit.swaps[0][0] or not within(edit.path, event.cwd):
         return edit
     checkout, ending = checkout_of(event.cwd), edit.path[len(event.cwd) :]
     found = [path for path in map(checkout.path, list_files(checkout)) if path.endswith(ending)]
@@ -5556,6 +5746,7 @@ LOADER = (
     "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;exec(c)"
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
+NOT_VENDORED = "archie.py is not in this checkout and not installed. Copy it in and run this again before you commit."
 BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"
 INSTRUCTIONS = """## Working beside other agents
 
@@ -5585,6 +5776,11 @@ def launcher(project_folder: str = "") -> str:
     return f"{python} -IS -X pycache_prefix={CACHE} -c '{LOADER}' {script}"
 
 
+def is_stray() -> bool:
+    """Whether no committed setting could name this file."""
+    return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
+
+
 def hook_settings(name: str, server: bool = True, guard: bool = True, portable: bool = False) -> Json:
     harness = HARNESSES[name]
     start = launcher(harness.project_folder if portable else "")
@@ -5611,14 +5807,16 @@ def hook_settings(name: str, server: bool = True, guard: bool = True, portable: 
 
 def mcp_entry(portable: bool) -> Json:
     """How a harness starts the MCP server. A portable entry falls back to this machine's paths if it must."""
-    start = launcher(GIT_ROOT if portable else "")
-    if start == "archie" and "site-packages" in SCRIPT:
-        return {"command": "archie", "args": ["mcp"]}
-    return {"command": "sh", "args": ["-c", f"exec {launcher() if start == 'archie' else start} mcp"]}
+    start = launcher(GIT_ROOT if portable and not is_stray() else "")
+    return (
+        {"command": start, "args": ["mcp"]}
+        if start == "archie"
+        else {"command": "sh", "args": ["-c", f"exec {start} mcp"]}
+    )
 
 
 def word_directions(name: str, portable: bool) -> str:
-    harness, entry = HARNESSES[name], mcp_entry(portable)
+    harness, entry = HARNESSES[name], mcp_entry(portable and name != "codex")  # whose entry serves every project
     place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
     mcp = harness.mcp.format(entry=json.dumps(entry), **{key: json.dumps(value) for key, value in entry.items()})
     return paragraphs(
@@ -5626,6 +5824,7 @@ def word_directions(name: str, portable: bool) -> str:
         f"2. {harness.trust}",
         f"3. For leases and memory, register the MCP server: {mcp}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
+        NOT_VENDORED if portable and is_stray() else "",
     )
 
 
@@ -5689,6 +5888,7 @@ def word_init(report: Json) -> str:
         f"These need paths in {MODEL_FILE}: {some(report['need_paths'], 50)}" if report["need_paths"] else "",
         f"The model has {count(report['elements'], 'element')}: read it with `archie model`, and commit these files.\n"
         "Hooks are yours to add: `archie hook print claude`.",
+        NOT_VENDORED if is_stray() else "",
     )
 
 
@@ -5995,7 +6195,9 @@ if TYPE_CHECKING:
 
 
 def wired_commands(path: str) -> list[str]:
-    hooks = field(parse_json(read_text(path).strip() or "{}", tilde(path)), "hooks", dict)
+    text = code_of(written := read_text(path), "go")  # Gemini CLI allows comments
+    text = "".join(" " if kept == " " else char for kept, char in zip(text, written))
+    hooks = field(parse_json(text.strip() or "{}", tilde(path)), "hooks", dict)
     groups = (group for event in hooks for group in field(hooks, event, list))
     entries = (entry for group in groups for entry in field(group, "hooks", list))
     commands = (" ".join([field(entry, "command", str), *map(str, field(entry, "args", list))]) for entry in entries)
@@ -6031,7 +6233,10 @@ def check_harnesses(checkout: Checkout) -> Checkup:
             continue
         for path, commands in found.items():
             missing = unique(part for command in commands for part in missing_parts(command, name, checkout))
-            if missing:
+            named = {each for command in commands for each in re.findall(r" (?:hook|guard)\b ?([a-z]*)", command)}
+            if {each or "claude" for each in named} != {name}:
+                yield "FAIL", f"{harness.title}: {tilde(path)} has the settings of another harness", remedy
+            elif missing:
                 yield "FAIL", f"{harness.title}: {tilde(path)} needs {some(missing)}, which is not there", remedy
             else:
                 yield "ok", f"{harness.title} is wired in {tilde(path)}", ""
@@ -6782,8 +6987,14 @@ def desk() -> Desk:
     return Desk(db, here(), calling_session(db))
 
 
+def as_meant(path: str) -> str:
+    """Paths start at the checkout's root, but one that can only mean the current folder's file does mean that."""
+    local = path.startswith(("./", "../")) or os.path.lexists(path)
+    return os.path.abspath(path) if local and not os.path.lexists(here().path(path)) else path
+
+
 def run_gate(args: Args) -> int:
-    report = gate(desk(), args.task, args.element, args.path, args.exclusive, args.agent)
+    report = gate(desk(), args.task, args.element, [as_meant(path) for path in args.path], args.exclusive, args.agent)
     return answer(args, report, word_briefing, refused=report["gate"] == "deny")
 
 
@@ -6907,7 +7118,7 @@ def add_lease_commands(commands: Commands) -> None:
         "heartbeat", reporting(lambda a: heartbeat(desk(), a.id), word_state), "keep leases for 30 minutes"
     )
     for parser in (done, beat, lease.add("cancel", run_cancel, "release the leases without an account")):
-        parser.add_argument("id", nargs="?", metavar="ID", help="a work session (default: yours, else the latest here)")
+        parser.add_argument("id", nargs="?", metavar="ID", help="a work session (default: your only one)")
     parser = lease.add("list", reporting(lambda a: list_work(desk(), a.all), word_work), "who has declared what")
     add_switches(parser, all="include expired, finished and cancelled work")
 
@@ -6916,7 +7127,7 @@ def add_model_commands(commands: Commands) -> None:
     commands.add("model", reporting(lambda a: describe_model(here()), word_model), "the elements, rules and decisions")
     parser = commands.add("plan", reporting(lambda a: plan(desk(), a.task), word_plan), "a task's elements, in order")
     parser.add_argument("task", metavar="TASK")
-    run = reporting(lambda a: impact(desk(), a.subject), word_impact)
+    run = reporting(lambda a: impact(desk(), as_meant(a.subject)), word_impact)
     commands.add("impact", run, "what depends on this, and who is there").add_argument(
         "subject", metavar="ELEMENT_OR_PATH"
     )

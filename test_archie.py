@@ -458,7 +458,7 @@ def test_gemini_is_denied_in_its_own_words_and_warned_afterwards(modelled):
         )
 
     a, edit = Agent(modelled), {**FORBIDDEN, "file_path": "h.py"}
-    assert guard("BeforeTool", **edit)["decision"] == "deny"
+    assert guard("BeforeTool", **{**edit, "old_string": "  X  = 1"})["decision"] == "deny"
     a.env[b"ARCHIE_GUARD_BLOCK"] = b"off"
     assert guard("BeforeTool", **edit) == {}
     assert "do not touch" in guard("AfterTool", **edit)["hookSpecificOutput"]["additionalContext"]
@@ -1103,6 +1103,19 @@ def ruled(shop, severity="critical", **rule):
         ({"forbid_import": ["os.path"]}, "api/x.py", "from os import path", "import os"),
         ({"forbid_import": ["fs"]}, "web/x.ts", "import 'node:fs/promises'", "import './fs'; import 'fs-extra'"),
         ({"forbid_import": ["database/sql"]}, "api/x.go", 'import "database/sql/driver"', 'import "database/sqlx"'),
+        (
+            {"forbid_import": ["db", "lodash"]},
+            "web/x.tsx",
+            "import c from '@/db/client'",
+            "import m from 'lodash.merge'; <p>Taken from 'lodash'</p>",
+        ),
+        ({"forbid_import": ["java.sql"]}, "api/X.java", "class X { java.sql.Connection c; }", "class X {}"),
+        (
+            {"forbid_import": ["std::fs"]},
+            "api/x.rs",
+            "fn f() { ::std::fs::read(p) }",
+            "fn f() { my::std::fs::read(p) }",
+        ),
         ({"forbid_import": ["std::fs"]}, "api/x.rs", "use std::{io, fs::File};", "use std::io;"),
         ({"forbid_import": ["java.sql"]}, "api/X.java", "import java.sql.*;", "import java.util.*;"),
         ({"forbid_dependency": ["Database"]}, "api/x.py", "import db.conn", "import sqlite3"),
@@ -1173,8 +1186,14 @@ def titles(shop, query):
         ("If it is red, retry. If it is grey, wait.", "If it is red, wait. If it is grey, retry.", "similar"),
         ("Steps: drain it. Patch it. Test it.", "Steps: drain it. Test it. Patch it.", "similar"),
         ("Alert when free space < 5", "Alert when free space > 5", "similar"),
+        ("Stop the worker. Run the migration.", "Run the migration. Stop the worker.", "similar"),
+        (
+            "Is it safe on iOS? Yes. Is it safe on Android? No.",
+            "Is it safe on iOS? No. Is it safe on Android? Yes.",
+            "similar",
+        ),
         ("Run the tool with -f", "Run the tool with -F", "similar"),
-        ("Fonts are served from the CDN.", "Invoices round half up.", "unrelated"),
+        ("Fonts are served from the CDN.", "Invoices round half up.", "similar"),  # by its title
     ],
 )
 def test_only_a_restatement_is_merged(shop, first, second, relation):
@@ -1185,8 +1204,18 @@ def test_only_a_restatement_is_merged(shop, first, second, relation):
 
 
 def test_the_same_words_about_two_things_are_two_facts(modelled):
-    for title, *flags in (["Orders"], ["Payments"], ["X", "--element", "API"], ["X", "--element", "Web"]):
+    for title, *flags in (
+        ["Orders"],
+        ["Payments"],
+        ["Flags override env"],
+        ["Env overrides flags"],
+        ["C++ style"],
+        ["C# style"],
+        ["X", "--element", "API"],
+        ["X", "--element", "Web"],
+    ):
         assert not modelled.ask("memory", "add", title, "Restart after a change.", *flags)["deduplicated"]
+    assert modelled.ask("memory", "add", "Fonts", "They come from the CDN.")["similarTo"] == []
 
 
 def test_recall_by_meaning_in_any_script(shop):
@@ -1247,9 +1276,9 @@ def test_links_attach_late_and_history_is_kept(modelled):
         ["Source"],
         "It listens on 80.",
     )
-    assert titles(modelled, "listens") == ["Port"]
+    assert (titles(modelled, "80"), titles(modelled, "8080")) == ([], ["Port"])
     modelled.ask("memory", "forget", shown["id"])
-    assert titles(modelled, "listens") == []
+    assert titles(modelled, "8080") == []
 
 
 def test_briefings_carry_what_was_learned_there(modelled):
@@ -1278,6 +1307,19 @@ def test_export_and_import(shop, monkeypatch):
     assert "bad, line 3: the content is empty" in shop.refusal("memory", "import", "bad")
     assert [shop.ask("memory", "import", "good")["imported"] for _ in range(2)] == [2, 0]
     assert shop.say("memory", "export") == exported
+
+
+def test_an_import_brings_corrections_and_retirements(shop):
+    shop.ask("memory", "add", "Port", "It is 80.")
+    for port in ("81", "82"):
+        lines = [
+            {"id": "m-1", "title": "Port", "content": "It is 80.", "supersededBy": "m-2"},
+            {"id": "m-2", "title": "Port", "content": f"It is {port}."},
+        ]
+        shop.save({"file": "\n".join(map(json.dumps, lines))})
+        shop.ask("memory", "import", "file")
+        assert [memory["content"] for memory in shop.ask("memory", "list")["memories"]] == [f"It is {port}."]
+        assert titles(shop, port) == ["Port"]
 
 
 def test_an_empty_or_oversized_memory_is_refused(shop):
@@ -1315,6 +1357,28 @@ def test_the_gate_asks_for_what_it_lacks(modelled):
     assert "did you mean Database" in modelled.refusal("gate", "x", "--element", "databse")
     assert "is outside" in modelled.refusal("gate", "x", "--path", "../y")
     assert modelled.ask("gate", "Fix `db/conn.py`.")["targets"] == ["db/conn.py"]
+
+
+@each(
+    "task, targets",
+    [
+        ("Fix api/handlers/h.py:12 and add db/new.py", ["api/handlers/h.py", "db/new.py"]),
+        ("Tune the database, see docs/notes.md", ["docs/notes.md", "Database"]),
+        ("Speed the db up", ["Database"]),
+        ("Fix session cookie expiry", ["web/sessions.js"]),
+    ],
+)
+def test_a_tasks_words_become_targets(modelled, task, targets):
+    modelled.save({"web/sessions.js": ""})
+    assert modelled.ask("gate", task)["targets"] == targets
+
+
+def test_the_gate_from_a_subfolder_and_a_finish_without_an_id(shop, monkeypatch):
+    monkeypatch.chdir("src")
+    assert [shop.ask("lease", "start", "x", "--path", path)["leased"] for path in ("./a.py", "src/a.py")] == [
+        ["src/a.py"]
+    ] * 2
+    assert "several work sessions" in shop.refusal("lease", "finish", "--summary", "x")
 
 
 def test_a_briefing_is_short_and_quotes_other_agents(shop):
@@ -1492,7 +1556,6 @@ def test_harmless_git_is_silent(pair):
         "cd docs; git checkout -- .",
         "git switch main",
         "echo 'git stash'",
-        "cd $X; git stash",
     ):
         assert pair[0].guard("Bash", command=command) == "", command
 
@@ -1514,6 +1577,25 @@ def test_a_hard_reset_is_silent_when_nothing_of_anothers_is_at_stake(shop, pair,
 def test_own_edit_on_top_does_not_make_the_work_ones_own(pair):
     pair[0].write("src/b.py", "B\nA\n")
     assert pair[0].guard("Bash", command="git restore src/b.py").startswith("deny")
+
+
+def test_git_with_variables_and_in_chains(shop, pair):
+    a = pair[0]
+    assert a.guard("Bash", command='cd "$(git rev-parse --show-toplevel)" && git reset --hard').startswith("deny")
+    for command in ("cd $X; git stash", "git diff --name-only | xargs git checkout --"):
+        assert re.match("context.* may .*src/b.py", a.guard("Bash", command=command)), command
+    shop.sh("git commit -qm b src/b.py; rm docs/notes.md")
+    assert re.match("(?s)deny.*src/new.py", a.guard("Bash", command="git add -A && git reset --hard"))
+    assert a.guard("Bash", command="git checkout docs/notes.md") == ""
+    a.write("mine.py", "")
+    shop.sh(re.findall("`(git stash push.*)`", a.guard("Bash", command="git stash -u"))[0])
+    assert (shop.repo / "src/new.py").exists() and not (shop.repo / "mine.py").exists()
+
+
+def test_an_agent_may_carry_its_own_stash_to_another_worktree(shop):
+    a = shop.agent()
+    a.bash("echo a >> src/a.py; git stash -q; git worktree add -q ../tree")
+    assert a.guard("Bash", command="cd ../tree && git stash pop") == ""
 
 
 def test_weak_evidence_only_warns(shop):
@@ -1548,6 +1630,8 @@ def test_moved_files_fold_into_one_notice_given_once(shop):
     assert a.prompted() == ""
     b.write("m/1.py", "again")
     assert "m/1.py" in a.guard("Write", file_path="z.py", content="")
+    b.write("m/1.py", "and again")
+    assert a.prompted() == ""
 
 
 def test_a_notice_waits_for_its_suspect(shop):
@@ -1847,7 +1931,15 @@ def test_doctor_finds_faults_and_gives_remedies(shop):
     assert failures() == "" and "a cause" in shop.say("doctor")
     settings = (shop.repo / ".codex/hooks.json").read_text()
     shop.save({".codex/hooks.json": settings.replace("archie.py", "gone/archie.py"), ".archie.json": "{"})
-    shop.save({".gemini/settings.json": settings.replace(os.path.realpath(sys.executable), "/no/python")})
+    shop.save({".gemini/settings.json": "// a comment\n" + settings})
+    assert "Gemini CLI: ~/repo/.gemini/settings.json has the settings of another harness" in failures()
+    shop.save(
+        {
+            ".gemini/settings.json": settings.replace("codex", "gemini").replace(
+                os.path.realpath(sys.executable), "/no/python"
+            )
+        }
+    )
     assert re.search("Codex.*gone/archie.py.*Gemini.*/no/python.*bad JSON", failures())
 
 
@@ -1994,7 +2086,7 @@ def fuzz_shell(shop, text):
     event = archie.take_evidence(*archie.parse_request(agent.request("hook", "PostToolUse", **call)))
     assert archie.parse_spool_line(event.but(v=1).dumps().encode())
     for step in archie.steps_of(text, str(shop.repo))[0]:
-        archie.hazards_of(archie.git_call(step))
+        archie.hazard_of(archie.git_call(step))
 
 
 def fuzz_spool(shop, text):
