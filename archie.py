@@ -2437,7 +2437,8 @@ CHORES = frozenset(  # what any task may say, whatever it is about
     rewrite rework src support tidy tune update work write""".split()
 )
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # matched in pairs
-SUFFIXES = "ization isation ability ibility istic ism ation ition ment ness ance ence able ible ator ize ise ate ure ity ion ing ed er ly al".split()
+SUFFIXES = """ization isation ability ibility istic ism ation ition ment ness ance ence able ible ator
+    ize ise ate ure ity ion ing ed er ly al""".split()
 # Words whose ending is no suffix, or whose stem would be another word.
 WHOLE_WORDS = frozenset(
     """alias canvas comment container corner customer docker early example filter folder former general header however
@@ -6630,7 +6631,8 @@ header { display: flex; gap: 14px; align-items: baseline; padding: 12px 20px; ba
   border-bottom: 1px solid var(--line) }
 h1 { margin: 0; font-size: 17px } #link { margin-left: auto }
 h2 { margin: 16px 0 8px; font-size: 12px; letter-spacing: .06em; text-transform: uppercase; color: var(--faint) }
-main { display: grid; grid-template-columns: 400px minmax(0, 1fr); height: calc(100vh - 50px) }
+main { display: flex; height: calc(100vh - 50px) } #fleet, #details { flex: 0 0 370px } #middle { flex: 1 }
+#details:empty { display: none } .head { white-space: nowrap }
 main > div { overflow: auto; padding: 0 20px 20px } main > div + div { padding-left: 0 }
 @media (max-width: 900px) { main { display: block; height: auto } main > div + div { padding-left: 20px } }
 .card { margin-bottom: 8px; padding: 9px 12px; background: var(--card); border: 1px solid var(--line);
@@ -6640,20 +6642,19 @@ main > div { overflow: auto; padding: 0 20px 20px } main > div + div { padding-l
 .working, .live { color: var(--green) } .waiting, .warn { color: var(--amber) } .deny, .lost { color: var(--red) }
 .idle { color: var(--faint) } .lease { margin-top: 5px; padding-top: 5px; border-top: 1px dashed var(--line) }
 .chip { margin-right: 4px; padding: 0 6px; border-radius: 4px; background: var(--glow); font-size: 12.5px }
-#details .card { position: sticky; bottom: 0; box-shadow: 0 2px 18px #0004; max-height: 45vh; overflow: auto }
-#details { position: sticky; bottom: 0 } #details h2 { margin: 8px 0 2px }
-svg { display: block; max-width: 100%; margin: auto } svg g { cursor: pointer; outline: none }
+#details .card h2 { margin: 12px 0 2px } #details .card div + div { margin-top: 5px }
+svg { overflow: visible; display: block; max-width: 100%; margin: auto } svg g { cursor: pointer; outline: none }
 rect { fill: var(--tint); stroke: var(--blue) } .holder > rect { fill: var(--card); stroke: var(--faint);
   stroke-dasharray: 5 4 } .person > rect { fill: var(--page); stroke: var(--faint) }
 .leased > rect { fill: var(--glow); stroke: var(--amber); stroke-width: 2 } circle { fill: var(--amber) }
-.chosen > rect, g:focus-visible > rect { stroke-width: 3; stroke-dasharray: none }
+.chosen > rect, g:focus-visible > rect { stroke: var(--ink); stroke-width: 3; stroke-dasharray: none }
 text { fill: var(--ink); font-size: 13px; font-weight: 600 } text + text { fill: var(--faint); font: 11px system-ui }
 .leased text + text { fill: var(--amber) } marker path { fill: var(--faint) }
 .uses { fill: none; stroke: var(--faint); opacity: .55; marker-end: url(#tip); pointer-events: none }
-.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 } .uses.far { opacity: .1 }
+.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 } .uses.far { opacity: .25 }
 """
 PAGE_SCRIPT = """
-const $ = id => document.getElementById(id), W = 156, H = 50, GAP = 16, RISE = 44, PAD = 14, TITLE = 44;
+const $ = id => document.getElementById(id), W = 156, H = 50, GAP = 16, RISE = 44, PAD = 14, TITLE = 48;
 let state, chosen = "", drawn = {};
 function make(tag, attributes, ...children) {
   const svg = /^(svg|g|rect|text|path|circle|marker|title)$/.test(tag);
@@ -6675,9 +6676,10 @@ const lease = work => div("lease", div("", make("b", "", work.agent), " ", work.
   div("row", span("", work.leased.map(name => span("chip", name)), work.exclusive && span("faint", "exclusive "),
     work.gate != "allow" && make("b", work.gate, work.gate)), span("faint", "heartbeat " + work.beat)));
 const agent = a => div(a.in_conflict ? "card alert" : "card",
-  div("row", make("b", "", a.short), span("faint", a.harness), span(a.state, "● " + a.state),
-    span("faint", a.tool ? cut([a.tool, ...a.programs].join(" "), 20) : ""), span("faint", a.seen)),
-  div("", a.prompt), div("faint", [a.place, a.branch, a.pane && "pane " + a.pane].filter(Boolean).join(" · ")),
+  div("row head", make("b", "", a.short), span("faint", a.harness), span(a.state, "● " + a.state),
+    span("faint", a.seen)), div("", a.prompt),
+  div("faint", [a.place != state.project && a.place, a.branch, a.pane && "pane " + a.pane,
+    a.tool && [a.tool, ...a.programs].join(" ")].filter(Boolean).join(" · ")),
   a.drift.length && div("warn", `Moved under it: ${cut(a.drift.join(", "), 90)}`), a.work.map(lease));
 
 // Boxes go in rows, with users above what they use. Sizes are worked out from the inside, places from the outside.
@@ -6686,8 +6688,9 @@ function arrange(boxes, edges, width) {
   const users = box => boxes.filter(b => b != box && edges.some(([from, to]) => inside(from, b) && inside(to, box)));
   const level = box => depth.get(box) ?? (depth.set(box, 0), depth.set(box, Math.max(0, ...users(box).map(
     user => level(user) + 1))).get(box));
-  boxes.forEach(level);
-  const layered = Math.max(...depth.values()) < 6 && boxes.length < 30, rows = [];
+  const linked = new Set(boxes.flatMap(box => users(box).flatMap(user => [box, user])));
+  boxes.forEach(box => linked.has(box) ? level(box) : depth.set(box, boxes.length));  // the unconnected go last
+  const layered = boxes.length < 16, rows = [];
   for (const box of [...boxes].sort((a, b) => level(a) - level(b))) {
     const most = Math.ceil(Math.sqrt(box.size * 1.6)) * (W + GAP) + 2 * PAD;
     const inner = box.children.length && arrange(box.children, edges, Math.min(width, most) - 2 * PAD);
@@ -6700,7 +6703,7 @@ function arrange(boxes, edges, width) {
   const w = Math.max(W, ...rows.map(row => row.w));
   let h = 0;
   rows.forEach((row, index) => {
-    h += !index ? 0 : row.level != rows[index - 1].level ? RISE : GAP;
+    h += !index ? 0 : layered && row.level != rows[index - 1].level ? RISE : GAP;
     let x = (w - row.w) / 2;
     for (const box of row.boxes) x += Object.assign(box, {x, y: h}).w + GAP;
     h += row.h;
@@ -6726,7 +6729,10 @@ function arrow(a, b, emphasis) {
   const toward = (p, q) => p.x + p.w / 2 + Math.max(-.3, Math.min(.3, (q.x + q.w / 2 - p.x - p.w / 2) / 900)) * p.w;
   const x1 = toward(a, b), x2 = toward(b, a), y1 = down ? a.y + a.h : a.y, y2 = down || level ? b.y : b.y + b.h;
   const bend = level ? 22 : Math.min(60, Math.abs(y2 - y1) / 2);
-  const d = `M${x1} ${y1}C${x1} ${y1 + side * bend} ${x2} ${y2 + (down || level ? -bend : bend)} ${x2} ${y2}`;
+  // An arrow that skips a row bows out, downward ones to the right, so that no two lie on one line.
+  const bow = level ? 0 : side * Math.min(Math.max(Math.abs(y2 - y1) - RISE - TITLE, 0) * .7, 420);
+  const lane = level ? 0 : down ? bow / 9 : bow / 9 - 14, pull = y2 + (down || level ? -bend : bend);
+  const d = `M${x1 + lane} ${y1}C${x1 + lane + bow} ${y1 + side * bend} ${x2 + lane + bow} ${pull} ${x2 + lane} ${y2}`;
   return make("path", {class: "uses " + emphasis, d});
 }
 function diagram(width) {
@@ -6736,7 +6742,8 @@ function diagram(width) {
     box.lineage.forEach(name => boxes.get(name).size++);
   }
   const edges = [...boxes.values()].flatMap(box => box.uses.map(name => [box, boxes.get(name)]));
-  const {w, h} = arrange(roots, edges, width - 48), shapes = roots.flatMap(box => draw(box, 12, 22));
+  const room = Math.max(width - 48, 400) * (boxes.size > 40 ? 1.3 : 1);  // a large model is drawn smaller
+  const {w, h} = arrange(roots, edges, room), shapes = roots.flatMap(box => draw(box, 12, 22));
   // Past a few dozen arrows, only those between outermost boxes are drawn, and those of the selection.
   const near = edges.filter(edge => edge.some(end => end.lineage.includes(chosen)));
   const lift = (a, b) => boxes.get(a.lineage.filter(name => !b.lineage.includes(name)).at(-1)) ?? a;
@@ -6745,11 +6752,12 @@ function diagram(width) {
   for (const [name, value] of Object.entries({viewBox: `0 0 ${w + 24} ${h + 34}`, width: w + 24}))
     $("diagram").setAttribute(name, value);
   const tip = {id: "tip", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 9, markerHeight: 9, orient: "auto"};
-  return [make("marker", {...tip, markerUnits: "userSpaceOnUse"}, make("path", {d: "M0 0L8 4L0 8z"})), ...shapes,
-    ...[...rest.values()].map(edge => arrow(...edge, chosen && "far")), ...near.map(edge => arrow(...edge, "near"))];
+  return [make("marker", {...tip, markerUnits: "userSpaceOnUse"}, make("path", {d: "M0 0L8 4L0 8z"})),
+    ...shapes.filter(g => g.matches(".holder")), ...[...rest.values()].map(edge => arrow(...edge, chosen && "far")),
+    ...shapes.filter(g => !g.matches(".holder")), ...near.map(edge => arrow(...edge, "near"))];
 }
 function render() {
-  const {agents, unlinked, conflicts, changes, details} = state, width = $("model").clientWidth;
+  const {agents, unlinked, conflicts, changes, details} = state;
   $("project").textContent = state.project;
   show("fleet", [agents, unlinked, conflicts, changes], () => [
     ...section("Conflicts", conflicts.map(text => div("card alert", text))),
@@ -6760,9 +6768,11 @@ function render() {
       div("faint", `${c.author} · archie changes show ${c.id}`))))]);
   $("hint").textContent = state.error || (state.elements.length ? "Select an element to see what binds it. " +
     "Arrows point to what it uses; amber is being worked on." : "No elements yet. Describe them in .archie.json.");
-  show("diagram", [state.elements, state.marks, chosen, width], () => diagram(width));
-  show("details", details, () => details ? [div("card", make("b", "", details.name), div("faint", details.about),
+  show("details", details, () => details ? [make("h2", "", "Selected"),
+    div("card", make("b", "", details.name), div("faint", details.about),
     Object.entries(details.lists).flatMap(([title, lines]) => section(title, lines.map(x => div("", x)))))] : []);
+  const width = $("model").clientWidth;
+  show("diagram", [state.elements, state.marks, chosen, width], () => diagram(width));
 }
 async function poll() {
   const reply = await fetch(`/state${location.search}&element=${encodeURIComponent(chosen)}`).catch(() => null);
@@ -6775,8 +6785,9 @@ async function poll() {
 PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <title>Archie</title><style nonce="{nonce}">{style}</style>
 <header><h1>Archie</h1><span id="project" class="faint"></span><span id="link"></span></header>
-<main><div id="fleet"></div><div><h2>Model</h2><div class="card" id="model"><div id="hint" class="faint"></div>
-<svg id="diagram"></svg></div><div id="details"></div></div></main><script nonce="{nonce}">{script}</script></html>"""
+<main><div id="fleet"></div><div id="middle"><h2>Model</h2><div class="card" id="model">
+<div id="hint" class="faint"></div><svg id="diagram"></svg></div></div><div id="details"></div></main>
+<script nonce="{nonce}">{script}</script></html>"""
 
 
 def element_details(desk: Desk, model: Model, name: str) -> Json:
@@ -6818,7 +6829,7 @@ def fleet(desk: Desk, selected: str = "") -> Json:
             conflicts.append(f"{quote(second.agent)} is working on {wanted}, while {word_conflict(found[0])}")
             clashing |= {first.link, second.link}
     declared = [{**work.data(), "beat": ago(iso(work.heartbeat))} for work in works]
-    for session in sorted(live_sessions(desk.db), key=lambda session: (session.id not in clashing, session.first)):
+    for session in sorted(live_sessions(desk.db), key=lambda session: session.first):
         moved = (drift_row(changes, session.id) for changes in moved_files(desk.db, support_of(desk.db, session.id)))
         extra = {
             "place": tilde(session.root),
@@ -6830,7 +6841,7 @@ def fleet(desk: Desk, selected: str = "") -> Json:
         agents.append({**status_row(desk.db, session), **extra})
     return {
         "project": tilde(desk.checkout.root),
-        "agents": agents,
+        "agents": sorted(agents, key=lambda agent: (not agent["in_conflict"], agent["state"] != "waiting")),
         "unlinked": [work for work in declared if not any(work in agent["work"] for agent in agents)],
         "conflicts": conflicts,
         "changes": [request.data() for request in change_requests(desk) if request.state == "open"],
