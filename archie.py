@@ -11,7 +11,8 @@ them when someone asks. An operation is one function that returns plain data and
 puts it in words.
 
 Each section has one job and uses only those above it. A hook runs the file from the top and leaves
-as early as it can, so imports stand where they are first needed.
+as early as it can, so imports stand where they are first needed, and the file is compiled in three
+stretches that end at the banners of Basics and Store: keep those two as they are.
 
     Doorstep     Hand stdin to the server and leave, before any costly import
     Basics       The error type, the home folder, sightings
@@ -153,12 +154,13 @@ def doorstep(argv: list[str]) -> Request | None:
     return request
 
 
-def load_sections(first: str, until: str, cache: str) -> None:
+def load_sections(cache: str, first: str, until: str = "") -> None:
     """Run a stretch of this file from bytecode of its own. Even unmarshalling all of it would slow a hook down."""
     from _frozen_importlib_external import SourceFileLoader
 
     def compile_stretch(source: bytes, path: str, *_: object) -> object:
-        start, end = (source.find(f"\n# ==== {name} =".encode()) for name in (first, until))
+        banner = b"\n# ==== %s ="
+        start, end = source.index(banner % first.encode()), source.index(banner % until.encode()) if until else None
         return compile(b"\n" * source.count(b"\n", 0, start) + source[start:end], path, "exec")
 
     loader = SourceFileLoader("", __file__)
@@ -169,8 +171,8 @@ def load_sections(first: str, until: str, cache: str) -> None:
 
 REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
 if "BYTECODE" in globals():  # the printed command loads this section alone; see LOADER
-    load_sections("Basics", "Store", globals()["BYTECODE"])
-    load_sections("Store", "the end", globals()["BYTECODE"])
+    load_sections(globals()["BYTECODE"], "Basics", until="Store")
+    load_sections(globals()["BYTECODE"], "Store")
 
 
 # ==== Basics ==========================================================================================================
@@ -287,10 +289,12 @@ def read_text(path: str, limit: int = HASH_LIMIT) -> str:
 def replace_file(path: str, text: str, mode: int = 0o666) -> None:
     """Write a file whole or not at all, keeping its mode and any link to it."""
     path = os.path.realpath(path)
-    draft, mode = f"{path}.{os.urandom(4).hex()}.tmp", os.stat(path).st_mode if os.path.exists(path) else mode
+    draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(text.encode(errors="surrogateescape"))
+        if os.path.exists(path):
+            os.chmod(draft, os.stat(path).st_mode)
         os.replace(draft, path)
     finally:
         if os.path.exists(draft):
@@ -373,6 +377,7 @@ def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
 # What a command line reads and writes. What this section does not understand "may write anything".
 
 UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
+NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
 SHELL_TOKENS, SHELL_DEPTH, SHELL_PATHS = 20_000, 16, 200  # limits for one command line
 
 HARMLESS = frozenset(
@@ -400,7 +405,10 @@ WRITERS = {
     **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
     **{"install": "-t -m -o -g", "perl": "-e -E -M -I", "touch": "-r -t -d", "truncate": "-s -r"},
 }
-GIT_OPTIONS = "-m -F -b -B -c -C -s -e --message --file --source --exclude --author --date --orphan"
+GIT_OPTIONS = {
+    **{"checkout": "-b -B --orphan", "switch": "-c -C --orphan", "restore": "-s --source", "clean": "-e --exclude"},
+    **{"commit": "-m -F -c -C --message --file --author --date --fixup", "stash": "-m --message"},
+}
 GIT_HARMLESS = frozenset(
     """add blame branch cat-file check-ignore config describe diff diff-tree fetch for-each-ref grep help log ls-files
     ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog show show-ref status symbolic-ref tag
@@ -425,7 +433,7 @@ class Step(Record):
         return os.path.basename(self.words[0]) if self.words else ":"
 
     def path(self, word: str) -> str:
-        return os.path.normpath(os.path.join(self.folder, word)) if UNKNOWN not in word else f"/{UNKNOWN}"
+        return os.path.normpath(os.path.join(self.folder, word)) if UNKNOWN not in word else NOWHERE
 
 
 class ShellParser:
@@ -589,13 +597,12 @@ def starting_folder(command: str, end: str, failed: bool) -> str:
     """Where a command began that left its shell in `end`. A harness undoes a `cd` that fails or strays."""
     if "cd" not in command and "pushd" not in command:
         return end
-    origin = ["", *[UNKNOWN + "?"] * SHELL_DEPTH]
-    reached = steps_of(command, "/".join(origin))[1]
-    if not reached.startswith(f"/{origin[1]}"):
-        return f"/{UNKNOWN}" if UNKNOWN in reached or os.path.realpath(reached) == end else end
-    parts = reached.split("/")
-    ups = len(origin) - 1 - parts.count(origin[1])
-    down = "".join(f"/{part}" for part in parts[len(origin) - ups :])
+    origin = f"/{UNKNOWN}start" * SHELL_DEPTH  # follow its `cd`s from a made-up folder, to learn where they lead
+    reached = steps_of(command, origin)[1]
+    if not reached.startswith(f"/{UNKNOWN}start"):  # somewhere absolute, which says nothing about where from
+        return NOWHERE if UNKNOWN in reached or os.path.realpath(reached) == end else end
+    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
+    down = reached.rpartition(f"{UNKNOWN}start")[2]
     if not end.endswith(down) or (failed and down and os.path.isdir(end + down)):
         return end
     return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
@@ -619,13 +626,16 @@ class GitCall(Record):
         if "--" in self.options and self.verb in ("checkout", "stash"):
             return list(self.operands[int(self.options["--"]) :])
         if self.verb == "checkout" and not self.has("-b -B --orphan"):
-            first = os.path.join(self.folder, self.operands[0]) if self.operands else UNKNOWN
-            named = "*" in first or first.endswith(":/") or os.path.splitext(first)[1][1:].isalpha()
-            is_path = UNKNOWN not in first and (named or os.path.lexists(first))
-            return list(self.operands[0 if is_path else 1 :])
+            return list(self.operands[0 if self.operands and self.is_path(self.operands[0]) else 1 :])
         if self.verb == "clean":
             return list(self.operands or ["."])
         return list(self.operands) if self.verb in ("add", "commit", "mv", "restore", "rm") else []
+
+    def is_path(self, word: str) -> bool:
+        """Whether a word that could be a branch is a file, perhaps a deleted one: `src/a.py`, but not `rel/1.x`."""
+        folder, name = os.path.split(path := os.path.join(self.folder, word))
+        was_file = re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name) and os.path.isdir(folder)
+        return bool("*" in word or word.startswith(":/") or was_file or os.path.lexists(path))
 
     def only_reads(self) -> bool:
         return (
@@ -641,7 +651,7 @@ class GitCall(Record):
 def git_call(step: Step) -> GitCall:
     common, words = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
     verb = words[0] if words else "help"
-    options, operands = split_options(words[1:], GIT_OPTIONS.replace("-s ", "" if verb == "commit" else "-s "))
+    options, operands = split_options(words[1:], GIT_OPTIONS.get(verb, ""))
     folder = step.but(folder=step.path(common.get("-C", "."))).path(common.get("--work-tree", "."))
     return GitCall(verb=verb, folder=folder, options=options, operands=operands)
 
@@ -656,7 +666,7 @@ class Effects:
         self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
         self.quotes = self.background = False  # its output may quote files; it leaves a process running
         self.fallback = folder.partition(UNKNOWN)[0]
-        for step in steps_of(command, folder)[0]:
+        for step in steps_of(command, folder)[0] if command else ():
             self.background = step.background or (self.background and step.program != "wait")
             self.current = ">"
             self.add(step, writes=[*step.outputs, *step.others])
@@ -1055,6 +1065,8 @@ def mask(line: str) -> str:
 
     line = re.sub(r"(?i)((?:passw(?:or)?d|secret|token|key)\w*\W?\s*[=:]\s*|password is |bearer )\S+", r"\1***", line)
     line = re.sub(r"(?<=://)[^\s/@]+@|\b(?:sk|pk|gh[pousr]|github_pat|xox[abp]|glpat)[-_][\w-]{6,}", "***", line)
+    line = re.sub(r"(?i)(--[\w-]*(?:password|secret|token|key) +)\S+", r"\1***", line)
+    line = re.sub(r"[A-Za-z0-9+/]{30,}", lambda m: "***" if sum(map(str.isupper, m[0])) > 7 else m[0], line)  # base64
     return re.sub(r"[A-Za-z0-9_+=-]{16,}", masked, line)
 
 
@@ -1117,9 +1129,9 @@ def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
 
     def find(wanted: list[str]) -> int | None:
         for tidy in (str.rstrip, str.strip):
-            have, want = list(map(tidy, lines)), list(map(tidy, wanted))
-            for start in range(at, len(have)):
-                if have[start] == want[0] and have[start : start + len(want)] == want:
+            want = list(map(tidy, wanted))
+            for start in range(at, len(lines)):
+                if tidy(lines[start]) == want[0] and list(map(tidy, lines[start : start + len(want)])) == want:
                     return start
         return None
 
@@ -1250,6 +1262,20 @@ def blobs(root: str, revision: str, names: Sequence[str], index: str = "") -> It
             size = int(header[-1]) if header[-1].isdigit() else -1
             yield name, output[at : at + size] if header[-2] == b"blob" and size >= 0 else None
             at += size + 1
+
+
+def staged_files(checkout: Checkout) -> list[str]:
+    """`git commit -a` hands its hooks an index of its own, so this one question does heed GIT_INDEX_FILE."""
+    flags = ("--cached", "--name-only", "--no-renames", "-z")
+    return git(checkout.root, "diff", *flags, index=os.environ.get("GIT_INDEX_FILE", "")).split("\0")[:-1]
+
+
+def file_texts(checkout: Checkout, names: Sequence[str], staged: bool) -> Iterator[tuple[str, str | None]]:
+    """Each file's text, on the disk or as it is staged; None where it has been deleted."""
+    if staged:
+        found = blobs(checkout.root, "", names, os.environ.get("GIT_INDEX_FILE", ""))
+        return ((name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")) for name, data in found)
+    return ((name, read_text(path) if os.path.isfile(path := checkout.path(name)) else None) for name in names)
 
 
 def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
@@ -1388,33 +1414,42 @@ def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
     return quoted_sighting(disk, None if edit.creates else edit.before, "before", at - TICK) + found
 
 
+def describe_command(event: Event, effects: Effects) -> None:
+    event.shell, event.programs = True, unique(effects.programs)[:8]
+    event.background |= effects.background
+    event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
+    places = {os.path.realpath(event.cwd if p == "/" else p): program for p, program in effects.anywhere.items()}
+    event.anywhere = {checkout_of(p).root: program for p, program in places.items() if os.path.exists(p)}
+
+
+def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
+    """What a call has left and read. A tool that failed has done neither, but a command that failed may have."""
+    edits, targets = () if action.failed else action.edits, expand(effects.writes)
+    reads = [*(() if action.failed else action.reads), *expand(effects.reads)]
+    disk = sight_all([*(edit.path for edit in edits), *targets, *reads])
+    began = event.at - event.duration - SLACK if event.duration else 0.0
+    return [
+        *(seen for edit in edits if edit.path in disk for seen in edit_sightings(disk[edit.path], edit)),
+        *(s.but(role="wrote") if s.gone or s.ctime >= began else s for path in targets if (s := disk.get(path))),
+        *(seen for path in reads if path in disk for seen in read_sightings(disk[path], action.quoted)),
+    ]
+
+
 def take_evidence(event: Event, action: Action) -> Event:
     event.root = checkout_of(event.cwd).root
     event.born = "".join(process_status(event.pid)[19:20]) if event.pid else ""
-    reads, targets, quotes = list(action.reads), [], "read" in event.tool.lower()
-    if event.kind == "open":
-        event.writes = {edit.path: "" for edit in action.edits}
+    effects = Effects(action.command if event.kind in ("open", "close") else "", action.folder)
     if action.command and event.kind in ("open", "close"):
-        effects = Effects(action.command, action.folder)
-        event.shell, event.programs = True, unique(effects.programs)[:8]
-        event.background |= effects.background
-        event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
-        places = {os.path.realpath(event.cwd if p == "/" else p): program for p, program in effects.anywhere.items()}
-        event.anywhere = {checkout_of(p).root: program for p, program in places.items() if os.path.exists(p)}
-        reads, targets, quotes = expand(effects.reads), expand(effects.writes), effects.quotes
+        describe_command(event, effects)
     if event.kind == "open":
         # This hook may run during or after the write, so what it sees blames nobody; nor is an empty file trusted.
-        event.sightings = [seen for seen in sight_all(targets or event.writes).values() if seen.size]
+        edited = [edit.path for edit in action.edits]
+        event.writes = event.writes or dict.fromkeys(edited, "")
+        event.sightings = [seen for seen in sight_all(edited + expand(effects.writes)).values() if seen.size]
     elif event.kind in ("close", "other"):
-        edits, reads = ([], reads if event.shell else []) if action.failed else (action.edits, reads)
-        disk = sight_all([*(edit.path for edit in edits), *targets, *reads])
-        began = event.at - event.duration - SLACK if event.duration else 0.0
-        event.sightings = [
-            *(seen for edit in edits if edit.path in disk for seen in edit_sightings(disk[edit.path], edit)),
-            *(s.but(role="wrote") if s.gone or s.ctime >= began else s for p in targets if (s := disk.get(p))),
-            *(seen for path in reads if path in disk for seen in read_sightings(disk[path], action.quoted)),
-        ]
-        event.anchors = [] if quotes else find_anchors(action.output, event.programs)
+        event.sightings = closing_sightings(event, action, effects)
+        if not effects.quotes and "read" not in event.tool.lower():
+            event.anchors = find_anchors(action.output, event.programs)
     elif event.kind == "start" and event.pane:
         event.anchors = [f"pane_id {event.pane}"]
     return event
@@ -1477,14 +1512,14 @@ def start_archie(*args: str) -> None:
     detach(lambda: os.execve(sys.executable, [sys.executable, "-IS", SCRIPT, *args], env))
 
 
-def run_hook(request: Request, start_server: bool) -> None:
+def run_hook(request: Request, then_serve: bool) -> None:
     """Record an event that no server took, and leave."""
     try:
         event = take_evidence(*parse_request(request))
         spool(event)
         if wants_snapshot(event):
             detach(lambda: take_snapshot(event))
-        if start_server:
+        if then_serve:
             start_archie("serve")
     except BaseException as error:
         log("hook", error)
@@ -1492,7 +1527,7 @@ def run_hook(request: Request, start_server: bool) -> None:
 
 
 if REQUEST and REQUEST.verb == "hook":
-    run_hook(REQUEST, start_server="--serve" in sys.argv)
+    run_hook(REQUEST, then_serve="--serve" in sys.argv)
 
 
 # ==== Store ===========================================================================================================
@@ -1506,7 +1541,7 @@ import signal
 import sqlite3
 from collections import Counter
 
-LONG_CALL = 600  # seconds; longer calls have an index of their own, so that finding the others is a bounded scan
+LONG_CALL = 600  # seconds, as in the index `long_calls`, which leaves only a bounded scan for the shorter ones
 SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
 CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the clock was set back
 BATCH = 500  # events in one transaction
@@ -1523,8 +1558,8 @@ MIGRATIONS = [
     CREATE TABLE sessions (id TEXT PRIMARY KEY, last REAL, ended INTEGER, body TEXT);
     CREATE INDEX sessions_by_end ON sessions (ended, last);
     CREATE TABLE sightings (
-        path BLOB, role TEXT, at REAL, gone INTEGER, ctime REAL, size INTEGER, digest TEXT, text TEXT,
-        session TEXT, agent TEXT, call TEXT);
+        id INTEGER PRIMARY KEY, path BLOB, role TEXT, at REAL, gone INTEGER, ctime REAL, size INTEGER, digest TEXT,
+        text TEXT, session TEXT, agent TEXT, call TEXT);
     CREATE INDEX sightings_by_path ON sightings (path, at);
     CREATE INDEX writes_by_session ON sightings (session, at) WHERE role IN ('edit', 'create', 'wrote');
     CREATE TABLE support (
@@ -1753,8 +1788,7 @@ def pair_up(events: Iterable[Event]) -> list[Call]:
     return calls
 
 
-def load_event(body: str | bytes) -> Event:
-    fields = json.loads(body)
+def event_from(fields: Json) -> Event:
     return Event(**{**fields, "sightings": [Sighting(**seen) for seen in fields.get("sightings", ())]})
 
 
@@ -1795,7 +1829,7 @@ def derive_evidence(db: Store, event: Event) -> None:
     for seen in event.sightings:
         path, who = os.fsencode(seen.path), (event.session, event.agent)
         values = (path, seen.role, seen.at, seen.gone, seen.ctime, seen.size, seen.digest, seen.text, *who, event.call)
-        row = db.execute("INSERT INTO sightings VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
+        row = db.execute("INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
         if seen.role in ("read", "create"):
             db.execute(
                 "INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)"
@@ -1838,7 +1872,7 @@ def parse_spool_line(line: bytes) -> Event | None:
         fields = json.loads(line)
         if fields["v"] > EVENT_FORMAT:
             return Event(v=fields["v"])
-        event = Event(**{**fields, "sightings": [Sighting(**seen) for seen in fields.get("sightings", ())]})
+        event = event_from(fields)
         whole = event.id and event.session and event.at < 1e11 and "".join(event.anchors).isprintable()
         return event if whole and well_formed(event) else None
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -1856,8 +1890,8 @@ def spool_files() -> dict[str, int]:
     return sizes
 
 
-def ingest_file(db: Store, path: str, counts: dict[str, int], advance: Callable[[int], object]) -> None:
-    """Store a spool file's events, then remove it. Its lock is never held while the database is waited for."""
+def ingest_file(db: Store, path: str, counts: Counter[str]) -> Iterator[int]:
+    """Store a spool file's events, yielding each batch's size, then remove it. No hook waits for the database."""
     with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
         newer = counts["newer"]
         while True:
@@ -1881,20 +1915,17 @@ def ingest_file(db: Store, path: str, counts: dict[str, int], advance: Callable[
                 else:
                     events.append(event)
             counts["ingested"] += store_events(db, events)
-            advance(file.tell() - began)
+            yield file.tell() - began
 
 
-def ingest(db: Store, progress: Callable[[float], object] = lambda share: None) -> dict[str, int]:
-    counts, files, done = {"ingested": 0, "skipped": 0, "newer": 0}, spool_files(), 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        progress(min(done / total, 1))
-
+def ingest(db: Store, only: Sequence[str] | None = None, progress: Callable[[float], object] = float) -> Counter[str]:
+    """Move the spool, or some of its files, into the database. `progress` hears what share is done."""
+    counts, files, done = Counter(ingested=0, skipped=0, newer=0), spool_files(), 0
     total = sum(files.values()) or 1
-    for path in files:
-        ingest_file(db, path, counts, advance)
+    for path in files if only is None else only:
+        for size in ingest_file(db, path, counts):
+            done += size
+            progress(min(done / total, 1))
     if counts["skipped"]:
         log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
     return counts
@@ -1913,7 +1944,7 @@ def rebuild(db: Store) -> None:
             db.execute(f"DELETE FROM {table}")
         bodies = db.execute("SELECT body FROM events ORDER BY rowid")
         while batch := bodies.fetchmany(BATCH):
-            derive(db, [load_event(body) for (body,) in batch])
+            derive(db, [event_from(json.loads(body)) for (body,) in batch])
 
 
 def prune(db: Store, days: float) -> int:
@@ -1948,7 +1979,7 @@ def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
 
 def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, Sighting]:
     """The latest reading of each file by a session, or by just one of its agents."""
-    clause = "JOIN support p ON p.sighting = s.rowid WHERE p.session = ? AND p.agent = coalesce(?, p.agent)"
+    clause = "JOIN support p ON p.sighting = s.id WHERE p.session = ? AND p.agent = coalesce(?, p.agent)"
     return {seen.path: seen for seen in sightings_where(db, f"{clause} ORDER BY p.at", session, agent)}
 
 
@@ -2150,6 +2181,10 @@ def some(items: Sequence[str], most: int = 5) -> str:
     return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
 
 
+def capped(lines: Sequence[str], most: int) -> list[str]:
+    return [*lines[:most], f"and {len(lines) - most} more"] if len(lines) > most else list(lines)
+
+
 def quote(text: str, limit: int = 200) -> str:
     """Someone's words as data: on one line, in quotes that they cannot close."""
     return json.dumps(one_line(text, limit), ensure_ascii=False)
@@ -2304,7 +2339,7 @@ def moved_files(db: Store, support: Mapping[str, Sighting]) -> list[list[Change]
 def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
     """The snapshots at a session's last two stops, or at its start and its first stop."""
     sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at DESC LIMIT 10"
-    snapshots = (load_event(body) for (body,) in db.rows(sql, session))
+    snapshots = (event_from(json.loads(body)) for (body,) in db.rows(sql, session))
     last, first = next((snapshot for snapshot in snapshots if snapshot.after == "stop"), None), None
     for snapshot in snapshots:
         if last and snapshot.root == last.root:
@@ -2402,9 +2437,9 @@ def word_drift(report: Json) -> str:
 
 def anchors(db: Store, session: str | None, find: str | None = None) -> Json:
     """A session's anchors; with `find`, those that start with it, or are a commit that it spells out further."""
-    found = "substr(value, 1, length(?1)) = ?1 OR kind = 'commit' AND substr(?1, 1, length(value)) = value"
-    sql = f"SELECT * FROM anchors WHERE ({found}) AND session {'=' if session else '!='} ?2 ORDER BY at, kind, value"
-    rows = db.execute(sql, (one_line(find or ""), session or "")).fetchall()
+    found = "instr(value, ?) = 1 OR kind = 'commit' AND instr(?, value) = 1"
+    sql = f"SELECT * FROM anchors WHERE ({found}) AND session {'=' if session else '!='} ? ORDER BY at, kind, value"
+    rows = db.rows(sql, *[one_line(find or "")] * 2, session or "")
     return {
         "anchors": [{"session": s, "kind": k, "value": v, "tool": tool, "at": iso(at)} for s, k, v, tool, at in rows],
         "names": {each: label(db, each) for each in unique(row[0] for row in rows)},
@@ -2805,6 +2840,50 @@ calculate, compute, calculation, derive | formula, sum
 convert, transform, cast, coerce, map
 copy, clone, duplicate | fork
 hardcode, hard code, magic number, literal
+noisy neighbour, noisy neighbor, starve, starvation, fairness, hog | tenant, quota, isolation
+virus, malware, antivirus, clamav | scan, quarantine, upload
+optimistic locking, lost update, etag, if match, concurrent edit | version, conflict, overwrite, 409, 412, at the same time
+passwordless, magic link, passkey, webauthn, one time link | login
+sso, single sign on, saml, oidc, identity provider, idp | okta, login, scim
+rtl, right to left | arabic, hebrew, mirror
+branding, brand, white label, logo | theme, colour, color, custom domain
+disaster recovery, dr, business continuity | failover, standby, region, backup, restore
+k6, locust, jmeter, gatling, load testing | peak, traffic, load test
+virtualize, virtual list, windowing, infinite scroll | long list, slow, scroll
+break glass, emergency access, escalation, override | emergency, privileged
+look at, view, see, read, visible
+mistake, correction, correct, amend, typo | fix
+unit, units of measure, imperial | convert, kilo, gram, meter, celsius
+date of birth, dob, birthday, birth date | age
+fee, penalty, surcharge | charge
+outbox, saga, two phase commit, dual write | transaction, event, consistency
+eventual consistency, read your writes, replication lag, replica lag | stale, delay
+soft delete, tombstone, deleted at, archive, trash | restore, undelete
+foreign key, fk, relation, relationship, association | cascade, join, constraint
+vacuum, bloat, compaction, autovacuum | disk
+row level security, rls, tenant isolation, cross tenant | tenant, leak
+zero downtime, rolling update, graceful, seamless | drain, deploy
+cold start, startup time, launch time, boot time | warm, slow
+preview environment, review app, ephemeral environment | pull request
+slo, sla, error budget, uptime, availability | target
+sampling, sample rate | trace, percent
+correlation id, request id, trace id | log, header
+csp, content security policy | inline script, nonce, xss
+ssrf, server side request forgery | url, internal, outbound
+supply chain, sbom, dependency scan | vulnerability, audit
+presigned url, signed url, temporary link, download link | expire, bucket
+fuzzy, typo tolerant, misspelled, approximate, spelling | trigram, search
+tooltip, toast, snackbar, banner | message, notification
+spinner, loading, skeleton, placeholder, progress
+draft, autosave, unsaved | lost, form
+seo, sitemap, crawler, robots | meta tag
+consent, opt in, unsubscribe, opt out | cookie, marketing
+debounce, throttle | keystroke, typing
+pre commit, git hook, commit hook | lint
+monorepo, workspace | package
+test isolation, test pollution, test order | flaky, shared state
+freeze time, fake timer, fake clock, freezegun, time travel | clock
+contract test, pact | api
 """
 
 
@@ -2864,7 +2943,7 @@ def thesaurus() -> dict[str, dict[str, float]]:
     return table
 
 
-def derived(word: str) -> dict[str, float]:
+def prefix_variants(word: str) -> dict[str, float]:
     """What a word becomes with a prefix such as "un", or without its own."""
     bare = [word.removeprefix(prefix) for prefix in PREFIXES if word.startswith(prefix) and len(word) > len(prefix) + 4]
     prefixed = [prefix + word for prefix in PREFIXES if len(word) > 3 and word.isascii()]
@@ -2881,7 +2960,9 @@ def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict
             phrased.update(range(start, start + size))
     for index, word in enumerate(words):
         if word not in ignored and (len(word) > 1 or len(words) == 1):
-            ideas.setdefault(stems[index], {} if index in phrased else derived(word) | known.get(stems[index], {}))
+            ideas.setdefault(
+                stems[index], {} if index in phrased else prefix_variants(word) | known.get(stems[index], {})
+            )
     return ideas
 
 
@@ -3013,8 +3094,12 @@ def fixed_part(pattern: str) -> str:
 def parents(path: str) -> Iterator[str]:
     """The folders above a relative path, nearest first and ending with ""."""
     while path:
-        path = os.path.dirname(path)
+        path = path.rpartition("/")[0]
         yield path
+
+
+def with_parents(folders: Iterable[str]) -> list[str]:
+    return unique(each for folder in folders for each in (folder, *parents(folder)))
 
 
 # ==== Imports =========================================================================================================
@@ -3117,7 +3202,7 @@ class Resolver:
     """Finds the file or folder that an import means, by looking only where it could be."""
 
     def __init__(self, checkout: Checkout, folders: Iterable[str]) -> None:
-        self.checkout, self.folders = checkout, unique(up for folder in folders for up in parents(folder + "/."))
+        self.checkout, self.folders = checkout, with_parents(folders)
         self.listing = functools.cache(self.list_folder)
         self.package_in = functools.cache(self.read_package)
 
@@ -3280,9 +3365,9 @@ def checked_fields(source: object, keys: Mapping[str, type], place: str, objects
 
 
 def one_of(value: str, choices: Sequence[str], what: str) -> str:
-    if value.lower() not in choices:
+    if value.strip().lower() not in choices:
         raise ArchieError(f"unknown {what} {quote(value)}; use one of {', '.join(choices)}")
-    return value.lower()
+    return value.strip().lower()
 
 
 @contextlib.contextmanager
@@ -3804,7 +3889,7 @@ def describe_model(checkout: Checkout) -> Json:
 
 def listing(title: str, lines: Sequence[str], most: int = 10_000) -> str:
     """A Markdown section, or nothing if it has no lines."""
-    shown = [*lines[:most], *([f"and {len(lines) - most} more"] if len(lines) > most else [])]
+    shown = capped(lines, most)
     return f"{paint('## ' + title, 'heading')}\n" + "\n".join(f"- {line}" for line in shown) if lines else ""
 
 
@@ -3850,18 +3935,25 @@ def word_model(report: Json) -> str:
 # A file's text and the rules in, violations out.
 
 RULE_TIME = 0.3  # seconds that one rule may take on a file, and again for each 100,000 characters
+OFFENCE_LIMIT = 1000  # reported for one value in one file
+OFFENCES = dict(zip(CHECKS, ("imports", "depends on", "matches", "lacks", "the name must match", "protected")))
 
 
 class Violation(Record):
     path = ""
     line = 1
-    found = ""  # what stands there
+    value = ""  # of the rule. The text that offends it is never repeated: it may be a secret
     key = ""  # the same for a violation that has only moved
     rule = Rule()
 
     def data(self) -> Json:
         rule = {"rule": self.rule.title, "severity": self.rule.severity, "suggestion": self.rule.suggestion}
-        return {"path": self.path, "line": self.line, **rule, "found": one_line(self.found, 80)}
+        return {
+            "path": self.path,
+            "line": self.line,
+            **rule,
+            "found": one_line(f"{OFFENCES[self.rule.check]} {self.value}", 100),
+        }
 
 
 def blocking(setting: Callable[[str], str | None]) -> Sequence[str]:
@@ -3934,44 +4026,42 @@ class Inspection:
         return found
 
     @functools.cached_property
-    def reached(self) -> list[tuple[int, str, Sequence[str]]]:
+    def reached(self) -> list[tuple[int, Sequence[str]]]:
         """Each import that stays in the checkout, with the lineage of the element that it leads to."""
-        places = ((at, module, self.resolver.resolve(self.path, module)) for at, module in self.imports)
-        return [(at, module, self.model.lineage_at(place)) for at, module, place in places if place]
+        places = ((at, self.resolver.resolve(self.path, module)) for at, module in self.imports)
+        return [(at, self.model.lineage_at(place)) for at, place in places if place]
 
-    def offences(self, rule: Rule) -> Iterator[tuple[int, str, str]]:
-        """Where the text breaks a rule: the offset, the rule's value that it offends, and what stands there."""
-        for value in rule.values:
-            if rule.check == "forbid_import":
-                parts = module_parts(value, self.path)
-                for at, module, names in self.spellings:
-                    if any(name[: len(parts)] == parts for name in names) or module == value:
-                        yield at, value, module
-            elif rule.check == "forbid_dependency" and value not in self.model.lineage_of(self.path):
-                yield from ((at, value, module) for at, module, lineage in self.reached if value in lineage)
-            elif rule.check == "forbid_pattern":
-                matches = itertools.islice(re.finditer(value, self.text, re.M), 1000)
-                yield from ((match.start(), value, match[0]) for match in matches)
-            elif rule.check == "require_pattern" and not re.search(value, self.text, re.M):
-                yield 0, value, f"nothing matches {value}"
-        if rule.check == "file_name" and not any(re.search(v, os.path.basename(self.path)) for v in rule.values):
-            yield 0, "", f"the name does not match {' or '.join(rule.values)}"
+    def offences(self, check: str, value: str) -> Iterator[tuple[int, str]]:
+        """Where the text offends one of a rule's values, each with what would be the same if it only moved."""
+        if check == "forbid_import":
+            parts = module_parts(value, self.path)
+            for at, module, names in self.spellings:
+                if module == value or any(name[: len(parts)] == parts for name in names):
+                    yield at, value
+        elif check == "forbid_dependency" and value not in self.model.lineage_of(self.path):
+            yield from ((at, value) for at, lineage in self.reached if value in lineage)
+        elif check == "forbid_pattern":
+            yield from ((match.start(), match[0]) for match in re.finditer(value, self.text, re.M))
+        elif check == "require_pattern" and not re.search(value, self.text, re.M):
+            yield 0, value
 
     def violations(self, rule: Rule) -> list[Violation]:
         """One for each line and offended value, however many names an import lists."""
-        found = {(self.text.count("\n", 0, at) + 1, value): what for at, value, what in self.offences(rule)}
-        return [
-            Violation(
-                path=self.path, line=line, found=what, key=what if rule.check == "forbid_pattern" else value, rule=rule
-            )
-            for (line, value), what in sorted(found.items())
-        ]
+        found = {
+            (self.text.count("\n", 0, at) + 1, value): key
+            for value in rule.values
+            for at, key in itertools.islice(self.offences(rule.check, value), OFFENCE_LIMIT)
+        }
+        if rule.check == "file_name" and not any(re.search(v, os.path.basename(self.path)) for v in rule.values):
+            found = {(1, " or ".join(rule.values)): ""}
+        here = Violation(path=self.path, rule=rule)
+        return [here.but(line=line, value=value, key=key) for (line, value), key in sorted(found.items())]
 
 
 def added_violations(rule: Rule, before: Inspection | None, after: Inspection | None) -> list[Violation]:
     """The violations in `after` that `before` did not have. None stands for a file that is not there."""
     if rule.check == "protected":
-        return [Violation(path=file.path, found="a protected file", rule=rule) for file in [before or after] if file]
+        return [Violation(path=file.path, rule=rule) for file in [before or after] if file]
     new = after.violations(rule) if after else []
     if not new or not before or not after:
         return new
@@ -3984,61 +4074,50 @@ def added_violations(rule: Rule, before: Inspection | None, after: Inspection | 
     return added
 
 
-def apply_rules(
-    model: Model, resolver: Resolver, path: str, texts: tuple[str | None, str | None], rules: Iterable[Rule]
-) -> tuple[list[Violation], list[str]]:
-    """What a file's new text adds to the violations of its old one, and which rules could not be applied."""
-    before, after = (None if text is None else Inspection(model, resolver, path, text) for text in texts)
-    found, errors = [], []
-    for rule in rules:
-        try:
-            with deadline(RULE_TIME * (1 + len(texts[1] or "") / 1e5), SlowRuleError):
-                found += added_violations(rule, before, after)
-        except SlowRuleError:
-            errors.append(f"rule {quote(rule.title)} took too long on {one_line(path)}; simplify its expression")
-    return found, errors
+class Inspector:
+    """Applies a model's rules to files. A rule that runs away is given up on, and leaves an error."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.resolver, self.errors = model, model.resolver(), dict[Rule, str]()
+
+    def added(self, path: str, old: str | None, new: str | None, rules: Iterable[Rule]) -> list[Violation]:
+        before, after = (None if t is None else Inspection(self.model, self.resolver, path, t) for t in (old, new))
+        found = []
+        for rule in (rule for rule in rules if rule not in self.errors):
+            try:
+                with deadline(RULE_TIME * (1 + len(new or "") / 1e5), SlowRuleError):
+                    found += added_violations(rule, before, after)
+            except SlowRuleError:
+                self.errors[rule] = f"rule {quote(rule.title)} took too long on {one_line(path)}; simplify it"
+        return found
 
 
-def texts_to_check(checkout: Checkout, names: Sequence[str], staged: bool) -> Iterator[tuple[str, str | None]]:
-    if staged:  # `git commit -a` hands its hooks an index of its own
-        for name, data in blobs(checkout.root, "", names, os.environ.get("GIT_INDEX_FILE", "")):
-            yield name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")
-    for name in () if staged else names:
-        yield name, read_text(checkout.path(name)) if os.path.isfile(checkout.path(name)) else None
+def among_paths(checkout: Checkout, names: Sequence[str], paths: Sequence[str], staged: bool) -> list[str]:
+    """The files that some paths mean. One that is named outright counts even if git ignores it."""
+    chosen = []
+    for path in paths:
+        pattern = normal_pattern(checkout, os.path.realpath(checkout.path(path)))
+        is_file = not staged and os.path.isfile(checkout.path(pattern))
+        found = [pattern] if is_file else [name for name in names if covers([pattern], name)]
+        if not found and not staged and not os.path.exists(checkout.path(path)):
+            raise ArchieError(f"no file matches {quote(path)}")
+        chosen += found
+    return unique(chosen)
 
 
 def check(checkout: Checkout, paths: Sequence[str] = (), staged: bool = False) -> Json:
     """Every violation in some files, or in all. A protected file is one only if it differs from HEAD."""
-    model, index = load_model(checkout), os.environ.get("GIT_INDEX_FILE", "")
-    if staged:
-        names = changed = git(
-            checkout.root, "diff", "--cached", "--name-only", "--no-renames", "-z", index=index
-        ).split("\0")[:-1]
-    else:
-        changed = list(git_status(checkout.root)[1]) if checkout.git_dir else []
-        names = sorted({*list_files(checkout), *changed})
-    if paths:
-        patterns = {path: normal_pattern(checkout, os.path.realpath(checkout.path(path))) for path in paths}
-        ignored = [] if staged else [p for p in patterns.values() if os.path.isfile(checkout.path(p))]
-        names = [name for name in unique([*names, *ignored]) if covers(list(patterns.values()), name)]
-        for path, pattern in () if staged else patterns.items():
-            if not os.path.exists(checkout.path(path)) and not any(covers([pattern], name) for name in names):
-                raise ArchieError(f"no file matches {quote(path)}")
-    ruled = {name: rules for name in names if (rules := rules_for(model, name))}
-    resolver, violations, errors, dirty = model.resolver(), [], list[str](), set(changed)
-    for name, text in texts_to_check(checkout, list(ruled), staged):
-        readable = text is not None and "\0" not in text
-        rules = [
-            rule
-            for rule in ruled[name]
-            if (name in dirty if rule.check == "protected" else readable or rule.check == "file_name")
-            and not any(quote(rule.title) in error for error in errors)
-        ]
-        found, failed = apply_rules(model, resolver, name, ("" if text is None else None, text), rules)
-        violations += found
-        errors += failed
+    inspector, violations = Inspector(load_model(checkout)), []
+    changed = set(staged_files(checkout) if staged else git_status(checkout.root)[1] if checkout.git_dir else ())
+    names = sorted(changed if staged else {*list_files(checkout), *changed})
+    names = among_paths(checkout, names, paths, staged) if paths else names
+    ruled = {name: rules for name in names if (rules := rules_for(inspector.model, name))}
+    for name, text in file_texts(checkout, list(ruled), staged):
+        applicable = {"protected": name in changed, "file_name": True}
+        rules = [rule for rule in ruled[name] if applicable.get(rule.check, "\0" not in (text or ""))]
+        violations += inspector.added(name, "" if text is None else None, text, rules)
     violations.sort(key=lambda violation: (violation.path, violation.line))
-    return {"violations": [v.data() for v in violations], "checked": len(ruled), "errors": errors}
+    return {"violations": [v.data() for v in violations], "checked": len(ruled), "errors": [*inspector.errors.values()]}
 
 
 def word_violation(violation: Json) -> str:
@@ -4192,10 +4271,11 @@ class Memories:
 
     def save(self, memory: Memory) -> None:
         """Store a memory, to be indexed again only if its words or its standing have changed."""
+        new = "(excluded.title, excluded.fingerprint, excluded.retired)"
         self.db.rows(
             "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (project, id) DO UPDATE"
-            " SET (title, fingerprint, retired, body) = (?3, ?4, ?5, ?6),"
-            " indexed = indexed AND (title, fingerprint, retired) = (?3, ?4, ?5)",
+            f" SET body = excluded.body, (title, fingerprint, retired) = {new},"
+            f" indexed = indexed AND (title, fingerprint, retired) = {new}",
             *(self.project, memory.id, memory.title.casefold(), memory.fingerprint(), bool(memory.successor)),
             memory.dumps(),
         )
@@ -4319,8 +4399,8 @@ class Memories:
         places = [name.casefold() for name in names][:400] + [p for (p,) in paths if any_overlap([p[1:]], patterns)][
             :400
         ]
-        pins = f"SELECT memory FROM pins WHERE project = ?1 AND place IN ({', '.join('?' * len(places))})"
-        found = self.where(f"id IN ({pins}) AND retired = 0", *places)
+        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({', '.join('?' * len(places))})"
+        found = self.where(f"id IN ({pins}) AND retired = 0", self.project, *places)
         return sorted(found, key=lambda memory: (memory.kind != "pitfall", -memory.weight(self.now)))
 
     def serve(self, work: str, served: Iterable[Json]) -> None:
@@ -4409,7 +4489,8 @@ class Memories:
                     self.save(new.but(created=created, confirmed=new.confirmed or created))
                     counts["imported"] += 1
                     continue
-                merged = known.but(title=new.title, content=new.content, kind=new.kind) if old else known.but()
+                corrects = old and not 0 < new.confirmed < int(known.confirmed)  # an older export corrects nothing
+                merged = known.but(title=new.title, content=new.content, kind=new.kind) if corrects else known.but()
                 merged.confirmed, merged.successor = (
                     max(known.confirmed, new.confirmed),
                     known.successor or new.successor,
@@ -4430,7 +4511,7 @@ def parse_export(text: str, name: str) -> list[Memory]:
         with at_place(place):
             for key in fields.keys() & {"created", "confirmed"}:
                 try:
-                    fields[key] = max(seconds_of(fields[key]), 1.0)
+                    fields[key] = min(max(seconds_of(fields[key]), 1.0), 1e11)
                 except (ValueError, OverflowError):
                     raise ArchieError(f"{key} must be a time such as 2026-01-31T09:00:00Z") from None
             memory = checked_memory(Memory(successor=one_line(fields.pop("supersededby", "")), **fields))
@@ -4722,9 +4803,10 @@ def gate(
     elements: Sequence[str] = (),
     paths: Sequence[str] = (),
     exclusive: bool = False,
-    agent: str | None = None,
+    lease: bool = False,
+    agent: str = "",
 ) -> Json:
-    """The briefing for a task. Given an `agent` (which may be ""), open a work session unless the gate denies it."""
+    """The briefing for a task. With `lease`, also open a work session, unless the gate denies it."""
     task, model = one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT), load_model(desk.checkout)
     targets = resolve_targets(model, task, elements, paths)
     if exclusive and not targets:
@@ -4735,10 +4817,10 @@ def gate(
         for rule in context["rules"]
         if rule["severity"] in ("critical", "high")
     ]
-    with desk.db.transaction() if agent is not None else contextlib.nullcontext():
+    with desk.db.transaction() if lease else contextlib.nullcontext():
         conflicts = conflicts_with(targets, desk.rivals())
         verdict = "deny" if exclusive and conflicts else "warn" if conflicts or warnings else "allow"
-        if agent is not None and verdict != "deny":
+        if lease and verdict != "deny":
             work = open_work(desk, Work(agent=agent, task=task, gate=verdict, exclusive=exclusive, targets=targets))
             desk.memories.serve(work.id, context["memories"])
     names = [target.name for target in targets]
@@ -4972,7 +5054,7 @@ def apply_implied(model: Model, elements: list[Json], files: Sequence[str]) -> N
     """Add what these files now imply: an element for each new source folder, and the uses that they import."""
     checkout, sources = model.checkout, [path for path in files if is_source(path) and is_modelled(path)]
     homeless = [path for path in sources if not model.lineage_of(path)]
-    taken_up = {up for place in model.by_folder for up in parents(place + "/.")} | {""}
+    taken_up = {"", *with_parents(model.by_folder)}
     highest = (next((up for up in list(parents(path))[::-1] if up not in taken_up), "") for path in homeless)
     for folder in sorted(set(highest) - {""}):
         name = os.path.basename(folder)
@@ -5124,11 +5206,13 @@ def word_requests(report: Json) -> str:
 # What a git command would do to other agents' uncommitted work.
 
 CHECKOUT_SPELLINGS = r"\$\(git rev-parse --show-toplevel\)|\$\{?(?:CLAUDE|GEMINI)_PROJECT_DIR\}?"
-SUSPECT_LIMIT = 300  # dirty files whose authors are looked up, newest first
+SUSPECT_LIMIT = (
+    300  # dirty files whose authors are looked up: those that agents are known to have written, then the newest
+)
 
 
 class Finding(Record):
-    severity = "notice"
+    severity = ""
     text = ""
 
 
@@ -5179,14 +5263,16 @@ def hazard_of(call: GitCall) -> Hazard | None:
     return None
 
 
-def uncommitted_changes(db: Store, root: str, head: str, names: Sequence[str], since: float) -> dict[str, list[Change]]:
+def uncommitted_changes(
+    db: Store, root: str, head: str, names: Sequence[str], sessions: Sequence[Session]
+) -> dict[str, list[Change]]:
     """For each dirty file, the changes since it was last as HEAD has it."""
 
-    def changed_at(name: str) -> float:
-        path = os.path.join(root, name)
-        return os.path.getctime(path) if os.path.exists(path) else math.inf
-
-    recent = sorted((name for name in names if changed_at(name) >= since), key=changed_at, reverse=True)
+    sql = "SELECT DISTINCT path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote')"
+    written = {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session.id)}
+    since, paths = min(session.first for session in sessions) - 1, {name: os.path.join(root, name) for name in names}
+    times = {name: os.path.getctime(path) if os.path.exists(path) else math.inf for name, path in paths.items()}
+    recent = sorted((n for n in names if times[n] >= since), key=lambda n: (paths[n] not in written, -times[n]))
     found = {}
     for name, base in committed(root, head, recent[:SUSPECT_LIMIT], since).items():
         if not os.path.islink(base.path) and (now := sight(base.path)):
@@ -5202,12 +5288,15 @@ def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCal
     checkout = checkout_of(os.path.realpath(folder.replace(UNKNOWN, "?")))
     if not checkout.git_dir or not os.path.isdir(folder.replace(UNKNOWN, "?")):
         return []
-    head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
+    try:
+        head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
+    except ArchieError:  # git will refuse these paths to the agent too
+        return []
     names = [name for name, code in dirty.items() if hazard.takes(code)]
-    since = min(session.first for session in [*others.values(), *filter(None, [session_by_id(db, me)])]) - 1
+    everyone = [*others.values(), *filter(None, [session_by_id(db, me)])]
     theirs: dict[tuple[str, bool], list[str]] = {}  # files by author, and by whether that is certain
     mine = []
-    for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, since).items()):
+    for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, everyone).items()):
         authors = {(s, c.sure and c.evidence != "timing") for c in changes for s in c.suspects if s in others}
         for author, certain in authors:
             if certain or (author, True) not in authors:
@@ -5231,7 +5320,7 @@ def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCal
 
 def foreign_stash(db: Store, me: str, call: GitCall, checkout: Checkout) -> list[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
-    action, wanted = [*call.operands, "", "0"][0], [*call.operands[1:], "0"][0]
+    action, wanted = "".join(call.operands[:1]), "".join(call.operands[1:2]) or "0"
     number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", wanted)
     if action not in ("pop", "drop", "clear") or not number:
         return []
@@ -5356,9 +5445,10 @@ def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
         what = f"{row['change']} {word_culprit(row, lambda s: 'you' if s == me else label(db, s))}"
         by_culprit.setdefault(what, []).append(one_line(checkout.relative(row["path"])))
     lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
-    lines[3:] = [f"and more; `archie drift` lists all {len(news)}"] * (len(lines) > 3)
     return [
-        "\n  ".join([f"{count(len(news), 'file')} that you read changed since. Read again before you go on:", *lines])
+        "\n  ".join(
+            [f"{count(len(news), 'file')} that you read changed since. Read again before you go on:", *capped(lines, 3)]
+        )
     ]
 
 
@@ -5388,8 +5478,7 @@ def company_notice(desk: Desk, event: Event) -> list[str]:
         for w in desk.rivals()
         if w.targets
     ]
-    lines[5:] = [f"and {len(lines) - 5} more; see `archie status`"] * (len(lines) > 5)
-    return ["\n  ".join(["Others are working in this project:", *lines])] if lines else []
+    return ["\n  ".join(["Others are working in this project:", *capped(lines, 5)])] if lines else []
 
 
 def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str]:
@@ -5436,7 +5525,7 @@ def notices_for(db: Store, event: Event, action: Action) -> list[str]:
 # ==== Guard ===========================================================================================================
 # Decide on one pending call. It denies or says nothing about permission, and on any failure the call goes ahead.
 
-GUARD_BACKLOG = 1 << 20  # spooled bytes that the Guard will ingest itself
+GUARD_BACKLOG = 512 << 10  # spooled bytes that the Guard will ingest itself
 OVERRIDE = "ARCHIE_GUARD_BLOCK=off "
 
 
@@ -5487,29 +5576,33 @@ def rule_findings(event: Event, edit: Edit) -> list[Finding]:
     if model and (rules := rules_for(model, path)):
         texts = texts_of(edit)
         rules = rules if texts else [rule for rule in rules if rule.check == "protected"]
-        violations, errors = apply_rules(model, model.resolver(), path, texts or ("", ""), rules)
-        for error_text in errors:
+        inspector = Inspector(model)
+        violations = inspector.added(path, *(texts or ("", "")), rules)
+        for error_text in inspector.errors.values():
             log("guard", error_text)
         findings += [Finding(severity=v.rule.severity, text=word_violation(v.data())) for v in violations]
     return findings
 
 
-def guard_store() -> Store | None:
-    """The database if it is up to date. A backlog is left to a scan, and the Guard is quiet until that is done."""
-    db = open_store(patience=0.2)
-    if sum(spool_files().values()) <= GUARD_BACKLOG:
-        ingest(db)
-        return db
-    marker = home("cache", "scan-started")
+def catch_up(db: Store) -> bool:
+    """Ingest what there is time for, and leave a backlog to a scan. False if there is one."""
+    files = spool_files()
+    paths = sorted(files, key=files.__getitem__)
+    totals = itertools.accumulate(files[path] for path in paths)
+    ingest(db, only=[path for path, total in zip(paths, totals) if total <= GUARD_BACKLOG])
+    if sum(files.values()) <= GUARD_BACKLOG:
+        return True
+    marker = os.path.join(make_home("cache"), "scan-started")
     if not os.path.exists(marker) or abs(time.time() - os.path.getmtime(marker)) > 60:
-        replace_file(os.path.join(make_home("cache"), "scan-started"), "", 0o600)
+        replace_file(marker, "", 0o600)
+        log("guard", "notices wait until a scan has ingested the spool's backlog")
         start_archie("scan")
-    return None
+    return False
 
 
 def word_findings(findings: Sequence[Finding]) -> list[str]:
     texts = unique(finding.text for finding in sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
-    return texts[:5] + [f"and {len(texts) - 5} more"] * (len(texts) > 5)
+    return capped(texts, 5)
 
 
 def denial(harness: Harness, event: Event, action: Action, findings: Sequence[Finding]) -> Json:
@@ -5540,10 +5633,11 @@ def verdict(request: Request, event: Event, action: Action) -> Json:
     findings = [finding for edit in action.edits for finding in rule_findings(event, edit)]
     if event.kind != "close" and not any(finding.severity in blocked for finding in findings):
         try:
-            db = guard_store()
-            if db and action.command:
+            db = open_store(patience=0.2)
+            current = catch_up(db)
+            if action.command:
                 findings += git_findings(db, event, action)
-            elif db and (action.edits or event.kind in ("start", "prompt")):
+            elif current and (action.edits or event.kind in ("start", "prompt")):
                 notices = notices_for(db, event, action)
         except FAILURES as error:
             log("guard", explain(error))
@@ -6036,7 +6130,6 @@ def serve_request(client: _socket.socket) -> None:
                 log("serve", explain(error))
             return
         client.sendall(b"+")
-        client.shutdown(_socket.SHUT_RDWR)
         if wants_snapshot(event):
             take_snapshot(event)
             ingest(open_store(patience=1.0))
@@ -6265,7 +6358,7 @@ def check_database(checkout: Checkout) -> Checkup:
     if (result := db.value("PRAGMA quick_check(1)")) != "ok":
         raise sqlite3.DatabaseError(f"malformed: {result}")
     yield "ok", "the database is sound", ""
-    latest = dict(db.rows("SELECT json_extract(body, '$.harness'), max(last) FROM sessions GROUP BY 1"))
+    latest = {s.harness: s.last for s in db.records(Session, "SELECT body FROM sessions ORDER BY last")}
     if latest:
         yield "ok", "events arrive: " + ", ".join(f"{name} {ago(iso(at))}" for name, at in latest.items()), ""
     else:
@@ -6393,7 +6486,8 @@ def tool_architecture(desk: Desk, given: Json) -> str:
 
 def tool_start(desk: Desk, given: Json) -> str:
     targets = given.get("elements", ()), given.get("paths", ())
-    return word_briefing(gate(desk, given["task"], *targets, given.get("exclusive", False), given.get("agentName", "")))
+    exclusive, agent = given.get("exclusive", False), given.get("agentName", "")
+    return word_briefing(gate(desk, given["task"], *targets, exclusive, lease=True, agent=agent))
 
 
 def tool_finish(desk: Desk, given: Json) -> str:
@@ -6581,9 +6675,10 @@ def rpc_reply(message: object) -> Json | None:
     """The reply to one message; None to a notification or a response."""
     if not isinstance(message, dict):
         return rpc_error(None, -32600, "A message must be an object")
-    if "id" not in message if "method" in message else message.keys() & {"result", "error"}:
+    is_notification = "method" in message and "id" not in message
+    if is_notification or message.keys() & {"result", "error"}:
         return None
-    ident = message["id"] if isinstance(message.get("id"), (str, int)) else None
+    ident = message["id"] if type(message.get("id")) in (str, int) else None
     if ident is None or not field(message, "method", str):
         return rpc_error(ident, -32600, "A request needs an id and a method")
     try:
@@ -6964,7 +7059,7 @@ def run_scan(args: Args) -> int:
     if args.prune is not None and not args.prune >= 0:
         raise ArchieError("--prune takes a number of days, 0 or more")
     db = open_store()
-    report = ingest(db, progress)
+    report = dict(ingest(db, progress=progress))
     if args.prune is not None:
         report["pruned"] = prune(db, args.prune)
     if args.rebuild:
@@ -7005,7 +7100,9 @@ def as_meant(path: str) -> str:
 
 
 def run_gate(args: Args) -> int:
-    report = gate(desk(), args.task, args.element, [as_meant(path) for path in args.path], args.exclusive, args.agent)
+    report = gate(
+        desk(), args.task, args.element, [as_meant(path) for path in args.path], args.exclusive, args.lease, args.agent
+    )
     return answer(args, report, word_briefing, refused=report["gate"] == "deny")
 
 
@@ -7042,7 +7139,8 @@ def run_export(args: Args) -> int:
     if args.file == "-":
         sys.stdout.write(text)
     else:
-        replace_file(args.file, text)
+        with open(args.file, "w", encoding="utf-8") as file:
+            file.write(text)
     return 0
 
 
@@ -7113,7 +7211,8 @@ def add_lease_commands(commands: Commands) -> None:
     check = commands.add("gate", run_gate, "check a task against leases and rules, taking no lease")
     lease = commands.group("lease", "declare work, keep it alive, finish it")
     start = lease.add("start", run_gate, "pass the gate and lease the task's targets")
-    check.set_defaults(agent=None)
+    check.set_defaults(lease=False, agent="")
+    start.set_defaults(lease=True)
     start.add_argument("--agent", default="", metavar="NAME", help="how others should refer to you")
     for parser in (check, start):
         parser.add_argument(
@@ -7229,9 +7328,9 @@ def main(argv: list[str] | None = None) -> int:
     if request := doorstep(argv):  # the installed command comes here with all of the file loaded
         if request.verb == "guard":
             leave(guard(request))
-        run_hook(request, start_server="--serve" in argv)
+        run_hook(request, then_serve="--serve" in argv)
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")
+        reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         args = build_parser().parse_args(argv[1:] if tuple(argv[:2]) in SPELLINGS else argv or ["--help"])
         code = int(args.run(args))

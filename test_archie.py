@@ -339,8 +339,8 @@ def test_what_a_command_reads_and_writes(command, reads, writes, anything):
         ("(cd src; rm a)", "/r", "/r"),
         ("cd ../other; rm a", "/r", "/r"),
         ("rm a; cd ..", "/r", "/r/\0"),
-        ("rm a; cd /r/src", "/r/src", "/\0"),
-        ("rm a; cd $X", "/r", "/\0"),
+        ("rm a; cd /r/src", "/r/src", archie.NOWHERE),
+        ("rm a; cd $X; cd ..", "/r", archie.NOWHERE),
     ],
 )
 def test_undoing_a_commands_cds(command, end, start):
@@ -375,7 +375,17 @@ def test_an_ampersand_is_background_until_waited_for():
 # ==== Harnesses =======================================================================================================
 
 
-@each("secret", ["ghp_abcdEFGH1234", "password=hunter2", "https://me:hunter2@host", "AKIAIOSFODNN7EXAMPLE"])
+@each(
+    "secret",
+    [
+        "ghp_abcdEFGH1234",
+        "password=hunter2",
+        "https://me:hunter2@host",
+        "AKIAIOSFODNN7EXAMPLE",
+        "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+        "--db-password hunter2",
+    ],
+)
 def test_token_like_words_in_a_prompt_are_masked(secret):
     masked = archie.mask(f"Fix test_parse_request_header with {secret}")
     assert "***" in masked and "test_parse_request_header" in masked
@@ -1004,6 +1014,24 @@ def test_a_derived_model(shop, files, uses):
     assert "node_modules" not in json.dumps(elements)
 
 
+def test_code_at_the_root_is_an_element_too(shop):
+    shop.save({"main.py": "import src.a\n"})
+    assert (
+        shop.ask("model")["elements"][0] | {"name": "root", "paths": ["*.py"], "uses": ["src"]}
+        == shop.ask("model")["elements"][0]
+    )
+    rule = {"severity": "critical", "in": "All", "forbid_dependency": "Source"}
+    shop.save(
+        {
+            ".archie.json": {
+                "elements": [{"name": "All", "paths": "."}, {"name": "Source", "paths": "src"}],
+                "rules": [rule],
+            }
+        }
+    )
+    assert [found["path"] for found in shop.ask("check")["violations"]] == ["main.py"]
+
+
 def test_a_derived_model_is_reused_until_the_layout_changes(shop, monkeypatch):
     shop.ask("gate", "x")
     with monkeypatch.context() as patch:
@@ -1145,6 +1173,11 @@ def test_file_names_and_protected_files(modelled):
     assert modelled.run("check")[0] == 0
     modelled.sh("rm db/conn.py")
     assert modelled.run("check")[0] == 1
+
+
+def test_a_violation_does_not_repeat_the_secret(modelled):
+    said = ruled(modelled, forbid_pattern=r"sk_\w+").guard("Write", file_path="x.py", content="sk_hunter2")
+    assert said.startswith("deny") and "hunter2" not in said
 
 
 def test_check_staged_reads_the_index(modelled):
@@ -1320,6 +1353,8 @@ def test_an_import_brings_corrections_and_retirements(shop):
         shop.ask("memory", "import", "file")
         assert [memory["content"] for memory in shop.ask("memory", "list")["memories"]] == [f"It is {port}."]
         assert titles(shop, port) == ["Port"]
+    shop.save({"file": {"id": "m-2", "title": "Port", "content": "It is 1.", "confirmed": "2001-01-01T00:00:00Z"}})
+    assert shop.ask("memory", "import", "file")["unchanged"] == 1
 
 
 def test_an_empty_or_oversized_memory_is_refused(shop):
@@ -1523,6 +1558,8 @@ def test_git_may_not_destroy_anothers_work(shop, pair):
         "git checkout .",
         "git restore .",
         "git switch -f main",
+        "git checkout -f release/1.x",
+        "git reset --hard; git add ../x",
         "git checkout HEAD src",
         "cd docs && git stash",
         f"git -C {shop.repo}/docs reset -q --hard HEAD",
@@ -1590,6 +1627,13 @@ def test_git_with_variables_and_in_chains(shop, pair):
     a.write("mine.py", "")
     shop.sh(re.findall("`(git stash push.*)`", a.guard("Bash", command="git stash -u"))[0])
     assert (shop.repo / "src/new.py").exists() and not (shop.repo / "mine.py").exists()
+
+
+def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(shop, pair, monkeypatch):
+    shop.save({f"out/{n}": "" for n in range(archie.SUSPECT_LIMIT + 1)})
+    (shop.home / "spool/old.jsonl").write_text("\n" * (2 * archie.GUARD_BACKLOG))
+    monkeypatch.setattr(archie, "start_archie", (started := []).append)
+    assert re.match("(?s)deny.*src/b.py", pair[0].guard("Bash", command="git stash -u")) and started == ["scan"]
 
 
 def test_an_agent_may_carry_its_own_stash_to_another_worktree(shop):
