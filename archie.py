@@ -2842,7 +2842,7 @@ copy, clone, duplicate | fork
 hardcode, hard code, magic number, literal
 noisy neighbour, noisy neighbor, starve, starvation, fairness, hog | tenant, quota, isolation
 virus, malware, antivirus, clamav | scan, quarantine, upload
-optimistic locking, lost update, etag, if match, concurrent edit | version, conflict, overwrite, 409, 412, at the same time
+optimistic locking, lost update, etag, if match, concurrent edit | version, conflict, overwrite, 409, 412
 passwordless, magic link, passkey, webauthn, one time link | login
 sso, single sign on, saml, oidc, identity provider, idp | okta, login, scim
 rtl, right to left | arabic, hebrew, mirror
@@ -2884,6 +2884,35 @@ monorepo, workspace | package
 test isolation, test pollution, test order | flaky, shared state
 freeze time, fake timer, fake clock, freezegun, time travel | clock
 contract test, pact | api
+file descriptor, fd, open files, emfile, ulimit, file handle | socket, descriptor
+backpressure, back pressure, load shedding, overload | bounded, buffer, full, slow down, queue
+goroutine leak, resource leak, leak | heap, grow, never closed, cancel
+thread safe, synchronized, synchronization | mutex, lock, guard, shared state
+schema evolution, schema registry, avro, protobuf | compatible, field, reserve
+smooth, denoise, noise, noisy, jitter | filter, average, outlier
+outlier, anomaly, spike | threshold
+eta, estimated time, estimate | arrival
+right to be forgotten, erasure, deletion request, account deletion | forget, erase, gdpr, delete
+keda, karpenter, autoscaler | autoscale, pod
+signal, coverage, reception, cellular | offline, connectivity
+reconnect, keepalive, keep alive, idle timeout | disconnect, ping, heartbeat
+ack, acknowledge, at least once | redeliver, commit, offset
+checkpoint, savepoint, resume | restart, state
+garbage collection, gc pause, stop the world | heap, jvm
+no space, disk full, out of disk, out of space, enospc | prune, volume, fill
+permission denied, eacces, unauthorized, forbidden | chmod, iam, 401, 403
+iam, service account, least privilege, assume role | permission, credential
+clock skew, clock drift, ntp | time, wrong
+ota, over the air, firmware update | rollout
+ownership, codeowners | owner, review
+onboarding, new hire, new developer, first day | setup
+structured logging, json logs, log level, verbosity | debug, noisy
+error tracking, sentry, crash reporting, crashlytics, bugsnag | exception
+etl, elt, data pipeline | airflow, dbt
+downsample, resolution, granularity | rollup, aggregate
+cold storage, glacier, archival | retention, old
+spot instance, preemptible | interrupt, cost, evict
+blast radius, impact | risk
 """
 
 
@@ -2944,14 +2973,14 @@ def thesaurus() -> dict[str, dict[str, float]]:
 
 
 def prefix_variants(word: str) -> dict[str, float]:
-    """What a word becomes with a prefix such as "un", or without its own."""
+    """What a word becomes with a prefix such as "un" or without its own, and what it may be short for."""
     bare = [word.removeprefix(prefix) for prefix in PREFIXES if word.startswith(prefix) and len(word) > len(prefix) + 4]
     prefixed = [prefix + word for prefix in PREFIXES if len(word) > 3 and word.isascii()]
-    return dict.fromkeys(map(stem, bare + prefixed), RELATED)
+    return dict.fromkeys(map(stem, bare + prefixed), RELATED) | ({f"{word}*": DISTANT} if prefixed else {})
 
 
 def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict[str, float]]:
-    """A query's words and known phrases, each with what may stand for it. In a phrase, a word has no synonyms."""
+    """A query's words and known phrases, each with what may stand for it. In a phrase, a word's kin count less."""
     words, known = words_of(query)[:40], thesaurus()
     stems, ideas, phrased = [stem(word) for word in words], {}, set[int]()
     for size, start in itertools.product((4, 3, 2), range(len(words))):
@@ -2960,9 +2989,8 @@ def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict
             phrased.update(range(start, start + size))
     for index, word in enumerate(words):
         if word not in ignored and (len(word) > 1 or len(words) == 1):
-            ideas.setdefault(
-                stems[index], {} if index in phrased else prefix_variants(word) | known.get(stems[index], {})
-            )
+            kin = prefix_variants(word) | known.get(stems[index], {})
+            ideas.setdefault(stems[index], dict.fromkeys(kin, DISTANT) if index in phrased else kin)
     return ideas
 
 
@@ -4304,8 +4332,8 @@ class Memories:
                 self.db.rows("UPDATE memories SET indexed = 1 WHERE row = ?", row)
 
     def find(self, phrases: list[str], in_title: bool = False) -> set[int]:
-        """The standing memories that have any of these phrases, which hold only letters, digits and spaces."""
-        wanted = " OR ".join(f'"{phrase}"' for phrase in phrases)
+        """The standing memories that have any of these phrases, of letters, digits, spaces and a final star."""
+        wanted = " OR ".join(f'"{phrase}"'.replace('*"', '"*') for phrase in phrases)
         query = f'{{title{"" if in_title else " text"}}}: ({wanted}) AND project: "{digest_of(self.project)}"'
         return set(json.loads(f"[{self.db.value('SELECT group_concat(rowid) FROM words(?)', query) or ''}]"))
 
