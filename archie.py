@@ -353,6 +353,8 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
         status, hashes = os.stat(path), {}
         if not stat.S_ISREG(status.st_mode) or path.startswith(("/proc/", "/sys/")):
             return None
+        if os.path.basename(path).startswith("archie.db"):  # closing it would drop this process's SQLite locks
+            return None
         if status.st_size <= budget:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 data, status = file.read(status.st_size), os.fstat(file.fileno())
@@ -665,6 +667,7 @@ class Effects:
         self.writes: dict[str, str] = {}  # files, folders and globs, and the program that writes each
         self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
         self.quotes = self.background = False  # its output may quote files; it leaves a process running
+        self.current = ""  # the program being looked at
         self.fallback = folder.partition(UNKNOWN)[0]
         for step in steps_of(command, folder)[0] if command else ():
             self.background = step.background or (self.background and step.program != "wait")
@@ -792,7 +795,7 @@ class Event(Record):
     tool = ""
     call = ""
     duration = 0.0
-    shell = False
+    shell = False  # a command, or a tool that may write like one
     background = False
     programs: Sequence[str] = ()
     writes: Mapping[str, str] = {}  # paths, and the program that writes each
@@ -1358,6 +1361,7 @@ def is_glob(path: str) -> bool:
 SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
 TICK = 1e-5  # orders the sightings that are dated "just before" a change
+WRITING_VERBS = "apply create delete edit exec format insert move patch rename replace write".split()  # in MCP tools
 DIRTY_LIMIT = 5000  # files in a snapshot
 ANCHOR_WINDOW, ANCHOR_LIMIT = 128 << 10, 20  # characters searched at each end of an output; anchors kept
 LABEL = r"""["']?[ \t]*[:=][ \t]*["']?"""
@@ -1441,6 +1445,8 @@ def take_evidence(event: Event, action: Action) -> Event:
     effects = Effects(action.command if event.kind in ("open", "close") else "", action.folder)
     if action.command and event.kind in ("open", "close"):
         describe_command(event, effects)
+    elif event.tool.lower().startswith("mcp") and any(verb in event.tool.lower() for verb in WRITING_VERBS):
+        event.shell, event.anywhere = True, {event.root: event.tool}  # it is a suspect, like an unknown command
     if event.kind == "open":
         # This hook may run during or after the write, so what it sees blames nobody; nor is an empty file trusted.
         edited = [edit.path for edit in action.edits]
@@ -4272,14 +4278,14 @@ def limited(text: str, limit: int, what: str, raw: bool = False) -> str:
 
 
 def checked_memory(memory: Memory) -> Memory:
-    title = one_line(limited(memory.title, TITLE_LIMIT, "title"), TITLE_LIMIT)
-    content, kind = limited(memory.content, CONTENT_LIMIT, "content"), one_of(memory.kind, list(MEMORY_KINDS), "kind")
-    author, element, pins = (
-        one_line(memory.author, 80),
-        one_line(memory.element),
-        [one_line(p, 600) for p in memory.pins],
+    return memory.but(
+        title=one_line(limited(memory.title, TITLE_LIMIT, "title"), TITLE_LIMIT),
+        content=limited(memory.content, CONTENT_LIMIT, "content"),
+        kind=one_of(memory.kind, list(MEMORY_KINDS), "kind"),
+        author=one_line(memory.author, 80),
+        element=one_line(memory.element),
+        pins=[one_line(pin, 2 * PATTERN_LIMIT) for pin in memory.pins],
     )
-    return memory.but(title=title, content=content, kind=kind, author=author, element=element, pins=pins)
 
 
 class Memories:
@@ -4376,10 +4382,8 @@ class Memories:
         memory = checked_memory(memory).but(id=f"m-{os.urandom(5).hex()}", created=self.now, confirmed=self.now)
         with self.db.transaction():
             if twin := self.twin_of(memory):
-                kind, pins = (
-                    max(twin.kind, memory.kind, key=MEMORY_KINDS.__getitem__),
-                    unique([*twin.pins, *memory.pins]),
-                )
+                kind = max(twin.kind, memory.kind, key=MEMORY_KINDS.__getitem__)
+                pins = unique([*twin.pins, *memory.pins])
                 memory = twin.but(confirmed=self.now, kind=kind, element=twin.element or memory.element, pins=pins)
             if replacing and replacing.id != memory.id:
                 memory.element = memory.element or replacing.element
@@ -4519,10 +4523,8 @@ class Memories:
                     continue
                 corrects = old and not 0 < new.confirmed < int(known.confirmed)  # an older export corrects nothing
                 merged = known.but(title=new.title, content=new.content, kind=new.kind) if corrects else known.but()
-                merged.confirmed, merged.successor = (
-                    max(known.confirmed, new.confirmed),
-                    known.successor or new.successor,
-                )
+                merged.confirmed = max(known.confirmed, new.confirmed)
+                merged.successor = known.successor or new.successor
                 counts["updated" if merged.data() != known.data() else "unchanged"] += 1
                 self.save(merged)
             self.index()
@@ -5234,9 +5236,7 @@ def word_requests(report: Json) -> str:
 # What a git command would do to other agents' uncommitted work.
 
 CHECKOUT_SPELLINGS = r"\$\(git rev-parse --show-toplevel\)|\$\{?(?:CLAUDE|GEMINI)_PROJECT_DIR\}?"
-SUSPECT_LIMIT = (
-    300  # dirty files whose authors are looked up: those that agents are known to have written, then the newest
-)
+SUSPECT_LIMIT = 300  # dirty files whose authors are looked up: first those that agents wrote, then the newest
 
 
 class Finding(Record):
@@ -5247,7 +5247,7 @@ class Finding(Record):
 class Hazard(Record):
     """How a git command touches dirty files."""
 
-    verb = "discard"  # or "stash", "sweep"
+    verb = "discard"  # or "stash", "sweep in"
     pathspecs: Sequence[str] = (":/",)
     untracked = "no"  # which untracked files it takes, in the words of `git status`
     reaches = "any"  # or only files that are "staged", "unstaged" or "untracked"
@@ -5284,10 +5284,10 @@ def hazard_of(call: GitCall) -> Hazard | None:
         return Hazard(untracked="all")
     if verb == "add" and (paths or call.has("-A -u --all --update")) and not call.has("-n -i"):
         untracked = "no" if call.has("-u --update") else "all"
-        return Hazard(verb="sweep", untracked=untracked, reaches="unstaged", instead="git add --", **scope)
+        return Hazard(verb="sweep in", untracked=untracked, reaches="unstaged", instead="git add --", **scope)
     if verb == "commit":
         reaches = "any" if paths or call.has("-a --all") else "staged"
-        return Hazard(verb="sweep", reaches=reaches, instead="git commit --", **scope)
+        return Hazard(verb="sweep in", reaches=reaches, instead="git commit --", **scope)
     return None
 
 
@@ -5295,7 +5295,6 @@ def uncommitted_changes(
     db: Store, root: str, head: str, names: Sequence[str], sessions: Sequence[Session]
 ) -> dict[str, list[Change]]:
     """For each dirty file, the changes since it was last as HEAD has it."""
-
     sql = "SELECT DISTINCT path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote')"
     written = {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session.id)}
     since, paths = min(session.first for session in sessions) - 1, {name: os.path.join(root, name) for name in names}
@@ -5309,41 +5308,47 @@ def uncommitted_changes(
     return found
 
 
-def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCall, hazard: Hazard) -> list[Finding]:
-    import shlex
+def authors_of(changes: Sequence[Change], sessions: Iterable[str]) -> dict[str, bool]:
+    """Which of these sessions made any of the changes, and whether that is certain."""
+    certain = {change.suspects[0] for change in changes if change.sure and change.evidence != "timing"}
+    return {each: each in certain for each in sessions if any(each in change.suspects for change in changes)}
 
+
+def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCall, hazard: Hazard) -> list[Finding]:
     folder = Step(folder=call.folder).path(call.operands[-1]) if call.verb == "worktree" else call.folder
-    checkout = checkout_of(os.path.realpath(folder.replace(UNKNOWN, "?")))
-    if not checkout.git_dir or not os.path.isdir(folder.replace(UNKNOWN, "?")):
+    if UNKNOWN in folder or not os.path.isdir(folder := os.path.realpath(folder)):
         return []
     try:
         head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
     except ArchieError:  # git will refuse these paths to the agent too
         return []
+    checkout, everyone = checkout_of(folder), [*others.values(), *filter(None, [session_by_id(db, me)])]
     names = [name for name, code in dirty.items() if hazard.takes(code)]
-    everyone = [*others.values(), *filter(None, [session_by_id(db, me)])]
     theirs: dict[tuple[str, bool], list[str]] = {}  # files by author, and by whether that is certain
     mine = []
     for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, everyone).items()):
-        authors = {(s, c.sure and c.evidence != "timing") for c in changes for s in c.suspects if s in others}
-        for author, certain in authors:
-            if certain or (author, True) not in authors:
-                theirs.setdefault((author, certain), []).append(one_line(name))
+        authors = authors_of(changes, others)
+        for author, certain in authors.items():
+            theirs.setdefault((author, certain), []).append(one_line(name))
         if not authors and any(change.by(me) == "self" for change in changes):
-            mine.append(one_line(os.path.relpath(checkout.path(name), os.path.realpath(folder))))
-    if not theirs:
-        return []
-    blamed = [
+            mine.append(one_line(os.path.relpath(checkout.path(name), folder)))
+    critical = hazard.verb != "sweep in" and not hazard.guessed and any(certain for _, certain in theirs)
+    text = word_hazard(db, call, hazard, theirs, mine)
+    return [Finding(severity="critical" if critical else "high", text=text)] if theirs else []
+
+
+def word_hazard(
+    db: Store, call: GitCall, hazard: Hazard, theirs: dict[tuple[str, bool], list[str]], mine: list[str]
+) -> str:
+    from shlex import join
+
+    blamed = "; ".join(
         f"{some(files)}, {'written' if certain else 'probably written'} by {label(db, author)}"
-        for (author, certain), files in theirs.items()
-    ]
-    narrower = f"`{hazard.instead} {shlex.join(mine[:10]) or 'FILE...'}`"
-    advice = f" To touch only your own files: {narrower}." if hazard.instead else ""
-    harm = "sweep in" if hazard.verb == "sweep" else hazard.verb
-    critical = hazard.verb != "sweep" and not hazard.guessed and any(certain for _, certain in theirs)
-    harm = f"{'may' if hazard.guessed else 'would'} {harm}"
-    text = f"`git {call.verb}` {harm} another agent's uncommitted work: {'; '.join(blamed[:4])}.{advice}"
-    return [Finding(severity="critical" if critical else "high", text=text)]
+        for (author, certain), files in list(theirs.items())[:4]
+    )
+    harm = f"`git {call.verb}` {'may' if hazard.guessed else 'would'} {hazard.verb} another agent's uncommitted work"
+    advice = f" To touch only your own files: `{hazard.instead} {join(mine[:10]) or 'FILE...'}`."
+    return f"{harm}: {blamed}.{advice if hazard.instead else ''}"
 
 
 def foreign_stash(db: Store, me: str, call: GitCall, checkout: Checkout) -> list[Finding]:
@@ -5367,27 +5372,22 @@ def foreign_stash(db: Store, me: str, call: GitCall, checkout: Checkout) -> list
     hit = branches if action == "clear" else branches[int(number[1]) :][:1]
     if not (branch := next((each for each in hit if each in holders and each != own), "")):
         return []
-    entry = (
-        f"`git stash {action.replace('clear', 'drop')} 'stash@{{{branches.index(own)}}}'`" if own in branches else ""
-    )
+    advice = f"None was made on {own}."
+    if own in branches:
+        advice = f"Yours is `git stash {action.replace('clear', 'drop')} 'stash@{{{branches.index(own)}}}'`."
     text = (
         f"`git stash {action}` would take an entry that was stashed on {one_line(branch)}, which is checked out in "
         f"{tilde(holders[branch])}; worktrees share one stash. "
     )
-    return [Finding(severity="critical", text=text + (f"Yours is {entry}." if entry else f"None was made on {own}."))]
+    return [Finding(severity="critical", text=text + advice)]
 
 
 def switch_under_others(db: Store, call: GitCall, checkout: Checkout, others: Iterable[Session]) -> list[Finding]:
     new = next((call.options[name] for name in ("-b", "-B", "-c", "-C", "--orphan") if name in call.options), "")
     branch = new or next(iter(call.operands), "")
     present = [label(db, session.id) for session in others if session.root == checkout.root]
-    if (
-        not present
-        or call.pathspecs()
-        or UNKNOWN in branch
-        or branch in ("", "HEAD", checkout.branch())
-        or call.has("--help -p --patch")
-    ):
+    stays = branch in ("", "HEAD", checkout.branch()) or call.pathspecs() or call.has("--help -p --patch")
+    if stays or UNKNOWN in branch or not present:
         return []
     text = f"`git {call.verb}` changes the branch under {some(present, 3)}, working in this checkout."
     return [Finding(severity="high", text=f"{text} A worktree of your own would not: `git worktree add`.")]
@@ -5405,9 +5405,9 @@ def git_findings(db: Store, event: Event, action: Action) -> list[Finding]:
         if hazard := hazard_of(call):
             if lost or UNKNOWN in "".join(hazard.pathspecs):
                 hazard = hazard.but(pathspecs=[":/"], guessed=True)
-            if earlier[-1:] == ["add"] and hazard.verb != "sweep":  # what was untracked will be staged by then
+            if earlier[-1:] == ["add"] and hazard.verb != "sweep in":  # what was untracked will be staged by then
                 hazard.untracked = "all"
-            if others and not (hazard.guessed and hazard.verb == "sweep"):
+            if others and not (hazard.guessed and hazard.verb == "sweep in"):
                 findings += work_at_risk(db, event.session, others, call, hazard)
             earlier += [call.verb] if call.verb != "add" or set(hazard.pathspecs) <= {".", ":/"} else []
         if call.verb == "stash" and "stash" not in earlier and not lost:  # else the top entry is this command's
@@ -5472,12 +5472,8 @@ def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
     for row in news:
         what = f"{row['change']} {word_culprit(row, lambda s: 'you' if s == me else label(db, s))}"
         by_culprit.setdefault(what, []).append(one_line(checkout.relative(row["path"])))
-    lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
-    return [
-        "\n  ".join(
-            [f"{count(len(news), 'file')} that you read changed since. Read again before you go on:", *capped(lines, 3)]
-        )
-    ]
+    lines = capped([f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()], 3)
+    return ["\n  ".join([f"{count(len(news), 'file')} that you read changed. Read again before you go on:", *lines])]
 
 
 def branch_notice(db: Store, event: Event, told: Told) -> list[str]:
@@ -6132,6 +6128,9 @@ def demo() -> None:
 # A warm interpreter that owns no state. Each worker process serves one request at a time, and another is forked
 # whenever a request finds all of them busy, so that no request holds up another.
 
+import select
+import socketserver
+
 IDLE_EXIT, SPARE_EXIT = 3600, 60  # seconds without a request after which the server, or a spare worker, leaves
 MIN_WORKERS, MAX_WORKERS = 2, 32
 SOCKET_PATH_LIMIT = 103  # bytes, on macOS
@@ -6210,27 +6209,74 @@ def clear_the_way() -> None:
             stop_server()
 
 
+class Server(socketserver.UnixStreamServer):
+    """The first process only keeps enough workers. They inherit its socket, but not the lock that makes it the one."""
+
+    request_queue_size = 128
+
+    def __init__(self, lock: int) -> None:
+        self.path, self.lock, self.used = home("archie.sock"), lock, time.monotonic()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+        super().__init__(self.path, socketserver.BaseRequestHandler)
+        self.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
+        self.inode, self.workers = os.stat(self.path).st_ino, list[int]()
+
+    def is_reachable(self) -> bool:
+        return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
+
+    def is_called(self, seconds: float) -> bool:
+        if called := bool(select.select([self], [], [], seconds)[0]):
+            self.used = time.monotonic()
+        return called
+
+    def finish_request(self, request: Any, client_address: object) -> None:
+        request.setblocking(True)  # on macOS it inherits the listener's mode
+        try:
+            serve_request(request)
+        except (ConnectionError, OverdueError):
+            pass  # the hook gave up, and has spooled the event
+        except Exception as error:
+            log("serve", error)
+
+    def add_worker(self) -> None:
+        parent, patience = os.getpid(), SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
+        if pid := os.fork():
+            self.workers.append(pid)
+            return
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.close(self.lock)
+            with contextlib.suppress(*FAILURES):
+                open_store(patience=HANDOVER)
+            while os.getppid() == parent and time.monotonic() < self.used + patience:
+                if self.is_called(1.0):
+                    self.handle_request()
+        finally:
+            os._exit(0)
+
+    def supervise(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        while self.is_reachable() and time.monotonic() < self.used + IDLE_EXIT:
+            self.workers = [pid for pid in self.workers if not os.waitpid(pid, os.WNOHANG)[0]]
+            if len(self.workers) < MIN_WORKERS:
+                self.add_worker()
+            elif self.is_called(1.0):
+                time.sleep(0.005)  # an idle worker has taken the request by then
+                if self.is_called(0) and len(self.workers) < MAX_WORKERS:
+                    self.add_worker()
+
+    def retire(self) -> None:
+        if self.is_reachable():
+            os.unlink(self.path)
+        for pid in self.workers:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+                os.waitpid(pid, 0)
+
+
 def serve(announce: Callable[[], object]) -> bool:
     """Serve until stopped or idle. False if another server has the job."""
-    import socketserver
-
-    class Listener(socketserver.UnixStreamServer):
-        request_queue_size = 128
-        timeout = 1.0
-        used = time.monotonic()
-
-        def finish_request(self, request: Any, client_address: object) -> None:
-            self.used = time.monotonic()
-            request.setblocking(True)  # on macOS it inherits the listener's mode
-            try:
-                serve_request(request)
-            except (ConnectionError, OverdueError):
-                pass  # the hook gave up, and has spooled the event
-            except Exception as error:
-                log("serve", error)
-
-    clear_the_way()
-    lock, path = open_private(home("serve.lock")), home("archie.sock")
 
     def locked() -> bool:
         with contextlib.suppress(BlockingIOError):
@@ -6238,67 +6284,20 @@ def serve(announce: Callable[[], object]) -> bool:
             return True
         return False
 
+    clear_the_way()
+    lock = open_private(home("serve.lock"))
     if not wait_until(locked, 0.1):  # someone who only asks who serves holds it for a moment
         return False
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()} {VERSION}".encode())
     os.umask(0o077)
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    with Listener(path, socketserver.BaseRequestHandler) as listener:
-        listener.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
-        parent = os.getpid()
-
-        def work(spare: bool) -> None:
-            import select
-
-            os.close(lock)
-            with contextlib.suppress(*FAILURES):
-                open_store(patience=HANDOVER)
-            while os.getppid() == parent and not (spare and time.monotonic() > listener.used + SPARE_EXIT):
-                if select.select([listener], [], [], 1.0)[0]:
-                    listener.handle_request()
-
-        announce()
-        supervise(listener.fileno(), path, work)
+    with Server(lock) as server:
+        try:
+            announce()
+            server.supervise()
+        finally:
+            server.retire()
     return True
-
-
-def supervise(listener: int, path: str, work: Callable[[bool], None]) -> None:
-    """Keep enough workers, until the socket at `path` is no longer ours or nobody has called for long."""
-    import select
-
-    workers: list[int] = []
-    inode, used = os.stat(path).st_ino, time.monotonic()
-
-    def ours() -> bool:
-        return os.path.exists(path) and os.stat(path).st_ino == inode
-
-    def waiting(seconds: float) -> bool:
-        return bool(select.select([listener], [], [], seconds)[0])
-
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    try:
-        while ours() and time.monotonic() < used + IDLE_EXIT:
-            workers = [pid for pid in workers if not os.waitpid(pid, os.WNOHANG)[0]]
-            needed = len(workers) < MIN_WORKERS
-            if not needed and waiting(1.0):
-                used = time.monotonic()
-                time.sleep(0.005)
-                needed = waiting(0) and len(workers) < MAX_WORKERS
-            if needed and not (pid := os.fork()):
-                try:
-                    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-                    work(len(workers) >= MIN_WORKERS)
-                finally:
-                    os._exit(0)
-            workers += [pid] if needed else []
-    finally:
-        if ours():
-            os.unlink(path)
-        for pid in workers:
-            os.kill(pid, signal.SIGTERM)
-            os.waitpid(pid, 0)
 
 
 def start_server() -> None:
@@ -6972,48 +6971,55 @@ def fleet(desk: Desk, selected: str = "") -> Json:
     }
 
 
-def serve_console(checkout: Checkout, port: int) -> None:
-    import secrets
-    import socketserver
-    import threading
-    from http.server import BaseHTTPRequestHandler
-    from urllib.parse import parse_qsl
+class Console:
+    """What the console answers to whom."""
 
-    token, nonce, one_at_a_time = secrets.token_urlsafe(16), secrets.token_hex(16), threading.Lock()
-    policy = f"default-src 'none'; connect-src 'self'; script-src 'nonce-{nonce}'; style-src 'nonce-{nonce}'"
+    def __init__(self, checkout: Checkout) -> None:
+        import threading
 
-    def respond(host: str, target: str) -> tuple[int, str, str]:
+        self.checkout, self.database = checkout, threading.Lock()  # requests share one connection
+        self.token, self.nonce = os.urandom(16).hex(), os.urandom(16).hex()
+        own = f"'nonce-{self.nonce}'"
+        self.policy = (
+            f"default-src 'none'; connect-src 'self'; script-src {own}; style-src {own}; frame-ancestors 'none'"
+        )
+
+    def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
+        from hmac import compare_digest
+        from urllib.parse import parse_qsl
+
         path, _, query = target.partition("?")
         given = dict(parse_qsl(query))
         # Any site can make a name of its own resolve to loopback, but it cannot make the browser send this Host.
         known = host in (f"127.0.0.1:{port}", f"localhost:{port}")
-        if not known or not secrets.compare_digest(given.get("token", "").encode(), token.encode()):
+        if not known or not compare_digest(given.get("token", "").encode(), self.token.encode()):
             return 403, "text/plain", "Open the address that `archie console` printed."
         if path == "/":
-            return 200, "text/html", PAGE.format(nonce=nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
+            return 200, "text/html", PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
         if path != "/state":
             return 404, "text/plain", "There is no such page."
         try:
-            with one_at_a_time:  # there is one database connection
-                return (
-                    200,
-                    "application/json",
-                    json.dumps(fleet(Desk(current_store(), checkout), given.get("element", ""))),
-                )
+            with self.database:
+                state = fleet(Desk(current_store(), self.checkout), given.get("element", ""))
         except FAILURES as error:
             return 503, "text/plain", one_line(explain(error), 500)
+        return 200, "application/json", json.dumps(state)
+
+
+def serve_console(console: Console, port: int) -> None:
+    from http.server import BaseHTTPRequestHandler
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            code, kind, text = respond(self.headers.get("Host", ""), self.path)
+            code, kind, text = console.respond(self.headers.get("Host", ""), port, self.path)
             self.send_response(code)
             self.send_header("Content-Type", f"{kind}; charset=utf-8")
-            self.send_header("Content-Security-Policy", f"{policy}; frame-ancestors 'none'")
+            self.send_header("Content-Security-Policy", console.policy)
             self.send_header("Cache-Control", "no-store")
-            self.end_headers()
             with contextlib.suppress(ConnectionError):
+                self.end_headers()
                 self.wfile.write(text.encode())
 
         def log_message(self, format: str, *args: object) -> None:
@@ -7028,7 +7034,7 @@ def serve_console(checkout: Checkout, port: int) -> None:
         raise ArchieError(f"cannot listen on port {port} ({error}); choose another, or leave --port out") from None
     with listener:
         port = listener.server_address[1]
-        print(f"http://127.0.0.1:{port}/?token={token}", flush=True)
+        print(f"http://127.0.0.1:{port}/?token={console.token}", flush=True)
         print("Open that address in a browser. Ctrl-C stops the console.", file=sys.stderr)
         listener.serve_forever()
 
@@ -7158,7 +7164,7 @@ def run_doctor(args: Args) -> int:
 
 
 def run_console(args: Args) -> int:
-    serve_console(here(), args.port)
+    serve_console(Console(here()), args.port)
     return 0
 
 

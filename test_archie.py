@@ -289,6 +289,11 @@ def test_past_the_hash_limit_size_and_ctime_stand_in(shop):
     assert a.moved() == {"big": ("outside", [], "none")}
 
 
+def test_the_database_is_never_sighted(shop):
+    archie.open_store()
+    assert archie.sight(str(shop.home / "archie.db")) is None
+
+
 def test_the_log_is_capped(shop):
     for _ in range(1500):
         archie.log("test", "x" * 400)
@@ -632,6 +637,23 @@ def test_order_and_duplication_of_events_change_no_answer(shop, monkeypatch):
         assert answers() == expected
 
 
+def test_after_the_clock_is_set_back_the_present_wins(shop, later):
+    later(60)
+    a = shop.agent()
+    a.read("src/a.py")
+    later(-60)
+    shop.sh("echo x >> src/a.py")
+    a.read("src/a.py")
+    a.fire("Stop")
+    assert a.moved() == {} and shop.ask("status")["sessions"][0]["state"] == "idle"
+
+
+def test_scan_shows_progress_on_a_terminal(shop, monkeypatch, capsys):
+    shop.agent(), shop.agent()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert archie.main(["scan"]) == 0 and "Ingesting" in capsys.readouterr().err
+
+
 def test_prune_forgets_only_silent_sessions(shop, later):
     shop.agent()
     later(3 * 24 * 60)
@@ -705,6 +727,14 @@ def test_an_inline_script_is_probably_the_writer(shop):
     assert a.moved() == {"src/a.py": ("session", [b.id], "timing")}
     assert f"probably by {b.id[:8]}" in shop.say("drift", a.id)
     assert shop.run("drift", a.id, "--exit-code")[0] == 1
+
+
+@each("tool, by", [("mcp__code__replace_symbol", "session"), ("mcp__web__search", "outside")])
+def test_an_mcp_tool_that_may_write_is_a_suspect(shop, tool, by):
+    a, b = shop.agent(), shop.agent()
+    a.read("src/a.py")
+    b.call(tool, {}, lambda: shop.sh("echo x >> src/a.py"))
+    assert a.moved()["src/a.py"][0] == by
 
 
 def test_the_target_decides_not_the_working_folder(shop):
