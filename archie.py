@@ -4175,7 +4175,7 @@ SIMILAR = 0.6  # the share of their words that two memories have in common
 FILLER = frozenset("a actually also always an basically fyi just note please really remember simply the".split())
 LEADS = frozenset("after at before during for if in on once since unless until when whenever while with".split())
 CLAIMS = frozenset("are avoid can cannot don't has have is must needs never no not only prefer should use".split())
-IN_ORDER = frozenset("1 2 finally first last next order otherwise second step steps then".split())
+IN_ORDER = frozenset("afterwards finally first next otherwise step steps then".split())
 EXPORT_KEYS = {
     **dict.fromkeys(("id", "title", "content", "kind", "element", "author", "created", "confirmed"), str),
     **{"supersededBy": str, "pins": list},
@@ -4261,7 +4261,7 @@ def same_fact(a: Memory, b: Memory) -> bool:
         return True
     # Sentences may trade places, unless they could be steps, a list, or questions and answers.
     steps = sum(CLAIMS.isdisjoint(statement) for statement in ours)
-    if steps > 1 or IN_ORDER.intersection(words + words_of(a.title)) or re.search(r"[\n?]", a.content + b.content):
+    if steps > 1 or IN_ORDER.intersection(words) or re.search(r"[\n?]", a.content + b.content):
         return len(ours) == len(theirs) and all(map(same_statement, ours, theirs))
     for statement in ours:
         if not (twin := next((other for other in theirs if same_statement(statement, other)), None)):

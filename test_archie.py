@@ -1241,7 +1241,7 @@ def titles(shop, query):
     "first, second, relation",
     [
         ("Before merging, run the linter.", "run the linter before merging", "same"),
-        ("Use UTC. Do not use local time.", "Note: do not use local time - always use UTC!", "same"),
+        ("Order by UTC. Do not use local time.", "Note: do not use local time - always order by UTC!", "same"),
         ("Keep 30 days of audit logs in the bucket.", "Keep 90 days of audit logs in the bucket.", "similar"),
         ("It is safe to rerun the nightly import.", "It is not safe to rerun the nightly import.", "similar"),
         ("It is not always safe to rerun.", "It is not safe to rerun.", "similar"),
