@@ -416,6 +416,8 @@ GIT_HARMLESS = frozenset(
     ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog show show-ref status symbolic-ref tag
     version""".split()
 )
+IN_PLACE = r"^(-[A-Za-z]*?i)([.~_].*)"
+SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S", "perl": ""}
 FIND_ACTIONS = ("-delete", "-exec", "-ok", "-fprint", "-x", "-X", "--exec")
 WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "uv", "yarn")
 
@@ -701,6 +703,7 @@ class Effects:
         shows = call.verb in ("blame", "cat-file", "diff", "grep", "show") or call.has("-p --patch")
         self.quotes |= shows and not call.has("--stat --name-only --name-status")
         self.quotes |= call.verb == "rev-parse" and any(":" in operand for operand in call.operands)
+        self.add(Step(folder=call.folder), writes=[call.options.get("--output", "")])
         if call.only_reads():
             return
         if call.verb != "commit" and (paths := call.pathspecs()) and not any(path.startswith(":") for path in paths):
@@ -725,16 +728,20 @@ class Effects:
                 self.may_write(folder)
 
     def file_tool(self, step: Step, name: str, args: list[str]) -> None:
+        backup = ""
         if name in ("sed", "perl"):  # a backup suffix is no bundle of options
-            args = [re.sub(r"^(-[A-Za-z]*?i)[.~_].*", r"\1", arg) for arg in args if arg]
+            backup = "".join(suffix for arg in args for _, suffix in re.findall(IN_PLACE, arg))
+            args = [re.sub(IN_PLACE, r"\1", arg) for arg in args if arg]
         options, files = split_options(args, READERS.get(name) or WRITERS.get(name, ""))
         script = ""
         if name in SCRIPTED and not options.keys() & {"-f", "--file", "--regexp", "--expression"}:
             given = ("-e" in options and name != "jq") or ("-E" in options and name == "perl")
             script, files = ("", files) if given or not files else (files[0], files[1:])
         if name in ("sed", "perl", "awk") and options.keys() & {"-i", "--in-place"}:
-            self.add(step, writes=files)
-        elif name == "perl" or (name == "awk" and re.search(r"print[^;}]*[>|]|system", script)):
+            self.add(step, writes=files + [file + backup for file in files if backup])
+        elif (name in SCRIPT_WRITES and re.search(SCRIPT_WRITES[name], script)) or (
+            name in ("uniq", "xxd") and files[1:]
+        ):
             self.may_write(step.folder)
         elif name in READERS:
             self.quotes |= name == "rg" or bool(options.keys() & {"-r", "-R"} and name.endswith("grep"))
@@ -1172,6 +1179,11 @@ class Checkout(Record):
     def relative(self, path: str) -> str:
         return path[len(self.root) :].lstrip("/") or "." if within(path, self.root) else path
 
+    def outermost(self) -> Checkout:
+        """The checkout that this one is a submodule of, or else itself."""
+        above = "/modules/" in self.git_dir and checkout_of(os.path.dirname(self.root))
+        return above.outermost() if above and self.git_dir.startswith(f"{above.git_dir}/modules/") else self
+
     def branch(self) -> str:
         head = read_text(os.path.join(self.git_dir, "HEAD")).strip() if self.git_dir else ""
         if head == "ref: refs/heads/.invalid":  # the reftable format keeps no HEAD file
@@ -1269,6 +1281,8 @@ def blobs(root: str, revision: str, names: Sequence[str], index: str = "") -> It
 
 def staged_files(checkout: Checkout) -> list[str]:
     """`git commit -a` hands its hooks an index of its own, so this one question does heed GIT_INDEX_FILE."""
+    if not checkout.git_dir:
+        raise ArchieError(f"{checkout.root} is not in a git repository, so nothing is staged; leave --staged out")
     flags = ("--cached", "--name-only", "--no-renames", "-z")
     return git(checkout.root, "diff", *flags, index=os.environ.get("GIT_INDEX_FILE", "")).split("\0")[:-1]
 
@@ -1303,7 +1317,7 @@ def list_files(checkout: Checkout) -> list[str]:
     if checkout.git_dir:
         names = git(checkout.root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
         deleted = set(git(checkout.root, "ls-files", "-z", "--deleted").split("\0"))
-        return sorted(set(names) - deleted)
+        return sorted(name for name in set(names) - deleted if not name.endswith("/"))  # those are other checkouts
     found: list[str] = []
     for folder, folders, names in os.walk(checkout.root):
         folders[:] = sorted(name for name in folders if name not in FOREIGN and not name.startswith("."))
@@ -1423,7 +1437,7 @@ def describe_command(event: Event, effects: Effects) -> None:
     event.background |= effects.background
     event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
     places = {os.path.realpath(event.cwd if p == "/" else p): program for p, program in effects.anywhere.items()}
-    event.anywhere = {checkout_of(p).root: program for p, program in places.items() if os.path.exists(p)}
+    event.anywhere = {checkout_of(p).outermost().root: program for p, program in places.items() if os.path.exists(p)}
 
 
 def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
@@ -2318,7 +2332,7 @@ def word_status(report: Json) -> str:
 
 def history(db: Store, first: Sighting, last: Sighting, until: float = math.inf) -> list[Change]:
     """Every sighted change of a file between two sightings, each with who made it."""
-    checkout = checkout_of(os.path.dirname(first.path))
+    checkout = checkout_of(os.path.dirname(first.path)).outermost()
     root = checkout.root if checkout.git_dir else ""
     return [
         blame(change, [] if editors_of(change) else calls_between(db, change.earliest, change.latest), root)
@@ -4704,8 +4718,8 @@ class Desk:
     def find(self, prefix: str | None) -> Work:
         """The work session that an id or prefix names; without one, the caller's or else this checkout's only one."""
         wanted = one_line(prefix or "")
-        if wanted:
-            found = self.works("id >= ? AND id < ?", wanted, wanted + "~")
+        if prefix is not None:
+            found = self.works("id >= ? AND id < ?", wanted, wanted and wanted + "~")
         else:
             still_open = self.works("state IN ('active', 'expired') ORDER BY started DESC LIMIT 100")
             found = [w for w in still_open if (w.link == self.caller if self.caller else w.root == self.checkout.root)]
@@ -4713,7 +4727,7 @@ class Desk:
         if len(found) == 1:
             return found[0]
         names = some([f"{work.id} ({quote(work.task, 40)})" for work in found or self.active()])
-        cause = "several work sessions could be meant" if found else f"no work session matches {quote(wanted or 'you')}"
+        cause = "several work sessions could be meant" if found else "no work session matches"
         raise ArchieError(f"{cause}; {f'name one of {names}' if names else 'none is active in this project'}")
 
 
@@ -5251,6 +5265,7 @@ class Hazard(Record):
     pathspecs: Sequence[str] = (":/",)
     untracked = "no"  # which untracked files it takes, in the words of `git status`
     reaches = "any"  # or only files that are "staged", "unstaged" or "untracked"
+    ignored = False  # it takes ignored files too
     guessed = False  # only the shell knows its folder or its paths
     instead = ""  # the form that takes named files
 
@@ -5274,12 +5289,22 @@ def hazard_of(call: GitCall) -> Hazard | None:
         from_index = not call.has("-s --source -S --staged") and len(paths) == len(call.operands)
         return restore.but(reaches="unstaged", instead="git restore --") if from_index else restore
     forced = verb in ("checkout", "rm", "switch") and call.has("-f --force --discard-changes") and not call.only_reads()
-    if forced or (verb == "reset" and call.has("--hard")):
+    plumbing = (verb == "checkout-index" and call.has("-f") and call.has("-a")) or (
+        verb == "read-tree" and call.has("-u")
+    )
+    if forced or plumbing or (verb == "reset" and call.has("--hard")):
         return restore
-    if verb == "clean" and call.has("-f --force") and not call.has("-n -X"):
+    if verb in ("am", "rebase") and call.has("--abort --skip"):
+        return Hazard()
+    if verb in ("cherry-pick", "merge", "reset", "revert") and call.has("--abort --skip --merge"):
+        return Hazard(reaches="staged")
+    if verb == "clean" and call.has("-f --force") and not call.has("-n"):
         spared = [f":(exclude)*{call.options[name]}*" for name in ("-e", "--exclude") if name in call.options]
         depth = "all" if call.has("-d") or call.operands else "normal"
-        return Hazard(pathspecs=paths + spared, untracked=depth, reaches="untracked", instead="git clean -f --")
+        clean = Hazard(
+            pathspecs=paths + spared, reaches="untracked", ignored=call.has("-x -X"), instead="git clean -f --"
+        )
+        return clean if call.has("-X") else clean.but(untracked=depth)
     if verb == "worktree" and call.operands[:1] == ["remove"] and call.has("-f --force"):
         return Hazard(untracked="all")
     if verb == "add" and (paths or call.has("-A -u --all --update")) and not call.has("-n -i"):
@@ -5291,12 +5316,16 @@ def hazard_of(call: GitCall) -> Hazard | None:
     return None
 
 
+def written_by(db: Store, sessions: Iterable[str]) -> set[str]:
+    sql = "SELECT DISTINCT path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote')"
+    return {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session)}
+
+
 def uncommitted_changes(
     db: Store, root: str, head: str, names: Sequence[str], sessions: Sequence[Session]
 ) -> dict[str, list[Change]]:
     """For each dirty file, the changes since it was last as HEAD has it."""
-    sql = "SELECT DISTINCT path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote')"
-    written = {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session.id)}
+    written = written_by(db, (session.id for session in sessions))
     since, paths = min(session.first for session in sessions) - 1, {name: os.path.join(root, name) for name in names}
     times = {name: os.path.getctime(path) if os.path.exists(path) else math.inf for name, path in paths.items()}
     recent = sorted((n for n in names if times[n] >= since), key=lambda n: (paths[n] not in written, -times[n]))
@@ -5324,6 +5353,10 @@ def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCal
         return []
     checkout, everyone = checkout_of(folder), [*others.values(), *filter(None, [session_by_id(db, me)])]
     names = [name for name, code in dirty.items() if hazard.takes(code)]
+    if hazard.ignored:  # git would list every dependency and build product, so ask only about what others wrote
+        places = [Step(folder=folder).path(pathspec) for pathspec in hazard.pathspecs]
+        written = [path for path in written_by(db, others) if any(is_target(place, path) for place in places)]
+        names += [checkout.relative(path) for path in ignored_files(checkout, written) if os.path.isfile(path)]
     theirs: dict[tuple[str, bool], list[str]] = {}  # files by author, and by whether that is certain
     mine = []
     for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, everyone).items()):
@@ -5486,7 +5519,7 @@ def branch_notice(db: Store, event: Event, told: Told) -> list[str]:
     at = os.path.getctime(head.path)
     calls = calls_between(db, at, at)
     by_git = [call for call in calls if any(program.startswith("git ") for program in call.programs)]
-    change = blame(Change(after=[head], earliest=at, latest=at), by_git or calls, checkout.root)
+    change = blame(Change(after=[head], earliest=at, latest=at), by_git or calls, checkout.outermost().root)
     if event.session in change.suspects:
         return []
     who = f", probably by {' or '.join(label(db, s) for s in change.suspects)}" if change.suspects else " by no agent"
@@ -5529,8 +5562,10 @@ def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str
 
 
 def checkout_for(event: Event, path: str) -> Checkout:
-    """The checkout whose rules and leases bind a file: its own, or outside git the session's."""
+    """The checkout whose rules and leases bind a file: its own or its superproject, or outside git the session's."""
     checkout = checkout_of(os.path.dirname(path))
+    if checkout.root != event.root and not os.path.exists(checkout.path(MODEL_FILE)):
+        checkout = checkout.outermost()
     return checkout if checkout.git_dir or not within(checkout.root, event.root) else checkout_of(event.root)
 
 
@@ -5865,7 +5900,7 @@ LOADER = (
     "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;exec(c)"
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
-NOT_VENDORED = "archie.py is not in this checkout and not installed. Copy it in and run this again before you commit."
+NOT_VENDORED = "This archie.py is outside the checkout, so others cannot run it. Before you commit, use a copy inside."
 BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"
 INSTRUCTIONS = """## Working beside other agents
 
@@ -5939,7 +5974,7 @@ def word_directions(name: str, portable: bool) -> str:
     place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
     mcp = harness.mcp.format(entry=json.dumps(entry), **{key: json.dumps(value) for key, value in entry.items()})
     return paragraphs(
-        f"1. Merge the JSON above into {place}.",
+        f"1. Merge the JSON into {place}.\n   Its loader runs archie.py from bytecode, and never fails a call.",
         f"2. {harness.trust}",
         f"3. For leases and memory, register the MCP server: {mcp}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
@@ -7050,7 +7085,10 @@ SPELLINGS = {("session", "drift"), ("session", "anchors"), ("agent", "status")}
 
 
 def here() -> Checkout:
-    return checkout_of(os.getcwd())
+    try:
+        return checkout_of(os.getcwd())
+    except FileNotFoundError:
+        raise ArchieError("the current folder has been deleted; change to another") from None
 
 
 def answer(args: Args, report: Json, word: Callable[[Json], str], refused: object = False) -> int:

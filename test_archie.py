@@ -309,7 +309,7 @@ def test_the_log_is_capped(shop):
         ("cat a b | grep -c x > out 2>&1", "a b", "out", False),
         ("head -n 5 a; tail -20 b; sed -n '1,4p' c", "a b c", "", False),
         ("grep -e x -A 3 a && rg -g '*.py' y b", "a b", "", False),
-        ("sed -i 's/a/b/' a; sed -i.safe -e x b; sed -i '' x c; perl -pi -e x d", "", "a b c d", False),
+        ("sed -i 's/a/b/' a; sed -i.safe -e x b; sed -i '' x c; perl -pi -e x d", "", "a b b.safe c d", False),
         ("cd sub && rm -rf x; (cd ..; touch y); cat < w | tee -a z", "sub/w", "sub/x y sub/z", False),
         ("mv a b; cp c d", "", "b a d", False),
         ("cat > a <<'EOF'\nrm b\n$(rm c)\nEOF\ncat d", "d", "a", False),
@@ -320,6 +320,8 @@ def test_the_log_is_capped(shop):
         ("git -C sub restore --source HEAD a; git checkout main -- b", "", "sub/a b", False),
         ("git status && git log -p; git stash list; git add -A; ls; python3 archie.py drift", "", "", False),
         ("grep -q x a; cat b > c; wc -l < d; cat e 2> f", "e", "c f", False),
+        ("git diff --output=a", "", "a", False),
+        ("sed -n 'w b' a", "", "", True),
         ("git stash", "", "", True),
         ("rm $F", "", "", True),
         ("rm {a,b}.py", "", "", True),
@@ -1461,6 +1463,7 @@ def test_a_lease_lapses_and_can_still_finish(shop, later):
     later(31)
     assert shop.ask("gate", "y", "--path", "src", "--exclusive")["gate"] == "allow"
     assert "expired" in shop.refusal("lease", "heartbeat", work)
+    assert "no work session matches" in shop.refusal("lease", "cancel", "")
     assert shop.ask("lease", "finish", work, "--summary", "Done")["state"] == "finished"
     assert "already finished" in shop.refusal("lease", "cancel", work)
 
@@ -1666,6 +1669,15 @@ def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(shop, pair, 
     assert re.match("(?s)deny.*src/b.py", pair[0].guard("Bash", command="git stash -u")) and started == ["scan"]
 
 
+def test_aborts_and_ignored_files(shop, pair):
+    a, b = pair
+    b.write("build/x", "B")
+    assert a.guard("Bash", command="git merge --abort") == a.guard("Bash", command="git clean -fdx docs") == ""
+    shop.sh("git add src/b.py")
+    for command, name in (("rebase --abort", "src/b.py"), ("reset --merge", "src/b.py"), ("clean -fdX", "build/x")):
+        assert re.match(f"(?s)deny.*: {name}, written", a.guard("Bash", command=f"git {command}"))
+
+
 def test_an_agent_may_carry_its_own_stash_to_another_worktree(shop):
     a = shop.agent()
     a.bash("echo a >> src/a.py; git stash -q; git worktree add -q ../tree")
@@ -1765,6 +1777,18 @@ def test_a_denial_says_what_and_what_instead(modelled):
     said = modelled.agent().guard("Edit", **{**FORBIDDEN, "file_path": "link/h.py"})
     for part in ("deny", "api/handlers/h.py:1", "do not touch", "critical", "behind a service", "ask the user"):
         assert part in said
+
+
+def test_a_submodule_is_part_of_its_superproject(shop):
+    shop.sh(
+        "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib; git worktree add -q tree"
+    )
+    assert "tree" not in shop.say("model")
+    a, b = ruled(shop, protected=True, **{"in": "lib/"}), shop.agent()
+    assert a.guard("Write", file_path="lib/src/a.py", content="").startswith("deny")
+    a.read("lib/src/a.py")
+    b.call("Bash", {"command": "make"}, lambda: shop.sh("echo x >> lib/src/a.py"))
+    assert a.moved() == {"lib/src/a.py": ("session", [b.id], "timing")}
 
 
 def test_only_what_an_edit_adds_counts(modelled):

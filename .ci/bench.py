@@ -9,6 +9,7 @@ through `sh -c`; the baseline is a bare `python -IS -c pass`, with no shell. Exi
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -176,6 +177,9 @@ def bench_work() -> None:
             servers[-1].ask("initialize")
 
         compare("MCP, first reply", first_reply, 15, rounds=20)
+        plain, ping = [PYTHON, str(ARCHIE), "mcp"], b'{"id": 1, "method": "ping"}'
+        as_script = functools.partial(subprocess.run, plain, input=ping, env=world.env, capture_output=True)
+        compare("MCP, one reply from `python archie.py mcp`, which compiles the file", as_script, None, rounds=20)
         mcp = servers.pop()
         for server in servers:
             server.process.communicate()
