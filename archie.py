@@ -7404,6 +7404,9 @@ def main(argv: list[str] | None = None) -> int:
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
+        if argv == ["mcp"]:  # a harness is waiting, so spare it the building of the parser
+            serve_mcp()
+            return 0
         args = build_parser().parse_args(argv[1:] if tuple(argv[:2]) in SPELLINGS else argv or ["--help"])
         code = int(args.run(args))
         sys.stdout.flush()

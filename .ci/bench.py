@@ -112,9 +112,9 @@ def megabytes(pid: int) -> float:
 class Mcp:
     """An MCP server, started by the entry that `init` writes."""
 
-    def __init__(self, world: World) -> None:
+    def __init__(self, world: World, *instead: str) -> None:
         entry = archie.mcp_entry(portable=False)
-        argv, pipe = [entry["command"], *entry["args"]], subprocess.PIPE
+        argv, pipe = instead or [entry["command"], *entry["args"]], subprocess.PIPE
         self.process = subprocess.Popen(argv, cwd=world.repo, env=world.env, stdin=pipe, stdout=pipe)
 
     def ask(self, method: str, **params: object) -> Json:
@@ -172,14 +172,13 @@ def bench_work() -> None:
     with World(ARCHIE, server=False, files=model_files(200, rules=10)) as world:
         servers: list[Mcp] = []
 
-        def first_reply() -> None:
-            servers.append(Mcp(world))
+        def first_reply(*argv: str) -> None:
+            servers.append(Mcp(world, *argv))
             servers[-1].ask("initialize")
 
+        as_script = functools.partial(first_reply, PYTHON, str(ARCHIE), "mcp")
+        compare("MCP, first reply from `python archie.py mcp`, which compiles the file", as_script, None, rounds=20)
         compare("MCP, first reply", first_reply, 15, rounds=20)
-        plain, ping = [PYTHON, str(ARCHIE), "mcp"], b'{"id": 1, "method": "ping"}'
-        as_script = functools.partial(subprocess.run, plain, input=ping, env=world.env, capture_output=True)
-        compare("MCP, one reply from `python archie.py mcp`, which compiles the file", as_script, None, rounds=20)
         mcp = servers.pop()
         for server in servers:
             server.process.communicate()
