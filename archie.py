@@ -913,7 +913,10 @@ def parse_patch(patch: str) -> list[Edit]:
         lines = [line for line in body.partition("\n*** End Patch")[0].splitlines() if not line.startswith("***")]
         hunks = [["@@"]]
         for line in lines:
-            hunks.append([line]) if line.startswith("@@") else hunks[-1].append(line or " ")
+            if line.startswith("@@"):
+                hunks.append([line])
+            else:
+                hunks[-1].append(line or " ")
         if verb == "Add":
             edits.append(Edit(path=path, creates=True, content="".join(f"{x[1:]}\n" for x in lines if x[:1] == "+")))
         elif move := re.match(r"\*\*\* Move to: (.*)", body):
@@ -1567,6 +1570,7 @@ CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the 
 BATCH = 500  # events in one transaction
 OWN_KINDS = ("snapshot", "look", "deny")
 EDITS = ("edit", "create")
+IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in the index `writes_by_session`
 DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
 
 # The position in this list is the schema's version. Append to it; never edit an entry that has been released.
@@ -1938,14 +1942,14 @@ def ingest_file(db: Store, path: str, counts: Counter[str]) -> Iterator[int]:
             yield file.tell() - began
 
 
-def ingest(db: Store, only: Sequence[str] | None = None, progress: Callable[[float], object] = float) -> Counter[str]:
-    """Move the spool, or some of its files, into the database. `progress` hears what share is done."""
-    counts, files, done = Counter(ingested=0, skipped=0, newer=0), spool_files(), 0
-    total = sum(files.values()) or 1
-    for path in files if only is None else only:
+def ingest(db: Store, files: Mapping[str, int], progress: Callable[[float], None] | None = None) -> Counter[str]:
+    """Move some of `spool_files` into the database. `progress` hears what share is done."""
+    counts, done, total = Counter(ingested=0, skipped=0, newer=0), 0, sum(files.values()) or 1
+    for path in files:
         for size in ingest_file(db, path, counts):
             done += size
-            progress(min(done / total, 1))
+            if progress:
+                progress(min(done / total, 1))
     if counts["skipped"]:
         log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
     return counts
@@ -1954,7 +1958,7 @@ def ingest(db: Store, only: Sequence[str] | None = None, progress: Callable[[flo
 def current_store() -> Store:
     """The database, with everything that has been spooled in it."""
     db = open_store()
-    ingest(db)
+    ingest(db, spool_files())
     return db
 
 
@@ -3289,13 +3293,16 @@ class Resolver:
         found: str | None = getattr(self, language_of(path))(path, module)
         return None if found is None or found.startswith(("..", "/")) else found
 
+    @functools.cached_property
+    def python_projects(self) -> list[str]:
+        return [folder for folder in self.folders if self.listing(folder).keys() & {"pyproject.toml", "setup.py"}]
+
     def python(self, path: str, module: str) -> str | None:
         parts = module.lstrip(".").split(".")
         if dots := len(module) - len(module.lstrip(".")):
             return self.first(list(parents(path))[dots - 1 : dots], parts, 0)
         above = [folder for folder in parents(path) if not folder or "__init__.py" not in self.listing(folder)]
-        projects = [f for f in self.folders if self.listing(f).keys() & {"pyproject.toml", "setup.py"}]
-        for folder in (f for base in above + projects for f in (base, os.path.join(base, "src"))):
+        for folder in (f for base in above + self.python_projects for f in (base, os.path.join(base, "src"))):
             top = os.path.join(folder, self.listing(folder).get(parts[0], "\0"))
             # Any folder can be a namespace package, but `import docker` does not mean a folder of Dockerfiles.
             if "\0" not in top and any(
@@ -3538,6 +3545,11 @@ class Model:
             return self.targets[self.element(name).name]
         return self.path_target(name)
 
+    def family(self, names: Iterable[str]) -> list[str]:
+        """These elements and their descendants."""
+        heads = set(names)
+        return [name for name, target in self.targets.items() if not heads.isdisjoint(target.lineage)]
+
     def lineage_of(self, path: str) -> Sequence[str]:
         """The most specific element that covers a file, then its ancestors."""
         candidates = (entry for folder in (path, *parents(path)) for entry in self.by_folder.get(folder, ()))
@@ -3555,8 +3567,10 @@ class Model:
             names += target.lineage[:1]
             for pattern in () if target.lineage else target.patterns:
                 holders = self.lineage_of(pattern.replace("*", "_"))
-                reached = (name for name, own in self.own_patterns.items() if any_overlap([pattern], own))
-                names += [*holders[:1], *(name for name in reached if name not in holders and "*" in pattern)]
+                names += holders[:1]
+                if "*" in pattern:
+                    reached = (name for name, own in self.own_patterns.items() if any_overlap([pattern], own))
+                    names += (name for name in reached if name not in holders)
         return [self.elements[name.casefold()] for name in unique(names) if name.casefold() in self.elements]
 
     def rules_on(self, targets: Sequence[Target]) -> list[Rule]:
@@ -3710,10 +3724,12 @@ def derive_elements(checkout: Checkout, files: Sequence[str]) -> list[Json]:
     return name_elements([entry for entry in found if entry["folder"] in kept])
 
 
-def unused(name: str, taken: Mapping[str, str]) -> str:
-    """`name`, numbered if it is among these folded names."""
+def claim(name: str, taken: set[str]) -> str:
+    """`name`, numbered if it is among these folded names, which it then joins."""
     numbered = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
-    return next(each for each in numbered if each.casefold() not in taken)
+    free = next(each for each in numbered if each.casefold() not in taken)
+    taken.add(free.casefold())
+    return free
 
 
 def name_elements(found: list[Json]) -> list[Json]:
@@ -3722,13 +3738,12 @@ def name_elements(found: list[Json]) -> list[Json]:
     for entry in found:
         rivals.setdefault(entry["name"].casefold(), []).append(entry["kind"])
     names: dict[str, str] = {}
+    taken: set[str] = set()
     for entry in found:
         kinds, folder = rivals[entry["name"].casefold()], entry.pop("folder")
         if len(kinds) > 1 and (entry["kind"] == "component" or kinds.count("container") > 1):
             entry["name"] = f"{names[entry['parent']]}/{entry['name']}" if "parent" in entry else folder or "./"
-        names[folder] = entry["name"] = unused(
-            one_line(entry["name"]) or "_", {n.casefold(): n for n in names.values()}
-        )
+        names[folder] = entry["name"] = claim(one_line(entry["name"]) or "_", taken)
         entry.update(
             parent=names[entry["parent"]] if "parent" in entry else "", paths=entry.get("paths", [folder + "/"])
         )
@@ -4663,8 +4678,8 @@ class Desk:
 
     def author(self) -> str:
         """The caller, by the name that it declared its work under if it has."""
-        if declared := self.caller and self.works("link = ? ORDER BY started DESC LIMIT 1", self.caller):
-            return declared[0].agent
+        if declared := self.latest_of(self.caller):
+            return declared.agent
         if session := session_by_id(self.db, self.caller):
             return f"{session.harness} {session.id[:8]}"
         return self.caller[:8] or os.environ.get("USER") or os.path.basename(os.path.expanduser("~"))
@@ -4676,11 +4691,11 @@ class Desk:
             return self.checkout if within(folder, self.checkout.root) else None
         return checkout if checkout.root == self.checkout.root or checkout.project() == self.project else None
 
-    def writes(self, session: str, since: float) -> list[tuple[float, str, str]]:
-        """When a session wrote in this project, in which checkout, and to which path from its root."""
-        sql = "SELECT at, path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote') AND at > ?"
+    def writes(self, session: str, since: float) -> list[tuple[float, str]]:
+        """When a session wrote in this project, and to which path from its checkout's root."""
+        sql = f"SELECT at, path FROM sightings WHERE session = ? AND {IS_WRITE} AND at > ?"
         rows = ((at, os.fsdecode(path)) for at, path in self.db.rows(sql, session, since))
-        return [(at, c.root, c.relative(path)) for at, path in rows if (c := self.locate(os.path.dirname(path)))]
+        return [(at, c.relative(path)) for at, path in rows if (c := self.locate(os.path.dirname(path)))]
 
     def works(self, clause: str, *values: object) -> list[Work]:
         found = self.db.records(Work, f"SELECT body FROM work WHERE project = ? AND {clause}", self.project, *values)
@@ -4699,11 +4714,15 @@ class Desk:
             sql = "SELECT body FROM calls WHERE session = ? AND stop > ?"
             calls = self.db.records(Call, sql, session.id, work.heartbeat) + running_calls(self.db, session.id)
             signs = [(c.start, c.stop or self.now) for c in calls if c.shell and c.state != "background"]
-            signs += [(at, at) for at, _, path in self.writes(session.id, work.heartbeat) if work.holds(path)]
+            signs += [(at, at) for at, path in self.writes(session.id, work.heartbeat) if work.holds(path)]
             for start, stop in sorted(signs):
                 if start <= work.heartbeat + LEASE_TIME:  # nothing revives a lease that has lapsed
                     work.heartbeat = max(work.heartbeat, stop)
         return work.but(state="expired") if self.now > work.heartbeat + LEASE_TIME else work
+
+    def latest_of(self, session: str) -> Work | None:
+        """The work session that a harness session opened last."""
+        return next(iter(self.works("link = ? ORDER BY started DESC LIMIT 1", session)), None) if session else None
 
     def active(self) -> list[Work]:
         return [work for work in self.works("state = 'active' ORDER BY started") if work.state == "active"]
@@ -4809,11 +4828,11 @@ def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
         if session.id == desk.caller or session.last < desk.now - LEASE_TIME:
             continue
         writes = desk.writes(session.id, desk.now - LEASE_TIME)
-        inside = {path for path in {path for *_, path in writes} if covers(patterns, path)}
+        inside = {path for path in {path for _, path in writes} if covers(patterns, path)}
         declared = desk.works("link = ?", session.id) if inside else []
         bare = {
             one_line(path): at
-            for at, _, path in writes
+            for at, path in writes
             if path in inside
             and not any(at <= (w.closed or w.heartbeat + LEASE_TIME) and w.holds(path) for w in declared)
         }
@@ -4827,10 +4846,8 @@ def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -
     """What binds work on these targets."""
     elements = model.elements_in(targets)
     rules, decisions = model.rules_on(targets), decisions_on(load_decisions(desk.checkout), elements, task)[:8]
-    family = [model.targets[element.name] for element in elements]
-    names = [name for target in family for name in target.lineage] + [decision.id for decision in decisions]
-    leased = {target.name for target in targets if target.lineage}
-    names += [name for name, target in model.targets.items() if not leased.isdisjoint(target.lineage)]
+    names = [name for element in elements for name in model.targets[element.name].lineage]
+    names += [decision.id for decision in decisions] + model.family(t.name for t in targets if t.lineage)
     memories = desk.memories.pinned(unique(names), [pattern for target in targets for pattern in target.patterns])
     return {
         "elements": [element.data() for element in elements],
@@ -4903,7 +4920,10 @@ def word_context(report: Json, most: int) -> str:
 
 def fitted(word: Callable[[int], str]) -> str:
     """The fullest wording that an agent can take in, given how many lines each of its lists may have."""
-    return next((text for most in (10, 6, 4, 2) if len(text := word(most)) <= BRIEFING_LIMIT), word(1))
+    for most in (10, 6, 4, 2):
+        if len(text := word(most)) <= BRIEFING_LIMIT:
+            return text
+    return word(1)
 
 
 def word_briefing(report: Json) -> str:
@@ -4967,18 +4987,13 @@ def word_state(report: Json) -> str:
 # What a change reaches, and in which order to make it.
 
 
-def uses_within(model: Model, name: str) -> set[str]:
-    """What an element and its descendants use."""
-    return {used for e in model.elements.values() if name in model.targets[e.name].lineage for used in e.uses}
-
-
 def dependents(model: Model, names: Sequence[str]) -> list[list[str]]:
     """The elements that use these, those that use them, and so on. To use a whole is to use its parts."""
     users: dict[str, list[str]] = {}
     for element in model.elements.values():
         for used in element.uses:
             users.setdefault(used, []).append(element.name)
-    ring = [name for name, target in model.targets.items() if not set(names).isdisjoint(target.lineage)]
+    ring = model.family(names)
     rings, reached = [], set(ring)
     while ring:
         wholes = unique(whole for name in ring for whole in model.targets[name].lineage)
@@ -5035,7 +5050,10 @@ def plan(desk: Desk, task: str) -> Json:
     for target in sorted(targets, key=lambda t: (-sum(map(len, users[t.name])), t.name)):
         direct = users[target.name][0] if users[target.name] else []
         steps.append({"target": target.name, "used_by": direct, **context_of(desk, model, [target], task)})
-        neighbours += [*direct, *(used for name in holders[target.name] for used in uses_within(model, name))]
+        neighbours += [
+            *direct,
+            *(used for name in model.family(holders[target.name]) for used in model.element(name).uses),
+        ]
     around = [*targets, *(model.targets[name] for name in sorted(set(neighbours)))]
     return {"task": task, "steps": steps, "in_progress": work_around(desk, around)}
 
@@ -5137,19 +5155,19 @@ def save_request(desk: Desk, request: ChangeRequest) -> None:
     desk.db.rows("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", request.id, desk.project, request.dumps())
 
 
-def pass_on(desk: Desk, work: Work, notes: Sequence[tuple[str, str]]) -> None:
-    """Pin what finished work has to say to the elements and paths that it held."""
-    names = [target.name for target in work.targets if target.lineage]
+def lessons_of(desk: Desk, work: Work, notes: Sequence[tuple[str, str]]) -> list[Memory]:
+    """What finished work has to say, pinned to the elements and paths that it held."""
+    names, lessons = [target.name for target in work.targets if target.lineage], []
     with contextlib.suppress(ArchieError):  # a broken model must not keep work from finishing
         names = unique(names + [element.name for element in load_model(desk.checkout).elements_in(work.targets)])
     paths = [f"/{pattern}" for target in work.targets if not target.lineage for pattern in target.patterns]
+    pinned = Memory(element="".join(names[:1]), pins=names[1:] + paths, author=work.agent)
     for heading, text in notes:
         title = f"{heading}: {one_line(work.task if heading == 'Finished' else text, 60)}"
-        memory = Memory(
-            title=title, content=text, element="".join(names[:1]), pins=names[1:] + paths, author=work.agent
-        )
+        kind = "convention" if heading == "Decision" else "note"
         with at_place(heading.lower()):
-            desk.memories.keep(memory.but(kind="convention" if heading == "Decision" else "note"))
+            lessons.append(checked_memory(pinned.but(title=title, content=text, kind=kind)))
+    return lessons
 
 
 def finish(
@@ -5164,12 +5182,14 @@ def finish(
     """Close a work session. With `proposals`, even none, also open a change request."""
     summary, work = limited(summary, CONTENT_LIMIT, "summary"), desk.find(prefix)
     request, note = draft_request(desk, work, proposals) if proposals is not None else (None, "")
-    written = unique(path for *_, path in desk.writes(work.link, work.started)) if work.link else []
+    written = unique(path for _, path in desk.writes(work.link, work.started)) if work.link else []
+    notes = [("Finished", summary), *(("Decision", d) for d in decisions), *(("Follow-up", f) for f in follow_ups)]
+    lessons = lessons_of(desk, work, [(heading, text) for heading, text in notes if text.strip()])
     with desk.db.transaction():
         work = close_work(desk, work.id, "finished", summary)
         unmatched = desk.memories.credit(work.id, used)
-        notes = [("Finished", summary), *(("Decision", d) for d in decisions), *(("Follow-up", f) for f in follow_ups)]
-        pass_on(desk, work, [(heading, text) for heading, text in notes if text.strip()])
+        for lesson in lessons:
+            desk.memories.keep(lesson)
         if request:
             save_request(desk, request.but(summary=summary))
     return {
@@ -5317,7 +5337,7 @@ def hazard_of(call: GitCall) -> Hazard | None:
 
 
 def written_by(db: Store, sessions: Iterable[str]) -> set[str]:
-    sql = "SELECT DISTINCT path FROM sightings WHERE session = ? AND role IN ('edit', 'create', 'wrote')"
+    sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE}"
     return {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session)}
 
 
@@ -5365,9 +5385,10 @@ def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCal
             theirs.setdefault((author, certain), []).append(one_line(name))
         if not authors and any(change.by(me) == "self" for change in changes):
             mine.append(one_line(os.path.relpath(checkout.path(name), folder)))
+    if not theirs:
+        return []
     critical = hazard.verb != "sweep in" and not hazard.guessed and any(certain for _, certain in theirs)
-    text = word_hazard(db, call, hazard, theirs, mine)
-    return [Finding(severity="critical" if critical else "high", text=text)] if theirs else []
+    return [Finding(severity="critical" if critical else "high", text=word_hazard(db, call, hazard, theirs, mine))]
 
 
 def word_hazard(
@@ -5546,7 +5567,7 @@ def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str
     for work in desk.rivals():
         for conflict in conflicts_with([Target(patterns=[name.replace("*", "\0")])], [work]):
             notices[work.id] = f"{shown} is in another's lease: {word_conflict(conflict)}."
-    sql = "SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND role IN ('edit', 'create', 'wrote')"
+    sql = f"SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND {IS_WRITE}"
     for other in live_sessions(db):
         elsewhere = other.id != event.session and other.root != checkout.root and desk.locate(other.root)
         twin = os.path.join(other.root, name)
@@ -5605,7 +5626,7 @@ def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
     if edit.cell is not None:
         return before, notebook_after(before or "", edit.cell)
     if edit.hunks:
-        after = patched(read_text(edit.source or edit.path), edit.hunks)
+        after = patched(read_text(edit.source) if edit.source else before or "", edit.hunks)
     else:
         after = edit.content if edit.content is not None else swapped(before or "", edit.swaps, edit.forgiving)
     return None if after is None else (before, after)
@@ -5648,7 +5669,7 @@ def catch_up(db: Store) -> bool:
     files = spool_files()
     paths = sorted(files, key=files.__getitem__)
     totals = itertools.accumulate(files[path] for path in paths)
-    ingest(db, only=[path for path, total in zip(paths, totals) if total <= GUARD_BACKLOG])
+    ingest(db, {path: files[path] for path, total in zip(paths, totals) if total <= GUARD_BACKLOG})
     if sum(files.values()) <= GUARD_BACKLOG:
         return True
     marker = os.path.join(make_home("cache"), "scan-started")
@@ -5762,13 +5783,13 @@ class Workspace:
                 )
             else:
                 self.nodes[user]["uses"].append(used)
-        names: dict[str, str] = {}
+        taken: set[str] = set()
         plain = Counter(one_line(node["name"]).casefold() for node in self.nodes)
         for node in self.nodes:
             name = one_line(node["name"]) or node["kind"]
             if plain[name.casefold()] > 1 and node["parent"] is not None:
                 name = one_line(f"{self.nodes[node['parent']]['name']}/{name}")
-            node["name"] = names[name.casefold()] = name = unused(name, names)
+            node["name"] = claim(name, taken)
         for node in self.nodes:
             node["parent"] = "" if node["parent"] is None else self.nodes[node["parent"]]["name"]
             node["uses"] = unique(self.nodes[used]["name"] for used in node["uses"])
@@ -6194,7 +6215,7 @@ def serve_request(client: _socket.socket) -> None:
         client.sendall(b"+")
         if wants_snapshot(event):
             take_snapshot(event)
-            ingest(open_store(patience=1.0))
+            ingest(open_store(patience=1.0), spool_files())
 
 
 def running_server() -> tuple[int, str] | None:
@@ -6575,8 +6596,8 @@ def tool_remember(desk: Desk, given: Json) -> str:
 def tool_recall(desk: Desk, given: Json) -> str:
     report = desk.memories.recall(given["query"])
     if wanted := one_line(given.get("sessionId", "")):  # a work session, or the harness session that opened one
-        work = desk.works("link = ? ORDER BY started DESC LIMIT 1", wanted) or [desk.find(wanted)]
-        desk.memories.serve(work[0].id, report["memories"])
+        work = desk.latest_of(wanted) or desk.find(wanted)
+        desk.memories.serve(work.id, report["memories"])
     return word_memories(report)
 
 
@@ -7131,7 +7152,7 @@ def run_scan(args: Args) -> int:
     if args.prune is not None and not args.prune >= 0:
         raise ArchieError("--prune takes a number of days, 0 or more")
     db = open_store()
-    report = dict(ingest(db, progress=progress))
+    report = dict(ingest(db, spool_files(), progress))
     if args.prune is not None:
         report["pruned"] = prune(db, args.prune)
     if args.rebuild:
