@@ -951,7 +951,8 @@ def adapt_gemini(payload: Json, event: Event) -> Action:
         edit = Edit(path=field(shown, "filePath", str) or path, before=quote_in(shown, "originalContent"))
         edit.creates, edit.forgiving = field(shown, "isNewFile", bool), event.tool == "replace" and not shown
         if event.kind == "open":  # afterwards the disk is the better witness, since this harness waits for its hooks
-            edit.swaps, edit.content = [swap_in(given)], quote_in(given, "content")
+            edit.swaps = [swap_in(given)]
+            edit.content = field(given, "content", str) if event.tool == "write_file" else None
         action.edits = [edit]
     elif event.tool.startswith("mcp_"):
         action.output = result.get("llmContent")

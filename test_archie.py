@@ -482,6 +482,13 @@ def test_gemini_is_denied_in_its_own_words_and_warned_afterwards(modelled):
     assert guard("AfterTool", **edit) == {}
 
 
+@each("harness, event, tool", [("claude", "PreToolUse", "Write"), ("gemini", "BeforeTool", "write_file")])
+def test_a_replacement_character_does_not_hide_a_write_from_the_rules(modelled, harness, event, tool):
+    given = {"file_path": "api/handlers/new.py", "content": "import db  # \ufffd"}
+    request = Agent(modelled).request("guard", event, harness, tool_name=tool, tool_input=given)
+    assert b'"deny"' in archie.guard(request)
+
+
 def test_cursor_is_recorded_and_never_hindered(world):
     a = world.agent()
     a.read("src/b.py")
