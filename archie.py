@@ -59,6 +59,28 @@ import posix
 import sys
 import time
 
+# What `import archie` may rely on. Every other name may change with any release.
+__all__ = [
+    "VERSION",
+    "ArchieError",
+    "Desk",
+    "anchors",
+    "check",
+    "checkout_of",
+    "current_store",
+    "describe_model",
+    "drift",
+    "find_session",
+    "finish",
+    "gate",
+    "heartbeat",
+    "impact",
+    "list_work",
+    "main",
+    "plan",
+    "status",
+]
+
 VERSION = "0.1.0"  # also the socket protocol's: a server serves only its own version
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
