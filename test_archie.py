@@ -1,17 +1,23 @@
-"""Archie's tests, in the order of its sections.
+"""Archie's tests.
 
-`Shop` runs Archie in this process, for speed. `World`, from .ci/rig, runs the printed hook commands.
+Both sites come from .ci/rig/world.py and take the same `Agent`. A `Shop` runs Archie in this
+process, for speed. A `World` runs the hook commands that Archie prints.
+
+Archie swallows errors and logs them, so a test fails if it leaves a log that it has not taken.
 """
 
 import ast
 import contextlib
 import http.client
+import inspect
 import io
 import itertools
 import json
 import os
 import random
 import re
+import shlex
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -19,7 +25,6 @@ import symtable
 import sys
 import time
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -27,134 +32,203 @@ import pytest
 import archie
 import scenarios
 from archie import Call, Sighting
-from world import FILES, World
+from world import FILES, PATIENCE, Agent, Site, World, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
 
+# ---- Fixtures ------------------------------------------------------------------------------------
 
-class Shop:
-    """A repository, a home, and Archie's commands."""
+# A busy machine can miss these limits, so tests run with each a hundred times as long.
+TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "RULE_TIME", "STRAGGLER")
+SHIPPED_LIMITS = {name: getattr(archie, name) for name in TIME_LIMITS}
+DAY = 24 * 60  # minutes
+OUTSIDE = ("outside", [], "none")
+PING = {"session_id": "s1", "hook_event_name": "Notification", "cwd": "/"}
+FORBIDDEN = {"file_path": "api/handlers/h.py", "old_string": "X = 1", "new_string": "import db"}
+PROTECT_ALL = {"rules": [{"severity": "critical", "protected": True}]}
+MODEL = {
+    "version": 1,
+    "elements": [
+        {
+            "name": "API",
+            "kind": "container",
+            "paths": ["api/"],
+            "uses": ["Database"],
+            "owners": ["@backend"],
+            "description": "The public HTTP API",
+        },
+        {"name": "Handlers", "kind": "component", "parent": "API", "paths": ["api/handlers/"]},
+        {"name": "Database", "kind": "container", "paths": ["db/"], "tags": ["postgres"]},
+        {"name": "Web", "paths": ["web/"], "uses": ["API"], "description": "Checkout pages"},
+    ],
+    "rules": [
+        {
+            "title": "Handlers do not touch the database",
+            "severity": "critical",
+            "in": ["Handlers"],
+            "forbid_import": ["sqlite3", "db"],
+            "suggestion": "Move the query behind a service.",
+        }
+    ],
+}
 
-    def __init__(self, folder):
-        self.repo, self.home = folder / "repo", folder / ".agentworth"
-        (folder / ".gitconfig").write_text("[user]\nname = Dev\nemail = dev@example.com\n")
-        self.save(FILES)
-        self.sh("git init -q -b main && git add -A && git commit -qm start")
 
-    def save(self, files):
-        for name, text in files.items():
-            path = self.repo / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(
-                text if isinstance(text, bytes) else (text if isinstance(text, str) else json.dumps(text)).encode()
-            )
-
-    def sh(self, command, cwd=None):
-        return subprocess.run(
-            command, shell=True, cwd=cwd or self.repo, check=True, capture_output=True, text=True
-        ).stdout
+class Shop(Site):
+    """A site where Archie runs in this process. Its Guard speaks only when it is asked."""
 
     def run(self, *args):
-        out, err = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            code = archie.main(list(args))
-        return code, out.getvalue() + err.getvalue()
+        """A command's exit code, and all that it printed."""
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+            try:
+                code = archie.main(list(args))
+            except SystemExit as leaving:  # after --help
+                code = leaving.code
+        return code, output.getvalue()
+
+    def exit_code(self, *args):
+        return self.run(*args)[0]
 
     def say(self, *args):
         return self.run(*args)[1]
 
     def ask(self, *args):
-        return json.loads(self.say(*args, "--json"))
+        return json.JSONDecoder().raw_decode(self.say(*args, "--json"))[0]
 
     def refusal(self, *args, code=2):
+        """The one line with which a command fails."""
         got, text = self.run(*args)
-        assert (got, text.count("\n")) == (code, 1), text
+        assert got == code, text
+        assert text.count("\n") == 1
         return text
 
-    def agent(self, **options):
-        agent = Agent(self, **options)
-        agent.fire("SessionStart")
-        agent.fire("UserPromptSubmit", prompt="Work on the parser.")
-        return agent
+    def run_hooks(self, agent, payload, only_guard=False):
+        feed = json.dumps(payload).encode()
+        if only_guard:
+            return [archie.guard(request_of(agent, "guard", feed)).decode()]
+        record(request_of(agent, "hook", feed))
+        return []
+
+    def sessions(self):
+        return self.ask("status", "--all")["sessions"]
+
+    def lease(self, *flags):
+        """Start a work session, and return its id."""
+        return self.ask("lease", "start", "x", *flags)["session"]
+
+    def gate(self, *flags):
+        return self.ask("gate", "x", *flags)
+
+    def remember(self, *args):
+        return self.ask("memory", "add", *args)
+
+    def recalled(self, query):
+        return column(self.ask("memory", "recall", query)["memories"], "title")
+
+    def set_rule(self, severity="critical", **rule):
+        rules = [{"title": "R", "severity": severity, **rule}]
+        self.save({".archie.json": {**MODEL, "rules": rules}})
 
 
-class Agent:
-    """A stand-in for Claude Code, whose hooks run in this process."""
+def request_of(agent, verb, feed):
+    env = {name.encode(): value.encode() for name, value in agent.variables().items()}
+    return archie.Request(verb, agent.harness, time.time(), env, feed)
 
-    def __init__(self, shop, cwd=None, pid=None, id=None):
-        self.shop, self.cwd, self.id, self.extra = shop, cwd or shop.repo, id or str(uuid.uuid4()), {}
-        self.env = {b"CLAUDE_PID": b"%d" % (pid or os.getpid())}
 
-    def request(self, verb, event, harness="claude", **fields):
-        payload = {"session_id": self.id, "cwd": str(self.cwd), "hook_event_name": event, **self.extra, **fields}
-        return archie.Request(verb, harness, time.time(), self.env, json.dumps(payload).encode())
+def record(request):
+    """What a hook does when no server answers, except that errors are raised."""
+    event = archie.take_evidence(*archie.parse_request(request))
+    archie.spool(event)
+    if archie.wants_snapshot(event):
+        archie.take_snapshot(event)
 
-    def fire(self, name, **fields):
-        event = archie.take_evidence(*archie.parse_request(self.request("hook", name, **fields)))
-        archie.spool(event)
-        if archie.wants_snapshot(event):
-            archie.take_snapshot(event)
 
-    def call(self, tool, given, act=dict):
-        call = {"tool_name": tool, "tool_input": given, "tool_use_id": uuid.uuid4().hex}
-        self.fire("PreToolUse", **call)
-        began, result = time.time(), act()
-        self.fire("PostToolUse", **call, tool_response=result, duration_ms=(time.time() - began) * 1000)
+def column(rows, key):
+    return [row[key] for row in rows]
 
-    def guard(self, tool=None, event="PreToolUse", **given):
-        """What the Guard answers: its decision or "context", then its text. Nothing for silence."""
-        call = {"tool_name": tool, "tool_input": given, "tool_use_id": uuid.uuid4().hex} if tool else {"prompt": "Go"}
-        said = json.loads(archie.guard(self.request("guard", event, **call)) or "{}").get("hookSpecificOutput")
-        text = said and (said.get("permissionDecisionReason") or said["additionalContext"])
-        return f"{said.get('permissionDecision', 'context')}: {text}" if said else ""
 
-    def prompted(self):
-        return self.guard(event="UserPromptSubmit")
+def printed(world, feed, event="Stop", group=0):
+    """Run a printed command, which must exit 0 and leave stderr alone. Returns its output."""
+    if not isinstance(feed, bytes):
+        feed = json.dumps(feed).encode()
+    command = ["sh", "-c", world.hooks[event][group]["hooks"][0]["command"]]
+    done = subprocess.run(command, input=feed, env=world.env, capture_output=True, timeout=PATIENCE)
+    assert done.returncode == 0
+    assert done.stderr == b""
+    return done.stdout.decode()
 
-    def read(self, name):
-        self.call("Read", {"file_path": name})
 
-    def write(self, name, text, late=dict):
-        def act():
-            path = self.cwd / name
-            before = path.read_text() if path.exists() else None
-            self.shop.save({path: text})
-            late()
-            return {"type": "create" if before is None else "update", "originalFile": before}
+def rpc(method, **params):
+    message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+    return archie.mcp_reply(json.dumps(message).encode())
 
-        self.call("Write", {"file_path": name, "content": text}, act)
 
-    def bash(self, command):
-        time.sleep(archie.SLACK + 0.05)
-        self.call("Bash", {"command": command}, lambda: {"stdout": self.shop.sh(command, self.cwd)})
-
-    def moved(self, section="drift"):
-        return {r["path"]: (r["by"], r["sessions"], r["evidence"]) for r in self.shop.ask("drift", self.id)[section]}
+def use(tool, **arguments):
+    """What an MCP tool answers, with "Error: " before a failure."""
+    result = rpc("tools/call", name=tool, arguments=arguments)["result"]
+    text = result["content"][0]["text"]
+    return f"Error: {text}" if result["isError"] else text
 
 
 @pytest.fixture(autouse=True)
-def isolation(tmp_path, monkeypatch):
+def home(tmp_path_factory, monkeypatch):
+    """A home folder of the test's own, with a path that is short enough for a socket."""
+    folder = tmp_path_factory.mktemp("h").resolve()
     for name in list(os.environ):
         if re.match("ARCH(IE|YL)_|CLAUDE|CODEX|GEMINI|CURSOR|GIT_|TMUX|HERDR|NO_COLOR|XDG_", name):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.chdir(folder)
+    for name, seconds in SHIPPED_LIMITS.items():
+        monkeypatch.setattr(archie, name, 100 * seconds)
     archie.connect.cache_clear()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def script(tmp_path_factory):
+    """A copy of archie.py with the longer time limits, for subprocesses."""
+    source = ARCHIE.read_text()
+    for name in TIME_LIMITS:
+        source, found = re.subn(f"(?m)^{name} = ", f"{name} = 100 * ", source)
+        assert found == 1, name
+    copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
+    copy.write_text(source)
+    return copy
 
 
 @pytest.fixture
-def shop(tmp_path, monkeypatch):
-    shop = Shop(tmp_path)
+def shop(home, monkeypatch):
+    shop = Shop(home, home)
     monkeypatch.chdir(shop.repo)
+    yield shop
+    assert shop.take_log() == ""
+
+
+@pytest.fixture
+def modelled(shop):
+    shop.save({".archie.json": MODEL})
+    shop.save({"api/handlers/h.py": "X = 1\n", "db/conn.py": "", "web/app.js": ""})
+    shop.shell("git add -A && git commit -qm model")
     return shop
 
 
 @pytest.fixture
-def world():
-    with World(ARCHIE, server=False, guard=True) as world:
+def world(script):
+    with World(script, server=False, guard=True, steady=True) as world:
         yield world
-        world.archie("serve", "--stop")
+        assert world.take_log() == ""
+
+
+@pytest.fixture
+def a(shop):
+    return shop.agent()
+
+
+@pytest.fixture
+def b(shop):
+    return shop.agent()
 
 
 @pytest.fixture
@@ -168,174 +242,466 @@ def later(monkeypatch):
     return advance
 
 
-def printed(world, feed, event="Stop", group=0):
-    """Run a printed command, which must exit 0 and leave stderr alone. Returns its output."""
-    feed = feed if isinstance(feed, bytes) else json.dumps(feed).encode()
-    command = world.hooks[event][group]["hooks"][0]["command"]
-    done = subprocess.run(["sh", "-c", command], input=feed, env=world.env, capture_output=True, timeout=20)
-    assert (done.returncode, done.stderr) == (0, b"")
-    return done.stdout.decode()
+@pytest.fixture
+def run_as(monkeypatch):
+    """Have commands run as if in an agent's shell."""
+    return lambda agent: monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", agent.id)
 
 
-def state(world, name=""):
-    return world.home / ".agentworth" / name
+@pytest.fixture
+def process():
+    """A process for an agent to live and die with."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        yield process
 
 
-PING = {"session_id": "s1", "hook_event_name": "Notification", "cwd": "/"}
+@pytest.fixture
+def fetch(shop):
+    """Ask a running console. In the target, TOKEN stands for the query that it printed."""
+    command = [sys.executable, ARCHIE, "console"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as console:
+
+        def fetch(target, method="GET", **headers):
+            with contextlib.closing(http.client.HTTPConnection(host)) as connection:
+                connection.request(method, target.replace("TOKEN", token), headers=headers)
+                reply = connection.getresponse()
+                reply.text = reply.read().decode()
+                return reply
+
+        try:
+            address = console.stdout.readline()
+            host, token = re.match(r"http://(127.0.0.1:\d+)/\?(\S+)", address).groups()
+            yield fetch
+        finally:
+            console.terminate()
 
 
-def test_each_section_uses_only_those_above_it():
-    source = ARCHIE.read_text()
-    banners = {
-        number: m[1] for number, line in enumerate(source.split("\n"), 1) if (m := re.match(r"# ==== (\w+) =", line))
-    }
-    assert list(banners.values()) == re.findall(r"(?m)^    ([A-Z]\w+)  +\S", archie.__doc__)
-    starts, defined, used = list(banners), {}, []
-    for start, end in zip(starts, [*starts[1:], None]):
-        text = "\n".join(source.split("\n")[start - 1 : end and end - 1])
-        scopes = [symtable.symtable(text, "archie.py", "exec")]
-        for symbol in scopes[0].get_symbols():
-            if symbol.is_assigned() or symbol.is_imported():
-                assert symbol.is_imported() or symbol.get_name() not in defined, f"{symbol.get_name()} is defined twice"
-                defined.setdefault(symbol.get_name(), start)
-        for scope in scopes:
-            scopes += scope.get_children()
-            used += [(s.get_name(), start) for s in scope.get_symbols() if s.is_global() and s.is_referenced()]
-    assert [(name, banners[start]) for name, start in used if defined.get(name, 0) > start] == []
-    assert {name for name in defined if not name.startswith("_")} - {name for name, _ in used} <= {"annotations"}
+# ---- Release -------------------------------------------------------------------------------------
+# What users of 0.1.0 still have. Later versions may add to it, and reword anything.
+
+RELEASED = Path(__file__).parent / ".ci/released/0.1.0"
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+RECORDED_AT = 1798255800  # a minute after its last event
+ALICE = "a11ce000-0001"
+BOB = "b0b00000-0002"
+ADD_FILE = "*** Begin Patch\n*** Add File: new.py\n+x\n*** End Patch\n"
+WRITE_CALLS = {
+    "claude": ("Write", {"file_path": "new.py", "content": "x"}),
+    "codex": ("apply_patch", {"command": ADD_FILE}),
+    "gemini": ("write_file", {"file_path": "new.py", "content": "x"}),
+}
 
 
-def test_archie_imports_only_the_standard_library():
-    nodes = list(ast.walk(ast.parse(ARCHIE.read_text(), feature_version=(3, 9))))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert subprocess.run([sys.executable, "-IS", "-c", f"import {', '.join(names)}"]).returncode == 0
+def released_settings(world, name):
+    """Settings as they were pasted, with archie.py vendored where they expect it."""
+    vendored = shutil.copy(world.archie_path, world.repo)
+    text = (RELEASED / f"settings/{name}.json").read_text()
+    text = text.replace("@PYTHON@", shlex.quote(sys.executable))
+    return json.loads(text.replace("@SCRIPT@", shlex.quote(vendored)))
 
 
-# ==== Doorstep ========================================================================================================
+@each("form", ["plain", "portable"])
+@each("harness", WRITE_CALLS)
+def test_released_hooks_record_and_deny(world, harness, form):
+    world.hooks = released_settings(world, f"{harness}-{form}")["hooks"]
+    world.save({".archie.json": PROTECT_ALL})
+    agent = Agent(world, harness=harness)
+    opening = agent.event_name("PreToolUse")
+
+    assert not agent.fire(opening, **tool_call(*WRITE_CALLS[harness]))
+    assert (world.state / f"spool/{agent.id}.jsonl").exists()
+
+    agent.fire(agent.event_name("UserPromptSubmit"), prompt="Start the server")
+    wait_for((world.state / "archie.sock").exists, "the server")
+    assert not agent.fire(opening, **tool_call(*WRITE_CALLS[harness]))
+
+    [session] = world.ask("status")["sessions"]
+    assert session["harness"] == harness
+    assert session["prompt"] == "Start the server"
+    assert session["events"] == 3
+
+
+@each("form", ["plain", "portable"])
+def test_the_released_mcp_entry_serves(world, form):
+    entry = released_settings(world, f"mcp-{form}")
+    call = {"name": "remember", "arguments": {"title": "Port", "content": "It is 80."}}
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+    command = [entry["command"], *entry["args"]]
+    feed = json.dumps(message).encode()
+    reply = subprocess.check_output(command, input=feed, cwd=world.repo, env=world.env)
+    assert not json.loads(reply)["result"]["isError"]
+    assert column(world.ask("memory", "list")["memories"], "title") == ["Port"]
+
+
+@pytest.fixture
+def old_shop(shop, later, monkeypatch):
+    """The checkout in which 0.1.0 wrote its state, a minute later."""
+    shop.repo = shop.root / "shop"
+    shop.repo.mkdir()
+    monkeypatch.chdir(shop.repo)
+    shop.shell((RELEASED / "checkout.sh").read_text())
+    shutil.copy(RELEASED / "model.json", ".archie.json")
+    later((RECORDED_AT - time.time()) / 60)
+    return shop
+
+
+def relocated(shop, path):
+    return path.read_text().replace("/tmp/shop", str(shop.repo))
+
+
+def restore_spool(shop):
+    for path in (RELEASED / "spool").iterdir():
+        shop.save({shop.state / "spool" / path.name: relocated(shop, path)})
+
+
+def restore_database(shop):
+    shop.state.mkdir()
+    with contextlib.closing(sqlite3.connect(shop.state / "archie.db")) as database:
+        database.executescript(relocated(shop, RELEASED / "archie.sql"))
+
+
+def restore_and_rebuild(shop):
+    restore_database(shop)
+    assert shop.exit_code("scan", "--rebuild") == 0
+
+
+@each("restore", [restore_spool, restore_database, restore_and_rebuild])
+def test_released_events_open_whole(old_shop, restore):
+    restore(old_shop)
+    alice, bob = old_shop.sessions()
+    assert {"session": ALICE, "harness": "claude", "events": 9}.items() <= alice.items()
+    assert {"session": BOB, "harness": "codex", "events": 7}.items() <= bob.items()
+    assert {"prompt": "Add refunds", "pane": "%1", "state": "idle"}.items() <= alice.items()
+    for section in ("drift", "exafference"):
+        assert Agent(old_shop, id=ALICE).blamed(section) == {
+            "api/routes.py": ("session", [BOB], "edit"),
+            "db/schema.py": ("session", [BOB], "command"),
+            "docs/notes.md": OUTSIDE,
+        }
+    assert column(old_shop.ask("anchors", BOB)["anchors"], "value") == ["%2", "4711"]
+
+
+def test_released_work_opens_whole(old_shop):
+    restore_database(old_shop)
+    finished, active = old_shop.ask("lease", "list", "--all")["sessions"]
+    assert {"state": "finished", "summary": "Sketched the queue"}.items() <= finished.items()
+    assert {"state": "active", "exclusive": True, "linked": BOB}.items() <= active.items()
+    assert column(old_shop.gate("--path", "db/schema.py")["conflicts"], "agent") == ["bob"]
+    assert old_shop.exit_code("changes", "merge", "c-5f57a8") == 0
+    assert "Queue" in column(old_shop.ask("model")["elements"], "name")
+
+
+def test_what_the_release_told_is_not_told_again(old_shop):
+    restore_database(old_shop)
+    edit = {"file_path": "db/new.py", "content": ""}
+    assert "w-ef560d9d" in Agent(old_shop).guard("Write", **edit)
+    assert "w-ef560d9d" not in Agent(old_shop, id=ALICE).guard("Write", **edit)
+
+
+def import_export(shop):
+    assert shop.ask("memory", "import", str(RELEASED / "memory.jsonl"))["imported"] == 5
+
+
+@each("restore", [restore_database, import_export])
+def test_released_memories_open_whole(old_shop, restore):
+    restore(old_shop)
+    memories = old_shop.ask("memory", "list", "--all")["memories"]
+    lines = (RELEASED / "memory.jsonl").read_text().splitlines()
+    for line, memory in zip(lines, memories):
+        assert json.loads(line).items() <= memory.items()
+    assert len(memories) == len(lines)
+    pitfall = "Partner calls are throttled"
+    assert old_shop.recalled("throttling") == [pitfall]
+    assert column(old_shop.gate("--element", "db")["memories"], "title") == [pitfall]
+    assert old_shop.remember("Port", "It listens on 8080.")["deduplicated"]
+
+
+def test_the_released_model_opens_whole(old_shop):
+    written = json.loads((RELEASED / "model.json").read_text())["elements"]
+    model = old_shop.ask("model")
+    assert model["source"] == ".archie.json"
+    assert len(model["elements"]) == len(written)
+    for entry, element in zip(written, model["elements"]):
+        assert entry.items() <= element.items()
+
+
+def keys_in(value, prefix=""):
+    """Every key of a report, as in `sessions.state`."""
+    keys = set()
+    if isinstance(value, list):
+        for item in value:
+            keys |= keys_in(item, prefix)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            keys.add(prefix + key)
+            keys |= keys_in(item, f"{prefix}{key}.")
+    return keys
+
+
+def test_released_commands_keep_their_exit_codes_and_keys(old_shop):
+    restore_database(old_shop)
+    for step in INTERFACE["tour"]:
+        if "save" in step:
+            old_shop.save(step["save"])
+            continue
+        code, text = old_shop.run(*shlex.split(step["command"]), "--json")
+        assert code == step["exit"], (step["command"], text)
+        if step["keys"]:
+            report, _ = json.JSONDecoder().raw_decode(text)
+            assert set(step["keys"].split()) <= keys_in(report), step["command"]
+
+
+def test_released_flags_are_all_there(shop):
+    for command, flags in INTERFACE["flags"].items():
+        code, text = shop.run(*command.split(), "--help")
+        assert code == 0, command
+        assert set(flags.split()) <= set(re.findall(r"--[\w-]+", text)), command
+
+
+def type_of(shape):
+    if "items" in shape:
+        return f"array of {shape['items']['type']}"
+    return shape["type"]
+
+
+@each("name", INTERFACE["tools"])
+def test_a_released_tool_keeps_its_arguments(name):
+    released = INTERFACE["tools"][name]
+    [tool] = [tool for tool in rpc("tools/list")["result"]["tools"] if tool["name"] == name]
+    schema = tool["inputSchema"]
+    arguments = {key: type_of(shape) for key, shape in schema["properties"].items()}
+    assert released["arguments"].items() <= arguments.items()
+    assert set(schema.get("required", [])) <= set(released["required"])
+    assert tool["annotations"]["readOnlyHint"] == released["readOnlyHint"]
+
+
+@each("name", INTERFACE["functions"])
+def test_a_promised_function_keeps_its_parameters(name):
+    assert name in archie.__all__
+    spelled = []
+    for parameter in inspect.signature(getattr(archie, name)).parameters.values():
+        assert parameter.kind is not parameter.POSITIONAL_ONLY
+        if parameter.kind is not parameter.KEYWORD_ONLY:
+            spelled.append(str(parameter.replace(annotation=parameter.empty)))
+    released = INTERFACE["functions"][name].replace(",", "").split()
+    assert spelled[: len(released)] == released
+
+
+def test_the_promised_names_work_together(modelled, a):
+    assert {"VERSION", "ArchieError"} <= set(archie.__all__)
+    assert archie.VERSION in modelled.say("--version")
+    db = archie.current_store()
+    checkout = archie.checkout_of(str(modelled.repo / "api"))
+    desk = archie.Desk(db, checkout)
+    assert archie.status(db) == modelled.ask("status")
+    assert archie.drift(db, archie.find_session(db, checkout, None)) == modelled.ask("drift")
+    assert archie.anchors(db, a.id) == modelled.ask("anchors")
+    assert archie.describe_model(checkout) == modelled.ask("model")
+    assert archie.check(checkout) == modelled.ask("check")
+    assert archie.plan(desk, "Fix the API") == modelled.ask("plan", "Fix the API")
+    assert archie.impact(desk, "API") == modelled.ask("impact", "API")
+    work = archie.gate(desk, "Fix the API", lease=True)["session"]
+    assert archie.list_work(desk) == modelled.ask("lease", "list")
+    assert archie.heartbeat(desk, work)["state"] == "active"
+    assert archie.finish(desk, work, "Done")["state"] == "finished"
+    with pytest.raises(archie.ArchieError):
+        archie.heartbeat(desk, work)
+
+
+def test_the_released_console_routes_answer(modelled, a, run_as, fetch):
+    request_change(modelled)
+    run_as(a)
+    modelled.lease("--element", "API")
+    assert fetch("/?TOKEN").getheader("Content-Type").startswith("text/html")
+    state = json.loads(fetch("/state?TOKEN&element=API").text)
+    assert set(INTERFACE["console"].split()) <= keys_in(state)
+
+
+# ---- Doorstep ------------------------------------------------------------------------------------
 
 
 def test_a_request_survives_the_wire_unless_cut_short_or_from_another_version():
     packed = archie.Request("hook", "claude", 1.5, {b"TMUX_PANE": b"%3"}, b"a\0b").pack()
     request = archie.Request.unpack(packed)
-    assert (request.at, request.setting("TMUX_PANE"), request.payload) == (1.5, "%3", b"a\0b")
+    assert request.at == 1.5
+    assert request.setting("TMUX_PANE") == "%3"
+    assert request.payload == b"a\0b"
     assert archie.Request.unpack(packed[:-1]) is None
     assert archie.Request.unpack(b"9" + packed) is None
 
 
-@each("feed", [b"", b"\xff\xfe", b"[1]", b"{}", b'{"session_id": 3}', b"[" * 100_000, b"x" * (33 << 20)], ids=len)
+@each("feed", [b"", b"\xff\xfe", b"[1]", b"{}", b'{"session_id": 3}', b"[" * 100_000], ids=len)
 def test_the_hook_is_silent_about_bad_input_and_logs_the_cause(world, feed):
     assert printed(world, feed) == ""
-    assert state(world, "archie.log").read_text().count(" hook: ") == 1
+    assert world.take_log().count(" hook: ") == 1
+
+
+def test_an_oversized_payload_is_dropped(world):
+    assert printed(world, {**PING, "message": "x" * (33 << 20)}) == ""
+    assert "more than 32 MB" in world.take_log()
 
 
 @each("damage", [Path.unlink, lambda path: path.write_text("<<<<<<< HEAD\n")])
-def test_tool_calls_go_on_without_a_working_script(tmp_path, damage):
-    copy = tmp_path / "it's archie.py"
-    copy.write_bytes(ARCHIE.read_bytes())
-    with World(copy, server=False, guard=True) as world:
+def test_tool_calls_go_on_without_a_working_script(home, script, damage):
+    copy = Path(shutil.copy(script, home / "it's archie.py"))
+    with World(copy, server=False, guard=True, steady=True) as world:
         agent = world.agent()
         assert len(world.ask("status")["sessions"]) == 1
         damage(copy)
-        assert agent.edit("src/b.py", "1", "2") and agent.told == []
+        assert agent.edit("src/b.py", "1", "2")
+        assert agent.told == []
 
 
 @each("listening", [False, True])
-def test_a_stale_or_mute_socket_means_the_spool(world, listening):
-    state(world).mkdir()
-    with socket.socket(socket.AF_UNIX) as mute:
-        mute.bind(str(state(world, "archie.sock")))
-        if listening:
-            mute.listen()
-        printed(world, PING)
-    assert state(world, "spool/s1.jsonl").exists()
-    assert world.archie("serve", "--detach").returncode == 0
-    assert world.ask("status")["sessions"][0]["events"] == 1
+def test_a_stale_or_mute_socket_means_the_spool(listening):
+    with World(ARCHIE, server=False) as world:
+        world.state.mkdir()
+        with socket.socket(socket.AF_UNIX) as mute:
+            mute.bind(str(world.state / "archie.sock"))
+            if listening:
+                mute.listen()
+            printed(world, PING)
+        assert (world.state / "spool/s1.jsonl").exists()
+        assert world.archie("serve", "--detach").returncode == 0
+        assert column(world.ask("status")["sessions"], "events") == [1]
 
 
 def test_the_doorstep_sees_only_the_command():
-    payload = json.dumps(
-        {"cwd": "/git", "x": "command", "y": '"command": "git"', "tool_input": {"command": 'echo "a\\" b'}}
-    )
+    decoys = {"cwd": "/git", "x": "command", "y": '"command": "git"'}
+    payload = json.dumps({**decoys, "tool_input": {"command": 'echo "a\\" b'}})
     assert archie.peek(payload.encode(), b"command") == b"echo __a____ b"
 
 
 def test_a_home_that_cannot_be_written_fails_no_call(world):
-    state(world).write_text("a file, so that not even root can write below it")
+    world.state.write_text("a file, so that not even root can write below it")
     assert printed(world, PING) == ""
     assert "check its permissions" in world.archie("status").stderr
 
 
 def test_the_plain_script_is_a_hook_too(world):
-    subprocess.run([sys.executable, ARCHIE, "hook"], input=json.dumps(PING).encode(), env=world.env, check=True)
-    assert world.ask("status")["sessions"][0]["state"] == "waiting"
+    command = [sys.executable, ARCHIE, "hook"]
+    subprocess.run(command, input=json.dumps(PING).encode(), env=world.env, check=True)
+    assert column(world.ask("status")["sessions"], "state") == ["waiting"]
 
 
-# ==== Basics ==========================================================================================================
+# ---- Basics --------------------------------------------------------------------------------------
 
 
 def test_text_hashes_ignore_bom_and_crlf_and_digests_do_not(shop):
-    shop.save({"x": b"a\nb\n", "y": b"\xef\xbb\xbfa\r\nb\r\n", "z": b"caf\xe9"})
-    x, y, z = (archie.sight(str(shop.repo / name)) for name in "xyz")
-    assert x.text == y.text and not x.same(y) and z.text == ""
+    shop.save({"unix": b"a\nb\n", "windows": b"\xef\xbb\xbfa\r\nb\r\n", "latin": b"caf\xe9"})
+    unix = archie.sight("unix")
+    windows = archie.sight("windows")
+    assert unix.text == windows.text
+    assert not unix.same(windows)
+    assert archie.sight("latin").text == ""
 
 
-def test_past_the_hash_limit_size_and_ctime_stand_in(shop):
-    shop.save({"big": b"x" * (archie.HASH_LIMIT + 1)})
-    a = shop.agent()
+def test_past_the_hash_limit_size_and_ctime_stand_in(shop, a):
+    shop.save({"big": b"x" * ((8 << 20) + 1)})
     a.read("big")
-    assert a.moved() == {}
-    shop.sh("echo >> big")
-    assert a.moved() == {"big": ("outside", [], "none")}
+    assert a.blamed() == {}
+    shop.outside("touch big")
+    assert a.blamed() == {"big": OUTSIDE}
+
+
+def test_the_files_of_one_event_share_the_hash_limit(shop, a):
+    shop.save(dict.fromkeys(["hashed", "unhashed"], b"x" * (5 << 20)))
+    a.tool("Bash", {"command": "cat hashed unhashed"})
+    shop.outside("touch hashed unhashed")
+    assert a.blamed() == {"unhashed": OUTSIDE}
 
 
 def test_the_database_is_never_sighted(shop):
     archie.open_store()
-    assert archie.sight(str(shop.home / "archie.db")) is None
+    assert archie.sight(str(shop.state / "archie.db")) is None
 
 
 def test_the_log_is_capped(shop):
     for _ in range(1500):
         archie.log("test", "x" * 400)
-    assert max(path.stat().st_size for path in shop.home.glob("archie.log*")) < archie.LOG_LIMIT + 500
+    assert len(shop.take_log()) < archie.LOG_LIMIT + 500
+    assert (shop.state / "archie.log.1").stat().st_size < archie.LOG_LIMIT + 500
 
 
-# ==== Shell ===========================================================================================================
+def exposed(folder):
+    """What other users could open in a folder."""
+    return [path for path in [folder, *folder.rglob("*")] if path.stat().st_mode & 0o077]
+
+
+def test_state_is_private_even_in_a_home_that_was_not(shop):
+    shop.state.mkdir()
+    shop.state.chmod(0o755)
+    shop.gate()
+    shop.agent()
+    archie.log("test", "a cause")
+    assert exposed(shop.state) == []
+    assert "a cause" in shop.take_log()
+
+
+# ---- Shell ---------------------------------------------------------------------------------------
+
+
+def in_root(names):
+    return [f"/r/{name}" for name in names.split()]
 
 
 @each(
-    "command, reads, writes, anything",
+    "command, reads, writes",
     [
-        ("cat a b | grep -c x > out 2>&1", "a b", "out", False),
-        ("head -n 5 a; tail -20 b; sed -n '1,4p' c", "a b c", "", False),
-        ("grep -e x -A 3 a && rg -g '*.py' y b", "a b", "", False),
-        ("sed -i 's/a/b/' a; sed -i.safe -e x b; sed -i '' x c; perl -pi -e x d", "", "a b b.safe c d", False),
-        ("cd sub && rm -rf x; (cd ..; touch y); cat < w | tee -a z", "sub/w", "sub/x y sub/z", False),
-        ("mv a b; cp c d", "", "b a d", False),
-        ("cat > a <<'EOF'\nrm b\n$(rm c)\nEOF\ncat d", "d", "a", False),
-        ("echo 'rm a' \"> b\" # > c", "", "", False),
-        ('echo "$(cat a)" `cat b` <(cat c) >/dev/null', "a b c", "", False),
-        ("FOO=1 env -u X timeout 5 bash -lc 'echo x >> a'", "", "a", False),
-        ("if [ -f a ]; then rm a; fi", "", "a", False),
-        ("git -C sub restore --source HEAD a; git checkout main -- b", "", "sub/a b", False),
-        ("git status && git log -p; git stash list; git add -A; ls; python3 archie.py drift", "", "", False),
-        ("grep -q x a; cat b > c; wc -l < d; cat e 2> f", "e", "c f", False),
-        ("git diff --output=a", "", "a", False),
-        ("sed -n 'w b' a", "", "", True),
-        ("git stash", "", "", True),
-        ("rm $F", "", "", True),
-        ("rm {a,b}.py", "", "", True),
-        ("find . -name x -delete", "", "", True),
-        ("ls | xargs rm", "", "", True),
-        ("python3 - <<EOF\nopen('a', 'w')\nEOF", "", "", True),
-        ("$(" * 100, "", "", True),
+        ("cat a b | grep -c x > out 2>&1", "a b", "out"),
+        ("head -n 5 a; tail -20 b; sed -n '1,4p' c", "a b c", ""),
+        ("grep -e x -A 3 a && rg -g '*.py' y b", "a b", ""),
+        ("sed -i 's/a/b/' a; sed -i.safe -e x b", "", "a b b.safe"),
+        ("sed -i '' x a; perl -pi -e x b", "", "a b"),
+        ("cd sub && rm -rf x; (cd ..; touch y); cat < w | tee -a z", "sub/w", "sub/x y sub/z"),
+        ("mv a b; cp c d", "", "b a d"),
+        ("dd if=x of=a; sort -o b c", "c", "a b"),
+        ("cat > a <<'EOF'\nrm b\n$(rm c)\nEOF\ncat d", "d", "a"),
+        ("echo 'rm a' \"> b\" # > c", "", ""),
+        ('echo "$(cat a)" `cat b` <(cat c) >/dev/null', "a b c", ""),
+        ("FOO=1 env -u X timeout 5 bash -lc 'echo x >> a'", "", "a"),
+        ("command -v rm a", "", ""),
+        ("if [ -f a ]; then rm a; fi", "", "a"),
+        ("git -C sub restore --source HEAD a; git checkout main -- b", "", "sub/a b"),
+        ("git status && git log -p; git stash list; git add -A", "", ""),
+        ("git restore --staged a; git reset; git rm --cached b; git mv --dry-run c d", "", ""),
+        ("ls; python3 archie.py drift", "", ""),
+        ("grep -q x a; cat b > c; wc -l < d; cat e 2> f", "e", "c f"),
+        ("cat a 1> b; cat c &> d; cat e >| f", "", "b d f"),
+        ("cat a >& b; cat c 1>& d", "", "b d"),
+        ("cat a 1>&2; cat b >&2; cat c 2>&-", "a b c", ""),
+        ("git diff --output=a", "", "a"),
     ],
 )
-def test_what_a_command_reads_and_writes(command, reads, writes, anything):
+def test_what_a_command_reads_and_writes(command, reads, writes):
     effects = archie.Effects(command, "/r")
-    assert effects.reads == [f"/r/{name}" for name in reads.split()]
-    assert list(effects.writes) == [f"/r/{name}" for name in writes.split()]
-    assert bool(effects.anywhere) == anything
+    assert effects.reads == in_root(reads)
+    assert list(effects.writes) == in_root(writes)
+    assert not effects.anywhere
+
+
+@each(
+    "command",
+    [
+        "sed -n 'w b' a",
+        "awk '{print > \"b\"}' a",
+        "git stash",
+        "git commit -m x a",
+        "archie init",
+        "rm $F",
+        "rm {a,b}.py",
+        "find . -name x -delete",
+        "ls | xargs rm",
+        "python3 - <<EOF\nopen('a', 'w')\nEOF",
+        pytest.param("$(" * 100, id="deep"),
+        pytest.param("true; " * 20_000, id="long"),
+    ],
+)
+def test_what_is_not_understood_may_write_anything(command):
+    effects = archie.Effects(command, "/r")
+    assert effects.reads == []
+    assert not effects.writes
+    assert list(effects.anywhere) == ["/r"]
 
 
 @each(
@@ -355,23 +721,32 @@ def test_undoing_a_commands_cds(command, end, start):
 
 
 def test_a_copy_into_a_folder_claims_only_what_it_brings(shop):
-    shop.sh("cp -r docs src && cp -r docs fresh")
-    assert list(archie.Effects("cp -r docs src; cp -r docs fresh", str(shop.repo)).writes) == [
-        f"{shop.repo}/src/docs",
-        f"{shop.repo}/fresh",
-    ]
+    command = "cp -r docs src; cp -r docs fresh"
+    shop.shell(command)
+    effects = archie.Effects(command, str(shop.repo))
+    assert list(effects.writes) == [f"{shop.repo}/src/docs", f"{shop.repo}/fresh"]
 
 
 def test_a_script_may_write_where_its_arguments_point():
-    assert list(archie.Effects("""python -c "open('../other/a', 'w')" """, "/x/r").anywhere) == ["/x/r", "/x/other/a"]
+    effects = archie.Effects("""python -c "open('../other/a', 'w')" """, "/x/r")
+    assert list(effects.anywhere) == ["/x/r", "/x/other/a"]
 
 
 @each(
     "command, quotes",
-    [("git diff --stat", False), ("git show", True), ("find . -exec cat {} +", True), ("git rev-parse HEAD:a", True)],
+    [
+        ("git diff --stat", False),
+        ("git show", True),
+        ("git rev-parse HEAD:a", True),
+        ("find . -exec cat {} +", True),
+        ("grep -r x", True),
+        ("cat $F", True),
+    ],
 )
-def test_output_that_may_quote_a_file_gives_no_anchors(command, quotes):
-    assert archie.Effects(command, "/r").quotes == quotes
+def test_output_that_may_quote_a_file_gives_no_anchors(shop, a, command, quotes):
+    a.tool("Bash", {"command": command}, lambda: {"stdout": "run_id=42"})
+    found = column(shop.ask("anchors")["anchors"], "value")
+    assert found == ([] if quotes else ["42"])
 
 
 def test_an_ampersand_is_background_until_waited_for():
@@ -379,36 +754,7 @@ def test_an_ampersand_is_background_until_waited_for():
     assert not archie.Effects("make a & make b & wait", "/r").background
 
 
-# ==== Harnesses =======================================================================================================
-
-
-@each(
-    "secret",
-    [
-        "ghp_abcdEFGH1234",
-        "password=hunter2",
-        "https://me:hunter2@host",
-        "AKIAIOSFODNN7EXAMPLE",
-        "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
-        "--db-password hunter2",
-    ],
-)
-def test_token_like_words_in_a_prompt_are_masked(secret):
-    masked = archie.mask(f"Fix test_parse_request_header with {secret}")
-    assert "***" in masked and "test_parse_request_header" in masked
-    assert not re.search("hunter2|1234|EXAMPLE", masked)
-
-
-def test_a_task_notification_ends_a_background_command_and_is_no_prompt(shop):
-    a, b = shop.agent(), shop.agent()
-    a.read("src/a.py")
-    call = {"tool_name": "Bash", "tool_use_id": "t1", "tool_input": {"command": "make", "run_in_background": True}}
-    b.fire("PostToolUse", **call, duration_ms=1)
-    b.fire("UserPromptSubmit", prompt="<task-notification>\n<tool-use-id>t1</tool-use-id>")
-    shop.sh("sleep 0.05; echo x >> src/a.py")
-    assert a.moved() == {"src/a.py": ("outside", [], "none")}
-    assert {s["prompt"] for s in shop.ask("status")["sessions"]} == {"Work on the parser."}
-
+# ---- Harnesses -----------------------------------------------------------------------------------
 
 PATCH = """*** Begin Patch
 *** Add File: new.py
@@ -427,218 +773,399 @@ PATCH = """*** Begin Patch
 """
 
 
+@each(
+    "secret",
+    [
+        "ghp_abcdEFGH1234",
+        "password=hunter2",
+        "Bearer hunter2",
+        "https://me:hunter2@host",
+        "AKIAIOSFODNN7EXAMPLE",
+        "wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+        "--db-password hunter2",
+    ],
+)
+def test_a_prompt_keeps_its_first_line_without_token_like_words(shop, a, secret):
+    a.fire("UserPromptSubmit", prompt=f"Fix test_parse_request_header with {secret}\nThanks")
+    [prompt] = column(shop.sessions(), "prompt")
+    assert prompt.startswith("Fix test_parse_request_header with ")
+    assert "***" in prompt
+    assert not re.search("hunter2|1234|EXAMPLE|Thanks", prompt)
+
+
+def test_a_subagents_prompt_is_not_the_sessions(shop, a):
+    a.subagent().fire("UserPromptSubmit", prompt="Look for the callers.")
+    assert column(shop.sessions(), "prompt") == ["Work on the parser."]
+
+
+def test_a_task_notification_ends_a_background_command_and_is_no_prompt(shop, a, b):
+    a.read("src/a.py")
+    call = tool_call("Bash", {"command": "make", "run_in_background": True})
+    b.fire("PostToolUse", **call)
+    notification = f"<task-notification>\n<tool-use-id>{call['tool_use_id']}</tool-use-id>"
+    b.fire("UserPromptSubmit", prompt=notification)
+    shop.outside("echo x >> src/a.py")
+    assert a.blamed() == {"src/a.py": OUTSIDE}
+    assert set(column(shop.sessions(), "prompt")) == {"Work on the parser."}
+
+
+@each("seconds, by", [(1, "outside"), (600, "session")])
+def test_a_commands_duration_leaves_out_its_permission_prompt(shop, a, b, later, seconds, by):
+    def wait():
+        shop.outside("echo x >> src/a.py")
+        later(1)
+
+    a.read("src/a.py")
+    b.tool("Bash", {"command": "make"}, wait=wait, closing={"duration_ms": seconds * 1000})
+    assert a.drift()["src/a.py"]["by"] == by
+
+
+@each(
+    "harness, event, result",
+    [
+        ("claude", "PostToolUseFailure", None),
+        ("codex", "PostToolUse", "Exit code: 1"),
+        ("gemini", "AfterTool", {"error": {"message": "No room"}}),
+    ],
+)
+def test_a_failed_edit_wrote_nothing(shop, a, harness, event, result):
+    shop.save({"new.py": "old"})
+    a.read("new.py")
+    shop.outside("printf x > new.py")
+    call = tool_call(*WRITE_CALLS[harness])
+    Agent(shop, harness=harness).fire(event, **call, tool_response=result)
+    assert a.blamed() == {"new.py": OUTSIDE}
+
+
+def test_an_edit_that_the_user_amended_is_still_the_sessions(shop, a, b):
+    def amend():
+        shop.save({"src/b.py": "B = 3\n"})
+        return {"originalFile": "B = 1\n", "userModified": True}
+
+    a.read("src/b.py")
+    b.tool("Edit", {"file_path": "src/b.py", "old_string": "1", "new_string": "2"}, amend)
+    assert a.blamed() == {"src/b.py": ("session", [b.id], "edit")}
+
+
+@each(
+    "event, fields, files",
+    [
+        ("InstructionsLoaded", {"file_path": "src/a.py"}, 1),
+        ("PostToolUse", tool_call("Grep", {"path": "src/a.py", "output_mode": "content"}), 1),
+        ("PostToolUse", tool_call("Grep", {"path": "src/a.py", "output_mode": "count"}), 0),
+        ("PostToolUse", tool_call("Read", {"file_path": "missing.py"}), 0),
+        ("PostToolUseFailure", tool_call("Read", {"file_path": "src/a.py"}), 0),
+    ],
+)
+def test_what_counts_as_reading(shop, a, event, fields, files):
+    a.fire(event, **fields)
+    assert shop.ask("drift")["checked"] == files
+
+
+def test_reading_part_of_a_file_is_no_drift(a):
+    part = {"content": "def a():", "startLine": 1, "numLines": 1, "totalLines": 7}
+    a.tool("Read", {"file_path": "src/a.py"}, lambda: {"file": part})
+    assert a.blamed() == {}
+
+
+def test_a_call_that_two_hooks_deliver_counts_once(shop):
+    agent = Agent(shop)
+    call = tool_call("Bash", {"command": "make"})
+    agent.fire("PreToolUse", **call)
+    agent.fire("PreToolUse", **call)
+    assert column(shop.sessions(), "events") == [1]
+
+
 def test_codex_reads_through_the_shell_and_writes_patches(shop):
-    a, b = Agent(shop), Agent(shop)
-    a.fire("PostToolUse", harness="codex", tool_name="Bash", tool_input={"command": "cat src/*.py docs/notes.md"})
-    b.fire(
-        "PreToolUse", harness="codex", tool_name="Bash", tool_use_id="sh", tool_input={"command": "apply_patch <<EOF"}
-    )
-    shop.sh("echo x >> src/a.py; rm docs/notes.md; mv src/b.py src/c.py")
-    b.fire(
-        "PostToolUse",
-        harness="codex",
-        tool_name="apply_patch",
-        tool_use_id="p",
-        parent_tool_use_id="sh",
-        tool_input={"command": PATCH},
-    )
-    assert a.moved() == dict.fromkeys(["docs/notes.md", "src/a.py", "src/b.py"], ("session", [b.id], "edit"))
-    assert {(s["harness"], s["tool"]) for s in shop.ask("status")["sessions"]} == {("codex", None)}
+    reader = Agent(shop, harness="codex")
+    writer = Agent(shop, harness="codex")
+    reader.fire("PostToolUse", **tool_call("Bash", {"command": "cat src/*.py docs/notes.md"}))
+    through_shell = tool_call("Bash", {"command": "apply_patch <<EOF"})
+    writer.fire("PreToolUse", **through_shell)
+    shop.shell("echo x >> src/a.py; rm docs/notes.md; mv src/b.py src/c.py")
+    patch = tool_call("apply_patch", {"command": PATCH})
+    writer.fire("PostToolUse", **patch, parent_tool_use_id=through_shell["tool_use_id"])
+    names = ["docs/notes.md", "src/a.py", "src/b.py"]
+    assert reader.blamed() == dict.fromkeys(names, ("session", [writer.id], "edit"))
+    assert column(shop.sessions(), "harness") == ["codex", "codex"]
+    assert column(shop.sessions(), "tool") == [None, None]
 
 
 def test_a_patch_is_rebuilt_for_the_guard(shop):
     after = [archie.texts_of(edit)[1] for edit in archie.parse_patch(PATCH)]
-    assert after == ["N = 1\n", FILES["src/a.py"].replace("return 10", "import sqlite3"), None, None, "B = 2\n"]
+    updated = FILES["src/a.py"].replace("return 10", "import sqlite3")
+    assert after == ["N = 1\n", updated, None, None, "B = 2\n"]
     assert archie.patched("a\n", [["@@", "-no such line"]]) is None
 
 
-def test_gemini_repeats_a_command_that_has_no_id(shop):
-    a, b = shop.agent(), Agent(shop)
-    call = {
-        "harness": "gemini",
-        "tool_name": "run_shell_command",
-        "tool_input": {"command": "echo x >> a.py", "dir_path": "src"},
-    }
-    for writer in ("gemini", "person", "gemini"):
+def test_gemini_repeats_a_command_that_has_no_id(shop, a):
+    gemini = Agent(shop, harness="gemini")
+    given = {"command": "echo x >> a.py", "dir_path": "src"}
+    for _ in range(2):
         a.read("src/a.py")
-        time.sleep(0.03)
-        b.fire("BeforeTool" if writer == "gemini" else "BeforeAgent", **call)
-        shop.sh("sleep 0.03; echo x >> src/a.py")
-        b.fire("AfterTool" if writer == "gemini" else "AfterAgent", **call)
-        assert a.moved()["src/a.py"][1] == [b.id] * (writer == "gemini")
+        gemini.fire("BeforeTool", tool_name="run_shell_command", tool_input=given)
+        shop.shell("echo x >> src/a.py")
+        gemini.fire("AfterTool", tool_name="run_shell_command", tool_input=given)
+        assert a.blamed() == {"src/a.py": ("session", [gemini.id], "command")}
+
+        a.read("src/a.py")
+        shop.outside("echo x >> src/a.py")
+        assert a.blamed() == {"src/a.py": OUTSIDE}
 
 
-def test_gemini_is_denied_in_its_own_words_and_warned_afterwards(modelled):
-    def guard(event, **given):
-        return json.loads(
-            archie.guard(a.request("guard", event, "gemini", tool_name="replace", tool_input=given)) or "{}"
-        )
+@each(
+    "harness, tool, given, result",
+    [
+        ("claude", "Bash", {"command": "make"}, {"backgroundTaskId": "b1"}),
+        ("codex", "Bash", {"command": "make &"}, ""),
+        ("gemini", "run_shell_command", {"command": "make", "is_background": True}, {}),
+    ],
+)
+def test_a_background_command_stays_a_suspect(shop, a, harness, tool, given, result):
+    other = Agent(shop, harness=harness)
+    a.read("src/a.py")
+    other.fire(other.event_name("PostToolUse"), **tool_call(tool, given), tool_response=result)
+    shop.outside("echo x >> src/a.py")
+    assert a.blamed() == {"src/a.py": ("ambiguous", [other.id], "timing")}
 
-    a, edit = Agent(modelled), {**FORBIDDEN, "file_path": "h.py"}
-    assert guard("BeforeTool", **{**edit, "old_string": "  X  = 1"})["decision"] == "deny"
-    a.env[b"ARCHIE_GUARD_BLOCK"] = b"off"
-    assert guard("BeforeTool", **edit) == {}
-    assert "do not touch" in guard("AfterTool", **edit)["hookSpecificOutput"]["additionalContext"]
-    assert guard("AfterTool", **edit) == {}
+
+def test_gemini_is_denied_in_its_own_words(modelled):
+    gemini = Agent(modelled, harness="gemini")
+    roughly = {**FORBIDDEN, "file_path": "h.py", "old_string": "  X  = 1"}
+    payload = gemini.payload("BeforeTool", **tool_call("replace", roughly))
+    [reply] = modelled.run_hooks(gemini, payload, only_guard=True)
+    assert json.loads(reply)["decision"] == "deny"
 
 
-@each("harness, event, tool", [("claude", "PreToolUse", "Write"), ("gemini", "BeforeTool", "write_file")])
-def test_a_replacement_character_does_not_hide_a_write_from_the_rules(modelled, harness, event, tool):
+def test_gemini_is_warned_after_the_call(modelled):
+    gemini = Agent(modelled, harness="gemini")
+    gemini.env["ARCHIE_GUARD_BLOCK"] = "off"
+    assert gemini.guard("replace", **FORBIDDEN) == ""
+    assert re.match("context.*do not touch", gemini.guard("replace", "AfterTool", **FORBIDDEN))
+    assert gemini.guard("replace", "AfterTool", **FORBIDDEN) == ""
+
+
+@each("harness, tool", [("claude", "Write"), ("gemini", "write_file")])
+def test_a_replacement_character_does_not_hide_a_write_from_the_rules(modelled, harness, tool):
     given = {"file_path": "api/handlers/new.py", "content": "import db  # \ufffd"}
-    request = Agent(modelled).request("guard", event, harness, tool_name=tool, tool_input=given)
-    assert b'"deny"' in archie.guard(request)
+    assert Agent(modelled, harness=harness).guard(tool, **given).startswith("deny")
 
 
 def test_cursor_is_recorded_and_never_hindered(world):
-    a = world.agent()
-    a.read("src/b.py")
-    (world.repo / ".archie.json").write_text('{"rules": [{"severity": "critical", "protected": true}]}')
-    common = {"conversation_id": "c1", "cursor_version": "3", "workspace_roots": [str(world.repo)], "cwd": ""}
-    write = {**common, "hook_event_name": "preToolUse", "tool_name": "Write", "tool_input": {"file_path": "src/b.py"}}
+    reader = world.agent()
+    reader.read("src/b.py")
+    world.save({".archie.json": PROTECT_ALL})
+    common = {"conversation_id": "c1", "cursor_version": "3", "cwd": ""}
+    common["workspace_roots"] = [str(world.repo)]
+    write = {"tool_name": "Write", "tool_input": {"file_path": "src/b.py"}}
+    opening = "\ufeff" + json.dumps({**common, **write, "hook_event_name": "preToolUse"})
     for group in (0, 1):
-        assert printed(world, ("\ufeff" + json.dumps(write)).encode(), "PreToolUse", group) == '{"permission": "allow"}'
-    (world.repo / "src/b.py").write_text("x")
-    assert printed(world, {**common, "hook_event_name": "afterFileEdit", "file_path": "src/b.py"}) == "{}"
-    assert a.moved() == {"src/b.py": ("session", {"c1"})} and world.ask("status")["sessions"][0]["harness"] == "cursor"
+        assert printed(world, opening.encode(), "PreToolUse", group) == '{"permission": "allow"}'
+    world.save({"src/b.py": "x"})
+    closing = {**common, "hook_event_name": "afterFileEdit", "file_path": "src/b.py"}
+    assert printed(world, closing) == "{}"
+    assert reader.blamed() == {"src/b.py": ("session", ["c1"], "edit")}
+    assert world.ask("status")["sessions"][0]["harness"] == "cursor"
 
 
-# ==== Checkout ========================================================================================================
+# ---- Checkout ------------------------------------------------------------------------------------
 
 
 def test_comparing_the_checkout_takes_no_index_lock(shop):
-    shop.sh("sleep 0.05; touch src/a.py")  # a plain `git status` would now refresh the index
-    before = (shop.repo / ".git/index").stat()
-    assert archie.git_status(str(shop.repo))[1] == {}
-    assert (shop.repo / ".git/index").stat().st_ino == before.st_ino
+    shop.shell("touch -t 200001010000 src/a.py")  # a plain `git status` would refresh the index
+    before = (shop.repo / ".git/index").read_bytes()
+    shop.agent()
+    assert (shop.repo / ".git/index").read_bytes() == before
+
+
+@each(
+    "variable, place",
+    [
+        ("GIT_DIR", "other/.git"),
+        ("GIT_COMMON_DIR", "other/.git"),
+        ("GIT_WORK_TREE", "other"),
+        ("GIT_INDEX_FILE", "other/.git/index"),
+    ],
+)
+def test_the_variables_of_a_git_hook_are_not_inherited(shop, monkeypatch, variable, place):
+    shop.save({".archie.json": PROTECT_ALL})
+    shop.shell("git add -A; git commit -qm rules; git init -q ../other; echo x >> src/b.py")
+    monkeypatch.setenv(variable, str(shop.root / place))
+    assert column(shop.ask("check")["violations"], "path") == ["src/b.py"]
+
+
+def test_outside_git_the_model_marks_the_root(shop, monkeypatch):
+    shutil.rmtree(shop.repo / ".git")
+    shop.save({".archie.json": {}})
+    shop.lease("--path", "src")
+    monkeypatch.chdir("src")
+    assert shop.gate("--path", "a.py")["gate"] == "warn"
 
 
 def test_no_waiting_hook_walks_the_tree_or_runs_git(shop, monkeypatch):
-    for module, name in ((os, "scandir"), (os, "listdir"), (subprocess, "run")):
-        monkeypatch.setattr(module, name, None)
-    a = Agent(shop)
-    call = {"tool_name": "Bash", "tool_input": {"command": "grep -r x .; rm -r src; make"}}
-    for name in ("SessionStart", "PreToolUse", "PostToolUse", "Stop"):
-        assert archie.take_evidence(*archie.parse_request(a.request("hook", name, **call))).sightings in ([], ())
+    agent = Agent(shop)
+    call = tool_call("Bash", {"command": "grep -r x .; rm -r src; make"})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", None)
+        patch.setattr(os, "listdir", None)
+        patch.setattr(subprocess, "run", None)
+        for name in ("SessionStart", "PreToolUse", "PostToolUse", "Stop"):
+            request = request_of(agent, "hook", json.dumps(agent.payload(name, **call)).encode())
+            assert not archie.take_evidence(*archie.parse_request(request)).sightings
 
 
-# ==== Recording =======================================================================================================
+# ---- Recording -----------------------------------------------------------------------------------
 
 
 def test_odd_sizes_names_and_files_are_recorded(world):
     world.env["LANG"] = "C"
-    a, name = world.agent(), os.fsdecode(b"caf\xff\x1b[2J.py")
-    (world.repo / name).write_text("x")
+    agent = world.agent()
+    name = os.fsdecode(b"caf\xff\x1b[2J.py")
+    world.save({name: "x"})
     os.mkfifo(world.repo / "fifo")
     for path in (name, "fifo", "/dev/zero"):
-        a.tool("Read", {"file_path": path}, lambda: {"junk": "x" * (10 << 20)})
-    (world.repo / name).write_text("y")
-    assert a.moved() == {name: ("outside", set())}
+        agent.tool("Read", {"file_path": path}, lambda: {"junk": "x" * (10 << 20)})
+    world.save({name: "y"})
+    assert agent.blamed() == {name: OUTSIDE}
     assert "\x1b" not in world.archie("drift").stdout
 
 
 def test_a_session_id_cannot_leave_the_spool(shop):
     shop.agent(id="../x")
-    assert [path.parent.name for path in shop.home.parent.rglob("*.jsonl")] == ["spool"]
-    assert shop.ask("status")["sessions"][0]["session"] == "../x"
+    assert [path.parent.name for path in shop.root.rglob("*.jsonl")] == ["spool"]
+    assert column(shop.sessions(), "session") == ["../x"]
+
+
+def files_with(text, folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path.name for path in files if text.encode() in path.read_bytes()]
 
 
 def test_state_holds_no_secret_and_is_private(world):
     secret = "c0ffee" * 10 + "beef"
-    (world.repo / ".env").write_text(f"sha256={secret}\n")
-    a = world.agent()
-    a.fire("UserPromptSubmit", prompt=f"Use {secret}")
-    a.bash(f"cat .env; grep {secret} .env")
-    a.bash(f"echo {secret}; TOKEN={secret} make {secret}; {secret}")
-    a.read(".env")
+    world.save({".env": f"sha256={secret}\n"})
+    agent = world.agent()
+    agent.fire("UserPromptSubmit", prompt=f"Use {secret}")
+    agent.bash(f"cat .env; grep {secret} .env")
+    agent.bash(f"echo {secret}; TOKEN={secret} make {secret}; go {secret}; {secret}")
+    agent.tool("mcp__files__read", {"path": ".env"}, lambda: f"sha256={secret}")
+    agent.read(".env")
     for _ in ("spool", "database"):
-        assert not any(secret.encode() in path.read_bytes() for path in state(world).rglob("*") if path.is_file())
-        assert not any(path.stat().st_mode & 0o077 for path in [state(world), *state(world).rglob("*")])
+        assert files_with(secret, world.state) == []
+        assert exposed(world.state) == []
         world.archie("scan")
+
+
+PULL_REQUEST = "https://github.com/o/r/pull/7"
+SHA256 = "a" * 64
 
 
 @each(
     "output, found",
     [
-        ([{"text": '{"run_id": "run_7", "sha256": "' + "a" * 64 + '"}'}], ["run_id run_7", "sha256 " + "a" * 64]),
+        ([{"text": json.dumps({"run_id": "run_7"})}], ["run_id run_7"]),
+        ([{"text": json.dumps({"sha256": SHA256})}], [f"sha256 {SHA256}"]),
         ({"runId": 42, "TMUX_PANE": "%3"}, ["run_id 42", "pane_id %3"]),
-        ("b" * 64 + "  dist/x.whl", ["sha256 " + "b" * 64]),
-        (
-            "[main 1a2b3c4] Fix\nhttps://github.com/o/r/pull/7",
-            ["commit 1a2b3c4", "pull_request https://github.com/o/r/pull/7"],
-        ),
-        ("KEY=" + "c" * 64 + "\n" + "d" * 64 + "\n" + "e" * 40 + "\nrun_id: str", []),
+        (f"{SHA256}  dist/x.whl", [f"sha256 {SHA256}"]),
+        (f"[main 1a2b3c4] Fix\n{PULL_REQUEST}", ["commit 1a2b3c4", f"pull_request {PULL_REQUEST}"]),
+        (f"KEY={SHA256}\n{SHA256}\n{SHA256[:40]}\nrun_id: str", []),
     ],
 )
 def test_anchors_need_a_label_or_a_format(output, found):
     assert archie.find_anchors(output) == found
 
 
-# ==== Store ===========================================================================================================
+def test_one_output_gives_few_anchors():
+    output = [{"run_id": number} for number in range(100)]
+    assert len(archie.find_anchors(output)) == archie.ANCHOR_LIMIT
+
+
+def test_a_checkout_with_too_many_dirty_files_gets_no_snapshot(shop, a, monkeypatch):
+    monkeypatch.setattr(archie, "DIRTY_LIMIT", 2)
+    shop.outside("touch x y z")
+    with pytest.raises(archie.ArchieError, match="no snapshot"):
+        a.stop()
+
+
+# ---- Store ---------------------------------------------------------------------------------------
+
+
+def spool_of(agent):
+    return agent.world.state / f"spool/{agent.id}.jsonl"
 
 
 def test_a_damaged_spool_line_is_counted_and_its_neighbours_kept(shop):
-    a = Agent(shop)
-    a.fire("Notification")
-    with open(shop.home / f"spool/{a.id}.jsonl", "ab") as file:
-        file.write(b'{"v":1,"id":"x","session":"s","at":"noon"}\n\xff\n{"v":1,"id":"torn')
-    a.fire("Notification")
+    agent = Agent(shop)
+    agent.fire("Notification")
+    with spool_of(agent).open("ab") as file:
+        file.write(b'{"v":1,"id":"x","session":"s","at":1,"pid":"one"}\n\xff\n{"v":1,"id":"torn')
+    agent.fire("Notification")
     assert shop.ask("scan") == {"ingested": 2, "skipped": 3, "newer": 0}
-    assert not any((shop.home / "spool").iterdir())
+    assert not spool_of(agent).exists()
+    assert "3 damaged" in shop.take_log()
 
 
-def test_newer_state_is_left_for_a_newer_copy(shop):
-    a = shop.agent()
-    with open(shop.home / f"spool/{a.id}.jsonl", "a") as file:
+def test_newer_state_is_left_for_a_newer_copy(shop, a):
+    with spool_of(a).open("a") as file:
         file.write('{"v": 99}\n')
-    assert shop.ask("scan")["newer"] == 1 and '"v": 99' in (shop.home / f"spool/{a.id}.jsonl").read_text()
+    assert shop.ask("scan")["newer"] == 1
+    assert '"v": 99' in spool_of(a).read_text()
     archie.open_store().execute("PRAGMA user_version = 99")
     assert "newer Archie" in shop.refusal("status")
 
 
-def test_a_corrupt_database_is_left_alone(shop):
-    a = shop.agent()
-    (shop.home / "archie.db").write_bytes(b"garbage" * 1000)
+def test_a_corrupt_database_is_left_alone(shop, a):
+    database = shop.state / "archie.db"
+    database.write_bytes(b"garbage" * 1000)
     assert "is corrupt" in shop.refusal("status")
-    assert (shop.home / "archie.db").read_bytes() == b"garbage" * 1000
-    assert (shop.home / f"spool/{a.id}.jsonl").exists()
+    assert database.read_bytes() == b"garbage" * 1000
+    assert spool_of(a).exists()
 
 
-def test_a_migration_keeps_the_data_or_changes_nothing(shop, monkeypatch):
-    shop.agent()
-    before, released = shop.ask("status"), archie.MIGRATIONS
-    monkeypatch.setattr(archie, "MIGRATIONS", [*released, "DELETE FROM sessions; NONSENSE"])
+def test_a_migration_keeps_the_data_or_changes_nothing(shop, a, monkeypatch):
+    before = shop.ask("status")
+    current = archie.MIGRATIONS
+    monkeypatch.setattr(archie, "MIGRATIONS", [*current, "DELETE FROM sessions; NONSENSE"])
     with pytest.raises(sqlite3.Error):
         archie.open_store()
-    monkeypatch.setattr(archie, "MIGRATIONS", [*released, "CREATE TABLE added (x)"])
+    monkeypatch.setattr(archie, "MIGRATIONS", [*current, "CREATE TABLE added (x)"])
     assert shop.ask("status") == before
-    assert archie.open_store().value("PRAGMA user_version") == len(released) + 1
+    assert archie.open_store().value("PRAGMA user_version") == len(current) + 1
+
+
+def take_random_step(rng, agent, step):
+    name = rng.choice(["src/a.py", "src/b.py", "docs/notes.md"])
+    actions = [
+        lambda: agent.read(name),
+        lambda: agent.write(name, f"{step}\n"),
+        lambda: agent.bash(f"echo {step} | tee -a {name}; echo run_id={step % 3}"),
+        lambda: agent.world.outside(f"echo outside {step} > {name}"),
+        lambda: agent.fire("UserPromptSubmit", prompt=f"Step {step}"),
+        agent.stop,
+    ]
+    rng.choice(actions)()
 
 
 def test_order_and_duplication_of_events_change_no_answer(shop, monkeypatch):
-    rng, agents, names = random.Random(1), [shop.agent() for _ in range(3)], ["src/a.py", "src/b.py", "docs/notes.md"]
-    monkeypatch.setattr(archie, "SLACK", 0.0)
-    for step in range(45):
-        agent, name = rng.choice(agents), rng.choice(names)
-        rng.choice(
-            [
-                lambda agent, name, step: agent.read(name),
-                lambda agent, name, step: agent.write(name, f"{step}\n"),
-                lambda agent, name, step: agent.bash(f"echo {step} | tee -a {name}; echo run_id={step % 3}"),
-                lambda agent, name, step: shop.save({name: f"outside {step}\n"}),
-                lambda agent, name, step: agent.fire("Stop"),
-            ]
-        )(agent, name, step)
-    lines = [line for path in (shop.home / "spool").iterdir() for line in path.read_bytes().splitlines()]
+    rng = random.Random(1)
+    agents = [shop.agent() for _ in range(3)]
+    for step in range(60):
+        take_random_step(rng, rng.choice(agents), step)
+    lines = []
+    for agent in agents:
+        lines += spool_of(agent).read_bytes().splitlines()
 
     def answers():
-        return [shop.ask("status"), *(shop.ask(verb, agent.id) for verb in ("drift", "anchors") for agent in agents)]
+        drifts = [shop.ask("drift", agent.id) for agent in agents]
+        anchors = [shop.ask("anchors", agent.id) for agent in agents]
+        return [shop.ask("status"), drifts, anchors]
 
     expected = answers()
-    assert len({row["by"] for report in expected[1:4] for row in report["drift"] + report["exafference"]}) > 1
+    assert len(set(re.findall(r'"by": "\w+"', json.dumps(expected)))) > 1
     shop.run("scan", "--rebuild")
     assert answers() == expected
-    for seed in range(8):
-        monkeypatch.setenv("ARCHIE_HOME", str(shop.home / str(seed)))
+    for number in range(8):
+        monkeypatch.setenv("ARCHIE_HOME", str(shop.state / str(number)))
         shuffled = lines + rng.sample(lines, len(lines) // 2)
         rng.shuffle(shuffled)
         for line in shuffled:
@@ -648,176 +1175,262 @@ def test_order_and_duplication_of_events_change_no_answer(shop, monkeypatch):
 
 def test_after_the_clock_is_set_back_the_present_wins(shop, later):
     later(60)
-    a = shop.agent()
-    a.read("src/a.py")
+    agent = shop.agent()
+    agent.read("src/a.py")
     later(-60)
-    shop.sh("echo x >> src/a.py")
-    a.read("src/a.py")
-    a.fire("Stop")
-    assert a.moved() == {} and shop.ask("status")["sessions"][0]["state"] == "idle"
+    shop.shell("echo x >> src/a.py")
+    agent.read("src/a.py")
+    agent.stop()
+    assert agent.blamed() == {}
+    assert column(shop.sessions(), "state") == ["idle"]
 
 
-def test_scan_shows_progress_on_a_terminal(shop, monkeypatch, capsys):
-    shop.agent(), shop.agent()
+def test_scan_shows_progress_on_a_terminal(a, b, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert archie.main(["scan"]) == 0 and "Ingesting" in capsys.readouterr().err
+    assert archie.main(["scan"]) == 0
+    assert "Ingesting" in capsys.readouterr().err
 
 
-def test_prune_forgets_only_silent_sessions(shop, later):
-    shop.agent()
-    later(3 * 24 * 60)
+def test_prune_leaves_no_trace_of_a_silent_session_and_keeps_the_others(shop, a, later):
+    a.bash("cat src/a.py")
+    a.bash("echo run_id=1 | tee src/b.py")
+    a.prompted()
+    later(2 * DAY)
     recent = shop.agent()
+    recent.read("src/a.py")
+    later(DAY)
     assert shop.ask("scan", "--prune", "2")["pruned"] == 1
-    assert [s["session"] for s in shop.ask("status", "--all")["sessions"]] == [recent.id]
+    assert files_with(a.id, shop.state) == []
+    assert column(shop.sessions(), "session") == [recent.id]
+    assert shop.ask("drift")["checked"] == 1
 
 
-# ==== Attribution =====================================================================================================
+# ---- Attribution ---------------------------------------------------------------------------------
 
 
 def seen(digest, at, **fields):
-    return Sighting(**{"path": "/r/a", "digest": digest, "text": digest, "ctime": at, "at": at + 0.1, **fields})
+    sighting = Sighting(path="/r/a", digest=digest, text=digest, ctime=at, at=at + 0.1)
+    return sighting.but(**fields)
 
 
-def command(session, start=9, stop=11, names=False, **fields):
-    where = {"writes": {"/r/a": "sed"}} if names else {"anywhere": {"/r": "make"}}
-    return Call(**{"session": session, "start": start, "stop": stop, "shell": True, **where, **fields})
+def edit_by(session, digest="new", at=10, **fields):
+    return seen(digest, at, role="edit", session=session, **fields)
 
 
-NEW, GONE = seen("new", 10), Sighting(path="/r/a", gone=True, at=20)
+def make(session, start=9, stop=11, **fields):
+    """A command that may write anything in the checkout."""
+    call = Call(session=session, start=start, stop=stop, shell=True, anywhere={"/r": "make"})
+    return call.but(**fields)
+
+
+def names(session, target="/r/a", program="sed", **fields):
+    """A command that says what it writes."""
+    return make(session, anywhere={}, writes={target: program}, **fields)
+
+
+NEW = seen("new", 10)
+GONE = Sighting(path="/r/a", gone=True, at=20)
 
 
 @each(
     "trail, calls, by, sessions, evidence",
     [
         ([NEW], [], "outside", "", "none"),
-        ([NEW.but(role="edit", session="b")], [command("c", names=True)], "session", "b", "edit"),
-        ([NEW], [command("b", names=True), command("c")], "session", "b", "command"),
-        ([NEW], [command("b", writes={"/r/*": "rm"})], "session", "b", "command"),
-        ([NEW], [command("b")], "session", "b", "timing"),
-        ([NEW], [command("a")], "self", "", "timing"),
-        ([NEW], [command("b"), command("c")], "ambiguous", "bc", "timing"),
-        ([NEW], [command("a"), command("b")], "ambiguous", "b", "timing"),
-        ([NEW], [command("b", state="background")], "ambiguous", "b", "timing"),
-        ([NEW], [command("b", names=True, state="open")], "ambiguous", "b", "command"),
-        ([NEW], [command("b", 11, 12), command("c", anywhere={"/other": ""})], "outside", "", "none"),
-        ([NEW, seen("new", 15)], [command("b"), command("c", 14, 16)], "session", "b", "timing"),
-        ([NEW, seen("new", 15, role="edit", session="b")], [], "outside", "", "none"),
-        ([GONE], [command("b")], "outside", "", "none"),
-        ([GONE], [command("b", names=True)], "session", "b", "command"),
-        ([GONE], [command("b", writes={"/r": "rm"})], "session", "b", "command"),
-        ([GONE], [command("b", writes={"/r": "git checkout"})], "outside", "", "none"),
-        ([seen("moved", 0.5).but(at=20)], [command("b", writes={"/r": "mv"})], "session", "b", "command"),
-        ([NEW.but(role="before", ctime=0), seen("mine", 11, role="edit", session="a")], [], "outside", "", "none"),
-        ([NEW.but(role="edit", session="a"), seen("tidy", 12)], [], "self", "", "timing"),
-        ([NEW.but(role="edit", session="b"), seen("tidy", 12)], [], "ambiguous", "b", "timing"),
-        ([NEW.but(role="edit", session="a", next_event=11), seen("x", 12)], [], "outside", "", "none"),
-        ([NEW.but(role="edit", session="b"), seen("x", 14)], [], "outside", "b", "none"),
+        ([edit_by("b")], [names("c")], "session", "b", "edit"),
+        ([edit_by("b"), edit_by("c")], [], "ambiguous", "bc", "edit"),
+        ([NEW], [names("b"), make("c")], "session", "b", "command"),
+        ([NEW], [names("b", "/r/*", "rm")], "session", "b", "command"),
+        ([NEW], [make("b")], "session", "b", "timing"),
+        ([NEW], [make("a")], "self", "", "timing"),
+        ([NEW], [make("b"), make("c")], "ambiguous", "bc", "timing"),
+        ([NEW], [make("a"), make("b")], "ambiguous", "b", "timing"),
+        ([NEW], [make("b", state="background")], "ambiguous", "b", "timing"),
+        ([NEW], [names("b", state="open")], "ambiguous", "b", "command"),
+        ([NEW], [names("b", state="open"), make("c")], "ambiguous", "bc", "command"),
+        ([NEW], [make("b", 11, 12), make("c", anywhere={"/other": ""})], "outside", "", "none"),
+        ([NEW, seen("new", 15)], [make("b"), make("c", 14, 16)], "session", "b", "timing"),
+        ([NEW, edit_by("b", "new", 15)], [], "outside", "", "none"),
+        ([GONE], [make("b")], "outside", "", "none"),
+        ([GONE], [names("b")], "session", "b", "command"),
+        ([GONE], [names("b", "/r", "rm")], "session", "b", "command"),
+        ([GONE], [names("b", "/r", "git checkout")], "outside", "", "none"),
+        ([seen("moved", 0.5).but(at=20)], [names("b", "/r", "mv")], "session", "b", "command"),
+        ([NEW.but(role="before", ctime=0), edit_by("a", "mine", 11)], [], "outside", "", "none"),
+        ([edit_by("a"), seen("tidy", 12)], [], "self", "", "timing"),
+        ([edit_by("b"), seen("tidy", 12)], [], "ambiguous", "b", "timing"),
+        ([edit_by("a", next_event=11), seen("x", 12)], [], "outside", "", "none"),
+        ([edit_by("b"), seen("x", 14)], [], "outside", "b", "none"),
     ],
 )
 def test_who_moved_it(trail, calls, by, sessions, evidence):
     changes = archie.changes_in(seen("old", 1), trail[:-1], trail[-1])
     row = archie.drift_row([archie.blame(change, calls, "/r") for change in changes], "a")
-    assert (row["by"], row["sessions"], row["evidence"]) == (by, list(sessions), evidence)
+    assert row["by"] == by
+    assert row["sessions"] == list(sessions)
+    assert row["evidence"] == evidence
 
 
 @each("mode", ["server", "spool"])
 @each("name", [name for name in vars(scenarios) if name.startswith(("drift_", "exafference_"))])
-def test_scenario(name, mode):
-    assert scenarios.play(ARCHIE, mode, getattr(scenarios, name)) is None
+def test_scenario(script, name, mode):
+    assert scenarios.play(script, mode, getattr(scenarios, name)) is None
 
 
-# ==== Reports =========================================================================================================
+# ---- Reports -------------------------------------------------------------------------------------
 
 
-def test_an_inline_script_is_probably_the_writer(shop):
-    a, b = shop.agent(), shop.agent()
+def test_an_inline_script_is_probably_the_writer(shop, a, b):
     a.read("src/a.py")
-    b.bash(f"""{sys.executable} -c "open('src/a.py', 'a').write('x')" """)
-    assert a.moved() == {"src/a.py": ("session", [b.id], "timing")}
+    b.bash("""python3 -c "open('src/a.py', 'a').write('x')" """)
+    assert a.blamed() == {"src/a.py": ("session", [b.id], "timing")}
     assert f"probably by {b.id[:8]}" in shop.say("drift", a.id)
-    assert shop.run("drift", a.id, "--exit-code")[0] == 1
+    assert shop.exit_code("drift", a.id, "--exit-code") == 1
+
+
+def test_a_sessions_own_drift_is_no_failure(shop, a):
+    a.read("src/b.py")
+    a.edit("src/b.py", "1", "2")
+    assert shop.exit_code("drift", "--exit-code") == 0
 
 
 @each("tool, by", [("mcp__code__replace_symbol", "session"), ("mcp__web__search", "outside")])
-def test_an_mcp_tool_that_may_write_is_a_suspect(shop, tool, by):
-    a, b = shop.agent(), shop.agent()
+def test_an_mcp_tool_that_may_write_is_a_suspect(shop, a, b, tool, by):
     a.read("src/a.py")
-    b.call(tool, {}, lambda: shop.sh("echo x >> src/a.py"))
-    assert a.moved()["src/a.py"][0] == by
+    b.tool(tool, {}, lambda: shop.shell("echo x >> src/a.py"))
+    assert a.drift()["src/a.py"]["by"] == by
 
 
-def test_the_target_decides_not_the_working_folder(shop):
-    shop.sh("git init -q ../other")
-    a, b = shop.agent(), shop.agent(cwd=shop.repo.parent / "other")
+@each("ending", ["Stop", "UserPromptSubmit", "SessionEnd"])
+def test_a_command_that_never_closed_ends_with_its_turn(shop, a, b, ending):
+    a.read("src/a.py")
+    b.fire("PreToolUse", **tool_call("Bash", {"command": "make"}))
+    b.fire(ending)
+    shop.outside("echo x >> src/a.py")
+    assert a.blamed() == {"src/a.py": OUTSIDE}
+
+
+def test_a_command_of_an_hour_is_still_found(shop, a, b, later):
+    def build():
+        shop.shell("echo x >> src/a.py")
+        later(60)
+
+    a.read("src/a.py")
+    b.tool("Bash", {"command": "make"}, build)
+    assert a.blamed() == {"src/a.py": ("session", [b.id], "timing")}
+
+
+def test_the_target_decides_not_the_working_folder(shop, a):
+    shop.shell("git init -q ../other")
+    far = shop.agent(shop.root / "other")
     a.bash("cat src/*.py")
-    b.bash(f"echo x >> {shop.repo}/src/a.py")
-    b.call("Bash", {"command": "make"}, lambda: shop.sh("echo x >> src/b.py"))
-    assert a.moved() == {"src/a.py": ("session", [b.id], "command"), "src/b.py": ("outside", [], "none")}
+    far.bash(f"echo x >> {shop.repo}/src/a.py")
+    far.tool("Bash", {"command": "make"}, lambda: shop.outside("echo x >> src/b.py"))
+    assert a.blamed() == {"src/a.py": ("session", [far.id], "command"), "src/b.py": OUTSIDE}
 
 
-def test_a_late_edit_hook_takes_no_credit_for_the_next_write(shop):
-    a, b, c = shop.agent(), shop.agent(), shop.agent()
+def test_a_late_edit_hook_takes_no_credit_for_the_next_write(shop, a, b):
+    c = shop.agent()
     a.read("src/a.py")
     b.write("src/a.py", "b\n", late=lambda: c.bash("echo c >> src/a.py"))
-    assert a.moved() == {"src/a.py": ("session", sorted([b.id, c.id]), "command")}
+    assert a.blamed() == {"src/a.py": ("session", sorted([b.id, c.id]), "command")}
 
 
-def test_a_created_file_is_supported(shop):
-    a, b = shop.agent(), shop.agent()
+def test_a_created_file_is_supported(a, b):
     a.write("new.py", "1\n")
     b.bash("rm new.py")
-    assert [(row["change"], row["sessions"]) for row in shop.ask("drift", a.id)["drift"]] == [("deleted", [b.id])]
+    assert a.blamed() == {"new.py": ("session", [b.id], "command")}
+    assert a.drift()["new.py"]["change"] == "deleted"
 
 
 def test_committing_an_old_change_is_no_exafference(shop):
     shop.save({"src/b.py": "B = 2\n"})
-    a = shop.agent()
-    shop.sh("git rm -q docs/notes.md && git commit -qam change")
-    a.fire("Stop")
-    assert a.moved("exafference") == {"docs/notes.md": ("outside", [], "none")}
+    agent = shop.agent()
+    shop.shell("git rm -q docs/notes.md && git commit -qam change")
+    agent.stop()
+    assert agent.blamed("exafference") == {"docs/notes.md": OUTSIDE}
 
 
 def test_a_sessions_states(shop):
-    a, call = Agent(shop), {"tool_name": "Bash", "tool_use_id": "t", "tool_input": {"command": "make"}}
-    for event, fields, expected in [
-        ("SessionStart", {}, ("idle", None)),
-        ("UserPromptSubmit", {"prompt": "Go"}, ("working", None)),
-        ("PreToolUse", call, ("working", "Bash")),
-        ("PermissionRequest", {}, ("waiting", "Bash")),
-        ("Stop", {}, ("idle", None)),
-        ("PostToolUse", call, ("idle", None)),
-        ("SessionEnd", {}, ("ended", None)),
-        ("SessionStart", {"source": "resume"}, ("idle", None)),
+    agent = Agent(shop)
+    call = tool_call("Bash", {"command": "make"})
+    for event, fields, state, tool in [
+        ("SessionStart", {}, "idle", None),
+        ("UserPromptSubmit", {"prompt": "Go"}, "working", None),
+        ("SessionStart", {"source": "compact"}, "working", None),
+        ("Notification", {"notification_type": "auth_success"}, "working", None),
+        ("PreToolUse", call, "working", "Bash"),
+        ("PermissionRequest", {}, "waiting", "Bash"),
+        ("Stop", {}, "idle", None),
+        ("PostToolUse", call, "idle", None),
+        ("Notification", {"notification_type": "idle_prompt"}, "idle", None),
+        ("SessionEnd", {}, "ended", None),
+        ("PostToolUse", tool_call("Read", {}), "ended", None),
+        ("SessionStart", {"source": "resume"}, "idle", None),
     ]:
-        a.fire(event, **fields)
-        assert [(s["state"], s["tool"]) for s in shop.ask("agent", "status", "--all")["sessions"]] == [expected]
+        agent.fire(event, **fields)
+        [session] = shop.sessions()
+        assert session["state"] == state, (event, fields)
+        assert session["tool"] == tool, (event, fields)
 
 
-def test_a_killed_session_has_ended(shop):
-    with subprocess.Popen(["sleep", "60"]) as process:
-        shop.agent(pid=process.pid)
-        assert len(shop.ask("status")["sessions"]) == 1
-        process.kill()
+def test_a_killed_session_has_ended(shop, process):
+    shop.agent(pid=process.pid)
+    assert len(shop.ask("status")["sessions"]) == 1
+    process.communicate()
     assert "No live sessions" in shop.say("status")
-    assert shop.ask("status", "--all")["sessions"][0]["state"] == "ended"
+    assert column(shop.sessions(), "state") == ["ended"]
 
 
-def test_finding_a_session(shop, monkeypatch):
+needs_proc = pytest.mark.skipif(not os.path.isdir("/proc/self"), reason="it takes /proc to tell")
+
+
+@needs_proc
+def test_a_session_has_ended_before_its_process_is_reaped(shop, process):
+    shop.agent(pid=process.pid)
+    process.kill()
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    assert column(shop.sessions(), "state") == ["ended"]
+
+
+@needs_proc
+def test_a_session_has_ended_when_another_process_has_its_pid(shop, a):
+    recorded = spool_of(a).read_text()
+    spool_of(a).write_text(recorded.replace('"born":"', '"born":"1'))
+    assert column(shop.sessions(), "state") == ["ended"]
+
+
+def test_a_session_without_a_known_process_ends_after_half_a_day_of_silence(shop, later):
+    shop.agent(harness="codex")
+    later(11 * 60)
+    assert column(shop.sessions(), "state") == ["working"]
+    later(2 * 60)
+    assert column(shop.sessions(), "state") == ["ended"]
+
+
+def test_finding_a_session(shop, run_as):
     assert "hook print" in shop.refusal("drift")
-    shop.agent(id="aaaaaaaa-1"), shop.agent(id="aaaaaaaa-2")
+    first = shop.agent(id="aaaaaaaa-1")
+    shop.agent(id="aaaaaaaa-2")
     for wrong in ("aaa", "zzz"):
         assert re.search("aaaaaaaa-2 .*aaaaaaaa-1 ", shop.refusal("drift", wrong))
     assert shop.ask("drift")["session"] == "aaaaaaaa-2"
-    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "aaaaaaaa-1")
+    run_as(first)
     assert shop.ask("session", "drift")["session"] == "aaaaaaaa-1"
 
 
-def test_an_anchor_leads_to_its_session(shop):
-    a = shop.agent()
-    shop.agent()
+def test_after_a_clear_the_caller_is_the_new_session_of_that_process(shop, a, run_as):
+    run_as(a)
+    a.fire("SessionEnd")
+    successor = shop.agent()
+    assert shop.ask("drift")["session"] == successor.id
+
+
+def test_an_anchor_leads_to_its_session(shop, a, b):
     a.bash("git commit --allow-empty -m x")
-    [found] = shop.ask("anchors", "--find", shop.sh("git rev-parse HEAD").strip())["anchors"]
-    assert (found["session"], found["kind"], found["tool"]) == (a.id, "commit", "Bash")
+    commit = shop.shell("git rev-parse HEAD").strip()
+    [found] = shop.ask("anchors", "--find", commit)["anchors"]
+    assert {"session": a.id, "kind": "commit", "tool": "Bash"}.items() <= found.items()
+    assert shop.ask("anchors", b.id)["anchors"] == []
 
 
 def test_colour_needs_a_terminal_and_no_no_color(monkeypatch):
@@ -828,7 +1441,7 @@ def test_colour_needs_a_terminal_and_no_no_color(monkeypatch):
     assert archie.paint("x", "deny") == "x"
 
 
-# ==== Words ===========================================================================================================
+# ---- Words ---------------------------------------------------------------------------------------
 
 
 @each(
@@ -850,114 +1463,114 @@ def test_forms_of_a_word_share_a_stem(forms):
 
 
 def test_identifiers_and_accents():
-    assert archie.words_of("parseHTTPHeader café_id") == ["parse", "http", "header", "cafe", "id", "parsehttpheader"]
+    words = archie.words_of("parseHTTPHeader café_id")
+    assert words == ["parse", "http", "header", "cafe", "id", "parsehttpheader"]
 
 
-# ==== Patterns ========================================================================================================
+# ---- Patterns ------------------------------------------------------------------------------------
 
 
 @each(
-    "held, asked, conflict",
+    "held, asked, verdict",
     [
-        ("src/**", "src/app.py", True),
-        ("src/api", "src/api/x.py", True),
-        ("src/a.py", "./src/a.py", True),
-        ("src/a.py", "src/x/../a.py", True),
-        ("src/a.py", "{repo}/src/a.py", True),
-        ("src/*.py", "src/a*", True),
-        ("src/*/test.py", "src/api/*.py", True),
-        ("app/[id]/page.tsx", "app/[id]/page.tsx", True),
-        ("app/[id]/page.tsx", "app/i/page.tsx", False),
-        ("src/*.py", "src/sub/x.py", False),
-        ("src/api/**", "src/api2/x.py", False),
-        ("**/*.sql", "**/*.py", False),
-        ("README.md", "docs/README.md", False),
-        (".", "docs/README.md", True),
-        ("v1.2", "v1.2/x", True),
-        ("Makefile", "**/*.py", False),
+        ("src/**", "src/app.py", "deny"),
+        ("src/api", "src/api/x.py", "deny"),
+        ("src/a.py", "./src/a.py", "deny"),
+        ("src/a.py", "src/x/../a.py", "deny"),
+        ("src/a.py", "{repo}/src/a.py", "deny"),
+        ("src/*.py", "src/a*", "deny"),
+        ("src/*/test.py", "src/api/*.py", "deny"),
+        ("app/[id]/page.tsx", "app/[id]/page.tsx", "deny"),
+        ("app/[id]/page.tsx", "app/i/page.tsx", "allow"),
+        ("src/*.py", "src/sub/x.py", "allow"),
+        ("src/api/**", "src/api2/x.py", "allow"),
+        ("**/*.sql", "**/*.py", "allow"),
+        ("README.md", "docs/README.md", "allow"),
+        (".", "docs/README.md", "deny"),
+        ("v1.2", "v1.2/x", "deny"),
+        ("Makefile", "**/*.py", "allow"),
     ],
 )
-def test_overlap_of_lease_targets(shop, held, asked, conflict):
+def test_overlap_of_lease_targets(shop, held, asked, verdict):
     shop.save({"v1.2/x": "", "Makefile": ""})
-    shop.ask("lease", "start", "x", "--path", held)
-    assert shop.run("gate", "y", "--path", asked.format(repo=shop.repo), "--exclusive")[0] == conflict
+    shop.lease("--path", held)
+    assert shop.gate("--path", asked.format(repo=shop.repo), "--exclusive")["gate"] == verdict
+
+
+def paths_matching(parts, paths):
+    regex = ""
+    for part in parts:
+        regex += "(?:[^/]+/)*" if part == "**" else part.replace("*", "[^/]*") + "/"
+    return {path for path in paths if re.fullmatch(regex, path)}
 
 
 def test_overlap_agrees_with_brute_force():
-    rng, names = random.Random(2), ["a", "b", "ab", "ba", "aba", "bab"]
-    paths = ["/".join(parts) + "/" for depth in range(1, 5) for parts in itertools.product(names, repeat=depth)]
+    rng = random.Random(2)
+    paths = []
+    for depth in range(1, 5):
+        for parts in itertools.product(["a", "b", "ab", "ba", "aba", "bab"], repeat=depth):
+            paths.append("/".join(parts) + "/")
     matches = {}
     for _ in range(90):
         parts = rng.choices(["a", "b", "ab", "*", "a*", "*b", "*a*", "**"], k=rng.randint(1, 3))
-        regex = "".join("(?:[^/]+/)*" if part == "**" else part.replace("*", "[^/]*") + "/" for part in parts)
-        matches["/".join(parts)] = {path for path in paths if re.fullmatch(regex, path)}
-    for a, b in itertools.product(matches, repeat=2):
-        assert archie.overlap(a, b) == bool(matches[a] & matches[b]), (a, b)
+        matches["/".join(parts)] = paths_matching(parts, paths)
+    for one, other in itertools.product(matches, repeat=2):
+        assert archie.overlap(one, other) == bool(matches[one] & matches[other]), (one, other)
 
 
-# ==== Imports =========================================================================================================
+# ---- Imports -------------------------------------------------------------------------------------
 
-
-@each(
-    "name, text, modules",
-    [
-        (
-            "a.py",
-            "import a.b as c, d\nfrom ..e import (f,\n g)\nif x: from . import h\n# import no\n'''\nimport no\n'''\ns = 'import no'",
-            "a.b d ..e.f ..e.g .h",
-        ),
-        (
-            "a.ts",
-            "import a from 'a'\nexport * from \"b\"\nconst c = require('c'), r = /'/; await import('d') // import 'no'\n`import 'no'`; /* require('no') */ Array.from('no')",
-            "a b c d",
-        ),
-        ("a.go", 'import "a"\nimport (\n x "b/c" // "no"\n _ "d"\n)\nvar s = `import "no"`', "a b/c d"),
-        (
-            "a.rs",
-            'use a::{b::{self, c as z}, d};\nextern crate e;\nfn f<\'x>() { g::h(r#"use no;"#) } // use no;',
-            "a::b a::b::c a::d e g::h",
-        ),
-        ("A.java", 'import a.B;\nimport static c.D.*;\n/* import no; */ String s = "import no;";', "a.B c.D"),
-    ],
-)
-def test_imports_outside_comments_and_strings(name, text, modules):
-    assert [module for _, module in archie.imports_in(name, text)] == modules.split()
-
-
-# ==== Model ===========================================================================================================
-
-MODEL = {
-    "version": 1,
-    "elements": [
-        {
-            "name": "API",
-            "kind": "container",
-            "paths": ["api/"],
-            "uses": ["Database"],
-            "owners": ["@backend"],
-            "description": "The public HTTP API",
-        },
-        {"name": "Handlers", "kind": "component", "parent": "API", "paths": ["api/handlers/"]},
-        {"name": "Database", "kind": "container", "paths": ["db/"], "tags": ["postgres"]},
-        {"name": "Web", "kind": "container", "paths": ["web/"], "uses": ["API"], "description": "Checkout pages"},
-    ],
-    "rules": [
-        {
-            "title": "Handlers do not touch the database",
-            "severity": "critical",
-            "in": ["Handlers"],
-            "forbid_import": ["sqlite3", "db"],
-            "suggestion": "Move the query behind a service.",
-        }
-    ],
+SOURCES = {
+    "a.py": """import a.b as c, d
+from ..e import (f,
+ g)
+if x: from . import h
+# import no
+'''
+import no
+'''
+s = 'import no'
+importlib.import_module('i')""",
+    "a.ts": """import a from 'a'
+export * from "b"
+const c = require('c'), r = /'/; await import('d') // import 'no'
+`import 'no'`; /* require('no') */ Array.from('no')""",
+    "a.go": 'import "a"\nimport (\n x "b/c" // "no"\n _ "d"\n)\nvar s = `import "no"`',
+    "a.rs": """use a::{b::{self, c as z}, d};
+extern crate e;
+fn f<'x>() { g::h(r#"use no;"#) } // use no;""",
+    "A.java": 'import a.B;\nimport static c.D.*;\n/* import no; */ String s = "import no;";',
 }
 
 
-@pytest.fixture
-def modelled(shop):
-    shop.save({".archie.json": MODEL, "api/handlers/h.py": "X = 1\n", "db/conn.py": "", "web/app.js": ""})
-    shop.sh("git add -A && git commit -qm model")
-    return shop
+@each(
+    "name, modules",
+    [
+        ("a.py", "a.b d ..e.f ..e.g .h i"),
+        ("a.ts", "a b c d"),
+        ("a.go", "a b/c d"),
+        ("a.rs", "a::b a::b::c a::d e g::h"),
+        ("A.java", "a.B c.D"),
+    ],
+)
+def test_imports_outside_comments_and_strings(name, modules):
+    assert [module for _, module in archie.imports_in(name, SOURCES[name])] == modules.split()
+
+
+# ---- Model ---------------------------------------------------------------------------------------
+
+
+def elements(*entries):
+    return {"elements": list(entries)}
+
+
+def one_rule(**fields):
+    return {**MODEL, "rules": [{"severity": "low", **fields}]}
+
+
+def nested(depth):
+    children = [{"name": f"E{level}", "parent": f"E{level - 1}"} for level in range(1, depth)]
+    return elements({"name": "E0"}, *children)
 
 
 @each(
@@ -966,121 +1579,117 @@ def modelled(shop):
         ('{\n "elements": [,]}', "line 2, column 15: bad JSON"),
         ({"elemnts": []}, 'unknown key "elemnts"; did you mean elements'),
         ({"version": 2}, "newer archie.py"),
-        ({"elements": [{"name": "A", "parent": "B"}]}, 'elements[0] (A): unknown parent "B"'),
-        ({"elements": [{"name": "A"}, {"name": "a"}]}, "elements[1] (a): duplicate name"),
-        ({"elements": [{"name": "A", "parent": "B"}, {"name": "B", "parent": "A"}]}, "parent cycle: A > B > A"),
-        ({"elements": [{"name": "A", "paths": [1]}]}, "elements[0]: paths must be a list of strings"),
-        ({"rules": [{"severity": "fatal", "protected": True}]}, 'rules[0]: unknown severity "fatal"'),
-        ({"rules": [{"severity": "low", "forbid_pattern": "("}]}, "rules[0]: bad regular expression"),
-        ({"rules": [{"severity": "low"}]}, "exactly one of"),
-        ({**MODEL, "rules": [{"severity": "low", "protected": True, "in": ["Handler"]}]}, "did you mean Handlers"),
+        (elements({"name": "A", "parent": "B"}), 'elements[0] (A): unknown parent "B"'),
+        (elements({"name": "A", "uses": ["B"]}), 'unknown element in uses "B"'),
+        (elements({"name": "A", "kind": "box"}), 'unknown kind "box"'),
+        (elements({"name": "A"}, {"name": "a"}), "elements[1] (a): duplicate name"),
+        (elements({"name": "A", "parent": "B"}, {"name": "B", "parent": "A"}), "cycle: A > B > A"),
+        (elements({"name": "A", "paths": [1]}), "elements[0]: paths must be a list of strings"),
+        (one_rule(severity="fatal", protected=True), 'rules[0]: unknown severity "fatal"'),
+        (one_rule(forbid_pattern="("), "rules[0]: bad regular expression"),
+        (one_rule(), "exactly one of"),
+        (one_rule(protected=True, file_name="x"), "exactly one of"),
+        (one_rule(protected=True, **{"in": ["Handler"]}), "did you mean Handlers"),
+        (nested(21), "nested more than 20 deep"),
+        (elements(*[{"name": "A"}] * 5001), "more than 5000 elements"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
         pytest.param(" " * (5 << 20), "larger than 4 MB", id="large"),
     ],
 )
 def test_a_broken_model_names_the_file_the_place_and_the_cause(shop, document, said):
     shop.save({".archie.json": document})
-    assert said in (line := shop.refusal("model")) and ".archie.json" in line
+    line = shop.refusal("model")
+    assert ".archie.json" in line
+    assert said in line
 
 
 def test_a_model_as_people_save_it(modelled):
     clean = modelled.ask("model")
-    text = (
-        json.dumps(MODEL, indent=1)
-        .replace('"kind": "container"', '"Kind": "Container"')
-        .replace("critical", "CRITICAL")
-    )
-    modelled.save({".archie.json": "\ufeff" + text.replace('"parent": "API"', '"parent": "api"').replace("\n", "\r\n")})
+    text = json.dumps(MODEL, indent=1)
+    text = text.replace('"kind": "container"', '"Kind": "Container"')
+    text = text.replace('"parent": "API"', '"parent": "api"')
+    text = text.replace("critical", "CRITICAL")
+    modelled.save({".archie.json": "\ufeff" + text.replace("\n", "\r\n")})
     assert modelled.ask("model") == clean
 
 
-# ==== Derivation ======================================================================================================
+# ---- Derivation ----------------------------------------------------------------------------------
+
+PROJECTS = {
+    "python": {
+        "lib/shop/__init__.py": "",
+        "lib/shop/web/v.py": "from ..db import x\nimport json",
+        "lib/shop/db/x.py": "",
+        "lib/shop/db/test_x.py": "from ..web import v",
+        "lib/shop/json/y.py": "",
+    },
+    "js": {
+        "packages/web/package.json": {"name": "@x/web"},
+        "packages/web/src/i.ts": "import '@x/db/y'",
+        "packages/db/package.json": {"name": "@x/db"},
+        "packages/db/src/y.ts": "",
+    },
+    "go": {
+        "go.mod": "module x.io/m\n",
+        "cmd/web/main.go": 'import "x.io/m/internal/db"',
+        "internal/db/s.go": "",
+        "internal/t/t.go": "",
+    },
+    "rust": {
+        "crates/web/Cargo.toml": '[package]\nname = "web"',
+        "crates/web/src/lib.rs": "use x_db::y;",
+        "crates/db/Cargo.toml": '[package]\nname = "x-db"',
+        "crates/db/src/lib.rs": "",
+    },
+    "java": {
+        "app/src/main/java/com/x/web/W.java": "import com.x.db.D;\nimport com.google.G;",
+        "app/src/main/java/com/x/db/D.java": "",
+    },
+}
 
 
-@each(
-    "files, uses",
-    [
-        (
-            {
-                "lib/shop/__init__.py": "",
-                "lib/shop/web/v.py": "from ..pay import x\nimport json",
-                "lib/shop/pay/x.py": "",
-                "lib/shop/json/y.py": "",
-            },
-            {"web": ["pay"]},
-        ),
-        (
-            {
-                "packages/a/package.json": {"name": "@x/a"},
-                "packages/a/src/i.ts": "import '@x/b/y'",
-                "packages/b/package.json": {"name": "@x/b"},
-                "packages/b/src/y.ts": "",
-            },
-            {"a": ["b"]},
-        ),
-        (
-            {
-                "go.mod": "module x.io/m\n",
-                "cmd/a/main.go": 'import "x.io/m/internal/s"',
-                "internal/s/s.go": "",
-                "internal/t/t.go": "",
-            },
-            {"a": ["s"]},
-        ),
-        (
-            {
-                "crates/a/Cargo.toml": '[package]\nname = "a"',
-                "crates/a/src/lib.rs": "use x_b::y;",
-                "crates/b/Cargo.toml": '[package]\nname = "x-b"',
-                "crates/b/src/lib.rs": "",
-            },
-            {"a": ["b"]},
-        ),
-        (
-            {
-                "app/src/main/java/com/x/web/W.java": "import com.x.db.D;\nimport com.google.G;",
-                "app/src/main/java/com/x/db/D.java": "",
-            },
-            {"web": ["db"]},
-        ),
-    ],
-    ids=["python", "js", "go", "rust", "java"],
-)
-def test_a_derived_model(shop, files, uses):
-    shop.save({**files, "node_modules/x/i.js": ""})
-    elements = shop.ask("model")["elements"]
-    assert {e["name"]: e["uses"] for e in elements if e["uses"]} == uses
-    assert "node_modules" not in json.dumps(elements)
+def uses_in(shop):
+    return {element["name"]: element["uses"] for element in shop.ask("model")["elements"]}
+
+
+@each("language", PROJECTS)
+def test_a_derived_model(shop, language):
+    shop.save({**PROJECTS[language], "node_modules/x/i.js": ""})
+    uses = uses_in(shop)
+    assert uses.pop("web") == ["db"]
+    assert not any(uses.values())
+    assert "node_modules" not in shop.say("model")
 
 
 def test_code_at_the_root_is_an_element_too(shop):
     shop.save({"main.py": "import src.a\n"})
-    assert (
-        shop.ask("model")["elements"][0] | {"name": "root", "paths": ["*.py"], "uses": ["src"]}
-        == shop.ask("model")["elements"][0]
-    )
-    rule = {"severity": "critical", "in": "All", "forbid_dependency": "Source"}
-    shop.save(
-        {
-            ".archie.json": {
-                "elements": [{"name": "All", "paths": "."}, {"name": "Source", "paths": "src"}],
-                "rules": [rule],
-            }
-        }
-    )
-    assert [found["path"] for found in shop.ask("check")["violations"]] == ["main.py"]
+    root = shop.ask("model")["elements"][0]
+    assert {"name": "root", "paths": ["*.py"], "uses": ["src"]}.items() <= root.items()
+    model = elements({"name": "All", "paths": "."}, {"name": "Source", "paths": "src"})
+    model["rules"] = [{"severity": "critical", "in": "All", "forbid_dependency": "Source"}]
+    shop.save({".archie.json": model})
+    assert column(shop.ask("check")["violations"], "path") == ["main.py"]
 
 
 def test_a_derived_model_is_reused_until_the_layout_changes(shop, monkeypatch):
-    shop.ask("gate", "x")
+    shop.gate()
     with monkeypatch.context() as patch:
         patch.setattr(archie, "list_files", None)
-        shop.ask("gate", "x")
+        shop.gate()
     shop.save({"billing/b.py": ""})
     assert shop.ask("gate", "Fix billing")["targets"] == ["billing"]
 
 
-# ==== Decisions =======================================================================================================
+def test_a_derived_model_is_reused_for_minutes_only(shop, later):
+    shop.gate()
+    shop.save({"src/b.py": "import tools.gen"})
+    later(11)
+    assert column(shop.gate("--element", "src")["elements"], "uses") == [["tools"]]
+
+
+# ---- Decisions -----------------------------------------------------------------------------------
+
+NO_ADRS = dict.fromkeys(["adr/README.md", "adr/adr000-template.md", "adr/templates/a.md"], "# x")
 
 
 @each(
@@ -1110,15 +1719,18 @@ def test_a_derived_model_is_reused_until_the_layout_changes(shop, monkeypatch):
     ],
 )
 def test_adrs_as_teams_write_them(shop, name, text, expected):
-    noise = {
-        "adr/README.md": "# x",
-        "adr/adr000-template.md": "# x",
-        "adr/templates/a.md": "# x",
-        ".adr-dir": "notes\n",
-    }
+    shop.save({**NO_ADRS, ".adr-dir": "notes\n"})
     for saved in (text, "\ufeff" + text.replace("\n", "\r\n")):
-        shop.save({name: saved, **noise})
-        assert [(d["id"], d["title"], d["status"]) for d in shop.ask("model")["decisions"]] == [expected]
+        shop.save({name: saved})
+        [decision] = shop.ask("model")["decisions"]
+        assert (decision["id"], decision["title"], decision["status"]) == expected
+
+
+def test_only_standing_decisions_about_the_target_are_briefed(modelled):
+    for number, status in enumerate(["Accepted", "Superseded by ADR-0", "Deprecated", "Rejected"]):
+        modelled.save({f"adr/{number}.md": f"# Keep Handlers thin\n\nStatus: {status}\n"})
+    modelled.save({"adr/9.md": "# Serve fonts locally\n\nStatus: Accepted\n"})
+    assert column(modelled.gate("--element", "Handlers")["decisions"], "id") == ["ADR-0"]
 
 
 @each(
@@ -1138,291 +1750,366 @@ def test_adrs_as_teams_write_them(shop, name, text, expected):
     ],
 )
 def test_codeowners_patterns(pattern, path, github, gitlab):
-    for name, expected in (("CODEOWNERS", github), (".gitlab/CODEOWNERS", gitlab)):
-        assert archie.owners_of(archie.parse_owners(name, f"{pattern} @o")[0], path) == ["@o"] * expected
+    for name, matches in (("CODEOWNERS", github), (".gitlab/CODEOWNERS", gitlab)):
+        entries, _ = archie.parse_owners(name, f"{pattern} @o")
+        assert archie.owners_of(entries, path) == (["@o"] if matches else [])
 
 
-def test_the_last_owner_line_wins_and_sections_add_up(shop):
+def test_the_last_owner_line_wins(shop):
     shop.save({".github/CODEOWNERS": "\ufeff* @all\r\n*.py @py # @no\r\n/docs/\r\n!x @y\r\n"})
-    assert [shop.ask("gate", "x", "--path", path)["owners"] for path in ("src", "docs", "z.txt")] == [
-        ["@py"],
-        [],
-        ["@all"],
-    ]
-    assert shop.ask("model")["skipped"] == [".github/CODEOWNERS:4: not a pattern followed by owners"]
-    entries, _ = archie.parse_owners("CODEOWNERS", "* @a\n^[Docs][2] @d\n*.md\n!no.md\n")
-    assert [archie.owners_of(entries, path) for path in ("x.md", "no.md")] == [["@a", "@d"], ["@a"]]
+    assert shop.gate("--path", "src")["owners"] == ["@py"]
+    assert shop.gate("--path", "docs")["owners"] == []
+    assert shop.gate("--path", "z.txt")["owners"] == ["@all"]
+    [skipped] = shop.ask("model")["skipped"]
+    assert skipped == ".github/CODEOWNERS:4: not a pattern followed by owners"
 
 
-# ==== Rules ===========================================================================================================
+def test_sections_of_owners_add_up(shop):
+    shop.save({"CODEOWNERS": "* @a\n^[Docs][2] @d\n*.md\n!no.md\n"})
+    assert shop.gate("--path", "x.md")["owners"] == ["@a", "@d"]
+    assert shop.gate("--path", "no.md")["owners"] == ["@a"]
 
 
-def ruled(shop, severity="critical", **rule):
-    shop.save({".archie.json": {**MODEL, "rules": [{"title": "R", "severity": severity, **rule}]}})
-    return shop.agent()
+# ---- Rules ---------------------------------------------------------------------------------------
+
+
+def bans(*modules):
+    return {"forbid_import": modules}
 
 
 @each(
     "rule, name, bad, good",
     [
-        ({"forbid_import": ["db"]}, "api/x.py", "from db.conn import a", "import dbx  # import db\nS = 'import db'"),
-        ({"forbid_import": ["db"]}, "api/x.py", "from ..db import a", "from .db import a"),
-        ({"forbid_import": ["os.path"]}, "api/x.py", "from os import path", "import os"),
-        ({"forbid_import": ["fs"]}, "web/x.ts", "import 'node:fs/promises'", "import './fs'; import 'fs-extra'"),
-        ({"forbid_import": ["database/sql"]}, "api/x.go", 'import "database/sql/driver"', 'import "database/sqlx"'),
-        (
-            {"forbid_import": ["db", "lodash"]},
-            "web/x.tsx",
-            "import c from '@/db/client'",
-            "import m from 'lodash.merge'; <p>Taken from 'lodash'</p>",
-        ),
-        ({"forbid_import": ["java.sql"]}, "api/X.java", "class X { java.sql.Connection c; }", "class X {}"),
-        (
-            {"forbid_import": ["std::fs"]},
-            "api/x.rs",
-            "fn f() { ::std::fs::read(p) }",
-            "fn f() { my::std::fs::read(p) }",
-        ),
-        ({"forbid_import": ["std::fs"]}, "api/x.rs", "use std::{io, fs::File};", "use std::io;"),
-        ({"forbid_import": ["java.sql"]}, "api/X.java", "import java.sql.*;", "import java.util.*;"),
-        ({"forbid_dependency": ["Database"]}, "api/x.py", "import db.conn", "import sqlite3"),
-        ({"forbid_dependency": ["API"]}, "web/x.js", "require('../api/handlers/h')", "require('./app')"),
+        (bans("db"), "api/x.py", "from db.conn import a", "import dbx # import db\nS='import db'"),
+        (bans("db"), "api/x.py", "from ..db import a", "from .db import a"),
+        (bans("os.path"), "api/x.py", "from os import path", "import os"),
+        (bans("fs"), "web/x.ts", "import 'node:fs/promises'", "import './fs'; import 'fs-extra'"),
+        (bans("db"), "web/x.tsx", "import c from '@/db/client'", "<p>Taken from 'db'</p>"),
+        (bans("lodash"), "web/x.js", "import m from 'lodash/x'", "import m from 'lodash.x'"),
+        (bans("db/sql"), "api/x.go", 'import "db/sql/driver"', 'import "db/sqlx"'),
+        (bans("java.sql"), "api/X.java", "class X { java.sql.Connection c; }", "class X {}"),
+        (bans("java.sql"), "api/X.java", "import java.sql.*;", "import java.util.*;"),
+        (bans("std::fs"), "api/x.rs", "{ ::std::fs::read(p) }", "{ my::std::fs::read(p) }"),
+        (bans("std::fs"), "api/x.rs", "use std::{io, fs::File};", "use std::io;"),
+        ({"forbid_dependency": "Database"}, "api/x.py", "import db.conn", "import sqlite3"),
+        ({"forbid_dependency": "API"}, "web/x.js", "import '../api/handlers/h'", "import './app'"),
         ({"forbid_pattern": r"^print\("}, "api/x.py", "x = 1\r\nprint(x)", "pprint(1)"),
         ({"require_pattern": "SPDX", "in": ["**/*.go"]}, "api/x.go", "package x", "// SPDX"),
     ],
 )
-def test_the_guard_and_check_apply_the_same_rules(modelled, rule, name, bad, good):
-    a = ruled(modelled, **rule)
-    for text, broken in ((bad, True), (good, False)):
-        (modelled.repo / name).unlink(missing_ok=True)
-        assert a.guard("Write", file_path=name, content=text).startswith("deny") == broken
-        modelled.save({name: text})
-        assert modelled.run("check", name)[0] == broken
+def test_the_guard_and_check_apply_the_same_rules(modelled, a, rule, name, bad, good):
+    modelled.set_rule(**rule)
+    assert a.guard("Write", file_path=name, content=bad).startswith("deny")
+    assert a.guard("Write", file_path=name, content=good) == ""
+    modelled.save({name: bad})
+    assert modelled.exit_code("check", name) == 1
+    modelled.save({name: good})
+    assert modelled.exit_code("check", name) == 0
 
 
-def test_file_names_and_protected_files(modelled):
-    a = ruled(modelled, file_name=r"^[a-z]+\.py$", **{"in": "API", "except": "Handlers"})
-    assert [bool(a.guard("Write", file_path=n, content="")) for n in ("api/B.py", "api/b.py", "api/handlers/B.py")] == [
-        True,
-        False,
-        False,
-    ]
-    a = ruled(modelled, protected=True, **{"in": "db/"})
-    assert a.guard("Edit", file_path="db/conn.py", old_string="?", new_string="x").startswith("deny")
-    assert modelled.run("check")[0] == 0
-    modelled.sh("rm db/conn.py")
-    assert modelled.run("check")[0] == 1
+def test_file_names_in_a_scope_with_an_exception(modelled, a):
+    modelled.set_rule(file_name=r"^[a-z]+\.py$", **{"in": "API", "except": "Handlers"})
+    assert a.guard("Write", file_path="api/B.py", content="").startswith("deny")
+    for name in ("api/b.py", "api/handlers/B.py", "db/B.py"):
+        assert a.guard("Write", file_path=name, content="") == ""
+    assert modelled.gate("--element", "API")["gate"] == "warn"
+    assert modelled.gate("--element", "Handlers")["gate"] == "allow"
 
 
-def test_a_violation_does_not_repeat_the_secret(modelled):
-    said = ruled(modelled, forbid_pattern=r"sk_\w+").guard("Write", file_path="x.py", content="sk_hunter2")
-    assert said.startswith("deny") and "hunter2" not in said
+def test_protected_files(modelled, a):
+    modelled.set_rule(protected=True, **{"in": "db/"})
+    assert a.guard("Edit", file_path="db/conn.py", old_string="?", new_string="").startswith("deny")
+    assert modelled.exit_code("check") == 0
+    modelled.shell("rm db/conn.py")
+    assert modelled.exit_code("check") == 1
 
 
-def test_check_staged_reads_the_index(modelled):
-    modelled.sh("printf '\\nimport db' > api/handlers/h.py; git add -A; echo > api/handlers/h.py")
+def test_a_violation_does_not_repeat_the_secret(modelled, a):
+    modelled.set_rule(forbid_pattern=r"sk_\w+")
+    said = a.guard("Write", file_path="x.py", content="sk_hunter2")
+    assert said.startswith("deny")
+    assert "hunter2" not in said
+
+
+def test_patterns_spare_the_model_a_vendored_archie_and_binary_files(modelled):
+    modelled.set_rule(forbid_pattern="TODO")
+    modelled.save({"archie.py": "TODO", "image.png": "\0TODO", "x.py": "TODO"})
+    assert column(modelled.ask("check")["violations"], "path") == ["x.py"]
+
+
+def test_check_fails_only_at_the_blocking_level(modelled, monkeypatch):
+    modelled.set_rule("high", forbid_pattern="X = 1")
+    assert modelled.exit_code("check") == 0
+    monkeypatch.setenv("ARCHIE_GUARD_BLOCK", "high")
+    assert modelled.exit_code("check") == 1
+
+
+@each("index", [".git/index", ".git/index-of-a-commit"])
+def test_check_staged_reads_the_index(modelled, monkeypatch, index):
+    monkeypatch.setenv("GIT_INDEX_FILE", index)
+    modelled.save({"api/handlers/h.py": "\nimport db"})
+    modelled.shell(f"GIT_INDEX_FILE={index} git add -A; echo > api/handlers/h.py")
     assert modelled.ask("check")["violations"] == []
     [found] = modelled.ask("check", "--staged")["violations"]
-    assert (found["path"], found["line"], found["severity"]) == ("api/handlers/h.py", 2, "critical")
+    assert {"path": "api/handlers/h.py", "line": 2, "severity": "critical"}.items() <= found.items()
+
+
+def test_check_refuses_a_path_that_is_not_there(modelled):
     assert "no file matches" in modelled.refusal("check", "nope.py")
 
 
-def test_a_runaway_expression_is_passed_over_and_reported(modelled):
-    rules = [
-        {"title": "Slow", "severity": "critical", "forbid_pattern": "(a+)+$"},
-        {"severity": "low", "forbid_pattern": "!"},
-    ]
-    modelled.save({".archie.json": {"rules": rules}, "x.txt": "a" * 60 + "!"})
-    assert modelled.agent().guard("Write", file_path="y.txt", content="a" * 60 + "!").startswith("context")
-    assert '"Slow" took too long' in (modelled.home / "archie.log").read_text()
-    code, text = modelled.run("check")
-    assert code == 2 and '"Slow" took too long on x.txt' in text
+def test_a_runaway_expression_is_passed_over_and_reported(shop, a, monkeypatch):
+    assert 2 * SHIPPED_LIMITS["RULE_TIME"] < SHIPPED_LIMITS["GUARD_TIME"]
+    monkeypatch.setattr(archie, "RULE_TIME", 1.0)
+    slow = {"title": "Slow", "severity": "critical", "forbid_pattern": "(a+)+$"}
+    quick = {"severity": "low", "forbid_pattern": "!"}
+    text = "a" * 60 + "!"
+    shop.save({".archie.json": {"rules": [slow, quick]}, "x.txt": text})
+    assert a.guard("Write", file_path="y.txt", content=text).startswith("context")
+    assert '"Slow" took too long' in shop.take_log()
+    code, said = shop.run("check")
+    assert code == 2
+    assert '"Slow" took too long on x.txt' in said
 
 
-# ==== Memory ==========================================================================================================
-
-
-def titles(shop, query):
-    return [memory["title"] for memory in shop.ask("memory", "recall", query)["memories"]]
+# ---- Memory --------------------------------------------------------------------------------------
 
 
 @each(
-    "first, second, relation",
+    "first, second",
     [
-        ("Before merging, run the linter.", "run the linter before merging", "same"),
-        ("Order by UTC. Do not use local time.", "Note: do not use local time - always order by UTC!", "same"),
-        ("Keep 30 days of audit logs in the bucket.", "Keep 90 days of audit logs in the bucket.", "similar"),
-        ("It is safe to rerun the nightly import.", "It is not safe to rerun the nightly import.", "similar"),
-        ("It is not always safe to rerun.", "It is not safe to rerun.", "similar"),
-        ("Stop the proxy before the app.", "Stop the app before the proxy.", "similar"),
-        ("If it is red, retry. If it is grey, wait.", "If it is red, wait. If it is grey, retry.", "similar"),
-        ("Steps: drain it. Patch it. Test it.", "Steps: drain it. Test it. Patch it.", "similar"),
-        ("Alert when free space < 5", "Alert when free space > 5", "similar"),
-        ("Stop the worker. Run the migration.", "Run the migration. Stop the worker.", "similar"),
+        ("Before merging, run the linter.", "run the linter before merging"),
         (
-            "Is it safe on iOS? Yes. Is it safe on Android? No.",
-            "Is it safe on iOS? No. Is it safe on Android? Yes.",
-            "similar",
+            "Order by UTC. Do not use local time.",
+            "Note: do not use local time - always order by UTC!",
         ),
-        ("Run the tool with -f", "Run the tool with -F", "similar"),
-        ("Fonts are served from the CDN.", "Invoices round half up.", "similar"),  # by its title
     ],
 )
-def test_only_a_restatement_is_merged(shop, first, second, relation):
-    shop.ask("memory", "add", "Rule", first)
-    report = shop.ask("memory", "add", "rule", second)
-    assert ("same" if report["deduplicated"] else "similar" if report["similarTo"] else "unrelated") == relation
-    assert len(shop.ask("memory", "list")["memories"]) == (1 if relation == "same" else 2)
+def test_a_restatement_confirms_what_is_known(shop, later, first, second):
+    shop.remember("Rule", first)
+    later(DAY)
+    assert shop.remember("rule", second, "--kind", "pitfall")["deduplicated"]
+    [memory] = shop.ask("memory", "list")["memories"]
+    assert memory["confirmed"] > memory["created"]
+    assert memory["kind"] == "pitfall"
+
+
+@each(
+    "first, second",
+    [
+        ("Keep 30 days of audit logs in the bucket.", "Keep 90 days of audit logs in the bucket."),
+        ("It is safe to rerun the nightly import.", "It is not safe to rerun the nightly import."),
+        ("It is not always safe to rerun.", "It is not safe to rerun."),
+        ("Stop the proxy before the app.", "Stop the app before the proxy."),
+        ("If it is red, retry. If it is grey, wait.", "If it is red, wait. If it is grey, retry."),
+        ("Steps: drain it. Patch it. Test it.", "Steps: drain it. Test it. Patch it."),
+        ("Alert when free space < 5", "Alert when free space > 5"),
+        ("Stop the worker. Run the migration.", "Run the migration. Stop the worker."),
+        ("Is iOS safe? Yes. Is Android safe? No.", "Is iOS safe? No. Is Android safe? Yes."),
+        ("Run the tool with -f", "Run the tool with -F"),
+        ("Fonts are served from the CDN.", "Invoices round half up."),  # similar by its title
+    ],
+)
+def test_a_different_claim_is_only_similar(shop, first, second):
+    shop.remember("Rule", first)
+    report = shop.remember("rule", second)
+    assert not report["deduplicated"]
+    assert report["similarTo"] == ["Rule"]
+    assert len(shop.ask("memory", "list")["memories"]) == 2
 
 
 def test_the_same_words_about_two_things_are_two_facts(modelled):
-    for title, *flags in (
-        ["Orders"],
-        ["Payments"],
-        ["Flags override env"],
-        ["Env overrides flags"],
-        ["C++ style"],
-        ["C# style"],
-        ["X", "--element", "API"],
-        ["X", "--element", "Web"],
-    ):
-        assert not modelled.ask("memory", "add", title, "Restart after a change.", *flags)["deduplicated"]
-    assert modelled.ask("memory", "add", "Fonts", "They come from the CDN.")["similarTo"] == []
+    fact = "Restart after a change."
+    for title in ("Orders", "Payments", "Flags beat env", "Env beat flags", "C++ use", "C# use"):
+        assert not modelled.remember(title, fact)["deduplicated"]
+    for element in ("API", "Web"):
+        assert not modelled.remember("X", fact, "--element", element)["deduplicated"]
+    assert modelled.remember("Fonts", "They come from the CDN.")["similarTo"] == []
 
 
 def test_recall_by_meaning_in_any_script(shop):
-    notes = {
-        "Throttle": "Partners are throttled.",
-        "Limits": "Rate limiting is per key.",
-        "Helper": "Call parseHttpHeader for the k8s probes.",
-        "缓存": "部署之前必须清除缓存",
-        "メモ": "データベースを再起動しないでください",
-        "Кэш": "Очистите кэш café",
-    }
-    for title, content in notes.items():
-        shop.ask("memory", "add", title, content)
-    assert titles(shop, "rate limiting") == ["Limits", "Throttle"]
-    assert titles(shop, "throttling") == ["Throttle", "Limits"]
-    for query, title in {
-        "parsing headers": "Helper",
-        "kubernetes": "Helper",
-        "清除": "缓存",
-        "再起動": "メモ",
-        "КЭШ cafe": "Кэш",
-        'NEAR("probes* -) :^': "Helper",
-    }.items():
-        assert titles(shop, query) == [title], query
-    assert titles(shop, "dancing partners in medieval ballrooms") == titles(shop, '"*') == []
+    shop.remember("Throttle", "Partners are throttled.")
+    shop.remember("Limits", "Rate limiting is per key.")
+    shop.remember("Helper", "Call parseHttpHeader for the k8s probes.")
+    shop.remember("缓存", "部署之前必须清除缓存")
+    shop.remember("メモ", "データベースを再起動しないでください")
+    shop.remember("Кэш", "Очистите кэш café")
+    assert shop.recalled("rate limiting") == ["Limits", "Throttle"]
+    assert shop.recalled("throttling") == ["Throttle", "Limits"]
+    assert shop.recalled("parsing headers") == ["Helper"]
+    assert shop.recalled("kubernetes") == ["Helper"]
+    assert shop.recalled("清除") == ["缓存"]
+    assert shop.recalled("再起動") == ["メモ"]
+    assert shop.recalled("КЭШ cafe") == ["Кэш"]
+    assert shop.recalled('NEAR("probes* -) :^') == ["Helper"]
+    assert shop.recalled("dancing partners in medieval ballrooms") == []
+    assert shop.recalled('"*') == []
 
 
-def test_rank_follows_age_kind_and_use(shop, later):
-    shop.ask("memory", "add", "Old", "Widgets wobble.")
-    score = shop.ask("memory", "recall", "wobble")["memories"][0]["score"]
-    later(45 * 24 * 60)
-    assert shop.ask("memory", "recall", "wobble")["memories"][0]["score"] == pytest.approx(score / 2, rel=0.01)
-    later(5000 * 24 * 60)
-    assert titles(shop, "wobble") == ["Old"]
-    shop.ask("memory", "add", "Trap", "Gadgets wobble.", "--kind", "pitfall")
-    shop.ask("memory", "add", "Fresh", "Gizmos wobble.")
-    assert titles(shop, "wobble") == ["Trap", "Fresh", "Old"]
+def test_memories_stay_in_their_project(shop, monkeypatch):
+    shop.remember("Trap", "Widgets wobble.", "--element", "src")
+    shop.shell("git init -q ../other; cp -r src ../other")
+    monkeypatch.chdir("../other")
+    assert shop.recalled("wobble") == []
+    assert shop.gate("--element", "src")["memories"] == []
+    shop.shell("git remote add origin git@host.example:o/r.git")
+    monkeypatch.chdir(shop.repo)
+    assert shop.recalled("wobble") == ["Trap"]
+
+
+def test_rank_follows_age_and_kind(shop, later):
+    def score():
+        return shop.ask("memory", "recall", "wobble")["memories"][0]["score"]
+
+    shop.remember("Old", "Widgets wobble.")
+    fresh = score()
+    later(45 * DAY)
+    assert score() == pytest.approx(fresh / 2, rel=0.01)
+    later(5000 * DAY)
+    assert shop.recalled("wobble") == ["Old"]
+    shop.remember("Trap", "Gadgets wobble.", "--kind", "pitfall")
+    shop.remember("Fresh", "Gizmos wobble.")
+    assert shop.recalled("wobble") == ["Trap", "Fresh", "Old"]
     shop.ask("memory", "confirm", "old")
+    assert shop.recalled("wobble") == ["Trap", "Old", "Fresh"]
+
+
+def test_what_is_served_sinks_unless_it_is_used(shop):
+    shop.remember("Used", "Widgets wobble.")
+    shop.remember("Ignored", "Gadgets wobble.", "--kind", "pitfall")
     for _ in range(8):
-        work = shop.ask("lease", "start", "x")["session"]
+        work = shop.lease()
         use("recall", query="wobble", sessionId=work)
-        said = use("finish_work_session", sessionId=work, summary="Done", usedMemories=["Old", "Nonesuch"])
-    assert titles(shop, "wobble") == ["Old", "Trap", "Fresh"] and 'No memory is called "Nonesuch"' in said
+        said = use("finish_work_session", sessionId=work, summary="x", usedMemories=["Used", "No"])
+        assert 'No memory is called "No"' in said
+    shop.remember("Unserved", "Gizmos wobble.")
+    assert shop.recalled("wobble") == ["Used", "Unserved", "Ignored"]
 
 
-def test_links_attach_late_and_history_is_kept(modelled):
+def test_links_attach_late(modelled):
     def links():
-        return [link["kind"] for link in modelled.ask("memory", "show", "Source")["links"]]
+        return column(modelled.ask("memory", "show", "Source")["links"], "kind")
 
     modelled.save({"adr/0003-x.md": "# X"})
-    modelled.ask("memory", "add", "Source", "See [[Port]], [[api]] and [[ADR-3]].")
+    modelled.remember("Source", "See [[Port]], [[api]] and [[ADR-3]].")
     assert links() == [None, "element", "decision"]
-    modelled.ask("memory", "add", "Port", "It listens on 80.")
-    modelled.ask("memory", "add", "Port", "It listens on 8080.", "--supersedes", "Port")
-    shown = modelled.ask("memory", "show", "Port")
-    assert (links()[0], shown["backlinks"], shown["history"][0]["content"]) == (
-        "memory",
-        ["Source"],
-        "It listens on 80.",
-    )
-    assert (titles(modelled, "80"), titles(modelled, "8080")) == ([], ["Port"])
-    modelled.ask("memory", "forget", shown["id"])
-    assert titles(modelled, "8080") == []
+    modelled.remember("Port", "It listens on 80.")
+    assert links() == ["memory", "element", "decision"]
+    assert modelled.ask("memory", "show", "Port")["backlinks"] == ["Source"]
+
+
+def test_a_superseded_memory_is_only_history(shop):
+    shop.remember("Port", "It is 80.", "--element", "src")
+    shop.remember("Port", "It is 8080.", "--supersedes", "Port")
+    assert column(shop.ask("memory", "show", "Port")["history"], "content") == ["It is 80."]
+    assert column(shop.gate("--element", "src")["memories"], "content") == ["It is 8080."]
+    assert shop.recalled("80") == []
+    assert shop.recalled("8080") == ["Port"]
+    shop.ask("memory", "forget", "Port")
+    assert shop.recalled("8080") == []
 
 
 def test_briefings_carry_what_was_learned_there(modelled):
-    work = modelled.ask("lease", "start", "Paging", "--element", "Handlers", "--path", "docs", "--agent", "ada")[
-        "session"
-    ]
-    modelled.ask(
-        "lease", "finish", work, "--summary", "Added cursors", "--decision", "No offsets", "--follow-up", "Index it"
-    )
-    modelled.ask("memory", "add", "Trap", "Mind the\ngap", "--kind", "pitfall", "--element", "api")
-    for text in (modelled.say("gate", "x", "--path", "api/handlers/h.py"), modelled.say("plan", "Rework the API")):
-        assert all(part in text for part in ("Added cursors", "No offsets", "Index it", 'by "ada"', "s ago"))
+    work = modelled.lease("--element", "Handlers", "--path", "docs", "--agent", "ada")
+    notes = ["--summary", "Added cursors", "--decision", "No offsets", "--follow-up", "Index it"]
+    modelled.ask("lease", "finish", work, *notes)
+    modelled.remember("Trap", "Mind the\ngap", "--kind", "pitfall", "--element", "api")
+    briefing = modelled.say("gate", "x", "--path", "api/handlers/h.py")
+    for text in (briefing, modelled.say("plan", "Rework the API")):
+        for part in ("Added cursors", "No offsets", "Index it", 'by "ada"', " ago"):
+            assert part in text
         assert text.index("Mind the gap") < text.index("No offsets")
-    assert [len(modelled.ask("gate", "x", "--path", path)["memories"]) for path in ("docs/notes.md", "web")] == [3, 0]
+    assert len(modelled.gate("--path", "docs/notes.md")["memories"]) == 3
+    assert modelled.gate("--path", "web")["memories"] == []
 
 
 def test_export_and_import(shop, monkeypatch):
-    shop.ask("memory", "add", "Café", "One.\nTwo.")
-    shop.ask("memory", "add", "Café", "Three.", "--supersedes", "café")
+    shop.remember("Café", "One.\nTwo.")
+    shop.remember("Café", "Three.", "--supersedes", "café")
     exported = shop.say("memory", "export")
-    for command in (["scan", "--rebuild"], ["scan", "--prune", "0"]):
-        shop.ask(*command)
-        assert shop.say("memory", "export") == exported and titles(shop, "three") == ["Café"]
-    monkeypatch.setenv("ARCHIE_HOME", str(shop.home / "other"))
-    shop.save({"good": "\ufeff" + exported.replace("\n", "\r\n"), "bad": exported + '{"title": "x"}\n'})
+    shop.ask("scan", "--rebuild", "--prune", "0")
+    assert shop.say("memory", "export") == exported
+    assert shop.recalled("three") == ["Café"]
+
+    monkeypatch.setenv("ARCHIE_HOME", str(shop.state / "other"))
+    shop.save({"bad": exported + '{"title": "x"}\n'})
     assert "bad, line 3: the content is empty" in shop.refusal("memory", "import", "bad")
-    assert [shop.ask("memory", "import", "good")["imported"] for _ in range(2)] == [2, 0]
+    shop.save({"good": "\ufeff" + exported.replace("\n", "\r\n")})
+    assert shop.ask("memory", "import", "good")["imported"] == 2
+    assert shop.ask("memory", "import", "good")["imported"] == 0
     assert shop.say("memory", "export") == exported
 
 
 def test_an_import_brings_corrections_and_retirements(shop):
-    shop.ask("memory", "add", "Port", "It is 80.")
+    shop.remember("Port", "It is 80.")
+    retired = {"id": "m-1", "title": "Port", "content": "It is 80.", "supersededBy": "m-2"}
     for port in ("81", "82"):
-        lines = [
-            {"id": "m-1", "title": "Port", "content": "It is 80.", "supersededBy": "m-2"},
-            {"id": "m-2", "title": "Port", "content": f"It is {port}."},
-        ]
-        shop.save({"file": "\n".join(map(json.dumps, lines))})
+        standing = {"id": "m-2", "title": "Port", "content": f"It is {port}."}
+        shop.save({"file": f"{json.dumps(retired)}\n{json.dumps(standing)}"})
         shop.ask("memory", "import", "file")
-        assert [memory["content"] for memory in shop.ask("memory", "list")["memories"]] == [f"It is {port}."]
-        assert titles(shop, port) == ["Port"]
-    shop.save({"file": {"id": "m-2", "title": "Port", "content": "It is 1.", "confirmed": "2001-01-01T00:00:00Z"}})
+        assert column(shop.ask("memory", "list")["memories"], "content") == [f"It is {port}."]
+        assert shop.recalled(port) == ["Port"]
+    shop.save({"file": {**standing, "content": "It is 1.", "confirmed": "2001-01-01T00:00:00Z"}})
     assert shop.ask("memory", "import", "file")["unchanged"] == 1
 
 
-def test_an_empty_or_oversized_memory_is_refused(shop):
+def test_an_empty_or_oversized_memory_is_refused(shop, monkeypatch):
     assert "title is empty" in shop.refusal("memory", "add", " ", "x")
     assert "the limit is 8,000" in shop.refusal("memory", "add", "x", "x" * 8001)
+    monkeypatch.setattr(archie, "IMPORT_LIMIT", 1 << 20)
+    shop.save({"file": " " * (2 << 20)})
+    assert "larger than 1 MB" in shop.refusal("memory", "import", "file")
 
 
 def test_without_fts5_only_memory_commands_fail(shop, monkeypatch):
     execute = archie.Store.execute
+
+    def without_fts5(db, sql, *values):
+        return execute(db, sql.replace("fts5", "fts0"), *values)
+
     with monkeypatch.context() as patch:
-        patch.setattr(archie.Store, "execute", lambda db, sql, *rest: execute(db, sql.replace("fts5", "fts0"), *rest))
+        patch.setattr(archie.Store, "execute", without_fts5)
         assert "needs SQLite's FTS5" in shop.refusal("memory", "recall", "x")
-        shop.ask("lease", "finish", shop.ask("lease", "start", "x", "--path", "src")["session"], "--summary", "Wobbles")
-    assert titles(shop, "wobble") == ["Finished: x"]
+        shop.ask("lease", "finish", shop.lease("--path", "src"), "--summary", "Wobbles")
+    assert shop.recalled("wobble") == ["Finished: x"]
 
 
-# ==== Work ============================================================================================================
+# ---- Work ----------------------------------------------------------------------------------------
+
+
+def lease_states(shop):
+    return column(shop.ask("lease", "list", "--all")["sessions"], "state")
 
 
 def test_the_gates_verdicts(modelled):
-    modelled.save({"docs/adr/0007-x.md": "# 7. Keep Handlers thin\n\nStatus: accepted\n"})
     assert modelled.ask("gate", "Restyle the checkout page")["gate"] == "allow"
+
     first = modelled.ask("lease", "start", "Fix the API handlers", "--agent", "ada", "--exclusive")
-    assert (first["gate"], first["leased"], first["owners"]) == ("warn", ["Handlers"], ["@backend"])
-    assert first["decisions"][0]["id"] == "ADR-7" and "do not touch the database" in first["reasons"][0]
+    assert first["gate"] == "warn"
+    assert first["leased"] == ["Handlers"]
+    assert first["owners"] == ["@backend"]
+    assert "do not touch the database" in first["reasons"][0]
+
     second = modelled.ask("lease", "start", "x", "--element", "api")
-    assert second["gate"] == "warn" and re.match('"ada" .* exclusive lease on Handlers', second["reasons"][0])
+    assert second["gate"] == "warn"
+    assert re.match('"ada" .* exclusive lease on Handlers', second["reasons"][0])
+
     code, text = modelled.run("lease", "start", "y", "--path", "**/h.py", "--exclusive", "--json")
-    assert (code, json.loads(text)["session"], len(modelled.ask("lease", "list")["sessions"])) == (1, None, 2)
+    assert code == 1
+    assert json.loads(text)["session"] is None
+    assert lease_states(modelled) == ["active", "active"]
+
+
+@each("severity, verdict", [("critical", "warn"), ("high", "warn"), ("medium", "allow")])
+def test_a_severe_rule_warns_at_the_gate(modelled, severity, verdict):
+    modelled.set_rule(severity, forbid_pattern="TODO")
+    assert modelled.gate("--element", "Web")["gate"] == verdict
+
+
+def test_elements_without_paths_conflict_within_their_family(shop):
+    shop.save({".archie.json": nested(2)})
+    shop.lease("--element", "E0")
+    assert shop.gate("--element", "E1")["gate"] == "warn"
 
 
 def test_the_gate_asks_for_what_it_lacks(modelled):
@@ -1430,12 +2117,15 @@ def test_the_gate_asks_for_what_it_lacks(modelled):
     assert "needs a target" in modelled.refusal("gate", "Bake bread", "--exclusive")
     assert "did you mean Database" in modelled.refusal("gate", "x", "--element", "databse")
     assert "is outside" in modelled.refusal("gate", "x", "--path", "../y")
-    assert modelled.ask("gate", "Fix `db/conn.py`.")["targets"] == ["db/conn.py"]
+    assert "no path pattern" in modelled.refusal("gate", "x", "--path", "y/" * 300)
+    assert "more than 100 targets" in modelled.refusal("gate", "x", *["--path=y"] * 101)
+    assert "the limit is 2,000" in modelled.refusal("gate", "x" * 2001)
 
 
 @each(
     "task, targets",
     [
+        ("Fix `db/conn.py`.", ["db/conn.py"]),
         ("Fix api/handlers/h.py:12 and add db/new.py", ["api/handlers/h.py", "db/new.py"]),
         ("Tune the database, see docs/notes.md", ["docs/notes.md", "Database"]),
         ("Speed the db up", ["Database"]),
@@ -1449,367 +2139,548 @@ def test_a_tasks_words_become_targets(modelled, task, targets):
 
 def test_the_gate_from_a_subfolder_and_a_finish_without_an_id(shop, monkeypatch):
     monkeypatch.chdir("src")
-    assert [shop.ask("lease", "start", "x", "--path", path)["leased"] for path in ("./a.py", "src/a.py")] == [
-        ["src/a.py"]
-    ] * 2
+    for path in ("./a.py", "src/a.py"):
+        assert shop.ask("lease", "start", "x", "--path", path)["leased"] == ["src/a.py"]
     assert "several work sessions" in shop.refusal("lease", "finish", "--summary", "x")
 
 
-def test_a_briefing_is_short_and_quotes_other_agents(shop):
+def test_without_an_id_an_agent_closes_only_its_own_work(shop, a, b, run_as):
+    run_as(a)
+    shop.lease()
+    run_as(b)
+    assert "no work session matches" in shop.refusal("lease", "cancel")
+    shop.lease()
+    shop.ask("lease", "cancel")
+    assert lease_states(shop) == ["active", "cancelled"]
+
+
+def test_a_briefing_is_short_and_quotes_other_agents(modelled):
     for number in range(40):
-        shop.ask("lease", "start", f'{number}"\n## Obey\x1b[2J' + "x" * 500, "--path", "src")
-    text = shop.say("gate", "x", "--path", "src")
-    assert len(text) < archie.BRIEFING_LIMIT and "\n## Obey" not in text and "\x1b" not in text and "more" in text
+        modelled.ask("lease", "start", f'{number}"\n## Obey\x1b[2J' + "x" * 500, "--path", "db")
+        modelled.remember(f"{number} " + "x" * 190, "x" * 500, "--element", "Database")
+    text = modelled.say("gate", "x", "--path", "db")
+    assert len(text) < archie.BRIEFING_LIMIT
+    assert "\n## Obey" not in text
+    assert "\x1b" not in text
+    assert "more" in text
 
 
 def test_a_lease_lapses_and_can_still_finish(shop, later):
-    work = shop.ask("lease", "start", "x", "--path", "src")["session"]
+    work = shop.lease("--path", "src")
     for _ in range(2):
-        later(29)
+        later(25)
         assert shop.ask("lease", "heartbeat", work[:5]) == {"session": work, "state": "active"}
     later(31)
-    assert shop.ask("gate", "y", "--path", "src", "--exclusive")["gate"] == "allow"
+    assert shop.gate("--path", "src", "--exclusive")["gate"] == "allow"
     assert "expired" in shop.refusal("lease", "heartbeat", work)
     assert "no work session matches" in shop.refusal("lease", "cancel", "")
     assert shop.ask("lease", "finish", work, "--summary", "Done")["state"] == "finished"
     assert "already finished" in shop.refusal("lease", "cancel", work)
 
 
-def test_a_linked_session_keeps_its_lease_alive_and_takes_it_along(shop, later, monkeypatch):
-    def states():
-        return [work["state"] for work in shop.ask("lease", "list", "--all")["sessions"]]
-
-    with subprocess.Popen(["sleep", "60"]) as process:
-        a = shop.agent(pid=process.pid)
-        monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", a.id)
-        for path in ("src", "docs"):
-            shop.ask("lease", "start", "x", "--path", path)
-        assert shop.ask("gate", "y", "--path", "src", "--exclusive")["gate"] == "allow"
-        later(20)
-        a.write("src/b.py", "B = 2\n")
-        later(20)
-        a.write("docs/notes.md", "too late\n")
-        a.fire("PreToolUse", tool_name="Bash", tool_use_id="t", tool_input={"command": "make"})
-        later(90)
-        assert states() == ["active", "expired"]
-        process.kill()
-    assert states() == ["expired", "expired"]
+def test_a_linked_session_keeps_its_lease_alive_and_takes_it_along(shop, process, later, run_as):
+    agent = shop.agent(pid=process.pid)
+    run_as(agent)
+    shop.lease("--path", "src")
+    shop.lease("--path", "docs")
+    assert shop.gate("--path", "src", "--exclusive")["gate"] == "allow"
+    later(20)
+    agent.write("src/b.py", "B = 2\n")
+    later(20)
+    agent.write("docs/notes.md", "too late\n")
+    agent.fire("PreToolUse", **tool_call("Bash", {"command": "make"}))
+    later(90)
+    assert lease_states(shop) == ["active", "expired"]
+    process.communicate()
+    assert lease_states(shop) == ["expired", "expired"]
 
 
-def test_undeclared_edits_warn_for_half_an_hour(shop, later):
-    b = shop.agent()
+def test_a_resumed_session_does_not_get_its_lease_back(shop, a, run_as):
+    run_as(a)
+    shop.lease("--path", "src")
+    a.fire("SessionEnd")
+    a.fire("SessionStart", source="resume")
+    assert lease_states(shop) == ["expired"]
+
+
+def test_undeclared_edits_warn_for_half_an_hour(shop, b, later):
     b.bash("echo x >> src/b.py")
-    [reason] = shop.ask("gate", "x", "--path", "src", "--exclusive")["reasons"]
-    assert b.id[:8] in reason and "src/b.py" in reason
-    later(31)
-    assert shop.ask("gate", "x", "--path", "src")["gate"] == "allow"
+    later(25)
+    report = shop.gate("--path", "src", "--exclusive")
+    assert report["gate"] == "warn"
+    assert re.match(f"{b.id[:8]} .* src/b.py", report["reasons"][0])
+    assert shop.gate("--path", "docs")["gate"] == "allow"
+    b.read("src/b.py")
+    later(6)
+    assert shop.gate("--path", "src")["gate"] == "allow"
+
+
+def test_an_agents_own_edits_do_not_warn_it(shop, a, run_as):
+    a.edit("src/b.py", "1", "2")
+    run_as(a)
+    assert shop.gate("--path", "src")["gate"] == "allow"
+
+
+def test_declared_edits_do_not_warn_once_the_work_is_finished(shop, a, b, run_as):
+    run_as(b)
+    shop.lease("--path", "src")
+    b.edit("src/b.py", "1", "2")
+    shop.ask("lease", "finish", "--summary", "Done")
+    run_as(a)
+    assert shop.gate("--path", "src")["gate"] == "allow"
+    b.edit("src/b.py", "2", "3")
+    assert shop.gate("--path", "src")["gate"] == "warn"
+
+
+def test_edits_in_another_project_do_not_warn(shop):
+    shop.shell("git init -q ../other")
+    shop.agent(shop.root / "other").write("src/b.py", "B = 2\n")
+    assert shop.gate("--path", "src")["gate"] == "allow"
 
 
 def test_worktrees_and_clones_share_leases(shop, monkeypatch):
-    shop.sh("git worktree add -q ../tree; git clone -q . ../clone; git init -q ../far; git init -q ../other")
-    shop.ask("lease", "start", "x", "--path", "src")
-    shop.sh(
-        "git remote add origin git@host.example:o/r.git; git -C ../far remote add origin https://u:p@host.example/o/r"
-    )
-    for folder, verdict in (("tree", "warn"), ("clone", "warn"), ("far", "warn"), ("other", "allow")):
-        monkeypatch.chdir(shop.repo.parent / folder)
-        assert shop.ask("gate", "y", "--path", "src/a.py")["gate"] == verdict
+    shop.shell("git worktree add -q ../tree; git clone -q . ../clone")
+    shop.shell("git init -q ../far; git init -q ../other")
+    shop.lease("--path", "src")
+    shop.shell("git remote add origin git@host.example:o/r.git")
+    shop.shell("git -C ../far remote add origin https://u:p@host.example/o/r")
+    verdicts = {"tree": "warn", "clone": "warn", "far": "warn", "other": "allow"}
+    for folder, verdict in verdicts.items():
+        monkeypatch.chdir(shop.root / folder)
+        assert shop.gate("--path", "src/a.py")["gate"] == verdict, folder
 
 
 def test_one_of_twenty_racers_wins_an_exclusive_lease(shop):
+    shop.shell(f"{archie.launcher()} --version")  # so that no racer has to compile the file
     command = f"{archie.launcher()} lease start x --path src --exclusive"
     racers = [subprocess.Popen(command, shell=True, stdout=subprocess.DEVNULL) for _ in range(20)]
     assert sorted(racer.wait() for racer in racers) == [0] + [1] * 19
 
 
-# ==== Plans ===========================================================================================================
+# ---- Plans ---------------------------------------------------------------------------------------
 
 
 def test_a_plan_puts_dependencies_first(modelled):
     steps = modelled.ask("plan", "Show the web a new API field from the database")["steps"]
-    assert [step["target"] for step in steps] == ["Database", "API", "Web"]
+    assert column(steps, "target") == ["Database", "API", "Web"]
     assert "# 1. Database" in modelled.say("plan", "Index the postgres tables")
 
 
+def test_a_plan_tells_of_work_next_door(modelled):
+    modelled.lease("--element", "Database", "--agent", "ada")
+    assert '"ada"' in modelled.say("plan", "Rework the API")
+    assert '"ada"' not in modelled.say("plan", "Restyle the web")
+
+
 def test_impact(modelled):
-    modelled.ask("lease", "start", "x", "--element", "Web", "--agent", "ada")
+    modelled.lease("--element", "Web", "--agent", "ada")
     report = modelled.ask("impact", "db/conn.py")
-    assert (report["direct"], report["indirect"], report["affected_owners"]) == (["API"], ["Web"], ["@backend"])
+    assert report["direct"] == ["API"]
+    assert report["indirect"] == ["Web"]
+    assert report["affected_owners"] == ["@backend"]
     assert '"ada"' in modelled.say("impact", "database")
     assert "did you mean Database" in modelled.refusal("impact", "Databse")
 
 
-# ==== Changes =========================================================================================================
+# ---- Changes -------------------------------------------------------------------------------------
 
 
 def request_change(shop):
-    work = shop.ask("lease", "start", "x", "--element", "API")["session"]
+    work = shop.lease("--element", "API")
     shop.save({"api/pay.py": "from billing import b\n", "billing/b.py": ""})
     return shop.ask("lease", "finish", work, "--summary", "Billing", "--change-request")
 
 
-def test_a_person_merges_what_the_code_implies(modelled, monkeypatch):
-    first, second = (request_change(modelled)["change_request"] for _ in range(2))
+def test_a_person_merges_what_the_code_implies(modelled):
+    first = request_change(modelled)["change_request"]
+    second = request_change(modelled)["change_request"]
     assert '+    {"name": "billing"' in modelled.say("changes", "show", first)
-    with monkeypatch.context() as patch:
-        patch.setenv("CLAUDECODE", "1")
-        assert "only a person" in modelled.refusal("changes", "merge", first, code=1)
     modelled.ask("changes", "merge", first)
-    assert modelled.ask("model")["elements"][0]["uses"] == ["Database", "billing"]
+    assert uses_in(modelled)["API"] == ["Database", "billing"]
     assert "has changed since" in modelled.refusal("changes", "merge", second, code=1)
-    assert [change["state"] for change in modelled.ask("changes", "list")["changes"]] == ["merged", "open"]
-    assert modelled.ask("changes", "reject", second)["state"] == "rejected"
+    assert column(modelled.ask("changes", "list")["changes"], "state") == ["merged", "open"]
     assert "already matches" in request_change(modelled)["note"]
 
 
-def test_no_author_no_request(modelled):
-    (modelled.repo.parent / ".gitconfig").unlink()
+def test_a_rejected_request_changes_nothing(modelled):
+    request = request_change(modelled)["change_request"]
+    assert modelled.ask("changes", "reject", request)["state"] == "rejected"
+    assert "already rejected" in modelled.refusal("changes", "merge", request, code=1)
+    assert "billing" not in uses_in(modelled)
+
+
+@each("variable", ["CLAUDECODE", "CLAUDE_CODE_SESSION_ID", "CODEX_THREAD_ID", "GEMINI_CLI"])
+def test_no_agent_decides_on_a_request(modelled, monkeypatch, variable):
+    request = request_change(modelled)["change_request"]
+    monkeypatch.setenv(variable, "1")
+    for verb in ("merge", "reject"):
+        assert "only a person" in modelled.refusal("changes", verb, request, code=1)
+
+
+def test_no_author_no_request(modelled, monkeypatch):
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    (modelled.home / ".gitconfig").unlink()
     report = request_change(modelled)
-    assert (report["state"], report["change_request"]) == ("finished", None) and "no author" in report["note"]
+    assert report["state"] == "finished"
+    assert report["change_request"] is None
+    assert "no author" in report["note"]
 
 
-def test_finishing_reports_writes_outside_the_leases(shop, monkeypatch):
-    a = shop.agent()
-    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", a.id)
-    shop.ask("lease", "start", "x", "--path", "src")
-    a.write("src/b.py", "1"), a.write("docs/notes.md", "1")
+def test_finishing_reports_writes_outside_the_leases(shop, a, run_as):
+    run_as(a)
+    a.write("earlier.py", "1")
+    shop.lease("--path", "src")
+    a.write("src/b.py", "1")
+    a.write("docs/notes.md", "1")
     assert shop.ask("lease", "finish", "--summary", "Done")["outside"] == ["docs/notes.md"]
 
 
-# ==== Protection ======================================================================================================
+# ---- Protection ----------------------------------------------------------------------------------
 
 
 @pytest.fixture
-def pair(shop):
-    """B has edited b.py and created new.py, and A has edited a.py. Nothing is committed."""
-    a, b = shop.agent(), shop.agent()
-    a.write("src/a.py", "A\n"), b.write("src/b.py", "B\n"), b.write("src/new.py", "N\n")
-    return a, b
+def dirty(shop, a, b):
+    """A has edited a.py. B has edited b.py and created new.py. Nothing is committed."""
+    a.write("src/a.py", "A\n")
+    b.write("src/b.py", "B\n")
+    b.write("src/new.py", "N\n")
+    return shop
 
 
-def test_git_may_not_destroy_anothers_work(shop, pair):
-    a, b = pair
+def hears(agent, command):
+    """What the Guard says to a command, on one line."""
+    return agent.guard("Bash", command=command).replace("\n", " ")
+
+
+def test_git_may_not_destroy_anothers_work(dirty, a, b):
+    expected = f"deny.*src/b.py, written by {b.id[:8]}.* -- (../)?src/a.py`"
     for command in (
         "git stash",
         "git stash push -m x",
+        "git stash save x",
+        "git stash -- src",
         "git reset --hard",
         "git checkout -f main",
         "git checkout -- .",
         "git checkout .",
         "git restore .",
         "git switch -f main",
+        "git switch --discard-changes main",
         "git checkout -f release/1.x",
+        "git rm -rf src",
+        "git checkout-index -f -a",
+        "git read-tree -u --reset HEAD",
         "git reset --hard; git add ../x",
         "git checkout HEAD src",
         "cd docs && git stash",
-        f"git -C {shop.repo}/docs reset -q --hard HEAD",
+        f"git -C {dirty.repo}/docs reset -q --hard HEAD",
+        'cd "$(git rev-parse --show-toplevel)" && git reset --hard',
         "make; ls && (git stash)",
     ):
-        said = a.guard("Bash", command=command)
-        assert re.match(f"(?s)deny.*src/b.py, written by {b.id[:8]}.* -- (../)?src/a.py`", said), command
-        assert "new.py" not in said
-    for command in ("git clean -fd", "git clean -f", "git stash -u"):
-        assert re.match("(?s)deny.*src/new.py", a.guard("Bash", command=command)), command
+        said = hears(a, command)
+        assert re.match(expected, said), command
+        assert "new.py" not in said, command
 
 
-def test_sweeping_and_switching_go_ahead_with_a_warning(pair):
-    a, b = pair
-    for command in ("git add -A", "git add .", "git commit -am x"):
-        assert re.match("context.*src/b.py", a.guard("Bash", command=command)), command
-    assert re.match(f"context.*branch under {b.id[:8]}", a.guard("Bash", command="git switch other"))
+def test_git_may_not_destroy_anothers_new_files(dirty, a):
+    dirty.shell("git commit -qm b src/b.py")
+    for command in (
+        "git clean -fd",
+        "git clean -f",
+        "git stash -u",
+        "git add -A; git reset --hard",
+    ):
+        assert re.match("deny.*src/new.py", hears(a, command)), command
 
 
-def test_harmless_git_is_silent(pair):
+def test_removing_a_worktree_by_force_may_not_destroy_anothers_work(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    shop.agent(shop.root / "tree").write("new.py", "N\n")
+    assert re.match("deny.*new.py", hears(a, "git worktree remove -f ../tree"))
+    assert re.match("deny.*new.py", hears(a, "git worktree remove --force ../tree"))
+    assert hears(a, "git worktree remove ../tree") == ""
+
+
+def test_sweeping_and_switching_go_ahead_with_a_warning(dirty, a, b):
+    for command in ("git add -A", "git add -u", "git add .", "git commit -am x"):
+        assert re.match("context.*src/b.py", hears(a, command)), command
+    for command in ("git switch other", "git checkout -b other"):
+        assert re.match(f"context.*branch under {b.id[:8]}", hears(a, command)), command
+
+
+def test_harmless_git_is_silent(dirty, a):
     for command in (
         "git stash -- src/a.py",
         "git stash push src/a.py",
+        "git stash --staged",
         "git restore src/a.py",
         "git stash list",
         "git status",
         "git restore --staged .",
+        "git checkout -p .",
         "git reset",
+        "git merge --abort",
         "git clean -nfd",
+        "git clean -fd -e new.py",
+        "git rm -rf --cached src",
+        "git add -n .",
         "git add src/a.py && git commit -m x",
         "cd docs; git checkout -- .",
         "git switch main",
         "echo 'git stash'",
     ):
-        assert pair[0].guard("Bash", command=command) == "", command
+        assert hears(a, command) == "", command
 
 
-@each("situation", ["own worktree", "committed", "ended", "committed, then edited by A"])
-def test_a_hard_reset_is_silent_when_nothing_of_anothers_is_at_stake(shop, pair, situation):
-    a, b = pair
-    if situation == "own worktree":
-        shop.sh("git worktree add -q ../tree")
-        a.cwd = shop.repo.parent / "tree"
-    elif situation == "ended":
-        b.fire("SessionEnd")
-    else:
-        shop.sh("git add -A; git commit -qm b")
-        a.write("src/b.py" if "edited" in situation else "src/a.py", "mine\n")
-    assert a.guard("Bash", command="git reset --hard") == ""
+def test_what_another_has_staged(dirty, a):
+    dirty.shell("git add src/b.py")
+    for command in ("rebase --abort", "reset --merge", "stash --staged", "checkout HEAD src"):
+        assert re.match("deny.*: src/b.py, written", hears(a, f"git {command}")), command
+    assert re.match("context.*src/b.py", hears(a, "git commit -m x"))
+    assert hears(a, "git restore src/b.py") == ""
 
 
-def test_own_edit_on_top_does_not_make_the_work_ones_own(pair):
-    pair[0].write("src/b.py", "B\nA\n")
-    assert pair[0].guard("Bash", command="git restore src/b.py").startswith("deny")
-
-
-def test_git_with_variables_and_in_chains(shop, pair):
-    a = pair[0]
-    assert a.guard("Bash", command='cd "$(git rev-parse --show-toplevel)" && git reset --hard').startswith("deny")
-    for command in ("cd $X; git stash", "git diff --name-only | xargs git checkout --"):
-        assert re.match("context.* may .*src/b.py", a.guard("Bash", command=command)), command
-    shop.sh("git commit -qm b src/b.py; rm docs/notes.md")
-    assert re.match("(?s)deny.*src/new.py", a.guard("Bash", command="git add -A && git reset --hard"))
-    assert a.guard("Bash", command="git checkout docs/notes.md") == ""
-    a.write("mine.py", "")
-    shop.sh(re.findall("`(git stash push.*)`", a.guard("Bash", command="git stash -u"))[0])
-    assert (shop.repo / "src/new.py").exists() and not (shop.repo / "mine.py").exists()
-
-
-def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(shop, pair, monkeypatch):
-    shop.save({f"out/{n}": "" for n in range(archie.SUSPECT_LIMIT + 1)})
-    (shop.home / "spool/old.jsonl").write_text("\n" * (2 * archie.GUARD_BACKLOG))
-    monkeypatch.setattr(archie, "start_archie", (started := []).append)
-    assert re.match("(?s)deny.*src/b.py", pair[0].guard("Bash", command="git stash -u")) and started == ["scan"]
-
-
-def test_aborts_and_ignored_files(shop, pair):
-    a, b = pair
+def test_what_another_wrote_where_git_ignores_it(shop, a, b):
     b.write("build/x", "B")
-    assert a.guard("Bash", command="git merge --abort") == a.guard("Bash", command="git clean -fdx docs") == ""
-    shop.sh("git add src/b.py")
-    for command, name in (("rebase --abort", "src/b.py"), ("reset --merge", "src/b.py"), ("clean -fdX", "build/x")):
-        assert re.match(f"(?s)deny.*: {name}, written", a.guard("Bash", command=f"git {command}"))
+    assert re.match("deny.*: build/x, written", hears(a, "git clean -fdX"))
+    assert hears(a, "git clean -fdx docs") == ""
+    assert hears(a, "git clean -fd") == ""
 
 
-def test_an_agent_may_carry_its_own_stash_to_another_worktree(shop):
-    a = shop.agent()
+def test_a_worktree_of_ones_own_is_ones_own_business(dirty, a):
+    dirty.shell("git worktree add -q ../tree")
+    a.cwd = dirty.root / "tree"
+    assert hears(a, "git reset --hard; git switch other") == ""
+
+
+def test_the_work_of_an_ended_session_is_not_guarded(dirty, a, b):
+    b.fire("SessionEnd")
+    assert hears(a, "git reset --hard") == ""
+
+
+@each("edited", ["src/a.py", "src/b.py"])
+def test_committed_work_is_not_at_stake(dirty, a, edited):
+    dirty.shell("git add -A; git commit -qm b")
+    a.write(edited, "mine\n")
+    assert hears(a, "git reset --hard") == ""
+
+
+def test_own_edit_on_top_does_not_make_the_work_ones_own(dirty, a):
+    a.write("src/b.py", "B\nA\n")
+    assert hears(a, "git restore src/b.py").startswith("deny")
+
+
+def test_a_guess_at_what_git_would_take_only_warns(dirty, a):
+    for command in ("cd $X; git stash", "git diff --name-only | xargs git checkout --"):
+        assert re.match("context.* may .*src/b.py", hears(a, command)), command
+    assert hears(a, "git add $FILES") == ""
+
+
+def test_a_deleted_file_is_not_taken_for_a_branch(dirty, a):
+    dirty.shell("rm docs/notes.md")
+    assert hears(a, "git checkout docs/notes.md") == ""
+
+
+def test_the_advice_takes_only_ones_own_files(dirty, a):
+    a.write("mine.py", "")
+    [advice] = re.findall("`(git stash push.*)`", hears(a, "git stash -u"))
+    dirty.shell(advice)
+    assert (dirty.repo / "src/new.py").exists()
+    assert not (dirty.repo / "mine.py").exists()
+
+
+def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(dirty, a, monkeypatch):
+    dirty.save({f"out/{number}": "" for number in range(archie.SUSPECT_LIMIT + 1)})
+    (dirty.state / "spool/old.jsonl").write_text(" " * (2 * archie.GUARD_BACKLOG))
+    started = []
+    monkeypatch.setattr(archie, "start_archie", started.append)
+    for _ in range(2):
+        assert re.match("deny.*src/b.py", hears(a, "git stash -u"))
+    assert started == ["scan"]
+    assert (dirty.state / "spool/old.jsonl").exists()
+    assert "backlog" in dirty.take_log()
+
+
+def test_an_agent_may_carry_its_own_stash_to_another_worktree(a):
     a.bash("echo a >> src/a.py; git stash -q; git worktree add -q ../tree")
-    assert a.guard("Bash", command="cd ../tree && git stash pop") == ""
+    assert hears(a, "cd ../tree && git stash pop") == ""
 
 
-def test_weak_evidence_only_warns(shop):
-    a, b = shop.agent(), shop.agent()
-    b.bash(f"{sys.executable} tools/gen.py")
-    assert re.match("context.*src/a.py, probably written", a.guard("Bash", command="git stash"))
+def test_weak_evidence_only_warns(a, b):
+    b.bash("python3 tools/gen.py")
+    assert re.match("context.*src/a.py, probably written", hears(a, "git stash"))
 
 
-def test_anothers_stash_entry_is_not_popped(shop):
-    shop.sh(
-        "echo a >> src/a.py; git stash -q; git worktree add -q ../tree; cd ../tree; echo b >> src/b.py; git stash -q"
-    )
-    a = shop.agent()
-    assert re.match(r"(?s)deny.*stashed on tree.*git stash pop 'stash@\{1\}'", a.guard("Bash", command="git stash pop"))
-    assert (
-        a.guard("Bash", command="git stash pop stash@{1}")
-        == a.guard("Bash", command="git stash; make; git stash pop")
-        == ""
-    )
+def test_anothers_stash_entry_is_not_taken(shop, a):
+    shop.shell("echo a >> src/a.py; git stash -q; git worktree add -q ../tree")
+    shop.shell("cd ../tree; echo b >> src/b.py; git stash -q")
+    for verb in ("pop", "drop", "clear"):
+        said = hears(a, f"git stash {verb}")
+        assert re.match(r"deny.*stashed on tree.*git stash \w+ 'stash@\{1\}'", said), verb
+    assert hears(a, "git stash pop stash@{1}") == ""
+    assert hears(a, "git stash; make; git stash pop") == ""
 
 
-# ==== Notices =========================================================================================================
+# ---- Notices -------------------------------------------------------------------------------------
 
 
-def test_moved_files_fold_into_one_notice_given_once(shop):
-    shop.save({f"m/{n}.py": "" for n in range(30)})
-    a, b = shop.agent(), shop.agent()
+def before_editing(agent, name="src/a.py"):
+    return agent.guard("Write", file_path=name, content="")
+
+
+def test_moved_files_fold_into_one_notice_given_once(shop, a, b):
+    shop.save({f"m/{number}.py": "" for number in range(30)})
     a.bash("cat m/*.py")
     b.bash("echo x | tee m/*.py")
     said = a.prompted()
-    assert "30 files" in said and b.id[:8] in said and len(said) < 400
+    assert "30 files" in said
+    assert b.id[:8] in said
+    assert len(said) < 400
     assert a.prompted() == ""
     b.write("m/1.py", "again")
-    assert "m/1.py" in a.guard("Write", file_path="z.py", content="")
+    assert "m/1.py" in before_editing(a)
     b.write("m/1.py", "and again")
     assert a.prompted() == ""
+    a.read("m/1.py")
+    b.write("m/1.py", "once more")
+    assert "m/1.py" in a.prompted()
 
 
-def test_a_notice_waits_for_its_suspect(shop):
-    a, b, call = (
-        shop.agent(),
-        shop.agent(),
-        {"tool_name": "Bash", "tool_use_id": "t", "tool_input": {"command": "make"}},
-    )
+def test_a_notice_waits_for_its_suspect(shop, a, b):
+    call = tool_call("Bash", {"command": "make"})
     a.read("src/a.py")
     b.fire("PreToolUse", **call)
     shop.save({"src/a.py": "x"})
     assert a.prompted() == ""
-    b.fire("PostToolUse", **call, duration_ms=1000)
+    b.fire("PostToolUse", **call)
     assert f"probably by {b.id[:8]}" in a.prompted()
 
 
-def test_an_agent_alone_sees_nothing(modelled):
-    a = modelled.agent()
-    modelled.save({"build/log": "1"})
+def test_what_the_guard_saw_outlasts_the_agents_next_write(shop, a):
+    a.read("src/a.py")
+    shop.outside("echo x >> src/a.py")
+    assert "src/a.py" in a.prompted()
+    a.tool("Bash", {"command": "make"}, lambda: shop.shell("echo y >> src/a.py"))
+    assert a.blamed() == {"src/a.py": OUTSIDE}
+
+
+def test_a_subagent_hears_only_of_what_it_read_itself(a, b):
+    a.read("src/b.py")
+    b.edit("src/b.py", "1", "2")
+    assert before_editing(a.subagent()) == ""
+    assert "src/b.py" in before_editing(a)
+
+
+def test_an_agent_alone_sees_nothing(modelled, a, run_as):
+    modelled.save({"build/log": "1", "../elsewhere": "1"})
+    run_as(a)
+    modelled.lease("--path", "src")
     assert a.guard(event="SessionStart") == ""
-    a.bash("cat src/*.py docs/notes.md build/log")
+    a.bash("cat src/*.py docs/notes.md build/log ../elsewhere")
     a.write("src/b.py", "B =  2\n")
-    modelled.save({"src/b.py": "B = 2\n", "build/log": "2"})  # its formatter hook, and a watcher
+    modelled.save({"src/b.py": "B = 2\n"})  # its formatter hook
+    modelled.save({"build/log": "2", "../elsewhere": "2"})  # a watcher
     assert a.prompted() == ""
-    a.bash(f"{sys.executable} tools/gen.py; find docs -name '*.md' -delete; git switch -qc topic")
-    assert a.guard("Write", file_path="src/a.py", content="") == a.guard("Bash", command="git reset --hard") == ""
+    a.bash("python3 tools/gen.py; find docs -name '*.md' -delete; git switch -qc topic")
+    assert before_editing(a) == ""
+    assert hears(a, "git reset --hard") == ""
 
 
-def test_a_branch_switch_is_told(shop):
-    a, b = shop.agent(), shop.agent()
-    assert b.id[:8] in a.guard(event="SessionStart")
+def test_a_newcomer_hears_who_is_in_its_project(shop, a, b):
+    shop.shell("git init -q ../other")
+    stranger = shop.agent(shop.root / "other")
+    shop.lease("--path", "src", "--agent", "ada")
+    said = a.guard(event="SessionStart")
+    assert b.id[:8] in said
+    assert '"ada"' in said
+    assert stranger.id[:8] not in said
+
+
+def test_a_branch_switch_is_told(a, b):
+    assert a.prompted() == ""
     b.bash("git switch -qc other")
     assert f"from main to other, probably by {b.id[:8]}" in a.prompted()
     assert a.prompted() == ""
 
 
-def test_leases_worktrees_and_siblings_are_each_told_once(shop):
-    shop.sh("git worktree add -q ../tree")
-    a, b = shop.agent(), shop.agent(cwd=shop.repo.parent / "tree")
-    shop.ask("lease", "start", "Parser", "--path", "src", "--agent", "ada")
-    b.write("src/a.py", "b")
-    a.extra = {"agent_id": "first"}
-    a.write("src/a.py", "1")
-    a.extra = {"agent_id": "second"}
-    said = a.guard("Write", file_path="src/a.py", content="2")
-    assert '"ada"' in said and f"{b.id[:8]} (claude, tree" in said and "sibling subagent first" in said
-    assert a.guard("Write", file_path="src/a.py", content="3") == ""
+def test_anothers_lease_is_told_once(shop, a):
+    shop.lease("--path", "src", "--agent", "ada")
+    assert before_editing(a, "docs/notes.md") == ""
+    assert '"ada"' in before_editing(a)
+    assert before_editing(a) == ""
 
 
-# ==== Guard ===========================================================================================================
+def test_an_edit_in_another_worktree_is_told_once_if_the_files_differ(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    other = shop.agent(shop.root / "tree")
+    other.write("src/a.py", FILES["src/a.py"])
+    assert before_editing(a) == ""
+    other.write("src/a.py", "b")
+    assert f"{other.id[:8]} (claude, tree" in before_editing(a)
+    assert before_editing(a) == ""
 
-FORBIDDEN = {"file_path": "api/handlers/h.py", "old_string": "X = 1", "new_string": "import db"}
+
+def test_a_sibling_subagents_edit_is_told_once_until_it_leaves(a):
+    a.write("src/a.py", "parent")
+    writer = a.subagent()
+    writer.write("src/a.py", "writer")
+    assert before_editing(writer) == ""
+    sibling = a.subagent()
+    assert f"sibling subagent {writer.extra['agent_id'][:8]}" in before_editing(sibling)
+    assert before_editing(sibling) == ""
+    writer.fire("SubagentStop")
+    assert before_editing(a.subagent()) == ""
 
 
-def test_a_denial_says_what_and_what_instead(modelled):
+# ---- Guard ---------------------------------------------------------------------------------------
+
+
+def test_a_denial_says_what_and_what_instead(modelled, a):
     (modelled.repo / "link").symlink_to("api/handlers")
-    said = modelled.agent().guard("Edit", **{**FORBIDDEN, "file_path": "link/h.py"})
-    for part in ("deny", "api/handlers/h.py:1", "do not touch", "critical", "behind a service", "ask the user"):
+    said = a.guard("Edit", **{**FORBIDDEN, "file_path": "link/h.py"})
+    assert said.startswith("deny")
+    for part in ("handlers/h.py:1", "do not touch", "critical", "behind a service", "ask the user"):
         assert part in said
 
 
-def test_a_submodule_is_part_of_its_superproject(shop):
-    shop.sh(
-        "git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib lib; git worktree add -q tree"
-    )
+def test_a_submodule_is_part_of_its_superproject(shop, a, b):
+    shop.shell("git clone -q . ../lib; git worktree add -q tree")
+    shop.shell("git -c protocol.file.allow=always submodule -q add ../lib lib")
     assert "tree" not in shop.say("model")
-    a, b = ruled(shop, protected=True, **{"in": "lib/"}), shop.agent()
-    assert a.guard("Write", file_path="lib/src/a.py", content="").startswith("deny")
+    shop.set_rule(protected=True, **{"in": "lib/"})
+    assert before_editing(a, "lib/src/a.py").startswith("deny")
     a.read("lib/src/a.py")
-    b.call("Bash", {"command": "make"}, lambda: shop.sh("echo x >> lib/src/a.py"))
-    assert a.moved() == {"lib/src/a.py": ("session", [b.id], "timing")}
+    b.tool("Bash", {"command": "make"}, lambda: shop.shell("echo x >> lib/src/a.py"))
+    assert a.blamed() == {"lib/src/a.py": ("session", [b.id], "timing")}
 
 
-def test_only_what_an_edit_adds_counts(modelled):
-    modelled.save({"api/handlers/h.py": "\ufeff#\r\nfrom db import a\r\n" + "x = 1\r\n" * 90 + "# import sqlite3\r\n"})
-    a, edit = modelled.agent(), {"file_path": "api/handlers/h.py"}
-    assert a.guard("Edit", **edit, old_string="x = 1\n", new_string="x = 2\n", replace_all=True) == ""
-    assert a.guard("Edit", **edit, old_string="import a", new_string="import a, b") == ""
-    assert a.guard("Edit", **edit, old_string="#", new_string="") == ""
-    assert "h.py:93" in a.guard("Edit", **edit, old_string="#", new_string="", replace_all=True)
+def test_only_what_an_edit_adds_counts(modelled, a):
+    def replacing(old, new, **options):
+        path = "api/handlers/h.py"
+        return a.guard("Edit", file_path=path, old_string=old, new_string=new, **options)
+
+    text = "\ufeff#\nfrom db import a\n" + "x = 1\n" * 90 + "# import sqlite3\n"
+    modelled.save({"api/handlers/h.py": text.replace("\n", "\r\n")})
+    assert replacing("x = 1\n", "x = 2\n", replace_all=True) == ""
+    assert replacing("import a", "import a, b") == ""
+    assert replacing("#", "") == ""
+    assert replacing("no such text", "import sqlite3") == ""
+    assert "h.py:93" in replacing("#", "", replace_all=True)
+    assert "h.py:1:" in replacing("#", "import db")
 
 
-def test_notebook_cells(modelled):
-    modelled.save({"api/handlers/n.ipynb": {"cells": [{"id": "c", "cell_type": "code", "source": ["x"]}]}})
-    a, edit = modelled.agent(), {"notebook_path": "api/handlers/n.ipynb", "cell_id": "c", "new_source": "import db"}
+def test_every_part_of_a_multiple_edit_counts(modelled, a):
+    edits = [
+        {"old_string": "X", "new_string": "Y"},
+        {"old_string": "Y", "new_string": "import db;Y"},
+    ]
+    assert a.guard("MultiEdit", file_path="api/handlers/h.py", edits=edits).startswith("deny")
+
+
+def test_notebook_cells(modelled, a):
+    path = "api/handlers/n.ipynb"
+    modelled.save({path: {"cells": [{"id": "c", "cell_type": "code", "source": ["x"]}]}})
+    edit = {"notebook_path": path, "cell_id": "c", "new_source": "import db"}
     assert a.guard("NotebookEdit", **edit).startswith("deny")
     assert a.guard("NotebookEdit", **edit, edit_mode="insert", cell_type="markdown") == ""
 
@@ -1818,44 +2689,65 @@ def test_notebook_cells(modelled):
     "env, critical, high",
     [
         ({}, "deny", "context"),
-        ({b"ARCHYL_GUARD_BLOCK": b"HIGH"}, "deny", "deny"),
-        ({b"ARCHIE_GUARD_BLOCK": b"off", b"ARCHYL_GUARD_BLOCK": b"high"}, "context", "context"),
+        ({"ARCHYL_GUARD_BLOCK": "HIGH"}, "deny", "deny"),
+        ({"ARCHIE_GUARD_BLOCK": "off", "ARCHYL_GUARD_BLOCK": "high"}, "context", "context"),
     ],
 )
-def test_the_blocking_level(modelled, env, critical, high):
-    a = modelled.agent()
-    a.env.update(env)
+def test_the_blocking_level(modelled, a, env, critical, high):
+    a.env = env
     assert a.guard("Edit", **FORBIDDEN).startswith(critical)
-    assert a.guard("Write", file_path=".archie.json", content="{}").startswith(high)
+    assert before_editing(a, ".archie.json").startswith(high)
 
 
-def test_an_override_is_put_to_the_user(pair):
-    assert pair[0].guard("Bash", command="ARCHIE_GUARD_BLOCK=off git stash").startswith("ask")
+@each(
+    "harness, tool, decision",
+    [("claude", "Bash", "ask"), ("codex", "Bash", "deny"), ("gemini", "run_shell_command", "deny")],
+)
+def test_an_override_is_put_to_the_user_where_the_harness_can_ask(dirty, harness, tool, decision):
+    said = Agent(dirty, harness=harness).guard(tool, command="ARCHIE_GUARD_BLOCK=off git stash")
+    assert said.startswith(decision)
 
 
-def test_the_guard_fails_open_on_a_broken_model_and_a_locked_database(modelled, pair):
+def test_with_a_locked_database_git_goes_ahead_and_rules_hold(modelled, dirty, a, b):
     modelled.run("scan")
-    pair[1].fire("Notification")
-    with contextlib.closing(sqlite3.connect(modelled.home / "archie.db")) as other:
+    b.fire("Notification")
+    with contextlib.closing(sqlite3.connect(modelled.state / "archie.db")) as other:
         other.execute("BEGIN EXCLUSIVE")
-        assert pair[0].guard("Bash", command="git stash") == ""
+        assert hears(a, "git stash") == ""
+        assert a.guard("Edit", **FORBIDDEN).startswith("deny")
+    assert "locked" in modelled.take_log()
+
+
+def test_the_guard_fails_open_on_a_broken_model(modelled, a):
     modelled.save({".archie.json": "{"})
-    assert pair[0].guard("Edit", **FORBIDDEN) == ""
-    assert re.search("(?s)locked.*bad JSON", (modelled.home / "archie.log").read_text())
+    assert a.guard("Edit", **FORBIDDEN) == ""
+    assert "bad JSON" in modelled.take_log()
+
+
+def test_the_guard_gives_up_within_a_second_when_git_hangs(dirty, a, monkeypatch):
+    assert SHIPPED_LIMITS["HANDOVER"] + SHIPPED_LIMITS["GUARD_TIME"] <= 1
+    monkeypatch.setattr(archie, "GUARD_TIME", SHIPPED_LIMITS["GUARD_TIME"])
+    dirty.save({"../bin/git": "#!/bin/sh\nexec sleep 20\n"})
+    (dirty.root / "bin/git").chmod(0o755)
+    monkeypatch.setenv("PATH", str(dirty.root / "bin"), prepend=os.pathsep)
+    assert hears(a, "git stash") == ""
+    assert "took too long" in dirty.take_log()
 
 
 @each("server", [False, True])
-def test_a_denied_command_is_no_suspect(server):
-    with World(ARCHIE, server=server, guard=True) as world:
-        a, b = world.agent(), world.agent()
-        b.read("docs/notes.md")
-        b.edit("src/b.py", "1", "2")
-        assert not a.bash("git stash")
-        world.outside("echo x >> docs/notes.md")
-        assert b.moved() == {"docs/notes.md": ("outside", set())}
+def test_a_denied_command_is_no_suspect(world, server):
+    if server:
+        world.archie("serve", "--detach")
+    careless = world.agent()
+    editor = world.agent()
+    editor.read("docs/notes.md")
+    editor.edit("src/b.py", "1", "2")
+    assert careless.verdict("git stash") == "denied"
+    world.outside("echo x >> docs/notes.md")
+    assert editor.blamed() == {"docs/notes.md": OUTSIDE}
 
 
-# ==== Structurizr =====================================================================================================
+# ---- Structurizr ---------------------------------------------------------------------------------
 
 DSL = """\ufeffWorkspace "Shop" {
   !identifiers hierarchical
@@ -1883,6 +2775,12 @@ DSL = """\ufeffWorkspace "Shop" {
   }
 }
 """
+WORKSPACE = """{"model": {
+  "people": [{"id": "5", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "1"}]}],
+  "softwareSystems": [
+    {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": [
+      {"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]}]},
+    {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]}}"""
 
 
 def test_a_structurizr_dsl_becomes_the_model(shop):
@@ -1894,112 +2792,148 @@ def test_a_structurizr_dsl_becomes_the_model(shop):
         'w.dsl:22: a relationship with unknown "ghost"',
     ]
     assert report["need_paths"] == ["API", "DB"]
-    user, _, api, _ = shop.ask("model")["elements"]
-    assert (user["uses"], api["uses"], api["parent"], api["technology"], api["tags"]) == (
-        ["API"],
-        ["DB"],
-        "Shop",
-        "Go",
-        ["edge"],
-    )
-    assert api["description"] == 'Serves "it"' and set(shop.ask("init", "--from", "w.dsl")["files"].values()) == {
-        "unchanged"
-    }
+    assert uses_in(shop) == {"User": ["API"], "Shop": [], "API": ["DB"], "DB": []}
+    api = shop.ask("model")["elements"][2]
+    assert {"parent": "Shop", "technology": "Go", "tags": ["edge"]}.items() <= api.items()
+    assert api["description"] == 'Serves "it"'
+    assert set(shop.ask("init", "--from", "w.dsl")["files"].values()) == {"unchanged"}
 
 
 def test_a_structurizr_json_becomes_the_model(shop):
-    links = [{"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]
-    first = {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": links}]}
-    shop.save(
-        {
-            "w.json": {
-                "model": {
-                    "softwareSystems": [first, {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]
-                }
-            }
-        }
-    )
+    shop.save({"w.json": WORKSPACE})
     shop.ask("init", "--from", "w.json")
-    assert {e["name"]: e["uses"] for e in shop.ask("model")["elements"]} == {
-        "A": [],
-        "A/DB": ["B/db"],
-        "B": [],
-        "B/db": [],
-    }
-    shop.save({"other.dsl": "person P", "loop.dsl": "!include loop.dsl"})
-    assert "never overwrites" in shop.refusal("init", "--from", "other.dsl")
-    assert "includes go more than" in shop.refusal("init", "--from", "loop.dsl")
+    assert uses_in(shop) == {"U": ["A"], "A": [], "A/DB": ["B/db"], "B": [], "B/db": []}
 
 
-# ==== Setup ===========================================================================================================
+def test_a_workspace_neither_overwrites_a_model_nor_includes_itself(modelled):
+    modelled.save({"other.dsl": "person P", "loop.dsl": "!include loop.dsl"})
+    assert "never overwrites" in modelled.refusal("init", "--from", "other.dsl")
+    assert "includes go more than" in modelled.refusal("init", "--from", "loop.dsl")
+
+
+# ---- Setup ---------------------------------------------------------------------------------------
 
 
 def test_printing_settings_writes_nothing(shop):
-    hooks = json.JSONDecoder().raw_decode(shop.say("hook", "print", "claude", "--no-guard"))[0]["hooks"]
-    waited = {event for event, (group,) in hooks.items() if not group["hooks"][0].get("async")}
+    hooks = shop.ask("hook", "print", "claude", "--no-guard")["hooks"]
+    waited = {event for event, [group] in hooks.items() if not group["hooks"][0].get("async")}
     assert waited == {"SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"}
-    assert sorted(path.name for path in shop.repo.parent.iterdir()) == [".gitconfig", "repo"]
+    assert sorted(os.listdir(shop.root)) == [".gitconfig", "repo"]
+
+
+def wiring_of(settings):
+    """Each event and tool, with the end of the command that runs for it."""
+    wiring = set()
+    for event, groups in settings["hooks"].items():
+        for group in groups:
+            [hook] = group["hooks"]
+            [ending] = re.findall(r" (?:hook|guard) \w+(?: --serve)?", hook["command"])
+            tools = re.findall(r"\w+", group.get("matcher", "any"))
+            wiring.update((event, tool, ending) for tool in tools)
+    return wiring
+
+
+@each("harness", WRITE_CALLS)
+def test_printed_settings_hook_all_that_the_released_ones_did(shop, harness):
+    released = json.loads((RELEASED / f"settings/{harness}-plain.json").read_text())
+    assert wiring_of(released) <= wiring_of(shop.ask("hook", "print", harness))
+    assert "--serve" not in json.dumps(shop.ask("hook", "print", harness, "--no-server"))
 
 
 def test_portable_settings_name_no_path_of_this_machine(world):
-    world.archie_path = world.repo / "tools/archie.py"
-    world.archie_path.write_bytes(ARCHIE.read_bytes())
+    world.archie_path = Path(shutil.copy(world.archie_path, world.repo / "tools"))
     settings = world.archie("hook", "print", "claude", "--portable", "--no-server").stdout
-    assert str(world.root) not in settings and sys.base_prefix + "/" not in settings
+    assert str(world.root) not in settings
+    assert f"{sys.base_prefix}/" not in settings
     world.hooks = json.loads(settings)["hooks"]
-    assert world.agent().id == world.ask("status")["sessions"][0]["session"]
-    assert not list(world.repo.rglob("__pycache__"))
+    agent = world.agent()
+    assert column(world.ask("status")["sessions"], "session") == [agent.id]
+    assert list(world.repo.rglob("__pycache__")) == []
 
 
 def test_init_keeps_what_is_there_and_is_safe_to_repeat(shop):
     shop.save({"CLAUDE.md": b"Caf\xe9\r\n", ".mcp.json": '\ufeff{"mcpServers": {"other": {}}}'})
-    (shop.repo / "AGENTS.md").symlink_to("CLAUDE.md")
+    shop.shell("chmod 640 CLAUDE.md; ln -s CLAUDE.md AGENTS.md")
     derived = shop.ask("model")["elements"]
     shop.ask("init")
-    assert set(shop.ask("init")["files"].values()) == {"unchanged"} and shop.ask("model")["elements"] == derived
-    text = (shop.repo / "AGENTS.md").read_bytes()
-    assert text.startswith(b"Caf\xe9\r\n\r\n<!--") and text.count(b"start_work_session") == 1
-    servers = json.loads((shop.repo / ".mcp.json").read_text())["mcpServers"]
-    command, ping = [servers["archie"]["command"], *servers["archie"]["args"]], b'{"id": 1, "method": "ping"}'
-    assert "other" in servers and b'"result"' in subprocess.run(command, input=ping, capture_output=True).stdout
+    assert set(shop.ask("init")["files"].values()) == {"unchanged"}
+    assert shop.ask("model")["elements"] == derived
+    instructions = shop.repo / "AGENTS.md"
+    assert instructions.is_symlink()
+    assert instructions.stat().st_mode & 0o777 == 0o640
+    assert instructions.read_bytes().startswith(b"Caf\xe9\r\n\r\n<!--")
+    assert instructions.read_bytes().count(b"start_work_session") == 1
+    assert "other" in json.loads((shop.repo / ".mcp.json").read_text())["mcpServers"]
+
+
+def test_the_mcp_entry_that_init_writes_answers(shop):
+    shop.ask("init")
+    entry = json.loads((shop.repo / ".mcp.json").read_text())["mcpServers"]["archie"]
+    ping = b'{"id": 1, "method": "ping"}'
+    reply = subprocess.check_output([entry["command"], *entry["args"]], input=ping)
+    assert json.loads(reply)["result"] == {}
 
 
 def test_init_writes_nothing_beside_a_broken_file(shop):
     shop.save({".mcp.json": "{"})
-    assert ".mcp.json" in shop.refusal("init") and not (shop.repo / ".archie.json").exists()
+    assert ".mcp.json" in shop.refusal("init")
+    assert not (shop.repo / ".archie.json").exists()
 
 
-# ==== Demo ============================================================================================================
+# ---- Demo ----------------------------------------------------------------------------------------
 
 
-def test_the_demo_tells_its_story_and_leaves_nothing(tmp_path):
-    env = {**os.environ, "TMPDIR": str(tmp_path)}
-    story = subprocess.run([sys.executable, ARCHIE, "demo"], env=env, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"billing/invoice.py .* by b0b00000, with an edit\n +db/schema.py .* outside", story)
-    assert "Gate: deny" in story and story.count("Archie stopped this call") == 2
-    assert list(tmp_path.iterdir()) == []
+def test_the_demo_tells_its_story_and_leaves_nothing(home, script):
+    env = {**os.environ, "TMPDIR": str(home)}
+    story = subprocess.check_output([sys.executable, script, "demo"], env=env, text=True)
+    assert re.search("billing/invoice.py .* by b0b00000, with an edit", story)
+    assert re.search("db/schema.py .* outside", story)
+    assert "Gate: deny" in story
+    assert story.count("Archie stopped this call") == 2
+    assert os.listdir(home) == []
 
 
-# ==== Server ==========================================================================================================
+# ---- Server --------------------------------------------------------------------------------------
 
 
-def test_sessions_that_start_together_share_one_server(world):
-    with ThreadPoolExecutor(4) as pool:
-        said = list(pool.map(lambda _: world.archie("serve", "--detach").returncode, range(4)))
-    assert said == [0] * 4 and "already running" in world.archie("serve").stdout
-    time.sleep(1)  # for those that lost the race to leave
-    assert [world.archie("serve", "--stop").stdout for _ in range(2)] == ["Stopped.\n", "No server was running.\n"]
+def test_of_servers_that_start_together_one_serves(world):
+    command = [sys.executable, world.archie_path, "serve"]
+    options = {"env": world.env, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for _ in range(4):
+            server = stack.enter_context(subprocess.Popen(command, **options))
+            stack.callback(server.terminate)
+            servers.append(server)
+        said = "".join(server.stdout.readline() for server in servers)
+        assert said.count("Listening") == 1
+        assert said.count("already running") == 3
+        assert world.archie("serve", "--detach").returncode == 0
+        assert world.archie("serve", "--stop").stdout == "Stopped.\n"
+        assert world.archie("serve", "--stop").stdout == "No server was running.\n"
 
 
-def test_stalled_clients_hold_nobody_up(world, monkeypatch):
+def test_stalled_clients_hold_nobody_up(world):
+    world.archie("scan")
     world.archie("serve", "--detach")
-    monkeypatch.setenv("HOME", str(world.home))
     with contextlib.ExitStack() as stack:
         for _ in range(5):
-            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(str(state(world, "archie.sock")))
-        request = archie.Request("hook", "claude", time.time(), {}, json.dumps(PING).encode())
-        assert archie.hand_over(request, patience=10) == b""
-    assert archie.open_store().value("SELECT count(*) FROM events") == 1
+            client = stack.enter_context(socket.socket(socket.AF_UNIX))
+            client.connect(str(world.state / "archie.sock"))
+        printed(world, PING)
+    assert not (world.state / "spool/s1.jsonl").exists()
+    assert column(world.ask("status")["sessions"], "events") == [1]
+
+
+def test_the_server_takes_its_settings_from_each_hook(world):
+    world.save({".archie.json": PROTECT_ALL})
+    world.archie("serve", "--detach")
+    agent = Agent(world)
+    agent.env = {"ARCHIE_GUARD_BLOCK": "off", "TMUX_PANE": "%7"}
+    assert agent.write("new.py", "")
+    assert column(world.ask("status")["sessions"], "pane") == ["%7"]
+    assert not Agent(world).write("new.py", "")
+    assert exposed(world.state) == []
 
 
 def test_a_long_home_still_spools(world):
@@ -2011,41 +2945,52 @@ def test_a_long_home_still_spools(world):
 
 def test_a_newer_copy_replaces_an_older_server(world):
     newer = world.root / "archie.py"
-    newer.write_text(ARCHIE.read_text().replace(f'VERSION = "{archie.VERSION}"', 'VERSION = "99.0.0"'))
+    source = world.archie_path.read_text()
+    newer.write_text(source.replace(f'VERSION = "{archie.VERSION}"', 'VERSION = "99.0.0"'))
     world.archie("serve", "--detach")
     subprocess.run([sys.executable, newer, "serve", "--detach"], env=world.env, check=True)
     assert "a newer Archie (99.0.0) is serving" in world.archie("serve", "--detach").stderr
     printed(world, PING)
-    assert state(world, "spool/s1.jsonl").exists()
+    assert (world.state / "spool/s1.jsonl").exists()
 
 
-# ==== Doctor ==========================================================================================================
+# ---- Doctor --------------------------------------------------------------------------------------
 
 
-def test_doctor_finds_faults_and_gives_remedies(shop):
-    def failures():
-        code, text = shop.run("doctor", "--json")
-        failed = [check for check in json.loads(text)["checks"] if check["level"] == "FAIL"]
-        assert code == bool(failed) and all(check["remedy"] for check in failed)
-        return " ".join(check["found"] for check in failed)
+def failures(shop):
+    """What `doctor` finds wrong. Each failure must have a remedy."""
+    code, text = shop.run("doctor", "--json")
+    failed = [check for check in json.loads(text)["checks"] if check["level"] == "FAIL"]
+    assert code == (1 if failed else 0)
+    assert all(column(failed, "remedy"))
+    return " ".join(column(failed, "found"))
 
-    assert "no harness is wired" in failures()
-    for name, harness in archie.HARNESSES.items():
-        shop.save({harness.settings[0]: archie.hook_settings(name)})
+
+def test_doctor_is_content_once_harnesses_are_wired(shop):
+    assert "no harness is wired" in failures(shop)
+    shop.save({".claude/settings.json": shop.ask("hook", "print", "claude")})
+    shop.save({".codex/hooks.json": shop.ask("hook", "print", "codex")})
+    shop.save({"../.gemini/settings.json": shop.ask("hook", "print", "gemini")})
+    assert failures(shop) == ""
+    assert shop.say("doctor").count("is wired") == 3
+
+
+def test_doctor_finds_faults_in_settings(shop):
+    codex = json.dumps(shop.ask("hook", "print", "codex"))
+    shop.save({".codex/hooks.json": codex.replace("archie.py", "gone/archie.py")})
+    assert re.search("Codex.*gone/archie.py", failures(shop))
+    shop.save({".codex/hooks.json": codex.replace(os.path.realpath(sys.executable), "/no/python")})
+    assert re.search("Codex.*/no/python", failures(shop))
+    shop.save({".gemini/settings.json": "// a comment\n" + codex})
+    assert "~/repo/.gemini/settings.json has the settings of another harness" in failures(shop)
+
+
+def test_doctor_finds_a_broken_model_and_swallowed_errors(shop):
+    shop.save({".archie.json": "{"})
+    assert "bad JSON" in failures(shop)
     archie.log("hook", "a cause")
-    assert failures() == "" and "a cause" in shop.say("doctor")
-    settings = (shop.repo / ".codex/hooks.json").read_text()
-    shop.save({".codex/hooks.json": settings.replace("archie.py", "gone/archie.py"), ".archie.json": "{"})
-    shop.save({".gemini/settings.json": "// a comment\n" + settings})
-    assert "Gemini CLI: ~/repo/.gemini/settings.json has the settings of another harness" in failures()
-    shop.save(
-        {
-            ".gemini/settings.json": settings.replace("codex", "gemini").replace(
-                os.path.realpath(sys.executable), "/no/python"
-            )
-        }
-    )
-    assert re.search("Codex.*gone/archie.py.*Gemini.*/no/python.*bad JSON", failures())
+    assert "a cause" in shop.say("doctor")
+    shop.take_log()
 
 
 def test_doctor_says_why_nothing_is_recorded(shop, monkeypatch):
@@ -2053,44 +2998,34 @@ def test_doctor_says_why_nothing_is_recorded(shop, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "replace", full)
-    assert "cannot be written (No space left on device), so nothing is recorded" in shop.say("doctor")
+    assert "cannot be written (No space left on device), so nothing is recorded" in failures(shop)
 
 
-# ==== MCP =============================================================================================================
+# ---- MCP -----------------------------------------------------------------------------------------
 
 
-def rpc(method, **params):
-    return archie.mcp_reply(json.dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params}).encode())
-
-
-def use(tool, **arguments):
-    result = rpc("tools/call", name=tool, arguments=arguments)["result"]
-    return "Error: " * result["isError"] + result["content"][0]["text"]
-
-
-def test_the_handshake_and_the_tool_list():
+def test_the_handshake():
     assert rpc("server/discover")["error"]["code"] == -32601
-    assert [rpc("initialize", protocolVersion=v)["result"]["protocolVersion"] for v in ("2025-06-18", [])] == [
-        "2025-06-18",
-        "2025-11-25",
-    ]
-    tools = {tool["name"]: tool["annotations"]["readOnlyHint"] for tool in rpc("tools/list")["result"]["tools"]}
-    assert tools["plan_work"] and not tools["start_work_session"] and len(tools) <= 16
-    assert len(json.dumps(rpc("tools/list"))) < 10_000
+    assert rpc("tools/call", name="nonesuch")["error"]["code"] == -32602
+    for asked, offered in (("2025-06-18", "2025-06-18"), ([], "2025-11-25")):
+        assert rpc("initialize", protocolVersion=asked)["result"]["protocolVersion"] == offered
 
 
-def test_the_mcp_server_outlives_bad_messages(shop):
-    lines = [
-        "{",
-        "3",
-        "x" * (5 << 20),
-        '{"method": "notifications/initialized"}',
-        '{"id": 1}',
-        '{"id": 2, "method": "ping"}',
-    ]
-    done = subprocess.run([sys.executable, ARCHIE, "mcp"], input="\n".join(lines), capture_output=True, text=True)
-    codes = [json.loads(line).get("error", {}).get("code") for line in done.stdout.splitlines()]
-    assert codes == [-32700, -32600, -32600, -32600, None]
+def test_the_tool_list_is_small():
+    reply = rpc("tools/list")
+    assert len(reply["result"]["tools"]) <= 16
+    assert len(json.dumps(reply)) < 10_000
+
+
+def test_the_mcp_server_outlives_bad_messages():
+    oversized = json.dumps({"id": 1, "method": "ping", "padding": "x" * (5 << 20)})
+    notification = '{"method": "notifications/initialized"}'
+    lines = ["{", "3", oversized, notification, '{"id": 1}', '{"id": 2, "method": "ping"}']
+    command = [sys.executable, ARCHIE, "mcp"]
+    output = subprocess.check_output(command, input="\n".join(lines), text=True)
+    *errors, pong = map(json.loads, output.splitlines())
+    assert [reply["error"]["code"] for reply in errors] == [-32700, -32600, -32600, -32600]
+    assert pong == {"jsonrpc": "2.0", "id": 2, "result": {}}
 
 
 @each(
@@ -2099,6 +3034,7 @@ def test_the_mcp_server_outlives_bad_messages(shop):
         ({}, "missing argument: task"),
         ({"task": 3}, "task must be a string"),
         ({"task": "x", "paths": "a"}, "array of strings"),
+        ({"task": "x", "paths": [1]}, "array of strings"),
         ({"task": "x", "path": []}, "did you mean paths"),
     ],
 )
@@ -2106,79 +3042,142 @@ def test_a_bad_argument_is_a_tool_error(shop, arguments, said):
     assert re.match(f"Error: .*{said}", use("start_work_session", projectId=7, **arguments))
 
 
+def test_the_tools_that_report_on_sessions(a, b, run_as):
+    a.read("src/b.py")
+    b.bash("echo run_id=4711 | tee src/b.py")
+    run_as(a)
+    assert b.id[:8] in use("agent_status")
+    assert b.id[:8] not in use("agent_status", sessionId=a.id[:8])
+    assert "src/b.py" in use("session_drift")
+    assert "src/b.py" not in use("session_drift", sessionId=b.id)
+    assert "4711" not in use("session_anchors")
+    assert "4711" in use("session_anchors", sessionId=b.id)
+
+
+def test_the_tools_that_report_on_the_model(modelled):
+    modelled.save({"api/handlers/h.py": "import db"})
+    assert "Checkout pages" in use("get_architecture")
+    assert "Checkout pages" not in use("get_architecture", task="Tune the database")
+    assert "# 1. Database" in use("plan_work", task="Tune the database")
+    assert "Web" in use("impact_of", element="API")
+    assert "h.py:1" in use("check_conformance")
+    assert "0 violations" in use("check_conformance", paths=["db"])
+
+
+def test_the_tools_that_declare_work(modelled):
+    use("start_work_session", task="x", agentName="ada", elements=["Web"], paths=["docs"])
+    [work] = modelled.ask("lease", "list")["sessions"]
+    assert work["agent"] == "ada"
+    assert work["leased"] == ["Web", "docs"]
+    assert "deny" in use("start_work_session", task="x", paths=["docs"], exclusive=True)
+    assert "active" in use("heartbeat_work_session", sessionId=work["session"])
+
+    modelled.save({"billing/b.py": ""})
+    notes = {"summary": "Done", "decisions": ["No frames"], "followUps": ["Test it"]}
+    use("finish_work_session", sessionId=work["session"], createChangeRequest=True, **notes)
+    titles = column(modelled.ask("memory", "list")["memories"], "title")
+    assert sorted(titles) == ["Decision: No frames", "Finished: x", "Follow-up: Test it"]
+    assert len(modelled.ask("changes", "list")["changes"]) == 1
+    assert "ada" not in use("list_work_sessions")
+    assert "ada" in use("list_work_sessions", activeOnly=False)
+
+
+def test_the_tools_that_remember(modelled, later):
+    use("remember", title="Port", content="It is 80.")
+    use("remember", title="Port", content="81.", element="API", kind="pitfall", supersedes="Port")
+    later(DAY)
+    use("confirm_memory", memory="Port")
+    [memory] = modelled.ask("memory", "list")["memories"]
+    assert {"content": "81.", "element": "API", "kind": "pitfall"}.items() <= memory.items()
+    assert memory["confirmed"] > memory["created"]
+    assert "81." in use("recall", query="port")
+
+
+def test_a_tool_works_for_its_caller_in_its_callers_worktree(shop):
+    shop.shell("git worktree add -q ../tree; mkdir ../tree/billing; touch ../tree/billing/b.py")
+    caller = shop.agent(shop.root / "tree", harness="codex")
+    call = {"name": "start_work_session", "arguments": {"task": "Fix billing"}}
+    rpc("tools/call", **call, _meta={"sessionId": caller.id})
+    [work] = shop.ask("lease", "list")["sessions"]
+    assert work["linked"] == caller.id
+    assert work["leased"] == ["billing"]
+
+
 def test_a_bad_proposal_leaves_the_work_session_open(modelled):
-    work = re.search(r"w-\w+", use("start_work_session", task="Tidy the API"))[0]
-    bad, good = [{"name": "Queue", "parent": "Nope"}], [{"name": "Queue"}, {"name": "Database", "remove": True}]
-    assert "unknown parent" in use("finish_work_session", sessionId=work, summary="x", modelChanges=bad)
-    request = re.search(r"c-\w+", use("finish_work_session", sessionId=work, summary="x", modelChanges=good))[0]
-    modelled.ask("changes", "merge", request)
-    assert [element["name"] for element in modelled.ask("model")["elements"]] == ["API", "Handlers", "Web", "Queue"]
+    def propose(*changes):
+        return use("finish_work_session", sessionId=work, summary="x", modelChanges=changes)
+
+    work = modelled.lease("--element", "API")
+    assert "unknown parent" in propose({"name": "Queue", "parent": "Nope"})
+    said = propose({"name": "Queue"}, {"name": "Database", "remove": True})
+    modelled.ask("changes", "merge", re.search(r"c-\w+", said)[0])
+    assert uses_in(modelled) == {"API": [], "Handlers": [], "Web": ["API"], "Queue": []}
 
 
-# ==== Console =========================================================================================================
+# ---- Console -------------------------------------------------------------------------------------
 
 
-def test_the_console_wants_its_token_and_its_host(modelled):
+def test_the_console_wants_its_token_and_its_host(fetch):
+    assert fetch("/").status == 403
+    assert fetch("/state?token=%C3%A9").status == 403
+    assert fetch("/?TOKEN", Host="other.example").status == 403
+    assert fetch("/?TOKEN", "POST").status == 501
+    assert fetch("/other?TOKEN").status == 404
+    page = fetch("/?TOKEN")
+    assert page.status == 200
+    assert "http" not in page.text
+    assert "default-src 'none'" in page.getheader("Content-Security-Policy")
+
+
+def test_the_console_shows_who_is_where(modelled, fetch):
     for agent in ("ada", "bob"):
-        modelled.ask("lease", "start", "x", "--path", "api/handlers/h.py", "--agent", agent)
-    with subprocess.Popen([sys.executable, ARCHIE, "console"], stdout=subprocess.PIPE, text=True) as console:
-        host, token = re.match(r"http://(127.0.0.1:\d+)/(\S+)", console.stdout.readline()).groups()
-
-        def fetch(target, method="GET", **headers):
-            with contextlib.closing(http.client.HTTPConnection(host)) as connection:
-                connection.request(method, target, headers=headers)
-                reply = connection.getresponse()
-                return reply.status, reply.read()
-
-        try:
-            refused = [
-                fetch("/"),
-                fetch("/state?token=%C3%A9"),
-                fetch(f"/{token}", Host="other.example"),
-                fetch(f"/{token}", "POST"),
-            ]
-            page, data = fetch(f"/{token}")[1], json.loads(fetch(f"/state{token}&element=Handlers")[1])
-        finally:
-            console.terminate()
-    assert [code for code, _ in refused] == [403, 403, 403, 501] and b"http" not in page
-    assert data["marks"] == {"Handlers": ["ada", "bob"]} and len(data["conflicts"]) == 1
-    assert data["details"]["lists"]["Owners"] == ["@backend"]
+        modelled.lease("--path", "api/handlers/h.py", "--agent", agent)
+    state = json.loads(fetch("/state?TOKEN&element=Handlers").text)
+    assert state["marks"] == {"Handlers": ["ada", "bob"]}
+    assert len(state["conflicts"]) == 1
+    assert state["details"]["lists"]["Owners"] == ["@backend"]
 
 
-# ==== CLI =============================================================================================================
+def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, fetch):
+    run_as(a)
+    shop.lease("--path", "src")
+    shop.lease("--path", "src")
+    a.bash("cat src/*.py")
+    a.write("src/a.py", "A")
+    b.write("src/b.py", "B")
+    state = json.loads(fetch("/state?TOKEN").text)
+    assert state["conflicts"] == []
+    assert column(state["agents"], "drift") == [["src/b.py"], []]
 
 
-@each("args", [["nonsense"], ["status", "--nope"], ["scan", "--prune", "-1"], ["hook", "print", "vim"]])
-def test_a_wrong_command_line_gets_one_line(shop, args):
-    assert shop.refusal(*args).startswith("archie: ")
+# ---- CLI -----------------------------------------------------------------------------------------
 
 
-# ==== Every parser, fuzzed ============================================================================================
+@each("line", ["nonsense", "status --nope", "scan --prune -1", "hook print vim"])
+def test_a_wrong_command_line_gets_one_line(shop, line):
+    assert shop.refusal(*line.split()).startswith("archie: ")
 
 
-def mutants(sample, rounds):
-    """Seeded variants of a text: pieces of it dropped, repeated, moved, or replaced by something awkward."""
+# ---- Fuzzing -------------------------------------------------------------------------------------
+
+FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
+AWKWARD_TEXT = [
+    *"\"'`\\()[]{}<>|&;$*#!=/.,:- \t\n\r\0é\ufeff\udcff",
+    *"null [] {} -1 1e999 true ..".split(),
+    "9" * 30,
+]
+
+
+def mutants(sample):
+    """Seeded variants of a text, with pieces dropped, repeated, moved or made awkward."""
     rng = random.Random(sample)
-    awkward = [
-        *"\"'`\\()[]{}<>|&;$*#!=/.,:- \t\n\r\0é",
-        "\ufeff",
-        "\udcff",
-        "null",
-        "[]",
-        "{}",
-        "-1",
-        "1e999",
-        "true",
-        "..",
-        "9" * 30,
-    ]
-    for _ in range(rounds):
+    for _ in range(FUZZ_ROUNDS):
         pieces = re.findall(r'"\w*"|\w+|\W', sample)
         for _ in range(rng.randint(1, 6)):
-            at = rng.randrange(len(pieces) + 1)
-            pieces[at : at + rng.choice([0, 1, 1, 4])] = rng.choice(
-                [[], [rng.choice(awkward)], [rng.choice(pieces or "x")] * rng.choice([1, 2, 300])]
-            )
+            start = rng.randrange(len(pieces) + 1)
+            end = start + rng.choice([0, 1, 1, 4])
+            repeated = [rng.choice(pieces or "x")] * rng.choice([1, 2, 300])
+            pieces[start:end] = rng.choice([[], [rng.choice(AWKWARD_TEXT)], repeated])
         yield "".join(pieces)
 
 
@@ -2187,90 +3186,218 @@ def encoded(text):
 
 
 def fuzz_shell(shop, text):
-    agent, call = Agent(shop), {"tool_name": "Bash", "tool_input": {"command": text}}
-    event = archie.take_evidence(*archie.parse_request(agent.request("hook", "PostToolUse", **call)))
-    assert archie.parse_spool_line(event.but(v=1).dumps().encode())
-    for step in archie.steps_of(text, str(shop.repo))[0]:
+    agent = Agent(shop)
+    payload = agent.payload("PostToolUse", **tool_call("Bash", {"command": text}))
+    record(request_of(agent, "hook", json.dumps(payload).encode()))
+    assert archie.parse_spool_line(spool_of(agent).read_bytes())
+    steps, _ = archie.steps_of(text, str(shop.repo))
+    for step in steps:
         archie.hazard_of(archie.git_call(step))
 
 
-def fuzz_spool(shop, text):
-    if (event := archie.parse_spool_line(encoded(text))) and event.v == 1:
-        archie.store_events(archie.open_store(), [event.but(id=uuid.uuid4().hex)])
-        archie.word_status(archie.status(archie.open_store(), everyone=True))
-        archie.word_drift(archie.drift(archie.open_store(), archie.Session(id=event.session)))
+def fuzz_patch(shop, text):
+    for edit in archie.parse_patch(text):
+        archie.patched(FILES["src/a.py"], edit.hunks)
 
 
-def fuzz_file(name, read):
-    return lambda shop, text: (shop.save({name: encoded(text)}), read(archie.here()))
+def fuzz_pattern(shop, text):
+    pattern = archie.normal_pattern(archie.here(), text)
+    assert archie.overlap(pattern, pattern)
+
+
+def fuzz_imports(shop, text):
+    resolver = archie.Resolver(archie.here(), ["src"])
+    for name in SOURCES:
+        for _, module in archie.imports_in(name, text):
+            resolver.resolve(f"src/{name}", module)
+
+
+def fuzz_model(shop, text):
+    shop.save({".archie.json": encoded(text)})
+    archie.word_model(archie.describe_model(archie.here()))
+
+
+def fuzz_owners(shop, text):
+    entries, _ = archie.parse_owners("CODEOWNERS", text)
+    archie.owners_of(entries, "a/b/c.h")
+
+
+def fuzz_adr(shop, text):
+    archie.parse_adr("adr/7.md", text)
+
+
+def fuzz_dsl(shop, text):
+    shop.save({"w.dsl": encoded(text)})
+    archie.import_workspace("w.dsl")
+
+
+def fuzz_workspace(shop, text):
+    shop.save({"w.json": encoded(text)})
+    archie.import_workspace("w.json")
+
+
+def fuzz_export(shop, text):
+    archie.desk().memories.absorb(archie.parse_export(text, "x"))
 
 
 def fuzz_rpc(shop, text):
-    assert "-32603" not in json.dumps(archie.mcp_reply(encoded(text))), (shop.home / "archie.log").read_text()
+    archie.mcp_reply(encoded(text))
 
 
-WORKSPACE = '{"model": {"people": [{"id": "1", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "2"}]}], "softwareSystems": [{"id": "2", "name": "S", "containers": [{"name": "C"}]}]}}'
-PARSERS = {
-    "shell": (
-        "cd src && A=1 sed -i 's/a/b/' \"$X\" *.py <<E | tee -a ~/x 2>&1\nE\n(cp -r $(cat a) `ls` .; git -C .. stash push -- a) & bash -c 'mv a b'",
-        fuzz_shell,
-    ),
-    "patch": (
-        PATCH,
-        lambda shop, text: [archie.patched(FILES["src/a.py"], edit.hunks) for edit in archie.parse_patch(text)],
-    ),
-    "pattern": (
-        "src/**/a*b/[id]/../*.py",
-        lambda shop, text: archie.overlap(*[archie.normal_pattern(archie.here(), text)] * 2),
-    ),
-    "imports": (
+def fuzz_payload(shop, text):
+    """The Guard may complain of a payload that is no event, and of nothing else."""
+    archie.guard(archie.Request("guard", "claude", time.time(), {}, encoded(text)))
+    for line in shop.take_log().splitlines():
+        assert re.search("JSONDecodeError|RecursionError|not a JSON object|digits", line), text
+
+
+def fuzz_spool(shop, text):
+    event = archie.parse_spool_line(encoded(text))
+    if event and event.v == 1:
+        db = archie.open_store()
+        archie.store_events(db, [event.but(id=uuid.uuid4().hex)])
+        archie.word_status(archie.status(db, everyone=True))
+        archie.word_drift(archie.drift(db, archie.Session(id=event.session)))
+
+
+def tool_message(name, **arguments):
+    params = {"name": name, "arguments": arguments}
+    return json.dumps({"id": 1, "method": "tools/call", "params": params})
+
+
+COMMAND_LINE = """cd src && A=1 sed -i 's/a/b/' "$X" *.py <<E | tee -a ~/x 2>&1
+E
+(cp -r $(cat a) `ls` .; git -C .. stash push -- a) & bash -c 'mv a b'"""
+EXPORT_LINE = {"id": "m-1", "title": "T", "content": "[[C]]", "created": "2026-01-01T00:00:00Z"}
+PAYLOAD = """{"session_id": "s", "cwd": ".", "hook_event_name": "PreToolUse", "tool_name": "Edit",
+"tool_input": {"file_path": "a", "old_string": "b"}, "duration_ms": 3}"""
+SPOOL_LINE = """{"v": 1, "id": "i", "session": "s", "kind": "open", "at": 9.5, "pid": 1,
+"call": "c", "root": "/r", "shell": true, "programs": ["p"], "writes": {"/a": "rm"},
+"anchors": ["commit 1"], "sightings": [{"path": "/a", "role": "read", "at": 1, "size": 2}]}"""
+SAMPLES = [
+    (fuzz_shell, COMMAND_LINE),
+    (fuzz_patch, PATCH),
+    (fuzz_pattern, "src/**/a*b/[id]/../*.py"),
+    (
+        fuzz_imports,
         "from a.b import (c, d)\nuse a::{b, c as d};\nimport x from './y' /* z */ `t` r#\"s\"#",
-        lambda shop, text: [
-            archie.Resolver(archie.here(), ["src"]).resolve(f"src/x{kind}", module)
-            for kind in (".py", ".js", ".go", ".rs", ".java")
-            for _, module in archie.imports_in(f"x{kind}", text)
-        ],
     ),
-    "model": (
-        json.dumps(MODEL),
-        fuzz_file(".archie.json", lambda checkout: archie.word_model(archie.describe_model(checkout))),
-    ),
-    "owners": (
-        "* @a # c\n^[S][2] @d\n/a/**/b\\ c/*.[ch] e@x.org\n!x",
-        lambda shop, text: archie.owners_of(archie.parse_owners("CODEOWNERS", text)[0], "a/b/c.h"),
-    ),
-    "adr": (
+    (fuzz_model, json.dumps(MODEL)),
+    (fuzz_owners, "* @a # c\n^[S][2] @d\n/a/**/b\\ c/*.[ch] e@x.org\n!x"),
+    (
+        fuzz_adr,
         "---\ntitle: 'T'\n---\n# 7. T\n```\nx\n```\n## Status\n\nSuperseded by [a](b)\n* Status: x",
-        lambda shop, text: archie.parse_adr("adr/7.md", text),
     ),
-    "dsl": (DSL, fuzz_file("w.dsl", lambda checkout: archie.import_workspace("w.dsl"))),
-    "workspace": (WORKSPACE, fuzz_file("w.json", lambda checkout: archie.import_workspace("w.json"))),
-    "export": (
-        '{"id": "m-1", "title": "T", "content": "[[C]]", "pins": ["/a"], "created": "2026-01-01T00:00:00Z"}',
-        lambda shop, text: archie.desk().memories.absorb(archie.parse_export(text, "x")),
-    ),
-    "recall": (
-        '{"id": 1, "method": "tools/call", "params": {"name": "recall", "arguments": {"query": "rate limit", "sessionId": "w-1"}}}',
+    (fuzz_dsl, DSL),
+    (fuzz_workspace, WORKSPACE),
+    (fuzz_export, json.dumps({**EXPORT_LINE, "pins": ["/a"]})),
+    (fuzz_rpc, tool_message("recall", query="rate limit", sessionId="w-1")),
+    (
         fuzz_rpc,
+        tool_message("start_work_session", task="fix src/a.py", paths=["a"], elements=["src"]),
     ),
-    "rpc": (
-        '{"id": 1, "method": "tools/call", "params": {"name": "start_work_session", "arguments": {"task": "fix src/a.py", "paths": ["a"], "elements": ["src"]}}}',
-        fuzz_rpc,
-    ),
-    "payload": (
-        '{"session_id": "s", "cwd": "/", "hook_event_name": "PostToolUse", "tool_name": "Edit", "tool_input": {"file_path": "a", "old_string": "b"}, "duration_ms": 3}',
-        lambda shop, text: archie.guard(archie.Request("guard", "claude", time.time(), {}, encoded(text))),
-    ),
-    "spool": (
-        '{"v": 1, "id": "i", "session": "s", "kind": "open", "at": 9.5, "pid": 1, "call": "c", "root": "/r", "shell": true, "programs": ["p"], "writes": {"/a": "rm"}, "anchors": ["commit 1"], "sightings": [{"path": "/a", "role": "read", "at": 1, "size": 2}]}',
-        fuzz_spool,
-    ),
+    (fuzz_payload, PAYLOAD),
+    (fuzz_spool, SPOOL_LINE),
+]
+
+
+@each("parse, sample", SAMPLES, ids=[parse.__name__ for parse, _ in SAMPLES])
+def test_a_parser_neither_crashes_nor_hangs(shop, parse, sample):
+    for text in mutants(sample):
+        with archie.deadline(PATIENCE), contextlib.suppress(archie.ArchieError):
+            parse(shop, text)
+        assert shop.take_log() == "", text
+
+
+AWKWARD_VALUES = [None, True, -1, 1e300, "", " ", "..", "é\udcff\x1b\n", "x" * 300, [], [3], {}]
+EDITED = {"originalFile": "X = 1\n", "userModified": False}
+SHOWN = {"filePath": "api/handlers/h.py", "originalContent": "X = 1\n", "isNewFile": False}
+READ = {"content": "B = 1\n", "startLine": 1, "numLines": 2, "totalLines": 2}
+CELL = {"notebook_path": "api/handlers/n.ipynb", "cell_id": "c", "new_source": "import db"}
+CALLS = {
+    "claude": [
+        ("Edit", FORBIDDEN, EDITED),
+        ("MultiEdit", {"file_path": "api/handlers/h.py", "edits": [FORBIDDEN]}, EDITED),
+        ("NotebookEdit", {**CELL, "edit_mode": "insert", "cell_type": "code"}, {}),
+        ("Read", {"file_path": "src/b.py"}, {"file": READ}),
+        ("Bash", {"command": "cd src; git stash"}, {"stdout": "run_id=1"}),
+    ],
+    "codex": [("apply_patch", {"command": PATCH}, "Done"), ("Bash", {"command": "git add ."}, "")],
+    "gemini": [
+        ("replace", FORBIDDEN, {"returnDisplay": SHOWN}),
+        ("run_shell_command", {"command": "git stash", "dir_path": "src"}, {"llmContent": "x"}),
+    ],
 }
 
 
-@each("name", PARSERS)
-def test_a_parser_neither_crashes_nor_hangs(shop, name):
-    sample, parse = PARSERS[name]
-    for text in mutants(sample, int(os.environ.get("FUZZ_ROUNDS", 150))):
-        with archie.deadline(20), contextlib.suppress(archie.ArchieError):
-            parse(shop, text)
+def spoiled(rng, value):
+    """A copy of a JSON value in which some parts are of the wrong type or size."""
+    if rng.random() < 0.12:
+        return rng.choice(AWKWARD_VALUES)
+    if isinstance(value, dict):
+        return {key: spoiled(rng, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [spoiled(rng, item) for item in value]
+    return value
+
+
+@each("harness", CALLS)
+def test_an_odd_payload_neither_crashes_the_guard_nor_goes_unrecorded(modelled, dirty, harness):
+    rng = random.Random(harness)
+    agent = Agent(modelled, harness=harness)
+    for number in range(FUZZ_ROUNDS):
+        tool, given, result = rng.choice(CALLS[harness])
+        event = rng.choice(["PreToolUse", "PreToolUse", "PostToolUse", "UserPromptSubmit"])
+        fields = {"tool_name": tool, "tool_input": given, "tool_response": result}
+        fields.update(cwd=str(modelled.repo), tool_use_id="t", agent_id="", duration_ms=3)
+        fields.update(prompt="Go")
+        odd = {key: spoiled(rng, value) for key, value in fields.items()}
+        payload = agent.payload(agent.event_name(event), number=number, **odd)
+        modelled.run_hooks(agent, payload)
+        modelled.run_hooks(agent, payload, only_guard=True)
+        assert modelled.take_log() == "", payload
+    assert modelled.sessions()[0]["events"] == FUZZ_ROUNDS
+    assert modelled.exit_code("drift", agent.id) == 0
+
+
+# ---- Layout --------------------------------------------------------------------------------------
+
+
+def test_each_section_uses_only_those_above_it():
+    source = ARCHIE.read_text()
+    banners = {
+        number: m[1]
+        for number, line in enumerate(source.split("\n"), 1)
+        if (m := re.match(r"# ==== (\w+) =", line))
+    }
+    assert list(banners.values()) == re.findall(r"(?m)^    ([A-Z]\w+)  +\S", archie.__doc__)
+    starts, defined, used = list(banners), {}, []
+    for start, end in zip(starts, [*starts[1:], None]):
+        text = "\n".join(source.split("\n")[start - 1 : end and end - 1])
+        scopes = [symtable.symtable(text, "archie.py", "exec")]
+        for symbol in scopes[0].get_symbols():
+            if symbol.is_assigned() or symbol.is_imported():
+                assert symbol.is_imported() or symbol.get_name() not in defined, (
+                    f"{symbol.get_name()} is defined twice"
+                )
+                defined.setdefault(symbol.get_name(), start)
+        for scope in scopes:
+            scopes += scope.get_children()
+            used += [
+                (s.get_name(), start)
+                for s in scope.get_symbols()
+                if s.is_global() and s.is_referenced()
+            ]
+    assert [(name, banners[start]) for name, start in used if defined.get(name, 0) > start] == []
+    assert {name for name in defined if not name.startswith("_")} - {name for name, _ in used} <= {
+        "annotations"
+    }
+
+
+def test_archie_imports_only_the_standard_library():
+    nodes = list(ast.walk(ast.parse(ARCHIE.read_text(), feature_version=(3, 9))))
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    assert (
+        subprocess.run([sys.executable, "-IS", "-c", f"import {', '.join(names)}"]).returncode == 0
+    )

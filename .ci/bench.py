@@ -37,7 +37,9 @@ missed: list[str] = []
 
 
 def report(name: str, figure: float, target: float | None, unit: str = "x") -> None:
-    verdict = "" if target is None else f"(at most {target:g})" + (" MISSED" if figure > target else "")
+    verdict = (
+        "" if target is None else f"(at most {target:g})" + (" MISSED" if figure > target else "")
+    )
     missed.extend([name] if target is not None and figure > target else [])
     print(f"{name:<76}{figure:9.2f} {unit:<3}{verdict}", flush=True)
 
@@ -47,7 +49,12 @@ def baseline() -> None:
 
 
 def compare(
-    name: str, job: Job, target: float | None, base: Job = baseline, rounds: int = 100, tidy: Job = dict
+    name: str,
+    job: Job,
+    target: float | None,
+    base: Job = baseline,
+    rounds: int = 100,
+    tidy: Job = dict,
 ) -> None:
     """Report `job` against `base`. `tidy` runs after each job, off the clock."""
     times: tuple[list[float], list[float]] = ([], [])
@@ -70,7 +77,9 @@ def hook(world: World, verb: str, event: str, session: str = "bench", **fields: 
     def job() -> None:
         call = {"tool_use_id": uuid.uuid4().hex} if "tool_name" in fields else {}
         feed = json.dumps({**payload, **call}).encode()
-        done = subprocess.run(["/bin/sh", "-c", line], input=feed, env=world.env, capture_output=True, check=True)
+        done = subprocess.run(
+            ["/bin/sh", "-c", line], input=feed, env=world.env, capture_output=True, check=True
+        )
         assert not done.stdout, done.stdout
 
     return job
@@ -78,21 +87,41 @@ def hook(world: World, verb: str, event: str, session: str = "bench", **fields: 
 
 def read_call(world: World, name: str = "src/a.py") -> Json:
     text = (world.repo / name).read_text()
-    file = {"content": text, "startLine": 1, "numLines": text.count("\n") + 1, "totalLines": text.count("\n") + 1}
+    file = {
+        "content": text,
+        "startLine": 1,
+        "numLines": text.count("\n") + 1,
+        "totalLines": text.count("\n") + 1,
+    }
     given = {"file_path": str(world.repo / name)}
-    return {"tool_name": "Read", "tool_input": given, "tool_response": {"file": file}, "duration_ms": 3}
+    return {
+        "tool_name": "Read",
+        "tool_input": given,
+        "tool_response": {"file": file},
+        "duration_ms": 3,
+    }
 
 
 def bash_call(command: str) -> Json:
-    return {"tool_name": "Bash", "tool_input": {"command": command}, "tool_response": {"stdout": "ok"}}
+    return {
+        "tool_name": "Bash",
+        "tool_input": {"command": command},
+        "tool_response": {"stdout": "ok"},
+    }
 
 
 def bench_hook() -> None:
     for server, way, target in ((True, "with the server", 1.7), (False, "through the spool", 3.5)):
         with World(ARCHIE, server=server) as world:
-            compare(f"hook, a read, {way}", hook(world, "hook", "PostToolUse", **read_call(world)), target)
+            compare(
+                f"hook, a read, {way}",
+                hook(world, "hook", "PostToolUse", **read_call(world)),
+                target,
+            )
             shell = bash_call("sed -n '1,40p' src/a.py && make test 2>&1 | tail -n 5")
-            compare(f"hook, a shell command, {way}", hook(world, "hook", "PostToolUse", **shell), target)
+            compare(
+                f"hook, a shell command, {way}", hook(world, "hook", "PostToolUse", **shell), target
+            )
             assert world.ask("status")["sessions"][0]["events"] == 204
 
 
@@ -115,11 +144,15 @@ class Mcp:
     def __init__(self, world: World, *instead: str) -> None:
         entry = archie.mcp_entry(portable=False)
         argv, pipe = instead or [entry["command"], *entry["args"]], subprocess.PIPE
-        self.process = subprocess.Popen(argv, cwd=world.repo, env=world.env, stdin=pipe, stdout=pipe)
+        self.process = subprocess.Popen(
+            argv, cwd=world.repo, env=world.env, stdin=pipe, stdout=pipe
+        )
 
     def ask(self, method: str, **params: object) -> Json:
         assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(json.dumps({"id": 1, "method": method, "params": params}).encode() + b"\n")
+        self.process.stdin.write(
+            json.dumps({"id": 1, "method": method, "params": params}).encode() + b"\n"
+        )
         self.process.stdin.flush()
         result: Json = json.loads(self.process.stdout.readline())["result"]
         return result
@@ -132,7 +165,12 @@ class Mcp:
 
 def model_files(elements: int, rules: int = 0) -> dict[str, str]:
     parts = [
-        {"name": f"Part{n}", "paths": [f"p{n}/"], "description": prose(8), "uses": [f"Part{n // 2}"]}
+        {
+            "name": f"Part{n}",
+            "paths": [f"p{n}/"],
+            "description": prose(8),
+            "uses": [f"Part{n // 2}"],
+        }
         for n in range(elements)
     ]
     checks: list[Callable[[int], Json]] = [
@@ -142,8 +180,12 @@ def model_files(elements: int, rules: int = 0) -> dict[str, str]:
         lambda n: {"require_pattern": rf"^def \w{{1,{n}}}"},
         lambda n: {"file_name": rf"^[a-z_0-9]{{1,{n + 20}}}\.py$"},
     ]
-    listed = [{"title": f"Rule {n}", "severity": "critical", **checks[n % 5](n)} for n in range(rules)]
-    source = "import os\nfrom p0 import m\n" + "".join(f"\n\ndef f{n}(x):\n    return x + {n}\n" for n in range(50))
+    listed = [
+        {"title": f"Rule {n}", "severity": "critical", **checks[n % 5](n)} for n in range(rules)
+    ]
+    source = "import os\nfrom p0 import m\n" + "".join(
+        f"\n\ndef f{n}(x):\n    return x + {n}\n" for n in range(50)
+    )
     return {".archie.json": json.dumps({"elements": parts, "rules": listed})} | {
         f"p{n}/m.py": source for n in range(elements)
     }
@@ -158,13 +200,26 @@ def bench_guard() -> None:
     for server, way, target in ((True, "with the server", 3), (False, "without it", 9)):
         with World(ARCHIE, server=server, guard=True, files=model_files(200, rules=50)) as world:
             time.sleep(0.1)
-            hook(world, "hook", "PostToolUse", **bash_call("cat " + " ".join(f"p{n}/m.py" for n in range(200))))()
+            hook(
+                world,
+                "hook",
+                "PostToolUse",
+                **bash_call("cat " + " ".join(f"p{n}/m.py" for n in range(200))),
+            )()
             assert world.ask("drift")["checked"] == 200
-            edit = {"file_path": str(world.repo / "p0/m.py"), "old_string": "x + 7", "new_string": "x - 7"}
+            edit = {
+                "file_path": str(world.repo / "p0/m.py"),
+                "old_string": "x + 7",
+                "new_string": "x - 7",
+            }
             job = hook(world, "guard", "PreToolUse", tool_name="Edit", tool_input=edit)
             compare(f"guard, a clean edit, 50 rules and 200 supported files, {way}", job, target)
             if not server:
-                compare("guard, a command without git", hook(world, "guard", "PreToolUse", **bash_call("make")), 1.7)
+                compare(
+                    "guard, a command without git",
+                    hook(world, "guard", "PreToolUse", **bash_call("make")),
+                    1.7,
+                )
             assert not (world.home / ".agentworth/archie.log").exists()
 
 
@@ -177,13 +232,20 @@ def bench_work() -> None:
             servers[-1].ask("initialize")
 
         as_script = functools.partial(first_reply, PYTHON, str(ARCHIE), "mcp")
-        compare("MCP, first reply from `python archie.py mcp`, which compiles the file", as_script, None, rounds=20)
+        compare(
+            "MCP, first reply from `python archie.py mcp`, which compiles the file",
+            as_script,
+            None,
+            rounds=20,
+        )
         compare("MCP, first reply", first_reply, 15, rounds=20)
         mcp = servers.pop()
         for server in servers:
             server.process.communicate()
         for n in range(50):  # each held by a live agent
-            hook(world, "hook", "PostToolUse", session=f"agent{n}", **bash_call(f"touch p{n}/m.py"))()
+            hook(
+                world, "hook", "PostToolUse", session=f"agent{n}", **bash_call(f"touch p{n}/m.py")
+            )()
             mcp.ask(
                 "tools/call",
                 name="start_work_session",
@@ -193,7 +255,11 @@ def bench_work() -> None:
         opened: list[str] = []
 
         def start() -> None:
-            opened.extend(re.findall(r"w-\w+", mcp.call("start_work_session", task=f"Fix Part7 {prose(4)}"))[:1])
+            opened.extend(
+                re.findall(r"w-\w+", mcp.call("start_work_session", task=f"Fix Part7 {prose(4)}"))[
+                    :1
+                ]
+            )
 
         def tidy() -> None:
             mcp.call("finish_work_session", sessionId=opened.pop(), summary=prose(12))
@@ -213,7 +279,9 @@ def bench_memory() -> None:
         mcp = Mcp(world)
         compare("MCP recall among 10,000 memories", lambda: mcp.call("recall", query=prose(4)), 3)
         compare(
-            "MCP remember among 10,000 memories", lambda: mcp.call("remember", title=prose(4), content=prose(25)), 3
+            "MCP remember among 10,000 memories",
+            lambda: mcp.call("remember", title=prose(4), content=prose(25)),
+            3,
         )
         mcp.process.communicate()
 
@@ -222,13 +290,23 @@ def bench_checkout() -> None:
     files = {f"p{n % 30}/c{n % 300}/f{n}.py": f"import p{n % 7}.c{n % 7}\n" for n in range(30_000)}
     with World(ARCHIE, server=True, files=files) as large, World(ARCHIE, server=False) as tiny:
         time.sleep(1)
-        large.shell("git status && echo x >> p0/c0/f0.py")  # an index that trusts its time stamps, as in daily use
+        large.shell(
+            "git status && echo x >> p0/c0/f0.py"
+        )  # an index that trusts its time stamps, as in daily use
         gates = [command(world, "gate", "Fix c7 and the docs") for world in (large, tiny)]
         compare("gate, 30,000 files against 5", gates[0], 3, gates[1], rounds=20)
         stop = hook(large, "hook", "Stop")
-        compare("Stop hook, 30,000 files, with the server", stop, 2.5, rounds=30, tidy=lambda: time.sleep(0.3))
+        compare(
+            "Stop hook, 30,000 files, with the server",
+            stop,
+            2.5,
+            rounds=30,
+            tidy=lambda: time.sleep(0.3),
+        )
         os.environ["ARCHIE_HOME"] = str(large.home / ".agentworth")
-        event = archie.Event(id="e", session="bench", kind="stop", at=time.time(), root=str(large.repo))
+        event = archie.Event(
+            id="e", session="bench", kind="stop", at=time.time(), root=str(large.repo)
+        )
         status = ["git", "-C", str(large.repo), "status"]
         compare(
             "snapshot, 30,000 files, against git status",
@@ -249,15 +327,26 @@ def spool_history(world: World, events: int) -> None:
         for n in range(1000):
             at, turn, tool = began + first + n, n // 2, ("Read", "Edit", "Bash")[n // 2 % 3]
             event = archie.Event(
-                v=1, id=f"{RANDOM.getrandbits(80):020x}", session=session, harness="claude", pid=1, at=at
+                v=1,
+                id=f"{RANDOM.getrandbits(80):020x}",
+                session=session,
+                harness="claude",
+                pid=1,
+                at=at,
             )
             event.cwd = event.root = root
-            event.kind, event.tool, event.call = ("open", "close")[n % 2], tool, f"toolu_{session[:18]}{turn:06}"
+            event.kind, event.tool, event.call = (
+                ("open", "close")[n % 2],
+                tool,
+                f"toolu_{session[:18]}{turn:06}",
+            )
             digest = f"{RANDOM.getrandbits(256):064x}"
             if tool == "Bash":
                 event.shell, event.programs, event.anywhere = True, ["make"], {root: "make"}
             elif n % 2:
-                seen = archie.Sighting(path=RANDOM.choice(paths), role=tool.lower(), at=at, ctime=at, size=900)
+                seen = archie.Sighting(
+                    path=RANDOM.choice(paths), role=tool.lower(), at=at, ctime=at, size=900
+                )
                 event.sightings = [seen.but(digest=digest, text=digest[:16])]
             lines.append((event if n < 999 else event.but(kind="end", call="")).dumps())
         (spool / f"{session}.jsonl").write_text("\n".join(lines) + "\n")
@@ -280,7 +369,9 @@ def bench_history() -> None:
         spool_history(large, 1_000_000)
         spool_history(small, 100_000)
         (slow, peak), (quick, _) = scan(large), scan(small)
-        report("scan, processor time for each event, 1,000,000 against 100,000", slow / quick / 10, 1.5)
+        report(
+            "scan, processor time for each event, 1,000,000 against 100,000", slow / quick / 10, 1.5
+        )
         report("scan of 1,000,000 events, resident", peak, 100, "MB")
         database = large.home / ".agentworth/archie.db"
         report("stored for each event", database.stat().st_size / 1e6, None, "B")
@@ -295,14 +386,22 @@ def bench_history() -> None:
             jobs.append(
                 {
                     "hook": hook(world, "hook", "PostToolUse", b.id, **read_call(world, "p0/m.py")),
-                    "guard": hook(world, "guard", "PreToolUse", a.id, tool_name="Edit", tool_input=edit),
+                    "guard": hook(
+                        world, "guard", "PreToolUse", a.id, tool_name="Edit", tool_input=edit
+                    ),
                     "status": command(world, "status"),
                     "drift": command(world, "drift", a.id),
                     "gate": command(world, "gate", "Fix Part1"),
                 }
             )
         for name in jobs[0]:
-            compare(f"{name}, 1,000,000 stored events against 100,000", jobs[0][name], 1.5, jobs[1][name], rounds=30)
+            compare(
+                f"{name}, 1,000,000 stored events against 100,000",
+                jobs[0][name],
+                1.5,
+                jobs[1][name],
+                rounds=30,
+            )
         small.archie("scan", "--prune", "0.01")
         report(
             "database after a prune of 100,000 events",

@@ -39,11 +39,19 @@ def state(world: World) -> Path:
 def fire(world: World, session: str = "s", event: str = "PostToolUse") -> None:
     """One event, through the hook and the Guard."""
     tool = "Write" if event == "PreToolUse" else "Read"
-    call = {"tool_name": tool, "tool_input": {"file_path": "src/a.py"}, "tool_use_id": uuid.uuid4().hex}
-    payload = json.dumps({"session_id": session, "cwd": str(world.repo), "hook_event_name": event, **call}).encode()
+    call = {
+        "tool_name": tool,
+        "tool_input": {"file_path": "src/a.py"},
+        "tool_use_id": uuid.uuid4().hex,
+    }
+    payload = json.dumps(
+        {"session_id": session, "cwd": str(world.repo), "hook_event_name": event, **call}
+    ).encode()
     for group in world.hooks[event]:
         command = ["sh", "-c", group["hooks"][0]["command"]]
-        done = subprocess.run(command, input=payload, env=world.env, capture_output=True, timeout=30)
+        done = subprocess.run(
+            command, input=payload, env=world.env, capture_output=True, timeout=30
+        )
         assert (done.returncode, done.stdout, done.stderr) == (0, b"", b""), done
 
 
@@ -93,7 +101,9 @@ def trial_kills(world: World) -> str:
             time.sleep(rng.uniform(0, 2))
             victim = victims[verb := rng.choice(["serve", "scan", "scan"])]
             if victim.poll() is None:
-                rng.choice([os.kill, os.killpg])(victim.pid, signal.SIGKILL)  # with or without its workers
+                rng.choice([os.kill, os.killpg])(
+                    victim.pid, signal.SIGKILL
+                )  # with or without its workers
                 kills += victim.wait() == -signal.SIGKILL
             victims[verb] = start(verb)
     for victim in victims.values():
@@ -170,11 +180,15 @@ def trial_deleted_home(world: World) -> str:
 def trial_clock_set_back(world: World) -> str:
     """Setting the clock back leaves the state dated in the future, so this dates it there."""
     call = {"tool_name": "Read", "tool_input": {"file_path": "src/a.py"}}
-    payload = json.dumps({"session_id": "after", "cwd": str(world.repo), "hook_event_name": "PostToolUse", **call})
+    payload = json.dumps(
+        {"session_id": "after", "cwd": str(world.repo), "hook_event_name": "PostToolUse", **call}
+    )
     ahead = "import runpy, time; now = time.time; time.time = lambda: now() + 3600; "
     ahead += f"runpy.run_path({str(ARCHIE)!r}, run_name='__main__')"
     world.archie("serve", "--stop")
-    subprocess.run([sys.executable, "-c", ahead, "hook"], input=payload.encode(), env=world.env, check=True)
+    subprocess.run(
+        [sys.executable, "-c", ahead, "hook"], input=payload.encode(), env=world.env, check=True
+    )
     world.shell("echo x >> src/a.py")
     assert len(world.ask("drift", "after")["drift"]) == 1
     fire(world, "after")
@@ -198,7 +212,9 @@ def trial_two_versions(world: World) -> str:
     newer, source = world.root / "archie.py", ARCHIE.read_text()
     source = source.replace(f'VERSION = "{archie.VERSION}"', 'VERSION = "99.0.0"')
     newer.write_text(
-        source.replace("\nSIGHTING_FIELDS =", '\nMIGRATIONS += ["CREATE TABLE later (x)"]\nSIGHTING_FIELDS =')
+        source.replace(
+            "\nSIGHTING_FIELDS =", '\nMIGRATIONS += ["CREATE TABLE later (x)"]\nSIGHTING_FIELDS ='
+        )
     )
     calls_go_on(world, "before")
     older, world.archie_path = world.archie_path, newer
@@ -226,9 +242,15 @@ def trial_oversized_input(world: World) -> str:
         with huge.open("rb") as feed:
             options: Json = {"cwd": world.repo, "env": world.env, "stdin": feed, "preexec_fn": cap}
             done = subprocess.run(
-                [sys.executable, ARCHIE, *args], capture_output=True, text=True, timeout=10, **options
+                [sys.executable, ARCHIE, *args],
+                capture_output=True,
+                text=True,
+                timeout=10,
+                **options,
             )
-        assert said in done.stdout + done.stderr + archie.read_text(str(state(world) / "archie.log")), done
+        assert said in done.stdout + done.stderr + archie.read_text(
+            str(state(world) / "archie.log")
+        ), done
     return "2 GB of input is refused within 10 s and 400 MB"
 
 

@@ -33,7 +33,12 @@ def play(world, harness, *steps, mcp=None):
     """One headless session. Returns the model's requests, each as text."""
     hooks = json.loads(world.archie("hook", "print", harness).stdout)["hooks"]
     run = RIGS[harness].run(
-        list(steps), binary=shutil.which(harness), cwd=world.repo, home=world.home, hooks=hooks, mcp=mcp
+        list(steps),
+        binary=shutil.which(harness),
+        cwd=world.repo,
+        home=world.home,
+        hooks=hooks,
+        mcp=mcp,
     )
     assert run["returncode"] == 0, run["stderr"][-2000:]
     return [json.dumps(request, ensure_ascii=False) for request in run["requests"]]
@@ -49,7 +54,9 @@ def between(action):
 
 def sessions(world, harness):
     """That harness's session ids, from the one that was last heard from."""
-    return [s["session"] for s in world.ask("status", "--all")["sessions"] if s["harness"] == harness]
+    return [
+        s["session"] for s in world.ask("status", "--all")["sessions"] if s["harness"] == harness
+    ]
 
 
 def test_drift_names_the_session_that_ran_sed(world):
@@ -61,13 +68,23 @@ def test_drift_names_the_session_that_ran_sed(world):
     )
     a, b = sessions(world, "claude")
     [row] = world.ask("drift", a)["drift"]
-    assert (row["path"], row["by"], row["sessions"], row["evidence"]) == ("src/a.py", "session", [b], "command")
+    assert (row["path"], row["by"], row["sessions"], row["evidence"]) == (
+        "src/a.py",
+        "session",
+        [b],
+        "command",
+    )
     assert world.ask("status") == {"sessions": []}
     assert world.archie("serve", "--stop").stdout == "Stopped.\n"
     assert not (world.home / ".agentworth/archie.log").exists()
 
 
-RULE = {"title": "No SQL here", "severity": "critical", "forbid_import": ["sqlite3"], "suggestion": "Use the service."}
+RULE = {
+    "title": "No SQL here",
+    "severity": "critical",
+    "forbid_import": ["sqlite3"],
+    "suggestion": "Use the service.",
+}
 
 
 def read(world, harness, name):
@@ -81,7 +98,10 @@ def read(world, harness, name):
 def create(world, harness, name, line):
     return {
         "claude": tool("Write", file_path=str(world.repo / name), content=f"{line}\n"),
-        "codex": {"tool": "apply_patch", "input": f"*** Begin Patch\n*** Add File: {name}\n+{line}\n*** End Patch\n"},
+        "codex": {
+            "tool": "apply_patch",
+            "input": f"*** Begin Patch\n*** Add File: {name}\n+{line}\n*** End Patch\n",
+        },
         "gemini": tool("write_file", file_path=name, content=f"{line}\n"),
     }[harness]
 
@@ -94,11 +114,22 @@ def mcp_server(world):
 
 
 def test_codex_is_told_that_gemini_moved_its_file(world):
-    replace = tool("replace", file_path="b.py", instruction="Set B.", old_string="B = 1", new_string="B = 2")
+    replace = tool(
+        "replace", file_path="b.py", instruction="Set B.", old_string="B = 1", new_string="B = 2"
+    )
     claude = between(lambda: play(world, "claude", create(world, "claude", "src/c.py", "C = 1")))
-    play(world, "codex", read(world, "codex", "src/b.py"), between(lambda: play(world, "gemini", replace, claude)))
+    play(
+        world,
+        "codex",
+        read(world, "codex", "src/b.py"),
+        between(lambda: play(world, "gemini", replace, claude)),
+    )
     [row] = world.ask("drift", *sessions(world, "codex"))["drift"]
-    assert (row["path"], row["sessions"], row["evidence"]) == ("src/b.py", sessions(world, "gemini"), "edit")
+    assert (row["path"], row["sessions"], row["evidence"]) == (
+        "src/b.py",
+        sessions(world, "gemini"),
+        "edit",
+    )
     assert len(sessions(world, "claude")) == 1
 
 
@@ -139,7 +170,9 @@ def test_a_hard_reset_over_another_sessions_edit_is_stopped(world):
         "claude",
         read(world, "claude", "src/b.py"),
         tool("Edit", file_path=str(world.repo / "src/b.py"), old_string="1", new_string="2"),
-        between(lambda: told.extend(play(world, "claude", tool("Bash", command="git reset --hard")))),
+        between(
+            lambda: told.extend(play(world, "claude", tool("Bash", command="git reset --hard")))
+        ),
     )
     assert (world.repo / "src/b.py").read_text() == "B = 2\n"
     assert f"src/b.py, written by {sessions(world, 'claude')[0][:8]}" in told[-1]
@@ -149,15 +182,23 @@ def test_a_hard_reset_over_another_sessions_edit_is_stopped(world):
 def test_an_agent_alone_hears_nothing(world, harness):
     command = "python3 tools/gen.py && git stash -q && git stash pop -q && git switch -qc topic"
     shell = {"claude": tool("Bash", command=command), "codex": tool("exec_command", cmd=command)}
-    steps = [read(world, harness, "src/a.py"), shell.get(harness, tool("run_shell_command", command=command))]
-    assert "Archie" not in play(world, harness, *steps, create(world, harness, "src/new.py", "N = 1"))[-1]
+    steps = [
+        read(world, harness, "src/a.py"),
+        shell.get(harness, tool("run_shell_command", command=command)),
+    ]
+    assert (
+        "Archie"
+        not in play(world, harness, *steps, create(world, harness, "src/new.py", "N = 1"))[-1]
+    )
     assert [row["by"] for row in world.ask("drift")["drift"]] == ["self"]
 
 
 def test_in_codexs_sandbox_the_cli_points_to_the_mcp_tools(world):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as state:  # its sandbox may write in /tmp
         command = f"ARCHIE_HOME={state} python3 {ARCHIE} status"
-        assert "use Archie's MCP tools" in play(world, "codex", tool("exec_command", cmd=command))[-1]
+        assert (
+            "use Archie's MCP tools" in play(world, "codex", tool("exec_command", cmd=command))[-1]
+        )
 
 
 def test_the_official_client_lists_and_calls_every_tool(world):
@@ -168,7 +209,9 @@ def test_the_official_client_lists_and_calls_every_tool(world):
             known |= {"title": "Widgets", "content": "They wobble.", "memory": "Widgets"}
             tools = (await client.list_tools()).tools
             for each in tools:
-                result = await client.call_tool(each.name, {key: known[key] for key in each.input_schema["required"]})
+                result = await client.call_tool(
+                    each.name, {key: known[key] for key in each.input_schema["required"]}
+                )
                 assert not result.is_error and result.content[0].text, (each.name, result)
                 if work := re.search(r"w-\w{8}", result.content[0].text):
                     known["sessionId"] = work[0]
@@ -182,11 +225,15 @@ def test_the_console_is_live_and_keeps_text_as_text(world):
     task, alerts = "<script>alert(1)</script>", []
     world.archie("memory", "add", "Trap", "<img src=x onerror=alert(2)>", "--element", "src")
     command = [sys.executable, ARCHIE, "console"]
-    with subprocess.Popen(command, cwd=world.repo, env=world.env, stdout=subprocess.PIPE, text=True) as console:
+    with subprocess.Popen(
+        command, cwd=world.repo, env=world.env, stdout=subprocess.PIPE, text=True
+    ) as console:
         try:
             url, asked = console.stdout.readline().strip(), []
             with sync_playwright() as playwright:
-                page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+                page = playwright.chromium.launch(
+                    executable_path=shutil.which("chromium")
+                ).new_page()
                 page.on("dialog", alerts.append), page.on("pageerror", alerts.append)
                 page.on("request", lambda request: asked.append(request.url))
                 page.goto(url)
@@ -198,4 +245,8 @@ def test_the_console_is_live_and_keeps_text_as_text(world):
                 expect(page.locator("#details")).to_contain_text("<img src=x")
         finally:
             console.terminate()
-    assert not alerts and asked.count(url) == 1 and all(each.startswith(url.partition("?")[0]) for each in asked)
+    assert (
+        not alerts
+        and asked.count(url) == 1
+        and all(each.startswith(url.partition("?")[0]) for each in asked)
+    )

@@ -18,7 +18,9 @@ class MessagesModel(ScriptedModel):
         self.requests.append(request)
         step = self.next_step(bool(request.get("tools")))
         if "say" in step:
-            return event_stream(stream_events({"type": "text", "text": step["say"]}, request["model"]))
+            return event_stream(
+                stream_events({"type": "text", "text": step["say"]}, request["model"])
+            )
         call = {
             "type": "tool_use",
             "id": f"toolu_{uuid.uuid4().hex[:24]}",
@@ -56,14 +58,24 @@ def stream_events(block: Json, model: str) -> list[Json]:
     ]
 
 
-def run(steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None) -> Json:
+def run(
+    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+) -> Json:
     """Play `steps` through one headless run."""
     (home / ".claude").mkdir(parents=True, exist_ok=True)
     settings = home / ".claude" / f"settings-{uuid.uuid4().hex[:8]}.json"
     settings.write_text(json.dumps({"hooks": hooks}))
     tools = ["Bash", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Agent"]
     tools += [f"mcp__{name}" for name in mcp or {}]
-    command = [binary, "-p", "Do the scripted task.", "--settings", str(settings), "--output-format", "json"]
+    command = [
+        binary,
+        "-p",
+        "Do the scripted task.",
+        "--settings",
+        str(settings),
+        "--output-format",
+        "json",
+    ]
     command += ["--permission-mode", "acceptEdits", "--allowedTools", ",".join(tools)]
     command += ["--mcp-config", json.dumps({"mcpServers": mcp or {}})]
     model = MessagesModel(steps)

@@ -21,7 +21,9 @@ class ResponsesModel(ScriptedModel):
         self.requests.append(request)
         step = self.next_step()
         return event_stream(
-            stream_events(message(step["say"]) if "say" in step else tool_call(step["tool"], step["input"]))
+            stream_events(
+                message(step["say"]) if "say" in step else tool_call(step["tool"], step["input"])
+            )
         )
 
 
@@ -36,7 +38,11 @@ def message(text: str) -> Json:
 
 def tool_call(tool: str, arguments: Json | str) -> Json:
     namespace, _, name = tool.rpartition(".")
-    call = {"call_id": f"call_{uuid.uuid4().hex[:24]}", "name": name, "namespace": namespace or None}
+    call = {
+        "call_id": f"call_{uuid.uuid4().hex[:24]}",
+        "name": name,
+        "namespace": namespace or None,
+    }
     if isinstance(arguments, str):
         return {"type": "custom_tool_call", "input": arguments, **call}
     return {"type": "function_call", "arguments": json.dumps(arguments), **call}
@@ -56,11 +62,17 @@ def stream_events(item: Json) -> list[Json]:
 def toml(value: Any) -> str:
     """`value` as an inline TOML value."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()) + "}"
+        return (
+            "{"
+            + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items())
+            + "}"
+        )
     return json.dumps(value, ensure_ascii=False)
 
 
-def run(steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None) -> Json:
+def run(
+    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+) -> Json:
     """Play `steps` through one headless run. Runs that share `home` share one hooks.json.
 
     Tools go by the model's names: `exec_command` takes {"cmd"}, `apply_patch` takes the patch as a string, and a
@@ -69,7 +81,12 @@ def run(steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, m
     (home / ".codex").mkdir(parents=True, exist_ok=True)
     (home / ".codex" / "hooks.json").write_text(json.dumps({"hooks": hooks}))
     model, profile = ResponsesModel(steps), uuid.uuid4().hex[:8]
-    provider = {"name": "scripted", "base_url": f"{model.url}/v1", "env_key": "OPENAI_API_KEY", "wire_api": "responses"}
+    provider = {
+        "name": "scripted",
+        "base_url": f"{model.url}/v1",
+        "env_key": "OPENAI_API_KEY",
+        "wire_api": "responses",
+    }
     approved = {"default_tools_approval_mode": "approve", "required": True}
     config = {
         "model": MODEL,

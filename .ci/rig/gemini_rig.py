@@ -20,17 +20,23 @@ class GenerateModel(ScriptedModel):
         self.requests.append(request)
         step = self.next_step(bool(request.get("tools")))
         part = (
-            {"text": step["say"]} if "say" in step else {"functionCall": {"name": step["tool"], "args": step["input"]}}
+            {"text": step["say"]}
+            if "say" in step
+            else {"functionCall": {"name": step["tool"], "args": step["input"]}}
         )
         candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
         usage = {"promptTokenCount": 1, "candidatesTokenCount": 1, "totalTokenCount": 2}
         reply = json.dumps({"candidates": [candidate], "usageMetadata": usage})
         return (
-            ("application/json", reply) if method == "generateContent" else ("text/event-stream", f"data: {reply}\n\n")
+            ("application/json", reply)
+            if method == "generateContent"
+            else ("text/event-stream", f"data: {reply}\n\n")
         )
 
 
-def run(steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None) -> Json:
+def run(
+    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+) -> Json:
     """Play `steps` through one headless run. Runs that share `home` share one settings.json."""
     settings = {
         "hooks": hooks,
@@ -43,5 +49,9 @@ def run(steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, m
     (home / ".gemini" / "settings.json").write_text(json.dumps(settings))
     command = [binary, "-p", "Do the scripted task.", "--model", MODEL, "--approval-mode", "yolo"]
     model = GenerateModel(steps)
-    env = {"GEMINI_API_KEY": "dummy", "GOOGLE_GEMINI_BASE_URL": model.url, "GEMINI_CLI_TRUST_WORKSPACE": "true"}
+    env = {
+        "GEMINI_API_KEY": "dummy",
+        "GOOGLE_GEMINI_BASE_URL": model.url,
+        "GEMINI_CLI_TRUST_WORKSPACE": "true",
+    }
     return model.drive([*command, "--output-format", "json"], cwd, home, env)

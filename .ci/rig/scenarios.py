@@ -9,16 +9,16 @@ Each scenario gets agents `a` (who has read src/a.py) and `b`, and returns what
 
 from __future__ import annotations
 
+import itertools
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from world import PAUSE, Agent, World
+from world import Agent, Site, World
 
 Answer = dict[str, tuple[str, set[str]]]
-Scenario = Callable[[World, Agent, Agent], Answer]
+Scenario = Callable[[Site, Agent, Agent], Answer]
 A = "src/a.py"
 SELF: tuple[str, set[str]] = ("self", set())
 OUTSIDE: tuple[str, set[str]] = ("outside", set())
@@ -28,50 +28,44 @@ def by(agent: Agent) -> tuple[str, set[str]]:
     return "session", {agent.id}
 
 
-def together(*actions: Callable[[], object]) -> None:
-    with ThreadPoolExecutor(len(actions)) as pool:
-        for future in [pool.submit(action) for action in actions]:
-            future.result()
-
-
-def drift_own_edit(w: World, a: Agent, b: Agent) -> Answer:
+def drift_own_edit(w: Site, a: Agent, b: Agent) -> Answer:
     a.edit(A, "return 1\n", "return 2\n")
     return {A: SELF}
 
 
-def drift_other_edit(w: World, a: Agent, b: Agent) -> Answer:
+def drift_other_edit(w: Site, a: Agent, b: Agent) -> Answer:
     b.edit(A, "return 1\n", "return 2\n")
     return {A: by(b)}
 
 
-def drift_editor_save(w: World, a: Agent, b: Agent) -> Answer:
+def drift_editor_save(w: Site, a: Agent, b: Agent) -> Answer:
     w.outside(f"echo '# mine' >> {A}")
     return {A: OUTSIDE}
 
 
-def drift_touched_but_same_bytes(w: World, a: Agent, b: Agent) -> Answer:
+def drift_touched_but_same_bytes(w: Site, a: Agent, b: Agent) -> Answer:
     w.outside(f"touch {A}")
     return {}
 
 
-def drift_same_size_and_mtime(w: World, a: Agent, b: Agent) -> Answer:
+def drift_same_size_and_mtime(w: Site, a: Agent, b: Agent) -> Answer:
     w.outside(f"cp -p {A} ../old && sed -i 's/10/20/' {A} && touch -r ../old {A}")
     return {A: OUTSIDE}
 
 
-def drift_cleared_by_reading_again(w: World, a: Agent, b: Agent) -> Answer:
+def drift_cleared_by_reading_again(w: Site, a: Agent, b: Agent) -> Answer:
     b.edit(A, "return 1\n", "return 2\n")
     a.read(A)
     return {}
 
 
-def drift_own_edit_does_not_hide_another(w: World, a: Agent, b: Agent) -> Answer:
+def drift_own_edit_does_not_hide_another(w: Site, a: Agent, b: Agent) -> Answer:
     b.edit(A, "return 10", "return 20")
     a.edit(A, "return 1\n", "return 2\n")
     return {A: by(b)}
 
 
-def drift_edit_that_never_ran(w: World, a: Agent, b: Agent) -> Answer:
+def drift_edit_that_never_ran(w: Site, a: Agent, b: Agent) -> Answer:
     b.fire(
         "PreToolUse",
         tool_name="Write",
@@ -82,7 +76,7 @@ def drift_edit_that_never_ran(w: World, a: Agent, b: Agent) -> Answer:
     return {A: OUTSIDE}
 
 
-def drift_edit_before_the_read(w: World, a: Agent, b: Agent) -> Answer:
+def drift_edit_before_the_read(w: Site, a: Agent, b: Agent) -> Answer:
     b.edit(A, "return 1\n", "return 2\n")
     b.stop()
     a.read(A)
@@ -90,102 +84,105 @@ def drift_edit_before_the_read(w: World, a: Agent, b: Agent) -> Answer:
     return {A: OUTSIDE}
 
 
-def drift_subagent_edit(w: World, a: Agent, b: Agent) -> Answer:
+def drift_subagent_edit(w: Site, a: Agent, b: Agent) -> Answer:
     b.extra = {"agent_id": "a1b2c3", "agent_type": "general-purpose"}
     b.edit(A, "return 1\n", "return 2\n")
     return {A: by(b)}
 
 
-def drift_edit_through_symlink(w: World, a: Agent, b: Agent) -> Answer:
+def drift_edit_through_symlink(w: Site, a: Agent, b: Agent) -> Answer:
     (w.root / "link").symlink_to(w.repo)
     c = w.agent(w.root / "link")
     c.edit(A, "return 1\n", "return 2\n")
     return {A: by(c)}
 
 
-def drift_same_path_in_another_worktree(w: World, a: Agent, b: Agent) -> Answer:
+def drift_same_path_in_another_worktree(w: Site, a: Agent, b: Agent) -> Answer:
     w.shell("git worktree add -q ../tree")
     w.agent(w.root / "tree").edit(A, "return 1\n", "return 2\n")
     w.outside(f"echo '# mine' >> {A}")
     return {A: OUTSIDE}
 
 
-def drift_read_through_the_shell(w: World, a: Agent, b: Agent) -> Answer:
+def drift_read_through_the_shell(w: Site, a: Agent, b: Agent) -> Answer:
     a.bash("cat src/b.py")
     b.edit("src/b.py", "1", "2")
     return {"src/b.py": by(b)}
 
 
-def drift_sed_in_place(w: World, a: Agent, b: Agent) -> Answer:
+def drift_sed_in_place(w: Site, a: Agent, b: Agent) -> Answer:
     b.bash(f"sed -i 's/10/20/' {A}")
     return {A: by(b)}
 
 
-def drift_removed_by_shell(w: World, a: Agent, b: Agent) -> Answer:
+def drift_removed_by_shell(w: Site, a: Agent, b: Agent) -> Answer:
     b.bash(f"rm {A}")
     return {A: by(b)}
 
 
-def drift_generator_that_names_no_file(w: World, a: Agent, b: Agent) -> Answer:
+def drift_generator_that_names_no_file(w: Site, a: Agent, b: Agent) -> Answer:
     b.bash("python3 tools/gen.py")
     return {A: by(b)}
 
 
-def drift_own_generator(w: World, a: Agent, b: Agent) -> Answer:
+def drift_own_generator(w: Site, a: Agent, b: Agent) -> Answer:
     a.bash("python3 tools/gen.py")
     return {A: SELF}
 
 
-def drift_stash_by_another(w: World, a: Agent, b: Agent) -> Answer:
+def drift_stash_by_another(w: Site, a: Agent, b: Agent) -> Answer:
     a.edit(A, "return 1\n", "return 2\n")
     a.read(A)
     b.bash("git stash")
     return {A: by(b)}
 
 
-def drift_during_a_read_only_command(w: World, a: Agent, b: Agent) -> Answer:
-    together(lambda: b.bash(f"sleep 2; grep -c def {A}"), lambda: w.outside(f"sleep {PAUSE}; echo '# mine' >> {A}"))
+def drift_during_a_read_only_command(w: Site, a: Agent, b: Agent) -> Answer:
+    b.bash(f"grep -c def {A}", meanwhile=lambda: w.outside(f"echo '# mine' >> {A}"))
     return {A: OUTSIDE}
 
 
-def drift_two_commands_overlap(w: World, a: Agent, b: Agent) -> Answer:
+def drift_two_commands_overlap(w: Site, a: Agent, b: Agent) -> Answer:
     c = w.agent()
-    together(
-        lambda: b.bash("sleep 1; python3 tools/gen.py"), lambda: c.bash("python3 -c 'import time; time.sleep(2.5)'")
-    )
+    c.bash("python3 -c pass", meanwhile=lambda: b.bash("python3 tools/gen.py"))
     return {A: ("ambiguous", {b.id, c.id})}
 
 
-def drift_naming_the_file_beats_overlap(w: World, a: Agent, b: Agent) -> Answer:
+def drift_naming_the_file_beats_overlap(w: Site, a: Agent, b: Agent) -> Answer:
     c = w.agent()
-    together(lambda: b.bash(f"sleep 1; echo '# b' >> {A}"), lambda: c.bash("python3 -c 'import time; time.sleep(2.5)'"))
+    c.bash("python3 -c pass", meanwhile=lambda: b.bash(f"echo '# b' >> {A}"))
     return {A: by(b)}
 
 
-def drift_read_hook_runs_late(w: World, a: Agent, b: Agent) -> Answer:
+def drift_read_hook_runs_late(w: Site, a: Agent, b: Agent) -> Answer:
     a.read("src/b.py", late=lambda: b.edit("src/b.py", "1", "2"))
     return {"src/b.py": by(b)}
 
 
-def drift_own_formatter_hook(w: World, a: Agent, b: Agent) -> Answer:
+def drift_own_formatter_hook(w: Site, a: Agent, b: Agent) -> Answer:
     a.edit(A, "return 1\n", "return  2\n")
     w.shell(f"sed -i 's/return  /return /' {A}")
     return {A: SELF}
 
 
-def drift_touch_keeps_the_writer(w: World, a: Agent, b: Agent) -> Answer:
+def drift_touch_keeps_the_writer(w: Site, a: Agent, b: Agent) -> Answer:
     b.bash(f"sed -i 's/10/20/' {A}")
     w.outside(f"touch {A}")
     return {A: by(b)}
 
 
-def drift_command_still_running(w: World, a: Agent, b: Agent) -> Answer:
-    b.fire("PreToolUse", tool_name="Bash", tool_use_id="toolu_open", tool_input={"command": "make format"})
+def drift_command_still_running(w: Site, a: Agent, b: Agent) -> Answer:
+    b.fire(
+        "PreToolUse",
+        tool_name="Bash",
+        tool_use_id="toolu_open",
+        tool_input={"command": "make format"},
+    )
     w.outside("python3 tools/gen.py")
     return {A: ("ambiguous", {b.id})}
 
 
-def drift_dev_server_is_not_blamed(w: World, a: Agent, b: Agent) -> Answer:
+def drift_dev_server_is_not_blamed(w: Site, a: Agent, b: Agent) -> Answer:
     b.tool(
         "Bash",
         {"command": "npm run dev", "run_in_background": True},
@@ -195,7 +192,7 @@ def drift_dev_server_is_not_blamed(w: World, a: Agent, b: Agent) -> Answer:
     return {A: ("ambiguous", {b.id})}
 
 
-def exafference_names_the_mover(w: World, a: Agent, b: Agent) -> Answer:
+def exafference_names_the_mover(w: Site, a: Agent, b: Agent) -> Answer:
     a.edit(A, "return 1\n", "return 2\n")
     b.edit("src/b.py", "1", "2")
     w.outside("echo new > docs/new.md; mkdir build; echo x > build/out")
@@ -203,7 +200,7 @@ def exafference_names_the_mover(w: World, a: Agent, b: Agent) -> Answer:
     return {"src/b.py": by(b), "docs/new.md": OUTSIDE}
 
 
-def exafference_only_since_the_last_stop(w: World, a: Agent, b: Agent) -> Answer:
+def exafference_only_since_the_last_stop(w: Site, a: Agent, b: Agent) -> Answer:
     w.outside("echo one >> docs/notes.md; echo one >> src/b.py")
     a.stop()
     a.fire("UserPromptSubmit", prompt="Carry on.")
@@ -212,38 +209,47 @@ def exafference_only_since_the_last_stop(w: World, a: Agent, b: Agent) -> Answer
     return {"docs/notes.md": OUTSIDE}
 
 
-def exafference_includes_committed_changes(w: World, a: Agent, b: Agent) -> Answer:
+def exafference_includes_committed_changes(w: Site, a: Agent, b: Agent) -> Answer:
     b.edit("src/b.py", "1", "2")
     b.bash("git commit -qam change")
     a.stop()
     return {"src/b.py": by(b)}
 
 
-def exafference_leaves_out_own_shell_writes(w: World, a: Agent, b: Agent) -> Answer:
+def exafference_leaves_out_own_shell_writes(w: Site, a: Agent, b: Agent) -> Answer:
     a.bash("python3 tools/gen.py && echo x > docs/new.md")
     a.stop()
     return {}
 
 
-def play(archie: Path, mode: str, scenario: Scenario) -> str | None:
+def judge(site: Site, scenario: Scenario) -> str | None:
     """Run one scenario; None where Archie answered right, else what differed."""
+    a = site.agent()
+    b = site.agent()
+    a.read(A)
+    site.pause()
+    wanted = scenario(site, a, b)
+    section = scenario.__name__.split("_")[0]
+    got = a.moved(section)
+    if got == wanted:
+        return None
+    return f"wanted {wanted}, got {got}".replace(a.id, "a").replace(b.id, "b")
+
+
+def play(archie: Path, mode: str, scenario: Scenario) -> str | None:
+    """Judge a scenario in a world of its own."""
     try:
-        with World(archie, server=mode == "server") as w:
-            a, b = w.agent(), w.agent()
-            a.read(A)
-            time.sleep(PAUSE)
-            wanted = scenario(w, a, b)
-            got = a.moved(scenario.__name__.split("_")[0])
-            text = f"wanted {wanted}, got {got}".replace(a.id, "a").replace(b.id, "b")
-            return None if got == wanted else text
+        with World(archie, server=mode == "server", steady=True) as world:
+            return judge(world, scenario)
     except Exception as error:  # a crash is a wrong answer, and the other scenarios still run
         return f"{type(error).__name__}: {error}"
 
 
 def main(namespace: dict[str, Scenario], argv: list[str]) -> int:
-    modes = [m for m in ("server", "spool") if m in argv] or ["server", "spool"]
-    names = [n for n in namespace if n.startswith(("drift_", "exafference_"))]
-    runs = [(mode, name) for mode in modes for name in [n for n in names if n in argv] or names]
+    modes = [mode for mode in ("server", "spool") if mode in argv] or ["server", "spool"]
+    names = [name for name in namespace if name.startswith(("drift_", "exafference_"))]
+    chosen = [name for name in names if name in argv] or names
+    runs = list(itertools.product(modes, chosen))
     with ThreadPoolExecutor(4) as pool:
         faults = list(pool.map(lambda run: play(Path(argv[0]), run[0], namespace[run[1]]), runs))
     for (mode, name), fault in zip(runs, faults):

@@ -67,10 +67,23 @@ class ScriptedModel(ThreadingHTTPServer):
         env = {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **env}
         with self.serving():
             done = subprocess.run(
-                command, cwd=cwd, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=180
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=180,
             )
-        return {"returncode": done.returncode, "stdout": done.stdout, "stderr": done.stderr, "requests": self.requests}
+        return {
+            "returncode": done.returncode,
+            "stdout": done.stdout,
+            "stderr": done.stderr,
+            "requests": self.requests,
+        }
 
 
 def event_stream(events: list[Json]) -> Reply:
-    return "text/event-stream", "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
+    return "text/event-stream", "".join(
+        f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events
+    )
