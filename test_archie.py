@@ -321,6 +321,14 @@ def test_released_hooks_record_and_deny(world, harness, form):
     assert session["events"] == 3
 
 
+def test_the_released_loader_still_finds_where_the_doorstep_ends():
+    """Without the banner it would load the whole file for every hook."""
+    doorstep, banner, _ = ARCHIE.read_text().partition("# ==== Basics")
+    assert banner
+    assert doorstep.endswith("\n")
+    assert "BYTECODE" in doorstep
+
+
 @each("form", ["plain", "portable"])
 def test_the_released_mcp_entry_serves(world, form):
     entry = released_settings(world, f"mcp-{form}")

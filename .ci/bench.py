@@ -2,8 +2,9 @@
 
 usage: bench.py [GROUP...]
 
-The commands being compared take turns, and each figure is a ratio of medians. Hooks run as a harness runs them,
-through `sh -c`; the baseline is a bare `python -IS -c pass`, with no shell. Exits 1 if a target is missed.
+The commands being compared take turns, and each figure is a ratio of medians. Hooks run as a
+harness runs them, through `sh -c`. The baseline is a bare `python -IS -c pass`, with no shell.
+Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -27,25 +28,38 @@ from pathlib import Path
 import archie
 from world import Json, World
 
+Job = Callable[[], object]
+
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
 PYTHON = os.path.realpath(sys.executable)
-Job = Callable[[], object]
+WARM_UP = 2  # rounds that are not counted
 RANDOM = random.Random(0)
-WORDS = RANDOM.sample(KNOWN := sorted(set(re.findall("[a-z]{4,}", archie.THESAURUS))), len(KNOWN))
+KNOWN_WORDS = sorted(set(re.findall("[a-z]{4,}", archie.THESAURUS)))
+WORDS = RANDOM.sample(KNOWN_WORDS, len(KNOWN_WORDS))
 WEIGHTS = list(itertools.accumulate(1 / (rank + 10) for rank in range(len(WORDS))))
+CLEAN_EDIT = {"file_path": "p0/m.py", "old_string": "x + 7", "new_string": "x - 7"}
+
 missed: list[str] = []
 
 
 def report(name: str, figure: float, target: float | None, unit: str = "x") -> None:
-    verdict = (
-        "" if target is None else f"(at most {target:g})" + (" MISSED" if figure > target else "")
-    )
-    missed.extend([name] if target is not None and figure > target else [])
-    print(f"{name:<76}{figure:9.2f} {unit:<3}{verdict}", flush=True)
+    line = f"{name:<76}{figure:9.2f} {unit:<3}"
+    if target is not None:
+        line += f"(at most {target:g})"
+        if figure > target:
+            line += " MISSED"
+            missed.append(name)
+    print(line, flush=True)
 
 
 def baseline() -> None:
     subprocess.run([PYTHON, "-IS", "-c", "pass"], input=b"", capture_output=True, check=True)
+
+
+def seconds_for(job: Job) -> float:
+    began = time.perf_counter()
+    job()
+    return time.perf_counter() - began
 
 
 def compare(
@@ -54,105 +68,83 @@ def compare(
     target: float | None,
     base: Job = baseline,
     rounds: int = 100,
-    tidy: Job = dict,
+    tidy: Job | None = None,
 ) -> None:
     """Report `job` against `base`. `tidy` runs after each job, off the clock."""
-    times: tuple[list[float], list[float]] = ([], [])
-    for _ in range(rounds + 2):
-        for each, samples in zip((job, base), times):
-            began = time.perf_counter()
-            each()
-            samples.append(time.perf_counter() - began)
-            if each is job:
-                tidy()
-    report(name, statistics.median(times[0][2:]) / statistics.median(times[1][2:]), target)
+    job_times = []
+    base_times = []
+    for _ in range(WARM_UP + rounds):
+        job_times.append(seconds_for(job))
+        if tidy:
+            tidy()
+        base_times.append(seconds_for(base))
+    ratio = statistics.median(job_times[WARM_UP:]) / statistics.median(base_times[WARM_UP:])
+    report(name, ratio, target)
 
 
 def hook(world: World, verb: str, event: str, session: str = "bench", **fields: object) -> Job:
-    """A job that runs the printed command for one event, as a new call each time, and expects silence."""
-    lines = [entry["command"] for group in world.hooks[event] for entry in group["hooks"]]
-    line = next(line for line in lines if f" {verb} claude" in line)
+    """A job that runs an event's printed command, as a new call each time, and expects silence."""
+    lines = [group["hooks"][0]["command"] for group in world.hooks[event]]
+    [line] = [line for line in lines if f" {verb} claude" in line]
+    argv = ["/bin/sh", "-c", line]
     payload = {"session_id": session, "cwd": str(world.repo), "hook_event_name": event, **fields}
 
     def job() -> None:
-        call = {"tool_use_id": uuid.uuid4().hex} if "tool_name" in fields else {}
-        feed = json.dumps({**payload, **call}).encode()
-        done = subprocess.run(
-            ["/bin/sh", "-c", line], input=feed, env=world.env, capture_output=True, check=True
-        )
+        if "tool_name" in payload:
+            payload["tool_use_id"] = uuid.uuid4().hex
+        feed = json.dumps(payload).encode()
+        done = subprocess.run(argv, input=feed, env=world.env, capture_output=True, check=True)
         assert not done.stdout, done.stdout
 
     return job
 
 
+def command(world: World, *args: str) -> Job:
+    """A job that runs a command from cached bytecode, since compiling would hide what it costs."""
+    argv = ["/bin/sh", "-c", f"exec {archie.launcher()} {shlex.join(args)}"]
+    return lambda: subprocess.check_output(argv, cwd=world.repo, env=world.env)
+
+
 def read_call(world: World, name: str = "src/a.py") -> Json:
-    text = (world.repo / name).read_text()
-    file = {
-        "content": text,
-        "startLine": 1,
-        "numLines": text.count("\n") + 1,
-        "totalLines": text.count("\n") + 1,
-    }
-    given = {"file_path": str(world.repo / name)}
+    path = world.repo / name
+    text = path.read_text()
+    lines = text.count("\n") + 1
+    file = {"content": text, "startLine": 1, "numLines": lines, "totalLines": lines}
     return {
         "tool_name": "Read",
-        "tool_input": given,
+        "tool_input": {"file_path": str(path)},
         "tool_response": {"file": file},
         "duration_ms": 3,
     }
 
 
-def bash_call(command: str) -> Json:
-    return {
-        "tool_name": "Bash",
-        "tool_input": {"command": command},
-        "tool_response": {"stdout": "ok"},
-    }
-
-
-def bench_hook() -> None:
-    for server, way, target in ((True, "with the server", 1.7), (False, "through the spool", 3.5)):
-        with World(ARCHIE, server=server) as world:
-            compare(
-                f"hook, a read, {way}",
-                hook(world, "hook", "PostToolUse", **read_call(world)),
-                target,
-            )
-            shell = bash_call("sed -n '1,40p' src/a.py && make test 2>&1 | tail -n 5")
-            compare(
-                f"hook, a shell command, {way}", hook(world, "hook", "PostToolUse", **shell), target
-            )
-            assert world.ask("status")["sessions"][0]["events"] == 204
-
-
-def command(world: World, *args: str) -> Job:
-    """A job that runs a command from cached bytecode, so that compiling the file does not hide what it costs."""
-    line = f"exec {archie.launcher()} {shlex.join(args)}"
-    return lambda: subprocess.run(
-        ["/bin/sh", "-c", line], cwd=world.repo, env=world.env, capture_output=True, check=True
-    )
+def bash_call(line: str) -> Json:
+    return {"tool_name": "Bash", "tool_input": {"command": line}, "tool_response": {"stdout": "ok"}}
 
 
 def megabytes(pid: int) -> float:
     """A process's peak resident memory."""
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
+    status = Path(f"/proc/{pid}/status").read_text()
+    kilobytes = status.partition("VmHWM:")[2].split()[0]
+    return int(kilobytes) / 1024
 
 
 class Mcp:
-    """An MCP server, started by the entry that `init` writes."""
+    """An MCP server, started by `argv` or else by the entry that `init` writes."""
 
-    def __init__(self, world: World, *instead: str) -> None:
-        entry = archie.mcp_entry(portable=False)
-        argv, pipe = instead or [entry["command"], *entry["args"]], subprocess.PIPE
+    def __init__(self, world: World, *argv: str) -> None:
+        if not argv:
+            entry = archie.mcp_entry(portable=False)
+            argv = (entry["command"], *entry["args"])
         self.process = subprocess.Popen(
-            argv, cwd=world.repo, env=world.env, stdin=pipe, stdout=pipe
+            argv, cwd=world.repo, env=world.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
     def ask(self, method: str, **params: object) -> Json:
-        assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(
-            json.dumps({"id": 1, "method": method, "params": params}).encode() + b"\n"
-        )
+        assert self.process.stdin
+        assert self.process.stdout
+        message = json.dumps({"id": 1, "method": method, "params": params})
+        self.process.stdin.write(message.encode() + b"\n")
         self.process.stdin.flush()
         result: Json = json.loads(self.process.stdout.readline())["result"]
         return result
@@ -162,33 +154,8 @@ class Mcp:
         assert not result["isError"], result
         return str(result["content"][0]["text"])
 
-
-def model_files(elements: int, rules: int = 0) -> dict[str, str]:
-    parts = [
-        {
-            "name": f"Part{n}",
-            "paths": [f"p{n}/"],
-            "description": prose(8),
-            "uses": [f"Part{n // 2}"],
-        }
-        for n in range(elements)
-    ]
-    checks: list[Callable[[int], Json]] = [
-        lambda n: {"forbid_import": [f"banned{n}"]},
-        lambda n: {"forbid_pattern": rf"\bbanned_{n}\s*\("},
-        lambda n: {"forbid_dependency": [f"Part{n}"]},
-        lambda n: {"require_pattern": rf"^def \w{{1,{n}}}"},
-        lambda n: {"file_name": rf"^[a-z_0-9]{{1,{n + 20}}}\.py$"},
-    ]
-    listed = [
-        {"title": f"Rule {n}", "severity": "critical", **checks[n % 5](n)} for n in range(rules)
-    ]
-    source = "import os\nfrom p0 import m\n" + "".join(
-        f"\n\ndef f{n}(x):\n    return x + {n}\n" for n in range(50)
-    )
-    return {".archie.json": json.dumps({"elements": parts, "rules": listed})} | {
-        f"p{n}/m.py": source for n in range(elements)
-    }
+    def close(self) -> None:
+        self.process.communicate()
 
 
 def prose(length: int) -> str:
@@ -196,171 +163,225 @@ def prose(length: int) -> str:
     return " ".join(RANDOM.choices(WORDS, cum_weights=WEIGHTS, k=length))
 
 
+def element(number: int) -> Json:
+    return {
+        "name": f"Part{number}",
+        "paths": [f"p{number}/"],
+        "description": prose(8),
+        "uses": [f"Part{number // 2}"],
+    }
+
+
+def rule(number: int) -> Json:
+    """Rules of each kind in turn, none of which the files break."""
+    checks = [
+        {"forbid_import": f"banned{number}"},
+        {"forbid_pattern": rf"\bbanned_{number}\s*\("},
+        {"forbid_dependency": f"Part{number}"},
+        {"require_pattern": rf"^def \w{{1,{number}}}"},
+        {"file_name": rf"^[a-z_0-9]{{1,{number + 20}}}\.py$"},
+    ]
+    return {"title": f"Rule {number}", "severity": "critical", **checks[number % len(checks)]}
+
+
+def model_files(elements: int, rules: int) -> dict[str, str]:
+    source = "import os\nfrom p0 import m\n"
+    for number in range(50):
+        source += f"\n\ndef f{number}(x):\n    return x + {number}\n"
+    files = {f"p{number}/m.py": source for number in range(elements)}
+    model = {
+        "elements": [element(number) for number in range(elements)],
+        "rules": [rule(number) for number in range(rules)],
+    }
+    files[".archie.json"] = json.dumps(model)
+    return files
+
+
+def bench_hook() -> None:
+    line = "sed -n '1,40p' src/a.py && make test 2>&1 | tail -n 5"
+    for server, way, target in ((True, "with the server", 1.7), (False, "through the spool", 3.5)):
+        with World(ARCHIE, server=server) as world:
+            read = hook(world, "hook", "PostToolUse", **read_call(world))
+            compare(f"hook, a read, {way}", read, target)
+            shell = hook(world, "hook", "PostToolUse", **bash_call(line))
+            compare(f"hook, a shell command, {way}", shell, target)
+            assert world.ask("status")["sessions"][0]["events"] == 2 * (WARM_UP + 100)
+
+
 def bench_guard() -> None:
     for server, way, target in ((True, "with the server", 3), (False, "without it", 9)):
         with World(ARCHIE, server=server, guard=True, files=model_files(200, rules=50)) as world:
-            time.sleep(0.1)
-            hook(
-                world,
-                "hook",
-                "PostToolUse",
-                **bash_call("cat " + " ".join(f"p{n}/m.py" for n in range(200))),
-            )()
+            time.sleep(0.1)  # a file that is read just after its last write is hashed every time
+            names = " ".join(f"p{number}/m.py" for number in range(200))
+            read_all = hook(world, "hook", "PostToolUse", **bash_call(f"cat {names}"))
+            read_all()
             assert world.ask("drift")["checked"] == 200
-            edit = {
-                "file_path": str(world.repo / "p0/m.py"),
-                "old_string": "x + 7",
-                "new_string": "x - 7",
-            }
-            job = hook(world, "guard", "PreToolUse", tool_name="Edit", tool_input=edit)
-            compare(f"guard, a clean edit, 50 rules and 200 supported files, {way}", job, target)
+            edit = hook(world, "guard", "PreToolUse", tool_name="Edit", tool_input=CLEAN_EDIT)
+            compare(f"guard, a clean edit, 50 rules and 200 supported files, {way}", edit, target)
             if not server:
-                compare(
-                    "guard, a command without git",
-                    hook(world, "guard", "PreToolUse", **bash_call("make")),
-                    1.7,
-                )
-            assert not (world.home / ".agentworth/archie.log").exists()
+                make = hook(world, "guard", "PreToolUse", **bash_call("make"))
+                compare("guard, a command without git", make, 1.7)
+            assert world.take_log() == ""
+
+
+def compare_first_reply(name: str, target: float | None, world: World, *argv: str) -> None:
+    servers: list[Mcp] = []
+
+    def start() -> None:
+        servers.append(Mcp(world, *argv))
+        servers[-1].ask("initialize")
+
+    compare(name, start, target, rounds=20)
+    for server in servers:
+        server.close()
+
+
+def lease_to_live_agent(world: World, mcp: Mcp, number: int) -> None:
+    session = f"agent{number}"
+    touch = hook(world, "hook", "PostToolUse", session, **bash_call(f"touch p{number}/m.py"))
+    touch()
+    task = {"task": prose(6), "elements": [f"Part{number}"]}
+    mcp.ask("tools/call", name="start_work_session", arguments=task, _meta={"sessionId": session})
 
 
 def bench_work() -> None:
     with World(ARCHIE, server=False, files=model_files(200, rules=10)) as world:
-        servers: list[Mcp] = []
+        name = "MCP, first reply from `python archie.py mcp`, which compiles the file"
+        compare_first_reply(name, None, world, PYTHON, str(ARCHIE), "mcp")
+        compare_first_reply("MCP, first reply", 15, world)
 
-        def first_reply(*argv: str) -> None:
-            servers.append(Mcp(world, *argv))
-            servers[-1].ask("initialize")
-
-        as_script = functools.partial(first_reply, PYTHON, str(ARCHIE), "mcp")
-        compare(
-            "MCP, first reply from `python archie.py mcp`, which compiles the file",
-            as_script,
-            None,
-            rounds=20,
-        )
-        compare("MCP, first reply", first_reply, 15, rounds=20)
-        mcp = servers.pop()
-        for server in servers:
-            server.process.communicate()
-        for n in range(50):  # each held by a live agent
-            hook(
-                world, "hook", "PostToolUse", session=f"agent{n}", **bash_call(f"touch p{n}/m.py")
-            )()
-            mcp.ask(
-                "tools/call",
-                name="start_work_session",
-                arguments={"task": prose(6), "elements": [f"Part{n}"]},
-                _meta={"sessionId": f"agent{n}"},
-            )
-        opened: list[str] = []
+        mcp = Mcp(world)
+        for number in range(50):
+            lease_to_live_agent(world, mcp, number)
+        briefings = []
 
         def start() -> None:
-            opened.extend(
-                re.findall(r"w-\w+", mcp.call("start_work_session", task=f"Fix Part7 {prose(4)}"))[
-                    :1
-                ]
-            )
+            briefings.append(mcp.call("start_work_session", task=f"Fix Part7 {prose(4)}"))
 
-        def tidy() -> None:
-            mcp.call("finish_work_session", sessionId=opened.pop(), summary=prose(12))
+        def finish() -> None:
+            work = re.findall(r"w-\w+", briefings.pop())[0]
+            mcp.call("finish_work_session", sessionId=work, summary=prose(12))
 
-        compare("MCP start_work_session, 200 elements and 50 live leases", start, 2, tidy=tidy)
+        compare("MCP start_work_session, 200 elements and 50 live leases", start, 2, tidy=finish)
         assert len(world.ask("lease", "list")["sessions"]) == 50
         report("MCP server, resident", megabytes(mcp.process.pid), 40, "MB")
         report("MCP tool list", len(json.dumps(mcp.ask("tools/list"))) / 1000, 10, "KB")
-        mcp.process.communicate()
+        mcp.close()
 
 
 def bench_memory() -> None:
     with World(ARCHIE, server=False) as world:
-        lines = (json.dumps({"title": prose(4), "content": prose(25)}) for _ in range(10_000))
-        (world.root / "memory.jsonl").write_text("\n".join(lines))
-        assert world.ask("memory", "import", str(world.root / "memory.jsonl"))["imported"] == 10_000
+        export = world.root / "memory.jsonl"
+        lines = [json.dumps({"title": prose(4), "content": prose(25)}) for _ in range(10_000)]
+        export.write_text("\n".join(lines))
+        assert world.ask("memory", "import", str(export))["imported"] == 10_000
         mcp = Mcp(world)
+
+        def remember() -> None:
+            mcp.call("remember", title=prose(4), content=prose(25))
+
         compare("MCP recall among 10,000 memories", lambda: mcp.call("recall", query=prose(4)), 3)
-        compare(
-            "MCP remember among 10,000 memories",
-            lambda: mcp.call("remember", title=prose(4), content=prose(25)),
-            3,
-        )
-        mcp.process.communicate()
+        compare("MCP remember among 10,000 memories", remember, 3)
+        mcp.close()
 
 
 def bench_checkout() -> None:
     files = {f"p{n % 30}/c{n % 300}/f{n}.py": f"import p{n % 7}.c{n % 7}\n" for n in range(30_000)}
     with World(ARCHIE, server=True, files=files) as large, World(ARCHIE, server=False) as tiny:
+        # As in daily use, the index is old enough for git to trust its time stamps.
         time.sleep(1)
-        large.shell(
-            "git status && echo x >> p0/c0/f0.py"
-        )  # an index that trusts its time stamps, as in daily use
-        gates = [command(world, "gate", "Fix c7 and the docs") for world in (large, tiny)]
-        compare("gate, 30,000 files against 5", gates[0], 3, gates[1], rounds=20)
+        large.shell("git status && echo x >> p0/c0/f0.py")
+
+        large_gate = command(large, "gate", "Fix c7 and the docs")
+        tiny_gate = command(tiny, "gate", "Fix c7 and the docs")
+        compare("gate, 30,000 files against 5", large_gate, 3, tiny_gate, rounds=20)
+
         stop = hook(large, "hook", "Stop")
-        compare(
-            "Stop hook, 30,000 files, with the server",
-            stop,
-            2.5,
-            rounds=30,
-            tidy=lambda: time.sleep(0.3),
-        )
-        os.environ["ARCHIE_HOME"] = str(large.home / ".agentworth")
-        event = archie.Event(
-            id="e", session="bench", kind="stop", at=time.time(), root=str(large.repo)
-        )
-        status = ["git", "-C", str(large.repo), "status"]
-        compare(
-            "snapshot, 30,000 files, against git status",
-            lambda: archie.take_snapshot(event),
-            1.5,
-            lambda: subprocess.run(status, capture_output=True),
-            rounds=20,
-        )
+        settle = functools.partial(time.sleep, 0.3)
+        compare("Stop hook, 30,000 files, with the server", stop, 2.5, rounds=30, tidy=settle)
+
+        os.environ["ARCHIE_HOME"] = str(large.state)
+        root = str(large.repo)
+        event = archie.Event(id="e", session="bench", kind="stop", at=time.time(), root=root)
+        snapshot = functools.partial(archie.take_snapshot, event)
+        status = functools.partial(subprocess.check_output, ["git", "-C", root, "status"])
+        compare("snapshot, 30,000 files, against git status", snapshot, 1.5, status, rounds=20)
 
 
-def spool_history(world: World, events: int) -> None:
-    """Past sessions of 1,000 events each, which read, edit and run commands on the checkout's own files."""
-    spool, began = world.home / ".agentworth/spool", time.time() - 3600 - events
+def past_event(session: str, number: int, at: float, root: str, paths: list[str]) -> Json:
+    """A line of the first spool format. Calls open and close, and take turns at three tools."""
+    call, closes = divmod(number, 2)
+    tool = ("Read", "Edit", "Bash")[call % 3]
+    event = {
+        "v": 1,
+        "id": f"{RANDOM.getrandbits(80):020x}",
+        "session": session,
+        "harness": "claude",
+        "pid": 1,
+        "at": at,
+        "cwd": root,
+        "root": root,
+        "kind": "close" if closes else "open",
+        "tool": tool,
+        "call": f"toolu_{session[:18]}{call:06}",
+    }
+    if tool == "Bash":
+        event.update(shell=True, programs=["make"], anywhere={root: "make"})
+    elif closes:
+        digest = f"{RANDOM.getrandbits(256):064x}"
+        seen = {"path": RANDOM.choice(paths), "role": tool.lower(), "at": at, "ctime": at}
+        event["sightings"] = [{**seen, "size": 900, "digest": digest, "text": digest[:16]}]
+    return event
+
+
+def spool_history(world: World, total: int) -> None:
+    """Past sessions of 1,000 events each, on the checkout's own files."""
+    spool = world.state / "spool"
     spool.mkdir(parents=True, exist_ok=True)
-    paths, root = [str(path) for path in world.repo.glob("p*/m.py")], str(world.repo)
-    for first in range(0, events, 1000):
-        session, lines = str(uuid.uuid4()), []
-        for n in range(1000):
-            at, turn, tool = began + first + n, n // 2, ("Read", "Edit", "Bash")[n // 2 % 3]
-            event = archie.Event(
-                v=1,
-                id=f"{RANDOM.getrandbits(80):020x}",
-                session=session,
-                harness="claude",
-                pid=1,
-                at=at,
-            )
-            event.cwd = event.root = root
-            event.kind, event.tool, event.call = (
-                ("open", "close")[n % 2],
-                tool,
-                f"toolu_{session[:18]}{turn:06}",
-            )
-            digest = f"{RANDOM.getrandbits(256):064x}"
-            if tool == "Bash":
-                event.shell, event.programs, event.anywhere = True, ["make"], {root: "make"}
-            elif n % 2:
-                seen = archie.Sighting(
-                    path=RANDOM.choice(paths), role=tool.lower(), at=at, ctime=at, size=900
-                )
-                event.sightings = [seen.but(digest=digest, text=digest[:16])]
-            lines.append((event if n < 999 else event.but(kind="end", call="")).dumps())
-        (spool / f"{session}.jsonl").write_text("\n".join(lines) + "\n")
+    root = str(world.repo)
+    paths = [str(path) for path in world.repo.glob("p*/m.py")]
+    began = time.time() - 3600 - total
+    for first in range(0, total, 1000):
+        session = str(uuid.uuid4())
+        events = [past_event(session, n, began + first + n, root, paths) for n in range(1000)]
+        events[-1].update(kind="end", call="")
+        lines = [json.dumps(event, separators=(",", ":")) + "\n" for event in events]
+        (spool / f"{session}.jsonl").write_text("".join(lines))
 
 
 def scan(world: World) -> tuple[float, float]:
     """A scan's processor seconds and peak megabytes."""
     process = subprocess.Popen([PYTHON, ARCHIE, "scan"], env=world.env, stdout=subprocess.DEVNULL)
     peak = 0.0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+    while True:
+        ended, _, usage = os.wait4(process.pid, os.WNOHANG)
+        if ended:
+            return usage.ru_utime + usage.ru_stime, peak
         with contextlib.suppress(IndexError):  # it has just exited
             peak = megabytes(process.pid)
         time.sleep(0.1)
-    return ended[2].ru_utime + ended[2].ru_stime, peak
+
+
+def database_size(world: World) -> int:
+    return (world.state / "archie.db").stat().st_size
+
+
+def daily_jobs(world: World) -> dict[str, Job]:
+    """What two live agents do, one of whom has changed a file that the other read."""
+    world.archie("serve", "--detach")
+    reader = world.agent()
+    writer = world.agent()
+    reader.bash("cat p*/m.py")
+    writer.bash("sed -i s/os/re/ p1/m.py")
+    reader.fire("UserPromptSubmit", prompt="Go on.")
+    edit: Json = {"tool_name": "Edit", "tool_input": CLEAN_EDIT}
+    return {
+        "hook": hook(world, "hook", "PostToolUse", writer.id, **read_call(world, "p0/m.py")),
+        "guard": hook(world, "guard", "PreToolUse", reader.id, **edit),
+        "status": command(world, "status"),
+        "drift": command(world, "drift", reader.id),
+        "gate": command(world, "gate", "Fix Part1"),
+    }
 
 
 def bench_history() -> None:
@@ -368,52 +389,35 @@ def bench_history() -> None:
     with World(ARCHIE, **options) as large, World(ARCHIE, **options) as small:
         spool_history(large, 1_000_000)
         spool_history(small, 100_000)
-        (slow, peak), (quick, _) = scan(large), scan(small)
-        report(
-            "scan, processor time for each event, 1,000,000 against 100,000", slow / quick / 10, 1.5
-        )
+        large_seconds, peak = scan(large)
+        small_seconds, _ = scan(small)
+        growth = large_seconds / small_seconds / 10
+        report("scan, processor time for each event, 1,000,000 against 100,000", growth, 1.5)
         report("scan of 1,000,000 events, resident", peak, 100, "MB")
-        database = large.home / ".agentworth/archie.db"
-        report("stored for each event", database.stat().st_size / 1e6, None, "B")
-        jobs = []
-        for world in (large, small):
-            world.archie("serve", "--detach")
-            world.server, a, b = True, world.agent(), world.agent()
-            a.bash("cat p*/m.py")
-            b.bash("sed -i s/os/re/ p1/m.py")
-            edit = {"file_path": "p0/m.py", "old_string": "x + 7", "new_string": "x - 7"}
-            a.fire("UserPromptSubmit", prompt="Go on.")
-            jobs.append(
-                {
-                    "hook": hook(world, "hook", "PostToolUse", b.id, **read_call(world, "p0/m.py")),
-                    "guard": hook(
-                        world, "guard", "PreToolUse", a.id, tool_name="Edit", tool_input=edit
-                    ),
-                    "status": command(world, "status"),
-                    "drift": command(world, "drift", a.id),
-                    "gate": command(world, "gate", "Fix Part1"),
-                }
-            )
-        for name in jobs[0]:
-            compare(
-                f"{name}, 1,000,000 stored events against 100,000",
-                jobs[0][name],
-                1.5,
-                jobs[1][name],
-                rounds=30,
-            )
-        small.archie("scan", "--prune", "0.01")
-        report(
-            "database after a prune of 100,000 events",
-            (small.home / ".agentworth/archie.db").stat().st_size / 1e6,
-            1,
-            "MB",
-        )
+        report("stored for each event", database_size(large) / 1_000_000, None, "B")
 
+        large_jobs = daily_jobs(large)
+        small_jobs = daily_jobs(small)
+        for name, job in large_jobs.items():
+            title = f"{name}, 1,000,000 stored events against 100,000"
+            compare(title, job, 1.5, small_jobs[name], rounds=30)
+
+        small.archie("scan", "--prune", "0.01")
+        report("database after a prune of 100,000 events", database_size(small) / 1e6, 1, "MB")
+
+
+GROUPS = {
+    "hook": bench_hook,
+    "guard": bench_guard,
+    "work": bench_work,
+    "memory": bench_memory,
+    "checkout": bench_checkout,
+    "history": bench_history,
+}
 
 if __name__ == "__main__":
-    groups = {name[6:]: job for name, job in globals().items() if name.startswith("bench_")}
     print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores")
-    for group in sys.argv[1:] or groups:
-        groups[group]()
-    sys.exit(f"Missed: {'; '.join(missed)}" if missed else 0)
+    for group in sys.argv[1:] or GROUPS:
+        GROUPS[group]()
+    if missed:
+        sys.exit(f"Missed: {'; '.join(missed)}")

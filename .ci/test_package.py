@@ -1,4 +1,4 @@
-"""Archie as pip installs it, away from the checkout. Run by `make e2e`, since building needs a package index."""
+"""Archie as pip installs it. Run by `make e2e`, since building needs a package index."""
 
 import json
 import os
@@ -16,9 +16,7 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_archie_works(tmp_path, source):
     def run(*command, **options):
-        return subprocess.run(
-            command, cwd=tmp_path, check=True, capture_output=True, text=True, **options
-        ).stdout
+        return subprocess.check_output(command, cwd=tmp_path, text=True, **options)
 
     wanted = f"git+{CHECKOUT.as_uri()}"
     if source == "wheel":
@@ -32,8 +30,6 @@ def test_an_installed_archie_works(tmp_path, source):
     assert "Archie stopped this call" in run("archie", "demo", env=env)
     for number, flags in enumerate(([], ["--portable"]), 1):
         hooks = json.loads(run("archie", "hook", "print", "claude", *flags, env=env))["hooks"]
-        payload = json.dumps(
-            {"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)}
-        )
-        run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=payload, env=env)
+        payload = {"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)}
+        run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=json.dumps(payload), env=env)
         assert len(json.loads(run("archie", "status", "--json", env=env))["sessions"]) == number

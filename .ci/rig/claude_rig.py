@@ -18,25 +18,27 @@ class MessagesModel(ScriptedModel):
         self.requests.append(request)
         step = self.next_step(bool(request.get("tools")))
         if "say" in step:
-            return event_stream(
-                stream_events({"type": "text", "text": step["say"]}, request["model"])
-            )
-        call = {
-            "type": "tool_use",
-            "id": f"toolu_{uuid.uuid4().hex[:24]}",
-            "name": step["tool"],
-            "input": step["input"],
-        }
-        return event_stream(stream_events(call, request["model"]))
+            block = {"type": "text", "text": step["say"]}
+        else:
+            call_id = f"toolu_{uuid.uuid4().hex[:24]}"
+            block = {
+                "type": "tool_use",
+                "id": call_id,
+                "name": step["tool"],
+                "input": step["input"],
+            }
+        return event_stream(stream_events(block, request["model"]))
 
 
 def stream_events(block: Json, model: str) -> list[Json]:
     """One assistant message holding `block`, as Messages API stream events."""
     if block["type"] == "tool_use":
-        opening, stop = {**block, "input": {}}, "tool_use"
+        stop = "tool_use"
+        opening = {**block, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
     else:
-        opening, stop = {**block, "text": ""}, "end_turn"
+        stop = "end_turn"
+        opening = {**block, "text": ""}
         delta = {"type": "text_delta", "text": block["text"]}
     usage = {"input_tokens": 1, "output_tokens": 1}
     message: Json = {
@@ -67,17 +69,15 @@ def run(
     settings.write_text(json.dumps({"hooks": hooks}))
     tools = ["Bash", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Agent"]
     tools += [f"mcp__{name}" for name in mcp or {}]
-    command = [
-        binary,
-        "-p",
-        "Do the scripted task.",
-        "--settings",
-        str(settings),
-        "--output-format",
-        "json",
-    ]
+    command = [binary, "-p", "Do the scripted task.", "--output-format", "json"]
+    command += ["--settings", str(settings)]
     command += ["--permission-mode", "acceptEdits", "--allowedTools", ",".join(tools)]
     command += ["--mcp-config", json.dumps({"mcpServers": mcp or {}})]
     model = MessagesModel(steps)
-    env = {"SHELL": "/bin/bash", "ANTHROPIC_BASE_URL": model.url, "ANTHROPIC_API_KEY": "dummy"}
-    return model.drive(command, cwd, home, {**env, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"})
+    env = {
+        "SHELL": "/bin/bash",
+        "ANTHROPIC_BASE_URL": model.url,
+        "ANTHROPIC_API_KEY": "dummy",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    }
+    return model.drive(command, cwd, home, env)

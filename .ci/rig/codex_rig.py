@@ -20,11 +20,8 @@ class ResponsesModel(ScriptedModel):
             return None
         self.requests.append(request)
         step = self.next_step()
-        return event_stream(
-            stream_events(
-                message(step["say"]) if "say" in step else tool_call(step["tool"], step["input"])
-            )
-        )
+        item = message(step["say"]) if "say" in step else tool_call(step["tool"], step["input"])
+        return event_stream(stream_events(item))
 
 
 def message(text: str) -> Json:
@@ -62,11 +59,8 @@ def stream_events(item: Json) -> list[Json]:
 def toml(value: Any) -> str:
     """`value` as an inline TOML value."""
     if isinstance(value, dict):
-        return (
-            "{"
-            + ", ".join(f"{json.dumps(key)} = {toml(item)}" for key, item in value.items())
-            + "}"
-        )
+        pairs = [f"{json.dumps(key)} = {toml(item)}" for key, item in value.items()]
+        return "{" + ", ".join(pairs) + "}"
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -75,12 +69,13 @@ def run(
 ) -> Json:
     """Play `steps` through one headless run. Runs that share `home` share one hooks.json.
 
-    Tools go by the model's names: `exec_command` takes {"cmd"}, `apply_patch` takes the patch as a string, and a
-    namespace comes before a dot (`mcp__demo.echo`).
+    Tools go by the model's names: `exec_command` takes {"cmd"}, `apply_patch` takes the patch
+    as a string, and a namespace comes before a dot (`mcp__demo.echo`).
     """
     (home / ".codex").mkdir(parents=True, exist_ok=True)
     (home / ".codex" / "hooks.json").write_text(json.dumps({"hooks": hooks}))
-    model, profile = ResponsesModel(steps), uuid.uuid4().hex[:8]
+    model = ResponsesModel(steps)
+    profile = uuid.uuid4().hex[:8]
     provider = {
         "name": "scripted",
         "base_url": f"{model.url}/v1",

@@ -19,19 +19,16 @@ class GenerateModel(ScriptedModel):
             return None
         self.requests.append(request)
         step = self.next_step(bool(request.get("tools")))
-        part = (
-            {"text": step["say"]}
-            if "say" in step
-            else {"functionCall": {"name": step["tool"], "args": step["input"]}}
-        )
+        if "say" in step:
+            part = {"text": step["say"]}
+        else:
+            part = {"functionCall": {"name": step["tool"], "args": step["input"]}}
         candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
         usage = {"promptTokenCount": 1, "candidatesTokenCount": 1, "totalTokenCount": 2}
         reply = json.dumps({"candidates": [candidate], "usageMetadata": usage})
-        return (
-            ("application/json", reply)
-            if method == "generateContent"
-            else ("text/event-stream", f"data: {reply}\n\n")
-        )
+        if method == "generateContent":
+            return "application/json", reply
+        return "text/event-stream", f"data: {reply}\n\n"
 
 
 def run(

@@ -1,4 +1,4 @@
-"""What the three rigs share: a model on loopback that plays a script, and a harness run against it."""
+"""What the rigs share: a model on loopback that plays a script, and a harness run against it."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if not (reply := self.server.answer(self.path.split("?")[0], request)):
+        reply = self.server.answer(self.path.split("?")[0], request)
+        if not reply:
             self.send_error(404)
             return
+        content_type, text = reply
+        body = text.encode()
         self.send_response(200)
-        self.send_header("Content-Type", reply[0])
-        self.send_header("Content-Length", str(len(body := reply[1].encode())))
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body)
 
@@ -35,11 +38,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """A step is {"tool", "input"}, {"say": text}, or {"call": callable}, which runs between two turns."""
+    """A step is {"tool", "input"}, {"say": text}, or {"call": callable} to run between turns."""
 
     def __init__(self, steps: list[Json]) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
-        self.steps, self.url = list(steps), f"http://127.0.0.1:{self.server_port}"
+        self.steps = list(steps)
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[Json] = []
 
     def answer(self, path: str, request: Json) -> Reply | None:
@@ -63,7 +67,7 @@ class ScriptedModel(ThreadingHTTPServer):
                 self.shutdown()
 
     def drive(self, command: list[str], cwd: Path, home: Path, env: dict[str, str]) -> Json:
-        """Run a harness in a scrubbed environment, and return its output and the model's requests."""
+        """Run a harness in a bare environment. Returns its output and the model's requests."""
         env = {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **env}
         with self.serving():
             done = subprocess.run(
@@ -84,6 +88,5 @@ class ScriptedModel(ThreadingHTTPServer):
 
 
 def event_stream(events: list[Json]) -> Reply:
-    return "text/event-stream", "".join(
-        f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events
-    )
+    chunks = [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events]
+    return "text/event-stream", "".join(chunks)
