@@ -538,10 +538,16 @@ def test_a_request_survives_the_wire_unless_cut_short_or_from_another_version():
     assert archie.Request.unpack(b"9" + packed) is None
 
 
-@each("feed", [b"", b"\xff\xfe", b"[1]", b"{}", b'{"session_id": 3}', b"[" * 100_000], ids=len)
+@each("feed", [b"", b"\xff\xfe", b"[1]", b'{"session_id": "s"}', b"[" * 100_000], ids=len)
 def test_the_hook_is_silent_about_bad_input_and_logs_the_cause(world, feed):
     assert printed(world, feed) == ""
     assert world.take_log().count(" hook: ") == 1
+
+
+@each("session", [3, " ", None])
+def test_an_event_needs_a_session(shop, session):
+    with pytest.raises(archie.ArchieError, match="session_id"):
+        Agent(shop).fire("Stop", session_id=session)
 
 
 def test_an_oversized_payload_is_dropped(world):
@@ -945,6 +951,12 @@ def test_gemini_is_denied_in_its_own_words(modelled):
     assert json.loads(reply)["decision"] == "deny"
 
 
+def test_gemini_does_not_search_for_a_file_that_it_creates(modelled):
+    modelled.save({"api/handlers/new.py": ""})
+    creating = {"file_path": "new.py", "old_string": "", "new_string": "import db"}
+    assert Agent(modelled, harness="gemini").guard("replace", **creating) == ""
+
+
 def test_gemini_is_warned_after_the_call(modelled):
     gemini = Agent(modelled, harness="gemini")
     gemini.env["ARCHIE_GUARD_BLOCK"] = "off"
@@ -1106,11 +1118,42 @@ def test_a_damaged_spool_line_is_counted_and_its_neighbours_kept(shop):
     agent = Agent(shop)
     agent.fire("Notification")
     with spool_of(agent).open("ab") as file:
-        file.write(b'{"v":1,"id":"x","session":"s","at":1,"pid":"one"}\n\xff\n{"v":1,"id":"torn')
+        file.write(b'{"v":1,"session":"s"}\n\xff\n{"v":1,"id":"torn')
     agent.fire("Notification")
     assert shop.ask("scan") == {"ingested": 2, "skipped": 3, "newer": 0}
     assert not spool_of(agent).exists()
     assert "3 damaged" in shop.take_log()
+
+
+@each(
+    "damage",
+    [
+        {"pid": "one"},
+        {"pid": 1 << 40},
+        {"at": 1e12},
+        {"tool": {}},
+        {"tool": []},
+        {"tool": "\x1b[2J"},
+        {"writes": "a"},
+        {"writes": {"/a": 1}},
+        {"programs": 1},
+        {"sightings": [{"path": "/a\0"}]},
+        {"unknown": "field"},
+    ],
+    ids=str,
+)
+def test_a_spool_line_with_an_impossible_field_is_damaged(shop, damage):
+    sound = {"v": 1, "id": "x", "session": "s", "at": 1}
+    lines = [json.dumps({**sound, **damage}), json.dumps(sound)]
+    shop.save({shop.state / "spool/s.jsonl": "\n".join(lines)})
+    assert shop.ask("scan") == {"ingested": 1, "skipped": 1, "newer": 0}
+    assert "1 damaged" in shop.take_log()
+
+
+def test_a_foreign_file_in_the_spool_is_left_alone(shop):
+    shop.save({shop.state / "spool/notes.txt": "Mine"})
+    shop.ask("scan")
+    assert (shop.state / "spool/notes.txt").exists()
 
 
 def test_newer_state_is_left_for_a_newer_copy(shop, a):
@@ -1200,7 +1243,8 @@ def test_scan_shows_progress_on_a_terminal(a, b, monkeypatch, capsys):
 
 
 def test_prune_leaves_no_trace_of_a_silent_session_and_keeps_the_others(shop, a, later):
-    a.bash("cat src/a.py")
+    shop.save({f"m/{number}.py": "" for number in range(100)})
+    a.bash("cat m/*.py")
     a.bash("echo run_id=1 | tee src/b.py")
     a.prompted()
     later(2 * DAY)
@@ -1209,6 +1253,7 @@ def test_prune_leaves_no_trace_of_a_silent_session_and_keeps_the_others(shop, a,
     later(DAY)
     assert shop.ask("scan", "--prune", "2")["pruned"] == 1
     assert files_with(a.id, shop.state) == []
+    assert archie.open_store().value("PRAGMA freelist_count") == 0
     assert column(shop.sessions(), "session") == [recent.id]
     assert shop.ask("drift")["checked"] == 1
 
@@ -1249,6 +1294,7 @@ GONE = Sighting(path="/r/a", gone=True, at=20)
         ([NEW], [names("b"), make("c")], "session", "b", "command"),
         ([NEW], [names("b", "/r/*", "rm")], "session", "b", "command"),
         ([NEW], [make("b")], "session", "b", "timing"),
+        ([NEW], [make("b", 8, 9)], "outside", "", "none"),
         ([NEW], [make("a")], "self", "", "timing"),
         ([NEW], [make("b"), make("c")], "ambiguous", "bc", "timing"),
         ([NEW], [make("a"), make("b")], "ambiguous", "b", "timing"),
@@ -2401,6 +2447,13 @@ def test_git_may_not_destroy_anothers_new_files(dirty, a):
         assert re.match("deny.*src/new.py", hears(a, command)), command
 
 
+def test_clean_enters_a_new_folder_only_when_told_to(a, b):
+    b.write("new/x.py", "B")
+    assert hears(a, "git clean -f") == ""
+    for command in ("git clean -fd", "git clean -f new"):
+        assert re.match("deny.*new/x.py", hears(a, command)), command
+
+
 def test_removing_a_worktree_by_force_may_not_destroy_anothers_work(shop, a):
     shop.shell("git worktree add -q ../tree")
     shop.agent(shop.root / "tree").write("new.py", "N\n")
@@ -2428,6 +2481,8 @@ def test_harmless_git_is_silent(dirty, a):
         "git checkout -p .",
         "git reset",
         "git merge --abort",
+        "git rebase other",
+        "git add",
         "git clean -nfd",
         "git clean -fd -e new.py",
         "git rm -rf --cached src",
@@ -2445,7 +2500,8 @@ def test_what_another_has_staged(dirty, a):
     for command in ("rebase --abort", "reset --merge", "stash --staged", "checkout HEAD src"):
         assert re.match("deny.*: src/b.py, written", hears(a, f"git {command}")), command
     assert re.match("context.*src/b.py", hears(a, "git commit -m x"))
-    assert hears(a, "git restore src/b.py") == ""
+    for command in ("git restore src/b.py", "git merge other", "git add src/a.py"):
+        assert hears(a, command) == "", command
 
 
 def test_what_another_wrote_where_git_ignores_it(shop, a, b):
@@ -2497,15 +2553,19 @@ def test_the_advice_takes_only_ones_own_files(dirty, a):
     assert not (dirty.repo / "mine.py").exists()
 
 
-def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(dirty, a, monkeypatch):
-    dirty.save({f"out/{number}": "" for number in range(archie.SUSPECT_LIMIT + 1)})
-    (dirty.state / "spool/old.jsonl").write_text(" " * (2 * archie.GUARD_BACKLOG))
+@pytest.fixture
+def backlog(shop, monkeypatch):
+    """More in the spool than the Guard has time for. Returns the commands that it starts."""
+    shop.save({shop.state / "spool/old.jsonl": " " * (2 * archie.GUARD_BACKLOG)})
     started = []
     monkeypatch.setattr(archie, "start_archie", started.append)
-    for _ in range(2):
-        assert re.match("deny.*src/b.py", hears(a, "git stash -u"))
-    assert started == ["scan"]
-    assert (dirty.state / "spool/old.jsonl").exists()
+    return started
+
+
+def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(dirty, a, backlog):
+    dirty.save({f"out/{number}": "" for number in range(archie.SUSPECT_LIMIT + 1)})
+    assert re.match("deny.*src/b.py", hears(a, "git stash -u"))
+    assert backlog == ["scan"]
     assert "backlog" in dirty.take_log()
 
 
@@ -2525,8 +2585,14 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
     for verb in ("pop", "drop", "clear"):
         said = hears(a, f"git stash {verb}")
         assert re.match(r"deny.*stashed on tree.*git stash \w+ 'stash@\{1\}'", said), verb
-    assert hears(a, "git stash pop stash@{1}") == ""
-    assert hears(a, "git stash; make; git stash pop") == ""
+    for command in (
+        "git stash pop stash@{1}",
+        "git stash pop $ENTRY",
+        "git stash apply",
+        "git stash; make; git stash pop",
+        "cd $X; git stash pop",
+    ):
+        assert hears(a, command) == "", command
 
 
 # ---- Notices -------------------------------------------------------------------------------------
@@ -2562,6 +2628,18 @@ def test_a_notice_waits_for_its_suspect(shop, a, b):
     assert a.prompted() == ""
     b.fire("PostToolUse", **call)
     assert f"probably by {b.id[:8]}" in a.prompted()
+
+
+def test_notices_wait_until_a_scan_has_ingested_a_backlog(shop, a, b, backlog, later):
+    a.read("src/b.py")
+    b.edit("src/b.py", "1", "2")
+    for minutes in (0, 0, 2):
+        later(minutes)
+        assert a.prompted() == ""
+    assert backlog == ["scan", "scan"]
+    assert "backlog" in shop.take_log()
+    shop.ask("scan")
+    assert "src/b.py" in a.prompted()
 
 
 def test_what_the_guard_saw_outlasts_the_agents_next_write(shop, a):
@@ -2673,6 +2751,7 @@ def test_only_what_an_edit_adds_counts(modelled, a):
     assert replacing("import a", "import a, b") == ""
     assert replacing("#", "") == ""
     assert replacing("no such text", "import sqlite3") == ""
+    assert replacing("", "import sqlite3") == ""
     assert "h.py:93" in replacing("#", "", replace_all=True)
     assert "h.py:1:" in replacing("#", "import db")
 
@@ -2691,6 +2770,9 @@ def test_notebook_cells(modelled, a):
     edit = {"notebook_path": path, "cell_id": "c", "new_source": "import db"}
     assert a.guard("NotebookEdit", **edit).startswith("deny")
     assert a.guard("NotebookEdit", **edit, edit_mode="insert", cell_type="markdown") == ""
+    modelled.save({path: {"cells": [{"id": "c", "cell_type": "markdown", "source": ["x"]}]}})
+    assert a.guard("NotebookEdit", **edit) == ""
+    assert a.guard("NotebookEdit", **edit, edit_mode="insert").startswith("deny")
 
 
 @each(
@@ -2723,7 +2805,7 @@ def test_with_a_locked_database_git_goes_ahead_and_rules_hold(modelled, dirty, a
         other.execute("BEGIN EXCLUSIVE")
         assert hears(a, "git stash") == ""
         assert a.guard("Edit", **FORBIDDEN).startswith("deny")
-    assert "locked" in modelled.take_log()
+    assert "locked by another process" in modelled.take_log()
 
 
 def test_the_guard_fails_open_on_a_broken_model(modelled, a):
