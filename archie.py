@@ -5,52 +5,54 @@
                  '- no answer -> spool/ -> scan --^  ^      gate, lease, memory
     harness <> guard --------------------------------'      mcp, console
 
-`hook` listens and `guard` speaks. Each hook payload becomes one Event, which keeps paths, hashes and
-times but no contents. Events are append-only and arrive in any order; every answer is derived from
-them when someone asks. An operation is one function that returns plain data and one, `word_*`, that
-puts it in words.
+`hook` listens and `guard` speaks. Each hook payload becomes one Event, which keeps paths, hashes
+and times but no contents. Events are append-only and arrive in any order; every answer is derived
+from them when someone asks.
 
-Each section has one job and uses only those above it. A hook runs the file from the top and leaves
-as early as it can, so imports stand where they are first needed, and the file is compiled in three
-stretches that end at the banners of Basics and Store: keep those two as they are.
+Words, each with one meaning:
 
-    Doorstep     Hand stdin to the server and leave, before any costly import
-    Basics       The error type, the home folder, sightings
-    Shell        What a command line reads and writes
-    Harnesses    Turn each harness's payload into one Event; word its replies
-    Checkout     Everything that asks git or walks a tree
-    Recording    Take evidence for an event and spool it. A hook leaves here at the latest
-    Store        Schema, migrations, ingest
-    Attribution  Pure: sightings and calls in, who moved what out
-    Reports      Status, drift, anchors
-    Words        Pure: match text by meaning
-    Patterns     Path patterns, and whether two overlap
-    Imports      What a source file imports, and where that leads
-    Model        Elements and rules, from .archie.json
-    Derivation   A model for a checkout that has none
-    Decisions    ADRs and CODEOWNERS
-    Rules        Text and rules in, violations out
-    Memory       Remember, recall, rank
-    Work         Gate, leases, briefings
-    Plans        Plans and impact
-    Changes      Finishing work; change requests
-    Protection   What a git command would do to others' work
-    Notices      What an agent would want to know unasked
-    Guard        Decide on one pending call
-    Structurizr  A workspace, turned into elements
-    Setup        Printed settings and init
-    Demo         Two stand-in agents in a throwaway repository
-    Server       A warm interpreter for hooks
-    Doctor       Is everything wired?
-    MCP          The same operations as tools
-    Console      The fleet on one live page
-    CLI          The command line
+    harness    A program that runs a model and its tools, and calls Archie through its hooks
+    session    One conversation in a harness
+    agent      One actor in a session: the main one, whose id is "", or a subagent
+    call       One use of a tool by an agent
+    checkout   One working tree. Worktrees and clones of one repository share a project
+    sighting   A file's hashes at one moment
+    change     A file's step from one sighting's bytes to another's
+    drift      The changes to files that a session has read, since it read them
+    element    A named piece of the project. The model is the elements and the rules on them
+    lease      A declared task and its targets. Users see "work session", and `agent` for its holder
+    proposal   An edit of the model that waits for a person. Users see "change request"
+    finding    Something that the Guard has to say. A notice is one that never stops a call
+    operation  Something that a person or an agent can ask for. Its answer is a report
+
+The file is nine parts. Each has a banner of `=` that gives its job, the parts that it uses and its
+public names, and is made of sections under banners of `-`. Code leans only on what is above it.
+
+    Doorstep   Hand stdin to the server and leave
+    Basics     Errors, records, the home folder, sightings
+    Capture    A payload becomes an event. A hook leaves here
+    Common     The database, deadlines, wording, checking input, matching by meaning
+    Ledger     Events in; sessions, calls and who moved what out
+    Project    Patterns, imports, the model, decisions, rules
+    Work       Memory, leases, the gate, plans, proposals
+    Guard      Decide on one pending call. The Guard leaves here
+    Doors      Set-up, demo, server, doctor, console, MCP, the command line
+
+To add a harness, subclass `Harness` and list it in `KNOWN_HARNESSES`. To add a notice or a denial,
+write a function and list it in `GUARD_CHECKS`. To add a command or an MCP tool, write a function
+under `@operation`.
+
+A hook runs the file from the top and leaves as early as it can, so imports stand where they are
+first needed.
 
 Copyright (c) 2026 The Archie authors. MIT licence.
 """
 
-# ==== Doorstep ========================================================================================================
-# Python's start-up is what a hook costs, so this section does without even `os` and `json`.
+# ==== Doorstep ====================================================================================
+# Hand stdin to the server and leave. Python's start-up is what a hook costs, so this part does
+# without even `os` and `json`.
+# Uses: nothing
+# Public: VERSION, HANDOVER, GUARD_TIME, PAYLOAD_LIMIT, Request, hand_over, leave, doorstep, REQUEST
 
 from __future__ import annotations
 
@@ -85,64 +87,89 @@ VERSION = "0.1.0"  # also the socket protocol's: a server serves only its own ve
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
 PAYLOAD_LIMIT = 32 << 20
-PASSED_ON = (b"CLAUDE_PID", b"ARCHIE_PID", b"HERDR_PANE_ID", b"TMUX_PANE", b"ARCHIE_GUARD_BLOCK", b"ARCHYL_GUARD_BLOCK")
+PASSED_ON = (  # the variables that the server needs from a hook's environment
+    b"CLAUDE_PID",
+    b"ARCHIE_PID",
+    b"HERDR_PANE_ID",
+    b"TMUX_PANE",
+    b"ARCHIE_GUARD_BLOCK",
+    b"ARCHYL_GUARD_BLOCK",
+)
 
 
 class Request:
     """One run of `hook` or `guard`: all that the server needs to act in its place."""
 
-    def __init__(self, verb: str, harness: str, at: float, env: dict[bytes, bytes], payload: bytes) -> None:
-        self.verb, self.harness, self.at, self.env, self.payload = verb, harness, at, env, payload
+    def __init__(
+        self, verb: str, harness: str, at: float, env: dict[bytes, bytes], payload: bytes
+    ) -> None:
+        self.verb = verb
+        self.harness = harness
+        self.at = at
+        self.env = env
+        self.payload = payload
 
     def pack(self) -> bytes:
-        head = f"{VERSION} {self.verb} {self.harness} {self.at!r} {len(self.payload)}".encode(errors="replace")
-        return b"\0".join([head, *(self.env.get(name, b"") for name in PASSED_ON), self.payload])
+        head = f"{VERSION} {self.verb} {self.harness} {self.at!r} {len(self.payload)}"
+        values = [self.env.get(name, b"") for name in PASSED_ON]
+        return b"\0".join([head.encode(errors="replace"), *values, self.payload])
 
     @staticmethod
     def unpack(data: bytes) -> Request | None:
-        """The request in `data`, unless it is from another version or its sender gave up halfway."""
-        if not data.startswith(f"{VERSION} ".encode()) or data.count(b"\0") <= len(PASSED_ON):
+        """The request in `data`, unless it is from another version or was cut short."""
+        pieces = data.split(b"\0", len(PASSED_ON) + 1)
+        if not data.startswith(f"{VERSION} ".encode()) or len(pieces) < len(PASSED_ON) + 2:
             return None
-        head, *values, payload = data.split(b"\0", len(PASSED_ON) + 1)
+        head, *values, payload = pieces
         _, verb, harness, at, length = head.decode().split(" ")
-        whole = len(payload) == int(length)
-        return Request(verb, harness, float(at), dict(zip(PASSED_ON, values)), payload) if whole else None
+        if len(payload) != int(length):
+            return None
+        return Request(verb, harness, float(at), dict(zip(PASSED_ON, values)), payload)
 
     def setting(self, name: str) -> str:
         return self.env.get(name.encode(), b"").decode(errors="replace")
 
 
 def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
-    """The server's reply, or None if it has not taken the request in time. Its first byte says that it has."""
-    folder = posix.environ.get(b"ARCHIE_HOME") or posix.environ.get(b"HOME", b"") + b"/.agentworth"
+    """The server's reply, or None if it has not taken the request in time."""
+    default_home = posix.environ.get(b"HOME", b"") + b"/.agentworth"
+    folder = posix.environ.get(b"ARCHIE_HOME") or default_home
     give_up = time.monotonic() + patience
-    server, reply = _socket.socket(_socket.AF_UNIX), None
+    server = _socket.socket(_socket.AF_UNIX)
+    is_taken = False
     try:
         server.settimeout(patience)
         server.connect(folder + b"/archie.sock")
         server.sendall(request.pack())
         server.shutdown(_socket.SHUT_WR)
-        server.settimeout(max(give_up - time.monotonic(), 0.001))
-        if server.recv(1) != b"+":
+        is_taken = receive(server, 1, give_up) == b"+"
+        if not is_taken:
             return None
-        reply, give_up = b"", give_up + GUARD_TIME
+        reply = b""
         while request.verb == "guard" and not reply.endswith(b"\n"):
-            server.settimeout(max(give_up - time.monotonic(), 0.001))
-            reply += server.recv(1 << 16) or b"\n"
+            reply += receive(server, 1 << 16, give_up + GUARD_TIME) or b"\n"
         return reply.strip()
     except OSError:
-        return None if reply is None else b""
+        return b"" if is_taken else None
     finally:
         server.close()
 
 
+def receive(server: _socket.socket, size: int, give_up: float) -> bytes:
+    server.settimeout(max(give_up - time.monotonic(), 0.001))
+    return server.recv(size)
+
+
 def peek(payload: bytes, key: bytes) -> bytes:
-    """A string value of a JSON text, found without parsing it: inside a string, every quote is escaped."""
+    """A string value of a JSON text, found without parsing it."""
     if key not in payload:
         return b""
-    pieces = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"%s"' % key)[1:]
-    values = [piece.split(b'"', 2) for piece in pieces]
-    return next((value[1] for value in values if len(value) > 1 and value[0].strip() == b":"), b"")
+    unescaped = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__")  # no quote is in a string
+    for piece in unescaped.split(b'"%s"' % key)[1:]:
+        colon, *rest = piece.split(b'"', 2)
+        if rest and colon.strip() == b":":
+            return rest[0]
+    return b""
 
 
 def leave(reply: bytes = b"") -> None:
@@ -153,52 +180,75 @@ def leave(reply: bytes = b"") -> None:
         posix._exit(0)
 
 
-def doorstep(argv: list[str]) -> Request | None:
-    """Leave if there is nothing to do, or the server does it. None for any command but `hook` and `guard`."""
-    if argv[:1] not in (["hook"], ["guard"]) or {"print", "-h", "--help"} & set(argv):
-        return None
+def read_request(argv: list[str]) -> Request:
     at = time.time()
     payload = sys.stdin.buffer.read(PAYLOAD_LIMIT + 1) if sys.stdin else b""
-    while len(payload) > PAYLOAD_LIMIT and time.time() < at + 0.5 and sys.stdin.buffer.read(1 << 20):
-        pass  # a harness reports a broken pipe as an error
-    harness = next((word for word in argv[1:] if not word.startswith("-")), "claude")
-    request = Request(argv[0], harness, at, posix.environ, payload)
-    if peek(payload, b"cursor_version"):  # Cursor runs Claude Code's hooks, and takes silence for a denial
-        posix.write(1, b'{"permission": "allow"}' if peek(payload, b"hook_event_name") == b"preToolUse" else b"{}")
+    if len(payload) > PAYLOAD_LIMIT:
+        while time.time() < at + 0.5 and sys.stdin.buffer.read(1 << 20):
+            pass  # a harness reports a broken pipe as an error
+    named = [word for word in argv[1:] if not word.startswith("-")]
+    harness = named[0] if named else "claude"
+    return Request(argv[0], harness, at, posix.environ, payload)
+
+
+def needs_no_guard(request: Request) -> bool:
+    if request.harness == "cursor":
+        return True
+    is_command = peek(request.payload, b"tool_name") in (b"Bash", b"run_shell_command")
+    return is_command and b"git" not in peek(request.payload, b"command")
+
+
+def doorstep(argv: list[str]) -> Request | None:
+    """The request of a `hook` or `guard`. Leaves if there is nothing to do, or a server does it."""
+    if argv[:1] not in (["hook"], ["guard"]) or {"print", "-h", "--help"} & set(argv):
+        return None
+    request = read_request(argv)
+    if peek(request.payload, b"cursor_version"):
+        # Cursor runs Claude Code's hooks, and takes silence for a denial.
         request.harness = "cursor"
-        if request.verb == "guard":
-            leave()
-    shell = request.verb == "guard" and peek(payload, b"tool_name") in (b"Bash", b"run_shell_command")
-    if shell and b"git" not in peek(payload, b"command"):
+        is_asking = peek(request.payload, b"hook_event_name") == b"preToolUse"
+        posix.write(1, b'{"permission": "allow"}' if is_asking else b"{}")
+    if request.verb == "guard" and needs_no_guard(request):
         leave()
-    if (reply := hand_over(request)) is not None:
+    reply = hand_over(request)
+    if reply is not None:
         leave(reply)
     return request
 
 
-def load_sections(cache: str, first: str, until: str = "") -> None:
-    """Run a stretch of this file from bytecode of its own. Even unmarshalling all of it would slow a hook down."""
+def load_parts(cache: str, first: str, until: str = "") -> None:
+    """Run a stretch of this file from bytecode of its own. Loading all of it would slow a hook."""
     from _frozen_importlib_external import SourceFileLoader
 
     def compile_stretch(source: bytes, path: str, *_: object) -> object:
         banner = b"\n# ==== %s ="
-        start, end = source.index(banner % first.encode()), source.index(banner % until.encode()) if until else None
-        return compile(b"\n" * source.count(b"\n", 0, start) + source[start:end], path, "exec")
+        start = source.index(banner % first.encode())
+        end = source.index(banner % until.encode()) if until else None
+        lines_above = b"\n" * source.count(b"\n", 0, start)
+        return compile(lines_above + source[start:end], path, "exec", optimize=2)
 
     loader = SourceFileLoader("", __file__)
-    vars(loader)["source_to_code"], sys.pycache_prefix = compile_stretch, f"{cache}/{first}"
-    code, sys.pycache_prefix = loader.get_code(""), None
+    vars(loader)["source_to_code"] = compile_stretch
+    sys.pycache_prefix = f"{cache}/{first}"
+    code = loader.get_code("")
+    sys.pycache_prefix = None
     exec(code or "", globals())
 
 
 REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
-if "BYTECODE" in globals():  # the printed command loads this section alone; see LOADER
-    load_sections(globals()["BYTECODE"], "Basics", until="Store")
-    load_sections(globals()["BYTECODE"], "Store")
+if "BYTECODE" in globals():  # the printed command loads this part alone; see LOADER
+    load_parts(globals()["BYTECODE"], "Basics", until="Common")
+    load_parts(globals()["BYTECODE"], "Common", until="Doors")
+    load_parts(globals()["BYTECODE"], "Doors")
 
 
-# ==== Basics ==========================================================================================================
-# The error type, the home folder, sightings.
+# ==== Basics ======================================================================================
+# Errors, records, the home folder, sightings.
+# Uses: nothing
+# Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
+#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, SCRIPT, within,
+#   home, make_home, open_private, log, read_text, replace_file, process_by_id, detach,
+#   start_archie, Role, Sighting, text_hash, sight, sight_all, untouched
 
 import fcntl
 import hashlib
@@ -207,26 +257,39 @@ import os
 import re
 import stat
 
-TYPE_CHECKING = False  # importing `typing` would cost a spooling hook a fifth of its time
+# ---- Records -------------------------------------------------------------------------------------
+# Typed for mypy, and plain at run time: importing `typing` would cost a hook a fifth of its time.
+
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-    from typing import Any, TypeVar
+    from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+    from dataclasses import replace
+    from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, TypeVar, dataclass_transform
 
     Json = dict[str, Any]
     R = TypeVar("R", bound="Record")
     T = TypeVar("T")
+else:
+    TypedDict = dict  # a report is written as a dict, and its class only names the keys
 
-HASH_LIMIT = 8 << 20  # bytes that one event may hash
-LOG_LIMIT = 256 << 10
-SCRIPT = os.path.abspath(__file__)
+    def dataclass_transform(**_):
+        return lambda record_class: record_class
+
+    def replace(record, **fields):
+        return record.but(**fields)
 
 
 class ArchieError(Exception):
     """A failure that one line explains: the cause, then the remedy."""
 
 
+class RefusalError(ArchieError):
+    """Something was understood and declined: exit 1."""
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
 class Record:
-    """Named fields, whose defaults stand in the class. Only those that were set are stored."""
+    """Named fields, whose defaults stand in the class."""
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
@@ -235,17 +298,79 @@ class Record:
         return f"{type(self).__name__}({vars(self)})"
 
     def but(self: R, **fields: Any) -> R:
+        """A copy with some fields changed. Call it as `replace`, whose fields mypy checks."""
         return type(self)(**{**vars(self), **fields})
 
     def dumps(self) -> str:
-        return json.dumps(
-            self, default=lambda record: {k: v for k, v in vars(record).items() if v}, separators=(",", ":")
-        )
+        """JSON without the false values, so a stored field that can be false defaults to that."""
+
+        def true_fields(record: Record) -> Json:
+            return {name: value for name, value in vars(record).items() if value}
+
+        return json.dumps(self, default=true_fields, separators=(",", ":"))
+
+
+def field(source: object, key: str, kind: type[T]) -> T:
+    """One value of a JSON object; an empty one where it is missing or of another type."""
+    value = source.get(key) if isinstance(source, dict) else None
+    return value if isinstance(value, kind) else kind()
+
+
+def unique(items: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(items))
+
+
+def first_of(items: Iterable[T]) -> T | None:
+    return next(iter(items), None)
+
+
+def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
+    items: list[T] = []
+    for group in groups:
+        items += group
+    return items
+
+
+# ---- Text ----------------------------------------------------------------------------------------
+
+UNPRINTABLE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def printable(text: str) -> str:
+    """`text` with nothing in it that a terminal would obey or an encoder refuse."""
+    if text.isprintable():
+        return text
+    return re.sub(UNPRINTABLE, "\ufffd", text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = printable(" ".join(text.split()))
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def iso(at: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
+
+
+def digest_of(text: str, length: int = 16) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
+
+
+# ---- Files ---------------------------------------------------------------------------------------
+
+HASH_LIMIT = 8 << 20  # bytes that one event may hash
+LOG_LIMIT = 256 << 10
+SCRIPT = os.path.abspath(__file__)
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
 def home(*names: str) -> str:
     """A path in the folder that holds Archie's state."""
-    return os.path.join(os.path.abspath(os.environ.get("ARCHIE_HOME") or os.path.expanduser("~/.agentworth")), *names)
+    folder = os.environ.get("ARCHIE_HOME") or os.path.expanduser("~/.agentworth")
+    return os.path.join(os.path.abspath(folder), *names)
 
 
 def make_home(*folders: str) -> str:
@@ -261,47 +386,20 @@ def open_private(path: str, flags: int = 0) -> int:
 
 def log(where: str, error: BaseException | str) -> None:
     """Leave the cause of a swallowed error for `doctor`. Never raises."""
-    cause = error if isinstance(error, (str, ArchieError)) else f"{type(error).__name__}: {error}"
+    is_worded = isinstance(error, (str, ArchieError))
+    cause = str(error) if is_worded else f"{type(error).__name__}: {error}"
     try:
         path = os.path.join(make_home(), "archie.log")
         if os.path.exists(path) and os.path.getsize(path) > LOG_LIMIT:
             os.replace(path, path + ".1")
         with open(open_private(path, os.O_APPEND), "ab") as file:
-            file.write(f"{iso(time.time())} {where}: {one_line(str(cause), 400)}\n".encode())
+            file.write(f"{iso(time.time())} {where}: {one_line(cause, 400)}\n".encode())
     except OSError:
         pass
 
 
-def iso(at: float) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
-
-
-def printable(text: str) -> str:
-    """`text` with nothing in it that a terminal would obey or an encoder refuse."""
-    if text.isprintable():
-        return text
-    return re.sub("[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]", "\ufffd", text)
-
-
-def one_line(text: str, limit: int = 200) -> str:
-    line = printable(" ".join(text.split()))
-    return line if len(line) <= limit else line[: limit - 1] + "…"
-
-
-def digest_of(text: str, length: int = 16) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:length]
-
-
-def within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
-
-
-def unique(items: Iterable[T]) -> list[T]:
-    return list(dict.fromkeys(items))
-
-
 def read_text(path: str, limit: int = HASH_LIMIT) -> str:
-    """Up to `limit` characters of a regular file, without BOM and CRLF. Nothing, if there is no such file."""
+    """Up to `limit` characters of a regular file, without BOM and CRLF; "" if there is none."""
     if not os.path.isfile(path):
         return ""
     with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -323,1220 +421,31 @@ def replace_file(path: str, text: str, mode: int = 0o666) -> None:
             os.unlink(draft)
 
 
-def process_status(pid: int) -> list[str]:
-    """The fields after the name in /proc/PID/stat: state, parent, ..., and at 19 the start time. Linux only."""
+# ---- Processes -----------------------------------------------------------------------------------
+
+
+class Process(Record):
+    parent: int
+    born: str  # when it started, which tells it from a later one with the same id
+    is_zombie: bool
+
+
+def process_by_id(pid: int) -> Process | None:
+    """None if there is no such process, or no /proc to ask."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].decode().split()
-    except OSError:
-        return []
-
-
-class Sighting(Record):
-    """A file as it was at one moment.
-
-    The role says how it came to be seen: `read` by the session; left by an `edit` call, or by one that had to
-    `create` it; the text `before` an edit; a target that a command `wrote`; or merely `seen`.
-    """
-
-    path = ""  # real and absolute
-    role = "seen"
-    at = 0.0
-    gone = False
-    ctime = 0.0  # 0 where the bytes are known only from a payload or from git
-    size = 0
-    digest = ""  # of the bytes
-    text = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
-    # The rest comes from the event, and is filled in by the store.
-    session = ""
-    agent = ""
-    next_event = 0.0  # when an editing session was next heard from
-
-    def same(self, other: Sighting) -> bool:
-        if self.gone or other.gone:
-            return self.gone == other.gone
-        if self.digest and other.digest:
-            return self.digest == other.digest
-        if self.text and other.text:
-            return self.text == other.text
-        return bool(self.ctime) and (self.ctime, self.size) == (other.ctime, other.size)
-
-
-def text_hash(data: bytes) -> str:
-    try:
-        return digest_of(data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
-    except UnicodeDecodeError:
-        return ""
-
-
-def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
-    """Look at a file now. None for a folder, FIFO or device, and for what may not be read."""
-    try:
-        status, hashes = os.stat(path), {}
-        if not stat.S_ISREG(status.st_mode) or path.startswith(("/proc/", "/sys/")):
-            return None
-        if os.path.basename(path).startswith("archie.db"):  # closing it would drop this process's SQLite locks
-            return None
-        if status.st_size <= budget:
-            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-                data, status = file.read(status.st_size), os.fstat(file.fileno())
-            hashes = {"digest": hashlib.sha256(data).hexdigest(), "text": text_hash(data)}
-    except (FileNotFoundError, NotADirectoryError):
-        return Sighting(path=path, at=time.time(), gone=True)
+            fields = file.read().rpartition(b")")[2].decode().split()
     except OSError:
         return None
-    return Sighting(path=path, at=time.time(), ctime=status.st_ctime, size=status.st_size, **hashes)
-
-
-def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
-    found, budget = {}, HASH_LIMIT
-    for path in unique(paths):
-        if seen := sight(path, budget):
-            found[path] = seen
-            budget -= seen.size if seen.digest else 0
-    return found
-
-
-# ==== Shell ===========================================================================================================
-# What a command line reads and writes. What this section does not understand "may write anything".
-
-UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
-NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
-SHELL_TOKENS, SHELL_DEPTH, SHELL_PATHS = 20_000, 16, 200  # limits for one command line
-
-HARMLESS = frozenset(
-    """: [ [[ alias apply_patch base64 basename cal cd cksum cmp column comm date df dirname du echo exit export expr
-    false fd file find for free hexdump hostname id jobs kill ls lsof md5sum mkdir od pgrep pkill popd printenv printf
-    ps pushd pwd read readlink realpath return rmdir seq set sha1sum sha256sum shasum sleep stat strings test tr tree
-    true type uname unset uptime wait wc which whoami""".split()
-)
-KEYWORDS = frozenset("! { } do done elif else fi if then until while".split())
-# The next tables give, for each program, the options that take a value.
-WRAPPERS = {
-    **dict.fromkeys(("builtin", "command", "exec", "nohup", "time"), ""),
-    **{"env": "-u", "nice": "-n", "stdbuf": "-i -o -e", "sudo": "-u -g", "timeout": "-k -s", "xargs": "-I -n -P -L -d"},
-}
-SEARCH_OPTIONS = "-e -f -m -A -B -C --regexp --file --include --exclude --exclude-dir --context --max-count"
-READERS = {
-    **dict.fromkeys(("bat", "cat", "diff", "less", "more", "nl", "paste", "tac", "uniq", "xxd"), ""),
-    **dict.fromkeys(("egrep", "fgrep", "grep"), SEARCH_OPTIONS),
-    **{"head": "-n -c", "tail": "-n -c", "cut": "-d -f -c -b", "sort": "-k -t -o", "jq": "-f", "awk": "-F -v -f -i"},
-    **{"rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type", "sed": "-e -f --expression --file"},
-}
-SCRIPTED = ("awk", "egrep", "fgrep", "grep", "jq", "perl", "rg", "sed")  # their first operand is no file
-WRITERS = {
-    **dict.fromkeys(("rm", "tee", "unlink"), ""),
-    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
-    **{"install": "-t -m -o -g", "perl": "-e -E -M -I", "touch": "-r -t -d", "truncate": "-s -r"},
-}
-GIT_OPTIONS = {
-    **{"checkout": "-b -B --orphan", "switch": "-c -C --orphan", "restore": "-s --source", "clean": "-e --exclude"},
-    **{"commit": "-m -F -c -C --message --file --author --date --fixup", "stash": "-m --message"},
-}
-GIT_HARMLESS = frozenset(
-    """add blame branch cat-file check-ignore config describe diff diff-tree fetch for-each-ref grep help log ls-files
-    ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog show show-ref status symbolic-ref tag
-    version""".split()
-)
-IN_PLACE = r"^(-[A-Za-z]*?i)([.~_].*)"
-SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S", "perl": ""}
-FIND_ACTIONS = ("-delete", "-exec", "-ok", "-fprint", "-x", "-X", "--exec")
-WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "uv", "yarn")
-
-
-class Step(Record):
-    """One simple command, and the folder that it runs in."""
-
-    words: Sequence[str] = ()
-    folder = ""
-    inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()  # where its standard output goes
-    others: Sequence[str] = ()  # other files that it is redirected to
-    background = False
-
-    @property
-    def program(self) -> str:
-        return os.path.basename(self.words[0]) if self.words else ":"
-
-    def path(self, word: str) -> str:
-        return os.path.normpath(os.path.join(self.folder, word)) if UNKNOWN not in word else NOWHERE
-
-
-class ShellParser:
-    """Splits a command line into steps, following `cd`, subshells and substitutions."""
-
-    OPERATOR = r"[ \t\r]+|\\\n|#.*|(?P<redirect>\d*(?:<<[<-]?|&>>?|>[>|&]?|<&?)(?!\())|(?P<end>&&|\|[|&]?|[;&()\n])"
-    BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
-
-    def __init__(self, text: str, depth: int = 0) -> None:
-        self.text, self.at, self.depth, self.tokens = text, 0, depth, 0
-        self.steps: list[Step] = []
-        self.heredocs: list[str] = []
-
-    def take(self, pattern: str) -> re.Match[str] | None:
-        if match := re.compile(pattern).match(self.text, self.at):
-            self.at, self.tokens = match.end(), self.tokens + 1
-        if self.tokens > SHELL_TOKENS or self.depth > SHELL_DEPTH:
-            raise ValueError("the command is too intricate")
-        return match
-
-    def sequence(self, folder: str, nested: bool = False) -> str:
-        """Parse up to the end or the closing parenthesis, and return the folder that the shell is left in."""
-        self.depth += 1
-        words: list[str] = []
-        files: dict[str, list[str]] = {"inputs": [], "outputs": [], "others": []}
-        while True:
-            operator = self.take(self.OPERATOR)
-            if operator and operator["redirect"]:
-                self.redirect(operator["redirect"], folder, files)
-            elif not operator and self.at < len(self.text):
-                words.append(self.word(folder))
-            elif not operator or operator["end"]:
-                end = operator["end"] if operator else ""
-                folder = self.run(Step(words=unwrap(words), folder=folder, background=end == "&", **files))
-                words, files = [], {"inputs": [], "outputs": [], "others": []}
-                if end == "(":
-                    self.sequence(folder, nested=True)
-                elif end == "\n":
-                    self.skip_heredocs()
-                elif not end or (end == ")" and nested):
-                    self.depth -= 1
-                    return folder
-
-    def redirect(self, written: str, folder: str, files: dict[str, list[str]]) -> None:
-        operator = written.lstrip("0123456789")
-        while self.text.startswith((" ", "\t"), self.at):
-            self.at += 1
-        target = self.word(folder)
-        if operator in ("<<", "<<-"):
-            self.heredocs.append(target)
-        elif operator == "<":
-            files["inputs"].append(target)
-        elif ">" in operator and not (operator == ">&" and target.strip("0123456789-") == ""):
-            files["outputs" if written[0] in "1>&" else "others"].append(target)
-
-    def skip_heredocs(self) -> None:
-        while self.heredocs:
-            end = re.compile(rf"^\t*{re.escape(self.heredocs.pop(0))}\r?$", re.M).search(self.text, self.at)
-            self.at = end.end() if end else len(self.text)
-
-    def word(self, folder: str) -> str:
-        word, quoted, tilde = "", False, self.text.startswith("~", self.at)
-        while self.at < len(self.text):
-            char = self.text[self.at]
-            if char == '"':
-                self.at, quoted = self.at + 1, not quoted
-            elif char == "\\":
-                word += self.text[self.at + 1 : self.at + 2].strip("\n")
-                self.at += 2
-            elif char == "'" and not quoted:
-                literal = self.take(r"'([^']*)'?")
-                word += literal[1] if literal else ""
-            elif char in "$`" or (not quoted and self.text.startswith(("<(", ">("), self.at)):
-                word += self.expansion(folder, quoted)
-            elif plain := self.take(r'[^"\\$`]+' if quoted else self.BARE):
-                word += UNKNOWN if not quoted and "{" in plain[0] and "," in plain[0] else plain[0]
-            else:
-                break
-        return os.path.expanduser(word) if tilde and UNKNOWN not in word else word
-
-    def expansion(self, folder: str, quoted: bool) -> str:
-        if self.take(r"[$<>]\((?!\()"):
-            self.sequence(folder, nested=True)
-        elif inner := self.take(r"`([^`]*)`?"):
-            self.nest(inner[1], folder)
-        elif not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
-            pass
-        elif variable := self.take(r"\$\(\([^)]*\)*|\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"):
-            name = variable[0].strip("${}")
-            return {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}.get(name, UNKNOWN)
-        return UNKNOWN
-
-    def nest(self, command: str, folder: str) -> None:
-        inner = ShellParser(command, self.depth)
-        inner.tokens = self.tokens
-        inner.sequence(folder)
-        self.steps, self.tokens = self.steps + inner.steps, inner.tokens
-
-    def run(self, step: Step) -> str:
-        options, operands = split_options(step.words[1:], "-o")
-        if step.program in ("bash", "dash", "sh", "zsh") and "-c" in options and operands:
-            self.nest(operands[0], step.folder)
-            step = step.but(words=[])
-        if step.words or step.outputs or step.others or step.background:
-            self.steps.append(step)
-        if step.program not in ("cd", "pushd", "popd"):
-            return step.folder
-        target = operands[0] if operands else os.path.expanduser("~") if step.program == "cd" else "-"
-        return step.path(UNKNOWN if target == "-" else target)
-
-
-def split_options(args: Sequence[str], valued: str = "", stop: bool = False) -> tuple[dict[str, str], list[str]]:
-    """Options and operands, as getopt would split them. With `stop`, the first operand ends the options."""
-    options: dict[str, str] = {}
-    operands: list[str] = []
-    rest, takes_value = iter(args), valued.split()
-    for arg in rest:
-        if arg == "--":
-            options["--"] = str(len(operands))
-            operands += rest
-        elif arg.startswith("--"):
-            name, equals, value = arg.partition("=")
-            options[name] = next(rest, "") if name in takes_value and not equals else value
-        elif arg.startswith("-") and arg != "-":
-            for index, letter in enumerate(arg[1:], 2):
-                if f"-{letter}" in takes_value:
-                    options[f"-{letter}"] = arg[index:] or next(rest, "")
-                    break
-                options[f"-{letter}"] = ""
-        else:
-            operands += [arg, *rest] if stop else [arg]
-    return options, operands
-
-
-def unwrap(words: list[str]) -> list[str]:
-    """The command proper, without keywords, assignments and wrappers such as `env`."""
-    while words:
-        name, (variable, equals, _) = os.path.basename(words[0]), words[0].partition("=")
-        if words[0] in KEYWORDS or (equals and variable.isidentifier()):
-            words = words[1:]
-        elif name in WRAPPERS:
-            options, words = split_options(words[1:], WRAPPERS[name], stop=True)
-            words = words[1:] if name == "timeout" else [] if name == "command" and "-v" in options else words
-            words += [UNKNOWN] if name == "xargs" and words else []
-        else:
-            break
-    return words
-
-
-def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
-    """A command line's steps, and the folder that it ends in."""
-    parser = ShellParser(command)
-    try:
-        end = parser.sequence(folder)
-    except ValueError:
-        return [*parser.steps, Step(words=[UNKNOWN], folder=folder)], folder
-    return parser.steps, end
-
-
-def starting_folder(command: str, end: str, failed: bool) -> str:
-    """Where a command began that left its shell in `end`. A harness undoes a `cd` that fails or strays."""
-    if "cd" not in command and "pushd" not in command:
-        return end
-    origin = f"/{UNKNOWN}start" * SHELL_DEPTH  # follow its `cd`s from a made-up folder, to learn where they lead
-    reached = steps_of(command, origin)[1]
-    if not reached.startswith(f"/{UNKNOWN}start"):  # somewhere absolute, which says nothing about where from
-        return NOWHERE if UNKNOWN in reached or os.path.realpath(reached) == end else end
-    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
-    down = reached.rpartition(f"{UNKNOWN}start")[2]
-    if not end.endswith(down) or (failed and down and os.path.isdir(end + down)):
-        return end
-    return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
-
-
-class GitCall(Record):
-    """A git step, taken apart."""
-
-    verb = ""
-    folder = ""
-    options: Mapping[str, str] = {}
-    operands: Sequence[str] = ()
-
-    def has(self, names: str) -> bool:
-        return any(name in self.options for name in names.split())
-
-    def pathspecs(self) -> list[str]:
-        """The operands that name files."""
-        if self.verb == "stash" and self.operands[:1] == ["push"]:
-            return list(self.operands[1:])
-        if "--" in self.options and self.verb in ("checkout", "stash"):
-            return list(self.operands[int(self.options["--"]) :])
-        if self.verb == "checkout" and not self.has("-b -B --orphan"):
-            return list(self.operands[0 if self.operands and self.is_path(self.operands[0]) else 1 :])
-        if self.verb == "clean":
-            return list(self.operands or ["."])
-        return list(self.operands) if self.verb in ("add", "commit", "mv", "restore", "rm") else []
-
-    def is_path(self, word: str) -> bool:
-        """Whether a word that could be a branch is a file, perhaps a deleted one: `src/a.py`, but not `rel/1.x`."""
-        folder, name = os.path.split(path := os.path.join(self.folder, word))
-        was_file = re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name) and os.path.isdir(folder)
-        return bool("*" in word or word.startswith(":/") or was_file or os.path.lexists(path))
-
-    def only_reads(self) -> bool:
-        return (
-            self.verb in GIT_HARMLESS
-            or self.has("--help --dry-run")
-            or (self.verb in ("stash", "worktree") and self.operands[:1] in (["list"], ["show"], ["drop"], ["clear"]))
-            or (self.verb == "restore" and self.has("-S --staged") and not self.has("-W --worktree"))
-            or (self.verb == "reset" and not self.has("--hard --merge --keep"))
-            or (self.verb in ("clean", "rm") and self.has("-n --cached"))
-        )
-
-
-def git_call(step: Step) -> GitCall:
-    common, words = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
-    verb = words[0] if words else "help"
-    options, operands = split_options(words[1:], GIT_OPTIONS.get(verb, ""))
-    folder = step.but(folder=step.path(common.get("-C", "."))).path(common.get("--work-tree", "."))
-    return GitCall(verb=verb, folder=folder, options=options, operands=operands)
-
-
-class Effects:
-    """What a command line does to files."""
-
-    def __init__(self, command: str, folder: str) -> None:
-        self.programs: list[str] = []
-        self.reads: list[str] = []
-        self.writes: dict[str, str] = {}  # files, folders and globs, and the program that writes each
-        self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
-        self.quotes = self.background = False  # its output may quote files; it leaves a process running
-        self.current = ""  # the program being looked at
-        self.fallback = folder.partition(UNKNOWN)[0]
-        for step in steps_of(command, folder)[0] if command else ():
-            self.background = step.background or (self.background and step.program != "wait")
-            self.current = ">"
-            self.add(step, writes=[*step.outputs, *step.others])
-            self.quotes |= bool(step.inputs) or (step.program in ("fd", "find") and bool(READERS.keys() & step.words))
-            if step.program == "git":
-                self.git(git_call(step))
-            else:
-                self.program(step)
-
-    def add(self, step: Step, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> None:
-        for path in map(step.path, filter(None, reads)):
-            self.quotes = True
-            self.reads += [] if UNKNOWN in path else [path]
-        for path in map(step.path, filter(None, writes)):
-            if UNKNOWN in path or "{}" in path or len(self.writes) >= SHELL_PATHS:
-                self.may_write(step.folder)
-            elif not path.startswith("/dev/") or path.startswith("/dev/shm/"):
-                self.writes[path] = self.current
-
-    def may_write(self, folder: str) -> None:
-        self.anywhere.setdefault(self.fallback if UNKNOWN in folder else folder, self.current)
-
-    def enter(self, name: str, subcommand: str = "") -> None:
-        self.current = " ".join(filter(is_plain_word, (name, subcommand))) if is_plain_word(name) else ""
-        self.programs += [self.current] if self.current and name not in HARMLESS else []
-
-    def git(self, call: GitCall) -> None:
-        self.enter("git", call.verb)
-        shows = call.verb in ("blame", "cat-file", "diff", "grep", "show") or call.has("-p --patch")
-        self.quotes |= shows and not call.has("--stat --name-only --name-status")
-        self.quotes |= call.verb == "rev-parse" and any(":" in operand for operand in call.operands)
-        self.add(Step(folder=call.folder), writes=[call.options.get("--output", "")])
-        if call.only_reads():
-            return
-        if call.verb != "commit" and (paths := call.pathspecs()) and not any(path.startswith(":") for path in paths):
-            self.add(Step(folder=call.folder), writes=paths)
-        else:  # a commit too, whose hooks may reformat files
-            self.may_write(call.folder)
-
-    def program(self, step: Step) -> None:
-        name, args = step.program, list(step.words[1:])
-        if name.startswith("python") and args and args[0].endswith("archie.py"):
-            name, args = "archie", args[1:]
-        self.enter(name, args[0] if name in WITH_SUBCOMMANDS and args else "")
-        if name in READERS or name in WRITERS:
-            self.file_tool(step, name, args)
-        elif name == "dd":
-            self.add(step, writes=[arg[3:] for arg in args if arg.startswith("of=")])
-        elif name in ("archie", "archie.py") and args[:1] not in (["init"], ["changes"]):
-            pass
-        elif name not in HARMLESS or (name in ("fd", "find") and any(a.startswith(FIND_ACTIONS) for a in args)):
-            elsewhere = re.findall(r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+""", " ".join(args)[:4096])
-            for folder in [step.folder, *map(step.path, elsewhere)][:8]:
-                self.may_write(folder)
-
-    def file_tool(self, step: Step, name: str, args: list[str]) -> None:
-        backup = ""
-        if name in ("sed", "perl"):  # a backup suffix is no bundle of options
-            backup = "".join(suffix for arg in args for _, suffix in re.findall(IN_PLACE, arg))
-            args = [re.sub(IN_PLACE, r"\1", arg) for arg in args if arg]
-        options, files = split_options(args, READERS.get(name) or WRITERS.get(name, ""))
-        script = ""
-        if name in SCRIPTED and not options.keys() & {"-f", "--file", "--regexp", "--expression"}:
-            given = ("-e" in options and name != "jq") or ("-E" in options and name == "perl")
-            script, files = ("", files) if given or not files else (files[0], files[1:])
-        if name in ("sed", "perl", "awk") and options.keys() & {"-i", "--in-place"}:
-            self.add(step, writes=files + [file + backup for file in files if backup])
-        elif (name in SCRIPT_WRITES and re.search(SCRIPT_WRITES[name], script)) or (
-            name in ("uniq", "xxd") and files[1:]
-        ):
-            self.may_write(step.folder)
-        elif name in READERS:
-            self.quotes |= name == "rg" or bool(options.keys() & {"-r", "-R"} and name.endswith("grep"))
-            unseen = step.outputs or (name.endswith(("grep", "rg")) and options.keys() & {"-q", "-l", "-L", "--quiet"})
-            self.add(step, reads=[] if unseen else [*files, *step.inputs])
-            self.add(step, writes=[options.get("-o", "")] if name == "sort" else [])
-        elif name in ("cp", "install", "ln", "mv") and files:
-            into = options.get("-t") or files.pop()
-            self.add(step, writes=[into] if "-T" in options else self.destinations(step, files, into))
-            self.add(step, writes=files if name == "mv" else [])
-        else:
-            self.add(step, writes=files)
-
-    @staticmethod
-    def destinations(step: Step, sources: list[str], target: str) -> list[str]:
-        """Where a finished copy or move put its sources: inside `target`, unless it had to make `target`."""
-        if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
-            return [target]
-        inside = [os.path.join(target, os.path.basename(source.rstrip("/"))) for source in sources]
-        if len(inside) != 1 or set(inside[0]) & {UNKNOWN, "*"} or os.path.lexists(step.path(inside[0])):
-            return inside
-        return inside if os.path.isfile(step.path(sources[0]).replace(UNKNOWN, "")) else [target]
-
-
-def is_plain_word(word: str) -> bool:
-    """Whether this looks like a program or subcommand, and so not like a secret."""
-    letters = word.rstrip("0123456789.").replace("-", "").replace(".", "")
-    return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
-
-
-# ==== Harnesses =======================================================================================================
-# Each harness's payload becomes one Event, which is stored, and one Action, which holds user data and never is.
-
-EVENT_FORMAT = 1
-
-
-class Event(Record):
-    """Something that happened in a session.
-
-    Kinds: a session's `start`, `prompt`, `stop` and `end`; a tool call's `open` and `close`, and `done` for one
-    that went on in the background; `wait` and `idle` notifications; a subagent's `leave`; any `other`.
-    Archie adds its own: a `snapshot` of the checkout, and the Guard's `look` at files and `deny` of a call.
-    """
-
-    v = EVENT_FORMAT
-    id = ""
-    session = ""
-    agent = ""  # the subagent, if any
-    harness = ""
-    pid = 0
-    born = ""  # when that process started, since ids are reused
-    pane = ""
-    kind = "other"
-    at = 0.0
-    cwd = ""
-    root = ""
-    prompt = ""
-    tool = ""
-    call = ""
-    duration = 0.0
-    shell = False  # a command, or a tool that may write like one
-    background = False
-    programs: Sequence[str] = ()
-    writes: Mapping[str, str] = {}  # paths, and the program that writes each
-    anywhere: Mapping[str, str] = {}  # likewise, checkouts in which it may write any file
-    anchors: Sequence[str] = ()  # "kind value"
-    sightings: Sequence[Sighting] = ()
-    head = ""  # of a snapshot, with the kind of event that it follows
-    after = ""
-
-
-class Edit(Record):
-    """One file's part in an edit call."""
-
-    path = ""
-    content: str | None = None  # the whole new text, or else:
-    swaps: Sequence[tuple[str, str, bool]] = ()  # old, new, everywhere
-    cell: Json | None = None  # a notebook edit
-    before: str | None = None  # the text that it started from, where a closing payload quotes it
-    creates = False
-    hunks: Sequence[Sequence[str]] = ()  # or a patch's lines, each hunk starting with its @@ line
-    source = ""  # the file that a patch moves here
-    deletes = False
-    forgiving = False  # the harness will search for the file, and for the old text under other indentation
-
-
-class Action(Record):
-    """What a tool call does, in no harness's terms."""
-
-    moment = ""  # the harness's name for the event
-    command = ""
-    folder = ""  # where the command started
-    reads: Sequence[str] = ()
-    quoted: str | None = None  # the text that was read, if the payload has all of it
-    edits: Sequence[Edit] = ()
-    output: object = None
-    failed = False
-
-
-def field(source: object, key: str, kind: type[T]) -> T:
-    """One value of a payload; an empty one where it is missing or of another type."""
-    value = source.get(key) if isinstance(source, dict) else None
-    return value if isinstance(value, kind) else kind()
-
-
-def text_of(value: object, label: str = "", depth: int = 0) -> str:
-    """A tool result as lines of text, in which a key labels its value."""
-    if isinstance(value, (dict, list)) and depth < 8:
-        items = value.items() if isinstance(value, dict) else (("", item) for item in value)
-        return "\n".join(text_of(item, key, depth + 1) for key, item in items)
-    if not isinstance(value, (str, int)):
-        return ""
-    return f"{label}: {value}\n{value}" if label and len(str(value)) <= 200 else str(value)
-
-
-def quote_in(source: object, *keys: str) -> str | None:
-    """The first of these values that is a file's text, and that the harness has not mangled."""
-    values = (source.get(key) for key in keys) if isinstance(source, dict) else ()
-    return next((value for value in values if isinstance(value, str) and "\ufffd" not in value), None)
-
-
-def swap_in(source: object) -> tuple[str, str, bool]:
-    everywhere = field(source, "replace_all", bool) or field(source, "allow_multiple", bool)
-    return field(source, "old_string", str), field(source, "new_string", str), everywhere
-
-
-def adapt_claude(payload: Json, event: Event) -> Action:
-    given, result = field(payload, "tool_input", dict), payload.get("tool_response")
-    path = field(given, "file_path", str) or field(given, "notebook_path", str)
-    action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
-    if payload["hook_event_name"] == "InstructionsLoaded":
-        action.reads = [field(payload, "file_path", str)]
-    elif event.kind == "prompt" and field(payload, "prompt", str).lstrip().startswith("<task-notification>"):
-        call = re.search(r"<tool-use-id>([\w-]{1,200})<", payload["prompt"])
-        event.kind, event.call, event.prompt = "done", call[1] if call else "", ""
-    elif event.tool == "Bash":
-        action.command = field(given, "command", str)
-        action.output = payload.get("error") or [field(result, "stdout", str), field(result, "stderr", str)]
-        event.background = field(given, "run_in_background", bool) or bool(field(result, "backgroundTaskId", str))
-        event.background &= not action.failed
-        if event.kind == "close":
-            action.folder = starting_folder(action.command, event.cwd, action.failed)
-    elif event.tool == "Read":
-        file = field(result, "file", dict)
-        whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
-        action.reads, action.quoted = [path], quote_in(file, "content") if whole else None
-    elif event.tool == "Grep":
-        action.reads = [field(given, "path", str)] if given.get("output_mode") == "content" else []
-    elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
-        edit = Edit(path=path, before=quote_in(result, "originalFile", "original_file"))
-        if event.tool == "Write":
-            edit.content, edit.creates = field(given, "content", str), field(result, "type", str) == "create"
-        elif event.tool == "NotebookEdit":
-            edit.cell, edit.content = given, quote_in(result, "updated_file")
-        else:
-            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
-            edit.creates = not edit.swaps[0][0] and not edit.before
-        action.edits = [edit.but(content=None, swaps=()) if field(result, "userModified", bool) else edit]
-    else:
-        action.output = result
-    return action
-
-
-def parse_patch(patch: str) -> list[Edit]:
-    """The files in one of Codex's patches."""
-    edits = []
-    pieces = re.split(r"(?m)^[ \t]*\*\*\* (Add|Update|Delete) File: (.*)\n?", patch.replace("\r\n", "\n"))
-    for verb, path, body in zip(pieces[1::3], map(str.strip, pieces[2::3]), pieces[3::3]):
-        lines = [line for line in body.partition("\n*** End Patch")[0].splitlines() if not line.startswith("***")]
-        hunks = [["@@"]]
-        for line in lines:
-            if line.startswith("@@"):
-                hunks.append([line])
-            else:
-                hunks[-1].append(line or " ")
-        if verb == "Add":
-            edits.append(Edit(path=path, creates=True, content="".join(f"{x[1:]}\n" for x in lines if x[:1] == "+")))
-        elif move := re.match(r"\*\*\* Move to: (.*)", body):
-            edits += [Edit(path=path, deletes=True), Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)]
-        else:
-            edits.append(Edit(path=path, deletes=verb == "Delete", hunks=hunks))
-    return edits
-
-
-def adapt_codex(payload: Json, event: Event) -> Action:
-    command, result = field(payload.get("tool_input"), "command", str), payload.get("tool_response")
-    if event.tool == "apply_patch":
-        # A patch sent through the shell is that command's only ending.
-        event.call = one_line(field(payload, "parent_tool_use_id", str)) or event.call
-        return Action(edits=parse_patch(command), failed=bool(re.match("Exit code: [1-9]", text_of(result)[:20])))
-    return Action(command=command if event.tool == "Bash" else "", output=result)
-
-
-def adapt_gemini(payload: Json, event: Event) -> Action:
-    given, result = field(payload, "tool_input", dict), field(payload, "tool_response", dict)
-    path, shown = field(given, "file_path", str), result.get("returnDisplay")
-    action = Action(failed=bool(result.get("error")))
-    if event.tool:  # it has no call ids, but a call's two events have the same input
-        event.call = "~" + digest_of(json.dumps([event.tool, given.get("command") or path or given], sort_keys=True))
-    if event.tool == "run_shell_command":
-        action.command, action.output = field(given, "command", str), shown or result.get("llmContent")
-        action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
-        event.background = field(given, "is_background", bool)
-    elif event.tool == "read_file":
-        action.reads = [path]
-    elif event.tool in ("write_file", "replace"):
-        edit = Edit(path=field(shown, "filePath", str) or path, before=quote_in(shown, "originalContent"))
-        edit.creates, edit.forgiving = field(shown, "isNewFile", bool), event.tool == "replace" and not shown
-        if event.kind == "open":  # afterwards the disk is the better witness, since this harness waits for its hooks
-            edit.swaps = [swap_in(given)]
-            edit.content = field(given, "content", str) if event.tool == "write_file" else None
-        action.edits = [edit]
-    elif event.tool.startswith("mcp_"):
-        action.output = result.get("llmContent")
-    return action
-
-
-def adapt_cursor(payload: Json, event: Event) -> Action:
-    given = field(payload, "tool_input", dict) or payload
-    path = field(given, "file_path", str) or field(given, "path", str)
-    action = Action(failed=payload["hook_event_name"] == "postToolUseFailure")
-    event.pid = 0  # what starts its hooks may not outlive them
-    if event.tool == "Shell":
-        action.command, action.output = field(given, "command", str), payload.get("tool_output")
-    elif event.tool == "Read" or payload["hook_event_name"] == "beforeReadFile":
-        action.reads = [path]
-    elif event.tool in ("Write", "Delete") or payload["hook_event_name"] == "afterFileEdit":
-        action.edits = [Edit(path=path)]
-    return action
-
-
-def from_cursor(payload: Json) -> Json:
-    """Cursor's payload, with its common fields under the names that the other harnesses use."""
-    roots = [*field(payload, "workspace_roots", list), ""]
-    session = field(payload, "conversation_id", str) or payload.get("session_id")
-    return {
-        **payload,
-        "session_id": session,
-        "cwd": payload.get("cwd") or roots[0],
-        "duration_ms": payload.get("duration"),
-    }
-
-
-def context_reply(moment: str, text: str) -> Json:
-    return {"hookSpecificOutput": {"hookEventName": moment, "additionalContext": text}}
-
-
-def permission_reply(decision: str, reason: str) -> Json:
-    output = {"hookEventName": "PreToolUse", "permissionDecision": decision, "permissionDecisionReason": reason}
-    return {"hookSpecificOutput": output}
-
-
-class Harness(Record):
-    """How one harness differs from the others."""
-
-    title = ""
-    adapt: Callable[[Json, Event], Action]
-    decide: Callable[[str, str], Json]
-    asks = False  # it can put a call to the user
-    guarded = ""  # the tools that the Guard sees
-    kinds: Mapping[str, str] = {}  # its hook events, and what Archie calls them
-    late_context = False  # it drops context before a call, so warnings wait until after it
-    timeout = 3  # of a hook, in its own unit
-    trust = ""  # what the user must do before it runs hooks
-    mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
-    settings: Sequence[str] = ()  # files that hold its hooks, under the checkout or the user's home
-    project_folder = ""  # the checkout, in a hook's shell
-
-
-GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
-TURN_KINDS = {"SessionStart": "start", "UserPromptSubmit": "prompt", "Stop": "stop", "SessionEnd": "end"}
-CALL_KINDS = {"PreToolUse": "open", "PostToolUse": "close", "PermissionRequest": "wait", "SubagentStop": "leave"}
-HARNESSES = {
-    "claude": Harness(
-        title="Claude Code",
-        adapt=adapt_claude,
-        decide=permission_reply,
-        asks=True,
-        guarded="Bash|Edit|MultiEdit|NotebookEdit|Write",
-        kinds={
-            **TURN_KINDS,
-            **CALL_KINDS,
-            "PostToolUseFailure": "close",
-            "Notification": "wait",
-            "InstructionsLoaded": "other",
-        },
-        settings=(".claude/settings.json", ".claude/settings.local.json"),
-        project_folder="${CLAUDE_PROJECT_DIR}",
-        trust="Trust the folder when asked; /hooks shows what is active.",
-        mcp='run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}',
-    ),
-    "codex": Harness(
-        title="Codex",
-        adapt=adapt_codex,
-        decide=permission_reply,
-        guarded="Bash|apply_patch",
-        kinds={**TURN_KINDS, **CALL_KINDS},
-        settings=(".codex/hooks.json",),
-        project_folder=GIT_ROOT,
-        trust="Codex skips these hooks silently until you trust them in /hooks, and again after each change.",
-        mcp="add to ~/.codex/config.toml:\n[mcp_servers.archie]\ncommand = {command}\nargs = {args}\n"
-        'env_vars = ["ARCHIE_HOME"]\ndefault_tools_approval_mode = "approve"',
-    ),
-    "gemini": Harness(
-        title="Gemini CLI",
-        adapt=adapt_gemini,
-        decide=lambda decision, reason: {"decision": decision, "reason": reason},
-        guarded="^(replace|run_shell_command|write_file)$",
-        kinds={"SessionStart": "start", "BeforeAgent": "prompt", "AfterAgent": "stop", "SessionEnd": "end"}
-        | {"BeforeTool": "open", "AfterTool": "close", "Notification": "wait"},
-        late_context=True,
-        timeout=3000,
-        settings=(".gemini/settings.json",),
-        project_folder="${GEMINI_PROJECT_DIR}",
-        trust='Trust the folder when asked. To have it read AGENTS.md, set "context": {"fileName": ["AGENTS.md", '
-        '"GEMINI.md"]}.',
-        mcp='add to "mcpServers" in the same file:\n"archie": {entry}',
-    ),
-}
-CURSOR = Harness(  # it has no settings of its own here, and the Guard stays out of its way
-    adapt=adapt_cursor,
-    kinds={"sessionStart": "start", "beforeSubmitPrompt": "prompt", "stop": "stop", "sessionEnd": "end"}
-    | {"preToolUse": "open", **dict.fromkeys(("postToolUse", "postToolUseFailure", "afterFileEdit"), "close")},
-)
-NOTIFICATIONS = {"idle_prompt": "idle", "auth_success": "other"}  # the others wait for the user
-
-
-def mask(line: str) -> str:
-    """`line` without the words that could be credentials."""
-
-    def masked(match: re.Match[str]) -> str:
-        word = match[0]
-        mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
-        return "***" if (mixed and len(word) >= 16) or (len(word) >= 32 and word.count("_") < 3) else word
-
-    line = re.sub(r"(?i)((?:passw(?:or)?d|secret|token|key)\w*\W?\s*[=:]\s*|password is |bearer )\S+", r"\1***", line)
-    line = re.sub(r"(?<=://)[^\s/@]+@|\b(?:sk|pk|gh[pousr]|github_pat|xox[abp]|glpat)[-_][\w-]{6,}", "***", line)
-    line = re.sub(r"(?i)(--[\w-]*(?:password|secret|token|key) +)\S+", r"\1***", line)
-    line = re.sub(r"[A-Za-z0-9+/]{30,}", lambda m: "***" if sum(map(str.isupper, m[0])) > 7 else m[0], line)  # base64
-    return re.sub(r"[A-Za-z0-9_+=-]{16,}", masked, line)
-
-
-def parse_request(request: Request) -> tuple[Event, Action]:
-    if not (harness := {**HARNESSES, "cursor": CURSOR}.get(request.harness)):
-        raise ArchieError(f"unknown harness {request.harness!r}; the settings must name one of {', '.join(HARNESSES)}")
-    if len(request.payload) > PAYLOAD_LIMIT:
-        raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
-    payload = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
-    payload = from_cursor(payload) if harness is CURSOR and isinstance(payload, dict) else payload
-    session, name = field(payload, "session_id", str), field(payload, "hook_event_name", str)
-    if not session.strip() or not name:
-        raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
-    pid = (request.harness == "claude" and request.setting("CLAUDE_PID")) or request.setting("ARCHIE_PID")
-    duration = payload.get("duration_ms")
-    event = Event(
-        session=one_line(session),
-        agent=one_line(field(payload, "agent_id", str)),
-        harness=request.harness,
-        pid=int(pid) if pid.isdecimal() and len(pid) < 10 else 0,
-        pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
-        kind=NOTIFICATIONS.get(field(payload, "notification_type", str)) or harness.kinds.get(name, "other"),
-        at=request.at,
-        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
-        tool=one_line(field(payload, "tool_name", str)),
-        call=one_line(field(payload, "tool_use_id", str)),
-        duration=max(duration, 1) / 1000 if isinstance(duration, (int, float)) and 0 <= duration < 1e10 else 0.0,
-    )
-    # A call's payload is unique, so one that is delivered twice counts once even if it came through two hooks.
-    moment = b"" if event.call else repr(request.at).encode()
-    event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
-    if (event.kind == "prompt" and event.agent) or (event.kind == "start" and payload.get("source") == "compact"):
-        event.kind = "other"
-    if event.kind == "prompt":
-        event.prompt = one_line(mask(field(payload, "prompt", str).strip()[:1000].partition("\n")[0]), 120)
-    action = harness.adapt(payload, event)
-    action.moment, action.folder = name, action.folder or event.cwd
-    action.reads = [os.path.realpath(os.path.join(event.cwd, path)) for path in action.reads if path]
-    action.edits = [edit for edit in action.edits if edit.path]
-    for edit in action.edits:
-        edit.path, edit.source = (p and os.path.realpath(os.path.join(event.cwd, p)) for p in (edit.path, edit.source))
-    return event, action
-
-
-def swapped(text: str, swaps: Iterable[tuple[str, str, bool]], any_spacing: bool = False) -> str | None:
-    """`text` after an edit's replacements, or None where one does not apply."""
-    for old, new, everywhere in swaps:
-        old, new = old.replace("\r\n", "\n"), new.replace("\r\n", "\n")
-        if any_spacing and old not in text and (near := re.search(r"\s+".join(map(re.escape, old.split())), text)):
-            old = near[0]
-        if old not in text or (not old and text.strip()):
-            return None
-        text = text.replace(old, new, -1 if everywhere else 1) if old else new
-    return text
-
-
-def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
-    """`text` after a patch's hunks, or None where one does not apply. Like Codex, this forgives white space."""
-    lines, at = text.splitlines(), 0
-
-    def find(wanted: list[str]) -> int | None:
-        for tidy in (str.rstrip, str.strip):
-            want = list(map(tidy, wanted))
-            for start in range(at, len(lines)):
-                if tidy(lines[start]) == want[0] and list(map(tidy, lines[start : start + len(want)])) == want:
-                    return start
+    if len(fields) < 20:
         return None
-
-    for header, *body in hunks:
-        if header[2:].strip() and (anchor := find([header[2:].strip()])) is not None:
-            at = anchor
-        while body[-1:] == [" "]:
-            body.pop()
-        old, new = ([line[1:] for line in body if line[0] != sign] for sign in "+-")
-        if (start := find(old) if old else len(lines)) is None:
-            return None
-        lines[start : start + len(old)] = new
-        at = start + len(new) if old else at
-    return "".join(f"{line}\n" for line in lines)
-
-
-# ==== Checkout ========================================================================================================
-# Everything that asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
-
-MODEL_FILE = ".archie.json"
-WALK_LIMIT = 50_000  # files looked at outside git
-FOREIGN = frozenset("__pycache__ dist node_modules site-packages target third_party vendor venv".split())
-GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX")
-
-
-class Checkout(Record):
-    """One working tree, or outside git one folder."""
-
-    root = ""
-    git_dir = ""
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.root, name)
-
-    def relative(self, path: str) -> str:
-        return path[len(self.root) :].lstrip("/") or "." if within(path, self.root) else path
-
-    def outermost(self) -> Checkout:
-        """The checkout that this one is a submodule of, or else itself."""
-        above = "/modules/" in self.git_dir and checkout_of(os.path.dirname(self.root))
-        return above.outermost() if above and self.git_dir.startswith(f"{above.git_dir}/modules/") else self
-
-    def branch(self) -> str:
-        head = read_text(os.path.join(self.git_dir, "HEAD")).strip() if self.git_dir else ""
-        if head == "ref: refs/heads/.invalid":  # the reftable format keeps no HEAD file
-            head = "ref: " + git(self.root, "symbolic-ref", "-q", "HEAD", check=False).strip()
-        return one_line(head.partition("refs/heads/")[2]) or ("detached HEAD" if head else "")
-
-    def project(self, by_origin: bool = True, hops: int = 3) -> str:
-        """What worktrees and clones share: the origin's host and path, else the git common directory."""
-        if not self.git_dir:
-            return printable(self.root)
-        common = os.path.normpath(os.path.join(self.git_dir, read_text(f"{self.git_dir}/commondir").strip()))
-        config = read_text(f"{common}/config") if by_origin and hops else ""
-        origin = re.search(r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)', config)
-        url = origin[1].strip().removeprefix("file://") if origin else ""
-        if remote := re.fullmatch(r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)", url):
-            return printable(f"{remote[1] or remote[2]}/{remote[3].strip('/').removesuffix('.git')}".lower())
-        if not url:
-            return printable(common)
-        source = os.path.realpath(os.path.join(os.path.dirname(common), url))  # a clone of a folder on this machine
-        cloned = checkout_of(source)
-        return cloned.project(hops=hops - 1) if source in (cloned.root, cloned.git_dir) else printable(source)
-
-
-def checkout_of(path: str) -> Checkout:
-    folder, modelled = path, ""
-    while True:
-        marker = os.path.join(folder, ".git")
-        if os.path.isfile(marker):  # a linked worktree or a submodule
-            link = read_text(marker).removeprefix("gitdir:").strip()
-            return Checkout(root=folder, git_dir=os.path.realpath(os.path.join(folder, link)))
-        if os.path.exists(os.path.join(marker, "HEAD")):
-            return Checkout(root=folder, git_dir=marker)
-        modelled = modelled or (folder if os.path.exists(os.path.join(folder, MODEL_FILE)) else "")
-        if folder == os.path.dirname(folder):
-            return Checkout(root=modelled or path)
-        folder = os.path.dirname(folder)
-
-
-def run_git(folder: str, *args: str, feed: bytes = b"", check: bool = True, index: str = "") -> bytes:
-    """What git prints. It takes no lock, and is deaf to the variables by which a git hook names a repository."""
-    import subprocess
-
-    env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
-    env.update({"GIT_INDEX_FILE": index} if index else {})
-    command = ["git", "--no-optional-locks", "-C", folder, *args]
-    try:
-        done = subprocess.run(command, input=feed, capture_output=True, env=env, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ArchieError(f"git did not run in {folder} ({type(error).__name__}); check that it works there") from error
-    if done.returncode and check:
-        raise ArchieError(f"git {args[0]} failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
-    return done.stdout
-
-
-def git(folder: str, *args: str, check: bool = True, index: str = "") -> str:
-    return os.fsdecode(run_git(folder, *args, check=check, index=index))
-
-
-def git_status(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
-    """HEAD's commit, and each dirty file's two status letters (staged, unstaged) by its path from the root."""
-    flags = ("--porcelain=v2", "--branch", "--no-ahead-behind", "-z", "--no-renames", "--ignore-submodules")
-    head, dirty = "", {}
-    for entry in git(folder, "status", *flags, f"--untracked-files={untracked}", "--", *pathspecs).split("\0"):
-        if entry.startswith("# branch.oid ") and "(initial)" not in entry:
-            head = entry.split()[2]
-        elif entry.startswith(("1 ", "u ")):
-            dirty[entry.split(" ", 8 if entry[0] == "1" else 10)[-1]] = entry[2:4]
-        elif entry.startswith("? "):
-            dirty[entry[2:]] = "??"
-    return head, dirty
-
-
-def changed_between(root: str, old: str, new: str) -> list[str]:
-    """The files that differ between two commits, of which the first may be none yet."""
-    if old == new or not new:
-        return []
-    listing = ("diff-tree", "--no-renames", old) if old else ("ls-tree",)
-    return git(root, *listing, "-r", "-z", "--name-only", new).split("\0")[:-1]
-
-
-def blobs(root: str, revision: str, names: Sequence[str], index: str = "") -> Iterator[tuple[str, bytes | None]]:
-    """Each file's bytes in a commit, or for the revision "" in the index; None where it is not there."""
-    names = [name for name in names if "\n" not in name]
-    for start in range(0, len(names), 200):
-        batch, at = names[start : start + 200], 0
-        feed = os.fsencode("".join(f"{revision}:{name}\n" for name in batch))
-        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
-        for name in batch:
-            end = output.index(b"\n", at)
-            header, at = output[at:end].split(), end + 1
-            size = int(header[-1]) if header[-1].isdigit() else -1
-            yield name, output[at : at + size] if header[-2] == b"blob" and size >= 0 else None
-            at += size + 1
-
-
-def staged_files(checkout: Checkout) -> list[str]:
-    """`git commit -a` hands its hooks an index of its own, so this one question does heed GIT_INDEX_FILE."""
-    if not checkout.git_dir:
-        raise ArchieError(f"{checkout.root} is not in a git repository, so nothing is staged; leave --staged out")
-    flags = ("--cached", "--name-only", "--no-renames", "-z")
-    return git(checkout.root, "diff", *flags, index=os.environ.get("GIT_INDEX_FILE", "")).split("\0")[:-1]
-
-
-def file_texts(checkout: Checkout, names: Sequence[str], staged: bool) -> Iterator[tuple[str, str | None]]:
-    """Each file's text, on the disk or as it is staged; None where it has been deleted."""
-    if staged:
-        found = blobs(checkout.root, "", names, os.environ.get("GIT_INDEX_FILE", ""))
-        return ((name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")) for name, data in found)
-    return ((name, read_text(path) if os.path.isfile(path := checkout.path(name)) else None) for name in names)
-
-
-def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
-    """Sightings of files as a commit has them. Text is known by its text hash, since git may convert line ends."""
-    found = {}
-    for name, data in blobs(root, head, names) if head else ((name, None) for name in names):
-        seen = found[name] = Sighting(path=os.path.join(root, name), at=at, gone=data is None)
-        if data is not None:
-            seen.text = text_hash(data)
-            seen.digest = "" if seen.text else hashlib.sha256(data).hexdigest()
-    return found
-
-
-def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
-    feed = os.fsencode("".join(f"{path}\0" for path in paths if within(path, checkout.root)))
-    output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False) if feed else b""
-    return set(os.fsdecode(output).split("\0"))
-
-
-def list_files(checkout: Checkout) -> list[str]:
-    """Every file that git does not ignore. Outside git, a bounded walk."""
-    if checkout.git_dir:
-        names = git(checkout.root, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")
-        deleted = set(git(checkout.root, "ls-files", "-z", "--deleted").split("\0"))
-        return sorted(name for name in set(names) - deleted if not name.endswith("/"))  # those are other checkouts
-    found: list[str] = []
-    for folder, folders, names in os.walk(checkout.root):
-        folders[:] = sorted(name for name in folders if name not in FOREIGN and not name.startswith("."))
-        found += (checkout.relative(os.path.join(folder, name)) for name in names)
-        if len(found) > WALK_LIMIT:
-            break
-    return sorted(found)
-
-
-def outline(checkout: Checkout) -> list[object]:
-    """A cheap sign of a checkout's layout: its index's size, and its folders down to the second level."""
-
-    def folders(parent: str) -> list[str]:
-        if not os.access(parent, os.R_OK):
-            return []
-        with os.scandir(parent) as entries:
-            return sorted(e.path for e in entries if e.is_dir() and e.name[0] != "." and e.name not in FOREIGN)
-
-    index = os.path.join(checkout.git_dir or checkout.root, "index")
-    return [os.path.exists(index) and os.path.getsize(index), *((top, folders(top)) for top in folders(checkout.root))]
-
-
-def files_changed_since(checkout: Checkout, since: float) -> list[str]:
-    """The files that are dirty, or that have been written and committed since a time."""
-    if not checkout.git_dir:
-        return list_files(checkout)
-    recent = ("log", f"--since={iso(since)}", "--name-only", "--format=", "-z")
-    paths = [checkout.path(name) for name in git(checkout.root, *recent, check=False).split("\0")]
-    written = (path for path in paths if os.path.isfile(path) and os.path.getctime(path) >= since)
-    return sorted({*git_status(checkout.root)[1], *map(checkout.relative, written)})
-
-
-def expand(paths: Iterable[str]) -> list[str]:
-    """The real paths that a command's words stand for. A glob is followed through one folder only."""
-    found: list[str] = []
-    for path in paths:
-        folder, name = os.path.split(path)
-        if is_glob(path) and not os.path.lexists(path):
-            from fnmatch import filter as matching
-
-            names = sorted(matching(os.listdir(folder), name)) if os.access(folder + "/.", os.R_OK) else []
-            found += [os.path.join(folder, n) for n in names if name.startswith(".") or not n.startswith(".")]
-        else:
-            found.append(path)
-    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
-
-
-def is_glob(path: str) -> bool:
-    return any(char in path for char in "*?[")
-
-
-# ==== Recording =======================================================================================================
-# Evidence is taken when the event happens, by one function, whether the server or the hook itself runs it.
-
-SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
-JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
-TICK = 1e-5  # orders the sightings that are dated "just before" a change
-WRITING_VERBS = "apply create delete edit exec format insert move patch rename replace write".split()  # in MCP tools
-DIRTY_LIMIT = 5000  # files in a snapshot
-ANCHOR_WINDOW, ANCHOR_LIMIT = 128 << 10, 20  # characters searched at each end of an output; anchors kept
-LABEL = r"""["']?[ \t]*[:=][ \t]*["']?"""
-ANCHORS = (  # kind; a cheap cue, so that most hooks compile none of these; pattern
-    ("run_id", "run", rf"(?i)(?:\brun[_ -]?id{LABEL}|/actions/runs/)(\w[\w.-]{{0,78}}\w|\d)"),
-    ("sha256", "sha", rf"(?i)sha-?256(?:sum)?(?: ?\(.{{1,300}}\))?{LABEL}([0-9a-f]{{64}})\b"),
-    ("sha256", " ", r"(?m)^([0-9a-f]{64}) [ *]\S"),
-    ("pane_id", "pane", rf"(?i)(?:pane[_ -]?id|TMUX_PANE){LABEL}([\w%][\w%:.-]{{0,39}})"),
-    ("commit", "]", r"(?m)^\[[^\s\]]+(?: HEAD| \(root-commit\))? ([0-9a-f]{7,40})\] "),
-    ("commit", "commit", rf"(?im)(?:^commit |\bcommit(?:[_ ]?(?:id|sha|hash))?{LABEL})([0-9a-f]{{7,40}})\b"),
-    ("pull_request", "/pull/", r"(https://[\w.-]+/[\w.-]+/[\w.-]+/pull/\d+)"),
-    ("pull_request", "/merge_requests/", r"(https://[\w./-]{1,200}/merge_requests/\d+)"),
-    ("pull_request", "pull_request", rf"\bpull_request{LABEL}#?(\d+)"),
-)
-
-
-def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
-    text = text_of(output)
-    if len(text) > 2 * ANCHOR_WINDOW:
-        text = f"{text[:ANCHOR_WINDOW].rpartition(' ')[0]}\n{text[-ANCHOR_WINDOW:]}"
-    lowered = text.lower()
-    rules = [*ANCHORS, ("commit", "", r"(?m)^([0-9a-f]{40})$")] if "git rev-parse" in programs else ANCHORS
-    found = (f"{kind} {value}" for kind, cue, pattern in rules if cue in lowered for value in re.findall(pattern, text))
-    return unique(anchor for anchor in found if not re.fullmatch(r"\w+_id [A-Za-z.]+", anchor))[:ANCHOR_LIMIT]
-
-
-def quoted_sighting(disk: Sighting, text: str | None, role: str, at: float) -> list[Sighting]:
-    """The sighting that a payload's text amounts to, if text can be compared with this file at all."""
-    if text is None or not disk.text:
-        return []
-    return [Sighting(path=disk.path, role=role, at=at, text=text_hash(text.encode(errors="replace")))]
-
-
-def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
-    if disk.gone:
-        return []
-    if disk.at - disk.ctime < JUST_READ:
-        for read in quoted_sighting(disk, quoted, "read", disk.ctime - 4 * TICK):
-            if not read.same(disk):
-                return [read, disk]
-    return [disk.but(role="read")]
-
-
-def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
-    """What an edit started from and what it left, which is not on the disk if another write beat the hook there."""
-    role, written, at = "create" if edit.creates else "edit", edit.content, disk.ctime
-    # A harness adjusts curly quotes, and the line end after a removed text, so those results cannot be foretold.
-    if edit.before is not None and edit.swaps and all(new and old.isascii() for old, new, _ in edit.swaps):
-        written = swapped(edit.before.replace("\r\n", "\n"), edit.swaps)
-    found = [disk.but(role=role)]
-    for left in quoted_sighting(disk, written, role, at - 2 * TICK):
-        if not left.same(disk):
-            found, at = [left, disk], left.at
-    return quoted_sighting(disk, None if edit.creates else edit.before, "before", at - TICK) + found
-
-
-def describe_command(event: Event, effects: Effects) -> None:
-    event.shell, event.programs = True, unique(effects.programs)[:8]
-    event.background |= effects.background
-    event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
-    places = {os.path.realpath(event.cwd if p == "/" else p): program for p, program in effects.anywhere.items()}
-    event.anywhere = {checkout_of(p).outermost().root: program for p, program in places.items() if os.path.exists(p)}
-
-
-def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
-    """What a call has left and read. A tool that failed has done neither, but a command that failed may have."""
-    edits, targets = () if action.failed else action.edits, expand(effects.writes)
-    reads = [*(() if action.failed else action.reads), *expand(effects.reads)]
-    disk = sight_all([*(edit.path for edit in edits), *targets, *reads])
-    began = event.at - event.duration - SLACK if event.duration else 0.0
-    return [
-        *(seen for edit in edits if edit.path in disk for seen in edit_sightings(disk[edit.path], edit)),
-        *(s.but(role="wrote") if s.gone or s.ctime >= began else s for path in targets if (s := disk.get(path))),
-        *(seen for path in reads if path in disk for seen in read_sightings(disk[path], action.quoted)),
-    ]
-
-
-def take_evidence(event: Event, action: Action) -> Event:
-    event.root = checkout_of(event.cwd).root
-    event.born = "".join(process_status(event.pid)[19:20]) if event.pid else ""
-    effects = Effects(action.command if event.kind in ("open", "close") else "", action.folder)
-    if action.command and event.kind in ("open", "close"):
-        describe_command(event, effects)
-    elif event.tool.lower().startswith("mcp") and any(verb in event.tool.lower() for verb in WRITING_VERBS):
-        event.shell, event.anywhere = True, {event.root: event.tool}  # it is a suspect, like an unknown command
-    if event.kind == "open":
-        # This hook may run during or after the write, so what it sees blames nobody; nor is an empty file trusted.
-        edited = [edit.path for edit in action.edits]
-        event.writes = event.writes or dict.fromkeys(edited, "")
-        event.sightings = [seen for seen in sight_all(edited + expand(effects.writes)).values() if seen.size]
-    elif event.kind in ("close", "other"):
-        event.sightings = closing_sightings(event, action, effects)
-        if not effects.quotes and "read" not in event.tool.lower():
-            event.anchors = find_anchors(action.output, event.programs)
-    elif event.kind == "start" and event.pane:
-        event.anchors = [f"pane_id {event.pane}"]
-    return event
-
-
-def take_snapshot(event: Event) -> None:
-    """Spool the state of the checkout at a session's start or stop: HEAD stands for the clean files."""
-    head, dirty = git_status(event.root)
-    if len(dirty) > DIRTY_LIMIT:
-        raise ArchieError(f"no snapshot of {event.root}: over {DIRTY_LIMIT} files are dirty; commit or ignore them")
-    paths = (os.path.join(event.root, name) for name in dirty)
-    sightings = list(sight_all(path for path in paths if not os.path.islink(path)).values())
-    spool(own_event(event, "snapshot", root=event.root, head=head, after=event.kind, sightings=sightings))
-
-
-def wants_snapshot(event: Event) -> bool:
-    return event.kind in ("start", "stop") and bool(checkout_of(event.root).git_dir)
-
-
-def own_event(cause: Event, kind: str, **fields: Any) -> Event:
-    """An event that Archie adds to a session because of another."""
-    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at, **fields)
-
-
-def spool(event: Event) -> None:
-    plain = event.session.isascii() and event.session.replace("-", "").replace("_", "").isalnum()
-    path = os.path.join(make_home("spool"), f"{event.session if plain else digest_of(event.session)}.jsonl")
-    line = event.but(v=EVENT_FORMAT).dumps().encode() + b"\n"
-    while True:
-        with open(open_private(path, os.O_APPEND), "ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            status = os.fstat(file.fileno())
-            if status.st_nlink:  # else it was ingested while we waited for the lock
-                torn = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
-                file.write(b"\n" + line if torn else line)
-                return
+    return Process(parent=int(fields[1]), born=fields[19], is_zombie=fields[0] == "Z")
 
 
 def detach(job: Callable[[], object]) -> None:
     """Run `job` in a process that outlives this one, and that no harness waits for."""
-    if child := os.fork():
+    child = os.fork()
+    if child:
         os.waitpid(child, 0)
         return
     try:
@@ -1555,7 +464,1865 @@ def detach(job: Callable[[], object]) -> None:
 def start_archie(*args: str) -> None:
     """Start another command of this file, detached."""
     env = {**os.environ, "ARCHIE_HOME": home()}
-    detach(lambda: os.execve(sys.executable, [sys.executable, "-IS", SCRIPT, *args], env))
+    command = [sys.executable, "-IS", SCRIPT, *args]
+    detach(lambda: os.execve(sys.executable, command, env))
+
+
+# ---- Sightings -----------------------------------------------------------------------------------
+
+if TYPE_CHECKING:
+    Role = Literal[  # how a file came to be sighted
+        "read",  # the session read it
+        "edit",  # an edit call left it so
+        "create",  # likewise, and the call had to make the file
+        "before",  # the text that an edit started from
+        "wrote",  # a command named it as a target, and it changed
+        "seen",  # Archie looked
+    ]
+
+
+class Sighting(Record):
+    """A file as it was at one moment."""
+
+    path: str = ""  # real and absolute
+    role: Role = "seen"
+    at: float = 0.0
+    gone: bool = False
+    ctime: float = 0.0  # 0 where the bytes are known only from a payload or from git
+    size: int = 0
+    digest: str = ""  # of the bytes
+    text: str = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
+    # The rest comes from the event, and is filled in by the ledger.
+    session: str = ""
+    agent: str = ""
+    next_event: float = 0.0  # when an editing session was next heard from
+
+    def same(self, other: Sighting) -> bool:
+        if self.gone or other.gone:
+            return self.gone == other.gone
+        if self.digest and other.digest:
+            return self.digest == other.digest
+        if self.text and other.text:
+            return self.text == other.text
+        return bool(self.ctime) and (self.ctime, self.size) == (other.ctime, other.size)
+
+
+def text_hash(data: bytes) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return ""
+    return digest_of(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
+    """Look at a file now. None for a folder, FIFO or device, and for what may not be read."""
+    data = None
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode) or path.startswith(("/proc/", "/sys/")):
+            return None
+        if os.path.basename(path).startswith("archie.db"):
+            return None  # closing it would drop this process's SQLite locks
+        if status.st_size <= budget:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                data = file.read(status.st_size)
+                status = os.fstat(file.fileno())
+    except (FileNotFoundError, NotADirectoryError):
+        return Sighting(path=path, at=time.time(), gone=True)
+    except OSError:
+        return None
+    seen = Sighting(path=path, at=time.time(), ctime=status.st_ctime, size=status.st_size)
+    if data is not None:
+        seen.digest = hashlib.sha256(data).hexdigest()
+        seen.text = text_hash(data)
+    return seen
+
+
+def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
+    """Look at some files, hashing as many as one budget allows."""
+    found = {}
+    budget = HASH_LIMIT
+    for path in unique(paths):
+        seen = sight(path, budget)
+        if not seen:
+            continue
+        found[path] = seen
+        if seen.digest:
+            budget -= seen.size
+    return found
+
+
+def untouched(seen: Sighting) -> bool:
+    """Whether `stat` alone shows that a file is as it was."""
+    try:
+        now = os.stat(seen.path)
+    except OSError:
+        return False
+    tick = 2.0 if seen.ctime % 1 == 0 else 0.02
+    had_settled = seen.at - seen.ctime > tick  # a second write in one clock tick would not show
+    return had_settled and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
+
+
+# ==== Capture =====================================================================================
+# A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
+# Uses: Doorstep, Basics
+# Public: UNKNOWN, unwrap, path_from, steps_of, GitCall, git_call, is_glob, EVENT_FORMAT, EventKind,
+#   Event, own_event, Edit, swapped, patched, GIT_ROOT, Harness, KNOWN_HARNESSES, HARNESSES,
+#   DEFAULT_HARNESS, HOOK_PRINT, PROJECT_VARIABLES, parse_request, MODEL_FILE, FOREIGN, Checkout,
+#   checkout_of, git, git_status, changed_between, staged_files, file_texts, committed,
+#   ignored_files, is_own_folder, list_files, outline, files_changed_since, SLACK, take_evidence,
+#   spool, wants_snapshot, take_snapshot, run_hook
+
+# ---- Shell ---------------------------------------------------------------------------------------
+# A command line, split into the simple commands that it runs.
+
+UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
+NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
+SHELL_TOKENS = 20_000  # limits for one command line
+SHELL_DEPTH = 16
+SHELLS = ("bash", "dash", "sh", "zsh")
+KEYWORDS = frozenset("! { } do done elif else fi if then until while".split())
+WRAPPERS = {  # programs that run another, and their options that take a value
+    **dict.fromkeys(("builtin", "command", "exec", "nohup", "time"), ""),
+    "env": "-u",
+    "nice": "-n",
+    "stdbuf": "-i -o -e",
+    "sudo": "-u -g",
+    "timeout": "-k -s",
+    "xargs": "-I -n -P -L -d",
+}
+
+
+class Arguments(Record):
+    """A program's arguments, as getopt would split them."""
+
+    options: Mapping[str, str] = {}  # "--" holds the number of operands before it
+    operands: Sequence[str] = ()
+
+    def has(self, names: str) -> bool:
+        """Whether any of these options is given."""
+        return any(name in self.options for name in names.split())
+
+
+def split_options(words: Sequence[str], valued: str = "", stop: bool = False) -> Arguments:
+    """`valued` lists the options that take a value. With `stop`, an operand ends the options."""
+    options: dict[str, str] = {}
+    operands: list[str] = []
+    takes_value = valued.split()
+    rest = iter(words)
+    for word in rest:
+        if word == "--":
+            options["--"] = str(len(operands))
+            operands += rest
+        elif word.startswith("--"):
+            name, equals, value = word.partition("=")
+            if name in takes_value and not equals:
+                value = next(rest, "")
+            options[name] = value
+        elif word.startswith("-") and word != "-":
+            for end, letter in enumerate(word[1:], 2):
+                if f"-{letter}" in takes_value:
+                    options[f"-{letter}"] = word[end:] or next(rest, "")
+                    break
+                options[f"-{letter}"] = ""
+        else:
+            operands.append(word)
+            if stop:
+                operands += rest
+    return Arguments(options=options, operands=operands)
+
+
+def unwrap(words: Sequence[str]) -> Sequence[str]:
+    """The command proper, without keywords, assignments and wrappers such as `env`."""
+    while words:
+        variable, equals, _ = words[0].partition("=")
+        program = os.path.basename(words[0])
+        if words[0] in KEYWORDS or (equals and variable.isidentifier()):
+            words = words[1:]
+        elif program in WRAPPERS:
+            words = wrapped_by(program, words[1:])
+        else:
+            break
+    return words
+
+
+def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
+    given = split_options(words, WRAPPERS[wrapper], stop=True)
+    if wrapper == "timeout":
+        return given.operands[1:]
+    if wrapper == "command" and given.has("-v"):
+        return []
+    if wrapper == "xargs" and given.operands:
+        return [*given.operands, UNKNOWN]
+    return given.operands
+
+
+def path_from(folder: str, word: str) -> str:
+    """The path that a word means to a command that runs in `folder`."""
+    if UNKNOWN in word:
+        return NOWHERE
+    return os.path.normpath(os.path.join(folder, word))
+
+
+class Step(Record):
+    """One simple command, and the folder that it runs in."""
+
+    words: Sequence[str] = ()
+    folder: str = ""
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()  # where its standard output goes
+    others: Sequence[str] = ()  # other files that it is redirected to
+    background: bool = False
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.words[0]) if self.words else ":"
+
+    def path(self, word: str) -> str:
+        return path_from(self.folder, word)
+
+    def folder_after(self) -> str:
+        if self.program not in ("cd", "pushd", "popd"):
+            return self.folder
+        operands = split_options(self.words[1:]).operands
+        if not operands and self.program == "cd":
+            return self.path(os.path.expanduser("~"))
+        if not operands or operands[0] == "-":
+            return NOWHERE
+        return self.path(operands[0])
+
+
+class ShellParser:
+    """Splits a command line into steps, following `cd`, subshells and substitutions."""
+
+    OPERATOR = (
+        r"[ \t\r]+|\\\n|#.*"  # white space and comments
+        r"|(?P<redirect>\d*(?:<<[<-]?|&>>?|>[>|&]?|<&?)(?!\())"
+        r"|(?P<end>&&|\|[|&]?|[;&()\n])"
+    )
+    BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
+    QUOTED = r'[^"\\$`]+'
+    VARIABLE = r"\$\(\([^)]*\)*|\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
+
+    def __init__(self, text: str, depth: int = 0, tokens: int = 0) -> None:
+        self.text = text
+        self.at = 0
+        self.depth = depth
+        self.tokens = tokens
+        self.steps: list[Step] = []
+        self.heredocs: list[str] = []  # the words that will end them
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.at)
+        if match:
+            self.at = match.end()
+            self.tokens += 1
+        if self.tokens > SHELL_TOKENS or self.depth > SHELL_DEPTH:
+            raise ValueError("the command is too intricate")
+        return match
+
+    def sequence(self, folder: str, nested: bool = False) -> str:
+        """Parse up to the end or the closing parenthesis. Returns where that leaves the shell."""
+        self.depth += 1
+        while True:
+            step, end = self.command(folder)
+            folder = self.run(step)
+            if end == "(":
+                self.sequence(folder, nested=True)
+            elif end == "\n":
+                self.skip_heredocs()
+            elif not end or (end == ")" and nested):
+                self.depth -= 1
+                return folder
+
+    def command(self, folder: str) -> tuple[Step, str]:
+        """One simple command, and the operator that ends it."""
+        step = Step(folder=folder)
+        words = []
+        end = ""
+        while not end and self.at < len(self.text):
+            operator = self.take(self.OPERATOR)
+            if not operator:
+                words.append(self.word(folder))
+            elif operator["redirect"]:
+                self.redirect(step, operator["redirect"])
+            else:
+                end = operator["end"] or ""
+        step.words = unwrap(words)
+        step.background = end == "&"
+        return step, end
+
+    def redirect(self, step: Step, written: str) -> None:
+        operator = written.lstrip("0123456789")
+        while self.text.startswith((" ", "\t"), self.at):
+            self.at += 1
+        target = self.word(step.folder)
+        copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
+        if operator in ("<<", "<<-"):
+            self.heredocs.append(target)
+        elif operator == "<":
+            step.inputs = [*step.inputs, target]
+        elif ">" not in operator or copies_a_descriptor:
+            return
+        elif written[0] in "1>&":
+            step.outputs = [*step.outputs, target]
+        else:
+            step.others = [*step.others, target]
+
+    def skip_heredocs(self) -> None:
+        for word in self.heredocs:
+            last_line = re.compile(rf"^\t*{re.escape(word)}\r?$", re.M)
+            end = last_line.search(self.text, self.at)
+            self.at = end.end() if end else len(self.text)
+        self.heredocs = []
+
+    def word(self, folder: str) -> str:
+        has_tilde = self.text.startswith("~", self.at)
+        word = ""
+        quoted = False
+        while self.at < len(self.text):
+            if self.text[self.at] == '"':
+                self.at += 1
+                quoted = not quoted
+                continue
+            piece = self.piece(folder, quoted)
+            if piece is None:
+                break
+            word += piece
+        if has_tilde and UNKNOWN not in word:
+            return os.path.expanduser(word)
+        return word
+
+    def piece(self, folder: str, quoted: bool) -> str | None:
+        """The next piece of a word, or None at its end."""
+        char = self.text[self.at]
+        if char == "\\":
+            self.at += 2
+            return self.text[self.at - 1 : self.at].strip("\n")
+        if char == "'" and not quoted:
+            literal = self.take(r"'([^']*)'?")
+            return literal[1] if literal else ""
+        substitutes_a_process = not quoted and self.text.startswith(("<(", ">("), self.at)
+        if char in "$`" or substitutes_a_process:
+            return self.expansion(folder, quoted)
+        plain = self.take(self.QUOTED if quoted else self.BARE)
+        if not plain:
+            return None
+        expands_braces = not quoted and "{" in plain[0] and "," in plain[0]
+        return UNKNOWN if expands_braces else plain[0]
+
+    def expansion(self, folder: str, quoted: bool) -> str:
+        if self.take(r"[$<>]\((?!\()"):
+            self.sequence(folder, nested=True)
+            return UNKNOWN
+        backticks = self.take(r"`([^`]*)`?")
+        if backticks:
+            self.nest(backticks[1], folder)
+            return UNKNOWN
+        if not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
+            return UNKNOWN
+        variable = self.take(self.VARIABLE)
+        if not variable:
+            return UNKNOWN
+        known = {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}
+        return known.get(variable[0].strip("${}"), UNKNOWN)
+
+    def nest(self, command: str, folder: str) -> None:
+        inner = ShellParser(command, self.depth, self.tokens)
+        inner.sequence(folder)
+        self.steps += inner.steps
+        self.tokens = inner.tokens
+
+    def run(self, step: Step) -> str:
+        """Note a step, or the steps of a shell that it starts. Returns the folder after it."""
+        if step.program in SHELLS:
+            given = split_options(step.words[1:], "-o")
+            if given.has("-c") and given.operands:
+                self.nest(given.operands[0], step.folder)
+                step.words = []
+        if step.words or step.outputs or step.others or step.background:
+            self.steps.append(step)
+        return step.folder_after()
+
+
+def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
+    """A command line's steps, and the folder that it ends in."""
+    parser = ShellParser(command)
+    try:
+        end = parser.sequence(folder)
+    except ValueError:
+        return [*parser.steps, Step(words=[UNKNOWN], folder=folder)], folder
+    return parser.steps, end
+
+
+def starting_folder(command: str, end: str, failed: bool) -> str:
+    """Where a command began that left its shell in `end`. A harness undoes a `cd` that strays."""
+    if "cd" not in command and "pushd" not in command:
+        return end
+    level = f"/{UNKNOWN}start"  # follow its `cd`s from a made-up folder, to learn where they lead
+    _, reached = steps_of(command, level * SHELL_DEPTH)
+    if not reached.startswith(level):  # somewhere absolute, which says nothing about where from
+        stayed_there = UNKNOWN in reached or os.path.realpath(reached) == end
+        return NOWHERE if stayed_there else end
+    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
+    down = reached.rpartition(level)[2]
+    was_undone = not end.endswith(down) or (failed and down and os.path.isdir(end + down))
+    if was_undone:
+        return end
+    return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
+
+
+# ---- Git commands --------------------------------------------------------------------------------
+
+GIT_OPTIONS = {  # that take a value
+    "checkout": "-b -B --orphan",
+    "clean": "-e --exclude",
+    "commit": "-m -F -c -C --message --file --author --date --fixup",
+    "restore": "-s --source",
+    "stash": "-m --message",
+    "switch": "-c -C --orphan",
+}
+GIT_HARMLESS = frozenset(
+    """add blame branch cat-file check-ignore config describe diff diff-tree fetch for-each-ref grep
+    help log ls-files ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog
+    show show-ref status symbolic-ref tag version""".split()
+)
+
+
+class GitCall(Arguments):
+    """A git step, taken apart."""
+
+    verb: str = ""
+    folder: str = ""
+
+    @property
+    def action(self) -> str:
+        """The first operand, as in `git stash pop`."""
+        return self.operands[0] if self.operands else ""
+
+    def pathspecs(self) -> list[str]:
+        """The operands that name files."""
+        operands = list(self.operands)
+        if self.verb == "stash" and self.action == "push":
+            return operands[1:]
+        if self.verb in ("checkout", "stash") and self.has("--"):
+            return operands[int(self.options["--"]) :]
+        if self.verb == "checkout" and not self.has("-b -B --orphan"):
+            return operands if operands and self.is_path(operands[0]) else operands[1:]
+        if self.verb == "clean":
+            return operands or ["."]
+        if self.verb in ("add", "commit", "mv", "restore", "rm"):
+            return operands
+        return []
+
+    def is_path(self, word: str) -> bool:
+        """Whether a word that could be a branch is a file: `src/a.py`, but not `rel/1.x`."""
+        path = os.path.join(self.folder, word)
+        if "*" in word or word.startswith(":/") or os.path.lexists(path):
+            return True
+        folder, name = os.path.split(path)  # it may have been deleted
+        return bool(re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name)) and os.path.isdir(folder)
+
+    def only_reads(self) -> bool:
+        """Whether it leaves the working tree alone."""
+        if self.verb in GIT_HARMLESS or self.has("--help --dry-run"):
+            return True
+        if self.verb in ("stash", "worktree"):
+            return self.action in ("list", "show", "drop", "clear")
+        if self.verb == "restore":
+            return self.has("-S --staged") and not self.has("-W --worktree")
+        if self.verb == "reset":
+            return not self.has("--hard --merge --keep")
+        return self.verb in ("clean", "rm") and self.has("-n --cached")
+
+    def quotes_files(self) -> bool:
+        if self.verb == "rev-parse" and any(":" in operand for operand in self.operands):
+            return True
+        shows = self.verb in ("blame", "cat-file", "diff", "grep", "show") or self.has("-p --patch")
+        return shows and not self.has("--stat --name-only --name-status")
+
+
+def git_call(step: Step) -> GitCall:
+    common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
+    verb, *words = common.operands or ["help"]
+    own = split_options(words, GIT_OPTIONS.get(verb, ""))
+    folder = step.path(common.options.get("-C", "."))
+    folder = path_from(folder, common.options.get("--work-tree", "."))
+    return GitCall(verb=verb, folder=folder, options=own.options, operands=own.operands)
+
+
+# ---- Effects -------------------------------------------------------------------------------------
+# What a command line reads and writes. What this section does not know "may write anything".
+
+SHELL_PATHS = 200  # followed for one command line
+HARMLESS = frozenset(
+    """: [ [[ alias apply_patch base64 basename cal cd cksum cmp column comm date df dirname du echo
+    exit export expr false fd file find for free hexdump hostname id jobs kill ls lsof md5sum mkdir
+    od pgrep pkill popd printenv printf ps pushd pwd read readlink realpath return rmdir seq set
+    sha1sum sha256sum shasum sleep stat strings test tr tree true type uname unset uptime wait wc
+    which whoami""".split()
+)
+SEARCH_OPTIONS = (
+    "-e -f -m -A -B -C --regexp --file --include --exclude --exclude-dir --context --max-count"
+)
+READERS = {  # programs that show the files they name, and their options that take a value
+    **dict.fromkeys("bat cat diff less more nl paste tac uniq xxd".split(), ""),
+    **dict.fromkeys(("egrep", "fgrep", "grep"), SEARCH_OPTIONS),
+    "awk": "-F -v -f -i",
+    "cut": "-d -f -c -b",
+    "head": "-n -c",
+    "jq": "-f",
+    "rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type",
+    "sed": "-e -f --expression --file",
+    "sort": "-k -t -o",
+    "tail": "-n -c",
+}
+WRITERS = {  # likewise, those that write them
+    **dict.fromkeys(("rm", "tee", "unlink"), ""),
+    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
+    "install": "-t -m -o -g",
+    "perl": "-e -E -M -I",
+    "touch": "-r -t -d",
+    "truncate": "-s -r",
+}
+COPIERS = ("cp", "install", "ln", "mv")
+SEARCHERS = ("egrep", "fgrep", "grep", "rg")
+SCRIPTED = ("awk", "jq", "perl", "sed", *SEARCHERS)  # their first operand is no file
+SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S", "perl": ""}
+IN_PLACE = r"^(-[A-Za-z]*?i)([.~_].*)"  # the option, and the suffix of a backup
+FIND_ACTIONS = ("-delete", "-exec", "-ok", "-fprint", "-x", "-X", "--exec")
+WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "uv", "yarn")
+OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
+
+
+class FileTool(Arguments):
+    """One of READERS or WRITERS, taken apart. Its operands are files."""
+
+    name: str = ""
+    script: str = ""
+    backup: str = ""  # the suffix of the copy that an edit in place leaves
+
+    def edits_in_place(self) -> bool:
+        return self.name in SCRIPT_WRITES and self.has("-i --in-place")
+
+    def may_write_elsewhere(self) -> bool:
+        if self.name in SCRIPT_WRITES:
+            return bool(re.search(SCRIPT_WRITES[self.name], self.script))
+        return self.name in ("uniq", "xxd") and len(self.operands) > 1
+
+    def searches_folders(self) -> bool:
+        return self.name == "rg" or (self.name in SEARCHERS and self.has("-r -R"))
+
+    def shows_no_text(self) -> bool:
+        return self.name in SEARCHERS and self.has("-q -l -L --quiet")
+
+
+def file_tool(name: str, words: Sequence[str]) -> FileTool:
+    tool = FileTool(name=name)
+    if name in ("sed", "perl"):  # the suffix in `-i.bak` is no bundle of options
+        in_place = [re.match(IN_PLACE, word) for word in words]
+        tool.backup = "".join(match[2] for match in in_place if match)
+        words = [re.sub(IN_PLACE, r"\1", word) for word in words if word]
+    given = split_options(words, READERS.get(name) or WRITERS.get(name, ""))
+    tool.options = given.options
+    tool.operands = given.operands
+    inline = {"jq": "", "perl": "-e -E"}.get(name, "-e")
+    script_is_an_option = given.has(f"{inline} -f --file --regexp --expression")
+    if name in SCRIPTED and given.operands and not script_is_an_option:
+        tool.script, *tool.operands = given.operands
+    return tool
+
+
+def destinations(step: Step, sources: Sequence[str], target: str) -> list[str]:
+    """Where a finished copy or move put its sources: in `target`, unless it had to make that."""
+    if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
+        return [target]
+    names = [os.path.basename(source.rstrip("/")) for source in sources]
+    inside = [os.path.join(target, name) for name in names]
+    if len(inside) != 1 or UNKNOWN in inside[0] or "*" in inside[0]:
+        return inside
+    has_arrived = os.path.lexists(step.path(inside[0]))
+    is_file = os.path.isfile(step.path(sources[0]).replace(UNKNOWN, ""))
+    return inside if has_arrived or is_file else [target]
+
+
+def is_plain_word(word: str) -> bool:
+    """Whether this looks like a program or subcommand, and so not like a secret."""
+    letters = word.rstrip("0123456789.").replace("-", "").replace(".", "")
+    return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
+
+
+class Effects:
+    """What a command line does to files."""
+
+    def __init__(self, command: str, folder: str) -> None:
+        self.programs: list[str] = []
+        self.reads: list[str] = []
+        self.writes: dict[str, str] = {}  # files, folders and globs, and what writes each
+        self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
+        self.quotes = False  # its output may quote files
+        self.background = False  # it leaves a process running
+        self.current = ""  # the program being looked at
+        self.fallback = folder.partition(UNKNOWN)[0]
+        if command:
+            for step in steps_of(command, folder)[0]:
+                self.add_step(step)
+
+    def add_step(self, step: Step) -> None:
+        if step.program == "wait":
+            self.background = False
+        if step.background:
+            self.background = True
+        if step.inputs:
+            self.quotes = True
+        self.current = ">"
+        self.add_writes(step.folder, [*step.outputs, *step.others])
+        if step.program == "git":
+            self.add_git(git_call(step))
+        else:
+            self.add_program(step)
+
+    def add_reads(self, folder: str, words: Iterable[str]) -> None:
+        for word in filter(None, words):
+            self.quotes = True
+            path = path_from(folder, word)
+            if UNKNOWN not in path:
+                self.reads.append(path)
+
+    def add_writes(self, folder: str, words: Iterable[str]) -> None:
+        for word in filter(None, words):
+            path = path_from(folder, word)
+            is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+            if UNKNOWN in path or "{}" in path or len(self.writes) >= SHELL_PATHS:
+                self.may_write(folder)
+            elif not is_device:
+                self.writes[path] = self.current
+
+    def may_write(self, folder: str) -> None:
+        if UNKNOWN in folder:
+            folder = self.fallback
+        self.anywhere.setdefault(folder, self.current)
+
+    def enter(self, name: str, subcommand: str = "") -> None:
+        self.current = ""
+        if not is_plain_word(name):
+            return
+        self.current = f"{name} {subcommand}" if is_plain_word(subcommand) else name
+        if name not in HARMLESS:
+            self.programs.append(self.current)
+
+    def add_git(self, call: GitCall) -> None:
+        self.enter("git", call.verb)
+        if call.quotes_files():
+            self.quotes = True
+        self.add_writes(call.folder, [call.options.get("--output", "")])
+        if call.only_reads():
+            return
+        paths = call.pathspecs()
+        has_magic = any(path.startswith(":") for path in paths)
+        if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
+            self.may_write(call.folder)
+        else:
+            self.add_writes(call.folder, paths)
+
+    def add_program(self, step: Step) -> None:
+        name = step.program
+        words = step.words[1:]
+        first = words[0] if words else ""
+        if name.startswith("python") and first.endswith("archie.py"):
+            name = "archie"
+            words = words[1:]
+        self.enter(name, first if name in WITH_SUBCOMMANDS else "")
+        if name in READERS or name in WRITERS:
+            self.add_file_tool(step, file_tool(name, words))
+        elif name == "dd":
+            self.add_writes(step.folder, [word[3:] for word in words if word.startswith("of=")])
+        elif name in ("archie", "archie.py"):
+            if first_of(words) in ("init", "changes"):
+                self.add_unknown(step, words)
+        elif name in ("fd", "find"):
+            if READERS.keys() & words:
+                self.quotes = True
+            if any(word.startswith(FIND_ACTIONS) for word in words):
+                self.add_unknown(step, words)
+        elif name not in HARMLESS:
+            self.add_unknown(step, words)
+
+    def add_unknown(self, step: Step, words: Sequence[str]) -> None:
+        """It may write where it runs, and wherever else its words lead."""
+        self.may_write(step.folder)
+        for path in re.findall(OUTSIDE_PATH, " ".join(words)[:4096])[:7]:
+            self.may_write(step.path(path))
+
+    def add_file_tool(self, step: Step, tool: FileTool) -> None:
+        if tool.edits_in_place():
+            self.add_writes(step.folder, tool.operands)
+            self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
+        elif tool.may_write_elsewhere():
+            self.may_write(step.folder)
+        elif tool.name in READERS:
+            self.add_reader(step, tool)
+        elif tool.name in COPIERS and tool.operands:
+            self.add_copier(step, tool)
+        else:
+            self.add_writes(step.folder, tool.operands)
+
+    def add_reader(self, step: Step, tool: FileTool) -> None:
+        if tool.searches_folders():
+            self.quotes = True
+        if not step.outputs and not tool.shows_no_text():
+            self.add_reads(step.folder, [*tool.operands, *step.inputs])
+        if tool.name == "sort":
+            self.add_writes(step.folder, [tool.options.get("-o", "")])
+
+    def add_copier(self, step: Step, tool: FileTool) -> None:
+        sources = list(tool.operands)
+        target = tool.options.get("-t") or sources.pop()
+        if tool.has("-T"):
+            self.add_writes(step.folder, [target])
+        else:
+            self.add_writes(step.folder, destinations(step, sources, target))
+        if tool.name == "mv":
+            self.add_writes(step.folder, sources)
+
+
+def is_glob(path: str) -> bool:
+    return any(char in path for char in "*?[")
+
+
+def glob_matches(pattern: str) -> list[str]:
+    """A glob is followed through one folder only."""
+    import fnmatch
+
+    folder, wanted = os.path.split(pattern)
+    if not os.access(folder + "/.", os.R_OK):
+        return []
+    names = sorted(fnmatch.filter(os.listdir(folder), wanted))
+    if not wanted.startswith("."):
+        names = [name for name in names if not name.startswith(".")]
+    return [os.path.join(folder, name) for name in names]
+
+
+def expand(paths: Iterable[str]) -> list[str]:
+    """The real paths that a command's words stand for."""
+    found = []
+    for path in paths:
+        if is_glob(path) and not os.path.lexists(path):
+            found += glob_matches(path)
+        else:
+            found.append(path)
+    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
+
+
+# ---- Events --------------------------------------------------------------------------------------
+# A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
+
+EVENT_FORMAT = (
+    1  # an older copy drops a line with a field unknown to it, so a new field raises this
+)
+
+if TYPE_CHECKING:
+    EventKind = Literal[
+        "start",  # of a session
+        "prompt",
+        "stop",  # the end of a turn
+        "end",  # of a session
+        "open",  # a call is about to run
+        "close",  # it has run
+        "done",  # it went on in the background, and is over
+        "wait",  # for the user's answer
+        "idle",
+        "leave",  # a subagent has finished
+        "other",
+        "snapshot",  # Archie's own: the state of the checkout
+        "look",  # Archie's own: files that the Guard saw
+        "deny",  # Archie's own: the Guard stopped a call
+    ]
+
+
+class Event(Record):
+    """Something that happened in a session."""
+
+    v: int = EVENT_FORMAT
+    id: str = ""
+    session: str = ""
+    agent: str = ""
+    harness: str = ""
+    pid: int = 0
+    born: str = ""  # when that process started
+    pane: str = ""
+    kind: EventKind = "other"
+    at: float = 0.0
+    cwd: str = ""
+    root: str = ""
+    prompt: str = ""
+    tool: str = ""
+    call: str = ""
+    duration: float = 0.0
+    shell: bool = False  # a command, or a tool that may write like one
+    background: bool = False
+    programs: Sequence[str] = ()
+    writes: Mapping[str, str] = {}  # paths, and the program that writes each
+    anywhere: Mapping[str, str] = {}  # likewise, checkouts in which it may write any file
+    anchors: Sequence[str] = ()  # "kind value"
+    sightings: Sequence[Sighting] = ()
+    head: str = ""  # a snapshot's commit
+    after: str = ""  # the kind of event that a snapshot follows
+
+
+def own_event(cause: Event, kind: EventKind) -> Event:
+    """An event that Archie adds to a session because of another."""
+    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at)
+
+
+class Swap(Record):
+    """One replacement in a file's text."""
+
+    old: str = ""
+    new: str = ""
+    everywhere: bool = False
+
+
+class Edit(Record):
+    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
+
+    path: str = ""
+    content: str | None = None  # the whole new text
+    swaps: Sequence[Swap] = ()
+    hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
+    cell: Json | None = None  # a notebook edit
+    before: str | None = None  # the text that it started from, where a closing payload quotes it
+    source: str = ""  # the file that a patch moves here
+    creates: bool = False
+    deletes: bool = False
+    forgiving: bool = False  # the harness will search for the file, and ignore indentation
+
+
+class Action(Record):
+    """What a call does, in no harness's terms."""
+
+    hook: str = ""  # the harness's name for the event
+    command: str = ""
+    folder: str = ""  # where the command started
+    reads: Sequence[str] = ()
+    quoted: str | None = None  # the text that was read, if the payload has all of it
+    edits: Sequence[Edit] = ()
+    output: object = None
+    failed: bool = False
+
+
+# ---- Edits ---------------------------------------------------------------------------------------
+# What a text will be after an edit.
+
+
+def swapped(text: str, swaps: Iterable[Swap], any_spacing: bool = False) -> str | None:
+    """`text` after an edit's replacements, or None where one does not apply."""
+    for swap in swaps:
+        old = swap.old.replace("\r\n", "\n")
+        new = swap.new.replace("\r\n", "\n")
+        if any_spacing and old not in text:
+            near = re.search(r"\s+".join(map(re.escape, old.split())), text)
+            old = near[0] if near else old
+        if not old and not text.strip():  # that is how an empty file is filled
+            text = new
+        elif old and old in text:
+            text = text.replace(old, new, -1 if swap.everywhere else 1)
+        else:
+            return None
+    return text
+
+
+def parse_patch(patch: str) -> list[Edit]:
+    """The files in an `apply_patch` envelope."""
+    header = r"(?m)^[ \t]*\*\*\* (Add|Update|Delete) File: (.*)\n?"
+    pieces = re.split(header, patch.replace("\r\n", "\n"))
+    edits = []
+    for verb, path, body in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
+        edits += patch_edits(verb, path.strip(), body.partition("\n*** End Patch")[0])
+    return edits
+
+
+def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
+    lines = [line for line in body.splitlines() if not line.startswith("***")]
+    if verb == "Add":
+        content = "".join(f"{line[1:]}\n" for line in lines if line.startswith("+"))
+        return [Edit(path=path, creates=True, content=content)]
+    hunks = [["@@"]]
+    for line in lines:
+        if line.startswith("@@"):
+            hunks.append([line])
+        else:
+            hunks[-1].append(line or " ")
+    move = re.match(r"\*\*\* Move to: (.*)", body)
+    if move:
+        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)
+        return [Edit(path=path, deletes=True), arrival]
+    return [Edit(path=path, deletes=verb == "Delete", hunks=hunks)]
+
+
+def find_lines(lines: Sequence[str], wanted: Sequence[str], start: int) -> int | None:
+    """Where `wanted` first stands from `start` on. Like `apply_patch`, this forgives spacing."""
+    for tidy in (str.rstrip, str.strip):
+        tidied = list(map(tidy, wanted))
+        for at in range(start, len(lines)):
+            if tidy(lines[at]) != tidied[0]:
+                continue
+            if list(map(tidy, lines[at : at + len(wanted)])) == tidied:
+                return at
+    return None
+
+
+def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
+    """`text` after a patch's hunks, or None where one does not apply."""
+    lines = text.splitlines()
+    at = 0
+    for header, *body in hunks:
+        landmark = header[2:].strip()
+        if landmark:
+            at = find_lines(lines, [landmark], at) or at
+        while body and body[-1] == " ":
+            body.pop()
+        old = [line[1:] for line in body if not line.startswith("+")]
+        new = [line[1:] for line in body if not line.startswith("-")]
+        if not old:
+            lines += new
+            continue
+        start = find_lines(lines, old, at)
+        if start is None:
+            return None
+        lines[start : start + len(old)] = new
+        at = start + len(new)
+    return "".join(f"{line}\n" for line in lines)
+
+
+# ---- Harnesses -----------------------------------------------------------------------------------
+# All that differs between harnesses. No code below this section knows one by name.
+
+GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
+COMMON_KINDS: dict[str, EventKind] = {
+    "SessionStart": "start",
+    "UserPromptSubmit": "prompt",
+    "Stop": "stop",
+    "SessionEnd": "end",
+    "PreToolUse": "open",
+    "PostToolUse": "close",
+    "PermissionRequest": "wait",
+    "SubagentStop": "leave",
+}
+
+
+def text_of(value: object, label: str = "", depth: int = 0) -> str:
+    """A tool result as lines of text, in which a key labels its value."""
+    if isinstance(value, dict) and depth < 8:
+        return "\n".join(text_of(item, key, depth + 1) for key, item in value.items())
+    if isinstance(value, list) and depth < 8:
+        return "\n".join(text_of(item, "", depth + 1) for item in value)
+    if not isinstance(value, (str, int)):
+        return ""
+    if label and len(str(value)) <= 200:
+        return f"{label}: {value}\n{value}"
+    return str(value)
+
+
+def quote_in(source: object, *keys: str) -> str | None:
+    """The first of these values that is a file's text, and that the harness has not mangled."""
+    if not isinstance(source, dict):
+        return None
+    values = [source.get(key) for key in keys]
+    return first_of(value for value in values if isinstance(value, str) and "\ufffd" not in value)
+
+
+def swap_in(source: object) -> Swap:
+    return Swap(
+        old=field(source, "old_string", str),
+        new=field(source, "new_string", str),
+        everywhere=field(source, "replace_all", bool) or field(source, "allow_multiple", bool),
+    )
+
+
+class Harness:
+    """One harness: how it is detected, what it sends, what it is told, and how it is set up."""
+
+    name = ""
+    title = ""
+
+    # What it puts in the environment
+    session_variable = ""
+    marker_variables: Sequence[str] = ()  # others that show that one of its agents is calling
+    pid_variable = ""
+    project_variable = ""
+    hides_session = False  # it names no session to its agents' commands
+
+    # Its hooks
+    kinds: Mapping[str, EventKind] = {}  # its events, and what Archie calls them
+    guarded = ""  # the matcher for the tools that the Guard sees
+    asks = False  # it can put a call to the user
+    late_context = False  # it drops context before a call, so warnings wait until after it
+    runs_async = False  # it can run a hook without waiting for it
+    timeout = 3  # of a hook, in its own unit
+
+    # Setting it up
+    settings: Sequence[str] = ()  # files that hold its hooks, in the checkout or the user's home
+    instructions = "AGENTS.md"
+    trust = ""  # what the user must do before it runs hooks
+    needs_trust = False  # until then, it skips them without a word
+    mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
+    mcp_is_global = False  # one entry serves every project
+    sandboxed = False  # its agents' commands cannot reach the home folder
+
+    def normalise(self, payload: Json) -> Json:
+        """The payload, with its common fields under the names that `parse_request` reads."""
+        return payload
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        """What the call does. Corrects `event` where this harness knows better."""
+        raise NotImplementedError
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        output = {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": decision,
+            "permissionDecisionReason": reason,
+        }
+        return {"hookSpecificOutput": output}
+
+    def inform(self, hook: str, text: str) -> Json:
+        return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
+
+    def is_calling(self) -> bool:
+        """Whether this process runs under one of its agents."""
+        variables = (self.session_variable, *self.marker_variables)
+        return any(os.environ.get(name) for name in variables)
+
+    @property
+    def project_folder(self) -> str:
+        """The checkout, as a hook's shell can spell it."""
+        return f"${{{self.project_variable}}}" if self.project_variable else GIT_ROOT
+
+
+class Claude(Harness):
+    name = "claude"
+    title = "Claude Code"
+    session_variable = "CLAUDE_CODE_SESSION_ID"
+    marker_variables = ("CLAUDECODE",)
+    pid_variable = "CLAUDE_PID"
+    project_variable = "CLAUDE_PROJECT_DIR"
+    kinds = {
+        **COMMON_KINDS,
+        "PostToolUseFailure": "close",
+        "Notification": "wait",
+        "InstructionsLoaded": "other",
+    }
+    guarded = "Bash|Edit|MultiEdit|NotebookEdit|Write"
+    asks = True
+    runs_async = True
+    settings = (".claude/settings.json", ".claude/settings.local.json")
+    instructions = "CLAUDE.md"
+    trust = "Trust the folder when asked; /hooks shows what is active."
+    mcp = 'run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}'
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = field(payload, "tool_input", dict)
+        result = payload.get("tool_response")
+        prompt = field(payload, "prompt", str)
+        action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
+        if payload["hook_event_name"] == "InstructionsLoaded":
+            action.reads = [field(payload, "file_path", str)]
+        elif event.kind == "prompt" and prompt.lstrip().startswith("<task-notification>"):
+            call = re.search(r"<tool-use-id>([\w-]{1,200})<", prompt)
+            event.kind = "done"
+            event.call = call[1] if call else ""
+            event.prompt = ""
+        elif event.tool == "Bash":
+            self.adapt_command(payload, event, action)
+        elif event.tool == "Read":
+            action.reads = [self.path_in(given)]
+            action.quoted = self.whole_text(field(result, "file", dict))
+        elif event.tool == "Grep":
+            if given.get("output_mode") == "content":
+                action.reads = [field(given, "path", str)]
+        elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
+            action.edits = [self.edit_of(event.tool, given, result)]
+        else:
+            action.output = result
+        return action
+
+    def adapt_command(self, payload: Json, event: Event, action: Action) -> None:
+        given = payload.get("tool_input")
+        result = payload.get("tool_response")
+        streams = [field(result, "stdout", str), field(result, "stderr", str)]
+        action.command = field(given, "command", str)
+        action.output = payload.get("error") or streams
+        goes_on = field(given, "run_in_background", bool) or field(result, "backgroundTaskId", str)
+        event.background = bool(goes_on) and not action.failed
+        if event.kind == "close":
+            action.folder = starting_folder(action.command, event.cwd, action.failed)
+
+    def path_in(self, given: Json) -> str:
+        return field(given, "file_path", str) or field(given, "notebook_path", str)
+
+    def whole_text(self, file: Json) -> str | None:
+        is_whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
+        return quote_in(file, "content") if is_whole else None
+
+    def edit_of(self, tool: str, given: Json, result: object) -> Edit:
+        edit = Edit(path=self.path_in(given))
+        edit.before = quote_in(result, "originalFile", "original_file")
+        if tool == "Write":
+            edit.content = field(given, "content", str)
+            edit.creates = field(result, "type", str) == "create"
+        elif tool == "NotebookEdit":
+            edit.cell = given
+            edit.content = quote_in(result, "updated_file")
+        else:
+            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
+            edit.creates = not edit.swaps[0].old and not edit.before
+        if field(result, "userModified", bool):  # what was written is not what was asked for
+            return replace(edit, content=None, swaps=())
+        return edit
+
+
+class Codex(Harness):
+    name = "codex"
+    title = "Codex"
+    session_variable = "CODEX_SESSION_ID"
+    marker_variables = ("CODEX_THREAD_ID",)
+    kinds = COMMON_KINDS
+    guarded = "Bash|apply_patch"
+    settings = (".codex/hooks.json",)
+    trust = (
+        "Codex skips these hooks silently until you trust them in /hooks, "
+        "and again after each change."
+    )
+    mcp = (
+        "add to ~/.codex/config.toml:\n"
+        "[mcp_servers.archie]\n"
+        "command = {command}\n"
+        "args = {args}\n"
+        'env_vars = ["ARCHIE_HOME"]\n'
+        'default_tools_approval_mode = "approve"'
+    )
+    needs_trust = True
+    mcp_is_global = True
+    sandboxed = True
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        command = field(payload.get("tool_input"), "command", str)
+        result = payload.get("tool_response")
+        if event.tool == "apply_patch":
+            # A patch sent through the shell is that command's only ending.
+            event.call = one_line(field(payload, "parent_tool_use_id", str)) or event.call
+            failed = re.match("Exit code: [1-9]", text_of(result)[:20])
+            return Action(edits=parse_patch(command), failed=bool(failed))
+        if event.tool == "Bash":
+            return Action(command=command, output=result)
+        return Action(output=result)
+
+
+class Gemini(Harness):
+    name = "gemini"
+    title = "Gemini CLI"
+    session_variable = "GEMINI_SESSION_ID"
+    marker_variables = ("GEMINI_CLI",)
+    project_variable = "GEMINI_PROJECT_DIR"
+    hides_session = True
+    kinds = {
+        "SessionStart": "start",
+        "BeforeAgent": "prompt",
+        "AfterAgent": "stop",
+        "SessionEnd": "end",
+        "BeforeTool": "open",
+        "AfterTool": "close",
+        "Notification": "wait",
+    }
+    guarded = "^(replace|run_shell_command|write_file)$"
+    late_context = True
+    timeout = 3000
+    settings = (".gemini/settings.json",)
+    trust = (
+        "Trust the folder when asked. To have it read AGENTS.md, set "
+        '"context": {"fileName": ["AGENTS.md", "GEMINI.md"]}.'
+    )
+    mcp = 'add to "mcpServers" in the same file:\n"archie": {entry}'
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = field(payload, "tool_input", dict)
+        result = field(payload, "tool_response", dict)
+        path = field(given, "file_path", str)
+        action = Action(failed=bool(result.get("error")))
+        if event.tool:  # it has no call ids, but a call's two events have the same input
+            subject = given.get("command") or path or given
+            event.call = "~" + digest_of(json.dumps([event.tool, subject], sort_keys=True))
+        if event.tool == "run_shell_command":
+            action.command = field(given, "command", str)
+            action.output = result.get("returnDisplay") or result.get("llmContent")
+            action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
+            event.background = field(given, "is_background", bool)
+        elif event.tool == "read_file":
+            action.reads = [path]
+        elif event.tool in ("write_file", "replace"):
+            action.edits = [self.edit_of(event, given, result.get("returnDisplay"))]
+        elif event.tool.startswith("mcp_"):
+            action.output = result.get("llmContent")
+        return action
+
+    def edit_of(self, event: Event, given: Json, shown: object) -> Edit:
+        edit = Edit(
+            path=field(shown, "filePath", str) or field(given, "file_path", str),
+            before=quote_in(shown, "originalContent"),
+            creates=field(shown, "isNewFile", bool),
+            forgiving=event.tool == "replace" and not shown,
+        )
+        if event.kind == "open":  # it waits for its hooks, so afterwards the disk knows better
+            edit.swaps = [swap_in(given)]
+            if event.tool == "write_file":
+                edit.content = field(given, "content", str)
+        return edit
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        return {"decision": decision, "reason": reason}
+
+
+class Cursor(Harness):
+    """It runs Claude Code's hooks. The Doorstep detects it, and keeps the Guard out of its way."""
+
+    name = "cursor"
+    title = "Cursor"
+    session_variable = "CURSOR_CONVERSATION_ID"
+    kinds = {
+        "sessionStart": "start",
+        "beforeSubmitPrompt": "prompt",
+        "stop": "stop",
+        "sessionEnd": "end",
+        "preToolUse": "open",
+        "postToolUse": "close",
+        "postToolUseFailure": "close",
+        "afterFileEdit": "close",
+    }
+
+    def normalise(self, payload: Json) -> Json:
+        return {
+            **payload,
+            "session_id": field(payload, "conversation_id", str) or payload.get("session_id"),
+            "cwd": payload.get("cwd") or first_of(field(payload, "workspace_roots", list)),
+            "duration_ms": payload.get("duration"),
+        }
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        hook = payload["hook_event_name"]
+        given = field(payload, "tool_input", dict) or payload
+        path = field(given, "file_path", str) or field(given, "path", str)
+        action = Action(failed=hook == "postToolUseFailure")
+        event.pid = 0  # what starts its hooks may not outlive them
+        if event.tool == "Shell":
+            action.command = field(given, "command", str)
+            action.output = payload.get("tool_output")
+        elif event.tool == "Read" or hook == "beforeReadFile":
+            action.reads = [path]
+        elif event.tool in ("Write", "Delete") or hook == "afterFileEdit":
+            action.edits = [Edit(path=path)]
+        return action
+
+
+KNOWN_HARNESSES = {harness.name: harness for harness in (Claude(), Codex(), Gemini(), Cursor())}
+# Those that a user can wire up, and the one that the demo plays and messages suggest.
+HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
+DEFAULT_HARNESS = HARNESSES["claude"]
+HOOK_PRINT = f"archie hook print {DEFAULT_HARNESS.name}"
+PROJECT_VARIABLES = "|".join(  # as a command line spells them
+    rf"\$\{{?{harness.project_variable}\}}?"
+    for harness in HARNESSES.values()
+    if harness.project_variable
+)
+
+
+# ---- Payloads ------------------------------------------------------------------------------------
+
+NOTIFICATIONS: dict[str, EventKind] = {"idle_prompt": "idle", "auth_success": "other"}  # or "wait"
+LABELLED_SECRET = (
+    r"(?i)((?:passw(?:or)?d|secret|token|key)\w*\W?\s*[=:]\s*|password is |bearer )\S+"
+)
+KNOWN_SECRET = r"(?<=://)[^\s/@]+@|\b(?:sk|pk|gh[pousr]|github_pat|xox[abp]|glpat)[-_][\w-]{6,}"
+FLAGGED_SECRET = r"(?i)(--[\w-]*(?:password|secret|token|key) +)\S+"
+
+
+def mask(line: str) -> str:
+    """`line` without the words that could be credentials."""
+
+    def mask_base64(match: re.Match[str]) -> str:
+        capitals = sum(map(str.isupper, match[0]))
+        return "***" if capitals > 7 else match[0]
+
+    def mask_random(match: re.Match[str]) -> str:
+        word = match[0]
+        is_mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+        is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
+        return "***" if is_mixed or is_long_for_a_name else word
+
+    line = re.sub(LABELLED_SECRET, r"\1***", line)
+    line = re.sub(KNOWN_SECRET, "***", line)
+    line = re.sub(FLAGGED_SECRET, r"\1***", line)
+    line = re.sub(r"[A-Za-z0-9+/]{30,}", mask_base64, line)
+    return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
+
+
+def payload_of(request: Request, harness: Harness) -> Json:
+    if len(request.payload) > PAYLOAD_LIMIT:
+        raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
+    parsed = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
+    payload = harness.normalise(parsed if isinstance(parsed, dict) else {})
+    if not field(payload, "session_id", str).strip() or not field(payload, "hook_event_name", str):
+        raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
+    return payload
+
+
+def kind_of(payload: Json, harness: Harness) -> EventKind:
+    notification = field(payload, "notification_type", str)
+    kind = NOTIFICATIONS.get(notification) or harness.kinds.get(payload["hook_event_name"], "other")
+    is_to_a_subagent = kind == "prompt" and field(payload, "agent_id", str).strip()
+    is_compaction = kind == "start" and payload.get("source") == "compact"
+    return "other" if is_to_a_subagent or is_compaction else kind
+
+
+def event_of(request: Request, payload: Json, harness: Harness) -> Event:
+    """An event with the fields that all harnesses share."""
+    event = Event(
+        session=one_line(payload["session_id"]),
+        agent=one_line(field(payload, "agent_id", str)),
+        harness=harness.name,
+        pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
+        kind=kind_of(payload, harness),
+        at=request.at,
+        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
+        tool=one_line(field(payload, "tool_name", str)),
+        call=one_line(field(payload, "tool_use_id", str)),
+    )
+    pid = request.setting(harness.pid_variable) or request.setting("ARCHIE_PID")
+    if pid.isdecimal() and len(pid) < 10:
+        event.pid = int(pid)
+    milliseconds = payload.get("duration_ms")
+    if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
+        event.duration = max(milliseconds, 1) / 1000
+    if event.kind == "prompt":
+        first_line = field(payload, "prompt", str).strip()[:1000].partition("\n")[0]
+        event.prompt = one_line(mask(first_line), 120)
+    # A call's payload is unique, so it counts once even if it came through two hooks.
+    moment = b"" if event.call else repr(request.at).encode()
+    event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
+    return event
+
+
+def parse_request(request: Request) -> tuple[Event, Action]:
+    harness = KNOWN_HARNESSES.get(request.harness)
+    if not harness:
+        names = ", ".join(HARNESSES)
+        raise ArchieError(
+            f"unknown harness {request.harness!r}; the settings must name one of {names}"
+        )
+    payload = payload_of(request, harness)
+    event = event_of(request, payload, harness)
+
+    def real(path: str) -> str:
+        return os.path.realpath(os.path.join(event.cwd, path))
+
+    action = harness.adapt(payload, event)
+    action.hook = payload["hook_event_name"]
+    action.folder = action.folder or event.cwd
+    action.reads = [real(path) for path in action.reads if path]
+    action.edits = [edit for edit in action.edits if edit.path]
+    for edit in action.edits:
+        edit.path = real(edit.path)
+        edit.source = edit.source and real(edit.source)
+    return event, action
+
+
+# ---- Checkout ------------------------------------------------------------------------------------
+# What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
+
+MODEL_FILE = ".archie.json"
+WALK_LIMIT = 50_000  # files looked at outside git
+FOREIGN = frozenset(
+    "__pycache__ dist node_modules site-packages target third_party vendor venv".split()
+)
+GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX")
+ORIGIN_URL = r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)'
+REMOTE_URL = r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)"
+
+
+class Checkout(Record):
+    """One working tree, or outside git one folder."""
+
+    root: str = ""
+    git_dir: str = ""
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
+
+    def relative(self, path: str) -> str:
+        if not within(path, self.root):
+            return path
+        return path[len(self.root) :].lstrip("/") or "."
+
+    def outermost(self) -> Checkout:
+        """The checkout that this one is a submodule of, or else itself."""
+        if "/modules/" not in self.git_dir:
+            return self
+        above = checkout_of(os.path.dirname(self.root))
+        if self.git_dir.startswith(f"{above.git_dir}/modules/"):
+            return above.outermost()
+        return self
+
+    def branch(self) -> str:
+        if not self.git_dir:
+            return ""
+        head = read_text(os.path.join(self.git_dir, "HEAD")).strip()
+        if not head:
+            return ""
+        if head == "ref: refs/heads/.invalid":  # the reftable format keeps no HEAD file
+            head = git(self.root, "symbolic-ref", "-q", "HEAD", check=False)
+        return one_line(head.partition("refs/heads/")[2]) or "detached HEAD"
+
+    def common_dir(self) -> str:
+        """The git folder that all worktrees share."""
+        link = read_text(f"{self.git_dir}/commondir").strip()
+        return os.path.normpath(os.path.join(self.git_dir, link))
+
+    def project(self, hops: int = 3) -> str:
+        """What worktrees and clones share: the origin, followed `hops` times, or the git folder."""
+        if not self.git_dir:
+            return printable(self.root)
+        common = self.common_dir()
+        origin = re.search(ORIGIN_URL, read_text(f"{common}/config")) if hops else None
+        url = origin[1].strip().removeprefix("file://") if origin else ""
+        if not url:
+            return printable(common)
+        remote = re.fullmatch(REMOTE_URL, url)
+        if remote:
+            host = remote[1] or remote[2]
+            path = remote[3].strip("/").removesuffix(".git")
+            return printable(f"{host}/{path}".lower())
+        source = os.path.realpath(os.path.join(os.path.dirname(common), url))  # on this machine
+        cloned = checkout_of(source)
+        if source in (cloned.root, cloned.git_dir):
+            return cloned.project(hops - 1)
+        return printable(source)
+
+
+def checkout_of(path: str) -> Checkout:
+    """The working tree around a folder; outside git, the nearest folder with a model, or itself."""
+    folder = path
+    modelled = ""
+    while True:
+        marker = os.path.join(folder, ".git")
+        if os.path.isfile(marker):  # a linked worktree or a submodule
+            link = read_text(marker).removeprefix("gitdir:").strip()
+            return Checkout(root=folder, git_dir=os.path.realpath(os.path.join(folder, link)))
+        if os.path.exists(os.path.join(marker, "HEAD")):
+            return Checkout(root=folder, git_dir=marker)
+        if not modelled and os.path.exists(os.path.join(folder, MODEL_FILE)):
+            modelled = folder
+        if folder == os.path.dirname(folder):
+            return Checkout(root=modelled or path)
+        folder = os.path.dirname(folder)
+
+
+def run_git(
+    folder: str, *args: str, feed: bytes = b"", check: bool = True, index: str = ""
+) -> bytes:
+    """What git prints. It takes no lock, and ignores the repository that a git hook names."""
+    import subprocess
+
+    env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+    if index:
+        env["GIT_INDEX_FILE"] = index
+    command = ["git", "--no-optional-locks", "-C", folder, *args]
+    try:
+        done = subprocess.run(command, input=feed, capture_output=True, env=env, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = f"git did not run in {folder} ({type(error).__name__})"
+        raise ArchieError(f"{cause}; check that it works there") from error
+    if done.returncode and check:
+        raise ArchieError(f"git {args[0]} failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
+    return done.stdout
+
+
+def git(folder: str, *args: str, check: bool = True, index: str = "") -> str:
+    return os.fsdecode(run_git(folder, *args, check=check, index=index))
+
+
+def git_names(folder: str, verb: str, *args: str, check: bool = True, index: str = "") -> list[str]:
+    """The file names that a git command lists."""
+    output = git(folder, verb, "-z", *args, check=check, index=index)
+    return [name for name in output.split("\0") if name]
+
+
+def git_status(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
+    """HEAD's commit, and each dirty file's letters (staged, unstaged) by its path from the root."""
+    flags = "--porcelain=v2 --branch --no-ahead-behind --no-renames --ignore-submodules".split()
+    entries = git_names(
+        folder, "status", *flags, f"--untracked-files={untracked}", "--", *pathspecs
+    )
+    head = ""
+    dirty = {}
+    for entry in entries:
+        if entry.startswith("# branch.oid ") and "(initial)" not in entry:
+            head = entry.split()[2]
+        elif entry.startswith("1 "):
+            dirty[entry.split(" ", 8)[-1]] = entry[2:4]
+        elif entry.startswith("u "):  # unmerged
+            dirty[entry.split(" ", 10)[-1]] = entry[2:4]
+        elif entry.startswith("? "):
+            dirty[entry[2:]] = "??"
+    return head, dirty
+
+
+def changed_between(root: str, old: str, new: str) -> list[str]:
+    """The files that differ between two commits, of which the first may be none yet."""
+    if old == new or not new:
+        return []
+    if not old:
+        return git_names(root, "ls-tree", "-r", "--name-only", new)
+    return git_names(root, "diff-tree", "-r", "--name-only", "--no-renames", old, new)
+
+
+def blobs(
+    root: str, revision: str, names: Sequence[str], index: str = ""
+) -> Iterator[tuple[str, bytes | None]]:
+    """Each file's bytes in a commit, or for the revision "" in the index. None if it lacks one."""
+    names = [name for name in names if "\n" not in name]
+    for start in range(0, len(names), 200):
+        batch = names[start : start + 200]
+        feed = os.fsencode("".join(f"{revision}:{name}\n" for name in batch))
+        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
+        at = 0
+        for name in batch:
+            header_end = output.index(b"\n", at)
+            kind, size = output[at:header_end].split()[-2:]
+            at = header_end + 1
+            if not size.isdigit():  # "missing"
+                yield name, None
+                continue
+            data = output[at : at + int(size)]
+            at += len(data) + 1
+            yield name, data if kind == b"blob" else None
+
+
+def hook_index() -> str:
+    """`git commit -a` hands its hooks an index of its own, which is then what is staged."""
+    return os.environ.get("GIT_INDEX_FILE", "")
+
+
+def staged_files(checkout: Checkout) -> list[str]:
+    if not checkout.git_dir:
+        cause = f"{checkout.root} is not in a git repository, so nothing is staged"
+        raise ArchieError(f"{cause}; leave --staged out")
+    flags = ("--cached", "--name-only", "--no-renames")
+    return git_names(checkout.root, "diff", *flags, index=hook_index())
+
+
+def file_texts(
+    checkout: Checkout, names: Sequence[str], staged: bool
+) -> Iterator[tuple[str, str | None]]:
+    """Each file's text, on the disk or as it is staged; None where it has been deleted."""
+    if staged:
+        for name, data in blobs(checkout.root, "", names, hook_index()):
+            yield name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")
+        return
+    for name in names:
+        path = checkout.path(name)
+        yield name, read_text(path) if os.path.isfile(path) else None
+
+
+def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
+    """Sightings of files as a commit has them."""
+    contents = blobs(root, head, names) if head else dict.fromkeys(names).items()
+    found = {}
+    for name, data in contents:
+        seen = Sighting(path=os.path.join(root, name), at=at, gone=data is None)
+        if data is not None:
+            seen.text = text_hash(data)
+            if not seen.text:  # git may convert a text's line ends, so its bytes prove nothing
+                seen.digest = hashlib.sha256(data).hexdigest()
+        found[name] = seen
+    return found
+
+
+def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
+    inside = [path for path in paths if within(path, checkout.root)]
+    if not inside:
+        return set()
+    feed = os.fsencode("".join(f"{path}\0" for path in inside))
+    output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False)
+    return set(os.fsdecode(output).split("\0")) - {""}
+
+
+def is_own_folder(name: str) -> bool:
+    """Whether a folder of this name holds the project's own files."""
+    return name not in FOREIGN and not name.startswith(".")
+
+
+def list_files(checkout: Checkout) -> list[str]:
+    """Every file that git does not ignore. Outside git, a bounded walk."""
+    if checkout.git_dir:
+        known = git_names(checkout.root, "ls-files", "--cached", "--others", "--exclude-standard")
+        deleted = git_names(checkout.root, "ls-files", "--deleted")
+        present = set(known) - set(deleted)
+        return sorted(name for name in present if not name.endswith("/"))  # other checkouts
+    found: list[str] = []
+    for folder, folders, names in os.walk(checkout.root):
+        folders[:] = sorted(filter(is_own_folder, folders))
+        found += (checkout.relative(os.path.join(folder, name)) for name in names)
+        if len(found) > WALK_LIMIT:
+            break
+    return sorted(found)
+
+
+def outline(checkout: Checkout) -> list[object]:
+    """A cheap sign of a checkout's layout: its index's size, and two levels of its folders."""
+
+    def folders(parent: str) -> list[str]:
+        if not os.access(parent, os.R_OK):
+            return []
+        with os.scandir(parent) as entries:
+            own = [entry for entry in entries if is_own_folder(entry.name)]
+        return sorted(entry.path for entry in own if entry.is_dir())
+
+    index = os.path.join(checkout.git_dir or checkout.root, "index")
+    size = os.path.getsize(index) if os.path.exists(index) else 0
+    return [size, *((top, folders(top)) for top in folders(checkout.root))]
+
+
+def files_changed_since(checkout: Checkout, since: float) -> list[str]:
+    """The files that are dirty, or that have been written and committed since a time."""
+    if not checkout.git_dir:
+        return list_files(checkout)
+    _, dirty = git_status(checkout.root)
+    changed = set(dirty)
+    flags = (f"--since={iso(since)}", "--name-only", "--format=")
+    for name in git_names(checkout.root, "log", *flags, check=False):
+        path = checkout.path(name)
+        if os.path.isfile(path) and os.path.getctime(path) >= since:
+            changed.add(name)
+    return sorted(changed)
+
+
+# ---- Anchors -------------------------------------------------------------------------------------
+# Identifiers in a tool's output, by which a session can be found again.
+
+ANCHOR_WINDOW = 128 << 10  # characters searched at each end of an output
+ANCHOR_LIMIT = 20  # kept from one output
+LABEL = r"""["']?[ \t]*[:=][ \t]*["']?"""
+COMMIT_LABEL = rf"\bcommit(?:[_ ]?(?:id|sha|hash))?{LABEL}"
+ANCHORS = (  # kind; a cheap cue, so that most hooks compile none of these; pattern
+    ("run_id", "run", rf"(?i)(?:\brun[_ -]?id{LABEL}|/actions/runs/)(\w[\w.-]{{0,78}}\w|\d)"),
+    ("sha256", "sha", rf"(?i)sha-?256(?:sum)?(?: ?\(.{{1,300}}\))?{LABEL}([0-9a-f]{{64}})\b"),
+    ("sha256", " ", r"(?m)^([0-9a-f]{64}) [ *]\S"),
+    ("pane_id", "pane", rf"(?i)(?:pane[_ -]?id|TMUX_PANE){LABEL}([\w%][\w%:.-]{{0,39}})"),
+    ("commit", "]", r"(?m)^\[[^\s\]]+(?: HEAD| \(root-commit\))? ([0-9a-f]{7,40})\] "),
+    ("commit", "commit", rf"(?im)(?:^commit |{COMMIT_LABEL})([0-9a-f]{{7,40}})\b"),
+    ("pull_request", "/pull/", r"(https://[\w.-]+/[\w.-]+/[\w.-]+/pull/\d+)"),
+    ("pull_request", "/merge_requests/", r"(https://[\w./-]{1,200}/merge_requests/\d+)"),
+    ("pull_request", "pull_request", rf"\bpull_request{LABEL}#?(\d+)"),
+)
+BARE_COMMIT = ("commit", "", r"(?m)^([0-9a-f]{40})$")
+MERE_WORD = r"\w+_id [A-Za-z.]+"  # as in `run_id: None`
+
+
+def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
+    text = text_of(output)
+    if len(text) > 2 * ANCHOR_WINDOW:
+        beginning = text[:ANCHOR_WINDOW].rpartition(" ")[0]
+        text = f"{beginning}\n{text[-ANCHOR_WINDOW:]}"
+    lowered = text.lower()
+    rules = [*ANCHORS, BARE_COMMIT] if "git rev-parse" in programs else ANCHORS
+    found = []
+    for kind, cue, pattern in rules:
+        if cue in lowered:
+            found += [f"{kind} {value}" for value in re.findall(pattern, text)]
+    return unique(anchor for anchor in found if not re.fullmatch(MERE_WORD, anchor))[:ANCHOR_LIMIT]
+
+
+# ---- Evidence ------------------------------------------------------------------------------------
+# Taken when the event happens, by one function, whether the server or the hook itself runs it.
+
+SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
+JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
+TICK = 1e-5  # orders the sightings that are dated "just before" a change
+WRITING_VERBS = (
+    "apply create delete edit exec format insert move patch rename replace write".split()
+)
+
+
+def quoted_sighting(disk: Sighting, text: str | None, role: Role, at: float) -> Sighting | None:
+    """The sighting that a payload's text amounts to, if text can be compared with this file."""
+    if text is None or not disk.text:
+        return None
+    return Sighting(path=disk.path, role=role, at=at, text=text_hash(text.encode(errors="replace")))
+
+
+def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
+    """What was read, which is not on the disk if a write beat the hook there."""
+    if disk.gone:
+        return []
+    if disk.at - disk.ctime < JUST_READ:
+        read = quoted_sighting(disk, quoted, "read", disk.ctime - 4 * TICK)
+        if read and not read.same(disk):
+            return [read, disk]
+    return [replace(disk, role="read")]
+
+
+def text_written(edit: Edit) -> str | None:
+    """What an edit left, if its payload tells."""
+    # A harness adjusts curly quotes, and the line end after a removed text.
+    is_literal = all(swap.new and swap.old.isascii() for swap in edit.swaps)
+    if edit.before is not None and edit.swaps and is_literal:
+        return swapped(edit.before.replace("\r\n", "\n"), edit.swaps)
+    return edit.content
+
+
+def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
+    """What an edit started from and left, which is not on the disk if a write beat the hook."""
+    role: Role = "create" if edit.creates else "edit"
+    left = quoted_sighting(disk, text_written(edit), role, disk.ctime - 2 * TICK)
+    if left and not left.same(disk):
+        found = [left, disk]
+        written_at = left.at
+    else:
+        found = [replace(disk, role=role)]
+        written_at = disk.ctime
+    before = quoted_sighting(disk, edit.before, "before", written_at - TICK)
+    if before and not edit.creates:
+        return [before, *found]
+    return found
+
+
+def target_sighting(disk: Sighting, event: Event) -> Sighting:
+    """A file that a command named counts as written if it changed while the command ran."""
+    began = event.at - event.duration - SLACK if event.duration else 0.0
+    if disk.gone or disk.ctime >= began:
+        return replace(disk, role="wrote")
+    return disk
+
+
+def opening_sightings(action: Action, effects: Effects) -> list[Sighting]:
+    """This hook may run during the write, so it blames nobody, and trusts no empty file."""
+    paths = [edit.path for edit in action.edits] + expand(effects.writes)
+    return [seen for seen in sight_all(paths).values() if seen.size]
+
+
+def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
+    """What a call has left and read. A failed tool has done neither; a failed command may have."""
+    if action.failed:
+        action = replace(action, edits=(), reads=())
+    edited = [edit.path for edit in action.edits]
+    targets = expand(effects.writes)
+    reads = [*action.reads, *expand(effects.reads)]
+    disk = sight_all(edited + targets + reads)
+
+    sightings = []
+    for edit in action.edits:
+        if edit.path in disk:
+            sightings += edit_sightings(disk[edit.path], edit)
+    for path in targets:
+        if path in disk:
+            sightings.append(target_sighting(disk[path], event))
+    for path in reads:
+        if path in disk:
+            sightings += read_sightings(disk[path], action.quoted)
+    return sightings
+
+
+def describe_command(event: Event, effects: Effects) -> None:
+    event.shell = True
+    event.programs = unique(effects.programs)[:8]
+    event.background = event.background or effects.background
+    event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
+    checkouts = {}
+    for place, program in effects.anywhere.items():
+        folder = os.path.realpath(event.cwd if place == "/" else place)
+        if os.path.exists(folder):
+            checkouts[checkout_of(folder).outermost().root] = program
+    event.anywhere = checkouts
+
+
+def is_writing_tool(tool: str) -> bool:
+    """Whether this is another server's MCP tool that, by its name, may write files."""
+    name = tool.lower()
+    return name.startswith("mcp") and any(verb in name for verb in WRITING_VERBS)
+
+
+def take_evidence(event: Event, action: Action) -> Event:
+    event.root = checkout_of(event.cwd).root
+    process = process_by_id(event.pid) if event.pid else None
+    event.born = process.born if process else ""
+
+    command = action.command if event.kind in ("open", "close") else ""
+    effects = Effects(command, action.folder)
+    if command:
+        describe_command(event, effects)
+    elif is_writing_tool(event.tool):  # it is a suspect, like an unknown command
+        event.shell = True
+        event.anywhere = {event.root: event.tool}
+
+    if event.kind == "open":
+        event.writes = event.writes or {edit.path: "" for edit in action.edits}
+        event.sightings = opening_sightings(action, effects)
+    elif event.kind in ("close", "other"):
+        event.sightings = closing_sightings(event, action, effects)
+        quotes_files = effects.quotes or "read" in event.tool.lower()
+        if not quotes_files:
+            event.anchors = find_anchors(action.output, event.programs)
+    elif event.kind == "start" and event.pane:
+        event.anchors = [f"pane_id {event.pane}"]
+    return event
+
+
+# ---- Spool ---------------------------------------------------------------------------------------
+# Where events wait when no server takes them: one file of JSON lines for each session.
+
+DIRTY_LIMIT = 5000  # files in a snapshot
+
+
+def spool_path(session: str) -> str:
+    letters = session.replace("-", "").replace("_", "")
+    is_safe_name = letters.isascii() and letters.isalnum()
+    name = session if is_safe_name else digest_of(session)
+    return os.path.join(make_home("spool"), f"{name}.jsonl")
+
+
+def spool(event: Event) -> None:
+    path = spool_path(event.session)
+    line = replace(event, v=EVENT_FORMAT).dumps().encode() + b"\n"
+    while True:
+        with open(open_private(path, os.O_APPEND), "ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            status = os.fstat(file.fileno())
+            if not status.st_nlink:  # it was ingested while we waited for the lock
+                continue
+            is_torn = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
+            file.write(b"\n" + line if is_torn else line)
+            return
+
+
+def wants_snapshot(event: Event) -> bool:
+    return event.kind in ("start", "stop") and bool(checkout_of(event.root).git_dir)
+
+
+def take_snapshot(event: Event) -> None:
+    """Spool the checkout's state at a session's start or stop. HEAD stands for the clean files."""
+    head, dirty = git_status(event.root)
+    if len(dirty) > DIRTY_LIMIT:
+        cause = f"no snapshot of {event.root}: over {DIRTY_LIMIT} files are dirty"
+        raise ArchieError(f"{cause}; commit or ignore them")
+    paths = [os.path.join(event.root, name) for name in dirty]
+    disk = sight_all(path for path in paths if not os.path.islink(path))
+    snapshot = own_event(event, "snapshot")
+    snapshot.root = event.root
+    snapshot.head = head
+    snapshot.after = event.kind
+    snapshot.sightings = list(disk.values())
+    spool(snapshot)
 
 
 def run_hook(request: Request, then_serve: bool) -> None:
@@ -1576,8 +2343,14 @@ if REQUEST and REQUEST.verb == "hook":
     run_hook(REQUEST, then_serve="--serve" in sys.argv)
 
 
-# ==== Store ===========================================================================================================
-# Events are the truth. The tables beside them are derived, the same whatever order the events come in.
+# ==== Common ======================================================================================
+# The database, deadlines, wording, checking input, and matching by meaning.
+# Uses: Basics
+# Public: FAILURES, Store, open_store, prefix_range, is_locked, explain, OverdueError, deadline,
+#   wait_until, paint, table, joined, paragraphs, capped, some, listing, capitalised, count, quote,
+#   tilde, seconds_of, ago, Shape, SHAPES, Dialect, checked_fields, at_place, parse_json, one_of,
+#   check_length, limited, nearest, suggestion, the_one, STOP_WORDS, SYNONYM, stem, words_of,
+#   stems_of, ideas_in, ideas_of_task, relevance, finder
 
 import contextlib
 import functools
@@ -1585,68 +2358,84 @@ import itertools
 import math
 import signal
 import sqlite3
+import unicodedata
 from collections import Counter
 
-LONG_CALL = 600  # seconds, as in the index `long_calls`, which leaves only a bounded scan for the shorter ones
-SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
-CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the clock was set back
-BATCH = 500  # events in one transaction
-OWN_KINDS = ("snapshot", "look", "deny")
-EDITS = ("edit", "create")
-IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in the index `writes_by_session`
-DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
+# ---- Database ------------------------------------------------------------------------------------
+# The connection and the schema. Each table belongs to one later section, which holds all its SQL.
 
-# The position in this list is the schema's version. Append to it; never edit an entry that has been released.
+# The position in this list is the schema's version. Append to it; never edit a released entry.
 MIGRATIONS = [
     """
     CREATE TABLE events (id TEXT UNIQUE, session TEXT, kind TEXT, at REAL, call TEXT, body TEXT);
     CREATE INDEX events_by_kind ON events (session, kind, at);
     CREATE INDEX events_by_call ON events (call) WHERE call != '';
+
     CREATE TABLE sessions (id TEXT PRIMARY KEY, last REAL, ended INTEGER, body TEXT);
     CREATE INDEX sessions_by_end ON sessions (ended, last);
+
     CREATE TABLE sightings (
-        id INTEGER PRIMARY KEY, path BLOB, role TEXT, at REAL, gone INTEGER, ctime REAL, size INTEGER, digest TEXT,
-        text TEXT, session TEXT, agent TEXT, call TEXT);
+        id INTEGER PRIMARY KEY, path BLOB, role TEXT, at REAL, gone INTEGER, ctime REAL,
+        size INTEGER, digest TEXT, text TEXT, session TEXT, agent TEXT, call TEXT);
     CREATE INDEX sightings_by_path ON sightings (path, at);
-    CREATE INDEX writes_by_session ON sightings (session, at) WHERE role IN ('edit', 'create', 'wrote');
+    CREATE INDEX writes_by_session ON sightings (session, at)
+        WHERE role IN ('edit', 'create', 'wrote');
+
     CREATE TABLE support (
-        session TEXT, agent TEXT, path BLOB, at REAL, sighting INTEGER, PRIMARY KEY (session, agent, path))
-        WITHOUT ROWID;
+        session TEXT, agent TEXT, path BLOB, at REAL, sighting INTEGER,
+        PRIMARY KEY (session, agent, path)) WITHOUT ROWID;
+
     CREATE TABLE calls (session TEXT, call TEXT, start REAL, stop REAL, body TEXT);
     CREATE INDEX calls_by_id ON calls (call);
     CREATE INDEX calls_by_session ON calls (session, stop);
     CREATE INDEX calls_by_stop ON calls (stop);
     CREATE INDEX long_calls ON calls (stop) WHERE stop - start > 600;
+
     CREATE TABLE anchors (
-        session TEXT, kind TEXT, value TEXT, tool TEXT, at REAL, PRIMARY KEY (session, kind, value)) WITHOUT ROWID;
-    CREATE TABLE work (id TEXT PRIMARY KEY, project TEXT, state TEXT, started REAL, link TEXT, body TEXT);
+        session TEXT, kind TEXT, value TEXT, tool TEXT, at REAL,
+        PRIMARY KEY (session, kind, value)) WITHOUT ROWID;
+
+    CREATE TABLE work (
+        id TEXT PRIMARY KEY, project TEXT, state TEXT, started REAL, link TEXT, body TEXT);
     CREATE INDEX work_by_state ON work (project, state, started);
     CREATE INDEX work_by_link ON work (project, link);
-    CREATE TABLE told (session TEXT, agent TEXT, key TEXT, value TEXT, PRIMARY KEY (session, agent, key)) WITHOUT ROWID;
+
+    CREATE TABLE told (
+        session TEXT, agent TEXT, key TEXT, value TEXT,
+        PRIMARY KEY (session, agent, key)) WITHOUT ROWID;
+
     CREATE TABLE memories (
-        row INTEGER PRIMARY KEY, project TEXT, id TEXT, title TEXT, fingerprint TEXT, retired INTEGER, indexed INTEGER,
-        body TEXT, UNIQUE (project, id));
+        row INTEGER PRIMARY KEY, project TEXT, id TEXT, title TEXT, fingerprint TEXT,
+        retired INTEGER, indexed INTEGER, body TEXT, UNIQUE (project, id));
     CREATE INDEX memories_by_title ON memories (project, title);
     CREATE INDEX memories_by_words ON memories (project, fingerprint);
     CREATE INDEX memories_to_index ON memories (indexed) WHERE indexed = 0;
-    CREATE TABLE pins (project TEXT, place TEXT, memory TEXT, PRIMARY KEY (project, place, memory)) WITHOUT ROWID;
+    CREATE TABLE pins (
+        project TEXT, place TEXT, memory TEXT, PRIMARY KEY (project, place, memory)) WITHOUT ROWID;
     CREATE TABLE served (work TEXT, memory TEXT, PRIMARY KEY (work, memory)) WITHOUT ROWID;
+
     CREATE TABLE changes (id TEXT PRIMARY KEY, project TEXT, body TEXT)
     """,
 ]
-SIGHTING_FIELDS = ("path", "role", "at", "gone", "ctime", "size", "digest", "text", "session", "agent")
+FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
 
 
 class Store(sqlite3.Connection):
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.execute(sql, values).fetchall()
 
+    def column(self, sql: str, *values: object) -> list[Any]:
+        return [row[0] for row in self.execute(sql, values)]
+
     def value(self, sql: str, *values: object) -> Any:
-        rows = self.rows(sql, *values)
-        return rows[0][0] if rows else None
+        return first_of(self.column(sql, *values))
 
     def records(self, kind: type[R], sql: str, *values: object) -> list[R]:
-        return [kind(**json.loads(body)) for (body,) in self.execute(sql, values)]
+        return [kind(**json.loads(body)) for body in self.column(sql, *values)]
+
+    def write(self, sql: str, *values: object) -> int:
+        """Run a statement, and count the rows that it changed."""
+        return self.execute(sql, values).rowcount
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
@@ -1659,6 +2448,15 @@ class Store(sqlite3.Connection):
             self.commit()
         finally:
             self.rollback()
+
+    def compact(self) -> None:
+        self.execute("VACUUM")
+        self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def verify(self) -> None:
+        result = self.value("PRAGMA quick_check(1)")
+        if result != "ok":
+            raise sqlite3.DatabaseError(f"malformed: {result}")
 
 
 @functools.lru_cache(maxsize=1)
@@ -1676,7 +2474,8 @@ def open_store(patience: float = 10.0) -> Store:
     db.execute(f"PRAGMA busy_timeout = {patience * 1000:.0f}")
     version = db.value("PRAGMA user_version")
     if version > len(MIGRATIONS):
-        raise ArchieError(f"{path} was written by a newer Archie; update {SCRIPT}. Events are spooled meanwhile")
+        cause = f"{path} was written by a newer Archie"
+        raise ArchieError(f"{cause}; update {SCRIPT}. Events are spooled meanwhile")
     if version < len(MIGRATIONS):
         migrate(db)
     db.execute("PRAGMA synchronous = NORMAL")
@@ -1685,7 +2484,7 @@ def open_store(patience: float = 10.0) -> Store:
 
 def migrate(db: Store) -> None:
     with open(open_private(home("migrate.lock")), "rb") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not queue those who switch to WAL at the same time
+        fcntl.flock(lock, fcntl.LOCK_EX)  # SQLite does not queue those who switch to WAL at once
         db.execute("PRAGMA journal_mode = WAL")
         with db.transaction():
             version = db.value("PRAGMA user_version")
@@ -1695,517 +2494,159 @@ def migrate(db: Store) -> None:
                 db.execute(f"PRAGMA user_version = {number}")
 
 
-def explain(error: Exception) -> str:
-    """One line for a failure: its cause and its remedy."""
-    text, path = str(error), home("archie.db")
-    if isinstance(error, sqlite3.Error) and ("malformed" in text or "not a database" in text):
+def prefix_range(prefix: str) -> tuple[str, str]:
+    """The bounds between which an index holds the ids that start with `prefix`."""
+    return prefix, prefix + "\U0010ffff"
+
+
+def is_locked(error: Exception) -> bool:
+    return isinstance(error, sqlite3.Error) and "locked" in str(error)
+
+
+def explain(error: Exception, sandbox: str = "") -> str:
+    """One line for a failure: its cause and remedy. `sandbox` is whose sandbox this runs in."""
+    text = str(error)
+    path = home("archie.db")
+    from_sqlite = isinstance(error, sqlite3.Error)
+    about_home = from_sqlite or (isinstance(error, OSError) and within(str(error.filename), home()))
+    if from_sqlite and ("malformed" in text or "not a database" in text):
         return (
-            f"{path} is corrupt ({text}) and was left as it is; hooks keep spooling. Move it and its -wal and -shm"
-            " files aside to start afresh; `sqlite3 FILE .recover` can save its memories"
+            f"{path} is corrupt ({text}) and was left as it is; hooks keep spooling. Move it and "
+            "its -wal and -shm files aside to start afresh; `sqlite3 FILE .recover` can save its "
+            "memories"
         )
-    if isinstance(error, sqlite3.Error) and "locked" in text:
-        return f"{path} is locked by another process; try again when that has finished. Hooks keep spooling"
-    about_home = isinstance(error, OSError) and within(str(error.filename), home())
-    if isinstance(error, sqlite3.Error) or about_home:
-        if os.environ.get("CODEX_SESSION_ID"):
-            return f"Codex's sandbox keeps this command from {home()} ({text}); use Archie's MCP tools instead"
-        return f"cannot use {home()} ({text}); check its permissions and free space, or set ARCHIE_HOME"
+    if is_locked(error):
+        cause = f"{path} is locked by another process"
+        return f"{cause}; try again when that has finished. Hooks keep spooling"
+    if about_home and sandbox:
+        cause = f"{sandbox}'s sandbox keeps this command from {home()} ({text})"
+        return f"{cause}; use Archie's MCP tools instead"
+    if about_home:
+        cause = f"cannot use {home()} ({text})"
+        return f"{cause}; check its permissions and free space, or set ARCHIE_HOME"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}; check that path"
     return text
 
 
-FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
+# ---- Deadlines -----------------------------------------------------------------------------------
 
 
 class OverdueError(Exception):
     """The Guard or a request has run out of time."""
 
 
-class SlowRuleError(Exception):
-    """One rule has, which leaves time for the others."""
-
-
 @contextlib.contextmanager
 def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[None]:
-    """Interrupt the body, a runaway regular expression too, after `seconds` or at an enclosing deadline."""
+    """Interrupt the body, even a regular expression, after `seconds` or at an outer deadline."""
 
     def interrupt(*_: object) -> None:
         raise error("it took too long")
 
-    outer, began = signal.getitimer(signal.ITIMER_REAL)[0], time.monotonic()
+    outer, _ = signal.getitimer(signal.ITIMER_REAL)
     if 0 < outer <= seconds:
         yield
         return
+    began = time.monotonic()
     handler = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_REAL, outer and max(outer - (time.monotonic() - began), 0.001))
+        left = max(outer - (time.monotonic() - began), 0.001) if outer else 0
+        signal.setitimer(signal.ITIMER_REAL, left)
         signal.signal(signal.SIGALRM, handler)
 
 
-class Session(Record):
-    """What a session's events add up to."""
-
-    id = ""
-    harness = ""
-    pid = 0
-    born = ""
-    pane = ""
-    cwd = ""
-    root = ""
-    prompt = ""
-    first = math.inf
-    last = 0.0
-    events = 0
-    times: Mapping[str, float] = {}  # the latest event of each kind
-
-    def latest(self, *kinds: str) -> float:
-        return max(self.times.get(kind, 0.0) for kind in kinds)
-
-    def add(self, event: Event) -> None:
-        if self.last > time.time() + CLOCK_SKEW:
-            self.last, self.times = 0.0, {}
-        if event.at >= self.last:
-            self.harness, self.cwd, self.root, self.last = event.harness, event.cwd, event.root, event.at
-            self.pid, self.born, self.pane = event.pid, event.born, event.pane
-        if event.kind == "prompt" and event.at >= self.latest("prompt"):
-            self.prompt = event.prompt
-        self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
-        self.first, self.events = min(self.first, event.at), self.events + 1
-
-    def ended(self) -> bool:
-        """Whether it said so. A resumed session keeps its id, and a late tool event revives nothing."""
-        return self.latest("end") > self.latest("start", "prompt")
-
-    def live(self) -> bool:
-        if self.ended() or not self.pid:
-            return not self.ended() and time.time() - self.last < SILENCE
-        if self.born:
-            status = process_status(self.pid)
-            return status[19:20] == [self.born] and status[0] != "Z"
-        try:
-            os.kill(self.pid, 0)
-        except OSError:
+def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > give_up:
             return False
-        return True
-
-
-class Call(Record):
-    """A tool call, and the time in which it can have written."""
-
-    session = ""
-    tool = ""
-    state = "closed"  # or "open", or "background"
-    start = 0.0
-    stop = 0.0  # 0 while nothing has ended it
-    shell = False
-    programs: Sequence[str] = ()
-    writes: Mapping[str, str] = {}
-    anywhere: Mapping[str, str] = {}
-
-
-def pair_up(events: Iterable[Event]) -> list[Call]:
-    """The calls that one call id's events describe. An id that Archie made up (`~...`) may be used many times."""
-    groups: list[dict[str, Event]] = []
-    for event in sorted(events, key=lambda event: (event.at, event.id)):
-        over = groups and (event.kind in groups[-1] or "close" in groups[-1])
-        if not groups or (event.call.startswith("~") and event.kind in ("open", "deny") and over):
-            groups.append({})
-        groups[-1].setdefault(event.kind, event)
-    calls = []
-    for group in groups:
-        opened, closed = group.get("open"), group.get("close")
-        told = opened or closed  # the opening event knows the folder that a command started in
-        if not told or ("deny" in group and not closed) or (closed and not told.shell):
-            continue
-        call = Call(**{name: getattr(told, name) for name in ("session", "tool", "shell", "programs", "anywhere")})
-        last = closed or told  # but the closing event knows where a copy ended up
-        call.writes = last.writes if last.anywhere == told.anywhere else {**told.writes, **last.writes}
-        if not closed:
-            call.state, call.start = "open", told.at - SLACK
-        else:
-            call.start = opened.at if opened and not closed.duration else closed.at - closed.duration - SLACK
-            call.state, call.stop = ("background", 0.0) if closed.background else ("closed", closed.at)
-        if "done" in group and not call.stop:
-            call.stop = group["done"].at
-        calls.append(call)
-    return calls
-
-
-def event_from(fields: Json) -> Event:
-    return Event(**{**fields, "sightings": [Sighting(**seen) for seen in fields.get("sightings", ())]})
-
-
-def session_by_id(db: Store, session: str) -> Session | None:
-    return next(iter(db.records(Session, "SELECT body FROM sessions WHERE id = ?", session)), None)
-
-
-def store_events(db: Store, events: Iterable[Event]) -> int:
-    """Add the events that are new, and count them."""
-    with db.transaction():
-        insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)"
-        new = [e for e in events if db.execute(insert, (e.id, e.session, e.kind, e.at, e.call, e.dumps())).rowcount]
-        derive(db, new)
-    return len(new)
-
-
-def derive(db: Store, events: Sequence[Event]) -> None:
-    sessions: dict[str, Session] = {}
-    for event in events:
-        derive_evidence(db, event)
-        if event.kind not in OWN_KINDS:
-            if event.session not in sessions:
-                sessions[event.session] = session_by_id(db, event.session) or Session(id=event.session)
-            sessions[event.session].add(event)
-    for s in sessions.values():
-        db.rows("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", s.id, s.last, s.ended(), s.dumps())
-    for key in {(event.call, event.session) for event in events if event.call}:
-        bodies = db.rows("SELECT body FROM events WHERE call = ? AND call != '' AND +session = ?", *key)
-        db.rows("DELETE FROM calls WHERE call = ? AND +session = ?", *key)
-        for call in pair_up(Event(**json.loads(body)) for (body,) in bodies):
-            db.rows("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", key[1], key[0], call.start, call.stop, call.dumps())
-    if any(event.kind == "start" for event in events):  # killed sessions would pile up among those to look at
-        dead = [(s.id,) for s in db.records(Session, "SELECT body FROM sessions WHERE ended = 0") if not s.live()]
-        db.executemany("UPDATE sessions SET ended = 1 WHERE id = ?", dead)
-
-
-def derive_evidence(db: Store, event: Event) -> None:
-    for seen in event.sightings:
-        path, who = os.fsencode(seen.path), (event.session, event.agent)
-        values = (path, seen.role, seen.at, seen.gone, seen.ctime, seen.size, seen.digest, seen.text, *who, event.call)
-        row = db.execute("INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
-        if seen.role in ("read", "create"):
-            db.execute(
-                "INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)"
-                " DO UPDATE SET at = excluded.at, sighting = excluded.sighting WHERE excluded.at > at OR at > ?",
-                (*who, path, seen.at, row, time.time() + CLOCK_SKEW),
-            )
-    for kind, _, value in (anchor.partition(" ") for anchor in event.anchors):
-        db.execute(
-            "INSERT INTO anchors VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)"
-            " DO UPDATE SET at = excluded.at, tool = excluded.tool WHERE excluded.at < at",
-            (event.session, kind, value, event.tool, event.at),
-        )
-
-
-def well_formed(record: Record) -> bool:
-    """Whether each field of an event or sighting is one that Archie writes, and of its type."""
-    for name, value in vars(record).items():
-        default = vars(type(record)).get(name)
-        if isinstance(default, tuple) and isinstance(value, list):
-            fits = all(well_formed(x) if isinstance(x, Sighting) else is_path_like(x) for x in value)
-        elif isinstance(default, dict) and isinstance(value, dict):
-            fits = all(is_path_like(path) and isinstance(x, str) and x.isprintable() for path, x in value.items())
-        elif isinstance(default, (int, float)):
-            fits = isinstance(value, (int, type(default))) and 0 <= value < (1 << 31 if name == "pid" else 1e15)
-        else:
-            fits = isinstance(default, str) and is_path_like(value)
-            fits = fits and (name in ("path", "cwd", "root") or printable(value) == value)
-        if not fits:
-            return False
+        time.sleep(0.01)
     return True
 
 
-def is_path_like(value: object) -> bool:
-    return isinstance(value, str) and b"\0" not in os.fsencode(value)
+# ---- Wording -------------------------------------------------------------------------------------
 
-
-def parse_spool_line(line: bytes) -> Event | None:
-    """The event on a line, unless the line is damaged. One in a newer format is returned unchecked."""
-    try:
-        fields = json.loads(line)
-        if fields["v"] > EVENT_FORMAT:
-            return Event(v=fields["v"])
-        event = event_from(fields)
-        whole = event.id and event.session and event.at < 1e11 and "".join(event.anchors).isprintable()
-        return event if whole and well_formed(event) else None
-    except (ValueError, TypeError, KeyError, RecursionError):
-        return None
-
-
-def spool_files() -> dict[str, int]:
-    """The size of each file that waits to be ingested."""
-    sizes = {}
-    with contextlib.suppress(FileNotFoundError), os.scandir(home("spool")) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                if entry.name.endswith(".jsonl") and entry.is_file():
-                    sizes[entry.path] = entry.stat().st_size
-    return sizes
-
-
-def ingest_file(db: Store, path: str, counts: Counter[str]) -> Iterator[int]:
-    """Store a spool file's events, yielding each batch's size, then remove it. No hook waits for the database."""
-    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
-        newer = counts["newer"]
-        while True:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            status = os.fstat(file.fileno())
-            if file.tell() >= status.st_size or not status.st_nlink:
-                if status.st_nlink and counts["newer"] == newer:  # else a newer copy will come for it
-                    os.unlink(path)
-                return
-            fcntl.flock(file, fcntl.LOCK_UN)
-            events: list[Event] = []
-            began = file.tell()
-            while file.tell() < min(status.st_size, began + (1 << 20)) and len(events) < BATCH:
-                line = file.readline(min(status.st_size - file.tell(), HASH_LIMIT))
-                if not line:
-                    break
-                if not (event := parse_spool_line(line)):
-                    counts["skipped"] += bool(line.strip())
-                elif event.v > EVENT_FORMAT:
-                    counts["newer"] += 1
-                else:
-                    events.append(event)
-            counts["ingested"] += store_events(db, events)
-            yield file.tell() - began
-
-
-def ingest(db: Store, files: Mapping[str, int], progress: Callable[[float], None] | None = None) -> Counter[str]:
-    """Move some of `spool_files` into the database. `progress` hears what share is done."""
-    counts, done, total = Counter(ingested=0, skipped=0, newer=0), 0, sum(files.values()) or 1
-    for path in files:
-        for size in ingest_file(db, path, counts):
-            done += size
-            if progress:
-                progress(min(done / total, 1))
-    if counts["skipped"]:
-        log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
-    return counts
-
-
-def current_store() -> Store:
-    """The database, with everything that has been spooled in it."""
-    db = open_store()
-    ingest(db, spool_files())
-    return db
-
-
-def rebuild(db: Store) -> None:
-    with db.transaction():
-        for table in DERIVED:
-            db.execute(f"DELETE FROM {table}")
-        bodies = db.execute("SELECT body FROM events ORDER BY rowid")
-        while batch := bodies.fetchmany(BATCH):
-            derive(db, [event_from(json.loads(body)) for (body,) in batch])
-
-
-def prune(db: Store, days: float) -> int:
-    """Forget the sessions that have been silent for `days`, give the space back, and count them."""
-    cutoff = time.time() - days * 86400
-    with db.transaction():
-        for table in ("events", "told", *DERIVED[1:]):
-            db.rows(f"DELETE FROM {table} WHERE session IN (SELECT id FROM sessions WHERE last < ?)", cutoff)
-        count = db.execute("DELETE FROM sessions WHERE last < ?", (cutoff,)).rowcount
-    db.execute("VACUUM")
-    db.rows("PRAGMA wal_checkpoint(TRUNCATE)")
-    return count
-
-
-def live_sessions(db: Store) -> list[Session]:
-    return [s for s in db.records(Session, "SELECT body FROM sessions WHERE ended = 0 ORDER BY last DESC") if s.live()]
-
-
-def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
-    """Sightings, selected as `s`. An edit's knows when its session was next heard from."""
-    columns = ", ".join(f"s.{name}" for name in SIGHTING_FIELDS)
-    following = (
-        "SELECT min(e.at) FROM events e WHERE e.session = s.session AND e.at > s.at AND e.at < s.at + 5"
-        " AND e.kind IN ('open', 'close', 'prompt', 'stop', 'end') AND (e.call != s.call OR s.call = '')"
-    )
-    sql = f"SELECT {columns}, CASE WHEN s.role IN {EDITS} THEN ({following}) END FROM sightings s {clause}"
-    return [
-        Sighting(**dict(zip(SIGHTING_FIELDS[1:], row)), path=os.fsdecode(path), next_event=next_event or 0.0)
-        for path, *row, next_event in db.execute(sql, values)
-    ]
-
-
-def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, Sighting]:
-    """The latest reading of each file by a session, or by just one of its agents."""
-    clause = "JOIN support p ON p.sighting = s.id WHERE p.session = ? AND p.agent = coalesce(?, p.agent)"
-    return {seen.path: seen for seen in sightings_where(db, f"{clause} ORDER BY p.at", session, agent)}
-
-
-def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> list[Sighting]:
-    return sightings_where(db, "WHERE s.path = ? AND s.at > ? AND s.at <= ?", os.fsencode(path), since, until)
-
-
-def settle(db: Store, call: Call) -> Call:
-    """Give a call without an end the latest one that it can have: infinity while it may still be running."""
-    if call.stop:
-        return call
-    kinds = ("end",) if call.state == "background" else ("prompt", "stop", "idle", "end")
-    sql = "SELECT min(at) FROM events WHERE session = ? AND kind = ? AND at > ?"
-    ends = [at for kind in kinds if (at := db.value(sql, call.session, kind, call.start + SLACK))]
-    if not ends and (session := session_by_id(db, call.session)):
-        ends = [math.inf if session.live() else session.last]
-    return call.but(stop=min(ends, default=call.start))
-
-
-def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
-    """The commands, and the other calls that never closed, that were running at some time in a period."""
-    found = db.records(
-        Call,
-        f"SELECT body FROM calls WHERE stop BETWEEN ? AND ? + {LONG_CALL} AND start <= ? UNION "
-        f"SELECT body FROM calls INDEXED BY long_calls WHERE stop - start > {LONG_CALL} AND stop >= ? AND start <= ?"
-        " UNION SELECT c.body FROM sessions s CROSS JOIN calls c ON c.session = s.id AND c.stop = 0"
-        " WHERE (s.ended = 0 OR s.ended = 1 AND s.last >= ?) AND c.start <= ?",
-        *(earliest, latest, latest, earliest, latest, earliest, latest),
-    )
-    return [call for call in (settle(db, call) for call in found) if call.stop >= earliest]
-
-
-def running_calls(db: Store, session: str) -> list[Call]:
-    sql = "SELECT body FROM calls WHERE session = ? AND stop = 0 ORDER BY start DESC LIMIT 20"
-    return [c for c in db.records(Call, sql, session) if c.state == "open" and settle(db, c).stop == math.inf]
-
-
-# ==== Attribution =====================================================================================================
-# Pure: sightings and calls in, who moved what out. No clock, disk or database.
-
-FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for the session's formatter hook
-MOVERS = ("rm", "mv", "git rm", "git mv")  # they affect every file of a folder that they name
-
-
-class Change(Record):
-    """One step from some bytes to others, and who took it."""
-
-    before: Sequence[Sighting] = ()  # the run of sightings of the old bytes
-    after: Sequence[Sighting] = ()
-    earliest = 0.0  # the two are equal where the change has a time of its own
-    latest = 0.0
-    evidence = "none"
-    suspects: Sequence[str] = ()
-    sure = False  # that the one suspect did it
-    how = ""  # the programs that were running, or "formatter"
-    unsettled = False  # a suspect's call has yet to close
-    nearby: Sequence[str] = ()  # sessions whose commands ran in the period of a change that has no time
-
-    def by(self, session: str) -> str:
-        if list(self.suspects) == [session] and (self.sure or self.how == "formatter"):
-            return "self"
-        return "session" if self.sure else "ambiguous" if self.suspects else "outside"
-
-
-def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Change]:
-    """The steps in a file's history, not yet blamed on anyone."""
-    runs = [[first]]
-    for seen in [*sorted(between, key=lambda s: (s.at, s.role, s.session, s.digest, s.text)), last]:
-        if seen.same(runs[-1][-1]):
-            runs[-1].append(seen)
-        else:
-            runs.append([seen])
-    changes = []
-    for before, after in zip(runs, runs[1:]):
-        earliest, latest = min(before[-1].at, after[0].at), after[0].at
-        ctime = next((seen.ctime for seen in after if seen.ctime), 0.0)
-        # A ctime outside the period is that of a later touch, or of a file whose folder was moved into place.
-        if ctime and earliest - (0.1 if ctime % 1 else 2) <= ctime <= latest + SLACK:
-            earliest = latest = ctime
-        changes.append(Change(before=before, after=after, earliest=earliest, latest=latest))
-    return changes
-
-
-def is_target(target: str, path: str) -> bool:
-    """Whether a command's target is this file, a folder above it, or a glob that matches either."""
-    if within(path, target) or not is_glob(target):
-        return within(path, target)
-    from fnmatch import fnmatchcase
-
-    wanted, parts = target.split("/"), path.split("/")
-    return len(wanted) <= len(parts) and all(a == b or fnmatchcase(a, b) for a, b in zip(parts, wanted))
-
-
-def editors_of(change: Change) -> list[str]:
-    """The sessions whose edit call left the new bytes, and did not merely find them there."""
-    ctime = next((seen.ctime for seen in change.after if seen.ctime), 0.0)
-    found_so = {seen.session for seen in change.after if seen.role == "before"}
-    edits = [seen for seen in change.after if seen.role in EDITS and seen.ctime in (0.0, ctime)]
-    first = change.after[0]
-    return sorted({seen.session for seen in edits if seen is first or seen.session not in found_so})
-
-
-def blame(change: Change, calls: Iterable[Call], root: str) -> Change:
-    """Weigh the evidence for one change. `root` is the file's git checkout, if it has one."""
-    path, dated = change.after[0].path, change.earliest == change.latest
-    if editors := editors_of(change):
-        return change.but(evidence="edit", suspects=editors, sure=len(editors) == 1)
-    running = [call for call in calls if call.start <= change.latest and call.stop >= change.earliest]
-    named = [(c, how) for c in running if c.shell for target, how in c.writes.items() if is_target(target, path)]
-    near = [(c, how) for c in running for f, how in c.anywhere.items() if (f == root if root else within(path, f))]
-    if not dated:  # over a long period, only what must have hit this very file counts
-        near += named
-        named = [(call, how) for call, how in named if path in call.writes or how in MOVERS]
-    best = named if any(call.state == "closed" for call, _ in named) or not dated else named + near
-    if suspects := [call for call, _ in best]:
-        sessions = sorted({call.session for call in suspects})
-        return change.but(
-            evidence="command" if named else "timing",
-            suspects=sessions,
-            sure=len(sessions) == 1 and any(call.state == "closed" for call in suspects),
-            how=", ".join(sorted({how for _, how in best if how})[:3]),
-            unsettled=any(call.state == "open" and call.stop == math.inf for call in suspects),
-        )
-    for edit in (seen for seen in reversed(change.before) if seen.role in EDITS and dated):
-        if change.latest < min(edit.at + FORMATTER_DELAY, edit.next_event or math.inf):
-            return change.but(evidence="timing", suspects=[edit.session], how="formatter")
-    # An edit call is no suspect until it closes, but its closing event may be on its way.
-    editing = any(not call.shell and call.stop == math.inf and path in call.writes for call in running)
-    return change.but(nearby=sorted({call.session for call, _ in near}), unsettled=editing)
-
-
-def decisive(changes: Sequence[Change], session: str) -> Change:
-    """The change that a session is told about: the latest that was not its own, if there is one."""
-    return next((change for change in reversed(changes) if change.by(session) != "self"), changes[-1])
-
-
-def drift_row(changes: Sequence[Change], session: str) -> Json:
-    change, was, now = decisive(changes, session), changes[0].before[0], changes[-1].after[-1]
-    return {
-        "path": now.path,
-        "change": "deleted" if now.gone else "created" if was.gone else "modified",
-        "changed_at": iso(change.latest),
-        "by": change.by(session),
-        "sessions": sorted({suspect for each in changes for suspect in each.suspects} - {session}),
-        "evidence": change.evidence,
-        "suspects": list(change.suspects),
-        "nearby": list(change.nearby),
-        "how": change.how,
-        "dated": change.earliest == change.latest or change.evidence != "none",
-    }
-
-
-# ==== Reports =========================================================================================================
-# Status, drift and anchors, as data and in words.
-
-SESSION_VARIABLES = ("CODEX_SESSION_ID", "GEMINI_SESSION_ID", "CURSOR_CONVERSATION_ID", "CLAUDE_CODE_SESSION_ID")
-STRAGGLER = 2.0  # seconds after a stop in which a tool event is a late hook, not new work
 COLOURS = {
-    **{"working": "32", "self": "2", "idle": "2", "ended": "2", "heading": "1", "faint": "2"},
-    **{"waiting": "33", "ambiguous": "33", "outside": "36", "session": "31"},
-    **{"allow": "32", "ok": "32", "warn": "33", "note": "33", "deny": "31", "FAIL": "31"},
+    "heading": "1",
+    **dict.fromkeys(("faint", "self", "idle", "ended"), "2"),
+    **dict.fromkeys(("deny", "FAIL", "session"), "31"),
+    **dict.fromkeys(("allow", "ok", "working"), "32"),
+    **dict.fromkeys(("warn", "note", "waiting", "ambiguous"), "33"),
+    "outside": "36",
 }
-NO_SESSIONS = "no session has been recorded yet; paste what `archie hook print claude` prints, then start an agent"
 
 
 def paint(text: str, style: str) -> str:
-    coloured = style in COLOURS and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    return f"\033[{COLOURS[style]}m{text}\033[0m" if coloured and text else text
+    wants_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    if text and wants_colour and style in COLOURS:
+        return f"\033[{COLOURS[style]}m{text}\033[0m"
+    return text
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
-    """Rows of painted or plain cells in columns. Columns that are empty throughout take no room."""
-    sizes = [[len(re.sub(r"\033\[\d+m", "", cell)) for cell in row] for row in rows]
-    widths = [max(column) for column in zip(*sizes)]
-    lines = (
-        "  ".join(cell + " " * (width - size) for cell, size, width in zip(row, measured, widths) if width)
-        for row, measured in zip(rows, sizes)
-    )
-    return "\n".join(indent + line.rstrip() for line in lines)
+    """Rows of painted or plain cells in columns. A column that is all empty takes no room."""
+
+    def width_of(cell: str) -> int:
+        return len(re.sub(r"\033\[\d+m", "", cell))
+
+    widths = [max(map(width_of, column)) for column in zip(*rows)]
+    lines = []
+    for row in rows:
+        cells = [cell + " " * (width - width_of(cell)) for cell, width in zip(row, widths) if width]
+        lines.append(indent + "  ".join(cells).rstrip())
+    return "\n".join(lines)
+
+
+def joined(separator: str, *parts: str | None) -> str:
+    """Join the parts that are not empty."""
+    return separator.join(filter(None, parts))
+
+
+def paragraphs(*parts: str) -> str:
+    return joined("\n\n", *parts)
+
+
+def capped(lines: Sequence[str], most: int) -> list[str]:
+    if len(lines) <= most:
+        return list(lines)
+    return [*lines[:most], f"and {len(lines) - most} more"]
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    if len(items) <= most:
+        return ", ".join(items)
+    return f"{', '.join(items[:most])} and {len(items) - most} more"
+
+
+def listing(title: str, lines: Sequence[str], most: int = 10_000) -> str:
+    """A Markdown section, or nothing if it has no lines."""
+    if not lines:
+        return ""
+    items = [f"- {line}" for line in capped(lines, most)]
+    return "\n".join([paint(f"## {title}", "heading"), *items])
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def quote(text: str, limit: int = 200) -> str:
+    """Someone's words as data: on one line, in quotes that they cannot close."""
+    return json.dumps(one_line(text, limit), ensure_ascii=False)
+
+
+def tilde(path: str) -> str:
+    user = os.path.expanduser("~")
+    if user != "/" and within(path, user):
+        path = "~" + path[len(user) :]
+    return one_line(path)
 
 
 def seconds_of(stamp: str) -> float:
@@ -2216,327 +2657,154 @@ def seconds_of(stamp: str) -> float:
 
 def ago(stamp: str) -> str:
     age = max(time.time() - seconds_of(stamp), 0)
-    size, unit = next(step for step in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if max(age, 1) >= step[0])
-    return f"{age // size:.0f}{unit} ago"
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if age >= size:
+            return f"{age // size:.0f}{unit} ago"
+    return f"{age // 1:.0f}s ago"
 
 
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+# ---- Checking input ------------------------------------------------------------------------------
+# Each complaint is one line that names the cause.
+
+if TYPE_CHECKING:
+    Shape = Literal["string", "boolean", "integer", "number", "list", "string[]", "object[]"]
+    Choice = TypeVar("Choice", bound=str)
+
+SHAPES: dict[Shape, tuple[type, type]] = {  # the type of a value, and of its items
+    "string": (str, object),
+    "boolean": (bool, object),
+    "integer": (int, object),
+    "number": (float, object),
+    "list": (list, object),
+    "string[]": (list, str),
+    "object[]": (list, dict),
+}
 
 
-def some(items: Sequence[str], most: int = 5) -> str:
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+class Dialect(Record):
+    """How strictly an object's fields are read, and the words for what is wrong with them."""
+
+    forgiving: bool  # keys ignore case, and one string will do for a list
+    key: str
+    not_an_object: str
+    shapes: Mapping[Shape, str]
 
 
-def capped(lines: Sequence[str], most: int) -> list[str]:
-    return [*lines[:most], f"and {len(lines) - most} more"] if len(lines) > most else list(lines)
+BY_HAND = Dialect(
+    forgiving=True,
+    key="key",
+    not_an_object="expected an object in braces",
+    shapes={
+        "string": "a string",
+        "boolean": "true or false",
+        "integer": "a number",
+        "list": "a list",
+        "string[]": "a list of strings",
+    },
+)
 
 
-def quote(text: str, limit: int = 200) -> str:
-    """Someone's words as data: on one line, in quotes that they cannot close."""
-    return json.dumps(one_line(text, limit), ensure_ascii=False)
+def has_shape(value: object, shape: Shape) -> bool:
+    value_type, item_type = SHAPES[shape]
+    items = value if isinstance(value, list) else []
+    return isinstance(value, value_type) and all(isinstance(item, item_type) for item in items)
 
 
-def tilde(path: str) -> str:
-    user = os.path.expanduser("~")
-    return one_line("~" + path[len(user) :] if within(path, user) and user != "/" else path)
+def checked_fields(source: object, shapes: Mapping[str, Shape], dialect: Dialect = BY_HAND) -> Json:
+    """An object's fields, each known and of its shape. A null counts as absent."""
+    if not isinstance(source, dict):
+        raise ArchieError(dialect.not_an_object)
+    spellings = {key.lower(): key for key in shapes} if dialect.forgiving else {}
+    fields = {}
+    for written, value in source.items():
+        key: str = spellings.get(written.lower()) or written
+        if key not in shapes:
+            raise ArchieError(f"unknown {dialect.key} {quote(written)}; {suggestion(key, shapes)}")
+        if value is None:
+            continue
+        if dialect.forgiving and isinstance(value, str) and shapes[key] in ("list", "string[]"):
+            value = [value]
+        if not has_shape(value, shapes[key]):
+            raise ArchieError(f"{key} must be {dialect.shapes[shapes[key]]}")
+        fields[key] = value
+    return fields
 
 
-def short_id(db: Store, session: str) -> str:
-    """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
-    sql = "SELECT id FROM sessions WHERE id >= ? AND id < ? AND id != ?"
-    twins = db.rows(sql, session[:8], session[:8] + "\U0010ffff", session)
-    return session[: max([8, *(len(os.path.commonprefix([session, twin])) + 1 for (twin,) in twins)])]
-
-
-def traits(session: Session) -> str:
-    """What a person can recognise a session by."""
-    pane, prompt = session.pane and f"pane {session.pane}", session.prompt and quote(session.prompt, 60)
-    return ", ".join(filter(None, (session.harness, checkout_of(session.root).branch(), pane, prompt)))
-
-
-def label(db: Store, session_id: str) -> str:
-    session = session_by_id(db, session_id)
-    return f"{short_id(db, session_id)} ({traits(session)})" if session else session_id[:8]
-
-
-def calling_session(db: Store) -> str:
-    """The id of the session in whose shell or under whose harness this process runs, if any."""
-    named = [one_line(os.environ[name]) for name in SESSION_VARIABLES if os.environ.get(name)]
-    if len(named) > 1:  # one harness has started another, and the inner one is the later
-        named.sort(key=lambda name: -(session_by_id(db, name) or Session(first=0)).first)
-    if named and (session := session_by_id(db, named[0])) and session.ended():
-        # An MCP server outlives `/clear`, which gives its harness a new session.
-        return next((s.id for s in live_sessions(db) if s.pid and s.pid == session.pid), session.id)
-    if named or not os.environ.get("GEMINI_CLI"):
-        return named[0] if named else ""
-    # Gemini CLI names no session to its children, so look for one among this process's ancestors.
-    ancestors = [os.getppid()]
-    while parent := process_status(ancestors[-1])[1:2]:
-        ancestors.append(int(parent[0]))
-    candidates = [s for s in live_sessions(db) if s.harness == "gemini"]
-    above = [s for pid in ancestors for s in candidates if s.pid and s.pid == pid]
-    nearby = [s for s in candidates if within(os.getcwd(), s.root)]
-    return above[0].id if above else nearby[0].id if len(nearby) == 1 else ""
-
-
-def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
-    """The session that an id or a prefix names; without one, the calling agent's or else this checkout's latest."""
-    wanted = one_line(prefix or "")
-    if session := session_by_id(db, wanted or calling_session(db)):
-        return session
-    everyone = db.execute("SELECT body FROM sessions ORDER BY ended, last DESC")
-    sessions = (Session(**json.loads(body)) for (body,) in everyone)
-    if not wanted:
-        live = [s for s in live_sessions(db) if s.root == checkout.root]
-        matching = live[:1] or list(itertools.islice((s for s in sessions if s.root == checkout.root), 1))
-    else:
-        sql = "SELECT body FROM sessions WHERE id >= ? AND id < ? ORDER BY last DESC"
-        matching = db.records(Session, sql, wanted, wanted + "\U0010ffff")
-    everyone.close()
-    if len(matching) == 1:
-        return matching[0]
-    candidates = matching or db.records(Session, "SELECT body FROM sessions ORDER BY last DESC LIMIT 6")
-    if not candidates:
-        raise ArchieError(NO_SESSIONS)
-    cause = f"{'several sessions start' if matching else 'no session starts'} with {quote(wanted)}"
-    listing = some([label(db, session.id) for session in candidates])
-    raise ArchieError(f"{cause if wanted else 'no session has run in this checkout'}; name one of {listing}")
-
-
-def state_of(session: Session, running: Sequence[Call]) -> str:
-    if not session.live():
-        return "ended"
-    if session.latest("wait") > session.latest("close", "prompt", "done", "stop", "idle", "start"):
-        return "waiting"
-    rested = session.latest("stop", "idle", "start")
-    late = STRAGGLER if rested > session.latest("start") else 0
-    busy = session.latest("prompt", "done") > rested or session.latest("open", "close") > rested + late
-    return "working" if busy or running else "idle"
-
-
-def status_row(db: Store, session: Session) -> Json:
-    running = [] if session.ended() else running_calls(db, session.id)
-    return {
-        "session": session.id,
-        "short": short_id(db, session.id),
-        "harness": session.harness,
-        "state": state_of(session, running),
-        "tool": running[0].tool if running else None,
-        "programs": list(running[0].programs) if running else [],
-        "cwd": session.cwd,
-        "branch": checkout_of(session.root).branch(),
-        "pane": session.pane,
-        "prompt": session.prompt,
-        "last_seen": iso(session.last),
-        "events": session.events,
-    }
-
-
-def status(db: Store, everyone: bool = False) -> Json:
-    sessions = db.records(Session, "SELECT body FROM sessions ORDER BY last DESC") if everyone else live_sessions(db)
-    return {"sessions": [status_row(db, session) for session in sessions]}
-
-
-def word_status(report: Json) -> str:
-    if not report["sessions"]:
-        return "No live sessions. `archie status --all` lists ended ones; `archie hook print claude` wires an agent up."
-    rows = [
-        [
-            paint(s["short"], "heading"),
-            s["harness"],
-            paint(s["state"], s["state"]),
-            one_line(": ".join(filter(None, (s["tool"], ", ".join(s["programs"])))), 30),
-            ago(s["last_seen"]),
-            tilde(s["cwd"]) + (f" on {s['branch']}" if s["branch"] else ""),
-            s["pane"] and f"pane {s['pane']}",
-            s["prompt"] and quote(s["prompt"], 60),
-        ]
-        for s in report["sessions"]
-    ]
-    return table(rows)
-
-
-def history(db: Store, first: Sighting, last: Sighting, until: float = math.inf) -> list[Change]:
-    """Every sighted change of a file between two sightings, each with who made it."""
-    checkout = checkout_of(os.path.dirname(first.path)).outermost()
-    root = checkout.root if checkout.git_dir else ""
-    return [
-        blame(change, [] if editors_of(change) else calls_between(db, change.earliest, change.latest), root)
-        for change in changes_in(first, trail_of(db, first.path, first.at, until), last)
-    ]
-
-
-def untouched(seen: Sighting) -> bool:
-    """Whether `stat` alone shows that a file is as it was. A write in the same clock tick would not show."""
+@contextlib.contextmanager
+def at_place(place: str) -> Iterator[None]:
+    """Put the place in front of any complaint."""
     try:
-        now = os.stat(seen.path)
-    except OSError:
-        return False
-    tick = 2.0 if seen.ctime % 1 == 0 else 0.02
-    return (now.st_ctime, now.st_size) == (seen.ctime, seen.size) and seen.at - seen.ctime > tick
+        yield
+    except ArchieError as error:
+        raise ArchieError(f"{place}: {error}") from None
 
 
-def moved_files(db: Store, support: Mapping[str, Sighting]) -> list[list[Change]]:
-    """The history of each supported file whose bytes differ now."""
-    looks = ((read, sight(read.path)) for read in support.values() if not untouched(read))
-    return [history(db, read, now) for read, now in looks if now and not now.same(read)]
-
-
-def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
-    """The snapshots at a session's last two stops, or at its start and its first stop."""
-    sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at DESC LIMIT 10"
-    snapshots = (event_from(json.loads(body)) for (body,) in db.rows(sql, session))
-    last, first = next((snapshot for snapshot in snapshots if snapshot.after == "stop"), None), None
-    for snapshot in snapshots:
-        if last and snapshot.root == last.root:
-            first = snapshot
-            if snapshot.after == "stop":
-                break
-    return (first, last) if first and last else None
-
-
-def exafference(db: Store, first: Event, last: Event) -> list[list[Change]]:
-    """The history of each file that differs between two snapshots."""
-    checkout = Checkout(root=last.root)
-    old, new = ({checkout.relative(seen.path): seen for seen in each.sightings} for each in (first, last))
-    names = sorted({*old, *new, *changed_between(last.root, first.head, last.head)})
-    names = [name for name in names if not os.path.islink(checkout.path(name))]
-    old.update(committed(last.root, first.head, [name for name in names if name not in old], first.at))
-    for name, clean in committed(last.root, last.head, [name for name in names if name not in new], last.at).items():
-        now = sight(clean.path)  # if it has not been touched since, it still carries the time of the change
-        new[name] = now.but(at=last.at) if now and 0 < now.ctime <= last.at else clean
-    pairs = ((old[name], new[name]) for name in names if name in old and name in new)
-    return [history(db, before, after, after.at) for before, after in pairs if not before.same(after)]
-
-
-def drift(db: Store, session: Session) -> Json:
-    checkout, support, turn = Checkout(root=session.root), support_of(db, session.id), last_turn(db, session.id)
-
-    def rows(histories: Iterable[list[Change]]) -> list[Json]:
-        found = [drift_row(changes, session.id) for changes in histories if changes]
-        return sorted(({**row, "path": checkout.relative(row["path"])} for row in found), key=lambda row: row["path"])
-
-    moved, around, note = rows(moved_files(db, support)), [], ""
+def parse_json(text: str, place: str) -> Any:
     try:
-        around = [row for row in rows(exafference(db, *turn)) if row["by"] != "self"] if turn else []
-    except ArchieError as error:  # its worktree has been removed, or its commits collected
-        note = f"Its last turn could not be compared: {error}"
-    involved = unique([session.id, *(s for row in moved + around for s in row["sessions"] + row["nearby"])])
-    return {
-        "session": session.id,
-        "checked": len(support),
-        "drift": moved,
-        "exafference": around,
-        "names": {each: label(db, each) for each in involved},
-        "note": note,
-    }
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f", line {error.lineno}" if "\n" in text else ""
+        raise ArchieError(f"{place}{line}, column {error.colno}: bad JSON ({error.msg})") from None
+    except (RecursionError, ValueError):
+        cause = "the JSON is nested too deeply, or holds an absurd number"
+        raise ArchieError(f"{place}: {cause}") from None
 
 
-def word_culprit(row: Json, name: Callable[[str], str]) -> str:
-    """Who moved a file, and how that is known."""
-    who, how = " or ".join(map(name, row["suspects"])), f"`{row['how']}`" if row["how"] else "a command"
-    how = "a shell redirect" if row["how"] == ">" else how
-    if row["how"] == "formatter":
-        said = f"{'probably' if row['by'] == 'self' else 'perhaps'} by a formatter after an edit by {who}"
-    elif row["by"] == "ambiguous":
-        said = f"by {who}, or by no agent" + (f" ({how} was running)" if row["evidence"] != "edit" else "")
-    elif row["evidence"] == "timing":
-        said = f"probably by {who}, while {how} ran"
-    elif row["evidence"] != "none":
-        said = f"by {who}, with {'an edit' if row['evidence'] == 'edit' else how}"
-    elif row["nearby"]:
-        said = f"by someone unknown; {' and '.join(map(name, row['nearby']))} ran commands in that time"
-    else:
-        said = "outside: no agent was writing it"
-    earlier = [name(session) for session in row["sessions"] if session not in row["suspects"]]
-    return said + (f"; earlier by {some(earlier)}" if earlier else "")
+def one_of(value: str, choices: Sequence[Choice], what: str) -> Choice:
+    for choice in choices:
+        if choice == value.strip().lower():
+            return choice
+    raise ArchieError(f"unknown {what} {quote(value)}; use one of {', '.join(choices)}")
 
 
-def word_drift(report: Json) -> str:
-    names, me = report["names"], report["session"]
-
-    def name(session: str) -> str:
-        return "this session" if session == me else str(names[session].split()[0])
-
-    def rows(section: str) -> str:
-        cells = [
-            [
-                one_line(row["path"]),
-                f"{row['change']} {ago(row['changed_at']) if row['dated'] else 'at an unknown time'}",
-                paint(word_culprit(row, name), row["by"]),
-            ]
-            for row in report[section]
-        ]
-        return table(cells, "  ")
-
-    read, moved = count(report["checked"], "file"), len(report["drift"])
-    parts = [paint(names[me], "heading")]
-    if moved:
-        parts.append(f"Of {read} that it read, {moved} moved:\n{rows('drift')}")
-    else:
-        parts.append(f"Nothing moved: {read} checked." if report["checked"] else "It has read no files yet.")
-    if report["exafference"]:
-        parts.append(f"Changed during its last turn, and not known to be its own doing:\n{rows('exafference')}")
-    others = [paint(described, "faint") for session, described in names.items() if session != me]
-    return "\n".join(filter(None, [*parts, report["note"], *others]))
+def check_length(text: str, limit: int, what: str) -> None:
+    if not text.strip():
+        raise ArchieError(f"the {what} is empty")
+    if len(text) > limit:
+        raise ArchieError(f"the {what} has {len(text):,} characters, and the limit is {limit:,}")
 
 
-def anchors(db: Store, session: str | None, find: str | None = None) -> Json:
-    """A session's anchors; with `find`, those that start with it, or are a commit that it spells out further."""
-    found = "instr(value, ?) = 1 OR kind = 'commit' AND instr(?, value) = 1"
-    sql = f"SELECT * FROM anchors WHERE ({found}) AND session {'=' if session else '!='} ? ORDER BY at, kind, value"
-    rows = db.rows(sql, *[one_line(find or "")] * 2, session or "")
-    return {
-        "anchors": [{"session": s, "kind": k, "value": v, "tool": tool, "at": iso(at)} for s, k, v, tool, at in rows],
-        "names": {each: label(db, each) for each in unique(row[0] for row in rows)},
-    }
+def limited(text: str, limit: int, what: str) -> str:
+    """Someone's text, fit to be stored and shown."""
+    check_length(text, limit, what)
+    return printable(text.replace("\r\n", "\n").strip())
 
 
-def word_anchors(report: Json) -> str:
-    parts = []
-    for session, name in report["names"].items():
-        rows = [[a["kind"], a["value"], a["tool"], ago(a["at"])] for a in report["anchors"] if a["session"] == session]
-        parts.append(f"{paint(name, 'heading')}\n{table(rows, '  ')}")
-    return "\n".join(parts) or "No anchors. They appear when a tool prints a commit, pull request, run id or SHA-256."
+def nearest(name: str, names: Iterable[str]) -> list[str]:
+    from difflib import get_close_matches
+
+    wanted = name.casefold()
+    spelled = {each.casefold(): each for each in names}
+    close = get_close_matches(wanted, spelled) + [each for each in spelled if wanted in each]
+    return [spelled[each] for each in unique(close)[:3]]
 
 
-# ==== Words ===========================================================================================================
-# Matching by meaning without a model: stems, split identifiers and a thesaurus. Pure.
+def suggestion(name: str, names: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(names)
+    if not names:
+        return "there are none"
+    close = nearest(name, names)
+    if close:
+        return f"did you mean {' or '.join(close)}?"
+    return f"the choices are {some(names, 10)}"
 
-import unicodedata
 
-STOP_WORDS = frozenset(
-    """a about after again all also am an and any anything are as at be because been before being but by can could d did
-    do does doesn doing don each else for from get gets getting go goes got had has have how i if in into is isn it its
-    just ll m make may me might more much must my need needs no not now of off on one only or other our out over re s
-    should so some someone something still such t than that the their them then there these they thing things this those
-    to too up us use used uses using ve very want was way we were what when where which while who why will with without
-    won would you your""".split()
-)
-CHORES = frozenset(  # what any task may say, whatever it is about
-    """add adjust bug change clean code create file fix handle implement improve issue move new refactor remove rename
-    rewrite rework src support tidy tune update work write""".split()
-)
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"  # matched in pairs
-SUFFIXES = """ization isation ability ibility istic ism ation ition ment ness ance ence able ible ator
-    ize ise ate ure ity ion ing ed er ly al""".split()
-# Words whose ending is no suffix, or whose stem would be another word.
-WHOLE_WORDS = frozenset(
-    """alias canvas comment container corner customer docker early example filter folder former general header however
-    leader local master member meter news number offer order partner portal position proper query render server
-    signal station string terminal user worker""".split()
-)
-IRREGULAR = dict(
-    pair.split(":")
-    for pair in """broke:break broken:break built:build caught:catch children:child frozen:freeze froze:freeze
-    held:hold hidden:hide hung:hang indices:index kept:keep lost:lose paid:pay ran:run sent:send shown:show
-    thrown:throw written:write wrote:write""".split()
-)
-EXACT, SYNONYM, RELATED, DISTANT, IN_TITLE = 1.0, 0.7, 0.45, 0.2, 1.3  # weights
-PLENTY = 100  # with this many close matches for a word, its looser kin are not looked for
-PREFIXES = ("auto", "de", "mis", "pre", "re", "sub", "un")
+def the_one(
+    found: Sequence[T], several: str, describe: Callable[[T], str], why_none: Callable[[], str]
+) -> T:
+    """What an id or the start of one names. `several` is the cause if it names more than one."""
+    if not found:
+        raise ArchieError(why_none())
+    if len(found) > 1:
+        raise ArchieError(f"{several}; name one of {some([describe(each) for each in found])}")
+    return found[0]
+
+
+# ---- Thesaurus -----------------------------------------------------------------------------------
 # One idea to a line: its synonyms, then after a bar the words that are only related to it.
+# A line that starts with a space continues the one above.
+
 THESAURUS = """
 database, db, datastore, rdbms | sql, schema, table, postgres, mysql, sqlite, mongo, orm
 postgres, postgresql, pg, psql
@@ -2564,22 +2832,25 @@ connection, conn, socket | tcp, link, connect
 cache, memoize, memoise, memoization | redis, memcached, ttl, cdn, stale, evict
 invalidate, purge, evict, flush, bust, clear | cache, stale, refresh
 stale, outdated, out of date, old, obsolete | lag, cache, fresh, behind
-expire, expiry, expiration, ttl, lifetime, time to live, lapse, valid for | timeout, retention, how long, renew
+expire, expiry, expiration, ttl, lifetime, time to live, lapse, valid for
+ | timeout, retention, how long, renew
 retention, retain, keep, kept for | archive, purge, how long, expire
-delete, remove, erase, drop, destroy, wipe, purge, get rid of | soft delete, cleanup, truncate, forget
+delete, remove, erase, drop, destroy, wipe, purge, get rid of
+ | soft delete, cleanup, truncate, forget
 cleanup, clean up, teardown, tear down, garbage collect, gc, prune | leak, leftover, orphan
 create, add, insert, new, generate | scaffold, register
 update, modify, change, edit, alter, mutate | patch, overwrite
 rename, new name | move, alias
-duplicate, dupe, twice, double, repeated, more than once, redundant | idempotent, dedupe, replay, unique
+duplicate, dupe, twice, double, repeated, more than once, redundant
+ | idempotent, dedupe, replay, unique
 idempotent, idempotency, dedupe, deduplicate, dedup, exactly once | retry, replay, duplicate, twice
 unique, distinct | constraint, collision
 id, identifier, uuid, guid, ulid, primary key | key, slug
 null, nil, none, undefined, missing value | empty, optional, blank
 empty, blank
 missing, absent, not found, 404, lost, disappear, vanish, gone | dropped
-rate limit, throttle, ratelimit, quota, too many requests, 429, request limit | backpressure, burst, token bucket, per
-    minute, per second
+rate limit, throttle, ratelimit, quota, too many requests, 429, request limit
+ | backpressure, burst, token bucket, per    minute, per second
 limit, cap, maximum, max, ceiling, upper bound, at most | budget, exceed, threshold, quota, size
 minimum, min, floor, at least
 retry, try again, reattempt, redeliver, resend, attempt | backoff, jitter, transient, idempotent
@@ -2599,16 +2870,18 @@ stack trace, traceback, backtrace, stacktrace | exception, sentry
 debug, troubleshoot, diagnose, investigate | breakpoint, trace, inspect, verbose
 log, logger, logging, log line | print, console, stdout, trace, audit
 trace, tracing, span, opentelemetry, otel | correlation id, request id, jaeger
-metric, telemetry, stats, statistics, instrumentation | prometheus, counter, gauge, histogram, dashboard, cardinality
+metric, telemetry, stats, statistics, instrumentation
+ | prometheus, counter, gauge, histogram, dashboard, cardinality
 monitor, monitoring, observability, watch | dashboard, grafana, datadog, alert, metric
 alert, alarm, page, pager, paging | on call, pagerduty, incident, notify, wake
 on call, oncall, on duty | pager, rotation, escalate, incident
 incident, outage, downtime, down, unavailable | postmortem, sev, emergency, 503
 postmortem, post mortem, retrospective, root cause, rca | incident
 health check, healthcheck, liveness, readiness, probe, heartbeat | ping, alive, healthz
-slow, sluggish, latency, lag, laggy, takes long, takes forever, delay | performance, bottleneck, timeout, p99, fast, n 1
-performance, perf, speed, fast, quick, speed up, optimize, optimise, efficient | slow, latency, throughput, benchmark,
-    profile
+slow, sluggish, latency, lag, laggy, takes long, takes forever, delay
+ | performance, bottleneck, timeout, p99, fast, n 1
+performance, perf, speed, fast, quick, speed up, optimize, optimise, efficient
+ | slow, latency, throughput, benchmark,    profile
 benchmark, load test, stress test | throughput, performance
 profile, profiler, flame graph, flamegraph | cpu, hot path
 memory, ram, heap, mem | oom, leak, allocation, rss
@@ -2626,11 +2899,12 @@ batch, bulk, chunk | import, stream
 paginate, pagination, paging, page through, next page | cursor, offset, page, limit
 sort, order by, ordering, sequence, order | rank, fifo
 search, find, look up, lookup, full text | elasticsearch, opensearch, solr, index, filter
-deploy, release, ship, rollout, roll out, go live, push to production, publish, launch | promote, canary, production,
-    helm
+deploy, release, ship, rollout, roll out, go live, push to production, publish, launch
+ | promote, canary, production,    helm
 rollback, roll back, revert, undo, back out, downgrade | previous, restore
 canary, gradual rollout, staged rollout, blue green, progressive delivery | percent, traffic
-feature flag, flag, toggle, feature switch, kill switch, feature gate | launchdarkly, experiment, enable, disable
+feature flag, flag, toggle, feature switch, kill switch, feature gate
+ | launchdarkly, experiment, enable, disable
 experiment, a b test, ab test, split test | variant, cohort
 enable, turn on, switch on, activate, opt in
 disable, turn off, switch off, deactivate, opt out, skip, mute, silence, suppress
@@ -2639,18 +2913,19 @@ staging, preprod, pre production, uat, sandbox | test environment, preview
 development, dev, local, locally, localhost, laptop, my machine, workstation
 environment, env | staging, production
 environment variable, env var, envvar, dotenv | config, export
-config, configuration, setting, option, preference, conf, cfg | yaml, toml, configmap, environment variable, parameter
+config, configuration, setting, option, preference, conf, cfg
+ | yaml, toml, configmap, environment variable, parameter
 parameter, param, argument, arg
 secret, credential, creds, api key, password, private key | token, vault, kms, keychain, sensitive
 password, passphrase, passwd, pwd | hash, bcrypt, argon2, argon2id, scrypt, salt
 token, jwt, bearer | session, refresh, oauth, cookie
 rotate, renew, roll over, reissue, refresh | expire, revoke
-authentication, authenticate, auth, authn, login, log in, sign in, signin, logon, logged in, signed in | sso, oauth,
-    oidc, saml, session, password, 401, token
+authentication, authenticate, auth, authn, login, log in, sign in, signin, logon, logged in,
+ signed in | sso, oauth,    oidc, saml, session, password, 401, token
 logout, log out, sign out, signed out, logged out, kicked out | session, revoke, expire
 signup, sign up, register, registration, onboarding | account
-authorization, authorize, authz, permission, access control, rbac, acl, privilege, access, role | scope, admin,
-    forbidden, 403, policy, allowed
+authorization, authorize, authz, permission, access control, rbac, acl, privilege, access, role
+ | scope, admin,    forbidden, 403, policy, allowed
 admin, administrator, superuser, root, staff | back office, sudo
 mfa, 2fa, two factor, multi factor, otp, totp
 user, customer, account, member, client, end user
@@ -2664,8 +2939,8 @@ injection, sqli, xss, cross site scripting | escape, sanitize, parameterized, un
 sanitize, sanitise, escape, scrub, redact, mask, anonymize, obfuscate | sensitive, pii, untrusted
 csrf, xsrf, cross site request forgery | cookie, form
 cors, cross origin, preflight | origin, header
-pii, personal data, personal information, private data, sensitive data, privacy, gdpr | consent, redact, erasure, email
-    address, compliance
+pii, personal data, personal information, private data, sensitive data, privacy, gdpr
+ | consent, redact, erasure, email    address, compliance
 validate, verify, check, assert, ensure | schema, sanitize, constraint
 api, endpoint, route, rest, handler, controller | http, url, request, graphql, grpc, openapi
 request, req, call | http, fetch
@@ -2683,13 +2958,15 @@ network, connectivity, internet | offline, firewall, vpn, port
 offline, disconnected, no network, no connection, no internet, airplane mode | sync
 cdn, edge, cloudfront, cloudflare, fastly | static, asset, cache
 third party, external, vendor, provider, partner, supplier, upstream | integration
-queue, broker, message bus, topic, pubsub, pub sub | kafka, rabbitmq, sqs, consumer, producer, backlog, message
+queue, broker, message bus, topic, pubsub, pub sub
+ | kafka, rabbitmq, sqs, consumer, producer, backlog, message
 consumer, subscriber, listener | offset, queue
 producer, publisher, emit, publish | event
 message, event, msg
 dead letter, dlq, poison message | failed, queue
 job, task, background job, worker | celery, sidekiq, queue, background
-cron, schedule, scheduler, periodic, recurring, nightly, daily, timer, crontab | job, hourly, midnight, overnight
+cron, schedule, scheduler, periodic, recurring, nightly, daily, timer, crontab
+ | job, hourly, midnight, overnight
 pipeline, workflow, dag | etl, airflow, stage
 import, ingest, load, etl | csv, feed, upload
 export, download, extract | csv, report
@@ -2699,10 +2976,12 @@ notification, notify, push notification | email, sms, alert
 email, e mail, mail, smtp | inbox, newsletter, bounce, spam
 sms, text message | phone
 test, spec, testing, test suite, unit test | pytest, jest, vitest, junit, assert, coverage
-e2e, end to end, integration test, browser test, acceptance test, ui test | playwright, cypress, selenium
-flaky, flake, intermittent, sporadic, nondeterministic, non deterministic, unreliable, unstable, randomly, sometimes,
-    occasionally | rerun, quarantine, race, random
-mock, stub, fake, test double, spy, simulate, emulator, simulator, monkeypatch | fixture, cassette, patch
+e2e, end to end, integration test, browser test, acceptance test, ui test
+ | playwright, cypress, selenium
+flaky, flake, intermittent, sporadic, nondeterministic, non deterministic, unreliable, unstable,
+ randomly, sometimes,    occasionally | rerun, quarantine, race, random
+mock, stub, fake, test double, spy, simulate, emulator, simulator, monkeypatch
+ | fixture, cassette, patch
 fixture, test data, seed data, sample data, factory, dummy data | seed
 snapshot test, golden file, golden, baseline | snapshot, regenerate
 random, seed, rng | deterministic, reproducible, shuffle
@@ -2716,12 +2995,14 @@ manual, by hand, manually
 lint, linter, static analysis, eslint, ruff, flake8, clippy, pylint | style, warning, format
 format, formatter, code style, prettier, gofmt, rustfmt, indentation | whitespace, lint
 type check, typecheck, typing, type hint, type annotation, mypy, tsc | type
-dependency, dep, library, lib, package, module, crate, gem | npm, pip, requirement, lockfile, third party
+dependency, dep, library, lib, package, module, crate, gem
+ | npm, pip, requirement, lockfile, third party
 lockfile, lock file, pin, pinned version | dependency
 upgrade, bump, update, newer version | renovate, dependabot, migrate
 version, revision, semver, ver | tag, release
 deprecate, legacy, obsolete, sunset, retire, end of life, eol, phase out | old, remove
-compatible, compatibility, backward compatible, backwards compatible, breaking change, compat | version, old client
+compatible, compatibility, backward compatible, backwards compatible, breaking change, compat
+ | version, old client
 install, set up, setup, bootstrap, provision, getting started | init, prerequisite
 start, startup, start up, boot, launch, initialize, init, spin up | cold start, run
 stop, shutdown, shut down, terminate, exit, kill, halt, quit | sigterm, graceful, drain
@@ -2751,7 +3032,8 @@ component, widget, view, control
 dialog, modal, popup, pop up, overlay | focus
 css, stylesheet, style, styling, scss, sass, tailwind | theme, layout, class
 color, colour, palette, theme, dark mode | design token, contrast, hex
-accessibility, a11y, accessible, screen reader, aria, wcag | keyboard, focus, contrast, alt text, blind
+accessibility, a11y, accessible, screen reader, aria, wcag
+ | keyboard, focus, contrast, alt text, blind
 render, draw, paint, display, show | flicker, rerender
 ssr, server side rendering, hydration, hydrate, prerender
 state, store, redux | context
@@ -2763,9 +3045,10 @@ font, typeface, typography
 browser, chrome, firefox, safari, webkit
 mobile, phone, ios, android, iphone, handset | app, device, responsive, tablet
 navigation, nav, routing, router, deep link | route
-i18n, internationalization, internationalisation, l10n, localization, localisation, translate, translation, locale,
-    language | rtl, plural, string
-unicode, utf 8, utf8, encoding, charset, character set, non ascii | emoji, accent, garbled, mojibake, bom
+i18n, internationalization, internationalisation, l10n, localization, localisation, translate,
+ translation, locale,    language | rtl, plural, string
+unicode, utf 8, utf8, encoding, charset, character set, non ascii
+ | emoji, accent, garbled, mojibake, bom
 string, text, str
 regex, regexp, regular expression | pattern
 parse, decode, deserialize, unmarshal | json, yaml, xml
@@ -2854,7 +3137,8 @@ priority, precedence, wins, preferred | order, override, urgent
 default, out of the box, preset
 reset, clear, wipe, start over, from scratch | fresh
 conflict, clash, collision, collide | merge, overlap
-mismatch, inconsistent, differ, different, disagree, discrepancy, diverge, out of sync | drift, match
+mismatch, inconsistent, differ, different, disagree, discrepancy, diverge, out of sync
+ | drift, match
 audit, audit log, audit trail, history | who changed, compliance
 license, licence, gpl, copyright, legal | open source, compliance
 cost, expensive, spend, budget, bill | cheap, price
@@ -2889,7 +3173,8 @@ copy, clone, duplicate | fork
 hardcode, hard code, magic number, literal
 noisy neighbour, noisy neighbor, starve, starvation, fairness, hog | tenant, quota, isolation
 virus, malware, antivirus, clamav | scan, quarantine, upload
-optimistic locking, lost update, etag, if match, concurrent edit | version, conflict, overwrite, 409, 412
+optimistic locking, lost update, etag, if match, concurrent edit
+ | version, conflict, overwrite, 409, 412
 passwordless, magic link, passkey, webauthn, one time link | login
 sso, single sign on, saml, oidc, identity provider, idp | okta, login, scim
 rtl, right to left | arabic, hebrew, mirror
@@ -2963,39 +3248,106 @@ blast radius, impact | risk
 """
 
 
-@functools.lru_cache(maxsize=20_000)
-def stem(word: str) -> str:
-    word = IRREGULAR.get(word, word)
-    if len(word) < 3 or not word.isascii() or not word.isalpha() or word in WHOLE_WORDS or word in STOP_WORDS:
-        return word
+# ---- Words ---------------------------------------------------------------------------------------
+# Matching by meaning without a model: stems, split identifiers and the thesaurus. Pure.
+
+if TYPE_CHECKING:
+    Kin = Mapping[str, float]  # what may stand for a word or phrase, and how well
+    Find = Callable[[list[str], bool], set[int]]  # documents with any phrase; only in the title?
+
+STOP_WORDS = frozenset(
+    """a about after again all also am an and any anything are as at be because been before being
+    but by can could d did do does doesn doing don each else for from get gets getting go goes got
+    had has have how i if in into is isn it its just ll m make may me might more much must my need
+    needs no not now of off on one only or other our out over re s should so some someone something
+    still such t than that the their them then there these they thing things this those to too up us
+    use used uses using ve very want was way we were what when where which while who why will with
+    without won would you your""".split()
+)
+CHORES = frozenset(  # what any task may say, whatever it is about
+    """add adjust bug change clean code create file fix handle implement improve issue move new
+    refactor remove rename rewrite rework src support tidy tune update work write""".split()
+)
+UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+CAMEL_HUMP = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"
+PREFIXES = ("auto", "de", "mis", "pre", "re", "sub", "un")
+SUFFIXES = """ization isation ability ibility istic ism ation ition ment ness ance ence able ible
+    ator ize ise ate ure ity ion ing ed er ly al""".split()
+WHOLE_WORDS = frozenset(  # their ending is no suffix, or their stem would be another word
+    """alias canvas comment container corner customer docker early example filter folder former
+    general header however leader local master member meter news number offer order partner portal
+    position proper query render server signal station string terminal user worker""".split()
+)
+IRREGULAR = dict(
+    pair.split(":")
+    for pair in """broke:break broken:break built:build caught:catch children:child frozen:freeze
+    froze:freeze held:hold hidden:hide hung:hang indices:index kept:keep lost:lose paid:pay ran:run
+    sent:send shown:show thrown:throw written:write wrote:write""".split()
+)
+EXACT = 1.0  # the weights of a match
+SYNONYM = 0.7
+RELATED = 0.45
+DISTANT = 0.2
+IN_TITLE = 1.3
+PLENTY = 100  # with this many close matches for a word, its looser kin are not looked for
+
+
+def without_suffix(word: str) -> str:
     if word.endswith(("ies", "ied")) and len(word) > 4:
-        return stem(word[:-3] + "y")
+        return word[:-3] + "y"
     if word.endswith("s") and not word.endswith(("ss", "us", "sis")) and len(word) > 3:
-        return stem(word[:-1])
+        return word[:-1]
+    if word.endswith("eed"):
+        return word
     for suffix in SUFFIXES:
         rest = word.removesuffix(suffix)
         shortest = 3 if suffix in ("ing", "ed", "er") else 4
-        if rest != word and len(rest) >= shortest and set(rest) & set("aeiouy") and not word.endswith("eed"):
-            return stem(rest + "e" if rest.endswith(("at", "iz", "is", "ur")) and len(rest) > 5 else rest)
-    if len(word) > 3 and (word[-1] == "e" or word[-1] == word[-2] != "s"):
+        if rest == word or len(rest) < shortest or set(rest).isdisjoint("aeiouy"):
+            continue
+        lost_an_e = rest.endswith(("at", "iz", "is", "ur")) and len(rest) > 5
+        return rest + "e" if lost_an_e else rest
+    return word
+
+
+@functools.lru_cache(maxsize=20_000)
+def stem(word: str) -> str:
+    word = IRREGULAR.get(word, word)
+    is_english = word.isascii() and word.isalpha()
+    if len(word) < 3 or not is_english or word in WHOLE_WORDS or word in STOP_WORDS:
+        return word
+    shorter = without_suffix(word)
+    if shorter != word:
+        return stem(shorter)
+    is_doubled = word[-1] == word[-2] != "s"
+    if len(word) > 3 and (word[-1] == "e" or is_doubled):
         return word[:-1]
     return word
+
+
+def without_accents(text: str) -> str:
+    apart = unicodedata.normalize("NFKD", text)
+    letters = [char for char in apart if not unicodedata.category(char).startswith("M")]
+    return unicodedata.normalize("NFC", "".join(letters))
+
+
+def in_pairs(match: re.Match[str]) -> str:
+    """A script that has no spaces is matched by its pairs of characters."""
+    run = match[0]
+    return " " + " ".join(run[start : start + 2] for start in range(len(run))) + " "
 
 
 def words_of(text: str) -> list[str]:
     """Words without case or accents. An identifier gives its parts, and at the end itself."""
     if not text.isascii():
-        marks = (char for char in unicodedata.normalize("NFKD", text) if unicodedata.category(char)[0] != "M")
-        text = unicodedata.normalize("NFC", "".join(marks))
-        runs = re.split(f"([{UNSPACED}]+)", text)
-        pairs = (" ".join(["", *(run[i : i + 2] for i in range(len(run))), ""]) for run in runs[1::2])
-        text = "".join(itertools.chain(*itertools.zip_longest(runs[::2], pairs, fillvalue="")))
-    words, wholes = [], []
+        text = re.sub(f"[{UNSPACED}]+", in_pairs, without_accents(text))
+    words = []
+    identifiers = []
     for token in re.findall(r"[^\W_]+", text):
-        parts = [token] if token.islower() else re.split(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", token)
+        parts = [token] if token.islower() else re.split(CAMEL_HUMP, token)
         words += parts
-        wholes += [token] if len(parts) > 1 else []
-    return [word.casefold() for word in words + wholes]
+        if len(parts) > 1:
+            identifiers.append(token)
+    return [word.casefold() for word in words + identifiers]
 
 
 def stems_of(text: str) -> str:
@@ -3004,67 +3356,114 @@ def stems_of(text: str) -> str:
 
 @functools.cache
 def thesaurus() -> dict[str, dict[str, float]]:
-    """For each stemmed word or phrase, the others that may stand for it, and how well."""
-    table: dict[str, dict[str, float]] = {}
-    for line in THESAURUS.replace("\n ", " ").strip().splitlines():
-        close, _, loose = (
-            [" ".join(map(stem, term.split())) for term in side.split(",") if term.strip()]
-            for side in line.partition("|")
-        )
-        for term in close + loose:
-            kin = table.setdefault(term, {})
-            for other in close + loose:
-                weight = (DISTANT, RELATED, SYNONYM)[(term in close) + (other in close)]
+    """The kin of each stemmed word or phrase."""
+    known: dict[str, dict[str, float]] = {}
+
+    def terms_in(side: str) -> list[str]:
+        return [" ".join(map(stem, term.split())) for term in side.split(",") if term.strip()]
+
+    def relate(these: list[str], those: list[str], weight: float) -> None:
+        for term in these:
+            kin = known.setdefault(term, {})
+            for other in those:
                 kin[other] = max(kin.get(other, 0.0), weight)
-    return table
+
+    for line in THESAURUS.replace("\n ", " ").strip().splitlines():
+        left, _, right = line.partition("|")
+        synonyms = terms_in(left)
+        related = terms_in(right)
+        relate(synonyms, synonyms, SYNONYM)
+        relate(synonyms, related, RELATED)
+        relate(related, synonyms, RELATED)
+        relate(related, related, DISTANT)
+    return known
 
 
 def prefix_variants(word: str) -> dict[str, float]:
-    """What a word becomes with a prefix such as "un" or without its own, and what it may be short for."""
-    bare = [word.removeprefix(prefix) for prefix in PREFIXES if word.startswith(prefix) and len(word) > len(prefix) + 4]
-    prefixed = [prefix + word for prefix in PREFIXES if len(word) > 3 and word.isascii()]
-    return dict.fromkeys(map(stem, bare + prefixed), RELATED) | ({f"{word}*": DISTANT} if prefixed else {})
+    """A word with a prefix such as "un" or without its own, and what it may be short for."""
+    variants = {}
+    for prefix in PREFIXES:
+        if word.startswith(prefix) and len(word) > len(prefix) + 4:
+            variants[stem(word.removeprefix(prefix))] = RELATED
+    if len(word) > 3 and word.isascii():
+        for prefix in PREFIXES:
+            variants[stem(prefix + word)] = RELATED
+        variants[f"{word}*"] = DISTANT
+    return variants
 
 
-def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, dict[str, float]]:
-    """A query's words and known phrases, each with what may stand for it. In a phrase, a word's kin count less."""
-    words, known = words_of(query)[:40], thesaurus()
-    stems, ideas, phrased = [stem(word) for word in words], {}, set[int]()
-    for size, start in itertools.product((4, 3, 2), range(len(words))):
-        if start + size <= len(words) and (phrase := " ".join(stems[start : start + size])) in known:
-            ideas[phrase] = known[phrase]
-            phrased.update(range(start, start + size))
+def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, Kin]:
+    """A query's words and known phrases, with their kin. In a phrase, a word's kin count less."""
+    words = words_of(query)[:40]
+    stems = [stem(word) for word in words]
+    known = thesaurus()
+    ideas: dict[str, Kin] = {}
+    in_a_phrase: set[int] = set()
+    for size in (4, 3, 2):
+        for start in range(len(words) - size + 1):
+            phrase = " ".join(stems[start : start + size])
+            if phrase in known:
+                ideas[phrase] = known[phrase]
+                in_a_phrase.update(range(start, start + size))
     for index, word in enumerate(words):
-        if word not in ignored and (len(word) > 1 or len(words) == 1):
-            kin = prefix_variants(word) | known.get(stems[index], {})
-            ideas.setdefault(stems[index], dict.fromkeys(kin, DISTANT) if index in phrased else kin)
+        is_stray_letter = len(word) == 1 and len(words) > 1
+        if word in ignored or is_stray_letter:
+            continue
+        kin = prefix_variants(word) | known.get(stems[index], {})
+        if index in in_a_phrase:
+            kin = dict.fromkeys(kin, DISTANT)
+        ideas.setdefault(stems[index], kin)
     return ideas
 
 
-def relevance(
-    ideas: Mapping[str, Mapping[str, float]], find: Callable[[list[str], bool], set[int]], total: int
-) -> dict[int, float]:
-    """Score `total` documents. `find` gives those that have any of some phrases, anywhere or in the title."""
+def ideas_of_task(task: str) -> dict[str, Kin]:
+    return ideas_in(task, STOP_WORDS | CHORES)
+
+
+class Hits(Record):
+    """The documents that match one idea equally well."""
+
+    weight: float
+    documents: set[int]
+    titled: set[int]  # they match in the title
+    matched: int  # how many documents match at least this well
+
+
+def hits_for(term: str, kin: Kin, find: Find) -> Iterator[Hits]:
+    """The documents that have an idea, from the closest match to the loosest."""
+    matched: set[int] = set()
+    for weight in (EXACT, SYNONYM, RELATED, DISTANT):
+        if weight < SYNONYM and len(matched) > PLENTY:
+            return
+        others = [phrase for phrase in kin if kin[phrase] == weight and phrase != term]
+        phrases = [term] if weight == EXACT else others
+        documents = find(phrases, False) - matched if phrases else set()
+        if documents:
+            matched |= documents
+            titled = find(phrases, True)
+            yield Hits(weight=weight, documents=documents, titled=titled, matched=len(matched))
+
+
+def relevance(ideas: Mapping[str, Kin], find: Find, total: int) -> dict[int, float]:
+    """Score `total` documents: the rarer and the closer a match, the more it is worth."""
     scores: dict[int, float] = {}
-    hits: dict[int, int] = {}
-    strangers = 0
+    votes: Counter[int] = Counter()
+    strangers = 0  # ideas that neither a document nor the thesaurus has
     for term, kin in ideas.items():
-        matched, known = set[int](), term in thesaurus()
-        for weight in (EXACT, SYNONYM, RELATED, DISTANT):
-            phrases = [term] if weight == EXACT else [k for k, w in kin.items() if w == weight and k != term]
-            plenty = weight < SYNONYM and len(matched) > PLENTY
-            if plenty or not phrases or not (found := find(phrases, False) - matched):
-                continue
-            matched |= found
-            worth, titled = weight * math.log(1 + (total + 1) / len(matched)), find(phrases, True)
-            for key in found:
-                scores[key] = scores.get(key, 0.0) + (worth * IN_TITLE if key in titled else worth)
-                hits[key] = hits.get(key, 0) + (2 if term in thesaurus() and weight > DISTANT else 1)
-            known = True
-        strangers += not known
-    # Where most of a query is foreign to both the documents and software, a shared word or two is a coincidence.
-    needed = strangers if 2 * strangers > len(ideas) else 0
-    return {key: score for key, score in scores.items() if hits[key] >= min(needed, 3)}
+        is_software = term in thesaurus()
+        found = list(hits_for(term, kin, find))
+        if not found and not is_software:
+            strangers += 1
+        for hits in found:
+            worth = hits.weight * math.log(1 + (total + 1) / hits.matched)
+            vote = 2 if is_software and hits.weight > DISTANT else 1
+            for key in hits.documents:
+                bonus = IN_TITLE if key in hits.titled else 1
+                scores[key] = scores.get(key, 0.0) + worth * bonus
+                votes[key] += vote
+    # Where most of a query is foreign, a shared word or two is a coincidence.
+    needed = min(strangers, 3) if 2 * strangers > len(ideas) else 0
+    return {key: score for key, score in scores.items() if votes[key] >= needed}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -3072,67 +3471,1201 @@ def padded_stems(text: str) -> str:
     return f" {stems_of(text)} "
 
 
-def finder(documents: Sequence[tuple[str, str]]) -> Callable[[list[str], bool], set[int]]:
-    """A `find` for a few titles and texts that are at hand."""
+def finder(documents: Sequence[tuple[str, str]]) -> Find:
+    """A `Find` for a few titles and texts that are at hand."""
     titles = [padded_stems(title) for title, _ in documents]
-    texts = [f"{title}.{padded_stems(text)}" for title, (_, text) in zip(titles, documents)]
+    texts = [f"{padded_stems(title)}.{padded_stems(text)}" for title, text in documents]
     everything = "".join(texts)
 
     def find(phrases: list[str], in_title: bool) -> set[int]:
-        present = [f" {phrase} " for phrase in phrases if f" {phrase} " in everything]
-        return {key for phrase in present for key, text in enumerate(titles if in_title else texts) if phrase in text}
+        searched = titles if in_title else texts
+        found: set[int] = set()
+        for phrase in phrases:
+            padded = f" {phrase} "
+            if padded in everything:
+                found.update(key for key, text in enumerate(searched) if padded in text)
+        return found
 
     return find
 
 
-def nearest(name: str, names: Iterable[str]) -> list[str]:
-    from difflib import get_close_matches
+# ==== Ledger ======================================================================================
+# Events in; sessions, calls and who moved what out.
+# Uses: Basics, Capture, Common
+# Public: Session, store_events, rebuild, forget_sessions, session_by_id, recent_sessions,
+#   live_sessions, departed_agents, support_of, trail_of, writes_of, written_by, writers_of,
+#   calls_between, calls_ended_since, running_calls, Ingested, spool_files, ingest, current_store,
+#   Change, is_target, blame, decisive, label, calling_session, find_session, StatusRow,
+#   StatusReport, status_row, status, word_status, DriftRow, DriftReport, history, moved_files,
+#   drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors, word_anchors
 
-    spelled = {each.casefold(): each for each in names}
-    close = get_close_matches(name.casefold(), spelled) + [each for each in spelled if name.casefold() in each]
-    return [spelled[each] for each in unique(close)[:3]]
+# ---- Sessions and calls --------------------------------------------------------------------------
+# What events add up to, whatever order they come in.
+
+SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
+CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the clock was set back
 
 
-def suggestion(name: str, names: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    names = list(names)
-    if close := nearest(name, names):
-        return f"did you mean {' or '.join(close)}?"
-    return f"the choices are {some(names, 10)}" if names else "there are none"
+class Session(Record):
+    id: str = ""
+    harness: str = ""
+    pid: int = 0
+    born: str = ""
+    pane: str = ""
+    cwd: str = ""
+    root: str = ""
+    prompt: str = ""
+    first: float = math.inf
+    last: float = 0.0
+    events: int = 0
+    times: Mapping[EventKind, float] = {}  # the latest event of each kind
+
+    def latest(self, *kinds: EventKind) -> float:
+        return max(self.times.get(kind, 0.0) for kind in kinds)
+
+    def add(self, event: Event) -> None:
+        if self.last > time.time() + CLOCK_SKEW:
+            self.last = 0.0
+            self.times = {}
+        if event.at >= self.last:
+            self.last = event.at
+            self.harness = event.harness
+            self.pid = event.pid
+            self.born = event.born
+            self.pane = event.pane
+            self.cwd = event.cwd
+            self.root = event.root
+        if event.kind == "prompt" and event.at >= self.latest("prompt"):
+            self.prompt = event.prompt
+        self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
+        self.first = min(self.first, event.at)
+        self.events += 1
+
+    def ended(self) -> bool:
+        """Whether it said so. A resumed session keeps its id, and a late call revives nothing."""
+        return self.latest("end") > self.latest("start", "prompt")
+
+    def live(self) -> bool:
+        if self.ended():
+            return False
+        if not self.pid:
+            return time.time() - self.last < SILENCE
+        if self.born:
+            process = process_by_id(self.pid)
+            return process is not None and process.born == self.born and not process.is_zombie
+        try:
+            os.kill(self.pid, 0)
+        except OSError:
+            return False
+        return True
 
 
-# ==== Patterns ========================================================================================================
-# Path patterns. `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it.
-# A pattern in normal form is relative to the root and spells that last rule out: `api` is `api/**`.
+class Call(Record):
+    """A call, and the time in which it can have written."""
+
+    session: str = ""
+    tool: str = ""
+    state: Literal["open", "closed", "background"] = "closed"
+    start: float = 0.0
+    stop: float = 0.0  # 0 while nothing has ended it
+    shell: bool = False
+    programs: Sequence[str] = ()
+    writes: Mapping[str, str] = {}
+    anywhere: Mapping[str, str] = {}
+
+    def is_running(self) -> bool:
+        return self.state == "open" and self.stop == math.inf
+
+
+def pair_up(events: Iterable[Event]) -> list[Call]:
+    """The calls that the events with one call id describe."""
+    uses: list[dict[EventKind, Event]] = []
+    for event in sorted(events, key=lambda event: (event.at, event.id)):
+        if not uses or reuses_id(event, uses[-1]):
+            uses.append({})
+        uses[-1].setdefault(event.kind, event)
+    return list(filter(None, map(call_of, uses)))
+
+
+def reuses_id(event: Event, earlier: Container[EventKind]) -> bool:
+    """An id that Archie made up (`~...`) comes again whenever the same input does."""
+    if not event.call.startswith("~") or event.kind not in ("open", "deny"):
+        return False
+    return event.kind in earlier or "close" in earlier
+
+
+def call_of(events: Mapping[EventKind, Event]) -> Call | None:
+    """One call from its events. None if it never ran, or is an edit whose sightings say it all."""
+    opened = events.get("open")
+    closed = events.get("close")
+    first = opened or closed  # the opening event knows the folder that a command started in
+    never_ran = "deny" in events and not closed
+    if not first or never_ran or (closed and not first.shell):
+        return None
+    call = Call(
+        session=first.session,
+        tool=first.tool,
+        state="open",
+        start=first.at - SLACK,
+        shell=first.shell,
+        programs=first.programs,
+        writes=first.writes,
+        anywhere=first.anywhere,
+    )
+    if closed:
+        close_call(call, opened, closed)
+    if "done" in events and not call.stop:
+        call.stop = events["done"].at
+    return call
+
+
+def close_call(call: Call, opened: Event | None, closed: Event) -> None:
+    # The closing event knows where a copy ended up, but may have lost the starting folder.
+    if closed.anywhere == call.anywhere:
+        call.writes = closed.writes
+    else:
+        call.writes = {**call.writes, **closed.writes}
+    if opened and not closed.duration:
+        call.start = opened.at
+    else:
+        call.start = closed.at - closed.duration - SLACK
+    if closed.background:
+        call.state = "background"
+    else:
+        call.state = "closed"
+        call.stop = closed.at
+
+
+# ---- Tables --------------------------------------------------------------------------------------
+# The owner of `events`, which is the truth, and of the tables derived from it.
+
+DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
+OWN_KINDS = ("snapshot", "look", "deny")  # they say nothing about what a session is doing
+BATCH = 500  # events in one transaction
+LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
+IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
+SIGHTING_FIELDS = "path role at gone ctime size digest text session agent".split()
+NEXT_EVENT = """
+    CASE WHEN s.role IN ('edit', 'create') THEN (
+        SELECT min(e.at) FROM events e
+        WHERE e.session = s.session AND e.at > s.at AND e.at < s.at + 5
+        AND e.kind IN ('open', 'close', 'prompt', 'stop', 'end')
+        AND (e.call != s.call OR s.call = ''))
+    END"""
+
+
+class Anchor(TypedDict):
+    session: str
+    kind: str
+    value: str
+    tool: str
+    at: str
+
+
+def store_events(db: Store, events: Iterable[Event]) -> int:
+    """Add the events that are new, and count them."""
+    insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)"
+    new = []
+    with db.transaction():
+        for event in events:
+            row = (event.id, event.session, event.kind, event.at, event.call, event.dumps())
+            if db.write(insert, *row):
+                new.append(event)
+        derive(db, new)
+    return len(new)
+
+
+def derive(db: Store, events: Sequence[Event]) -> None:
+    for event in events:
+        derive_sightings(db, event)
+        derive_anchors(db, event)
+    derive_sessions(db, [event for event in events if event.kind not in OWN_KINDS])
+    for session, call in {(event.session, event.call) for event in events if event.call}:
+        derive_calls(db, session, call)
+    if any(event.kind == "start" for event in events):
+        mark_dead_sessions(db)
+
+
+def derive_sightings(db: Store, event: Event) -> None:
+    insert = "INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    keep_latest = """
+        INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
+        DO UPDATE SET at = excluded.at, sighting = excluded.sighting
+        WHERE excluded.at > at OR at > ?"""
+    who = (event.session, event.agent)
+    for seen in event.sightings:
+        path = os.fsencode(seen.path)
+        state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
+        row = db.execute(insert, (path, seen.role, seen.at, *state, *who, event.call)).lastrowid
+        if seen.role in ("read", "create"):
+            db.write(keep_latest, *who, path, seen.at, row, time.time() + CLOCK_SKEW)
+
+
+def derive_anchors(db: Store, event: Event) -> None:
+    keep_earliest = """
+        INSERT INTO anchors VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)
+        DO UPDATE SET at = excluded.at, tool = excluded.tool WHERE excluded.at < at"""
+    for anchor in event.anchors:
+        kind, _, value = anchor.partition(" ")
+        db.write(keep_earliest, event.session, kind, value, event.tool, event.at)
+
+
+def derive_sessions(db: Store, events: Sequence[Event]) -> None:
+    ids = {event.session for event in events}
+    sessions = {each: session_by_id(db, each) or Session(id=each) for each in ids}
+    for event in events:
+        sessions[event.session].add(event)
+    for session in sessions.values():
+        row = (session.id, session.last, session.ended(), session.dumps())
+        db.write("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", *row)
+
+
+def derive_calls(db: Store, session: str, call_id: str) -> None:
+    select = "SELECT body FROM events WHERE call = ? AND call != '' AND +session = ?"
+    db.write("DELETE FROM calls WHERE call = ? AND +session = ?", call_id, session)
+    for call in pair_up(db.records(Event, select, call_id, session)):
+        row = (session, call_id, call.start, call.stop, call.dumps())
+        db.write("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", *row)
+
+
+def mark_dead_sessions(db: Store) -> None:
+    """Killed sessions would pile up among those that have to be looked at."""
+    for session in db.records(Session, "SELECT body FROM sessions WHERE ended = 0"):
+        if not session.live():
+            db.write("UPDATE sessions SET ended = 1 WHERE id = ?", session.id)
+
+
+def event_from(fields: Json) -> Event:
+    sightings = [Sighting(**seen) for seen in fields.get("sightings", ())]
+    return replace(Event(**fields), sightings=sightings)
+
+
+def rebuild(db: Store) -> None:
+    with db.transaction():
+        for name in DERIVED:
+            db.write(f"DELETE FROM {name}")
+        bodies = db.execute("SELECT body FROM events ORDER BY rowid")
+        for batch in iter(lambda: bodies.fetchmany(BATCH), []):
+            derive(db, [event_from(json.loads(body)) for (body,) in batch])
+
+
+def forget_sessions(db: Store, silent_since: float) -> list[str]:
+    """Delete all that is known of the sessions that have been silent, and return their ids."""
+    silent = "SELECT id FROM sessions WHERE last < ?"
+    with db.transaction():
+        forgotten = db.column(silent, silent_since)
+        for name in ("events", *DERIVED):
+            if name != "sessions":
+                db.write(f"DELETE FROM {name} WHERE session IN ({silent})", silent_since)
+        db.write("DELETE FROM sessions WHERE last < ?", silent_since)
+    return forgotten
+
+
+def session_by_id(db: Store, session: str) -> Session | None:
+    return first_of(db.records(Session, "SELECT body FROM sessions WHERE id = ?", session))
+
+
+def sessions_starting(db: Store, prefix: str) -> list[Session]:
+    sql = "SELECT body FROM sessions WHERE id BETWEEN ? AND ? ORDER BY last DESC"
+    return db.records(Session, sql, *prefix_range(prefix))
+
+
+def recent_sessions(db: Store, most: int = -1) -> list[Session]:
+    return db.records(Session, "SELECT body FROM sessions ORDER BY last DESC LIMIT ?", most)
+
+
+def live_sessions(db: Store) -> list[Session]:
+    sql = "SELECT body FROM sessions WHERE ended = 0 ORDER BY last DESC"
+    return [session for session in db.records(Session, sql) if session.live()]
+
+
+def latest_session_in(db: Store, root: str) -> Session | None:
+    """The latest live session in a checkout, or else the latest of any."""
+    live = first_of(session for session in live_sessions(db) if session.root == root)
+    if live:
+        return live
+    sql = "SELECT body FROM sessions ORDER BY ended, last DESC"
+    with contextlib.closing(db.execute(sql)) as bodies:
+        sessions = (Session(**json.loads(body)) for (body,) in bodies)
+        return first_of(session for session in sessions if session.root == root)
+
+
+def short_id(db: Store, session: str) -> str:
+    """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
+    sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
+    twins = db.column(sql, *prefix_range(session[:8]), session)
+    shared = [len(os.path.commonprefix([session, twin])) for twin in twins]
+    return session[: max([7, *shared]) + 1]
+
+
+def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
+    sql = (
+        "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at DESC LIMIT 10"
+    )
+    for body in db.column(sql, session):
+        yield event_from(json.loads(body))
+
+
+def departed_agents(db: Store, session: str) -> set[str]:
+    sql = "SELECT body FROM events WHERE session = ? AND kind = 'leave'"
+    return {event.agent for event in db.records(Event, sql, session)}
+
+
+def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
+    """Sightings, selected as `s`. An edit's knows when its session was next heard from."""
+    columns = ", ".join(f"s.{name}" for name in SIGHTING_FIELDS)
+    sql = f"SELECT {columns}, {NEXT_EVENT} FROM sightings s {clause}"
+    found = []
+    for *row, next_event in db.execute(sql, values):
+        seen = Sighting(**dict(zip(SIGHTING_FIELDS, row)))
+        seen.path = os.fsdecode(seen.path)
+        seen.next_event = next_event or 0.0
+        found.append(seen)
+    return found
+
+
+def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, Sighting]:
+    """The latest reading of each file by a session, or by just one of its agents."""
+    clause = """
+        JOIN support p ON p.sighting = s.id
+        WHERE p.session = ? AND p.agent = coalesce(?, p.agent) ORDER BY p.at"""
+    return {seen.path: seen for seen in sightings_where(db, clause, session, agent)}
+
+
+def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> list[Sighting]:
+    clause = "WHERE s.path = ? AND s.at > ? AND s.at <= ?"
+    return sightings_where(db, clause, os.fsencode(path), since, until)
+
+
+def writes_of(db: Store, session: str, since: float) -> list[tuple[float, str]]:
+    """When a session wrote, and to which path."""
+    sql = f"SELECT at, path FROM sightings WHERE session = ? AND {IS_WRITE} AND at > ?"
+    return [(at, os.fsdecode(path)) for at, path in db.rows(sql, session, since)]
+
+
+def written_by(db: Store, sessions: Iterable[str]) -> set[str]:
+    sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE}"
+    paths = flatten(db.column(sql, session) for session in sessions)
+    return set(map(os.fsdecode, paths))
+
+
+def writers_of(db: Store, session: str, path: str) -> set[str]:
+    """The agents of a session that have written a file."""
+    sql = f"SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND {IS_WRITE}"
+    return set(db.column(sql, os.fsencode(path), session))
+
+
+def settle(db: Store, call: Call) -> Call:
+    """Give a call without an end the latest that it can have: infinity while it may be running."""
+    if call.stop:
+        return call
+    kinds = ("end",) if call.state == "background" else ("prompt", "stop", "idle", "end")
+    sql = "SELECT min(at) FROM events WHERE session = ? AND kind = ? AND at > ?"
+    ends = [db.value(sql, call.session, kind, call.start + SLACK) for kind in kinds]
+    if any(ends):
+        return replace(call, stop=min(filter(None, ends)))
+    session = session_by_id(db, call.session)
+    if not session:
+        return replace(call, stop=call.start)
+    return replace(call, stop=math.inf if session.live() else session.last)
+
+
+def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
+    """The commands, and other calls that never closed, that ran at some time in a period."""
+    sql = f"""
+        SELECT body FROM calls WHERE stop BETWEEN ?1 AND ?2 + {LONG_CALL} AND start <= ?2
+        UNION SELECT body FROM calls INDEXED BY long_calls
+            WHERE stop - start > {LONG_CALL} AND stop >= ?1 AND start <= ?2
+        UNION SELECT c.body FROM sessions s CROSS JOIN calls c ON c.session = s.id AND c.stop = 0
+            WHERE (s.ended = 0 OR s.ended = 1 AND s.last >= ?1) AND c.start <= ?2"""
+    calls = [settle(db, call) for call in db.records(Call, sql, earliest, latest)]
+    return [call for call in calls if call.stop >= earliest]
+
+
+def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
+    return db.records(Call, "SELECT body FROM calls WHERE session = ? AND stop > ?", session, since)
+
+
+def running_calls(db: Store, session: str) -> list[Call]:
+    sql = "SELECT body FROM calls WHERE session = ? AND stop = 0 ORDER BY start DESC LIMIT 20"
+    return [call for call in db.records(Call, sql, session) if settle(db, call).is_running()]
+
+
+def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
+    """Anchors that begin with `start`, and commits that it spells out further."""
+    whose = "session = ?2" if session else "session != ?2"
+    sql = f"""
+        SELECT session, kind, value, tool, at FROM anchors
+        WHERE (instr(value, ?1) = 1 OR kind = 'commit' AND instr(?1, value) = 1) AND {whose}
+        ORDER BY at, kind, value"""
+    return [
+        {"session": owner, "kind": kind, "value": value, "tool": tool, "at": iso(at)}
+        for owner, kind, value, tool, at in db.rows(sql, start, session or "")
+    ]
+
+
+# ---- Ingest --------------------------------------------------------------------------------------
+# From the spool to the tables. No hook waits for the database.
+
+PATH_FIELDS = ("path", "cwd", "root")  # they may hold what a terminal would obey
+
+
+class Ingested(TypedDict):
+    ingested: int
+    skipped: int  # damaged lines
+    newer: int  # lines in a later format, which are left
+
+
+def is_path_like(value: object) -> bool:
+    return isinstance(value, str) and b"\0" not in os.fsencode(value)
+
+
+def is_well_formed(record: Record) -> bool:
+    """Whether each field of an event or sighting is one that Archie writes, and of its type."""
+    defaults = vars(type(record))
+    return all(fits(name, value, defaults.get(name)) for name, value in vars(record).items())
+
+
+def fits(name: str, value: Any, default: object) -> bool:
+    if isinstance(default, str):
+        return is_path_like(value) and (name in PATH_FIELDS or printable(value) == value)
+    if isinstance(default, (int, float)):
+        limit = 1 << 31 if name == "pid" else 1e15
+        return isinstance(value, (int, type(default))) and 0 <= value < limit
+    if name == "sightings":
+        return all(map(is_well_formed, value))
+    if isinstance(default, tuple) and isinstance(value, list):
+        return all(map(is_path_like, value))
+    if isinstance(default, dict) and isinstance(value, dict):
+        return all(map(is_path_like, value)) and all(map(str.isprintable, value.values()))
+    return False
+
+
+def parse_spool_line(line: bytes) -> Event | None:
+    """The event on a line, unless the line is damaged. One in a newer format has only its `v`."""
+    try:
+        fields = json.loads(line)
+        if fields["v"] > EVENT_FORMAT:
+            return Event(v=fields["v"])
+        event = event_from(fields)
+        is_whole = event.id and event.session and event.at < 1e11
+        if is_whole and is_well_formed(event) and "".join(event.anchors).isprintable():
+            return event
+    except (ValueError, TypeError, KeyError, RecursionError):
+        pass
+    return None
+
+
+def spool_files() -> dict[str, int]:
+    """The size of each file that waits to be ingested."""
+    sizes = {}
+    with contextlib.suppress(FileNotFoundError), os.scandir(home("spool")) as entries:
+        for entry in entries:
+            with contextlib.suppress(FileNotFoundError):
+                if entry.name.endswith(".jsonl") and entry.is_file():
+                    sizes[entry.path] = entry.stat().st_size
+    return sizes
+
+
+def read_batch(file: BinaryIO, size: int, counts: Ingested) -> list[Event]:
+    """The next events in a spool file, of which `size` bytes have been written whole."""
+    events: list[Event] = []
+    end = min(size, file.tell() + (1 << 20))
+    while file.tell() < end and len(events) < BATCH:
+        line = file.readline(min(size - file.tell(), HASH_LIMIT))
+        if not line:
+            break
+        event = parse_spool_line(line)
+        if event and event.v > EVENT_FORMAT:
+            counts["newer"] += 1
+        elif event:
+            events.append(event)
+        elif line.strip():
+            counts["skipped"] += 1
+    return events
+
+
+def ingest_file(db: Store, path: str, counts: Ingested) -> Iterator[int]:
+    """Store a spool file's events, yielding the bytes of each batch, then remove it."""
+    newer_before = counts["newer"]
+    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
+        while True:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            status = os.fstat(file.fileno())
+            if not status.st_nlink:  # another process has finished it
+                return
+            if file.tell() >= status.st_size:
+                break
+            fcntl.flock(file, fcntl.LOCK_UN)
+            began = file.tell()
+            events = read_batch(file, status.st_size, counts)
+            counts["ingested"] += store_events(db, events)
+            yield file.tell() - began
+        if counts["newer"] == newer_before:  # else a newer copy will come for it
+            os.unlink(path)  # under the lock, so that no hook is appending
+
+
+def ingest(
+    db: Store, files: Mapping[str, int], progress: Callable[[float], None] | None = None
+) -> Ingested:
+    """Move some of `spool_files` into the database. `progress` hears what share is done."""
+    counts: Ingested = {"ingested": 0, "skipped": 0, "newer": 0}
+    total = sum(files.values()) or 1
+    done = 0
+    for path in files:
+        for size in ingest_file(db, path, counts):
+            done += size
+            if progress:
+                progress(min(done / total, 1))
+    if counts["skipped"]:
+        log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
+    return counts
+
+
+def current_store() -> Store:
+    """The database, with everything that has been spooled in it."""
+    db = open_store()
+    ingest(db, spool_files())
+    return db
+
+
+# ---- Attribution ---------------------------------------------------------------------------------
+# Pure: sightings and calls in, who moved what out. No clock, disk or database.
+
+FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for a formatter hook's
+MOVERS = ("rm", "mv", "git rm", "git mv")  # they affect every file of a folder that they name
+EDITS = ("edit", "create")
+
+if TYPE_CHECKING:
+    Evidence = Literal["edit", "command", "timing", "none"]
+    Culprit = Literal["self", "session", "ambiguous", "outside"]
+
+
+class Change(Record):
+    """One step from some bytes to others, and who took it."""
+
+    before: Sequence[Sighting] = ()  # the run of sightings of the old bytes
+    after: Sequence[Sighting] = ()
+    earliest: float = 0.0
+    latest: float = 0.0
+    evidence: Evidence = "none"
+    suspects: Sequence[str] = ()
+    sure: bool = False  # that the one suspect did it
+    how: str = ""  # the programs that were running, or "formatter"
+    unsettled: bool = False  # a suspect's call has yet to close
+    nearby: Sequence[str] = ()  # sessions whose commands ran in the period of an undated change
+
+    @property
+    def path(self) -> str:
+        return self.after[0].path
+
+    @property
+    def dated(self) -> bool:
+        """Whether it has a time of its own, and not only a period."""
+        return self.earliest == self.latest
+
+    def by(self, session: str) -> Culprit:
+        """Who did it, as one session sees it."""
+        if list(self.suspects) == [session] and (self.sure or self.how == "formatter"):
+            return "self"
+        if self.sure:
+            return "session"
+        return "ambiguous" if self.suspects else "outside"
+
+
+class Lead(Record):
+    """A call that could have made a change, and the program in it that would have."""
+
+    call: Call
+    program: str
+
+
+def first_ctime(run: Iterable[Sighting]) -> float:
+    return first_of(seen.ctime for seen in run if seen.ctime) or 0.0
+
+
+def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Change]:
+    """The steps in a file's history, not yet blamed on anyone."""
+
+    def order(seen: Sighting) -> tuple[float, str, str, str, str]:
+        return seen.at, seen.role, seen.session, seen.digest, seen.text
+
+    runs = [[first]]
+    for seen in [*sorted(between, key=order), last]:
+        if seen.same(runs[-1][-1]):
+            runs[-1].append(seen)
+        else:
+            runs.append([seen])
+    return [change_between(before, after) for before, after in zip(runs, runs[1:])]
+
+
+def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Change:
+    latest = after[0].at
+    earliest = min(before[-1].at, latest)
+    ctime = first_ctime(after)
+    resolution = 0.1 if ctime % 1 else 2
+    # A ctime outside the period is a later touch's, or a file's whose folder was moved into place.
+    if ctime and earliest - resolution <= ctime <= latest + SLACK:
+        earliest = latest = ctime
+    return Change(before=before, after=after, earliest=earliest, latest=latest)
+
+
+def is_target(target: str, path: str) -> bool:
+    """Whether a command's target is this file, a folder above it, or a glob that matches either."""
+    if within(path, target):
+        return True
+    if not is_glob(target):
+        return False
+    from fnmatch import fnmatchcase
+
+    wanted = target.split("/")
+    parts = path.split("/")
+    if len(wanted) > len(parts):
+        return False
+    return all(part == glob or fnmatchcase(part, glob) for part, glob in zip(parts, wanted))
+
+
+def editors_of(change: Change) -> list[str]:
+    """The sessions whose edit call left the new bytes, and did not merely find them there."""
+    ctime = first_ctime(change.after)
+    found_so = {seen.session for seen in change.after if seen.role == "before"}
+    editors = set()
+    for seen in change.after:
+        left_them = seen.role in EDITS and seen.ctime in (0.0, ctime)
+        if left_them and (seen is change.after[0] or seen.session not in found_so):
+            editors.add(seen.session)
+    return sorted(editors)
+
+
+def naming(calls: Iterable[Call], path: str) -> Iterator[Lead]:
+    """The commands that name a file as something that they write."""
+    for call in calls:
+        for target, program in call.writes.items():
+            if call.shell and is_target(target, path):
+                yield Lead(call=call, program=program)
+
+
+def roaming(calls: Iterable[Call], path: str, root: str) -> Iterator[Lead]:
+    """The commands that may write anything where a file lies."""
+    for call in calls:
+        for folder, program in call.anywhere.items():
+            reaches_it = folder == root if root else within(path, folder)
+            if reaches_it:
+                yield Lead(call=call, program=program)
+
+
+def must_have_hit(lead: Lead, path: str) -> bool:
+    return path in lead.call.writes or lead.program in MOVERS
+
+
+def has_closed(leads: Iterable[Lead]) -> bool:
+    return any(lead.call.state == "closed" for lead in leads)
+
+
+def accuse(change: Change, leads: Sequence[Lead], evidence: Evidence) -> Change:
+    suspects = sorted({lead.call.session for lead in leads})
+    programs = sorted({lead.program for lead in leads if lead.program})
+    return replace(
+        change,
+        evidence=evidence,
+        suspects=suspects,
+        sure=len(suspects) == 1 and has_closed(leads),
+        how=", ".join(programs[:3]),
+        unsettled=any(lead.call.is_running() for lead in leads),
+    )
+
+
+def formatted_edit(change: Change) -> Sighting | None:
+    """The edit that this change followed too closely to be anything but its formatter hook."""
+    for seen in reversed(change.before):
+        hook_ends = min(seen.at + FORMATTER_DELAY, seen.next_event or math.inf)
+        if seen.role in EDITS and change.dated and change.latest < hook_ends:
+            return seen
+    return None
+
+
+def blame(change: Change, calls: Iterable[Call], root: str) -> Change:
+    """Weigh the evidence for a change, strongest first. `root` is the file's git checkout."""
+    editors = editors_of(change)
+    if editors:
+        return replace(change, evidence="edit", suspects=editors, sure=len(editors) == 1)
+
+    running = [c for c in calls if c.start <= change.latest and c.stop >= change.earliest]
+    named = list(naming(running, change.path))
+    near = list(roaming(running, change.path, root))
+    if not change.dated:  # over a long period, only what must have hit this very file counts
+        direct = [lead for lead in named if must_have_hit(lead, change.path)]
+        if direct:
+            return accuse(change, direct, "command")
+    elif named:
+        return accuse(change, named if has_closed(named) else named + near, "command")
+    elif near:
+        return accuse(change, near, "timing")
+
+    edit = formatted_edit(change)
+    if edit:
+        return replace(change, evidence="timing", suspects=[edit.session], how="formatter")
+
+    # An edit call is no suspect until it closes, but its closing event may be on its way.
+    open_edits = [call for call in running if not call.shell and call.stop == math.inf]
+    return replace(
+        change,
+        nearby=sorted({lead.call.session for lead in named + near}),
+        unsettled=any(change.path in call.writes for call in open_edits),
+    )
+
+
+def decisive(changes: Sequence[Change], session: str) -> Change:
+    """The change that a session is told about: the latest that was not its own, if there is one."""
+    foreign = [change for change in changes if change.by(session) != "self"]
+    return (foreign or changes)[-1]
+
+
+# ---- Naming sessions -----------------------------------------------------------------------------
+# Which session is meant, and how people can tell it from the others.
+
+NO_SESSIONS = (
+    f"no session has been recorded yet; paste what `{HOOK_PRINT}` prints, then start an agent"
+)
+
+
+def label(db: Store, session_id: str) -> str:
+    """A session's short id, and what a person can recognise it by."""
+    session = session_by_id(db, session_id)
+    if not session:
+        return session_id[:8]
+    branch = checkout_of(session.root).branch()
+    pane = session.pane and f"pane {session.pane}"
+    prompt = session.prompt and quote(session.prompt, 60)
+    return f"{short_id(db, session_id)} ({joined(', ', session.harness, branch, pane, prompt)})"
+
+
+def calling_session(db: Store) -> str:
+    """The id of the session in whose shell or under whose harness this process runs, if any."""
+
+    def began(session_id: str) -> float:
+        session = session_by_id(db, session_id)
+        return session.first if session else 0.0
+
+    variables = [harness.session_variable for harness in reversed(KNOWN_HARNESSES.values())]
+    named = [one_line(os.environ[name]) for name in variables if os.environ.get(name)]
+    if not named:
+        return hidden_session(db)
+    inner = max(named, key=began)  # where one harness has started another
+    session = session_by_id(db, inner)
+    if session and session.ended() and session.pid:
+        # An MCP server outlives `/clear`, which gives its harness a new session.
+        return first_of(live.id for live in live_sessions(db) if live.pid == session.pid) or inner
+    return inner
+
+
+def hidden_session(db: Store) -> str:
+    """The session of a harness that names none: an ancestor's, or else the only one here."""
+    hiding = [name for name, each in HARNESSES.items() if each.hides_session and each.is_calling()]
+    if not hiding:
+        return ""
+    candidates = [session for session in live_sessions(db) if session.harness in hiding]
+    pid = os.getppid()
+    while pid:
+        for session in candidates:
+            if session.pid == pid:
+                return session.id
+        process = process_by_id(pid)
+        pid = process.parent if process else 0
+    nearby = [session.id for session in candidates if within(os.getcwd(), session.root)]
+    return nearby[0] if len(nearby) == 1 else ""
+
+
+def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
+    """The session that a prefix names; without one, the caller's or this checkout's latest."""
+    wanted = one_line(prefix or "")
+
+    def describe(session: Session) -> str:
+        return label(db, session.id)
+
+    def why_none() -> str:
+        recent = [describe(session) for session in recent_sessions(db, 6)]
+        if not recent:
+            return NO_SESSIONS
+        if wanted:
+            return f"no session starts with {quote(wanted)}; name one of {some(recent)}"
+        return f"no session has run in this checkout; name one of {some(recent)}"
+
+    session = session_by_id(db, wanted or calling_session(db))
+    if not session and not wanted:
+        session = latest_session_in(db, checkout.root)
+    if session:
+        return session
+    found = sessions_starting(db, wanted) if wanted else []
+    return the_one(found, f"several sessions start with {quote(wanted)}", describe, why_none)
+
+
+# ---- Status --------------------------------------------------------------------------------------
+
+STRAGGLER = 2.0  # seconds after a stop in which a call's event is a late hook, not new work
+
+if TYPE_CHECKING:
+    State = Literal["working", "waiting", "idle", "ended"]
+
+
+class StatusRow(TypedDict):
+    session: str
+    short: str
+    harness: str
+    state: State
+    tool: str | None
+    programs: list[str]
+    cwd: str
+    branch: str
+    pane: str
+    prompt: str
+    last_seen: str
+    events: int
+
+
+class StatusReport(TypedDict):
+    sessions: list[StatusRow]
+
+
+def state_of(session: Session, running: Sequence[Call]) -> State:
+    if not session.live():
+        return "ended"
+    if session.latest("wait") > session.latest("close", "prompt", "done", "stop", "idle", "start"):
+        return "waiting"
+    rested = session.latest("stop", "idle", "start")
+    grace = STRAGGLER if rested > session.latest("start") else 0
+    was_woken = session.latest("prompt", "done") > rested
+    has_called = session.latest("open", "close") > rested + grace
+    return "working" if was_woken or has_called or running else "idle"
+
+
+def status_row(db: Store, session: Session) -> StatusRow:
+    running = [] if session.ended() else running_calls(db, session.id)
+    return {
+        "session": session.id,
+        "short": short_id(db, session.id),
+        "harness": session.harness,
+        "state": state_of(session, running),
+        "tool": running[0].tool if running else None,
+        "programs": list(running[0].programs) if running else [],
+        "cwd": session.cwd,
+        "branch": checkout_of(session.root).branch(),
+        "pane": session.pane,
+        "prompt": session.prompt,
+        "last_seen": iso(session.last),
+        "events": session.events,
+    }
+
+
+def status(db: Store, everyone: bool = False) -> StatusReport:
+    sessions = recent_sessions(db) if everyone else live_sessions(db)
+    return {"sessions": [status_row(db, session) for session in sessions]}
+
+
+def word_status(report: StatusReport) -> str:
+    def cells(row: StatusRow) -> list[str]:
+        doing = joined(": ", row["tool"], ", ".join(row["programs"]))
+        return [
+            paint(row["short"], "heading"),
+            row["harness"],
+            paint(row["state"], row["state"]),
+            one_line(doing, 30),
+            ago(row["last_seen"]),
+            joined(" on ", tilde(row["cwd"]), row["branch"]),
+            row["pane"] and f"pane {row['pane']}",
+            row["prompt"] and quote(row["prompt"], 60),
+        ]
+
+    if not report["sessions"]:
+        return (
+            "No live sessions. `archie status --all` lists ended ones; "
+            f"`{HOOK_PRINT}` wires an agent up."
+        )
+    return table([cells(row) for row in report["sessions"]])
+
+
+# ---- Drift ---------------------------------------------------------------------------------------
+
+
+class DriftRow(TypedDict):
+    path: str
+    change: Literal["created", "modified", "deleted"]
+    changed_at: str
+    by: Culprit
+    sessions: list[str]  # the other suspects of every change since the reading
+    evidence: Evidence
+    suspects: list[str]
+    nearby: list[str]
+    how: str
+    dated: bool
+
+
+class DriftReport(TypedDict):
+    session: str
+    checked: int
+    drift: list[DriftRow]
+    exafference: list[DriftRow]  # what changed during its last turn, read or not
+    names: dict[str, str]
+    note: str
+
+
+def history(db: Store, first: Sighting, last: Sighting, until: float = math.inf) -> list[Change]:
+    """Every sighted change of a file between two sightings, each with who made it."""
+    checkout = checkout_of(os.path.dirname(first.path)).outermost()
+    root = checkout.root if checkout.git_dir else ""
+    blamed = []
+    for change in changes_in(first, trail_of(db, first.path, first.at, until), last):
+        calls = [] if editors_of(change) else calls_between(db, change.earliest, change.latest)
+        blamed.append(blame(change, calls, root))
+    return blamed
+
+
+def moved_files(db: Store, support: Mapping[str, Sighting]) -> list[list[Change]]:
+    """The history of each of these files whose bytes differ now from what was read."""
+    histories = []
+    for read in support.values():
+        now = None if untouched(read) else sight(read.path)
+        if now and not now.same(read):
+            histories.append(history(db, read, now))
+    return histories
+
+
+def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
+    """The snapshots at a session's last two stops, or at its start and its first stop."""
+    snapshots = recent_snapshots(db, session)
+    last = first_of(snapshot for snapshot in snapshots if snapshot.after == "stop")
+    if not last:
+        return None
+    first = None
+    for snapshot in snapshots:  # those before it
+        if snapshot.root == last.root:
+            first = snapshot
+            if snapshot.after == "stop":
+                break
+    return (first, last) if first else None
+
+
+def turn_histories(db: Store, first: Event, last: Event) -> list[list[Change]]:
+    """The history of each file that differs between two snapshots."""
+    checkout = Checkout(root=last.root)
+    old = {checkout.relative(seen.path): seen for seen in first.sightings}
+    new = {checkout.relative(seen.path): seen for seen in last.sightings}
+    names = sorted({*old, *new, *changed_between(last.root, first.head, last.head)})
+    names = [name for name in names if not os.path.islink(checkout.path(name))]
+
+    was_clean = [name for name in names if name not in old]
+    old.update(committed(last.root, first.head, was_clean, first.at))
+    is_clean = [name for name in names if name not in new]
+    for name, clean in committed(last.root, last.head, is_clean, last.at).items():
+        new[name] = clean
+        now = sight(clean.path)
+        if now and 0 < now.ctime <= last.at:  # untouched since, it still dates the change
+            new[name] = replace(now, at=last.at)
+
+    pairs = [(old[name], new[name]) for name in names if name in old and name in new]
+    return [history(db, was, now, now.at) for was, now in pairs if not was.same(now)]
+
+
+def net_change(changes: Sequence[Change]) -> Literal["created", "modified", "deleted"]:
+    if changes[-1].after[-1].gone:
+        return "deleted"
+    return "created" if changes[0].before[0].gone else "modified"
+
+
+def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
+    change = decisive(changes, session)
+    everyone = set(flatten(each.suspects for each in changes))
+    return {
+        "path": change.path,
+        "change": net_change(changes),
+        "changed_at": iso(change.latest),
+        "by": change.by(session),
+        "sessions": sorted(everyone - {session}),
+        "evidence": change.evidence,
+        "suspects": list(change.suspects),
+        "nearby": list(change.nearby),
+        "how": change.how,
+        "dated": change.dated or change.evidence != "none",
+    }
+
+
+def drift_rows(histories: Iterable[list[Change]], session: Session) -> list[DriftRow]:
+    """Rows in order, with paths from the session's checkout."""
+    rows = [drift_row(changes, session.id) for changes in histories if changes]
+    for row in rows:
+        row["path"] = Checkout(root=session.root).relative(row["path"])
+    return sorted(rows, key=lambda row: row["path"])
+
+
+def drift(db: Store, session: Session) -> DriftReport:
+    support = support_of(db, session.id)
+    moved = drift_rows(moved_files(db, support), session)
+    turn = last_turn(db, session.id)
+    during = []
+    note = ""
+    try:
+        if turn:
+            during = drift_rows(turn_histories(db, *turn), session)
+    except ArchieError as error:  # its worktree has been removed, or its commits collected
+        note = f"Its last turn could not be compared: {error}"
+    during = [row for row in during if row["by"] != "self"]
+    others = flatten(row["sessions"] + row["nearby"] for row in moved + during)
+    return {
+        "session": session.id,
+        "checked": len(support),
+        "drift": moved,
+        "exafference": during,
+        "names": {each: label(db, each) for each in unique([session.id, *others])},
+        "note": note,
+    }
+
+
+def word_means(row: DriftRow) -> str:
+    if row["evidence"] == "edit":
+        return "an edit"
+    if row["how"] == ">":
+        return "a shell redirect"
+    return f"`{row['how']}`" if row["how"] else "a command"
+
+
+def word_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+    who = " or ".join(map(name, row["suspects"]))
+    means = word_means(row)
+    if row["how"] == "formatter":
+        likelihood = "probably" if row["by"] == "self" else "perhaps"
+        return f"{likelihood} by a formatter after an edit by {who}"
+    if row["by"] == "ambiguous" and row["evidence"] == "edit":
+        return f"by {who}, or by no agent"
+    if row["by"] == "ambiguous":
+        return f"by {who}, or by no agent ({means} was running)"
+    if row["evidence"] == "timing":
+        return f"probably by {who}, while {means} ran"
+    if row["evidence"] != "none":
+        return f"by {who}, with {means}"
+    if row["nearby"]:
+        nearby = " and ".join(map(name, row["nearby"]))
+        return f"by someone unknown; {nearby} ran commands in that time"
+    return "outside: no agent was writing it"
+
+
+def word_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+    """Who moved a file, and how that is known."""
+    latest = word_latest_culprit(row, name)
+    earlier = [name(session) for session in row["sessions"] if session not in row["suspects"]]
+    return f"{latest}; earlier by {some(earlier)}" if earlier else latest
+
+
+def word_drift(report: DriftReport) -> str:
+    names = report["names"]
+    me = report["session"]
+
+    def name(session: str) -> str:
+        return "this session" if session == me else names[session].split()[0]
+
+    def cells(row: DriftRow) -> list[str]:
+        when = ago(row["changed_at"]) if row["dated"] else "at an unknown time"
+        culprit = paint(word_culprit(row, name), row["by"])
+        return [one_line(row["path"]), f"{row['change']} {when}", culprit]
+
+    read = count(report["checked"], "file")
+    lines = [paint(names[me], "heading")]
+    if report["drift"]:
+        lines.append(f"Of {read} that it read, {len(report['drift'])} moved:")
+        lines.append(table([cells(row) for row in report["drift"]], "  "))
+    elif report["checked"]:
+        lines.append(f"Nothing moved: {read} checked.")
+    else:
+        lines.append("It has read no files yet.")
+    if report["exafference"]:
+        lines.append("Changed during its last turn, and not known to be its own doing:")
+        lines.append(table([cells(row) for row in report["exafference"]], "  "))
+    others = [paint(names[session], "faint") for session in names if session != me]
+    return joined("\n", *lines, report["note"], *others)
+
+
+# ---- Anchors found -------------------------------------------------------------------------------
+
+
+class AnchorsReport(TypedDict):
+    anchors: list[Anchor]
+    names: dict[str, str]
+
+
+def anchors(db: Store, session: str | None, find: str | None = None) -> AnchorsReport:
+    """The anchors of one session or of all; with `find`, those that start with it."""
+    found = anchors_like(db, session, one_line(find or ""))
+    sessions = unique(anchor["session"] for anchor in found)
+    return {"anchors": found, "names": {each: label(db, each) for each in sessions}}
+
+
+def word_anchors(report: AnchorsReport) -> str:
+    if not report["anchors"]:
+        return (
+            "No anchors. They appear when a tool prints a commit, pull request, run id or SHA-256."
+        )
+    lines = []
+    for session, name in report["names"].items():
+        own = [each for each in report["anchors"] if each["session"] == session]
+        rows = [[each["kind"], each["value"], each["tool"], ago(each["at"])] for each in own]
+        lines += [paint(name, "heading"), table(rows, "  ")]
+    return "\n".join(lines)
+
+
+# ==== Project =====================================================================================
+# What a checkout is made of: patterns, imports, the model, decisions, rules.
+# Uses: Doorstep, Basics, Capture, Common
+# Public: PATTERN_LIMIT, any_overlap, pattern_for, covers, fixed_part, parents, with_parents,
+#   code_of, Severity, SEVERITIES, ELEMENT_KEYS, ElementRow, RuleRow, Element, Target, patterns_of,
+#   Model, model_text, parse_model, written_model, model_document, format_model, SAMPLE,
+#   SAMPLE_SIZE, is_source, is_modelled, surveyed, load_model, import_workspace, DecisionRow,
+#   load_decisions, decisions_on, load_owners, owners_on, ModelReport, describe_model, word_element,
+#   word_rule, word_decision, word_model, CheckReport, Violation, blocking, rules_for,
+#   notebook_cells, Inspector, check, word_violation, word_check
+
+# ---- Patterns ------------------------------------------------------------------------------------
+# `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
+# normal form is relative to the root and spells that last rule out: `api` is `api/**`.
 
 PATTERN_LIMIT = 500  # characters
 
 
 def normal_pattern(checkout: Checkout, pattern: str) -> str:
     if not pattern.strip() or len(pattern) > PATTERN_LIMIT or printable(pattern) != pattern:
-        raise ArchieError(f"{quote(pattern, 40)} is no path pattern; one has 1 to {PATTERN_LIMIT} printable characters")
+        cause = f"{quote(pattern, 40)} is no path pattern"
+        raise ArchieError(f"{cause}; one has 1 to {PATTERN_LIMIT} printable characters")
     path = os.path.normpath(checkout.path(pattern))
     if not within(path, checkout.root):  # it may name the checkout through a link
         path = os.path.realpath(path)
     if not within(path, checkout.root):
-        raise ArchieError(f"{quote(pattern)} is outside {checkout.root}; give a path relative to that folder")
-    name, parts = os.path.basename(path), []
+        cause = f"{quote(pattern)} is outside {checkout.root}"
+        raise ArchieError(f"{cause}; give a path relative to that folder")
+
+    parts = []
     for part in checkout.relative(path).split("/"):
-        parts += ["**", part[1:]] if part.startswith("**") and part.strip("*") else [part] if part != "." else []
+        if part.startswith("**") and part.strip("*"):  # `**.py` is `**/*.py`
+            parts += ["**", part[1:]]
+        elif part != ".":
+            parts.append(part)
+    name = os.path.basename(path)
+    if name == "**":
+        return "/".join([*parts[:-1], "*", "**"])
+    if pattern.endswith("/"):
+        return "/".join([*parts, "*", "**"])
     is_file = os.path.isfile(path) or (os.path.splitext(name)[1] and not os.path.isdir(path))
-    if name == "**" or pattern.endswith("/"):
-        return "/".join([*(parts[:-1] if name == "**" else parts), "*", "**"])
     return "/".join(parts if is_file else [*parts, "**"])
 
 
-def intersect(a: Sequence[str], b: Sequence[str], star: str, agree: Callable[[str, str], bool]) -> bool:
+def intersect(
+    a: Sequence[str], b: Sequence[str], star: str, agree: Callable[[str, str], bool]
+) -> bool:
     """Whether some sequence fits both `a` and `b`, in which `star` stands for any run of items."""
-    reached, todo = set(), [(0, 0)]
+    reached = set()
+    todo = [(0, 0)]
     while todo:
-        i, j = state = todo.pop()
-        if state in reached or i > len(a) or j > len(b):
+        i, j = todo.pop()
+        if (i, j) in reached or i > len(a) or j > len(b):
             continue
-        reached.add(state)
+        reached.add((i, j))
         if (i < len(a) and a[i] == star) or (j < len(b) and b[j] == star):
             todo += [(i + 1, j), (i, j + 1)]  # the star ends here, or takes the other's item
         elif i < len(a) and j < len(b) and agree(a[i], b[j]):
@@ -3141,66 +4674,90 @@ def intersect(a: Sequence[str], b: Sequence[str], star: str, agree: Callable[[st
 
 
 def names_overlap(a: str, b: str) -> bool:
-    return a == b or "*" in (a, b) or ("*" in a + b and intersect(a, b, "*", str.__eq__))
+    if a == b or "*" in (a, b):
+        return True
+    return "*" in a + b and intersect(a, b, "*", str.__eq__)
 
 
 def overlap(a: str, b: str) -> bool:
     """Whether some file could match both of two patterns in normal form."""
-    head, other = a.partition("*")[0], b.partition("*")[0]
-    if not (head.startswith(other.rstrip("/")) or other.startswith(head.rstrip("/"))):
-        return False
-    return intersect(a.split("/"), b.split("/"), "**", names_overlap)
+    a_head = a.partition("*")[0]
+    b_head = b.partition("*")[0]
+    start_alike = a_head.startswith(b_head.rstrip("/")) or b_head.startswith(a_head.rstrip("/"))
+    return start_alike and intersect(a.split("/"), b.split("/"), "**", names_overlap)
 
 
-def any_overlap(these: Iterable[str], those: Sequence[str]) -> bool:
-    return any(overlap(a, b) for a in these for b in those)
+def any_overlap(these: Iterable[str], those: Iterable[str]) -> bool:
+    return any(overlap(a, b) for a, b in itertools.product(these, those))
 
 
-def covers(patterns: Sequence[str], path: str) -> bool:
-    """Whether a file matches one of these patterns. In its name, a star is just a character."""
-    return any_overlap([path.replace("*", "\0")], patterns)
+def pattern_for(path: str) -> str:
+    """The pattern that means just one file. In a file's name, a star is only a character."""
+    return path.replace("*", "\0")
+
+
+def covers(patterns: Iterable[str], path: str) -> bool:
+    exact = pattern_for(path)
+    return any(overlap(exact, pattern) for pattern in patterns)
 
 
 def fixed_part(pattern: str) -> str:
     """The folder or file that a pattern cannot leave."""
-    return pattern.partition("*")[0].rpartition("/")[0] if "*" in pattern else pattern
+    head, star, _ = pattern.partition("*")
+    return head.rpartition("/")[0] if star else pattern
 
 
-def parents(path: str) -> Iterator[str]:
+def parents(path: str) -> list[str]:
     """The folders above a relative path, nearest first and ending with ""."""
+    folders = []
     while path:
         path = path.rpartition("/")[0]
-        yield path
+        folders.append(path)
+    return folders
 
 
 def with_parents(folders: Iterable[str]) -> list[str]:
-    return unique(each for folder in folders for each in (folder, *parents(folder)))
+    return unique(flatten([folder, *parents(folder)] for folder in folders))
 
 
-# ==== Imports =========================================================================================================
-# What a source file imports, outside comments and strings, and where in the checkout that leads.
+# ---- Imports -------------------------------------------------------------------------------------
+# What a source file imports, outside its comments and strings.
+
+if TYPE_CHECKING:
+    Imports = Iterator[tuple[int, str]]  # each module, after its offset in the text
 
 LANGUAGES = {
-    **dict.fromkeys((".py", ".pyi", ".ipynb"), "python"),
-    **dict.fromkeys((".js", ".jsx", ".mjs", ".cjs", ".ts", ".tsx", ".mts", ".cts", ".vue", ".svelte"), "js"),
-    **{".go": "go", ".rs": "rust", ".java": "java"},
+    **dict.fromkeys(".py .pyi .ipynb".split(), "python"),
+    **dict.fromkeys(".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte".split(), "js"),
+    ".go": "go",
+    ".java": "java",
+    ".rs": "rust",
 }
-DOUBLE, SINGLE, SLASHES = r'"(?:[^"\\\n]|\\.)*"', r"'(?:[^'\\\n]|\\.)*'", r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+DOUBLE = r'"(?:[^"\\\n]|\\.)*"'
+SINGLE = r"'(?:[^'\\\n]|\\.)*'"
 TRIPLE = r'"""(?:[^\\]|\\.)*?(?:"""|\Z)'
+SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
 JS_REGEX = r"(?<=[=(,:!&|?]) ?/(?![/*])(?:[^/\\\n\[]|\\.|\[[^\]\n]{0,200}\]){1,400}/"
 NOT_CODE = {
-    "python": "|".join((r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE)),
-    "js": "|".join((SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX)),
-    "go": "|".join((SLASHES, DOUBLE, SINGLE, r"`[^`]*`")),
-    "rust": "|".join((SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'")),
-    "java": "|".join((SLASHES, TRIPLE, DOUBLE, SINGLE)),
+    "python": (r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE),
+    "js": (SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX),
+    "go": (SLASHES, DOUBLE, SINGLE, r"`[^`]*`"),
+    "rust": (SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'"),
+    "java": (SLASHES, TRIPLE, DOUBLE, SINGLE),
 }
-PYTHON_IMPORT = r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import\b[ \t]*(\([^()]*\)|(?:[^\n;\\]|\\\n)+)"
+PYTHON_IMPORT = (
+    r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?"
+    r"import\b[ \t]*(\([^()]*\)|(?:[^\n;\\]|\\\n)+)"
+)
+PYTHON_DYNAMIC_IMPORT = r"""\b(?:import_module|__import__)\(\s*(["']\0+["'])"""
 JS_FROM = r"(?:im|ex)port\b[\w\s{},*$]{0,9000}?\bfrom"
 JS_IMPORT = rf"""(?<![\w.$])(?:{JS_FROM}|import|(?:require|import)\s*\()\s*(["'`]\0*["'`])"""
-JAVA_IMPORT = r"\bimport\s+(?:static\s+)?([\w.]+)|(?<![\w.])((?:[a-z]\w*\.){2,}[A-Z]\w*)"  # or a name in full
+GO_STRING = r'["`]\0*["`]'
+GO_IMPORT = rf"\bimport\b\s*(?:\([^()]*\)|[\w. ]*{GO_STRING})"
+JAVA_IMPORT = r"\bimport\s+(?:static\s+)?([\w.]+)"
+JAVA_FULL_NAME = r"(?<![\w.])((?:[a-z]\w*\.){2,}[A-Z]\w*)"
 RUST_USE = r"\b(?:use|extern\s+crate)\s+([\w\s:{},*]{1,4000});"
-MANIFESTS = ("package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "pom.xml", "build.gradle")
+RUST_FULL_PATH = r"(?<![\w.])(?<![\w>]::)[a-z_]\w*(?:::\w+)+"
 
 
 def language_of(path: str) -> str:
@@ -3208,339 +4765,487 @@ def language_of(path: str) -> str:
 
 
 def code_of(text: str, language: str) -> str:
-    """`text` with its comments blanked and its strings hollowed out, and everything else in its place."""
+    """`text` with its comments blanked and its strings hollowed out, and the rest in its place."""
 
     def blank(match: re.Match[str]) -> str:
         found = match[0]
-        return found[0] + "\0" * (len(found) - 2) + found[-1] if found[0] in "\"'`" else " " * len(found)
+        if found[0] in "\"'`":
+            return found[0] + "\0" * (len(found) - 2) + found[-1]
+        return " " * len(found)
 
-    return re.sub(NOT_CODE[language], blank, text, flags=re.S)
+    return re.sub("|".join(NOT_CODE[language]), blank, text, flags=re.S)
 
 
-def python_imports(text: str, code: str) -> Iterator[tuple[int, str]]:
+def string_at(text: str, span: tuple[int, int]) -> str:
+    """What stood in a string that `code_of` hollowed out."""
+    start, end = span
+    return text[start + 1 : end - 1]
+
+
+def python_imports(text: str, code: str) -> Imports:
     for match in re.finditer(PYTHON_IMPORT, code):
-        prefix = match[1] + ("" if match[1].endswith(".") else ".") if match[1] else ""
-        for names in filter(None, map(str.split, re.sub(r"[()\\]", " ", match[2]).split(","))):
-            yield match.start(2), prefix + names[0] if names[0] != "*" else match[1] or ""
-    for match in re.finditer(r"""\b(?:import_module|__import__)\(\s*(["']\0+["'])""", code):
-        yield match.start(), text[match.start(1) + 1 : match.end(1) - 1]
+        package = match[1] or ""
+        dot = "." if package and not package.endswith(".") else ""
+        for item in re.sub(r"[()\\]", " ", match[2]).split(","):
+            name = first_of(item.split())  # without its `as`
+            if name == "*":
+                yield match.start(2), package
+            elif name:
+                yield match.start(2), package + dot + name
+    for match in re.finditer(PYTHON_DYNAMIC_IMPORT, code):
+        yield match.start(), string_at(text, match.span(1))
 
 
-def rust_imports(code: str) -> Iterator[tuple[int, str]]:
+def js_imports(text: str, code: str) -> Imports:
+    for match in re.finditer(JS_IMPORT, code):
+        yield match.start(1), string_at(text, match.span(1))
+
+
+def go_imports(text: str, code: str) -> Imports:
+    for block in re.finditer(GO_IMPORT, code):
+        for match in re.compile(GO_STRING).finditer(code, *block.span()):
+            yield match.start(), string_at(text, match.span())
+
+
+def java_imports(text: str, code: str) -> Imports:
+    for match in re.finditer(f"{JAVA_IMPORT}|{JAVA_FULL_NAME}", code):
+        yield match.start(), (match[1] or match[2]).rstrip(".")
+
+
+def rust_imports(text: str, code: str) -> Imports:
     for match in re.finditer(RUST_USE, code):
-        stack: list[list[str]] = [[]]
-        path: list[str] = []
-        for token in re.findall(r"\bas\s+\w+|\w+|[{},]", match[1] + ","):
-            if token == "{":
-                stack, path = [*stack, stack[-1] + path], []
-            elif token in ",}":
-                if path:
-                    yield match.start(), "::".join(stack[-1] + path).removesuffix("::self")
-                stack, path = stack[:-1] if token == "}" and len(stack) > 1 else stack, []
-            elif len(token.split()) == 1:
-                path.append(token)
-    # A crate needs no `use`: a full path reaches it.
+        for path in rust_paths(match[1]):
+            yield match.start(), path
     rest = re.sub(RUST_USE, lambda match: " " * len(match[0]), code)
-    yield from ((match.start(), match[0]) for match in re.finditer(r"(?<![\w.])(?<![\w>]::)[a-z_]\w*(?:::\w+)+", rest))
+    for match in re.finditer(RUST_FULL_PATH, rest):  # a crate needs no `use`
+        yield match.start(), match[0]
+
+
+def rust_paths(tree: str) -> Iterator[str]:
+    """The paths in a tree such as `a::{b, c::{self, d}}`."""
+    prefixes: list[list[str]] = [[]]
+    path: list[str] = []
+    for token in re.findall(r"\bas\s+\w+|\w+|[{},]", tree + ","):
+        if token == "{":
+            prefixes.append(prefixes[-1] + path)
+            path = []
+        elif token in ",}":
+            if path:
+                yield "::".join(prefixes[-1] + path).removesuffix("::self")
+            if token == "}" and len(prefixes) > 1:
+                prefixes.pop()
+            path = []
+        elif len(token.split()) == 1:  # else it is an alias
+            path.append(token)
+
+
+IMPORT_READERS = {
+    "go": go_imports,
+    "java": java_imports,
+    "js": js_imports,
+    "python": python_imports,
+    "rust": rust_imports,
+}
 
 
 def imports_in(path: str, text: str) -> list[tuple[int, str]]:
     """Each imported module, with its offset in the text."""
-    if not (language := language_of(path)):
+    language = language_of(path)
+    if not language:
         return []
-    code = code_of(text, language)
-    if language == "python":
-        return list(python_imports(text, code))
-    if language == "rust":
-        return list(rust_imports(code))
-    if language == "java":
-        return [(match.start(), (match[1] or match[2]).rstrip(".")) for match in re.finditer(JAVA_IMPORT, code)]
-    if language == "js":
-        spans = [match.span(1) for match in re.finditer(JS_IMPORT, code)]
-    else:
-        blocks = re.finditer(r'\bimport\b\s*(?:\([^()]*\)|[\w. ]*["`]\0*["`])', code)
-        spans = [m.span() for block in blocks for m in re.compile('["`]\0*["`]').finditer(code, *block.span())]
-    return [(start, text[start + 1 : end - 1]) for start, end in spans]
+    return list(IMPORT_READERS[language](text, code_of(text, language)))
+
+
+# ---- Resolving imports ---------------------------------------------------------------------------
+# Where in the checkout an import leads.
+
+MANIFESTS = "package.json pyproject.toml setup.py Cargo.toml go.mod pom.xml build.gradle".split()
 
 
 def manifest_field(text: str, name: str) -> str:
-    """A package's `name` or `description` from a manifest in JSON, TOML or Python, or a Go module's path."""
+    """A package's `name` or `description`, from a manifest in JSON, TOML, Python or Go's format."""
     with contextlib.suppress(ValueError, RecursionError):
         return field(json.loads(text), name, str)
     section = re.split(r"(?m)^\[(?:package|project|tool\.poetry)\]", text)[-1]
-    found = re.search(rf"""(?m)^\s*{name}\s*=\s*(?:"{{3}}\s*([^"]+)|["']([^"'\n]+))""", section)
-    found = found or (re.search(r"(?m)^module\s+()(\S+)", text) if name == "name" else None)
-    return one_line((found[1] or found[2]).replace("\\\n", "")) if found else ""
+    assigned = re.search(rf"""(?m)^\s*{name}\s*=\s*(?:"{{3}}\s*([^"]+)|["']([^"'\n]+))""", section)
+    if assigned:
+        return one_line((assigned[1] or assigned[2]).replace("\\\n", ""))
+    module = re.search(r"(?m)^module\s+(\S+)", text)
+    return one_line(module[1]) if module and name == "name" else ""
+
+
+def leading_dots(module: str) -> int:
+    return len(module) - len(module.lstrip("."))
 
 
 class Resolver:
     """Finds the file or folder that an import means, by looking only where it could be."""
 
     def __init__(self, checkout: Checkout, folders: Iterable[str]) -> None:
-        self.checkout, self.folders = checkout, with_parents(folders)
-        self.listing = functools.cache(self.list_folder)
+        self.checkout = checkout
+        self.folders = with_parents(folders)
+        self.entries = functools.cache(self.list_folder)
         self.package_in = functools.cache(self.read_package)
 
+    def resolve(self, path: str, module: str) -> str | None:
+        found: str | None = getattr(self, language_of(path))(path, module)
+        if found is None or found.startswith(("..", "/")):
+            return None
+        return found
+
     def list_folder(self, folder: str) -> dict[str, str]:
-        """A folder's entries, under their own names and, for source files, under the names that import them."""
+        """A folder's entries, under their own names and under the names that import them."""
         try:
             names = sorted(os.listdir(self.checkout.path(folder)))
         except OSError:
             return {}
-        return {**{name.partition(".")[0]: name for name in names if language_of(name)}, **{n: n for n in names}}
+        modules = {name.partition(".")[0]: name for name in names if language_of(name)}
+        return modules | {name: name for name in names}
 
     def read_package(self, folder: str, manifest: str) -> str:
         return manifest_field(read_text(self.checkout.path(os.path.join(folder, manifest))), "name")
 
+    def holding(self, folders: Iterable[str], *names: str) -> list[str]:
+        """Those of the folders that hold one of these files."""
+        return [folder for folder in folders if not self.entries(folder).keys().isdisjoint(names)]
+
     def descend(self, folder: str, parts: Sequence[str], at_least: int = 1) -> str | None:
-        """The deepest entry on the way down from `folder`, if `at_least` steps of that way exist."""
+        """The deepest entry on the way down from `folder`, if `at_least` steps of it exist."""
         for steps, part in enumerate(parts):
-            entries = self.listing(folder)
-            if not (entry := entries.get(part) or entries.get(part.removesuffix(".js"))):
+            entries = self.entries(folder)
+            entry = entries.get(part) or entries.get(part.removesuffix(".js"))
+            if not entry:
                 return os.path.join(folder, part) if steps >= at_least else None
             folder = os.path.join(folder, entry)
         return folder
 
     def first(self, folders: Iterable[str], parts: Sequence[str], at_least: int = 1) -> str | None:
-        return next(filter(None, (self.descend(folder, parts, at_least) for folder in folders)), None)
+        places = (self.descend(folder, parts, at_least) for folder in folders)
+        return first_of(filter(None, places))
 
     def in_package(self, path: str, module: str, manifest: str) -> tuple[str, list[str]] | None:
-        """The folder of the checkout's own package that `module` starts with, and the rest of the module's parts."""
-        names = {self.package_in(folder, manifest): folder for folder in [*self.folders, *parents(path)]}
-        for name in sorted(filter(None, names), key=len, reverse=True):
-            if within(module, spelled := name.replace("-", "_") if manifest == "Cargo.toml" else name):
-                return names[name], module[len(spelled) :].split("/")[1:]
+        """The folder of the own package that `module` starts with, and the module's other parts."""
+        folders = [*self.folders, *parents(path)]
+        packages = {self.package_in(folder, manifest): folder for folder in folders}
+        for name in sorted(filter(None, packages), key=len, reverse=True):
+            spelled = name.replace("-", "_") if manifest == "Cargo.toml" else name
+            if within(module, spelled):
+                return packages[name], module[len(spelled) :].split("/")[1:]
         return None
-
-    def resolve(self, path: str, module: str) -> str | None:
-        found: str | None = getattr(self, language_of(path))(path, module)
-        return None if found is None or found.startswith(("..", "/")) else found
 
     @functools.cached_property
     def python_projects(self) -> list[str]:
-        return [folder for folder in self.folders if self.listing(folder).keys() & {"pyproject.toml", "setup.py"}]
+        return self.holding(self.folders, "pyproject.toml", "setup.py")
+
+    def is_python_root(self, folder: str) -> bool:
+        return not folder or "__init__.py" not in self.entries(folder)
+
+    def has_python_module(self, folder: str, parts: Sequence[str]) -> bool:
+        """Any folder can be a package, but `import docker` means no folder of Dockerfiles."""
+        entry = self.entries(folder).get(parts[0])
+        if not entry:
+            return False
+        top = os.path.join(folder, entry)
+        names = [top, *self.entries(top)]
+        return any(language_of(name) == "python" or name in parts[1:2] for name in names)
 
     def python(self, path: str, module: str) -> str | None:
         parts = module.lstrip(".").split(".")
-        if dots := len(module) - len(module.lstrip(".")):
-            return self.first(list(parents(path))[dots - 1 : dots], parts, 0)
-        above = [folder for folder in parents(path) if not folder or "__init__.py" not in self.listing(folder)]
-        for folder in (f for base in above + self.python_projects for f in (base, os.path.join(base, "src"))):
-            top = os.path.join(folder, self.listing(folder).get(parts[0], "\0"))
-            # Any folder can be a namespace package, but `import docker` does not mean a folder of Dockerfiles.
-            if "\0" not in top and any(
-                language_of(n) == "python" or n in parts[1:2] for n in [top, *self.listing(top)]
-            ):
-                return self.descend(folder, parts)
+        dots = leading_dots(module)
+        if dots:
+            return self.first(parents(path)[dots - 1 : dots], parts, 0)
+        for root in [*filter(self.is_python_root, parents(path)), *self.python_projects]:
+            for folder in (root, os.path.join(root, "src")):
+                if self.has_python_module(folder, parts):
+                    return self.descend(folder, parts)
         return None
 
     def js(self, path: str, module: str) -> str | None:
         if module.startswith("."):
-            return self.descend("", os.path.normpath(os.path.join(os.path.dirname(path), module)).split("/"))
-        if package := self.in_package(path, module, "package.json"):
-            return self.first([os.path.join(package[0], "src"), package[0]], package[1]) or package[0]
-        own = next((folder for folder in parents(path) if "package.json" in self.listing(folder)), "")
+            target = os.path.normpath(os.path.join(os.path.dirname(path), module))
+            return self.descend("", target.split("/"))
+        package = self.in_package(path, module, "package.json")
+        if package:
+            folder, parts = package
+            return self.first([os.path.join(folder, "src"), folder], parts) or folder
+        own = first_of(self.holding(parents(path), "package.json")) or ""
         if module.startswith(("@/", "~/")):
             return self.first([os.path.join(own, "src"), own], module.split("/")[1:])
-        return self.descend(own, module.split("/")) if module.startswith("src/") else None
+        if module.startswith("src/"):
+            return self.descend(own, module.split("/"))
+        return None
 
     def go(self, path: str, module: str) -> str | None:
         package = self.in_package(path, module, "go.mod")
-        return os.path.join(package[0], *package[1]) if package else None
+        if not package:
+            return None
+        folder, parts = package
+        return os.path.join(folder, *parts)
 
     def rust(self, path: str, module: str) -> str | None:
         first, *rest = module.split("::")
         if first == "crate":
-            crate = next((folder for folder in parents(path) if "Cargo.toml" in self.listing(folder)), "")
-            roots = [folder for folder in parents(path) if self.listing(folder).keys() & {"lib.rs", "main.rs"}]
+            crate = first_of(self.holding(parents(path), "Cargo.toml")) or ""
+            roots = self.holding(parents(path), "lib.rs", "main.rs")
             return self.first([*roots[:1], os.path.join(crate, "src")], rest)
         if first in ("self", "super"):
             own = re.sub(r"(/mod|/lib|/main)?\.rs$", "", path)
             ups = [first, *rest].count("super")
-            return self.first([own, *parents(own)][ups : ups + 1], [part for part in rest if part != "super"])
+            below = [part for part in rest if part != "super"]
+            return self.first([own, *parents(own)][ups : ups + 1], below)
         package = self.in_package(path, module.replace("::", "/"), "Cargo.toml")
-        return (self.descend(os.path.join(package[0], "src"), package[1]) or package[0]) if package else None
+        if not package:
+            return None
+        folder, parts = package
+        return self.descend(os.path.join(folder, "src"), parts) or folder
 
     def java(self, path: str, module: str) -> str | None:
-        packages = [part for part in module.split(".") if part[:1].islower()]
-        roots = [*parents(path), *(os.path.join(f, sub) for f in self.folders for sub in ("src/main/java", "src"))]
-        return self.first(roots, module.split("."), max(len(packages), 1))
+        parts = module.split(".")
+        packages = [part for part in parts if part[:1].islower()]
+        roots = parents(path)
+        for folder in self.folders:
+            roots += [os.path.join(folder, "src/main/java"), os.path.join(folder, "src")]
+        return self.first(roots, parts, max(len(packages), 1))
 
 
-# ==== Model ===========================================================================================================
+# ---- Model ---------------------------------------------------------------------------------------
 # Elements and rules, as .archie.json gives them.
 
+if TYPE_CHECKING:
+    ElementKind = Literal["person", "system", "container", "component"]
+    Severity = Literal["critical", "high", "medium", "low"]
+
 MODEL_FORMAT = 1
-MODEL_LIMIT, ELEMENT_LIMIT, NESTING_LIMIT = 4 << 20, 5000, 20
-KINDS = ("person", "system", "container", "component")
-SEVERITIES = ("critical", "high", "medium", "low")
-CHECKS = ("forbid_import", "forbid_dependency", "forbid_pattern", "require_pattern", "file_name", "protected")
-ELEMENT_KEYS = {
-    **dict.fromkeys(("name", "kind", "parent", "description", "technology"), str),
-    **dict.fromkeys(("paths", "uses", "owners", "tags"), list),
+MODEL_LIMIT = 4 << 20  # characters
+ELEMENT_LIMIT = 5000
+NESTING_LIMIT = 20
+KINDS: Sequence[ElementKind] = ("person", "system", "container", "component")
+SEVERITIES: Sequence[Severity] = ("critical", "high", "medium", "low")
+OFFENCES = {  # what a rule can check, and the words for breaking it
+    "forbid_import": "imports",
+    "forbid_dependency": "depends on",
+    "forbid_pattern": "matches",
+    "require_pattern": "lacks",
+    "file_name": "the name must match",
+    "protected": "protected",
 }
-RULE_KEYS = {
-    **dict.fromkeys(("title", "severity", "suggestion", "description"), str),
-    **dict.fromkeys(("in", "except", *CHECKS[:-1]), list),
-    "protected": bool,
+MODEL_KEYS: dict[str, Shape] = {
+    "version": "integer",
+    "elements": "list",
+    "rules": "list",
+    "$schema": "string",
 }
+ELEMENT_KEYS: dict[str, Shape] = {
+    **dict.fromkeys(("name", "kind", "parent", "description", "technology"), "string"),
+    **dict.fromkeys(("paths", "uses", "owners", "tags"), "string[]"),
+}
+RULE_KEYS: dict[str, Shape] = {
+    **dict.fromkeys(("title", "severity", "suggestion", "description"), "string"),
+    **dict.fromkeys(("in", "except", *OFFENCES), "string[]"),
+    "protected": "boolean",
+}
+
+
+class ElementRow(TypedDict):
+    name: str
+    kind: ElementKind
+    parent: str
+    description: str
+    technology: str
+    paths: list[str]
+    uses: list[str]
+    owners: list[str]
+    tags: list[str]
+
+
+class RuleRow(TypedDict):
+    title: str
+    severity: Severity
+    suggestion: NotRequired[str]
 
 
 class Element(Record):
-    name = ""
-    kind = "component"
-    parent = ""
-    description = ""
-    technology = ""
+    name: str = ""
+    kind: ElementKind = "component"
+    parent: str = ""
+    description: str = ""
+    technology: str = ""
     paths: Sequence[str] = ()
     uses: Sequence[str] = ()
     owners: Sequence[str] = ()
     tags: Sequence[str] = ()
 
-    def data(self) -> Json:
-        return {key: kind(getattr(self, key)) for key, kind in ELEMENT_KEYS.items()}
+    def row(self) -> ElementRow:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "parent": self.parent,
+            "description": self.description,
+            "technology": self.technology,
+            "paths": list(self.paths),
+            "uses": list(self.uses),
+            "owners": list(self.owners),
+            "tags": list(self.tags),
+        }
+
+    def entry(self) -> Json:
+        """As a model file has it."""
+        return {key: value for key, value in self.row().items() if value}
 
 
 class Target(Record):
-    """An element or a path pattern, resolved so that it can be compared across checkouts whose models differ."""
+    """An element or a path pattern, resolved so that checkouts whose models differ can compare."""
 
-    name = ""
+    name: str = ""
     lineage: Sequence[str] = ()  # an element's name, then its ancestors'; nothing for a pattern
     patterns: Sequence[str] = ()  # in normal form, its descendants' included
 
+    def is_inside(self, other: Target) -> bool:
+        """Whether both are elements, and this is the other or descends from it."""
+        ancestors = [name.casefold() for name in self.lineage]
+        return bool(other.lineage) and other.name.casefold() in ancestors
+
     def meets(self, other: Target) -> bool:
-        mine, theirs = ([name.casefold() for name in target.lineage] for target in (self, other))
-        related = bool(mine and theirs) and (mine[0] in theirs or theirs[0] in mine)
-        return related or any_overlap(self.patterns, other.patterns)
+        if self.is_inside(other) or other.is_inside(self):
+            return True
+        return any_overlap(self.patterns, other.patterns)
+
+
+def patterns_of(targets: Iterable[Target]) -> list[str]:
+    return flatten(target.patterns for target in targets)
 
 
 class Rule(Record):
-    title = ""
-    severity = ""
-    suggestion = ""
-    check = ""  # one of CHECKS
-    values: Sequence[str] = ()
-    inside: Sequence[Target] = ()  # nothing means everywhere
-    excepted: Sequence[Target] = ()
-    source: Mapping[str, Any] = {}  # as it was written
+    title: str
+    severity: Severity
+    suggestion: str
+    check: str  # one of OFFENCES
+    values: Sequence[str]
+    inside: Sequence[Target]  # nothing means everywhere
+    excepted: Sequence[Target]
+    source: Mapping[str, Any]  # as it was written
+
+    def row(self) -> RuleRow:
+        return {"title": self.title, "severity": self.severity, "suggestion": self.suggestion}
+
+    def binds(self, target: Target) -> bool:
+        for spared in self.excepted:
+            covered = [covers(spared.patterns, pattern) for pattern in target.patterns]
+            if target.is_inside(spared) or (covered and all(covered)):
+                return False
+        return not self.inside or any(scope.meets(target) for scope in self.inside)
 
 
-def checked_fields(source: object, keys: Mapping[str, type], place: str, objects: bool = False) -> Json:
-    """An object's fields, each known and of its type. Keys ignore case, and one string will do for a list."""
-    if not isinstance(source, dict):
-        raise ArchieError(f"{place}: expected an object in braces")
-    fields = {}
-    for written, value in source.items():
-        if (key := written.lower()) not in keys:
-            raise ArchieError(f"{place}: unknown key {quote(written)}; {suggestion(key, keys)}")
-        value = [value] if keys[key] is list and isinstance(value, str) else value
-        strings = objects or not isinstance(value, list) or all(isinstance(item, str) for item in value)
-        if value is not None and not (isinstance(value, keys[key]) and strings):
-            wanted = {str: "a string", bool: "true or false", int: "a number"}.get(keys[key], "a list")
-            raise ArchieError(f"{place}: {key} must be {wanted}{'' if strings else ' of strings'}")
-        fields.update({} if value is None else {key: value})
-    return fields
-
-
-def one_of(value: str, choices: Sequence[str], what: str) -> str:
-    if value.strip().lower() not in choices:
-        raise ArchieError(f"unknown {what} {quote(value)}; use one of {', '.join(choices)}")
-    return value.strip().lower()
-
-
-@contextlib.contextmanager
-def at_place(place: str) -> Iterator[None]:
-    """Put the place in front of any complaint."""
+def check_expression(expression: str, check: str) -> None:
     try:
-        yield
-    except ArchieError as error:
-        raise ArchieError(f"{place}: {error}") from None
+        re.compile(expression, re.M)
+    except (re.error, RecursionError, OverflowError) as error:
+        cause = f"bad regular expression {quote(expression)} in {check}: {error}"
+        raise ArchieError(cause) from None
 
 
-def parse_json(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = f", line {error.lineno}" if "\n" in text else ""
-        raise ArchieError(f"{place}{line}, column {error.colno}: bad JSON ({error.msg})") from None
-    except (RecursionError, ValueError):
-        raise ArchieError(f"{place}: the JSON is nested too deeply, or holds an absurd number") from None
+def without_nested(patterns: Sequence[str]) -> list[str]:
+    """The patterns that no other one's folder holds."""
+    whole_folders = set()
+    for pattern in patterns:
+        folder = fixed_part(pattern)
+        if pattern.removeprefix(folder) in ("/**", "/*/**"):
+            whole_folders.add(folder)
+    return [p for p in unique(patterns) if whole_folders.isdisjoint(parents(fixed_part(p)))]
 
 
 class Model:
     """A checked model. The constructor names the place and the cause of the first fault."""
 
     def __init__(self, checkout: Checkout, document: object, source: str = MODEL_FILE) -> None:
-        keys = {"version": int, "elements": list, "rules": list, "$schema": str}
-        self.checkout, self.source = checkout, source
-        self.document = checked_fields(document, keys, source, objects=True)
+        self.checkout = checkout
+        self.source = source
         self.elements: dict[str, Element] = {}  # by folded name
-        self.own_patterns: dict[str, list[str]] = {}
         self.targets: dict[str, Target] = {}
-        self.by_folder: dict[str, list[tuple[str, str]]] = {}  # patterns and their elements, by fixed part
+        self.own_patterns: dict[str, list[str]] = {}
+        self.by_folder: dict[str, list[tuple[str, str]]] = {}  # patterns and their elements
+        self.rules: list[Rule] = []
         with at_place(source):
-            if self.document.get("version", MODEL_FORMAT) != MODEL_FORMAT:
-                raise ArchieError(f"this Archie reads version {MODEL_FORMAT} only; a later one needs a newer archie.py")
-            if max(len(self.document.get(key, ())) for key in ("elements", "rules")) > ELEMENT_LIMIT:
-                raise ArchieError(f"more than {ELEMENT_LIMIT} elements or rules; merge some")
-            for index, entry in enumerate(self.document.get("elements", ())):
-                self.add_element(entry, f"elements[{index}]")
-            for index, element in enumerate(self.elements.values()):
-                with at_place(f"elements[{index}] ({element.name})"):
-                    element.parent = element.parent and self.element(element.parent, "parent").name
-                    element.uses = [self.element(name, "element in uses").name for name in element.uses]
-            self.index()
-            self.rules = [self.parse_rule(r, f"rules[{i}]") for i, r in enumerate(self.document.get("rules", ()))]
+            self.document = checked_fields(document, MODEL_KEYS)
+            self.read(self.document.get("elements", ()), self.document.get("rules", ()))
+
+    def read(self, elements: Sequence[object], rules: Sequence[object]) -> None:
+        if self.document.get("version", MODEL_FORMAT) != MODEL_FORMAT:
+            cause = f"this Archie reads version {MODEL_FORMAT} only"
+            raise ArchieError(f"{cause}; a later one needs a newer archie.py")
+        if max(len(elements), len(rules)) > ELEMENT_LIMIT:
+            raise ArchieError(f"more than {ELEMENT_LIMIT} elements or rules; merge some")
+        for index, entry in enumerate(elements):
+            self.add_element(entry, f"elements[{index}]")
+        for index, element in enumerate(self.elements.values()):
+            with at_place(f"elements[{index}] ({element.name})"):
+                self.link(element)
+        self.index()
+        for index, entry in enumerate(rules):
+            self.add_rule(entry, f"rules[{index}]")
 
     def add_element(self, entry: object, place: str) -> None:
-        element = Element(**checked_fields(entry, ELEMENT_KEYS, place))
-        for key in ("name", "description", "technology"):
-            setattr(element, key, one_line(getattr(element, key), 500))
-        element.owners, element.tags = [one_line(x) for x in element.owners], [one_line(x) for x in element.tags]
-        with at_place(f"{place} ({element.name})" if element.name else place):
-            if not element.name or element.name.casefold() in self.elements:
-                raise ArchieError("duplicate name (names ignore case)" if element.name else "an element needs a name")
-            default = "component" if element.parent else "container"
-            element.kind = one_of(vars(element).get("kind", default), KINDS, "kind")
-            self.own_patterns[element.name] = [normal_pattern(self.checkout, p.lstrip("/") or p) for p in element.paths]
+        with at_place(place):
+            fields = checked_fields(entry, ELEMENT_KEYS)
+            element = Element(**fields)
+            element.name = one_line(element.name, 500)
+            if not element.name:
+                raise ArchieError("an element needs a name")
+        element.description = one_line(element.description, 500)
+        element.technology = one_line(element.technology, 500)
+        element.owners = [one_line(owner) for owner in element.owners]
+        element.tags = [one_line(tag) for tag in element.tags]
+        with at_place(f"{place} ({element.name})"):
+            if element.name.casefold() in self.elements:
+                raise ArchieError("duplicate name (names ignore case)")
+            default_kind = "component" if element.parent else "container"
+            element.kind = one_of(fields.get("kind", default_kind), KINDS, "kind")
+            paths = [path.lstrip("/") or path for path in element.paths]
+            self.own_patterns[element.name] = [normal_pattern(self.checkout, p) for p in paths]
         self.elements[element.name.casefold()] = element
+
+    def link(self, element: Element) -> None:
+        """Spell the elements that one names as they spell themselves."""
+        if element.parent:
+            element.parent = self.element(element.parent, "parent").name
+        element.uses = [self.element(name, "element in uses").name for name in element.uses]
+
+    def ancestry(self, element: Element) -> list[str]:
+        lineage = [element.name]
+        while element.parent:
+            if element.parent in lineage:
+                cycle = " > ".join([*lineage, element.parent])
+                raise ArchieError(f"parent cycle: {cycle}; remove one of these parents")
+            if len(lineage) >= NESTING_LIMIT:
+                cause = f"{lineage[0]} is nested more than {NESTING_LIMIT} deep"
+                raise ArchieError(f"{cause}; flatten it")
+            lineage.append(element.parent)
+            element = self.element(element.parent)
+        return lineage
 
     def index(self) -> None:
         for element in self.elements.values():
-            lineage = [element.name]
-            while parent := self.element(lineage[-1]).parent:
-                if parent in lineage:
-                    raise ArchieError(f"parent cycle: {' > '.join([*lineage, parent])}; remove one of these parents")
-                if len(lineage) >= NESTING_LIMIT:
-                    raise ArchieError(f"{element.name} is nested more than {NESTING_LIMIT} deep; flatten it")
-                lineage.append(parent)
-            self.targets[element.name] = Target(name=element.name, lineage=lineage)
-        family: dict[str, list[str]] = {name: [] for name in self.targets}
+            self.targets[element.name] = Target(name=element.name, lineage=self.ancestry(element))
+        family_patterns: dict[str, list[str]] = {name: [] for name in self.targets}
         for name, patterns in self.own_patterns.items():
             for pattern in patterns:
                 self.by_folder.setdefault(fixed_part(pattern), []).append((pattern, name))
-                for holder in self.targets[name].lineage:
-                    family[holder].append(pattern)
-        for name, patterns in family.items():
-            folders = {fixed_part(p) for p in patterns if p.removeprefix(fixed_part(p)) in ("/**", "/*/**")}
-            self.targets[name].patterns = [p for p in unique(patterns) if folders.isdisjoint(parents(fixed_part(p)))]
+            for ancestor in self.targets[name].lineage:
+                family_patterns[ancestor] += patterns
+        for name, patterns in family_patterns.items():
+            self.targets[name].patterns = without_nested(patterns)
 
-    def parse_rule(self, entry: object, place: str) -> Rule:
-        fields = checked_fields(entry, RULE_KEYS, place)
-        title, checks = one_line(fields.get("title", "")), [check for check in CHECKS if fields.get(check)]
+    def add_rule(self, entry: object, place: str) -> None:
+        with at_place(place):
+            fields = checked_fields(entry, RULE_KEYS)
+        title = one_line(fields.get("title", ""))
         with at_place(f"{place} ({title})" if title else place):
+            checks = [check for check in OFFENCES if fields.get(check)]
             if len(checks) != 1:
-                raise ArchieError(f"a rule takes exactly one of {', '.join(CHECKS)}")
+                raise ArchieError(f"a rule takes exactly one of {', '.join(OFFENCES)}")
             check = checks[0]
-            values = [] if check == "protected" else fields[check]
-            if check == "forbid_dependency":
-                values = [self.element(name).name for name in values]
-            for expression in values if check in ("forbid_pattern", "require_pattern", "file_name") else ():
-                try:
-                    re.compile(expression, re.M)
-                except (re.error, RecursionError, OverflowError) as error:
-                    raise ArchieError(f"bad regular expression {quote(expression)} in {check}: {error}") from None
-            return Rule(
+            values = self.rule_values(check, fields[check])
+            rule = Rule(
                 title=title or one_line(f"{check} {', '.join(values)}"),
                 severity=one_of(fields.get("severity", ""), SEVERITIES, "severity"),
                 suggestion=one_line(fields.get("suggestion", ""), 500),
@@ -3550,78 +5255,112 @@ class Model:
                 excepted=[self.target(name) for name in fields.get("except", ())],
                 source=fields,
             )
+        self.rules.append(rule)
+
+    def rule_values(self, check: str, written: Sequence[str]) -> Sequence[str]:
+        if check == "protected":
+            return []
+        if check == "forbid_dependency":
+            return [self.element(name).name for name in written]
+        if check != "forbid_import":
+            for expression in written:
+                check_expression(expression, check)
+        return written
 
     def element(self, name: str, what: str = "element") -> Element:
-        if element := self.elements.get(name.casefold()) or self.elements.get(one_line(name).casefold()):
-            return element
-        raise ArchieError(f"unknown {what} {quote(name)}; {suggestion(name, (e.name for e in self.elements.values()))}")
+        found = self.elements.get(name.casefold()) or self.elements.get(one_line(name).casefold())
+        if found:
+            return found
+        names = [element.name for element in self.elements.values()]
+        raise ArchieError(f"unknown {what} {quote(name)}; {suggestion(name, names)}")
+
+    def element_target(self, name: str) -> Target:
+        return self.targets[self.element(name).name]
 
     def path_target(self, pattern: str) -> Target:
         normal = normal_pattern(self.checkout, pattern)
         name = self.checkout.relative(os.path.normpath(self.checkout.path(pattern)))
-        return Target(name=normal.removesuffix("/**") if os.path.isabs(name) else name, patterns=[normal])
+        if os.path.isabs(name):  # it was given through a link
+            name = normal.removesuffix("/**")
+        return Target(name=name, patterns=[normal])
 
     def target(self, name: str) -> Target:
-        """An element, or else a pattern. A bare word that is no file but is nearly an element is a slip."""
-        pathlike = set(name) & set("/*.") or (name.isprintable() and os.path.exists(self.checkout.path(name)))
-        if name.casefold() in self.elements or (not pathlike and nearest(name, self.targets)):
-            return self.targets[self.element(name).name]
+        """An element, or else a pattern. A word that is no file but nearly an element is a slip."""
+        if name.casefold() in self.elements:
+            return self.element_target(name)
+        exists = name.isprintable() and os.path.exists(self.checkout.path(name))
+        is_bare_word = set(name).isdisjoint("/*.") and not exists
+        if is_bare_word and nearest(name, self.targets):
+            return self.element_target(name)
         return self.path_target(name)
 
     def family(self, names: Iterable[str]) -> list[str]:
         """These elements and their descendants."""
         heads = set(names)
-        return [name for name, target in self.targets.items() if not heads.isdisjoint(target.lineage)]
+        return [name for name, target in self.targets.items() if heads.intersection(target.lineage)]
+
+    def lineages(self, names: Iterable[str]) -> list[str]:
+        """These elements and their ancestors."""
+        return unique(flatten(self.targets[name].lineage for name in names))
 
     def lineage_of(self, path: str) -> Sequence[str]:
         """The most specific element that covers a file, then its ancestors."""
-        candidates = (entry for folder in (path, *parents(path)) for entry in self.by_folder.get(folder, ()))
-        ranked = [
-            (len(fixed_part(pattern)), len(pattern.strip("*/")), len(self.targets[name].lineage), name)
-            for pattern, name in candidates
-            if covers([pattern], path)
-        ]
-        return self.targets[max(ranked)[-1]].lineage if ranked else ()
+        ranked = []
+        for folder in (path, *parents(path)):
+            for pattern, name in self.by_folder.get(folder, ()):
+                if covers([pattern], path):
+                    depth = len(self.targets[name].lineage)
+                    ranked.append((len(folder), len(pattern.strip("*/")), depth, name))
+        if not ranked:
+            return ()
+        *_, best = max(ranked)
+        return self.targets[best].lineage
+
+    def lineage_at(self, place: str) -> Sequence[str]:
+        """Like `lineage_of`, for what an import leads to, which may be a folder."""
+        is_folder = os.path.isdir(self.checkout.path(place))
+        return self.lineage_of(f"{place}/_" if is_folder else place)
+
+    def names_under(self, pattern: str) -> list[str]:
+        """The element that holds a pattern, and those that the pattern reaches into."""
+        holders = self.lineage_of(pattern.replace("*", "_"))
+        names = list(holders[:1])
+        if "*" in pattern:
+            for name, own in self.own_patterns.items():
+                if name not in holders and any_overlap([pattern], own):
+                    names.append(name)
+        return names
 
     def elements_in(self, targets: Iterable[Target]) -> list[Element]:
-        """The elements that targets stand for: a pattern's are the one that holds it and those that it reaches."""
-        names: list[str] = []
+        """The elements that targets stand for. One from another checkout's model may be unknown."""
+        names = []
         for target in targets:
-            names += target.lineage[:1]
-            for pattern in () if target.lineage else target.patterns:
-                holders = self.lineage_of(pattern.replace("*", "_"))
-                names += holders[:1]
-                if "*" in pattern:
-                    reached = (name for name, own in self.own_patterns.items() if any_overlap([pattern], own))
-                    names += (name for name in reached if name not in holders)
-        return [self.elements[name.casefold()] for name in unique(names) if name.casefold() in self.elements]
+            if target.lineage:
+                names.append(target.lineage[0])
+            else:
+                names += flatten(map(self.names_under, target.patterns))
+        keys = [name.casefold() for name in unique(names)]
+        return [self.elements[key] for key in keys if key in self.elements]
 
     def rules_on(self, targets: Sequence[Target]) -> list[Rule]:
-        def binds(rule: Rule, target: Target) -> bool:
-            for spared in rule.excepted:
-                whole = target.patterns and all(covers(spared.patterns, pattern) for pattern in target.patterns)
-                if whole or (spared.lineage and spared.name in target.lineage):
-                    return False
-            return not rule.inside or any(scope.meets(target) for scope in rule.inside)
-
-        rules = [rule for rule in self.rules if any(binds(rule, target) for target in targets)]
+        rules = [rule for rule in self.rules if any(map(rule.binds, targets))]
         return sorted(rules, key=lambda rule: SEVERITIES.index(rule.severity))
 
     def resolver(self) -> Resolver:
         return Resolver(self.checkout, self.by_folder)
 
     def dependencies(self, resolver: Resolver, path: str, text: str) -> set[tuple[str, str]]:
-        """Which element uses which, going by one file's imports. Use within one family does not count."""
+        """Which element uses which, by one file's imports. Use within a family does not count."""
         user = self.lineage_of(path)
-        places = {resolver.resolve(path, module) for module in {module for _, module in imports_in(path, text)}}
-        used = (self.lineage_at(place) for place in places if place and user)
-        return {
-            (user[0], lineage[0]) for lineage in used if lineage and lineage[0] not in user and user[0] not in lineage
-        }
-
-    def lineage_at(self, place: str) -> Sequence[str]:
-        """Like `lineage_of`, for what an import leads to, which may be a folder."""
-        return self.lineage_of(f"{place}/_" if os.path.isdir(self.checkout.path(place)) else place)
+        if not user:
+            return set()
+        modules = {module for _, module in imports_in(path, text)}
+        places = {resolver.resolve(path, module) for module in modules}
+        pairs = set()
+        for used in map(self.lineage_at, filter(None, places)):
+            if used and used[0] not in user and user[0] not in used:
+                pairs.add((user[0], used[0]))
+        return pairs
 
 
 def model_text(checkout: Checkout) -> str | None:
@@ -3638,41 +5377,90 @@ def parse_model(root: str, text: str, source: str = MODEL_FILE) -> Model:
     return Model(checkout_of(root), parse_json(text, source), source)
 
 
+def written_model(checkout: Checkout) -> Model | None:
+    text = model_text(checkout)
+    return None if text is None else parse_model(checkout.root, text)
+
+
+def model_document(elements: Iterable[Element]) -> Json:
+    entries = [element.entry() for element in elements]
+    return {"version": MODEL_FORMAT, "elements": entries, "rules": []}
+
+
 def format_model(document: Mapping[str, Any]) -> str:
     """A model as people like to edit it and git to merge it: one element or rule to a line."""
 
-    def value(item: object) -> str:
-        if not item or not isinstance(item, list):
-            return json.dumps(item)
-        return "[\n" + ",\n".join(f"    {json.dumps(entry, ensure_ascii=False)}" for entry in item) + "\n  ]"
+    def formatted(value: object) -> str:
+        if not value or not isinstance(value, list):
+            return json.dumps(value)
+        entries = [f"    {json.dumps(entry, ensure_ascii=False)}" for entry in value]
+        return "[\n" + ",\n".join(entries) + "\n  ]"
 
-    return "{\n" + ",\n".join(f"  {json.dumps(key)}: {value(item)}" for key, item in document.items()) + "\n}\n"
+    members = [f"  {json.dumps(key)}: {formatted(value)}" for key, value in document.items()]
+    return "{\n" + ",\n".join(members) + "\n}\n"
 
 
-# ==== Derivation ======================================================================================================
-# A model for a checkout that has none: packages and top folders are containers, source folders are components.
+class Draft(Element):
+    """An element whose name may not be unique yet, so that others refer to it by identity."""
+
+    inside: Draft | None = None
+    used: Sequence[Draft] = ()
+    alias: str = ""  # what to call it if it has no parent, and shares its name with another such
+
+
+def name_elements(drafts: Sequence[Draft]) -> Sequence[Element]:
+    """Make names unique, parents first: by a parent's name, an alias, or at last a number."""
+    everywhere = Counter(one_line(draft.name).casefold() for draft in drafts)
+    on_top = Counter(one_line(draft.name).casefold() for draft in drafts if not draft.inside)
+    taken = set()
+    for draft in drafts:
+        name = one_line(draft.name) or draft.kind
+        if draft.inside and everywhere[name.casefold()] > 1:
+            name = one_line(f"{draft.inside.name}/{name}")
+        elif draft.alias and on_top[name.casefold()] > 1:
+            name = one_line(draft.alias)
+        draft.name = name
+        number = 1
+        while draft.name.casefold() in taken:
+            number += 1
+            draft.name = f"{name} {number}"
+        taken.add(draft.name.casefold())
+    for draft in drafts:
+        draft.parent = draft.inside.name if draft.inside else ""
+        draft.uses = unique(used.name for used in draft.used)
+    return drafts
+
+
+# ---- Derivation ----------------------------------------------------------------------------------
+# A model for a checkout that has none. Packages and top folders are containers, and the source
+# folders in them are components.
 
 AUXILIARY = frozenset(
-    """__tests__ bench benches benchmarks doc docs e2e example examples fixture fixtures sample samples spec template
-    templates test testdata tests""".split()
+    """__tests__ bench benches benchmarks doc docs e2e example examples fixture fixtures sample
+    samples spec template templates test testdata tests""".split()
 )
-OTHER_SOURCES = (".c", ".cc", ".cpp", ".cs", ".ex", ".h", ".kt", ".php", ".rb", ".scala", ".sql", ".swift")
-LARGE_COMPONENT, DERIVED_LIMIT = 40, 400  # source files beyond which a folder is split; elements
-SAMPLE, SAMPLE_SIZE = 3000, 64 << 10  # files whose imports are read; characters of each
+OTHER_SOURCES = tuple(".c .cc .cpp .cs .ex .h .kt .php .rb .scala .sql .swift".split())
+TEST_MARKS = ("_test.", ".test.", ".spec.", ".config.")
+BUILD_SCRIPTS = ("setup.py", "conftest.py", "noxfile.py", "build.rs")
+LARGE_COMPONENT = 40  # source files beyond which a folder is split
+DERIVED_LIMIT = 400  # elements
+SAMPLE = 3000  # files whose imports are read
+SAMPLE_SIZE = 64 << 10  # characters of each
 SURVEY_AGE = 600  # seconds for which the walk of an unchanged checkout is reused
 
 
 def is_source(path: str) -> bool:
     """Whether this is the product's own code, and not a test or an example."""
     *folders, name = path.lower().split("/")
-    testing = name.startswith("test_") or any(mark in name for mark in ("_test.", ".test.", ".spec.", ".config."))
-    return bool(language_of(name) or name.endswith(OTHER_SOURCES)) and not testing and AUXILIARY.isdisjoint(folders)
+    is_code = bool(language_of(name)) or name.endswith(OTHER_SOURCES)
+    is_test = name.startswith("test_") or any(mark in name for mark in TEST_MARKS)
+    return is_code and not is_test and AUXILIARY.isdisjoint(folders)
 
 
 def is_modelled(path: str) -> bool:
     *folders, name = path.split("/")
-    hidden = any(folder.startswith(".") or folder in FOREIGN for folder in folders)
-    return not hidden and name != "archie.py" and path.isprintable() and "*" not in path and len(path) < PATTERN_LIMIT
+    fits_a_pattern = path.isprintable() and "*" not in path and len(path) < PATTERN_LIMIT
+    return fits_a_pattern and name != "archie.py" and all(map(is_own_folder, folders))
 
 
 def subfolders(folder: str, files: Iterable[str]) -> dict[str, list[str]]:
@@ -3685,156 +5473,478 @@ def subfolders(folder: str, files: Iterable[str]) -> dict[str, list[str]]:
 
 
 def source_root(folder: str, sources: Sequence[str]) -> tuple[str, dict[str, list[str]]]:
-    """The folder in which a container's code fans out, past `src` and the likes of `main/java/com/shop`."""
+    """The folder in which code fans out, past `src` or `main/java/com/shop`, and its subfolders."""
     while True:
         groups = subfolders(folder, sources)
-        loose, src = groups.pop(folder, []), os.path.join(folder, "src")
+        loose = groups.pop(folder, [])
+        src = os.path.join(folder, "src")
         if src in groups:
-            folder, sources = src, groups[src]
+            folder = src
         elif len(groups) == 1 and all(os.path.basename(path) == "setup.py" for path in loose):
-            [(folder, sources)] = groups.items()
+            [folder] = groups
         else:
             return folder, groups
+        sources = groups[folder]
 
 
 def find_containers(files: Sequence[str]) -> dict[str, list[str]]:
-    """The files of each package and top folder."""
-    manifests = (os.path.split(path) for path in files)
-    packages = {f for f, name in manifests if name in MANIFESTS and f and AUXILIARY.isdisjoint(f.split("/"))}
-    workspaces = {above for package in packages for above in parents(package)} - packages
+    """The files of each package and top folder, and under "" those in the root."""
+    packages = set()
+    for folder, name in map(os.path.split, files):
+        if name in MANIFESTS and folder and AUXILIARY.isdisjoint(folder.split("/")):
+            packages.add(folder)
+    workspaces = {"", *flatten(map(parents, packages))} - packages
     containers: dict[str, list[str]] = {}
     for path in files:
-        above = list(parents(path))[::-1]
         # In a folder of packages, a folder without a manifest is their equal.
-        folder = next((f for f in above if f not in workspaces and f), "")
-        containers.setdefault(folder if folder or len(above) == 1 else "..", []).append(path)
-    containers.pop("..", None)  # loose files between packages
+        below = [folder for folder in parents(path) if folder not in workspaces]
+        if below:
+            containers.setdefault(below[-1], []).append(path)
+        elif "/" not in path:
+            containers.setdefault("", []).append(path)
     return containers
 
 
 def describe_folder(checkout: Checkout, folder: str) -> str:
+    place = checkout.path(folder)
     for manifest in MANIFESTS:
-        if found := manifest_field(read_text(checkout.path(os.path.join(folder, manifest))), "description"):
+        found = manifest_field(read_text(os.path.join(place, manifest)), "description")
+        if found:
             return one_line(found, 160) if " " in found else ""  # some only repeat their name
-    docstring = re.match(r'\s*"""\s*([^"\n]+)', read_text(checkout.path(os.path.join(folder, "__init__.py")), 1000))
+    opening = read_text(os.path.join(place, "__init__.py"), 1000)
+    docstring = re.match(r'\s*"""\s*([^"\n]+)', opening)
     return one_line(docstring[1], 160) if docstring else ""
 
 
-def derive_elements(checkout: Checkout, files: Sequence[str]) -> list[Json]:
-    found: list[Json] = []
+def draft_root(sources: Sequence[str]) -> list[Draft]:
+    suffixes = {os.path.splitext(path)[1] for path in sources if path not in BUILD_SCRIPTS}
+    if not suffixes:
+        return []
+    globs = sorted(f"*{suffix}" for suffix in suffixes)
+    return [Draft(name="root", kind="container", paths=globs, alias="./")]
+
+
+def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list[Draft]:
+    """A container, then its components."""
+    root, groups = source_root(folder, sources)
+    name = os.path.basename(folder)
+    if folder == "src" and os.path.exists(checkout.path(f"{root}/__init__.py")):
+        name = os.path.basename(root)
+    about = describe_folder(checkout, "" if folder == "src" else folder)
+    container = Draft(
+        name=name, kind="container", description=about, paths=[f"{folder}/"], alias=folder
+    )
+    if not groups and os.path.basename(root) not in (name, "src", "lib"):
+        groups = {root: sources}  # one folder holds all the code
+
+    drafts = [container]
+    for subfolder, files in sorted(groups.items()):
+        component = draft_component(checkout, subfolder, container)
+        drafts.append(component)
+        inner = sorted(subfolders(subfolder, files).keys() - {subfolder})
+        if len(files) > LARGE_COMPONENT and len(inner) > 2:
+            drafts += [draft_component(checkout, each, component) for each in inner]
+    return drafts
+
+
+def draft_component(checkout: Checkout, folder: str, parent: Draft) -> Draft:
+    about = describe_folder(checkout, folder)
+    name = os.path.basename(folder)
+    return Draft(name=name, description=about, paths=[f"{folder}/"], inside=parent)
+
+
+def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Element]:
+    def rank(draft: Draft) -> tuple[bool, int]:
+        return draft.inside is not None, draft.paths[0].rstrip("/").count("/")
+
+    drafts = []
     for folder, members in sorted(find_containers(files).items()):
-        sources = [path for path in members if is_source(path)]
-        if not folder:
-            sources = [path for path in sources if path not in ("setup.py", "conftest.py", "noxfile.py", "build.rs")]
-            globs = sorted({"*" + os.path.splitext(path)[1] for path in sources})
-            found += [{"name": "root", "kind": "container", "folder": "", "paths": globs}] if globs else []
-            continue
-        root, groups = source_root(folder, sources)
-        if folder == "src" and root != folder and os.path.exists(checkout.path(f"{root}/__init__.py")):
-            name, about = os.path.basename(root), describe_folder(checkout, "")
-        else:
-            name, about = os.path.basename(folder), describe_folder(checkout, "" if folder == "src" else folder)
-        found.append({"name": name, "kind": "container", "folder": folder, "description": about})
-        if not groups and os.path.basename(root) not in (name, "src", "lib"):  # one folder holds all the code
-            groups = {root: sources}
-        for sub, own in sorted(groups.items()):
-            inner = {path: inside for path, inside in subfolders(sub, own).items() if path != sub}
-            split = [(each, sub) for each in sorted(inner)] if len(own) > LARGE_COMPONENT and len(inner) > 2 else []
-            for path, parent in [(sub, folder), *split]:
-                entry = {"name": os.path.basename(path), "kind": "component", "parent": parent, "folder": path}
-                found.append({**entry, "description": describe_folder(checkout, path)})
-    kept = {e["folder"] for e in sorted(found, key=lambda e: ("parent" in e, e["folder"].count("/")))[:DERIVED_LIMIT]}
-    return name_elements([entry for entry in found if entry["folder"] in kept])
+        sources = list(filter(is_source, members))
+        drafts += draft_container(checkout, folder, sources) if folder else draft_root(sources)
+    kept = set(sorted(drafts, key=rank)[:DERIVED_LIMIT])
+    return name_elements([draft for draft in drafts if draft in kept])
 
 
-def claim(name: str, taken: set[str]) -> str:
-    """`name`, numbered if it is among these folded names, which it then joins."""
-    numbered = (name if number == 1 else f"{name} {number}" for number in itertools.count(1))
-    free = next(each for each in numbered if each.casefold() not in taken)
-    taken.add(free.casefold())
-    return free
-
-
-def name_elements(found: list[Json]) -> list[Json]:
-    """Make names unique: a container keeps a name that it shares with components, which take their parent's too."""
-    rivals: dict[str, list[str]] = {}
-    for entry in found:
-        rivals.setdefault(entry["name"].casefold(), []).append(entry["kind"])
-    names: dict[str, str] = {}
-    taken: set[str] = set()
-    for entry in found:
-        kinds, folder = rivals[entry["name"].casefold()], entry.pop("folder")
-        if len(kinds) > 1 and (entry["kind"] == "component" or kinds.count("container") > 1):
-            entry["name"] = f"{names[entry['parent']]}/{entry['name']}" if "parent" in entry else folder or "./"
-        names[folder] = entry["name"] = claim(one_line(entry["name"]) or "_", taken)
-        entry.update(
-            parent=names[entry["parent"]] if "parent" in entry else "", paths=entry.get("paths", [folder + "/"])
-        )
-    return [{key: entry[key] for key in ELEMENT_KEYS if entry.get(key)} for entry in found]
+def sample_of(paths: Iterable[str]) -> list[str]:
+    """Some files to read, taken from each folder in turn."""
+    ordered = sorted(paths, key=os.path.split)
+    folders = [list(group) for _, group in itertools.groupby(ordered, os.path.dirname)]
+    in_turn = itertools.chain.from_iterable(itertools.zip_longest(*folders))
+    return list(itertools.islice(filter(None, in_turn), SAMPLE))
 
 
 def derive_model(checkout: Checkout, files: Sequence[str]) -> Json:
-    files = [path for path in files if is_modelled(path)]
-    document = {"version": MODEL_FORMAT, "elements": derive_elements(checkout, files), "rules": []}
-    model, sources = Model(checkout, document), [path for path in files if is_source(path) and language_of(path)]
-    by_folder = [list(group) for _, group in itertools.groupby(sorted(sources, key=os.path.split), os.path.dirname)]
-    spread = (path for row in itertools.zip_longest(*by_folder) for path in row if path)
-    resolver, uses = model.resolver(), set()
-    for path in itertools.islice(spread, SAMPLE):
+    files = list(filter(is_modelled, files))
+    document = model_document(derive_elements(checkout, files))
+    model = Model(checkout, document)
+    resolver = model.resolver()
+    uses = set()
+    for path in sample_of(path for path in files if is_source(path) and language_of(path)):
         with contextlib.suppress(OSError):
             uses |= model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_SIZE))
+    entries = {entry["name"]: entry for entry in document["elements"]}
     for user, used in sorted(uses):
-        next(entry for entry in model.document["elements"] if entry["name"] == user).setdefault("uses", []).append(used)
+        entries[user].setdefault("uses", []).append(used)
     return document
 
 
-def surveyed(checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], Json], fresh: bool) -> str:
-    """A survey of the checkout's files as JSON, reused while the index and the upper folders are the same."""
+def surveyed(
+    checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], Json], fresh: bool
+) -> str:
+    """A survey of the checkout's files as JSON, reused while its outline is the same."""
     path = os.path.join(make_home("cache"), f"{what}-{digest_of(checkout.root)}.json")
     stamp, _, result = read_text(path).partition("\n")
     shape = digest_of(f"{VERSION} {outline(checkout)}")
-    if fresh or stamp != shape or not 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
-        result = json.dumps(survey(checkout, list_files(checkout)))
-        replace_file(path, f"{shape}\n{result}", 0o600)
+    if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
+        return result
+    result = json.dumps(survey(checkout, list_files(checkout)))
+    replace_file(path, f"{shape}\n{result}", 0o600)
     return result
 
 
 def load_model(checkout: Checkout, fresh: bool = False) -> Model:
-    if (text := model_text(checkout)) is not None:
-        return parse_model(checkout.root, text)
+    written = written_model(checkout)
+    if written:
+        return written
     return parse_model(checkout.root, surveyed(checkout, "model", derive_model, fresh), "derived")
 
 
-# ==== Decisions =======================================================================================================
-# ADRs and CODEOWNERS, read where teams keep them.
+# ---- Structurizr ---------------------------------------------------------------------------------
+# A workspace, as JSON or in the common subset of its DSL, turned into elements. Nothing in it is
+# run or fetched.
 
-ADR_FOLDER = r"(?i)(?:^|/)(?:\.?adrs?|decisions|architecture[-_]decisions?(?:[-_]records)?|decision[-_]records)/"
-NOT_AN_ADR = r"(?i)(?:^|/)(?:templates/|(?:readme|index|backlog|(?:adr-?)?\d*-?template|adr-template.*)\.\w+$)"
-OWNER_FILES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
+DSL_KINDS: dict[str, ElementKind] = {
+    "person": "person",
+    "softwaresystem": "system",
+    "container": "container",
+    "component": "component",
+}
+JSON_KINDS: dict[str, ElementKind] = {
+    "people": "person",
+    "softwareSystems": "system",
+    "containers": "container",
+    "components": "component",
+}
+JSON_CHILDREN = {"softwareSystems": "containers", "containers": "components"}
+DSL_TRANSPARENT = ("workspace", "model", "group", "enterprise", "name", "description", "url")
+DEFAULT_TAGS = ("Element", "Person", "Software System", "Container", "Component")
+WORKSPACE_LIMIT = 64 << 20  # characters of JSON
+STATEMENT_LIMIT = 8000  # characters
+INCLUDE_LIMIT = 500  # files
+
+
+class Relationship(Record):
+    """Each end is an element, or the id of one that may be declared later."""
+
+    source: Draft | str
+    destination: Draft | str
+    scope: str = ""  # of the ids
+    place: str
+
+
+def add_tags(draft: Draft, written: str) -> None:
+    tags = [tag.strip() for tag in written.split(",")]
+    draft.tags = [*draft.tags, *(tag for tag in tags if tag and tag not in DEFAULT_TAGS)]
+
+
+class Workspace:
+    def __init__(self) -> None:
+        self.drafts: list[Draft] = []
+        self.ids: dict[str, Draft] = {}
+        self.relationships: list[Relationship] = []
+        self.skipped: list[str] = []
+
+    def add(self, draft: Draft, identifier: str) -> None:
+        self.drafts.append(draft)
+        if identifier:
+            self.ids[identifier] = draft
+        if len(self.drafts) > ELEMENT_LIMIT:
+            cause = f"the workspace has more than {ELEMENT_LIMIT} elements"
+            raise ArchieError(f"{cause}; import a part of it")
+
+    def find(self, end: Draft | str, scope: str) -> Draft | None:
+        """Hierarchical ids are tried from the innermost scope out."""
+        if isinstance(end, Draft):
+            return end
+        outer = scope.split(".")
+        for depth in range(len(outer), -1, -1):
+            spelling = ".".join([*outer[:depth], end.lower()])
+            if spelling in self.ids:
+                return self.ids[spelling]
+        return None
+
+    def elements(self) -> Sequence[Element]:
+        for link in self.relationships:
+            user = self.find(link.source, link.scope)
+            used = self.find(link.destination, link.scope)
+            if user and used:
+                user.used = [*user.used, used]
+            else:
+                unknown = quote(str(link.destination if user else link.source))
+                self.skipped.append(f"{link.place}: a relationship with unknown {unknown}")
+        return name_elements(self.drafts)
+
+    def read_json(self, document: object) -> None:
+        model = field(document, "model", dict)
+        self.read_nodes(model, "people", None)
+        self.read_nodes(model, "softwareSystems", None)
+        views = field(document, "views", dict)
+        rest = {**model, **field(document, "documentation", dict), "views": views}
+        unsupported = ("deploymentNodes", "customElements", "decisions", "views")
+        self.skipped += filter(rest.get, unsupported)
+
+    def read_nodes(self, holder: object, key: str, parent: Draft | None) -> None:
+        for node in field(holder, key, list):
+            draft = Draft(
+                name=field(node, "name", str),
+                kind=JSON_KINDS[key],
+                description=field(node, "description", str),
+                technology=field(node, "technology", str),
+                inside=parent,
+            )
+            add_tags(draft, field(node, "tags", str))
+            self.add(draft, field(node, "id", str).lower())
+            for link in field(node, "relationships", list):
+                if field(link, "linkedRelationshipId", str):  # a lower one implies it
+                    continue
+                used = field(link, "destinationId", str)
+                place = quote(draft.name)
+                self.relationships.append(Relationship(source=draft, destination=used, place=place))
+            if key in JSON_CHILDREN:
+                self.read_nodes(node, JSON_CHILDREN[key], draft)
+
+
+class Block(Record):
+    """What stands between a pair of braces in the DSL."""
+
+    element: Draft | None = None
+    scope: str = ""
+    is_skipped: bool = False
+
+
+def dsl_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each statement and the number of its last line, without comments."""
+    begun = ""
+    in_comment = False
+    for number, written in enumerate(text.split("\n"), 1):
+        line = begun + written.strip()
+        begun = ""
+        if in_comment or line.startswith("/*"):
+            in_comment = "*/" not in line
+        elif line.endswith("\\"):
+            begun = line[:-1][:STATEMENT_LIMIT]
+        elif line and not line.startswith(("#", "//")):
+            yield number, line[:STATEMENT_LIMIT]
+
+
+class DslReader:
+    SKIPPED = Block(is_skipped=True)
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.hierarchical = False
+        self.constants: dict[str, str] = {}
+        self.blocks: list[Block] = []
+        self.open_files: list[str] = []
+        self.included = 0
+
+    def include(self, path: str, place: str) -> None:
+        self.included += 1
+        if len(self.open_files) > NESTING_LIMIT or self.included > INCLUDE_LIMIT:
+            cause = f"includes go more than {NESTING_LIMIT} deep or past {INCLUDE_LIMIT} files"
+            raise ArchieError(f"{place}: {cause}")
+        self.open_files.append(path)
+        if os.path.isdir(path):
+            for name in sorted(os.listdir(path)):
+                if not name.startswith("."):
+                    self.include(os.path.join(path, name), place)
+        elif os.path.isfile(path):
+            self.read(path)
+        else:
+            self.workspace.skipped.append(f"{place}: an include that is no local file")
+        self.open_files.pop()
+
+    def read(self, path: str) -> None:
+        text = read_text(path, MODEL_LIMIT + 1)
+        if text:
+            check_length(text, MODEL_LIMIT, f"file {path}")
+        for number, line in dsl_lines(text):
+            line = re.sub(r"\$\{([\w.-]+)\}", self.substitute, line)
+            if line == "}":
+                del self.blocks[-1:]
+            else:
+                self.read_line(line, f"{os.path.basename(path)}:{number}")
+
+    def substitute(self, match: re.Match[str]) -> str:
+        return self.constants.get(match[1], match[0])
+
+    def read_line(self, line: str, place: str) -> None:
+        tokens = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', line)
+        opens_block = tokens[-1:] == [("", "{")]
+        if opens_block:
+            tokens.pop()
+        words = [bare or quoted.replace('\\"', '"') for quoted, bare in tokens]
+        outer = self.blocks[-1] if self.blocks else Block()
+        inner = self.SKIPPED
+        if words and not outer.is_skipped:
+            inner = self.statement(words, outer, place)
+        if opens_block:
+            self.blocks.append(inner)
+
+    def statement(self, words: list[str], block: Block, place: str) -> Block:
+        """Take one statement in, and return the block that it opens if it ends in a brace."""
+        identifier = ""
+        if len(words) > 2 and words[1] == "=":
+            identifier = words[0].lower()
+            words = words[2:]
+        keyword = words[0].lower()
+        rest = words[1:]
+        if "->" in words[:2] and words[-1] != "->":
+            self.relate(words, block, place)
+            return self.SKIPPED
+        if keyword in DSL_KINDS and rest:
+            return self.declare(DSL_KINDS[keyword], identifier, rest, block)
+        if keyword in ("!element", "!extend", "!ref") and rest:
+            extended = self.workspace.find(rest[0], block.scope)
+            if extended:
+                return Block(element=extended, scope=rest[0].lower())
+        if block.element and self.describe(block.element, keyword, rest):
+            return block
+        if self.obey(keyword, rest, place) or keyword in DSL_TRANSPARENT:
+            return block
+        why = ", since ADRs are read where they stand" if keyword in ("!adrs", "!decisions") else ""
+        self.workspace.skipped.append(f"{place}: {one_line(words[0], 40)}{why}")
+        return self.SKIPPED
+
+    def relate(self, words: list[str], block: Block, place: str) -> None:
+        def end(word: str) -> Draft | str:
+            means_this = word.lower() in ("this", "->")
+            return block.element if block.element and means_this else word
+
+        destination = words[words.index("->") + 1]
+        link = Relationship(
+            source=end(words[0]), destination=end(destination), scope=block.scope, place=place
+        )
+        self.workspace.relationships.append(link)
+
+    def declare(self, kind: ElementKind, identifier: str, rest: list[str], block: Block) -> Block:
+        draft = Draft(name=rest[0], kind=kind, inside=block.element)
+        keys = ["description", "technology", "tags"]
+        if kind in ("person", "system"):
+            keys.remove("technology")
+        for key, value in zip(keys, rest[1:]):
+            self.describe(draft, key, [value])
+        if self.hierarchical and block.scope and identifier:
+            identifier = f"{block.scope}.{identifier}"
+        self.workspace.add(draft, identifier)
+        return Block(element=draft, scope=identifier or block.scope)
+
+    def describe(self, draft: Draft, keyword: str, rest: list[str]) -> bool:
+        """Set a property of an element. False if the statement is none."""
+        if keyword == "description":
+            draft.description = first_of(rest) or ""
+        elif keyword == "technology":
+            draft.technology = first_of(rest) or ""
+        elif keyword in ("tag", "tags"):
+            add_tags(draft, ",".join(rest))
+        else:
+            return False
+        return True
+
+    def obey(self, keyword: str, rest: list[str], place: str) -> bool:
+        """Follow a directive. False if the statement is none."""
+        lowered = [word.lower() for word in rest]
+        extends = keyword == "workspace" and first_of(lowered) == "extends"
+        if keyword == "!identifiers":
+            self.hierarchical = "hierarchical" in lowered
+        elif keyword in ("!const", "!constant", "!var") and len(rest) == 2:
+            self.constants[rest[0]] = rest[1][:1000]
+        elif extends or (keyword == "!include" and rest):
+            self.include(os.path.join(os.path.dirname(self.open_files[-1]), rest[-1]), place)
+        else:
+            return False
+        return True
+
+
+def import_workspace(path: str) -> tuple[Sequence[Element], list[str]]:
+    """A workspace's elements, and what was skipped."""
+    if not os.path.isfile(path):
+        raise ArchieError(f"{path} is no file; give a Structurizr workspace.json or workspace.dsl")
+    workspace = Workspace()
+    if path.lower().endswith(".json"):
+        text = read_text(path, WORKSPACE_LIMIT + 1)
+        check_length(text, WORKSPACE_LIMIT, f"file {path}")
+        workspace.read_json(parse_json(text, path))
+    else:
+        DslReader(workspace).include(path, path)
+    elements = workspace.elements()
+    if not elements:
+        cause = f"{path} has no people or software systems"
+        raise ArchieError(f"{cause}; is it a Structurizr workspace?")
+    return elements, workspace.skipped
+
+
+# ---- Decisions -----------------------------------------------------------------------------------
+# Architecture decision records (ADRs), read where teams keep them.
+
+ADR_FOLDER = (
+    r"(?i)(?:^|/)"
+    r"(?:\.?adrs?|decisions|architecture[-_]decisions?(?:[-_]records)?|decision[-_]records)/"
+)
+NOT_AN_ADR = (
+    r"(?i)(?:^|/)"
+    r"(?:templates/|(?:readme|index|backlog|(?:adr-?)?\d*-?template|adr-template.*)\.\w+$)"
+)
+ADR_NUMBER = r"(?i)^(?:adr[- ]?\d+[ \t]*[.:-]?|\d+[.:])[ \t]*"  # in front of a title
+MARKDOWN_LINK = r"\[([^\[\]]*)\]\([^()]*\)"
+
+
+class DecisionRow(TypedDict):
+    id: str
+    title: str
+    status: str
+    path: str
 
 
 class Decision(Record):
-    id = ""
-    title = ""
-    status = "unknown"
-    path = ""
-    text = ""
+    id: str
+    title: str
+    status: str
+    path: str
+    text: str  # as `plain_words` gives it, between spaces
 
-    def data(self) -> Json:
+    def row(self) -> DecisionRow:
         return {"id": self.id, "title": self.title, "status": self.status, "path": self.path}
+
+    def stands(self) -> bool:
+        return not self.status.startswith(("superseded", "deprecated", "rejected"))
+
+
+def plain_words(text: str) -> str:
+    return " ".join(re.findall(r"[\w/-]+", text.casefold()))
+
+
+def declared_adr_folders(checkout: Checkout, path: str) -> list[str]:
+    """The folders that a settings file of adr-tools or log4brains names."""
+    if path.endswith(".adr-dir"):
+        named = [read_text(checkout.path(path))]
+    elif path.endswith(".log4brains.yml"):
+        named = re.findall(r"adrFolder:\s*['\"]?([^'\"\n]+)", read_text(checkout.path(path)))
+    else:
+        return []
+    return [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in named]
 
 
 def find_adrs(checkout: Checkout, files: Sequence[str]) -> Json:
     """The folders that hold ADRs."""
-    named = []
+    declared = flatten(declared_adr_folders(checkout, path) for path in files)
+    folders = set()
     for path in files:
-        if path.endswith((".adr-dir", ".log4brains.yml")):
-            text = read_text(checkout.path(path))
-            listed = re.findall(r"adrFolder:\s*['\"]?([^'\"\n]+)", text) if path.endswith("yml") else [text]
-            named += [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in listed]
-    pages = (path for path in files if path.lower().endswith(".md") and FOREIGN.isdisjoint(path.split("/")))
-    found = (path for path in pages if re.search(ADR_FOLDER, path) or any(within(path, folder) for folder in named))
-    return {"folders": sorted({os.path.dirname(path) for path in found})}
+        if not path.lower().endswith(".md") or FOREIGN.intersection(path.split("/")):
+            continue
+        if re.search(ADR_FOLDER, path) or any(within(path, folder) for folder in declared):
+            folders.add(os.path.dirname(path))
+    return {"folders": sorted(folders)}
 
 
 def adr_status(front: str, body: str) -> str:
@@ -3843,28 +5953,35 @@ def adr_status(front: str, body: str) -> str:
         or re.search(r"(?im)^[ \t]*(?:[*-][ \t]+)?\**status\**:\**[ \t]*(\S.*)", body)
         or re.search(r"(?im)^#+[ \t]*status:?[ \t]*\n((?:[^#\n].*\n?|\n)*)", body)
     )
-    lines = re.sub(r"\[([^\[\]]*)\]\([^()]*\)", r"\1", written[1] if written else "").lower().splitlines()
-    lines = [one_line(line.strip("*-_'\" \t."), 100).replace("superceded", "superseded") for line in lines]
-    standing = [line for line in lines if line and not line.startswith(("supersedes", "supercedes"))]
-    return next((line for line in standing if line.startswith("superseded")), standing[0] if standing else "unknown")
+    text = re.sub(MARKDOWN_LINK, r"\1", written[1] if written else "")
+    statuses = []
+    for line in text.lower().splitlines():
+        status = one_line(line.strip("*-_'\" \t."), 100).replace("superceded", "superseded")
+        if status.startswith("superseded"):
+            return status
+        if status and not status.startswith(("supersedes", "supercedes")):
+            statuses.append(status)
+    return first_of(statuses) or "unknown"
 
 
 @functools.lru_cache(maxsize=1024)
 def parse_adr(path: str, text: str) -> Decision:
-    front, body = "", text
+    front = ""
+    body = text
     if text.startswith("---\n") and "\n---" in text[3:]:
         front, _, body = text[3:].partition("\n---")
-    body = "".join(re.split(r"(?m)^[ \t]*(?:```|~~~).*$", body)[::2])
+    between_fences = re.split(r"(?m)^[ \t]*(?:```|~~~).*$", body)
+    body = "".join(between_fences[::2])
     name = os.path.splitext(os.path.basename(path))[0]
-    title = re.search(r"(?im)^title:[ \t]*(.+)", front) or re.search(r"(?m)^#+[ \t]+(.+)", body)
     number = re.match(r"(?i)(?:adr[-_ ]?)?(\d{1,6})(?!\d)", name)
-    heading = (title[1] if title else name).strip("'\" \t")
+    heading = re.search(r"(?im)^title:[ \t]*(.+)", front) or re.search(r"(?m)^#+[ \t]+(.+)", body)
+    title = (heading[1] if heading else name).strip("'\" \t")
     return Decision(
         id=f"ADR-{int(number[1])}" if number else one_line(f"ADR-{name}"),
-        title=one_line(re.sub(r"(?i)^(?:adr[- ]?\d+[ \t]*[.:-]?|\d+[.:])[ \t]*", "", heading)),
+        title=one_line(re.sub(ADR_NUMBER, "", title)),
         status=adr_status(front, body),
         path=one_line(path),
-        text=" " + " ".join(re.findall(r"[\w/-]+", body.casefold())) + " ",
+        text=f" {plain_words(body)} ",
     )
 
 
@@ -3872,66 +5989,110 @@ def load_decisions(checkout: Checkout, fresh: bool = False) -> list[Decision]:
     paths: list[str] = []
     for folder in json.loads(surveyed(checkout, "decisions", find_adrs, fresh))["folders"]:
         with contextlib.suppress(OSError):
-            paths += (os.path.join(folder, name) for name in sorted(os.listdir(checkout.path(folder))))
-    pages = [path for path in paths if path.lower().endswith(".md") and not re.search(NOT_AN_ADR, path)]
+            names = sorted(os.listdir(checkout.path(folder)))
+            paths += (os.path.join(folder, name) for name in names if name.lower().endswith(".md"))
+    pages = [path for path in paths if not re.search(NOT_AN_ADR, path)]
     return [parse_adr(path, read_text(checkout.path(path), SAMPLE_SIZE)) for path in pages]
 
 
-def decisions_on(decisions: Sequence[Decision], elements: Sequence[Element], task: str = "") -> list[Decision]:
-    """The standing decisions that mention an element or its folder, or whose title shares a word with the task."""
-    names = [" ".join(re.findall(r"[\w/-]+", element.name.casefold())) for element in elements]
-    folders = [fixed_part(path).casefold().rstrip("/") for element in elements for path in element.paths]
-    marks = [f" {name} " for name in names if name] + [f" {folder}/" for folder in folders if folder]
-    titles, terms = finder([(d.title, "") for d in decisions]), list(ideas_in(task, STOP_WORDS | CHORES))
-    on_task = titles(terms, True)
-    scored = [(sum(d.text.count(m) for m in marks) + 3 * (i in on_task), d) for i, d in enumerate(decisions)]
-    standing = [pair for pair in scored if not pair[1].status.startswith(("superseded", "deprecated", "rejected"))]
-    return [decision for score, decision in sorted(standing, key=lambda pair: -pair[0]) if score]
+def mentions_of(element: Element) -> list[str]:
+    """What a decision's text holds if it speaks of an element or of its folders."""
+    folders = [fixed_part(path).casefold().rstrip("/") for path in element.paths]
+    mentions = [f" {folder}/" for folder in folders if folder]
+    name = plain_words(element.name)
+    if name:
+        mentions.append(f" {name} ")
+    return mentions
+
+
+def decisions_on(
+    decisions: Sequence[Decision], elements: Sequence[Element], task: str = ""
+) -> list[Decision]:
+    """The standing decisions that mention an element, or whose title has a word of the task."""
+    mentions = flatten(map(mentions_of, elements))
+    find = finder([(decision.title, "") for decision in decisions])
+    on_task = find(list(ideas_of_task(task)), True)
+    scores = {}
+    for index, decision in enumerate(decisions):
+        score = sum(map(decision.text.count, mentions))
+        if index in on_task:
+            score += 3
+        if score and decision.stands():
+            scores[decision] = score
+    return sorted(scores, key=lambda decision: -scores[decision])
+
+
+# ---- Owners --------------------------------------------------------------------------------------
+# CODEOWNERS, as GitHub and GitLab read it.
+
+OWNER_FILES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
+OWNER_SECTION = r"\^?\[([^\]]+)\](?:\[\d+\])?(?=\s|$)"  # only GitLab has them
 
 
 class Ownership(Record):
     """One line of CODEOWNERS."""
 
-    section = ""
-    parts: Sequence[str] = ()  # of its pattern
-    owners: Sequence[str] = ()
-    excludes = False
+    section: str
+    parts: Sequence[str]  # of its pattern
+    owners: Sequence[str]
+    excludes: bool
 
 
 def owner_pattern(pattern: str, gitlab: bool) -> list[str]:
-    anchored = pattern.startswith("/") or (not gitlab and "/" in pattern.rstrip("/"))
-    parts = ([] if anchored else ["**"]) + [part for part in pattern.split("/") if part]
+    if not gitlab:  # GitHub has no character classes
+        pattern = pattern.replace("[", "[[]")
+    parts = [part for part in pattern.split("/") if part]
+    is_anchored = pattern.startswith("/") or (not gitlab and "/" in pattern.rstrip("/"))
+    if not is_anchored:
+        parts.insert(0, "**")
     if pattern.endswith(("/", "/**")):
         return [*parts, "*", "**"]
     return parts if pattern.endswith("/*") else [*parts, "**"]
 
 
+def owner_words(line: str) -> list[str]:
+    words = re.findall(r"(?:\\ |\S)+", line)
+    return [word.replace("\\ ", " ").replace("\\#", "#") for word in words]
+
+
+def owners_among(words: Sequence[str]) -> list[str]:
+    return [one_line(word) for word in words if "@" in word]
+
+
 @functools.lru_cache(maxsize=8)
 def parse_owners(name: str, text: str) -> tuple[list[Ownership], list[str]]:
     """The lines of a CODEOWNERS file, and what was skipped."""
-    header = r"\^?\[([^\]]+)\](?:\[\d+\])?(?=\s|$)"
-    gitlab = name.startswith(".gitlab") or bool(re.search(f"(?m)^{header}", text))
-    entries, skipped, section, defaults = [], [], "", list[str]()
+    gitlab = name.startswith(".gitlab") or bool(re.search(f"(?m)^{OWNER_SECTION}", text))
+    entries = []
+    skipped = []
+    section = ""
+    default_owners: list[str] = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
-        heading = re.match(header, line)
-        line = line[heading.end() :] if heading else line if gitlab or line[:1] == "#" else line.partition(" #")[0]
-        words = [word.replace("\\ ", " ").replace("\\#", "#") for word in re.findall(r"(?:\\ |\S)+", line)]
-        owners = [one_line(word) for word in words[0 if heading else 1 :] if "@" in word]
-        if heading:
-            section, defaults = heading[1].casefold(), owners
-        elif not words or line.startswith("#"):
+        if not line or line.startswith("#"):
             continue
-        elif len(words[0]) > PATTERN_LIMIT or (not gitlab and (line[0] == "!" or len(owners) < len(words) - 1)):
+        heading = re.match(OWNER_SECTION, line)
+        if heading:
+            section = heading[1].casefold()
+            default_owners = owners_among(owner_words(line[heading.end() :]))
+            continue
+        pattern, *rest = owner_words(line if gitlab else line.partition(" #")[0])
+        owners = owners_among(rest)
+        excludes = pattern.startswith("!")
+        github_would_refuse = excludes or len(owners) < len(rest)
+        if len(pattern) > PATTERN_LIMIT or (github_would_refuse and not gitlab):
             skipped.append(f"{name}:{number}: not a pattern followed by owners")
-        else:
-            parts = [p if gitlab else p.replace("[", "[[]") for p in owner_pattern(words[0].lstrip("!"), gitlab)]
-            entries.append(Ownership(section=section, parts=parts, owners=owners or defaults, excludes=line[0] == "!"))
+            continue
+        parts = owner_pattern(pattern.lstrip("!"), gitlab)
+        owners = owners or default_owners
+        entries.append(Ownership(section=section, parts=parts, owners=owners, excludes=excludes))
     return entries, skipped
 
 
 def load_owners(checkout: Checkout) -> tuple[list[Ownership], list[str]]:
-    name = next((name for name in OWNER_FILES if os.path.isfile(checkout.path(name))), OWNER_FILES[0])
-    return parse_owners(name, read_text(checkout.path(name), MODEL_LIMIT))
+    for name in OWNER_FILES:
+        if os.path.isfile(checkout.path(name)):
+            return parse_owners(name, read_text(checkout.path(name), MODEL_LIMIT))
+    return [], []
 
 
 def owners_of(entries: Sequence[Ownership], path: str) -> list[str]:
@@ -3942,121 +6103,164 @@ def owners_of(entries: Sequence[Ownership], path: str) -> list[str]:
     matching = [entry for entry in entries if intersect(parts, entry.parts, "**", fnmatchcase)]
     excluded = {entry.section for entry in matching if entry.excludes}
     last = {entry.section: entry for entry in matching if entry.section not in excluded}
-    return unique(owner for entry in last.values() for owner in entry.owners)
+    return unique(flatten(entry.owners for entry in last.values()))
+
+
+def paths_standing_for(checkout: Checkout, pattern: str) -> list[str]:
+    """A few paths that a pattern covers, whose owners are taken for its own."""
+    folder = fixed_part(pattern)
+    if not os.path.isdir(checkout.path(folder)):
+        return [pattern]
+    paths = []
+    for name in sorted(os.listdir(checkout.path(folder)))[:30]:
+        path = os.path.join(folder, name)
+        paths.append(f"{path}/_" if os.path.isdir(checkout.path(path)) else path)
+    return [path for path in paths if covers([pattern], path)] or [pattern]
 
 
 def owners_on(model: Model, targets: Sequence[Target]) -> list[str]:
     """Who owns these targets, by the model and by CODEOWNERS."""
-    entries, found = load_owners(model.checkout)[0], list[str]()
+    found: list[str] = []
     for element in model.elements_in(targets):
-        lineage = (model.element(name).owners for name in model.targets[element.name].lineage)
-        found += next(filter(None, lineage), ())
-    for pattern in [pattern for target in targets for pattern in target.patterns][:20] if entries else ():
-        place = model.checkout.path(fixed_part(pattern))
-        names = sorted(os.listdir(place)) if os.path.isdir(place) else []
-        inside = [
-            os.path.join(fixed_part(pattern), n) + ("/_" if os.path.isdir(f"{place}/{n}") else "") for n in names[:30]
-        ]
-        samples = [path for path in inside if covers([pattern], path)] or [pattern]
-        found += (owner for path in samples for owner in owners_of(entries, path))
+        inherited = [model.element(name).owners for name in model.lineages([element.name])]
+        found += first_of(filter(None, inherited)) or ()
+    entries, _ = load_owners(model.checkout)
+    if entries:
+        for pattern in patterns_of(targets)[:20]:
+            for path in paths_standing_for(model.checkout, pattern):
+                found += owners_of(entries, path)
     return unique(found)
 
 
-def describe_model(checkout: Checkout) -> Json:
+# ---- The model in words --------------------------------------------------------------------------
+
+
+class ModelReport(TypedDict):
+    source: str
+    elements: list[ElementRow]
+    rules: list[RuleRow]  # each also with the keys that it was written with
+    decisions: list[DecisionRow]
+    skipped: list[str]
+
+
+def describe_model(checkout: Checkout) -> ModelReport:
+    def as_written(rule: Rule) -> Any:
+        return {"title": rule.title, **rule.source, "severity": rule.severity}
+
     model = load_model(checkout, fresh=True)
+    _, skipped = load_owners(checkout)
     return {
         "source": model.source,
-        "elements": [element.data() for element in model.elements.values()],
-        "rules": [{"title": rule.title, **rule.source, "severity": rule.severity} for rule in model.rules],
-        "decisions": [decision.data() for decision in load_decisions(checkout, fresh=True)],
-        "skipped": load_owners(checkout)[1],
+        "elements": [element.row() for element in model.elements.values()],
+        "rules": [as_written(rule) for rule in model.rules],
+        "decisions": [decision.row() for decision in load_decisions(checkout, fresh=True)],
+        "skipped": skipped,
     }
 
 
-def listing(title: str, lines: Sequence[str], most: int = 10_000) -> str:
-    """A Markdown section, or nothing if it has no lines."""
-    shown = capped(lines, most)
-    return f"{paint('## ' + title, 'heading')}\n" + "\n".join(f"- {line}" for line in shown) if lines else ""
+def word_element(element: ElementRow) -> str:
+    uses = f"uses {some(element['uses'], 6)}" if element["uses"] else ""
+    facts = joined("; ", element["kind"], some(element["paths"], 3), uses)
+    return joined(": ", f"{element['name']} ({facts})", one_line(element["description"], 120))
 
 
-def paragraphs(*parts: str) -> str:
-    return "\n\n".join(filter(None, parts))
+def word_rule(rule: RuleRow) -> str:
+    title = rule["title"].rstrip(".")
+    return one_line(f"[{rule['severity']}] {title}. {rule.get('suggestion', '')}", 240)
 
 
-def word_element(element: Json) -> str:
-    facts = [element["kind"], some(element["paths"], 3), element["uses"] and f"uses {some(element['uses'], 6)}"]
-    about = f": {one_line(element['description'], 120)}" if element["description"] else ""
-    return f"{element['name']} ({'; '.join(filter(None, facts))}){about}"
-
-
-def word_rule(rule: Json) -> str:
-    return one_line(f"[{rule['severity']}] {rule['title'].rstrip('.')}. {rule.get('suggestion', '')}", 240)
-
-
-def word_decision(decision: Json) -> str:
+def word_decision(decision: DecisionRow) -> str:
     return f"{decision['id']} {decision['title']} ({decision['status']}; {decision['path']})"
 
 
-def word_model(report: Json) -> str:
+def word_model(report: ModelReport) -> str:
+    children: dict[str, list[ElementRow]] = {}
+    for element in report["elements"]:
+        children.setdefault(element["parent"], []).append(element)
+
     def tree(parent: str, indent: str) -> Iterator[str]:
         for element in children.get(parent, ()):
             yield f"{indent}- {word_element(element)}"
             yield from tree(element["name"], indent + "  ")
 
-    children: dict[str, list[Json]] = {}
-    for element in report["elements"]:
-        children.setdefault(element["parent"], []).append(element)
-    origin = (
-        "derived from the checkout; `archie init` writes them down" if report["source"] == "derived" else MODEL_FILE
-    )
+    origin = MODEL_FILE
+    if report["source"] == "derived":
+        origin = "derived from the checkout; `archie init` writes them down"
+    heading = paint(f"## {count(len(report['elements']), 'element')} ({origin})", "heading")
     return paragraphs(
-        "\n".join([paint(f"## {count(len(report['elements']), 'element')} ({origin})", "heading"), *tree("", "")]),
+        "\n".join([heading, *tree("", "")]),
         listing("Rules", [word_rule(rule) for rule in report["rules"]]),
         listing("Decisions", [word_decision(decision) for decision in report["decisions"]]),
         listing("Skipped", report["skipped"]),
     )
 
 
-# ==== Rules ===========================================================================================================
+# ---- Rules ---------------------------------------------------------------------------------------
 # A file's text and the rules in, violations out.
 
 RULE_TIME = 0.3  # seconds that one rule may take on a file, and again for each 100,000 characters
 OFFENCE_LIMIT = 1000  # reported for one value in one file
-OFFENCES = dict(zip(CHECKS, ("imports", "depends on", "matches", "lacks", "the name must match", "protected")))
+
+
+class SlowRuleError(Exception):
+    """One rule has run out of time, which leaves some for the others."""
+
+
+class ViolationRow(TypedDict):
+    path: str
+    line: int
+    rule: str
+    severity: Severity
+    suggestion: str
+    found: str
+
+
+class CheckReport(TypedDict):
+    violations: list[ViolationRow]
+    checked: int
+    errors: list[str]
 
 
 class Violation(Record):
-    path = ""
-    line = 1
-    value = ""  # of the rule. The text that offends it is never repeated: it may be a secret
-    key = ""  # the same for a violation that has only moved
-    rule = Rule()
+    rule: Rule
+    path: str
+    line: int = 1
+    value: str = ""  # of the rule. The text that offends it is never repeated: it may be a secret
+    key: str = ""  # the same for a violation that has only moved
 
-    def data(self) -> Json:
-        rule = {"rule": self.rule.title, "severity": self.rule.severity, "suggestion": self.rule.suggestion}
+    def row(self) -> ViolationRow:
         return {
             "path": self.path,
             "line": self.line,
-            **rule,
+            "rule": self.rule.title,
+            "severity": self.rule.severity,
+            "suggestion": self.rule.suggestion,
             "found": one_line(f"{OFFENCES[self.rule.check]} {self.value}", 100),
         }
 
 
-def blocking(setting: Callable[[str], str | None]) -> Sequence[str]:
+def blocking(setting: Callable[[str], str | None]) -> Sequence[Severity]:
     """The severities that are denied."""
     level = (setting("ARCHIE_GUARD_BLOCK") or setting("ARCHYL_GUARD_BLOCK") or "").strip().lower()
-    return SEVERITIES[: {"off": 0, "high": 2}.get(level, 1)]
+    if level == "off":
+        return ()
+    return ("critical", "high") if level == "high" else ("critical",)
 
 
 def rules_for(model: Model, path: str) -> list[Rule]:
     lineage = model.lineage_of(path)
 
-    def among(scopes: Sequence[Target]) -> bool:
-        return any(s.name in lineage if s.lineage else covers(s.patterns, path) for s in scopes)
+    def holds_it(scope: Target) -> bool:
+        return scope.name in lineage if scope.lineage else covers(scope.patterns, path)
 
-    # The model quotes every forbidden pattern, and Archie's own source is not the project's.
-    rules = [rule for rule in model.rules if path not in (MODEL_FILE, "archie.py") or rule.check == "protected"]
-    return [rule for rule in rules if (not rule.inside or among(rule.inside)) and not among(rule.excepted)]
+    def applies(rule: Rule) -> bool:
+        # The model quotes every forbidden pattern, and Archie's own source is not the project's.
+        if path in (MODEL_FILE, "archie.py") and rule.check != "protected":
+            return False
+        is_inside = not rule.inside or any(map(holds_it, rule.inside))
+        return is_inside and not any(map(holds_it, rule.excepted))
+
+    return list(filter(applies, model.rules))
 
 
 def notebook_cells(text: str) -> list[Json]:
@@ -4069,205 +6273,303 @@ def source_of(path: str, text: str) -> str:
     """What rules see of a file. Of a notebook, that is its code."""
     if not path.endswith(".ipynb"):
         return text.removeprefix("\ufeff").replace("\r\n", "\n")
-    code = (cell for cell in notebook_cells(text) if cell.get("cell_type") == "code")
-    return "\n".join(field(cell, "source", str) or "".join(map(str, field(cell, "source", list))) for cell in code)
+    sources = []
+    for cell in notebook_cells(text):
+        if cell.get("cell_type") == "code":
+            lines = map(str, field(cell, "source", list))
+            sources.append(field(cell, "source", str) or "".join(lines))
+    return "\n".join(sources)
 
 
 def module_parts(module: str, path: str) -> list[str]:
-    """A module's name as the language of the file at `path` divides it: `lodash.merge` is no part of `lodash`."""
+    """A module's name as a file's language divides it: `lodash.merge` is no part of `lodash`."""
     if language_of(path) not in ("js", "go"):
         return re.findall(r"[^./:]+", module.removeprefix("crate::"))
-    return re.sub(r"^(?:node:|[@~]/)|(?<=/)([^/]*)\.[cm]?[jt]sx?$", r"\1", module).strip("/").split("/")
+    bare = re.sub(r"^(?:node:|[@~]/)|(?<=/)([^/]*)\.[cm]?[jt]sx?$", r"\1", module)
+    return bare.strip("/").split("/")
 
 
 class Inspection:
     """One file's text, as the rules see it."""
 
     def __init__(self, model: Model, resolver: Resolver, path: str, text: str) -> None:
-        self.model, self.resolver, self.path, self.text = model, resolver, path, source_of(path, text)
+        self.model = model
+        self.resolver = resolver
+        self.path = path
+        self.text = source_of(path, text)
 
     @functools.cached_property
     def imports(self) -> list[tuple[int, str]]:
         return imports_in(self.path, self.text)
 
     @functools.cached_property
-    def spellings(self) -> list[tuple[int, str, list[list[str]]]]:
-        """Each import's parts as written and, for a relative one, from each folder that it could be named from."""
-        found = []
-        for at, module in self.imports:
-            names = [module_parts(module, self.path)]
-            if module.startswith(".") and language_of(self.path) == "python":
-                ups = len(module) - len(module.lstrip("."))
-                package = self.path.split("/")[:-ups]
-                roots = [
-                    n
-                    for n in range(1, len(package))
-                    if "__init__.py" not in self.resolver.listing("/".join(package[:n]))
-                ]
-                names = [package[n:] + names[0] for n in [0, *roots]]
-            elif module.startswith("."):
-                path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
-                names = [module_parts(each, self.path) for each in (path, path.removeprefix("src/"))]
-            found.append((at, module, names))
-        return found
+    def spellings(self) -> dict[str, list[list[str]]]:
+        return {module: self.spellings_of(module) for _, module in self.imports}
+
+    def spellings_of(self, module: str) -> list[list[str]]:
+        """An import's parts; for a relative one, from each folder that it could be named from."""
+        parts = module_parts(module, self.path)
+        if not module.startswith("."):
+            return [parts]
+        if language_of(self.path) != "python":
+            path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
+            return [module_parts(each, self.path) for each in (path, path.removeprefix("src/"))]
+        package = self.path.split("/")[: -leading_dots(module)]
+        spellings = [package + parts]
+        for depth in range(1, len(package)):
+            if self.resolver.is_python_root("/".join(package[:depth])):
+                spellings.append(package[depth:] + parts)
+        return spellings
 
     @functools.cached_property
     def reached(self) -> list[tuple[int, Sequence[str]]]:
-        """Each import that stays in the checkout, with the lineage of the element that it leads to."""
-        places = ((at, self.resolver.resolve(self.path, module)) for at, module in self.imports)
+        """Each import that stays in the checkout, with the lineage of the element that it means."""
+        places = [(at, self.resolver.resolve(self.path, module)) for at, module in self.imports]
         return [(at, self.model.lineage_at(place)) for at, place in places if place]
 
     def offences(self, check: str, value: str) -> Iterator[tuple[int, str]]:
-        """Where the text offends one of a rule's values, each with what would be the same if it only moved."""
+        """Where the text offends one of a rule's values, each with its `Violation.key`."""
         if check == "forbid_import":
             parts = module_parts(value, self.path)
-            for at, module, names in self.spellings:
-                if module == value or any(name[: len(parts)] == parts for name in names):
+            for at, module in self.imports:
+                beginnings = [spelling[: len(parts)] for spelling in self.spellings[module]]
+                if module == value or parts in beginnings:
                     yield at, value
         elif check == "forbid_dependency" and value not in self.model.lineage_of(self.path):
-            yield from ((at, value) for at, lineage in self.reached if value in lineage)
+            for at, lineage in self.reached:
+                if value in lineage:
+                    yield at, value
         elif check == "forbid_pattern":
-            yield from ((match.start(), match[0]) for match in re.finditer(value, self.text, re.M))
+            for match in re.finditer(value, self.text, re.M):
+                yield match.start(), match[0]
         elif check == "require_pattern" and not re.search(value, self.text, re.M):
             yield 0, value
 
     def violations(self, rule: Rule) -> list[Violation]:
         """One for each line and offended value, however many names an import lists."""
-        found = {
-            (self.text.count("\n", 0, at) + 1, value): key
-            for value in rule.values
-            for at, key in itertools.islice(self.offences(rule.check, value), OFFENCE_LIMIT)
-        }
-        if rule.check == "file_name" and not any(re.search(v, os.path.basename(self.path)) for v in rule.values):
-            found = {(1, " or ".join(rule.values)): ""}
-        here = Violation(path=self.path, rule=rule)
-        return [here.but(line=line, value=value, key=key) for (line, value), key in sorted(found.items())]
+        if rule.check == "file_name":
+            name = os.path.basename(self.path)
+            if any(re.search(value, name) for value in rule.values):
+                return []
+            return [Violation(rule=rule, path=self.path, value=" or ".join(rule.values))]
+        keys = {}
+        for value in rule.values:
+            for at, key in itertools.islice(self.offences(rule.check, value), OFFENCE_LIMIT):
+                line = self.text.count("\n", 0, at) + 1
+                keys[line, value] = key
+        return [
+            Violation(rule=rule, path=self.path, line=line, value=value, key=key)
+            for (line, value), key in sorted(keys.items())
+        ]
 
 
-def added_violations(rule: Rule, before: Inspection | None, after: Inspection | None) -> list[Violation]:
-    """The violations in `after` that `before` did not have. None stands for a file that is not there."""
-    if rule.check == "protected":
-        return [Violation(path=file.path, rule=rule) for file in [before or after] if file]
-    new = after.violations(rule) if after else []
-    if not new or not before or not after:
+def added_violations(rule: Rule, before: Inspection | None, after: Inspection) -> list[Violation]:
+    """The violations in `after` that `before` did not have."""
+    new = after.violations(rule)
+    if not new or not before:
         return new
-    old, old_lines, lines = before.violations(rule), before.text.split("\n"), after.text.split("\n")
-    allowance, old_text = Counter(v.key for v in old), {old_lines[v.line - 1] for v in old}
+    old = before.violations(rule)
+    old_lines = before.text.split("\n")
+    new_lines = after.text.split("\n")
+    offending = {old_lines[violation.line - 1] for violation in old}
+    allowance = Counter(violation.key for violation in old)
     added = []
-    for violation in sorted(new, key=lambda v: lines[v.line - 1] not in old_text):  # old lines use the allowance first
+    # Lines that offended before use the allowance first.
+    for violation in sorted(new, key=lambda each: new_lines[each.line - 1] not in offending):
         allowance[violation.key] -= 1
-        added += [violation] if allowance[violation.key] < 0 else []
+        if allowance[violation.key] < 0:
+            added.append(violation)
     return added
 
 
 class Inspector:
-    """Applies a model's rules to files. A rule that runs away is given up on, and leaves an error."""
+    """Applies a model's rules to files. A rule that runs away is given up on, with an error."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self.resolver, self.errors = model, model.resolver(), dict[Rule, str]()
+        self.model = model
+        self.resolver = model.resolver()
+        self.errors: dict[Rule, str] = {}
 
-    def added(self, path: str, old: str | None, new: str | None, rules: Iterable[Rule]) -> list[Violation]:
-        before, after = (None if t is None else Inspection(self.model, self.resolver, path, t) for t in (old, new))
+    def inspect(self, path: str, text: str | None) -> Inspection | None:
+        return None if text is None else Inspection(self.model, self.resolver, path, text)
+
+    def added(
+        self, path: str, old: str | None, new: str | None, rules: Iterable[Rule]
+    ) -> list[Violation]:
+        """The violations that a step from one text to another adds. None stands for no file."""
+        before = self.inspect(path, old)
+        after = self.inspect(path, new)
+        patience = RULE_TIME * (1 + len(new or "") / 1e5)
         found = []
-        for rule in (rule for rule in rules if rule not in self.errors):
-            try:
-                with deadline(RULE_TIME * (1 + len(new or "") / 1e5), SlowRuleError):
-                    found += added_violations(rule, before, after)
-            except SlowRuleError:
-                self.errors[rule] = f"rule {quote(rule.title)} took too long on {one_line(path)}; simplify it"
+        for rule in rules:
+            if rule.check == "protected" and (before or after):
+                found.append(Violation(rule=rule, path=path))
+            elif after and rule not in self.errors:
+                try:
+                    with deadline(patience, SlowRuleError):
+                        found += added_violations(rule, before, after)
+                except SlowRuleError:
+                    cause = f"rule {quote(rule.title)} took too long on {one_line(path)}"
+                    self.errors[rule] = f"{cause}; simplify it"
         return found
 
 
-def among_paths(checkout: Checkout, names: Sequence[str], paths: Sequence[str], staged: bool) -> list[str]:
+def among_paths(
+    checkout: Checkout, names: Sequence[str], paths: Sequence[str], staged: bool
+) -> list[str]:
     """The files that some paths mean. One that is named outright counts even if git ignores it."""
     chosen = []
     for path in paths:
         pattern = normal_pattern(checkout, os.path.realpath(checkout.path(path)))
-        is_file = not staged and os.path.isfile(checkout.path(pattern))
-        found = [pattern] if is_file else [name for name in names if covers([pattern], name)]
+        if not staged and os.path.isfile(checkout.path(pattern)):
+            chosen.append(pattern)
+            continue
+        found = [name for name in names if covers([pattern], name)]
         if not found and not staged and not os.path.exists(checkout.path(path)):
             raise ArchieError(f"no file matches {quote(path)}")
         chosen += found
     return unique(chosen)
 
 
-def check(checkout: Checkout, paths: Sequence[str] = (), staged: bool = False) -> Json:
-    """Every violation in some files, or in all. A protected file is one only if it differs from HEAD."""
-    inspector, violations = Inspector(load_model(checkout)), []
-    changed = set(staged_files(checkout) if staged else git_status(checkout.root)[1] if checkout.git_dir else ())
-    names = sorted(changed if staged else {*list_files(checkout), *changed})
-    names = among_paths(checkout, names, paths, staged) if paths else names
-    ruled = {name: rules for name in names if (rules := rules_for(inspector.model, name))}
-    for name, text in file_texts(checkout, list(ruled), staged):
-        applicable = {"protected": name in changed, "file_name": True}
-        rules = [rule for rule in ruled[name] if applicable.get(rule.check, "\0" not in (text or ""))]
-        violations += inspector.added(name, "" if text is None else None, text, rules)
+def is_checked(rule: Rule, text: str | None, is_changed: bool) -> bool:
+    if rule.check == "protected":
+        return is_changed
+    is_binary = "\0" in (text or "")
+    return rule.check == "file_name" or not is_binary
+
+
+def check(checkout: Checkout, paths: Sequence[str] = (), staged: bool = False) -> CheckReport:
+    """Every violation in some files, or in all. A protected file is one if it differs from HEAD."""
+    inspector = Inspector(load_model(checkout))
+    if staged:
+        changed = set(staged_files(checkout))
+        names = sorted(changed)
+    else:
+        changed = set(git_status(checkout.root)[1] if checkout.git_dir else ())
+        names = sorted({*list_files(checkout), *changed})
+    if paths:
+        names = among_paths(checkout, names, paths, staged)
+
+    rules_by_file = {name: rules_for(inspector.model, name) for name in names}
+    ruled = [name for name in names if rules_by_file[name]]
+    violations = []
+    for name, text in file_texts(checkout, ruled, staged):
+        rules = [rule for rule in rules_by_file[name] if is_checked(rule, text, name in changed)]
+        before = "" if text is None else None  # a deleted file was there; any other counts as new
+        violations += inspector.added(name, before, text, rules)
     violations.sort(key=lambda violation: (violation.path, violation.line))
-    return {"violations": [v.data() for v in violations], "checked": len(ruled), "errors": [*inspector.errors.values()]}
+    return {
+        "violations": [violation.row() for violation in violations],
+        "checked": len(ruled),
+        "errors": list(inspector.errors.values()),
+    }
 
 
-def word_violation(violation: Json) -> str:
-    where = f"{one_line(violation['path'])}:{violation['line']}: [{violation['severity']}]"
-    return f"{where} {violation['rule']} ({violation['found']}). {violation['suggestion']}".strip()
+def word_violation(violation: ViolationRow) -> str:
+    where = f"{one_line(violation['path'])}:{violation['line']}"
+    what = f"[{violation['severity']}] {violation['rule']} ({violation['found']})."
+    return f"{where}: {what} {violation['suggestion']}".strip()
 
 
-def word_check(report: Json, most: int = 100_000) -> str:
-    found = report["violations"]
-    total = f"{count(len(found), 'violation')} in the {count(report['checked'], 'file')} that rules apply to."
-    return "\n".join([*map(word_violation, found[:most]), total])
+def word_check(report: CheckReport, most: int = 100_000) -> str:
+    lines = [word_violation(violation) for violation in report["violations"][:most]]
+    found = count(len(report["violations"]), "violation")
+    lines.append(f"{found} in the {count(report['checked'], 'file')} that rules apply to.")
+    return "\n".join(lines)
 
 
-# ==== Memory ==========================================================================================================
-# Remember, recall, rank. The full-text index is derived, and is brought up to date by whoever needs it.
+# ==== Work ========================================================================================
+# What agents declare and leave behind: memory, leases, the gate, plans, proposals.
+# Uses: Basics, Capture, Common, Ledger, Project
+# Public: TITLE_LIMIT, CONTENT_LIMIT, MemoryRow, Memory, MemoriesReport, RememberReport,
+#   ShownMemory, ImportReport, update_index, word_memory, word_memories, word_remembered,
+#   word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export, parse_export, StateReport,
+#   LeaseRow, Lease, ProposalRow, Desk, TASK_LIMIT, targets_in, BRIEFING_LIMIT, Briefing,
+#   LeasesReport, conflicts_with, word_conflict, work_around, context_of, gate, heartbeat,
+#   close_lease, list_work, word_context, fitted, word_briefing, word_leases, word_state,
+#   ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport,
+#   finish, word_finish, show_proposal, decide_proposal, word_proposal, word_proposals
+
+# ---- Lessons -------------------------------------------------------------------------------------
+# A memory, and whether two of them state the same fact. Pure.
+
+if TYPE_CHECKING:
+    Statement = list[str]  # a sentence's words
 
 MEMORY_KINDS = {"note": 1.0, "convention": 1.15, "pitfall": 1.3}  # and their weights
-TITLE_LIMIT, CONTENT_LIMIT, IMPORT_LIMIT = 200, 8000, 64 << 20  # characters
+TITLE_LIMIT = 200  # characters
+CONTENT_LIMIT = 8000
 HALF_LIFE = 45 * 86400
-SIMILAR = 0.6  # the share of their words that two memories have in common
-FILLER = frozenset("a actually also always an basically fyi just note please really remember simply the".split())
-LEADS = frozenset("after at before during for if in on once since unless until when whenever while with".split())
-CLAIMS = frozenset("are avoid can cannot don't has have is must needs never no not only prefer should use".split())
+SENTENCE_END = r"[.;!?]+(?:\s|$)|\s[-–—]\s(?=[^\W\d]{2})|\n"
+FILLER = frozenset(
+    "a actually also always an basically fyi just note please really remember simply the".split()
+)
+LEADS = frozenset(  # of a phrase that may stand at either end of a sentence
+    "after at before during for if in on once since unless until when whenever while with".split()
+)
+CLAIMS = frozenset(  # a sentence with one of these is no step of a procedure
+    "are avoid can cannot don't has have is must needs never no not only prefer should use".split()
+)
 IN_ORDER = frozenset("afterwards finally first next otherwise step steps then".split())
-EXPORT_KEYS = {
-    **dict.fromkeys(("id", "title", "content", "kind", "element", "author", "created", "confirmed"), str),
-    **{"supersededBy": str, "pins": list},
-}
+
+
+class MemoryRow(TypedDict):
+    id: str
+    title: str
+    content: str
+    kind: str
+    author: str
+    element: str | None
+    pins: list[str]
+    created: str
+    confirmed: str
+    supersededBy: str | None
+    score: NotRequired[float]  # in a recall
+    state: NotRequired[str]  # when it has just been confirmed or forgotten
 
 
 class Memory(Record):
-    id = ""
-    title = ""
-    content = ""
-    kind = "note"
-    element = ""
-    pins: Sequence[str] = ()  # further elements, and after a slash patterns, whose briefings carry it
-    author = ""
-    created = 0.0
-    confirmed = 0.0
-    successor = ""  # the memory that superseded it
-    served = 0
-    cited = 0
+    id: str = ""
+    title: str = ""
+    content: str = ""
+    kind: str = "note"
+    element: str = ""
+    pins: Sequence[str] = ()  # more elements, and after a slash patterns, whose briefings carry it
+    author: str = ""
+    created: float = 0.0
+    confirmed: float = 0.0
+    successor: str = ""  # the memory that superseded it
+    served: int = 0
+    cited: int = 0
 
     def links(self) -> list[str]:
-        return unique(one_line(name) for name in re.findall(r"\[\[([^\[\]\n]{1,200})\]\]", self.content))
+        return unique(map(one_line, re.findall(r"\[\[([^\[\]\n]{1,200})\]\]", self.content)))
+
+    def places(self) -> list[str]:
+        """All that it is pinned or linked to: names, folded, and patterns after a slash."""
+        names = [name.casefold() for name in (self.element, *self.links()) if name]
+        return names + [pin if pin.startswith("/") else pin.casefold() for pin in self.pins]
 
     def vocabulary(self) -> frozenset[str]:
-        return frozenset(
-            stem(word) for word in words_of(f"{self.title} {self.content}".casefold()) if word not in FILLER
-        )
+        words = words_of(f"{self.title} {self.content}".casefold())
+        return frozenset(stem(word) for word in words if word not in FILLER)
 
     def fingerprint(self) -> str:
         return digest_of(" ".join(sorted(self.vocabulary())))
 
     def weight(self, now: float) -> float:
-        """Freshness x kind x use."""
-        freshness = 0.5 ** min(max(now - self.confirmed, 0) / HALF_LIFE, 200)
+        half_lives = max(now - self.confirmed, 0) / HALF_LIFE
+        freshness = math.pow(0.5, min(half_lives, 200))
         use = (1 + self.cited) / (1 + 0.1 * max(self.served - 2, 0))
-        return float(freshness * MEMORY_KINDS[self.kind] * min(max(use, 0.3), 1.5))
+        return freshness * MEMORY_KINDS[self.kind] * min(max(use, 0.3), 1.5)
 
-    def data(self) -> Json:
+    def row(self) -> MemoryRow:
         return {
-            **{name: getattr(self, name) for name in ("id", "title", "content", "kind", "author")},
+            "id": self.id,
+            "title": self.title,
+            "content": self.content,
+            "kind": self.kind,
+            "author": self.author,
             "element": self.element or None,
             "pins": list(self.pins),
             "created": iso(self.created),
@@ -4276,61 +6578,9 @@ class Memory(Record):
         }
 
 
-def statements_in(text: str) -> list[list[str]]:
-    """Each sentence's words, filler aside. Signs, numbers and the case of flags all count."""
-    statements = []
-    for sentence in re.split(r"[.;!?]+(?:\s|$)|\s[-–—]\s(?=[^\W\d]{2})|\n", text):
-        tokens = (token.lstrip("\"'`(").rstrip("\"'`),:") for token in sentence.split())
-        words = [token if token.startswith("-") else token.casefold() for token in tokens if token]
-        words[-1:] = ["A" if word == "a" else word for word in words[-1:]]  # as in "plan A", it is no article
-        kept = [w for before, w in zip(["", *words], words) if w not in FILLER or before.endswith(("not", "n't"))]
-        statements += [kept] if kept else []
-    return statements
-
-
-def same_statement(a: list[str], b: list[str]) -> bool:
-    """The same words, but perhaps with a closing phrase such as "before pushing" moved to the front."""
-    fronted = ((x[cut:] + x[:cut], y) for x, y in ((a, b), (b, a)) for cut, word in enumerate(x) if word in LEADS)
-    return a == b or (len(a) == len(b) and any(moved == other for moved, other in fronted))
-
-
-def same_title(a: Memory, b: Memory) -> bool:
-    """Whether the titles say the same, or say nothing that the content does not."""
-    said = set(stems_of(a.content).split()) | FILLER
-    if all(stem(word) in said for title in (a.title, b.title) for word in itertools.chain(*statements_in(title))):
-        return True
-    turned = " ".join(reversed(b.title.split(": ", 1)))
-    ours, *theirs = (list(itertools.chain(*statements_in(title))) for title in (a.title, b.title, turned))
-    return any(same_statement(ours, words) for words in theirs)
-
-
-def same_fact(a: Memory, b: Memory) -> bool:
-    if a.vocabulary() != b.vocabulary() or not same_title(a, b):
-        return False
-    ours, theirs = statements_in(a.content), statements_in(b.content)
-    words = list(itertools.chain(*ours))
-    if words == list(itertools.chain(*theirs)):
-        return True
-    # Sentences may trade places, unless they could be steps, a list, or questions and answers.
-    steps = sum(CLAIMS.isdisjoint(statement) for statement in ours)
-    if steps > 1 or IN_ORDER.intersection(words) or re.search(r"[\n?]", a.content + b.content):
-        return len(ours) == len(theirs) and all(map(same_statement, ours, theirs))
-    for statement in ours:
-        if not (twin := next((other for other in theirs if same_statement(statement, other)), None)):
-            return False
-        theirs.remove(twin)
-    return not theirs
-
-
-def limited(text: str, limit: int, what: str, raw: bool = False) -> str:
-    if not text.strip() or len(text) > limit:
-        cause = f"has {len(text):,} characters, and the limit is {limit:,}" if text.strip() else "is empty"
-        raise ArchieError(f"the {what} {cause}")
-    return text if raw else printable(text.replace("\r\n", "\n").strip())
-
-
 def checked_memory(memory: Memory) -> Memory:
-    return memory.but(
+    return replace(
+        memory,
         title=one_line(limited(memory.title, TITLE_LIMIT, "title"), TITLE_LIMIT),
         content=limited(memory.content, CONTENT_LIMIT, "content"),
         kind=one_of(memory.kind, list(MEMORY_KINDS), "kind"),
@@ -4340,544 +6590,1042 @@ def checked_memory(memory: Memory) -> Memory:
     )
 
 
+def statement_of(sentence: str) -> Statement:
+    """A sentence's words, filler aside. Signs, numbers and the case of flags all count."""
+    tokens = [token.lstrip("\"'`(").rstrip("\"'`),:") for token in sentence.split()]
+    words = [token if token.startswith("-") else token.casefold() for token in tokens if token]
+    if words and words[-1] == "a":  # as in "plan A", it is no article
+        words[-1] = "A"
+    kept = []
+    for before, word in zip(["", *words], words):
+        is_negated = before.endswith(("not", "n't"))  # "not always" is no filler
+        if word not in FILLER or is_negated:
+            kept.append(word)
+    return kept
+
+
+def statements_in(text: str) -> list[Statement]:
+    return list(filter(None, map(statement_of, re.split(SENTENCE_END, text))))
+
+
+def said_in(text: str) -> Statement:
+    return flatten(statements_in(text))
+
+
+def frontings(words: Statement) -> list[Statement]:
+    """A statement with a closing phrase, such as "before pushing", moved to the front."""
+    return [words[cut:] + words[:cut] for cut, word in enumerate(words) if word in LEADS]
+
+
+def same_statement(a: Statement, b: Statement) -> bool:
+    if len(a) != len(b):
+        return False
+    return a == b or b in frontings(a) or a in frontings(b)
+
+
+def same_title(a: Memory, b: Memory) -> bool:
+    """Whether the titles say the same, or say nothing that the content does not."""
+    ours = said_in(a.title)
+    theirs = said_in(b.title)
+    in_content = set(stems_of(a.content).split()) | FILLER
+    if all(stem(word) in in_content for word in ours + theirs):
+        return True
+    topic, _, claim = b.title.partition(": ")
+    return same_statement(ours, theirs) or same_statement(ours, said_in(f"{claim} {topic}"))
+
+
+def same_fact(a: Memory, b: Memory) -> bool:
+    if a.vocabulary() != b.vocabulary() or not same_title(a, b):
+        return False
+    ours = statements_in(a.content)
+    theirs = statements_in(b.content)
+    if flatten(ours) == flatten(theirs):
+        return True
+    if len(ours) != len(theirs):
+        return False
+    # Sentences may trade places, unless they could be steps, a list, or questions and answers.
+    steps = sum(map(CLAIMS.isdisjoint, ours))
+    is_laid_out = re.search(r"[\n?]", a.content + b.content)
+    if steps > 1 or is_laid_out or IN_ORDER.intersection(flatten(ours)):
+        return all(map(same_statement, ours, theirs))
+    for statement in ours:
+        twin = first_of(other for other in theirs if same_statement(statement, other))
+        if not twin:
+            return False
+        theirs.remove(twin)
+    return True
+
+
+def restated(known: Memory, again: Memory) -> Memory:
+    """A known fact after someone has stated it again."""
+    return replace(
+        known,
+        confirmed=again.confirmed,
+        kind=max(known.kind, again.kind, key=lambda kind: MEMORY_KINDS[kind]),
+        element=known.element or again.element,
+        pins=unique([*known.pins, *again.pins]),
+    )
+
+
+def merged(known: Memory, imported: Memory) -> Memory:
+    """A known memory with the correction, later confirmation or retirement that an import has."""
+    confirmed = max(known.confirmed, imported.confirmed)
+    memory = replace(known, confirmed=confirmed, successor=known.successor or imported.successor)
+    is_older = 0 < imported.confirmed < int(known.confirmed)
+    if imported.id != known.id or is_older:
+        return memory
+    return replace(memory, title=imported.title, content=imported.content, kind=imported.kind)
+
+
+# ---- Memory --------------------------------------------------------------------------------------
+# The owner of `memories`, `pins`, `served`, and the full-text index `words`, which is derived and
+# is brought up to date by whoever needs it.
+
+SIMILAR = 0.6  # the share of their words that two memories have in common
+
+
+class MemoriesReport(TypedDict):
+    memories: list[MemoryRow]
+
+
+class RememberReport(TypedDict):
+    id: str
+    title: str
+    deduplicated: bool
+    similarTo: list[str]
+    similarIds: list[str]
+    supersedes: str | None
+
+
+class LinkRow(TypedDict):
+    name: str
+    kind: Literal["memory", "element", "decision"] | None
+
+
+class ShownMemory(MemoryRow):
+    served: int
+    cited: int
+    links: list[LinkRow]
+    backlinks: list[str]
+    history: list[MemoryRow]
+
+
+class ImportReport(TypedDict):
+    imported: int
+    updated: int
+    unchanged: int
+
+
+def update_index(db: Store) -> None:
+    columns = "title, text, project, tokenize = ascii"
+    try:
+        db.execute(f"CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({columns})")
+        db.rows("SELECT 1 FROM words LIMIT 1")
+    except sqlite3.OperationalError as error:
+        if "no such module" not in str(error):
+            raise
+        cause = f"memory needs SQLite's FTS5, which {sys.executable} lacks"
+        raise ArchieError(f"{cause}; use another Python") from None
+    pending = "SELECT row, project, body FROM memories WHERE indexed = 0"
+    if db.rows(f"{pending} LIMIT 1"):
+        with db.transaction():
+            for row, project, body in db.rows(pending):
+                index_memory(db, row, project, Memory(**json.loads(body)))
+
+
+def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
+    db.write("DELETE FROM words WHERE rowid = ?", row)
+    if not memory.successor:
+        insert = "INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)"
+        text = stems_of(f"{memory.content} {memory.element}")
+        db.write(insert, row, stems_of(memory.title), text, digest_of(project))
+    db.write("UPDATE memories SET indexed = 1 WHERE row = ?", row)
+
+
 class Memories:
     """One project's memory."""
 
     def __init__(self, db: Store, project: str) -> None:
-        self.db, self.project, self.now = db, project, time.time()
+        self.db = db
+        self.project = project
+        self.now = time.time()
+
+    def adopt(self, former: str) -> None:
+        """Take over what was stored under the project's former name."""
+        if self.db.value("SELECT 1 FROM memories WHERE project = ? LIMIT 1", former):
+            move = "UPDATE OR IGNORE memories SET project = ?, indexed = 0 WHERE project = ?"
+            move_pins = "UPDATE OR IGNORE pins SET project = ? WHERE project = ?"
+            with self.db.transaction():
+                self.db.write(move, self.project, former)
+                self.db.write(move_pins, self.project, former)
 
     def where(self, clause: str, *values: object) -> list[Memory]:
-        return self.db.records(
-            Memory, f"SELECT body FROM memories WHERE project = ? AND {clause}", self.project, *values
-        )
+        sql = f"SELECT body FROM memories WHERE project = ? AND {clause}"
+        return self.db.records(Memory, sql, self.project, *values)
 
-    def numbered(self, rows: Iterable[int]) -> dict[int, Memory]:
+    def by_id(self, memory_id: str) -> Memory | None:
+        return first_of(self.where("id = ?", memory_id))
+
+    def by_rows(self, rows: Iterable[int]) -> dict[int, Memory]:
         sql = f"SELECT row, body FROM memories WHERE row IN ({', '.join(map(str, rows))})"
-        return {row: Memory(**json.loads(body)) for row, body in self.db.execute(sql)}
+        return {row: Memory(**json.loads(body)) for row, body in self.db.rows(sql)}
 
     def save(self, memory: Memory) -> None:
         """Store a memory, to be indexed again only if its words or its standing have changed."""
-        new = "(excluded.title, excluded.fingerprint, excluded.retired)"
-        self.db.rows(
-            "INSERT INTO memories VALUES (NULL, ?, ?, ?, ?, ?, 0, ?) ON CONFLICT (project, id) DO UPDATE"
-            f" SET body = excluded.body, (title, fingerprint, retired) = {new},"
-            f" indexed = indexed AND (title, fingerprint, retired) = {new}",
-            *(self.project, memory.id, memory.title.casefold(), memory.fingerprint(), bool(memory.successor)),
-            memory.dumps(),
-        )
-        names = [name.casefold() for name in (memory.element, *memory.links()) if name]
-        for place in names + [pin if pin.startswith("/") else pin.casefold() for pin in memory.pins]:
-            self.db.rows("INSERT OR IGNORE INTO pins VALUES (?, ?, ?)", self.project, place, memory.id)
-
-    def index(self) -> None:
-        try:
-            self.db.execute(
-                "CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5(title, text, project, tokenize = ascii)"
-            )
-            self.db.rows("SELECT 1 FROM words LIMIT 1")
-        except sqlite3.OperationalError as error:
-            if "no such module" not in str(error):
-                raise
-            raise ArchieError(f"memory needs SQLite's FTS5, which {sys.executable} lacks; use another Python") from None
-        pending = "SELECT row, project, retired, body FROM memories WHERE indexed = 0"
-        with self.db.transaction() if self.db.rows(f"{pending} LIMIT 1") else contextlib.nullcontext():
-            for row, project, retired, body in self.db.rows(pending):
-                memory = Memory(**json.loads(body))
-                self.db.rows("DELETE FROM words WHERE rowid = ?", row)
-                if not retired:
-                    words = stems_of(memory.title), stems_of(f"{memory.content} {memory.element}"), digest_of(project)
-                    self.db.rows("INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)", row, *words)
-                self.db.rows("UPDATE memories SET indexed = 1 WHERE row = ?", row)
+        upsert = """
+            INSERT INTO memories VALUES (NULL, ?1, ?2, ?3, ?4, ?5, 0, ?6)
+            ON CONFLICT (project, id) DO UPDATE SET
+                indexed = indexed AND (title, fingerprint, retired) = (?3, ?4, ?5),
+                (title, fingerprint, retired, body) = (?3, ?4, ?5, ?6)"""
+        keys = (memory.title.casefold(), memory.fingerprint(), bool(memory.successor))
+        self.db.write(upsert, self.project, memory.id, *keys, memory.dumps())
+        pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
+        for place in memory.places():
+            self.db.write(pin, self.project, place, memory.id)
 
     def find(self, phrases: list[str], in_title: bool = False) -> set[int]:
-        """The standing memories that have any of these phrases, of letters, digits, spaces and a final star."""
-        wanted = " OR ".join(f'"{phrase}"'.replace('*"', '"*') for phrase in phrases)
-        query = f'{{title{"" if in_title else " text"}}}: ({wanted}) AND project: "{digest_of(self.project)}"'
-        return set(json.loads(f"[{self.db.value('SELECT group_concat(rowid) FROM words(?)', query) or ''}]"))
+        """The rows of standing memories with any of these phrases, each perhaps ending in `*`."""
+        quoted = [f'"{phrase}"'.replace('*"', '"*') for phrase in phrases]
+        columns = "{title}" if in_title else "{title text}"
+        query = f'{columns}: ({" OR ".join(quoted)}) AND project: "{digest_of(self.project)}"'
+        rows = self.db.value("SELECT group_concat(rowid) FROM words(?)", query)  # one fast fetch
+        return set(json.loads(f"[{rows or ''}]"))
 
     def named(self, name: str) -> list[Memory]:
-        """The memory with this id, else the standing ones with this title, else the retired ones."""
+        """The memory with this id, else the standing ones with this title, else the last one."""
         name = one_line(name)
         titled = self.where("title = ? ORDER BY row", name.casefold())
-        return self.where("id = ?", name) or [memory for memory in titled if not memory.successor] or titled[-1:]
+        standing = [memory for memory in titled if not memory.successor]
+        return self.where("id = ?", name) or standing or titled[-1:]
 
     def one(self, name: str) -> Memory:
-        found = self.named(name) or (self.where("id LIKE ?", f"{name}%") if re.fullmatch(r"m-\w+", name) else [])
-        if len(found) > 1:
-            choices = some([f"{memory.id} ({quote(memory.content, 50)})" for memory in found])
-            raise ArchieError(f"several memories match {quote(name)}; name one of {choices}")
-        if not found:
-            close = [quote(memory["title"]) for memory in self.recall(name or "?", 3, lenient=True)["memories"]]
-            hint = f"did you mean {' or '.join(close)}?" if close else "`archie memory list` shows them all"
-            raise ArchieError(f"no memory is called {quote(name)}; {hint}")
-        return found[0]
+        """The memory that a title, an id or the start of an id names."""
+
+        def describe(memory: Memory) -> str:
+            return f"{memory.id} ({quote(memory.content, 50)})"
+
+        def why_none() -> str:
+            close = " or ".join(quote(memory.title) for _, memory in self.ranked(name, 3))
+            hint = f"did you mean {close}?" if close else "`archie memory list` shows them all"
+            return f"no memory is called {quote(name)}; {hint}"
+
+        update_index(self.db)
+        found = self.named(name)
+        if not found and re.fullmatch(r"m-\w+", name):
+            found = self.where("id BETWEEN ? AND ?", *prefix_range(name.lower()))
+        return the_one(found, f"several memories match {quote(name)}", describe, why_none)
+
+    def standing(self, name: str) -> Memory:
+        memory = self.one(name)
+        if memory.successor:
+            cause = f"{memory.id} has been superseded by {memory.successor}"
+            raise ArchieError(f"{cause}; use that one")
+        return memory
 
     def twin_of(self, memory: Memory) -> Memory | None:
-        alike = self.where("fingerprint = ? AND retired = 0", memory.fingerprint())
-        placed = (old for old in alike if len({old.element.casefold(), memory.element.casefold()} - {""}) < 2)
-        return next((old for old in placed if same_fact(old, memory)), None)
+        """The standing memory that states the same fact, and not about another element."""
+        for old in self.where("fingerprint = ? AND retired = 0", memory.fingerprint()):
+            elements = {old.element.casefold(), memory.element.casefold()} - {""}
+            if len(elements) < 2 and same_fact(old, memory):
+                return old
+        return None
 
     def similar_to(self, memory: Memory) -> list[Memory]:
         words = memory.vocabulary()
+
+        def share(old: Memory) -> float:
+            theirs = old.vocabulary()
+            return len(words & theirs) / len(words | theirs)
+
         telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
-        shared = Counter(row for word in telling for row in self.find([word]))
-        shares = [
-            (len(words & (theirs := old.vocabulary())) / len(words | theirs), old)
-            for old in self.numbered(row for row, _ in shared.most_common(10)).values()
-        ]
-        namesakes = self.where("title = ? AND retired = 0 ORDER BY row DESC LIMIT 3", memory.title.casefold())
-        close = [old for share, old in sorted(shares, key=lambda pair: -pair[0]) if share >= SIMILAR]
+        votes = Counter(flatten(self.find([word]) for word in telling))
+        candidates = self.by_rows(row for row, _ in votes.most_common(10)).values()
+        close = sorted(
+            (old for old in candidates if share(old) >= SIMILAR), key=share, reverse=True
+        )
+        latest = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
+        namesakes = self.where(latest, memory.title.casefold())
         return list({old.id: old for old in close + namesakes}.values())[:3]
 
     def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
         """Store a fact, or confirm it if it is known. Returns it, and whether it was known."""
-        memory = checked_memory(memory).but(id=f"m-{os.urandom(5).hex()}", created=self.now, confirmed=self.now)
+        memory = checked_memory(memory)
+        memory.id = f"m-{os.urandom(5).hex()}"
+        memory.created = memory.confirmed = self.now
         with self.db.transaction():
-            if twin := self.twin_of(memory):
-                kind = max(twin.kind, memory.kind, key=MEMORY_KINDS.__getitem__)
-                pins = unique([*twin.pins, *memory.pins])
-                memory = twin.but(confirmed=self.now, kind=kind, element=twin.element or memory.element, pins=pins)
+            twin = self.twin_of(memory)
+            if twin:
+                memory = restated(twin, memory)
             if replacing and replacing.id != memory.id:
                 memory.element = memory.element or replacing.element
-                self.save(replacing.but(successor=memory.id))
+                self.save(replace(replacing, successor=memory.id))
             self.save(memory)
-        return memory, bool(twin)
+        return memory, twin is not None
 
-    def remember(self, memory: Memory, supersedes: str | None = None) -> Json:
-        self.index()
+    def remember(self, memory: Memory, supersedes: str | None = None) -> RememberReport:
+        update_index(self.db)
         with self.db.transaction():
             old = self.standing(supersedes) if supersedes else None
             similar = self.similar_to(checked_memory(memory))
-            memory, known = self.keep(memory, old)
-            self.index()
-        others = [] if known else [each for each in similar if not old or each.id != old.id]
+            memory, was_known = self.keep(memory, old)
+            update_index(self.db)
+        old_id = old.id if old else None
+        others = [] if was_known else [each for each in similar if each.id != old_id]
         return {
             "id": memory.id,
             "title": memory.title,
-            "deduplicated": known,
+            "deduplicated": was_known,
             "similarTo": [each.title for each in others],
             "similarIds": [each.id for each in others],
-            "supersedes": old.id if old and old.id != memory.id else None,
+            "supersedes": old_id if old_id != memory.id else None,
         }
 
-    def standing(self, name: str) -> Memory:
-        if (memory := self.one(name)).successor:
-            raise ArchieError(f"{memory.id} has been superseded by {memory.successor}; use that one")
-        return memory
-
-    def recall(self, query: str, limit: int = 5, lenient: bool = False) -> Json:
-        self.index()
-        if limit < 1:
-            raise ArchieError("the limit must be at least 1")
-        query = query if lenient else limited(query, CONTENT_LIMIT, "query")
+    def ranked(self, query: str, limit: int) -> list[tuple[float, Memory]]:
         total = self.db.value("SELECT count(*) FROM memories WHERE project = ?", self.project)
         scores = relevance(ideas_in(query), self.find, total)
         best = sorted(scores, key=lambda row: (-scores[row], -row))[: max(limit, 100)]
-        ranked = [(scores[row] * memory.weight(self.now), memory) for row, memory in self.numbered(best).items()]
-        ranked.sort(key=lambda pair: -pair[0])
-        return {"memories": [{**memory.data(), "score": float(f"{score:.4g}")} for score, memory in ranked[:limit]]}
+        candidates = self.by_rows(best)
+        weighed = [(scores[row] * each.weight(self.now), each) for row, each in candidates.items()]
+        return sorted(weighed, key=lambda pair: -pair[0])[:limit]
+
+    def recall(self, query: str, limit: int = 5) -> MemoriesReport:
+        update_index(self.db)
+        if limit < 1:
+            raise ArchieError("the limit must be at least 1")
+        rows: list[MemoryRow] = []
+        for score, memory in self.ranked(limited(query, CONTENT_LIMIT, "query"), limit):
+            rows.append({**memory.row(), "score": float(f"{score:.4g}")})
+        return {"memories": rows}
 
     def pinned(self, names: Iterable[str], patterns: Sequence[str] = ()) -> list[Memory]:
-        """The standing memories that are pinned or linked to some names or paths: pitfalls first."""
-        paths = self.db.rows("SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'", self.project)
-        places = [name.casefold() for name in names][:400] + [p for (p,) in paths if any_overlap([p[1:]], patterns)][
-            :400
-        ]
-        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({', '.join('?' * len(places))})"
+        """The standing memories pinned or linked to some names or paths, pitfalls first."""
+        all_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
+        paths = self.db.column(all_paths, self.project)
+        paths = [path for path in paths if any_overlap([path[1:]], patterns)]
+        places = [name.casefold() for name in names][:400] + paths[:400]
+        marks = ", ".join("?" * len(places))
+        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
         found = self.where(f"id IN ({pins}) AND retired = 0", self.project, *places)
-        return sorted(found, key=lambda memory: (memory.kind != "pitfall", -memory.weight(self.now)))
+        return sorted(found, key=lambda each: (each.kind != "pitfall", -each.weight(self.now)))
 
-    def serve(self, work: str, served: Iterable[Json]) -> None:
-        """Count each memory as served, once for a work session."""
+    def serve(self, lease: str, rows: Iterable[MemoryRow]) -> None:
+        """Count each memory as served, once for a lease."""
+        note = "INSERT OR IGNORE INTO served VALUES (?, ?)"
         with self.db.transaction():
-            for each in served:
-                if self.db.execute("INSERT OR IGNORE INTO served VALUES (?, ?)", (work, each["id"])).rowcount:
-                    for memory in self.where("id = ?", each["id"]):
-                        self.save(memory.but(served=memory.served + 1))
+            for row in rows:
+                memory = self.by_id(row["id"])
+                if memory and self.db.write(note, lease, memory.id):
+                    self.save(replace(memory, served=memory.served + 1))
 
-    def credit(self, work: str, names: Sequence[str]) -> list[str]:
-        """Count memories as used, and return the names that match none. Of namesakes, those served are meant."""
-        served = {memory for (memory,) in self.db.rows("SELECT memory FROM served WHERE work = ?", work)}
-        found = {name: self.named(name) for name in names}
-        meant = ([memory for memory in each if memory.id in served] or each for each in found.values())
-        for memory in {memory.id: memory for each in meant for memory in each}.values():
-            self.save(memory.but(cited=memory.cited + 1))
-        self.db.rows("DELETE FROM served WHERE work = ?", work)
-        return [name for name, each in found.items() if not each]
+    def credit(self, lease: str, names: Sequence[str]) -> list[str]:
+        """Count memories as used, and return the names that match none."""
+        served = set(self.db.column("SELECT memory FROM served WHERE work = ?", lease))
+        used = {}
+        unmatched = []
+        for name in unique(names):
+            namesakes = self.named(name)
+            meant = [memory for memory in namesakes if memory.id in served] or namesakes
+            used.update({memory.id: memory for memory in meant})
+            if not meant:
+                unmatched.append(name)
+        for memory in used.values():
+            self.save(replace(memory, cited=memory.cited + 1))
+        self.db.write("DELETE FROM served WHERE work = ?", lease)
+        return unmatched
 
-    def confirm(self, name: str) -> Json:
-        self.index()
+    def confirm(self, name: str) -> MemoryRow:
         with self.db.transaction():
-            self.save(memory := self.standing(name).but(confirmed=self.now))
-        return {**memory.data(), "state": "confirmed"}
+            memory = replace(self.standing(name), confirmed=self.now)
+            self.save(memory)
+        return {**memory.row(), "state": "confirmed"}
 
-    def forget(self, name: str) -> Json:
-        self.index()
+    def forget(self, name: str) -> MemoryRow:
         with self.db.transaction():
             memory = self.one(name)
-            key = self.project, memory.id
-            self.db.rows(
-                "DELETE FROM words WHERE rowid = (SELECT row FROM memories WHERE project = ? AND id = ?)", *key
-            )
-            self.db.rows("DELETE FROM memories WHERE project = ? AND id = ?", *key)
-            self.db.rows("DELETE FROM pins WHERE project = ? AND memory = ?", *key)
-        return {**memory.data(), "state": "forgotten"}
+            key = (self.project, memory.id)
+            row = self.db.value("SELECT row FROM memories WHERE project = ? AND id = ?", *key)
+            self.db.write("DELETE FROM words WHERE rowid = ?", row)
+            self.db.write("DELETE FROM memories WHERE row = ?", row)
+            self.db.write("DELETE FROM pins WHERE project = ? AND memory = ?", *key)
+        return {**memory.row(), "state": "forgotten"}
 
-    def show(self, name: str, checkout: Checkout) -> Json:
-        """A memory, where its links lead now, what links to it, and what it superseded."""
-        self.index()
-        memory, retired = self.one(name), self.where("retired = 1 ORDER BY row DESC")
+    def predecessors(self, memory: Memory) -> list[Memory]:
+        """What a memory superseded, and what those did."""
+        retired = self.where("retired = 1 AND id != ? ORDER BY row DESC", memory.id)
         line = [memory]
-        for newer in line:
-            line += [old for old in retired if old.successor == newer.id and old not in line and old.id != memory.id]
-        known = {}
-        if memory.links():
-            known = {decision.id.casefold(): "decision" for decision in load_decisions(checkout)}
-            known.update(dict.fromkeys(load_model(checkout).elements, "element"))
-        kinds = {
-            link: "memory" if self.named(link) else known.get(re.sub(r"^adr-0+(?=\d)", "adr-", link.casefold()))
-            for link in memory.links()
-        }
-        titles = {each.title.casefold() for each in line}
+        for newer in line:  # it grows as we go
+            line += [old for old in retired if old.successor == newer.id]
+        return line[1:]
+
+    def link_row(self, link: str, checkout: Checkout) -> LinkRow:
+        """What a link leads to now."""
+        key = re.sub(r"^adr-0+(?=\d)", "adr-", link.casefold())
+        if self.named(link):
+            return {"name": link, "kind": "memory"}
+        if key in load_model(checkout).elements:
+            return {"name": link, "kind": "element"}
+        if any(decision.id.casefold() == key for decision in load_decisions(checkout)):
+            return {"name": link, "kind": "decision"}
+        return {"name": link, "kind": None}
+
+    def show(self, name: str, checkout: Checkout) -> ShownMemory:
+        memory = self.one(name)
+        history = self.predecessors(memory)
+        titles = {each.title.casefold() for each in (memory, *history)}
+
+        def links_here(other: Memory) -> bool:
+            return any(link.casefold() in titles for link in other.links())
+
         return {
-            **memory.data(),
+            **memory.row(),
             "served": memory.served,
             "cited": memory.cited,
-            "links": [{"name": link, "kind": kind} for link, kind in kinds.items()],
-            "backlinks": [m.title for m in self.pinned(titles) if titles & {link.casefold() for link in m.links()}],
-            "history": [old.data() for old in line[1:]],
+            "links": [self.link_row(link, checkout) for link in memory.links()],
+            "backlinks": [other.title for other in self.pinned(titles) if links_here(other)],
+            "history": [old.row() for old in history],
         }
 
-    def everything(self, retired: bool) -> list[Json]:
-        self.index()
-        found = [memory.data() for memory in self.where("retired <= ?", retired)]
-        return sorted(found, key=lambda memory: (memory["created"], memory["id"]))
+    def everything(self, retired: bool) -> list[MemoryRow]:
+        update_index(self.db)
+        rows = [memory.row() for memory in self.where("retired <= ?", retired)]
+        return sorted(rows, key=lambda row: (row["created"], row["id"]))
 
-    def export(self) -> str:
-        """JSON Lines that change only when a memory does: counts of use stay on this machine."""
-        rows = ({key: memory[key] for key in EXPORT_KEYS if memory[key]} for memory in self.everything(retired=True))
-        return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
-
-    def absorb(self, incoming: Sequence[Memory]) -> Json:
-        """Merge imported memories. A correction, a later confirmation and a retirement all carry over."""
-        self.index()
-        counts, ids = {"imported": 0, "updated": 0, "unchanged": 0}, {memory.id for memory in incoming}
+    def absorb(self, incoming: Sequence[Memory]) -> ImportReport:
+        """Merge imported memories."""
+        update_index(self.db)
+        report: ImportReport = {"imported": 0, "updated": 0, "unchanged": 0}
+        incoming_ids = {memory.id for memory in incoming}
         with self.db.transaction():
-            for new in incoming:
-                old = next(iter(self.where("id = ?", new.id)), None)
-                twin = None if old else self.twin_of(new)
-                if twin and new.successor and twin.id not in ids:  # learned here too, and since found wrong
-                    self.save(twin.but(successor=new.successor))
-                if not (known := old or (None if new.successor else twin)):
-                    created = new.created or self.now
-                    self.save(new.but(created=created, confirmed=new.confirmed or created))
-                    counts["imported"] += 1
-                    continue
-                corrects = old and not 0 < new.confirmed < int(known.confirmed)  # an older export corrects nothing
-                merged = known.but(title=new.title, content=new.content, kind=new.kind) if corrects else known.but()
-                merged.confirmed = max(known.confirmed, new.confirmed)
-                merged.successor = known.successor or new.successor
-                counts["updated" if merged.data() != known.data() else "unchanged"] += 1
-                self.save(merged)
-            self.index()
-        return counts
+            for memory in incoming:
+                report[self.absorb_one(memory, incoming_ids)] += 1
+            update_index(self.db)
+        return report
+
+    def absorb_one(
+        self, memory: Memory, incoming_ids: Container[str]
+    ) -> Literal["imported", "updated", "unchanged"]:
+        known = self.by_id(memory.id) or self.twin_of(memory)
+        if known and known.id != memory.id and memory.successor:
+            # The same was learned here, and has since been found wrong there.
+            if known.id not in incoming_ids:
+                self.save(replace(known, successor=memory.successor))
+            known = None
+        if not known:
+            created = memory.created or self.now
+            self.save(replace(memory, created=created, confirmed=memory.confirmed or created))
+            return "imported"
+        result = merged(known, memory)
+        self.save(result)
+        return "unchanged" if result.row() == known.row() else "updated"
 
 
-def parse_export(text: str, name: str) -> list[Memory]:
-    if len(text) > IMPORT_LIMIT:
-        raise ArchieError(f"{name} is larger than {IMPORT_LIMIT >> 20} MB; split it")
-    keys, memories = {key.lower(): kind for key, kind in EXPORT_KEYS.items()}, dict[str, Memory]()
-    for number, line in ((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()):
-        place = f"nothing was imported: {name}, line {number}"
-        fields = checked_fields(parse_json(line, place), keys, place)
-        with at_place(place):
-            for key in fields.keys() & {"created", "confirmed"}:
-                try:
-                    fields[key] = min(max(seconds_of(fields[key]), 1.0), 1e11)
-                except (ValueError, OverflowError):
-                    raise ArchieError(f"{key} must be a time such as 2026-01-31T09:00:00Z") from None
-            memory = checked_memory(Memory(successor=one_line(fields.pop("supersededby", "")), **fields))
-            memory.id = one_line(memory.id, 40) or f"m-{digest_of(memory.title + memory.content, 10)}"
-            if memories.setdefault(memory.id, memory).content != memory.content:
-                raise ArchieError(f"an earlier line has the id {memory.id} too; remove the id from one of them")
-    return list(memories.values())
-
-
-def word_memory(memory: Json, limit: int = CONTENT_LIMIT) -> str:
+def word_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
     """One line, on which what an agent wrote stays data."""
-    kind = memory["kind"] + (f" on {memory['element']}" if memory["element"] else "")
-    source = f"{memory['id']}, by {quote(memory['author'] or 'unknown')}, {ago(memory['confirmed'])}"
-    retired = f", superseded by {memory['supersededBy']}" if memory["supersededBy"] else ""
-    return f"[{kind}] {quote(memory['title'])}: {quote(memory['content'], limit)} ({source}{retired})"
+    kind = joined(" on ", memory["kind"], memory["element"])
+    author = quote(memory["author"] or "unknown")
+    retired = memory["supersededBy"] and f"superseded by {memory['supersededBy']}"
+    source = joined(", ", memory["id"], f"by {author}", ago(memory["confirmed"]), retired)
+    return f"[{kind}] {quote(memory['title'])}: {quote(memory['content'], limit)} ({source})"
 
 
-def word_memories(report: Json, limit: int = CONTENT_LIMIT) -> str:
-    lines = [f"- {word_memory(memory, limit)}" for memory in report["memories"]]
-    return "\n".join(lines) or "No memories found. `archie memory add` or the remember tool stores one."
+def word_memories(report: MemoriesReport, limit: int = CONTENT_LIMIT) -> str:
+    if not report["memories"]:
+        return "No memories found. `archie memory add` or the remember tool stores one."
+    return "\n".join(f"- {word_memory(memory, limit)}" for memory in report["memories"])
 
 
-def word_remembered(report: Json) -> str:
+def word_remembered(report: RememberReport) -> str:
+    title = quote(report["title"])
     if report["deduplicated"]:
-        return f"Already known as {quote(report['title'])} ({report['id']}), so that was confirmed (deduplicated)."
-    similar = some([f"{quote(title)} ({id})" for title, id in zip(report["similarTo"], report["similarIds"])])
-    return (
-        f"Remembered {quote(report['title'])} as {report['id']}."
-        + (f" It supersedes {report['supersedes']}." if report["supersedes"] else "")
-        + (f" It is similar to {similar}; if that is now wrong, supersede it (similarTo)." if similar else "")
-    )
+        return f"Already known as {title} ({report['id']}), so that was confirmed (deduplicated)."
+    text = f"Remembered {title} as {report['id']}."
+    if report["supersedes"]:
+        text += f" It supersedes {report['supersedes']}."
+    if report["similarTo"]:
+        pairs = zip(report["similarTo"], report["similarIds"])
+        similar = some([f"{quote(other)} ({other_id})" for other, other_id in pairs])
+        text += f" It is similar to {similar}; if that is now wrong, supersede it (similarTo)."
+    return text
 
 
-def word_shown(report: Json) -> str:
-    links = [f"{quote(link['name'])} ({link['kind'] or 'nothing by that name yet'})" for link in report["links"]]
+def word_shown(report: ShownMemory) -> str:
+    def word_link(link: LinkRow) -> str:
+        return f"{quote(link['name'])} ({link['kind'] or 'nothing by that name yet'})"
+
     return paragraphs(
         word_memory(report),
-        listing("Links to", links),
+        listing("Links to", [word_link(link) for link in report["links"]]),
         listing("Linked from", [quote(title) for title in report["backlinks"]]),
         listing("Supersedes", [word_memory(old) for old in report["history"]]),
     )
 
 
-def word_touched(report: Json) -> str:
+def word_touched(report: MemoryRow) -> str:
     return f"{quote(report['title'])} ({report['id']}) is {report['state']}."
 
 
-# ==== Work ============================================================================================================
-# The gate, leases and briefings. Whether a lease still holds is derived when someone asks, so there is no timer.
+def word_imported(report: ImportReport) -> str:
+    return "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map(report)
+
+
+# ---- Memory exports ------------------------------------------------------------------------------
+# JSON Lines that change only when a memory does: counts of use stay on this machine.
+
+IMPORT_LIMIT = 64 << 20  # characters
+EXPORT_KEYS: dict[str, Shape] = {
+    **dict.fromkeys(("id", "title", "content", "kind", "element", "author"), "string"),
+    **dict.fromkeys(("created", "confirmed", "supersededBy"), "string"),
+    "pins": "string[]",
+}
+
+
+def format_export(rows: Iterable[MemoryRow]) -> str:
+    lines = []
+    for row in rows:
+        fields = {key: row.get(key) for key in EXPORT_KEYS if row.get(key)}
+        lines.append(json.dumps(fields, ensure_ascii=False) + "\n")
+    return "".join(lines)
+
+
+def exported_memory(entry: object) -> Memory:
+    fields = checked_fields(entry, EXPORT_KEYS)
+    for key in fields.keys() & {"created", "confirmed"}:
+        try:
+            fields[key] = min(max(seconds_of(fields[key]), 1.0), 1e11)
+        except (ValueError, OverflowError):
+            raise ArchieError(f"{key} must be a time such as 2026-01-31T09:00:00Z") from None
+    fields["successor"] = one_line(fields.pop("supersededBy", ""))
+    memory = checked_memory(Memory(**fields))
+    memory.id = one_line(memory.id, 40) or f"m-{digest_of(memory.title + memory.content, 10)}"
+    return memory
+
+
+def parse_export(text: str, name: str) -> list[Memory]:
+    if len(text) > IMPORT_LIMIT:
+        raise ArchieError(f"{name} is larger than {IMPORT_LIMIT >> 20} MB; split it")
+    memories: dict[str, Memory] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        place = f"nothing was imported: {name}, line {number}"
+        entry = parse_json(line, place)
+        with at_place(place):
+            memory = exported_memory(entry)
+            if memories.setdefault(memory.id, memory).content != memory.content:
+                cause = f"an earlier line has the id {memory.id} too"
+                raise ArchieError(f"{cause}; remove the id from one of them")
+    return list(memories.values())
+
+
+# ---- Leases --------------------------------------------------------------------------------------
+# The owner of `work`. Whether a lease still holds is derived when someone asks: there is no timer.
+
+if TYPE_CHECKING:
+    LeaseState = Literal["active", "expired", "finished", "cancelled"]
+    Verdict = Literal["allow", "warn", "deny"]
 
 LEASE_TIME = 30 * 60
-TASK_LIMIT, TARGET_LIMIT, BRIEFING_LIMIT = 2000, 100, 6000  # characters, targets, characters
-NO_MATCH = "Nothing in the model matches this task."
-NO_TARGET = f"{NO_MATCH} Name elements (see the model) or paths to have them checked."
 
 
-class Work(Record):
-    """A work session: a declared task, and leases on its targets."""
+class StateReport(TypedDict):
+    session: str
+    state: LeaseState
 
-    id = ""
-    agent = ""
-    task = ""
-    state = "active"  # or "expired", "finished", "cancelled"
-    gate = ""
-    exclusive = False
+
+class LeaseRow(StateReport):
+    agent: str
+    task: str
+    gate: Verdict
+    exclusive: bool
+    summary: str
+    leased: list[str]
+    heartbeat_at: str
+    linked: str | None
+
+
+class Lease(Record):
+    id: str = ""
+    agent: str = ""  # the holder's name
+    task: str = ""
+    state: LeaseState = "active"
+    gate: Verdict = "allow"
+    exclusive: bool = False
     targets: Sequence[Target] = ()
-    link = ""  # the harness session that opened it
-    root = ""
-    started = 0.0
-    heartbeat = 0.0
-    closed = 0.0
-    summary = ""
+    link: str = ""  # the session that opened it
+    root: str = ""
+    started: float = 0.0
+    heartbeat: float = 0.0
+    closed: float = 0.0
+    summary: str = ""
 
     def holds(self, path: str) -> bool:
         return any(covers(target.patterns, path) for target in self.targets)
 
-    def data(self) -> Json:
-        names = ("agent", "task", "state", "gate", "exclusive", "summary")
+    def ends(self) -> float:
+        return self.closed or self.heartbeat + LEASE_TIME
+
+    def target_names(self) -> list[str]:
+        return [target.name for target in self.targets]
+
+    def row(self) -> LeaseRow:
         return {
             "session": self.id,
-            **{name: getattr(self, name) for name in names},
-            "leased": [target.name for target in self.targets],
+            "agent": self.agent,
+            "task": self.task,
+            "state": self.state,
+            "gate": self.gate,
+            "exclusive": self.exclusive,
+            "summary": self.summary,
+            "leased": self.target_names(),
             "heartbeat_at": iso(self.heartbeat),
             "linked": self.link or None,
         }
 
 
+class Checkouts:
+    """The worktrees and clones of one project."""
+
+    def __init__(self, own: Checkout) -> None:
+        self.own = own
+        self.project = own.project()
+        self.around = functools.cache(self.locate)
+
+    def locate(self, folder: str) -> Checkout | None:
+        """The one that a folder lies in, if any."""
+        checkout = checkout_of(folder)
+        if not checkout.git_dir:
+            return self.own if within(folder, self.own.root) else None
+        is_ours = checkout.root == self.own.root or checkout.project() == self.project
+        return checkout if is_ours else None
+
+    def writes(self, db: Store, session: str, since: float) -> list[tuple[float, str]]:
+        """When a session wrote in one of them, and to which path from that one's root."""
+        found = []
+        for at, path in writes_of(db, session, since):
+            checkout = self.around(os.path.dirname(path))
+            if checkout:
+                found.append((at, checkout.relative(path)))
+        return found
+
+
+class Leases:
+    """One project's leases, as they stand now."""
+
+    def __init__(self, db: Store, checkouts: Checkouts) -> None:
+        self.db = db
+        self.checkouts = checkouts
+        self.project = checkouts.project
+        self.now = time.time()
+
+    def adopt(self, former: str) -> None:
+        if self.db.value("SELECT 1 FROM work WHERE project = ? LIMIT 1", former):
+            self.db.write("UPDATE work SET project = ? WHERE project = ?", self.project, former)
+
+    def save(self, lease: Lease) -> None:
+        row = (lease.id, self.project, lease.state, lease.started, lease.link, lease.dumps())
+        self.db.write("INSERT OR REPLACE INTO work VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def where(self, clause: str, *values: object) -> list[Lease]:
+        sql = f"SELECT body FROM work WHERE project = ? AND {clause}"
+        leases = self.db.records(Lease, sql, self.project, *values)
+        for lease in leases:
+            lease.targets = [Target(**fields) for fields in vars(lease).get("targets", ())]
+            if lease.state == "active":
+                self.bring_up_to_date(lease)
+        return leases
+
+    def bring_up_to_date(self, lease: Lease) -> None:
+        """Add the heartbeats that its session's activity implies, or else expire it."""
+        session = session_by_id(self.db, lease.link) if lease.link else None
+        if session and (session.latest("end") > lease.started or not session.live()):
+            lease.state = "expired"
+            return
+        if session:
+            for start, stop in sorted(self.signs_of_life(lease)):
+                if start <= lease.ends():  # nothing revives a lease that has lapsed
+                    lease.heartbeat = max(lease.heartbeat, stop)
+        if self.now > lease.ends():
+            lease.state = "expired"
+
+    def signs_of_life(self, lease: Lease) -> Iterator[tuple[float, float]]:
+        """The periods in which its session ran a command, or wrote in its targets."""
+        ended = calls_ended_since(self.db, lease.link, lease.heartbeat)
+        for call in ended + running_calls(self.db, lease.link):
+            if call.shell and call.state != "background":
+                yield call.start, call.stop or self.now
+        for at, path in self.checkouts.writes(self.db, lease.link, lease.heartbeat):
+            if lease.holds(path):
+                yield at, at
+
+    def everything(self) -> list[Lease]:
+        return self.where("1 ORDER BY started")
+
+    def active(self) -> list[Lease]:
+        stored = self.where("state = 'active' ORDER BY started")
+        return [lease for lease in stored if lease.state == "active"]
+
+    def unclosed(self) -> list[Lease]:
+        return self.where("state IN ('active', 'expired') ORDER BY started DESC LIMIT 100")
+
+    def opened_by(self, session: str) -> list[Lease]:
+        return self.where("link = ?", session)
+
+    def latest_of(self, session: str) -> Lease | None:
+        if not session:
+            return None
+        return first_of(self.where("link = ? ORDER BY started DESC LIMIT 1", session))
+
+    def starting(self, prefix: str) -> list[Lease]:
+        return self.where("id BETWEEN ? AND ?", *prefix_range(prefix)) if prefix else []
+
+    def open(self, lease: Lease) -> None:
+        stale = "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?"
+        if self.db.value(stale, self.project, self.now - 86400):
+            for old in self.where("state = 'active'"):  # store what was derived, to keep these few
+                self.save(old)
+        lease.id = f"w-{os.urandom(4).hex()}"
+        lease.started = lease.heartbeat = self.now
+        self.save(lease)
+
+
+# ---- Proposals -----------------------------------------------------------------------------------
+# The owner of `changes`.
+
+if TYPE_CHECKING:
+    ProposalState = Literal["open", "merged", "rejected"]
+
+
+class ProposalRow(TypedDict):
+    id: str
+    state: ProposalState
+    author: str
+    agent: str
+    summary: str
+    opened_at: str
+    diff: NotRequired[str]  # when one is shown
+    mergeable: NotRequired[bool]
+
+
+class Proposal(Record):
+    id: str = ""
+    state: ProposalState = "open"
+    author: str = ""  # by git's settings
+    agent: str = ""  # the name of the lease's holder
+    summary: str = ""
+    opened: float = 0.0
+    before: str = ""  # the text of the model that it was opened on, if there was one
+    after: str = ""
+
+    def is_mergeable(self, checkout: Checkout) -> bool:
+        return (model_text(checkout) or "") == self.before
+
+    def row(self) -> ProposalRow:
+        return {
+            "id": self.id,
+            "state": self.state,
+            "author": self.author,
+            "agent": self.agent,
+            "summary": self.summary,
+            "opened_at": iso(self.opened),
+        }
+
+
+class Proposals:
+    """One project's proposals."""
+
+    def __init__(self, db: Store, project: str) -> None:
+        self.db = db
+        self.project = project
+
+    def adopt(self, former: str) -> None:
+        if self.db.value("SELECT 1 FROM changes WHERE project = ? LIMIT 1", former):
+            self.db.write("UPDATE changes SET project = ? WHERE project = ?", self.project, former)
+
+    def save(self, proposal: Proposal) -> None:
+        row = (proposal.id, self.project, proposal.dumps())
+        self.db.write("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", *row)
+
+    def starting(self, prefix: str = "") -> list[Proposal]:
+        sql = "SELECT body FROM changes WHERE project = ? AND id BETWEEN ? AND ?"
+        found = self.db.records(Proposal, sql, self.project, *prefix_range(prefix))
+        return sorted(found, key=lambda proposal: proposal.opened)
+
+    def one(self, prefix: str) -> Proposal:
+        cause = f"{quote(prefix)} names no single change request"
+
+        def why_none() -> str:
+            return f"{cause}; {suggestion(prefix, (each.id for each in self.starting()))}"
+
+        return the_one(self.starting(one_line(prefix)), cause, lambda each: each.id, why_none)
+
+
+# ---- Desk ----------------------------------------------------------------------------------------
+
+
 class Desk:
-    """Where an operation happens and who asks for it."""
+    """Where an operation happens, and the session that asks for it."""
 
     def __init__(self, db: Store, checkout: Checkout, caller: str = "") -> None:
-        self.db, self.checkout, self.caller, self.now = db, checkout, caller, time.time()
-        self.project = checkout.project()
+        self.db = db
+        self.checkout = checkout
+        self.caller = caller
+        self.now = time.time()
+        self.checkouts = Checkouts(checkout)
+        self.project = self.checkouts.project
         self.memories = Memories(db, self.project)
-        self.locate = functools.cache(self.locate_folder)
-        if (before := checkout.project(by_origin=False)) != self.project:
-            self.adopt(before)
-
-    def adopt(self, before: str) -> None:
-        """A project that gains an origin keeps what it had."""
-        for name in ("work", "changes", "memories", "pins"):
-            if self.db.value(f"SELECT 1 FROM {name} WHERE project = ? LIMIT 1", before):
-                also = ", indexed = 0" if name == "memories" else ""
-                self.db.rows(f"UPDATE OR IGNORE {name} SET project = ?{also} WHERE project = ?", self.project, before)
+        self.leases = Leases(db, self.checkouts)
+        self.proposals = Proposals(db, self.project)
+        former = checkout.project(hops=0)
+        if former != self.project:  # a project that gains an origin keeps what it had
+            self.memories.adopt(former)
+            self.leases.adopt(former)
+            self.proposals.adopt(former)
 
     def author(self) -> str:
         """The caller, by the name that it declared its work under if it has."""
-        if declared := self.latest_of(self.caller):
+        declared = self.leases.latest_of(self.caller)
+        if declared:
             return declared.agent
-        if session := session_by_id(self.db, self.caller):
-            return f"{session.harness} {session.id[:8]}"
-        return self.caller[:8] or os.environ.get("USER") or os.path.basename(os.path.expanduser("~"))
-
-    def locate_folder(self, folder: str) -> Checkout | None:
-        """The checkout of this project that a folder lies in, if any."""
-        checkout = checkout_of(folder)
-        if not checkout.git_dir:
-            return self.checkout if within(folder, self.checkout.root) else None
-        return checkout if checkout.root == self.checkout.root or checkout.project() == self.project else None
-
-    def writes(self, session: str, since: float) -> list[tuple[float, str]]:
-        """When a session wrote in this project, and to which path from its checkout's root."""
-        sql = f"SELECT at, path FROM sightings WHERE session = ? AND {IS_WRITE} AND at > ?"
-        rows = ((at, os.fsdecode(path)) for at, path in self.db.rows(sql, session, since))
-        return [(at, c.relative(path)) for at, path in rows if (c := self.locate(os.path.dirname(path)))]
-
-    def works(self, clause: str, *values: object) -> list[Work]:
-        found = self.db.records(Work, f"SELECT body FROM work WHERE project = ? AND {clause}", self.project, *values)
-        for work in found:
-            work.targets = [Target(**target) for target in vars(work).get("targets", ())]
-        return [self.as_of_now(work) for work in found]
-
-    def as_of_now(self, work: Work) -> Work:
-        """An active work session with the heartbeats that its agent's activity implies, or else expired."""
-        if work.state != "active":
-            return work
-        session = session_by_id(self.db, work.link) if work.link else None
-        if session and (session.latest("end") > work.started or not session.live()):
-            return work.but(state="expired")
+        session = session_by_id(self.db, self.caller)
         if session:
-            sql = "SELECT body FROM calls WHERE session = ? AND stop > ?"
-            calls = self.db.records(Call, sql, session.id, work.heartbeat) + running_calls(self.db, session.id)
-            signs = [(c.start, c.stop or self.now) for c in calls if c.shell and c.state != "background"]
-            signs += [(at, at) for at, path in self.writes(session.id, work.heartbeat) if work.holds(path)]
-            for start, stop in sorted(signs):
-                if start <= work.heartbeat + LEASE_TIME:  # nothing revives a lease that has lapsed
-                    work.heartbeat = max(work.heartbeat, stop)
-        return work.but(state="expired") if self.now > work.heartbeat + LEASE_TIME else work
+            return f"{session.harness} {session.id[:8]}"
+        user = os.environ.get("USER") or os.path.basename(os.path.expanduser("~"))
+        return self.caller[:8] or user
 
-    def latest_of(self, session: str) -> Work | None:
-        """The work session that a harness session opened last."""
-        return next(iter(self.works("link = ? ORDER BY started DESC LIMIT 1", session)), None) if session else None
+    def rivals(self) -> list[Lease]:
+        """The active leases that are not the caller's."""
+        return [each for each in self.leases.active() if not each.link or each.link != self.caller]
 
-    def active(self) -> list[Work]:
-        return [work for work in self.works("state = 'active' ORDER BY started") if work.state == "active"]
-
-    def rivals(self) -> list[Work]:
-        return [work for work in self.active() if not (work.link and work.link == self.caller)]
-
-    def save(self, work: Work) -> None:
-        sql = "INSERT OR REPLACE INTO work VALUES (?, ?, ?, ?, ?, ?)"
-        self.db.rows(sql, work.id, self.project, work.state, work.started, work.link, work.dumps())
-
-    def find(self, prefix: str | None) -> Work:
-        """The work session that an id or prefix names; without one, the caller's or else this checkout's only one."""
-        wanted = one_line(prefix or "")
-        if prefix is not None:
-            found = self.works("id >= ? AND id < ?", wanted, wanted and wanted + "~")
+    def own_leases(self) -> list[Lease]:
+        """The caller's active leases, or else its last. A person's are all in the checkout."""
+        if self.caller:
+            own = [lease for lease in self.leases.unclosed() if lease.link == self.caller]
         else:
-            still_open = self.works("state IN ('active', 'expired') ORDER BY started DESC LIMIT 100")
-            found = [w for w in still_open if (w.link == self.caller if self.caller else w.root == self.checkout.root)]
-            found = [work for work in found if work.state == "active"] or found[:1]
-        if len(found) == 1:
-            return found[0]
-        names = some([f"{work.id} ({quote(work.task, 40)})" for work in found or self.active()])
-        cause = "several work sessions could be meant" if found else "no work session matches"
-        raise ArchieError(f"{cause}; {f'name one of {names}' if names else 'none is active in this project'}")
+            own = [lease for lease in self.leases.unclosed() if lease.root == self.checkout.root]
+        return [lease for lease in own if lease.state == "active"] or own[:1]
+
+    def find_lease(self, prefix: str | None) -> Lease:
+        def describe(lease: Lease) -> str:
+            return f"{lease.id} ({quote(lease.task, 40)})"
+
+        def why_none() -> str:
+            active = some([describe(lease) for lease in self.leases.active()])
+            hint = f"name one of {active}" if active else "none is active in this project"
+            return f"no work session matches; {hint}"
+
+        found = self.own_leases() if prefix is None else self.leases.starting(one_line(prefix))
+        return the_one(found, "several work sessions could be meant", describe, why_none)
 
 
-def paths_in(checkout: Checkout, task: str) -> dict[str, str]:
-    """The words of a task that spell a path out, and those paths. A new file counts where its folder exists."""
-    found = {}
-    for word in task.split():
-        path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
-        place = checkout.path(path)
-        if set(path) & set("/.") and path.strip("./") and within(os.path.normpath(place), checkout.root):
-            is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
-            found.update({word: path} if len(path) <= PATTERN_LIMIT and (is_new or os.path.lexists(place)) else {})
-    return found
+# ---- Targets -------------------------------------------------------------------------------------
+# Which elements and files a task is about.
+
+TASK_LIMIT = 2000  # characters
+TARGET_LIMIT = 100
+
+
+def checked_task(task: str) -> str:
+    return one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT)
+
+
+def spelled_path(checkout: Checkout, word: str) -> str:
+    """The path that a word of a task spells out, if any. A new file counts if its folder exists."""
+    path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
+    place = checkout.path(path)
+    is_path_shaped = (
+        ("/" in path or "." in path) and path.strip("./") and len(path) <= PATTERN_LIMIT
+    )
+    if not is_path_shaped or not within(os.path.normpath(place), checkout.root):
+        return ""
+    is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
+    return path if is_new or os.path.lexists(place) else ""
 
 
 def index_file_names(checkout: Checkout, files: Sequence[str]) -> Json:
     """Source files by the stems of their names, where a name is rare enough to mean something."""
+    sources = [path for path in files if is_source(path) and is_modelled(path)]
     index: dict[str, list[str]] = {}
-    for path in [path for path in files if is_source(path) and is_modelled(path)][: SAMPLE * 3]:
-        index.setdefault(stems_of(os.path.basename(path).partition(".")[0]), []).append(path)
+    for path in sources[: SAMPLE * 3]:
+        name = os.path.basename(path).partition(".")[0]
+        index.setdefault(stems_of(name), []).append(path)
     return {name: paths for name, paths in index.items() if len(paths) <= 2 and len(name) > 3}
 
 
-def targets_in(model: Model, task: str) -> list[Target]:
-    """The few targets that a task's words point to: paths that it spells out and elements, or failing that files."""
-    paths = paths_in(model.checkout, task)
-    spelled = [model.path_target(path) for path in unique(paths.values())[:10]]
-    rest = " ".join(word for word in task.split() if word not in paths)
-    named = [t for t in elements_meant(model, rest, by_name=bool(paths)) if not any(map(t.meets, spelled))]
-    if spelled or named or not (words := ideas_in(task, STOP_WORDS | CHORES).keys()):
-        return spelled + named
+def files_meant(model: Model, task: str) -> list[Target]:
+    words = ideas_of_task(task).keys()
+    if not words:
+        return []
     index = json.loads(surveyed(model.checkout, "names", index_file_names, fresh=False))
-    files = [path for name, paths in index.items() if words >= set(name.split()) for path in paths]
+    files: list[str] = flatten(index[name] for name in index if words >= set(name.split()))
     return [model.path_target(path) for path in files] if len(files) <= 3 else []
+
+
+def element_scores(elements: Sequence[Element], task: str, by_name: bool) -> dict[int, float]:
+    def document(element: Element) -> tuple[str, str]:
+        about = [element.description, element.technology, *element.tags, *element.paths]
+        return element.name, "" if by_name else " ".join(about)
+
+    find = finder([document(element) for element in elements])
+    ideas = ideas_of_task(task)
+    # A task is mostly about things that no model mentions. Those must not count against a match.
+    mentioned = {}
+    for term, kin in ideas.items():
+        synonyms = {} if by_name else {each: kin[each] for each in kin if kin[each] >= SYNONYM}
+        if find([term, *synonyms], False):
+            mentioned[term] = synonyms
+    scores = relevance(mentioned, find, len(elements))
+    for key in scores:  # the larger the share of an element's name that the task has, the better
+        name = set(stems_of(elements[key].name).split())
+        scores[key] *= 1 + len(name & ideas.keys()) / max(len(name), 1)
+    return scores
 
 
 def elements_meant(model: Model, task: str, by_name: bool) -> list[Target]:
     elements = [element for element in model.elements.values() if element.kind != "person"]
-    texts = [(e.name, "" if by_name else " ".join([e.description, e.technology, *e.tags, *e.paths])) for e in elements]
-    find, ideas = finder(texts), ideas_in(task, STOP_WORDS | CHORES)
-    close = {term: {k: w for k, w in kin.items() if w >= SYNONYM and not by_name} for term, kin in ideas.items()}
-    # A task is mostly about things that no model mentions, so those words do not count against a match.
-    scores = relevance({t: k for t, k in close.items() if find([t, *k], False)}, find, len(elements))
-    for key in scores:  # the larger the share of an element's name that the task has, the better
-        name = set(stems_of(elements[key].name).split())
-        scores[key] *= 1 + len(name & ideas.keys()) / max(len(name), 1)
+    scores = element_scores(elements, task, by_name)
     enough = 0.6 * max(scores.values(), default=0)
-    best = sorted((key for key in scores if scores[key] >= enough), key=lambda key: (-scores[key], key))
-    targets = [model.targets[elements[key].name] for key in best]
-    return [t for t in targets if not any(t.name in other.lineage[1:] for other in targets[:3])][:3]
+    best = sorted(scores, key=lambda key: (-scores[key], key))
+    targets = [model.targets[elements[key].name] for key in best if scores[key] >= enough]
+    ancestors = flatten(target.lineage[1:] for target in targets[:3])
+    return [target for target in targets if target.name not in ancestors][:3]
 
 
-def resolve_targets(model: Model, task: str, elements: Sequence[str], paths: Sequence[str]) -> list[Target]:
+def targets_in(model: Model, task: str) -> list[Target]:
+    """The few targets that a task points to: paths and elements, or failing those, files."""
+    paths = []
+    other_words = []
+    for word in task.split():
+        path = spelled_path(model.checkout, word)
+        if path:
+            paths.append(path)
+        else:
+            other_words.append(word)
+    spelled = [model.path_target(path) for path in unique(paths)[:10]]
+    named = elements_meant(model, " ".join(other_words), by_name=bool(paths))
+    named = [target for target in named if not any(map(target.meets, spelled))]
+    return spelled + named or files_meant(model, task)
+
+
+def resolve_targets(
+    model: Model, task: str, elements: Sequence[str], paths: Sequence[str]
+) -> list[Target]:
     if len(elements) + len(paths) > TARGET_LIMIT:
         raise ArchieError(f"more than {TARGET_LIMIT} targets; name their folders instead")
-    given = [model.targets[model.element(name).name] for name in elements] + [model.path_target(p) for p in paths]
-    return list({target.name: target for target in given}.values()) or targets_in(model, task)
+    given = [*map(model.element_target, elements), *map(model.path_target, paths)]
+    if not given:
+        return targets_in(model, task)
+    return list({target.name: target for target in given}.values())
 
 
-def conflicts_with(targets: Sequence[Target], rivals: Sequence[Work]) -> list[Json]:
-    return [
-        {"target": held.name, "agent": w.agent, "task": w.task, "session": w.id, "exclusive": w.exclusive}
-        for w in rivals
-        for held in w.targets
-        if any(held.meets(target) for target in targets)
-    ]
+# ---- Gate ----------------------------------------------------------------------------------------
+# The briefing for a task, and the life of its lease.
+
+BRIEFING_LIMIT = 6000  # characters
+NO_MATCH = "Nothing in the model matches this task."
+NO_TARGET = f"{NO_MATCH} Name elements (see the model) or paths to have them checked."
 
 
-def word_conflict(conflict: Json) -> str:
-    holds = "holds an exclusive lease on" if conflict["exclusive"] else "holds a lease on"
+class Conflict(TypedDict):
+    target: str
+    agent: str
+    task: str
+    session: str
+    exclusive: bool
+
+
+class Context(TypedDict):
+    """What binds work on some targets."""
+
+    elements: list[ElementRow]
+    decisions: list[DecisionRow]
+    rules: list[RuleRow]
+    owners: list[str]
+    memories: list[MemoryRow]
+
+
+class Briefing(Context):
+    session: str | None
+    gate: Verdict
+    reasons: list[str]
+    targets: list[str]
+    leased: list[str]
+    conflicts: list[Conflict]
+
+
+class LeasesReport(TypedDict):
+    sessions: list[LeaseRow]
+
+
+def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[Conflict]:
+    conflicts: list[Conflict] = []
+    for lease in rivals:
+        for held in lease.targets:
+            if any(map(held.meets, targets)):
+                conflict: Conflict = {
+                    "target": held.name,
+                    "agent": lease.agent,
+                    "task": lease.task,
+                    "session": lease.id,
+                    "exclusive": lease.exclusive,
+                }
+                conflicts.append(conflict)
+    return conflicts
+
+
+def word_conflict(conflict: Conflict) -> str:
     who = f"{quote(conflict['agent'], 60)} ({conflict['session']})"
-    return f"{who} {holds} {conflict['target']} for {quote(conflict['task'], 120)}"
+    lease = "an exclusive lease" if conflict["exclusive"] else "a lease"
+    return f"{who} holds {lease} on {conflict['target']} for {quote(conflict['task'], 120)}"
+
+
+def undeclared_writes(desk: Desk, session: str, patterns: Sequence[str]) -> dict[str, float]:
+    """What a session has lately written in some patterns outside any lease of its own, and when."""
+    writes = desk.checkouts.writes(desk.db, session, desk.now - LEASE_TIME)
+    paths = {path for _, path in writes}
+    inside = {path for path in paths if covers(patterns, path)}
+    if not inside:
+        return {}
+    leases = desk.leases.opened_by(session)
+
+    def is_declared(at: float, path: str) -> bool:
+        return any(at <= lease.ends() and lease.holds(path) for lease in leases)
+
+    return {path: at for at, path in writes if path in inside and not is_declared(at, path)}
 
 
 def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
-    """What other live sessions have lately written in the targets, outside any lease of theirs."""
-    patterns, found = [pattern for target in targets for pattern in target.patterns], []
+    warnings = []
     for session in live_sessions(desk.db):
         if session.id == desk.caller or session.last < desk.now - LEASE_TIME:
             continue
-        writes = desk.writes(session.id, desk.now - LEASE_TIME)
-        inside = {path for path in {path for _, path in writes} if covers(patterns, path)}
-        declared = desk.works("link = ?", session.id) if inside else []
-        bare = {
-            one_line(path): at
-            for at, path in writes
-            if path in inside
-            and not any(at <= (w.closed or w.heartbeat + LEASE_TIME) and w.holds(path) for w in declared)
-        }
-        if bare:
-            when = ago(iso(max(bare.values())))
-            found.append(f"{label(desk.db, session.id)} edited {some(list(bare), 3)} {when}, without declaring it")
-    return found
+        writes = undeclared_writes(desk, session.id, patterns_of(targets))
+        if writes:
+            who = label(desk.db, session.id)
+            files = some([one_line(path) for path in writes], 3)
+            when = ago(iso(max(writes.values())))
+            warnings.append(f"{who} edited {files} {when}, without declaring it")
+    return warnings
 
 
-def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Json:
-    """What binds work on these targets."""
+def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
+    """Who else is in these targets, with a lease or without."""
+    declared = [word_conflict(conflict) for conflict in conflicts_with(targets, desk.rivals())]
+    return declared + undeclared_edits(desk, targets)
+
+
+def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Context:
     elements = model.elements_in(targets)
-    rules, decisions = model.rules_on(targets), decisions_on(load_decisions(desk.checkout), elements, task)[:8]
-    names = [name for element in elements for name in model.targets[element.name].lineage]
-    names += [decision.id for decision in decisions] + model.family(t.name for t in targets if t.lineage)
-    memories = desk.memories.pinned(unique(names), [pattern for target in targets for pattern in target.patterns])
+    decisions = decisions_on(load_decisions(desk.checkout), elements, task)[:8]
+    names = model.lineages(element.name for element in elements)
+    names += [decision.id for decision in decisions]
+    names += model.family(target.name for target in targets if target.lineage)
+    memories = desk.memories.pinned(unique(names), patterns_of(targets))
     return {
-        "elements": [element.data() for element in elements],
-        "decisions": [decision.data() for decision in decisions],
-        "rules": [{"title": r.title, "severity": r.severity, "suggestion": r.suggestion} for r in rules],
+        "elements": [element.row() for element in elements],
+        "decisions": [decision.row() for decision in decisions],
+        "rules": [rule.row() for rule in model.rules_on(targets)],
         "owners": owners_on(model, targets),
-        "memories": [memory.data() for memory in memories[:10]],
+        "memories": [memory.row() for memory in memories[:10]],
     }
 
 
@@ -4889,307 +7637,391 @@ def gate(
     exclusive: bool = False,
     lease: bool = False,
     agent: str = "",
-) -> Json:
-    """The briefing for a task. With `lease`, also open a work session, unless the gate denies it."""
-    task, model = one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT), load_model(desk.checkout)
+) -> Briefing:
+    """The briefing for a task. With `lease`, also lease its targets, unless the gate denies it."""
+    task = checked_task(task)
+    model = load_model(desk.checkout)
     targets = resolve_targets(model, task, elements, paths)
     if exclusive and not targets:
-        raise ArchieError("an exclusive lease needs a target, and the task matches none; name elements or paths")
-    context, work = context_of(desk, model, targets, task), None
-    warnings = undeclared_edits(desk, targets) + [
-        f"{rule['severity']} rule {quote(rule['title'])} applies"
-        for rule in context["rules"]
-        if rule["severity"] in ("critical", "high")
-    ]
+        cause = "an exclusive lease needs a target, and the task matches none"
+        raise ArchieError(f"{cause}; name elements or paths")
+    context = context_of(desk, model, targets, task)
+    warnings = undeclared_edits(desk, targets)
+    for rule in context["rules"]:
+        if rule["severity"] in ("critical", "high"):
+            warnings.append(f"{rule['severity']} rule {quote(rule['title'])} applies")
+
+    wanted = Lease(task=task, exclusive=exclusive, targets=targets)
     with desk.db.transaction() if lease else contextlib.nullcontext():
         conflicts = conflicts_with(targets, desk.rivals())
-        verdict = "deny" if exclusive and conflicts else "warn" if conflicts or warnings else "allow"
-        if lease and verdict != "deny":
-            work = open_work(desk, Work(agent=agent, task=task, gate=verdict, exclusive=exclusive, targets=targets))
-            desk.memories.serve(work.id, context["memories"])
-    names = [target.name for target in targets]
+        if conflicts and exclusive:
+            wanted.gate = "deny"
+        else:
+            wanted.gate = "warn" if conflicts or warnings else "allow"
+            if lease:
+                open_lease(desk, wanted, agent)
+                desk.memories.serve(wanted.id, context["memories"])
+
+    reasons = [word_conflict(conflict) for conflict in conflicts] + warnings
+    if not targets:
+        reasons.append(NO_TARGET)
     return {
-        "session": work.id if work else None,
-        "gate": verdict,
-        "reasons": [word_conflict(conflict) for conflict in conflicts] + warnings + ([] if targets else [NO_TARGET]),
-        "targets": names,
-        "leased": names if work else [],
+        "session": wanted.id or None,
+        "gate": wanted.gate,
+        "reasons": reasons,
+        "targets": wanted.target_names(),
+        "leased": wanted.target_names() if wanted.id else [],
         "conflicts": conflicts,
         **context,
     }
 
 
-def open_work(desk: Desk, work: Work) -> Work:
-    if desk.db.value(
-        "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?", desk.project, desk.now - 86400
-    ):
-        for old in desk.works("state = 'active'"):  # write down what has been derived, to keep the active ones few
-            desk.save(old)
-    work = work.but(id=f"w-{os.urandom(4).hex()}", agent=one_line(work.agent or desk.author(), 80), link=desk.caller)
-    work = work.but(root=desk.checkout.root, started=desk.now, heartbeat=desk.now)
-    desk.save(work)
-    return work
+def open_lease(desk: Desk, lease: Lease, holder: str) -> None:
+    lease.agent = one_line(holder or desk.author(), 80)
+    lease.link = desk.caller
+    lease.root = desk.checkout.root
+    desk.leases.open(lease)
 
 
-def word_context(report: Json, most: int) -> str:
+def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
+    with desk.db.transaction():
+        lease = desk.find_lease(prefix)
+        if lease.state != "active":
+            cause = f"{lease.id} is {lease.state} and holds no leases"
+            raise ArchieError(f"{cause}; start a new work session to go on")
+        desk.leases.save(replace(lease, heartbeat=desk.now))
+    return {"session": lease.id, "state": lease.state}
+
+
+def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str = "") -> Lease:
+    with desk.db.transaction():
+        lease = desk.find_lease(prefix)
+        if lease.closed:
+            raise ArchieError(f"{lease.id} is already {lease.state}")
+        lease = replace(lease, state=state, closed=desk.now, summary=summary)
+        desk.leases.save(lease)
+    return lease
+
+
+def list_work(desk: Desk, everything: bool = False) -> LeasesReport:
+    leases = desk.leases.everything() if everything else desk.leases.active()
+    return {"sessions": [lease.row() for lease in leases]}
+
+
+def word_context(report: Context, most: int) -> str:
+    memories = [word_memory(memory, 320) for memory in report["memories"]]
     return paragraphs(
         listing("Elements", [word_element(element) for element in report["elements"]], most),
         listing("Decisions", [word_decision(decision) for decision in report["decisions"]], most),
         listing("Rules", [word_rule(rule) for rule in report["rules"]], most),
-        listing("What others learned here", [word_memory(memory, 320) for memory in report["memories"]], most),
+        listing("What others learned here", memories, most),
         f"Owners: {some(report['owners'], 10)}" if report["owners"] else "",
     )
 
 
 def fitted(word: Callable[[int], str]) -> str:
-    """The fullest wording that an agent can take in, given how many lines each of its lists may have."""
+    """The fullest wording that an agent can take in. `word` is told how long a list may be."""
     for most in (10, 6, 4, 2):
-        if len(text := word(most)) <= BRIEFING_LIMIT:
+        text = word(most)
+        if len(text) <= BRIEFING_LIMIT:
             return text
     return word(1)
 
 
-def word_briefing(report: Json) -> str:
-    verdict, targets = report["gate"], one_line(some(report["targets"], 8), 600) or "nothing"
+def word_briefing(report: Briefing) -> str:
+    verdict = report["gate"]
+    targets = one_line(some(report["targets"], 8), 600) or "nothing"
     if report["session"]:
         outcome = f"Work session {report['session']} is open, with leases on: {targets}."
     elif verdict == "deny":
-        outcome = f"No work session was opened for: {targets}. Tell the user, and do not work around it."
+        outcome = f"No work session was opened for: {targets}."
+        outcome += " Tell the user, and do not work around it."
     else:
         outcome = f"Checked, and not leased: {targets}."
     head = f"Gate: {paint(verdict, verdict)}. {outcome}"
     title = "Address each of these before you edit" if verdict == "warn" else "Reasons"
-    return fitted(
-        lambda most: paragraphs(head, listing(title, report["reasons"], most + 2), word_context(report, most))
-    )
+
+    def word(most: int) -> str:
+        reasons = listing(title, report["reasons"], most + 2)
+        return paragraphs(head, reasons, word_context(report, most))
+
+    return fitted(word)
 
 
-def heartbeat(desk: Desk, prefix: str | None) -> Json:
-    with desk.db.transaction():
-        work = desk.find(prefix)
-        if work.state != "active":
-            raise ArchieError(f"{work.id} is {work.state} and holds no leases; start a new work session to go on")
-        desk.save(work.but(heartbeat=desk.now))
-    return {"session": work.id, "state": work.state}
+def word_lease(lease: LeaseRow) -> str:
+    state = f"{lease['session']} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
+    held = some(lease["leased"]) or "nothing"
+    if lease["exclusive"]:
+        held += " (exclusive)"
+    return f"{state}: {quote(lease['agent'])} on {held}, for {quote(lease['task'], 120)}"
 
 
-def close_work(desk: Desk, prefix: str | None, state: str, summary: str = "") -> Work:
-    with desk.db.transaction():
-        work = desk.find(prefix)
-        if work.closed:
-            raise ArchieError(f"{work.id} is already {work.state}")
-        work = work.but(state=state, closed=desk.now, summary=summary)
-        desk.save(work)
-    return work
+def word_leases(report: LeasesReport) -> str:
+    if not report["sessions"]:
+        return (
+            "No work sessions. `archie lease start TASK` or the start_work_session tool opens one."
+        )
+    return "\n".join(map(word_lease, report["sessions"][-200:]))
 
 
-def remember(desk: Desk, title: str, content: str, kind: str, element: str | None, supersedes: str | None) -> Json:
-    element = load_model(desk.checkout).element(element).name if element else ""
-    memory = Memory(title=title, content=content, kind=kind, element=element, author=desk.author())
-    return desk.memories.remember(memory, supersedes)
-
-
-def list_work(desk: Desk, everything: bool = False) -> Json:
-    return {"sessions": [w.data() for w in (desk.works("1 ORDER BY started") if everything else desk.active())]}
-
-
-def word_work(report: Json) -> str:
-    lines = [
-        f"{work['session']} {work['state']}, heartbeat {ago(work['heartbeat_at'])}: {quote(work['agent'])} on "
-        f"{some(work['leased']) or 'nothing'}{' (exclusive)' * work['exclusive']}, for {quote(work['task'], 120)}"
-        for work in report["sessions"][-200:]
-    ]
-    return "\n".join(lines) or "No work sessions. `archie lease start TASK` or the start_work_session tool opens one."
-
-
-def word_state(report: Json) -> str:
+def word_state(report: StateReport) -> str:
     return f"{report['session']} is {report['state']}."
 
 
-# ==== Plans ===========================================================================================================
-# What a change reaches, and in which order to make it.
+# ---- Plans ---------------------------------------------------------------------------------------
+# What a piece of work reaches, and in which order to do it.
 
 
-def dependents(model: Model, names: Sequence[str]) -> list[list[str]]:
-    """The elements that use these, those that use them, and so on. To use a whole is to use its parts."""
+class ImpactReport(TypedDict):
+    target: str
+    elements: list[str]
+    direct: list[str]
+    indirect: list[str]
+    owners: list[str]
+    affected_owners: list[str]
+    in_progress: list[str]
+
+
+class PlanStep(Context):
+    target: str
+    used_by: list[str]
+
+
+class PlanReport(TypedDict):
+    task: str
+    steps: list[PlanStep]
+    in_progress: list[str]
+
+
+def names_in(model: Model, target: Target) -> list[str]:
+    return [element.name for element in model.elements_in([target])]
+
+
+def dependents(model: Model, target: Target) -> list[list[str]]:
+    """The elements that use a target, those that use them, and so on, ring by ring."""
     users: dict[str, list[str]] = {}
     for element in model.elements.values():
         for used in element.uses:
             users.setdefault(used, []).append(element.name)
-    ring = model.family(names)
-    rings, reached = [], set(ring)
-    while ring:
-        wholes = unique(whole for name in ring for whole in model.targets[name].lineage)
-        ring = sorted({user for name in wholes for user in users.get(name, ())} - reached)
+    ring = model.family(names_in(model, target))
+    reached = set(ring)
+    rings: list[list[str]] = []
+    while True:
+        wholes = model.lineages(ring)  # to use a whole is to use its parts
+        ring = sorted(set(flatten(users.get(name, ()) for name in wholes)) - reached)
+        if not ring:
+            return rings
         reached.update(ring)
-        rings += [ring] if ring else []
-    return rings
+        rings.append(ring)
 
 
-def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
-    return [word_conflict(c) for c in conflicts_with(targets, desk.rivals())] + undeclared_edits(desk, targets)
-
-
-def impact(desk: Desk, subject: str) -> Json:
+def impact(desk: Desk, subject: str) -> ImpactReport:
     model = load_model(desk.checkout, fresh=True)
     target = model.target(subject)
-    names = [element.name for element in model.elements_in([target])]
+    names = names_in(model, target)
     if not names and not os.path.exists(desk.checkout.path(fixed_part(target.patterns[0]))):
         hint = suggestion(os.path.basename(subject), model.targets)
         raise ArchieError(f"{quote(subject)} is no element and no path; {hint}")
-    rings = dependents(model, names)
-    affected = [model.targets[name] for ring in rings for name in ring]
+    rings = dependents(model, target)
+    affected = [model.targets[name] for name in flatten(rings)]
     return {
         "target": target.name,
         "elements": names,
-        "direct": rings[0] if rings else [],
-        "indirect": [name for ring in rings[1:] for name in ring],
+        "direct": first_of(rings) or [],
+        "indirect": flatten(rings[1:]),
         "owners": owners_on(model, [target]),
         "affected_owners": owners_on(model, affected),
         "in_progress": work_around(desk, [target, *affected]),
     }
 
 
-def word_impact(report: Json) -> str:
-    lines = {
+def word_impact(report: ImpactReport) -> str:
+    no_users = "no other element (use inside an element is not tracked)"
+    facts = {
         "Elements": report["elements"] or ["none covers it"],
-        "Used directly by": report["direct"] or ["no other element (use inside an element is not tracked)"],
+        "Used directly by": report["direct"] or [no_users],
         "Further out": report["indirect"],
         "Owners": report["owners"],
         "Owners of what depends on it": report["affected_owners"],
     }
-    facts = [f"{title}: {some(items, 30)}" for title, items in lines.items() if items]
+    lines = [f"{title}: {some(items, 30)}" for title, items in facts.items() if items]
     return paragraphs(
-        listing(f"Impact of {report['target']}", facts), listing("In there now", report["in_progress"], 10)
+        listing(f"Impact of {report['target']}", lines),
+        listing("In there now", report["in_progress"], 10),
     )
 
 
-def plan(desk: Desk, task: str) -> Json:
-    task, model = one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT), load_model(desk.checkout)
-    targets, steps, neighbours = targets_in(model, task), [], []
-    holders = {t.name: [e.name for e in model.elements_in([t])] for t in targets}
-    users = {t.name: dependents(model, holders[t.name]) for t in targets}
-    # What is used has more dependents than its users have, so this puts it first.
-    for target in sorted(targets, key=lambda t: (-sum(map(len, users[t.name])), t.name)):
-        direct = users[target.name][0] if users[target.name] else []
-        steps.append({"target": target.name, "used_by": direct, **context_of(desk, model, [target], task)})
-        neighbours += [
-            *direct,
-            *(used for name in model.family(holders[target.name]) for used in model.element(name).uses),
-        ]
-    around = [*targets, *(model.targets[name] for name in sorted(set(neighbours)))]
+def plan(desk: Desk, task: str) -> PlanReport:
+    task = checked_task(task)
+    model = load_model(desk.checkout)
+    targets = targets_in(model, task)
+    rings = {target: dependents(model, target) for target in targets}
+
+    def order(target: Target) -> tuple[int, str]:
+        """What is used has more dependents than its users have, so this puts it first."""
+        return -len(flatten(rings[target])), target.name
+
+    steps: list[PlanStep] = []
+    neighbours = set()
+    for target in sorted(targets, key=order):
+        users = first_of(rings[target]) or []
+        context = context_of(desk, model, [target], task)
+        steps.append({"target": target.name, "used_by": users, **context})
+        neighbours.update(users)
+        for name in model.family(names_in(model, target)):
+            neighbours.update(model.element(name).uses)
+    around = targets + [model.targets[name] for name in sorted(neighbours)]
     return {"task": task, "steps": steps, "in_progress": work_around(desk, around)}
 
 
-def word_plan(report: Json) -> str:
-    def step(number: int, each: Json, most: int) -> str:
-        users = f"Check afterwards, since they use it: {some(each['used_by'], 10)}" if each["used_by"] else ""
-        return paragraphs(paint(f"# {number}. {each['target']}", "heading"), word_context(each, most), users)
-
+def word_plan(report: PlanReport) -> str:
     def word(most: int) -> str:
-        steps = (step(number, each, most) for number, each in enumerate(report["steps"], 1))
-        busy = listing("In progress here and nearby", report["in_progress"], most)
-        return paragraphs(f"Plan for {quote(report['task'])}, dependencies first.", *steps, busy)
+        parts = [f"Plan for {quote(report['task'])}, dependencies first."]
+        for number, step in enumerate(report["steps"], 1):
+            parts.append(paint(f"# {number}. {step['target']}", "heading"))
+            parts.append(word_context(step, most))
+            if step["used_by"]:
+                parts.append(f"Check afterwards, since they use it: {some(step['used_by'], 10)}")
+        parts.append(listing("In progress here and nearby", report["in_progress"], most))
+        return paragraphs(*parts)
 
-    return fitted(word) if report["steps"] else f"{NO_MATCH} Name elements or paths in it."
-
-
-# ==== Changes =========================================================================================================
-# Finishing work, and the requests by which an agent proposes and a person changes the model.
-
-AGENT_VARIABLES = (*SESSION_VARIABLES, "CLAUDECODE", "CODEX_THREAD_ID", "GEMINI_CLI")
-
-
-class RefusalError(ArchieError):
-    """A request that was understood and declined: exit 1."""
+    if not report["steps"]:
+        return f"{NO_MATCH} Name elements or paths in it."
+    return fitted(word)
 
 
-class ChangeRequest(Record):
-    id = ""
-    state = "open"  # or "merged", "rejected"
-    author = ""
-    agent = ""
-    summary = ""
-    opened = 0.0
-    before = ""  # the text of the model that it was opened on, if there was one
-    after = ""
+# ---- Finishing -----------------------------------------------------------------------------------
+# Closing a lease with an account, and the proposal by which an agent asks to edit the model.
 
-    def data(self) -> Json:
-        fields = {name: getattr(self, name) for name in ("id", "state", "author", "agent", "summary")}
-        return {**fields, "opened_at": iso(self.opened)}
+PROPOSED_KEYS: dict[str, Shape] = {**ELEMENT_KEYS, "remove": "boolean"}
 
 
-def apply_proposals(elements: list[Json], proposals: Sequence[object]) -> list[Json]:
-    """Each proposal is an element: a new one, the fields to change in an old one, or one marked `remove`."""
-    by_name = {one_line(element["name"]).casefold(): element for element in elements}
-    for index, proposal in enumerate(proposals):
-        fields = checked_fields(proposal, {**ELEMENT_KEYS, "remove": bool}, f"modelChanges[{index}]")
-        key = one_line(fields.get("name", "")).casefold()
-        if not fields.pop("remove", False):
-            by_name[key] = {**by_name.get(key, {}), **fields}
-        elif not by_name.pop(key, None):
-            raise ArchieError(f"modelChanges[{index}]: no element {quote(key)} to remove; {suggestion(key, by_name)}")
-        else:
-            for element in (element for element in by_name.values() if "uses" in element):
-                element["uses"] = [name for name in element["uses"] if name.casefold() != key]
+class FinishReport(StateReport):
+    outside: list[str]  # files written outside the lease
+    change_request: str | None
+    unmatched: list[str]
+    note: str
+
+
+class ProposalsReport(TypedDict):
+    changes: list[ProposalRow]
+
+
+def apply_proposed(entries: Sequence[Json], proposed: Sequence[object]) -> list[Json]:
+    """Each proposed element is a new one, fields to change in an old one, or marked `remove`."""
+    by_name = {one_line(entry["name"]).casefold(): dict(entry) for entry in entries}
+    for index, element in enumerate(proposed):
+        with at_place(f"modelChanges[{index}]"):
+            fields = checked_fields(element, PROPOSED_KEYS)
+            key = one_line(fields.get("name", "")).casefold()
+            if fields.pop("remove", False):
+                remove_entry(by_name, key)
+            else:
+                by_name.setdefault(key, {}).update(fields)
     return list(by_name.values())
 
 
-def apply_implied(model: Model, elements: list[Json], files: Sequence[str]) -> None:
-    """Add what these files now imply: an element for each new source folder, and the uses that they import."""
-    checkout, sources = model.checkout, [path for path in files if is_source(path) and is_modelled(path)]
-    homeless = [path for path in sources if not model.lineage_of(path)]
+def remove_entry(by_name: dict[str, Json], key: str) -> None:
+    if key not in by_name:
+        raise ArchieError(f"no element {quote(key)} to remove; {suggestion(key, by_name)}")
+    del by_name[key]
+    for entry in by_name.values():
+        if "uses" in entry:
+            entry["uses"] = [name for name in entry["uses"] if name.casefold() != key]
+
+
+def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
+    """Add an element for the highest folder above each file that no element has a stake in."""
     taken_up = {"", *with_parents(model.by_folder)}
-    highest = (next((up for up in list(parents(path))[::-1] if up not in taken_up), "") for path in homeless)
-    for folder in sorted(set(highest) - {""}):
+    folders = set()
+    for path in sources:
+        free = [folder for folder in parents(path) if folder not in taken_up]
+        if free and not model.lineage_of(path):
+            folders.add(free[-1])
+    for folder in sorted(folders):
         name = os.path.basename(folder)
-        taken = any(element["name"].casefold() == name.casefold() for element in elements)
-        elements.append({"name": f"{folder}/" if taken else name, "kind": "container", "paths": [f"{folder}/"]})
-    model = Model(checkout, {**model.document, "elements": elements})
-    resolver, entries = model.resolver(), dict(zip(model.targets, elements))
+        if any(entry["name"].casefold() == name.casefold() for entry in entries):
+            name = f"{folder}/"
+        entries.append({"name": name, "kind": "container", "paths": [f"{folder}/"]})
+
+
+def add_new_uses(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
+    """Add the uses that these files' imports show, unless an ancestor's use covers them."""
+    resolver = model.resolver()
+    by_name = dict(zip(model.targets, entries))
     for path in sources[:SAMPLE]:
-        for user, used in sorted(model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_SIZE))):
-            known = {name.casefold() for up in model.targets[user].lineage for name in entries[up].get("uses", ())}
-            if known.isdisjoint(name.casefold() for name in model.targets[used].lineage):
-                entries[user]["uses"] = [*entries[user].get("uses", ()), used]
+        text = read_text(model.checkout.path(path), SAMPLE_SIZE)
+        for user, used in sorted(model.dependencies(resolver, path, text)):
+            declared = flatten(by_name[name].get("uses", ()) for name in model.lineages([user]))
+            known = set(map(str.casefold, declared))
+            if known.isdisjoint(map(str.casefold, model.lineages([used]))):
+                by_name[user]["uses"] = [*by_name[user].get("uses", ()), used]
 
 
-def draft_request(desk: Desk, work: Work, proposals: Sequence[object]) -> tuple[ChangeRequest | None, str]:
-    """A change request that has yet to be stored, or the reason why there is none."""
-    checkout, model = desk.checkout, load_model(desk.checkout, fresh=True)
-    current = [checked_fields(entry, ELEMENT_KEYS, model.source) for entry in model.document.get("elements", ())]
-    elements = apply_proposals([dict(entry) for entry in current], proposals)
-    proposed = Model(checkout, {**model.document, "elements": elements}, "modelChanges")
-    name, email = (git(checkout.root, "config", f"user.{key}", check=False).strip() for key in ("name", "email"))
-    name, email = os.environ.get("GIT_AUTHOR_NAME", name), os.environ.get("GIT_AUTHOR_EMAIL", email)
-    if not name:
+def git_author(checkout: Checkout) -> str:
+    def setting(key: str) -> str:
+        configured = git(checkout.root, "config", f"user.{key}", check=False).strip()
+        return os.environ.get(f"GIT_AUTHOR_{key.upper()}", configured)
+
+    name = setting("name")
+    email = setting("email")
+    return one_line(f"{name} <{email}>" if name and email else name)
+
+
+def draft_proposal(
+    desk: Desk, lease: Lease, proposed: Sequence[object]
+) -> tuple[Proposal | None, str]:
+    """A proposal that has yet to be stored, if there is one to make, and a note on it."""
+    checkout = desk.checkout
+    model = load_model(checkout, fresh=True)
+    current = [checked_fields(entry, ELEMENT_KEYS) for entry in model.document.get("elements", ())]
+    entries = apply_proposed(current, proposed)
+    document = {**model.document, "elements": entries}
+    with_proposed = Model(checkout, document, "modelChanges")
+    author = git_author(checkout)
+    if not author:
         return None, "No change request: git has no author here. Set user.name and user.email."
-    apply_implied(proposed, elements, files_changed_since(checkout, work.started))
+
+    changed = files_changed_since(checkout, lease.started)
+    sources = [path for path in changed if is_source(path) and is_modelled(path)]
+    add_new_folders(with_proposed, entries, sources)
+    add_new_uses(Model(checkout, document), entries, sources)
     before = model_text(checkout)
-    if before is not None and elements == current:
+    if before is not None and entries == current:
         return None, "No change request: the model already matches the code."
-    request = ChangeRequest(id=f"c-{os.urandom(3).hex()}", agent=work.agent, opened=desk.now, before=before or "")
-    request.author = one_line(f"{name} <{email}>" if email else name)
-    request.after = format_model({**model.document, "elements": elements})
-    return request, f"Opened change request {request.id}. A person reviews it with `archie changes show {request.id}`."
+
+    proposal = Proposal(
+        id=f"c-{os.urandom(3).hex()}",
+        author=author,
+        agent=lease.agent,
+        opened=desk.now,
+        before=before or "",
+        after=format_model(document),
+    )
+    review = f"A person reviews it with `archie changes show {proposal.id}`."
+    return proposal, f"Opened change request {proposal.id}. {review}"
 
 
-def save_request(desk: Desk, request: ChangeRequest) -> None:
-    desk.db.rows("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", request.id, desk.project, request.dumps())
-
-
-def lessons_of(desk: Desk, work: Work, notes: Sequence[tuple[str, str]]) -> list[Memory]:
+def lessons_of(desk: Desk, lease: Lease, notes: Sequence[tuple[str, str]]) -> list[Memory]:
     """What finished work has to say, pinned to the elements and paths that it held."""
-    names, lessons = [target.name for target in work.targets if target.lineage], []
+    names = [target.name for target in lease.targets if target.lineage]
     with contextlib.suppress(ArchieError):  # a broken model must not keep work from finishing
-        names = unique(names + [element.name for element in load_model(desk.checkout).elements_in(work.targets)])
-    paths = [f"/{pattern}" for target in work.targets if not target.lineage for pattern in target.patterns]
-    pinned = Memory(element="".join(names[:1]), pins=names[1:] + paths, author=work.agent)
+        holders = load_model(desk.checkout).elements_in(lease.targets)
+        names = unique(names + [element.name for element in holders])
+    patterns = patterns_of(target for target in lease.targets if not target.lineage)
+    lessons = []
     for heading, text in notes:
-        title = f"{heading}: {one_line(work.task if heading == 'Finished' else text, 60)}"
-        kind = "convention" if heading == "Decision" else "note"
+        subject = lease.task if heading == "Finished" else text
+        lesson = Memory(
+            title=f"{heading}: {one_line(subject, 60)}",
+            content=text,
+            kind="convention" if heading == "Decision" else "note",
+            element=first_of(names) or "",
+            pins=names[1:] + [f"/{pattern}" for pattern in patterns],
+            author=lease.agent,
+        )
         with at_place(heading.lower()):
-            lessons.append(checked_memory(pinned.but(title=title, content=text, kind=kind)))
+            lessons.append(checked_memory(lesson))
     return lessons
 
 
@@ -5201,499 +8033,172 @@ def finish(
     follow_ups: Sequence[str] = (),
     proposals: Sequence[object] | None = None,
     used: Sequence[str] = (),
-) -> Json:
-    """Close a work session. With `proposals`, even none, also open a change request."""
-    summary, work = limited(summary, CONTENT_LIMIT, "summary"), desk.find(prefix)
-    request, note = draft_request(desk, work, proposals) if proposals is not None else (None, "")
-    written = unique(path for _, path in desk.writes(work.link, work.started)) if work.link else []
-    notes = [("Finished", summary), *(("Decision", d) for d in decisions), *(("Follow-up", f) for f in follow_ups)]
-    lessons = lessons_of(desk, work, [(heading, text) for heading, text in notes if text.strip()])
+) -> FinishReport:
+    """Close a lease. With `proposals`, a list of elements that may be empty, open a proposal."""
+    summary = limited(summary, CONTENT_LIMIT, "summary")
+    lease = desk.find_lease(prefix)
+    proposal, note = (None, "") if proposals is None else draft_proposal(desk, lease, proposals)
+    writes = desk.checkouts.writes(desk.db, lease.link, lease.started) if lease.link else []
+    written = unique(path for _, path in writes)
+    notes = [("Finished", summary)]
+    notes += [("Decision", text) for text in decisions if text.strip()]
+    notes += [("Follow-up", text) for text in follow_ups if text.strip()]
+    lessons = lessons_of(desk, lease, notes)
+
     with desk.db.transaction():
-        work = close_work(desk, work.id, "finished", summary)
-        unmatched = desk.memories.credit(work.id, used)
+        lease = close_lease(desk, lease.id, "finished", summary)
+        unmatched = desk.memories.credit(lease.id, used)
         for lesson in lessons:
             desk.memories.keep(lesson)
-        if request:
-            save_request(desk, request.but(summary=summary))
+        if proposal:
+            desk.proposals.save(replace(proposal, summary=summary))
     return {
-        "session": work.id,
-        "state": work.state,
-        "outside": [path for path in written if not work.holds(path)],
-        "change_request": request.id if request else None,
+        "session": lease.id,
+        "state": lease.state,
+        "outside": [path for path in written if not lease.holds(path)],
+        "change_request": proposal.id if proposal else None,
         "unmatched": unmatched,
         "note": note,
     }
 
 
-def word_finish(report: Json) -> str:
-    strays = report["outside"] and f"Written outside its leases: {one_line(some(report['outside'], 10), 1000)}."
-    unknown = report["unmatched"] and f"No memory is called {some([quote(name) for name in report['unmatched']], 10)}."
-    return "\n".join(filter(None, (word_state(report), strays, unknown, report["note"])))
+def word_finish(report: FinishReport) -> str:
+    lines = [word_state(report)]
+    if report["outside"]:
+        lines.append(f"Written outside its leases: {one_line(some(report['outside'], 10), 1000)}.")
+    if report["unmatched"]:
+        names = [quote(name) for name in report["unmatched"]]
+        lines.append(f"No memory is called {some(names, 10)}.")
+    return joined("\n", *lines, report["note"])
 
 
-def change_requests(desk: Desk) -> list[ChangeRequest]:
-    found = desk.db.records(ChangeRequest, "SELECT body FROM changes WHERE project = ?", desk.project)
-    return sorted(found, key=lambda request: request.opened)
-
-
-def find_request(desk: Desk, prefix: str) -> ChangeRequest:
-    requests = change_requests(desk)
-    found = [request for request in requests if request.id.startswith(prefix)]
-    if len(found) != 1:
-        names = [request.id for request in found or requests]
-        raise ArchieError(f"{quote(prefix)} names no single change request; {suggestion(prefix, names)}")
-    return found[0]
-
-
-def show_request(desk: Desk, prefix: str) -> Json:
+def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
     from difflib import unified_diff
 
-    request = find_request(desk, prefix)
-    before = request.before and format_model(parse_model(desk.checkout.root, request.before).document)
-    old, new = ([line.rstrip(",") for line in text.splitlines()] for text in (before, request.after))
-    diff = "\n".join(unified_diff(old, new, MODEL_FILE, f"{MODEL_FILE} (proposed)", n=1, lineterm=""))
-    return {**request.data(), "diff": diff, "mergeable": (model_text(desk.checkout) or "") == request.before}
+    def lines_of(text: str) -> list[str]:
+        return [line.rstrip(",") for line in text.splitlines()]
+
+    proposal = desk.proposals.one(prefix)
+    old = []
+    if proposal.before:
+        old = lines_of(format_model(parse_model(desk.checkout.root, proposal.before).document))
+    new = lines_of(proposal.after)
+    diff = unified_diff(old, new, MODEL_FILE, f"{MODEL_FILE} (proposed)", n=1, lineterm="")
+    mergeable = proposal.is_mergeable(desk.checkout)
+    return {**proposal.row(), "diff": "\n".join(diff), "mergeable": mergeable}
 
 
-def decide_request(desk: Desk, prefix: str, state: str) -> Json:
-    if any(os.environ.get(name) for name in AGENT_VARIABLES):
-        raise RefusalError("only a person merges or rejects a change request; ask the user to run this in a terminal")
+def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
+    if any(harness.is_calling() for harness in KNOWN_HARNESSES.values()):
+        cause = "only a person merges or rejects a change request"
+        raise RefusalError(f"{cause}; ask the user to run this in a terminal")
     with desk.db.transaction():
-        request = find_request(desk, prefix)
-        if request.state != "open":
-            raise RefusalError(f"{request.id} is already {request.state}")
-        if state == "merged" and (model_text(desk.checkout) or "") != request.before:
-            raise RefusalError(
-                f"{MODEL_FILE} has changed since {request.id} was opened; apply it by hand, or reject it"
-            )
-        save_request(desk, request.but(state=state))
+        proposal = desk.proposals.one(prefix)
+        if proposal.state != "open":
+            raise RefusalError(f"{proposal.id} is already {proposal.state}")
+        if state == "merged" and not proposal.is_mergeable(desk.checkout):
+            cause = f"{MODEL_FILE} has changed since {proposal.id} was opened"
+            raise RefusalError(f"{cause}; apply it by hand, or reject it")
+        proposal.state = state
+        desk.proposals.save(proposal)
         if state == "merged":
-            replace_file(desk.checkout.path(MODEL_FILE), request.after)
-    return request.but(state=state).data()
+            replace_file(desk.checkout.path(MODEL_FILE), proposal.after)
+    return proposal.row()
 
 
-def word_request(request: Json) -> str:
-    head = f"{request['id']} {request['state']}, {ago(request['opened_at'])}, by {request['author']}"
-    stale = request["state"] == "open" and not request.get("mergeable", True)
-    diff = (
-        paint(x, {"+": "allow", "-": "deny"}.get(x[:1], "")) for x in printable(request.get("diff", "")).split("\n")
-    )
+def word_diff(diff: str) -> str:
+    styles = {"+": "allow", "-": "deny"}
+    return "\n".join(paint(line, styles.get(line[:1], "")) for line in printable(diff).split("\n"))
+
+
+def word_proposal(proposal: ProposalRow) -> str:
+    state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
+    authors = f"{proposal['author']} with {quote(proposal['agent'])}"
+    is_stale = proposal["state"] == "open" and not proposal.get("mergeable", True)
     return paragraphs(
-        f"{head} with {quote(request['agent'])}: {quote(request['summary'])}",
-        "\n".join(diff),
-        f"{MODEL_FILE} has changed since, so this cannot be merged." if stale else "",
+        f"{state}, by {authors}: {quote(proposal['summary'])}",
+        word_diff(proposal.get("diff", "")),
+        f"{MODEL_FILE} has changed since, so this cannot be merged." if is_stale else "",
     )
 
 
-def word_requests(report: Json) -> str:
-    return "\n".join(map(word_request, report["changes"])) or "No change requests. Finishing work can open one."
+def word_proposals(report: ProposalsReport) -> str:
+    if not report["changes"]:
+        return "No change requests. Finishing work can open one."
+    return "\n".join(map(word_proposal, report["changes"]))
 
 
-# ==== Protection ======================================================================================================
-# What a git command would do to other agents' uncommitted work.
+# ==== Guard =======================================================================================
+# Decide on one pending call: deny it, tell the agent something, or keep quiet. On any failure the
+# call goes ahead. The Guard leaves here.
+# Uses: Doorstep, Basics, Capture, Common, Ledger, Project, Work
+# Public: forget_told, guard
 
-CHECKOUT_SPELLINGS = r"\$\(git rev-parse --show-toplevel\)|\$\{?(?:CLAUDE|GEMINI)_PROJECT_DIR\}?"
-SUSPECT_LIMIT = 300  # dirty files whose authors are looked up: first those that agents wrote, then the newest
-
-
-class Finding(Record):
-    severity = ""
-    text = ""
-
-
-class Hazard(Record):
-    """How a git command touches dirty files."""
-
-    verb = "discard"  # or "stash", "sweep in"
-    pathspecs: Sequence[str] = (":/",)
-    untracked = "no"  # which untracked files it takes, in the words of `git status`
-    reaches = "any"  # or only files that are "staged", "unstaged" or "untracked"
-    ignored = False  # it takes ignored files too
-    guessed = False  # only the shell knows its folder or its paths
-    instead = ""  # the form that takes named files
-
-    def takes(self, code: str) -> bool:
-        tests = {"staged": code[0] not in ".?", "unstaged": code[1] != ".", "untracked": code == "??"}
-        return tests.get(self.reaches, True)
-
-
-def hazard_of(call: GitCall) -> Hazard | None:
-    verb, paths = call.verb, call.pathspecs()
-    scope = {"pathspecs": paths} if paths else {}
-    restore = Hazard(instead="git restore --staged --worktree --", **scope)
-    if call.has("--help --dry-run -p --patch --pathspec-from-file"):
-        return None
-    if verb == "stash" and (call.operands[:1] in ([], ["push"], ["save"]) or call.options.get("--") == "0"):
-        untracked = "all" if call.has("-u -a --include-untracked --all") else "no"
-        reaches = "staged" if call.has("-S --staged") else "any"
-        instead = f"git stash push{' -u' * (untracked == 'all')} --"
-        return Hazard(verb="stash", untracked=untracked, reaches=reaches, instead=instead, **scope)
-    if verb in ("checkout", "restore") and paths and not call.only_reads():
-        from_index = not call.has("-s --source -S --staged") and len(paths) == len(call.operands)
-        return restore.but(reaches="unstaged", instead="git restore --") if from_index else restore
-    forced = verb in ("checkout", "rm", "switch") and call.has("-f --force --discard-changes") and not call.only_reads()
-    plumbing = (verb == "checkout-index" and call.has("-f") and call.has("-a")) or (
-        verb == "read-tree" and call.has("-u")
-    )
-    if forced or plumbing or (verb == "reset" and call.has("--hard")):
-        return restore
-    if verb in ("am", "rebase") and call.has("--abort --skip"):
-        return Hazard()
-    if verb in ("cherry-pick", "merge", "reset", "revert") and call.has("--abort --skip --merge"):
-        return Hazard(reaches="staged")
-    if verb == "clean" and call.has("-f --force") and not call.has("-n"):
-        spared = [f":(exclude)*{call.options[name]}*" for name in ("-e", "--exclude") if name in call.options]
-        depth = "all" if call.has("-d") or call.operands else "normal"
-        clean = Hazard(
-            pathspecs=paths + spared, reaches="untracked", ignored=call.has("-x -X"), instead="git clean -f --"
-        )
-        return clean if call.has("-X") else clean.but(untracked=depth)
-    if verb == "worktree" and call.operands[:1] == ["remove"] and call.has("-f --force"):
-        return Hazard(untracked="all")
-    if verb == "add" and (paths or call.has("-A -u --all --update")) and not call.has("-n -i"):
-        untracked = "no" if call.has("-u --update") else "all"
-        return Hazard(verb="sweep in", untracked=untracked, reaches="unstaged", instead="git add --", **scope)
-    if verb == "commit":
-        reaches = "any" if paths or call.has("-a --all") else "staged"
-        return Hazard(verb="sweep in", reaches=reaches, instead="git commit --", **scope)
-    return None
-
-
-def written_by(db: Store, sessions: Iterable[str]) -> set[str]:
-    sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE}"
-    return {os.fsdecode(path) for session in sessions for (path,) in db.rows(sql, session)}
-
-
-def uncommitted_changes(
-    db: Store, root: str, head: str, names: Sequence[str], sessions: Sequence[Session]
-) -> dict[str, list[Change]]:
-    """For each dirty file, the changes since it was last as HEAD has it."""
-    written = written_by(db, (session.id for session in sessions))
-    since, paths = min(session.first for session in sessions) - 1, {name: os.path.join(root, name) for name in names}
-    times = {name: os.path.getctime(path) if os.path.exists(path) else math.inf for name, path in paths.items()}
-    recent = sorted((n for n in names if times[n] >= since), key=lambda n: (paths[n] not in written, -times[n]))
-    found = {}
-    for name, base in committed(root, head, recent[:SUSPECT_LIMIT], since).items():
-        if not os.path.islink(base.path) and (now := sight(base.path)):
-            alike = [seen for seen in trail_of(db, base.path, since) if seen.same(base)]
-            found[name] = history(db, max([base, *alike], key=lambda seen: seen.at), now)
-    return found
-
-
-def authors_of(changes: Sequence[Change], sessions: Iterable[str]) -> dict[str, bool]:
-    """Which of these sessions made any of the changes, and whether that is certain."""
-    certain = {change.suspects[0] for change in changes if change.sure and change.evidence != "timing"}
-    return {each: each in certain for each in sessions if any(each in change.suspects for change in changes)}
-
-
-def work_at_risk(db: Store, me: str, others: Mapping[str, Session], call: GitCall, hazard: Hazard) -> list[Finding]:
-    folder = Step(folder=call.folder).path(call.operands[-1]) if call.verb == "worktree" else call.folder
-    if UNKNOWN in folder or not os.path.isdir(folder := os.path.realpath(folder)):
-        return []
-    try:
-        head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
-    except ArchieError:  # git will refuse these paths to the agent too
-        return []
-    checkout, everyone = checkout_of(folder), [*others.values(), *filter(None, [session_by_id(db, me)])]
-    names = [name for name, code in dirty.items() if hazard.takes(code)]
-    if hazard.ignored:  # git would list every dependency and build product, so ask only about what others wrote
-        places = [Step(folder=folder).path(pathspec) for pathspec in hazard.pathspecs]
-        written = [path for path in written_by(db, others) if any(is_target(place, path) for place in places)]
-        names += [checkout.relative(path) for path in ignored_files(checkout, written) if os.path.isfile(path)]
-    theirs: dict[tuple[str, bool], list[str]] = {}  # files by author, and by whether that is certain
-    mine = []
-    for name, changes in sorted(uncommitted_changes(db, checkout.root, head, names, everyone).items()):
-        authors = authors_of(changes, others)
-        for author, certain in authors.items():
-            theirs.setdefault((author, certain), []).append(one_line(name))
-        if not authors and any(change.by(me) == "self" for change in changes):
-            mine.append(one_line(os.path.relpath(checkout.path(name), folder)))
-    if not theirs:
-        return []
-    critical = hazard.verb != "sweep in" and not hazard.guessed and any(certain for _, certain in theirs)
-    return [Finding(severity="critical" if critical else "high", text=word_hazard(db, call, hazard, theirs, mine))]
-
-
-def word_hazard(
-    db: Store, call: GitCall, hazard: Hazard, theirs: dict[tuple[str, bool], list[str]], mine: list[str]
-) -> str:
-    from shlex import join
-
-    blamed = "; ".join(
-        f"{some(files)}, {'written' if certain else 'probably written'} by {label(db, author)}"
-        for (author, certain), files in list(theirs.items())[:4]
-    )
-    harm = f"`git {call.verb}` {'may' if hazard.guessed else 'would'} {hazard.verb} another agent's uncommitted work"
-    advice = f" To touch only your own files: `{hazard.instead} {join(mine[:10]) or 'FILE...'}`."
-    return f"{harm}: {blamed}.{advice if hazard.instead else ''}"
-
-
-def foreign_stash(db: Store, me: str, call: GitCall, checkout: Checkout) -> list[Finding]:
-    """Worktrees share one stash, so its top entry may well be someone else's."""
-    action, wanted = "".join(call.operands[:1]), "".join(call.operands[1:2]) or "0"
-    number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", wanted)
-    if action not in ("pop", "drop", "clear") or not number:
-        return []
-    own, branches = checkout.branch(), []
-    for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
-        at, _, subject = entry.partition(" ")
-        stashers = {
-            c.session
-            for c in calls_between(db, int(at), int(at) + 1)
-            if "git stash" in c.programs and c.state == "closed"
-        }
-        # An agent may well carry its own work from one worktree to another.
-        branches.append(own if stashers == {me} else re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
-    trees = git(checkout.root, "worktree", "list", "--porcelain")
-    holders = {branch: tree for tree, branch in re.findall(r"worktree (.*)\nHEAD .*\nbranch refs/heads/(.*)", trees)}
-    hit = branches if action == "clear" else branches[int(number[1]) :][:1]
-    if not (branch := next((each for each in hit if each in holders and each != own), "")):
-        return []
-    advice = f"None was made on {own}."
-    if own in branches:
-        advice = f"Yours is `git stash {action.replace('clear', 'drop')} 'stash@{{{branches.index(own)}}}'`."
-    text = (
-        f"`git stash {action}` would take an entry that was stashed on {one_line(branch)}, which is checked out in "
-        f"{tilde(holders[branch])}; worktrees share one stash. "
-    )
-    return [Finding(severity="critical", text=text + advice)]
-
-
-def switch_under_others(db: Store, call: GitCall, checkout: Checkout, others: Iterable[Session]) -> list[Finding]:
-    new = next((call.options[name] for name in ("-b", "-B", "-c", "-C", "--orphan") if name in call.options), "")
-    branch = new or next(iter(call.operands), "")
-    present = [label(db, session.id) for session in others if session.root == checkout.root]
-    stays = branch in ("", "HEAD", checkout.branch()) or call.pathspecs() or call.has("--help -p --patch")
-    if stays or UNKNOWN in branch or not present:
-        return []
-    text = f"`git {call.verb}` changes the branch under {some(present, 3)}, working in this checkout."
-    return [Finding(severity="high", text=f"{text} A worktree of your own would not: `git worktree add`.")]
-
-
-def git_findings(db: Store, event: Event, action: Action) -> list[Finding]:
-    command = re.sub(CHECKOUT_SPELLINGS, lambda _: event.root, action.command)
-    others = {session.id: session for session in live_sessions(db) if session.id != event.session}
-    findings, earlier = [], list[str]()  # the verbs so far that took dirty files
-    for call in (git_call(step) for step in steps_of(command, action.folder)[0] if step.program == "git"):
-        lost = UNKNOWN in call.folder
-        call.folder = event.root if lost else call.folder
-        if not (checkout := checkout_of(os.path.realpath(call.folder))).git_dir:
-            continue
-        if hazard := hazard_of(call):
-            if lost or UNKNOWN in "".join(hazard.pathspecs):
-                hazard = hazard.but(pathspecs=[":/"], guessed=True)
-            if earlier[-1:] == ["add"] and hazard.verb != "sweep in":  # what was untracked will be staged by then
-                hazard.untracked = "all"
-            if others and not (hazard.guessed and hazard.verb == "sweep in"):
-                findings += work_at_risk(db, event.session, others, call, hazard)
-            earlier += [call.verb] if call.verb != "add" or set(hazard.pathspecs) <= {".", ":/"} else []
-        if call.verb == "stash" and "stash" not in earlier and not lost:  # else the top entry is this command's
-            findings += foreign_stash(db, event.session, call, checkout)
-        elif call.verb in ("checkout", "switch") and not lost:
-            findings += switch_under_others(db, call, checkout, others.values())
-    return findings
-
-
-# ==== Notices =========================================================================================================
-# What an agent would want to know unasked. Each has a key, by which it is given once.
-
-NOTICE_FILES = 5  # files that one notice names
-REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
-CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
+# ---- Told ----------------------------------------------------------------------------------------
+# The owner of `told`: what each agent has heard, so that it hears a thing once.
 
 
 class Told:
-    """What one agent has been told. News counts as told only once it is saved."""
+    """What one agent has been told, as marks: each a key and a value."""
 
     def __init__(self, db: Store, event: Event) -> None:
-        self.db, self.who, self.news = db, (event.session, event.agent), dict[str, str]()
+        self.db = db
+        self.who = (event.session, event.agent)
+        self.unsaved: dict[str, str] = {}
 
     def get(self, key: str) -> str | None:
         sql = "SELECT value FROM told WHERE session = ? AND agent = ? AND key = ?"
-        value: str | None = self.news.get(key, self.db.value(sql, *self.who, digest_of(key)))
-        return value
+        stored: str | None = self.db.value(sql, *self.who, digest_of(key))
+        return self.unsaved.get(key, stored)
 
-    def is_news(self, key: str, value: str = "") -> bool:
-        if news := self.get(key) != value:
-            self.news[key] = value
-        return news
+    def note(self, marks: Mapping[str, str]) -> bool:
+        """Whether any of these marks is news. It counts as told only once it is saved."""
+        news = {key: value for key, value in marks.items() if self.get(key) != value}
+        self.unsaved.update(news)
+        return bool(news)
 
     def save(self) -> None:
-        with self.db.transaction() if self.news else contextlib.nullcontext():
-            for key, value in self.news.items():
-                self.db.rows("INSERT OR REPLACE INTO told VALUES (?, ?, ?, ?)", *self.who, digest_of(key), value)
+        if not self.unsaved:
+            return
+        sql = "INSERT OR REPLACE INTO told VALUES (?, ?, ?, ?)"
+        with self.db.transaction():
+            for key, value in self.unsaved.items():
+                self.db.write(sql, *self.who, digest_of(key), value)
 
 
-def moved_notice(db: Store, event: Event, told: Told) -> list[str]:
-    """Files that this agent read and someone else has moved. Says nothing of what it may have done itself."""
-    checkout, me, news = checkout_of(event.root), event.session, []
-    histories = moved_files(db, support_of(db, me, event.agent))
-    # What was seen just now dates each change, before this agent's next write can hide it.
-    looks = [run[0] for changes in histories if len(run := changes[-1].after) == 1]
-    if looks:
-        store_events(db, [own_event(event, "look", sightings=looks)])
-    for changes in histories:
-        change = decisive(changes, me)
-        waits = change.unsettled and (change.suspects or event.at < change.latest + CLOSING_EVENT)
-        if not waits and list(change.suspects or change.nearby) != [me]:
-            reading = f"{change.after[0].path} {changes[0].before[0].at}"
-            known = (told.get(reading) or "").split()
-            if len(known) < REMINDERS and str(change.before[0].at) not in known:
-                told.is_news(reading, " ".join([*known, str(change.before[0].at)]))
-                news.append(drift_row(changes, me))
-    strays = [row["path"] for row in news if row["by"] == "outside"]
-    noise = {path for path in strays if not within(path, checkout.root)} | ignored_files(checkout, strays)
-    if not (news := [row for row in news if row["path"] not in noise]):  # logs and build output move all the time
-        return []
-    by_culprit: dict[str, list[str]] = {}
-    for row in news:
-        what = f"{row['change']} {word_culprit(row, lambda s: 'you' if s == me else label(db, s))}"
-        by_culprit.setdefault(what, []).append(one_line(checkout.relative(row["path"])))
-    lines = capped([f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()], 3)
-    return ["\n  ".join([f"{count(len(news), 'file')} that you read changed. Read again before you go on:", *lines])]
+def forget_told(db: Store, sessions: Iterable[str]) -> None:
+    for session in sessions:
+        db.write("DELETE FROM told WHERE session = ?", session)
 
 
-def branch_notice(db: Store, event: Event, told: Told) -> list[str]:
-    checkout = checkout_of(event.root)
-    key, branch = f"branch {checkout.root}", checkout.branch()
-    was = told.get(key)
-    if not branch or not told.is_news(key, branch) or was is None or event.kind == "start":
-        return []
-    head = Sighting(path=os.path.join(checkout.git_dir, "HEAD"))
-    at = os.path.getctime(head.path)
-    calls = calls_between(db, at, at)
-    by_git = [call for call in calls if any(program.startswith("git ") for program in call.programs)]
-    change = blame(Change(after=[head], earliest=at, latest=at), by_git or calls, checkout.outermost().root)
-    if event.session in change.suspects:
-        return []
-    who = f", probably by {' or '.join(label(db, s) for s in change.suspects)}" if change.suspects else " by no agent"
-    return [f"The branch here was switched from {was} to {branch}{who}."]
+# ---- Situation -----------------------------------------------------------------------------------
+# What a check is given, and what it gives back.
 
-
-def company_notice(desk: Desk, event: Event) -> list[str]:
-    """Who else is in this project."""
-    others = [s for s in live_sessions(desk.db) if s.id != event.session and desk.locate(s.root)]
-    lines = [f"{label(desk.db, s.id)} in {'this checkout' if s.root == event.root else tilde(s.root)}" for s in others]
-    lines += [
-        f"{quote(w.agent, 60)} holds {some([t.name for t in w.targets], 3)} for {quote(w.task, 80)}"
-        for w in desk.rivals()
-        if w.targets
-    ]
-    return ["\n  ".join(["Others are working in this project:", *capped(lines, 5)])] if lines else []
-
-
-def crowding_notices(db: Store, event: Event, told: Told, path: str) -> list[str]:
-    """Who else has a claim on the file that is about to be edited."""
-    checkout = checkout_for(event, path)
-    desk, name, notices = Desk(db, checkout, event.session), checkout.relative(path), {}
-    shown = one_line(name)
-    for work in desk.rivals():
-        for conflict in conflicts_with([Target(patterns=[name.replace("*", "\0")])], [work]):
-            notices[work.id] = f"{shown} is in another's lease: {word_conflict(conflict)}."
-    sql = f"SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND {IS_WRITE}"
-    for other in live_sessions(db):
-        elsewhere = other.id != event.session and other.root != checkout.root and desk.locate(other.root)
-        twin = os.path.join(other.root, name)
-        if elsewhere and db.rows(sql, os.fsencode(twin), other.id) and read_text(twin) != read_text(path):
-            where = f"in the worktree {tilde(other.root)}"
-            notices[f"{other.id} {name}"] = f"{label(db, other.id)} has also edited {shown}, {where}; expect to merge."
-    if event.agent:
-        left = db.records(Event, "SELECT body FROM events WHERE session = ? AND kind = 'leave'", event.session)
-        writers = {agent for (agent,) in db.rows(sql, os.fsencode(path), event.session)}
-        for sibling in writers - {"", event.agent} - {each.agent for each in left}:
-            notices[f"{sibling} {name}"] = f"Your sibling subagent {sibling[:8]} has also edited {shown}."
-    return [text for key, text in notices.items() if told.is_news(key)]
-
-
-def checkout_for(event: Event, path: str) -> Checkout:
-    """The checkout whose rules and leases bind a file: its own or its superproject, or outside git the session's."""
-    checkout = checkout_of(os.path.dirname(path))
-    if checkout.root != event.root and not os.path.exists(checkout.path(MODEL_FILE)):
-        checkout = checkout.outermost()
-    return checkout if checkout.git_dir or not within(checkout.root, event.root) else checkout_of(event.root)
-
-
-def notices_for(db: Store, event: Event, action: Action) -> list[str]:
-    told = Told(db, event)
-    notices = branch_notice(db, event, told)
-    if event.kind == "start":
-        notices += company_notice(Desk(db, checkout_of(event.root), event.session), event)
-    else:
-        notices += moved_notice(db, event, told)
-        notices += [text for edit in action.edits[:20] for text in crowding_notices(db, event, told, edit.path)][:4]
-    told.save()
-    return notices
-
-
-# ==== Guard ===========================================================================================================
-# Decide on one pending call. It denies or says nothing about permission, and on any failure the call goes ahead.
+if TYPE_CHECKING:
+    Moment = Literal["start", "prompt", "edit", "command"]
 
 GUARD_BACKLOG = 512 << 10  # spooled bytes that the Guard will ingest itself
-OVERRIDE = "ARCHIE_GUARD_BLOCK=off "
+GUARD_PATIENCE = 0.2  # seconds that it waits for the database
+CHECKOUT_SPELLINGS = rf"\$\(git rev-parse --show-toplevel\)|{PROJECT_VARIABLES}"
 
 
-def notebook_after(text: str, edit: Json) -> str:
-    cells, mode, wanted = notebook_cells(text), edit.get("edit_mode") or "replace", edit.get("cell_id")
-    at = next((i for i, cell in enumerate(cells) if wanted in (cell.get("id") or f"cell-{i}", f"cell-{i}")), -1)
-    kind = edit.get("cell_type") or (cells[at].get("cell_type") if at >= 0 and mode == "replace" else "code")
-    new = [] if mode == "delete" else [{"cell_type": kind, "source": field(edit, "new_source", str)}]
-    inserts = mode == "insert" or at < 0
-    return json.dumps({"cells": cells[: at + inserts] + new + cells[at + 1 :]})
-
-
-def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
-    """A file's text before and after an edit, each None for no file. None if the edit will fail anyway."""
-    before = read_text(edit.path) if os.path.isfile(edit.path) else None
-    if edit.deletes:
-        return before, None
-    if edit.cell is not None:
-        return before, notebook_after(before or "", edit.cell)
-    if edit.hunks:
-        after = patched(read_text(edit.source) if edit.source else before or "", edit.hunks)
-    else:
-        after = edit.content if edit.content is not None else swapped(before or "", edit.swaps, edit.forgiving)
-    return None if after is None else (before, after)
-
-
-def located(event: Event, edit: Edit) -> Edit:
-    """The edit, on the file that a harness which searches will find for it."""
-    if not edit.forgiving or os.path.exists(edit.path) or not edit.swaps[0][0] or not within(edit.path, event.cwd):
-        return edit
-    checkout, ending = checkout_of(event.cwd), edit.path[len(event.cwd) :]
-    found = [path for path in map(checkout.path, list_files(checkout)) if path.endswith(ending)]
-    return edit.but(path=os.path.realpath(found[0])) if len(found) == 1 else edit
-
-
-def rule_findings(event: Event, edit: Edit) -> list[Finding]:
-    checkout = checkout_for(event, edit.path)
-    path, findings = checkout.relative(edit.path), []
-    if path == MODEL_FILE:
-        text = f"{MODEL_FILE} holds the project's rules, and people edit it. Agents propose edits in a change request."
-        findings.append(Finding(severity="high", text=text))
-    try:
-        written = model_text(checkout)
-        model = parse_model(checkout.root, written) if written is not None else None
-    except ArchieError as error:
-        log("guard", error)
-        return findings
-    if model and (rules := rules_for(model, path)):
-        texts = texts_of(edit)
-        rules = rules if texts else [rule for rule in rules if rule.check == "protected"]
-        inspector = Inspector(model)
-        violations = inspector.added(path, *(texts or ("", "")), rules)
-        for error_text in inspector.errors.values():
-            log("guard", error_text)
-        findings += [Finding(severity=v.rule.severity, text=word_violation(v.data())) for v in violations]
-    return findings
+class Finding(Record):
+    text: str = ""  # without one, it only leaves its marks
+    severity: Severity | Literal["notice"] = "notice"
+    marks: Mapping[str, str] = {}  # with any, it is given only if one of them is news to the agent
 
 
 def catch_up(db: Store) -> bool:
     """Ingest what there is time for, and leave a backlog to a scan. False if there is one."""
     files = spool_files()
-    paths = sorted(files, key=files.__getitem__)
-    totals = itertools.accumulate(files[path] for path in paths)
-    ingest(db, {path: files[path] for path, total in zip(paths, totals) if total <= GUARD_BACKLOG})
-    if sum(files.values()) <= GUARD_BACKLOG:
+    smallest = {}
+    total = 0
+    for path in sorted(files, key=lambda path: files[path]):
+        total += files[path]
+        if total <= GUARD_BACKLOG:
+            smallest[path] = files[path]
+    ingest(db, smallest)
+    if total <= GUARD_BACKLOG:
         return True
     marker = os.path.join(make_home("cache"), "scan-started")
     if not os.path.exists(marker) or abs(time.time() - os.path.getmtime(marker)) > 60:
@@ -5703,60 +8208,758 @@ def catch_up(db: Store) -> bool:
     return False
 
 
+def located(event: Event, edit: Edit) -> Edit:
+    """The edit, on the file that a harness which searches will find for it."""
+    if not edit.forgiving or not edit.swaps[0].old:
+        return edit
+    if os.path.exists(edit.path) or not within(edit.path, event.cwd):
+        return edit
+    checkout = checkout_of(event.cwd)
+    ending = edit.path.removeprefix(event.cwd)
+    found = [path for path in map(checkout.path, list_files(checkout)) if path.endswith(ending)]
+    return replace(edit, path=os.path.realpath(found[0])) if len(found) == 1 else edit
+
+
+class Situation:
+    """One pending call, start or prompt. The database is opened only if a check asks for it."""
+
+    def __init__(self, request: Request) -> None:
+        self.event, self.action = parse_request(request)
+        self.harness = HARNESSES[request.harness]
+        self.blocked = blocking(request.setting)
+        self.checkout = checkout_of(self.event.cwd)
+        self.event.root = self.checkout.root
+        self.edits: list[Edit] = []
+        if self.event.kind == "open":
+            self.edits = [located(self.event, edit) for edit in self.action.edits]
+
+    @property
+    def moment(self) -> Moment | None:
+        kind = self.event.kind
+        if kind == "start" or kind == "prompt":
+            return kind
+        if self.edits:
+            return "edit"
+        return "command" if self.action.command and kind != "close" else None
+
+    @functools.cached_property
+    def ledger(self) -> tuple[Store, bool]:
+        """The database, and whether it has every event."""
+        db = open_store(GUARD_PATIENCE)
+        return db, catch_up(db)
+
+    @property
+    def db(self) -> Store:
+        return self.ledger[0]
+
+    @property
+    def is_current(self) -> bool:
+        return self.ledger[1]
+
+    @functools.cached_property
+    def told(self) -> Told:
+        return Told(self.db, self.event)
+
+    @functools.cached_property
+    def others(self) -> list[Session]:
+        """The other live sessions."""
+        return [each for each in live_sessions(self.db) if each.id != self.event.session]
+
+    @functools.cached_property
+    def git_calls(self) -> list[GitCall]:
+        command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
+        steps, _ = steps_of(command, self.action.folder)
+        return [git_call(step) for step in steps if step.program == "git"]
+
+    def checkout_for(self, path: str) -> Checkout:
+        """The checkout whose rules and leases bind a file."""
+        checkout = checkout_of(os.path.dirname(path))
+        if checkout.root != self.event.root and not os.path.exists(checkout.path(MODEL_FILE)):
+            checkout = checkout.outermost()
+        if not checkout.git_dir and within(checkout.root, self.event.root):
+            return self.checkout
+        return checkout
+
+    def desk(self, checkout: Checkout) -> Desk:
+        return Desk(self.db, checkout, self.event.session)
+
+    def denials(self, findings: Iterable[Finding]) -> list[Finding]:
+        return [finding for finding in findings if finding.severity in self.blocked]
+
+
+# ---- Rule checks ---------------------------------------------------------------------------------
+# Which of the project's rules an edit would break.
+
+
+def cell_index(cells: Sequence[Json], wanted: object) -> int | None:
+    for index, cell in enumerate(cells):
+        if wanted and wanted in (cell.get("id"), f"cell-{index}"):
+            return index
+    return None
+
+
+def notebook_after(text: str, edit: Json) -> str:
+    cells = notebook_cells(text)
+    at = cell_index(cells, edit.get("cell_id"))
+    mode = edit.get("edit_mode") or "replace"
+    cell = {"cell_type": edit.get("cell_type") or "code", "source": field(edit, "new_source", str)}
+    if mode == "delete":
+        cells = [each for index, each in enumerate(cells) if index != at]
+    elif at is None:
+        cells.insert(0, cell)
+    elif mode == "insert":
+        cells.insert(at + 1, cell)
+    else:
+        cells[at] = {**cell, "cell_type": edit.get("cell_type") or cells[at].get("cell_type")}
+    return json.dumps({"cells": cells})
+
+
+def text_after(edit: Edit, before: str) -> str | None:
+    """What an edit will leave, or None if it does not apply."""
+    if edit.cell is not None:
+        return notebook_after(before, edit.cell)
+    if edit.hunks:
+        return patched(read_text(edit.source) if edit.source else before, edit.hunks)
+    if edit.content is not None:
+        return edit.content
+    return swapped(before, edit.swaps, edit.forgiving)
+
+
+def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
+    """A file's text before and after an edit, each None for no file. None if the edit will fail."""
+    before = read_text(edit.path) if os.path.isfile(edit.path) else None
+    if edit.deletes:
+        return before, None
+    after = text_after(edit, before or "")
+    return None if after is None else (before, after)
+
+
+def violations_by(edit: Edit, checkout: Checkout) -> list[Violation]:
+    try:
+        model = written_model(checkout)
+    except ArchieError as error:
+        log("guard", error)
+        return []
+    path = checkout.relative(edit.path)
+    rules = rules_for(model, path) if model else []
+    if not model or not rules:
+        return []
+    texts = texts_of(edit)
+    if not texts:  # the harness may yet find a way to apply it
+        return [Violation(rule=rule, path=path) for rule in rules if rule.check == "protected"]
+    inspector = Inspector(model)
+    violations = inspector.added(path, *texts, rules)
+    for complaint in inspector.errors.values():
+        log("guard", complaint)
+    return violations
+
+
+def broken_rules(situation: Situation) -> Iterator[Finding]:
+    for edit in situation.edits:
+        checkout = situation.checkout_for(edit.path)
+        if checkout.relative(edit.path) == MODEL_FILE:
+            text = f"{MODEL_FILE} holds the project's rules, and people edit it."
+            yield Finding(severity="high", text=f"{text} Agents propose edits in a change request.")
+        for violation in violations_by(edit, checkout):
+            yield Finding(severity=violation.rule.severity, text=word_violation(violation.row()))
+
+
+# ---- Hazards -------------------------------------------------------------------------------------
+# Which dirty files a git command touches, by its words alone.
+
+
+class Hazard(Record):
+    verb: Literal["discard", "stash", "sweep in"] = "discard"
+    pathspecs: Sequence[str] = (":/",)
+    untracked: Literal["no", "normal", "all"] = "no"  # which it takes, in the words of `git status`
+    reaches: Literal["any", "staged", "unstaged", "untracked"] = "any"
+    ignored: bool = False  # it takes ignored files too
+    guessed: bool = False  # only the shell knows its folder or its paths
+    instead: str = ""  # the form that takes named files
+
+    def takes(self, letters: str) -> bool:
+        """Whether it touches a file that has these letters: for the index, then the disk."""
+        if self.reaches == "staged":
+            return letters[0] not in ".?"
+        if self.reaches == "unstaged":
+            return letters[1] != "."
+        return self.reaches == "any" or letters == "??"
+
+
+RESTORE = Hazard(instead="git restore --staged --worktree --")
+
+
+def stash_hazard(call: GitCall) -> Hazard | None:
+    has_only_paths = call.options.get("--") == "0"
+    if call.action not in ("", "push", "save") and not has_only_paths:
+        return None
+    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
+    if call.has("-u -a --include-untracked --all"):
+        return Hazard(
+            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
+        )
+    return Hazard(verb="stash", reaches=reaches, instead="git stash push --")
+
+
+def forced_hazard(call: GitCall) -> Hazard | None:
+    is_forced = call.has("-f --force --discard-changes")
+    return RESTORE if is_forced and not call.only_reads() else None
+
+
+def checkout_hazard(call: GitCall) -> Hazard | None:
+    paths = call.pathspecs()
+    if not paths or call.only_reads():
+        return forced_hazard(call) if call.verb == "checkout" else None
+    names_a_commit = call.has("-s --source") or len(paths) < len(call.operands)
+    if names_a_commit or call.has("-S --staged"):
+        return RESTORE
+    return Hazard(reaches="unstaged", instead="git restore --")
+
+
+def abort_hazard(call: GitCall) -> Hazard | None:
+    if call.verb == "reset" and call.has("--hard"):
+        return RESTORE
+    if call.verb in ("am", "rebase"):
+        return Hazard() if call.has("--abort --skip") else None
+    return Hazard(reaches="staged") if call.has("--abort --skip --merge") else None
+
+
+def plumbing_hazard(call: GitCall) -> Hazard | None:
+    overwrites = call.has("-u") if call.verb == "read-tree" else call.has("-f") and call.has("-a")
+    return RESTORE if overwrites else None
+
+
+def clean_hazard(call: GitCall) -> Hazard | None:
+    if not call.has("-f --force") or call.has("-n"):
+        return None
+    hazard = Hazard(reaches="untracked", ignored=call.has("-x -X"), instead="git clean -f --")
+    if not call.has("-X"):
+        hazard.untracked = "all" if call.has("-d") or call.operands else "normal"
+    return hazard
+
+
+def worktree_hazard(call: GitCall) -> Hazard | None:
+    return Hazard(untracked="all") if call.action == "remove" and call.has("-f --force") else None
+
+
+def add_hazard(call: GitCall) -> Hazard | None:
+    adds_something = call.operands or call.has("-A -u --all --update")
+    if not adds_something or call.has("-n -i"):
+        return None
+    hazard = Hazard(verb="sweep in", reaches="unstaged", instead="git add --")
+    if not call.has("-u --update"):
+        hazard.untracked = "all"
+    return hazard
+
+
+def commit_hazard(call: GitCall) -> Hazard:
+    hazard = Hazard(verb="sweep in", instead="git commit --")
+    if not call.operands and not call.has("-a --all"):
+        hazard.reaches = "staged"
+    return hazard
+
+
+HAZARDS: dict[str, Callable[[GitCall], Hazard | None]] = {
+    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_hazard),
+    **dict.fromkeys(("checkout", "restore"), checkout_hazard),
+    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_hazard),
+    **dict.fromkeys(("rm", "switch"), forced_hazard),
+    "add": add_hazard,
+    "clean": clean_hazard,
+    "commit": commit_hazard,
+    "stash": stash_hazard,
+    "worktree": worktree_hazard,
+}
+
+
+def hazard_of(call: GitCall) -> Hazard | None:
+    if call.verb not in HAZARDS or call.has("--help --dry-run -p --patch --pathspec-from-file"):
+        return None
+    hazard = HAZARDS[call.verb](call)
+    if not hazard:
+        return None
+    pathspecs = call.pathspecs() or [":/"]
+    if call.verb == "clean":
+        spared = [call.options[name] for name in ("-e", "--exclude") if call.has(name)]
+        pathspecs += [f":(exclude)*{pattern}*" for pattern in spared]
+    return replace(hazard, pathspecs=pathspecs)
+
+
+# ---- Protection ----------------------------------------------------------------------------------
+# What a git command would do to other sessions' uncommitted work.
+
+SUSPECT_LIMIT = 300  # dirty files whose authors are looked up: agents' writes, then the newest
+
+
+class Stakes:
+    """Whose files a command would touch."""
+
+    def __init__(self) -> None:
+        self.theirs: dict[tuple[str, bool], list[str]] = {}  # by author, and whether that is sure
+        self.mine: list[str] = []
+
+    def is_certain(self) -> bool:
+        return any(is_sure for _, is_sure in self.theirs)
+
+
+def uncommitted_changes(
+    db: Store, checkout: Checkout, head: str, names: Sequence[str], sessions: Sequence[Session]
+) -> dict[str, list[Change]]:
+    """For each dirty file, the changes since it was last as HEAD has it."""
+    written = written_by(db, (session.id for session in sessions))
+    since = min(session.first for session in sessions) - 1
+    ranked = []
+    for name in names:
+        path = checkout.path(name)
+        changed = os.path.getctime(path) if os.path.exists(path) else math.inf
+        if changed >= since:
+            ranked.append((path not in written, -changed, name))
+    suspect = [name for _, _, name in sorted(ranked)[:SUSPECT_LIMIT]]
+
+    found = {}
+    for name, base in committed(checkout.root, head, suspect, since).items():
+        now = None if os.path.islink(base.path) else sight(base.path)
+        if now:
+            alike = [seen for seen in trail_of(db, base.path, since) if seen.same(base)]
+            last_clean = max([base, *alike], key=lambda seen: seen.at)
+            found[name] = history(db, last_clean, now)
+    return found
+
+
+def ignored_work(situation: Situation, folder: str, hazard: Hazard) -> list[str]:
+    """The ignored files that others wrote. git would list every dependency and build product."""
+    places = [path_from(folder, pathspec) for pathspec in hazard.pathspecs]
+    written = written_by(situation.db, (session.id for session in situation.others))
+    reached = [path for path in written if any(is_target(place, path) for place in places)]
+    checkout = checkout_of(folder)
+    ignored = filter(os.path.isfile, ignored_files(checkout, reached))
+    return [checkout.relative(path) for path in ignored]
+
+
+def stakes_of(situation: Situation, folder: str, hazard: Hazard) -> Stakes:
+    stakes = Stakes()
+    try:
+        head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
+    except ArchieError:  # git will refuse these paths to the agent too
+        return stakes
+    names = [name for name, letters in dirty.items() if hazard.takes(letters)]
+    if hazard.ignored:
+        names += ignored_work(situation, folder, hazard)
+
+    checkout = checkout_of(folder)
+    me = situation.event.session
+    own_session = session_by_id(situation.db, me)
+    everyone = [*situation.others, own_session] if own_session else situation.others
+    histories = uncommitted_changes(situation.db, checkout, head, names, everyone)
+    for name, changes in sorted(histories.items()):
+        suspects = flatten(change.suspects for change in changes)
+        proven = [c.suspects[0] for c in changes if c.sure and c.evidence != "timing"]
+        authors = [other.id for other in situation.others if other.id in suspects]
+        for author in authors:
+            stakes.theirs.setdefault((author, author in proven), []).append(one_line(name))
+        if not authors and any(change.by(me) == "self" for change in changes):
+            stakes.mine.append(one_line(os.path.relpath(checkout.path(name), folder)))
+    return stakes
+
+
+def word_hazard(db: Store, call: GitCall, hazard: Hazard, stakes: Stakes) -> str:
+    import shlex
+
+    blamed = []
+    for (author, is_sure), files in list(stakes.theirs.items())[:4]:
+        written = "written" if is_sure else "probably written"
+        blamed.append(f"{some(files)}, {written} by {label(db, author)}")
+    would = "may" if hazard.guessed else "would"
+    harm = f"`git {call.verb}` {would} {hazard.verb} another agent's uncommitted work"
+    text = f"{harm}: {'; '.join(blamed)}."
+    if not hazard.instead:
+        return text
+    own_files = shlex.join(stakes.mine[:10]) or "FILE..."
+    return f"{text} To touch only your own files: `{hazard.instead} {own_files}`."
+
+
+def checkout_at(folder: str) -> Checkout | None:
+    """The git checkout that a command's folder lies in, if that is known."""
+    if UNKNOWN in folder:
+        return None
+    checkout = checkout_of(os.path.realpath(folder))
+    return checkout if checkout.git_dir else None
+
+
+def hazards_in(situation: Situation) -> Iterator[tuple[GitCall, Hazard]]:
+    """The git calls of a command line that touch dirty files."""
+    follows_add_all = False
+    for call in situation.git_calls:
+        is_lost = UNKNOWN in call.folder
+        if is_lost:
+            call = replace(call, folder=situation.event.root)
+        hazard = hazard_of(call)
+        if not hazard or not checkout_at(call.folder):
+            continue
+        if is_lost or UNKNOWN in "".join(hazard.pathspecs):
+            hazard = replace(hazard, pathspecs=[":/"], guessed=True)
+        if follows_add_all and hazard.verb != "sweep in":  # untracked files are staged by then
+            hazard.untracked = "all"
+        if call.verb != "add":
+            follows_add_all = False
+        elif set(hazard.pathspecs) <= {".", ":/"}:
+            follows_add_all = True
+        yield call, hazard
+
+
+def work_at_risk(situation: Situation) -> Iterator[Finding]:
+    if not situation.others:
+        return
+    for call, hazard in hazards_in(situation):
+        only_sweeps = hazard.verb == "sweep in"
+        folder = call.folder
+        if call.verb == "worktree":
+            folder = path_from(folder, call.operands[-1])
+        if UNKNOWN in folder or not os.path.isdir(folder) or (only_sweeps and hazard.guessed):
+            continue
+        stakes = stakes_of(situation, os.path.realpath(folder), hazard)
+        if stakes.theirs:
+            is_loss = stakes.is_certain() and not only_sweeps and not hazard.guessed
+            text = word_hazard(situation.db, call, hazard, stakes)
+            yield Finding(severity="critical" if is_loss else "high", text=text)
+
+
+def stash_branches(situation: Situation, checkout: Checkout) -> list[str]:
+    """The branch that each entry of the stash belongs to."""
+    branches = []
+    for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
+        at, _, subject = entry.partition(" ")
+        calls = calls_between(situation.db, int(at), int(at) + 1)
+        stashers = {c.session for c in calls if "git stash" in c.programs and c.state == "closed"}
+        if stashers == {situation.event.session}:  # it may carry its work to another worktree
+            branches.append(checkout.branch())
+        else:
+            branches.append(re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
+    return branches
+
+
+def worktrees_by_branch(checkout: Checkout) -> dict[str, str]:
+    listed = git(checkout.root, "worktree", "list", "--porcelain")
+    pairs = re.findall(r"worktree (.*)\nHEAD .*\nbranch refs/heads/(.*)", listed)
+    return {branch: folder for folder, branch in pairs}
+
+
+def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
+    number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", first_of(call.operands[1:]) or "0")
+    if call.action not in ("pop", "drop", "clear") or not number:
+        return None
+    own = checkout.branch()
+    branches = stash_branches(situation, checkout)
+    taken = branches if call.action == "clear" else branches[int(number[1]) :][:1]
+    worktrees = worktrees_by_branch(checkout)
+    theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
+    if not theirs:
+        return None
+    advice = f"None was made on {own}."
+    if own in branches:
+        action = call.action.replace("clear", "drop")
+        advice = f"Yours is `git stash {action} 'stash@{{{branches.index(own)}}}'`."
+    text = (
+        f"`git stash {call.action}` would take an entry that was stashed on {one_line(theirs)}, "
+        f"which is checked out in {tilde(worktrees[theirs])}; worktrees share one stash. {advice}"
+    )
+    return Finding(severity="critical", text=text)
+
+
+def foreign_stash(situation: Situation) -> Iterator[Finding]:
+    """Worktrees share one stash, so its top entry may well be someone else's."""
+    for call in situation.git_calls:
+        if call.verb != "stash":
+            continue
+        if hazard_of(call):  # from here on, the top entry is this command's
+            return
+        checkout = checkout_at(call.folder)
+        finding = foreign_entry(situation, call, checkout) if checkout else None
+        if finding:
+            yield finding
+
+
+def branch_wanted(call: GitCall) -> str:
+    """The branch that a call switches to, if it does and that is known."""
+    if call.verb not in ("checkout", "switch") or call.pathspecs() or call.has("--help -p --patch"):
+        return ""
+    new = [call.options[name] for name in ("-b", "-B", "-c", "-C", "--orphan") if call.has(name)]
+    branch = first_of(new) or call.action
+    return "" if branch == "HEAD" or UNKNOWN in branch else branch
+
+
+def switch_under_others(situation: Situation) -> Iterator[Finding]:
+    for call in situation.git_calls:
+        branch = branch_wanted(call)
+        checkout = checkout_at(call.folder)
+        if not branch or not checkout or branch == checkout.branch():
+            continue
+        present = [other for other in situation.others if other.root == checkout.root]
+        if present:
+            who = some([label(situation.db, other.id) for other in present], 3)
+            text = f"`git {call.verb}` changes the branch under {who}, working in this checkout."
+            advice = "A worktree of your own would not: `git worktree add`."
+            yield Finding(severity="high", text=f"{text} {advice}")
+
+
+# ---- Notices -------------------------------------------------------------------------------------
+# What an agent would want to know unasked.
+
+NOTICE_FILES = 5  # files that one notice names
+REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
+CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
+
+
+def moved_notice(situation: Situation) -> Iterator[Finding]:
+    """Files that this agent read and someone else has moved."""
+    event = situation.event
+    histories = moved_files(situation.db, support_of(situation.db, event.session, event.agent))
+    record_first_looks(situation, histories)
+
+    rows = []
+    marks = {}
+    for changes in histories:
+        change = decisive(changes, event.session)
+        if awaits_its_suspect(change, event.at) or may_be_own(change, event.session):
+            continue
+        reminder = reminder_for(situation.told, changes[0].before[0], change)
+        if reminder:
+            marks.update(reminder)
+            rows.append(drift_row(changes, event.session))
+
+    rows = without_noise(situation.checkout, rows)
+    yield Finding(text=word_moved(situation, rows) if rows else "", marks=marks)
+
+
+def record_first_looks(situation: Situation, histories: Iterable[list[Change]]) -> None:
+    """Store bytes that nobody had seen. That dates a change before the next write can hide it."""
+    latest_runs = [changes[-1].after for changes in histories]
+    looks = [run[0] for run in latest_runs if len(run) == 1]
+    if looks:
+        store_events(situation.db, [replace(own_event(situation.event, "look"), sightings=looks)])
+
+
+def awaits_its_suspect(change: Change, now: float) -> bool:
+    if not change.unsettled:
+        return False
+    return bool(change.suspects) or now < change.latest + CLOSING_EVENT
+
+
+def may_be_own(change: Change, session: str) -> bool:
+    return list(change.suspects or change.nearby) == [session]
+
+
+def reminder_for(told: Told, reading: Sighting, change: Change) -> dict[str, str]:
+    """The mark that counts a change as told, unless it has been or the reminders are used up."""
+    key = f"{change.path} {reading.at}"
+    change_id = str(change.before[0].at)
+    already_told = (told.get(key) or "").split()
+    if change_id in already_told or len(already_told) >= REMINDERS:
+        return {}
+    return {key: " ".join([*already_told, change_id])}
+
+
+def without_noise(checkout: Checkout, rows: Sequence[DriftRow]) -> list[DriftRow]:
+    """Logs and build output move all the time, by no agent's doing."""
+    strays = [row["path"] for row in rows if row["by"] == "outside"]
+    noise = {path for path in strays if not within(path, checkout.root)}
+    noise |= ignored_files(checkout, strays)
+    return [row for row in rows if row["path"] not in noise]
+
+
+def word_moved(situation: Situation, rows: Sequence[DriftRow]) -> str:
+    def name(session: str) -> str:
+        return "you" if session == situation.event.session else label(situation.db, session)
+
+    by_culprit: dict[str, list[str]] = {}
+    for row in rows:
+        what = f"{row['change']} {word_culprit(row, name)}"
+        by_culprit.setdefault(what, []).append(one_line(situation.checkout.relative(row["path"])))
+    lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
+    head = f"{count(len(rows), 'file')} that you read changed. Read again before you go on:"
+    return "\n  ".join([head, *capped(lines, 3)])
+
+
+def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
+    """The sessions that may have made the latest switch."""
+    head = Sighting(path=os.path.join(checkout.git_dir, "HEAD"))
+    at = os.path.getctime(head.path)
+    calls = calls_between(db, at, at)
+    by_git = [call for call in calls if any(name.startswith("git ") for name in call.programs)]
+    switch = Change(after=[head], earliest=at, latest=at)
+    return blame(switch, by_git or calls, checkout.outermost().root).suspects
+
+
+def branch_notice(situation: Situation) -> Iterator[Finding]:
+    """Someone else has switched the branch."""
+    key = f"branch {situation.checkout.root}"
+    branch = situation.checkout.branch()
+    was = situation.told.get(key)
+    if not branch or branch == was:
+        return
+    text = ""
+    if was is not None and situation.moment != "start":
+        suspects = branch_switchers(situation.db, situation.checkout)
+        names = " or ".join(label(situation.db, suspect) for suspect in suspects)
+        who = f", probably by {names}" if suspects else " by no agent"
+        if situation.event.session not in suspects:
+            text = f"The branch here was switched from {was} to {branch}{who}."
+    yield Finding(text=text, marks={key: branch})
+
+
+def company_notice(situation: Situation) -> Iterator[Finding]:
+    """Who else is in this project."""
+    desk = situation.desk(situation.checkout)
+    lines = []
+    for other in situation.others:
+        if desk.checkouts.around(other.root):
+            where = "this checkout" if other.root == desk.checkout.root else tilde(other.root)
+            lines.append(f"{label(desk.db, other.id)} in {where}")
+    for lease in desk.rivals():
+        if lease.targets:
+            held = some(lease.target_names(), 3)
+            lines.append(f"{quote(lease.agent, 60)} holds {held} for {quote(lease.task, 80)}")
+    if lines:
+        yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
+
+
+def claim_notices(situation: Situation) -> Iterator[Finding]:
+    """Who else has a claim on a file that is about to be edited."""
+    for edit in situation.edits[:20]:
+        desk = situation.desk(situation.checkout_for(edit.path))
+        name = desk.checkout.relative(edit.path)
+        yield from lease_claims(desk, name)
+        yield from worktree_claims(desk, name, situation.others)
+        if situation.event.agent:
+            yield from sibling_claims(desk, name, situation.event.agent)
+
+
+def lease_claims(desk: Desk, name: str) -> Iterator[Finding]:
+    file = Target(patterns=[pattern_for(name)])
+    by_lease = {each["session"]: each for each in conflicts_with([file], desk.rivals())}
+    for lease_id, conflict in by_lease.items():
+        text = f"{one_line(name)} is in another's lease: {word_conflict(conflict)}."
+        yield Finding(text=text, marks={lease_id: ""})
+
+
+def worktree_claims(desk: Desk, name: str, others: Iterable[Session]) -> Iterator[Finding]:
+    for other in others:
+        if other.root == desk.checkout.root or not desk.checkouts.around(other.root):
+            continue
+        twin = os.path.join(other.root, name)
+        has_written = writers_of(desk.db, other.id, twin)
+        if has_written and read_text(twin) != read_text(desk.checkout.path(name)):
+            news = f"{label(desk.db, other.id)} has also edited {one_line(name)}"
+            text = f"{news}, in the worktree {tilde(other.root)}; expect to merge."
+            yield Finding(text=text, marks={f"{other.id} {name}": ""})
+
+
+def sibling_claims(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
+    writers = writers_of(desk.db, desk.caller, desk.checkout.path(name))
+    for sibling in writers - {"", agent} - departed_agents(desk.db, desk.caller):
+        text = f"Your sibling subagent {sibling[:8]} has also edited {one_line(name)}."
+        yield Finding(text=text, marks={f"{sibling} {name}": ""})
+
+
+# ---- Verdict -------------------------------------------------------------------------------------
+# The list of checks, and the one loop that runs them.
+
+OVERRIDE = "ARCHIE_GUARD_BLOCK=off "  # in front of a command, it asks the user in place of a denial
+FINDING_LIMIT = 5  # warnings or reasons in one reply
+
+
+class GuardCheck(Record):
+    find: Callable[[Situation], Iterable[Finding]]
+    moments: Sequence[Moment]
+    is_notice: bool = False  # it is left out if the call is denied, or events are missing
+    most: int | None = None  # of its findings that are given
+
+
+GUARD_CHECKS = [  # those that need no database first, and notices last
+    GuardCheck(find=broken_rules, moments=["edit"]),
+    GuardCheck(find=work_at_risk, moments=["command"]),
+    GuardCheck(find=foreign_stash, moments=["command"]),
+    GuardCheck(find=switch_under_others, moments=["command"]),
+    GuardCheck(find=branch_notice, moments=["start", "prompt", "edit"], is_notice=True),
+    GuardCheck(find=company_notice, moments=["start"], is_notice=True),
+    GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
+    GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
+]
+
+
+def findings_in(situation: Situation) -> list[Finding]:
+    """What there is to say that the agent has not heard. A failure ends the search."""
+
+    def is_news(finding: Finding) -> bool:
+        return not finding.marks or situation.told.note(finding.marks)
+
+    findings: list[Finding] = []
+    try:
+        for check in GUARD_CHECKS:
+            if situation.moment not in check.moments:
+                continue
+            if check.is_notice and (situation.denials(findings) or not situation.is_current):
+                break
+            findings += list(filter(is_news, check.find(situation)))[: check.most]
+        if any(finding.marks for finding in findings):
+            situation.told.save()
+    except FAILURES as error:
+        log("guard", explain(error))
+        findings = [finding for finding in findings if finding.severity != "notice"]
+    return [finding for finding in findings if finding.text]
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    order = [*SEVERITIES, "notice"]
+    return sorted(findings, key=lambda finding: order.index(finding.severity))
+
+
 def word_findings(findings: Sequence[Finding]) -> list[str]:
-    texts = unique(finding.text for finding in sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity)))
-    return capped(texts, 5)
+    warnings = [each.text for each in worst_first(findings) if each.severity != "notice"]
+    notices = [each.text for each in findings if each.severity == "notice"]
+    return capped(unique(warnings), FINDING_LIMIT) + notices
 
 
-def denial(harness: Harness, event: Event, action: Action, findings: Sequence[Finding]) -> Json:
+def denial(situation: Situation, findings: Sequence[Finding]) -> Json:
+    harness = situation.harness
     reasons = word_findings(findings)
-    if harness.asks and action.command.lstrip().startswith(OVERRIDE):
+    if harness.asks and situation.action.command.lstrip().startswith(OVERRIDE):
         return harness.decide("ask", "\n".join(["Archie would have stopped this:", *reasons]))
     with contextlib.suppress(OSError):
-        spool(own_event(event, "deny", call=event.call))
-    severity = min((finding.severity for finding in findings), key=SEVERITIES.index)
-    lines = [f"Archie stopped this call ({severity}):", *reasons, "Change your approach, or ask the user."]
-    return harness.decide("deny", "\n".join(lines))
+        spool(replace(own_event(situation.event, "deny"), call=situation.event.call))
+    head = f"Archie stopped this call ({worst_first(findings)[0].severity}):"
+    advice = "Change your approach, or ask the user."
+    return harness.decide("deny", "\n".join([head, *reasons, advice]))
 
 
 def held_back(event: Event, text: str) -> str:
     """Keep what there is to say before a call, and give it after."""
-    told = Told(open_store(patience=0.2), event)
-    kept = told.get("held back") or ""
-    if kept or text:
-        told.is_news("held back", "\n".join(filter(None, (kept, text))) if event.kind == "open" else "")
+    told = Told(open_store(GUARD_PATIENCE), event)
+    everything = joined("\n", told.get("held back"), text)
+    is_too_early = event.kind == "open"
+    if everything:
+        told.note({"held back": everything if is_too_early else ""})
         told.save()
-    return "" if event.kind == "open" else "\n".join(filter(None, (kept, text)))
+    return "" if is_too_early else everything
 
 
-def verdict(request: Request, event: Event, action: Action) -> Json:
+def verdict(situation: Situation) -> Json:
     """The harness's reply: a denial, context for the model, or nothing."""
-    harness, blocked, notices = HARNESSES[request.harness], blocking(request.setting), []
-    action.edits = [located(event, edit) for edit in action.edits if event.kind == "open"]
-    findings = [finding for edit in action.edits for finding in rule_findings(event, edit)]
-    if event.kind != "close" and not any(finding.severity in blocked for finding in findings):
-        try:
-            db = open_store(patience=0.2)
-            current = catch_up(db)
-            if action.command:
-                findings += git_findings(db, event, action)
-            elif current and (action.edits or event.kind in ("start", "prompt")):
-                notices = notices_for(db, event, action)
-        except FAILURES as error:
-            log("guard", explain(error))
-    if denied := [finding for finding in findings if finding.severity in blocked]:
-        return denial(harness, event, action, denied)
-    said = "\n".join(f"Archie: {text}" for text in [*word_findings(findings), *notices])
-    said = held_back(event, said) if harness.late_context else said
-    return context_reply(action.moment, said) if said else {}
+    findings = findings_in(situation)
+    denials = situation.denials(findings)
+    if denials:
+        return denial(situation, denials)
+    said = "\n".join(f"Archie: {text}" for text in word_findings(findings))
+    if situation.harness.late_context:
+        said = held_back(situation.event, said)
+    return situation.harness.inform(situation.action.hook, said) if said else {}
 
 
 def guard(request: Request) -> bytes:
     try:
-        with deadline(GUARD_TIME - min(max(time.time() - request.at, 0), GUARD_TIME / 2)):
-            event, action = parse_request(request)
-            event.root = checkout_of(event.cwd).root
-            reply = verdict(request, event, action)
+        spent = min(max(time.time() - request.at, 0), GUARD_TIME / 2)
+        with deadline(GUARD_TIME - spent):
+            reply = verdict(Situation(request))
         return json.dumps(reply).encode() if reply else b""
     except Exception as error:
         log("guard", error)
@@ -5767,185 +8970,38 @@ if REQUEST:
     leave(guard(REQUEST))
 
 
-# ==== Structurizr =====================================================================================================
-# A workspace, as JSON or in the common subset of its DSL, turned into elements. Nothing in it is run or fetched.
+# ==== Doors =======================================================================================
+# The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
+# Uses: Doorstep, Basics, Capture, Common, Ledger, Project, Work, Guard
+# Public: main
 
-DSL_KINDS = {"person": "person", "softwaresystem": "system", "container": "container", "component": "component"}
-DEFAULT_TAGS = ("Element", "Person", "Software System", "Container", "Component")
-INCLUDE_LIMIT = 500  # files
+import select
+import socketserver
 
-
-class Workspace:
-    """Elements and relationships, by their position in `nodes` until they have names that are unique."""
-
-    def __init__(self) -> None:
-        self.nodes: list[Json] = []
-        self.ids: dict[str, int] = {}
-        self.links: list[tuple[str, str, str, str]] = []  # source, destination, the scope of their ids, place
-        self.skipped: list[str] = []
-
-    def add(self, kind: str, parent: int | None, details: Mapping[str, str], *ids: str) -> int:
-        self.nodes.append({"kind": kind, "parent": parent, "uses": [], **details})
-        self.ids.update(dict.fromkeys([*filter(None, ids), f"#{len(self.nodes) - 1}"], len(self.nodes) - 1))
-        if len(self.nodes) > ELEMENT_LIMIT:
-            raise ArchieError(f"the workspace has more than {ELEMENT_LIMIT} elements; import a part of it")
-        return len(self.nodes) - 1
-
-    def find(self, name: str, scope: str) -> int | None:
-        """Hierarchical ids are tried from the innermost scope out."""
-        parts = scope.split(".")
-        spellings = (".".join([*parts[:depth], name.lower()]) for depth in range(len(parts), -1, -1))
-        return next((self.ids[spelling] for spelling in spellings if spelling in self.ids), None)
-
-    def elements(self) -> list[Json]:
-        for source, destination, scope, place in self.links:
-            user, used = self.find(source, scope), self.find(destination, scope)
-            if user is None or used is None:
-                self.skipped.append(
-                    f"{place}: a relationship with unknown {quote(source if user is None else destination)}"
-                )
-            else:
-                self.nodes[user]["uses"].append(used)
-        taken: set[str] = set()
-        plain = Counter(one_line(node["name"]).casefold() for node in self.nodes)
-        for node in self.nodes:
-            name = one_line(node["name"]) or node["kind"]
-            if plain[name.casefold()] > 1 and node["parent"] is not None:
-                name = one_line(f"{self.nodes[node['parent']]['name']}/{name}")
-            node["name"] = claim(name, taken)
-        for node in self.nodes:
-            node["parent"] = "" if node["parent"] is None else self.nodes[node["parent"]]["name"]
-            node["uses"] = unique(self.nodes[used]["name"] for used in node["uses"])
-            node["tags"] = [t for t in map(str.strip, node.get("tags", "").split(",")) if t and t not in DEFAULT_TAGS]
-        return [{key: node[key] for key in ELEMENT_KEYS if node.get(key)} for node in self.nodes]
-
-
-def read_workspace_json(workspace: Workspace, holder: object, parent: int | None, keys: Sequence[str]) -> None:
-    below = {"softwareSystems": ["containers"], "containers": ["components"]}
-    for key in keys:
-        kind = {"people": "person", "softwareSystems": "system"}.get(key, key[:-1])
-        for node in field(holder, key, list):
-            details = {name: field(node, name, str) for name in ("name", "description", "technology", "tags")}
-            index = workspace.add(kind, parent, details, field(node, "id", str).lower())
-            for link in field(node, "relationships", list):
-                if not field(link, "linkedRelationshipId", str):  # else a lower one implies it
-                    workspace.links.append((f"#{index}", field(link, "destinationId", str), "", quote(details["name"])))
-            read_workspace_json(workspace, node, index, below.get(key, ()))
-
-
-class DslReader:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.hierarchical, self.files = workspace, False, 0
-        self.constants: dict[str, str] = {}
-        self.blocks: list[tuple[int | None, str] | None] = []  # each one's element and id; None if it is skipped
-
-    def include(self, path: str, place: str, depth: int) -> None:
-        self.files += 1
-        if depth > NESTING_LIMIT or self.files > INCLUDE_LIMIT:
-            raise ArchieError(f"{place}: includes go more than {NESTING_LIMIT} deep or past {INCLUDE_LIMIT} files")
-        if os.path.isdir(path):
-            for name in sorted(name for name in os.listdir(path) if not name.startswith(".")):
-                self.include(os.path.join(path, name), place, depth + 1)
-        elif os.path.isfile(path):
-            self.read(
-                path, limited(read_text(path, MODEL_LIMIT + 1) or "#", MODEL_LIMIT, f"file {path}", raw=True), depth
-            )
-        else:
-            self.workspace.skipped.append(f"{place}: an include that is no local file")
-
-    def read(self, path: str, text: str, depth: int = 0) -> None:
-        pending, in_comment = "", False
-        for number, written in enumerate(text.split("\n"), 1):
-            line, pending = pending + written.strip(), ""
-            if in_comment or line.startswith("/*"):
-                in_comment = "*/" not in line
-            elif line.endswith("\\"):
-                pending = line[:-1][:CONTENT_LIMIT]
-            elif line and not line.startswith(("#", "//")):
-                line = re.sub(r"\$\{([\w.-]+)\}", lambda m: self.constants.get(m[1], m[0]), line[:CONTENT_LIMIT])
-                tokens = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', line)
-                opens = tokens[-1][1] == "{"
-                words = [bare or quoted.replace('\\"', '"') for quoted, bare in tokens[: len(tokens) - opens]]
-                if line == "}":
-                    del self.blocks[-1:]
-                    continue
-                skipping = not words or self.blocks[-1:] == [None]
-                block = None if skipping else self.statement(words, path, f"{os.path.basename(path)}:{number}", depth)
-                self.blocks += [block] * opens
-
-    def statement(self, words: list[str], path: str, place: str, depth: int) -> tuple[int | None, str] | None:
-        """Take one statement in, and return the block that it opens if it ends in a brace."""
-        block = node, scope = (self.blocks[-1] if self.blocks else None) or (None, "")
-        name, words = (words[0].lower(), words[2:]) if words[1:2] == ["="] and words[2:] else ("", words)
-        keyword, rest = words[0].lower(), words[1:]
-        if "->" in words[:2] and words[-1] != "->":
-            arrow = words.index("->")
-            source, destination = (
-                f"#{node}" if end.lower() in ("this", "->") else end for end in (words[0], words[arrow + 1])
-            )
-            self.workspace.links.append((source, destination, scope, place))
-            return None
-        if keyword in DSL_KINDS and rest:
-            kind = DSL_KINDS[keyword]
-            keys = ("name", "description", *(["technology"] if kind in ("container", "component") else []), "tags")
-            name = f"{scope}.{name}" if self.hierarchical and scope and name else name
-            return self.workspace.add(kind, node, dict(zip(keys, rest)), name), name or scope
-        if keyword in ("description", "technology", "tags", "tag") and node is not None:
-            details = self.workspace.nodes[node]
-            key = "tags" if keyword == "tag" else keyword
-            details[key] = ",".join([details.get(key, ""), *rest]) if key == "tags" else "".join(rest[:1])
-        elif (
-            keyword in ("!element", "!extend", "!ref")
-            and rest
-            and (found := self.workspace.find(rest[0], scope)) is not None
-        ):
-            return found, rest[0].lower()
-        elif keyword == "!identifiers":
-            self.hierarchical = "hierarchical" in map(str.lower, rest)
-        elif keyword in ("!const", "!constant", "!var") and len(rest) == 2:
-            self.constants[rest[0]] = rest[1][:1000]
-        elif rest and (keyword == "!include" or (keyword, rest[0].lower()) == ("workspace", "extends")):
-            self.include(os.path.join(os.path.dirname(path), rest[-1]), place, depth + 1)
-        elif keyword not in ("workspace", "model", "group", "enterprise", "name", "description", "url"):
-            why = ", since ADRs are read where they stand" if keyword in ("!adrs", "!decisions") else ""
-            self.workspace.skipped.append(f"{place}: {one_line(words[0], 40)}{why}")
-            return None
-        return block
-
-
-def import_workspace(path: str) -> tuple[list[Json], list[str]]:
-    """A workspace's elements, and what was skipped."""
-    if not os.path.isfile(path):
-        raise ArchieError(f"{path} is no file; give a Structurizr workspace.json or workspace.dsl")
-    workspace = Workspace()
-    if path.lower().endswith(".json"):
-        document = parse_json(limited(read_text(path, IMPORT_LIMIT + 1), IMPORT_LIMIT, f"file {path}", raw=True), path)
-        model = field(document, "model", dict)
-        read_workspace_json(workspace, model, None, ("people", "softwareSystems"))
-        others = {**model, **field(document, "documentation", dict), "views": field(document, "views", dict)}
-        workspace.skipped += [
-            key for key in ("deploymentNodes", "customElements", "decisions", "views") if others.get(key)
-        ]
-    else:
-        DslReader(workspace).include(path, path, 0)
-    if not (elements := workspace.elements()):
-        raise ArchieError(f"{path} has no people or software systems; is it a Structurizr workspace?")
-    return elements, workspace.skipped
-
-
-# ==== Setup ===========================================================================================================
+# ---- Setup ---------------------------------------------------------------------------------------
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
-# Running a script compiles it every time. This runs its Doorstep from cached bytecode, and keeps its folder off
-# sys.path. Users paste it into their settings, so later versions must go on honouring the banner and BYTECODE.
+# Running a script compiles it every time. This runs its Doorstep from cached bytecode, and keeps
+# its folder off sys.path. Users paste it into their settings, so every later version must honour
+# the banner that it looks for, and BYTECODE.
 LOADER = (
-    'import sys,_frozen_importlib_external as i;del sys.argv[0];__file__=sys.argv[0];l=i.SourceFileLoader("",__file__);'
-    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");c=l.get_code("");'
-    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;exec(c)"
+    "import sys,_frozen_importlib_external as i;"
+    "del sys.argv[0];"
+    "__file__=sys.argv[0];"
+    'l=i.SourceFileLoader("",__file__);'
+    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");'
+    'c=l.get_code("");'
+    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;"
+    "exec(c)"
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
-NOT_VENDORED = "This archie.py is outside the checkout, so others cannot run it. Before you commit, use a copy inside."
-BEGIN, END = "<!-- archie:begin -->", "<!-- archie:end -->"
+MCP_FILE = ".mcp.json"
+NOT_VENDORED = (
+    "This archie.py is outside the checkout, so others cannot run it. "
+    "Before you commit, use a copy inside."
+)
+BEGIN = "<!-- archie:begin -->"
+END = "<!-- archie:end -->"
 INSTRUCTIONS = """## Working beside other agents
 
 Other agents may be working in this project now. Use the `archie` MCP server's tools:
@@ -5960,17 +9016,26 @@ Other agents may be working in this project now. Use the `archie` MCP server's t
 `session_drift` tells you which files have changed since you read them, and who changed them."""
 
 
-def launcher(project_folder: str = "") -> str:
-    """The shell words that start Archie: for this machine, or given the checkout's folder, for any."""
-    from shlex import quote as escape
+class InitReport(TypedDict):
+    files: dict[str, Literal["created", "updated", "unchanged"]]
+    elements: int
+    skipped: list[str]
+    need_paths: list[str]
 
-    python, script = escape(os.path.realpath(sys.executable)), escape(SCRIPT)
+
+def launcher(project_folder: str = "") -> str:
+    """The shell words that start Archie here, or given the checkout's folder, on any machine."""
+    import shlex
+
     if project_folder:
-        checkout = checkout_of(os.getcwd())
-        vendored = checkout.relative(os.path.realpath(SCRIPT))
+        vendored = checkout_of(os.getcwd()).relative(os.path.realpath(SCRIPT))
         if os.path.isabs(vendored) or "site-packages" in vendored:
             return "archie"
-        python, script = "python3", f'"{project_folder}"/{escape(vendored)}'
+        python = "python3"
+        script = f'"{project_folder}"/{shlex.quote(vendored)}'
+    else:
+        python = shlex.quote(os.path.realpath(sys.executable))
+        script = shlex.quote(SCRIPT)
     return f"{python} -IS -X pycache_prefix={CACHE} -c '{LOADER}' {script}"
 
 
@@ -5979,127 +9044,170 @@ def is_stray() -> bool:
     return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
 
 
-def hook_settings(name: str, server: bool = True, guard: bool = True, portable: bool = False) -> Json:
+def hook_settings(
+    name: str, server: bool = True, guard: bool = True, portable: bool = False
+) -> Json:
     harness = HARNESSES[name]
     start = launcher(harness.project_folder if portable else "")
 
-    def entry(verb: str, flags: str = "", background: bool = False) -> Json:
+    def group(words: str, waits: bool = True) -> Json:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
-        command = f"umask 077; ARCHIE_PID=$PPID {start} {verb} {name}{flags} 2>/dev/null || true"
-        return {
-            "type": "command",
-            "command": command,
-            **({"async": True} if background else {"timeout": harness.timeout}),
-        }
+        command = f"umask 077; ARCHIE_PID=$PPID {start} {words} 2>/dev/null || true"
+        patience = {"timeout": harness.timeout} if waits else {"async": True}
+        return {"hooks": [{"type": "command", "command": command, **patience}]}
 
-    hooks: Json = {}
-    for event, kind in harness.kinds.items():
-        flags = " --serve" if server and kind in ("start", "prompt") else ""
+    hooks = {}
+    for hook, kind in harness.kinds.items():
+        begins_a_turn = kind in ("start", "prompt")
+        flags = " --serve" if server and begins_a_turn else ""
         # A harness that exits kills its async hooks, so it must wait for those that mark a turn.
-        hooks[event] = [{"hooks": [entry("hook", flags, name == "claude" and event not in TURN_KINDS)]}]
-        if guard and (kind in ("start", "prompt", "open") or (kind == "close" and harness.late_context)):
-            matcher = {"matcher": harness.guarded} if kind in ("open", "close") else {}
-            hooks[event].append({**matcher, "hooks": [entry("guard")]})
+        waits = begins_a_turn or kind in ("stop", "end") or not harness.runs_async
+        hooks[hook] = [group(f"hook {name}{flags}", waits)]
+        if guard and begins_a_turn:
+            hooks[hook].append(group(f"guard {name}"))
+        elif guard and (kind == "open" or (kind == "close" and harness.late_context)):
+            hooks[hook].append({"matcher": harness.guarded, **group(f"guard {name}")})
     return {"hooks": hooks}
 
 
 def mcp_entry(portable: bool) -> Json:
-    """How a harness starts the MCP server. A portable entry falls back to this machine's paths if it must."""
+    """How a harness starts the MCP server. A portable entry names this machine if it must."""
     start = launcher(GIT_ROOT if portable and not is_stray() else "")
-    return (
-        {"command": start, "args": ["mcp"]}
-        if start == "archie"
-        else {"command": "sh", "args": ["-c", f"exec {start} mcp"]}
+    if start == "archie":
+        return {"command": start, "args": ["mcp"]}
+    return {"command": "sh", "args": ["-c", f"exec {start} mcp"]}
+
+
+def word_directions(harness: Harness, portable: bool) -> str:
+    file = harness.settings[0]
+    place = f"{file}, to be committed" if portable else f"~/{file}, for every project"
+    entry = mcp_entry(portable and not harness.mcp_is_global)
+    registration = harness.mcp.format(
+        entry=json.dumps(entry),
+        command=json.dumps(entry["command"]),
+        args=json.dumps(entry["args"]),
     )
-
-
-def word_directions(name: str, portable: bool) -> str:
-    harness, entry = HARNESSES[name], mcp_entry(portable and name != "codex")  # whose entry serves every project
-    place = f"{harness.settings[0]}, to be committed" if portable else f"~/{harness.settings[0]}, for every project"
-    mcp = harness.mcp.format(entry=json.dumps(entry), **{key: json.dumps(value) for key, value in entry.items()})
     return paragraphs(
-        f"1. Merge the JSON into {place}.\n   Its loader runs archie.py from bytecode, and never fails a call.",
+        f"1. Merge the JSON into {place}.\n"
+        "   Its loader runs archie.py from bytecode, and never fails a call.",
         f"2. {harness.trust}",
-        f"3. For leases and memory, register the MCP server: {mcp}",
+        f"3. For leases and memory, register the MCP server: {registration}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
         NOT_VENDORED if portable and is_stray() else "",
     )
 
 
 def with_mcp_server(text: str) -> str:
-    settings = parse_json(text.lstrip("\ufeff").strip() or "{}", ".mcp.json")
-    if not isinstance(settings, dict) or not isinstance(settings.setdefault("mcpServers", {}), dict):
-        raise ArchieError('.mcp.json: expected {"mcpServers": {...}}; mend it and run init again')
-    if "archie" in settings["mcpServers"]:
+    settings = parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE)
+    servers = settings.setdefault("mcpServers", {}) if isinstance(settings, dict) else None
+    if not isinstance(servers, dict):
+        raise ArchieError(MCP_FILE + ': expected {"mcpServers": {...}}; mend it and run init again')
+    if "archie" in servers:
         return text
-    settings["mcpServers"]["archie"] = mcp_entry(portable=True)
+    servers["archie"] = mcp_entry(portable=True)
     return json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
 
 
 def with_instructions(text: str) -> str:
     newline = "\r\n" if "\r\n" in text else "\n"
     block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
+    if not text:
+        return block + newline
     before, begun, rest = text.partition(BEGIN)
     if not begun:
-        return text + (newline * (1 if text.endswith("\n") else 2) if text else "") + block + newline
+        gap = newline if text.endswith("\n") else newline * 2
+        return text + gap + block + newline
     if END not in rest:
         raise ArchieError(f"{BEGIN} has no {END} after it; mend that and run init again")
     return before + block + rest.partition(END)[2]
 
 
-def init(checkout: Checkout, workspace: str | None = None) -> Json:
+def read_verbatim(path: str) -> str:
+    """A file's text, such that `replace_file` would write the same bytes."""
+    if not os.path.exists(path):
+        return ""
+    with open(path, "rb") as file:
+        return file.read().decode(errors="surrogateescape")
+
+
+def initial_model(checkout: Checkout, workspace: str | None) -> tuple[Model, list[str]]:
+    """The model that `init` leaves, and what it skipped of a workspace."""
+    model = load_model(checkout, fresh=True)
+    if not workspace:
+        return model, []
+    elements, skipped = import_workspace(workspace)
+    if model.source != MODEL_FILE:
+        return Model(checkout, model_document(elements), workspace), skipped
+    if [element.name for element in elements] != list(model.targets):
+        cause = f"{MODEL_FILE} exists, and init never overwrites it"
+        raise ArchieError(f"{cause}; move it aside to import {workspace}")
+    return model, skipped
+
+
+def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
     """Set a checkout up. Everything is worked out before anything is written."""
-    model, skipped = load_model(checkout, fresh=True), list[str]()
-    if workspace:
-        elements, skipped = import_workspace(workspace)
-        if model.source == MODEL_FILE and [e["name"] for e in elements] != list(model.targets):
-            raise ArchieError(f"{MODEL_FILE} exists, and init never overwrites it; move it aside to import {workspace}")
-        if model.source != MODEL_FILE:
-            model = Model(checkout, {"version": MODEL_FORMAT, "elements": elements, "rules": []}, workspace)
-    edits: dict[str, Callable[[str], str]] = {
-        MODEL_FILE: lambda text: text or format_model(model.document),
-        ".mcp.json": with_mcp_server,
-        "CLAUDE.md": with_instructions,
-        "AGENTS.md": with_instructions,
+    model, skipped = initial_model(checkout, workspace)
+    instructions = unique(harness.instructions for harness in HARNESSES.values())
+    old = {
+        name: read_verbatim(checkout.path(name)) for name in (MODEL_FILE, MCP_FILE, *instructions)
     }
-    drafts = {}
-    for name, edit in edits.items():
-        text = ""
-        with contextlib.suppress(FileNotFoundError), open(checkout.path(name), "rb") as file:
-            text = file.read().decode(errors="surrogateescape")
-        with at_place(name) if edit is with_instructions else contextlib.nullcontext():
-            drafts[name] = (text, edit(text))
-    for name, (old, new) in drafts.items():
-        if new != old:
-            replace_file(checkout.path(name), new)
-    states = {
-        name: "unchanged" if new == old else "updated" if old else "created" for name, (old, new) in drafts.items()
+    new = {
+        MODEL_FILE: old[MODEL_FILE] or format_model(model.document),
+        MCP_FILE: with_mcp_server(old[MCP_FILE]),
     }
-    pathless = [e.name for e in model.elements.values() if e.kind in KINDS[2:] and not model.targets[e.name].patterns]
-    return {"files": states, "elements": len(model.elements), "skipped": skipped, "need_paths": pathless}
+    for name in instructions:
+        with at_place(name):
+            new[name] = with_instructions(old[name])
+
+    code = [
+        each.name for each in model.elements.values() if each.kind in ("container", "component")
+    ]
+    report: InitReport = {
+        "files": dict.fromkeys(new, "unchanged"),
+        "elements": len(model.elements),
+        "skipped": skipped,
+        "need_paths": [name for name in code if not model.targets[name].patterns],
+    }
+    for name, text in new.items():
+        if text != old[name]:
+            replace_file(checkout.path(name), text)
+            report["files"][name] = "updated" if old[name] else "created"
+    return report
 
 
-def word_init(report: Json) -> str:
+def word_init(report: InitReport) -> str:
+    pathless = some(report["need_paths"], 50)
+    elements = count(report["elements"], "element")
     return paragraphs(
         table([[state, name] for name, state in report["files"].items()]),
         listing("Skipped", report["skipped"], 20),
-        f"These need paths in {MODEL_FILE}: {some(report['need_paths'], 50)}" if report["need_paths"] else "",
-        f"The model has {count(report['elements'], 'element')}: read it with `archie model`, and commit these files.\n"
-        "Hooks are yours to add: `archie hook print claude`.",
+        f"These need paths in {MODEL_FILE}: {pathless}" if pathless else "",
+        f"The model has {elements}: read it with `archie model`, and commit these files.\n"
+        f"Hooks are yours to add: `{HOOK_PRINT}`.",
         NOT_VENDORED if is_stray() else "",
     )
 
 
-# ==== Demo ============================================================================================================
+# ---- Demo ----------------------------------------------------------------------------------------
 # Two stand-in agents go through the printed hook commands, and the real commands report on them.
 
+DEMO_MODEL = {
+    "elements": [{"name": "API", "paths": ["api/"]}, {"name": "Billing", "paths": ["billing/"]}],
+    "rules": [
+        {
+            "title": "The API does not touch the database",
+            "severity": "critical",
+            "in": ["API"],
+            "forbid_import": ["db"],
+            "suggestion": "Go through Billing.",
+        }
+    ],
+}
 DEMO_FILES = {
     "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
     "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
     "db/schema.py": "TABLES = ['orders']\n",
-    MODEL_FILE: """{"elements": [{"name": "API", "paths": ["api/"]}, {"name": "Billing", "paths": ["billing/"]}],
-        "rules": [{"title": "The API does not touch the database", "severity": "critical", "in": ["API"],
-        "forbid_import": ["db"], "suggestion": "Go through Billing."}]}""",
+    "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n",
 }
 
 
@@ -6107,50 +9215,70 @@ class Stage:
     """A throwaway repository and home."""
 
     def __init__(self, folder: str, witness: int) -> None:
-        self.repo, self.witness = os.path.join(folder, "shop"), witness
-        self.env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": folder, "GIT_CONFIG_NOSYSTEM": "1"}
-        files = {**DEMO_FILES, "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n"}
-        for name, text in files.items():
+        self.repo = os.path.join(folder, "shop")
+        self.witness = witness
+        self.env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": folder,
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        self.hooks = hook_settings(DEFAULT_HARNESS.name, server=False)["hooks"]
+        for name, text in DEMO_FILES.items():
             self.save(name, text)
-        self.run("git init -q && git symbolic-ref HEAD refs/heads/main && git add -A && git commit -qm Start")
-        self.hooks = hook_settings("claude", server=False)["hooks"]
+        self.save(MODEL_FILE, format_model(DEMO_MODEL))
+        self.run("git init -q && git symbolic-ref HEAD refs/heads/main")
+        self.run("git add -A && git commit -qm Start")
 
     def save(self, name: str, text: str) -> None:
-        os.makedirs(os.path.dirname(os.path.join(self.repo, name)), exist_ok=True)
-        with open(os.path.join(self.repo, name), "w") as file:
+        path = os.path.join(self.repo, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
             file.write(text)
 
     def run(self, command: str, feed: str = "", session: str = "") -> str:
         import subprocess
 
-        env = {**self.env, "CLAUDE_CODE_SESSION_ID": session}
-        options: Json = {"cwd": self.repo, "env": env, "pass_fds": [self.witness], "encoding": "utf-8"}
-        done = subprocess.run(command, shell=True, input=feed, capture_output=True, **options)
+        done = subprocess.run(
+            command,
+            shell=True,
+            input=feed,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=self.repo,
+            env={**self.env, DEFAULT_HARNESS.session_variable: session},
+            pass_fds=[self.witness],
+        )
         if done.returncode > 1:
             raise ArchieError(f"the demo could not go on: {one_line(done.stderr)}")
-        return str(done.stdout)
+        return done.stdout
+
+    def scene(self, text: str) -> None:
+        print(paint(f"# {text}\n", "faint"))
 
     def show(self, command: str, session: str = "") -> None:
         print(paint(f"$ archie {command}", "heading"))
         print(self.run(f"{launcher()} {command}", session=session))
 
-    def fire(self, session: str, event: str, **fields: object) -> bool:
+    def fire(self, session: str, hook: str, **fields: object) -> bool:
         """Run an event's hooks and show what they tell the agent. False if they deny the call."""
-        payload = json.dumps({"session_id": session, "cwd": self.repo, "hook_event_name": event, **fields})
-        said: Json = {}
-        for group in self.hooks[event]:
-            if re.fullmatch(group.get("matcher", ".*"), str(fields.get("tool_name", ""))):
-                said = json.loads(self.run(group["hooks"][0]["command"], payload) or "{}").get("hookSpecificOutput", {})
-        if text := said.get("permissionDecisionReason") or said.get("additionalContext"):
+        payload = {"session_id": session, "cwd": self.repo, "hook_event_name": hook, **fields}
+        reply = ""
+        for group in self.hooks[hook]:
+            if re.fullmatch(group.get("matcher", ".*"), field(fields, "tool_name", str)):
+                reply = self.run(group["hooks"][0]["command"], json.dumps(payload))
+        said = field(json.loads(reply or "{}"), "hookSpecificOutput", dict)
+        text = said.get("permissionDecisionReason") or said.get("additionalContext")
+        if text:
             print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
         return "permissionDecision" not in said
 
     def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
         call = {"tool_name": tool, "tool_input": given, "tool_use_id": os.urandom(8).hex()}
         if self.fire(session, "PreToolUse", **call):
-            began, result = time.monotonic(), act()
+            began = time.monotonic()
+            result = {"stdout": act()}
             duration = (time.monotonic() - began) * 1000
-            self.fire(session, "PostToolUse", **call, tool_response={"stdout": result}, duration_ms=duration)
+            self.fire(session, "PostToolUse", **call, tool_response=result, duration_ms=duration)
 
     def bash(self, session: str, command: str) -> None:
         self.call(session, "Bash", lambda: self.run(command), command=command)
@@ -6160,33 +9288,44 @@ class Stage:
 
 
 def play_demo(stage: Stage) -> None:
-    a, b = "a11ce000-demo", "b0b00000-demo"
+    a = "a11ce000-demo"
+    b = "b0b00000-demo"
 
-    def scene(text: str) -> None:
-        print(paint(f"# {text}\n", "faint"))
-
-    scene("Two agents start in one checkout.")
+    stage.scene("Two agents start in one checkout.")
     for session, prompt in ((a, "Add refunds to billing"), (b, "Tune the API timeouts")):
         stage.fire(session, "SessionStart")
         stage.fire(session, "UserPromptSubmit", prompt=prompt)
     stage.show("status")
-    scene("One reads three files. Then a person saves one in an editor, and the other agent changes two.")
+
+    stage.scene(
+        "One reads three files. "
+        "Then a person saves one in an editor, and the other agent changes two."
+    )
     stage.bash(a, "cat api/routes.py billing/invoice.py db/schema.py")
     stage.save("db/schema.py", "TABLES = ['orders', 'refunds']\n")
     time.sleep(2 * SLACK)
-    stage.bash(b, "echo 'RETRIES = 3' >> api/routes.py && git commit -qm 'Retry' api/routes.py && git rev-parse HEAD")
+    commit = "git commit -qm 'Retry' api/routes.py && git rev-parse HEAD"
+    stage.bash(b, f"echo 'RETRIES = 3' >> api/routes.py && {commit}")
     stage.write(b, "billing/invoice.py", "def total(lines):\n    return round(sum(lines))\n")
     stage.show(f"drift {a[:8]}")
     stage.show(f"anchors {b[:8]}")
-    scene("They declare their work, and learn of a collision before it happens.")
+
+    stage.scene("They declare their work, and learn of a collision before it happens.")
     stage.show("lease start 'Add refunds to billing' --agent refunds --exclusive", a)
-    stage.show("lease start 'Round invoice totals' --path billing/invoice.py --agent timeouts --exclusive", b)
-    scene("The Guard needs no cooperation. It says what moved, and stops a forbidden import and a reckless command.")
+    task = "'Round invoice totals' --path billing/invoice.py"
+    stage.show(f"lease start {task} --agent timeouts --exclusive", b)
+
+    stage.scene(
+        "The Guard needs no cooperation. "
+        "It says what moved, and stops a forbidden import and a reckless command."
+    )
     stage.fire(a, "UserPromptSubmit", prompt="Carry on")
     stage.write(b, "api/routes.py", "from db import schema\n")
     stage.bash(a, "git reset --hard")
-    scene("What one agent learns, the next can find in other words.")
-    stage.show("memory add 'Partner calls are throttled' 'The bank allows 100 calls a minute.' --kind pitfall", a)
+
+    stage.scene("What one agent learns, the next can find in other words.")
+    lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"
+    stage.show(f"memory add {lesson} --kind pitfall", a)
     stage.show("memory recall 'rate limiting'", b)
 
 
@@ -6194,120 +9333,143 @@ def demo() -> None:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="archie-demo-") as folder:
-        silence, witness = os.pipe()  # every process inherits one end, so the other tells when the last has gone
+        # Every process inherits the witness, so its other end tells when the last one has gone.
+        silence, witness = os.pipe()
         try:
             play_demo(Stage(os.path.realpath(folder), witness))
         finally:
             os.close(witness)
             os.read(silence, 1)
-    print("That ran in a temporary folder, now removed. For your own agents: archie hook print claude")
+    print(f"That ran in a temporary folder, now removed. For your own agents: {HOOK_PRINT}")
 
 
-# ==== Server ==========================================================================================================
-# A warm interpreter that owns no state. Each worker process serves one request at a time, and another is forked
-# whenever a request finds all of them busy, so that no request holds up another.
+# ---- Server --------------------------------------------------------------------------------------
+# A warm interpreter that owns no state. Each worker process serves one request at a time, and
+# another is forked whenever a request finds all of them busy, so that none holds up another.
 
-import select
-import socketserver
-
-IDLE_EXIT, SPARE_EXIT = 3600, 60  # seconds without a request after which the server, or a spare worker, leaves
-MIN_WORKERS, MAX_WORKERS = 2, 32
+IDLE_EXIT = 3600  # seconds without a request after which the server leaves
+SPARE_EXIT = 60  # likewise, a spare worker
+MIN_WORKERS = 2
+MAX_WORKERS = 32
 SOCKET_PATH_LIMIT = 103  # bytes, on macOS
 
 
-def serve_request(client: _socket.socket) -> None:
-    chunks, size = [], 0
+def receive_request(client: _socket.socket) -> Request | None:
+    data = bytearray()
     with deadline(1.0):
-        while size <= 2 * PAYLOAD_LIMIT and (chunk := client.recv(1 << 20)):
-            chunks.append(chunk)
-            size += len(chunk)
-    request = Request.unpack(b"".join(chunks))
-    if request and request.verb == "ping":
+        for chunk in iter(lambda: client.recv(1 << 20), b""):
+            data += chunk
+            if len(data) > 2 * PAYLOAD_LIMIT:
+                break
+    return Request.unpack(bytes(data))
+
+
+def serve_hook(client: _socket.socket, request: Request) -> None:
+    try:
+        event = take_evidence(*parse_request(request))
+        store_events(open_store(patience=HANDOVER / 2), [event])
+    except Exception as error:  # unanswered, the hook spools, or meets the same fault and logs it
+        if isinstance(error, sqlite3.Error) and not is_locked(error):
+            log("serve", explain(error))
+        return
+    client.sendall(b"+")
+    if wants_snapshot(event):
+        take_snapshot(event)
+        ingest(open_store(patience=1.0), spool_files())
+
+
+def serve_request(client: _socket.socket) -> None:
+    """A reply starts with "+", which says that the request has been taken."""
+    request = receive_request(client)
+    if not request:
+        return
+    if request.verb == "ping":
         client.sendall(b"+")
-    elif request and request.verb == "guard":
-        client.sendall(b"+")  # this fails if the caller has given up, so that only one of us uses a notice up
+    elif request.verb == "guard":
+        client.sendall(b"+")  # this fails if the caller has given up, and is giving the notices
         client.sendall(guard(request) + b"\n")
-    elif request:
-        try:
-            event = take_evidence(*parse_request(request))
-            store_events(open_store(patience=HANDOVER / 2), [event])
-        except Exception as error:  # unanswered, the hook spools the event, or meets the same fault and logs it
-            if isinstance(error, sqlite3.Error) and "locked" not in str(error):
-                log("serve", explain(error))
-            return
-        client.sendall(b"+")
-        if wants_snapshot(event):
-            take_snapshot(event)
-            ingest(open_store(patience=1.0), spool_files())
+    else:
+        serve_hook(client, request)
 
 
 def running_server() -> tuple[int, str] | None:
     """The process id and version of the server that holds the lock."""
     with contextlib.suppress(FileNotFoundError), open(home("serve.lock")) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(lock.fileno(), fcntl.LOCK_SH):
             pid, _, version = lock.read().partition(" ")
             return (int(pid), version) if version else None
     return None
+
+
+def try_lock(file: int, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def server_answers() -> bool:
     return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
 
 
-def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
-    give_up = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > give_up:
-            return False
-        time.sleep(0.01)
-    return True
-
-
 def stop_server() -> bool:
-    if not (server := running_server()):
+    server = running_server()
+    if not server:
         return False
+    pid, _ = server
     with contextlib.suppress(ProcessLookupError):
-        os.kill(server[0], signal.SIGTERM)
+        os.kill(pid, signal.SIGTERM)
     if not wait_until(lambda: running_server() != server):
-        raise ArchieError(f"the server, process {server[0]}, did not stop; end it with kill -9")
+        raise ArchieError(f"the server, process {pid}, did not stop; end it with kill -9")
     return True
+
+
+def version_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def clear_the_way() -> None:
     """Stop an older server, and refuse where this one could not run."""
     make_home()
     if len(os.fsencode(home("archie.sock"))) > SOCKET_PATH_LIMIT:
-        raise ArchieError(f"{home()} is too long a path for a socket; shorten ARCHIE_HOME. Hooks spool meanwhile")
-    if server := running_server():
-        theirs, ours = ([int(part) for part in re.findall(r"\d+", version)] for version in (server[1], VERSION))
-        if theirs > ours:
-            raise ArchieError(f"a newer Archie ({server[1]}) is serving; update {SCRIPT}. Its hooks spool meanwhile")
-        if theirs < ours:
-            stop_server()
+        cause = f"{home()} is too long a path for a socket"
+        raise ArchieError(f"{cause}; shorten ARCHIE_HOME. Hooks spool meanwhile")
+    server = running_server()
+    if not server:
+        return
+    _, version = server
+    if version_numbers(version) > version_numbers(VERSION):
+        cause = f"a newer Archie ({version}) is serving"
+        raise ArchieError(f"{cause}; update {SCRIPT}. Its hooks spool meanwhile")
+    if version_numbers(version) < version_numbers(VERSION):
+        stop_server()
 
 
 class Server(socketserver.UnixStreamServer):
-    """The first process only keeps enough workers. They inherit its socket, but not the lock that makes it the one."""
+    """The first process only keeps enough workers. They inherit its socket, but not its lock."""
 
     request_queue_size = 128
 
     def __init__(self, lock: int) -> None:
-        self.path, self.lock, self.used = home("archie.sock"), lock, time.monotonic()
+        self.path = home("archie.sock")
+        self.lock = lock
+        self.used = time.monotonic()
+        self.workers: list[int] = []
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
         super().__init__(self.path, socketserver.BaseRequestHandler)
         self.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
-        self.inode, self.workers = os.stat(self.path).st_ino, list[int]()
+        self.inode = os.stat(self.path).st_ino
 
     def is_reachable(self) -> bool:
         return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
 
     def is_called(self, seconds: float) -> bool:
-        if called := bool(select.select([self], [], [], seconds)[0]):
+        readable, _, _ = select.select([self], [], [], seconds)
+        if readable:
             self.used = time.monotonic()
-        return called
+        return bool(readable)
 
     def finish_request(self, request: Any, client_address: object) -> None:
         request.setblocking(True)  # on macOS it inherits the listener's mode
@@ -6319,20 +9481,25 @@ class Server(socketserver.UnixStreamServer):
             log("serve", error)
 
     def add_worker(self) -> None:
-        parent, patience = os.getpid(), SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
-        if pid := os.fork():
+        parent = os.getpid()
+        is_spare = len(self.workers) >= MIN_WORKERS
+        pid = os.fork()
+        if pid:
             self.workers.append(pid)
             return
         try:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            os.close(self.lock)
-            with contextlib.suppress(*FAILURES):
-                open_store(patience=HANDOVER)
-            while os.getppid() == parent and time.monotonic() < self.used + patience:
-                if self.is_called(1.0):
-                    self.handle_request()
+            self.work(parent, SPARE_EXIT if is_spare else math.inf)
         finally:
             os._exit(0)
+
+    def work(self, parent: int, patience: float) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.close(self.lock)
+        with contextlib.suppress(*FAILURES):
+            open_store(patience=HANDOVER)
+        while os.getppid() == parent and time.monotonic() < self.used + patience:
+            if self.is_called(1.0):
+                self.handle_request()
 
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -6356,16 +9523,10 @@ class Server(socketserver.UnixStreamServer):
 
 def serve(announce: Callable[[], object]) -> bool:
     """Serve until stopped or idle. False if another server has the job."""
-
-    def locked() -> bool:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
-
     clear_the_way()
     lock = open_private(home("serve.lock"))
-    if not wait_until(locked, 0.1):  # someone who only asks who serves holds it for a moment
+    # Someone who only asks who is serving holds the lock for a moment.
+    if not wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), 0.1):
         return False
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()} {VERSION}".encode())
@@ -6384,67 +9545,107 @@ def start_server() -> None:
     if not server_answers():
         start_archie("serve")
     if not wait_until(server_answers):
-        raise ArchieError("the server did not start; run `archie serve` to see why. Hooks spool meanwhile")
+        cause = "the server did not start"
+        raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks spool meanwhile")
 
 
-# ==== Doctor ==========================================================================================================
-# Is everything wired, and what has been swallowed? Each check yields its level, what it found, and the remedy.
+# ---- Doctor --------------------------------------------------------------------------------------
+# Is everything wired, and what has been swallowed?
 
 if TYPE_CHECKING:
-    Checkup = Iterator[tuple[str, str, str]]
+    Level = Literal["ok", "note", "FAIL"]
+    Checkup = Iterator[tuple[Level, str, str]]  # each with what was found, and the remedy
+
+
+class DoctorRow(TypedDict):
+    level: Level
+    found: str
+    remedy: str
+
+
+class DoctorReport(TypedDict):
+    ok: bool
+    checks: list[DoctorRow]
+
+
+def explain_to_caller(error: Exception) -> str:
+    """Like `explain`, knowing that a harness's sandbox may be the cause."""
+    sandboxes = [each.title for each in HARNESSES.values() if each.sandboxed and each.is_calling()]
+    return explain(error, first_of(sandboxes) or "")
+
+
+def without_comments(text: str) -> str:
+    """Some harnesses allow comments in their JSON."""
+    code = code_of(text, "go")
+    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
 
 
 def wired_commands(path: str) -> list[str]:
-    text = code_of(written := read_text(path), "go")  # Gemini CLI allows comments
-    text = "".join(" " if kept == " " else char for kept, char in zip(text, written))
-    hooks = field(parse_json(text.strip() or "{}", tilde(path)), "hooks", dict)
-    groups = (group for event in hooks for group in field(hooks, event, list))
-    entries = (entry for group in groups for entry in field(group, "hooks", list))
-    commands = (" ".join([field(entry, "command", str), *map(str, field(entry, "args", list))]) for entry in entries)
-    return [command for command in commands if re.search(r"(?i)archie.* (?:hook|guard)\b", command)]
+    """The hook commands in a settings file that run Archie."""
+    settings = parse_json(without_comments(read_text(path)).strip() or "{}", tilde(path))
+    hooks = field(settings, "hooks", dict)
+    groups = flatten(field(hooks, hook, list) for hook in hooks)
+    commands = []
+    for entry in flatten(field(group, "hooks", list) for group in groups):
+        arguments = map(str, field(entry, "args", list))
+        commands.append(" ".join([field(entry, "command", str), *arguments]))
+    return [each for each in commands if re.search(r"(?i)archie.* (?:hook|guard)\b", each)]
 
 
-def missing_parts(command: str, name: str, checkout: Checkout) -> list[str]:
+def missing_parts(command: str, checkout: Checkout) -> list[str]:
     """The interpreter and script that a hook command names, where they do not exist."""
     import shlex
     import shutil
 
-    for spelling in (HARNESSES[name].project_folder, "$CLAUDE_PROJECT_DIR", "$GEMINI_PROJECT_DIR"):
-        command = command.replace(spelling, checkout.root)
+    command = re.sub(f"{re.escape(GIT_ROOT)}|{PROJECT_VARIABLES}", lambda _: checkout.root, command)
     try:
         words = [os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(command)]
     except ValueError:
         return ["a well-quoted command"]
-    programs = unwrap(words[2:] if words[0] == "umask" else words)[:1]
+    program = first_of(unwrap(words[2:] if words[0] == "umask" else words))
+    missing = [program] if program and not shutil.which(program) else []
     scripts = [word for word in words if word.endswith(".py")]
-    return [p for p in programs if not shutil.which(p)] + [s for s in scripts if not os.path.isfile(checkout.path(s))]
+    return missing + [script for script in scripts if not os.path.isfile(checkout.path(script))]
+
+
+def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) -> str:
+    named = re.findall(r" (?:hook|guard)\b ?([a-z]*)", "\n".join(commands))
+    if {name or DEFAULT_HARNESS.name for name in named} != {harness.name}:
+        return "has the settings of another harness"
+    missing = unique(flatten(missing_parts(command, checkout) for command in commands))
+    return f"needs {some(missing)}, which is not there" if missing else ""
+
+
+def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
+    """The settings files that run Archie, and their commands."""
+    wiring = {}
+    for folder in (checkout.root, os.path.expanduser("~")):
+        for file in harness.settings:
+            path = os.path.join(folder, file)
+            wiring[path] = wired_commands(path)
+    return {path: commands for path, commands in wiring.items() if commands}
 
 
 def check_harnesses(checkout: Checkout) -> Checkup:
-    wired = False
-    for name, harness in HARNESSES.items():
-        remedy = f"merge in what `archie hook print {name}` prints"
-        folders = unique([checkout.root, os.path.expanduser("~")])
-        paths = [os.path.join(folder, file) for folder in folders for file in harness.settings]
+    is_any_wired = False
+    for harness in HARNESSES.values():
+        remedy = f"merge in what `archie hook print {harness.name}` prints"
         try:
-            found = {path: commands for path in paths if (commands := wired_commands(path))}
+            wiring = wiring_of(harness, checkout)
         except ArchieError as error:
             yield "FAIL", f"{harness.title}: {error}", "mend that file"
             continue
-        for path, commands in found.items():
-            missing = unique(part for command in commands for part in missing_parts(command, name, checkout))
-            named = {each for command in commands for each in re.findall(r" (?:hook|guard)\b ?([a-z]*)", command)}
-            if {each or "claude" for each in named} != {name}:
-                yield "FAIL", f"{harness.title}: {tilde(path)} has the settings of another harness", remedy
-            elif missing:
-                yield "FAIL", f"{harness.title}: {tilde(path)} needs {some(missing)}, which is not there", remedy
+        if not wiring:
+            yield "note", f"{harness.title} is not wired", f"if you use it, {remedy}"
+        for path, commands in wiring.items():
+            is_any_wired = True
+            fault = wiring_fault(harness, commands, checkout)
+            if fault:
+                yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", remedy
             else:
                 yield "ok", f"{harness.title} is wired in {tilde(path)}", ""
-        if not found:
-            yield "note", f"{harness.title} is not wired", f"if you use it, {remedy}"
-        wired |= bool(found)
-    if not wired:
-        yield "FAIL", "no harness is wired, so nothing is recorded", "start with `archie hook print claude`"
+    if not is_any_wired:
+        yield "FAIL", "no harness is wired, so nothing is recorded", f"start with `{HOOK_PRINT}`"
 
 
 def check_home(checkout: Checkout) -> Checkup:
@@ -6461,15 +9662,17 @@ def check_home(checkout: Checkout) -> Checkup:
 
 def check_database(checkout: Checkout) -> Checkup:
     db = current_store()
-    if (result := db.value("PRAGMA quick_check(1)")) != "ok":
-        raise sqlite3.DatabaseError(f"malformed: {result}")
+    db.verify()
     yield "ok", "the database is sound", ""
-    latest = {s.harness: s.last for s in db.records(Session, "SELECT body FROM sessions ORDER BY last")}
+    latest = {session.harness: session.last for session in reversed(recent_sessions(db))}
     if latest:
-        yield "ok", "events arrive: " + ", ".join(f"{name} {ago(iso(at))}" for name, at in latest.items()), ""
+        arrivals = [f"{name} {ago(iso(at))}" for name, at in latest.items()]
+        yield "ok", f"events arrive: {', '.join(arrivals)}", ""
     else:
-        yield "note", "no event has arrived yet", "start a new agent session; in Codex, trust the hooks in /hooks first"
-    Memories(db, "").index()
+        silent = " or ".join(each.title for each in HARNESSES.values() if each.needs_trust)
+        remedy = f"start a new agent session; in {silent}, trust the hooks in /hooks first"
+        yield "note", "no event has arrived yet", remedy
+    update_index(db)
 
 
 def check_server(checkout: Checkout) -> Checkup:
@@ -6477,576 +9680,683 @@ def check_server(checkout: Checkout) -> Checkup:
     if server_answers():
         yield "ok", "the server answers", ""
     elif server:
-        remedy = "use one version of archie.py" if server[1] != VERSION else "run `archie serve --stop`"
-        yield "FAIL", f"the server (version {server[1]}, process {server[0]}) does not answer", remedy
+        pid, version = server
+        remedy = (
+            "run `archie serve --stop`" if version == VERSION else "use one version of archie.py"
+        )
+        yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
     else:
         clear_the_way()
-        yield "note", "no server is running, so hooks spool", "the next session starts it, or `archie serve --detach`"
+        remedy = "the next session starts it, or `archie serve --detach`"
+        yield "note", "no server is running, so hooks spool", remedy
 
 
 def check_model(checkout: Checkout) -> Checkup:
     model = load_model(checkout)
     sizes = f"{count(len(model.elements), 'element')}, {count(len(model.rules), 'rule')}"
     yield "ok", f"the model is sound ({model.source}: {sizes})", ""
-    for skipped in load_owners(checkout)[1][:5]:
-        yield "note", skipped, "mend that line"
+    _, skipped = load_owners(checkout)
+    for line in skipped[:5]:
+        yield "note", line, "mend that line"
 
 
 def check_log(checkout: Checkout) -> Checkup:
-    recent = [line for line in read_text(home("archie.log")).splitlines() if line >= iso(time.time() - 86400)]
+    path = home("archie.log")
+    yesterday = iso(time.time() - 86400)
+    recent = [line for line in read_text(path).splitlines() if line >= yesterday]
     causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
     for cause, times in causes.most_common(5):
-        yield "note", f"swallowed {count(times, 'time')} in the last day: {cause}", f"see {tilde(home('archie.log'))}"
+        found = f"swallowed {count(times, 'time')} in the last day: {cause}"
+        yield "note", found, f"see {tilde(path)}"
     if not causes:
         yield "ok", "no error was swallowed in the last day", ""
 
 
-def doctor(checkout: Checkout) -> Json:
-    results: list[tuple[str, str, str]] = []
-    for checkup in (check_harnesses, check_home, check_database, check_server, check_model, check_log):
+CHECKUPS = (check_harnesses, check_home, check_database, check_server, check_model, check_log)
+
+
+def run_checkups(checkout: Checkout) -> Checkup:
+    for checkup in CHECKUPS:
         try:
-            for result in checkup(checkout):
-                results.append(result)
+            yield from checkup(checkout)
         except FAILURES as error:
-            cause, _, remedy = explain(error).partition("; ")
-            results.append(("FAIL", cause, remedy or "mend that, and run `archie doctor` again"))
-    checks = [
-        {"level": level, "found": one_line(found, 500), "remedy": remedy} for level, found, remedy in unique(results)
+            cause, _, remedy = explain_to_caller(error).partition("; ")
+            yield "FAIL", cause, remedy or "mend that, and run `archie doctor` again"
+
+
+def doctor(checkout: Checkout) -> DoctorReport:
+    checks: list[DoctorRow] = [
+        {"level": level, "found": one_line(found, 500), "remedy": remedy}
+        for level, found, remedy in unique(run_checkups(checkout))
     ]
-    return {"ok": all(check["level"] != "FAIL" for check in checks), "checks": checks}
+    return {"ok": all(each["level"] != "FAIL" for each in checks), "checks": checks}
 
 
-def word_doctor(report: Json) -> str:
+def word_doctor(report: DoctorReport) -> str:
     rows = []
     for each in report["checks"]:
         rows.append([paint(each["level"], each["level"]), each["found"]])
-        rows += [["", paint(f"-> {one_line(each['remedy'], 500)}", "faint")]] if each["remedy"] else []
+        if each["remedy"]:
+            rows.append(["", paint(f"-> {one_line(each['remedy'], 500)}", "faint")])
     return table(rows)
 
 
-# ==== MCP =============================================================================================================
-# The same operations over stdio, as tools that answer in Markdown.
-
-MCP_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
-MESSAGE_LIMIT = 4 << 20
-JSON_TYPES: dict[str, type] = {"string": str, "boolean": bool, "array": list, "object": dict}
-
-
-class Tool(Record):
-    summary = ""
-    arguments: Mapping[str, str] = {}  # name, with ? if optional: "type: description"
-    run: Callable[[Desk, Json], str]
-    writes = False
-
-    def schema(self) -> Json:
-        properties: Json = {}
-        for name, text in {**self.arguments, "projectId?": "string: Ignored"}.items():
-            kind, _, about = text.partition(": ")
-            shape = {"type": "array", "items": {"type": kind[:-2]}} if kind.endswith("[]") else {"type": kind}
-            properties[name.rstrip("?")] = {**shape, **({"description": about} if about else {})}
-        required = [name for name in self.arguments if not name.endswith("?")]
-        return {"type": "object", "properties": properties, "required": required}
-
-    def checked(self, given: object) -> Json:
-        if not isinstance(given, dict):
-            raise ArchieError("the arguments must be an object")
-        schema = self.schema()
-        arguments = {name: value for name, value in given.items() if value is not None and name != "projectId"}
-        for name, value in arguments.items():
-            if not (shape := schema["properties"].get(name)):
-                raise ArchieError(f"unknown argument {quote(name)}; {suggestion(name, schema['properties'])}")
-            item = shape.get("items", {}).get("type")
-            if not isinstance(value, JSON_TYPES[shape["type"]]) or (
-                item and not all(isinstance(each, JSON_TYPES[item]) for each in arguments[name])
-            ):
-                raise ArchieError(f"{name} must be {f'an array of {item}s' if item else 'a ' + shape['type']}")
-        if missing := [name for name in schema["required"] if name not in arguments]:
-            raise ArchieError(f"missing argument: {', '.join(missing)}")
-        return arguments
-
-
-def tool_session(desk: Desk, given: Json) -> Session:
-    """A harness session, which an agent may also name by its work session."""
-    wanted = given.get("sessionId", "")
-    wanted = desk.find(wanted).link if wanted.startswith("w-") else wanted
-    return find_session(
-        desk.db, desk.checkout, wanted or (desk.caller if session_by_id(desk.db, desk.caller) else None)
-    )
-
-
-def tool_status(desk: Desk, given: Json) -> str:
-    if not given.get("sessionId"):
-        return word_status(status(desk.db))
-    return word_status({"sessions": [status_row(desk.db, tool_session(desk, given))]})
-
-
-def tool_architecture(desk: Desk, given: Json) -> str:
-    model = load_model(desk.checkout)
-    if targets := targets_in(model, given.get("task", "")[:TASK_LIMIT]):
-        context = context_of(desk, model, targets, given["task"])
-        return fitted(lambda most: word_context(context, most))
-    whole = word_model(describe_model(desk.checkout))
-    cut = "\n\nThere is more. Give a task to see the part that concerns it."
-    return whole if len(whole) < 4 * BRIEFING_LIMIT else whole[: 4 * BRIEFING_LIMIT].rpartition("\n")[0] + cut
-
-
-def tool_start(desk: Desk, given: Json) -> str:
-    targets = given.get("elements", ()), given.get("paths", ())
-    exclusive, agent = given.get("exclusive", False), given.get("agentName", "")
-    return word_briefing(gate(desk, given["task"], *targets, exclusive, lease=True, agent=agent))
-
-
-def tool_finish(desk: Desk, given: Json) -> str:
-    proposals = given.get("modelChanges") or ([] if given.get("createChangeRequest") else None)
-    notes = given.get("decisions", ()), given.get("followUps", ())
-    return word_finish(
-        finish(desk, given["sessionId"], given["summary"], *notes, proposals, given.get("usedMemories", ()))
-    )
-
-
-def tool_check(desk: Desk, given: Json) -> str:
-    report = check(desk.checkout, given.get("paths", ()))
-    if report["errors"]:
-        raise ArchieError("; ".join(report["errors"]))
-    return word_check(report, most=50)
-
-
-def tool_remember(desk: Desk, given: Json) -> str:
-    details = given.get("kind", "note"), given.get("element"), given.get("supersedes")
-    return word_remembered(remember(desk, given["title"], given["content"], *details))
-
-
-def tool_recall(desk: Desk, given: Json) -> str:
-    report = desk.memories.recall(given["query"])
-    if wanted := one_line(given.get("sessionId", "")):  # a work session, or the harness session that opened one
-        work = desk.latest_of(wanted) or desk.find(wanted)
-        desk.memories.serve(work.id, report["memories"])
-    return word_memories(report)
-
-
-HARNESS_SESSION = {"sessionId?": "string: An agent's session id or its start. Default: yours"}
-WORK_SESSION = {"sessionId": "string: The id that start_work_session gave, w-..."}
-TOOLS = {
-    "agent_status": Tool(
-        summary="What the coding agents on this machine are doing now.",
-        arguments={"sessionId?": "string: Only this session"},
-        run=tool_status,
-    ),
-    "session_drift": Tool(
-        summary="Which files have changed since you read them, and who changed them.",
-        arguments=HARNESS_SESSION,
-        run=lambda desk, given: word_drift(drift(desk.db, tool_session(desk, given))),
-    ),
-    "session_anchors": Tool(
-        summary="The commits, pull requests, run ids and hashes in a session's tool results.",
-        arguments=HARNESS_SESSION,
-        run=lambda desk, given: word_anchors(anchors(desk.db, tool_session(desk, given).id)),
-    ),
-    "get_architecture": Tool(
-        summary="The project's elements, rules and decisions: all of them, or those that concern a task.",
-        arguments={"task?": "string"},
-        run=tool_architecture,
-    ),
-    "plan_work": Tool(
-        summary="Plan non-trivial work: the elements to change in dependency order, what binds each, who is nearby.",
-        arguments={"task": "string"},
-        run=lambda desk, given: word_plan(plan(desk, given["task"])),
-    ),
-    "impact_of": Tool(
-        summary="What depends on an element or path, who owns it, and who is working there.",
-        arguments={"element": "string: An element's name, or a path"},
-        run=lambda desk, given: word_impact(impact(desk, given["element"])),
-    ),
-    "start_work_session": Tool(
-        summary="Call before your first edit. Leases the targets and returns a briefing with a verdict. "
-        "On warn, address every reason. On deny, tell the user and do not work around it.",
-        arguments={
-            "task": "string: What you are about to do, in a sentence",
-            "agentName?": "string: How other agents should refer to you",
-            "elements?": "string[]: Elements to lease. Default: matched from the task",
-            "paths?": "string[]: Files, folders or globs to lease, from the repository's root",
-            "exclusive?": "boolean: Be denied if anyone else holds a conflicting lease",
-        },
-        run=tool_start,
-        writes=True,
-    ),
-    "heartbeat_work_session": Tool(
-        summary="Keep your leases for another 30 minutes.",
-        arguments=WORK_SESSION,
-        run=lambda desk, given: word_state(heartbeat(desk, given["sessionId"])),
-        writes=True,
-    ),
-    "list_work_sessions": Tool(
-        summary="Who has declared which work in this project.",
-        arguments={"activeOnly?": "boolean: Default: true"},
-        run=lambda desk, given: word_work(list_work(desk, not given.get("activeOnly", True))),
-    ),
-    "finish_work_session": Tool(
-        summary="Release your leases, and leave an honest account for whoever works here next.",
-        arguments={
-            **WORK_SESSION,
-            "summary": "string: What was done, and what was not",
-            "decisions?": "string[]",
-            "followUps?": "string[]",
-            "usedMemories?": "string[]: Titles or ids of the memories that helped",
-            "createChangeRequest?": "boolean: Propose the model edits that the code now implies, for a person to merge",
-            "modelChanges?": "object[]: Elements to add or change: {name, kind?, parent?, description?, paths?, "
-            "uses?, owners?, tags?}, or {name, remove: true}. Opens a change request",
-        },
-        run=tool_finish,
-        writes=True,
-    ),
-    "check_conformance": Tool(
-        summary="Apply the project's rules to files. Use it after writing through the shell.",
-        arguments={"paths?": "string[]: Files, folders or globs. Default: every file"},
-        run=tool_check,
-    ),
-    "remember": Tool(
-        summary="Store one lesson that the code cannot show, for later agents. Restating a known fact confirms it.",
-        arguments={
-            "title": "string",
-            "content": "string: May link to [[Another title]], [[Element]] or [[ADR-3]]",
-            "element?": "string: The element whose briefings should carry it",
-            "kind?": "string: note (default), convention or pitfall",
-            "supersedes?": "string: The title or id of a memory that is now wrong",
-        },
-        run=tool_remember,
-        writes=True,
-    ),
-    "recall": Tool(
-        summary="Search what earlier agents learned in this project. Use it in unfamiliar code.",
-        arguments={"query": "string", "sessionId?": "string: Your work session"},
-        run=tool_recall,
-    ),
-    "confirm_memory": Tool(
-        summary="Say that a memory still holds, which keeps it fresh.",
-        arguments={"memory": "string: Its title or id"},
-        run=lambda desk, given: word_touched(desk.memories.confirm(given["memory"])),
-        writes=True,
-    ),
-}
-
-
-class ProtocolError(Exception):
-    """A JSON-RPC error: its code and message."""
-
-
-def call_tool(params: Json) -> Json:
-    name, meta = field(params, "name", str), field(params, "_meta", dict)
-    if name not in TOOLS:
-        raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, TOOLS)}")
-    try:
-        arguments, db = TOOLS[name].checked(params.get("arguments") or {}), current_store()
-        caller = one_line(field(meta, "sessionId", str)) or calling_session(db)
-        checkout = checkout_of(os.path.realpath(os.environ.get("CLAUDE_PROJECT_DIR") or os.getcwd()))
-        # This process stays where it was started, while its agent may have moved on to a worktree.
-        if (session := session_by_id(db, caller)) and checkout_of(session.root).project() == checkout.project():
-            checkout = checkout_of(session.root)
-        text, failed = TOOLS[name].run(Desk(db, checkout, caller), arguments), False
-    except FAILURES as error:
-        text, failed = one_line(explain(error), 1000), True
-    return {"content": [{"type": "text", "text": text}], "isError": failed}
-
-
-def mcp_result(method: str, params: Json) -> Json:
-    if method == "initialize":
-        asked = params.get("protocolVersion")
-        return {
-            "protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[0],
-            "capabilities": {"tools": {}},
-            "serverInfo": {"name": "archie", "version": VERSION},
-            "instructions": "Other agents may share this checkout. Call start_work_session before your first edit.",
-        }
-    if method == "tools/list":
-        hints = {"destructiveHint": False, "openWorldHint": False}
-        return {
-            "tools": [
-                {"name": name, "description": tool.summary, "inputSchema": tool.schema()}
-                | {"annotations": {"readOnlyHint": not tool.writes, **hints}}
-                for name, tool in TOOLS.items()
-            ]
-        }
-    if method == "tools/call":
-        return call_tool(params)
-    if method == "ping":
-        return {}
-    raise ProtocolError(-32601, f"Method not found: {one_line(method)}")
-
-
-def rpc_error(ident: object, code: int, message: str) -> Json:
-    return {"jsonrpc": "2.0", "id": ident, "error": {"code": code, "message": message}}
-
-
-def rpc_reply(message: object) -> Json | None:
-    """The reply to one message; None to a notification or a response."""
-    if not isinstance(message, dict):
-        return rpc_error(None, -32600, "A message must be an object")
-    is_notification = "method" in message and "id" not in message
-    if is_notification or message.keys() & {"result", "error"}:
-        return None
-    ident = message["id"] if type(message.get("id")) in (str, int) else None
-    if ident is None or not field(message, "method", str):
-        return rpc_error(ident, -32600, "A request needs an id and a method")
-    try:
-        return {"jsonrpc": "2.0", "id": ident, "result": mcp_result(message["method"], field(message, "params", dict))}
-    except ProtocolError as error:
-        return rpc_error(ident, *error.args)
-    except Exception as error:
-        log("mcp", error)
-        return rpc_error(ident, -32603, f"Internal error; see {home('archie.log')}")
-
-
-def mcp_reply(line: bytes) -> Json | list[Json] | None:
-    if len(line) > MESSAGE_LIMIT:
-        return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
-    try:
-        message = json.loads(line)
-    except (ValueError, RecursionError):
-        return rpc_error(None, -32700, "Parse error: expected one JSON message on a line")
-    if isinstance(message, list) and message:  # a batch, which version 2025-03-26 allows
-        return list(filter(None, map(rpc_reply, message))) or None
-    return rpc_reply(message)
-
-
-def serve_mcp() -> None:
-    while line := sys.stdin.buffer.readline(MESSAGE_LIMIT + 1):
-        rest = line
-        while rest and not rest.endswith(b"\n"):
-            rest = sys.stdin.buffer.readline(MESSAGE_LIMIT)
-        if line.strip() and (reply := mcp_reply(line)):
-            print(json.dumps(reply, separators=(",", ":")), flush=True)
-
-
-# ==== Console =========================================================================================================
-# One read-only page on loopback. It asks for its data every second, and puts it on the page as text nodes only.
+# ---- Console page --------------------------------------------------------------------------------
+# It asks for its data every second, and puts it on the page as text nodes only.
 
 PAGE_STYLE = """
-:root { color-scheme: light dark; --page: #f5f6f8; --card: #fff; --ink: #1b2029; --faint: #5f6978; --line: #d5dae2;
-  --blue: #2360c4; --tint: #e9f0fc; --green: #17773d; --amber: #9a5b00; --glow: #fff1d2; --red: #bf2a2a }
-@media (prefers-color-scheme: dark) { :root { --page: #11141a; --card: #1a1f27; --ink: #e5e9ef; --faint: #98a2b1;
-  --line: #343c49; --blue: #7cacf8; --tint: #1c2a41; --green: #5ccb83; --amber: #f0b552; --glow: #3b2f14;
-  --red: #ff8b85 } }
+/* Colours */
+:root {
+  color-scheme: light dark;
+  --page: #f5f6f8;
+  --card: #fff;
+  --ink: #1b2029;
+  --faint: #5f6978;
+  --line: #d5dae2;
+  --blue: #2360c4;
+  --tint: #e9f0fc;
+  --green: #17773d;
+  --amber: #9a5b00;
+  --glow: #fff1d2;
+  --red: #bf2a2a;
+}
+@media (prefers-color-scheme: dark) {
+  :root {
+    --page: #11141a;
+    --card: #1a1f27;
+    --ink: #e5e9ef;
+    --faint: #98a2b1;
+    --line: #343c49;
+    --blue: #7cacf8;
+    --tint: #1c2a41;
+    --green: #5ccb83;
+    --amber: #f0b552;
+    --glow: #3b2f14;
+    --red: #ff8b85;
+  }
+}
+
+/* The page and its headings */
 * { box-sizing: border-box }
-body { margin: 0; background: var(--page); color: var(--ink); font: 14px/1.45 system-ui, sans-serif }
-header { display: flex; gap: 14px; align-items: baseline; padding: 12px 20px; background: var(--card);
-  border-bottom: 1px solid var(--line) }
-h1 { margin: 0; font-size: 17px } #link { margin-left: auto }
-h2 { margin: 16px 0 8px; font-size: 12px; letter-spacing: .06em; text-transform: uppercase; color: var(--faint) }
-main { display: flex; height: calc(100vh - 50px) } #fleet, #details { flex: 0 0 370px } #middle { flex: 1 }
-#details:empty { display: none } .head { white-space: nowrap }
-main > div { overflow: auto; padding: 0 20px 20px } main > div + div { padding-left: 0 }
-@media (max-width: 900px) { main { display: block; height: auto } main > div + div { padding-left: 20px } }
-.card { margin-bottom: 8px; padding: 9px 12px; background: var(--card); border: 1px solid var(--line);
-  border-radius: 8px; overflow-wrap: anywhere }
-.card.alert { border-left: 4px solid var(--red) } .row { display: flex; gap: 7px; align-items: baseline }
-.row > :last-child { margin-left: auto; white-space: nowrap } .faint { color: var(--faint); font-size: 12.5px }
-.working, .live { color: var(--green) } .waiting, .warn { color: var(--amber) } .deny, .lost { color: var(--red) }
-.idle { color: var(--faint) } .lease { margin-top: 5px; padding-top: 5px; border-top: 1px dashed var(--line) }
-.chip { margin-right: 4px; padding: 0 6px; border-radius: 4px; background: var(--glow); font-size: 12.5px }
-#details .card h2 { margin: 12px 0 2px } #details .card div + div { margin-top: 5px }
-svg { overflow: visible; display: block; max-width: 100%; margin: auto } svg g { cursor: pointer; outline: none }
-rect { fill: var(--tint); stroke: var(--blue) } .holder > rect { fill: var(--card); stroke: var(--faint);
-  stroke-dasharray: 5 4 } .person > rect { fill: var(--page); stroke: var(--faint) }
-.leased > rect { fill: var(--glow); stroke: var(--amber); stroke-width: 2 } circle { fill: var(--amber) }
-.chosen > rect, g:focus-visible > rect { stroke: var(--ink); stroke-width: 3; stroke-dasharray: none }
-text { fill: var(--ink); font-size: 13px; font-weight: 600 } text + text { fill: var(--faint); font: 11px system-ui }
-.leased text + text { fill: var(--amber) } marker path { fill: var(--faint) }
-.uses { fill: none; stroke: var(--faint); opacity: .55; marker-end: url(#tip); pointer-events: none }
-.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 } .uses.far { opacity: .25 }
+body {
+  margin: 0;
+  background: var(--page);
+  color: var(--ink);
+  font: 14px/1.45 system-ui, sans-serif;
+}
+header {
+  display: flex;
+  gap: 14px;
+  align-items: baseline;
+  padding: 12px 20px;
+  background: var(--card);
+  border-bottom: 1px solid var(--line);
+}
+h1 { margin: 0; font-size: 17px }
+h2 {
+  margin: 16px 0 8px;
+  font-size: 12px;
+  letter-spacing: .06em;
+  text-transform: uppercase;
+  color: var(--faint);
+}
+#link { margin-left: auto }
+
+/* Three columns, stacked in a narrow window */
+main { display: flex; height: calc(100vh - 50px) }
+main > div { overflow: auto; padding: 0 20px 20px }
+main > div + div { padding-left: 0 }
+#fleet, #details { flex: 0 0 370px }
+#middle { flex: 1 }
+#details:empty { display: none }
+@media (max-width: 900px) {
+  main { display: block; height: auto }
+  main > div + div { padding-left: 20px }
+}
+
+/* Cards */
+.card {
+  margin-bottom: 8px;
+  padding: 9px 12px;
+  background: var(--card);
+  border: 1px solid var(--line);
+  border-radius: 8px;
+  overflow-wrap: anywhere;
+}
+.card.alert { border-left: 4px solid var(--red) }
+.head { white-space: nowrap }
+.row { display: flex; gap: 7px; align-items: baseline }
+.row > :last-child { margin-left: auto; white-space: nowrap }
+.lease { margin-top: 5px; padding-top: 5px; border-top: 1px dashed var(--line) }
+.chip {
+  margin-right: 4px;
+  padding: 0 6px;
+  border-radius: 4px;
+  background: var(--glow);
+  font-size: 12.5px;
+}
+#details .card h2 { margin: 12px 0 2px }
+#details .card div + div { margin-top: 5px }
+
+/* Text, by the state of an agent, a gate or the connection */
+.faint { color: var(--faint); font-size: 12.5px }
+.working, .live { color: var(--green) }
+.waiting, .warn { color: var(--amber) }
+.deny, .lost { color: var(--red) }
+.idle { color: var(--faint) }
+
+/* The diagram's boxes and their labels */
+svg { overflow: visible; display: block; max-width: 100%; margin: auto }
+svg g { cursor: pointer; outline: none }
+rect { fill: var(--tint); stroke: var(--blue) }
+.holder > rect { fill: var(--card); stroke: var(--faint); stroke-dasharray: 5 4 }
+.person > rect { fill: var(--page); stroke: var(--faint) }
+.leased > rect { fill: var(--glow); stroke: var(--amber); stroke-width: 2 }
+.chosen > rect,
+g:focus-visible > rect { stroke: var(--ink); stroke-width: 3; stroke-dasharray: none }
+circle { fill: var(--amber) }
+text { fill: var(--ink); font-size: 13px; font-weight: 600 }
+text + text { fill: var(--faint); font: 11px system-ui }
+.leased text + text { fill: var(--amber) }
+
+/* The diagram's arrows */
+marker path { fill: var(--faint) }
+.uses {
+  fill: none;
+  stroke: var(--faint);
+  opacity: .55;
+  marker-end: url(#tip);
+  pointer-events: none;
+}
+.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 }
+.uses.far { opacity: .25 }
 """
+
 PAGE_SCRIPT = """
-const $ = id => document.getElementById(id), W = 156, H = 50, GAP = 16, RISE = 44, PAD = 14, TITLE = 48;
-let state, chosen = "", drawn = {};
-function make(tag, attributes, ...children) {
-  const svg = /^(svg|g|rect|text|path|circle|marker|title)$/.test(tag);
-  const node = svg ? document.createElementNS($("diagram").namespaceURI, tag) : document.createElement(tag);
-  for (const [name, value] of Object.entries(typeof attributes == "string" ? {class: attributes} : attributes))
-    name.startsWith("on") ? node[name] = value : node.setAttribute(name, value);
+let state;  // the server's latest answer
+let chosen = "";  // the name of the selected element
+const drawn = {};  // the data that each part of the page shows, as JSON, by the part's id
+
+// ---- Nodes
+
+const byId = id => document.getElementById(id);
+const div = (className, ...children) => html("div", className, ...children);
+const span = (className, ...children) => html("span", className, ...children);
+const bold = text => html("b", "", text);
+const joinPresent = (parts, separator) => parts.filter(Boolean).join(separator);
+const cut = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
+const section = (title, items) => items.length ? [html("h2", "", title), ...items] : [];
+
+// A string becomes a text node, never markup. A child that is false or empty is left out.
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children.flat().filter(Boolean));
   return node;
 }
-const div = (...args) => make("div", ...args), span = (...args) => make("span", ...args);
-const cut = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
-const section = (title, items) => items.length ? [make("h2", "", title), ...items] : [];
-function show(id, data, build) {  // leaves alone what has not changed, so that selections and focus survive
+
+function html(tag, className, ...children) {
+  return fill(document.createElement(tag), {class: className}, children);
+}
+
+function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS(byId("diagram").namespaceURI, tag), attributes, children);
+}
+
+// ---- Cards
+
+function leaseLines(work) {
+  const chips = work.leased.map(name => span("chip", name));
+  const exclusive = work.exclusive && span("faint", "exclusive ");
+  const gate = work.gate != "allow" && html("b", work.gate, work.gate);
+  return [
+    div("", bold(work.agent), " ", work.task),
+    div("row", span("", chips, exclusive, gate), span("faint", "heartbeat " + work.beat)),
+  ];
+}
+
+function agentCard(agent) {
+  const harness = span("faint", agent.harness);
+  const activity = span(agent.state, "● " + agent.state);
+  const place = agent.place != state.project && agent.place;
+  const pane = agent.pane && "pane " + agent.pane;
+  const tool = agent.tool && [agent.tool, ...agent.programs].join(" ");
+  return div(
+    agent.in_conflict ? "card alert" : "card",
+    div("row head", bold(agent.short), harness, activity, span("faint", agent.seen)),
+    div("", agent.prompt),
+    div("faint", joinPresent([place, agent.branch, pane, tool], " · ")),
+    agent.drift.length > 0 && div("warn", "Moved under it: " + cut(agent.drift.join(", "), 90)),
+    agent.work.map(work => div("lease", leaseLines(work))),
+  );
+}
+
+function changeCard(change) {
+  const footer = div("faint", `${change.author} · archie changes show ${change.id}`);
+  return div("card", bold(change.id), " ", cut(change.summary, 200), footer);
+}
+
+function fleetColumn({agents, unlinked, conflicts, changes}) {
+  const none =
+    "No agent is running. Start one, or run “archie doctor” if it does not show up here.";
+  const agentCards = agents.length ? agents.map(agentCard) : [div("card faint", none)];
+  return [
+    ...section("Conflicts", conflicts.map(text => div("card alert", text))),
+    ...section(`Agents (${agents.length})`, agentCards),
+    ...section("Other declared work", unlinked.map(work => div("card", leaseLines(work)))),
+    ...section("Open change requests", changes.map(changeCard)),
+  ];
+}
+
+function detailsColumn(details) {
+  if (!details) return [];
+  const listOf = ([title, lines]) => section(title, lines.map(line => div("", line)));
+  const lists = Object.entries(details.lists).flatMap(listOf);
+  return section("Selected", [div("card", bold(details.name), div("faint", details.about), lists)]);
+}
+
+// ---- Layout: boxes go in rows, with users above what they use
+
+const BOX_WIDTH = 156;
+const BOX_HEIGHT = 50;
+const GAP = 16;  // between neighbours
+const RISE = 44;  // between levels
+const PAD = 14;  // beside and below a box's children
+const TITLE = 48;  // above a box's children
+
+const isWithin = (box, name) => box.lineage.includes(name);
+
+// A box for each element, by name. Its size counts itself and all that is within it.
+function boxesOf(elements) {
+  const boxes = new Map();
+  for (const element of elements) boxes.set(element.name, {...element, children: [], size: 0});
+  for (const box of boxes.values()) {
+    boxes.get(box.parent)?.children.push(box);
+    for (const name of box.lineage) boxes.get(name).size++;
+  }
+  return boxes;
+}
+
+function usersOf(box, siblings, edges) {
+  const incoming = edges.filter(edge => isWithin(edge.to, box.name));
+  const usesBox = other => incoming.some(edge => isWithin(edge.from, other.name));
+  return siblings.filter(other => other != box && usesBox(other));
+}
+
+// Each box is one level below its lowest user. The unconnected go last.
+function levelsOf(siblings, edges) {
+  const users = new Map(siblings.map(box => [box, usersOf(box, siblings, edges)]));
+  const allUsers = new Set([...users.values()].flat());
+  const levels = new Map();
+  function levelOf(box) {
+    if (levels.has(box)) return levels.get(box);
+    levels.set(box, 0);  // so that a cycle ends here
+    const belowUsers = users.get(box).map(user => levelOf(user) + 1);
+    levels.set(box, Math.max(0, ...belowUsers));
+    return levels.get(box);
+  }
+  for (const box of siblings) {
+    const connected = allUsers.has(box) || users.get(box).length > 0;
+    levels.set(box, connected ? levelOf(box) : siblings.length);
+  }
+  return levels;
+}
+
+function measure(box, edges, room) {
+  if (!box.children.length) return {width: BOX_WIDTH, height: BOX_HEIGHT};
+  const columns = Math.ceil(Math.sqrt(box.size * 1.6));
+  const widest = columns * (BOX_WIDTH + GAP) + 2 * PAD;
+  const inner = arrange(box.children, edges, Math.min(room, widest) - 2 * PAD);
+  return {width: inner.width + 2 * PAD, height: inner.height + TITLE + PAD};
+}
+
+function rowsOf(siblings, levels, room) {
+  const layered = siblings.length < 16;  // with more, a row for each level would be too tall
+  const rows = [];
+  for (const box of [...siblings].sort((a, b) => levels.get(a) - levels.get(b))) {
+    const level = levels.get(box);
+    const row = rows.at(-1);
+    const fits = row && row.width + GAP + box.width <= room;
+    const startsLevel = layered && row?.level != level;
+    if (fits && !startsLevel) {
+      row.boxes.push(box);
+      row.width += GAP + box.width;
+      row.height = Math.max(row.height, box.height);
+    } else {
+      const spaceAbove = startsLevel ? RISE : GAP;
+      rows.push({boxes: [box], width: box.width, height: box.height, level, spaceAbove});
+    }
+  }
+  return rows;
+}
+
+// Sizes the boxes, and places them in centred rows within their parent. Returns what they take up.
+function arrange(siblings, edges, room) {
+  for (const box of siblings) Object.assign(box, measure(box, edges, room));
+  const rows = rowsOf(siblings, levelsOf(siblings, edges), room);
+  const width = Math.max(BOX_WIDTH, ...rows.map(row => row.width));
+  let y = 0;
+  for (const row of rows) {
+    if (row != rows[0]) y += row.spaceAbove;
+    let x = (width - row.width) / 2;
+    for (const box of row.boxes) {
+      Object.assign(box, {x, y});
+      x += box.width + GAP;
+    }
+    y += row.height;
+  }
+  return {width, height: y};
+}
+
+// Turns places within a parent into places in the diagram. Lists each box before its children.
+function settle(box, left, top) {
+  box.x += left;
+  box.y += top;
+  return [box, ...box.children.flatMap(child => settle(child, box.x + PAD, box.y + TITLE))];
+}
+
+// ---- Drawing
+
+function choose(box, event) {
+  event.stopPropagation();
+  chosen = chosen == box.name ? "" : box.name;
+  poll();
+}
+
+function drawBox(box) {
+  const {x, y, width, height} = box;
+  const workers = state.marks[box.name];
+  const holdsBoxes = box.children.length > 0;
+  const isChosen = box.name == chosen;
+  const classes = [box.kind, holdsBoxes && "holder", workers && "leased", isChosen && "chosen"];
+  const label = box.name.replace(box.parent + "/", "");
+  const about = workers ? workers.join(", ") : `[${joinPresent([box.kind, box.technology], ": ")}]`;
+  const letters = width / 8.2 - 2;  // about how many fit in the label
+  const group = svg(
+    "g",
+    {class: joinPresent(classes, " "), tabindex: 0, role: "button", "aria-label": box.name},
+    svg("title", {}, joinPresent([box.name, box.description], ": ")),
+    svg("rect", {x, y, width, height, rx: box.kind == "person" ? 24 : 7}),
+    svg("text", {x: x + 13, y: y + 21}, cut(label, letters)),
+    svg("text", {x: x + 13, y: y + 37}, cut(about, letters + 6)),
+    workers && svg("circle", {cx: x + width - 2, cy: y + 2, r: 6}),
+  );
+  group.onclick = event => choose(box, event);
+  // A handler that returns false cancels the key's usual action.
+  group.onkeydown = event => event.key == "Enter" && choose(box, event);
+  return group;
+}
+
+// Where an arrow meets a box: off its middle, toward the box at the other end.
+function anchorX(box, other) {
+  const distance = other.x + other.width / 2 - box.x - box.width / 2;
+  const lean = Math.max(-.3, Math.min(.3, distance / 900));
+  return box.x + box.width / 2 + lean * box.width;
+}
+
+// An arrow that skips a row bows out, downward ones to the right, so that no two lie on one line.
+function slope(y1, y2, direction) {
+  const drop = Math.abs(y2 - y1);
+  const bend = direction * Math.min(60, drop / 2);
+  const skipped = Math.max(drop - RISE - TITLE, 0);
+  const bow = direction * Math.min(skipped * .7, 420);
+  const lane = direction > 0 ? bow / 9 : bow / 9 - 14;
+  return {y1, y2, pull1: y1 + bend, pull2: y2 - bend, bow, lane};
+}
+
+// Down, up, or else in a hop from the top of one box to the top of the other.
+function course(from, to) {
+  const fromBottom = from.y + from.height;
+  const toBottom = to.y + to.height;
+  if (to.y >= fromBottom) return slope(fromBottom, to.y, 1);
+  if (from.y >= toBottom) return slope(from.y, toBottom, -1);
+  return {y1: from.y, y2: to.y, pull1: from.y - 22, pull2: to.y - 22, bow: 0, lane: 0};
+}
+
+function drawArrow({from, to}, emphasis) {
+  const {y1, y2, pull1, pull2, bow, lane} = course(from, to);
+  const x1 = anchorX(from, to) + lane;
+  const x2 = anchorX(to, from) + lane;
+  const d = `M${x1} ${y1}C${x1 + bow} ${pull1} ${x2 + bow} ${pull2} ${x2} ${y2}`;
+  return svg("path", {class: "uses " + emphasis, d});
+}
+
+function drawArrowTip() {
+  const shape = {id: "tip", viewBox: "0 0 8 8", refX: 8, refY: 4};
+  const fit = {markerWidth: 9, markerHeight: 9, orient: "auto", markerUnits: "userSpaceOnUse"};
+  return svg("marker", {...shape, ...fit}, svg("path", {d: "M0 0L8 4L0 8z"}));
+}
+
+// The outermost box around this one that does not also hold the other.
+function outermost(box, other, boxes) {
+  const apart = box.lineage.filter(name => !isWithin(other, name));
+  return boxes.get(apart.at(-1)) ?? box;
+}
+
+// Past a few dozen arrows, only those between outermost boxes are drawn. None is drawn twice.
+function overviewOf(edges, boxes) {
+  const lift = ({from, to}) => ({from: outermost(from, to, boxes), to: outermost(to, from, boxes)});
+  const crowded = edges.length > 30;
+  const shown = crowded ? edges.map(lift).filter(edge => edge.from.kind != "component") : edges;
+  const byEnds = new Map(shown.map(edge => [`${edge.from.name},${edge.to.name}`, edge]));
+  return [...byEnds.values()];
+}
+
+// Sizes the diagram, and returns its shapes from back to front.
+function drawDiagram(cardWidth) {
+  const boxes = boxesOf(state.elements);
+  const edgesFrom = from => from.uses.map(name => ({from, to: boxes.get(name)}));
+  const edges = [...boxes.values()].flatMap(edgesFrom);
+  const roots = [...boxes.values()].filter(box => !boxes.has(box.parent));
+  const zoomOut = boxes.size > 40 ? 1.3 : 1;  // a large model is drawn smaller
+  const {width, height} = arrange(roots, edges, Math.max(cardWidth - 48, 400) * zoomOut);
+  const groups = roots.flatMap(box => settle(box, 12, 22)).map(drawBox);
+  const near = edges.filter(edge => isWithin(edge.from, chosen) || isWithin(edge.to, chosen));
+  byId("diagram").setAttribute("viewBox", `0 0 ${width + 24} ${height + 34}`);
+  byId("diagram").setAttribute("width", width + 24);
+  return [
+    drawArrowTip(),
+    ...groups.filter(group => group.matches(".holder")),
+    ...overviewOf(edges, boxes).map(edge => drawArrow(edge, chosen ? "far" : "")),
+    ...groups.filter(group => !group.matches(".holder")),
+    ...near.map(edge => drawArrow(edge, "near")),
+  ];
+}
+
+// ---- Keeping the page live
+
+// Leaves alone what has not changed, so that selections and focus survive.
+function show(id, data, build) {
   const key = JSON.stringify(data);
-  if (drawn[id] != key) $(id).replaceChildren(...build());
+  if (drawn[id] != key) byId(id).replaceChildren(...build());
   drawn[id] = key;
 }
-const lease = work => div("lease", div("", make("b", "", work.agent), " ", work.task),
-  div("row", span("", work.leased.map(name => span("chip", name)), work.exclusive && span("faint", "exclusive "),
-    work.gate != "allow" && make("b", work.gate, work.gate)), span("faint", "heartbeat " + work.beat)));
-const agent = a => div(a.in_conflict ? "card alert" : "card",
-  div("row head", make("b", "", a.short), span("faint", a.harness), span(a.state, "● " + a.state),
-    span("faint", a.seen)), div("", a.prompt),
-  div("faint", [a.place != state.project && a.place, a.branch, a.pane && "pane " + a.pane,
-    a.tool && [a.tool, ...a.programs].join(" ")].filter(Boolean).join(" · ")),
-  a.drift.length && div("warn", `Moved under it: ${cut(a.drift.join(", "), 90)}`), a.work.map(lease));
 
-// Boxes go in rows, with users above what they use. Sizes are worked out from the inside, places from the outside.
-function arrange(boxes, edges, width) {
-  const depth = new Map(), inside = (end, box) => end.lineage.includes(box.name);
-  const users = box => boxes.filter(b => b != box && edges.some(([from, to]) => inside(from, b) && inside(to, box)));
-  const level = box => depth.get(box) ?? (depth.set(box, 0), depth.set(box, Math.max(0, ...users(box).map(
-    user => level(user) + 1))).get(box));
-  const linked = new Set(boxes.flatMap(box => users(box).flatMap(user => [box, user])));
-  boxes.forEach(box => linked.has(box) ? level(box) : depth.set(box, boxes.length));  // the unconnected go last
-  const layered = boxes.length < 16, rows = [];
-  for (const box of [...boxes].sort((a, b) => level(a) - level(b))) {
-    const most = Math.ceil(Math.sqrt(box.size * 1.6)) * (W + GAP) + 2 * PAD;
-    const inner = box.children.length && arrange(box.children, edges, Math.min(width, most) - 2 * PAD);
-    Object.assign(box, inner ? {w: inner.w + 2 * PAD, h: inner.h + TITLE + PAD} : {w: W, h: H});
-    let row = rows.at(-1);
-    if (!row || row.w + GAP + box.w > width || layered && row.level != level(box))
-      rows.push(row = {boxes: [], w: -GAP, h: 0, level: level(box)});
-    Object.assign(row, {boxes: [...row.boxes, box], w: row.w + GAP + box.w, h: Math.max(row.h, box.h)});
-  }
-  const w = Math.max(W, ...rows.map(row => row.w));
-  let h = 0;
-  rows.forEach((row, index) => {
-    h += !index ? 0 : layered && row.level != rows[index - 1].level ? RISE : GAP;
-    let x = (w - row.w) / 2;
-    for (const box of row.boxes) x += Object.assign(box, {x, y: h}).w + GAP;
-    h += row.h;
-  });
-  return {w, h};
+function hintText() {
+  if (state.error) return state.error;
+  if (!state.elements.length) return "No elements yet. Describe them in .archie.json.";
+  return "Select an element to see what binds it. " +
+    "Arrows point to what it uses; amber is being worked on.";
 }
-function draw(box, left, top) {
-  const x = box.x += left, y = box.y += top, holders = state.marks[box.name], fits = box.w / 8.2 - 2;
-  const kinds = [box.kind, box.children.length && "holder", holders && "leased", box.name == chosen && "chosen"];
-  const choose = event => { event.stopPropagation(); chosen = chosen == box.name ? "" : box.name; poll(); };
-  const about = holders ? holders.join(", ") : `[${[box.kind, box.technology].filter(Boolean).join(": ")}]`;
-  return [make("g", {class: kinds.filter(Boolean).join(" "), tabindex: 0, role: "button", "aria-label": box.name,
-      onclick: choose, onkeydown: event => event.key == "Enter" && choose(event)},
-    make("title", {}, [box.name, box.description].filter(Boolean).join(": ")),
-    make("rect", {x, y, width: box.w, height: box.h, rx: box.kind == "person" ? 24 : 7}),
-    make("text", {x: x + 13, y: y + 21}, cut(box.name.replace(box.parent + "/", ""), fits)),
-    make("text", {x: x + 13, y: y + 37}, cut(about, fits + 6)),
-    holders && make("circle", {cx: x + box.w - 2, cy: y + 2, r: 6})),
-    ...box.children.flatMap(child => draw(child, x + PAD, y + TITLE))];
-}
-function arrow(a, b, emphasis) {
-  const down = b.y >= a.y + a.h, level = !down && a.y < b.y + b.h, side = down ? 1 : -1;
-  const toward = (p, q) => p.x + p.w / 2 + Math.max(-.3, Math.min(.3, (q.x + q.w / 2 - p.x - p.w / 2) / 900)) * p.w;
-  const x1 = toward(a, b), x2 = toward(b, a), y1 = down ? a.y + a.h : a.y, y2 = down || level ? b.y : b.y + b.h;
-  const bend = level ? 22 : Math.min(60, Math.abs(y2 - y1) / 2);
-  // An arrow that skips a row bows out, downward ones to the right, so that no two lie on one line.
-  const bow = level ? 0 : side * Math.min(Math.max(Math.abs(y2 - y1) - RISE - TITLE, 0) * .7, 420);
-  const lane = level ? 0 : down ? bow / 9 : bow / 9 - 14, pull = y2 + (down || level ? -bend : bend);
-  const d = `M${x1 + lane} ${y1}C${x1 + lane + bow} ${y1 + side * bend} ${x2 + lane + bow} ${pull} ${x2 + lane} ${y2}`;
-  return make("path", {class: "uses " + emphasis, d});
-}
-function diagram(width) {
-  const boxes = new Map(state.elements.map(e => [e.name, {...e, children: [], size: 0}])), roots = [];
-  for (const box of boxes.values()) {
-    (boxes.get(box.parent)?.children ?? roots).push(box);
-    box.lineage.forEach(name => boxes.get(name).size++);
-  }
-  const edges = [...boxes.values()].flatMap(box => box.uses.map(name => [box, boxes.get(name)]));
-  const room = Math.max(width - 48, 400) * (boxes.size > 40 ? 1.3 : 1);  // a large model is drawn smaller
-  const {w, h} = arrange(roots, edges, room), shapes = roots.flatMap(box => draw(box, 12, 22));
-  // Past a few dozen arrows, only those between outermost boxes are drawn, and those of the selection.
-  const near = edges.filter(edge => edge.some(end => end.lineage.includes(chosen)));
-  const lift = (a, b) => boxes.get(a.lineage.filter(name => !b.lineage.includes(name)).at(-1)) ?? a;
-  const lifted = edges.map(([a, b]) => [lift(a, b), lift(b, a)]).filter(([a]) => a.kind != "component");
-  const rest = new Map((edges.length > 30 ? lifted : edges).map(edge => [edge.map(end => end.name).join(), edge]));
-  for (const [name, value] of Object.entries({viewBox: `0 0 ${w + 24} ${h + 34}`, width: w + 24}))
-    $("diagram").setAttribute(name, value);
-  const tip = {id: "tip", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 9, markerHeight: 9, orient: "auto"};
-  return [make("marker", {...tip, markerUnits: "userSpaceOnUse"}, make("path", {d: "M0 0L8 4L0 8z"})),
-    ...shapes.filter(g => g.matches(".holder")), ...[...rest.values()].map(edge => arrow(...edge, chosen && "far")),
-    ...shapes.filter(g => !g.matches(".holder")), ...near.map(edge => arrow(...edge, "near"))];
-}
+
 function render() {
-  const {agents, unlinked, conflicts, changes, details} = state;
-  $("project").textContent = state.project;
-  show("fleet", [agents, unlinked, conflicts, changes], () => [
-    ...section("Conflicts", conflicts.map(text => div("card alert", text))),
-    ...section(`Agents (${agents.length})`, agents.length ? agents.map(agent) : [div("card faint",
-      "No agent is running. Start one, or run “archie doctor” if it does not show up here.")]),
-    ...section("Other declared work", unlinked.map(work => div("card", [...lease(work).children]))),
-    ...section("Open change requests", changes.map(c => div("card", make("b", "", c.id), " ", cut(c.summary, 200),
-      div("faint", `${c.author} · archie changes show ${c.id}`))))]);
-  $("hint").textContent = state.error || (state.elements.length ? "Select an element to see what binds it. " +
-    "Arrows point to what it uses; amber is being worked on." : "No elements yet. Describe them in .archie.json.");
-  show("details", details, () => details ? [make("h2", "", "Selected"),
-    div("card", make("b", "", details.name), div("faint", details.about),
-    Object.entries(details.lists).flatMap(([title, lines]) => section(title, lines.map(x => div("", x)))))] : []);
-  const width = $("model").clientWidth;
-  show("diagram", [state.elements, state.marks, chosen, width], () => diagram(width));
+  const {agents, unlinked, conflicts, changes, details, elements, marks} = state;
+  byId("project").textContent = state.project;
+  show("fleet", [agents, unlinked, conflicts, changes], () => fleetColumn(state));
+  byId("hint").textContent = hintText();
+  show("details", details, () => detailsColumn(details));
+  const width = byId("model").clientWidth;  // only now, as the details take some of the room
+  show("diagram", [elements, marks, chosen, width], () => drawDiagram(width));
 }
+
+async function problemWith(reply) {
+  if (!reply) return "Disconnected. Is “archie console” still running?";
+  return reply.ok ? "" : reply.text();
+}
+
 async function poll() {
-  const reply = await fetch(`/state${location.search}&element=${encodeURIComponent(chosen)}`).catch(() => null);
-  const problem = reply?.ok ? "" : reply ? await reply.text() : "Disconnected. Is “archie console” still running?";
-  Object.assign($("link"), {textContent: problem || "● live", className: problem ? "lost" : "live"});
-  if (!problem) render(state = await reply.json());
+  // The page's own query carries the token.
+  const address = `/state${location.search}&element=${encodeURIComponent(chosen)}`;
+  const reply = await fetch(address).catch(() => null);
+  const problem = await problemWith(reply);
+  byId("link").textContent = problem || "● live";
+  byId("link").className = problem ? "lost" : "live";
+  if (problem) return;
+  state = await reply.json();
+  render();
 }
-(async () => { for (;;) { await poll().catch(console.error); await new Promise(go => setTimeout(go, 1000)); } })();
+
+async function pollForever() {
+  await poll().catch(console.error);
+  setTimeout(pollForever, 1000);
+}
+
+pollForever();
 """
-PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Archie</title><style nonce="{nonce}">{style}</style>
-<header><h1>Archie</h1><span id="project" class="faint"></span><span id="link"></span></header>
-<main><div id="fleet"></div><div id="middle"><h2>Model</h2><div class="card" id="model">
-<div id="hint" class="faint"></div><svg id="diagram"></svg></div></div><div id="details"></div></main>
-<script nonce="{nonce}">{script}</script></html>"""
+
+# The server fills in PAGE_STYLE, PAGE_SCRIPT and the nonce that lets the browser use them.
+PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<title>Archie</title>
+<style nonce="{nonce}">{style}</style>
+<header>
+  <h1>Archie</h1>
+  <span id="project" class="faint"></span>
+  <span id="link"></span>
+</header>
+<main>
+  <div id="fleet"></div>
+  <div id="middle">
+    <h2>Model</h2>
+    <div class="card" id="model">
+      <div id="hint" class="faint"></div>
+      <svg id="diagram"></svg>
+    </div>
+  </div>
+  <div id="details"></div>
+</main>
+<script nonce="{nonce}">{script}</script>
+</html>"""
 
 
-def element_details(desk: Desk, model: Model, name: str) -> Json:
-    element, targets = model.element(name), [model.targets[name]]
+# ---- Console -------------------------------------------------------------------------------------
+# One read-only page on loopback.
+
+
+class LeaseCard(LeaseRow):
+    beat: str
+
+
+class SessionCard(StatusRow):
+    place: str
+    seen: str
+    in_conflict: bool
+    work: list[LeaseCard]
+    drift: list[str]
+
+
+class ElementBox(ElementRow):
+    lineage: Sequence[str]
+
+
+class ElementDetails(TypedDict):
+    name: str
+    about: str
+    lists: dict[str, list[str]]
+
+
+class ModelView(TypedDict):
+    elements: list[ElementBox]
+    marks: dict[str, list[str]]  # the holders of leases on each element
+    details: ElementDetails | None
+    error: NotRequired[str]
+
+
+class Fleet(ModelView):
+    project: str
+    agents: list[SessionCard]
+    unlinked: list[LeaseCard]
+    conflicts: list[str]
+    changes: list[ProposalRow]
+
+
+def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
+    element = model.element(name)
+    targets = [model.targets[name]]
     context = context_of(desk, model, targets, "")
     lists = {
         "In there now": work_around(desk, targets),
-        "Owners": [", ".join(context["owners"])] * bool(context["owners"]),
+        "Owners": [", ".join(context["owners"])] if context["owners"] else [],
         "Decisions": [word_decision(decision) for decision in context["decisions"]],
         "Rules": [word_rule(rule) for rule in context["rules"]],
         "Memories": [word_memory(memory, 400) for memory in context["memories"]],
     }
-    about = " · ".join(filter(None, (element.kind, element.description, some(element.paths))))
+    about = joined(" · ", element.kind, element.description, some(element.paths))
     return {"name": name, "about": about, "lists": lists}
 
 
-def model_view(desk: Desk, works: Sequence[Work], selected: str) -> Json:
+def model_view(desk: Desk, leases: Sequence[Lease], selected: str) -> ModelView:
+    view: ModelView = {"elements": [], "marks": {}, "details": None}
     try:
         model = load_model(desk.checkout)
     except ArchieError as error:
-        return {"elements": [], "marks": {}, "details": None, "error": str(error)}
-    marks: dict[str, list[str]] = {}
-    for work in works:
-        for element in model.elements_in(work.targets):
-            marks.setdefault(element.name, []).append(work.agent)
+        return {**view, "error": str(error)}
+    for element in model.elements.values():
+        view["elements"].append({**element.row(), "lineage": model.targets[element.name].lineage})
+    for lease in leases:
+        for element in model.elements_in(lease.targets):
+            view["marks"].setdefault(element.name, []).append(lease.agent)
+    if selected in model.targets:
+        view["details"] = element_details(desk, model, selected)
+    return view
+
+
+def clashes(leases: Sequence[Lease]) -> tuple[list[str], set[str]]:
+    """The conflicts between leases, in words, and the sessions that have a part in one."""
+    lines = []
+    sessions = set()
+    for first, second in itertools.combinations(leases, 2):
+        if first.link and first.link == second.link:
+            continue
+        conflict = first_of(conflicts_with(second.targets, [first]))
+        if conflict:
+            doing = f"{quote(second.agent)} is working on {some(second.target_names())}"
+            lines.append(f"{doing}, while {word_conflict(conflict)}")
+            sessions |= {first.link, second.link}
+    return lines, sessions
+
+
+def session_card(
+    db: Store, session: Session, leases: Sequence[LeaseCard], in_conflict: bool
+) -> SessionCard:
+    moved = drift_rows(moved_files(db, support_of(db, session.id)), session)
     return {
-        "elements": [{**e.data(), "lineage": model.targets[e.name].lineage} for e in model.elements.values()],
-        "marks": marks,
-        "details": element_details(desk, model, selected) if selected in model.targets else None,
+        **status_row(db, session),
+        "place": tilde(session.root),
+        "seen": ago(iso(session.last)),
+        "in_conflict": in_conflict,
+        "work": [lease for lease in leases if lease["linked"] == session.id],
+        "drift": [one_line(row["path"]) for row in moved if row["by"] != "self"],
     }
 
 
-def fleet(desk: Desk, selected: str = "") -> Json:
+def fleet(desk: Desk, selected: str = "") -> Fleet:
     """Everything that the console shows."""
-    works, conflicts, clashing, agents = desk.active(), [], set(), []
-    for first, second in itertools.combinations(works, 2):
-        if (not first.link or first.link != second.link) and (found := conflicts_with(second.targets, [first])):
-            wanted = some([target.name for target in second.targets])
-            conflicts.append(f"{quote(second.agent)} is working on {wanted}, while {word_conflict(found[0])}")
-            clashing |= {first.link, second.link}
-    declared = [{**work.data(), "beat": ago(iso(work.heartbeat))} for work in works]
-    for session in sorted(live_sessions(desk.db), key=lambda session: session.first):
-        moved = (drift_row(changes, session.id) for changes in moved_files(desk.db, support_of(desk.db, session.id)))
-        extra = {
-            "place": tilde(session.root),
-            "seen": ago(iso(session.last)),
-            "in_conflict": session.id in clashing,
-            "work": [work for work in declared if work["linked"] == session.id],
-            "drift": [one_line(Checkout(root=session.root).relative(r["path"])) for r in moved if r["by"] != "self"],
-        }
-        agents.append({**status_row(desk.db, session), **extra})
+    leases = desk.leases.active()
+    conflicts, clashing = clashes(leases)
+    held: list[LeaseCard] = [{**each.row(), "beat": ago(iso(each.heartbeat))} for each in leases]
+    sessions = sorted(live_sessions(desk.db), key=lambda session: session.first)
+    live = {session.id for session in sessions}
+    cards = [session_card(desk.db, each, held, each.id in clashing) for each in sessions]
+    cards.sort(key=lambda card: (not card["in_conflict"], card["state"] != "waiting"))
     return {
         "project": tilde(desk.checkout.root),
-        "agents": sorted(agents, key=lambda agent: (not agent["in_conflict"], agent["state"] != "waiting")),
-        "unlinked": [work for work in declared if not any(work in agent["work"] for agent in agents)],
+        "agents": cards,
+        "unlinked": [lease for lease in held if lease["linked"] not in live],
         "conflicts": conflicts,
-        "changes": [request.data() for request in change_requests(desk) if request.state == "open"],
-        **model_view(desk, works, selected),
+        "changes": [each.row() for each in desk.proposals.starting() if each.state == "open"],
+        **model_view(desk, leases, selected),
     }
 
 
@@ -7056,25 +10366,30 @@ class Console:
     def __init__(self, checkout: Checkout) -> None:
         import threading
 
-        self.checkout, self.database = checkout, threading.Lock()  # requests share one connection
-        self.token, self.nonce = os.urandom(16).hex(), os.urandom(16).hex()
-        own = f"'nonce-{self.nonce}'"
+        self.checkout = checkout
+        self.database = threading.Lock()  # requests share one connection
+        self.token = os.urandom(16).hex()
+        self.nonce = os.urandom(16).hex()
         self.policy = (
-            f"default-src 'none'; connect-src 'self'; script-src {own}; style-src {own}; frame-ancestors 'none'"
+            f"default-src 'none'; connect-src 'self'; script-src 'nonce-{self.nonce}'; "
+            f"style-src 'nonce-{self.nonce}'; frame-ancestors 'none'"
         )
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
+        """A status, a content type and a body."""
         from hmac import compare_digest
         from urllib.parse import parse_qsl
 
         path, _, query = target.partition("?")
         given = dict(parse_qsl(query))
-        # Any site can make a name of its own resolve to loopback, but it cannot make the browser send this Host.
-        known = host in (f"127.0.0.1:{port}", f"localhost:{port}")
-        if not known or not compare_digest(given.get("token", "").encode(), self.token.encode()):
+        # Any site can make its name resolve to loopback, but it cannot make a browser send this.
+        is_own_host = host in (f"127.0.0.1:{port}", f"localhost:{port}")
+        has_token = compare_digest(given.get("token", "").encode(), self.token.encode())
+        if not is_own_host or not has_token:
             return 403, "text/plain", "Open the address that `archie console` printed."
         if path == "/":
-            return 200, "text/html", PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
+            page = PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
+            return 200, "text/html", page
         if path != "/state":
             return 404, "text/plain", "There is no such page."
         try:
@@ -7105,12 +10420,14 @@ def serve_console(console: Console, port: int) -> None:
             pass
 
     class Listener(socketserver.ThreadingTCPServer):  # unlike HTTPServer, it looks no name up
-        daemon_threads = allow_reuse_address = True
+        daemon_threads = True
+        allow_reuse_address = True
 
     try:
         listener = Listener(("127.0.0.1", port), Handler)
     except (OSError, OverflowError) as error:
-        raise ArchieError(f"cannot listen on port {port} ({error}); choose another, or leave --port out") from None
+        cause = f"cannot listen on port {port} ({error})"
+        raise ArchieError(f"{cause}; choose another, or leave --port out") from None
     with listener:
         port = listener.server_address[1]
         print(f"http://127.0.0.1:{port}/?token={console.token}", flush=True)
@@ -7118,14 +10435,8 @@ def serve_console(console: Console, port: int) -> None:
         listener.serve_forever()
 
 
-# ==== CLI =============================================================================================================
-# Each `run_*` prints its answer and returns the exit code: 0 an answer, 1 a refusal, 2 an error.
-
-if TYPE_CHECKING:
-    from argparse import ArgumentParser
-    from argparse import Namespace as Args
-
-SPELLINGS = {("session", "drift"), ("session", "anchors"), ("agent", "status")}
+# ---- Declaring operations ------------------------------------------------------------------------
+# An operation is declared once, and the command line and MCP both read that.
 
 
 def here() -> Checkout:
@@ -7135,293 +10446,1093 @@ def here() -> Checkout:
         raise ArchieError("the current folder has been deleted; change to another") from None
 
 
-def answer(args: Args, report: Json, word: Callable[[Json], str], refused: object = False) -> int:
-    print(json.dumps(report, indent=2) if args.json else word(report))
-    return 1 if refused else 0
+class Caller:
+    """Who asks for an operation, and from where. Nothing is opened before it is needed."""
+
+    @functools.cached_property
+    def db(self) -> Store:
+        return current_store()
+
+    @functools.cached_property
+    def session(self) -> str:
+        return calling_session(self.db)
+
+    @functools.cached_property
+    def checkout(self) -> Checkout:
+        return here()
+
+    @functools.cached_property
+    def desk(self) -> Desk:
+        return Desk(self.db, self.checkout, self.session)
+
+    def find_session(self, prefix: str = "") -> Session:
+        """A session by the start of its id, or of its lease's. Without one, the caller's own."""
+        if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
+            prefix = self.desk.find_lease(prefix).link
+        own = None if prefix else session_by_id(self.db, self.session)
+        return own or find_session(self.db, self.checkout, prefix)
 
 
-def run_hook_print(args: Args) -> int:
-    print(json.dumps(hook_settings(args.harness, not args.no_server, not args.no_guard, args.portable), indent=2))
-    print(word_directions(args.harness, args.portable), file=sys.stderr)
-    return 0
+def desk() -> Desk:
+    """The desk of whoever runs this process."""
+    return Caller().desk
 
 
-def run_serve(args: Args) -> int:
+class Argument(Record):
+    """One input of an operation. Its default is that of the function's parameter."""
+
+    name: str  # the parameter
+    shape: Shape = "string"
+    about: str = ""
+    cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
+    mcp: str = ""  # its name there; "" if only the command line has it
+    required: bool = False
+    required_by_tool: bool = False
+    convert: Callable[[str], str] = str  # what the command line does to a string
+    choices: Sequence[str] | None = None
+    is_alternative: bool = False  # it excludes the others that say so
+
+
+class Tool(Record):
+    """How MCP offers an operation."""
+
+    name: str
+    description: str
+    writes: bool = False
+    word: Callable[[Any], str] | None = None  # where an agent needs fewer words than a person
+
+
+class Operation(Record):
+    run: Callable[..., object]  # from a Caller and the arguments to a report
+    command: str  # such as "lease start"; "" if it is only a tool
+    summary: str
+    tool: Tool | None
+    arguments: Sequence[Argument]
+    word: Callable[[Any], str]
+    refused: Callable[[Any], bool] | None  # whether a report means exit code 1
+    refused_if: str  # when that is, if it needs --exit-code
+    complaint: Callable[[Any], str] | None  # what makes a report an error all the same
+    watchable: bool
+
+    @property
+    def has_report(self) -> bool:
+        return self.word is not prints_itself
+
+
+OPERATIONS: list[Operation] = []
+
+
+def prints_itself(report: None) -> str:
+    """The `word` of a command that has no report."""
+    return ""
+
+
+def operation(
+    command: str = "",
+    summary: str = "",
+    *,
+    tool: Tool | None = None,
+    arguments: Sequence[Argument] = (),
+    word: Callable[[T], str],
+    refused: Callable[[T], bool] | None = None,
+    refused_if: str = "",
+    complaint: Callable[[T], str] | None = None,
+    watchable: bool = False,
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Offer a function as a command, a tool or both. mypy holds its report and words together."""
+
+    def declare(run: Callable[..., T]) -> Callable[..., T]:
+        declared = Operation(
+            run=run,
+            command=command,
+            summary=summary,
+            tool=tool,
+            arguments=arguments,
+            word=word,
+            refused=refused,
+            refused_if=refused_if,
+            complaint=complaint,
+            watchable=watchable,
+        )
+        OPERATIONS.append(declared)
+        return run
+
+    return declare
+
+
+def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
+    return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
+
+
+def as_meant(path: str) -> str:
+    """Paths start at the checkout's root, unless one can only mean the current folder's file."""
+    is_local = path.startswith(("./", "../")) or os.path.lexists(path)
+    if is_local and not os.path.lexists(here().path(path)):
+        return os.path.abspath(path)
+    return path
+
+
+# ---- Operations ----------------------------------------------------------------------------------
+# In the order of `archie --help`.
+
+GROUPS = {  # of commands
+    "lease": "declare work, keep it alive, finish it",
+    "changes": "review what agents propose for the model",
+    "memory": "what agents have learned in this project",
+    "hook": "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)",
+}
+SESSION = Argument(
+    name="session",
+    cli="ID",
+    mcp="sessionId",
+    about="a session's id or its start (default: yours, else this checkout's latest)",
+)
+LEASE = Argument(
+    name="lease",
+    cli="ID",
+    mcp="sessionId",
+    required_by_tool=True,
+    about="the work session, w-...; the command line defaults to your only one",
+)
+TASK = Argument(
+    name="task",
+    cli="TASK",
+    mcp="task",
+    required=True,
+    about="what you are about to do, in a sentence",
+)
+TARGETS = [
+    Argument(
+        name="elements",
+        shape="string[]",
+        cli="--element ELEMENT",
+        mcp="elements",
+        about="elements of the model (default: matched from the task)",
+    ),
+    Argument(
+        name="paths",
+        shape="string[]",
+        cli="--path PATH",
+        mcp="paths",
+        convert=as_meant,
+        about="files, folders or globs, from the checkout's root",
+    ),
+    switch(
+        "exclusive",
+        "--exclusive",
+        "be denied if anyone else holds a conflicting lease",
+        "exclusive",
+    ),
+]
+MEMORY = Argument(
+    name="name", cli="TITLE_OR_ID", mcp="memory", required=True, about="its title or id"
+)
+PROPOSAL = Argument(name="proposal", cli="ID", required=True)
+ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
+
+
+@operation(
+    "status",
+    "what each agent is doing now",
+    tool=Tool(
+        name="agent_status", description="What the coding agents on this machine are doing now."
+    ),
+    arguments=[
+        switch("everyone", "--all", "include ended sessions"),
+        Argument(name="session", mcp="sessionId", about="only this session"),
+    ],
+    word=word_status,
+    watchable=True,
+)
+def run_status(caller: Caller, everyone: bool = False, session: str = "") -> StatusReport:
+    if session:
+        return {"sessions": [status_row(caller.db, caller.find_session(session))]}
+    return status(caller.db, everyone)
+
+
+def has_foreign_drift(report: DriftReport) -> bool:
+    return any(row["by"] != "self" for row in report["drift"])
+
+
+@operation(
+    "drift",
+    "which files moved under a session, and who moved them",
+    tool=Tool(
+        name="session_drift",
+        description="Which files have changed since you read them, and who changed them.",
+    ),
+    arguments=[SESSION],
+    word=word_drift,
+    refused=has_foreign_drift,
+    refused_if="someone else moved a file that it read",
+)
+def run_drift(caller: Caller, session: str = "") -> DriftReport:
+    return drift(caller.db, caller.find_session(session))
+
+
+@operation(
+    "anchors",
+    "commits, pull requests, run ids and hashes in a session's results",
+    tool=Tool(
+        name="session_anchors",
+        description="The commits, pull requests, run ids and hashes in a session's tool results.",
+    ),
+    arguments=[
+        SESSION,
+        Argument(
+            name="find",
+            cli="--find VALUE",
+            about="search every session for a value, or the start of one",
+        ),
+    ],
+    word=word_anchors,
+)
+def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsReport:
+    if find and not session:
+        return anchors(caller.db, None, find)
+    return anchors(caller.db, caller.find_session(session).id, find)
+
+
+@operation("model", "the elements, rules and decisions", word=word_model)
+def run_model(caller: Caller) -> ModelReport:
+    return describe_model(caller.checkout)
+
+
+@operation(
+    tool=Tool(
+        name="get_architecture",
+        description="The project's elements, rules and decisions: all of them, or those that "
+        "concern a task.",
+    ),
+    arguments=[Argument(name="task", mcp="task")],
+    word=str,
+)
+def run_architecture(caller: Caller, task: str = "") -> str:
+    model = load_model(caller.checkout)
+    targets = targets_in(model, task[:TASK_LIMIT])
+    if targets:
+        context = context_of(caller.desk, model, targets, task)
+        return fitted(lambda most: word_context(context, most))
+    whole = word_model(describe_model(caller.checkout))
+    if len(whole) < 4 * BRIEFING_LIMIT:
+        return whole
+    beginning = whole[: 4 * BRIEFING_LIMIT].rpartition("\n")[0]
+    return f"{beginning}\n\nThere is more. Give a task to see the part that concerns it."
+
+
+@operation(
+    "plan",
+    "a task's elements, in order",
+    tool=Tool(
+        name="plan_work",
+        description="Plan non-trivial work: the elements to change in dependency order, what "
+        "binds each, who is nearby.",
+    ),
+    arguments=[TASK],
+    word=word_plan,
+)
+def run_plan(caller: Caller, task: str) -> PlanReport:
+    return plan(caller.desk, task)
+
+
+@operation(
+    "impact",
+    "what depends on this, and who is there",
+    tool=Tool(
+        name="impact_of",
+        description="What depends on an element or path, who owns it, and who is working there.",
+    ),
+    arguments=[
+        Argument(
+            name="subject",
+            cli="ELEMENT_OR_PATH",
+            mcp="element",
+            required=True,
+            convert=as_meant,
+            about="an element's name, or a path",
+        )
+    ],
+    word=word_impact,
+)
+def run_impact(caller: Caller, subject: str) -> ImpactReport:
+    return impact(caller.desk, subject)
+
+
+def is_denied(report: Briefing) -> bool:
+    return report["gate"] == "deny"
+
+
+@operation(
+    "gate",
+    "check a task against leases and rules, taking no lease",
+    arguments=[TASK, *TARGETS],
+    word=word_briefing,
+    refused=is_denied,
+)
+def run_gate(
+    caller: Caller,
+    task: str,
+    elements: Sequence[str] = (),
+    paths: Sequence[str] = (),
+    exclusive: bool = False,
+) -> Briefing:
+    return gate(caller.desk, task, elements, paths, exclusive)
+
+
+@operation(
+    "lease start",
+    "pass the gate and lease the task's targets",
+    tool=Tool(
+        name="start_work_session",
+        description="Call before your first edit. Leases the targets and returns a briefing with a "
+        "verdict. On warn, address every reason. On deny, tell the user and do not work around it.",
+        writes=True,
+    ),
+    arguments=[
+        TASK,
+        Argument(
+            name="holder",
+            cli="--agent NAME",
+            mcp="agentName",
+            about="how other agents should refer to you",
+        ),
+        *TARGETS,
+    ],
+    word=word_briefing,
+    refused=is_denied,
+)
+def run_lease_start(
+    caller: Caller,
+    task: str,
+    holder: str = "",
+    elements: Sequence[str] = (),
+    paths: Sequence[str] = (),
+    exclusive: bool = False,
+) -> Briefing:
+    return gate(caller.desk, task, elements, paths, exclusive, lease=True, agent=holder)
+
+
+@operation(
+    "lease heartbeat",
+    "keep leases for 30 minutes",
+    tool=Tool(
+        name="heartbeat_work_session",
+        description="Keep your leases for another 30 minutes.",
+        writes=True,
+    ),
+    arguments=[LEASE],
+    word=word_state,
+)
+def run_lease_heartbeat(caller: Caller, lease: str | None = None) -> StateReport:
+    return heartbeat(caller.desk, lease)
+
+
+@operation(
+    "lease list",
+    "who has declared what",
+    tool=Tool(
+        name="list_work_sessions", description="Who has declared which work in this project."
+    ),
+    arguments=[
+        switch("everything", "--all", "include expired, finished and cancelled work"),
+        switch("active_only", "", "default: true", mcp="activeOnly"),
+    ],
+    word=word_leases,
+)
+def run_lease_list(
+    caller: Caller, everything: bool = False, active_only: bool = True
+) -> LeasesReport:
+    return list_work(caller.desk, everything or not active_only)
+
+
+@operation(
+    "lease finish",
+    "release the leases and leave an account",
+    tool=Tool(
+        name="finish_work_session",
+        description="Release your leases, and leave an honest account for whoever works here next.",
+        writes=True,
+    ),
+    arguments=[
+        LEASE,
+        Argument(
+            name="summary",
+            cli="--summary SUMMARY",
+            mcp="summary",
+            required=True,
+            about="what was done, and what was not",
+        ),
+        Argument(
+            name="decisions",
+            shape="string[]",
+            cli="--decision DECISION",
+            mcp="decisions",
+            about="what was decided",
+        ),
+        Argument(
+            name="follow_ups",
+            shape="string[]",
+            cli="--follow-up FOLLOW_UP",
+            mcp="followUps",
+            about="what is left to do",
+        ),
+        Argument(
+            name="used",
+            shape="string[]",
+            mcp="usedMemories",
+            about="titles or ids of the memories that helped",
+        ),
+        switch(
+            "propose",
+            "--change-request",
+            "propose the model edits that the code now implies, for a person to merge",
+            mcp="createChangeRequest",
+        ),
+        Argument(
+            name="elements",
+            shape="object[]",
+            mcp="modelChanges",
+            about="elements to add or change: {name, kind?, parent?, description?, paths?, uses?, "
+            "owners?, tags?}, or {name, remove: true}. Opens a change request",
+        ),
+    ],
+    word=word_finish,
+)
+def run_lease_finish(
+    caller: Caller,
+    summary: str,
+    lease: str | None = None,
+    decisions: Sequence[str] = (),
+    follow_ups: Sequence[str] = (),
+    used: Sequence[str] = (),
+    propose: bool = False,
+    elements: Sequence[object] = (),
+) -> FinishReport:
+    proposals = elements if propose or elements else None
+    return finish(caller.desk, lease, summary, decisions, follow_ups, proposals, used)
+
+
+@operation(
+    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_state
+)
+def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
+    return close_lease(caller.desk, lease, "cancelled").row()
+
+
+def has_blocking_violation(report: CheckReport) -> bool:
+    blocked = blocking(os.environ.get)
+    return any(violation["severity"] in blocked for violation in report["violations"])
+
+
+def slow_rules(report: CheckReport) -> str:
+    return "; ".join(report["errors"])
+
+
+@operation(
+    "check",
+    "apply the rules to files, for CI and pre-commit",
+    tool=Tool(
+        name="check_conformance",
+        description="Apply the project's rules to files. Use it after writing through the shell.",
+        word=functools.partial(word_check, most=50),
+    ),
+    arguments=[
+        Argument(
+            name="paths",
+            shape="string[]",
+            cli="PATH",
+            mcp="paths",
+            convert=os.path.abspath,
+            about="files, folders or globs (default: every file)",
+        ),
+        switch("staged", "--staged", "check what is staged, as it is staged"),
+    ],
+    word=word_check,
+    refused=has_blocking_violation,
+    complaint=slow_rules,
+)
+def run_check(caller: Caller, paths: Sequence[str] = (), staged: bool = False) -> CheckReport:
+    return check(caller.checkout, paths, staged)
+
+
+@operation("changes list", "every change request", word=word_proposals)
+def run_changes_list(caller: Caller) -> ProposalsReport:
+    return {"changes": [proposal.row() for proposal in caller.desk.proposals.starting()]}
+
+
+@operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=word_proposal)
+def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
+    return show_proposal(caller.desk, proposal)
+
+
+@operation(
+    "changes merge", f"write a request into {MODEL_FILE}", arguments=[PROPOSAL], word=word_proposal
+)
+def run_changes_merge(caller: Caller, proposal: str) -> ProposalRow:
+    return decide_proposal(caller.desk, proposal, "merged")
+
+
+@operation("changes reject", "close a request unmerged", arguments=[PROPOSAL], word=word_proposal)
+def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
+    return decide_proposal(caller.desk, proposal, "rejected")
+
+
+@operation(
+    "memory add",
+    "store a lesson, or confirm it if it is known",
+    tool=Tool(
+        name="remember",
+        description="Store one lesson that the code cannot show, for later agents. Restating a "
+        "known fact confirms it.",
+        writes=True,
+    ),
+    arguments=[
+        Argument(
+            name="title",
+            cli="TITLE",
+            mcp="title",
+            required=True,
+            about=f"up to {TITLE_LIMIT} characters",
+        ),
+        Argument(
+            name="content",
+            cli="CONTENT",
+            mcp="content",
+            required=True,
+            about=f"up to {CONTENT_LIMIT} characters; may link to [[Another title]], [[Element]] "
+            "or [[ADR-3]]",
+        ),
+        Argument(
+            name="element",
+            cli="--element ELEMENT",
+            mcp="element",
+            about="the element whose briefings should carry it",
+        ),
+        Argument(
+            name="kind",
+            cli="--kind KIND",
+            mcp="kind",
+            about="note (default), convention or pitfall",
+        ),
+        Argument(
+            name="supersedes",
+            cli="--supersedes TITLE",
+            mcp="supersedes",
+            about="the title or id of a memory that is now wrong",
+        ),
+    ],
+    word=word_remembered,
+)
+def run_memory_add(
+    caller: Caller,
+    title: str,
+    content: str,
+    element: str = "",
+    kind: str = "note",
+    supersedes: str = "",
+) -> RememberReport:
+    memory = Memory(title=title, content=content, kind=kind, author=caller.desk.author())
+    if element:
+        memory.element = load_model(caller.checkout).element(element).name
+    return caller.desk.memories.remember(memory, supersedes)
+
+
+@operation(
+    "memory recall",
+    "search by meaning",
+    tool=Tool(
+        name="recall",
+        description="Search what earlier agents learned in this project. Use it in unfamiliar "
+        "code.",
+    ),
+    arguments=[
+        Argument(name="query", cli="QUERY", mcp="query", required=True),
+        Argument(name="limit", shape="integer", cli="--limit N", about="how many (default: 5)"),
+        Argument(name="lease", mcp="sessionId", about="your work session"),
+    ],
+    word=word_memories,
+)
+def run_memory_recall(
+    caller: Caller, query: str, limit: int = 5, lease: str = ""
+) -> MemoriesReport:
+    desk = caller.desk
+    report = desk.memories.recall(query, limit)
+    if lease.strip():  # or the session that opened one
+        found = desk.leases.latest_of(one_line(lease)) or desk.find_lease(lease)
+        desk.memories.serve(found.id, report["memories"])
+    return report
+
+
+@operation("memory show", "one, with links and history", arguments=[MEMORY], word=word_shown)
+def run_memory_show(caller: Caller, name: str) -> ShownMemory:
+    return caller.desk.memories.show(name, caller.checkout)
+
+
+@operation(
+    "memory confirm",
+    "say that one still holds",
+    tool=Tool(
+        name="confirm_memory",
+        description="Say that a memory still holds, which keeps it fresh.",
+        writes=True,
+    ),
+    arguments=[MEMORY],
+    word=word_touched,
+)
+def run_memory_confirm(caller: Caller, name: str) -> MemoryRow:
+    return caller.desk.memories.confirm(name)
+
+
+@operation("memory forget", "delete one", arguments=[MEMORY], word=word_touched)
+def run_memory_forget(caller: Caller, name: str) -> MemoryRow:
+    return caller.desk.memories.forget(name)
+
+
+@operation(
+    "memory list",
+    "every memory",
+    arguments=[switch("retired", "--all", "include superseded ones")],
+    word=functools.partial(word_memories, limit=80),
+)
+def run_memory_list(caller: Caller, retired: bool = False) -> MemoriesReport:
+    return {"memories": caller.desk.memories.everything(retired)}
+
+
+@operation(
+    "memory export",
+    "write them as JSON Lines that a team can commit",
+    arguments=[Argument(name="path", cli="FILE", about="default: standard output"), ALWAYS_JSON],
+    word=prints_itself,
+)
+def run_memory_export(caller: Caller, path: str = "-", as_json: bool = True) -> None:
+    text = format_export(caller.desk.memories.everything(retired=True))
+    if path == "-":
+        sys.stdout.write(text)
+        return
+    with open(path, "w", encoding="utf-8") as file:
+        file.write(text)
+
+
+@operation(
+    "memory import",
+    "merge an export",
+    arguments=[Argument(name="path", cli="FILE", required=True, about="or - for standard input")],
+    word=word_imported,
+)
+def run_memory_import(caller: Caller, path: str) -> ImportReport:
+    try:
+        with open(0 if path == "-" else path, encoding="utf-8-sig") as file:
+            text = file.read(IMPORT_LIMIT + 1)
+    except UnicodeDecodeError:
+        raise ArchieError(f"nothing was imported: {path} is not UTF-8; save it as that") from None
+    return caller.desk.memories.absorb(parse_export(text, path))
+
+
+@operation("demo", "watch two stand-in agents in a temporary repository", word=prints_itself)
+def run_demo(caller: Caller) -> None:
+    demo()
+
+
+@operation(
+    "init",
+    "write the model, the MCP entry and the agents' instructions",
+    arguments=[
+        Argument(
+            name="workspace",
+            cli="--from WORKSPACE",
+            about="take the model from a Structurizr workspace.json or .dsl",
+        )
+    ],
+    word=word_init,
+)
+def run_init(caller: Caller, workspace: str | None = None) -> InitReport:
+    return init(caller.checkout, workspace)
+
+
+def is_unwell(report: DoctorReport) -> bool:
+    return not report["ok"]
+
+
+@operation(
+    "doctor", "check the wiring, the state and the model", word=word_doctor, refused=is_unwell
+)
+def run_doctor(caller: Caller) -> DoctorReport:
+    return doctor(caller.checkout)
+
+
+@operation(
+    "console",
+    "show the fleet and the model on a live page",
+    arguments=[
+        Argument(
+            name="port",
+            shape="integer",
+            cli="--port PORT",
+            about="on 127.0.0.1 (default: any that is free)",
+        )
+    ],
+    word=prints_itself,
+)
+def run_console(caller: Caller, port: int = 0) -> None:
+    serve_console(Console(caller.checkout), port)
+
+
+@operation(
+    "hook print",
+    "print the settings that wire a harness to Archie",
+    arguments=[
+        Argument(
+            name="harness",
+            cli="HARNESS",
+            required=True,
+            convert=str.lower,
+            choices=list(HARNESSES),
+            about=", ".join(HARNESSES),
+        ),
+        switch("no_server", "--no-server", "never start the server; events go through the spool"),
+        switch("no_guard", "--no-guard", "only record: deny nothing and tell the agent nothing"),
+        switch("portable", "--portable", "name no path of this machine, for a committed file"),
+        ALWAYS_JSON,
+    ],
+    word=prints_itself,
+)
+def run_hook_print(
+    caller: Caller,
+    harness: str,
+    no_server: bool = False,
+    no_guard: bool = False,
+    portable: bool = False,
+    as_json: bool = True,
+) -> None:
+    print(json.dumps(hook_settings(harness, not no_server, not no_guard, portable), indent=2))
+    print(word_directions(HARNESSES[harness], portable), file=sys.stderr)
+
+
+@operation(
+    "serve",
+    "keep a warm interpreter that makes hooks faster",
+    arguments=[
+        replace(switch("detach", "--detach", "start it in the background"), is_alternative=True),
+        replace(switch("stop", "--stop", "stop it"), is_alternative=True),
+    ],
+    word=prints_itself,
+)
+def run_serve(caller: Caller, detach: bool = False, stop: bool = False) -> None:
     listening = f"Listening on {tilde(home('archie.sock'))}."
-    if args.stop:
+    if stop:
         print("Stopped." if stop_server() else "No server was running.")
-    elif args.detach:
+    elif detach:
         start_server()
         print(listening)
     elif not serve(lambda: print(listening, flush=True)):
         print("A server is already running; `archie serve --stop` stops it.")
-    return 0
 
 
-def run_scan(args: Args) -> int:
-    def progress(share: float) -> None:
-        if sys.stderr.isatty():
-            print(f"\rIngesting {share:4.0%}" if share < 1 else "\r\033[K", end="", file=sys.stderr, flush=True)
+class ScanReport(Ingested):
+    pruned: NotRequired[int]
+    rebuilt: NotRequired[bool]
 
-    def word(report: Json) -> str:
-        return " ".join(
-            [f"Ingested {count(report['ingested'], 'event')}."]
-            + [f"Skipped {count(report['skipped'], 'damaged line')}."] * bool(report["skipped"])
-            + [f"Left {count(report['newer'], 'line')} for a newer Archie."] * bool(report["newer"])
-            + [f"Forgot {count(report.get('pruned', 0), 'session')}."] * ("pruned" in report)
-            + ["Rebuilt what is derived from events."] * args.rebuild
-        )
 
-    if args.prune is not None and not args.prune >= 0:
+def word_scan(report: ScanReport) -> str:
+    sentences = [f"Ingested {count(report['ingested'], 'event')}."]
+    if report["skipped"]:
+        sentences.append(f"Skipped {count(report['skipped'], 'damaged line')}.")
+    if report["newer"]:
+        sentences.append(f"Left {count(report['newer'], 'line')} for a newer Archie.")
+    if "pruned" in report:
+        sentences.append(f"Forgot {count(report['pruned'], 'session')}.")
+    if "rebuilt" in report:
+        sentences.append("Rebuilt what is derived from events.")
+    return " ".join(sentences)
+
+
+def show_progress(share: float) -> None:
+    if sys.stderr.isatty():
+        line = f"\rIngesting {share:4.0%}" if share < 1 else "\r\033[K"
+        print(line, end="", file=sys.stderr, flush=True)
+
+
+def prune(db: Store, days: float) -> int:
+    """Forget the sessions that have been silent for `days`, give the space back, and count them."""
+    with db.transaction():
+        forgotten = forget_sessions(db, time.time() - days * 86400)
+        forget_told(db, forgotten)
+    db.compact()
+    return len(forgotten)
+
+
+@operation(
+    "scan",
+    "move spooled events into the database",
+    arguments=[
+        switch("afresh", "--rebuild", "redo everything that is derived from events"),
+        Argument(
+            name="days",
+            shape="number",
+            cli="--prune DAYS",
+            about="forget sessions that have been silent this long",
+        ),
+    ],
+    word=word_scan,
+)
+def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) -> ScanReport:
+    if days is not None and not days >= 0:
         raise ArchieError("--prune takes a number of days, 0 or more")
     db = open_store()
-    report = dict(ingest(db, spool_files(), progress))
-    if args.prune is not None:
-        report["pruned"] = prune(db, args.prune)
-    if args.rebuild:
+    counts = ingest(db, spool_files(), show_progress)
+    report: ScanReport = {
+        "ingested": counts["ingested"],
+        "skipped": counts["skipped"],
+        "newer": counts["newer"],
+    }
+    if days is not None:
+        report["pruned"] = prune(db, days)
+    if afresh:
         rebuild(db)
-    return answer(args, report, word)
+        report["rebuilt"] = True
+    return report
 
 
-def run_status(args: Args) -> int:
-    while args.watch:
-        report = status(current_store(), args.all)
-        clear = "\033[H\033[2J" if sys.stdout.isatty() else ""
-        print(json.dumps(report) if args.json else f"{clear}{word_status(report)}\n", flush=True)
-        time.sleep(1)
-    return answer(args, status(current_store(), args.all), word_status)
+# ---- MCP -----------------------------------------------------------------------------------------
+# The operations over stdio, as tools that answer in Markdown.
+
+MCP_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+MCP_INSTRUCTIONS = (
+    "Other agents may share this checkout. Call start_work_session before your first edit."
+)
+MESSAGE_LIMIT = 4 << 20
+IGNORED_ARGUMENT = "projectId"  # agents that know other tools of this kind send it
+BY_A_MODEL = Dialect(
+    forgiving=False,
+    key="argument",
+    not_an_object="the arguments must be an object",
+    shapes={
+        "string": "a string",
+        "boolean": "a boolean",
+        "string[]": "an array of strings",
+        "object[]": "an array of objects",
+    },
+)
 
 
-def run_drift(args: Args) -> int:
-    db = current_store()
-    report = drift(db, find_session(db, here(), args.id))
-    return answer(args, report, word_drift, args.exit_code and any(row["by"] != "self" for row in report["drift"]))
+class ProtocolError(Exception):
+    """A JSON-RPC error: its code and message."""
 
 
-def run_anchors(args: Args) -> int:
-    db = current_store()
-    session = None if args.find and not args.id else find_session(db, here(), args.id).id
-    return answer(args, anchors(db, session, args.find), word_anchors)
+class ToolCaller(Caller):
+    def __init__(self, named_session: str) -> None:
+        self.named_session = named_session
+
+    @functools.cached_property
+    def session(self) -> str:
+        return self.named_session or calling_session(self.db)
+
+    @functools.cached_property
+    def checkout(self) -> Checkout:
+        """This process stays where it was started, while its agent may move on to a worktree."""
+        folder = os.environ.get(DEFAULT_HARNESS.project_variable) or os.getcwd()
+        started_in = checkout_of(os.path.realpath(folder))
+        session = session_by_id(self.db, self.session)
+        if session and checkout_of(session.root).project() == started_in.project():
+            return checkout_of(session.root)
+        return started_in
 
 
-def desk() -> Desk:
-    db = current_store()
-    return Desk(db, here(), calling_session(db))
+def tools() -> dict[str, tuple[Tool, Operation]]:
+    return {each.tool.name: (each.tool, each) for each in OPERATIONS if each.tool}
 
 
-def as_meant(path: str) -> str:
-    """Paths start at the checkout's root, but one that can only mean the current folder's file does mean that."""
-    local = path.startswith(("./", "../")) or os.path.lexists(path)
-    return os.path.abspath(path) if local and not os.path.lexists(here().path(path)) else path
+def tool_arguments(operation: Operation) -> dict[str, Argument]:
+    return {argument.mcp: argument for argument in operation.arguments if argument.mcp}
 
 
-def run_gate(args: Args) -> int:
-    report = gate(
-        desk(), args.task, args.element, [as_meant(path) for path in args.path], args.exclusive, args.lease, args.agent
-    )
-    return answer(args, report, word_briefing, refused=report["gate"] == "deny")
+def required_names(arguments: Mapping[str, Argument]) -> list[str]:
+    return [name for name, each in arguments.items() if each.required or each.required_by_tool]
 
 
-def run_cancel(args: Args) -> int:
-    return answer(args, close_work(desk(), args.id, "cancelled").data(), word_state)
+def argument_schema(argument: Argument) -> Json:
+    schema: Json = {"type": argument.shape}
+    if argument.shape.endswith("[]"):
+        schema = {"type": "array", "items": {"type": argument.shape.removesuffix("[]")}}
+    if argument.about:
+        schema["description"] = capitalised(argument.about)
+    return schema
 
 
-def run_finish(args: Args) -> int:
-    report = finish(desk(), args.id, args.summary, args.decision, args.follow_up, [] if args.change_request else None)
-    return answer(args, report, word_finish)
+def describe_tool(tool: Tool, operation: Operation) -> Json:
+    arguments = tool_arguments(operation)
+    properties = {name: argument_schema(argument) for name, argument in arguments.items()}
+    properties[IGNORED_ARGUMENT] = {"type": "string", "description": "Ignored"}
+    return {
+        "name": tool.name,
+        "description": tool.description,
+        "inputSchema": {
+            "type": "object",
+            "properties": properties,
+            "required": required_names(arguments),
+        },
+        "annotations": {
+            "readOnlyHint": not tool.writes,
+            "destructiveHint": False,
+            "openWorldHint": False,
+        },
+    }
 
 
-def run_check(args: Args) -> int:
-    report = check(here(), [os.path.abspath(path) for path in args.paths], args.staged)
-    blocked = any(violation["severity"] in blocking(os.environ.get) for violation in report["violations"])
-    code = answer(args, report, word_check, refused=blocked)
-    if report["errors"]:
-        raise ArchieError("; ".join(report["errors"]))
-    return code
+def checked_arguments(operation: Operation, given: object) -> Json:
+    """A tool call's arguments, under the names of the function's parameters."""
+    arguments = tool_arguments(operation)
+    if isinstance(given, dict):
+        given = {name: value for name, value in given.items() if value is not None}
+        given.pop(IGNORED_ARGUMENT, None)
+    shapes = {name: argument.shape for name, argument in arguments.items()}
+    fields = checked_fields(given, shapes, BY_A_MODEL)
+    missing = [name for name in required_names(arguments) if name not in fields]
+    if missing:
+        raise ArchieError(f"missing argument: {', '.join(missing)}")
+    return {arguments[name].name: value for name, value in fields.items()}
 
 
-def run_doctor(args: Args) -> int:
-    report = doctor(here())
-    return answer(args, report, word_doctor, refused=not report["ok"])
+def raise_complaint(operation: Operation, report: object) -> None:
+    complaint = operation.complaint(report) if operation.complaint else ""
+    if complaint:
+        raise ArchieError(complaint)
 
 
-def run_console(args: Args) -> int:
-    serve_console(Console(here()), args.port)
-    return 0
+def call_tool(params: Json) -> Json:
+    name = field(params, "name", str)
+    if name not in tools():
+        raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, tools())}")
+    tool, operation = tools()[name]
+    word = tool.word or operation.word
+    caller = ToolCaller(one_line(field(params.get("_meta"), "sessionId", str)))
+    try:
+        arguments = checked_arguments(operation, params.get("arguments") or {})
+        report = operation.run(caller, **arguments)
+        raise_complaint(operation, report)
+    except FAILURES as error:
+        return tool_result(one_line(explain_to_caller(error), 1000), is_error=True)
+    return tool_result(word(report), is_error=False)
 
 
-def run_export(args: Args) -> int:
-    text = desk().memories.export()
-    if args.file == "-":
-        sys.stdout.write(text)
+def tool_result(text: str, is_error: bool) -> Json:
+    return {"content": [{"type": "text", "text": text}], "isError": is_error}
+
+
+def mcp_result(method: str, params: Json) -> Json:
+    if method == "initialize":
+        asked = params.get("protocolVersion")
+        return {
+            "protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[0],
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "archie", "version": VERSION},
+            "instructions": MCP_INSTRUCTIONS,
+        }
+    if method == "tools/list":
+        return {"tools": [describe_tool(tool, operation) for tool, operation in tools().values()]}
+    if method == "tools/call":
+        return call_tool(params)
+    if method == "ping":
+        return {}
+    raise ProtocolError(-32601, f"Method not found: {one_line(method)}")
+
+
+def rpc_error(request_id: object, code: int, message: str) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
+
+
+def rpc_reply(message: object) -> Json | None:
+    """The reply to one message; None to a notification or a response."""
+    if not isinstance(message, dict):
+        return rpc_error(None, -32600, "A message must be an object")
+    is_notification = "method" in message and "id" not in message
+    if is_notification or "result" in message or "error" in message:
+        return None
+    request_id = message["id"] if type(message.get("id")) in (str, int) else None
+    if request_id is None or not field(message, "method", str):
+        return rpc_error(request_id, -32600, "A request needs an id and a method")
+    try:
+        result = mcp_result(message["method"], field(message, "params", dict))
+    except ProtocolError as error:
+        return rpc_error(request_id, *error.args)
+    except Exception as error:
+        log("mcp", error)
+        return rpc_error(request_id, -32603, f"Internal error; see {home('archie.log')}")
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+
+
+def mcp_reply(line: bytes) -> Json | list[Json] | None:
+    if len(line) > MESSAGE_LIMIT:
+        return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
+    try:
+        message = json.loads(line)
+    except (ValueError, RecursionError):
+        return rpc_error(None, -32700, "Parse error: expected one JSON message on a line")
+    if isinstance(message, list) and message:  # a batch, which version 2025-03-26 allows
+        return list(filter(None, map(rpc_reply, message))) or None
+    return rpc_reply(message)
+
+
+def read_message() -> bytes:
+    """The next line, or as much of it as shows that it is too long."""
+    line = rest = sys.stdin.buffer.readline(MESSAGE_LIMIT + 1)
+    while rest and not rest.endswith(b"\n"):
+        rest = sys.stdin.buffer.readline(MESSAGE_LIMIT)
+    return line
+
+
+@operation("mcp", "serve the MCP tools on stdin and stdout", word=prints_itself)
+def run_mcp(caller: Caller) -> None:
+    for line in iter(read_message, b""):
+        reply = mcp_reply(line) if line.strip() else None
+        if reply:
+            print(json.dumps(reply, separators=(",", ":")), flush=True)
+
+
+# ---- Command line --------------------------------------------------------------------------------
+# The operations as commands. The exit code is 0 for an answer, 1 for a refusal, 2 for an error.
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
+
+DESCRIPTION = "Keeps coding agents on one machine from tripping over each other."
+GUARD_SUMMARY = "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this"
+LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
+
+
+def argparse_options(argument: Argument) -> Json:
+    flag, _, placeholder = argument.cli.partition(" ")
+    if argument.shape == "boolean":
+        return {"dest": argument.name, "action": "store_true", "help": argument.about}
+    is_list = argument.shape == "string[]"
+    options: Json = {"help": argument.about, "choices": argument.choices, "type": argument.convert}
+    if argument.shape in ("integer", "number"):
+        options["type"], _ = SHAPES[argument.shape]
+    if flag.startswith("--"):
+        options.update(dest=argument.name, metavar=placeholder, required=argument.required)
+        if is_list:
+            options.update(action="append", help=f"{argument.about}; repeatable")
     else:
-        with open(args.file, "w", encoding="utf-8") as file:
-            file.write(text)
-    return 0
+        options["metavar"] = argument.cli
+        if not argument.required:
+            options["nargs"] = "*" if is_list else "?"
+    return options
 
 
-def import_memories(args: Args) -> Json:
-    with open(0 if args.file == "-" else args.file, encoding="utf-8-sig") as file:
-        try:
-            text = file.read(IMPORT_LIMIT + 1)
-        except UnicodeDecodeError:
-            raise ArchieError(f"nothing was imported: {args.file} is not UTF-8; save it as that") from None
-    return desk().memories.absorb(parse_export(text, args.file))
-
-
-def reporting(operation: Callable[[Args], Json], word: Callable[[Json], str]) -> Callable[[Args], int]:
-    """A command that has an answer and no verdict."""
-    return lambda args: answer(args, operation(args), word)
-
-
-def running(job: Callable[[], None]) -> Callable[[Args], int]:
-    """A command that speaks for itself."""
-
-    def run(args: Args) -> int:
-        job()
-        return 0
-
-    return run
-
-
-class Commands:
-    """One level of subcommands."""
-
-    def __init__(self, parser: ArgumentParser) -> None:
-        self.choices = parser.add_subparsers(metavar="COMMAND", required=True)
-
-    def add(self, name: str, run: Callable[[Args], int] | None, summary: str, reports: bool = True) -> ArgumentParser:
-        parser = self.choices.add_parser(name, help=summary, description=summary[0].upper() + summary[1:] + ".")
-        parser.set_defaults(run=run)
-        if run and reports:
-            parser.add_argument("--json", action="store_true", help="print JSON")
-        return parser
-
-    def group(self, name: str, summary: str) -> Commands:
-        return Commands(self.add(name, None, summary))
-
-
-def add_switches(parser: Any, **switches: str) -> None:
-    for name, summary in switches.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", action="store_true", help=summary)
-
-
-def add_lists(parser: ArgumentParser, **lists: str) -> None:
-    for name, summary in lists.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", action="append", default=[], help=f"{summary}; repeatable")
-
-
-def add_loop_commands(commands: Commands) -> None:
-    session = "a session id or a unique prefix (default: the calling agent's, else this checkout's latest)"
-    parser = commands.add("status", run_status, "what each agent is doing now")
-    add_switches(parser, all="include ended sessions", watch="redraw every second")
-    parser = commands.add("drift", run_drift, "which files moved under a session, and who moved them")
-    parser.add_argument("id", nargs="?", metavar="ID", help=session)
-    add_switches(parser, exit_code="exit 1 if someone else moved a file that it read")
-    parser = commands.add("anchors", run_anchors, "commits, pull requests, run ids and hashes in a session's results")
-    parser.add_argument("id", nargs="?", metavar="ID", help=session)
-    parser.add_argument("--find", metavar="VALUE", help="search every session for a value, or the start of one")
-
-
-def add_lease_commands(commands: Commands) -> None:
-    check = commands.add("gate", run_gate, "check a task against leases and rules, taking no lease")
-    lease = commands.group("lease", "declare work, keep it alive, finish it")
-    start = lease.add("start", run_gate, "pass the gate and lease the task's targets")
-    check.set_defaults(lease=False, agent="")
-    start.set_defaults(lease=True)
-    start.add_argument("--agent", default="", metavar="NAME", help="how others should refer to you")
-    for parser in (check, start):
-        parser.add_argument(
-            "task", metavar="TASK", help="what you are about to do; without targets, matched to the model"
-        )
-        add_lists(parser, path="a file, folder or glob, from the checkout's root", element="an element of the model")
-        add_switches(parser, exclusive="be denied if anyone else holds a conflicting lease")
-    done = lease.add("finish", run_finish, "release the leases and leave an account")
-    done.add_argument("--summary", required=True, help="what was done, and what was not")
-    add_lists(done, decision="something that was decided", follow_up="something that is left to do")
-    add_switches(done, change_request="propose the model edits that the code now implies")
-    beat = lease.add(
-        "heartbeat", reporting(lambda a: heartbeat(desk(), a.id), word_state), "keep leases for 30 minutes"
-    )
-    for parser in (done, beat, lease.add("cancel", run_cancel, "release the leases without an account")):
-        parser.add_argument("id", nargs="?", metavar="ID", help="a work session (default: your only one)")
-    parser = lease.add("list", reporting(lambda a: list_work(desk(), a.all), word_work), "who has declared what")
-    add_switches(parser, all="include expired, finished and cancelled work")
-
-
-def add_model_commands(commands: Commands) -> None:
-    commands.add("model", reporting(lambda a: describe_model(here()), word_model), "the elements, rules and decisions")
-    parser = commands.add("plan", reporting(lambda a: plan(desk(), a.task), word_plan), "a task's elements, in order")
-    parser.add_argument("task", metavar="TASK")
-    run = reporting(lambda a: impact(desk(), as_meant(a.subject)), word_impact)
-    commands.add("impact", run, "what depends on this, and who is there").add_argument(
-        "subject", metavar="ELEMENT_OR_PATH"
-    )
-    parser = commands.add("check", run_check, "apply the rules to files, for CI and pre-commit")
-    parser.add_argument("paths", nargs="*", metavar="PATH", help="files, folders or globs (default: every file)")
-    add_switches(parser, staged="check what is staged, as it is staged")
-    changes = commands.group("changes", "review what agents propose for the model")
-    run = reporting(lambda a: {"changes": [request.data() for request in change_requests(desk())]}, word_requests)
-    changes.add("list", run, "every change request")
-    for name, operation, summary in (
-        ("show", lambda a: show_request(desk(), a.id), "a request as a diff"),
-        ("merge", lambda a: decide_request(desk(), a.id, "merged"), f"write a request into {MODEL_FILE}"),
-        ("reject", lambda a: decide_request(desk(), a.id, "rejected"), "close a request unmerged"),
-    ):
-        changes.add(name, reporting(operation, word_request), summary).add_argument("id", metavar="ID")
-
-
-def add_memory_commands(commands: Commands) -> None:
-    memory = commands.group("memory", "what agents have learned in this project")
-    run = reporting(lambda a: remember(desk(), a.title, a.content, a.kind, a.element, a.supersedes), word_remembered)
-    parser = memory.add("add", run, "store a lesson, or confirm it if it is known")
-    parser.add_argument("title", metavar="TITLE", help=f"up to {TITLE_LIMIT} characters")
-    parser.add_argument("content", metavar="CONTENT", help=f"up to {CONTENT_LIMIT} characters; [[Title]] is a link")
-    parser.add_argument("--kind", default="note", help="note (the default), convention or pitfall")
-    parser.add_argument("--element", help="the element whose briefings carry it")
-    parser.add_argument("--supersedes", metavar="TITLE", help="a memory to retire into this one's history")
-    run = reporting(lambda a: desk().memories.recall(a.query, a.limit), word_memories)
-    parser = memory.add("recall", run, "search by meaning")
-    parser.add_argument("query", metavar="QUERY")
-    parser.add_argument("--limit", type=int, default=5, metavar="N", help="how many to show (default: 5)")
-    for name, run, summary in (
-        ("show", reporting(lambda a: desk().memories.show(a.name, here()), word_shown), "one, with links and history"),
-        ("confirm", reporting(lambda a: desk().memories.confirm(a.name), word_touched), "say that one still holds"),
-        ("forget", reporting(lambda a: desk().memories.forget(a.name), word_touched), "delete one"),
-    ):
-        memory.add(name, run, summary).add_argument("name", metavar="TITLE_OR_ID")
-    run = reporting(lambda a: {"memories": desk().memories.everything(a.all)}, lambda report: word_memories(report, 80))
-    add_switches(memory.add("list", run, "every memory"), all="include superseded ones")
-    parser = memory.add("export", run_export, "write them as JSON Lines that a team can commit")
-    parser.add_argument("file", nargs="?", default="-", metavar="FILE", help="default: standard output")
-    run = reporting(import_memories, "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map)
-    memory.add("import", run, "merge an export").add_argument("file", metavar="FILE", help="or - for standard input")
-
-
-def add_setup_commands(commands: Commands) -> None:
-    commands.add("demo", running(demo), "watch two stand-in agents in a temporary repository", reports=False)
-    run = reporting(lambda a: init(here(), a.workspace), word_init)
-    parser = commands.add("init", run, "write the model, the MCP entry and the agents' instructions")
-    parser.add_argument("--from", dest="workspace", help="take the model from a Structurizr workspace.json or .dsl")
-    commands.add("doctor", run_doctor, "check the wiring, the state and the model")
-    parser = commands.add("console", run_console, "show the fleet and the model on a live page", reports=False)
-    parser.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any that is free)")
-    commands.add("mcp", running(serve_mcp), "serve the MCP tools on stdin and stdout", reports=False)
-    hook = commands.group("hook", "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)")
-    parser = hook.add("print", run_hook_print, "print the settings that wire a harness to Archie")
-    parser.add_argument("harness", choices=list(HARNESSES), type=str.lower)
-    add_switches(
-        parser,
-        no_server="never start the server; events go through the spool",
-        no_guard="only record: deny nothing and tell the agent nothing",
-        portable="name no path of this machine, for a committed settings file",
-    )
-    commands.add("guard", None, "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this")
-    parser = commands.add("serve", run_serve, "keep a warm interpreter that makes hooks faster", reports=False)
-    add_switches(parser.add_mutually_exclusive_group(), detach="start it in the background", stop="stop it")
-    parser = commands.add("scan", run_scan, "move spooled events into the database")
-    add_switches(parser, rebuild="redo everything that is derived from events")
-    parser.add_argument("--prune", type=float, metavar="DAYS", help="forget sessions that have been silent this long")
+def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
+    arguments = [argument for argument in operation.arguments if argument.cli]
+    if operation.has_report:
+        arguments.insert(0, switch("wants_json", "--json", "print JSON"))
+    if operation.watchable:
+        arguments.append(switch("watch", "--watch", "redraw every second"))
+    if operation.refused_if:
+        arguments.append(switch("exit_code", "--exit-code", f"exit 1 if {operation.refused_if}"))
+    has_alternatives = any(argument.is_alternative for argument in arguments)
+    alternatives = parser.add_mutually_exclusive_group() if has_alternatives else parser
+    for argument in arguments:
+        name = argument.cli.split()[0] if argument.cli.startswith("--") else argument.name
+        holder = alternatives if argument.is_alternative else parser
+        holder.add_argument(name, default=None, **argparse_options(argument))
 
 
 def build_parser() -> ArgumentParser:
@@ -7431,37 +11542,78 @@ def build_parser() -> ArgumentParser:
         def error(self, message: str) -> Any:
             raise ArchieError(f"{message}; see `{self.prog} --help`")
 
-    parser = Parser(prog="archie", description="Keeps coding agents on one machine from tripping over each other.")
-    parser.add_argument("--version", action="version", version=f"archie {VERSION}")
-    commands = Commands(parser)
-    for add in (add_loop_commands, add_lease_commands, add_model_commands, add_memory_commands, add_setup_commands):
-        add(commands)
-    return parser
+    def add_command(group: str, name: str, summary: str) -> ArgumentParser:
+        description = f"{capitalised(summary)}."
+        return groups[group].add_parser(name, help=summary, description=description)
+
+    def add_group(parser: ArgumentParser) -> argparse._SubParsersAction[ArgumentParser]:
+        return parser.add_subparsers(metavar="COMMAND", required=True)
+
+    top = Parser(prog="archie", description=DESCRIPTION)
+    top.add_argument("--version", action="version", version=f"archie {VERSION}")
+    groups = {"": add_group(top)}
+    for each in OPERATIONS:
+        if not each.command:
+            continue
+        group, _, name = each.command.rpartition(" ")
+        if group not in groups:
+            groups[group] = add_group(add_command("", group, GROUPS[group]))
+        parser = add_command(group, name, each.summary)
+        parser.set_defaults(operation=each)
+        add_arguments(parser, each)
+    add_command("", "guard", GUARD_SUMMARY)  # for its help alone: the Doorstep runs it
+    return top
+
+
+def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_json: bool) -> None:
+    clear = "\033[H\033[2J" if sys.stdout.isatty() else ""
+    while True:
+        report = make_report()
+        print(json.dumps(report) if wants_json else f"{clear}{word(report)}\n", flush=True)
+        time.sleep(1)
+
+
+def run_command(argv: list[str]) -> int:
+    if argv == ["mcp"]:  # a harness is waiting, so spare it the building of the parser
+        run_mcp(Caller())
+        return 0
+    if argv[:2] in LONG_SPELLINGS:
+        argv = argv[1:]
+    parsed = vars(build_parser().parse_args(argv or ["--help"]))
+    given = {name: value for name, value in parsed.items() if value is not None}
+    operation: Operation = given.pop("operation")
+    wants_json = given.pop("wants_json", False)
+    may_refuse = given.pop("exit_code", False) or not operation.refused_if
+    if given.pop("watch", False):
+        watch(lambda: operation.run(Caller(), **given), operation.word, wants_json)
+
+    report = operation.run(Caller(), **given)
+    if operation.has_report:
+        print(json.dumps(report, indent=2) if wants_json else operation.word(report))
+    sys.stdout.flush()
+    raise_complaint(operation, report)
+    return 1 if may_refuse and operation.refused and operation.refused(report) else 0
 
 
 def main(argv: list[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if request := doorstep(argv):  # the installed command comes here with all of the file loaded
-        if request.verb == "guard":
-            leave(guard(request))
+    if argv is None:
+        argv = sys.argv[1:]
+    request = doorstep(argv)  # the installed command comes here with all of the file loaded
+    if request and request.verb == "guard":
+        leave(guard(request))
+    if request:
         run_hook(request, then_serve="--serve" in argv)
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(encoding="utf-8", errors="backslashreplace")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        if argv == ["mcp"]:  # a harness is waiting, so spare it the building of the parser
-            serve_mcp()
-            return 0
-        args = build_parser().parse_args(argv[1:] if tuple(argv[:2]) in SPELLINGS else argv or ["--help"])
-        code = int(args.run(args))
-        sys.stdout.flush()
-        return code
+        return run_command(argv)
     except BrokenPipeError:  # as in `archie status | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0
     except KeyboardInterrupt:
         return 130
     except FAILURES as error:
-        print(f"archie: {one_line(explain(error), 1000)}", file=sys.stderr)
+        print(f"archie: {one_line(explain_to_caller(error), 1000)}", file=sys.stderr)
         return 1 if isinstance(error, RefusalError) else 2
 
 
