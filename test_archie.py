@@ -544,10 +544,10 @@ def test_the_hook_is_silent_about_bad_input_and_logs_the_cause(world, feed):
     assert world.take_log().count(" hook: ") == 1
 
 
-@each("session", [3, " ", None])
-def test_an_event_needs_a_session(shop, session):
-    with pytest.raises(archie.ArchieError, match="session_id"):
-        Agent(shop).fire("Stop", session_id=session)
+@each("fault", [{"session_id": 3}, {"session_id": " "}, {"hook_event_name": ""}], ids=str)
+def test_an_event_needs_a_session_and_a_name(shop, fault):
+    with pytest.raises(archie.ArchieError, match="session_id and hook_event_name"):
+        Agent(shop).fire("Stop", **fault)
 
 
 def test_an_oversized_payload_is_dropped(world):
@@ -910,6 +910,7 @@ def test_a_patch_is_rebuilt_for_the_guard(shop):
     updated = FILES["src/a.py"].replace("return 10", "import sqlite3")
     assert after == ["N = 1\n", updated, None, None, "B = 2\n"]
     assert archie.patched("a\n", [["@@", "-no such line"]]) is None
+    assert archie.patched("a\nb\na\nc\n", [["@@", " a", "-c"]]) == "a\nb\na\n"
 
 
 def test_gemini_repeats_a_command_that_has_no_id(shop, a):
@@ -951,10 +952,11 @@ def test_gemini_is_denied_in_its_own_words(modelled):
     assert json.loads(reply)["decision"] == "deny"
 
 
-def test_gemini_does_not_search_for_a_file_that_it_creates(modelled):
-    modelled.save({"api/handlers/new.py": ""})
-    creating = {"file_path": "new.py", "old_string": "", "new_string": "import db"}
-    assert Agent(modelled, harness="gemini").guard("replace", **creating) == ""
+def test_gemini_searches_only_for_a_file_that_should_be_there_and_is_not(modelled):
+    gemini = Agent(modelled, harness="gemini")
+    modelled.save({"api/handlers/new.py": "", "h.py": "X = 1"})
+    assert gemini.guard("replace", file_path="new.py", old_string="", new_string="import db") == ""
+    assert gemini.guard("replace", **{**FORBIDDEN, "file_path": "h.py"}) == ""
 
 
 def test_gemini_is_warned_after_the_call(modelled):
@@ -2460,10 +2462,11 @@ def test_removing_a_worktree_by_force_may_not_destroy_anothers_work(shop, a):
     assert re.match("deny.*new.py", hears(a, "git worktree remove -f ../tree"))
     assert re.match("deny.*new.py", hears(a, "git worktree remove --force ../tree"))
     assert hears(a, "git worktree remove ../tree") == ""
+    assert hears(a, "git worktree add -f ../tree") == ""
 
 
 def test_sweeping_and_switching_go_ahead_with_a_warning(dirty, a, b):
-    for command in ("git add -A", "git add -u", "git add .", "git commit -am x"):
+    for command in ("git add -A", "git add -u", "git add .", "git commit -am x", "git commit src"):
         assert re.match("context.*src/b.py", hears(a, command)), command
     for command in ("git switch other", "git checkout -b other"):
         assert re.match(f"context.*branch under {b.id[:8]}", hears(a, command)), command
@@ -2482,8 +2485,10 @@ def test_harmless_git_is_silent(dirty, a):
         "git reset",
         "git merge --abort",
         "git rebase other",
+        "git log --merge",
         "git add",
         "git clean -nfd",
+        "git clean -d",
         "git clean -fd -e new.py",
         "git rm -rf --cached src",
         "git add -n .",
@@ -2517,6 +2522,11 @@ def test_a_worktree_of_ones_own_is_ones_own_business(dirty, a):
     assert hears(a, "git reset --hard; git switch other") == ""
 
 
+def test_git_is_silent_before_any_session_is_recorded(shop):
+    shop.save({"src/a.py": "x"})
+    assert hears(Agent(shop), "git stash") == ""
+
+
 def test_the_work_of_an_ended_session_is_not_guarded(dirty, a, b):
     b.fire("SessionEnd")
     assert hears(a, "git reset --hard") == ""
@@ -2537,7 +2547,8 @@ def test_own_edit_on_top_does_not_make_the_work_ones_own(dirty, a):
 def test_a_guess_at_what_git_would_take_only_warns(dirty, a):
     for command in ("cd $X; git stash", "git diff --name-only | xargs git checkout --"):
         assert re.match("context.* may .*src/b.py", hears(a, command)), command
-    assert hears(a, "git add $FILES") == ""
+    for command in ("git add $FILES", "git switch $BRANCH", "cd $X; git switch other"):
+        assert hears(a, command) == "", command
 
 
 def test_a_deleted_file_is_not_taken_for_a_branch(dirty, a):
@@ -2547,9 +2558,12 @@ def test_a_deleted_file_is_not_taken_for_a_branch(dirty, a):
 
 def test_the_advice_takes_only_ones_own_files(dirty, a):
     a.write("mine.py", "")
+    a.write("src/new.py", "N\nA\n")
+    dirty.save({"a-persons.py": ""})
     [advice] = re.findall("`(git stash push.*)`", hears(a, "git stash -u"))
     dirty.shell(advice)
     assert (dirty.repo / "src/new.py").exists()
+    assert (dirty.repo / "a-persons.py").exists()
     assert not (dirty.repo / "mine.py").exists()
 
 
@@ -2574,6 +2588,11 @@ def test_an_agent_may_carry_its_own_stash_to_another_worktree(a):
     assert hears(a, "cd ../tree && git stash pop") == ""
 
 
+def test_a_stash_entry_from_a_branch_that_nobody_is_on_may_be_taken(shop, a):
+    shop.shell("git switch -qc old; echo a >> src/a.py; git stash -q; git switch -q main")
+    assert hears(a, "git stash pop") == ""
+
+
 def test_weak_evidence_only_warns(a, b):
     b.bash("python3 tools/gen.py")
     assert re.match("context.*src/a.py, probably written", hears(a, "git stash"))
@@ -2581,7 +2600,8 @@ def test_weak_evidence_only_warns(a, b):
 
 def test_anothers_stash_entry_is_not_taken(shop, a):
     shop.shell("echo a >> src/a.py; git stash -q; git worktree add -q ../tree")
-    shop.shell("cd ../tree; echo b >> src/b.py; git stash -q")
+    stash = "cd ../tree; echo b >> src/b.py; git stash -q"
+    a.bash("true", meanwhile=lambda: shop.shell(stash))
     for verb in ("pop", "drop", "clear"):
         said = hears(a, f"git stash {verb}")
         assert re.match(r"deny.*stashed on tree.*git stash \w+ 'stash@\{1\}'", said), verb
@@ -2590,6 +2610,7 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
         "git stash pop $ENTRY",
         "git stash apply",
         "git stash; make; git stash pop",
+        "git stash push src; make; git stash pop",
         "cd $X; git stash pop",
     ):
         assert hears(a, command) == "", command
@@ -2687,6 +2708,8 @@ def test_a_branch_switch_is_told(a, b):
     b.bash("git switch -qc other")
     assert f"from main to other, probably by {b.id[:8]}" in a.prompted()
     assert a.prompted() == ""
+    b.bash("git switch -q main")
+    assert "switched" not in a.guard(event="SessionStart")
 
 
 def test_anothers_lease_is_told_once(shop, a):
@@ -2699,10 +2722,18 @@ def test_anothers_lease_is_told_once(shop, a):
 def test_an_edit_in_another_worktree_is_told_once_if_the_files_differ(shop, a):
     shop.shell("git worktree add -q ../tree")
     other = shop.agent(shop.root / "tree")
+    shop.save({"../tree/src/a.py": "a person's"})
+    assert before_editing(a) == ""
     other.write("src/a.py", FILES["src/a.py"])
     assert before_editing(a) == ""
     other.write("src/a.py", "b")
     assert f"{other.id[:8]} (claude, tree" in before_editing(a)
+    assert before_editing(a) == ""
+
+
+def test_an_edit_in_another_project_is_not_told(shop, a):
+    shop.shell("git init -q ../other")
+    shop.agent(shop.root / "other").write("src/a.py", "b")
     assert before_editing(a) == ""
 
 
@@ -2738,6 +2769,17 @@ def test_a_submodule_is_part_of_its_superproject(shop, a, b):
     a.read("lib/src/a.py")
     b.tool("Bash", {"command": "make"}, lambda: shop.shell("echo x >> lib/src/a.py"))
     assert a.blamed() == {"lib/src/a.py": ("session", [b.id], "timing")}
+    assert before_editing(shop.agent(shop.repo / "lib"), "src/b.py") == ""
+    shop.save({"lib/.archie.json": {}})
+    assert "deny" not in before_editing(b, "lib/src/a.py")
+
+
+def test_a_file_is_bound_by_the_rules_of_its_own_checkout(shop, a):
+    shop.shell("git worktree add -q tree")
+    shop.save({"tree/.archie.json": PROTECT_ALL, "../loose/.archie.json": PROTECT_ALL})
+    assert before_editing(a) == ""
+    for name in ("tree/src/a.py", "../loose/a.py"):
+        assert before_editing(a, name).startswith("deny"), name
 
 
 def test_only_what_an_edit_adds_counts(modelled, a):
@@ -2771,6 +2813,7 @@ def test_notebook_cells(modelled, a):
     assert a.guard("NotebookEdit", **edit).startswith("deny")
     assert a.guard("NotebookEdit", **edit, edit_mode="insert", cell_type="markdown") == ""
     modelled.save({path: {"cells": [{"id": "c", "cell_type": "markdown", "source": ["x"]}]}})
+    assert a.guard("NotebookEdit", **{**edit, "cell_id": "new"}).startswith("deny")
     assert a.guard("NotebookEdit", **edit) == ""
     assert a.guard("NotebookEdit", **edit, edit_mode="insert").startswith("deny")
 
