@@ -2485,7 +2485,6 @@ def test_harmless_git_is_silent(dirty, a):
         "git reset",
         "git merge --abort",
         "git rebase other",
-        "git log --merge",
         "git add",
         "git clean -nfd",
         "git clean -d",
@@ -2505,7 +2504,7 @@ def test_what_another_has_staged(dirty, a):
     for command in ("rebase --abort", "reset --merge", "stash --staged", "checkout HEAD src"):
         assert re.match("deny.*: src/b.py, written", hears(a, f"git {command}")), command
     assert re.match("context.*src/b.py", hears(a, "git commit -m x"))
-    for command in ("git restore src/b.py", "git merge other", "git add src/a.py"):
+    for command in ("git restore src/b.py", "git merge other", "git log --merge"):
         assert hears(a, command) == "", command
 
 
