@@ -18,7 +18,8 @@ Words, each with one meaning:
     checkout   One working tree. Worktrees and clones of one repository share a project
     sighting   A file's hashes at one moment
     change     A file's step from one sighting's bytes to another's
-    drift      The changes to files that a session has read, since it read them
+    support    The sightings that a session's knowledge rests on: its latest reading of each file
+    drift      The changes to files since a session's support
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
     proposal   An edit of the model that waits for a person. Users see "change request"
@@ -217,7 +218,12 @@ def doorstep(argv: list[str]) -> Request | None:
 
 
 def load_parts(cache: str, first: str, until: str = "") -> None:
-    """Run a stretch of this file from bytecode of its own. Loading all of it would slow a hook."""
+    """Run a stretch of this file from bytecode of its own. Loading all of it would slow a hook.
+
+    The printed command (see LOADER) runs the Doorstep alone. Three stretches follow: all that a
+    hook needs, all that the Guard needs, and the rest. They are found by the banners of Basics,
+    Common and Doors, which must stay as they are.
+    """
     from _frozen_importlib_external import SourceFileLoader
 
     def compile_stretch(source: bytes, path: str, *_: object) -> object:
@@ -597,8 +603,9 @@ WRAPPERS = {  # programs that run another, and their options that take a value
 class Arguments(Record):
     """A program's arguments, as getopt would split them."""
 
-    options: Mapping[str, str] = {}  # "--" holds the number of operands before it
+    options: Mapping[str, str] = {}
     operands: Sequence[str] = ()
+    dashes: int | None = None  # the number of operands before `--`, if that is there
 
     def has(self, names: str) -> bool:
         """Whether any of these options is given."""
@@ -609,11 +616,12 @@ def split_options(words: Sequence[str], valued: str = "", stop: bool = False) ->
     """`valued` lists the options that take a value. With `stop`, an operand ends the options."""
     options: dict[str, str] = {}
     operands: list[str] = []
+    dashes = None
     takes_value = valued.split()
     rest = iter(words)
     for word in rest:
         if word == "--":
-            options["--"] = str(len(operands))
+            dashes = len(operands)
             operands += rest
         elif word.startswith("--"):
             name, equals, value = word.partition("=")
@@ -630,7 +638,7 @@ def split_options(words: Sequence[str], valued: str = "", stop: bool = False) ->
             operands.append(word)
             if stop:
                 operands += rest
-    return Arguments(options=options, operands=operands)
+    return Arguments(options=options, operands=operands, dashes=dashes)
 
 
 def unwrap(words: Sequence[str]) -> Sequence[str]:
@@ -759,13 +767,14 @@ class ShellParser:
             self.at += 1
         target = self.word(step.folder)
         copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
+        is_stdout = written[0] in "1>&"
         if operator in ("<<", "<<-"):
             self.heredocs.append(target)
         elif operator == "<":
             step.inputs = [*step.inputs, target]
         elif ">" not in operator or copies_a_descriptor:
             return
-        elif written[0] in "1>&":
+        elif is_stdout:
             step.outputs = [*step.outputs, target]
         else:
             step.others = [*step.others, target]
@@ -857,7 +866,11 @@ def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
 
 
 def starting_folder(command: str, end: str, failed: bool) -> str:
-    """Where a command began that left its shell in `end`. A harness undoes a `cd` that strays."""
+    """Where a command began that left its shell in `end`. A harness undoes a `cd` that strays.
+
+    `cd src` that ends in /r/src began in /r. `cd ..` that ends in /r began in some folder of /r.
+    `cd /r/src` can have begun anywhere.
+    """
     if "cd" not in command and "pushd" not in command:
         return end
     level = f"/{UNKNOWN}start"  # follow its `cd`s from a made-up folder, to learn where they lead
@@ -906,8 +919,8 @@ class GitCall(Arguments):
         operands = list(self.operands)
         if self.verb == "stash" and self.action == "push":
             return operands[1:]
-        if self.verb in ("checkout", "stash") and self.has("--"):
-            return operands[int(self.options["--"]) :]
+        if self.verb in ("checkout", "stash") and self.dashes is not None:
+            return operands[self.dashes :]
         if self.verb == "checkout" and not self.has("-b -B --orphan"):
             return operands if operands and self.is_path(operands[0]) else operands[1:]
         if self.verb == "clean":
@@ -949,7 +962,7 @@ def git_call(step: Step) -> GitCall:
     own = split_options(words, GIT_OPTIONS.get(verb, ""))
     folder = step.path(common.options.get("-C", "."))
     folder = path_from(folder, common.options.get("--work-tree", "."))
-    return GitCall(verb=verb, folder=folder, options=own.options, operands=own.operands)
+    return GitCall(verb=verb, folder=folder, **vars(own))
 
 
 # ---- Effects -------------------------------------------------------------------------------------
@@ -1158,7 +1171,8 @@ class Effects:
     def add_file_tool(self, step: Step, tool: FileTool) -> None:
         if tool.edits_in_place():
             self.add_writes(step.folder, tool.operands)
-            self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
+            if tool.backup:
+                self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
         elif tool.may_write_elsewhere():
             self.may_write(step.folder)
         elif tool.name in READERS:
@@ -1218,9 +1232,8 @@ def expand(paths: Iterable[str]) -> list[str]:
 # ---- Events --------------------------------------------------------------------------------------
 # A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
 
-EVENT_FORMAT = (
-    1  # an older copy drops a line with a field unknown to it, so a new field raises this
-)
+# An older copy drops a line that has a field unknown to it, so a new field needs a new format.
+EVENT_FORMAT = 1
 
 if TYPE_CHECKING:
     EventKind = Literal[
@@ -1442,7 +1455,12 @@ def swap_in(source: object) -> Swap:
 
 
 class Harness:
-    """One harness: how it is detected, what it sends, what it is told, and how it is set up."""
+    """One harness: how it is detected, what it sends, what it is told, and how it is set up.
+
+    Recording needs `name`, `title`, `kinds` and `adapt`. With `settings`, `guarded`, `trust` and
+    `mcp` it can be wired up and guarded. The Doorstep, which cannot load this class, has to know a
+    `pid_variable` (PASSED_ON), and is faster if it knows the shell tool (`needs_no_guard`).
+    """
 
     name = ""
     title = ""
@@ -2148,7 +2166,9 @@ def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
 
 SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
-TICK = 1e-5  # orders the sightings that are dated "just before" a change
+# Text from a payload is dated just before the disk's last change, in ticks before its ctime:
+# what was read 4, what an edit started from 3 or 1, what it left 2 if another write followed.
+TICK = 1e-5
 WRITING_VERBS = (
     "apply create delete edit exec format insert move patch rename replace write".split()
 )
@@ -2850,7 +2870,7 @@ null, nil, none, undefined, missing value | empty, optional, blank
 empty, blank
 missing, absent, not found, 404, lost, disappear, vanish, gone | dropped
 rate limit, throttle, ratelimit, quota, too many requests, 429, request limit
- | backpressure, burst, token bucket, per    minute, per second
+ | backpressure, burst, token bucket, per minute, per second
 limit, cap, maximum, max, ceiling, upper bound, at most | budget, exceed, threshold, quota, size
 minimum, min, floor, at least
 retry, try again, reattempt, redeliver, resend, attempt | backoff, jitter, transient, idempotent
@@ -2881,7 +2901,7 @@ health check, healthcheck, liveness, readiness, probe, heartbeat | ping, alive, 
 slow, sluggish, latency, lag, laggy, takes long, takes forever, delay
  | performance, bottleneck, timeout, p99, fast, n 1
 performance, perf, speed, fast, quick, speed up, optimize, optimise, efficient
- | slow, latency, throughput, benchmark,    profile
+ | slow, latency, throughput, benchmark, profile
 benchmark, load test, stress test | throughput, performance
 profile, profiler, flame graph, flamegraph | cpu, hot path
 memory, ram, heap, mem | oom, leak, allocation, rss
@@ -2900,7 +2920,7 @@ paginate, pagination, paging, page through, next page | cursor, offset, page, li
 sort, order by, ordering, sequence, order | rank, fifo
 search, find, look up, lookup, full text | elasticsearch, opensearch, solr, index, filter
 deploy, release, ship, rollout, roll out, go live, push to production, publish, launch
- | promote, canary, production,    helm
+ | promote, canary, production, helm
 rollback, roll back, revert, undo, back out, downgrade | previous, restore
 canary, gradual rollout, staged rollout, blue green, progressive delivery | percent, traffic
 feature flag, flag, toggle, feature switch, kill switch, feature gate
@@ -2921,11 +2941,11 @@ password, passphrase, passwd, pwd | hash, bcrypt, argon2, argon2id, scrypt, salt
 token, jwt, bearer | session, refresh, oauth, cookie
 rotate, renew, roll over, reissue, refresh | expire, revoke
 authentication, authenticate, auth, authn, login, log in, sign in, signin, logon, logged in,
- signed in | sso, oauth,    oidc, saml, session, password, 401, token
+ signed in | sso, oauth, oidc, saml, session, password, 401, token
 logout, log out, sign out, signed out, logged out, kicked out | session, revoke, expire
 signup, sign up, register, registration, onboarding | account
 authorization, authorize, authz, permission, access control, rbac, acl, privilege, access, role
- | scope, admin,    forbidden, 403, policy, allowed
+ | scope, admin, forbidden, 403, policy, allowed
 admin, administrator, superuser, root, staff | back office, sudo
 mfa, 2fa, two factor, multi factor, otp, totp
 user, customer, account, member, client, end user
@@ -2940,7 +2960,7 @@ sanitize, sanitise, escape, scrub, redact, mask, anonymize, obfuscate | sensitiv
 csrf, xsrf, cross site request forgery | cookie, form
 cors, cross origin, preflight | origin, header
 pii, personal data, personal information, private data, sensitive data, privacy, gdpr
- | consent, redact, erasure, email    address, compliance
+ | consent, redact, erasure, email address, compliance
 validate, verify, check, assert, ensure | schema, sanitize, constraint
 api, endpoint, route, rest, handler, controller | http, url, request, graphql, grpc, openapi
 request, req, call | http, fetch
@@ -2979,7 +2999,7 @@ test, spec, testing, test suite, unit test | pytest, jest, vitest, junit, assert
 e2e, end to end, integration test, browser test, acceptance test, ui test
  | playwright, cypress, selenium
 flaky, flake, intermittent, sporadic, nondeterministic, non deterministic, unreliable, unstable,
- randomly, sometimes,    occasionally | rerun, quarantine, race, random
+ randomly, sometimes, occasionally | rerun, quarantine, race, random
 mock, stub, fake, test double, spy, simulate, emulator, simulator, monkeypatch
  | fixture, cassette, patch
 fixture, test data, seed data, sample data, factory, dummy data | seed
@@ -3046,7 +3066,7 @@ browser, chrome, firefox, safari, webkit
 mobile, phone, ios, android, iphone, handset | app, device, responsive, tablet
 navigation, nav, routing, router, deep link | route
 i18n, internationalization, internationalisation, l10n, localization, localisation, translate,
- translation, locale,    language | rtl, plural, string
+ translation, locale, language | rtl, plural, string
 unicode, utf 8, utf8, encoding, charset, character set, non ascii
  | emoji, accent, garbled, mojibake, bom
 string, text, str
@@ -3637,7 +3657,8 @@ def close_call(call: Call, opened: Event | None, closed: Event) -> None:
 
 
 # ---- Tables --------------------------------------------------------------------------------------
-# The owner of `events`, which is the truth, and of the tables derived from it.
+# The owner of `events`, which is the truth, and of the tables derived from it. In a query, a `+`
+# before a column keeps SQLite from choosing that column's index.
 
 DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
 OWN_KINDS = ("snapshot", "look", "deny")  # they say nothing about what a session is doing
@@ -3873,6 +3894,7 @@ def settle(db: Store, call: Call) -> Call:
 def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
     """The commands, and other calls that never closed, that ran at some time in a period."""
     sql = f"""
+        -- short calls, which must have stopped soon after; long calls; calls without an end
         SELECT body FROM calls WHERE stop BETWEEN ?1 AND ?2 + {LONG_CALL} AND start <= ?2
         UNION SELECT body FROM calls INDEXED BY long_calls
             WHERE stop - start > {LONG_CALL} AND stop >= ?1 AND start <= ?2
@@ -4888,7 +4910,14 @@ class Resolver:
         self.package_in = functools.cache(self.read_package)
 
     def resolve(self, path: str, module: str) -> str | None:
-        found: str | None = getattr(self, language_of(path))(path, module)
+        by_language = {
+            "go": self.go,
+            "java": self.java,
+            "js": self.js,
+            "python": self.python,
+            "rust": self.rust,
+        }
+        found = by_language[language_of(path)](path, module)
         if found is None or found.startswith(("..", "/")):
             return None
         return found
@@ -6812,7 +6841,7 @@ class Memories:
         update_index(self.db)
         found = self.named(name)
         if not found and re.fullmatch(r"m-\w+", name):
-            found = self.where("id BETWEEN ? AND ?", *prefix_range(name.lower()))
+            found = self.where("id BETWEEN ? AND ?", *prefix_range(name))
         return the_one(found, f"several memories match {quote(name)}", describe, why_none)
 
     def standing(self, name: str) -> Memory:
@@ -8390,8 +8419,8 @@ RESTORE = Hazard(instead="git restore --staged --worktree --")
 
 
 def stash_hazard(call: GitCall) -> Hazard | None:
-    has_only_paths = call.options.get("--") == "0"
-    if call.action not in ("", "push", "save") and not has_only_paths:
+    has_only_paths = not call.operands or call.dashes == 0
+    if call.action not in ("push", "save") and not has_only_paths:
         return None
     reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
     if call.has("-u -a --include-untracked --all"):
@@ -8669,11 +8698,11 @@ def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Fi
 def foreign_stash(situation: Situation) -> Iterator[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
     for call in situation.git_calls:
-        if call.verb != "stash":
+        checkout = checkout_at(call.folder)
+        if call.verb != "stash" or not (checkout or UNKNOWN in call.folder):
             continue
         if hazard_of(call):  # from here on, the top entry is this command's
             return
-        checkout = checkout_at(call.folder)
         finding = foreign_entry(situation, call, checkout) if checkout else None
         if finding:
             yield finding
@@ -8875,7 +8904,9 @@ class GuardCheck(Record):
     most: int | None = None  # of its findings that are given
 
 
-GUARD_CHECKS = [  # those that need no database first, and notices last
+# Those that need no database come first, and notices last. Most commands never get this far: the
+# Doorstep's `needs_no_guard` lets them go.
+GUARD_CHECKS = [
     GuardCheck(find=broken_rules, moments=["edit"]),
     GuardCheck(find=work_at_risk, moments=["command"]),
     GuardCheck(find=foreign_stash, moments=["command"]),
@@ -8889,10 +8920,6 @@ GUARD_CHECKS = [  # those that need no database first, and notices last
 
 def findings_in(situation: Situation) -> list[Finding]:
     """What there is to say that the agent has not heard. A failure ends the search."""
-
-    def is_news(finding: Finding) -> bool:
-        return not finding.marks or situation.told.note(finding.marks)
-
     findings: list[Finding] = []
     try:
         for check in GUARD_CHECKS:
@@ -8900,7 +8927,11 @@ def findings_in(situation: Situation) -> list[Finding]:
                 continue
             if check.is_notice and (situation.denials(findings) or not situation.is_current):
                 break
-            findings += list(filter(is_news, check.find(situation)))[: check.most]
+            news = []
+            for finding in check.find(situation):
+                if not finding.marks or situation.told.note(finding.marks):
+                    news.append(finding)
+            findings += news[: check.most]
         if any(finding.marks for finding in findings):
             situation.told.save()
     except FAILURES as error:
@@ -10468,7 +10499,10 @@ class Caller:
     def find_session(self, prefix: str = "") -> Session:
         """A session by the start of its id, or of its lease's. Without one, the caller's own."""
         if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
-            prefix = self.desk.find_lease(prefix).link
+            lease = self.desk.find_lease(prefix)
+            if not lease.link:
+                raise ArchieError(f"no agent's session opened {lease.id}; name a session instead")
+            prefix = lease.link
         own = None if prefix else session_by_id(self.db, self.session)
         return own or find_session(self.db, self.checkout, prefix)
 
@@ -10479,7 +10513,10 @@ def desk() -> Desk:
 
 
 class Argument(Record):
-    """One input of an operation. Its default is that of the function's parameter."""
+    """One input of an operation. Its default is that of the function's parameter.
+
+    The command line keeps the names `operation`, `wants_json`, `watch` and `exit_code` for itself.
+    """
 
     name: str  # the parameter
     shape: Shape = "string"
@@ -10562,6 +10599,11 @@ def operation(
 
 def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
     return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
+
+
+def from_current_folder(path: str) -> str:
+    here()  # it says so if that folder has gone
+    return os.path.abspath(path)
 
 
 def as_meant(path: str) -> str:
@@ -10942,7 +10984,7 @@ def slow_rules(report: CheckReport) -> str:
             shape="string[]",
             cli="PATH",
             mcp="paths",
-            convert=os.path.abspath,
+            convert=from_current_folder,
             about="files, folders or globs (default: every file)",
         ),
         switch("staged", "--staged", "check what is staged, as it is staged"),
@@ -11386,6 +11428,7 @@ def checked_arguments(operation: Operation, given: object) -> Json:
         given = {name: value for name, value in given.items() if value is not None}
         given.pop(IGNORED_ARGUMENT, None)
     shapes = {name: argument.shape for name, argument in arguments.items()}
+    shapes[IGNORED_ARGUMENT] = "string"
     fields = checked_fields(given, shapes, BY_A_MODEL)
     missing = [name for name in required_names(arguments) if name not in fields]
     if missing:
@@ -11557,7 +11600,7 @@ def build_parser() -> ArgumentParser:
             continue
         group, _, name = each.command.rpartition(" ")
         if group not in groups:
-            groups[group] = add_group(add_command("", group, GROUPS[group]))
+            groups[group] = add_group(add_command("", group, GROUPS.get(group, group)))
         parser = add_command(group, name, each.summary)
         parser.set_defaults(operation=each)
         add_arguments(parser, each)

@@ -1036,7 +1036,7 @@ def test_no_waiting_hook_walks_the_tree_or_runs_git(shop, monkeypatch):
             assert not archie.take_evidence(*archie.parse_request(request)).sightings
 
 
-# ---- Recording -----------------------------------------------------------------------------------
+# ---- Evidence and spool --------------------------------------------------------------------------
 
 
 def test_odd_sizes_names_and_files_are_recorded(world):
@@ -1109,7 +1109,7 @@ def test_a_checkout_with_too_many_dirty_files_gets_no_snapshot(shop, a, monkeypa
         a.stop()
 
 
-# ---- Store ---------------------------------------------------------------------------------------
+# ---- Database and ingest -------------------------------------------------------------------------
 
 
 def spool_of(agent):
@@ -1332,7 +1332,7 @@ def test_scenario(script, name, mode):
     assert scenarios.play(script, mode, getattr(scenarios, name)) is None
 
 
-# ---- Reports -------------------------------------------------------------------------------------
+# ---- Status, drift and anchors -------------------------------------------------------------------
 
 
 def test_an_inline_script_is_probably_the_writer(shop, a, b):
@@ -2130,7 +2130,7 @@ def test_without_fts5_only_memory_commands_fail(shop, monkeypatch):
     assert shop.recalled("wobble") == ["Finished: x"]
 
 
-# ---- Work ----------------------------------------------------------------------------------------
+# ---- Leases and the gate -------------------------------------------------------------------------
 
 
 def lease_states(shop):
@@ -2338,7 +2338,7 @@ def test_impact(modelled):
     assert "did you mean Database" in modelled.refusal("impact", "Databse")
 
 
-# ---- Changes -------------------------------------------------------------------------------------
+# ---- Finishing and proposals ---------------------------------------------------------------------
 
 
 def request_change(shop):
@@ -3282,7 +3282,7 @@ def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, 
     assert column(state["agents"], "drift") == [["src/b.py"], []]
 
 
-# ---- CLI -----------------------------------------------------------------------------------------
+# ---- Command line --------------------------------------------------------------------------------
 
 
 @each("line", ["nonsense", "status --nope", "scan --prune -1", "hook print vim"])
@@ -3494,42 +3494,120 @@ def test_an_odd_payload_neither_crashes_the_guard_nor_goes_unrecorded(modelled, 
 
 # ---- Layout --------------------------------------------------------------------------------------
 
+ALLOWED_USES = {  # each with all that those may use
+    "Doorstep": [],
+    "Basics": ["Doorstep"],
+    "Capture": ["Basics"],
+    "Common": ["Basics"],
+    "Ledger": ["Capture", "Common"],
+    "Project": ["Capture", "Common"],
+    "Work": ["Ledger", "Project"],
+    "Guard": ["Work"],
+    "Doors": ["Guard"],
+}
 
-def test_each_section_uses_only_those_above_it():
-    source = ARCHIE.read_text()
-    banners = {
-        number: m[1]
-        for number, line in enumerate(source.split("\n"), 1)
-        if (m := re.match(r"# ==== (\w+) =", line))
-    }
-    assert list(banners.values()) == re.findall(r"(?m)^    ([A-Z]\w+)  +\S", archie.__doc__)
-    starts, defined, used = list(banners), {}, []
-    for start, end in zip(starts, [*starts[1:], None]):
-        text = "\n".join(source.split("\n")[start - 1 : end and end - 1])
-        scopes = [symtable.symtable(text, "archie.py", "exec")]
-        for symbol in scopes[0].get_symbols():
-            if symbol.is_assigned() or symbol.is_imported():
-                assert symbol.is_imported() or symbol.get_name() not in defined, (
-                    f"{symbol.get_name()} is defined twice"
-                )
-                defined.setdefault(symbol.get_name(), start)
-        for scope in scopes:
-            scopes += scope.get_children()
-            used += [
-                (s.get_name(), start)
-                for s in scope.get_symbols()
-                if s.is_global() and s.is_referenced()
-            ]
-    assert [(name, banners[start]) for name, start in used if defined.get(name, 0) > start] == []
-    assert {name for name in defined if not name.startswith("_")} - {name for name, _ in used} <= {
-        "annotations"
-    }
+
+def pieces(banner):
+    """The code of archie.py under each banner that matches, by the banner's name."""
+    source = ARCHIE.read_text().replace("from __future__ import annotations", "")
+    _, *split = re.split(rf"(?m)^# {banner} (.+?) [=-]+$", source)
+    return dict(zip(split[::2], split[1::2]))
+
+
+PARTS = pieces("====")
+SECTIONS = pieces("(?:====|----)")
+
+
+def defined_in(code):
+    symbols = symtable.symtable(code, "archie.py", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+
+
+def used_in(code):
+    names = set()
+    scopes = [symtable.symtable(code, "archie.py", "exec")]
+    for scope in scopes:
+        scopes += scope.get_children()
+        symbols = [symbol for symbol in scope.get_symbols() if symbol.is_referenced()]
+        names.update(symbol.get_name() for symbol in symbols if symbol.is_global())
+    return names
+
+
+def banner_list(code, label):
+    listed = re.search(rf"(?m)^# {label}: (.*(?:\n#   .*)*)", code)[1]
+    return set(re.findall(r"\w+", listed)) - {"nothing"}
+
+
+def may_use(part):
+    return set(ALLOWED_USES[part]).union(*map(may_use, ALLOWED_USES[part]))
+
+
+def test_the_file_opens_with_its_parts_in_order():
+    assert re.findall(r"(?m)^    ([A-Z]\w+)  +\S", archie.__doc__) == list(PARTS)
+    assert list(PARTS) == list(ALLOWED_USES)
+
+
+@each("part", PARTS)
+def test_a_banner_names_the_parts_that_are_used(part):
+    used = used_in(PARTS[part])
+    others = {other for other in PARTS if other != part and used & defined_in(PARTS[other])}
+    assert banner_list(PARTS[part], "Uses") == others
+    assert others <= may_use(part)
+
+
+@each("part", PARTS)
+def test_a_banner_names_what_is_public(part):
+    elsewhere = [used_in(PARTS[other]) for other in PARTS if other != part]
+    wanted = set(archie.__all__).union(*elsewhere)
+    assert banner_list(PARTS[part], "Public") == defined_in(PARTS[part]) & wanted
+
+
+def test_a_section_leans_only_on_those_above_it():
+    below = set()
+    for name, code in reversed(SECTIONS.items()):
+        assert not used_in(code) & below, name
+        assert not defined_in(code) & below, name
+        below |= defined_in(code)
+
+
+def test_nothing_is_defined_in_vain():
+    code = "".join(PARTS.values())
+    declared = {operation.run.__name__ for operation in archie.OPERATIONS}
+    assert defined_in(code) - used_in(code) - declared <= {"__all__", "desk"}
+
+
+@each("table", [*re.findall(r"CREATE TABLE (\w+)", "".join(archie.MIGRATIONS)), "words"])
+def test_a_table_has_one_owner(table):
+    statement = rf"\b(?:FROM|INTO|JOIN|UPDATE|IGNORE) {table}\b"
+    owners = [name for name, code in SECTIONS.items() if re.search(statement, code)]
+    assert len(set(owners) - {"Database"}) == 1, owners
+
+
+def test_only_the_harnesses_section_knows_a_harness_by_name():
+    names = "(?i)" + "|".join(archie.KNOWN_HARNESSES)
+    knowing = [name for name, code in SECTIONS.items() if re.search(names, code)]
+    assert knowing == ["Doorstep", "Harnesses", "Thesaurus", "Console page"]
+    assert set(re.findall(names, SECTIONS["Thesaurus"] + SECTIONS["Console page"])) == {"cursor"}
+
+
+@each("operation", archie.OPERATIONS, ids=lambda operation: operation.run.__name__)
+def test_an_operations_arguments_are_its_functions_parameters(operation):
+    _, *parameters = inspect.signature(operation.run).parameters.values()
+    needed = {parameter.name: parameter.default is parameter.empty for parameter in parameters}
+    assert {argument.name: argument.required for argument in operation.arguments} == needed
+
+
+def test_no_field_of_a_record_defaults_to_true():
+    """It could not be stored as false."""
+    classes = [value for value in vars(archie).values() if isinstance(value, type)]
+    for record in [each for each in classes if issubclass(each, archie.Record)]:
+        assert not [name for name, default in vars(record).items() if default is True], record
 
 
 def test_archie_imports_only_the_standard_library():
     nodes = list(ast.walk(ast.parse(ARCHIE.read_text(), feature_version=(3, 9))))
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    assert (
-        subprocess.run([sys.executable, "-IS", "-c", f"import {', '.join(names)}"]).returncode == 0
-    )
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+    subprocess.run([sys.executable, "-IS", "-c", f"import {', '.join(modules)}"], check=True)

@@ -33,3 +33,18 @@ def test_an_installed_archie_works(tmp_path, source):
         payload = {"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)}
         run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=json.dumps(payload), env=env)
         assert len(json.loads(run("archie", "status", "--json", env=env))["sessions"]) == number
+
+
+def test_mypy_rejects_a_misspelt_or_mistyped_field(tmp_path):
+    slips = [
+        'Finding(severty="critical")',
+        "Finding(text=3)",
+        'Finding(severity="critcal")',
+        "replace(Event(), sesion='s')",
+        'status(open_store())["sesions"]',
+    ]
+    source = (CHECKOUT / "archie.py").read_text()
+    (tmp_path / "slips.py").write_text(source + "\n".join(slips) + "\n")
+    command = [sys.executable, "-m", "mypy", "--strict", "--python-version=3.11", "slips.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert f"Found {len(slips)} errors" in done.stdout
