@@ -23,6 +23,7 @@ bench:
 
 stress: $(VENV)/.test
 	PYTHONPATH=.:.ci/rig unshare --map-root-user --mount $(PYTHON) .ci/stress.py $(ONLY)
+	$(PYTHON) .ci/rig/busy_day.py archie.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # The real harnesses against a scripted model, with loopback as the only network. Linux only.

@@ -32,7 +32,7 @@ public names, and is made of sections under banners of `-`. Code leans only on w
     Doorstep   Hand stdin to the server and leave
     Basics     Errors, records, the home folder, sightings
     Capture    A payload becomes an event. A hook leaves here
-    Common     The database, deadlines, wording, checking input, matching by meaning
+    Common     Deadlines, the database, wording, checking input, matching by meaning
     Ledger     Events in; sessions, calls and who moved what out
     Project    Patterns, imports, the model, decisions, rules
     Work       Memory, leases, the gate, plans, proposals
@@ -53,7 +53,8 @@ Copyright (c) 2026 The Archie authors. MIT licence.
 # Hand stdin to the server and leave. Python's start-up is what a hook costs, so this part does
 # without even `os` and `json`.
 # Uses: nothing
-# Public: VERSION, HANDOVER, GUARD_TIME, PAYLOAD_LIMIT, Request, hand_over, leave, doorstep, REQUEST
+# Public: VERSION, HANDOVER, GUARD_TIME, PAYLOAD_LIMIT, pid_namespace, Request, hand_over, leave,
+#   doorstep, REQUEST
 
 from __future__ import annotations
 
@@ -84,7 +85,7 @@ __all__ = [
     "status",
 ]
 
-VERSION = "0.1.0"  # also the socket protocol's: a server serves only its own version
+VERSION = "0.2.0"  # also the socket protocol's: a server serves only its own version
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
 PAYLOAD_LIMIT = 32 << 20
@@ -96,6 +97,14 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"ARCHIE_GUARD_BLOCK",
     b"ARCHYL_GUARD_BLOCK",
 )
+
+
+def pid_namespace() -> str:
+    """Process ids mean the same only to those who share this. A container has its own."""
+    try:
+        return posix.readlink("/proc/self/ns/pid")
+    except OSError:
+        return "-"
 
 
 class Request:
@@ -111,19 +120,21 @@ class Request:
         self.payload = payload
 
     def pack(self) -> bytes:
-        head = f"{VERSION} {self.verb} {self.harness} {self.at!r} {len(self.payload)}"
+        sender = f"{VERSION} {pid_namespace()}"
+        head = f"{sender} {self.verb} {self.harness} {self.at!r} {len(self.payload)}"
         values = [self.env.get(name, b"") for name in PASSED_ON]
         return b"\0".join([head.encode(errors="replace"), *values, self.payload])
 
     @staticmethod
     def unpack(data: bytes) -> Request | None:
-        """The request in `data`, unless it is from another version or was cut short."""
+        """The request in `data`, unless it is not for this server or was cut short."""
         pieces = data.split(b"\0", len(PASSED_ON) + 1)
         if not data.startswith(f"{VERSION} ".encode()) or len(pieces) < len(PASSED_ON) + 2:
             return None
         head, *values, payload = pieces
-        _, verb, harness, at, length = head.decode().split(" ")
-        if len(payload) != int(length):
+        _, namespace, verb, harness, at, length = head.decode().split(" ")
+        sees_the_same = namespace == pid_namespace() or verb == "ping"
+        if len(payload) != int(length) or not sees_the_same:
             return None
         return Request(verb, harness, float(at), dict(zip(PASSED_ON, values)), payload)
 
@@ -195,7 +206,7 @@ def read_request(argv: list[str]) -> Request:
 def needs_no_guard(request: Request) -> bool:
     if request.harness == "cursor":
         return True
-    is_command = peek(request.payload, b"tool_name") in (b"Bash", b"run_shell_command")
+    is_command = peek(request.payload, b"tool_name") in (b"Bash", b"Monitor", b"run_shell_command")
     return is_command and b"git" not in peek(request.payload, b"command")
 
 
@@ -253,8 +264,8 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Uses: nothing
 # Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
 #   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, SCRIPT, within,
-#   home, make_home, open_private, log, read_text, replace_file, process_by_id, detach,
-#   start_archie, Role, Sighting, text_hash, sight, sight_all, untouched
+#   home, make_home, open_private, try_lock, log, read_text, replace_file, Process, has_proc,
+#   process_from_proc, detach, start_archie, Role, Sighting, text_hash, sight, sight_all, untouched
 
 import fcntl
 import hashlib
@@ -306,6 +317,11 @@ class Record:
     def but(self: R, **fields: Any) -> R:
         """A copy with some fields changed. Call it as `replace`, whose fields mypy checks."""
         return type(self)(**{**vars(self), **fields})
+
+    @classmethod
+    def load(cls: type[R], fields: Json) -> R:
+        """The record that `dumps` wrote. One that holds other records loads them too."""
+        return cls(**fields)
 
     def dumps(self) -> str:
         """JSON without the false values, so a stored field that can be false defaults to that."""
@@ -390,6 +406,14 @@ def open_private(path: str, flags: int = 0) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK | flags, 0o600)
 
 
+def try_lock(file: int, mode: int) -> bool:
+    try:
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 def log(where: str, error: BaseException | str) -> None:
     """Leave the cause of a swallowed error for `doctor`. Never raises."""
     is_worded = isinstance(error, (str, ArchieError))
@@ -432,12 +456,21 @@ def replace_file(path: str, text: str, mode: int = 0o666) -> None:
 
 class Process(Record):
     parent: int
-    born: str  # when it started, which tells it from a later one with the same id
     is_zombie: bool
+    # A later process can have the same id. One of these tells them apart.
+    born: str = ""  # from /proc: its clock ticks since boot
+    started: float = 0.0  # from `ps`: to the second
 
 
-def process_by_id(pid: int) -> Process | None:
-    """None if there is no such process, or no /proc to ask."""
+def has_proc() -> bool:
+    """Whether /proc is there, and shows this process's namespace."""
+    try:
+        return os.readlink("/proc/self") == str(os.getpid())
+    except OSError:
+        return False
+
+
+def process_from_proc(pid: int) -> Process | None:
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].decode().split()
@@ -445,7 +478,7 @@ def process_by_id(pid: int) -> Process | None:
         return None
     if len(fields) < 20:
         return None
-    return Process(parent=int(fields[1]), born=fields[19], is_zombie=fields[0] == "Z")
+    return Process(parent=int(fields[1]), is_zombie=fields[0] == "Z", born=fields[19])
 
 
 def detach(job: Callable[[], object]) -> None:
@@ -538,7 +571,8 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
         return Sighting(path=path, at=time.time(), gone=True)
     except OSError:
         return None
-    seen = Sighting(path=path, at=time.time(), ctime=status.st_ctime, size=status.st_size)
+    at = max(time.time(), status.st_ctime)  # the clock may have been set back since
+    seen = Sighting(path=path, at=at, ctime=status.st_ctime, size=status.st_size)
     if data is not None:
         seen.digest = hashlib.sha256(data).hexdigest()
         seen.text = text_hash(data)
@@ -573,1287 +607,13 @@ def untouched(seen: Sighting) -> bool:
 # ==== Capture =====================================================================================
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
-# Public: UNKNOWN, unwrap, path_from, steps_of, GitCall, git_call, is_glob, EVENT_FORMAT, EventKind,
-#   Event, own_event, Edit, swapped, patched, GIT_ROOT, Harness, KNOWN_HARNESSES, HARNESSES,
-#   DEFAULT_HARNESS, HOOK_PRINT, PROJECT_VARIABLES, parse_request, MODEL_FILE, FOREIGN, Checkout,
-#   checkout_of, git, git_status, changed_between, staged_files, file_texts, committed,
-#   ignored_files, is_own_folder, list_files, outline, files_changed_since, SLACK, take_evidence,
-#   spool, wants_snapshot, take_snapshot, run_hook
-
-# ---- Shell ---------------------------------------------------------------------------------------
-# A command line, split into the simple commands that it runs.
-
-UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
-NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
-SHELL_TOKENS = 20_000  # limits for one command line
-SHELL_DEPTH = 16
-SHELLS = ("bash", "dash", "sh", "zsh")
-KEYWORDS = frozenset("! { } do done elif else fi if then until while".split())
-WRAPPERS = {  # programs that run another, and their options that take a value
-    **dict.fromkeys(("builtin", "command", "exec", "nohup", "time"), ""),
-    "env": "-u",
-    "nice": "-n",
-    "stdbuf": "-i -o -e",
-    "sudo": "-u -g",
-    "timeout": "-k -s",
-    "xargs": "-I -n -P -L -d",
-}
-
-
-class Arguments(Record):
-    """A program's arguments, as getopt would split them."""
-
-    options: Mapping[str, str] = {}
-    operands: Sequence[str] = ()
-    dashes: int | None = None  # the number of operands before `--`, if that is there
-
-    def has(self, names: str) -> bool:
-        """Whether any of these options is given."""
-        return any(name in self.options for name in names.split())
-
-
-def split_options(words: Sequence[str], valued: str = "", stop: bool = False) -> Arguments:
-    """`valued` lists the options that take a value. With `stop`, an operand ends the options."""
-    options: dict[str, str] = {}
-    operands: list[str] = []
-    dashes = None
-    takes_value = valued.split()
-    rest = iter(words)
-    for word in rest:
-        if word == "--":
-            dashes = len(operands)
-            operands += rest
-        elif word.startswith("--"):
-            name, equals, value = word.partition("=")
-            if name in takes_value and not equals:
-                value = next(rest, "")
-            options[name] = value
-        elif word.startswith("-") and word != "-":
-            for end, letter in enumerate(word[1:], 2):
-                if f"-{letter}" in takes_value:
-                    options[f"-{letter}"] = word[end:] or next(rest, "")
-                    break
-                options[f"-{letter}"] = ""
-        else:
-            operands.append(word)
-            if stop:
-                operands += rest
-    return Arguments(options=options, operands=operands, dashes=dashes)
-
-
-def unwrap(words: Sequence[str]) -> Sequence[str]:
-    """The command proper, without keywords, assignments and wrappers such as `env`."""
-    while words:
-        variable, equals, _ = words[0].partition("=")
-        program = os.path.basename(words[0])
-        if words[0] in KEYWORDS or (equals and variable.isidentifier()):
-            words = words[1:]
-        elif program in WRAPPERS:
-            words = wrapped_by(program, words[1:])
-        else:
-            break
-    return words
-
-
-def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
-    given = split_options(words, WRAPPERS[wrapper], stop=True)
-    if wrapper == "timeout":
-        return given.operands[1:]
-    if wrapper == "command" and given.has("-v"):
-        return []
-    if wrapper == "xargs" and given.operands:
-        return [*given.operands, UNKNOWN]
-    return given.operands
-
-
-def path_from(folder: str, word: str) -> str:
-    """The path that a word means to a command that runs in `folder`."""
-    if UNKNOWN in word:
-        return NOWHERE
-    return os.path.normpath(os.path.join(folder, word))
-
-
-class Step(Record):
-    """One simple command, and the folder that it runs in."""
-
-    words: Sequence[str] = ()
-    folder: str = ""
-    inputs: Sequence[str] = ()
-    outputs: Sequence[str] = ()  # where its standard output goes
-    others: Sequence[str] = ()  # other files that it is redirected to
-    background: bool = False
-
-    @property
-    def program(self) -> str:
-        return os.path.basename(self.words[0]) if self.words else ":"
-
-    def path(self, word: str) -> str:
-        return path_from(self.folder, word)
-
-    def folder_after(self) -> str:
-        if self.program not in ("cd", "pushd", "popd"):
-            return self.folder
-        operands = split_options(self.words[1:]).operands
-        if not operands and self.program == "cd":
-            return self.path(os.path.expanduser("~"))
-        if not operands or operands[0] == "-":
-            return NOWHERE
-        return self.path(operands[0])
-
-
-class ShellParser:
-    """Splits a command line into steps, following `cd`, subshells and substitutions."""
-
-    OPERATOR = (
-        r"[ \t\r]+|\\\n|#.*"  # white space and comments
-        r"|(?P<redirect>\d*(?:<<[<-]?|&>>?|>[>|&]?|<&?)(?!\())"
-        r"|(?P<end>&&|\|[|&]?|[;&()\n])"
-    )
-    BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
-    QUOTED = r'[^"\\$`]+'
-    VARIABLE = r"\$\(\([^)]*\)*|\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
-
-    def __init__(self, text: str, depth: int = 0, tokens: int = 0) -> None:
-        self.text = text
-        self.at = 0
-        self.depth = depth
-        self.tokens = tokens
-        self.steps: list[Step] = []
-        self.heredocs: list[str] = []  # the words that will end them
-
-    def take(self, pattern: str) -> re.Match[str] | None:
-        match = re.compile(pattern).match(self.text, self.at)
-        if match:
-            self.at = match.end()
-            self.tokens += 1
-        if self.tokens > SHELL_TOKENS or self.depth > SHELL_DEPTH:
-            raise ValueError("the command is too intricate")
-        return match
-
-    def sequence(self, folder: str, nested: bool = False) -> str:
-        """Parse up to the end or the closing parenthesis. Returns where that leaves the shell."""
-        self.depth += 1
-        while True:
-            step, end = self.command(folder)
-            folder = self.run(step)
-            if end == "(":
-                self.sequence(folder, nested=True)
-            elif end == "\n":
-                self.skip_heredocs()
-            elif not end or (end == ")" and nested):
-                self.depth -= 1
-                return folder
-
-    def command(self, folder: str) -> tuple[Step, str]:
-        """One simple command, and the operator that ends it."""
-        step = Step(folder=folder)
-        words = []
-        end = ""
-        while not end and self.at < len(self.text):
-            operator = self.take(self.OPERATOR)
-            if not operator:
-                words.append(self.word(folder))
-            elif operator["redirect"]:
-                self.redirect(step, operator["redirect"])
-            else:
-                end = operator["end"] or ""
-        step.words = unwrap(words)
-        step.background = end == "&"
-        return step, end
-
-    def redirect(self, step: Step, written: str) -> None:
-        operator = written.lstrip("0123456789")
-        while self.text.startswith((" ", "\t"), self.at):
-            self.at += 1
-        target = self.word(step.folder)
-        copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
-        is_stdout = written[0] in "1>&"
-        if operator in ("<<", "<<-"):
-            self.heredocs.append(target)
-        elif operator == "<":
-            step.inputs = [*step.inputs, target]
-        elif ">" not in operator or copies_a_descriptor:
-            return
-        elif is_stdout:
-            step.outputs = [*step.outputs, target]
-        else:
-            step.others = [*step.others, target]
-
-    def skip_heredocs(self) -> None:
-        for word in self.heredocs:
-            last_line = re.compile(rf"^\t*{re.escape(word)}\r?$", re.M)
-            end = last_line.search(self.text, self.at)
-            self.at = end.end() if end else len(self.text)
-        self.heredocs = []
-
-    def word(self, folder: str) -> str:
-        has_tilde = self.text.startswith("~", self.at)
-        word = ""
-        quoted = False
-        while self.at < len(self.text):
-            if self.text[self.at] == '"':
-                self.at += 1
-                quoted = not quoted
-                continue
-            piece = self.piece(folder, quoted)
-            if piece is None:
-                break
-            word += piece
-        if has_tilde and UNKNOWN not in word:
-            return os.path.expanduser(word)
-        return word
-
-    def piece(self, folder: str, quoted: bool) -> str | None:
-        """The next piece of a word, or None at its end."""
-        char = self.text[self.at]
-        if char == "\\":
-            self.at += 2
-            return self.text[self.at - 1 : self.at].strip("\n")
-        if char == "'" and not quoted:
-            literal = self.take(r"'([^']*)'?")
-            return literal[1] if literal else ""
-        substitutes_a_process = not quoted and self.text.startswith(("<(", ">("), self.at)
-        if char in "$`" or substitutes_a_process:
-            return self.expansion(folder, quoted)
-        plain = self.take(self.QUOTED if quoted else self.BARE)
-        if not plain:
-            return None
-        expands_braces = not quoted and "{" in plain[0] and "," in plain[0]
-        return UNKNOWN if expands_braces else plain[0]
-
-    def expansion(self, folder: str, quoted: bool) -> str:
-        if self.take(r"[$<>]\((?!\()"):
-            self.sequence(folder, nested=True)
-            return UNKNOWN
-        backticks = self.take(r"`([^`]*)`?")
-        if backticks:
-            self.nest(backticks[1], folder)
-            return UNKNOWN
-        if not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
-            return UNKNOWN
-        variable = self.take(self.VARIABLE)
-        if not variable:
-            return UNKNOWN
-        known = {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}
-        return known.get(variable[0].strip("${}"), UNKNOWN)
-
-    def nest(self, command: str, folder: str) -> None:
-        inner = ShellParser(command, self.depth, self.tokens)
-        inner.sequence(folder)
-        self.steps += inner.steps
-        self.tokens = inner.tokens
-
-    def run(self, step: Step) -> str:
-        """Note a step, or the steps of a shell that it starts. Returns the folder after it."""
-        if step.program in SHELLS:
-            given = split_options(step.words[1:], "-o")
-            if given.has("-c") and given.operands:
-                self.nest(given.operands[0], step.folder)
-                step.words = []
-        if step.words or step.outputs or step.others or step.background:
-            self.steps.append(step)
-        return step.folder_after()
-
-
-def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
-    """A command line's steps, and the folder that it ends in."""
-    parser = ShellParser(command)
-    try:
-        end = parser.sequence(folder)
-    except ValueError:
-        return [*parser.steps, Step(words=[UNKNOWN], folder=folder)], folder
-    return parser.steps, end
-
-
-def starting_folder(command: str, end: str, failed: bool) -> str:
-    """Where a command began that left its shell in `end`. A harness undoes a `cd` that strays.
-
-    `cd src` that ends in /r/src began in /r. `cd ..` that ends in /r began in some folder of /r.
-    `cd /r/src` can have begun anywhere.
-    """
-    if "cd" not in command and "pushd" not in command:
-        return end
-    level = f"/{UNKNOWN}start"  # follow its `cd`s from a made-up folder, to learn where they lead
-    _, reached = steps_of(command, level * SHELL_DEPTH)
-    if not reached.startswith(level):  # somewhere absolute, which says nothing about where from
-        stayed_there = UNKNOWN in reached or os.path.realpath(reached) == end
-        return NOWHERE if stayed_there else end
-    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
-    down = reached.rpartition(level)[2]
-    was_undone = not end.endswith(down) or (failed and down and os.path.isdir(end + down))
-    if was_undone:
-        return end
-    return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
-
-
-# ---- Git commands --------------------------------------------------------------------------------
-
-GIT_OPTIONS = {  # that take a value
-    "checkout": "-b -B --orphan",
-    "clean": "-e --exclude",
-    "commit": "-m -F -c -C --message --file --author --date --fixup",
-    "restore": "-s --source",
-    "stash": "-m --message",
-    "switch": "-c -C --orphan",
-}
-GIT_HARMLESS = frozenset(
-    """add blame branch cat-file check-ignore config describe diff diff-tree fetch for-each-ref grep
-    help log ls-files ls-remote ls-tree merge-base push reflog remote rev-list rev-parse shortlog
-    show show-ref status symbolic-ref tag version""".split()
-)
-
-
-class GitCall(Arguments):
-    """A git step, taken apart."""
-
-    verb: str = ""
-    folder: str = ""
-
-    @property
-    def action(self) -> str:
-        """The first operand, as in `git stash pop`."""
-        return self.operands[0] if self.operands else ""
-
-    def pathspecs(self) -> list[str]:
-        """The operands that name files."""
-        operands = list(self.operands)
-        if self.verb == "stash" and self.action == "push":
-            return operands[1:]
-        if self.verb in ("checkout", "stash") and self.dashes is not None:
-            return operands[self.dashes :]
-        if self.verb == "checkout" and not self.has("-b -B --orphan"):
-            return operands if operands and self.is_path(operands[0]) else operands[1:]
-        if self.verb == "clean":
-            return operands or ["."]
-        if self.verb in ("add", "commit", "mv", "restore", "rm"):
-            return operands
-        return []
-
-    def is_path(self, word: str) -> bool:
-        """Whether a word that could be a branch is a file: `src/a.py`, but not `rel/1.x`."""
-        path = os.path.join(self.folder, word)
-        if "*" in word or word.startswith(":/") or os.path.lexists(path):
-            return True
-        folder, name = os.path.split(path)  # it may have been deleted
-        return bool(re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name)) and os.path.isdir(folder)
-
-    def only_reads(self) -> bool:
-        """Whether it leaves the working tree alone."""
-        if self.verb in GIT_HARMLESS or self.has("--help --dry-run"):
-            return True
-        if self.verb in ("stash", "worktree"):
-            return self.action in ("list", "show", "drop", "clear")
-        if self.verb == "restore":
-            return self.has("-S --staged") and not self.has("-W --worktree")
-        if self.verb == "reset":
-            return not self.has("--hard --merge --keep")
-        return self.verb in ("clean", "rm") and self.has("-n --cached")
-
-    def quotes_files(self) -> bool:
-        if self.verb == "rev-parse" and any(":" in operand for operand in self.operands):
-            return True
-        shows = self.verb in ("blame", "cat-file", "diff", "grep", "show") or self.has("-p --patch")
-        return shows and not self.has("--stat --name-only --name-status")
-
-
-def git_call(step: Step) -> GitCall:
-    common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
-    verb, *words = common.operands or ["help"]
-    own = split_options(words, GIT_OPTIONS.get(verb, ""))
-    folder = step.path(common.options.get("-C", "."))
-    folder = path_from(folder, common.options.get("--work-tree", "."))
-    return GitCall(verb=verb, folder=folder, **vars(own))
-
-
-# ---- Effects -------------------------------------------------------------------------------------
-# What a command line reads and writes. What this section does not know "may write anything".
-
-SHELL_PATHS = 200  # followed for one command line
-HARMLESS = frozenset(
-    """: [ [[ alias apply_patch base64 basename cal cd cksum cmp column comm date df dirname du echo
-    exit export expr false fd file find for free hexdump hostname id jobs kill ls lsof md5sum mkdir
-    od pgrep pkill popd printenv printf ps pushd pwd read readlink realpath return rmdir seq set
-    sha1sum sha256sum shasum sleep stat strings test tr tree true type uname unset uptime wait wc
-    which whoami""".split()
-)
-SEARCH_OPTIONS = (
-    "-e -f -m -A -B -C --regexp --file --include --exclude --exclude-dir --context --max-count"
-)
-READERS = {  # programs that show the files they name, and their options that take a value
-    **dict.fromkeys("bat cat diff less more nl paste tac uniq xxd".split(), ""),
-    **dict.fromkeys(("egrep", "fgrep", "grep"), SEARCH_OPTIONS),
-    "awk": "-F -v -f -i",
-    "cut": "-d -f -c -b",
-    "head": "-n -c",
-    "jq": "-f",
-    "rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type",
-    "sed": "-e -f --expression --file",
-    "sort": "-k -t -o",
-    "tail": "-n -c",
-}
-WRITERS = {  # likewise, those that write them
-    **dict.fromkeys(("rm", "tee", "unlink"), ""),
-    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
-    "install": "-t -m -o -g",
-    "perl": "-e -E -M -I",
-    "touch": "-r -t -d",
-    "truncate": "-s -r",
-}
-COPIERS = ("cp", "install", "ln", "mv")
-SEARCHERS = ("egrep", "fgrep", "grep", "rg")
-SCRIPTED = ("awk", "jq", "perl", "sed", *SEARCHERS)  # their first operand is no file
-SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S", "perl": ""}
-IN_PLACE = r"^(-[A-Za-z]*?i)([.~_].*)"  # the option, and the suffix of a backup
-FIND_ACTIONS = ("-delete", "-exec", "-ok", "-fprint", "-x", "-X", "--exec")
-WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "uv", "yarn")
-OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
-
-
-class FileTool(Arguments):
-    """One of READERS or WRITERS, taken apart. Its operands are files."""
-
-    name: str = ""
-    script: str = ""
-    backup: str = ""  # the suffix of the copy that an edit in place leaves
-
-    def edits_in_place(self) -> bool:
-        return self.name in SCRIPT_WRITES and self.has("-i --in-place")
-
-    def may_write_elsewhere(self) -> bool:
-        if self.name in SCRIPT_WRITES:
-            return bool(re.search(SCRIPT_WRITES[self.name], self.script))
-        return self.name in ("uniq", "xxd") and len(self.operands) > 1
-
-    def searches_folders(self) -> bool:
-        return self.name == "rg" or (self.name in SEARCHERS and self.has("-r -R"))
-
-    def shows_no_text(self) -> bool:
-        return self.name in SEARCHERS and self.has("-q -l -L --quiet")
-
-
-def file_tool(name: str, words: Sequence[str]) -> FileTool:
-    tool = FileTool(name=name)
-    if name in ("sed", "perl"):  # the suffix in `-i.bak` is no bundle of options
-        in_place = [re.match(IN_PLACE, word) for word in words]
-        tool.backup = "".join(match[2] for match in in_place if match)
-        words = [re.sub(IN_PLACE, r"\1", word) for word in words if word]
-    given = split_options(words, READERS.get(name) or WRITERS.get(name, ""))
-    tool.options = given.options
-    tool.operands = given.operands
-    inline = {"jq": "", "perl": "-e -E"}.get(name, "-e")
-    script_is_an_option = given.has(f"{inline} -f --file --regexp --expression")
-    if name in SCRIPTED and given.operands and not script_is_an_option:
-        tool.script, *tool.operands = given.operands
-    return tool
-
-
-def destinations(step: Step, sources: Sequence[str], target: str) -> list[str]:
-    """Where a finished copy or move put its sources: in `target`, unless it had to make that."""
-    if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
-        return [target]
-    names = [os.path.basename(source.rstrip("/")) for source in sources]
-    inside = [os.path.join(target, name) for name in names]
-    if len(inside) != 1 or UNKNOWN in inside[0] or "*" in inside[0]:
-        return inside
-    has_arrived = os.path.lexists(step.path(inside[0]))
-    is_file = os.path.isfile(step.path(sources[0]).replace(UNKNOWN, ""))
-    return inside if has_arrived or is_file else [target]
-
-
-def is_plain_word(word: str) -> bool:
-    """Whether this looks like a program or subcommand, and so not like a secret."""
-    letters = word.rstrip("0123456789.").replace("-", "").replace(".", "")
-    return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
-
-
-class Effects:
-    """What a command line does to files."""
-
-    def __init__(self, command: str, folder: str) -> None:
-        self.programs: list[str] = []
-        self.reads: list[str] = []
-        self.writes: dict[str, str] = {}  # files, folders and globs, and what writes each
-        self.anywhere: dict[str, str] = {}  # folders in whose checkout a program may write anything
-        self.quotes = False  # its output may quote files
-        self.background = False  # it leaves a process running
-        self.current = ""  # the program being looked at
-        self.fallback = folder.partition(UNKNOWN)[0]
-        if command:
-            for step in steps_of(command, folder)[0]:
-                self.add_step(step)
-
-    def add_step(self, step: Step) -> None:
-        if step.program == "wait":
-            self.background = False
-        if step.background:
-            self.background = True
-        if step.inputs:
-            self.quotes = True
-        self.current = ">"
-        self.add_writes(step.folder, [*step.outputs, *step.others])
-        if step.program == "git":
-            self.add_git(git_call(step))
-        else:
-            self.add_program(step)
-
-    def add_reads(self, folder: str, words: Iterable[str]) -> None:
-        for word in filter(None, words):
-            self.quotes = True
-            path = path_from(folder, word)
-            if UNKNOWN not in path:
-                self.reads.append(path)
-
-    def add_writes(self, folder: str, words: Iterable[str]) -> None:
-        for word in filter(None, words):
-            path = path_from(folder, word)
-            is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
-            if UNKNOWN in path or "{}" in path or len(self.writes) >= SHELL_PATHS:
-                self.may_write(folder)
-            elif not is_device:
-                self.writes[path] = self.current
-
-    def may_write(self, folder: str) -> None:
-        if UNKNOWN in folder:
-            folder = self.fallback
-        self.anywhere.setdefault(folder, self.current)
-
-    def enter(self, name: str, subcommand: str = "") -> None:
-        self.current = ""
-        if not is_plain_word(name):
-            return
-        self.current = f"{name} {subcommand}" if is_plain_word(subcommand) else name
-        if name not in HARMLESS:
-            self.programs.append(self.current)
-
-    def add_git(self, call: GitCall) -> None:
-        self.enter("git", call.verb)
-        if call.quotes_files():
-            self.quotes = True
-        self.add_writes(call.folder, [call.options.get("--output", "")])
-        if call.only_reads():
-            return
-        paths = call.pathspecs()
-        has_magic = any(path.startswith(":") for path in paths)
-        if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
-            self.may_write(call.folder)
-        else:
-            self.add_writes(call.folder, paths)
-
-    def add_program(self, step: Step) -> None:
-        name = step.program
-        words = step.words[1:]
-        first = words[0] if words else ""
-        if name.startswith("python") and first.endswith("archie.py"):
-            name = "archie"
-            words = words[1:]
-        self.enter(name, first if name in WITH_SUBCOMMANDS else "")
-        if name in READERS or name in WRITERS:
-            self.add_file_tool(step, file_tool(name, words))
-        elif name == "dd":
-            self.add_writes(step.folder, [word[3:] for word in words if word.startswith("of=")])
-        elif name in ("archie", "archie.py"):
-            if first_of(words) in ("init", "changes"):
-                self.add_unknown(step, words)
-        elif name in ("fd", "find"):
-            if READERS.keys() & words:
-                self.quotes = True
-            if any(word.startswith(FIND_ACTIONS) for word in words):
-                self.add_unknown(step, words)
-        elif name not in HARMLESS:
-            self.add_unknown(step, words)
-
-    def add_unknown(self, step: Step, words: Sequence[str]) -> None:
-        """It may write where it runs, and wherever else its words lead."""
-        self.may_write(step.folder)
-        for path in re.findall(OUTSIDE_PATH, " ".join(words)[:4096])[:7]:
-            self.may_write(step.path(path))
-
-    def add_file_tool(self, step: Step, tool: FileTool) -> None:
-        if tool.edits_in_place():
-            self.add_writes(step.folder, tool.operands)
-            if tool.backup:
-                self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
-        elif tool.may_write_elsewhere():
-            self.may_write(step.folder)
-        elif tool.name in READERS:
-            self.add_reader(step, tool)
-        elif tool.name in COPIERS and tool.operands:
-            self.add_copier(step, tool)
-        else:
-            self.add_writes(step.folder, tool.operands)
-
-    def add_reader(self, step: Step, tool: FileTool) -> None:
-        if tool.searches_folders():
-            self.quotes = True
-        if not step.outputs and not tool.shows_no_text():
-            self.add_reads(step.folder, [*tool.operands, *step.inputs])
-        if tool.name == "sort":
-            self.add_writes(step.folder, [tool.options.get("-o", "")])
-
-    def add_copier(self, step: Step, tool: FileTool) -> None:
-        sources = list(tool.operands)
-        target = tool.options.get("-t") or sources.pop()
-        if tool.has("-T"):
-            self.add_writes(step.folder, [target])
-        else:
-            self.add_writes(step.folder, destinations(step, sources, target))
-        if tool.name == "mv":
-            self.add_writes(step.folder, sources)
-
-
-def is_glob(path: str) -> bool:
-    return any(char in path for char in "*?[")
-
-
-def glob_matches(pattern: str) -> list[str]:
-    """A glob is followed through one folder only."""
-    import fnmatch
-
-    folder, wanted = os.path.split(pattern)
-    if not os.access(folder + "/.", os.R_OK):
-        return []
-    names = sorted(fnmatch.filter(os.listdir(folder), wanted))
-    if not wanted.startswith("."):
-        names = [name for name in names if not name.startswith(".")]
-    return [os.path.join(folder, name) for name in names]
-
-
-def expand(paths: Iterable[str]) -> list[str]:
-    """The real paths that a command's words stand for."""
-    found = []
-    for path in paths:
-        if is_glob(path) and not os.path.lexists(path):
-            found += glob_matches(path)
-        else:
-            found.append(path)
-    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
-
-
-# ---- Events --------------------------------------------------------------------------------------
-# A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
-
-# An older copy drops a line that has a field unknown to it, so a new field needs a new format.
-EVENT_FORMAT = 1
-
-if TYPE_CHECKING:
-    EventKind = Literal[
-        "start",  # of a session
-        "prompt",
-        "stop",  # the end of a turn
-        "end",  # of a session
-        "open",  # a call is about to run
-        "close",  # it has run
-        "done",  # it went on in the background, and is over
-        "wait",  # for the user's answer
-        "idle",
-        "leave",  # a subagent has finished
-        "other",
-        "snapshot",  # Archie's own: the state of the checkout
-        "look",  # Archie's own: files that the Guard saw
-        "deny",  # Archie's own: the Guard stopped a call
-    ]
-
-
-class Event(Record):
-    """Something that happened in a session."""
-
-    v: int = EVENT_FORMAT
-    id: str = ""
-    session: str = ""
-    agent: str = ""
-    harness: str = ""
-    pid: int = 0
-    born: str = ""  # when that process started
-    pane: str = ""
-    kind: EventKind = "other"
-    at: float = 0.0
-    cwd: str = ""
-    root: str = ""
-    prompt: str = ""
-    tool: str = ""
-    call: str = ""
-    duration: float = 0.0
-    shell: bool = False  # a command, or a tool that may write like one
-    background: bool = False
-    programs: Sequence[str] = ()
-    writes: Mapping[str, str] = {}  # paths, and the program that writes each
-    anywhere: Mapping[str, str] = {}  # likewise, checkouts in which it may write any file
-    anchors: Sequence[str] = ()  # "kind value"
-    sightings: Sequence[Sighting] = ()
-    head: str = ""  # a snapshot's commit
-    after: str = ""  # the kind of event that a snapshot follows
-
-
-def own_event(cause: Event, kind: EventKind) -> Event:
-    """An event that Archie adds to a session because of another."""
-    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at)
-
-
-class Swap(Record):
-    """One replacement in a file's text."""
-
-    old: str = ""
-    new: str = ""
-    everywhere: bool = False
-
-
-class Edit(Record):
-    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
-
-    path: str = ""
-    content: str | None = None  # the whole new text
-    swaps: Sequence[Swap] = ()
-    hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
-    cell: Json | None = None  # a notebook edit
-    before: str | None = None  # the text that it started from, where a closing payload quotes it
-    source: str = ""  # the file that a patch moves here
-    creates: bool = False
-    deletes: bool = False
-    forgiving: bool = False  # the harness will search for the file, and ignore indentation
-
-
-class Action(Record):
-    """What a call does, in no harness's terms."""
-
-    hook: str = ""  # the harness's name for the event
-    command: str = ""
-    folder: str = ""  # where the command started
-    reads: Sequence[str] = ()
-    quoted: str | None = None  # the text that was read, if the payload has all of it
-    edits: Sequence[Edit] = ()
-    output: object = None
-    failed: bool = False
-
-
-# ---- Edits ---------------------------------------------------------------------------------------
-# What a text will be after an edit.
-
-
-def swapped(text: str, swaps: Iterable[Swap], any_spacing: bool = False) -> str | None:
-    """`text` after an edit's replacements, or None where one does not apply."""
-    for swap in swaps:
-        old = swap.old.replace("\r\n", "\n")
-        new = swap.new.replace("\r\n", "\n")
-        if any_spacing and old not in text:
-            near = re.search(r"\s+".join(map(re.escape, old.split())), text)
-            old = near[0] if near else old
-        if not old and not text.strip():  # that is how an empty file is filled
-            text = new
-        elif old and old in text:
-            text = text.replace(old, new, -1 if swap.everywhere else 1)
-        else:
-            return None
-    return text
-
-
-def parse_patch(patch: str) -> list[Edit]:
-    """The files in an `apply_patch` envelope."""
-    header = r"(?m)^[ \t]*\*\*\* (Add|Update|Delete) File: (.*)\n?"
-    pieces = re.split(header, patch.replace("\r\n", "\n"))
-    edits = []
-    for verb, path, body in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
-        edits += patch_edits(verb, path.strip(), body.partition("\n*** End Patch")[0])
-    return edits
-
-
-def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
-    lines = [line for line in body.splitlines() if not line.startswith("***")]
-    if verb == "Add":
-        content = "".join(f"{line[1:]}\n" for line in lines if line.startswith("+"))
-        return [Edit(path=path, creates=True, content=content)]
-    hunks = [["@@"]]
-    for line in lines:
-        if line.startswith("@@"):
-            hunks.append([line])
-        else:
-            hunks[-1].append(line or " ")
-    move = re.match(r"\*\*\* Move to: (.*)", body)
-    if move:
-        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)
-        return [Edit(path=path, deletes=True), arrival]
-    return [Edit(path=path, deletes=verb == "Delete", hunks=hunks)]
-
-
-def find_lines(lines: Sequence[str], wanted: Sequence[str], start: int) -> int | None:
-    """Where `wanted` first stands from `start` on. Like `apply_patch`, this forgives spacing."""
-    for tidy in (str.rstrip, str.strip):
-        tidied = list(map(tidy, wanted))
-        for at in range(start, len(lines)):
-            if tidy(lines[at]) != tidied[0]:
-                continue
-            if list(map(tidy, lines[at : at + len(wanted)])) == tidied:
-                return at
-    return None
-
-
-def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
-    """`text` after a patch's hunks, or None where one does not apply."""
-    lines = text.splitlines()
-    at = 0
-    for header, *body in hunks:
-        landmark = header[2:].strip()
-        if landmark:
-            at = find_lines(lines, [landmark], at) or at
-        while body and body[-1] == " ":
-            body.pop()
-        old = [line[1:] for line in body if not line.startswith("+")]
-        new = [line[1:] for line in body if not line.startswith("-")]
-        if not old:
-            lines += new
-            continue
-        start = find_lines(lines, old, at)
-        if start is None:
-            return None
-        lines[start : start + len(old)] = new
-        at = start + len(new)
-    return "".join(f"{line}\n" for line in lines)
-
-
-# ---- Harnesses -----------------------------------------------------------------------------------
-# All that differs between harnesses. No code below this section knows one by name.
-
-GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
-COMMON_KINDS: dict[str, EventKind] = {
-    "SessionStart": "start",
-    "UserPromptSubmit": "prompt",
-    "Stop": "stop",
-    "SessionEnd": "end",
-    "PreToolUse": "open",
-    "PostToolUse": "close",
-    "PermissionRequest": "wait",
-    "SubagentStop": "leave",
-}
-
-
-def text_of(value: object, label: str = "", depth: int = 0) -> str:
-    """A tool result as lines of text, in which a key labels its value."""
-    if isinstance(value, dict) and depth < 8:
-        return "\n".join(text_of(item, key, depth + 1) for key, item in value.items())
-    if isinstance(value, list) and depth < 8:
-        return "\n".join(text_of(item, "", depth + 1) for item in value)
-    if not isinstance(value, (str, int)):
-        return ""
-    if label and len(str(value)) <= 200:
-        return f"{label}: {value}\n{value}"
-    return str(value)
-
-
-def quote_in(source: object, *keys: str) -> str | None:
-    """The first of these values that is a file's text, and that the harness has not mangled."""
-    if not isinstance(source, dict):
-        return None
-    values = [source.get(key) for key in keys]
-    return first_of(value for value in values if isinstance(value, str) and "\ufffd" not in value)
-
-
-def swap_in(source: object) -> Swap:
-    return Swap(
-        old=field(source, "old_string", str),
-        new=field(source, "new_string", str),
-        everywhere=field(source, "replace_all", bool) or field(source, "allow_multiple", bool),
-    )
-
-
-class Harness:
-    """One harness: how it is detected, what it sends, what it is told, and how it is set up.
-
-    Recording needs `name`, `title`, `kinds` and `adapt`. With `settings`, `guarded`, `trust` and
-    `mcp` it can be wired up and guarded. The Doorstep, which cannot load this class, has to know a
-    `pid_variable` (PASSED_ON), and is faster if it knows the shell tool (`needs_no_guard`).
-    """
-
-    name = ""
-    title = ""
-
-    # What it puts in the environment
-    session_variable = ""
-    marker_variables: Sequence[str] = ()  # others that show that one of its agents is calling
-    pid_variable = ""
-    project_variable = ""
-    hides_session = False  # it names no session to its agents' commands
-
-    # Its hooks
-    kinds: Mapping[str, EventKind] = {}  # its events, and what Archie calls them
-    guarded = ""  # the matcher for the tools that the Guard sees
-    asks = False  # it can put a call to the user
-    late_context = False  # it drops context before a call, so warnings wait until after it
-    runs_async = False  # it can run a hook without waiting for it
-    timeout = 3  # of a hook, in its own unit
-
-    # Setting it up
-    settings: Sequence[str] = ()  # files that hold its hooks, in the checkout or the user's home
-    instructions = "AGENTS.md"
-    trust = ""  # what the user must do before it runs hooks
-    needs_trust = False  # until then, it skips them without a word
-    mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
-    mcp_is_global = False  # one entry serves every project
-    sandboxed = False  # its agents' commands cannot reach the home folder
-
-    def normalise(self, payload: Json) -> Json:
-        """The payload, with its common fields under the names that `parse_request` reads."""
-        return payload
-
-    def adapt(self, payload: Json, event: Event) -> Action:
-        """What the call does. Corrects `event` where this harness knows better."""
-        raise NotImplementedError
-
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
-        output = {
-            "hookEventName": "PreToolUse",
-            "permissionDecision": decision,
-            "permissionDecisionReason": reason,
-        }
-        return {"hookSpecificOutput": output}
-
-    def inform(self, hook: str, text: str) -> Json:
-        return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
-
-    def is_calling(self) -> bool:
-        """Whether this process runs under one of its agents."""
-        variables = (self.session_variable, *self.marker_variables)
-        return any(os.environ.get(name) for name in variables)
-
-    @property
-    def project_folder(self) -> str:
-        """The checkout, as a hook's shell can spell it."""
-        return f"${{{self.project_variable}}}" if self.project_variable else GIT_ROOT
-
-
-class Claude(Harness):
-    name = "claude"
-    title = "Claude Code"
-    session_variable = "CLAUDE_CODE_SESSION_ID"
-    marker_variables = ("CLAUDECODE",)
-    pid_variable = "CLAUDE_PID"
-    project_variable = "CLAUDE_PROJECT_DIR"
-    kinds = {
-        **COMMON_KINDS,
-        "PostToolUseFailure": "close",
-        "Notification": "wait",
-        "InstructionsLoaded": "other",
-    }
-    guarded = "Bash|Edit|MultiEdit|NotebookEdit|Write"
-    asks = True
-    runs_async = True
-    settings = (".claude/settings.json", ".claude/settings.local.json")
-    instructions = "CLAUDE.md"
-    trust = "Trust the folder when asked; /hooks shows what is active."
-    mcp = 'run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}'
-
-    def adapt(self, payload: Json, event: Event) -> Action:
-        given = field(payload, "tool_input", dict)
-        result = payload.get("tool_response")
-        prompt = field(payload, "prompt", str)
-        action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
-        if payload["hook_event_name"] == "InstructionsLoaded":
-            action.reads = [field(payload, "file_path", str)]
-        elif event.kind == "prompt" and prompt.lstrip().startswith("<task-notification>"):
-            call = re.search(r"<tool-use-id>([\w-]{1,200})<", prompt)
-            event.kind = "done"
-            event.call = call[1] if call else ""
-            event.prompt = ""
-        elif event.tool == "Bash":
-            self.adapt_command(payload, event, action)
-        elif event.tool == "Read":
-            action.reads = [self.path_in(given)]
-            action.quoted = self.whole_text(field(result, "file", dict))
-        elif event.tool == "Grep":
-            if given.get("output_mode") == "content":
-                action.reads = [field(given, "path", str)]
-        elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
-            action.edits = [self.edit_of(event.tool, given, result)]
-        else:
-            action.output = result
-        return action
-
-    def adapt_command(self, payload: Json, event: Event, action: Action) -> None:
-        given = payload.get("tool_input")
-        result = payload.get("tool_response")
-        streams = [field(result, "stdout", str), field(result, "stderr", str)]
-        action.command = field(given, "command", str)
-        action.output = payload.get("error") or streams
-        goes_on = field(given, "run_in_background", bool) or field(result, "backgroundTaskId", str)
-        event.background = bool(goes_on) and not action.failed
-        if event.kind == "close":
-            action.folder = starting_folder(action.command, event.cwd, action.failed)
-
-    def path_in(self, given: Json) -> str:
-        return field(given, "file_path", str) or field(given, "notebook_path", str)
-
-    def whole_text(self, file: Json) -> str | None:
-        is_whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
-        return quote_in(file, "content") if is_whole else None
-
-    def edit_of(self, tool: str, given: Json, result: object) -> Edit:
-        edit = Edit(path=self.path_in(given))
-        edit.before = quote_in(result, "originalFile", "original_file")
-        if tool == "Write":
-            edit.content = field(given, "content", str)
-            edit.creates = field(result, "type", str) == "create"
-        elif tool == "NotebookEdit":
-            edit.cell = given
-            edit.content = quote_in(result, "updated_file")
-        else:
-            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
-            edit.creates = not edit.swaps[0].old and not edit.before
-        if field(result, "userModified", bool):  # what was written is not what was asked for
-            return replace(edit, content=None, swaps=())
-        return edit
-
-
-class Codex(Harness):
-    name = "codex"
-    title = "Codex"
-    session_variable = "CODEX_SESSION_ID"
-    marker_variables = ("CODEX_THREAD_ID",)
-    kinds = COMMON_KINDS
-    guarded = "Bash|apply_patch"
-    settings = (".codex/hooks.json",)
-    trust = (
-        "Codex skips these hooks silently until you trust them in /hooks, "
-        "and again after each change."
-    )
-    mcp = (
-        "add to ~/.codex/config.toml:\n"
-        "[mcp_servers.archie]\n"
-        "command = {command}\n"
-        "args = {args}\n"
-        'env_vars = ["ARCHIE_HOME"]\n'
-        'default_tools_approval_mode = "approve"'
-    )
-    needs_trust = True
-    mcp_is_global = True
-    sandboxed = True
-
-    def adapt(self, payload: Json, event: Event) -> Action:
-        command = field(payload.get("tool_input"), "command", str)
-        result = payload.get("tool_response")
-        if event.tool == "apply_patch":
-            # A patch sent through the shell is that command's only ending.
-            event.call = one_line(field(payload, "parent_tool_use_id", str)) or event.call
-            failed = re.match("Exit code: [1-9]", text_of(result)[:20])
-            return Action(edits=parse_patch(command), failed=bool(failed))
-        if event.tool == "Bash":
-            return Action(command=command, output=result)
-        return Action(output=result)
-
-
-class Gemini(Harness):
-    name = "gemini"
-    title = "Gemini CLI"
-    session_variable = "GEMINI_SESSION_ID"
-    marker_variables = ("GEMINI_CLI",)
-    project_variable = "GEMINI_PROJECT_DIR"
-    hides_session = True
-    kinds = {
-        "SessionStart": "start",
-        "BeforeAgent": "prompt",
-        "AfterAgent": "stop",
-        "SessionEnd": "end",
-        "BeforeTool": "open",
-        "AfterTool": "close",
-        "Notification": "wait",
-    }
-    guarded = "^(replace|run_shell_command|write_file)$"
-    late_context = True
-    timeout = 3000
-    settings = (".gemini/settings.json",)
-    trust = (
-        "Trust the folder when asked. To have it read AGENTS.md, set "
-        '"context": {"fileName": ["AGENTS.md", "GEMINI.md"]}.'
-    )
-    mcp = 'add to "mcpServers" in the same file:\n"archie": {entry}'
-
-    def adapt(self, payload: Json, event: Event) -> Action:
-        given = field(payload, "tool_input", dict)
-        result = field(payload, "tool_response", dict)
-        path = field(given, "file_path", str)
-        action = Action(failed=bool(result.get("error")))
-        if event.tool:  # it has no call ids, but a call's two events have the same input
-            subject = given.get("command") or path or given
-            event.call = "~" + digest_of(json.dumps([event.tool, subject], sort_keys=True))
-        if event.tool == "run_shell_command":
-            action.command = field(given, "command", str)
-            action.output = result.get("returnDisplay") or result.get("llmContent")
-            action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
-            event.background = field(given, "is_background", bool)
-        elif event.tool == "read_file":
-            action.reads = [path]
-        elif event.tool in ("write_file", "replace"):
-            action.edits = [self.edit_of(event, given, result.get("returnDisplay"))]
-        elif event.tool.startswith("mcp_"):
-            action.output = result.get("llmContent")
-        return action
-
-    def edit_of(self, event: Event, given: Json, shown: object) -> Edit:
-        edit = Edit(
-            path=field(shown, "filePath", str) or field(given, "file_path", str),
-            before=quote_in(shown, "originalContent"),
-            creates=field(shown, "isNewFile", bool),
-            forgiving=event.tool == "replace" and not shown,
-        )
-        if event.kind == "open":  # it waits for its hooks, so afterwards the disk knows better
-            edit.swaps = [swap_in(given)]
-            if event.tool == "write_file":
-                edit.content = field(given, "content", str)
-        return edit
-
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
-        return {"decision": decision, "reason": reason}
-
-
-class Cursor(Harness):
-    """It runs Claude Code's hooks. The Doorstep detects it, and keeps the Guard out of its way."""
-
-    name = "cursor"
-    title = "Cursor"
-    session_variable = "CURSOR_CONVERSATION_ID"
-    kinds = {
-        "sessionStart": "start",
-        "beforeSubmitPrompt": "prompt",
-        "stop": "stop",
-        "sessionEnd": "end",
-        "preToolUse": "open",
-        "postToolUse": "close",
-        "postToolUseFailure": "close",
-        "afterFileEdit": "close",
-    }
-
-    def normalise(self, payload: Json) -> Json:
-        return {
-            **payload,
-            "session_id": field(payload, "conversation_id", str) or payload.get("session_id"),
-            "cwd": payload.get("cwd") or first_of(field(payload, "workspace_roots", list)),
-            "duration_ms": payload.get("duration"),
-        }
-
-    def adapt(self, payload: Json, event: Event) -> Action:
-        hook = payload["hook_event_name"]
-        given = field(payload, "tool_input", dict) or payload
-        path = field(given, "file_path", str) or field(given, "path", str)
-        action = Action(failed=hook == "postToolUseFailure")
-        event.pid = 0  # what starts its hooks may not outlive them
-        if event.tool == "Shell":
-            action.command = field(given, "command", str)
-            action.output = payload.get("tool_output")
-        elif event.tool == "Read" or hook == "beforeReadFile":
-            action.reads = [path]
-        elif event.tool in ("Write", "Delete") or hook == "afterFileEdit":
-            action.edits = [Edit(path=path)]
-        return action
-
-
-KNOWN_HARNESSES = {harness.name: harness for harness in (Claude(), Codex(), Gemini(), Cursor())}
-# Those that a user can wire up, and the one that the demo plays and messages suggest.
-HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
-DEFAULT_HARNESS = HARNESSES["claude"]
-HOOK_PRINT = f"archie hook print {DEFAULT_HARNESS.name}"
-PROJECT_VARIABLES = "|".join(  # as a command line spells them
-    rf"\$\{{?{harness.project_variable}\}}?"
-    for harness in HARNESSES.values()
-    if harness.project_variable
-)
-
-
-# ---- Payloads ------------------------------------------------------------------------------------
-
-NOTIFICATIONS: dict[str, EventKind] = {"idle_prompt": "idle", "auth_success": "other"}  # or "wait"
-LABELLED_SECRET = (
-    r"(?i)((?:passw(?:or)?d|secret|token|key)\w*\W?\s*[=:]\s*|password is |bearer )\S+"
-)
-KNOWN_SECRET = r"(?<=://)[^\s/@]+@|\b(?:sk|pk|gh[pousr]|github_pat|xox[abp]|glpat)[-_][\w-]{6,}"
-FLAGGED_SECRET = r"(?i)(--[\w-]*(?:password|secret|token|key) +)\S+"
-
-
-def mask(line: str) -> str:
-    """`line` without the words that could be credentials."""
-
-    def mask_base64(match: re.Match[str]) -> str:
-        capitals = sum(map(str.isupper, match[0]))
-        return "***" if capitals > 7 else match[0]
-
-    def mask_random(match: re.Match[str]) -> str:
-        word = match[0]
-        is_mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
-        is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
-        return "***" if is_mixed or is_long_for_a_name else word
-
-    line = re.sub(LABELLED_SECRET, r"\1***", line)
-    line = re.sub(KNOWN_SECRET, "***", line)
-    line = re.sub(FLAGGED_SECRET, r"\1***", line)
-    line = re.sub(r"[A-Za-z0-9+/]{30,}", mask_base64, line)
-    return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
-
-
-def payload_of(request: Request, harness: Harness) -> Json:
-    if len(request.payload) > PAYLOAD_LIMIT:
-        raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
-    parsed = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
-    payload = harness.normalise(parsed if isinstance(parsed, dict) else {})
-    if not field(payload, "session_id", str).strip() or not field(payload, "hook_event_name", str):
-        raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
-    return payload
-
-
-def kind_of(payload: Json, harness: Harness) -> EventKind:
-    notification = field(payload, "notification_type", str)
-    kind = NOTIFICATIONS.get(notification) or harness.kinds.get(payload["hook_event_name"], "other")
-    is_to_a_subagent = kind == "prompt" and field(payload, "agent_id", str).strip()
-    is_compaction = kind == "start" and payload.get("source") == "compact"
-    return "other" if is_to_a_subagent or is_compaction else kind
-
-
-def event_of(request: Request, payload: Json, harness: Harness) -> Event:
-    """An event with the fields that all harnesses share."""
-    event = Event(
-        session=one_line(payload["session_id"]),
-        agent=one_line(field(payload, "agent_id", str)),
-        harness=harness.name,
-        pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
-        kind=kind_of(payload, harness),
-        at=request.at,
-        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
-        tool=one_line(field(payload, "tool_name", str)),
-        call=one_line(field(payload, "tool_use_id", str)),
-    )
-    pid = request.setting(harness.pid_variable) or request.setting("ARCHIE_PID")
-    if pid.isdecimal() and len(pid) < 10:
-        event.pid = int(pid)
-    milliseconds = payload.get("duration_ms")
-    if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
-        event.duration = max(milliseconds, 1) / 1000
-    if event.kind == "prompt":
-        first_line = field(payload, "prompt", str).strip()[:1000].partition("\n")[0]
-        event.prompt = one_line(mask(first_line), 120)
-    # A call's payload is unique, so it counts once even if it came through two hooks.
-    moment = b"" if event.call else repr(request.at).encode()
-    event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
-    return event
-
-
-def parse_request(request: Request) -> tuple[Event, Action]:
-    harness = KNOWN_HARNESSES.get(request.harness)
-    if not harness:
-        names = ", ".join(HARNESSES)
-        raise ArchieError(
-            f"unknown harness {request.harness!r}; the settings must name one of {names}"
-        )
-    payload = payload_of(request, harness)
-    event = event_of(request, payload, harness)
-
-    def real(path: str) -> str:
-        return os.path.realpath(os.path.join(event.cwd, path))
-
-    action = harness.adapt(payload, event)
-    action.hook = payload["hook_event_name"]
-    action.folder = action.folder or event.cwd
-    action.reads = [real(path) for path in action.reads if path]
-    action.edits = [edit for edit in action.edits if edit.path]
-    for edit in action.edits:
-        edit.path = real(edit.path)
-        edit.source = edit.source and real(edit.source)
-    return event, action
-
+# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, git, git_status, changed_between,
+#   staged_files, file_texts, committed, ignored_files, tracked_files, is_own_folder, list_files,
+#   outline, files_changed_since, UNKNOWN, unwrap, path_from, steps_of, GitCall, git_call, COPIERS,
+#   Claim, is_glob, place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Edit,
+#   swapped, patched, GIT_ROOT, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
+#   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, parse_request,
+#   take_evidence, spool, wants_snapshot, take_snapshot, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -1905,6 +665,42 @@ class Checkout(Record):
         """The git folder that all worktrees share."""
         link = read_text(f"{self.git_dir}/commondir").strip()
         return os.path.normpath(os.path.join(self.git_dir, link))
+
+    def hash_digits(self) -> int:
+        """The length of its commit ids."""
+        config = read_text(f"{self.common_dir()}/config") if self.git_dir else ""
+        return 64 if re.search(r"(?i)objectformat\s*=\s*sha256", config) else 40
+
+    def has_commit_hooks(self) -> bool:
+        """Whether a commit here may run something that rewrites files."""
+        common = self.common_dir()
+        configs = [f"{common}/config", "~/.gitconfig", "~/.config/git/config"]
+        settings = "".join(read_text(os.path.expanduser(path)) for path in configs).lower()
+        hooks = [f"{common}/hooks/{name}" for name in ("pre-commit", "post-commit")]
+        return "hookspath" in settings or "[hook " in settings or any(map(os.path.exists, hooks))
+
+    def commit_made_since(self, since: float) -> str:
+        """HEAD's commit, if it was made here no earlier than that."""
+        reflog = os.path.join(self.git_dir, "logs", "HEAD")
+        if not self.git_dir or not os.path.isfile(reflog) or os.path.getmtime(reflog) < since:
+            return ""
+        with open(reflog, "rb") as file:
+            file.seek(max(os.path.getsize(reflog) - 4096, 0))
+            entry = os.fsdecode(file.read()).rstrip("\n").rpartition("\n")[2]
+        ids, _, cause = entry.partition("\t")
+        is_new = (
+            cause.startswith(("commit", "cherry-pick", "revert", "am")) or "Merge made" in cause
+        )
+        return ids.split()[1] if is_new else ""
+
+    def switched_between(self) -> tuple[float, float]:
+        """The period in which its branch was last switched."""
+        if not os.path.isdir(os.path.join(self.git_dir, "reftable")):
+            at = os.path.getctime(os.path.join(self.git_dir, "HEAD"))
+            return at, at
+        flags = ("-1", "--grep-reflog=checkout: moving", "--date=unix", "--format=%gd")
+        second = re.search(r"\d+", git(self.root, "reflog", *flags, check=False))
+        return (float(second[0]), float(second[0]) + 1) if second else (0.0, 0.0)
 
     def project(self, hops: int = 3) -> str:
         """What worktrees and clones share: the origin, followed `hops` times, or the git folder."""
@@ -2075,6 +871,10 @@ def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
     return set(os.fsdecode(output).split("\0")) - {""}
 
 
+def tracked_files(root: str) -> set[str]:
+    return set(git_names(root, "ls-files", check=False))
+
+
 def is_own_folder(name: str) -> bool:
     """Whether a folder of this name holds the project's own files."""
     return name not in FOREIGN and not name.startswith(".")
@@ -2125,6 +925,1962 @@ def files_changed_since(checkout: Checkout, since: float) -> list[str]:
     return sorted(changed)
 
 
+# ---- Shell ---------------------------------------------------------------------------------------
+# A command line, split into the simple commands that it runs.
+
+UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
+NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
+SHELL_TOKENS = 20_000  # limits for one command line
+SHELL_DEPTH = 16
+SHELLS = ("bash", "dash", "sh", "zsh")
+KEYWORDS = frozenset("! { } do done elif else esac fi if then until while".split())
+WRAPPERS = {  # programs that run another, and their options that take a value
+    **dict.fromkeys("builtin command exec nocorrect noglob nohup setsid time".split(), ""),
+    "cross-env": "",
+    "env": "-u",
+    "nice": "-n",
+    "stdbuf": "-i -o -e",
+    "sudo": "-u -g",
+    "timeout": "-k -s",
+    "xargs": "-I -n -P -L -d",
+    "xvfb-run": "-s -n --server-args",
+}
+TOOL_FOLDERS = ("bin", "sbin", ".bin", "shims", "gnubin")
+ENVIRONMENT = r"/(?:node_modules|\.?v?env[\w.-]*|\.tox|\.nox|\.pixi|\.local|\.cargo)/"
+KNOWN_SCRIPTS = ("archie.py", "gradlew", "manage.py", "mvnw")  # the same in every project
+
+
+class Arguments(Record):
+    """A program's arguments, as getopt would split them."""
+
+    options: Mapping[str, str] = {}
+    operands: Sequence[str] = ()
+    dashes: int | None = None  # the number of operands before `--`, if that is there
+
+    def has(self, names: str) -> bool:
+        """Whether any of these options is given."""
+        return any(name in self.options for name in names.split())
+
+
+def split_options(words: Sequence[str], valued: str = "", stop: bool = False) -> Arguments:
+    """`valued` lists the options that take a value. With `stop`, an operand ends the options."""
+    options: dict[str, str] = {}
+    operands: list[str] = []
+    dashes = None
+    takes_value = valued.split()
+    rest = iter(words)
+    for word in rest:
+        if word == "--":
+            dashes = len(operands)
+            operands += rest
+        elif word.startswith("--"):
+            name, equals, value = word.partition("=")
+            if name in takes_value and not equals:
+                value = next(rest, "")
+            options[name] = value
+        elif word.startswith("-") and word != "-":
+            for end, letter in enumerate(word[1:], 2):
+                if f"-{letter}" in takes_value:
+                    options[f"-{letter}"] = word[end:] or next(rest, "")
+                    break
+                options[f"-{letter}"] = ""
+        else:
+            operands.append(word)
+            if stop:
+                operands += rest
+    return Arguments(options=options, operands=operands, dashes=dashes)
+
+
+def program_of(word: str, folder: str) -> str:
+    """The name of the program that a word runs. A project's own script gets "./" in front."""
+    parent, name = os.path.split(word)
+    if not parent or name in KNOWN_SCRIPTS:
+        return name
+    place = os.path.normpath(os.path.join(folder, parent))
+    if os.path.basename(place) not in TOOL_FOLDERS:
+        return f"./{name}"
+    is_outside = os.path.isabs(word) and not within(place, project_around(folder))
+    return name if is_outside or re.search(ENVIRONMENT, place) else f"./{name}"
+
+
+def project_around(folder: str) -> str:
+    root = NOWHERE if UNKNOWN in folder else checkout_of(folder).root
+    return NOWHERE if root == "/" else root
+
+
+def unwrap(words: Sequence[str], folder: str = "/") -> Sequence[str]:
+    """The command proper, without keywords, assignments and wrappers such as `env`."""
+    while words:
+        variable, equals, _ = words[0].partition("=")
+        if words[0] in KEYWORDS or (equals and variable.isidentifier()):
+            words = words[1:]
+            continue
+        program = program_of(words[0], folder)
+        if program not in WRAPPERS:
+            break
+        words = wrapped_by(program, words[1:])
+    return words
+
+
+def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
+    given = split_options(words, WRAPPERS[wrapper], stop=True)
+    if wrapper == "timeout":
+        return given.operands[1:]
+    if wrapper == "command" and given.has("-v"):
+        return []
+    if wrapper == "xargs" and given.operands:
+        return [*given.operands, UNKNOWN]
+    return given.operands
+
+
+def path_from(folder: str, word: str) -> str:
+    """The path that a word means to a command that runs in `folder`."""
+    if UNKNOWN in word:
+        return NOWHERE
+    return os.path.normpath(os.path.join(folder, word))
+
+
+class Step(Record):
+    """One simple command, and the folder that it runs in."""
+
+    words: Sequence[str] = ()
+    folder: str = ""
+    inputs: Sequence[str] = ()
+    heredoc: str = ""  # the text that it is fed
+    outputs: Sequence[str] = ()  # where its standard output goes
+    others: Sequence[str] = ()  # other files that it is redirected to
+    background: bool = False
+    piped: bool = False  # into the next step
+    looped: bool = False  # it is in a loop, so it may run again later
+
+    @property
+    def program(self) -> str:
+        return program_of(self.words[0], self.folder) if self.words else ":"
+
+    def running(self, words: Sequence[str]) -> Step:
+        """This step, with another command in its place."""
+        return replace(self, words=unwrap(words, self.folder))
+
+    def path(self, word: str) -> str:
+        return path_from(self.folder, word)
+
+    def folder_after(self) -> str:
+        if self.program not in ("cd", "pushd", "popd"):
+            return self.folder
+        operands = split_options(self.words[1:]).operands
+        if not operands and self.program == "cd":
+            return self.path(os.path.expanduser("~"))
+        if not operands or operands[0] == "-":
+            return NOWHERE
+        return self.path(operands[0])
+
+
+class ShellParser:
+    """Splits a command line into steps, following `cd`, subshells and substitutions."""
+
+    OPERATOR = (
+        r"[ \t\r]+|\\\n|#.*"  # white space and comments
+        r"|(?P<redirect>\d*(?:<<[<-]?|(?:&>>?|>>?&?)[|!]?|<[&>]?)(?!\())"
+        r"|(?P<end>&&|\|[|&]?|[;&()\n])"
+    )
+    BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
+    QUOTED = r'[^"\\$`]+'
+    VARIABLE = r"\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
+
+    def __init__(self, text: str, depth: int = 0, tokens: int = 0) -> None:
+        self.text = text
+        self.at = 0
+        self.depth = depth
+        self.tokens = tokens
+        self.steps: list[Step] = []
+        self.heredocs: list[tuple[str, Step]] = []  # the word that will end each, and who reads it
+        self.loops = 0
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.at)
+        if match:
+            self.at = match.end()
+            self.tokens += 1
+        if self.tokens > SHELL_TOKENS or self.depth > SHELL_DEPTH:
+            raise ValueError("the command is too intricate")
+        return match
+
+    def sequence(self, folder: str, nested: bool = False) -> str:
+        """Parse up to the end or the closing parenthesis. Returns where that leaves the shell."""
+        self.depth += 1
+        while True:
+            step, end = self.command(folder)
+            is_case_pattern = end == ")" and not nested
+            if not is_case_pattern:
+                folder = self.run(step)
+            if end == "(":
+                if not self.skip_arithmetic():
+                    self.sequence(folder, nested=True)
+            elif end == "\n":
+                self.read_heredocs()
+            elif not end or (end == ")" and nested):
+                self.depth -= 1
+                return folder
+
+    def command(self, folder: str) -> tuple[Step, str]:
+        """One simple command, and the operator that ends it."""
+        step = Step(folder=folder)
+        words: list[str] = []
+        end = ""
+        while not end and self.at < len(self.text):
+            operator = self.take(self.OPERATOR)
+            if not operator:
+                words.append(self.word(folder))
+                if words[-1] == "[[" and KEYWORDS.issuperset(words[:-1]):
+                    self.skip_condition(folder)
+            elif operator["redirect"]:
+                self.redirect(step, operator["redirect"])
+            else:
+                end = operator["end"] or ""
+        keyword = first_of(word for word in words if word not in ("do", "then", "else", "{"))
+        if keyword in ("for", "until", "while"):
+            self.loops += 1
+        elif keyword == "done":
+            self.loops -= 1
+        step.looped = self.loops > 0
+        step.background = end == "&"
+        step.piped = end in ("|", "|&")
+        step.words = unwrap(words, folder)
+        return step, end
+
+    def skip_condition(self, folder: str) -> None:
+        """Between `[[` and `]]`, `>` compares."""
+        while self.at < len(self.text):
+            if not self.take(r"[\s<>()&|;]+") and self.word(folder) == "]]":
+                return
+
+    def skip_arithmetic(self) -> bool:
+        """After one parenthesis, pass the rest of `(( ... ))`, if that is what this is."""
+        if not self.text.startswith("(", self.at):
+            return False
+        depth = 0
+        for at in range(self.at, min(len(self.text), self.at + 1000)):
+            depth += {"(": 1, ")": -1}.get(self.text[at], 0)
+            if depth == 0:
+                is_arithmetic = self.text.startswith("))", at)
+                if is_arithmetic:
+                    self.at = at + 2
+                return is_arithmetic
+        return False
+
+    def redirect(self, step: Step, written: str) -> None:
+        operator = written.lstrip("0123456789")
+        while self.text.startswith((" ", "\t"), self.at):
+            self.at += 1
+        target = self.word(step.folder)
+        copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
+        is_stdout = written[0] in "1>&"
+        if operator in ("<<", "<<-"):
+            self.heredocs.append((target, step))
+        elif operator == "<<<":
+            step.heredoc = target
+        elif operator == "<":
+            step.inputs = [*step.inputs, target]
+        elif ">" not in operator or copies_a_descriptor:
+            return
+        elif is_stdout:
+            step.outputs = [*step.outputs, target]
+        else:
+            step.others = [*step.others, target]
+
+    def read_heredocs(self) -> None:
+        for word, step in self.heredocs:
+            last_line = re.compile(rf"^\t*{re.escape(word)}\r?$", re.M)
+            end = last_line.search(self.text, self.at)
+            step.heredoc = self.text[self.at : end.start() if end else None]
+            self.at = end.end() if end else len(self.text)
+        self.heredocs = []
+
+    def word(self, folder: str) -> str:
+        has_tilde = self.text.startswith("~", self.at)
+        word = ""
+        quoted = False
+        while self.at < len(self.text):
+            if self.text[self.at] == '"':
+                self.at += 1
+                quoted = not quoted
+                continue
+            piece = self.piece(folder, quoted)
+            if piece is None:
+                break
+            word += piece
+        if has_tilde and UNKNOWN not in word:
+            return os.path.expanduser(word)
+        return word
+
+    def piece(self, folder: str, quoted: bool) -> str | None:
+        """The next piece of a word, or None at its end."""
+        char = self.text[self.at]
+        if char == "\\":
+            self.at += 2
+            return self.text[self.at - 1 : self.at].strip("\n")
+        if char == "'" and not quoted:
+            literal = self.take(r"'([^']*)'?")
+            return literal[1] if literal else ""
+        substitutes_a_process = not quoted and self.text.startswith(("<(", ">("), self.at)
+        if char in "$`" or substitutes_a_process:
+            return self.expansion(folder, quoted)
+        plain = self.take(self.QUOTED if quoted else self.BARE)
+        if not plain:
+            return None
+        expands_braces = not quoted and "{" in plain[0] and "," in plain[0]
+        return UNKNOWN if expands_braces else plain[0]
+
+    def expansion(self, folder: str, quoted: bool) -> str:
+        if self.take(r"[$<>]\("):
+            if not self.skip_arithmetic():
+                self.sequence(folder, nested=True)
+            return UNKNOWN
+        backticks = self.take(r"`([^`]*)`?")
+        if backticks:
+            self.nest(backticks[1], folder)
+            return UNKNOWN
+        if not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
+            return UNKNOWN
+        variable = self.take(self.VARIABLE)
+        if not variable:
+            return UNKNOWN
+        known = {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}
+        return known.get(variable[0].strip("${}"), UNKNOWN)
+
+    def nest(self, command: str, folder: str) -> None:
+        inner = ShellParser(command, self.depth, self.tokens)
+        inner.loops = self.loops
+        inner.sequence(folder)
+        self.steps += inner.steps
+        self.tokens = inner.tokens
+
+    def run(self, step: Step) -> str:
+        """Note a step, or the steps of a shell that it starts. Returns the folder after it."""
+        if step.program in SHELLS:
+            given = split_options(step.words[1:], "-o")
+            if given.has("-c") and given.operands:
+                self.nest(given.operands[0], step.folder)
+                step = step.running([])
+        if step.words or step.outputs or step.others or step.background:
+            self.steps.append(step)
+        return step.folder_after()
+
+
+def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
+    """A command line's steps, and the folder that it ends in."""
+    parser = ShellParser(command)
+    try:
+        end = parser.sequence(folder)
+    except ValueError:
+        return [*parser.steps, Step(folder=folder).running([UNKNOWN])], folder
+    return parser.steps, end
+
+
+def starting_folder(command: str, end: str, failed: bool) -> str:
+    """Where a command began that left its shell in `end`. A harness undoes a `cd` that strays.
+
+    `cd src` that ends in /r/src began in /r. `cd ..` that ends in /r began in some folder of /r.
+    `cd /r/src` can have begun anywhere.
+    """
+    if "cd" not in command and "pushd" not in command:
+        return end
+    level = f"/{UNKNOWN}start"  # follow its `cd`s from a made-up folder, to learn where they lead
+    _, reached = steps_of(command, level * SHELL_DEPTH)
+    if not reached.startswith(level):  # somewhere absolute, which says nothing about where from
+        stayed_there = UNKNOWN in reached or os.path.realpath(reached) == end
+        return NOWHERE if stayed_there else end
+    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
+    down = reached.rpartition(level)[2]
+    was_undone = not end.endswith(down) or (failed and down and os.path.isdir(end + down))
+    if was_undone:
+        return end
+    return (end.removesuffix(down) + f"/{UNKNOWN}" * ups) or "/"
+
+
+# ---- Git commands --------------------------------------------------------------------------------
+
+GIT_OPTIONS = {  # that take a value
+    "checkout": "-b -B --orphan",
+    "clean": "-e --exclude",
+    "commit": "-m -F -c -C --message --file --author --date --fixup",
+    "restore": "-s --source",
+    "stash": "-m --message",
+    "switch": "-c -C --orphan",
+}
+GIT_HARMLESS = frozenset(
+    """add blame branch cat-file check-attr check-ignore cherry config count-objects describe diff
+    diff-files diff-index diff-tree fetch for-each-ref fsck gc grep hash-object help log ls-files
+    ls-remote ls-tree merge-base merge-tree name-rev notes push range-diff reflog remote rev-list
+    rev-parse shortlog show show-branch show-ref status symbolic-ref tag update-index update-ref var
+    verify-commit version whatchanged""".split()
+)
+GIT_SLOW = frozenset("bisect clone fetch fsck gc lfs ls-remote pull push rebase submodule".split())
+GIT_COMMITTERS = ("am", "cherry-pick", "commit", "merge", "revert")
+
+
+class GitCall(Arguments):
+    """A git step, taken apart."""
+
+    verb: str = ""
+    folder: str = ""
+
+    @property
+    def action(self) -> str:
+        """The first operand, as in `git stash pop`."""
+        return self.operands[0] if self.operands else ""
+
+    def pathspecs(self) -> list[str]:
+        """The operands that name files."""
+        operands = list(self.operands)
+        if self.verb == "stash" and self.action == "push":
+            return operands[1:]
+        if self.verb in ("checkout", "stash") and self.dashes is not None:
+            return operands[self.dashes :]
+        if self.verb == "checkout" and not self.has("-b -B --orphan"):
+            return operands if operands and self.is_path(operands[0]) else operands[1:]
+        if self.verb == "clean":
+            return operands or ["."]
+        if self.verb in ("add", "commit", "mv", "restore", "rm"):
+            return operands
+        return []
+
+    def is_path(self, word: str) -> bool:
+        """Whether a word that could be a branch is a file: `src/a.py`, but not `rel/1.x`."""
+        path = os.path.join(self.folder, word)
+        if "*" in word or word.startswith(":/") or os.path.lexists(path):
+            return True
+        folder, name = os.path.split(path)  # it may have been deleted
+        return bool(re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name)) and os.path.isdir(folder)
+
+    def only_reads(self) -> bool:
+        """Whether it leaves the working tree alone."""
+        if self.verb in GIT_HARMLESS or self.has("--help --dry-run"):
+            return True
+        if self.verb in ("bisect", "lfs", "stash", "submodule", "worktree"):
+            return self.action in ("clear", "drop", "list", "log", "ls-files", "show", "status")
+        if self.verb == "apply":
+            return self.has("--check --stat --numstat --cached") and not self.has("--apply")
+        if self.verb == "restore":
+            return self.has("-S --staged") and not self.has("-W --worktree")
+        if self.verb == "reset":
+            return not self.has("--hard --merge --keep")
+        return self.verb in ("clean", "rm") and self.has("-n --cached")
+
+    def quotes_files(self) -> bool:
+        if self.verb == "rev-parse" and any(":" in operand for operand in self.operands):
+            return True
+        shows = self.verb in ("blame", "cat-file", "diff", "grep", "show") or self.has("-p --patch")
+        return shows and not self.has("--stat --name-only --name-status")
+
+
+def git_call(step: Step) -> GitCall:
+    common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
+    verb, *words = common.operands or ["help"]
+    own = split_options(words, GIT_OPTIONS.get(verb, ""))
+    folder = step.folder
+    before_verb = step.words[: len(step.words) - len(common.operands)]
+    for option, value in zip(before_verb, before_verb[1:]):
+        if option == "-C":  # each starts where the last one led
+            folder = path_from(folder, value)
+    folder = path_from(folder, common.options.get("--work-tree", "."))
+    return GitCall(verb=verb, folder=folder, **vars(own))
+
+
+# ---- Known programs ------------------------------------------------------------------------------
+# Data: what the usual programs do to files. A name may include subcommands, joined by "/".
+
+HARMLESS = frozenset(  # the shell's own, and small tools. They write nothing and go unnamed
+    """: [ [[ alias apply_patch base64 basename break cal case cd cksum clear cmp column comm
+    continue date declare df dirname du echo exit export expr false fd file find fold for free hash
+    hexdump hostname id jobs kill let local ls lsof md5sum mkdir nproc od pgrep pkill popd printenv
+    printf ps pushd pwd read readlink realpath return rev rmdir seq set sha1sum sha256sum shasum
+    shift shopt sleep stat strings test tput tr tree true type ulimit umask uname unset uptime wait
+    wc which whoami""".split()
+)
+WAITERS = ("du", "read", "sleep", "wait")  # of those, the ones that may take long
+LOOKERS = frozenset(  # they write nothing in a checkout
+    """ack ag cloc dig gh glab host journalctl man nc netstat nslookup pg_isready ping pydoc
+    redis-cli ss tokei top vmstat whereis
+    brew/info brew/list cargo/metadata cargo/search cargo/tree cargo/version conda/info conda/list
+    docker/images docker/info docker/inspect docker/logs docker/ps docker/stats docker/version
+    docker/compose/config docker/compose/logs docker/compose/ps go/doc go/env go/list go/version
+    go/mod/graph go/mod/verify go/mod/why kubectl/describe kubectl/get kubectl/logs kubectl/top
+    npm/explain npm/info npm/list npm/ls npm/outdated npm/root npm/search npm/show npm/view
+    npm/whoami npm/why npm/config/get npm/config/list npm/pkg/get pip/check pip/config pip/freeze
+    pip/index pip/list pip/show pnpm/list pnpm/ls pnpm/outdated pnpm/view pnpm/why poetry/check
+    poetry/show poetry/env/info rustup/show systemctl/status uv/tree uv/pip/check uv/pip/freeze
+    uv/pip/list uv/pip/show uv/pip/tree uv/python/list yarn/info yarn/list yarn/why""".split()
+)
+NO_LOOKERS = frozenset(  # subcommands of those that do write
+    """gh/gist/clone gh/issue/develop gh/pr/checkout gh/pr/merge gh/release/download gh/repo/clone
+    gh/repo/fork gh/repo/sync gh/run/download glab/mr/checkout glab/repo/clone""".split()
+)
+CHECKERS = frozenset(  # tests, type checks, builds, installs and dev servers
+    """bandit basedpyright behave build celery coverage daphne flake8 gunicorn http.server hypercorn
+    mypy py.test py_compile compileall pycodestyle pydocstyle pyflakes pylint pyre pyright pytest
+    ptw sphinx-build streamlit ty unittest uvicorn vulture nox tox django-admin/check
+    django-admin/test django-admin/runserver fastapi/dev fastapi/run flask/run hatch/build
+    hatch/test manage.py/check manage.py/runserver manage.py/test mkdocs/build mkdocs/serve
+    pdm/build pdm/install pdm/sync pip/install poetry/build poetry/install poetry/lock uv/build
+    uv/lock uv/pip/install uv/sync ava c8 cypress esbuild http-server jasmine jest karma live-server
+    mocha nodemon nyc parcel playwright/test rollup rspack serve storybook/build storybook/dev
+    svelte-check swc tap tsc tsgo tsup vite vitest vue-tsc webpack webpack-dev-server astro/build
+    astro/check astro/dev bun/build bun/test deno/check deno/test nest/build nest/start next/build
+    next/dev next/start ng/build ng/serve ng/test npm/ci nuxt/build nuxt/dev react-scripts/build
+    react-scripts/start react-scripts/test wrangler/dev
+    air ginkgo gotestsum govulncheck staticcheck go/build go/install go/mod/download go/test go/vet
+    bacon rustc cargo/audit cargo/b cargo/bench cargo/build cargo/c cargo/check cargo/deny cargo/doc
+    cargo/fetch cargo/llvm-cov cargo/nextest cargo/t cargo/tarpaulin cargo/test cargo/update
+    trunk/build trunk/serve wasm-pack
+    checkstyle javac javadoc kotlinc pmd spotbugs
+    actionlint bazel/build bazel/test cc clang cmake ctest docker/build g++ gcc hadolint ninja
+    shellcheck yamllint dotnet/build dotnet/test phpunit rspec swift/build swift/test""".split()
+)
+PYTHON_FILES = ".py .pyi .ipynb .md"
+# The next three map a program to the only suffixes that it rewrites in a folder, or "" for any.
+LINTERS = {  # checkers, until a flag makes them rewrite their operands
+    **dict.fromkeys("autoflake autopep8 docformatter ruff ruff/check yapf".split(), PYTHON_FILES),
+    **dict.fromkeys("biome codespell eslint markdownlint next/lint ng/lint oxlint".split(), ""),
+    **dict.fromkeys("deno/lint prettier standard stylelint typos xo clang-format".split(), ""),
+    **dict.fromkeys("gofmt gofumpt goimports golangci-lint golines".split(), ".go"),
+    **dict.fromkeys("google-java-format ktlint".split(), ".java .kt .kts"),
+    "cargo/clippy": ".rs",
+    "shfmt": "",
+}
+FORMATTERS = {  # they rewrite their operands, until a flag makes them checkers
+    **dict.fromkeys("black blue isort pyupgrade ruff/format uv/format".split(), PYTHON_FILES),
+    **dict.fromkeys("deno/fmt dprint/fmt mdformat oxfmt taplo/fmt terraform/fmt".split(), ""),
+    **dict.fromkeys("go/fix go/fmt golangci-lint/fmt".split(), ".go"),
+    **dict.fromkeys("cargo/fix cargo/fmt rustfmt".split(), ".rs"),
+}
+FIX_FLAGS = "--apply --apply-unsafe --fix --fix-only --in-place --replace --write --write-changes"
+SHORT_FIX_FLAGS = {  # the same letters mean other things to other programs
+    **dict.fromkeys("codespell gofmt gofumpt goimports golines prettier shfmt typos".split(), "-w"),
+    **dict.fromkeys("autoflake autopep8 clang-format docformatter yapf".split(), "-i"),
+    "google-java-format": "-i -r",
+    "ktlint": "-F --format",
+}
+CHECK_FLAGS = "--check --check-only --diff --dry-run -check"
+UPDATE_FLAG = r"-u|--?(?:[\w-]*-)?(?:accept|bless|fix|regen|update|write)[\w-]*(?:=.*)?"
+# Options of formatters whose values may be paths, and yet are no targets.
+SETTING_OPTIONS = """--config --config-path --exclude --extend-exclude --ignore-path
+    --ignore-pattern --manifest-path --package --settings-path --skip -c -p"""
+LAUNCHERS = frozenset(  # they run the tool that they name
+    """bunx npx pnpx uvx bun/x bundle/exec conda/run go/tool npm/exec pipenv/run pipx/run pnpm/dlx
+    pnpm/exec poetry/run rye/run uv/run uv/tool/run yarn/dlx yarn/exec""".split()
+)
+TOOL_OR_TASK_RUNNERS = frozenset("bun pnpm yarn hatch/run pdm/run pixi/run".split())
+TASK_RUNNERS = TOOL_OR_TASK_RUNNERS | frozenset(  # of a project's task, only the name is known
+    """ant gmake gradle gradlew just lerna mage make mvn mvnd mvnw nox npm nx poe rake sbt task tox
+    turbo cargo/watch deno/task mise/run""".split()
+)
+VALUED_OPTIONS = """--app --cwd --dir --directory --env-file --extra --file --filter --from --group
+    --jobs --name --package --prefix --project --projects --python --tests --with --workspace -C -F
+    -X -W -f -j -n -p -pl -w -x"""  # of launchers and task runners, and before a subcommand
+CHECKING_TASKS = frozenset(
+    """all analyze assemble bench boot build check checkstyle ci classes clippy compile cov cover
+    coverage dev docs e2e integration jar jest lint mypy package preview py pytest serve server
+    smoke spec start storybook t test tests tsc type typecheck types typing unit validate verify vet
+    vitest watch""".split()
+)
+WRITING_TASKS = frozenset(
+    """add apply bless bump codegen fix fmt format gen generate migrate prettier regen release
+    rewrite sync tidy update upgrade write""".split()
+)
+# These say nothing either way.
+IDLE_TASKS = frozenset("clean run run-many run-script affected workspaces".split())
+INTERPRETERS = {  # and the options that give them a script
+    "python": "-c",
+    "node": "-e -p --eval --print",
+    "bun": "-e --eval",
+    "perl": "-e -E",
+    "php": "-r",
+    "ruby": "-e",
+}
+SEARCH_OPTIONS = (
+    "-e -f -m -A -B -C --regexp --file --include --exclude --exclude-dir --context --max-count"
+)
+READERS = {  # programs that show the files they name, and their options that take a value
+    **dict.fromkeys("bat cat diff less more nl paste tac uniq xxd".split(), ""),
+    **dict.fromkeys(("egrep", "fgrep", "grep"), SEARCH_OPTIONS),
+    "awk": "-F -v -f -i",
+    "cut": "-d -f -c -b",
+    "head": "-n -c",
+    "jq": "-f",
+    "rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type",
+    "sed": "-e -f --expression --file",
+    "sort": "-k -t -o",
+    "tail": "-n -c",
+    "yq": "-o -p",
+}
+WRITERS = {  # likewise, those that write them
+    **dict.fromkeys(("rm", "tee", "unlink"), ""),
+    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
+    "install": "-t -m -o -g",
+    "perl": "-e -E -M -I",
+    "touch": "-r -t -d",
+    "truncate": "-s -r",
+}
+COPIERS = ("cp", "install", "ln", "mv")
+SEARCHERS = ("egrep", "fgrep", "grep", "rg")
+EDITORS = ("awk", "perl", "sed", "yq")  # with a flag, they rewrite files that exist
+SCRIPTED = ("jq", *EDITORS, *SEARCHERS)  # their first operand is no file
+SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S"}
+OTHER_NAMES = {
+    "archie.py": "archie",
+    "gawk": "awk",
+    "gsed": "sed",
+    "mawk": "awk",
+    "nodejs": "node",
+    "pip3": "pip",
+}
+WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "ruff", "uv", "yarn")
+
+
+# ---- Habits --------------------------------------------------------------------------------------
+# What one program, with its arguments, can do to files.
+
+if TYPE_CHECKING:
+    Habit = Literal["looks", "checks", "formats", "unknown"]
+
+IN_PLACE = r"(-[A-Za-z0-9]*?[iI])([.~_].*)?"  # the option, and the suffix of a backup
+STRING_LITERAL = r"""(["'`])([^"'`\n\0]{1,300})\1"""
+WRITING_CODE = r"(?i)write|append|unlink|remove|rename|copy|move|dump|save|open\([^)]*,\s*\W[wa>]"
+ROAMING_CODE = (  # it may reach files that it does not spell out
+    r"(?i)glob|walk|listdir|scandir|iterdir|readdir|argv|stdin|environ|process|system|exec|spawn"
+    r"""|path\.join|\) */|\bf["'][^"']*/|\$\{|["'] *\+ *\w+ *[+,]"""
+)
+
+
+class FileTool(Arguments):
+    """One of READERS or WRITERS, taken apart. Its operands are files."""
+
+    name: str = ""
+    script: str = ""
+    backup: str = ""  # the suffix of the copy that an edit in place leaves
+
+    def edits_in_place(self) -> bool:
+        if self.name == "awk":
+            return self.options.get("-i", "").startswith("inplace")
+        return self.name in EDITORS and self.has("-i --in-place --inplace")
+
+    def may_write_elsewhere(self) -> bool:
+        if self.name in SCRIPT_WRITES:
+            return bool(re.search(SCRIPT_WRITES[self.name], self.script))
+        return self.name in ("uniq", "xxd") and len(self.operands) > 1
+
+    def searches_folders(self) -> bool:
+        return self.name == "rg" or (self.name in SEARCHERS and self.has("-r -R"))
+
+    def shows_no_text(self) -> bool:
+        return self.name in SEARCHERS and self.has("-q -l -L --quiet")
+
+
+def without_backup(step: Step, name: str) -> tuple[list[str], str]:
+    """The arguments of `sed` or `perl` with a plain `-i`, and the suffix that came with it."""
+    words = []
+    suffix = ""
+    follows_bare_option = False
+    for word in step.words[1:]:
+        option = re.fullmatch(IN_PLACE, word)
+        is_suffix = re.fullmatch(r"[.~_][\w.~-]*", word) and not os.path.lexists(step.path(word))
+        if option and (name == "sed" or option[1].endswith("i")):
+            words.append(option[1][:-1] + "i")  # BSD's `sed -I` is much the same
+            suffix = option[2] or ""
+        elif follows_bare_option and is_suffix:  # as BSD has it
+            suffix = word
+        elif word:
+            words.append(word)
+        follows_bare_option = bool(option) and not suffix and name == "sed"
+    return words, suffix
+
+
+def file_tool(step: Step, name: str) -> FileTool:
+    tool = FileTool(name=name)
+    words = step.words[1:]
+    if name in ("sed", "perl"):
+        words, tool.backup = without_backup(step, name)
+    given = split_options(words, READERS.get(name) or WRITERS.get(name, ""))
+    tool.options = given.options
+    tool.operands = given.operands
+    inline = {"jq": "", "perl": "-e -E", "yq": ""}.get(name, "-e")
+    script_is_an_option = given.has(f"{inline} -f --file --regexp --expression")
+    if name in SCRIPTED and given.operands and not script_is_an_option:
+        tool.script, *tool.operands = given.operands
+    return tool
+
+
+def destinations(step: Step, sources: Sequence[str], target: str) -> list[str]:
+    """Where a finished copy or move put its sources: in `target`, unless it had to make that."""
+    if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
+        return [target]
+    names = [os.path.basename(source.rstrip("/")) for source in sources]
+    inside = [os.path.join(target, name) for name in names]
+    if len(inside) != 1 or UNKNOWN in inside[0] or "*" in inside[0]:
+        return inside
+    has_arrived = os.path.lexists(step.path(inside[0]))
+    is_file = os.path.isfile(step.path(sources[0]).replace(UNKNOWN, ""))
+    return inside if has_arrived or is_file else [target]
+
+
+def common_name(step: Step) -> str:
+    """A program's name without a version, as in `python3.12` or `prettier@3`."""
+    name = step.program.partition("@")[0] or step.program
+    if name.rstrip("0123456789.") in ("python", "pypy"):
+        return "python"
+    return OTHER_NAMES.get(name, name)
+
+
+def known_as(step: Step, *tables: Container[str]) -> tuple[str, Sequence[str]]:
+    """The longest name that any of the tables has for a step, and the words after it."""
+    name = common_name(step)
+    words = step.words[1:]
+    found: tuple[str, Sequence[str]] = ("", ())
+    for _ in range(3):
+        if any(name in each for each in tables):
+            found = (name, words)
+        if words and words[0].startswith("+"):  # as in `cargo +nightly fmt`
+            words = words[1:]
+        operands = split_options(words, VALUED_OPTIONS, stop=True).operands
+        if not operands:
+            break
+        name = f"{name}/{operands[0]}"
+        words = operands[1:]
+    return found
+
+
+def launched(step: Step) -> Step | None:
+    """What a launcher such as `uv run` or `python -m` runs."""
+    launcher, words = known_as(step, LAUNCHERS)
+    if launcher:
+        given = split_options(words, VALUED_OPTIONS, stop=True)
+        if not given.operands:
+            return None
+        package, *rest = given.operands
+        folder = step.path(given.options.get("--directory", "."))
+        return replace(step, folder=folder).running([re.sub(r"^@[\w-]+/", "", package), *rest])
+    if common_name(step) == "python":
+        given = split_options(step.words[1:], "-X -W -c", stop=True)
+        script = os.path.basename(first_of(given.operands) or "")
+        if given.operands and (given.has("-m") or script in KNOWN_SCRIPTS):
+            return step.running(given.operands)
+    runner, words = known_as(step, TOOL_OR_TASK_RUNNERS)
+    operands = split_options(words, VALUED_OPTIONS, stop=True).operands
+    if runner and operands:
+        tool = step.running(operands[1:] if operands[0] == "run" else operands)
+        is_known = known_as(tool, CHECKERS, LINTERS, FORMATTERS, ["python"])[0]
+        if is_known and tool.program not in CHECKING_TASKS:
+            return tool
+    return None
+
+
+def name_words(name: str) -> set[str]:
+    """The words of a name such as `test:unit` or `spotlessApply`."""
+    return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+(?:2e)?", name)}
+
+
+def only_checks(task: str) -> bool:
+    """Whether a task's name says so, as `lint` and `format:check` do, and `lint:fix` does not."""
+    words = name_words(task)
+    if words & WRITING_TASKS:
+        return "check" in words and words.isdisjoint(("fix", "write", "update", "apply"))
+    return bool(words & CHECKING_TASKS)
+
+
+def default_goal_builds(step: Step, given: Arguments) -> bool:
+    """Whether a bare `make` only builds: by its flags, or by the name of its first target."""
+    folder = step.path(given.options.get("-C", "."))
+    text = "" if UNKNOWN in folder else read_text(os.path.join(folder, "Makefile"), 64 << 10)
+    goal = re.search(r"(?m)^([\w$][^\s:=]*)\s*:(?!=)", text)
+    if not goal:
+        return given.has("-j --jobs")
+    return name_words(goal[1]).isdisjoint(WRITING_TASKS)
+
+
+def task_habit(step: Step, runner: str, words: Sequence[str]) -> Habit:
+    task_option = {"cargo/watch": "-x", "nox": "-s", "nx": "-t", "tox": "-e"}.get(runner, "")
+    words = ["-j1" if word == "-j" else word for word in words]  # its number may be left out
+    given = split_options(words, f"{VALUED_OPTIONS} {task_option} -D -P -T")
+    named = [
+        *given.operands[: given.dashes],
+        *given.options.get(task_option, "").split()[:1],
+    ]
+    if runner in ("pnpm", "yarn") and first_of(named) == "workspace":
+        named = named[2:]
+    tasks = [
+        task for task in named if task not in IDLE_TASKS and name_words(task) and "=" not in task
+    ]
+    if runner in TOOL_OR_TASK_RUNNERS or runner in ("just", "npm", "nx"):
+        tasks = tasks[:1]  # the rest are its arguments
+    if runner.startswith(("mvn", "gradle")):  # there, these two only build
+        tasks = ["build" if task in ("install", "publishToMavenLocal") else task for task in tasks]
+    if tasks:
+        is_checker = all(map(only_checks, tasks))
+    elif runner in ("gmake", "make"):
+        is_checker = not IDLE_TASKS.intersection(named) and default_goal_builds(step, given)
+    else:
+        is_checker = runner in ("nox", "tox")
+    return "checks" if is_checker else "unknown"
+
+
+def habit_of(step: Step) -> Habit:
+    words = step.words[1:]
+    is_installed = not step.program.startswith("./")
+    asks_about_it = len(words) == 1 and words[0] in ("--version", "-version", "-V", "-h", "version")
+    if is_installed and (asks_about_it or "--help" in words[:3]):
+        return "looks"
+    name, rest = known_as(step, LOOKERS, NO_LOOKERS, CHECKERS, LINTERS, FORMATTERS, TASK_RUNNERS)
+    given = split_options(rest)
+    if name in LOOKERS:
+        return "looks"
+    if name in FORMATTERS:
+        return "checks" if set(CHECK_FLAGS.split()) & set(rest) else "formats"
+    if name in LINTERS:
+        return "formats" if given.has(f"{FIX_FLAGS} {SHORT_FIX_FLAGS.get(name, '')}") else "checks"
+    if name and any(re.fullmatch(UPDATE_FLAG, word) for word in rest):
+        return "unknown"
+    if name in TASK_RUNNERS:
+        return task_habit(step, name, rest)
+    runs_own_tests = common_name(step) == "node" and "--test" in words
+    return "checks" if name in CHECKERS or runs_own_tests else "unknown"
+
+
+def formatted_paths(step: Step) -> tuple[list[str], str]:
+    """The files, folders and globs under which a formatter writes, and the suffixes there."""
+    name, rest = known_as(step, LINTERS, FORMATTERS)
+    operands = split_options(rest, SETTING_OPTIONS).operands
+    paths = [step.path(word.removesuffix("...")) for word in operands]  # as in Go's `./...`
+    if any(UNKNOWN in path for path in paths):
+        paths = []
+    paths = [path for path in paths if is_glob(path) or os.path.lexists(path)]
+    return paths or [step.folder], FORMATTERS.get(name) or LINTERS.get(name, "")
+
+
+def inline_script(step: Step) -> str:
+    """The text of a script that is written into the command line."""
+    options = INTERPRETERS.get(common_name(step))
+    if not options:
+        return ""
+    given = split_options(step.words[1:], options, stop=True)
+    inline = first_of(filter(None, map(given.options.get, options.split())))
+    reads_stdin = first_of(given.operands) in (None, "-")
+    return inline or (step.heredoc if reads_stdin else "")
+
+
+def spelled_paths(step: Step, script: str) -> list[str]:
+    """The paths that a script which writes spells out. Only real ones cannot be secrets."""
+    if not re.search(WRITING_CODE, script):
+        return []
+    literals = unique(literal for _, literal in re.findall(STRING_LITERAL, script))[:SHELL_PATHS]
+    paths = [step.path(literal) for literal in literals if literal.strip("./ ")]
+    return [path for path in paths if UNKNOWN not in path and os.path.lexists(path)]
+
+
+def found_commands(step: Step) -> Iterator[Sequence[str]]:
+    """The commands that `find` or `fd` runs on what it finds."""
+    options = ("-x", "-X", "--exec", "--exec-batch")
+    if step.program == "find":
+        options = ("-exec", "-execdir", "-ok", "-okdir")
+    command: list[str] | None = None
+    for word in [*step.words[1:], ";"]:
+        if command is None:
+            command = [] if word in options else None
+        elif word in (";", "+"):
+            yield [*command, UNKNOWN] if step.program == "fd" else command
+            command = None
+        else:
+            command.append(UNKNOWN if "{" in word and "}" in word else word)
+
+
+def is_quick(step: Step) -> bool:
+    """Whether a step is over in a moment."""
+    if step.program == "git":
+        return git_call(step).verb not in GIT_SLOW
+    if step.program == "perl":
+        return file_tool(step, "perl").edits_in_place()
+    follows = step.program == "tail" and split_options(step.words[1:]).has("-f -F --follow")
+    is_small = any(common_name(step) in each for each in (HARMLESS, READERS, WRITERS))
+    return is_small and step.program not in WAITERS and not follows
+
+
+# ---- Effects -------------------------------------------------------------------------------------
+# What a command line reads and writes. What is not known "may write anything".
+
+if TYPE_CHECKING:
+    ClaimKind = Literal[
+        "named",  # it is known to write this path
+        "likely",  # a formatter's operand, or a path that a script spells out
+        "anywhere",  # it may write any file in this checkout
+        "checker",  # it writes only what tests and builds write there
+        "edit",  # an edit call that has yet to close
+    ]
+    When = Literal["throughout", "first", "between", "last"]  # a quick step, among the slow ones
+
+SHELL_PATHS = 200  # followed for one command line
+OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
+PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
+CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
+
+
+class Claim(Record):
+    """Where a program in a call can have written, and when."""
+
+    path: str = ""  # a file, folder or glob
+    kind: ClaimKind = "named"
+    program: str = ""
+    when: When = "throughout"
+    suffixes: str = ""  # of the only files that it writes in a folder
+
+
+def is_plain_word(word: str) -> bool:
+    """Whether this looks like a program or subcommand, and so not like a secret."""
+    letters = word.removeprefix("./").rstrip("0123456789.").replace("-", "").replace(".", "")
+    return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
+
+
+def timing_of(steps: Sequence[Step]) -> list[When]:
+    """When in its command line each step runs."""
+    is_slow = [not is_quick(step) for step in steps]
+    for order in (range(len(steps) - 1), reversed(range(len(steps) - 1))):
+        for index in order:
+            if steps[index].piped:  # a pipeline lasts as long as its slowest step
+                is_slow[index] = is_slow[index + 1] = is_slow[index] or is_slow[index + 1]
+    slow = [index for index in range(len(steps)) if is_slow[index]]
+    timing: list[When] = []
+    for index, step in enumerate(steps):
+        redirects_a_group = not step.words
+        if not slow or is_slow[index] or redirects_a_group:
+            timing.append("throughout")
+        elif step.looped or slow[0] < index < slow[-1]:
+            timing.append("between")
+        else:
+            timing.append("first" if index < slow[0] else "last")
+    return timing
+
+
+class Effects:
+    """What a command line does to files."""
+
+    def __init__(self, command: str, folder: str) -> None:
+        self.programs: list[str] = []
+        self.reads: list[str] = []
+        self.claims: list[Claim] = []
+        self.makes: set[str] = set()  # the kinds of anchor that it creates
+        self.quotes = False  # its output may quote files
+        self.background = False  # it leaves a process running
+        self.current = Claim()  # the program being looked at, and when it runs
+        self.fallback = folder.partition(UNKNOWN)[0]
+        steps = steps_of(command, folder)[0] if command else []
+        for step, when in zip(steps, timing_of(steps)):
+            self.current = Claim(program=">", when=when)
+            self.add_step(step)
+
+    @property
+    def writes(self) -> list[str]:
+        """The files, folders and globs that it is known to write."""
+        return unique(claim.path for claim in self.claims if claim.kind == "named")
+
+    @property
+    def anywhere(self) -> list[str]:
+        """The folders in whose checkouts it may write files that it does not name."""
+        return unique(claim.path for claim in self.claims if claim.kind in ("anywhere", "checker"))
+
+    def claim(self, kind: ClaimKind, path: str, suffixes: str = "") -> None:
+        if kind in ("anywhere", "checker") and UNKNOWN in path:
+            path = self.fallback
+        self.claims.append(replace(self.current, kind=kind, path=path, suffixes=suffixes))
+
+    def add_step(self, step: Step) -> None:
+        if step.program == "wait":
+            self.background = False
+        if step.background:
+            self.background = True
+        if step.inputs:
+            self.quotes = True
+        self.add_writes(step.folder, [*step.outputs, *step.others])
+        self.add_program(step)
+
+    def add_reads(self, folder: str, words: Iterable[str]) -> None:
+        for word in filter(None, words):
+            self.quotes = True
+            path = path_from(folder, word)
+            if UNKNOWN not in path:
+                self.reads.append(path)
+
+    def add_writes(self, folder: str, words: Iterable[str]) -> None:
+        for word in filter(None, words):
+            path = path_from(folder, word)
+            is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
+            if UNKNOWN in path or "{}" in path or len(self.claims) >= SHELL_PATHS:
+                self.claim("anywhere", folder)
+            elif not is_device:
+                self.claim("named", path)
+
+    def enter(self, name: str, subcommand: str = "") -> None:
+        self.current.program = ""
+        if not is_plain_word(name):
+            return
+        self.current.program = f"{name} {subcommand}" if is_plain_word(subcommand) else name
+        if name not in HARMLESS:
+            self.programs.append(self.current.program)
+
+    def add_program(self, step: Step) -> None:
+        for _ in range(3):  # as in `uv run python -m pytest`
+            step = launched(step) or step
+        name = common_name(step)
+        first = first_of(step.words[1:]) or ""
+        if name == "git":
+            self.add_git(git_call(step))
+            return
+        self.enter(name, first if name in WITH_SUBCOMMANDS else "")
+        if name in READERS or name in WRITERS:
+            self.add_file_tool(step, file_tool(step, name))
+        elif name == "dd":
+            self.add_writes(
+                step.folder, [word[3:] for word in step.words if word.startswith("of=")]
+            )
+        elif name in ("fd", "find"):
+            self.add_find(step)
+        elif name not in HARMLESS:
+            self.add_other(step)
+
+    def add_git(self, call: GitCall) -> None:
+        self.enter("git", call.verb)
+        if call.quotes_files():
+            self.quotes = True
+        self.add_writes(call.folder, [call.options.get("--output", "")])
+        if call.only_reads():
+            return
+        if call.verb in GIT_COMMITTERS:
+            self.makes.add("commit")
+        paths = call.pathspecs()
+        has_magic = any(path.startswith(":") for path in paths)
+        if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
+            self.claim("anywhere", call.folder)
+        else:
+            self.add_writes(call.folder, paths)
+
+    def add_find(self, step: Step) -> None:
+        if any(word.startswith(("-delete", "-fprint", "-fls")) for word in step.words):
+            self.add_unknown(step)
+        for command in found_commands(step):
+            inner = Step(folder=step.folder).running(command)
+            if inner.program not in ("fd", "find"):
+                self.add_program(inner)
+
+    def add_other(self, step: Step) -> None:
+        name = common_name(step)
+        given = split_options(step.words[1:])
+        if known_as(step, PULL_REQUEST_MAKERS)[0]:
+            self.makes.add("pull_request")
+        if name == "archie" and first_of(given.operands) not in ("init", "changes"):
+            return
+        if name == "curl" and not given.has(CURL_OUTPUTS):
+            return
+        habit = habit_of(step)
+        if habit == "checks":
+            self.claim("checker", step.folder)
+        elif habit == "formats" and UNKNOWN not in step.folder:
+            paths, suffixes = formatted_paths(step)
+            for path in paths[:SHELL_PATHS]:
+                self.claim("likely", path, suffixes)
+        elif habit != "looks":
+            self.add_unknown(step)
+
+    def add_unknown(self, step: Step) -> None:
+        """It may write where it runs and where its words lead, unless it spells its files out."""
+        script = inline_script(step)[:20_000]
+        spelled = spelled_paths(step, script) if script else []
+        for path in spelled:
+            self.claim("likely", path)
+        if any(map(os.path.isfile, spelled)) and not re.search(ROAMING_CODE, script):
+            self.claim("checker", step.folder)
+            return
+        self.claim("anywhere", step.folder)
+        for path in re.findall(OUTSIDE_PATH, " ".join(step.words[1:])[:4096])[:7]:
+            self.claim("anywhere", step.path(path))
+
+    def add_file_tool(self, step: Step, tool: FileTool) -> None:
+        if tool.edits_in_place():
+            self.add_writes(step.folder, tool.operands)
+            if tool.backup:
+                self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
+        elif tool.name == "perl":
+            self.add_unknown(step)
+        elif tool.may_write_elsewhere():
+            self.claim("anywhere", step.folder)
+        elif tool.name in READERS:
+            self.add_reader(step, tool)
+        elif tool.name in COPIERS and tool.operands:
+            self.add_copier(step, tool)
+        else:
+            self.add_writes(step.folder, tool.operands)
+
+    def add_reader(self, step: Step, tool: FileTool) -> None:
+        if tool.searches_folders():
+            self.quotes = True
+        if not step.outputs and not tool.shows_no_text():
+            self.add_reads(step.folder, [*tool.operands, *step.inputs])
+        if tool.name == "sort":
+            self.add_writes(step.folder, [tool.options.get("-o", "")])
+
+    def add_copier(self, step: Step, tool: FileTool) -> None:
+        sources = list(tool.operands)
+        target = tool.options.get("-t") or sources.pop()
+        if tool.has("-T"):
+            self.add_writes(step.folder, [target])
+        else:
+            self.add_writes(step.folder, destinations(step, sources, target))
+        if tool.name == "mv":
+            self.add_writes(step.folder, sources)
+
+
+def is_glob(path: str) -> bool:
+    return any(char in path for char in "*?[")
+
+
+def place_of(path: str) -> str:
+    """A path, or the folder in which its glob starts."""
+    return os.path.dirname(re.split(r"[*?[]", path)[0]) if is_glob(path) else path
+
+
+def glob_matches(pattern: str) -> list[str]:
+    """A glob is followed through one folder only."""
+    import fnmatch
+
+    folder, wanted = os.path.split(pattern)
+    if not os.access(folder + "/.", os.R_OK):
+        return []
+    names = sorted(fnmatch.filter(os.listdir(folder), wanted))
+    if not wanted.startswith("."):
+        names = [name for name in names if not name.startswith(".")]
+    return [os.path.join(folder, name) for name in names]
+
+
+def expand(paths: Iterable[str]) -> list[str]:
+    """The real paths that a command's words stand for."""
+    found = []
+    for path in paths:
+        if is_glob(path) and not os.path.lexists(path):
+            found += glob_matches(path)
+        else:
+            found.append(path)
+    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
+
+
+# ---- Events --------------------------------------------------------------------------------------
+# A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
+
+# An older copy drops a line that has a field unknown to it, so a new field needs a new format.
+EVENT_FORMAT = 2
+SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
+
+if TYPE_CHECKING:
+    EventKind = Literal[
+        "start",  # of a session
+        "compact",  # its context has been summarised
+        "prompt",
+        "stop",  # the end of a turn
+        "end",  # of a session
+        "open",  # a call is about to run
+        "close",  # it has run
+        "done",  # it went on in the background, and is over
+        "wait",  # a call needs the user's answer
+        "alert",  # so does some agent of the session: it does not say which
+        "idle",
+        "leave",  # a subagent has finished
+        "other",
+        "snapshot",  # Archie's own: the state of the checkout
+        "look",  # Archie's own: files that the Guard saw
+        "deny",  # Archie's own: the Guard stopped a call
+    ]
+
+
+class Claiming(Record):
+    """What an event and a call both say about where a call can write."""
+
+    shell: bool = False  # a command, or a tool that may write like one
+    programs: Sequence[str] = ()
+    claims: Sequence[Claim] = ()
+    # Format 1 has these in place of claims: paths and checkouts, and the program that writes each.
+    writes: Mapping[str, str] = {}
+    anywhere: Mapping[str, str] = {}
+
+    def all_claims(self) -> Sequence[Claim]:
+        if self.claims:
+            return self.claims
+        kind: ClaimKind = "named" if self.shell else "edit"
+        named = [Claim(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
+        roaming = [Claim(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere]
+        return named + roaming
+
+    @classmethod
+    def load(cls: type[R], fields: Json) -> R:
+        nested = {"claims": Claim, "sightings": Sighting}
+        for name in nested.keys() & fields.keys():
+            fields[name] = [nested[name](**each) for each in fields[name]]
+        return cls(**fields)
+
+
+class Event(Claiming):
+    """Something that happened in a session."""
+
+    v: int = EVENT_FORMAT
+    id: str = ""
+    session: str = ""
+    agent: str = ""
+    harness: str = ""
+    pid: int = 0
+    born: str = ""  # when that process started
+    namespace: str = ""  # of that id
+    pane: str = ""
+    kind: EventKind = "other"
+    at: float = 0.0
+    cwd: str = ""
+    root: str = ""
+    prompt: str = ""
+    tool: str = ""
+    call: str = ""
+    duration: float = 0.0
+    background: bool = False
+    anchors: Sequence[str] = ()  # "kind value"
+    made: Sequence[str] = ()  # those that the call created, and did not only print
+    sightings: Sequence[Sighting] = ()
+    head: str = ""  # a snapshot's commit
+    after: str = ""  # the kind of event that a snapshot follows
+
+
+def own_event(cause: Event, kind: EventKind) -> Event:
+    """An event that Archie adds to a session because of another."""
+    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at)
+
+
+class Swap(Record):
+    """One replacement in a file's text."""
+
+    old: str = ""
+    new: str = ""
+    everywhere: bool = False
+
+
+class Edit(Record):
+    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
+
+    path: str = ""
+    content: str | None = None  # the whole new text
+    swaps: Sequence[Swap] = ()
+    hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
+    cell: Json | None = None  # a notebook edit
+    before: str | None = None  # the text that it started from, where a closing payload quotes it
+    source: str = ""  # the file that a patch moves here
+    creates: bool = False
+    deletes: bool = False
+    forgiving: bool = False  # the harness will search for the file, and ignore indentation
+
+
+class Action(Record):
+    """What a call does, in no harness's terms."""
+
+    hook: str = ""  # the harness's name for the event
+    command: str = ""
+    folder: str = ""  # where the command started
+    reads: Sequence[str] = ()
+    quoted: str | None = None  # the text that was read, if the payload has all of it
+    edits: Sequence[Edit] = ()
+    paths: Sequence[str] = ()  # that another server's MCP tool is given
+    output: object = None
+    failed: bool = False
+
+
+# ---- Edits ---------------------------------------------------------------------------------------
+# What a text will be after an edit.
+
+
+def swapped(text: str, swaps: Iterable[Swap], any_spacing: bool = False) -> str | None:
+    """`text` after an edit's replacements, or None where one does not apply."""
+    for swap in swaps:
+        old = swap.old.replace("\r\n", "\n")
+        new = swap.new.replace("\r\n", "\n")
+        if any_spacing and old not in text:
+            near = re.search(r"\s+".join(map(re.escape, old.split())), text)
+            old = near[0] if near else old
+        if not old and not text.strip():  # that is how an empty file is filled
+            text = new
+        elif old and old in text:
+            text = text.replace(old, new, -1 if swap.everywhere else 1)
+        else:
+            return None
+    return text
+
+
+def parse_patch(patch: str) -> list[Edit]:
+    """The files in an `apply_patch` envelope."""
+    header = r"(?m)^[ \t]*\*\*\* (Add|Update|Delete) File: (.*)\n?"
+    pieces = re.split(header, patch.replace("\r\n", "\n"))
+    edits = []
+    for verb, path, body in zip(pieces[1::3], pieces[2::3], pieces[3::3]):
+        edits += patch_edits(verb, path.strip(), body.partition("\n*** End Patch")[0])
+    return edits
+
+
+def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
+    lines = [line for line in body.splitlines() if not line.startswith("***")]
+    if verb == "Add":
+        content = "".join(f"{line[1:]}\n" for line in lines if line.startswith("+"))
+        return [Edit(path=path, creates=True, content=content)]
+    hunks = [["@@"]]
+    for line in lines:
+        if line.startswith("@@"):
+            hunks.append([line])
+        else:
+            hunks[-1].append(line or " ")
+    move = re.match(r"\*\*\* Move to: (.*)", body)
+    if move:
+        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)
+        return [Edit(path=path, deletes=True), arrival]
+    return [Edit(path=path, deletes=verb == "Delete", hunks=hunks)]
+
+
+def find_lines(lines: Sequence[str], wanted: Sequence[str], start: int) -> int | None:
+    """Where `wanted` first stands from `start` on. Like `apply_patch`, this forgives spacing."""
+    for tidy in (str.rstrip, str.strip):
+        tidied = list(map(tidy, wanted))
+        for at in range(start, len(lines)):
+            if tidy(lines[at]) != tidied[0]:
+                continue
+            if list(map(tidy, lines[at : at + len(wanted)])) == tidied:
+                return at
+    return None
+
+
+def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
+    """`text` after a patch's hunks, or None where one does not apply."""
+    lines = text.splitlines()
+    at = 0
+    for header, *body in hunks:
+        landmark = header[2:].strip()
+        if landmark:
+            at = find_lines(lines, [landmark], at) or at
+        while body and body[-1] == " ":
+            body.pop()
+        old = [line[1:] for line in body if not line.startswith("+")]
+        new = [line[1:] for line in body if not line.startswith("-")]
+        if not old:
+            lines += new
+            continue
+        start = find_lines(lines, old, at)
+        if start is None:
+            return None
+        lines[start : start + len(old)] = new
+        at = start + len(new)
+    return "".join(f"{line}\n" for line in lines)
+
+
+# ---- Harnesses -----------------------------------------------------------------------------------
+# All that differs between harnesses. No code below this section knows one by name.
+
+GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
+COMMON_KINDS: dict[str, EventKind] = {
+    "SessionStart": "start",
+    "UserPromptSubmit": "prompt",
+    "Stop": "stop",
+    "SessionEnd": "end",
+    "PreToolUse": "open",
+    "PostToolUse": "close",
+    "PermissionRequest": "wait",
+    "SubagentStop": "leave",
+}
+
+
+def text_of(value: object, label: str = "", depth: int = 0) -> str:
+    """A tool result as lines of text, in which a key labels its value."""
+    if isinstance(value, dict) and depth < 8:
+        return "\n".join(text_of(item, key, depth + 1) for key, item in value.items())
+    if isinstance(value, list) and depth < 8:
+        return "\n".join(text_of(item, "", depth + 1) for item in value)
+    if not isinstance(value, (str, int)):
+        return ""
+    if label and len(str(value)) <= 200:
+        return f"{label}: {value}\n{value}"
+    return str(value)
+
+
+def quote_in(source: object, *keys: str) -> str | None:
+    """The first of these values that is a file's text, and that the harness has not mangled."""
+    if not isinstance(source, dict):
+        return None
+    values = [source.get(key) for key in keys]
+    return first_of(value for value in values if isinstance(value, str) and "\ufffd" not in value)
+
+
+def swap_in(source: object) -> Swap:
+    return Swap(
+        old=field(source, "old_string", str),
+        new=field(source, "new_string", str),
+        everywhere=field(source, "replace_all", bool) or field(source, "allow_multiple", bool),
+    )
+
+
+class Harness:
+    """One harness: how it is detected, what it sends, what it is told, and how it is set up.
+
+    Recording needs `name`, `title`, `kinds` and `adapt`. With `settings`, `guarded`, `trust` and
+    `mcp` it can be wired up and guarded. The Doorstep, which cannot load this class, has to know a
+    `pid_variable` (PASSED_ON), and is faster if it knows the shell tool (`needs_no_guard`).
+    """
+
+    name = ""
+    title = ""
+
+    # What it puts in the environment
+    session_variable = ""
+    marker_variables: Sequence[str] = ()  # others that show that one of its agents is calling
+    pid_variable = ""
+    project_variable = ""
+    hides_session = False  # it names no session to its agents' commands
+
+    # Its hooks
+    kinds: Mapping[str, EventKind] = {}  # its events, and what Archie calls them
+    guarded = ""  # the matcher for the tools that the Guard sees
+    asks = False  # it can put a call to the user
+    late_context = False  # it drops context before a call, so warnings wait until after it
+    awaited: Sequence[str] = ()  # if it can run hooks async, those that it must wait for
+    timeout = 3  # of a hook, in its own unit
+
+    # Setting it up
+    settings: Sequence[str] = ()  # files that hold its hooks, in the checkout or the user's home
+    instructions = "AGENTS.md"
+    trust = ""  # what the user must do before it runs hooks
+    needs_trust = False  # until then, it skips them without a word
+    mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
+    mcp_is_global = False  # one entry serves every project
+    sandboxed = False  # its agents' commands cannot reach the home folder
+
+    def normalise(self, payload: Json) -> Json:
+        """The payload, with its common fields under the names that `parse_request` reads."""
+        return payload
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        """What the call does. Corrects `event` where this harness knows better."""
+        raise NotImplementedError
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        output = {
+            "hookEventName": "PreToolUse",
+            "permissionDecision": decision,
+            "permissionDecisionReason": reason,
+        }
+        return {"hookSpecificOutput": output}
+
+    def inform(self, hook: str, text: str) -> Json:
+        return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
+
+    def is_calling(self) -> bool:
+        """Whether this process runs under one of its agents."""
+        variables = (self.session_variable, *self.marker_variables)
+        return any(os.environ.get(name) for name in variables)
+
+    @property
+    def project_folder(self) -> str:
+        """The checkout, as a hook's shell can spell it."""
+        return f"${{{self.project_variable}}}" if self.project_variable else GIT_ROOT
+
+
+class Claude(Harness):
+    name = "claude"
+    title = "Claude Code"
+    session_variable = "CLAUDE_CODE_SESSION_ID"
+    marker_variables = ("CLAUDECODE",)
+    pid_variable = "CLAUDE_PID"
+    project_variable = "CLAUDE_PROJECT_DIR"
+    kinds = {
+        **COMMON_KINDS,
+        "PostToolUseFailure": "close",
+        "StopFailure": "stop",
+        "PreCompact": "other",  # it shows which session the next compaction continues
+        "Notification": "alert",
+        "InstructionsLoaded": "other",
+    }
+    guarded = "Bash|Edit|Monitor|MultiEdit|NotebookEdit|Write"
+    asks = True
+    # When it exits it kills its async hooks, so it must wait for those that mark a turn.
+    awaited = ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd")
+    settings = (".claude/settings.json", ".claude/settings.local.json")
+    instructions = "CLAUDE.md"
+    trust = "Trust the folder when asked; /hooks shows what is active."
+    mcp = 'run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}'
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = field(payload, "tool_input", dict)
+        result = payload.get("tool_response")
+        prompt = field(payload, "prompt", str)
+        action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
+        if payload["hook_event_name"] == "InstructionsLoaded":
+            action.reads = [field(payload, "file_path", str)]
+        elif event.kind == "prompt" and prompt.lstrip().startswith("<task-notification>"):
+            call = re.search(r"<tool-use-id>([\w-]{1,200})<", prompt)
+            is_progress = "<event>" in prompt and "<status>" not in prompt  # a monitor goes on
+            event.kind = "done"
+            event.call = call[1] if call and not is_progress else ""
+            event.prompt = ""
+        elif event.tool in ("Bash", "Monitor"):
+            self.adapt_command(payload, event, action)
+        elif event.tool == "Read":
+            action.reads = [self.path_in(given)]
+            action.quoted = self.whole_text(field(result, "file", dict))
+        elif event.tool == "Grep":
+            if given.get("output_mode") == "content":
+                action.reads = [field(given, "path", str)]
+        elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
+            action.edits = [self.edit_of(event.tool, given, result)]
+        else:
+            action.output = result
+        return action
+
+    def adapt_command(self, payload: Json, event: Event, action: Action) -> None:
+        given = payload.get("tool_input")
+        result = payload.get("tool_response")
+        streams = [field(result, "stdout", str), field(result, "stderr", str)]
+        action.command = field(given, "command", str)
+        action.output = payload.get("error") or streams
+        goes_on = field(given, "run_in_background", bool) or field(result, "backgroundTaskId", str)
+        event.background = bool(goes_on or event.tool == "Monitor") and not action.failed
+        if event.kind == "close":
+            action.folder = starting_folder(action.command, event.cwd, action.failed)
+
+    def path_in(self, given: Json) -> str:
+        return field(given, "file_path", str) or field(given, "notebook_path", str)
+
+    def whole_text(self, file: Json) -> str | None:
+        is_whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
+        return quote_in(file, "content") if is_whole else None
+
+    def edit_of(self, tool: str, given: Json, result: object) -> Edit:
+        edit = Edit(path=self.path_in(given))
+        edit.before = quote_in(result, "originalFile", "original_file")
+        if tool == "Write":
+            edit.content = field(given, "content", str)
+            edit.creates = field(result, "type", str) == "create"
+        elif tool == "NotebookEdit":
+            edit.cell = given
+            edit.content = quote_in(result, "updated_file")
+        else:
+            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
+            edit.creates = not edit.swaps[0].old and not edit.before
+        if field(result, "userModified", bool):  # what was written is not what was asked for
+            return replace(edit, content=None, swaps=())
+        return edit
+
+
+class Codex(Harness):
+    name = "codex"
+    title = "Codex"
+    session_variable = "CODEX_SESSION_ID"
+    marker_variables = ("CODEX_THREAD_ID",)
+    kinds = COMMON_KINDS
+    guarded = "Bash|apply_patch"
+    settings = (".codex/hooks.json",)
+    trust = (
+        "Codex skips these hooks silently until you trust them in /hooks, "
+        "and again after each change."
+    )
+    mcp = (
+        "add to ~/.codex/config.toml:\n"
+        "[mcp_servers.archie]\n"
+        "command = {command}\n"
+        "args = {args}\n"
+        'env_vars = ["ARCHIE_HOME"]\n'
+        'default_tools_approval_mode = "approve"'
+    )
+    needs_trust = True
+    mcp_is_global = True
+    sandboxed = True
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        command = field(payload.get("tool_input"), "command", str)
+        result = payload.get("tool_response")
+        if event.tool == "apply_patch":
+            # A patch sent through the shell is that command's only ending.
+            event.call = one_line(field(payload, "parent_tool_use_id", str)) or event.call
+            failed = re.match("Exit code: [1-9]", text_of(result)[:20])
+            return Action(edits=parse_patch(command), failed=bool(failed))
+        if event.tool == "Bash":
+            return Action(command=command, output=result)
+        return Action(output=result)
+
+
+class Gemini(Harness):
+    name = "gemini"
+    title = "Gemini CLI"
+    session_variable = "GEMINI_SESSION_ID"
+    marker_variables = ("GEMINI_CLI",)
+    project_variable = "GEMINI_PROJECT_DIR"
+    hides_session = True
+    kinds = {
+        "SessionStart": "start",
+        "BeforeAgent": "prompt",
+        "AfterAgent": "stop",
+        "SessionEnd": "end",
+        "BeforeTool": "open",
+        "AfterTool": "close",
+        "Notification": "alert",
+    }
+    guarded = "^(replace|run_shell_command|write_file)$"
+    late_context = True
+    timeout = 3000
+    settings = (".gemini/settings.json",)
+    trust = (
+        "Trust the folder when asked. To have it read AGENTS.md, set "
+        '"context": {"fileName": ["AGENTS.md", "GEMINI.md"]}.'
+    )
+    mcp = 'add to "mcpServers" in the same file:\n"archie": {entry}'
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = field(payload, "tool_input", dict)
+        result = field(payload, "tool_response", dict)
+        path = field(given, "file_path", str)
+        action = Action(failed=bool(result.get("error")))
+        if event.tool:  # it has no call ids, but a call's two events have the same input
+            subject = given.get("command") or path or given
+            event.call = "~" + digest_of(json.dumps([event.tool, subject], sort_keys=True))
+        if event.tool == "run_shell_command":
+            action.command = field(given, "command", str)
+            action.output = result.get("returnDisplay") or result.get("llmContent")
+            action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
+            event.background = field(given, "is_background", bool)
+        elif event.tool == "read_file":
+            action.reads = [path]
+        elif event.tool in ("write_file", "replace"):
+            action.edits = [self.edit_of(event, given, result.get("returnDisplay"))]
+        elif event.tool.startswith("mcp_"):
+            action.output = result.get("llmContent")
+        return action
+
+    def edit_of(self, event: Event, given: Json, shown: object) -> Edit:
+        edit = Edit(
+            path=field(shown, "filePath", str) or field(given, "file_path", str),
+            before=quote_in(shown, "originalContent"),
+            creates=field(shown, "isNewFile", bool),
+            forgiving=event.tool == "replace" and not shown,
+        )
+        if event.kind == "open":  # it waits for its hooks, so afterwards the disk knows better
+            edit.swaps = [swap_in(given)]
+            if event.tool == "write_file":
+                edit.content = field(given, "content", str)
+        return edit
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        return {"decision": decision, "reason": reason}
+
+
+class Cursor(Harness):
+    """It runs Claude Code's hooks. The Doorstep detects it, and keeps the Guard out of its way."""
+
+    name = "cursor"
+    title = "Cursor"
+    session_variable = "CURSOR_CONVERSATION_ID"
+    kinds = {
+        "sessionStart": "start",
+        "beforeSubmitPrompt": "prompt",
+        "stop": "stop",
+        "sessionEnd": "end",
+        "preToolUse": "open",
+        "postToolUse": "close",
+        "postToolUseFailure": "close",
+        "afterFileEdit": "close",
+    }
+
+    def normalise(self, payload: Json) -> Json:
+        return {
+            **payload,
+            "session_id": field(payload, "conversation_id", str) or payload.get("session_id"),
+            "cwd": payload.get("cwd") or first_of(field(payload, "workspace_roots", list)),
+            "duration_ms": payload.get("duration"),
+        }
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        hook = payload["hook_event_name"]
+        given = field(payload, "tool_input", dict) or payload
+        path = field(given, "file_path", str) or field(given, "path", str)
+        action = Action(failed=hook == "postToolUseFailure")
+        event.pid = 0  # what starts its hooks may not outlive them
+        if event.tool == "Shell":
+            action.command = field(given, "command", str)
+            action.output = payload.get("tool_output")
+        elif event.tool == "Read" or hook == "beforeReadFile":
+            action.reads = [path]
+        elif event.tool in ("Write", "Delete") or hook == "afterFileEdit":
+            action.edits = [Edit(path=path)]
+        return action
+
+
+KNOWN_HARNESSES = {harness.name: harness for harness in (Claude(), Codex(), Gemini(), Cursor())}
+# Those that a user can wire up, and the one that the demo plays and messages suggest.
+HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
+DEFAULT_HARNESS = HARNESSES["claude"]
+HOOK_PRINT = f"archie hook print {DEFAULT_HARNESS.name}"
+PROJECT_VARIABLES = "|".join(  # as a command line spells them
+    rf"\$\{{?{harness.project_variable}\}}?"
+    for harness in HARNESSES.values()
+    if harness.project_variable
+)
+
+
+# ---- Secrets -------------------------------------------------------------------------------------
+# A best effort at keeping credentials out of the state.
+
+MASK = "***"
+TOKENS = (  # shapes that are nothing else
+    r"\b(?:[spr]k[-_](?:live|test|proj|ant)|gh[pousr]|github_pat|glpat|xox[a-z]|xapp)[-_][\w-]{6,}",
+    r"\b(?:sk|npm|pypi|hf|shp[a-z]{2}|dop|dckr_pat|whsec|lin_api|gsk|xai)[-_]"
+    r"(?=[\w-]*\d)(?=[\w-]*[A-Za-z0-9]{16})[\w-]{20,}",
+    r"\b(?:AKIA|ASIA)[0-9A-Z]{16}\b",
+    r"\b(?:AIza|ya29\.|SG\.)[\w.-]{20,}",
+    r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*",  # a JSON web token
+    r"-----BEGIN [A-Z ]*PRIVATE KEY-----[^-]*(?:-----END [A-Z ]*-----)?",
+    r"(?<=hooks\.slack\.com/services/)[\w/]+",
+)
+URL_PASSWORD = r"(://[^\s/:@]*:)(?!\d+[/?#]|[$<{*])\S{1,300}(?=@)"  # no port, and no placeholder
+SECRET_WORD = r"(?:pass(?:w(?:or)?d|phrase|code)?|pwd?|secret|token|key|credentials?|auth|pin)"
+SECRET_NAME = rf"[a-z]*(?:(?:passw|secret|token)\w*|{SECRET_WORD}(?:_\w*|s)?)"
+VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
+SECRET_PLACES = (  # in a prompt, what follows the first group is a secret
+    rf"""(?i)((?<![a-z])(?:{SECRET_NAME}|authorization)["']?\s*[=:]\s*)"""
+    rf"(?:(?:basic|bearer|token) )?{VALUE}",
+    rf"(?i)(--[\w-]*{SECRET_WORD} +|\bbearer ){VALUE}",
+    rf"((?:\b(?:mysql\w*|mariadb\S*|mongo\w*|sshpass|login|7z)\b.* -p"
+    rf"|redis-cli.* -a|zip .*-P) ?){VALUE}",
+    r"""((?<!\S)(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user|--auth|-a)[ =]?["']?[^\s:]*:)\S+""",
+    r"(://)[^\s/]+(?=@)",
+)
+SPOKEN_SECRET = rf"(?i)(\b\w*?({SECRET_WORD})(?: (?:for|of) \S+)?( is| was| to| of)?:? )({VALUE})"
+NO_SECRET = frozenset(  # what people say after "password" or "the key is"
+    """a an and are as at auth being but by change changes check checks confirmation empty expired
+    expiry field fields file flow for form from hash hashes hashing in incorrect input invalid is
+    length login manager missing never no not null on only or page policy prompt protection recovery
+    required reset resets rotation rules set should still storage stored strength test tests that
+    the to too undefined update used validation when with wrong""".split()
+)
+
+
+def mask_tokens(text: str) -> str:
+    """`text` without what can only be a credential. This is safe on any prose."""
+    text = re.sub(URL_PASSWORD, rf"\1{MASK}", text)
+    return re.sub("|".join(TOKENS), MASK, text)
+
+
+def mask_spoken(match: re.Match[str]) -> str:
+    """A word after "password" or "the key is" is a secret; after a bare "key", only an odd one."""
+    lead, noun, verb, value = match.groups()
+    word = value.rstrip(".,;!?")
+    is_announced = verb in (" is", " was") or noun.lower().startswith(("passw", "passph"))
+    is_odd = len(word) >= 6 and re.search(r"\d", word) and not re.search(r"\w\.[a-z]{1,4}$", word)
+    if word.lower() not in NO_SECRET and (is_announced or is_odd):
+        return lead + MASK
+    return match[0]
+
+
+def mask_base64(match: re.Match[str]) -> str:
+    capitals = sum(map(str.isupper, match[0]))
+    return MASK if capitals > 7 else match[0]
+
+
+def mask_random(match: re.Match[str]) -> str:
+    word = match[0]
+    is_mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+    is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
+    return MASK if is_mixed or is_long_for_a_name else word
+
+
+def mask(line: str) -> str:
+    """A prompt's line without the words that could be credentials. It masks too much by choice."""
+    line = mask_tokens(line)
+    for place in SECRET_PLACES:
+        line = re.sub(place, rf"\1{MASK}", line)
+    line = re.sub(SPOKEN_SECRET, mask_spoken, line)
+    line = re.sub(r"[A-Za-z0-9+/]{30,}", mask_base64, line)
+    return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
+
+
+# ---- Aliases -------------------------------------------------------------------------------------
+# A harness may give a session a new id when it compacts it. That id becomes an alias as the event
+# is captured, so that nothing later has to know, and the order of ingest does not matter.
+# Each entry is a small file, named for an id or a process, that holds a session's first id.
+
+
+def file_name_for(session: str) -> str:
+    letters = session.replace("-", "").replace("_", "")
+    return session if letters.isascii() and letters.isalnum() else digest_of(session)
+
+
+def look_up(name: str) -> str:
+    try:
+        with open(home("aliases", name), "rb") as file:
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def enter_alias(name: str, session: str) -> None:
+    replace_file(os.path.join(make_home("aliases"), name), session, 0o600)
+
+
+def first_id(session: str) -> str:
+    """The id that a session began with."""
+    return look_up(file_name_for(session)) or session
+
+
+def follow_session(event: Event, payload: Json) -> None:
+    """Give an event its session's first id, and note that its process now runs that session."""
+    name = file_name_for(event.session)
+    process = f"{event.harness}.{event.pid}.{digest_of(event.namespace + event.born, 8)}"
+    is_compacting = event.kind == "compact" or payload.get("load_reason") == "compact"
+    known = look_up(name)
+    running = look_up(process) if event.pid else ""
+    if not known and event.kind == "other" and not is_compacting:
+        return  # it may have run ahead of the event that tells whether the session is new
+    event.session = known or (running if is_compacting else "") or event.session
+    try:
+        if not known:
+            enter_alias(name, event.session)
+        if event.pid and running != event.session:
+            enter_alias(process, event.session)
+    except OSError:  # the Guard works on a full disk too
+        pass
+
+
+def aliases_starting(prefix: str) -> list[str]:
+    """The sessions that have had an id which starts so."""
+    names = os.listdir(make_home("aliases"))
+    return unique(look_up(name) for name in names if name.startswith(prefix) and "." not in name)
+
+
+def forget_aliases(sessions: Container[str]) -> None:
+    for name in os.listdir(make_home("aliases")):
+        if look_up(name) in sessions:
+            os.unlink(home("aliases", name))
+
+
+# ---- Payloads ------------------------------------------------------------------------------------
+
+NOTIFICATIONS: dict[str, EventKind] = {
+    "idle_prompt": "idle",
+    "elicitation_complete": "done",
+    "elicitation_response": "done",
+}
+ASKING_WORDS = ("permission", "dialog", "input", "prompt")  # in the type of another that waits
+PATH_WORDS = frozenset("destination file filename filepath path paths source target".split())
+
+
+def payload_of(request: Request, harness: Harness) -> Json:
+    if len(request.payload) > PAYLOAD_LIMIT:
+        raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
+    parsed = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
+    payload = harness.normalise(parsed if isinstance(parsed, dict) else {})
+    if not field(payload, "session_id", str).strip() or not field(payload, "hook_event_name", str):
+        raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
+    return payload
+
+
+def notification_kind(notification: str) -> EventKind:
+    if notification in NOTIFICATIONS:
+        return NOTIFICATIONS[notification]
+    is_asking = any(word in notification.lower() for word in ASKING_WORDS)
+    return "alert" if is_asking or not notification else "other"
+
+
+def kind_of(payload: Json, harness: Harness) -> EventKind:
+    kind = harness.kinds.get(payload["hook_event_name"], "other")
+    if kind == "alert":
+        return notification_kind(field(payload, "notification_type", str))
+    if kind == "start" and payload.get("source") == "compact":
+        return "compact"
+    is_to_a_subagent = field(payload, "agent_id", str).strip()
+    if is_to_a_subagent and kind == "prompt":
+        return "other"
+    if is_to_a_subagent and kind == "stop":
+        return "leave"
+    return kind
+
+
+def paths_given(arguments: Json) -> list[str]:
+    """The arguments of an unknown tool that, by their names, are paths."""
+    values = [arguments[key] for key in arguments if name_words(key) & PATH_WORDS]
+    listed = flatten(value if isinstance(value, list) else [value] for value in values)
+    paths = [value for value in listed if isinstance(value, str) and value.isprintable()]
+    return [path for path in paths if 0 < len(path) < 1000][:SHELL_PATHS]
+
+
+def event_of(request: Request, payload: Json, harness: Harness) -> Event:
+    """An event with the fields that all harnesses share."""
+    event = Event(
+        session=one_line(payload["session_id"]),
+        agent=one_line(field(payload, "agent_id", str)),
+        harness=harness.name,
+        pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
+        kind=kind_of(payload, harness),
+        at=request.at,
+        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
+        tool=one_line(field(payload, "tool_name", str)),
+        call=one_line(field(payload, "tool_use_id", str)),
+    )
+    pid = request.setting(harness.pid_variable) or request.setting("ARCHIE_PID")
+    if pid.isdecimal() and len(pid) < 10:
+        event.pid = int(pid)
+    milliseconds = payload.get("duration_ms")
+    if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
+        event.duration = max(milliseconds, 1) / 1000
+    if event.kind == "prompt":
+        first_line = field(payload, "prompt", str).strip()[:1000].partition("\n")[0]
+        event.prompt = one_line(mask(first_line), 120)
+    # A call's payload is unique, so it counts once even if it came through two hooks.
+    moment = b"" if event.call else repr(request.at).encode()
+    event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
+    return event
+
+
+def is_mcp_tool(tool: str) -> bool:
+    return tool.lower().startswith("mcp")
+
+
+def tool_words(tool: str) -> set[str]:
+    """The words of a tool's name, without its server's where that can be told apart."""
+    return name_words(tool.rpartition("__")[2])
+
+
+def parse_request(request: Request) -> tuple[Event, Action]:
+    harness = KNOWN_HARNESSES.get(request.harness)
+    if not harness:
+        names = ", ".join(HARNESSES)
+        raise ArchieError(
+            f"unknown harness {request.harness!r}; the settings must name one of {names}"
+        )
+    payload = payload_of(request, harness)
+    event = event_of(request, payload, harness)
+
+    def real(path: str) -> str:
+        return os.path.realpath(os.path.join(event.cwd, path))
+
+    action = harness.adapt(payload, event)
+    event.root = checkout_of(event.cwd).root
+    if event.pid:
+        process = process_from_proc(event.pid) if has_proc() else None
+        event.born = process.born if process else ""
+        event.namespace = pid_namespace()
+    follow_session(event, payload)
+    if is_mcp_tool(event.tool):
+        action.paths = [real(path) for path in paths_given(field(payload, "tool_input", dict))]
+    action.hook = payload["hook_event_name"]
+    action.folder = action.folder or event.cwd
+    action.reads = [real(path) for path in action.reads if path]
+    action.edits = [edit for edit in action.edits if edit.path]
+    for edit in action.edits:
+        edit.path = real(edit.path)
+        edit.source = edit.source and real(edit.source)
+    return event, action
+
+
 # ---- Anchors -------------------------------------------------------------------------------------
 # Identifiers in a tool's output, by which a session can be found again.
 
@@ -2132,45 +2888,97 @@ ANCHOR_WINDOW = 128 << 10  # characters searched at each end of an output
 ANCHOR_LIMIT = 20  # kept from one output
 LABEL = r"""["']?[ \t]*[:=][ \t]*["']?"""
 COMMIT_LABEL = rf"\bcommit(?:[_ ]?(?:id|sha|hash))?{LABEL}"
+NEW_COMMIT = r"(?m)^\[[^\s\]]+(?: HEAD| \(root-commit\))? ([0-9a-f]{7,64})\] "
 ANCHORS = (  # kind; a cheap cue, so that most hooks compile none of these; pattern
     ("run_id", "run", rf"(?i)(?:\brun[_ -]?id{LABEL}|/actions/runs/)(\w[\w.-]{{0,78}}\w|\d)"),
     ("sha256", "sha", rf"(?i)sha-?256(?:sum)?(?: ?\(.{{1,300}}\))?{LABEL}([0-9a-f]{{64}})\b"),
     ("sha256", " ", r"(?m)^([0-9a-f]{64}) [ *]\S"),
     ("pane_id", "pane", rf"(?i)(?:pane[_ -]?id|TMUX_PANE){LABEL}([\w%][\w%:.-]{{0,39}})"),
-    ("commit", "]", r"(?m)^\[[^\s\]]+(?: HEAD| \(root-commit\))? ([0-9a-f]{7,40})\] "),
-    ("commit", "commit", rf"(?im)(?:^commit |{COMMIT_LABEL})([0-9a-f]{{7,40}})\b"),
+    ("commit", "]", NEW_COMMIT),
+    ("commit", "commit", rf"(?im)(?:^commit |{COMMIT_LABEL})([0-9a-f]{{7,64}})\b"),
     ("pull_request", "/pull/", r"(https://[\w.-]+/[\w.-]+/[\w.-]+/pull/\d+)"),
     ("pull_request", "/merge_requests/", r"(https://[\w./-]{1,200}/merge_requests/\d+)"),
     ("pull_request", "pull_request", rf"\bpull_request{LABEL}#?(\d+)"),
 )
-BARE_COMMIT = ("commit", "", r"(?m)^([0-9a-f]{40})$")
-MERE_WORD = r"\w+_id [A-Za-z.]+"  # as in `run_id: None`
+MERE_WORD = r"[A-Za-z.]+"  # as in `run_id: None`
+SECRET_LABEL = r"(?i)(?:secret|passw|token|key|hmac|salt|sig|private|credential)[\w.-]* ?$"
 
 
-def find_anchors(output: object, programs: Sequence[str] = ()) -> list[str]:
+def is_anchor(kind: str, match: re.Match[str]) -> bool:
+    value = match[1]
+    if kind.endswith("_id") and (re.fullmatch(MERE_WORD, value) or mask_tokens(value) != value):
+        return False
+    before = match.string[max(match.start() - 60, 0) : match.start()].rpartition("\n")[2]
+    return value.startswith("https:") or not re.search(SECRET_LABEL, before)
+
+
+def find_anchors(output: object, bare_digits: int = 0) -> list[str]:
+    """With `bare_digits`, a line of that many hex digits and nothing else is a commit."""
     text = text_of(output)
     if len(text) > 2 * ANCHOR_WINDOW:
         beginning = text[:ANCHOR_WINDOW].rpartition(" ")[0]
         text = f"{beginning}\n{text[-ANCHOR_WINDOW:]}"
     lowered = text.lower()
-    rules = [*ANCHORS, BARE_COMMIT] if "git rev-parse" in programs else ANCHORS
+    rules = list(ANCHORS)
+    if bare_digits:
+        rules.append(("commit", "", rf"(?m)^([0-9a-f]{{{bare_digits}}})$"))
     found = []
     for kind, cue, pattern in rules:
-        if cue in lowered:
-            found += [f"{kind} {value}" for value in re.findall(pattern, text)]
-    return unique(anchor for anchor in found if not re.fullmatch(MERE_WORD, anchor))[:ANCHOR_LIMIT]
+        matches = re.finditer(pattern, text) if cue in lowered else ()
+        found += [f"{kind} {match[1]}" for match in matches if is_anchor(kind, match)]
+    return unique(found)[:ANCHOR_LIMIT]
+
+
+def commits_made(event: Event, action: Action, effects: Effects) -> list[str]:
+    """The commits among an event's anchors that it created, by git's word or by the reflog."""
+    if not effects.anywhere:
+        return []
+    announced = re.findall(NEW_COMMIT, text_of(action.output)) if "commit" in effects.makes else []
+    began = event.at - (event.duration or 60) - SLACK
+    checkouts = [checkout_of(claim.path) for claim in event.claims if claim.kind == "anywhere"]
+    if "commit" in effects.makes:
+        checkouts.append(checkout_of(event.cwd))
+    heads = [checkout.commit_made_since(began) for checkout in checkouts]
+    is_proof = "commit" in effects.makes or event.duration  # else another may have made it
+    new = [*announced, *(heads if is_proof else ())]
+    commits = [anchor for anchor in event.anchors if anchor.startswith("commit ")]
+    return [each for each in commits if any(full.startswith(each.split()[1]) for full in new)]
+
+
+def add_anchors(event: Event, action: Action, effects: Effects) -> None:
+    prints_bare_ids = "git rev-parse" in event.programs
+    digits = checkout_of(event.cwd).hash_digits() if prints_bare_ids else 0
+    event.anchors = find_anchors(action.output, digits)
+    kinds = [anchor.split()[0] for anchor in event.anchors]
+    made = commits_made(event, action, effects) if "commit" in kinds else []
+    if "pull_request" in kinds and opens_a_pull_request(event, action, effects):
+        made.append(event.anchors[kinds.index("pull_request")])
+    event.made = made
+
+
+def opens_a_pull_request(event: Event, action: Action, effects: Effects) -> bool:
+    if action.failed or "already exists" in text_of(action.output):
+        return False
+    words = tool_words(event.tool) - {"mcp", "github", "gitlab"}
+    by_a_tool = "create" in words and words <= {"create", "pull", "merge", "request", "pr"}
+    return by_a_tool or "pull_request" in effects.makes
 
 
 # ---- Evidence ------------------------------------------------------------------------------------
 # Taken when the event happens, by one function, whether the server or the hook itself runs it.
 
-SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
 # Text from a payload is dated just before the disk's last change, in ticks before its ctime:
 # what was read 4, what an edit started from 3 or 1, what it left 2 if another write followed.
 TICK = 1e-5
-WRITING_VERBS = (
-    "apply create delete edit exec format insert move patch rename replace write".split()
+# Another server's MCP tool may write files if its name has such a verb, and it is about files.
+WRITING_VERBS = frozenset(
+    """append apply copy create delete edit exec execute fix format insert modify move patch
+    refactor remove rename replace run save update write""".split()
+)
+FILE_WORDS = frozenset(
+    """bash code command directory file files folder lines notebook patch script shell symbol
+    terminal""".split()
 )
 
 
@@ -2225,9 +3033,13 @@ def target_sighting(disk: Sighting, event: Event) -> Sighting:
     return disk
 
 
-def opening_sightings(action: Action, effects: Effects) -> list[Sighting]:
+def claimed_files(event: Event, *kinds: ClaimKind) -> list[str]:
+    return expand(claim.path for claim in event.claims if claim.kind in kinds)
+
+
+def opening_sightings(event: Event) -> list[Sighting]:
     """This hook may run during the write, so it blames nobody, and trusts no empty file."""
-    paths = [edit.path for edit in action.edits] + expand(effects.writes)
+    paths = claimed_files(event, "edit", "named")
     return [seen for seen in sight_all(paths).values() if seen.size]
 
 
@@ -2236,7 +3048,7 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     if action.failed:
         action = replace(action, edits=(), reads=())
     edited = [edit.path for edit in action.edits]
-    targets = expand(effects.writes)
+    targets = claimed_files(event, "named", "likely")
     reads = [*action.reads, *expand(effects.reads)]
     disk = sight_all(edited + targets + reads)
 
@@ -2253,46 +3065,68 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     return sightings
 
 
+def grounded(claim: Claim, cwd: str) -> Claim | None:
+    """A claim as it is stored: with a real path, and only if that can be a path at all."""
+    path = os.path.realpath(cwd if claim.path == "/" else claim.path)
+    if claim.kind in ("anywhere", "checker"):
+        if not os.path.exists(path):
+            return None
+        checkout = checkout_of(path).outermost()
+        is_harmless_commit = claim.program == "git commit" and not checkout.has_commit_hooks()
+        return None if is_harmless_commit else replace(claim, path=checkout.root)
+    if os.path.lexists(path):
+        return replace(claim, path=path)
+    # A word that was misread for a path may be a script, with a secret in it.
+    if claim.program in EDITORS and not is_live_glob(path):
+        return None
+    return replace(claim, path=path) if not any(cue in path for cue in "=\n") else None
+
+
+def is_live_glob(path: str) -> bool:
+    """Whether this is a pattern for files in a folder that exists, and no script."""
+    folder = place_of(path)
+    last = path.removeprefix(folder)
+    return is_glob(path) and os.path.isdir(folder) and bool(re.fullmatch(r"[\w/.*?\[\]-]+", last))
+
+
 def describe_command(event: Event, effects: Effects) -> None:
+    claims = filter(None, (grounded(claim, event.cwd) for claim in effects.claims))
+    event.claims = list({claim.dumps(): claim for claim in claims}.values())
     event.shell = True
     event.programs = unique(effects.programs)[:8]
     event.background = event.background or effects.background
-    event.writes = {os.path.realpath(path): program for path, program in effects.writes.items()}
-    checkouts = {}
-    for place, program in effects.anywhere.items():
-        folder = os.path.realpath(event.cwd if place == "/" else place)
-        if os.path.exists(folder):
-            checkouts[checkout_of(folder).outermost().root] = program
-    event.anywhere = checkouts
 
 
-def is_writing_tool(tool: str) -> bool:
-    """Whether this is another server's MCP tool that, by its name, may write files."""
-    name = tool.lower()
-    return name.startswith("mcp") and any(verb in name for verb in WRITING_VERBS)
+def describe_tool_call(event: Event, action: Action) -> None:
+    """Another server's tool that may write is a suspect, like a script."""
+    words = tool_words(event.tool)
+    paths = [path for path in action.paths if os.path.lexists(path)]
+    is_about_files = paths or words & FILE_WORDS or words <= WRITING_VERBS
+    if words.isdisjoint(WRITING_VERBS) or not is_about_files:
+        return
+    claims = [Claim(path=path, kind="likely", program=event.tool) for path in paths]
+    if not paths or "file" not in words:
+        claims.append(Claim(path=event.root, kind="anywhere", program=event.tool))
+    event.shell = True
+    event.claims = claims
 
 
 def take_evidence(event: Event, action: Action) -> Event:
-    event.root = checkout_of(event.cwd).root
-    process = process_by_id(event.pid) if event.pid else None
-    event.born = process.born if process else ""
-
     command = action.command if event.kind in ("open", "close") else ""
     effects = Effects(command, action.folder)
     if command:
         describe_command(event, effects)
-    elif is_writing_tool(event.tool):  # it is a suspect, like an unknown command
-        event.shell = True
-        event.anywhere = {event.root: event.tool}
+    elif is_mcp_tool(event.tool):
+        describe_tool_call(event, action)
 
     if event.kind == "open":
-        event.writes = event.writes or {edit.path: "" for edit in action.edits}
-        event.sightings = opening_sightings(action, effects)
+        event.claims = event.claims or [Claim(path=edit.path, kind="edit") for edit in action.edits]
+        event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.sightings = closing_sightings(event, action, effects)
-        quotes_files = effects.quotes or "read" in event.tool.lower()
+        quotes_files = effects.quotes or tool_words(event.tool) & {"read", "readfile", "contents"}
         if not quotes_files:
-            event.anchors = find_anchors(action.output, event.programs)
+            add_anchors(event, action, effects)
     elif event.kind == "start" and event.pane:
         event.anchors = [f"pane_id {event.pane}"]
     return event
@@ -2304,15 +3138,8 @@ def take_evidence(event: Event, action: Action) -> Event:
 DIRTY_LIMIT = 5000  # files in a snapshot
 
 
-def spool_path(session: str) -> str:
-    letters = session.replace("-", "").replace("_", "")
-    is_safe_name = letters.isascii() and letters.isalnum()
-    name = session if is_safe_name else digest_of(session)
-    return os.path.join(make_home("spool"), f"{name}.jsonl")
-
-
 def spool(event: Event) -> None:
-    path = spool_path(event.session)
+    path = os.path.join(make_home("spool"), f"{file_name_for(event.session)}.jsonl")
     line = replace(event, v=EVENT_FORMAT).dumps().encode() + b"\n"
     while True:
         with open(open_private(path, os.O_APPEND), "ab") as file:
@@ -2364,14 +3191,15 @@ if REQUEST and REQUEST.verb == "hook":
 
 
 # ==== Common ======================================================================================
-# The database, deadlines, wording, checking input, and matching by meaning.
+# Deadlines, the database, wording, checking input, and matching by meaning.
 # Uses: Basics
-# Public: FAILURES, Store, open_store, prefix_range, is_locked, explain, OverdueError, deadline,
-#   wait_until, paint, table, joined, paragraphs, capped, some, listing, capitalised, count, quote,
-#   tilde, seconds_of, ago, Shape, SHAPES, Dialect, checked_fields, at_place, parse_json, one_of,
-#   check_length, limited, nearest, suggestion, the_one, STOP_WORDS, SYNONYM, stem, words_of,
-#   stems_of, ideas_in, ideas_of_task, relevance, finder
+# Public: OverdueError, deadline, wait_until, FAILURES, Store, open_store, prefix_range, is_locked,
+#   explain, process_exists, process_by_id, paint, table, joined, paragraphs, capped, some, listing,
+#   capitalised, count, quote, tilde, seconds_of, ago, Shape, SHAPES, Dialect, checked_fields,
+#   at_place, parse_json, one_of, check_length, limited, nearest, suggestion, the_one, STOP_WORDS,
+#   SYNONYM, stem, words_of, stems_of, ideas_in, ideas_of_task, relevance, finder
 
+import bisect
 import contextlib
 import functools
 import itertools
@@ -2380,6 +3208,44 @@ import signal
 import sqlite3
 import unicodedata
 from collections import Counter
+
+# ---- Deadlines -----------------------------------------------------------------------------------
+
+
+class OverdueError(Exception):
+    """The Guard or a request has run out of time."""
+
+
+@contextlib.contextmanager
+def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[None]:
+    """Interrupt the body, even a regular expression, after `seconds` or at an outer deadline."""
+
+    def interrupt(*_: object) -> None:
+        raise error("it took too long")
+
+    outer, _ = signal.getitimer(signal.ITIMER_REAL)
+    if 0 < outer <= seconds:
+        yield
+        return
+    began = time.monotonic()
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
+    try:
+        yield
+    finally:
+        left = max(outer - (time.monotonic() - began), 0.001) if outer else 0
+        signal.setitimer(signal.ITIMER_REAL, left)
+        signal.signal(signal.SIGALRM, handler)
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
+    give_up = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > give_up:
+            return False
+        time.sleep(0.002)
+    return True
+
 
 # ---- Database ------------------------------------------------------------------------------------
 # The connection and the schema. Each table belongs to one later section, which holds all its SQL.
@@ -2436,11 +3302,22 @@ MIGRATIONS = [
 
     CREATE TABLE changes (id TEXT PRIMARY KEY, project TEXT, body TEXT)
     """,
+    """
+    ALTER TABLE anchors ADD COLUMN made INTEGER DEFAULT 0;
+    ALTER TABLE support ADD COLUMN is_read INTEGER DEFAULT 1;
+    INSERT OR IGNORE INTO support
+        SELECT session, agent, path, max(at), id, 0 FROM sightings
+        WHERE role IN ('edit', 'create', 'wrote')
+        AND session IN (SELECT id FROM sessions WHERE ended = 0)
+        GROUP BY session, agent, path
+    """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
 
 
 class Store(sqlite3.Connection):
+    patience = 0.0  # seconds that a write waits for its turn
+
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.execute(sql, values).fetchall()
 
@@ -2451,27 +3328,46 @@ class Store(sqlite3.Connection):
         return first_of(self.column(sql, *values))
 
     def records(self, kind: type[R], sql: str, *values: object) -> list[R]:
-        return [kind(**json.loads(body)) for body in self.column(sql, *values)]
+        return [kind.load(json.loads(body)) for body in self.column(sql, *values)]
 
     def write(self, sql: str, *values: object) -> int:
         """Run a statement, and count the rows that it changed."""
-        return self.execute(sql, values).rowcount
+        if self.in_transaction:
+            return self.execute(sql, values).rowcount
+        with self.transaction():
+            return self.write(sql, *values)
+
+    @contextlib.contextmanager
+    def turn_to_write(self) -> Iterator[None]:
+        """Keep all other writers out, from before a write until after its checkpoint.
+
+        SQLite before 3.51.3 can lose a commit that resets the WAL just as another connection starts
+        a checkpoint (sqlite.org/wal.html#walresetbug). A commit checkpoints only after it has given
+        up SQLite's own write lock, so that lock does not keep the two apart. This one does. The
+        checkpoint on closing is safe: it runs only when there is no other connection.
+        """
+        with open(open_private(home("write.lock")), "rb") as lock:
+            if not wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), self.patience):
+                raise sqlite3.OperationalError("database is locked")
+            yield
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         if self.in_transaction:
             yield
             return
-        try:
-            self.execute("BEGIN IMMEDIATE")
-            yield
-            self.commit()
-        finally:
-            self.rollback()
+        with self.turn_to_write():
+            try:
+                self.execute("BEGIN IMMEDIATE")
+                yield
+                self.commit()
+            finally:
+                self.rollback()
 
     def compact(self) -> None:
-        self.execute("VACUUM")
-        self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+        with self.turn_to_write():
+            self.execute("VACUUM")
+            self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def verify(self) -> None:
         result = self.value("PRAGMA quick_check(1)")
@@ -2491,6 +3387,7 @@ def open_store(patience: float = 10.0) -> Store:
     if not os.path.exists(path):
         os.close(open_private(path))
     db = connect(path, os.stat(path).st_ino)
+    db.patience = patience
     db.execute(f"PRAGMA busy_timeout = {patience * 1000:.0f}")
     version = db.value("PRAGMA user_version")
     if version > len(MIGRATIONS):
@@ -2549,42 +3446,36 @@ def explain(error: Exception, sandbox: str = "") -> str:
     return text
 
 
-# ---- Deadlines -----------------------------------------------------------------------------------
+# ---- Other processes -----------------------------------------------------------------------------
+# Whether a harness is still there. Without /proc this runs `ps`, which is too slow for a hook.
 
 
-class OverdueError(Exception):
-    """The Guard or a request has run out of time."""
-
-
-@contextlib.contextmanager
-def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[None]:
-    """Interrupt the body, even a regular expression, after `seconds` or at an outer deadline."""
-
-    def interrupt(*_: object) -> None:
-        raise error("it took too long")
-
-    outer, _ = signal.getitimer(signal.ITIMER_REAL)
-    if 0 < outer <= seconds:
-        yield
-        return
-    began = time.monotonic()
-    handler = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
+def process_exists(pid: int) -> bool:
     try:
-        yield
-    finally:
-        left = max(outer - (time.monotonic() - began), 0.001) if outer else 0
-        signal.setitimer(signal.ITIMER_REAL, left)
-        signal.signal(signal.SIGALRM, handler)
-
-
-def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
-    give_up = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > give_up:
-            return False
-        time.sleep(0.01)
+        os.kill(pid, 0)
+    except OSError:
+        return False
     return True
+
+
+@functools.lru_cache(maxsize=256)
+def process_from_ps(pid: int, second: int) -> Process | None:
+    """The answer is kept for as long as `second` stays the same."""
+    import calendar
+    import subprocess
+
+    command = ["ps", "-o", "ppid=", "-o", "stat=", "-o", "lstart=", "-p", str(pid)]
+    env = {**os.environ, "LC_ALL": "C", "TZ": "UTC"}
+    try:
+        parent, state, date = subprocess.check_output(command, env=env, text=True).split(None, 2)
+        started = calendar.timegm(time.strptime(date.strip()))
+        return Process(parent=int(parent), is_zombie=state.startswith("Z"), started=started)
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return None
+
+
+def process_by_id(pid: int) -> Process | None:
+    return process_from_proc(pid) if has_proc() else process_from_ps(pid, int(time.monotonic()))
 
 
 # ---- Wording -------------------------------------------------------------------------------------
@@ -3511,19 +4402,60 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 
 # ==== Ledger ======================================================================================
 # Events in; sessions, calls and who moved what out.
-# Uses: Basics, Capture, Common
-# Public: Session, store_events, rebuild, forget_sessions, session_by_id, recent_sessions,
-#   live_sessions, departed_agents, support_of, trail_of, writes_of, written_by, writers_of,
-#   calls_between, calls_ended_since, running_calls, Ingested, spool_files, ingest, current_store,
-#   Change, is_target, blame, decisive, label, calling_session, find_session, StatusRow,
-#   StatusReport, status_row, status, word_status, DriftRow, DriftReport, history, moved_files,
+# Uses: Doorstep, Basics, Capture, Common
+# Public: Session, READS, store_events, rebuild, forget_sessions, session_by_id, recent_sessions,
+#   live_sessions, support_of, trail_of, writes_of, written_by, writers_of, calls_between,
+#   calls_ended_since, running_calls, Ingested, spool_files, ingest, current_store, Change,
+#   is_target, leads_for, is_timely, decisive, label, calling_session, find_session, StatusRow,
+#   StatusReport, status_row, status, word_status, DriftRow, DriftReport, histories, moved_files,
 #   drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors, word_anchors
 
 # ---- Sessions and calls --------------------------------------------------------------------------
 # What events add up to, whatever order they come in.
 
-SILENCE = 12 * 3600  # after this long, a session whose process is unknown counts as ended
-CLOCK_SKEW = 60  # seconds; what is dated further ahead was recorded before the clock was set back
+SILENCE = 12 * 3600  # after this long, a session whose process cannot be seen counts as ended
+CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
+QUICK_STEP = 1.0  # seconds in which the quick steps at one end of a command line are over
+ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it is about
+ASSENT = frozenset(  # a prompt of only these words, numbers and letters says nothing of the task
+    """again agreed ahead all alright also and approve approved both carry compact confirm confirmed
+    continue cool correct do done fine finish first for go going good great hi hmm it just keep last
+    let lets lgtm ll looks more next nice no nope now of ok okay on one option perfect please pls
+    proceed rest resume retry right second ship so sounds sure thank thanks that the them then this
+    thx try wait works yea yeah yep yes you yup
+    ja nein weiter oui non continuez si sí sim vale sigue да нет ок давай продолжай
+    はい 続けて 好 好的 是 继续 네 응""".split()
+)
+
+
+def is_ahead(at: float) -> bool:
+    return at > time.time() + CLOCK_SKEW
+
+
+def says_something(prompt: str) -> bool:
+    words = re.findall(r"[^\W\d_]+", prompt.casefold())
+    is_letter = [len(word) == 1 and word.isascii() for word in words]
+    return not all(letter or word in ASSENT for word, letter in zip(words, is_letter))
+
+
+class Agent(Record):
+    """What one agent's events add up to."""
+
+    root: str = ""
+    last: float = 0.0
+    times: Mapping[EventKind, float] = {}  # the latest event of each kind
+
+    def latest(self, *kinds: EventKind) -> float:
+        return max(self.times.get(kind, 0.0) for kind in kinds)
+
+    def add(self, event: Event) -> None:
+        if event.at >= self.last:
+            self.last = event.at
+            self.root = event.root
+        self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
+
+    def has_left(self) -> bool:
+        return self.latest("leave") > self.latest("open", "wait")
 
 
 class Session(Record):
@@ -3531,56 +4463,112 @@ class Session(Record):
     harness: str = ""
     pid: int = 0
     born: str = ""
+    namespace: str = ""
     pane: str = ""
-    cwd: str = ""
+    cwd: str = ""  # of its main agent, like the next
     root: str = ""
-    prompt: str = ""
+    prompt: str = ""  # the latest that says something: its task
+    prompted: float = 0.0  # when that came
     first: float = math.inf
     last: float = 0.0
     events: int = 0
-    times: Mapping[EventKind, float] = {}  # the latest event of each kind
+    times: Mapping[EventKind, float] = {}  # the latest event of each kind, by any agent
+    agents: Mapping[str, Agent] = {}
+
+    @classmethod
+    def load(cls, fields: Json) -> Session:
+        session = cls(**fields)
+        alone = {"root": session.root, "last": session.last, "times": session.times}  # in schema 1
+        stored = fields.get("agents", {"": alone})
+        session.agents = {name: Agent(**stored[name]) for name in stored}
+        return session
+
+    @property
+    def main(self) -> Agent:
+        return self.agents.get("") or Agent()
+
+    def subagents(self) -> dict[str, Agent]:
+        """Those that have not finished."""
+        return {name: each for name, each in self.agents.items() if name and not each.has_left()}
+
+    def roots(self) -> list[str]:
+        """The checkouts that its agents work in."""
+        return unique([self.root, *(agent.root for agent in self.subagents().values())])
 
     def latest(self, *kinds: EventKind) -> float:
         return max(self.times.get(kind, 0.0) for kind in kinds)
 
     def add(self, event: Event) -> None:
-        if self.last > time.time() + CLOCK_SKEW:
-            self.last = 0.0
+        if is_ahead(self.last) and not is_ahead(event.at):
+            self.last = self.prompted = 0.0
             self.times = {}
-        if event.at >= self.last:
+            self.agents = {}
+        is_latest = event.at >= self.last
+        if is_latest:
             self.last = event.at
             self.harness = event.harness
             self.pid = event.pid
             self.born = event.born
+            self.namespace = event.namespace
             self.pane = event.pane
+        is_main_latest = not event.agent and event.at >= self.main.last
+        has_only_subagents = not self.main.last
+        if is_main_latest or (is_latest and has_only_subagents):
             self.cwd = event.cwd
             self.root = event.root
-        if event.kind == "prompt" and event.at >= self.latest("prompt"):
+        if event.kind == "prompt" and event.at >= self.prompted and says_something(event.prompt):
             self.prompt = event.prompt
+            self.prompted = event.at
         self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
         self.first = min(self.first, event.at)
         self.events += 1
+        self.add_to_agent(event)
+
+    def add_to_agent(self, event: Event) -> None:
+        def is_long_gone(agent: Agent) -> bool:
+            return agent.has_left() and agent.last < self.last - 3600
+
+        agents = {name: agent for name, agent in self.agents.items() if not is_long_gone(agent)}
+        agents.setdefault(event.agent, Agent()).add(event)
+        self.agents = agents
+
+    def is_waiting(self) -> bool:
+        """Whether any of its agents needs the user. Only that agent's own progress ends a wait."""
+        answered = self.main.latest("close", "prompt", "done", "stop", "idle", "start")
+        alerted = self.main.latest("alert")
+        for name, agent in self.agents.items():
+            waited = agent.latest("wait", "alert") if name else agent.latest("wait")
+            moved_on = max(agent.latest("close", "leave"), self.main.latest("prompt", "start"))
+            if waited > (moved_on if name else answered):
+                return True
+            if name and waited <= alerted <= waited + ALERT_DELAY:  # the alert was this agent's
+                alerted = 0.0
+        return alerted > answered
 
     def ended(self) -> bool:
         """Whether it said so. A resumed session keeps its id, and a late call revives nothing."""
-        return self.latest("end") > self.latest("start", "prompt")
+        return self.latest("end") > self.latest("start", "prompt", "compact")
 
     def live(self) -> bool:
         if self.ended():
             return False
-        if not self.pid:
-            return time.time() - self.last < SILENCE
-        if self.born:
-            process = process_by_id(self.pid)
-            return process is not None and process.born == self.born and not process.is_zombie
-        try:
-            os.kill(self.pid, 0)
-        except OSError:
+        silence = time.time() - self.last
+        is_out_of_sight = self.namespace not in ("", pid_namespace())
+        if not self.pid or is_out_of_sight:
+            return silence < SILENCE
+        if not process_exists(self.pid):
             return False
-        return True
+        if not has_proc() and silence < CLOCK_SKEW:  # too soon for its id to have been reused
+            return True
+        process = process_by_id(self.pid)
+        if not process:
+            return silence < SILENCE
+        was_reborn = bool(self.born and process.born) and process.born != self.born
+        started_later = process.started > self.last and not is_ahead(process.started)
+        return not (process.is_zombie or was_reborn or started_later)
 
 
-class Call(Record):
+class Call(Claiming):
     """A call, and the time in which it can have written."""
 
     session: str = ""
@@ -3588,13 +4576,18 @@ class Call(Record):
     state: Literal["open", "closed", "background"] = "closed"
     start: float = 0.0
     stop: float = 0.0  # 0 while nothing has ended it
-    shell: bool = False
-    programs: Sequence[str] = ()
-    writes: Mapping[str, str] = {}
-    anywhere: Mapping[str, str] = {}
+    may_have_waited: bool = False  # for permission, after `start`
 
     def is_running(self) -> bool:
         return self.state == "open" and self.stop == math.inf
+
+    def period(self, claim: Claim) -> tuple[float, float]:
+        """When the step that makes a claim can have run."""
+        if claim.when == "first" and not self.may_have_waited:
+            return self.start, min(self.stop, self.start + SLACK + QUICK_STEP)
+        if claim.when == "last" and self.state == "closed":
+            return max(self.start, self.stop - SLACK - QUICK_STEP), self.stop
+        return self.start, self.stop
 
 
 def pair_up(events: Iterable[Event]) -> list[Call]:
@@ -3629,8 +4622,8 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
         start=first.at - SLACK,
         shell=first.shell,
         programs=first.programs,
-        writes=first.writes,
-        anywhere=first.anywhere,
+        claims=first.all_claims(),
+        may_have_waited=not closed or not closed.duration,
     )
     if closed:
         close_call(call, opened, closed)
@@ -3640,11 +4633,15 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
 
 
 def close_call(call: Call, opened: Event | None, closed: Event) -> None:
-    # The closing event knows where a copy ended up, but may have lost the starting folder.
-    if closed.anywhere == call.anywhere:
-        call.writes = closed.writes
-    else:
-        call.writes = {**call.writes, **closed.writes}
+    def roaming(claims: Iterable[Claim]) -> set[str]:
+        return {claim.path for claim in claims if claim.kind == "anywhere"}
+
+    # The closing event knows where a copy ended up, but may have lost the starting folder, and
+    # cannot find what has been removed.
+    later = closed.all_claims()
+    if roaming(later) == roaming(call.claims):
+        call.claims = [claim for claim in call.claims if claim.program not in COPIERS]
+    call.claims = list({claim.dumps(): claim for claim in [*call.claims, *later]}.values())
     if opened and not closed.duration:
         call.start = opened.at
     else:
@@ -3662,6 +4659,7 @@ def close_call(call: Call, opened: Event | None, closed: Event) -> None:
 
 DERIVED = ("sessions", "sightings", "support", "calls", "anchors")
 OWN_KINDS = ("snapshot", "look", "deny")  # they say nothing about what a session is doing
+READS = ("read", "create")  # a session knows all of a file that it has created
 BATCH = 500  # events in one transaction
 LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
 IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
@@ -3681,6 +4679,7 @@ class Anchor(TypedDict):
     value: str
     tool: str
     at: str
+    made: bool
 
 
 def store_events(db: Store, events: Iterable[Event]) -> int:
@@ -3709,26 +4708,29 @@ def derive(db: Store, events: Sequence[Event]) -> None:
 
 def derive_sightings(db: Store, event: Event) -> None:
     insert = "INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-    keep_latest = """
-        INSERT INTO support VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
-        DO UPDATE SET at = excluded.at, sighting = excluded.sighting
-        WHERE excluded.at > at OR at > ?"""
+    keep_best = """
+        INSERT INTO support VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
+        DO UPDATE SET (at, sighting, is_read) = (excluded.at, excluded.sighting, excluded.is_read)
+        WHERE (excluded.is_read, excluded.at) > (is_read, at)
+        OR excluded.is_read = is_read AND at > ?7 AND excluded.at <= ?7"""
     who = (event.session, event.agent)
     for seen in event.sightings:
         path = os.fsencode(seen.path)
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
         row = db.execute(insert, (path, seen.role, seen.at, *state, *who, event.call)).lastrowid
-        if seen.role in ("read", "create"):
-            db.write(keep_latest, *who, path, seen.at, row, time.time() + CLOCK_SKEW)
+        if seen.role in (*READS, "edit", "wrote"):
+            is_read = seen.role in READS
+            db.write(keep_best, *who, path, seen.at, row, is_read, time.time() + CLOCK_SKEW)
 
 
 def derive_anchors(db: Store, event: Event) -> None:
-    keep_earliest = """
-        INSERT INTO anchors VALUES (?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)
-        DO UPDATE SET at = excluded.at, tool = excluded.tool WHERE excluded.at < at"""
+    keep_best = """
+        INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)
+        DO UPDATE SET (at, tool, made) = (excluded.at, excluded.tool, excluded.made)
+        WHERE (excluded.made, -excluded.at) > (made, -at)"""
     for anchor in event.anchors:
         kind, _, value = anchor.partition(" ")
-        db.write(keep_earliest, event.session, kind, value, event.tool, event.at)
+        db.write(keep_best, event.session, kind, value, event.tool, event.at, anchor in event.made)
 
 
 def derive_sessions(db: Store, events: Sequence[Event]) -> None:
@@ -3756,18 +4758,13 @@ def mark_dead_sessions(db: Store) -> None:
             db.write("UPDATE sessions SET ended = 1 WHERE id = ?", session.id)
 
 
-def event_from(fields: Json) -> Event:
-    sightings = [Sighting(**seen) for seen in fields.get("sightings", ())]
-    return replace(Event(**fields), sightings=sightings)
-
-
 def rebuild(db: Store) -> None:
     with db.transaction():
         for name in DERIVED:
             db.write(f"DELETE FROM {name}")
         bodies = db.execute("SELECT body FROM events ORDER BY rowid")
         for batch in iter(lambda: bodies.fetchmany(BATCH), []):
-            derive(db, [event_from(json.loads(body)) for (body,) in batch])
+            derive(db, [Event.load(json.loads(body)) for (body,) in batch])
 
 
 def forget_sessions(db: Store, silent_since: float) -> list[str]:
@@ -3807,7 +4804,7 @@ def latest_session_in(db: Store, root: str) -> Session | None:
         return live
     sql = "SELECT body FROM sessions ORDER BY ended, last DESC"
     with contextlib.closing(db.execute(sql)) as bodies:
-        sessions = (Session(**json.loads(body)) for (body,) in bodies)
+        sessions = (Session.load(json.loads(body)) for (body,) in bodies)
         return first_of(session for session in sessions if session.root == root)
 
 
@@ -3820,16 +4817,14 @@ def short_id(db: Store, session: str) -> str:
 
 
 def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
-    sql = (
-        "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at DESC LIMIT 10"
-    )
-    for body in db.column(sql, session):
-        yield event_from(json.loads(body))
-
-
-def departed_agents(db: Store, session: str) -> set[str]:
-    sql = "SELECT body FROM events WHERE session = ? AND kind = 'leave'"
-    return {event.agent for event in db.records(Event, sql, session)}
+    """The latest first. Those from before the clock was set back are the oldest."""
+    sql = """
+        SELECT body FROM events WHERE rowid IN (
+            SELECT rowid FROM events WHERE session = ?1 AND kind = 'snapshot'
+            ORDER BY at > ?2, at DESC LIMIT 10)
+        ORDER BY at > ?2, at DESC"""
+    for body in db.column(sql, session, time.time() + CLOCK_SKEW):
+        yield Event.load(json.loads(body))
 
 
 def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
@@ -3846,11 +4841,13 @@ def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
 
 
 def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, Sighting]:
-    """The latest reading of each file by a session, or by just one of its agents."""
+    """How a session, or one of its agents, last read each file; or if it never has, wrote it."""
     clause = """
         JOIN support p ON p.sighting = s.id
-        WHERE p.session = ? AND p.agent = coalesce(?, p.agent) ORDER BY p.at"""
-    return {seen.path: seen for seen in sightings_where(db, clause, session, agent)}
+        WHERE p.session = ? AND p.agent = coalesce(?, p.agent)
+        ORDER BY p.is_read, p.at <= ?, p.at"""
+    found = sightings_where(db, clause, session, agent, time.time() + CLOCK_SKEW)
+    return {seen.path: seen for seen in found}
 
 
 def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> list[Sighting]:
@@ -3909,20 +4906,30 @@ def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
 
 
 def running_calls(db: Store, session: str) -> list[Call]:
-    sql = "SELECT body FROM calls WHERE session = ? AND stop = 0 ORDER BY start DESC LIMIT 20"
-    return [call for call in db.records(Call, sql, session) if settle(db, call).is_running()]
+    sql = """
+        SELECT body FROM calls WHERE session = ? AND stop = 0 AND start < ?
+        ORDER BY start DESC LIMIT 20"""
+    unended = db.records(Call, sql, session, time.time() + CLOCK_SKEW)
+    return [call for call in unended if settle(db, call).is_running()]
 
 
 def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
     """Anchors that begin with `start`, and commits that it spells out further."""
     whose = "session = ?2" if session else "session != ?2"
     sql = f"""
-        SELECT session, kind, value, tool, at FROM anchors
+        SELECT session, kind, value, tool, at, made FROM anchors
         WHERE (instr(value, ?1) = 1 OR kind = 'commit' AND instr(?1, value) = 1) AND {whose}
         ORDER BY at, kind, value"""
     return [
-        {"session": owner, "kind": kind, "value": value, "tool": tool, "at": iso(at)}
-        for owner, kind, value, tool, at in db.rows(sql, start, session or "")
+        {
+            "session": owner,
+            "kind": kind,
+            "value": value,
+            "tool": tool,
+            "at": iso(at),
+            "made": bool(made),
+        }
+        for owner, kind, value, tool, at, made in db.rows(sql, start, session or "")
     ]
 
 
@@ -3943,9 +4950,9 @@ def is_path_like(value: object) -> bool:
 
 
 def is_well_formed(record: Record) -> bool:
-    """Whether each field of an event or sighting is one that Archie writes, and of its type."""
-    defaults = vars(type(record))
-    return all(fits(name, value, defaults.get(name)) for name, value in vars(record).items())
+    """Whether each field of an event or of its parts is one that Archie writes, of its type."""
+    fields = vars(record)
+    return all(fits(name, fields[name], getattr(type(record), name, None)) for name in fields)
 
 
 def fits(name: str, value: Any, default: object) -> bool:
@@ -3954,7 +4961,7 @@ def fits(name: str, value: Any, default: object) -> bool:
     if isinstance(default, (int, float)):
         limit = 1 << 31 if name == "pid" else 1e15
         return isinstance(value, (int, type(default))) and 0 <= value < limit
-    if name == "sightings":
+    if name in ("claims", "sightings"):
         return all(map(is_well_formed, value))
     if isinstance(default, tuple) and isinstance(value, list):
         return all(map(is_path_like, value))
@@ -3969,7 +4976,7 @@ def parse_spool_line(line: bytes) -> Event | None:
         fields = json.loads(line)
         if fields["v"] > EVENT_FORMAT:
             return Event(v=fields["v"])
-        event = event_from(fields)
+        event = Event.load(fields)
         is_whole = event.id and event.session and event.at < 1e11
         if is_whole and is_well_formed(event) and "".join(event.anchors).isprintable():
             return event
@@ -4057,6 +5064,11 @@ def current_store() -> Store:
 FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for a formatter hook's
 MOVERS = ("rm", "mv", "git rm", "git mv")  # they affect every file of a folder that they name
 EDITS = ("edit", "create")
+CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
+    r"(?:[.-]lock(?:file|b|\.json|\.yaml|\.toml)?|shrinkwrap\.json|/go\.(?:work\.)?sum|"
+    r"\.tsbuildinfo|/next-env\.d\.ts|\.snap(?:\.new)?|\.ambr|\.golden)$"
+    r"|[/_-]snapshots(?:__)?/"
+)
 
 if TYPE_CHECKING:
     Evidence = Literal["edit", "command", "timing", "none"]
@@ -4075,7 +5087,9 @@ class Change(Record):
     sure: bool = False  # that the one suspect did it
     how: str = ""  # the programs that were running, or "formatter"
     unsettled: bool = False  # a suspect's call has yet to close
-    nearby: Sequence[str] = ()  # sessions whose commands ran in the period of an undated change
+    in_background: bool = False  # all the suspects' calls were
+    nearby: Sequence[str] = ()  # sessions whose commands ran then, and are no suspects
+    able: Sequence[str] = ()  # those of them that would be, if the change had a time
 
     @property
     def path(self) -> str:
@@ -4096,10 +5110,10 @@ class Change(Record):
 
 
 class Lead(Record):
-    """A call that could have made a change, and the program in it that would have."""
+    """A call that was running during a change, and its claim on the file."""
 
     call: Call
-    program: str
+    claim: Claim
 
 
 def first_ctime(run: Iterable[Sighting]) -> float:
@@ -4132,19 +5146,28 @@ def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Cha
     return Change(before=before, after=after, earliest=earliest, latest=latest)
 
 
-def is_target(target: str, path: str) -> bool:
+@functools.lru_cache(maxsize=256)
+def glob_expression(glob: str, crosses_folders: bool) -> re.Pattern[str]:
+    """What a glob matches, and all inside that. zsh has `**`, and in git any star crosses."""
+    wildcards = {"/**/": "/(?:.*/)?", "*": ".*" if crosses_folders else "[^/]*", "?": "[^/]"}
+    parts = []
+    for piece in re.findall(r"/\*\*/|\*+|\[!?[\w.-]+\]|.", glob, re.S):
+        if piece.startswith("*"):
+            parts.append(wildcards["*"])
+        elif len(piece) > 2 and piece.startswith("["):  # which characters hardly matters here
+            parts.append(f"(?:{re.escape(piece)}|[^/])")
+        else:
+            parts.append(wildcards.get(piece) or re.escape(piece))
+    return re.compile("".join(parts) + "(?:/.*)?", re.S)
+
+
+def is_target(target: str, path: str, program: str = "") -> bool:
     """Whether a command's target is this file, a folder above it, or a glob that matches either."""
     if within(path, target):
         return True
-    if not is_glob(target):
+    if not is_glob(target) or target.count("*") > 6:
         return False
-    from fnmatch import fnmatchcase
-
-    wanted = target.split("/")
-    parts = path.split("/")
-    if len(wanted) > len(parts):
-        return False
-    return all(part == glob or fnmatchcase(part, glob) for part, glob in zip(parts, wanted))
+    return bool(glob_expression(target, program.startswith("git ")).fullmatch(path))
 
 
 def editors_of(change: Change) -> list[str]:
@@ -4159,41 +5182,87 @@ def editors_of(change: Change) -> list[str]:
     return sorted(editors)
 
 
-def naming(calls: Iterable[Call], path: str) -> Iterator[Lead]:
-    """The commands that name a file as something that they write."""
-    for call in calls:
-        for target, program in call.writes.items():
-            if call.shell and is_target(target, path):
-                yield Lead(call=call, program=program)
+def reaches(claim: Claim, path: str, root: str) -> bool:
+    """Whether a claim covers a file. One on a checkout stops at the checkouts inside it."""
+    if claim.kind in ("anywhere", "checker"):
+        return claim.path == root if root else within(path, claim.path)
+    if claim.suffixes and path != claim.path and not path.endswith(tuple(claim.suffixes.split())):
+        return False
+    return is_target(claim.path, path, claim.program)
 
 
-def roaming(calls: Iterable[Call], path: str, root: str) -> Iterator[Lead]:
-    """The commands that may write anything where a file lies."""
+def leads_for(change: Change, calls: Iterable[Call], root: str) -> Iterator[Lead]:
+    """The claims on a file by calls that were running when it changed."""
     for call in calls:
-        for folder, program in call.anywhere.items():
-            reaches_it = folder == root if root else within(path, folder)
-            if reaches_it:
-                yield Lead(call=call, program=program)
+        if call.start <= change.latest and call.stop >= change.earliest:
+            for claim in call.all_claims():
+                if reaches(claim, change.path, root):
+                    yield Lead(call=call, claim=claim)
+
+
+def is_timely(lead: Lead, change: Change) -> bool:
+    start, stop = lead.call.period(lead.claim)
+    return start <= change.latest and stop >= change.earliest
+
+
+def is_checkers_file(change: Change, is_tracked: Callable[[str], bool]) -> bool:
+    """Whether tests and builds write such a file. One that an agent has edited is source."""
+    if re.search(CHECKERS_WRITE, change.path):
+        return True
+    was_edited = any(seen.role in EDITS for seen in change.before)
+    return not was_edited and not is_tracked(change.path)
+
+
+def rank_of(lead: Lead, change: Change) -> int:
+    """How good a suspect a lead is: 1 is the best."""
+    claim = lead.claim
+    if claim.kind == "named":
+        # Between slow steps, a write of a whole folder cannot be told from anyone else's.
+        return 2 if claim.when == "between" and claim.path != change.path else 1
+    return 2 if claim.kind == "likely" else 3
 
 
 def must_have_hit(lead: Lead, path: str) -> bool:
-    return path in lead.call.writes or lead.program in MOVERS
+    claim = lead.claim
+    return claim.kind == "named" and (claim.path == path or claim.program in MOVERS)
 
 
-def has_closed(leads: Iterable[Lead]) -> bool:
-    return any(lead.call.state == "closed" for lead in leads)
+def is_conclusive(lead: Lead, change: Change) -> bool:
+    """Whether a lead's step is known to have run at that time, and to be over."""
+    call = lead.call
+    roles = {seen.role for seen in change.after if seen.session == call.session}
+    # It found these bytes as it opened and left others, so they may well be from just before it.
+    was_found_so = roles == {"seen"} and change.latest < call.start + SLACK and change.dated
+    if was_found_so and lead.claim.path == change.path:
+        return False
+    is_late_for_it = (
+        lead.claim.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
+    )
+    return call.state == "closed" and not is_late_for_it
 
 
-def accuse(change: Change, leads: Sequence[Lead], evidence: Evidence) -> Change:
+def best_leads(change: Change, leads: Sequence[Lead]) -> list[Lead]:
+    """The leads of the best rank. Unless one of those is conclusive, the next rank counts too."""
+    best: list[Lead] = []
+    for rank in (1, 2, 3):
+        best += [lead for lead in leads if rank_of(lead, change) == rank]
+        if any(is_conclusive(lead, change) for lead in best):
+            break
+    return best
+
+
+def accuse(change: Change, leads: Sequence[Lead]) -> Change:
     suspects = sorted({lead.call.session for lead in leads})
-    programs = sorted({lead.program for lead in leads if lead.program})
+    programs = sorted({lead.claim.program for lead in leads if lead.claim.program})
+    is_named = not change.dated or any(rank_of(lead, change) == 1 for lead in leads)
     return replace(
         change,
-        evidence=evidence,
+        evidence="command" if is_named else "timing",
         suspects=suspects,
-        sure=len(suspects) == 1 and has_closed(leads),
+        sure=len(suspects) == 1 and any(is_conclusive(lead, change) for lead in leads),
         how=", ".join(programs[:3]),
         unsettled=any(lead.call.is_running() for lead in leads),
+        in_background=all(lead.call.state == "background" for lead in leads),
     )
 
 
@@ -4206,41 +5275,94 @@ def formatted_edit(change: Change) -> Sighting | None:
     return None
 
 
-def blame(change: Change, calls: Iterable[Call], root: str) -> Change:
+def blame(
+    change: Change,
+    calls: Iterable[Call],
+    root: str,
+    is_tracked: Callable[[str], bool] = lambda path: True,
+) -> Change:
     """Weigh the evidence for a change, strongest first. `root` is the file's git checkout."""
     editors = editors_of(change)
     if editors:
         return replace(change, evidence="edit", suspects=editors, sure=len(editors) == 1)
 
-    running = [c for c in calls if c.start <= change.latest and c.stop >= change.earliest]
-    named = list(naming(running, change.path))
-    near = list(roaming(running, change.path, root))
-    if not change.dated:  # over a long period, only what must have hit this very file counts
-        direct = [lead for lead in named if must_have_hit(lead, change.path)]
-        if direct:
-            return accuse(change, direct, "command")
-    elif named:
-        return accuse(change, named if has_closed(named) else named + near, "command")
-    elif near:
-        return accuse(change, near, "timing")
+    leads = list(leads_for(change, calls, root))
+    commands = [lead for lead in leads if lead.claim.kind != "edit"]
+    able = [lead for lead in commands if is_timely(lead, change)]
+    has_checker = any(lead.claim.kind == "checker" for lead in able)
+    if has_checker and not is_checkers_file(change, is_tracked):
+        able = [lead for lead in able if lead.claim.kind != "checker"]
+    if change.dated:
+        suspects = best_leads(change, able)
+    else:  # over a long period, only what must have hit this very file counts
+        suspects = [lead for lead in able if must_have_hit(lead, change.path)]
+    if suspects:
+        return accuse(change, suspects)
 
     edit = formatted_edit(change)
     if edit:
         return replace(change, evidence="timing", suspects=[edit.session], how="formatter")
 
-    # An edit call is no suspect until it closes, but its closing event may be on its way.
-    open_edits = [call for call in running if not call.shell and call.stop == math.inf]
     return replace(
         change,
-        nearby=sorted({lead.call.session for lead in named + near}),
-        unsettled=any(change.path in call.writes for call in open_edits),
+        nearby=sorted({lead.call.session for lead in commands}),
+        able=sorted({lead.call.session for lead in able}),
+        # An edit call is no suspect until it closes, but its closing event may be on its way.
+        unsettled=any(lead.claim.kind == "edit" and lead.call.is_running() for lead in leads),
     )
 
 
+class Periods:
+    """The times of calls that make one claim."""
+
+    def __init__(self, periods: Iterable[tuple[float, float, Call]]) -> None:
+        ordered = sorted(periods, key=lambda period: period[0])
+        self.starts = [start for start, _, _ in ordered]
+        self.furthest: list[tuple[float, Call]] = []  # of those begun so far, the last to stop
+        for _, stop, call in ordered:
+            goes_further = not self.furthest or stop > self.furthest[-1][0]
+            self.furthest.append((stop, call) if goes_further else self.furthest[-1])
+
+    def during(self, change: Change) -> Call | None:
+        begun = bisect.bisect_right(self.starts, change.latest)
+        if not begun:
+            return None
+        stop, call = self.furthest[begun - 1]
+        return call if stop >= change.earliest else None
+
+
+class Activity:
+    """Many calls, arranged so that the few which bear on one change are found at once."""
+
+    def __init__(self, calls: Iterable[Call]) -> None:
+        alike: dict[tuple[object, ...], list[tuple[float, float, Call]]] = {}
+        for call in calls:
+            for claim in call.all_claims():
+                alone = replace(call, claims=[claim])
+                what = (claim.path, claim.kind, claim.program, claim.when)
+                who = (call.session, call.state, call.is_running())
+                # Once for when its step ran, and once for when the call was merely near.
+                times = unique([call.period(claim), (call.start, call.stop)])
+                for index, period in enumerate(times):
+                    alike.setdefault((*what, *who, index), []).append((*period, alone))
+        self.by_place: dict[str, list[Periods]] = {}
+        for (path, *_), periods in alike.items():
+            self.by_place.setdefault(place_of(str(path)), []).append(Periods(periods))
+
+    def around(self, change: Change) -> list[Call]:
+        """One call for each kind of claim above a file that ran then, with only that claim."""
+        places = [change.path]
+        while places[-1] != os.path.dirname(places[-1]):
+            places.append(os.path.dirname(places[-1]))
+        groups = flatten(self.by_place.get(place, ()) for place in places)
+        return list(filter(None, (group.during(change) for group in groups)))
+
+
 def decisive(changes: Sequence[Change], session: str) -> Change:
-    """The change that a session is told about: the latest that was not its own, if there is one."""
+    """The change that a session is told about: the latest not its own, or else the least sure."""
     foreign = [change for change in changes if change.by(session) != "self"]
-    return (foreign or changes)[-1]
+    guessed = [change for change in changes if change.evidence == "timing"]
+    return (foreign or guessed or changes)[-1]
 
 
 # ---- Naming sessions -----------------------------------------------------------------------------
@@ -4270,7 +5392,7 @@ def calling_session(db: Store) -> str:
         return session.first if session else 0.0
 
     variables = [harness.session_variable for harness in reversed(KNOWN_HARNESSES.values())]
-    named = [one_line(os.environ[name]) for name in variables if os.environ.get(name)]
+    named = [first_id(one_line(os.environ[name])) for name in variables if os.environ.get(name)]
     if not named:
         return hidden_session(db)
     inner = max(named, key=began)  # where one harness has started another
@@ -4313,12 +5435,15 @@ def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
             return f"no session starts with {quote(wanted)}; name one of {some(recent)}"
         return f"no session has run in this checkout; name one of {some(recent)}"
 
-    session = session_by_id(db, wanted or calling_session(db))
+    session = session_by_id(db, first_id(wanted) if wanted else calling_session(db))
     if not session and not wanted:
         session = latest_session_in(db, checkout.root)
     if session:
         return session
-    found = sessions_starting(db, wanted) if wanted else []
+    found = []
+    if wanted:
+        renamed = [session_by_id(db, each) for each in aliases_starting(wanted)]
+        found = sessions_starting(db, wanted) or list(filter(None, renamed))
     return the_one(found, f"several sessions start with {quote(wanted)}", describe, why_none)
 
 
@@ -4352,7 +5477,7 @@ class StatusReport(TypedDict):
 def state_of(session: Session, running: Sequence[Call]) -> State:
     if not session.live():
         return "ended"
-    if session.latest("wait") > session.latest("close", "prompt", "done", "stop", "idle", "start"):
+    if session.is_waiting():
         return "waiting"
     rested = session.latest("stop", "idle", "start")
     grace = STRAGGLER if rested > session.latest("start") else 0
@@ -4409,6 +5534,9 @@ def word_status(report: StatusReport) -> str:
 # ---- Drift ---------------------------------------------------------------------------------------
 
 
+NEAR_IN_TIME = 30  # seconds between changes whose calls are loaded together
+
+
 class DriftRow(TypedDict):
     path: str
     change: Literal["created", "modified", "deleted"]
@@ -4425,31 +5553,83 @@ class DriftRow(TypedDict):
 class DriftReport(TypedDict):
     session: str
     checked: int
+    written: int  # of those, the files that it has written and never read
     drift: list[DriftRow]
     exafference: list[DriftRow]  # what changed during its last turn, read or not
     names: dict[str, str]
     note: str
 
 
-def history(db: Store, first: Sighting, last: Sighting, until: float = math.inf) -> list[Change]:
-    """Every sighted change of a file between two sightings, each with who made it."""
-    checkout = checkout_of(os.path.dirname(first.path)).outermost()
-    root = checkout.root if checkout.git_dir else ""
-    blamed = []
-    for change in changes_in(first, trail_of(db, first.path, first.at, until), last):
-        calls = [] if editors_of(change) else calls_between(db, change.earliest, change.latest)
-        blamed.append(blame(change, calls, root))
-    return blamed
+def across_clock_change(first: Sighting, last: Sighting) -> Sighting:
+    """A sighting from before the clock was set back, dated to just before the latest change."""
+    if first.at <= last.at:
+        return first
+    changed = last.ctime or last.at - (first.at - last.at)
+    return replace(first, at=changed - 1)
 
 
-def moved_files(db: Store, support: Mapping[str, Sighting]) -> list[list[Change]]:
-    """The history of each of these files whose bytes differ now from what was read."""
-    histories = []
-    for read in support.values():
-        now = None if untouched(read) else sight(read.path)
-        if now and not now.same(read):
-            histories.append(history(db, read, now))
-    return histories
+def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Change]:
+    first = across_clock_change(first, last)
+    trail = trail_of(db, first.path, first.at)
+    between = [seen for seen in trail if seen.at <= last.at or 0 < seen.ctime == last.ctime]
+    return changes_in(first, between, last)
+
+
+def periods_of(changes: Iterable[Change]) -> list[tuple[float, float]]:
+    """A few periods that hold all these changes."""
+    periods: list[tuple[float, float]] = []
+    for earliest, latest in sorted((change.earliest, change.latest) for change in changes):
+        if periods and earliest <= periods[-1][1] + NEAR_IN_TIME:
+            begun, ended = periods.pop()
+            periods.append((begun, max(ended, latest)))
+        else:
+            periods.append((earliest, latest))
+    return periods
+
+
+def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[list[Change]]:
+    """For each pair of sightings of a file, every change between them, with who made it."""
+    steps = [unblamed_history(db, first, last) for first, last in pairs]
+    unexplained = [change for change in flatten(steps) if not editors_of(change)]
+    activity = Activity(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
+    checkout_around = functools.cache(checkout_of)
+    tracked_in = functools.cache(tracked_files)
+
+    def is_tracked(path: str) -> bool:
+        checkout = checkout_around(os.path.dirname(path))
+        name = checkout.relative(path)
+        if not checkout.git_dir:
+            return FOREIGN.isdisjoint(name.split("/")) and not name.startswith("build/")
+        return name in tracked_in(checkout.root)
+
+    def blamed(change: Change) -> Change:
+        checkout = checkout_around(os.path.dirname(change.path)).outermost()
+        root = checkout.root if checkout.git_dir else ""
+        return blame(change, activity.around(change), root, is_tracked)
+
+    return [list(map(blamed, changes)) for changes in steps]
+
+
+def has_moved(changes: Sequence[Change], session: str) -> bool:
+    """Whether a history that starts at a session's support is drift."""
+    if not changes:
+        return False
+    known = changes[0].before[0]
+    own = [change.by(session) == "self" for change in changes]
+    if known.role not in READS:  # it has only written the file
+        return not own[-1]
+    was_undone = any(own) and not own[-1]
+    return was_undone or not known.same(changes[-1].after[-1])
+
+
+def moved_files(db: Store, session: str, support: Iterable[Sighting]) -> list[list[Change]]:
+    """The history of each supported file that is not as the session knows it."""
+    pairs = []
+    for known in support:
+        now = None if untouched(known) else sight(known.path)
+        if now:
+            pairs.append((known, now))
+    return [changes for changes in histories(db, pairs) if has_moved(changes, session)]
 
 
 def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
@@ -4485,7 +5665,7 @@ def turn_histories(db: Store, first: Event, last: Event) -> list[list[Change]]:
             new[name] = replace(now, at=last.at)
 
     pairs = [(old[name], new[name]) for name in names if name in old and name in new]
-    return [history(db, was, now, now.at) for was, now in pairs if not was.same(now)]
+    return histories(db, [(was, now) for was, now in pairs if not was.same(now)])
 
 
 def net_change(changes: Sequence[Change]) -> Literal["created", "modified", "deleted"]:
@@ -4511,9 +5691,9 @@ def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
     }
 
 
-def drift_rows(histories: Iterable[list[Change]], session: Session) -> list[DriftRow]:
+def drift_rows(moved: Iterable[list[Change]], session: Session) -> list[DriftRow]:
     """Rows in order, with paths from the session's checkout."""
-    rows = [drift_row(changes, session.id) for changes in histories if changes]
+    rows = [drift_row(changes, session.id) for changes in moved if changes]
     for row in rows:
         row["path"] = Checkout(root=session.root).relative(row["path"])
     return sorted(rows, key=lambda row: row["path"])
@@ -4521,7 +5701,7 @@ def drift_rows(histories: Iterable[list[Change]], session: Session) -> list[Drif
 
 def drift(db: Store, session: Session) -> DriftReport:
     support = support_of(db, session.id)
-    moved = drift_rows(moved_files(db, support), session)
+    moved = drift_rows(moved_files(db, session.id, support.values()), session)
     turn = last_turn(db, session.id)
     during = []
     note = ""
@@ -4535,6 +5715,7 @@ def drift(db: Store, session: Session) -> DriftReport:
     return {
         "session": session.id,
         "checked": len(support),
+        "written": sum(seen.role not in READS for seen in support.values()),
         "drift": moved,
         "exafference": during,
         "names": {each: label(db, each) for each in unique([session.id, *others])},
@@ -4557,17 +5738,17 @@ def word_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
         likelihood = "probably" if row["by"] == "self" else "perhaps"
         return f"{likelihood} by a formatter after an edit by {who}"
     if row["by"] == "ambiguous" and row["evidence"] == "edit":
-        return f"by {who}, or by no agent"
+        return f"by {who}, or by no known agent"
     if row["by"] == "ambiguous":
-        return f"by {who}, or by no agent ({means} was running)"
+        return f"by {who}, or by no known agent ({means} was running)"
     if row["evidence"] == "timing":
         return f"probably by {who}, while {means} ran"
     if row["evidence"] != "none":
         return f"by {who}, with {means}"
     if row["nearby"]:
         nearby = " and ".join(map(name, row["nearby"]))
-        return f"by someone unknown; {nearby} ran commands in that time"
-    return "outside: no agent was writing it"
+        return f"by no known agent; {nearby} ran commands in that time"
+    return "outside: no known agent was writing it"
 
 
 def word_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
@@ -4590,9 +5771,10 @@ def word_drift(report: DriftReport) -> str:
         return [one_line(row["path"]), f"{row['change']} {when}", culprit]
 
     read = count(report["checked"], "file")
+    or_wrote = " or wrote" if report["written"] else ""
     lines = [paint(names[me], "heading")]
     if report["drift"]:
-        lines.append(f"Of {read} that it read, {len(report['drift'])} moved:")
+        lines.append(f"Of {read} that it read{or_wrote}, {len(report['drift'])} moved:")
         lines.append(table([cells(row) for row in report["drift"]], "  "))
     elif report["checked"]:
         lines.append(f"Nothing moved: {read} checked.")
@@ -4616,8 +5798,14 @@ class AnchorsReport(TypedDict):
 def anchors(db: Store, session: str | None, find: str | None = None) -> AnchorsReport:
     """The anchors of one session or of all; with `find`, those that start with it."""
     found = anchors_like(db, session, one_line(find or ""))
-    sessions = unique(anchor["session"] for anchor in found)
+    makers = [anchor["session"] for anchor in found if anchor["made"]]
+    sessions = unique(makers + [anchor["session"] for anchor in found])
     return {"anchors": found, "names": {each: label(db, each) for each in sessions}}
+
+
+def anchor_cells(anchor: Anchor) -> list[str]:
+    verb = "made" if anchor["made"] else paint("printed", "faint")
+    return [anchor["kind"], anchor["value"], verb, anchor["tool"], ago(anchor["at"])]
 
 
 def word_anchors(report: AnchorsReport) -> str:
@@ -4628,7 +5816,7 @@ def word_anchors(report: AnchorsReport) -> str:
     lines = []
     for session, name in report["names"].items():
         own = [each for each in report["anchors"] if each["session"] == session]
-        rows = [[each["kind"], each["value"], each["tool"], ago(each["at"])] for each in own]
+        rows = [anchor_cells(each) for each in own]
         lines += [paint(name, "heading"), table(rows, "  ")]
     return "\n".join(lines)
 
@@ -6510,14 +7698,15 @@ def word_check(report: CheckReport, most: int = 100_000) -> str:
 # ==== Work ========================================================================================
 # What agents declare and leave behind: memory, leases, the gate, plans, proposals.
 # Uses: Basics, Capture, Common, Ledger, Project
-# Public: TITLE_LIMIT, CONTENT_LIMIT, MemoryRow, Memory, MemoriesReport, RememberReport,
-#   ShownMemory, ImportReport, update_index, word_memory, word_memories, word_remembered,
-#   word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export, parse_export, StateReport,
-#   LeaseRow, Lease, ProposalRow, Desk, TASK_LIMIT, targets_in, BRIEFING_LIMIT, Briefing,
-#   LeasesReport, conflicts_with, word_conflict, work_around, context_of, gate, heartbeat,
-#   close_lease, list_work, word_context, fitted, word_briefing, word_leases, word_state,
-#   ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport,
-#   finish, word_finish, show_proposal, decide_proposal, word_proposal, word_proposals
+# Public: TITLE_LIMIT, CONTENT_LIMIT, holds_tokens, MemoryRow, Memory, MemoriesReport,
+#   RememberReport, ShownMemory, ImportReport, update_index, word_memory, word_memories,
+#   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
+#   parse_export, StateReport, LeaseRow, Lease, ProposalRow, Desk, TASK_LIMIT, targets_in,
+#   BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, work_around, context_of,
+#   gate, heartbeat, close_lease, list_work, word_context, fitted, word_briefing, word_leases,
+#   word_state, ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport,
+#   ProposalsReport, finish, word_finish, show_proposal, decide_proposal, word_proposal,
+#   word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -6540,6 +7729,21 @@ CLAIMS = frozenset(  # a sentence with one of these is no step of a procedure
     "are avoid can cannot don't has have is must needs never no not only prefer should use".split()
 )
 IN_ORDER = frozenset("afterwards finally first next otherwise step steps then".split())
+
+
+MASKED = f"Something that looked like a credential was stored as {MASK}."
+
+
+class Masking(TypedDict):
+    masked: NotRequired[bool]  # a credential was taken out of what was given
+
+
+def holds_tokens(*texts: str) -> bool:
+    return any(mask_tokens(text) != text for text in texts)
+
+
+def word_masking(report: Masking) -> str:
+    return MASKED if report.get("masked") else ""
 
 
 class MemoryRow(TypedDict):
@@ -6610,8 +7814,8 @@ class Memory(Record):
 def checked_memory(memory: Memory) -> Memory:
     return replace(
         memory,
-        title=one_line(limited(memory.title, TITLE_LIMIT, "title"), TITLE_LIMIT),
-        content=limited(memory.content, CONTENT_LIMIT, "content"),
+        title=one_line(mask_tokens(limited(memory.title, TITLE_LIMIT, "title")), TITLE_LIMIT),
+        content=mask_tokens(limited(memory.content, CONTENT_LIMIT, "content")),
         kind=one_of(memory.kind, list(MEMORY_KINDS), "kind"),
         author=one_line(memory.author, 80),
         element=one_line(memory.element),
@@ -6717,7 +7921,7 @@ class MemoriesReport(TypedDict):
     memories: list[MemoryRow]
 
 
-class RememberReport(TypedDict):
+class RememberReport(Masking):
     id: str
     title: str
     deduplicated: bool
@@ -6739,7 +7943,7 @@ class ShownMemory(MemoryRow):
     history: list[MemoryRow]
 
 
-class ImportReport(TypedDict):
+class ImportReport(Masking):
     imported: int
     updated: int
     unchanged: int
@@ -6748,7 +7952,8 @@ class ImportReport(TypedDict):
 def update_index(db: Store) -> None:
     columns = "title, text, project, tokenize = ascii"
     try:
-        db.execute(f"CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({columns})")
+        if not db.value("SELECT 1 FROM sqlite_master WHERE name = 'words'"):
+            db.write(f"CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({columns})")
         db.rows("SELECT 1 FROM words LIMIT 1")
     except sqlite3.OperationalError as error:
         if "no such module" not in str(error):
@@ -6891,12 +8096,12 @@ class Memories:
             self.save(memory)
         return memory, twin is not None
 
-    def remember(self, memory: Memory, supersedes: str | None = None) -> RememberReport:
+    def remember(self, given: Memory, supersedes: str | None = None) -> RememberReport:
         update_index(self.db)
         with self.db.transaction():
             old = self.standing(supersedes) if supersedes else None
-            similar = self.similar_to(checked_memory(memory))
-            memory, was_known = self.keep(memory, old)
+            similar = self.similar_to(checked_memory(given))
+            memory, was_known = self.keep(given, old)
             update_index(self.db)
         old_id = old.id if old else None
         others = [] if was_known else [each for each in similar if each.id != old_id]
@@ -6907,6 +8112,7 @@ class Memories:
             "similarTo": [each.title for each in others],
             "similarIds": [each.id for each in others],
             "supersedes": old_id if old_id != memory.id else None,
+            "masked": holds_tokens(given.title, given.content),
         }
 
     def ranked(self, query: str, limit: int) -> list[tuple[float, Memory]]:
@@ -7066,7 +8272,8 @@ def word_memories(report: MemoriesReport, limit: int = CONTENT_LIMIT) -> str:
 def word_remembered(report: RememberReport) -> str:
     title = quote(report["title"])
     if report["deduplicated"]:
-        return f"Already known as {title} ({report['id']}), so that was confirmed (deduplicated)."
+        text = f"Already known as {title} ({report['id']}), so that was confirmed (deduplicated)."
+        return joined(" ", text, word_masking(report))
     text = f"Remembered {title} as {report['id']}."
     if report["supersedes"]:
         text += f" It supersedes {report['supersedes']}."
@@ -7074,7 +8281,7 @@ def word_remembered(report: RememberReport) -> str:
         pairs = zip(report["similarTo"], report["similarIds"])
         similar = some([f"{quote(other)} ({other_id})" for other, other_id in pairs])
         text += f" It is similar to {similar}; if that is now wrong, supersede it (similarTo)."
-    return text
+    return joined(" ", text, word_masking(report))
 
 
 def word_shown(report: ShownMemory) -> str:
@@ -7094,7 +8301,8 @@ def word_touched(report: MemoryRow) -> str:
 
 
 def word_imported(report: ImportReport) -> str:
-    return "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map(report)
+    counts = "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map(report)
+    return joined(" ", counts, word_masking(report))
 
 
 # ---- Memory exports ------------------------------------------------------------------------------
@@ -7187,6 +8395,11 @@ class Lease(Record):
     closed: float = 0.0
     summary: str = ""
 
+    @classmethod
+    def load(cls, fields: Json) -> Lease:
+        targets = [Target(**target) for target in fields.get("targets", ())]
+        return replace(cls(**fields), targets=targets)
+
     def holds(self, path: str) -> bool:
         return any(covers(target.patterns, path) for target in self.targets)
 
@@ -7258,7 +8471,6 @@ class Leases:
         sql = f"SELECT body FROM work WHERE project = ? AND {clause}"
         leases = self.db.records(Lease, sql, self.project, *values)
         for lease in leases:
-            lease.targets = [Target(**fields) for fields in vars(lease).get("targets", ())]
             if lease.state == "active":
                 self.bring_up_to_date(lease)
         return leases
@@ -7454,7 +8666,7 @@ TARGET_LIMIT = 100
 
 
 def checked_task(task: str) -> str:
-    return one_line(limited(task, TASK_LIMIT, "task"), TASK_LIMIT)
+    return one_line(mask_tokens(limited(task, TASK_LIMIT, "task")), TASK_LIMIT)
 
 
 def spelled_path(checkout: Checkout, word: str) -> str:
@@ -7572,7 +8784,7 @@ class Context(TypedDict):
     memories: list[MemoryRow]
 
 
-class Briefing(Context):
+class Briefing(Context, Masking):
     session: str | None
     gate: Verdict
     reasons: list[str]
@@ -7668,6 +8880,7 @@ def gate(
     agent: str = "",
 ) -> Briefing:
     """The briefing for a task. With `lease`, also lease its targets, unless the gate denies it."""
+    as_given = task
     task = checked_task(task)
     model = load_model(desk.checkout)
     targets = resolve_targets(model, task, elements, paths)
@@ -7701,12 +8914,13 @@ def gate(
         "targets": wanted.target_names(),
         "leased": wanted.target_names() if wanted.id else [],
         "conflicts": conflicts,
+        "masked": bool(wanted.id) and holds_tokens(as_given, agent),
         **context,
     }
 
 
 def open_lease(desk: Desk, lease: Lease, holder: str) -> None:
-    lease.agent = one_line(holder or desk.author(), 80)
+    lease.agent = one_line(mask_tokens(holder) or desk.author(), 80)
     lease.link = desk.caller
     lease.root = desk.checkout.root
     desk.leases.open(lease)
@@ -7767,7 +8981,7 @@ def word_briefing(report: Briefing) -> str:
         outcome += " Tell the user, and do not work around it."
     else:
         outcome = f"Checked, and not leased: {targets}."
-    head = f"Gate: {paint(verdict, verdict)}. {outcome}"
+    head = joined(" ", f"Gate: {paint(verdict, verdict)}.", outcome, word_masking(report))
     title = "Address each of these before you edit" if verdict == "warn" else "Reasons"
 
     def word(most: int) -> str:
@@ -7925,7 +9139,7 @@ def word_plan(report: PlanReport) -> str:
 PROPOSED_KEYS: dict[str, Shape] = {**ELEMENT_KEYS, "remove": "boolean"}
 
 
-class FinishReport(StateReport):
+class FinishReport(StateReport, Masking):
     outside: list[str]  # files written outside the lease
     change_request: str | None
     unmatched: list[str]
@@ -8042,7 +9256,7 @@ def lessons_of(desk: Desk, lease: Lease, notes: Sequence[tuple[str, str]]) -> li
     for heading, text in notes:
         subject = lease.task if heading == "Finished" else text
         lesson = Memory(
-            title=f"{heading}: {one_line(subject, 60)}",
+            title=f"{heading}: {one_line(mask_tokens(subject), 60)}",
             content=text,
             kind="convention" if heading == "Decision" else "note",
             element=first_of(names) or "",
@@ -8064,7 +9278,8 @@ def finish(
     used: Sequence[str] = (),
 ) -> FinishReport:
     """Close a lease. With `proposals`, a list of elements that may be empty, open a proposal."""
-    summary = limited(summary, CONTENT_LIMIT, "summary")
+    as_given = [summary, *decisions, *follow_ups]
+    summary = mask_tokens(limited(summary, CONTENT_LIMIT, "summary"))
     lease = desk.find_lease(prefix)
     proposal, note = (None, "") if proposals is None else draft_proposal(desk, lease, proposals)
     writes = desk.checkouts.writes(desk.db, lease.link, lease.started) if lease.link else []
@@ -8088,6 +9303,7 @@ def finish(
         "change_request": proposal.id if proposal else None,
         "unmatched": unmatched,
         "note": note,
+        "masked": holds_tokens(*as_given),
     }
 
 
@@ -8098,7 +9314,7 @@ def word_finish(report: FinishReport) -> str:
     if report["unmatched"]:
         names = [quote(name) for name in report["unmatched"]]
         lines.append(f"No memory is called {some(names, 10)}.")
-    return joined("\n", *lines, report["note"])
+    return joined("\n", *lines, report["note"], word_masking(report))
 
 
 def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
@@ -8204,7 +9420,7 @@ def forget_told(db: Store, sessions: Iterable[str]) -> None:
 # What a check is given, and what it gives back.
 
 if TYPE_CHECKING:
-    Moment = Literal["start", "prompt", "edit", "command"]
+    Moment = Literal["start", "compact", "prompt", "edit", "command"]
 
 GUARD_BACKLOG = 512 << 10  # spooled bytes that the Guard will ingest itself
 GUARD_PATIENCE = 0.2  # seconds that it waits for the database
@@ -8257,7 +9473,6 @@ class Situation:
         self.harness = HARNESSES[request.harness]
         self.blocked = blocking(request.setting)
         self.checkout = checkout_of(self.event.cwd)
-        self.event.root = self.checkout.root
         self.edits: list[Edit] = []
         if self.event.kind == "open":
             self.edits = [located(self.event, edit) for edit in self.action.edits]
@@ -8265,7 +9480,7 @@ class Situation:
     @property
     def moment(self) -> Moment | None:
         kind = self.event.kind
-        if kind == "start" or kind == "prompt":
+        if kind == "start" or kind == "compact" or kind == "prompt":
             return kind
         if self.edits:
             return "edit"
@@ -8545,14 +9760,14 @@ def uncommitted_changes(
             ranked.append((path not in written, -changed, name))
     suspect = [name for _, _, name in sorted(ranked)[:SUSPECT_LIMIT]]
 
-    found = {}
+    pairs = {}
     for name, base in committed(checkout.root, head, suspect, since).items():
         now = None if os.path.islink(base.path) else sight(base.path)
         if now:
             alike = [seen for seen in trail_of(db, base.path, since) if seen.same(base)]
             last_clean = max([base, *alike], key=lambda seen: seen.at)
-            found[name] = history(db, last_clean, now)
-    return found
+            pairs[name] = (last_clean, now)
+    return dict(zip(pairs, histories(db, pairs.values())))
 
 
 def ignored_work(situation: Situation, folder: str, hazard: Hazard) -> list[str]:
@@ -8579,8 +9794,8 @@ def stakes_of(situation: Situation, folder: str, hazard: Hazard) -> Stakes:
     me = situation.event.session
     own_session = session_by_id(situation.db, me)
     everyone = [*situation.others, own_session] if own_session else situation.others
-    histories = uncommitted_changes(situation.db, checkout, head, names, everyone)
-    for name, changes in sorted(histories.items()):
+    by_file = uncommitted_changes(situation.db, checkout, head, names, everyone)
+    for name, changes in sorted(by_file.items()):
         suspects = flatten(change.suspects for change in changes)
         proven = [c.suspects[0] for c in changes if c.sure and c.evidence != "timing"]
         authors = [other.id for other in situation.others if other.id in suspects]
@@ -8723,7 +9938,7 @@ def switch_under_others(situation: Situation) -> Iterator[Finding]:
         checkout = checkout_at(call.folder)
         if not branch or not checkout or branch == checkout.branch():
             continue
-        present = [other for other in situation.others if other.root == checkout.root]
+        present = [other for other in situation.others if checkout.root in other.roots()]
         if present:
             who = some([label(situation.db, other.id) for other in present], 3)
             text = f"`git {call.verb}` changes the branch under {who}, working in this checkout."
@@ -8734,35 +9949,64 @@ def switch_under_others(situation: Situation) -> Iterator[Finding]:
 # ---- Notices -------------------------------------------------------------------------------------
 # What an agent would want to know unasked.
 
+NOTICE_BATCH = 300  # touched files that one call examines
 NOTICE_FILES = 5  # files that one notice names
 REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
 
 def moved_notice(situation: Situation) -> Iterator[Finding]:
-    """Files that this agent read and someone else has moved."""
+    """Files that this agent read or wrote and someone else has moved."""
     event = situation.event
-    histories = moved_files(situation.db, support_of(situation.db, event.session, event.agent))
-    record_first_looks(situation, histories)
+    support = support_of(situation.db, event.session, event.agent)
+    stamps = unexamined(situation.told, support.values())
+    batch = list(stamps)[:NOTICE_BATCH]
+    moved = moved_files(situation.db, event.session, (support[path] for path in batch))
+    record_first_looks(situation, moved)
 
     rows = []
     marks = {}
-    for changes in histories:
+    undecided = set()
+    for changes in moved:
         change = decisive(changes, event.session)
+        if change.unsettled or event.at < changes[-1].latest + CLOSING_EVENT:
+            undecided.add(change.path)
         if awaits_its_suspect(change, event.at) or may_be_own(change, event.session):
             continue
         reminder = reminder_for(situation.told, changes[0].before[0], change)
         if reminder:
             marks.update(reminder)
             rows.append(drift_row(changes, event.session))
+            undecided.discard(change.path)
 
-    rows = without_noise(situation.checkout, rows)
-    yield Finding(text=word_moved(situation, rows) if rows else "", marks=marks)
+    rows = without_noise(situation, rows, support)
+    # Once it has been told that there are more, the agent need not hear of them batch by batch.
+    for path in stamps if rows else batch:
+        if path not in undecided:
+            marks[f"examined {path}"] = stamps[path]
+    text = word_moved(situation, rows, support, len(stamps) - len(batch)) if rows else ""
+    yield Finding(text=text, marks=marks)
 
 
-def record_first_looks(situation: Situation, histories: Iterable[list[Change]]) -> None:
+def unexamined(told: Told, support: Iterable[Sighting]) -> dict[str, str]:
+    """The files that have been touched since the Guard last weighed them, with a stamp for each."""
+    stamps = {}
+    for known in support:
+        if untouched(known):
+            continue
+        try:
+            now = os.stat(known.path)
+            stamp = f"{known.at} {now.st_ctime} {now.st_size}"
+        except OSError:
+            stamp = f"{known.at} gone"
+        if told.get(f"examined {known.path}") != stamp:
+            stamps[known.path] = stamp
+    return stamps
+
+
+def record_first_looks(situation: Situation, moved: Iterable[list[Change]]) -> None:
     """Store bytes that nobody had seen. That dates a change before the next write can hide it."""
-    latest_runs = [changes[-1].after for changes in histories]
+    latest_runs = [changes[-1].after for changes in moved]
     looks = [run[0] for run in latest_runs if len(run) == 1]
     if looks:
         store_events(situation.db, [replace(own_event(situation.event, "look"), sightings=looks)])
@@ -8775,7 +10019,8 @@ def awaits_its_suspect(change: Change, now: float) -> bool:
 
 
 def may_be_own(change: Change, session: str) -> bool:
-    return list(change.suspects or change.nearby) == [session]
+    """What runs in the background for hours must not hide every change."""
+    return list(change.suspects or change.able) == [session] and not change.in_background
 
 
 def reminder_for(told: Told, reading: Sighting, change: Change) -> dict[str, str]:
@@ -8788,15 +10033,25 @@ def reminder_for(told: Told, reading: Sighting, change: Change) -> dict[str, str
     return {key: " ".join([*already_told, change_id])}
 
 
-def without_noise(checkout: Checkout, rows: Sequence[DriftRow]) -> list[DriftRow]:
-    """Logs and build output move all the time, by no agent's doing."""
-    strays = [row["path"] for row in rows if row["by"] == "outside"]
+def without_noise(
+    situation: Situation, rows: Sequence[DriftRow], support: Mapping[str, Sighting]
+) -> list[DriftRow]:
+    """Logs and build output move all the time. They count if read, and moved by another agent."""
+
+    def is_stray(row: DriftRow) -> bool:
+        by_another = set(row["suspects"]) - {situation.event.session}
+        return not by_another or support[row["path"]].role not in READS
+
+    checkout = situation.checkout
+    strays = [row["path"] for row in rows if is_stray(row)]
     noise = {path for path in strays if not within(path, checkout.root)}
     noise |= ignored_files(checkout, strays)
     return [row for row in rows if row["path"] not in noise]
 
 
-def word_moved(situation: Situation, rows: Sequence[DriftRow]) -> str:
+def word_moved(
+    situation: Situation, rows: Sequence[DriftRow], support: Mapping[str, Sighting], unseen: int
+) -> str:
     def name(session: str) -> str:
         return "you" if session == situation.event.session else label(situation.db, session)
 
@@ -8805,18 +10060,23 @@ def word_moved(situation: Situation, rows: Sequence[DriftRow]) -> str:
         what = f"{row['change']} {word_culprit(row, name)}"
         by_culprit.setdefault(what, []).append(one_line(situation.checkout.relative(row["path"])))
     lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
-    head = f"{count(len(rows), 'file')} that you read changed. Read again before you go on:"
-    return "\n  ".join([head, *capped(lines, 3)])
+    lines = capped(lines, 3)
+    if unseen:
+        lines.append(f"{count(unseen, 'other file')} may have changed too.")
+    knew = "read" if all(support[row["path"]].role in READS for row in rows) else "read or wrote"
+    head = f"{count(len(rows), 'file')} that you {knew} changed. Read again before you go on:"
+    return "\n  ".join([head, *lines])
 
 
 def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
     """The sessions that may have made the latest switch."""
-    head = Sighting(path=os.path.join(checkout.git_dir, "HEAD"))
-    at = os.path.getctime(head.path)
-    calls = calls_between(db, at, at)
-    by_git = [call for call in calls if any(name.startswith("git ") for name in call.programs)]
-    switch = Change(after=[head], earliest=at, latest=at)
-    return blame(switch, by_git or calls, checkout.outermost().root).suspects
+    earliest, latest = checkout.switched_between()
+    head = Sighting(path=checkout.path(".git"))
+    switch = Change(after=[head], earliest=earliest, latest=latest)
+    leads = leads_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
+    able = [lead for lead in leads if lead.claim.kind == "anywhere" and is_timely(lead, switch)]
+    by_git = [lead for lead in able if lead.claim.program.startswith(("git ", "gh "))]
+    return sorted({lead.call.session for lead in by_git or able})
 
 
 def branch_notice(situation: Situation) -> Iterator[Finding]:
@@ -8830,7 +10090,7 @@ def branch_notice(situation: Situation) -> Iterator[Finding]:
     if was is not None and situation.moment != "start":
         suspects = branch_switchers(situation.db, situation.checkout)
         names = " or ".join(label(situation.db, suspect) for suspect in suspects)
-        who = f", probably by {names}" if suspects else " by no agent"
+        who = f", probably by {names}" if suspects else " by no known agent"
         if situation.event.session not in suspects:
             text = f"The branch here was switched from {was} to {branch}{who}."
     yield Finding(text=text, marks={key: branch})
@@ -8841,8 +10101,9 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
     desk = situation.desk(situation.checkout)
     lines = []
     for other in situation.others:
-        if desk.checkouts.around(other.root):
-            where = "this checkout" if other.root == desk.checkout.root else tilde(other.root)
+        roots = list(filter(desk.checkouts.around, other.roots()))
+        if roots:
+            where = "this checkout" if desk.checkout.root in roots else tilde(roots[0])
             lines.append(f"{label(desk.db, other.id)} in {where}")
     for lease in desk.rivals():
         if lease.targets:
@@ -8850,6 +10111,31 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
             lines.append(f"{quote(lease.agent, 60)} holds {held} for {quote(lease.task, 80)}")
     if lines:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
+
+
+def own_lease_notice(situation: Situation) -> Iterator[Finding]:
+    """The summary that replaces an agent's context may leave its work session out."""
+    desk = situation.desk(situation.checkout)
+    for lease in desk.leases.opened_by(situation.event.session):
+        if lease.state == "active":
+            held = some(lease.target_names()) or "nothing"
+            text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {held}."
+            yield Finding(text=f"{text} Finish it with finish_work_session.")
+
+
+def broken_model_notice(situation: Situation) -> Iterator[Finding]:
+    """The rules are off, which nobody would otherwise notice."""
+    edited = [situation.checkout_for(edit.path) for edit in situation.edits[:1]]
+    checkout = first_of(edited) or situation.checkout
+    key = f"model {checkout.root}"
+    try:
+        written_model(checkout)
+    except ArchieError as error:
+        text = f"The project's rules are not being enforced. {one_line(str(error), 300)}."
+        yield Finding(text=f"{text} Tell the user.", marks={key: "broken"})
+    else:
+        if situation.told.get(key):
+            yield Finding(marks={key: ""})
 
 
 def claim_notices(situation: Situation) -> Iterator[Finding]:
@@ -8873,19 +10159,19 @@ def lease_claims(desk: Desk, name: str) -> Iterator[Finding]:
 
 def worktree_claims(desk: Desk, name: str, others: Iterable[Session]) -> Iterator[Finding]:
     for other in others:
-        if other.root == desk.checkout.root or not desk.checkouts.around(other.root):
-            continue
-        twin = os.path.join(other.root, name)
-        has_written = writers_of(desk.db, other.id, twin)
-        if has_written and read_text(twin) != read_text(desk.checkout.path(name)):
-            news = f"{label(desk.db, other.id)} has also edited {one_line(name)}"
-            text = f"{news}, in the worktree {tilde(other.root)}; expect to merge."
-            yield Finding(text=text, marks={f"{other.id} {name}": ""})
+        for root in filter(desk.checkouts.around, other.roots()):
+            twin = os.path.join(root, name)
+            has_written = root != desk.checkout.root and writers_of(desk.db, other.id, twin)
+            if has_written and read_text(twin) != read_text(desk.checkout.path(name)):
+                news = f"{label(desk.db, other.id)} has also edited {one_line(name)}"
+                text = f"{news}, in the worktree {tilde(root)}; expect to merge."
+                yield Finding(text=text, marks={f"{other.id} {name}": ""})
 
 
 def sibling_claims(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
     writers = writers_of(desk.db, desk.caller, desk.checkout.path(name))
-    for sibling in writers - {"", agent} - departed_agents(desk.db, desk.caller):
+    session = session_by_id(desk.db, desk.caller) or Session()
+    for sibling in (writers - {agent}) & session.subagents().keys():
         text = f"Your sibling subagent {sibling[:8]} has also edited {one_line(name)}."
         yield Finding(text=text, marks={f"{sibling} {name}": ""})
 
@@ -8912,7 +10198,9 @@ GUARD_CHECKS = [
     GuardCheck(find=foreign_stash, moments=["command"]),
     GuardCheck(find=switch_under_others, moments=["command"]),
     GuardCheck(find=branch_notice, moments=["start", "prompt", "edit"], is_notice=True),
-    GuardCheck(find=company_notice, moments=["start"], is_notice=True),
+    GuardCheck(find=broken_model_notice, moments=["start", "prompt", "edit"], is_notice=True),
+    GuardCheck(find=own_lease_notice, moments=["compact"], is_notice=True, most=3),
+    GuardCheck(find=company_notice, moments=["start", "compact"], is_notice=True),
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
     GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
 ]
@@ -9007,6 +10295,7 @@ if REQUEST:
 # Public: main
 
 import select
+import socket
 import socketserver
 
 # ---- Setup ---------------------------------------------------------------------------------------
@@ -9091,8 +10380,7 @@ def hook_settings(
     for hook, kind in harness.kinds.items():
         begins_a_turn = kind in ("start", "prompt")
         flags = " --serve" if server and begins_a_turn else ""
-        # A harness that exits kills its async hooks, so it must wait for those that mark a turn.
-        waits = begins_a_turn or kind in ("stop", "end") or not harness.runs_async
+        waits = hook in harness.awaited or not harness.awaited
         hooks[hook] = [group(f"hook {name}{flags}", waits)]
         if guard and begins_a_turn:
             hooks[hook].append(group(f"guard {name}"))
@@ -9385,7 +10673,7 @@ MAX_WORKERS = 32
 SOCKET_PATH_LIMIT = 103  # bytes, on macOS
 
 
-def receive_request(client: _socket.socket) -> Request | None:
+def receive_request(client: socket.socket) -> Request | None:
     data = bytearray()
     with deadline(1.0):
         for chunk in iter(lambda: client.recv(1 << 20), b""):
@@ -9395,7 +10683,7 @@ def receive_request(client: _socket.socket) -> Request | None:
     return Request.unpack(bytes(data))
 
 
-def serve_hook(client: _socket.socket, request: Request) -> None:
+def serve_hook(client: socket.socket, request: Request) -> None:
     try:
         event = take_evidence(*parse_request(request))
         store_events(open_store(patience=HANDOVER / 2), [event])
@@ -9409,7 +10697,7 @@ def serve_hook(client: _socket.socket, request: Request) -> None:
         ingest(open_store(patience=1.0), spool_files())
 
 
-def serve_request(client: _socket.socket) -> None:
+def serve_request(client: socket.socket) -> None:
     """A reply starts with "+", which says that the request has been taken."""
     request = receive_request(client)
     if not request:
@@ -9432,28 +10720,40 @@ def running_server() -> tuple[int, str] | None:
     return None
 
 
-def try_lock(file: int, mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def server_answers() -> bool:
     return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
 
 
 def stop_server() -> bool:
+    """A server leaves when its socket has gone. No signal: here, its id may be another's."""
     server = running_server()
     if not server:
         return False
-    pid, _ = server
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGTERM)
-    if not wait_until(lambda: running_server() != server):
-        raise ArchieError(f"the server, process {pid}, did not stop; end it with kill -9")
+
+    def has_left() -> bool:
+        if running_server() != server:
+            return True
+        with contextlib.suppress(OSError):
+            os.rename(home("archie.sock"), home("archie.gone"))
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
+            knock.setblocking(False)
+            knock.connect(home("archie.gone"))  # so that it wakes up and looks
+        return False
+
+    if not wait_until(has_left):
+        cause = f"the server, process {server[0]} where it runs, did not stop"
+        raise ArchieError(f"{cause}; end it with kill -9")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(home("archie.gone"))
     return True
+
+
+def script_stamp() -> object:
+    """What changes when this file is updated or removed."""
+    with contextlib.suppress(OSError):
+        status = os.stat(SCRIPT)
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
 
 
 def version_numbers(version: str) -> list[int]:
@@ -9487,6 +10787,7 @@ class Server(socketserver.UnixStreamServer):
         self.lock = lock
         self.used = time.monotonic()
         self.workers: list[int] = []
+        self.script = script_stamp()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
         super().__init__(self.path, socketserver.BaseRequestHandler)
@@ -9495,6 +10796,13 @@ class Server(socketserver.UnixStreamServer):
 
     def is_reachable(self) -> bool:
         return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
+
+    def is_outdated(self) -> bool:
+        return script_stamp() != self.script
+
+    def verify_request(self, request: Any, client_address: object) -> bool:
+        """Old code answers nobody while it makes way. The hook does the work itself."""
+        return not self.is_outdated()
 
     def is_called(self, seconds: float) -> bool:
         readable, _, _ = select.select([self], [], [], seconds)
@@ -9532,9 +10840,13 @@ class Server(socketserver.UnixStreamServer):
             if self.is_called(1.0):
                 self.handle_request()
 
+    def is_wanted(self) -> bool:
+        is_idle = time.monotonic() > self.used + IDLE_EXIT
+        return self.is_reachable() and not self.is_outdated() and not is_idle
+
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        while self.is_reachable() and time.monotonic() < self.used + IDLE_EXIT:
+        while self.is_wanted():
             self.workers = [pid for pid in self.workers if not os.waitpid(pid, os.WNOHANG)[0]]
             if len(self.workers) < MIN_WORKERS:
                 self.add_worker()
@@ -9556,8 +10868,9 @@ def serve(announce: Callable[[], object]) -> bool:
     """Serve until stopped or idle. False if another server has the job."""
     clear_the_way()
     lock = open_private(home("serve.lock"))
-    # Someone who only asks who is serving holds the lock for a moment.
-    if not wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), 0.1):
+    # Someone who asks who is serving holds the lock for a moment, and an outdated server a second.
+    wait_until(lambda: try_lock(lock, fcntl.LOCK_EX) or server_answers(), 1.5)
+    if not try_lock(lock, fcntl.LOCK_EX):
         return False
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()} {VERSION}".encode())
@@ -10361,7 +11674,8 @@ def clashes(leases: Sequence[Lease]) -> tuple[list[str], set[str]]:
 def session_card(
     db: Store, session: Session, leases: Sequence[LeaseCard], in_conflict: bool
 ) -> SessionCard:
-    moved = drift_rows(moved_files(db, support_of(db, session.id)), session)
+    support = support_of(db, session.id).values()
+    moved = drift_rows(moved_files(db, session.id, support), session)
     return {
         **status_row(db, session),
         "place": tilde(session.root),
@@ -11167,7 +12481,10 @@ def run_memory_import(caller: Caller, path: str) -> ImportReport:
             text = file.read(IMPORT_LIMIT + 1)
     except UnicodeDecodeError:
         raise ArchieError(f"nothing was imported: {path} is not UTF-8; save it as that") from None
-    return caller.desk.memories.absorb(parse_export(text, path))
+    report = caller.desk.memories.absorb(parse_export(text, path))
+    if holds_tokens(text):
+        report["masked"] = True
+    return report
 
 
 @operation("demo", "watch two stand-in agents in a temporary repository", word=prints_itself)
@@ -11299,6 +12616,7 @@ def prune(db: Store, days: float) -> int:
     with db.transaction():
         forgotten = forget_sessions(db, time.time() - days * 86400)
         forget_told(db, forgotten)
+    forget_aliases(set(forgotten))
     db.compact()
     return len(forgotten)
 
@@ -11367,7 +12685,7 @@ class ToolCaller(Caller):
 
     @functools.cached_property
     def session(self) -> str:
-        return self.named_session or calling_session(self.db)
+        return first_id(self.named_session) if self.named_session else calling_session(self.db)
 
     @functools.cached_property
     def checkout(self) -> Checkout:

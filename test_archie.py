@@ -8,6 +8,7 @@ Archie swallows errors and logs them, so a test fails if it leaves a log that it
 
 import ast
 import contextlib
+import fcntl
 import http.client
 import inspect
 import io
@@ -389,6 +390,18 @@ def test_released_events_open_whole(old_shop, restore):
     assert column(old_shop.ask("anchors", BOB)["anchors"], "value") == ["%2", "4711"]
 
 
+def test_a_migrated_database_answers_as_a_rebuilt_one(old_shop):
+    def answers():
+        return [old_shop.ask(what, who) for what in ("drift", "anchors") for who in (ALICE, BOB)]
+
+    restore_database(old_shop)
+    old_shop.save({"db/schema.py": "moved again"})
+    migrated = answers()
+    assert "db/schema.py" in Agent(old_shop, id=BOB).drift()
+    old_shop.run("scan", "--rebuild")
+    assert answers() == migrated
+
+
 def test_released_work_opens_whole(old_shop):
     restore_database(old_shop)
     finished, active = old_shop.ask("lease", "list", "--all")["sessions"]
@@ -768,6 +781,100 @@ def test_an_ampersand_is_background_until_waited_for():
     assert not archie.Effects("make a & make b & wait", "/r").background
 
 
+# ---- Known programs ------------------------------------------------------------------------------
+
+LOOKING = """
+    gh api /x | gh pr view 3 | gh -R a/b issue list | go doc fmt | go env | pip list | pip3 show x
+    python -m pip freeze | uv pip list | find . -exec grep x {} + | fd x -x cat | node --version
+    curl -s http://x | docker ps | npm ls | cargo tree | /bin/test -f x | /usr/bin/env ls
+    git submodule status | java -version | [[ a > b ]] | (( n > 3 )) | echo $(( (1+2) > 3 ))
+    if [[ $a > b && c < d ]]; then echo; fi | for ((i=0;i<3;i++)); do echo; done
+    case $x in a) echo;; b) ls;; esac
+"""
+CHECKING = """
+    pytest -q | python3.12 -u -m unittest discover | uv run --with x python -m pytest -x
+    poetry run mypy src | .venv/bin/pytest -k test_update | coverage run -m pytest | hatch run test
+    tox -e py311 | nox -s tests | ruff check . | ruff format --check | black --check .
+    python manage.py runserver | ./manage.py test | flask --app x run | pip install -e .
+    npx tsc --noEmit | npx -y jest | pnpm -r test | pnpm --filter web run build | yarn jest
+    yarn workspace web test | npm t | npm run test:unit -- --watch | npm run format:check
+    npm --prefix web run build | bun run dev | node_modules/.bin/vitest run | next dev | node --test
+    npx prettier --check . | turbo run build | nx test web | CI=1 timeout 60 npm test
+    go test ./... | go vet ./... | golangci-lint run | gofmt -l .
+    cargo +nightly build | cargo clippy -- -D warnings | cargo fmt -- --check | cargo watch -x test
+    ./gradlew :app:build | gradle bootRun | ./gradlew spotlessCheck | ./mvnw clean verify
+    mvn clean install -DskipTests | mvn spring-boot:run | javac A.java
+    make test | make -j 8 | make -C src lint | make clean build | just test
+"""
+ROAMING = """
+    ./bin/test | scripts/install --dev | bin/rm f | $PWD/bin/test | make | make format | make clean
+    npm run lint:fix | npm run lint -- --fix | npm run build:codegen | npm install x | jest -u
+    pytest --snapshot-update | ./gradlew spotlessApply | mvn spotless:apply | go generate ./...
+    go mod tidy | go run ./cmd/gen | cargo run | cargo insta accept | uv run python tools/gen.py
+    pre-commit run -a | gh pr checkout 3 | find . -exec sed -i s/a/b/ {} + | curl -o x http://x
+    python -c "import glob; [open(f, 'w') for f in glob.glob('*')]"
+"""
+FORMATTING = """
+    ruff format src | black -l 100 src | ruff check --fix src | uv run isort src | gofmt -w src
+    npx prettier --write src | eslint --fix src --config f | pnpm prettier -w src | go fmt ./src/...
+    npx @biomejs/biome check --write src
+"""
+NAMING = """
+    echo x >! f | echo x >>! f | echo &>! f | noglob rm f | (( 1 )) > f | sed -I '' s/a/b/ f
+    sed -i '' -e s/a/b/ f | gsed -Ei s/a/b/ f | awk -i inplace '{print}' f | yq -i .a=1 f
+    perl -0777 -pi -e s/a/b/ f | perl -i -pe s/a/b/ f | git -C src -C .. restore f
+"""
+
+
+def claims_of(shop, command):
+    checkout = archie.here()
+    claims = archie.Effects(command, str(shop.repo)).claims
+    return [(claim.kind, checkout.relative(claim.path)) for claim in claims]
+
+
+@each(
+    "commands, claims",
+    [
+        pytest.param(LOOKING, [], id="looking"),
+        pytest.param(CHECKING, [("checker", ".")], id="checking"),
+        pytest.param(ROAMING, [("anywhere", ".")], id="roaming"),
+        pytest.param(FORMATTING, [("likely", "src")], id="formatting"),
+        pytest.param(NAMING, [("named", "f")], id="naming"),
+    ],
+)
+def test_what_a_program_is_known_to_write(shop, commands, claims):
+    shop.save({"f": "", "bin/test": ""})
+    for command in re.split(r" \| |\n +", commands.strip()):
+        assert claims_of(shop, command) == claims, command
+
+
+def test_bsd_seds_suffix_is_no_script(shop):
+    assert claims_of(shop, "sed -i .bak s/a/b/ f") == [("named", "f"), ("named", "f.bak")]
+
+
+@each("first_goal, kind", [("app: main.o", "checker"), ("format:", "anywhere")])
+def test_a_bare_make_is_judged_by_its_first_goal(shop, first_goal, kind):
+    shop.save({"Makefile": f"CC := gcc\n.PHONY: x\n{first_goal}\n"})
+    assert claims_of(shop, "make") == [(kind, ".")]
+
+
+@each(
+    "command, when",
+    [
+        ("rm f; ls", "throughout"),
+        ("git restore f && pytest", "first"),
+        ("pytest; echo > f", "last"),
+        ("make a; rm f; make b", "between"),
+        ("while true; do echo >> f; sleep 1; done", "between"),
+        ("pytest | tee f", "throughout"),
+        ("(pytest) > f", "throughout"),
+    ],
+)
+def test_when_in_a_chain_a_file_is_written(command, when):
+    claims = archie.Effects(command, "/r").claims
+    assert [claim.when for claim in claims if claim.kind == "named"] == [when]
+
+
 # ---- Harnesses -----------------------------------------------------------------------------------
 
 PATCH = """*** Begin Patch
@@ -805,6 +912,56 @@ def test_a_prompt_keeps_its_first_line_without_token_like_words(shop, a, secret)
     assert prompt.startswith("Fix test_parse_request_header with ")
     assert "***" in prompt
     assert not re.search("hunter2|1234|EXAMPLE|Thanks", prompt)
+
+
+@each(
+    "prompt",
+    [
+        "mysql -uroot -phunter2 db",
+        "curl -u admin:hunter2 https://x",
+        "Use password hunter to log in",
+        "the key is hunter",
+        "Set the password to hunter",
+        "postgres://u:pa/ss@hunter@host/db",
+        "export DB_PASS='a hunter b'",
+        "Authorization: Basic hunter",
+        "apiKey=hunter",
+    ],
+)
+def test_a_prompt_loses_what_it_announces_as_a_secret(shop, a, prompt):
+    a.fire("UserPromptSubmit", prompt=prompt)
+    assert "***" in shop.sessions()[0]["prompt"]
+    assert files_with("hunter", shop.state) == []
+
+
+@each(
+    "prompt",
+    [
+        "Fix the password reset flow",
+        "Fix token refresh in auth.py",
+        "the API key is missing",
+        "Fix test_login: mkdir -p build",
+        "See localhost:8080 about the keyboard: it sticks",
+    ],
+)
+def test_a_prompt_that_only_speaks_of_secrets_is_kept(prompt):
+    assert archie.mask(prompt) == prompt
+
+
+@each("assent", ["yes", "OK, go ahead!", "2", "b)", "продолжай"])
+def test_assent_is_no_new_task(shop, a, assent):
+    a.stop()
+    a.fire("UserPromptSubmit", prompt=assent)
+    [session] = shop.sessions()
+    assert session["prompt"] == "Work on the parser."
+    assert session["state"] == "working"
+
+
+def test_a_monitor_runs_a_command_in_the_background(shop, a, b):
+    a.read("src/a.py")
+    b.tool("Monitor", {"command": "python3 tools/watch.py"})
+    shop.outside("echo x >> src/a.py")
+    assert a.blamed() == {"src/a.py": ("ambiguous", [b.id], "timing")}
 
 
 def test_a_subagents_prompt_is_not_the_sessions(shop, a):
@@ -1078,6 +1235,37 @@ def test_state_holds_no_secret_and_is_private(world):
         world.archie("scan")
 
 
+TOKEN = "ghp_" + "hunter2" * 5
+
+
+@each(
+    "command",
+    [
+        "sed -i .bak s/hunter2/x/ src/a.py",
+        "sed -i.bak -e s/hunter2/x/ src/a.py",
+        "awk -i inplace '/hunter2/' src/a.py",
+        "perl -i -pe s/hunter2/x/ src/a.py",
+        "sed --unheard-of 3 -i s/hunter2/x/ src/a.py",
+    ],
+)
+def test_a_script_is_not_stored_as_a_path(shop, a, command):
+    a.tool("Bash", {"command": command})
+    assert files_with("src/a.py", shop.state) != []
+    assert files_with("hunter2", shop.state) == []
+
+
+def test_tokens_are_masked_in_what_agents_leave_and_they_are_told(shop):
+    assert "credential" in shop.say("lease", "start", f"Rotate {TOKEN}")
+    work = shop.ask("lease", "list")["sessions"][0]["session"]
+    assert "credential" in shop.say("lease", "finish", work, "--summary", f"Used {TOKEN}")
+    assert "credential" in shop.say("memory", "add", "Database", "It is at pg://me:hunter2@host/db")
+    shop.save({"../export": {"title": "CI", "content": f"It uses {TOKEN}"}})
+    assert "credential" in shop.say("memory", "import", "../export")
+    assert "credential" not in shop.say("memory", "add", "Tokens", "The key is rotated monthly")
+    assert "pg://me:***@host/db" in shop.say("memory", "list")
+    assert files_with("hunter2", shop.state) == []
+
+
 PULL_REQUEST = "https://github.com/o/r/pull/7"
 SHA256 = "a" * 64
 
@@ -1090,6 +1278,7 @@ SHA256 = "a" * 64
         ({"runId": 42, "TMUX_PANE": "%3"}, ["run_id 42", "pane_id %3"]),
         (f"{SHA256}  dist/x.whl", [f"sha256 {SHA256}"]),
         (f"[main 1a2b3c4] Fix\n{PULL_REQUEST}", ["commit 1a2b3c4", f"pull_request {PULL_REQUEST}"]),
+        (f"HMAC_SECRET_SHA256={SHA256}\nrun_id={TOKEN}", []),
         (f"KEY={SHA256}\n{SHA256}\n{SHA256[:40]}\nrun_id: str", []),
     ],
 )
@@ -1186,6 +1375,15 @@ def test_a_migration_keeps_the_data_or_changes_nothing(shop, a, monkeypatch):
     assert archie.open_store().value("PRAGMA user_version") == len(current) + 1
 
 
+def test_no_commit_or_checkpoint_runs_while_another_holds_the_write_lock(shop):
+    db = archie.open_store(patience=0.01)
+    with (shop.state / "write.lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for write in (db.compact, lambda: db.write("DELETE FROM told")):
+            with pytest.raises(sqlite3.OperationalError, match="locked"):
+                write()
+
+
 def take_random_step(rng, agent, step):
     name = rng.choice(["src/a.py", "src/b.py", "docs/notes.md"])
     actions = [
@@ -1236,6 +1434,16 @@ def test_after_the_clock_is_set_back_the_present_wins(shop, later):
     agent.stop()
     assert agent.blamed() == {}
     assert column(shop.sessions(), "state") == ["idle"]
+
+
+def test_a_change_after_the_clock_is_set_back_is_found_and_blamed(shop, later):
+    later(60)
+    reader = shop.agent()
+    reader.read("src/a.py")
+    later(-60)
+    writer = shop.agent()
+    writer.bash("echo x >> src/a.py")
+    assert reader.blamed() == {"src/a.py": ("session", [writer.id], "command")}
 
 
 def test_scan_shows_progress_on_a_terminal(a, b, monkeypatch, capsys):
@@ -1349,7 +1557,61 @@ def test_a_sessions_own_drift_is_no_failure(shop, a):
     assert shop.exit_code("drift", "--exit-code") == 0
 
 
-@each("tool, by", [("mcp__code__replace_symbol", "session"), ("mcp__web__search", "outside")])
+def test_a_revert_of_ones_own_edit_is_drift_and_is_told(shop, a, b):
+    a.read("src/b.py")
+    a.edit("src/b.py", "1", "2")
+    b.bash("git restore src/b.py")
+    assert a.blamed() == {"src/b.py": ("session", [b.id], "command")}
+    assert b.id[:8] in a.prompted()
+
+
+def test_a_file_that_was_written_and_never_read_can_move(shop, a, b):
+    a.bash("echo a >> src/b.py")
+    assert a.blamed() == {}
+    b.write("src/b.py", "b")
+    assert a.blamed() == {"src/b.py": ("session", [b.id], "edit")}
+
+
+@each("command", ["pytest", "git restore src && pytest", "npm run dev &"])
+def test_a_save_during_an_agents_own_checks_is_not_its_own(shop, a, later, command):
+    def save():
+        later(1)
+        shop.outside("echo x >> src/a.py")
+
+    later(-1)
+    a.fire("UserPromptSubmit", prompt="Test it")
+    a.read("src/a.py")
+    a.tool("Bash", {"command": command}, save, closing={"duration_ms": 60_000})
+    assert a.blamed() == {"src/a.py": OUTSIDE}
+    assert "no known agent" in a.prompted()
+
+
+@each("name", ["build/report.xml", "package-lock.json", "src/__snapshots__/a.txt"])
+def test_a_checker_is_a_suspect_for_what_checkers_write(shop, a, b, name):
+    shop.save({name: "1"})
+    shop.shell("git add -A")
+    a.read(name)
+    b.tool("Bash", {"command": "npm test"}, lambda: shop.shell(f"echo 2 > {name}"))
+    assert a.blamed() == {name: ("session", [b.id], "timing")}
+
+
+def test_a_formatter_is_no_suspect_for_another_language(shop, a, b):
+    a.read("src/a.py")
+    b.tool("Bash", {"command": "cargo fmt"}, lambda: shop.outside("echo x >> src/a.py"))
+    assert a.blamed() == {"src/a.py": OUTSIDE}
+
+
+@each(
+    "tool, by",
+    [
+        ("mcp__code__replace_symbol", "session"),
+        ("mcp__files__writeFile", "session"),
+        ("mcp__web__search", "outside"),
+        ("mcp__docs__get_information", "outside"),
+        ("mcp__chat__create_thread", "outside"),
+        ("mcp__edit_files__list", "outside"),
+    ],
+)
 def test_an_mcp_tool_that_may_write_is_a_suspect(shop, a, b, tool, by):
     a.read("src/a.py")
     b.tool(tool, {}, lambda: shop.shell("echo x >> src/a.py"))
@@ -1429,6 +1691,68 @@ def test_a_sessions_states(shop):
         assert session["tool"] == tool, (event, fields)
 
 
+def state_in(shop):
+    [session] = shop.sessions()
+    return session["state"]
+
+
+def test_a_turn_that_fails_is_over(shop, a):
+    a.fire("StopFailure", error="rate_limit")
+    assert state_in(shop) == "idle"
+
+
+@each(
+    "notification, state",
+    [
+        ("permission_prompt", "waiting"),
+        ("elicitation_dialog", "waiting"),
+        ("elicitation_complete", "working"),
+        ("agent_completed", "working"),
+    ],
+)
+def test_only_a_question_makes_a_session_wait(shop, a, notification, state):
+    a.fire("Notification", notification_type=notification)
+    assert state_in(shop) == state
+
+
+def test_only_the_waiting_agents_own_progress_ends_its_wait(shop, a):
+    asker = a.subagent()
+    asker.fire("PermissionRequest")
+    a.fire("Notification", notification_type="permission_prompt")
+    a.subagent().read("src/a.py")
+    a.read("src/a.py")
+    assert state_in(shop) == "waiting"
+    asker.read("src/a.py")
+    assert state_in(shop) == "working"
+
+
+def test_a_subagent_in_a_worktree_leaves_its_session_where_it_is(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    a.subagent(shop.root / "tree").read("src/a.py")
+    [session] = shop.sessions()
+    assert session["cwd"] == str(shop.repo)
+    assert session["branch"] == "main"
+
+
+def compacted(agent):
+    """The same agent, under the new id that a compaction gives it."""
+    agent.fire("PreCompact")
+    successor = Agent(agent.world, pid=agent.pid)
+    successor.fire("SessionStart", source="compact")
+    return successor
+
+
+def test_a_new_id_after_compaction_is_the_same_session(shop, b, a, run_as):
+    a.read("src/b.py")
+    successor = compacted(a)
+    successor.edit("src/b.py", "1", "2")
+    assert sorted(column(shop.sessions(), "session")) == sorted([a.id, b.id])
+    assert successor.blamed() == {"src/b.py": ("self", [], "edit")}
+    assert shop.ask("drift", successor.id[:8])["session"] == a.id
+    run_as(successor)
+    assert shop.ask("drift")["session"] == a.id
+
+
 def test_a_killed_session_has_ended(shop, process):
     shop.agent(pid=process.pid)
     assert len(shop.ask("status")["sessions"]) == 1
@@ -1453,6 +1777,54 @@ def test_a_session_has_ended_when_another_process_has_its_pid(shop, a):
     recorded = spool_of(a).read_text()
     spool_of(a).write_text(recorded.replace('"born":"', '"born":"1'))
     assert column(shop.sessions(), "state") == ["ended"]
+
+
+@needs_proc
+def test_a_session_in_another_pid_namespace_is_live_until_it_falls_silent(
+    shop, process, later, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(archie, "pid_namespace", lambda: "pid:[1]")
+        shop.agent(pid=process.pid)
+        packed = archie.Request("hook", "claude", 1.5, {}, b"").pack()
+    process.communicate()
+    assert archie.Request.unpack(packed) is None
+    assert state_in(shop) == "working"
+    later(13 * 60)
+    assert state_in(shop) == "ended"
+
+
+@pytest.fixture
+def no_proc(monkeypatch):
+    """As on macOS."""
+    if not shutil.which("ps"):
+        pytest.skip("it takes ps")
+    monkeypatch.setattr(archie, "has_proc", lambda: False)
+    monkeypatch.setattr(archie, "process_from_proc", None)
+
+
+@each("minutes_ago, state", [(0, "working"), (60, "ended")])
+def test_without_proc_a_younger_process_is_another(
+    shop, no_proc, process, later, minutes_ago, state
+):
+    later(-minutes_ago)
+    shop.agent(pid=process.pid)
+    later(minutes_ago + 1)
+    assert state_in(shop) == state
+
+
+def test_without_proc_a_lease_still_finds_its_gemini(shop, no_proc, process, monkeypatch):
+    ancestor = Agent(shop, harness="gemini")
+    stranger = Agent(shop, harness="gemini")
+    for agent, pid in (
+        (ancestor, archie.process_by_id(os.getppid()).parent),
+        (stranger, process.pid),
+    ):
+        agent.env["ARCHIE_PID"] = str(pid or os.getppid())
+        agent.fire("SessionStart")
+    monkeypatch.setenv("GEMINI_CLI", "1")
+    shop.lease("--path", "src")
+    assert column(shop.ask("lease", "list")["sessions"], "linked") == [ancestor.id]
 
 
 def test_a_session_without_a_known_process_ends_after_half_a_day_of_silence(shop, later):
@@ -1487,6 +1859,31 @@ def test_an_anchor_leads_to_its_session(shop, a, b):
     [found] = shop.ask("anchors", "--find", commit)["anchors"]
     assert {"session": a.id, "kind": "commit", "tool": "Bash"}.items() <= found.items()
     assert shop.ask("anchors", b.id)["anchors"] == []
+
+
+@each("object_format", ["sha1", "sha256"])
+@each("command", ["git commit -am x", "git commit -qam x && git rev-parse HEAD"])
+def test_an_anchor_tells_who_made_a_commit_from_who_printed_it(shop, object_format, command):
+    shutil.rmtree(shop.repo / ".git")
+    shop.shell(f"git init -q --object-format={object_format}; git add -A; git commit -qm start")
+    printer = shop.agent()
+    maker = shop.agent()
+    maker.bash(f"echo x >> src/a.py; {command}")
+    printer.bash("git rev-parse HEAD")
+    printer.stop()
+    report = shop.ask("anchors", "--find", shop.shell("git rev-parse HEAD").strip())
+    assert {row["session"]: row["made"] for row in report["anchors"]} == {
+        maker.id: True,
+        printer.id: False,
+    }
+    assert list(report["names"]) == [maker.id, printer.id]
+    assert printer.blamed("exafference") == {"src/a.py": ("session", [maker.id], "command")}
+
+
+@each("command, made", [("gh pr create --fill", True), ("gh pr view", False)])
+def test_an_anchor_tells_who_opened_a_pull_request(shop, a, command, made):
+    a.tool("Bash", {"command": command}, lambda: {"stdout": PULL_REQUEST})
+    assert column(shop.ask("anchors")["anchors"], "made") == [made]
 
 
 def test_colour_needs_a_terminal_and_no_no_color(monkeypatch):
@@ -2613,6 +3010,7 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
         "cd $X; git stash pop",
     ):
         assert hears(a, command) == "", command
+    assert hears(a, "git -C /not/a/repo stash; git stash pop").startswith("deny")
 
 
 # ---- Notices -------------------------------------------------------------------------------------
@@ -2709,6 +3107,25 @@ def test_a_branch_switch_is_told(a, b):
     assert a.prompted() == ""
     b.bash("git switch -q main")
     assert "switched" not in a.guard(event="SessionStart")
+
+
+def test_a_branch_switch_is_told_under_reftable(shop):
+    shutil.rmtree(shop.repo / ".git")
+    if subprocess.run(["git", "init", "-qb", "main", "--ref-format=reftable"]).returncode:
+        pytest.skip("it takes git 2.45")
+    shop.shell("git add -A; git commit -qm start")
+    test_a_branch_switch_is_told(shop.agent(), shop.agent())
+
+
+def test_after_compaction_an_agent_is_reminded_of_its_lease_and_its_company(shop, b, a, run_as):
+    run_as(a)
+    work = shop.lease("--path", "src")
+    successor = compacted(a)
+    payload = successor.payload("SessionStart", source="compact")
+    [said] = shop.run_hooks(successor, payload, only_guard=True)
+    assert f"Your work session {work}" in said
+    assert b.id[:8] in said
+    assert a.id[:8] not in said
 
 
 def test_anothers_lease_is_told_once(shop, a):
@@ -2850,9 +3267,13 @@ def test_with_a_locked_database_git_goes_ahead_and_rules_hold(modelled, dirty, a
     assert "locked by another process" in modelled.take_log()
 
 
-def test_the_guard_fails_open_on_a_broken_model(modelled, a):
-    modelled.save({".archie.json": "{"})
-    assert a.guard("Edit", **FORBIDDEN) == ""
+def test_a_broken_model_lets_calls_through_and_is_told_once_each_time(modelled, a):
+    for _ in range(2):
+        modelled.save({".archie.json": "{"})
+        assert re.match("context.*not being enforced.*bad JSON", a.guard("Edit", **FORBIDDEN))
+        assert a.guard("Edit", **FORBIDDEN) == ""
+        modelled.save({".archie.json": MODEL})
+        assert a.prompted() == ""
     assert "bad JSON" in modelled.take_log()
 
 
@@ -3075,6 +3496,23 @@ def test_a_long_home_still_spools(world):
     assert world.ask("scan")["ingested"] == 1
 
 
+def test_a_server_whose_file_has_changed_answers_nobody_and_leaves(home, script):
+    copy = Path(shutil.copy(script, home))
+    with World(copy, server=True, steady=True) as world:
+        copy.write_text(copy.read_text() + "# updated\n")
+        printed(world, PING)
+        assert (world.state / "spool/s1.jsonl").exists()
+        wait_for(lambda: not (world.state / "archie.sock").exists(), "the server to leave")
+
+
+def test_stopping_the_server_signals_nobody(world, process):
+    """From another pid namespace, the id in the lock is some other process's."""
+    world.archie("serve", "--detach")
+    (world.state / "serve.lock").write_text(f"{process.pid} {archie.VERSION}")
+    assert world.archie("serve", "--stop").stdout == "Stopped.\n"
+    assert process.poll() is None
+
+
 def test_a_newer_copy_replaces_an_older_server(world):
     newer = world.root / "archie.py"
     source = world.archie_path.read_text()
@@ -3288,6 +3726,21 @@ def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, 
 @each("line", ["nonsense", "status --nope", "scan --prune -1", "hook print vim"])
 def test_a_wrong_command_line_gets_one_line(shop, line):
     assert shop.refusal(*line.split()).startswith("archie: ")
+
+
+def test_a_deleted_current_folder_is_named(shop, monkeypatch):
+    monkeypatch.chdir("docs")
+    shutil.rmtree(shop.repo / "docs")
+    assert "has been deleted" in shop.refusal("check", "x")
+
+
+def test_a_memorys_id_may_come_in_capitals(shop):
+    memory = shop.remember("Port", "It is 80.")["id"]
+    assert shop.ask("memory", "show", "m-" + memory[2:8].upper())["id"] == memory
+
+
+def test_a_lease_that_no_session_opened_has_no_drift(shop, a):
+    assert "no agent's session opened" in shop.refusal("drift", shop.lease("--path", "src"))
 
 
 # ---- Fuzzing -------------------------------------------------------------------------------------

@@ -189,7 +189,52 @@ def drift_dev_server_is_not_blamed(w: Site, a: Agent, b: Agent) -> Answer:
         lambda: {"stdout": "", "stderr": "", "backgroundTaskId": "b1"},
     )
     w.outside(f"echo '# mine' >> {A}")
+    return {A: OUTSIDE}
+
+
+def drift_unknown_background_command(w: Site, a: Agent, b: Agent) -> Answer:
+    b.tool(
+        "Bash",
+        {"command": "python3 tools/watch.py", "run_in_background": True},
+        lambda: {"stdout": "", "stderr": "", "backgroundTaskId": "b1"},
+    )
+    w.outside(f"echo '# mine' >> {A}")
     return {A: ("ambiguous", {b.id})}
+
+
+def drift_own_edit_wiped_back_to_what_was_read(w: Site, a: Agent, b: Agent) -> Answer:
+    a.edit(A, "return 1\n", "return 2\n")
+    b.bash(f"git show HEAD:{A} > {A}")
+    return {A: by(b)}
+
+
+def drift_save_during_a_test_run(w: Site, a: Agent, b: Agent) -> Answer:
+    b.tool("Bash", {"command": "pytest -q"}, lambda: w.outside(f"echo '# mine' >> {A}"))
+    return {A: OUTSIDE}
+
+
+def drift_save_long_after_a_chains_first_step(w: Site, a: Agent, b: Agent) -> Answer:
+    b.tool(
+        "Bash",
+        {"command": "sed -i s/B/C/ src/*.py && pytest -q"},
+        lambda: w.outside(f"sleep 2; echo '# mine' >> {A}"),
+        closing={"duration_ms": 600_000},  # so that a slow hook cannot move the first step here
+    )
+    return {A: OUTSIDE}
+
+
+def drift_inline_script_that_names_the_file_beats_overlap(w: Site, a: Agent, b: Agent) -> Answer:
+    c = w.agent()
+    script = f"""python3 -c "open('{A}', 'a').write('# b')" """
+    c.bash("python3 -c pass", meanwhile=lambda: b.bash(script))
+    return {A: by(b)}
+
+
+def drift_project_script_named_like_a_builtin(w: Site, a: Agent, b: Agent) -> Answer:
+    w.save({"tools/install": "#!/bin/sh\npython3 tools/gen.py\n"})
+    w.outside("chmod +x tools/install")
+    b.bash("tools/install --dev")
+    return {A: by(b)}
 
 
 def exafference_names_the_mover(w: Site, a: Agent, b: Agent) -> Answer:
