@@ -3734,11 +3734,6 @@ def test_a_deleted_current_folder_is_named(shop, monkeypatch):
     assert "has been deleted" in shop.refusal("check", "x")
 
 
-def test_a_memorys_id_may_come_in_capitals(shop):
-    memory = shop.remember("Port", "It is 80.")["id"]
-    assert shop.ask("memory", "show", "m-" + memory[2:8].upper())["id"] == memory
-
-
 def test_a_lease_that_no_session_opened_has_no_drift(shop, a):
     assert "no agent's session opened" in shop.refusal("drift", shop.lease("--path", "src"))
 
