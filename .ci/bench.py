@@ -17,12 +17,13 @@ import os
 import random
 import re
 import shlex
+import sqlite3
 import statistics
 import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import archie
@@ -43,7 +44,7 @@ missed: list[str] = []
 
 
 def report(name: str, figure: float, target: float | None, unit: str = "x") -> None:
-    line = f"{name:<76}{figure:9.2f} {unit:<3}"
+    line = f"{name:<84}{figure:9.2f} {unit:<3}"
     if target is not None:
         line += f"(at most {target:g})"
         if figure > target:
@@ -103,6 +104,11 @@ def command(world: World, *args: str) -> Job:
     """A job that runs a command from cached bytecode, since compiling would hide what it costs."""
     argv = ["/bin/sh", "-c", f"exec {archie.launcher()} {shlex.join(args)}"]
     return lambda: subprocess.check_output(argv, cwd=world.repo, env=world.env)
+
+
+def assert_no_errors(world: World) -> None:
+    swallowed = world.take_log()
+    assert not swallowed, swallowed
 
 
 def read_call(world: World, name: str = "src/a.py") -> Json:
@@ -221,7 +227,7 @@ def bench_guard() -> None:
             if not server:
                 make = hook(world, "guard", "PreToolUse", **bash_call("make"))
                 compare("guard, a command without git", make, 1.7)
-            assert world.take_log() == ""
+            assert_no_errors(world)
 
 
 def compare_first_reply(name: str, target: float | None, world: World, *argv: str) -> None:
@@ -406,6 +412,78 @@ def bench_history() -> None:
         report("database after a prune of 100,000 events", database_size(small) / 1e6, 1, "MB")
 
 
+def spool_day(world: World, commands: int) -> None:
+    """Four live agents that have been running commands, each of which may write anywhere."""
+    spool = world.state / "spool"
+    root = str(world.repo)
+    now = time.time()
+    lines = []
+    for number in range(commands):
+        event = {
+            "v": archie.EVENT_FORMAT,
+            "id": f"day{number}",
+            "session": f"busy{number % 4}",
+            "harness": "claude",
+            "pid": os.getpid(),
+            "at": now - 0.5 + 0.5 * number / commands,
+            "cwd": root,
+            "root": root,
+            "kind": "close",
+            "tool": "Bash",
+            "call": f"toolu_{number}",
+            "duration": 0.001,
+            "shell": True,
+            "claims": [{"path": root, "kind": "anywhere", "program": "./run"}],
+        }
+        lines.append(json.dumps(event) + "\n")
+    (spool / "day.jsonl").write_text("".join(lines))
+
+
+@contextlib.contextmanager
+def after_a_day(files: int, upheaval: str) -> Iterator[dict[str, Job]]:
+    """A reader's jobs, once twice as many commands as files have run, and then `upheaval`."""
+    sources = {f"pkg/d{n // 100}/f{n}.py": f"x = {n}\n" for n in range(files)}
+    with World(ARCHIE, server=False, guard=True, files=sources) as world:
+        reader = world.agent()
+        for folder in range(files // 100):
+            hook(world, "hook", "PostToolUse", reader.id, **bash_call(f"cat pkg/d{folder}/*"))()
+        time.sleep(1)
+        spool_day(world, 2 * files)
+        world.archie("scan")
+        other = world.agent()
+        time.sleep(1)
+        began = time.monotonic()
+        world.shell(upheaval)
+        took = (time.monotonic() - began) * 1000
+        line = upheaval if upheaval.startswith("rm") else "black pkg"
+        hook(world, "hook", "PostToolUse", other.id, **bash_call(line), duration_ms=took)()
+        blamed = {row["by"] for row in world.ask("drift", reader.id)["drift"]}
+        assert blamed == {"session"}, blamed
+
+        def guard() -> None:
+            with contextlib.closing(sqlite3.connect(world.state / "archie.db")) as db, db:
+                db.execute("DELETE FROM told")
+            reader.told.clear()
+            payload = {"tool_name": "Write", "tool_input": {"file_path": "new.py", "content": ""}}
+            reader.fire("PreToolUse", **payload, tool_use_id=uuid.uuid4().hex)
+            assert "that you read changed" in reader.told[0]
+
+        yield {"drift": command(world, "drift", reader.id), "the Guard's notice": guard}
+        assert_no_errors(world)
+
+
+def bench_growth() -> None:
+    upheavals = {
+        "rm -r": "rm -r pkg",
+        "a formatter": "find pkg -type f -exec sed -i 's/ = /=/' {} +",
+    }
+    for cause, upheaval in upheavals.items():
+        with after_a_day(5000, upheaval) as large, after_a_day(500, upheaval) as small:
+            for name, job in large.items():
+                title = f"{name} after {cause}, 5,000 files and 10,000 commands against a tenth"
+                compare(title, job, 12, small[name], rounds=5)
+
+
 GROUPS = {
     "hook": bench_hook,
     "guard": bench_guard,
@@ -413,6 +491,7 @@ GROUPS = {
     "memory": bench_memory,
     "checkout": bench_checkout,
     "history": bench_history,
+    "growth": bench_growth,
 }
 
 if __name__ == "__main__":
