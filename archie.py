@@ -5,9 +5,9 @@
                  '- no answer -> spool/ -> scan --^  ^      gate, lease, memory
     harness <> guard --------------------------------'      mcp, console
 
-`hook` listens and `guard` speaks. Each hook payload becomes one Event, which keeps paths, hashes
-and times but no contents. Events are append-only and arrive in any order; every answer is derived
-from them when someone asks.
+`hook` listens and `guard` speaks. Each hook payload becomes one Event, which has paths, hashes
+and times. Events are append-only and arrive in any order; every answer is derived from them when
+someone asks. The bytes behind the hashes of uncommitted files are kept beside them, as copies.
 
 Words, each with one meaning:
 
@@ -17,27 +17,31 @@ Words, each with one meaning:
     call       One use of a tool by an agent
     checkout   One working tree. Worktrees and clones of one repository share a project
     sighting   A file's hashes at one moment
+    version    A file's bytes, named by their hash. A copy is a version that has been kept
     change     A file's step from one sighting's bytes to another's
     support    The sightings that a session's knowledge rests on: its latest reading of each file
     drift      The changes to files since a session's support
+    threat     What one step of a pending call would do to uncommitted files
+    loss       One call, or outside change, after which uncommitted lines are nowhere
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
     proposal   An edit of the model that waits for a person. Users see "change request"
     finding    Something that the Guard has to say. A notice is one that never stops a call
     operation  Something that a person or an agent can ask for. Its answer is a report
 
-The file is nine parts. Each has a banner of `=` that gives its job, the parts that it uses and its
+The file is ten parts. Each has a banner of `=` that gives its job, the parts that it uses and its
 public names, and is made of sections under banners of `-`. Code leans only on what is above it.
 
-    Doorstep   Hand stdin to the server and leave
-    Basics     Errors, records, the home folder, sightings
-    Capture    A payload becomes an event. A hook leaves here
-    Common     Deadlines, the database, wording, checking input, matching by meaning
-    Ledger     Events in; sessions, calls and who moved what out
-    Project    Patterns, imports, the model, decisions, rules
-    Work       Memory, leases, the gate, plans, proposals
-    Guard      Decide on one pending call. The Guard leaves here
-    Doors      Set-up, demo, server, doctor, console, MCP, the command line
+    Doorstep     Hand stdin to the server and leave
+    Basics       Errors, records, the home folder, sightings
+    Capture      A payload becomes an event; copies and snapshots. A hook leaves here
+    Common       Deadlines, the database, wording, checking input, matching by meaning
+    Ledger       Events in; sessions, calls and who moved what out
+    Uncommitted  Whose lines, what was lost, and getting it back
+    Project      Patterns, imports, the model, decisions, rules
+    Work         Memory, leases, the gate, plans, proposals
+    Guard        Decide on one pending call. The Guard leaves here
+    Doors        Set-up, demo, server, doctor, console, MCP, the command line
 
 To add a harness, subclass `Harness` and list it in `KNOWN_HARNESSES`. To add a notice or a denial,
 write a function and list it in `GUARD_CHECKS`. To add a command or an MCP tool, write a function
@@ -54,7 +58,7 @@ Copyright (c) 2026 The Archie authors. MIT licence.
 # without even `os` and `json`.
 # Uses: nothing
 # Public: VERSION, HANDOVER, GUARD_TIME, PAYLOAD_LIMIT, pid_namespace, Request, hand_over, leave,
-#   doorstep, REQUEST
+#   alarm_mark, is_alarmed, doorstep, REQUEST
 
 from __future__ import annotations
 
@@ -96,7 +100,13 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"TMUX_PANE",
     b"ARCHIE_GUARD_BLOCK",
     b"ARCHYL_GUARD_BLOCK",
+    b"ARCHIE_KEEP_MB",
 )
+# A command that has none of these words, and no `>`, plainly discards nothing.
+RISKY_WORDS = b"cp dd delete git ln mv rm rsync shred tee truncate unlink".split()
+PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
+PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
+PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
 
 
 def pid_namespace() -> str:
@@ -111,17 +121,24 @@ class Request:
     """One run of `hook` or `guard`: all that the server needs to act in its place."""
 
     def __init__(
-        self, verb: str, harness: str, at: float, env: dict[bytes, bytes], payload: bytes
+        self,
+        verb: str,
+        harness: str,
+        at: float,
+        env: dict[bytes, bytes],
+        payload: bytes,
+        keeps: bool = False,
     ) -> None:
         self.verb = verb
         self.harness = harness
         self.at = at
         self.env = env
         self.payload = payload
+        self.keeps = keeps  # its settings have asked for copies of uncommitted files
 
     def pack(self) -> bytes:
         sender = f"{VERSION} {pid_namespace()}"
-        head = f"{sender} {self.verb} {self.harness} {self.at!r} {len(self.payload)}"
+        head = f"{sender} {self.verb} {self.harness} {self.keeps:d} {self.at!r} {len(self.payload)}"
         values = [self.env.get(name, b"") for name in PASSED_ON]
         return b"\0".join([head.encode(errors="replace"), *values, self.payload])
 
@@ -132,26 +149,29 @@ class Request:
         if not data.startswith(f"{VERSION} ".encode()) or len(pieces) < len(PASSED_ON) + 2:
             return None
         head, *values, payload = pieces
-        _, namespace, verb, harness, at, length = head.decode().split(" ")
+        _, namespace, verb, harness, keeps, at, length = head.decode().split(" ")
         sees_the_same = namespace == pid_namespace() or verb == "ping"
         if len(payload) != int(length) or not sees_the_same:
             return None
-        return Request(verb, harness, float(at), dict(zip(PASSED_ON, values)), payload)
+        env = dict(zip(PASSED_ON, values))
+        return Request(verb, harness, float(at), env, payload, keeps == "1")
 
     def setting(self, name: str) -> str:
         return self.env.get(name.encode(), b"").decode(errors="replace")
 
 
+def state_folder() -> bytes:
+    return posix.environ.get(b"ARCHIE_HOME") or posix.environ.get(b"HOME", b"") + b"/.agentworth"
+
+
 def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
     """The server's reply, or None if it has not taken the request in time."""
-    default_home = posix.environ.get(b"HOME", b"") + b"/.agentworth"
-    folder = posix.environ.get(b"ARCHIE_HOME") or default_home
     give_up = time.monotonic() + patience
     server = _socket.socket(_socket.AF_UNIX)
     is_taken = False
     try:
         server.settimeout(patience)
-        server.connect(folder + b"/archie.sock")
+        server.connect(state_folder() + b"/archie.sock")
         server.sendall(request.pack())
         server.shutdown(_socket.SHUT_WR)
         is_taken = receive(server, 1, give_up) == b"+"
@@ -200,14 +220,40 @@ def read_request(argv: list[str]) -> Request:
             pass  # a harness reports a broken pipe as an error
     named = [word for word in argv[1:] if not word.startswith("-")]
     harness = named[0] if named else "claude"
-    return Request(argv[0], harness, at, posix.environ, payload)
+    return Request(argv[0], harness, at, posix.environ, payload, "--keep" in argv)
+
+
+def may_discard(command: bytes) -> bool:
+    """Whether a command line, as JSON spells it, is worth parsing."""
+    for harmless in (*PLAIN_REDIRECTS, b"\\n", b"\\r", b"\\t"):
+        command = command.replace(harmless, b" ")
+    if b">" in command or b"\\u00" in command:
+        return True
+    words = command.translate(bytes.maketrans(PUNCTUATION, b" " * len(PUNCTUATION))).split()
+    for word, following in zip(words, [*words[1:], b""]):
+        if word in RISKY_WORDS and not (word == b"git" and following in PLAIN_GIT):
+            return True
+    return False
+
+
+def alarm_mark(payload: bytes) -> bytes:
+    """The file that says that this agent has heard the latest alarm. See `raise_alarm`."""
+    who = peek(payload, b"agent_id") + peek(payload, b"session_id")
+    return state_folder() + b"/alarm/_" + who[:100].hex().encode()
+
+
+def is_alarmed(payload: bytes) -> bool:
+    has_rung = posix.access(state_folder() + b"/alarm", posix.F_OK)
+    return has_rung and not posix.access(alarm_mark(payload), posix.F_OK)
 
 
 def needs_no_guard(request: Request) -> bool:
+    payload = request.payload
     if request.harness == "cursor":
         return True
-    is_command = peek(request.payload, b"tool_name") in (b"Bash", b"Monitor", b"run_shell_command")
-    return is_command and b"git" not in peek(request.payload, b"command")
+    if peek(payload, b"tool_name") not in (b"Bash", b"Monitor", b"run_shell_command"):
+        return False
+    return not may_discard(peek(payload, b"command")) and not is_alarmed(payload)
 
 
 def doorstep(argv: list[str]) -> Request | None:
@@ -263,9 +309,10 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Errors, records, the home folder, sightings.
 # Uses: nothing
 # Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
-#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, SCRIPT, within,
+#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, BOM, SCRIPT, within,
 #   home, make_home, open_private, try_lock, log, read_text, replace_file, Process, has_proc,
-#   process_from_proc, detach, start_archie, Role, Sighting, text_hash, sight, sight_all, untouched
+#   process_from_proc, detach, start_archie, Role, Sighting, version_of, plain_text, text_hash,
+#   sight, sight_dated, ctime_of, sight_all, untouched
 
 import fcntl
 import hashlib
@@ -324,10 +371,11 @@ class Record:
         return cls(**fields)
 
     def dumps(self) -> str:
-        """JSON without the false values, so a stored field that can be false defaults to that."""
+        """JSON without bytes, and without false values: a field's default must be false too."""
 
         def true_fields(record: Record) -> Json:
-            return {name: value for name, value in vars(record).items() if value}
+            fields = vars(record).items()
+            return {name: value for name, value in fields if value and type(value) is not bytes}
 
         return json.dumps(self, default=true_fields, separators=(",", ":"))
 
@@ -381,6 +429,7 @@ def digest_of(text: str, length: int = 16) -> str:
 # ---- Files ---------------------------------------------------------------------------------------
 
 HASH_LIMIT = 8 << 20  # bytes that one event may hash
+BOM = b"\xef\xbb\xbf"
 LOG_LIMIT = 256 << 10
 SCRIPT = os.path.abspath(__file__)
 
@@ -396,6 +445,8 @@ def home(*names: str) -> str:
 
 
 def make_home(*folders: str) -> str:
+    if len(folders) > 1 and not os.path.isdir(home(*folders[:-1])):
+        make_home(*folders[:-1])  # `makedirs` gives its mode to the last one only
     os.makedirs(home(*folders), 0o700, exist_ok=True)
     if os.stat(home()).st_mode & 0o077:  # the bytecode cache got there first
         os.chmod(home(), 0o700)
@@ -436,13 +487,13 @@ def read_text(path: str, limit: int = HASH_LIMIT) -> str:
         return file.read(limit)
 
 
-def replace_file(path: str, text: str, mode: int = 0o666) -> None:
+def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
     """Write a file whole or not at all, keeping its mode and any link to it."""
     path = os.path.realpath(path)
     draft = f"{path}.{os.urandom(4).hex()}.tmp"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
+            file.write(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
         if os.path.exists(path):
             os.chmod(draft, os.stat(path).st_mode)
         os.replace(draft, path)
@@ -500,9 +551,9 @@ def detach(job: Callable[[], object]) -> None:
         os._exit(0)
 
 
-def start_archie(*args: str) -> None:
+def start_archie(*args: str, **variables: str) -> None:
     """Start another command of this file, detached."""
-    env = {**os.environ, "ARCHIE_HOME": home()}
+    env = {**os.environ, "ARCHIE_HOME": home(), **variables}
     command = [sys.executable, "-IS", SCRIPT, *args]
     detach(lambda: os.execve(sys.executable, command, env))
 
@@ -516,6 +567,8 @@ if TYPE_CHECKING:
         "create",  # likewise, and the call had to make the file
         "before",  # the text that an edit started from
         "wrote",  # a command named it as a target, and it changed
+        "restore",  # Archie put an earlier version back
+        "clean",  # git said that it was as HEAD had it
         "seen",  # Archie looked
     ]
 
@@ -527,14 +580,26 @@ class Sighting(Record):
     role: Role = "seen"
     at: float = 0.0
     gone: bool = False
-    ctime: float = 0.0  # 0 where the bytes are known only from a payload or from git
+    ctime: float = 0.0  # 0 for bytes from a payload or git. If it is gone, perhaps its folder's
     size: int = 0
     digest: str = ""  # of the bytes
     text: str = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
+    whole: bool = False  # the edit or restore replaced it, whatever was there
+    twin: str = ""  # the other end of a rename
+    executable: bool = False
+    data: bytes = b""  # only the process that looked has them
     # The rest comes from the event, and is filled in by the ledger.
     session: str = ""
     agent: str = ""
     next_event: float = 0.0  # when an editing session was next heard from
+
+    @property
+    def version(self) -> str:
+        """The name of its bytes. A text without BOM and CRLF has the same one either way."""
+        return (self.digest or self.text)[:16]
+
+    def has_data(self) -> bool:
+        return bool(self.data) or self.version == digest_of("")
 
     def same(self, other: Sighting) -> bool:
         if self.gone or other.gone:
@@ -546,12 +611,21 @@ class Sighting(Record):
         return bool(self.ctime) and (self.ctime, self.size) == (other.ctime, other.size)
 
 
+def version_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def plain_text(data: bytes) -> bytes:
+    """A text as payloads quote it."""
+    return data.removeprefix(BOM).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
 def text_hash(data: bytes) -> str:
     try:
-        text = data.decode("utf-8-sig")
+        data.decode()
     except UnicodeDecodeError:
         return ""
-    return digest_of(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return version_of(plain_text(data))
 
 
 def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
@@ -573,10 +647,28 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
         return None
     at = max(time.time(), status.st_ctime)  # the clock may have been set back since
     seen = Sighting(path=path, at=at, ctime=status.st_ctime, size=status.st_size)
+    seen.executable = bool(status.st_mode & stat.S_IXUSR)
     if data is not None:
+        seen.data = data
         seen.digest = hashlib.sha256(data).hexdigest()
         seen.text = text_hash(data)
     return seen
+
+
+def sight_dated(path: str) -> Sighting | None:
+    """Like `sight`, but a deletion gets the time at which its nearest folder last changed."""
+    seen = sight(path)
+    while seen and seen.gone and not seen.ctime:
+        path = os.path.dirname(path)
+        seen.ctime = ctime_of(path)
+    return seen
+
+
+def ctime_of(path: str) -> float:
+    try:
+        return os.stat(path).st_ctime
+    except OSError:
+        return 0.0
 
 
 def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
@@ -601,19 +693,24 @@ def untouched(seen: Sighting) -> bool:
         return False
     tick = 2.0 if seen.ctime % 1 == 0 else 0.02
     had_settled = seen.at - seen.ctime > tick  # a second write in one clock tick would not show
-    return had_settled and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
+    return had_settled and not seen.gone and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
 
 
 # ==== Capture =====================================================================================
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
-# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, git, git_status, changed_between,
-#   staged_files, file_texts, committed, ignored_files, tracked_files, is_own_folder, list_files,
-#   outline, files_changed_since, UNKNOWN, unwrap, path_from, steps_of, GitCall, git_call, COPIERS,
-#   Claim, is_glob, place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Edit,
-#   swapped, patched, GIT_ROOT, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
-#   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, parse_request,
-#   take_evidence, spool, wants_snapshot, take_snapshot, run_hook
+# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, git, git_status, changed_between, git_objects,
+#   blobs, staged_files, file_texts, committed, ignored_files, tracked_files, is_own_folder,
+#   list_files, outline, files_changed_since, UNKNOWN, NOWHERE, split_options, unwrap, is_glob,
+#   path_from, Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
+#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
+#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
+#   patched, GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
+#   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, KEEP_MB,
+#   paths_given, local_paths, megabytes_in, is_mcp_tool, tool_words, parse_request, WRITING_VERBS,
+#   FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES,
+#   is_secret_file, dirty_files, copies_of, copy_path, is_kept, read_copy, blocks_for, tallied,
+#   Keeper, Watch, watched_checkouts, needs_follow_up, follow_up, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -748,6 +845,7 @@ def run_git(
     import subprocess
 
     env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+    env["LC_ALL"] = "C"
     if index:
         env["GIT_INDEX_FILE"] = index
     command = ["git", "--no-optional-locks", "-C", folder, *args]
@@ -800,26 +898,31 @@ def changed_between(root: str, old: str, new: str) -> list[str]:
     return git_names(root, "diff-tree", "-r", "--name-only", "--no-renames", old, new)
 
 
+def git_objects(root: str, specs: Sequence[str], index: str = "") -> Iterator[bytes | None]:
+    """The bytes of each blob, or None where there is none."""
+    for start in range(0, len(specs), 200):
+        batch = specs[start : start + 200]
+        feed = os.fsencode("".join(f"{spec}\n" for spec in batch))
+        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
+        at = 0
+        for _ in batch:
+            header_end = output.index(b"\n", at)
+            kind, size = output[at:header_end].split()[-2:]
+            at = header_end + 1
+            if not size.isdigit():  # "missing"
+                yield None
+                continue
+            data = output[at : at + int(size)]
+            at += len(data) + 1
+            yield data if kind == b"blob" else None
+
+
 def blobs(
     root: str, revision: str, names: Sequence[str], index: str = ""
 ) -> Iterator[tuple[str, bytes | None]]:
     """Each file's bytes in a commit, or for the revision "" in the index. None if it lacks one."""
     names = [name for name in names if "\n" not in name]
-    for start in range(0, len(names), 200):
-        batch = names[start : start + 200]
-        feed = os.fsencode("".join(f"{revision}:{name}\n" for name in batch))
-        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
-        at = 0
-        for name in batch:
-            header_end = output.index(b"\n", at)
-            kind, size = output[at:header_end].split()[-2:]
-            at = header_end + 1
-            if not size.isdigit():  # "missing"
-                yield name, None
-                continue
-            data = output[at : at + int(size)]
-            at += len(data) + 1
-            yield name, data if kind == b"blob" else None
+    return zip(names, git_objects(root, [f"{revision}:{name}" for name in names], index))
 
 
 def hook_index() -> str:
@@ -849,12 +952,13 @@ def file_texts(
 
 
 def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
-    """Sightings of files as a commit has them."""
+    """Sightings of files as a commit has them, or for the commit ":0", the index."""
     contents = blobs(root, head, names) if head else dict.fromkeys(names).items()
     found = {}
     for name, data in contents:
         seen = Sighting(path=os.path.join(root, name), at=at, gone=data is None)
         if data is not None:
+            seen.data = data
             seen.text = text_hash(data)
             if not seen.text:  # git may convert a text's line ends, so its bytes prove nothing
                 seen.digest = hashlib.sha256(data).hexdigest()
@@ -932,6 +1036,11 @@ UNKNOWN = "\0"  # stands for a part of a word or folder that only the running sh
 NOWHERE = f"/{UNKNOWN}" * 32  # an unknown folder, too deep for `cd ..` to climb out of
 SHELL_TOKENS = 20_000  # limits for one command line
 SHELL_DEPTH = 16
+SHELL_PATHS = 200
+# Until a word is complete, these stand for unquoted characters that the shell will expand.
+BRACES = str.maketrans("{,}", "\1\2\3")
+ALTERNATIVES = "\1([^\1\3]*)\3"
+WILD = "\4"
 SHELLS = ("bash", "dash", "sh", "zsh")
 KEYWORDS = frozenset("! { } do done elif else esac fi if then until while".split())
 WRAPPERS = {  # programs that run another, and their options that take a value
@@ -1033,6 +1142,10 @@ def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
     return given.operands
 
 
+def is_glob(path: str) -> bool:
+    return any(char in path for char in "*?[")
+
+
 def path_from(folder: str, word: str) -> str:
     """The path that a word means to a command that runs in `folder`."""
     if UNKNOWN in word:
@@ -1049,6 +1162,8 @@ class Step(Record):
     heredoc: str = ""  # the text that it is fed
     outputs: Sequence[str] = ()  # where its standard output goes
     others: Sequence[str] = ()  # other files that it is redirected to
+    clobbered: Sequence[str] = ()  # those of both that are not appended to
+    globs: Sequence[str] = ()  # the words that have an unquoted wildcard
     background: bool = False
     piped: bool = False  # into the next step
     looped: bool = False  # it is in a loop, so it may run again later
@@ -1075,6 +1190,30 @@ class Step(Record):
         return self.path(operands[0])
 
 
+def alternatives(word: str) -> list[str]:
+    """The words that braces expand to."""
+    words = [word]
+    if "\1" not in word:
+        return words
+    for each in words:  # it grows
+        braces = re.search(ALTERNATIVES, each)
+        if len(words) > SHELL_PATHS:
+            return [UNKNOWN]
+        if braces:
+            before = each[: braces.start()]
+            after = each[braces.end() :]
+            words += [before + choice + after for choice in braces[1].split("\2")]
+    return [each for each in words if "\1" not in each]
+
+
+def with_braces_marked(piece: str) -> str:
+    if "{" not in piece:
+        return piece
+    marked = re.sub(r"\{[^{}]*,[^{}]*\}", lambda braces: braces[0].translate(BRACES), piece)
+    is_beyond_us = re.search(r"\{.*(?:,|\.\.|\x01)", marked)
+    return UNKNOWN if is_beyond_us else marked
+
+
 class ShellParser:
     """Splits a command line into steps, following `cd`, subshells and substitutions."""
 
@@ -1095,6 +1234,7 @@ class ShellParser:
         self.steps: list[Step] = []
         self.heredocs: list[tuple[str, Step]] = []  # the word that will end each, and who reads it
         self.loops = 0
+        self.variables: dict[str, str] = {}
 
     def take(self, pattern: str) -> re.Match[str] | None:
         match = re.compile(pattern).match(self.text, self.at)
@@ -1130,8 +1270,8 @@ class ShellParser:
         while not end and self.at < len(self.text):
             operator = self.take(self.OPERATOR)
             if not operator:
-                words.append(self.word(folder))
-                if words[-1] == "[[" and KEYWORDS.issuperset(words[:-1]):
+                self.add_word(step, words, self.word(folder))
+                if words[-1:] == ["[["] and KEYWORDS.issuperset(words[:-1]):
                     self.skip_condition(folder)
             elif operator["redirect"]:
                 self.redirect(step, operator["redirect"])
@@ -1146,7 +1286,25 @@ class ShellParser:
         step.background = end == "&"
         step.piped = end in ("|", "|&")
         step.words = unwrap(words, folder)
+        self.assign(words, step)
         return step, end
+
+    def add_word(self, step: Step, words: list[str], written: str) -> None:
+        expanded = alternatives(written.replace(WILD, ""))
+        words += expanded
+        if WILD in written:
+            step.globs = [*step.globs, *expanded]
+
+    def assign(self, words: Sequence[str], step: Step) -> None:
+        """Follow `name=value`, where that is all that a command does and the value is one word."""
+        if step.program in ("for", "read", "unset"):
+            self.variables = {}
+        if step.words and step.program not in ("export", "local"):
+            return
+        for name, equals, value in (word.partition("=") for word in words):
+            is_plain = len(value.split()) == 1 and len(value) < 1000 and not step.looped
+            if equals:
+                self.variables[name] = value if is_plain else UNKNOWN
 
     def skip_condition(self, folder: str) -> None:
         """Between `[[` and `]]`, `>` compares."""
@@ -1172,7 +1330,9 @@ class ShellParser:
         operator = written.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
-        target = self.word(step.folder)
+        target = self.word(step.folder).replace(WILD, "")
+        if "\1" in target:
+            target = UNKNOWN
         copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
         is_stdout = written[0] in "1>&"
         if operator in ("<<", "<<-"):
@@ -1181,12 +1341,13 @@ class ShellParser:
             step.heredoc = target
         elif operator == "<":
             step.inputs = [*step.inputs, target]
-        elif ">" not in operator or copies_a_descriptor:
-            return
-        elif is_stdout:
-            step.outputs = [*step.outputs, target]
-        else:
-            step.others = [*step.others, target]
+        elif ">" in operator and not copies_a_descriptor:
+            if is_stdout:
+                step.outputs = [*step.outputs, target]
+            else:
+                step.others = [*step.others, target]
+            if ">>" not in operator and "<" not in operator:
+                step.clobbered = [*step.clobbered, target]
 
     def read_heredocs(self) -> None:
         for word, step in self.heredocs:
@@ -1228,8 +1389,10 @@ class ShellParser:
         plain = self.take(self.QUOTED if quoted else self.BARE)
         if not plain:
             return None
-        expands_braces = not quoted and "{" in plain[0] and "," in plain[0]
-        return UNKNOWN if expands_braces else plain[0]
+        if quoted:
+            return plain[0]
+        is_wild = "*" in plain[0] or "?" in plain[0] or "[" in plain[0]
+        return with_braces_marked(plain[0]) + (WILD if is_wild else "")
 
     def expansion(self, folder: str, quoted: bool) -> str:
         if self.take(r"[$<>]\("):
@@ -1245,7 +1408,7 @@ class ShellParser:
         variable = self.take(self.VARIABLE)
         if not variable:
             return UNKNOWN
-        known = {"PWD": folder, "HOME": os.path.expanduser("~"), "": "$"}
+        known = {"HOME": os.path.expanduser("~"), **self.variables, "PWD": folder, "": "$"}
         return known.get(variable[0].strip("${}"), UNKNOWN)
 
     def nest(self, command: str, folder: str) -> None:
@@ -1262,6 +1425,9 @@ class ShellParser:
             if given.has("-c") and given.operands:
                 self.nest(given.operands[0], step.folder)
                 step = step.running([])
+        elif step.program == "eval" and UNKNOWN not in "".join(step.words):
+            self.nest(" ".join(step.words[1:]), step.folder)
+            step = step.running([])
         if step.words or step.outputs or step.others or step.background:
             self.steps.append(step)
         return step.folder_after()
@@ -1317,6 +1483,9 @@ GIT_HARMLESS = frozenset(
 )
 GIT_SLOW = frozenset("bisect clone fetch fsck gc lfs ls-remote pull push rebase submodule".split())
 GIT_COMMITTERS = ("am", "cherry-pick", "commit", "merge", "revert")
+GIT_LONG_OPTIONS = """--abort --all --amend --cached --discard-changes --dry-run --exclude --force
+    --hard --include-untracked --merge --patch --skip --source --staged --update
+    --worktree""".split()
 
 
 class GitCall(Arguments):
@@ -1324,6 +1493,8 @@ class GitCall(Arguments):
 
     verb: str = ""
     folder: str = ""
+    settings: Sequence[str] = ()  # given with -c
+    words: Sequence[str] = ()  # after the verb
 
     @property
     def action(self) -> str:
@@ -1341,7 +1512,7 @@ class GitCall(Arguments):
             return operands if operands and self.is_path(operands[0]) else operands[1:]
         if self.verb == "clean":
             return operands or ["."]
-        if self.verb in ("add", "commit", "mv", "restore", "rm"):
+        if self.verb in ("add", "checkout-index", "commit", "mv", "restore", "rm"):
             return operands
         return []
 
@@ -1374,17 +1545,30 @@ class GitCall(Arguments):
         return shows and not self.has("--stat --name-only --name-status")
 
 
+def spelled_out(word: str) -> str:
+    """git takes the start of a long option for all of it."""
+    name, equals, value = word.partition("=")
+    if not name.startswith("--") or len(name) < 4 or name == "--include":
+        return word
+    full = first_of(each for each in GIT_LONG_OPTIONS if each.startswith(name))
+    return f"{full or name}{equals}{value}"
+
+
 def git_call(step: Step) -> GitCall:
     common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
     verb, *words = common.operands or ["help"]
+    words = [spelled_out(word) for word in words]
     own = split_options(words, GIT_OPTIONS.get(verb, ""))
     folder = step.folder
+    settings = []
     before_verb = step.words[: len(step.words) - len(common.operands)]
     for option, value in zip(before_verb, before_verb[1:]):
         if option == "-C":  # each starts where the last one led
             folder = path_from(folder, value)
+        elif option == "-c":
+            settings.append(value)
     folder = path_from(folder, common.options.get("--work-tree", "."))
-    return GitCall(verb=verb, folder=folder, **vars(own))
+    return GitCall(verb=verb, folder=folder, settings=settings, words=words, **vars(own))
 
 
 # ---- Known programs ------------------------------------------------------------------------------
@@ -1401,7 +1585,9 @@ HARMLESS = frozenset(  # the shell's own, and small tools. They write nothing an
 WAITERS = ("du", "read", "sleep", "wait")  # of those, the ones that may take long
 LOOKERS = frozenset(  # they write nothing in a checkout
     """ack ag cloc dig gh glab host journalctl man nc netstat nslookup pg_isready ping pydoc
-    redis-cli ss tokei top vmstat whereis
+    redis-cli ss tokei top vmstat whereis deactivate workon asdf/shell conda/activate
+    conda/deactivate fnm/use mamba/activate micromamba/activate nvm/use pyenv/activate pyenv/shell
+    sdk/use
     brew/info brew/list cargo/metadata cargo/search cargo/tree cargo/version conda/info conda/list
     docker/images docker/info docker/inspect docker/logs docker/ps docker/stats docker/version
     docker/compose/config docker/compose/logs docker/compose/ps go/doc go/env go/list go/version
@@ -1477,7 +1663,7 @@ TASK_RUNNERS = TOOL_OR_TASK_RUNNERS | frozenset(  # of a project's task, only th
 )
 VALUED_OPTIONS = """--app --cwd --dir --directory --env-file --extra --file --filter --from --group
     --jobs --name --package --prefix --project --projects --python --tests --with --workspace -C -F
-    -X -W -f -j -n -p -pl -w -x"""  # of launchers and task runners, and before a subcommand
+    -X -W -f -j -n -p -w -x"""  # of launchers and task runners, and before a subcommand
 CHECKING_TASKS = frozenset(
     """all analyze assemble bench boot build check checkstyle ci classes clippy compile cov cover
     coverage dev docs e2e integration jar jest lint mypy package preview py pytest serve server
@@ -1545,6 +1731,9 @@ if TYPE_CHECKING:
     Habit = Literal["looks", "checks", "formats", "unknown"]
 
 IN_PLACE = r"(-[A-Za-z0-9]*?[iI])([.~_].*)?"  # the option, and the suffix of a backup
+ENVIRONMENT_SCRIPT = (
+    r"(?:^|/)(?:activate[\w.]*|\.?env[\w.]*|(?:nvm|conda)\.sh|\.\w*(?:rc|profile))$"
+)
 STRING_LITERAL = r"""(["'`])([^"'`\n\0]{1,300})\1"""
 WRITING_CODE = r"(?i)write|append|unlink|remove|rename|copy|move|dump|save|open\([^)]*,\s*\W[wa>]"
 ROAMING_CODE = (  # it may reach files that it does not spell out
@@ -1700,7 +1889,8 @@ def default_goal_builds(step: Step, given: Arguments) -> bool:
 
 def task_habit(step: Step, runner: str, words: Sequence[str]) -> Habit:
     task_option = {"cargo/watch": "-x", "nox": "-s", "nx": "-t", "tox": "-e"}.get(runner, "")
-    words = ["-j1" if word == "-j" else word for word in words]  # its number may be left out
+    spelling = {"-j": "-j1", "-pl": "--projects", "-rf": "--from"}  # getopt would misread these
+    words = [spelling.get(word, word) for word in words]
     given = split_options(words, f"{VALUED_OPTIONS} {task_option} -D -P -T")
     named = [
         *given.operands[: given.dashes],
@@ -1729,6 +1919,8 @@ def habit_of(step: Step) -> Habit:
     is_installed = not step.program.startswith("./")
     asks_about_it = len(words) == 1 and words[0] in ("--version", "-version", "-V", "-h", "version")
     if is_installed and (asks_about_it or "--help" in words[:3]):
+        return "looks"
+    if step.program in (".", "source") and re.search(ENVIRONMENT_SCRIPT, first_of(words) or ""):
         return "looks"
     name, rest = known_as(step, LOOKERS, NO_LOOKERS, CHECKERS, LINTERS, FORMATTERS, TASK_RUNNERS)
     given = split_options(rest)
@@ -1817,7 +2009,6 @@ if TYPE_CHECKING:
     ]
     When = Literal["throughout", "first", "between", "last"]  # a quick step, among the slow ones
 
-SHELL_PATHS = 200  # followed for one command line
 OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
 PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
 CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
@@ -1867,6 +2058,7 @@ class Effects:
         self.reads: list[str] = []
         self.claims: list[Claim] = []
         self.makes: set[str] = set()  # the kinds of anchor that it creates
+        self.committed_in = ""  # the folder of its last commit
         self.quotes = False  # its output may quote files
         self.background = False  # it leaves a process running
         self.current = Claim()  # the program being looked at, and when it runs
@@ -1954,6 +2146,9 @@ class Effects:
             return
         if call.verb in GIT_COMMITTERS:
             self.makes.add("commit")
+            self.committed_in = self.fallback if UNKNOWN in call.folder else call.folder
+        if call.verb == "worktree" and call.action in ("move", "remove"):
+            self.add_writes(call.folder, call.operands[1:])
         paths = call.pathspecs()
         has_magic = any(path.startswith(":") for path in paths)
         if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
@@ -2036,10 +2231,6 @@ class Effects:
             self.add_writes(step.folder, sources)
 
 
-def is_glob(path: str) -> bool:
-    return any(char in path for char in "*?[")
-
-
 def place_of(path: str) -> str:
     """A path, or the folder in which its glob starts."""
     return os.path.dirname(re.split(r"[*?[]", path)[0]) if is_glob(path) else path
@@ -2092,7 +2283,7 @@ if TYPE_CHECKING:
         "leave",  # a subagent has finished
         "other",
         "snapshot",  # Archie's own: the state of the checkout
-        "look",  # Archie's own: files that the Guard saw
+        "look",  # Archie's own: files that it saw
         "deny",  # Archie's own: the Guard stopped a call
     ]
 
@@ -2147,7 +2338,8 @@ class Event(Claiming):
     anchors: Sequence[str] = ()  # "kind value"
     made: Sequence[str] = ()  # those that the call created, and did not only print
     sightings: Sequence[Sighting] = ()
-    head: str = ""  # a snapshot's commit
+    keep_mb: float = 0.0  # the room for copies, if its hook has asked for them
+    head: str = ""  # a snapshot's commit, or the one that a call made
     after: str = ""  # the kind of event that a snapshot follows
 
 
@@ -2174,6 +2366,7 @@ class Edit(Record):
     cell: Json | None = None  # a notebook edit
     before: str | None = None  # the text that it started from, where a closing payload quotes it
     source: str = ""  # the file that a patch moves here
+    whole: bool = False  # it writes all of the file, whatever is there
     creates: bool = False
     deletes: bool = False
     forgiving: bool = False  # the harness will search for the file, and ignore indentation
@@ -2188,7 +2381,7 @@ class Action(Record):
     reads: Sequence[str] = ()
     quoted: str | None = None  # the text that was read, if the payload has all of it
     edits: Sequence[Edit] = ()
-    paths: Sequence[str] = ()  # that another server's MCP tool is given
+    arguments: Mapping[str, object] = {}  # of another server's MCP tool
     output: object = None
     failed: bool = False
 
@@ -2228,7 +2421,7 @@ def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
     lines = [line for line in body.splitlines() if not line.startswith("***")]
     if verb == "Add":
         content = "".join(f"{line[1:]}\n" for line in lines if line.startswith("+"))
-        return [Edit(path=path, creates=True, content=content)]
+        return [Edit(path=path, creates=True, whole=True, content=content)]
     hunks = [["@@"]]
     for line in lines:
         if line.startswith("@@"):
@@ -2237,7 +2430,7 @@ def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
             hunks[-1].append(line or " ")
     move = re.match(r"\*\*\* Move to: (.*)", body)
     if move:
-        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True)
+        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True, whole=True)
         return [Edit(path=path, deletes=True), arrival]
     return [Edit(path=path, deletes=verb == "Delete", hunks=hunks)]
 
@@ -2402,7 +2595,7 @@ class Claude(Harness):
         "Notification": "alert",
         "InstructionsLoaded": "other",
     }
-    guarded = "Bash|Edit|Monitor|MultiEdit|NotebookEdit|Write"
+    guarded = "^(Bash|Edit|Monitor|MultiEdit|NotebookEdit|Write|mcp__.*)$"
     asks = True
     # When it exits it kills its async hooks, so it must wait for those that mark a turn.
     awaited = ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd")
@@ -2461,6 +2654,7 @@ class Claude(Harness):
         edit.before = quote_in(result, "originalFile", "original_file")
         if tool == "Write":
             edit.content = field(given, "content", str)
+            edit.whole = True
             edit.creates = field(result, "type", str) == "create"
         elif tool == "NotebookEdit":
             edit.cell = given
@@ -2479,7 +2673,7 @@ class Codex(Harness):
     session_variable = "CODEX_SESSION_ID"
     marker_variables = ("CODEX_THREAD_ID",)
     kinds = COMMON_KINDS
-    guarded = "Bash|apply_patch"
+    guarded = "^(Bash|apply_patch|mcp__.*)$"
     settings = (".codex/hooks.json",)
     trust = (
         "Codex skips these hooks silently until you trust them in /hooks, "
@@ -2526,7 +2720,7 @@ class Gemini(Harness):
         "AfterTool": "close",
         "Notification": "alert",
     }
-    guarded = "^(replace|run_shell_command|write_file)$"
+    guarded = "^(replace|run_shell_command|write_file|mcp_.*)$"
     late_context = True
     timeout = 3000
     settings = (".gemini/settings.json",)
@@ -2562,6 +2756,7 @@ class Gemini(Harness):
             path=field(shown, "filePath", str) or field(given, "file_path", str),
             before=quote_in(shown, "originalContent"),
             creates=field(shown, "isNewFile", bool),
+            whole=event.tool == "write_file",
             forgiving=event.tool == "replace" and not shown,
         )
         if event.kind == "open":  # it waits for its hooks, so afterwards the disk knows better
@@ -2769,6 +2964,8 @@ NOTIFICATIONS: dict[str, EventKind] = {
     "elicitation_complete": "done",
     "elicitation_response": "done",
 }
+REMOTE_WORDS = frozenset("branch bucket container host owner pod repo repository url".split())
+KEEP_MB = 500.0
 ASKING_WORDS = ("permission", "dialog", "input", "prompt")  # in the type of another that waits
 PATH_WORDS = frozenset("destination file filename filepath path paths source target".split())
 
@@ -2804,12 +3001,25 @@ def kind_of(payload: Json, harness: Harness) -> EventKind:
     return kind
 
 
-def paths_given(arguments: Json) -> list[str]:
+def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
     """The arguments of an unknown tool that, by their names, are paths."""
     values = [arguments[key] for key in arguments if name_words(key) & PATH_WORDS]
     listed = flatten(value if isinstance(value, list) else [value] for value in values)
-    paths = [value for value in listed if isinstance(value, str) and value.isprintable()]
-    return [path for path in paths if 0 < len(path) < 1000][:SHELL_PATHS]
+    texts = [value for value in listed if isinstance(value, str) and value.isprintable()]
+    paths = [path for path in texts if 0 < len(path) < 1000][:SHELL_PATHS]
+    return [os.path.realpath(os.path.join(cwd, path)) for path in paths]
+
+
+def local_paths(event: Event, arguments: Mapping[str, object]) -> list[str]:
+    """Likewise, unless the tool works on a repository, bucket or host somewhere else."""
+    is_remote = any(name_words(key) & REMOTE_WORDS for key in arguments)
+    return [] if is_remote else paths_given(arguments, event.cwd)
+
+
+def megabytes_in(setting: str) -> float:
+    """The room for copies that a value of ARCHIE_KEEP_MB gives."""
+    is_number = setting.strip().replace(".", "", 1).isdecimal() and len(setting) < 10
+    return float(setting) if is_number else KEEP_MB
 
 
 def event_of(request: Request, payload: Json, harness: Harness) -> Event:
@@ -2828,6 +3038,8 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
     pid = request.setting(harness.pid_variable) or request.setting("ARCHIE_PID")
     if pid.isdecimal() and len(pid) < 10:
         event.pid = int(pid)
+    if request.keeps:
+        event.keep_mb = megabytes_in(request.setting("ARCHIE_KEEP_MB"))
     milliseconds = payload.get("duration_ms")
     if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
         event.duration = max(milliseconds, 1) / 1000
@@ -2870,7 +3082,9 @@ def parse_request(request: Request) -> tuple[Event, Action]:
         event.namespace = pid_namespace()
     follow_session(event, payload)
     if is_mcp_tool(event.tool):
-        action.paths = [real(path) for path in paths_given(field(payload, "tool_input", dict))]
+        action.arguments = field(payload, "tool_input", dict)
+        if "read" in tool_words(event.tool):
+            action.reads = local_paths(event, action.arguments)
     action.hook = payload["hook_event_name"]
     action.folder = action.folder or event.cwd
     action.reads = [real(path) for path in action.reads if path]
@@ -2949,6 +3163,12 @@ def add_anchors(event: Event, action: Action, effects: Effects) -> None:
     prints_bare_ids = "git rev-parse" in event.programs
     digits = checkout_of(event.cwd).hash_digits() if prints_bare_ids else 0
     event.anchors = find_anchors(action.output, digits)
+    is_surely_its_own = event.head and event.duration and not action.failed
+    is_printed = event.head[:7] in text_of(action.output) if event.head else False
+    if (is_surely_its_own or is_printed) and f"commit {event.head[:7]}" not in "".join(
+        event.anchors
+    ):
+        event.anchors = [*event.anchors, f"commit {event.head}"]
     kinds = [anchor.split()[0] for anchor in event.anchors]
     made = commits_made(event, action, effects) if "commit" in kinds else []
     if "pull_request" in kinds and opens_a_pull_request(event, action, effects):
@@ -2986,7 +3206,9 @@ def quoted_sighting(disk: Sighting, text: str | None, role: Role, at: float) -> 
     """The sighting that a payload's text amounts to, if text can be compared with this file."""
     if text is None or not disk.text:
         return None
-    return Sighting(path=disk.path, role=role, at=at, text=text_hash(text.encode(errors="replace")))
+    data = plain_text(text.encode(errors="replace"))
+    seen = Sighting(path=disk.path, role=role, at=at, text=version_of(data), data=data)
+    return replace(seen, executable=disk.executable)
 
 
 def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
@@ -3019,6 +3241,8 @@ def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
     else:
         found = [replace(disk, role=role)]
         written_at = disk.ctime
+    found[0].whole = edit.whole
+    found[0].twin = edit.source
     before = quoted_sighting(disk, edit.before, "before", written_at - TICK)
     if before and not edit.creates:
         return [before, *found]
@@ -3056,6 +3280,9 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     for edit in action.edits:
         if edit.path in disk:
             sightings += edit_sightings(disk[edit.path], edit)
+    arrivals = {edit.source: edit.path for edit in action.edits}
+    for seen in sightings:
+        seen.twin = seen.twin or arrivals.get(seen.path, "")
     for path in targets:
         if path in disk:
             sightings.append(target_sighting(disk[path], event))
@@ -3100,7 +3327,7 @@ def describe_command(event: Event, effects: Effects) -> None:
 def describe_tool_call(event: Event, action: Action) -> None:
     """Another server's tool that may write is a suspect, like a script."""
     words = tool_words(event.tool)
-    paths = [path for path in action.paths if os.path.lexists(path)]
+    paths = [path for path in paths_given(action.arguments, event.cwd) if os.path.lexists(path)]
     is_about_files = paths or words & FILE_WORDS or words <= WRITING_VERBS
     if words.isdisjoint(WRITING_VERBS) or not is_about_files:
         return
@@ -3124,6 +3351,9 @@ def take_evidence(event: Event, action: Action) -> Event:
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.sightings = closing_sightings(event, action, effects)
+        if "commit" in effects.makes:
+            began = event.at - (event.duration or 60) - SLACK
+            event.head = checkout_of(effects.committed_in).commit_made_since(began)
         quotes_files = effects.quotes or tool_words(event.tool) & {"read", "readfile", "contents"}
         if not quotes_files:
             add_anchors(event, action, effects)
@@ -3135,41 +3365,447 @@ def take_evidence(event: Event, action: Action) -> Event:
 # ---- Spool ---------------------------------------------------------------------------------------
 # Where events wait when no server takes them: one file of JSON lines for each session.
 
-DIRTY_LIMIT = 5000  # files in a snapshot
 
-
-def spool(event: Event) -> None:
-    path = os.path.join(make_home("spool"), f"{file_name_for(event.session)}.jsonl")
+def append_event(path: str, event: Event) -> None:
     line = replace(event, v=EVENT_FORMAT).dumps().encode() + b"\n"
     while True:
         with open(open_private(path, os.O_APPEND), "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             status = os.fstat(file.fileno())
-            if not status.st_nlink:  # it was ingested while we waited for the lock
+            if not status.st_nlink:  # it was taken while we waited for the lock
                 continue
             is_torn = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
             file.write(b"\n" + line if is_torn else line)
             return
 
 
+def spool_file(session: str) -> str:
+    return os.path.join(make_home("spool"), f"{file_name_for(session)}.jsonl")
+
+
+def spool(event: Event) -> None:
+    append_event(spool_file(event.session), event)
+
+
+# ---- Copies --------------------------------------------------------------------------------------
+# The bytes of uncommitted versions, compressed. Those of /a/b.py are in `versions/a/b.py/`, each
+# named by its hash, and executable if the file was. A fault costs one copy and nothing else.
+
+KEEP_LIMIT = 4 << 20  # bytes in one file
+KEEP_DAYS = 14
+BLOCK = 4096  # bytes. The file `tally` has one byte for each block that the copies take
+SECRET_FILE = (
+    r"(?i)\.env(?:\..*)?|.*\.(?:pem|key|p12|pfx)|id_(?:rsa|dsa|ecdsa|ed25519).*|credentials.*"
+    r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials)"
+)
+EXAMPLE_FILE = r"(?i)\.env.*\.(?:example|sample|template|dist)"
+CACHES = frozenset(  # nobody's work, even where git has not been told to ignore them
+    ".DS_Store .mypy_cache .pytest_cache .ruff_cache .tox .venv __pycache__ node_modules".split()
+)
+
+
+def is_secret_file(path: str) -> bool:
+    name = os.path.basename(path)
+    return bool(re.fullmatch(SECRET_FILE, name)) and not re.fullmatch(EXAMPLE_FILE, name)
+
+
+def dirty_files(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
+    """Like `git_status`, without caches and Archie's own state."""
+    head, dirty = git_status(folder, *pathspecs, untracked=untracked)
+    state = checkout_of(folder).relative(os.path.realpath(home()))
+
+    def is_work(name: str) -> bool:
+        return dirty[name] != "??" or (
+            CACHES.isdisjoint(name.split("/")) and not within(name, state)
+        )
+
+    return head, {name: dirty[name] for name in filter(is_work, dirty)}
+
+
+def copies_of(path: str) -> str:
+    """The folder that holds the copies of a file, or of all the files in a folder."""
+    return home("versions") + path
+
+
+def copy_path(seen: Sighting) -> str:
+    return f"{copies_of(seen.path)}/{seen.version}"
+
+
+def is_kept(seen: Sighting) -> bool:
+    return bool(seen.version) and os.path.isfile(copy_path(seen))
+
+
+def read_copy(seen: Sighting) -> bytes | None:
+    """A version's bytes, if they have been kept and are whole."""
+    import zlib
+
+    try:
+        with open(copy_path(seen), "rb") as file:
+            data = zlib.decompressobj().decompress(file.read(), 2 * KEEP_LIMIT)
+    except (OSError, zlib.error):
+        return None
+    return data if version_of(data) == seen.version else None
+
+
+def blocks_for(size: int) -> int:
+    return size // BLOCK + 1
+
+
+def tallied() -> int:
+    """About how many bytes the copies take."""
+    path = home("tally")
+    return os.path.getsize(path) * BLOCK if os.path.exists(path) else 0
+
+
+class Keeper:
+    """Keeps versions within the room that a hook gives. Use it with `with`."""
+
+    def __init__(self, megabytes: float) -> None:
+        self.megabytes = megabytes
+        self.room = megabytes * (1 << 20)
+        self.blocks = 0  # that it has added
+        self.fault: OSError | None = None
+
+    def __enter__(self) -> Keeper:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self.blocks:
+                with open(open_private(home("tally"), os.O_APPEND), "ab") as tally:
+                    tally.write(b"." * self.blocks)
+                self.trim_if_due()
+        except OSError as error:
+            self.fault = error
+        if self.fault:
+            log("keep", f"a version was not kept: {self.fault.strerror}")
+
+    def can_keep(self, seen: Sighting) -> bool:
+        has_room = self.blocks * BLOCK < self.room
+        is_small = bool(seen.version) and max(seen.size, len(seen.data)) <= KEEP_LIMIT
+        return has_room and is_small and not is_secret_file(seen.path)
+
+    def keep(self, seen: Sighting) -> bool:
+        """Whether there is a copy now. The caller knows that git neither ignores nor holds it."""
+        if not self.can_keep(seen):
+            return False
+        try:
+            if read_copy(seen) is None:
+                at_hand = seen if seen.has_data() else sight(seen.path)
+                if not at_hand or at_hand.version != seen.version:
+                    return False
+                self.write(at_hand)
+            elif seen.has_data():
+                os.chmod(copy_path(seen), 0o700 if seen.executable else 0o600)
+                os.utime(copy_path(seen))
+        except OSError as error:
+            self.fault = error
+            return False
+        return True
+
+    def write(self, seen: Sighting) -> None:
+        import zlib
+
+        packed = zlib.compress(seen.data, 1 if len(seen.data) > 256 << 10 else 6)
+        if not os.path.isdir(copies_of(seen.path)):
+            make_home("versions", *seen.path.split("/")[1:])
+            self.blocks += 1
+        replace_file(copy_path(seen), packed, 0o700 if seen.executable else 0o600)
+        self.blocks += blocks_for(len(packed))
+
+    def trim_if_due(self) -> None:
+        """Start a scan when the room is used up, and once a day. It inherits the lock."""
+        with open(open_private(home("trim.lock")), "rb") as file:
+            lock = file.fileno()
+            is_old = abs(time.time() - os.fstat(lock).st_mtime) > 86400
+            if (is_old or tallied() > self.room) and try_lock(lock, fcntl.LOCK_EX):
+                os.utime(lock)
+                os.set_inheritable(lock, True)
+                start_archie("scan", ARCHIE_KEEP_MB=f"{self.megabytes:.3f}")
+
+
+def uncommitted_among(checkout: Checkout, sightings: Sequence[Sighting]) -> list[Sighting]:
+    """Those that git neither ignores nor has in HEAD."""
+    paths = unique(seen.path for seen in sightings)
+    found = committed(checkout.root, "HEAD", [checkout.relative(path) for path in paths], 0)
+    in_head = {seen.path: seen for seen in found.values() if not seen.gone}
+    ignored = ignored_files(checkout, [path for path in paths if path not in in_head])
+
+    def is_uncommitted(seen: Sighting) -> bool:
+        if seen.path in in_head:
+            return not seen.same(in_head[seen.path])
+        return seen.path not in ignored and CACHES.isdisjoint(
+            checkout.relative(seen.path).split("/")
+        )
+
+    return list(filter(is_uncommitted, sightings))
+
+
+# ---- Snapshots -----------------------------------------------------------------------------------
+# What becomes of a checkout's dirty files between the calls that name them.
+
+DIRTY_LIMIT = 5000  # files in the snapshot of a turn
+WATCH_LIMIT = 20_000  # dirty files that are watched at all
+LOOK_SIZE = 500  # sightings in one event
+CLOCK_TICK = 0.012  # seconds by which a file's time may lag the clock's
+
+
+def take_events(path: str) -> list[Event]:
+    """Empty a file of events that only snapshots use."""
+    if not os.path.exists(path):
+        return []
+    with open(path, "rb") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        lines = file.readlines()
+        os.unlink(path)
+    return list(filter(None, map(own_line, lines)))
+
+
+def own_line(line: str | bytes) -> Event | None:
+    try:
+        return Event.load(json.loads(line))
+    except (ValueError, TypeError, AttributeError):
+        return None
+
+
+def raise_alarm() -> None:
+    """A kept version has been replaced, so each agent's next command must meet the Guard."""
+    folder = make_home("alarm")
+    for mark in os.listdir(folder):
+        try:  # noqa: SIM105, as `contextlib` is slow to import
+            os.unlink(os.path.join(folder, mark))
+        except FileNotFoundError:
+            pass
+
+
+class Snapshot:
+    """One comparison of a checkout with what was last known of it."""
+
+    def __init__(self, root: str, last: Event, noted: Iterable[Sighting]) -> None:
+        self.checkout = checkout_of(root)
+        self.last = last
+        by_time = sorted([*last.sightings, *noted], key=lambda seen: seen.at)
+        self.known = {seen.path: seen for seen in by_time}
+        self.began = time.time()
+        self.head, letters = dirty_files(root)
+        self.names = sorted(letters, key=lambda name: letters[name] == "??")[:WATCH_LIMIT]
+        self.dirty: list[Sighting] = []
+        self.unsure: list[Sighting] = []  # they changed while git was looking
+        self.news: list[Sighting] = []
+        self.moved: set[str] | None = None
+
+    def take(self, keeper: Keeper, is_thorough: bool) -> None:
+        """A thorough one also renews the copies of the files that have not changed."""
+        paths = [self.checkout.path(name) for name in self.names]
+        for path in paths:
+            was = self.known.get(path)
+            is_as_it_was = was and (untouched(was) or (was.gone and not os.path.lexists(path)))
+            if was and is_as_it_was and (was.gone or not is_thorough):
+                self.dirty.append(replace(was, role="seen", at=time.time(), twin=""))
+            elif not os.path.islink(path):
+                self.add_dirty(path, keeper)
+        tidied = self.known.keys() - set(paths)
+        for path in sorted(tidied - ignored_files(self.checkout, sorted(tidied))):
+            self.add_clean(path)
+        self.pair_renames()
+
+    def add_dirty(self, path: str, keeper: Keeper) -> None:
+        now = sight_dated(path)
+        if not now:
+            return
+        keeper.keep(now)
+        now.data = b""
+        self.dirty.append(now)
+        was = self.known.get(path)
+        if not was:
+            self.news.append(self.as_arrival(now))
+        elif not was.same(now) or was.ctime != now.ctime:
+            self.news.append(now)
+
+    def as_arrival(self, now: Sighting) -> Sighting:
+        """A file that is newly dirty and yet old came with its folder, or by a move of HEAD."""
+        if now.gone and not self.last.at:
+            now.ctime = 0.0  # its folder may have changed long after
+        if now.gone or now.ctime > self.last.at - CLOCK_TICK:
+            return now
+        if self.head != self.last.head and self.checkout.relative(now.path) in self.uncommitted():
+            return replace(now, role="clean")
+        folder = os.path.dirname(now.path)
+        while folder != self.checkout.root and ctime_of(folder) < self.last.at:
+            folder = os.path.dirname(folder)
+        return now if folder == self.checkout.root else replace(now, ctime=ctime_of(folder))
+
+    def uncommitted(self) -> set[str]:
+        """The files that differ between the last snapshot's HEAD and this one's."""
+        if self.moved is None:
+            self.moved = set(changed_between(self.checkout.root, self.last.head, self.head))
+        return self.moved
+
+    def add_clean(self, path: str) -> None:
+        now = sight_dated(path)
+        if not now or len(self.names) == WATCH_LIMIT:
+            return
+        now.data = b""
+        if now.gone or now.ctime < self.began - CLOCK_TICK:
+            now.role = "clean"
+        else:
+            self.unsure.append(now)
+        self.news.append(now)
+
+    def pair_renames(self) -> None:
+        """Bytes that have left one path and come to a new one have been renamed."""
+        left = {self.known[seen.path].digest: seen for seen in self.replacements() if seen.gone}
+        for seen in self.news:
+            was = self.known.get(seen.path)
+            is_arrival = seen.size and not (was and was.same(seen))
+            if is_arrival and seen.digest and seen.digest in left:
+                source = left.pop(seen.digest)
+                source.twin = seen.path
+                seen.twin = source.path
+
+    def replacements(self) -> list[Sighting]:
+        """The news of files that were known, and are not as they were."""
+        known = self.known
+        return [
+            seen for seen in self.news if seen.path in known and not known[seen.path].same(seen)
+        ]
+
+    def is_alarming(self) -> bool:
+        return any(is_kept(self.known[seen.path]) for seen in self.replacements() if not seen.twin)
+
+    def events(self, causes: Sequence[Event]) -> Iterator[Event]:
+        """Its news, and for each start or stop all the dirty files. HEAD stands for the others."""
+        for start in range(0, len(self.news), LOOK_SIZE):
+            look = own_event(causes[-1], "look")
+            yield replace(
+                look,
+                id=f"{look.id}{self.began}.{start}",
+                sightings=self.news[start : start + LOOK_SIZE],
+            )
+        for cause in causes:
+            is_turn = cause.kind in ("start", "stop") and cause.root == self.checkout.root
+            if is_turn and len(self.dirty) <= DIRTY_LIMIT:
+                snapshot = replace(own_event(cause, "snapshot"), root=cause.root, head=self.head)
+                yield replace(snapshot, after=cause.kind, sightings=self.dirty)
+
+
+class Watch:
+    """A checkout's folder in the state. However many ask, one process takes its snapshots.
+
+    about    its root and project, which outlive it
+    wanted   the events that wait for a snapshot
+    noted    the files that calls have sighted since the last
+    last     what that one found
+    """
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.folder = make_home("checkouts", digest_of(root))
+        if not os.path.exists(self.file("about")):
+            about = {"root": root, "project": checkout_of(root).project()}
+            replace_file(self.file("about"), json.dumps(about), 0o600)
+
+    def file(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def note(self, sightings: Sequence[Sighting]) -> None:
+        if sightings:
+            append_event(self.file("noted"), Event(sightings=sightings))
+
+    def ask(self, cause: Event) -> None:
+        append_event(self.file("wanted"), replace(cause, sightings=(), claims=(), anchors=()))
+
+    def serve(self) -> None:
+        """Take snapshots while any is wanted, unless another process is doing that."""
+        took = 0.0
+        while os.path.exists(self.file("wanted")):
+            with open(open_private(self.file("lock")), "rb") as lock:
+                if not try_lock(lock.fileno(), fcntl.LOCK_EX):
+                    return
+                time.sleep(min(took, 1.0))  # busy agents leave it half of one core at most
+                began = time.monotonic()
+                self.take(take_events(self.file("wanted")))
+                took = time.monotonic() - began
+
+    def take(self, causes: Sequence[Event]) -> None:
+        if not causes or not os.path.exists(os.path.join(self.root, ".git")):
+            return
+        last = own_line(read_text(self.file("last"), 4 * HASH_LIMIT)) or Event()
+        noted = flatten(event.sightings for event in take_events(self.file("noted")))
+        snapshot = Snapshot(self.root, last, noted)
+        room = max(cause.keep_mb for cause in causes)
+        begins = any(cause.kind == "start" for cause in causes)
+        with Keeper(room) as keeper:
+            snapshot.take(keeper, is_thorough=bool(room) and (begins or not last.keep_mb))
+            for event in snapshot.events(causes):
+                spool(event)
+        if snapshot.is_alarming():
+            raise_alarm()
+        watched = [*snapshot.dirty, *snapshot.unsure]
+        state = Event(at=snapshot.began, head=snapshot.head, keep_mb=room, sightings=watched)
+        replace_file(self.file("last"), state.dumps(), 0o600)
+
+
+def watched_checkouts(project: str | None) -> list[str]:
+    """The roots, of a project or of all, in which files have been sighted. Some may be gone."""
+    folder = make_home("checkouts")
+    texts = [read_text(os.path.join(folder, name, "about")) for name in os.listdir(folder)]
+    abouts = [json.loads(text) for text in texts if text.endswith("}")]
+    return [about["root"] for about in abouts if project in (None, about["project"])]
+
+
+def snapshot_roots(event: Event) -> list[str]:
+    """The git checkouts that an event calls for a snapshot of."""
+    places = []
+    if event.kind in ("start", "prompt", "stop", "done") or event.head:
+        places = [event.root]
+    if event.kind == "close" and event.shell:
+        places += [place_of(claim.path) for claim in event.claims]
+    checkouts = map(checkout_of, unique(places)[:20])
+    return unique(checkout.root for checkout in checkouts if checkout.git_dir)
+
+
 def wants_snapshot(event: Event) -> bool:
-    return event.kind in ("start", "stop") and bool(checkout_of(event.root).git_dir)
+    return bool(snapshot_roots(event))
 
 
 def take_snapshot(event: Event) -> None:
-    """Spool the checkout's state at a session's start or stop. HEAD stands for the clean files."""
-    head, dirty = git_status(event.root)
-    if len(dirty) > DIRTY_LIMIT:
-        cause = f"no snapshot of {event.root}: over {DIRTY_LIMIT} files are dirty"
-        raise ArchieError(f"{cause}; commit or ignore them")
-    paths = [os.path.join(event.root, name) for name in dirty]
-    disk = sight_all(path for path in paths if not os.path.islink(path))
-    snapshot = own_event(event, "snapshot")
-    snapshot.root = event.root
-    snapshot.head = head
-    snapshot.after = event.kind
-    snapshot.sightings = list(disk.values())
-    spool(snapshot)
+    watches = [Watch(root) for root in snapshot_roots(event)]
+    for watch in watches:
+        watch.ask(event)
+    for watch in watches:
+        watch.serve()
+
+
+# ---- Hook ----------------------------------------------------------------------------------------
+# A hook records its event at once. What needs git follows, and no harness waits for that.
+
+
+def keep_sighted(event: Event) -> None:
+    """Keep what a call has written or written over, and have the next snapshot look at it."""
+    by_root: dict[str, list[Sighting]] = {}
+    for seen in event.sightings:
+        checkout = checkout_of(os.path.dirname(seen.path))
+        is_in_the_tree = checkout.git_dir and not within(seen.path, checkout.path(".git"))
+        if seen.role != "read" and is_in_the_tree and not within(seen.path, home()):
+            by_root.setdefault(checkout.root, []).append(seen)
+    with Keeper(event.keep_mb) as keeper:
+        for root, sightings in by_root.items():
+            # What a command has left is for the snapshot to find, and to compare.
+            is_from_a_command = event.shell and event.kind == "close"
+            Watch(root).note([] if is_from_a_command else sightings)
+            new = [seen for seen in sightings if keeper.can_keep(seen) and not is_kept(seen)]
+            for seen in uncommitted_among(checkout_of(root), new):
+                keeper.keep(seen)
+
+
+def needs_follow_up(event: Event) -> bool:
+    return any(seen.role != "read" for seen in event.sightings) or wants_snapshot(event)
+
+
+def follow_up(event: Event) -> None:
+    keep_sighted(event)
+    take_snapshot(event)
 
 
 def run_hook(request: Request, then_serve: bool) -> None:
@@ -3177,8 +3813,8 @@ def run_hook(request: Request, then_serve: bool) -> None:
     try:
         event = take_evidence(*parse_request(request))
         spool(event)
-        if wants_snapshot(event):
-            detach(lambda: take_snapshot(event))
+        if needs_follow_up(event):
+            detach(lambda: follow_up(event))
         if then_serve:
             start_archie("serve")
     except BaseException as error:
@@ -3304,6 +3940,8 @@ MIGRATIONS = [
     """,
     """
     ALTER TABLE anchors ADD COLUMN made INTEGER DEFAULT 0;
+    ALTER TABLE sightings ADD COLUMN whole INTEGER DEFAULT 0;
+    ALTER TABLE sightings ADD COLUMN twin BLOB DEFAULT '';
     ALTER TABLE support ADD COLUMN is_read INTEGER DEFAULT 1;
     INSERT OR IGNORE INTO support
         SELECT session, agent, path, max(at), id, 0 FROM sightings
@@ -4403,12 +5041,15 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # ==== Ledger ======================================================================================
 # Events in; sessions, calls and who moved what out.
 # Uses: Doorstep, Basics, Capture, Common
-# Public: Session, READS, store_events, rebuild, forget_sessions, session_by_id, recent_sessions,
-#   live_sessions, support_of, trail_of, writes_of, written_by, writers_of, calls_between,
-#   calls_ended_since, running_calls, Ingested, spool_files, ingest, current_store, Change,
-#   is_target, leads_for, is_timely, decisive, label, calling_session, find_session, StatusRow,
-#   StatusReport, status_row, status, word_status, DriftRow, DriftReport, histories, moved_files,
-#   drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors, word_anchors
+# Public: is_ahead, Session, READS, store_events, rebuild, forget_sessions, session_by_id,
+#   recent_sessions, live_sessions, support_of, latest_sightings, count_sightings, last_known,
+#   last_sighting_row, replaced_after, writes_of, written_by, written_under, writers_of,
+#   calls_between, calls_ended_since, call_periods, running_calls, Ingested, spool_files,
+#   ingest_until, ingest, current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for,
+#   is_timely, restoring_sighting, decisive, label, calling_session, find_session, StatusRow,
+#   StatusReport, is_in_a_turn, status_row, status, word_status, DriftRow, DriftReport, with_blame,
+#   moved_files, drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors,
+#   word_anchors
 
 # ---- Sessions and calls --------------------------------------------------------------------------
 # What events add up to, whatever order they come in.
@@ -4422,7 +5063,7 @@ ASSENT = frozenset(  # a prompt of only these words, numbers and letters says no
     continue cool correct do done fine finish first for go going good great hi hmm it just keep last
     let lets lgtm ll looks more next nice no nope now of ok okay on one option perfect please pls
     proceed rest resume retry right second ship so sounds sure thank thanks that the them then this
-    thx try wait works yea yeah yep yes you yup
+    thx try wait works yea yeah yep yes you yup commit me other push to with
     ja nein weiter oui non continuez si sí sim vale sigue да нет ок давай продолжай
     はい 続けて 好 好的 是 继续 네 응""".split()
 )
@@ -4572,7 +5213,9 @@ class Call(Claiming):
     """A call, and the time in which it can have written."""
 
     session: str = ""
+    agent: str = ""
     tool: str = ""
+    commit: str = ""  # the last that it made
     state: Literal["open", "closed", "background"] = "closed"
     start: float = 0.0
     stop: float = 0.0  # 0 while nothing has ended it
@@ -4617,6 +5260,7 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
         return None
     call = Call(
         session=first.session,
+        agent=first.agent,
         tool=first.tool,
         state="open",
         start=first.at - SLACK,
@@ -4646,6 +5290,7 @@ def close_call(call: Call, opened: Event | None, closed: Event) -> None:
         call.start = opened.at
     else:
         call.start = closed.at - closed.duration - SLACK
+    call.commit = closed.head
     if closed.background:
         call.state = "background"
     else:
@@ -4663,7 +5308,7 @@ READS = ("read", "create")  # a session knows all of a file that it has created
 BATCH = 500  # events in one transaction
 LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
 IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
-SIGHTING_FIELDS = "path role at gone ctime size digest text session agent".split()
+SIGHTING_FIELDS = "path role at gone ctime size digest text session agent whole twin".split()
 NEXT_EVENT = """
     CASE WHEN s.role IN ('edit', 'create') THEN (
         SELECT min(e.at) FROM events e
@@ -4707,7 +5352,7 @@ def derive(db: Store, events: Sequence[Event]) -> None:
 
 
 def derive_sightings(db: Store, event: Event) -> None:
-    insert = "INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    insert = "INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     keep_best = """
         INSERT INTO support VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
         DO UPDATE SET (at, sighting, is_read) = (excluded.at, excluded.sighting, excluded.is_read)
@@ -4717,7 +5362,8 @@ def derive_sightings(db: Store, event: Event) -> None:
     for seen in event.sightings:
         path = os.fsencode(seen.path)
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
-        row = db.execute(insert, (path, seen.role, seen.at, *state, *who, event.call)).lastrowid
+        how = (event.call, seen.whole, os.fsencode(seen.twin))
+        row = db.execute(insert, (path, seen.role, seen.at, *state, *who, *how)).lastrowid
         if seen.role in (*READS, "edit", "wrote"):
             is_read = seen.role in READS
             db.write(keep_best, *who, path, seen.at, row, is_read, time.time() + CLOCK_SKEW)
@@ -4835,6 +5481,7 @@ def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
     for *row, next_event in db.execute(sql, values):
         seen = Sighting(**dict(zip(SIGHTING_FIELDS, row)))
         seen.path = os.fsdecode(seen.path)
+        seen.twin = os.fsdecode(seen.twin)
         seen.next_event = next_event or 0.0
         found.append(seen)
     return found
@@ -4855,16 +5502,66 @@ def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> lis
     return sightings_where(db, clause, os.fsencode(path), since, until)
 
 
+def latest_sightings(db: Store, path: str, most: int) -> list[Sighting]:
+    """A file's latest sightings, oldest first."""
+    clause = "WHERE s.path = ? ORDER BY s.at DESC LIMIT ?"
+    return sightings_where(db, clause, os.fsencode(path), most)[::-1]
+
+
+def count_sightings(db: Store, path: str, most: int) -> int:
+    sql = "SELECT count(*) FROM (SELECT 1 FROM sightings WHERE path = ? LIMIT ?)"
+    return int(db.value(sql, os.fsencode(path), most))
+
+
+def last_known(db: Store, session: str, agent: str, path: str) -> Sighting | None:
+    """A file as one agent last read it, or left it with an edit call."""
+    clause = """
+        WHERE s.path = ? AND +s.session = ? AND s.agent = ? AND s.role IN ('read', 'edit', 'create')
+        ORDER BY s.at DESC LIMIT 1"""
+    return first_of(sightings_where(db, clause, os.fsencode(path), session, agent))
+
+
+def last_sighting_row(db: Store) -> int:
+    return int(db.value("SELECT max(id) FROM sightings") or 0)
+
+
+def replaced_after(db: Store, row: int) -> list[Sighting]:
+    """The versions that sightings since a row have found replaced, and not by a partial edit.
+
+    Each is dated by the sighting that found it so. Those of deleted and clean files come first.
+    """
+    sql = """
+        SELECT s.path, s.at, p.digest, p.text FROM sightings s NOT INDEXED CROSS JOIN sightings p
+        ON p.id = (
+            SELECT id FROM sightings WHERE path = s.path AND at < s.at ORDER BY at DESC LIMIT 1)
+        WHERE s.id > ? AND (s.role NOT IN ('edit', 'create') OR s.whole OR s.gone)
+        AND NOT p.gone AND (s.gone OR s.text != p.text OR s.text = '' AND s.digest != p.digest)
+        ORDER BY s.gone OR s.role = 'clean' DESC"""
+    return [
+        Sighting(path=os.fsdecode(path), at=at, digest=digest, text=text)
+        for path, at, digest, text in db.rows(sql, row)
+    ]
+
+
 def writes_of(db: Store, session: str, since: float) -> list[tuple[float, str]]:
     """When a session wrote, and to which path."""
     sql = f"SELECT at, path FROM sightings WHERE session = ? AND {IS_WRITE} AND at > ?"
     return [(at, os.fsdecode(path)) for at, path in db.rows(sql, session, since)]
 
 
-def written_by(db: Store, sessions: Iterable[str]) -> set[str]:
-    sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE}"
-    paths = flatten(db.column(sql, session) for session in sessions)
-    return set(map(os.fsdecode, paths))
+def written_by(db: Store, session: str, but: str | None = None) -> set[str]:
+    """The files that a session has written; with `but`, leaving one of its agents out."""
+    sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE} AND agent IS NOT ?"
+    return set(map(os.fsdecode, db.column(sql, session, but)))
+
+
+def written_under(db: Store, session: str, folder: str) -> list[tuple[str, str]]:
+    """What a session has written in or at a path, each with the sighting's role."""
+    sql = f"""
+        SELECT DISTINCT path, role FROM sightings INDEXED BY writes_by_session
+        WHERE session = ? AND {IS_WRITE} AND substr(path, 1, length(?2)) = ?2"""
+    rows = [(os.fsdecode(path), role) for path, role in db.rows(sql, session, os.fsencode(folder))]
+    return [(path, role) for path, role in rows if within(path, folder)]
 
 
 def writers_of(db: Store, session: str, path: str) -> set[str]:
@@ -4905,6 +5602,11 @@ def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
     return db.records(Call, "SELECT body FROM calls WHERE session = ? AND stop > ?", session, since)
 
 
+def call_periods(db: Store, session: str) -> list[tuple[float, float]]:
+    sql = "SELECT start, stop FROM calls WHERE session = ? AND stop > 0 ORDER BY start"
+    return db.rows(sql, session)
+
+
 def running_calls(db: Store, session: str) -> list[Call]:
     sql = """
         SELECT body FROM calls WHERE session = ? AND stop = 0 AND start < ?
@@ -4936,7 +5638,7 @@ def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
 # ---- Ingest --------------------------------------------------------------------------------------
 # From the spool to the tables. No hook waits for the database.
 
-PATH_FIELDS = ("path", "cwd", "root")  # they may hold what a terminal would obey
+PATH_FIELDS = ("path", "cwd", "root", "twin")  # they may hold what a terminal would obey
 
 
 class Ingested(TypedDict):
@@ -5034,6 +5736,13 @@ def ingest_file(db: Store, path: str, counts: Ingested) -> Iterator[int]:
             os.unlink(path)  # under the lock, so that no hook is appending
 
 
+def ingest_until(db: Store, paths: Iterable[str], give_up: float) -> bool:
+    """Ingest spool files while there is time. Whether that was all."""
+    counts: Ingested = {"ingested": 0, "skipped": 0, "newer": 0}
+    batches = itertools.chain.from_iterable(ingest_file(db, path, counts) for path in paths)
+    return all(time.monotonic() < give_up for _ in batches)
+
+
 def ingest(
     db: Store, files: Mapping[str, int], progress: Callable[[float], None] | None = None
 ) -> Ingested:
@@ -5062,8 +5771,10 @@ def current_store() -> Store:
 # Pure: sightings and calls in, who moved what out. No clock, disk or database.
 
 FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for a formatter hook's
-MOVERS = ("rm", "mv", "git rm", "git mv")  # they affect every file of a folder that they name
+# These affect every file of a folder that they name.
+MOVERS = ("rm", "mv", "git rm", "git mv", "git worktree")
 EDITS = ("edit", "create")
+BUILDER = r"make|build|run$|tsc|gradle|mvn|webpack|rollup|just|^(?:yarn|pnpm) (?!test|lint)"
 CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
     r"(?:[.-]lock(?:file|b|\.json|\.yaml|\.toml)?|shrinkwrap\.json|/go\.(?:work\.)?sum|"
     r"\.tsbuildinfo|/next-env\.d\.ts|\.snap(?:\.new)?|\.ambr|\.golden)$"
@@ -5073,6 +5784,7 @@ CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
 if TYPE_CHECKING:
     Evidence = Literal["edit", "command", "timing", "none"]
     Culprit = Literal["self", "session", "ambiguous", "outside"]
+    Actor = tuple[str, str]  # a session, and one of its agents
 
 
 class Change(Record):
@@ -5082,14 +5794,19 @@ class Change(Record):
     after: Sequence[Sighting] = ()
     earliest: float = 0.0
     latest: float = 0.0
+    undoes: bool = False  # it leads back to the bytes from before the last change
     evidence: Evidence = "none"
     suspects: Sequence[str] = ()
+    agents: Sequence[Actor] = ()  # those of their agents that it was
+    call: float = 0.0  # when the call of a single suspect began
+    cosmetic: bool = False  # it was a formatter's
     sure: bool = False  # that the one suspect did it
     how: str = ""  # the programs that were running, or "formatter"
     unsettled: bool = False  # a suspect's call has yet to close
     in_background: bool = False  # all the suspects' calls were
     nearby: Sequence[str] = ()  # sessions whose commands ran then, and are no suspects
     able: Sequence[str] = ()  # those of them that would be, if the change had a time
+    builders: Sequence[str] = ()  # those of them that were building, which may generate source
 
     @property
     def path(self) -> str:
@@ -5132,7 +5849,10 @@ def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> 
             runs[-1].append(seen)
         else:
             runs.append([seen])
-    return [change_between(before, after) for before, after in zip(runs, runs[1:])]
+    changes = [change_between(before, after) for before, after in zip(runs, runs[1:])]
+    for earlier, change in zip(changes, changes[1:]):
+        change.undoes = change.after[0].same(earlier.before[-1])
+    return changes
 
 
 def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Change:
@@ -5170,15 +5890,15 @@ def is_target(target: str, path: str, program: str = "") -> bool:
     return bool(glob_expression(target, program.startswith("git ")).fullmatch(path))
 
 
-def editors_of(change: Change) -> list[str]:
-    """The sessions whose edit call left the new bytes, and did not merely find them there."""
+def editors_of(change: Change) -> list[Actor]:
+    """The agents whose edit call left the new bytes, and did not merely find them there."""
     ctime = first_ctime(change.after)
     found_so = {seen.session for seen in change.after if seen.role == "before"}
     editors = set()
     for seen in change.after:
         left_them = seen.role in EDITS and seen.ctime in (0.0, ctime)
         if left_them and (seen is change.after[0] or seen.session not in found_so):
-            editors.add(seen.session)
+            editors.add((seen.session, seen.agent))
     return sorted(editors)
 
 
@@ -5251,6 +5971,11 @@ def best_leads(change: Change, leads: Sequence[Lead]) -> list[Lead]:
     return best
 
 
+def is_formatter(claim: Claim) -> bool:
+    is_a_script = claim.program in INTERPRETERS or is_mcp_tool(claim.program)
+    return claim.kind == "likely" and not is_a_script
+
+
 def accuse(change: Change, leads: Sequence[Lead]) -> Change:
     suspects = sorted({lead.call.session for lead in leads})
     programs = sorted({lead.claim.program for lead in leads if lead.claim.program})
@@ -5259,6 +5984,9 @@ def accuse(change: Change, leads: Sequence[Lead]) -> Change:
         change,
         evidence="command" if is_named else "timing",
         suspects=suspects,
+        agents=sorted({(lead.call.session, lead.call.agent) for lead in leads}),
+        call=leads[0].call.start if len(suspects) == 1 else 0.0,
+        cosmetic=all(is_formatter(lead.claim) for lead in leads),
         sure=len(suspects) == 1 and any(is_conclusive(lead, change) for lead in leads),
         how=", ".join(programs[:3]),
         unsettled=any(lead.call.is_running() for lead in leads),
@@ -5268,11 +5996,23 @@ def accuse(change: Change, leads: Sequence[Lead]) -> Change:
 
 def formatted_edit(change: Change) -> Sighting | None:
     """The edit that this change followed too closely to be anything but its formatter hook."""
+    if change.undoes or change.after[0].gone or change.after[0].role == "clean":
+        return None
     for seen in reversed(change.before):
         hook_ends = min(seen.at + FORMATTER_DELAY, seen.next_event or math.inf)
         if seen.role in EDITS and change.dated and change.latest < hook_ends:
             return seen
     return None
+
+
+def restoring_sighting(change: Change) -> Sighting | None:
+    ctime = first_ctime(change.after)
+    return first_of(seen for seen in change.after if seen.role == "restore" and seen.ctime == ctime)
+
+
+def by_one(change: Change, seen: Sighting, evidence: Evidence, how: str) -> Change:
+    agents = [(seen.session, seen.agent)]
+    return replace(change, evidence=evidence, suspects=[seen.session], agents=agents, how=how)
 
 
 def blame(
@@ -5284,7 +6024,15 @@ def blame(
     """Weigh the evidence for a change, strongest first. `root` is the file's git checkout."""
     editors = editors_of(change)
     if editors:
-        return replace(change, evidence="edit", suspects=editors, sure=len(editors) == 1)
+        sessions = unique(session for session, _ in editors)
+        edited = replace(change, evidence="edit", suspects=sessions, agents=editors)
+        return replace(edited, sure=len(sessions) == 1)
+
+    restored = restoring_sighting(change)
+    if restored and not restored.session:
+        return change
+    if restored:
+        return replace(by_one(change, restored, "command", "archie restore"), sure=True)
 
     leads = list(leads_for(change, calls, root))
     commands = [lead for lead in leads if lead.claim.kind != "edit"]
@@ -5301,10 +6049,12 @@ def blame(
 
     edit = formatted_edit(change)
     if edit:
-        return replace(change, evidence="timing", suspects=[edit.session], how="formatter")
+        return replace(by_one(change, edit, "timing", "formatter"), cosmetic=True)
 
+    builds = [lead for lead in commands if re.search(BUILDER, lead.claim.program)]
     return replace(
         change,
+        builders=sorted({each.call.session for each in builds if each.call.state == "closed"}),
         nearby=sorted({lead.call.session for lead in commands}),
         able=sorted({lead.call.session for lead in able}),
         # An edit call is no suspect until it closes, but its closing event may be on its way.
@@ -5340,7 +6090,7 @@ class Activity:
             for claim in call.all_claims():
                 alone = replace(call, claims=[claim])
                 what = (claim.path, claim.kind, claim.program, claim.when)
-                who = (call.session, call.state, call.is_running())
+                who = (call.session, call.agent, call.state, call.is_running())
                 # Once for when its step ran, and once for when the call was merely near.
                 times = unique([call.period(claim), (call.start, call.stop)])
                 for index, period in enumerate(times):
@@ -5486,6 +6236,10 @@ def state_of(session: Session, running: Sequence[Call]) -> State:
     return "working" if was_woken or has_called or running else "idle"
 
 
+def is_in_a_turn(db: Store, session: Session) -> bool:
+    return state_of(session, running_calls(db, session.id)) in ("working", "waiting")
+
+
 def status_row(db: Store, session: Session) -> StatusRow:
     running = [] if session.ended() else running_calls(db, session.id)
     return {
@@ -5589,7 +6343,10 @@ def periods_of(changes: Iterable[Change]) -> list[tuple[float, float]]:
 
 def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[list[Change]]:
     """For each pair of sightings of a file, every change between them, with who made it."""
-    steps = [unblamed_history(db, first, last) for first, last in pairs]
+    return with_blame(db, [unblamed_history(db, first, last) for first, last in pairs])
+
+
+def with_blame(db: Store, steps: Sequence[Sequence[Change]]) -> list[list[Change]]:
     unexplained = [change for change in flatten(steps) if not editors_of(change)]
     activity = Activity(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
     checkout_around = functools.cache(checkout_of)
@@ -5819,6 +6576,1229 @@ def word_anchors(report: AnchorsReport) -> str:
         rows = [anchor_cells(each) for each in own]
         lines += [paint(name, "heading"), table(rows, "  ")]
     return "\n".join(lines)
+
+
+# ==== Uncommitted =================================================================================
+# Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
+# Uses: Basics, Capture, Common, Ledger
+# Public: Past, brings_back, Archive, authors_of, Setback, Loss, losses_among, LostReport, lost,
+#   word_doer, word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore,
+#   word_outcome, word_restore, versions, word_versions, trim, forget_versions
+
+# ---- Differences ---------------------------------------------------------------------------------
+# Pure: texts as lines, and what differs between them. A binary file is one line.
+
+
+class Hunk(Record):
+    """Some lines of an old text, and those that take their place in a new one."""
+
+    old: slice
+    new: slice
+
+
+def is_binary(data: bytes) -> bool:
+    return b"\0" in data[:8000]
+
+
+def lines_of(data: bytes) -> list[bytes]:
+    """The lines, without their ends."""
+    if is_binary(data):
+        return [data]
+    lines = data.removeprefix(BOM).replace(b"\r\n", b"\n").split(b"\n")
+    return lines if lines[-1] else lines[:-1]
+
+
+def squeezed(line: bytes) -> bytes:
+    return b"".join(line.split())
+
+
+def shared_start(old: Iterable[bytes], new: Iterable[bytes]) -> int | None:
+    """The number of lines before the first that differs, if one does."""
+    return first_of(itertools.compress(itertools.count(), map(bytes.__ne__, old, new)))
+
+
+def hunks_between(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+    from difflib import SequenceMatcher
+
+    shorter = min(len(old), len(new))
+    head = shared_start(old, new)
+    head = shorter if head is None else head
+    tail = shared_start(reversed(old), reversed(new))
+    tail = min(shorter if tail is None else tail, shorter - head)
+    matcher = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
+    return [
+        Hunk(old=slice(head + start, head + end), new=slice(head + first, head + last))
+        for verb, start, end, first, last in matcher.get_opcodes()
+        if verb != "equal"
+    ]
+
+
+def matches_between(old: Sequence[bytes], new: Sequence[bytes]) -> dict[int, int]:
+    """For each new line that was there before, its old place."""
+    matches: dict[int, int] = {}
+    old_at = 0
+    new_at = 0
+    ending = Hunk(old=slice(len(old), len(old)), new=slice(len(new), len(new)))
+    for hunk in [*hunks_between(old, new), ending]:
+        matches.update(zip(range(new_at, hunk.new.start), range(old_at, hunk.old.start)))
+        old_at = hunk.old.stop
+        new_at = hunk.new.stop
+    return matches
+
+
+def collide(a: slice, b: slice) -> bool:
+    """Whether two changes to these lines of one text cannot both be made. Neighbours can."""
+    return bool(a == b or (a.start < b.stop and b.start < a.stop))
+
+
+def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
+    """`current`, with the changes that lead from `base` to `other`. None if they conflict."""
+    start, ours, theirs = map(lines_of, (base, current, other))
+    if ours == start:
+        return other
+    if ours == theirs:
+        return current
+    if any(map(is_binary, (base, current, other))):
+        return None
+    changes = [(hunk.old, ours[hunk.new]) for hunk in hunks_between(start, ours)]
+    for hunk in hunks_between(start, theirs):
+        if (hunk.old, theirs[hunk.new]) not in changes:
+            changes.append((hunk.old, theirs[hunk.new]))
+    changes.sort(key=lambda change: (change[0].start, change[0].stop))
+    places = [place for place, _ in changes]
+    if any(map(collide, places, places[1:])):
+        return None
+    for place, lines in reversed(changes):
+        start[place] = lines
+    return written_like(current, start)
+
+
+def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
+    """Lines as a file. Those that `model` has keep their ends, and the rest get its usual one."""
+    usual = b"\r\n" if 2 * model.count(b"\r\n") > model.count(b"\n") else b"\n"
+    ends = re.findall(rb"\r?\n", model)
+    places = matches_between(lines_of(model), lines)
+    pieces = [BOM if model.startswith(BOM) else b""]
+    for index, line in enumerate(lines):
+        place = places.get(index, -1)
+        is_unended = place == len(ends) and index == len(lines) - 1
+        pieces.append(line)
+        if not is_unended:
+            pieces.append(ends[place] if 0 <= place < len(ends) else usual)
+    return b"".join(pieces)
+
+
+# ---- Pasts ---------------------------------------------------------------------------------------
+# A file's changes up to now, each with who made it and the bytes that it left.
+
+SHORT_TRAIL = 200  # sightings of one file that usually reach back far enough
+LONG_TRAIL = 20_000
+RENAME_DEPTH = 3  # renames that are followed back
+FROM_GIT = r"\bgit (?!apply|mv|commit)"  # commands that bring lines, and write none
+
+
+def copy_among(run: Sequence[Sighting]) -> Sighting | None:
+    """The sighting of a run whose bytes are kept, with them. A payload's text is second best."""
+    exact_first = sorted(run, key=lambda seen: not seen.digest)
+    for seen in {seen.version: seen for seen in exact_first}.values():
+        data = read_copy(seen)
+        if data is not None:
+            return replace(seen, data=data)
+    return None
+
+
+class Past(Record):
+    base: Sighting  # as HEAD has it
+    now: Sighting
+    steps: Sequence[Change] = ()
+    origins: Mapping[Change, Sequence[Change]] = {}  # for a rename, the steps under the old name
+    is_recorded: bool = False  # `now` is in the ledger
+
+    def is_clean(self, run: Sequence[Sighting]) -> bool:
+        """Whether these bytes were committed. The latest may have been taken out of HEAD again."""
+        roles = [seen.role for seen in run if seen.role != "read"]
+        if run[-1] is self.now:
+            roles = roles[:1]
+        return "clean" in roles or run[-1].same(self.base)
+
+    def content(self, run: Sequence[Sighting]) -> bytes | None:
+        if run[-1].gone or run[-1].has_data():
+            return run[-1].data
+        copy = copy_among(run)
+        if copy:
+            return copy.data
+        if run[-1].same(self.base):
+            return self.base.data
+        disk = sight(self.now.path) if run[-1] is self.now else None
+        return disk.data if disk and disk.has_data() and disk.same(self.now) else None
+
+    def before(self, index: int) -> Past:
+        """The past as it was before one of its steps."""
+        return replace(self, steps=self.steps[:index], now=self.steps[index].before[-1])
+
+    def thread(self) -> list[Change]:
+        """The steps that led here, without detours, such as a stash and its pop."""
+        steps: list[Change] = []
+        led_to: dict[str, list[Change]] = {}
+        for step in self.steps:
+            version = step.after[-1].text or step.after[-1].version
+            came_back = version and version in led_to and step.evidence != "edit"
+            is_detour = came_back and not self.is_clean(step.after)
+            steps = led_to[version] if is_detour else [*self.origins.get(step, steps), step]
+            led_to[version] = steps
+        return steps
+
+    def pending(self) -> list[Change]:
+        """The steps of the thread since the file was last clean."""
+        steps = self.thread()
+        cleanings = [index for index, step in enumerate(steps) if self.is_clean(step.after)]
+        return steps[cleanings[-1] + 1 :] if cleanings else steps
+
+
+def brings_back(step: Change) -> bool:
+    """Whether a step's lines come from git or from a copy."""
+    return bool(re.search(FROM_GIT, step.how) or restoring_sighting(step))
+
+
+def lately(past: Past) -> Past | None:
+    """The past since the file was clean for the last time but one, if it reaches back so far."""
+    leavings = [
+        index
+        for index, step in enumerate(past.steps)
+        if index and past.is_clean(step.before) and not past.is_clean(step.after)
+    ]
+    return replace(past, steps=past.steps[leavings[-2] :]) if len(leavings) > 1 else None
+
+
+class Archive:
+    """Where the pasts of one checkout's files are looked up."""
+
+    def __init__(self, db: Store, root: str, repository: str = "") -> None:
+        self.db = db
+        self.checkout = Checkout(root=root)
+        self.repository = repository or root  # where git is asked, should the checkout have gone
+
+    def bases(self, paths: Sequence[str], revision: str) -> list[Sighting]:
+        names = [self.checkout.relative(path) for path in paths]
+        found = committed(self.repository, revision, names, 0)
+        missing = Sighting(gone=True)
+        return [replace(found.get(name, missing), path=path) for name, path in zip(names, paths)]
+
+    def pasts(
+        self, paths: Sequence[str], revision: str = "HEAD", whole: bool = False
+    ) -> list[Past]:
+        """Unless `whole`, each goes back only as far as it takes to tell whose the file is."""
+        bases = self.bases(paths, revision)
+        found = [self.unblamed(base, LONG_TRAIL) if whole else self.recent(base) for base in bases]
+        pasts = list(filter(None, found))
+        for past, steps in zip(pasts, with_blame(self.db, [past.steps for past in pasts])):
+            past.steps = steps
+            self.follow_renames(past, RENAME_DEPTH)
+        return pasts
+
+    def unblamed(self, base: Sighting, most: int) -> Past | None:
+        trail = latest_sightings(self.db, base.path, most)
+        trail = [seen for seen in trail if not is_ahead(seen.at)]
+        is_recorded = bool(trail) and untouched(trail[-1])
+        now = trail[-1] if is_recorded else sight_dated(base.path)
+        if not now:
+            return None
+        now = replace(now, role="seen", at=max(time.time(), now.at))
+        # What was only ever read was most likely a commit's, or a snapshot would have sighted it.
+        known = {seen.version for seen in [*trail, now] if seen.role != "read"}
+        trail = [seen for seen in trail if seen.version in known or seen.same(base)]
+        oldest = first_of(trail) or now
+        first = replace(base, at=min(oldest.ctime or oldest.at, oldest.at) - 1)
+        steps = changes_in(first, trail, now)
+        return Past(base=base, now=now, steps=steps, is_recorded=is_recorded)
+
+    def recent(self, base: Sighting) -> Past | None:
+        past = self.unblamed(base, SHORT_TRAIL)
+        is_cut_short = count_sightings(self.db, base.path, SHORT_TRAIL) == SHORT_TRAIL
+        if past and is_cut_short and not lately(past):
+            past = self.unblamed(base, LONG_TRAIL)
+        return past and (lately(past) or past)
+
+    def follow_renames(self, past: Past, depth: int) -> None:
+        """The work in a file that was renamed while dirty began under its old name."""
+        origins = {}
+        for step in past.steps if depth else ():
+            old_name = renamed_from(step)
+            if not old_name or not within(old_name, self.checkout.root):
+                continue
+            [base] = self.bases([old_name], "HEAD")
+            source = self.unblamed(base, LONG_TRAIL) or Past(base=base, now=base)
+            leavings = [
+                index
+                for index, each in enumerate(source.steps)
+                if any(seen.gone and seen.twin == step.path for seen in each.after)
+            ]
+            if leavings:
+                source = source.before(leavings[-1])
+                [source.steps] = with_blame(self.db, [source.steps])
+                self.follow_renames(source, depth - 1)
+                origins[step] = source.pending()
+        past.origins = origins
+
+
+def renamed_from(step: Change) -> str:
+    """The path from which a step moved its file here."""
+    return first_of(seen.twin for seen in step.after if seen.twin and not seen.gone) or ""
+
+
+# ---- Lines ---------------------------------------------------------------------------------------
+# Pure: a file's versions replayed, so that each line has the steps that brought it and took it.
+
+NOBODY = Change()  # stands for a step that Archie did not see
+
+
+class Line(Record):
+    text: bytes = b""
+    added: Change | None = None  # whose uncommitted line it is; None once it is committed
+    removed: Change | None = None
+    author: Change | None = None  # who wrote it, which neither a commit nor a formatter changes
+    rewritten: bool = False  # what removed it put other lines in its place
+    void: bool = False  # it has left no trace, or lives on as another line
+
+
+def reformatted_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+    """The smallest hunks, with each line that has only been tidied in one of its own."""
+
+    def letters(lines: Sequence[bytes]) -> list[bytes]:
+        return [re.sub(rb"""[\s"',;]""", b"", line) for line in lines]
+
+    hunks = hunks_between(letters(old), letters(new))
+    for place, old_place in matches_between(letters(old), letters(new)).items():
+        if new[place] != old[old_place]:
+            hunks.append(Hunk(old=slice(old_place, old_place + 1), new=slice(place, place + 1)))
+    return sorted(hunks, key=lambda hunk: (hunk.old.start, hunk.new.start))
+
+
+class Weave:
+    """A file's lines, and between them those that it has had since it was clean."""
+
+    def __init__(self, texts: Sequence[bytes]) -> None:
+        self.texts = texts
+        self.lines = [Line(text=text) for text in texts]
+        self.exiled: dict[bytes, list[Line]] = {}  # those that regain their authors if they return
+        self.cut_by: dict[bytes, Change] = {}  # likewise, who removed a committed line
+
+    def apply(self, step: Change, texts: Sequence[bytes]) -> None:
+        hunks = hunks_between(self.texts, texts)
+        is_cosmetic = step.cosmetic or all(self.only_spaces(hunk, texts) for hunk in hunks)
+        if is_cosmetic:
+            hunks = reformatted_hunks(self.texts, texts)
+        places = [place for place, line in enumerate(self.lines) if not line.removed]
+        places += [len(self.lines), -1]  # those after the last line, and before the first
+        woven: list[Line] = []
+        done = 0
+        for hunk in hunks:
+            start = max(places[hunk.old.start - 1] + 1, done)
+            gap = self.lines[start : places[hunk.old.stop]]
+            reweave = self.reformatted if is_cosmetic else self.replaced
+            woven += self.lines[done:start] + reweave(gap, texts[hunk.new], step)
+            done = places[hunk.old.stop]
+        self.lines = woven + self.lines[done:]
+        self.texts = texts
+
+    def only_spaces(self, hunk: Hunk, texts: Sequence[bytes]) -> bool:
+        return squeezed(b"".join(self.texts[hunk.old])) == squeezed(b"".join(texts[hunk.new]))
+
+    def reformatted(self, gap: list[Line], texts: Sequence[bytes], step: Change) -> list[Line]:
+        """New lines go to whoever's uncommitted lines they were made from."""
+        old = [line for line in gap if not line.removed]
+        heir = first_of(line for line in old if line.added) or first_of(old)
+        if not heir:
+            return self.replaced(gap, texts, step)
+        for line in old:
+            line.void = bool(line.added)
+        woven = self.replaced(gap, texts, heir.added or step)
+        for line in woven:
+            if line.added and not line.removed:
+                line.author = heir.author
+        return woven
+
+    def replaced(self, gap: list[Line], texts: Sequence[bytes], step: Change) -> list[Line]:
+        """The lines of a stretch once `texts` have taken the place of those that stood in it."""
+        is_return = brings_back(step)
+        places = [place for place, line in enumerate(gap) if self.may_revive(line, step)]
+        revivals = matches_between([gap[place].text for place in places], texts) if places else {}
+        for line in gap:
+            if not line.removed:
+                line.rewritten = len(texts) > len(revivals) and not is_return
+                self.remove(line, step, is_return)
+        woven: list[Line] = []
+        fresh: list[Line] = []
+        done = 0
+        for index, text in enumerate(texts):
+            if index not in revivals:
+                fresh.append(self.new_line(text, step, is_return))
+                continue
+            place = places[revivals[index]]
+            gap[place].removed = None
+            woven += [*gap[done:place], *fresh, gap[place]]
+            fresh = []
+            done = place + 1
+        return woven + gap[done:] + fresh
+
+    def may_revive(self, line: Line, step: Change) -> bool:
+        """Whether this step would undo a committed line's removal by writing it here again."""
+        if line.added or not line.removed:
+            return False
+        return bool(line.text.strip()) or brings_back(step) or line.removed.agents == step.agents
+
+    def remove(self, line: Line, step: Change, is_return: bool) -> None:
+        line.removed = step
+        if line.added or line.author:
+            self.exiled.setdefault(line.text, []).append(line)
+        if line.added:
+            return
+        if is_return:
+            line.removed = self.cut_by.get(line.text, step)
+        else:
+            self.cut_by[line.text] = step
+
+    def new_line(self, text: bytes, step: Change, is_return: bool) -> Line:
+        """A line that comes back regains its author. What git brings has none."""
+        if not is_return:
+            return Line(text=text, added=step, author=step)
+        exiles = [line for line in self.exiled.get(text, ()) if line.removed and not line.void]
+        if not exiles:
+            return Line(text=text, added=step)
+        exile = next(line for line in exiles if line.removed is exiles[-1].removed)
+        exile.void = bool(exile.added)
+        self.exiled[text].remove(exile)
+        return Line(text=text, added=exile.added or step, author=exile.author)
+
+    def commit(self) -> None:
+        """The file is clean."""
+        self.lines = [line for line in self.lines if not line.removed]
+        for line in self.lines:
+            line.added = None
+
+    def rebase(self, head: Sequence[bytes], unseen: Change) -> None:
+        """Take `head` for what is committed. Differences that no step explains go to `unseen`."""
+        self.lines = [line for line in self.lines if not line.void]
+        if [line.text for line in self.lines if not line.added] == head:
+            return
+        places = [place for place, line in enumerate(self.lines) if not line.removed]
+        places += [len(self.lines), -1]
+        woven: list[Line] = []
+        done = 0
+        for hunk in hunks_between(self.texts, head):
+            start = places[hunk.old.start - 1] + 1
+            gap = self.lines[start : places[hunk.old.stop]]
+            woven += as_committed(self.lines[done:start]) + rebased(gap, head[hunk.new], unseen)
+            done = places[hunk.old.stop]
+        self.lines = woven + as_committed(self.lines[done:])
+
+    def stakeholders(self, lines: Iterable[Line]) -> list[Change]:
+        """The steps whose work some lines are, with those whose lines they built on."""
+        steps = [
+            line.added or line.removed for line in lines if bool(line.added) != bool(line.removed)
+        ]
+        found = dict.fromkeys(step for step in steps if step and step is not NOBODY)
+        gone = [(line.added, line.removed) for line in self.lines if line.added and line.removed]
+        for added, removed in sorted(gone, key=lambda steps: -steps[1].latest):
+            if removed in found and not brings_back(removed):
+                found[added] = None
+        return list(found)
+
+
+def as_committed(lines: Iterable[Line]) -> list[Line]:
+    return [replace(line, added=None) for line in lines if not line.removed]
+
+
+def rebased(gap: Sequence[Line], texts: Sequence[bytes], unseen: Change) -> list[Line]:
+    """A stretch in which the commit has `texts`, and the file has other lines."""
+    standing = [replace(line, added=line.added or unseen) for line in gap if not line.removed]
+    removers = {line.text: line.removed for line in gap if line.removed}
+    woven = [Line(text=text, removed=removers.get(text, unseen)) for text in texts]
+    builders = {line.added for line in standing}
+    built_on = [line for line in gap if line.added and line.removed in builders]
+    return woven + [line for line in built_on if line.text not in texts] + standing
+
+
+def weave_of(past: Past, steps: Sequence[Change]) -> Weave | None:
+    """Some steps replayed. None if a version is missing between two different authors' steps."""
+    start = past.content(steps[0].before) if steps else None
+    weave = Weave(lines_of(past.base.data if start is None else start))
+    for step, following in zip(steps, [*steps[1:], NOBODY]):
+        data = past.content(step.after)
+        is_clean = past.is_clean(step.after)
+        if data is None and not is_clean:
+            if following is NOBODY or following.agents != step.agents:
+                return None
+            continue
+        weave.apply(step, lines_of(past.base.data if data is None else data))
+        if is_clean:
+            weave.commit()
+    renaming = first_of(step for step in reversed(steps) if step in past.origins)
+    weave.rebase(lines_of(past.base.data), renaming or NOBODY)
+    return weave
+
+
+def authors_of(past: Past, among: Container[bytes] | None = None) -> list[Change]:
+    """The steps whose uncommitted work a file holds; or only those of some squeezed lines."""
+    pending = past.pending()
+    has_returns = any(map(brings_back, pending))
+    if len({tuple(step.agents) for step in pending}) <= 1 and not has_returns:
+        return pending
+    weave = weave_of(past, past.thread() if has_returns else pending)
+    if not weave:
+        return pending
+    lines = [line for line in weave.lines if among is None or squeezed(line.text) in among]
+    return weave.stakeholders(lines)
+
+
+# ---- Losses --------------------------------------------------------------------------------------
+# Steps after which uncommitted lines are in no file, commit or stash.
+
+OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
+ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
+RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
+LOGGED_BLOB = r":\d+ \d+ \w+ (\w+) ([AMT])\0([^\0]*)\0"
+
+
+class Setback(Record):
+    """One file's part in a loss."""
+
+    past: Past  # before it
+    step: Change
+    copy: Sighting  # the last version that was kept before it, with its bytes
+    left: bytes  # what that is to be compared with, to tell the work that was lost
+    lines: Counter[bytes]  # squeezed; those that are nowhere now
+
+    @property
+    def path(self) -> str:
+        return self.step.path
+
+    @property
+    def id(self) -> str:
+        return "l-" + digest_of(f"{self.path} {self.copy.version} {self.step.before[0].at}", 8)
+
+    def authors(self) -> list[Change]:
+        return authors_of(self.past, self.lines) or self.past.pending()
+
+    def discount(self, other: bytes) -> None:
+        """The lines that another version of the file has are not lost."""
+        self.lines &= substance(self.copy.data) - substance(other)
+
+    def is_empty_and_gone(self) -> bool:
+        return not self.copy.data.strip() and not os.path.lexists(self.path)
+
+
+class Loss(Record):
+    setbacks: list[Setback]  # oldest first, and also those that have come back
+
+    @property
+    def step(self) -> Change:
+        return self.setbacks[0].step
+
+    def standing(self) -> list[Setback]:
+        """The files that are still lost. An empty one is, only along with others."""
+        if not any(each.lines for each in self.setbacks):
+            return []
+        return [each for each in self.setbacks if each.lines or each.is_empty_and_gone()]
+
+
+def squeezed_lines(data: bytes) -> list[bytes]:
+    return list(filter(None, map(squeezed, lines_of(data))))
+
+
+def substance(data: bytes) -> Counter[bytes]:
+    """A text's lines, whatever their order and spacing."""
+    return Counter(squeezed_lines(data))
+
+
+def is_only_an_edit(past: Past, step: Change) -> bool:
+    """Whether a step is known to have changed the file on purpose. `past` is what came before."""
+    is_whole = any(seen.whole for seen in step.after)
+    if step.after[0].gone:
+        return any(seen.twin for seen in step.after)
+    if restoring_sighting(step):
+        return not is_whole
+    knowers = [(seen.session, seen.agent) for seen in step.before if seen.role in (*READS, "edit")]
+    knew = any(actor in knowers for actor in step.agents)
+    if step.evidence == "edit":
+        return knew or not is_whole
+    if step.how in EDITORS or (step.cosmetic and step.how != "formatter"):
+        return True
+    if past.is_clean(step.after) or brings_back(step) or not step.agents:
+        return False
+    if knew and step.how in OVERWRITERS:
+        return True
+    # Output that its own commands made, and one of them has made anew
+    return all(each.agents == step.agents and each.evidence != "edit" for each in past.pending())
+
+
+def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
+    from difflib import SequenceMatcher
+
+    matcher = SequenceMatcher(None, b"".join(old)[:300], b"".join(new)[:300], autojunk=False)
+    return matcher.ratio() >= RESEMBLANCE
+
+
+def edited_lines(setback: Setback) -> Counter[bytes]:
+    """Nobody knows what a script or a person had read. For them, a line that gives way to a new
+    one like it has only been edited; and so has whatever a person changes by hand."""
+    past = setback.past
+    old = squeezed_lines(setback.copy.data)
+    new = squeezed_lines(setback.left)
+    is_by_hand = not setback.step.agents and not set(old).isdisjoint(new)
+    if is_by_hand and not any(each.agents for each in past.pending()):
+        return Counter(old)
+    earlier = [past.content(each.before) or b"" for each in past.pending()[-5:]]
+    familiar = set(flatten(map(squeezed_lines, [past.base.data, *earlier])))
+    edited: Counter[bytes] = Counter()
+    for hunk in hunks_between(old, new):
+        novel = [line for line in new[hunk.new] if line not in familiar]
+        matters = novel and setback.lines.keys() & old[hunk.old]
+        is_retyped = is_by_hand and novel == new[hunk.new]
+        if matters and (is_retyped or resembles(old[hunk.old], novel)):
+            edited.update(old[hunk.old])
+    return edited
+
+
+def setback_at(past: Past, index: int) -> Setback | None:
+    """What one step threw away, less what has come back to the file since."""
+    step = past.steps[index]
+    takes_all = any(seen.whole or seen.gone for seen in step.after)
+    is_partial_edit = step.evidence == "edit" and not takes_all
+    if is_partial_edit or step.before[0].gone or past.is_clean(step.before):
+        return None
+    before = past.before(index)
+    copies = (copy_among(each.after) for each in reversed(before.pending()))
+    copy = None if is_only_an_edit(before, step) else first_of(filter(None, copies))
+    if not copy:
+        return None
+    if step.how == "formatter":  # it only came soon after an edit
+        step = replace(step, evidence="none", suspects=(), agents=(), how="", cosmetic=False)
+
+    is_total = step.after[0].gone or past.is_clean(step.after)
+    later = (past.content(each.after) for each in past.steps[index:])
+    left = next(later)
+    if left is None:
+        left = past.base.data if is_total else first_of(filter(None, later)) or b""
+    setback = Setback(past=before, step=step, copy=copy, left=left, lines=substance(copy.data))
+    setback.discount(left)
+    setback.discount(past.base.data)
+    is_blunt = step.evidence in ("edit", "command") and step.how != "mv"
+    if setback.lines and not (is_total or is_blunt or brings_back(step)):
+        setback.lines -= edited_lines(setback)
+    if not setback.lines and not is_total:
+        return None
+    for data in filter(None, itertools.takewhile(lambda _: setback.lines, later)):
+        setback.discount(data)
+    return setback
+
+
+def former_heads(repository: str, since: float) -> Iterator[tuple[str, float]]:
+    """The last few commits that HEAD has been at since a time, and when it left each."""
+    reflog = git(repository, "log", "-g", "-8", "--date=unix", "--format=%H %gd", check=False)
+    left_at = time.time()
+    for commit, came_at in re.findall(r"(\w+) .*\{(\d+)\}", reflog):
+        if left_at >= since:
+            yield commit, left_at
+        left_at = int(came_at)
+
+
+def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str, float]]:
+    """What commits and stashes have taken in: each blob, git's letter, its file and its time."""
+    flags = "--all --reflog -200 -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
+    listed = git(repository, "log", *flags.split(), f"--since={iso(since)}", check=False)
+    for second, entry in re.findall(r"\x01(\d+)([^\x01]*)", listed):
+        for blob, letter, name in re.findall(LOGGED_BLOB, entry):
+            yield blob, letter, name, int(second) + 1
+
+
+class Elsewhere:
+    """The commits, stashes and other files in which the lines of some setbacks may still be."""
+
+    def __init__(self, archive: Archive, setbacks: Sequence[Setback]) -> None:
+        self.archive = archive
+        self.versions: dict[str, list[tuple[float, bytes]]] = {}  # each with when git last had it
+        self.added: set[frozenset[bytes]] = set()  # the lines of other files that git has taken in
+        self.contents: dict[str, frozenset[bytes]] = {}
+        since = min(each.step.before[0].at for each in setbacks) - 1
+        self.ask_git({archive.checkout.relative(each.path) for each in setbacks}, since)
+
+    def ask_git(self, names: set[str], since: float) -> None:
+        repository = self.archive.repository
+        logged = list(recent_blobs(repository, since))
+        wanted = [(blob, name, at) for blob, _, name, at in logged if name in names]
+        for commit, at in former_heads(repository, since):
+            wanted += [(f"{commit}:{name}", name, at) for name in names if "\n" not in name]
+        contents = git_objects(repository, [spec for spec, _, _ in wanted])
+        for (_, name, at), data in zip(wanted, contents):
+            self.versions.setdefault(name, []).append((at, data or b""))
+        others = [blob for blob, letter, name, _ in logged if letter == "A" and name not in names]
+        for data in git_objects(repository, others[:200]):
+            self.added.add(frozenset(squeezed_lines(data or b"")))
+
+    @functools.cached_property
+    def files(self) -> dict[str, os.stat_result]:
+        _, dirty = dirty_files(self.archive.repository)
+        found = {}
+        for name in dirty:
+            path = os.path.join(self.archive.repository, name)
+            with contextlib.suppress(OSError):
+                found[path] = os.stat(path)
+        return found
+
+    def lines_in(self, path: str) -> frozenset[bytes]:
+        if path not in self.contents:
+            seen = sight(path, KEEP_LIMIT)
+            self.contents[path] = frozenset(squeezed_lines(seen.data if seen else b""))
+        return self.contents[path]
+
+    def has_a_copy(self, setback: Setback) -> bool:
+        step = setback.step
+        size = len(setback.copy.data)
+        twins = [path for path, found in self.files.items() if found.st_size == size]
+        for session in step.suspects:  # it may have been moved out of git's sight
+            writes = writes_of(self.archive.db, session, step.earliest)
+            twins += [path for at, path in writes if abs(at - step.after[0].at) < 1]
+        lines = frozenset(squeezed_lines(setback.copy.data))
+        return lines in self.added or lines in map(self.lines_in, twins[:200])
+
+    def has_moved(self, setback: Setback) -> bool:
+        """Whether its lines are in the files that changed along with it."""
+        began = setback.step.call or setback.step.latest - ONE_CHANGE
+        ended = setback.step.latest + ONE_CHANGE
+        along = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
+        moved = flatten(self.lines_in(path) for path in along[:50] if path != setback.path)
+        return set(moved).issuperset(setback.lines)
+
+    def account_for(self, setback: Setback) -> None:
+        """Take what is held elsewhere out of a setback."""
+        step = setback.step
+        found = self.versions.get(self.archive.checkout.relative(setback.path), [])
+        held = [data for at, data in found if at >= step.before[0].at - 1]
+        for data in held:
+            setback.discount(data)
+        if setback.lines and (self.has_a_copy(setback) or self.has_moved(setback)):
+            setback.lines = Counter()
+        if not step.after[0].gone and setback.past.is_clean(step.after):
+            # HEAD may have moved too. The work is what set the file apart from the nearest commit.
+            nearness = functools.partial(distance, setback.copy.data)
+            setback.left = min([setback.left, *filter(None, held)], key=nearness)
+
+
+def distance(a: bytes, b: bytes) -> int:
+    """The number of lines that only one of two texts has."""
+    difference = substance(a)
+    difference.subtract(substance(b))
+    return sum(map(abs, difference.values()))
+
+
+def setbacks_in(archive: Archive, paths: Mapping[str, float]) -> list[Setback]:
+    """What has been thrown away in some files, each since a time."""
+    setbacks: list[Setback] = []
+    names = list(paths)
+    for start in range(0, len(names), 200):
+        for past in archive.pasts(names[start : start + 200], whole=True):
+            since = paths[past.now.path]
+            recent = [index for index, step in enumerate(past.steps) if step.after[0].at >= since]
+            setbacks += filter(None, (setback_at(past, index) for index in recent))
+    suspect = [each for each in setbacks if each.lines]
+    if suspect:
+        elsewhere = Elsewhere(archive, suspect)
+        for setback in suspect:
+            elsewhere.account_for(setback)
+    return setbacks
+
+
+def grouped(setbacks: Iterable[Setback]) -> list[Loss]:
+    """The losses, newest first."""
+    losses: list[Loss] = []
+    latest: dict[tuple[object, ...], Loss] = {}
+    for setback in sorted(setbacks, key=lambda each: (each.step.latest, each.path)):
+        step = setback.step
+        cause = (*step.suspects, step.call)
+        loss = latest.get(cause)
+        if not loss or (not step.call and step.latest > loss.setbacks[-1].step.latest + ONE_CHANGE):
+            loss = latest[cause] = Loss(setbacks=[])
+            losses.append(loss)
+        loss.setbacks.append(setback)
+    return losses[::-1]
+
+
+def files_with_copies(folder: str) -> list[str]:
+    top = copies_of(folder)
+    return [folder + place.removeprefix(top) for place, _, names in os.walk(top) if names]
+
+
+def root_of(path: str, roots: Iterable[str]) -> str:
+    """The innermost of some checkouts that holds a path."""
+    return max((root for root in roots if within(path, root)), key=len, default="")
+
+
+def is_there(root: str) -> bool:
+    return os.path.exists(os.path.join(root, ".git"))
+
+
+def in_git(checkout: Checkout) -> Checkout:
+    if not checkout.git_dir:
+        raise ArchieError(f"{checkout.root} is not in a git repository; run this in one")
+    return checkout
+
+
+def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> list[Loss]:
+    """The losses in some files of a project, each since a time."""
+    roots = watched_checkouts(checkout.project())
+    setbacks = []
+    for root in roots:
+        own = {path: since for path, since in paths.items() if root_of(path, roots) == root}
+        setbacks += setbacks_in(Archive(db, root, root if is_there(root) else checkout.root), own)
+    return grouped(setbacks)
+
+
+def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
+    """All of a project's losses, and the steps that would be if their lines were not elsewhere."""
+    paths = flatten(map(files_with_copies, watched_checkouts(in_git(checkout).project())))
+    return losses_among(db, checkout, dict.fromkeys(paths, time.time() - KEEP_DAYS * 86400))
+
+
+class LostFile(TypedDict):
+    path: str
+    lines: int
+    authors: list[str]  # sessions, and "outside"
+
+
+class LossRow(TypedDict):
+    id: str
+    at: str
+    by: Culprit
+    sessions: list[str]
+    how: str
+    evidence: Evidence
+    files: list[LostFile]
+
+
+class LostReport(TypedDict):
+    lost: list[LossRow]
+    names: dict[str, str]
+
+
+def sessions_behind(steps: Iterable[Change]) -> list[str]:
+    return unique(flatten(step.suspects or ["outside"] for step in steps))
+
+
+def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
+    files: list[LostFile] = [
+        {
+            "path": checkout.relative(each.path),
+            "lines": sum(each.lines.values()),
+            "authors": sessions_behind(each.authors()),
+        }
+        for each in loss.standing()
+    ]
+    return {
+        "id": loss.setbacks[0].id,
+        "at": iso(loss.step.latest),
+        "by": loss.step.by(""),
+        "sessions": list(loss.step.suspects),
+        "how": loss.step.how,
+        "evidence": loss.step.evidence,
+        "files": sorted(files, key=lambda file: file["path"]),
+    }
+
+
+def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
+    return {each: label(db, each) for each in unique(sessions) if each != "outside"}
+
+
+def lost(db: Store, checkout: Checkout) -> LostReport:
+    rows = [loss_row(loss, checkout) for loss in losses_of(db, checkout) if loss.standing()]
+    files = flatten(row["files"] for row in rows)
+    sessions = flatten([*(row["sessions"] for row in rows), *(file["authors"] for file in files)])
+    return {"lost": rows, "names": names_for(db, sessions)}
+
+
+def word_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str = "") -> str:
+    """Who took a step, given the names of its suspects."""
+    if by == "outside":
+        return "by no known agent"
+    who = " or ".join(sessions)
+    means = {"": "", ">": ", with a shell redirect"}.get(how, f", with `{how}`")
+    if by == "ambiguous":
+        return f"by {who}, or by no known agent"
+    return f"probably by {who}{means}" if evidence == "timing" else f"by {who}{means}"
+
+
+def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
+    return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
+
+
+def word_lost(report: LostReport) -> str:
+    names = report["names"]
+
+    def cells(file: LostFile) -> list[str]:
+        authors = " and ".join(short_names(file["authors"], names))
+        return [one_line(file["path"]), count(file["lines"], "line"), f"written by {authors}"]
+
+    if not report["lost"]:
+        return "Nothing is known to be lost in this project."
+    lines = []
+    for row in report["lost"][:20]:
+        doer = word_doer(
+            row["by"], short_names(row["sessions"], names), row["evidence"], row["how"]
+        )
+        lines.append(f"{paint(row['id'], 'heading')}  {ago(row['at'])}, {doer}")
+        lines += capped(table([cells(file) for file in row["files"]], "  ").split("\n"), 10)
+    if len(report["lost"]) > 20:
+        lines.append(f"and {len(report['lost']) - 20} older ones")
+    legend = [paint(name, "faint") for name in names.values()]
+    return "\n".join([*lines, *legend, "To get one back, restore it by its id."])
+
+
+# ---- Restoring -----------------------------------------------------------------------------------
+
+
+class RestoreReport(TypedDict):
+    restored: list[str]
+    conflicts: list[str]
+    reasons: dict[str, str]  # for each conflict
+    texts: NotRequired[dict[str, str]]
+
+
+class VersionRow(TypedDict):
+    id: str
+    at: str
+    by: Culprit
+    sessions: list[str]
+    evidence: Evidence
+    size: int
+
+
+class VersionsReport(TypedDict):
+    versions: list[VersionRow]
+    names: dict[str, str]
+    forgotten: NotRequired[int]
+
+
+class Rescue(Record):
+    """Bytes to put back. With a `base`, only what sets them apart from that."""
+
+    path: str
+    copy: Sighting  # with its bytes
+    base: bytes | None = None
+
+
+def archie_command(*words: str) -> str:
+    """A command line that runs this copy of Archie on this state, from any folder."""
+    import shlex
+
+    is_elsewhere = home() != os.path.expanduser("~/.agentworth")
+    setting = f"ARCHIE_HOME={shlex.quote(home())} " if is_elsewhere else ""
+    return setting + shlex.join([sys.executable, SCRIPT, *words])
+
+
+def kept_path(checkout: Checkout, given: str) -> str:
+    """The file or folder that a person means. It may be gone, so its copies decide."""
+    if "\0" in given:
+        raise ArchieError(f"{quote(given)} is no path")
+    spellings = [checkout.path(given)]
+    with contextlib.suppress(FileNotFoundError):
+        if within(os.getcwd(), checkout.root):
+            spellings.insert(0, os.path.abspath(given))
+    paths = [*map(os.path.normpath, spellings), *map(os.path.realpath, spellings)]
+    is_folder = given.rstrip("/") in (".", "..")
+    found = (path for path in paths if is_folder or os.path.isdir(copies_of(path)))
+    return first_of(found) or paths[0]
+
+
+def setbacks_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[Setback]:
+    """What a loss's id, or a path, asks for."""
+    is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
+    if is_id:
+        found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.setbacks)]
+        several = f"several losses start with {name}"
+        none = f"no loss has the id {name}; `lost` lists them"
+        return the_one(found, several, lambda loss: loss.setbacks[0].id, lambda: none).standing()
+    path = kept_path(checkout, name)
+    for candidates in [*(loss.standing() for loss in losses), *(loss.setbacks for loss in losses)]:
+        inside = [each for each in candidates if within(each.path, path)]
+        if inside:
+            return inside
+    cause = f"nothing is known to be lost in {quote(checkout.relative(path))}"
+    raise ArchieError(f"{cause}; `versions` lists what is kept of a file")
+
+
+def latest_setbacks(losses: Sequence[Loss], checkout: Checkout) -> list[Setback]:
+    """This checkout's share of the latest loss in it. That includes worktrees removed from it."""
+    roots = list(filter(is_there, watched_checkouts(checkout.project())))
+    for loss in losses:
+        inside = [each for each in loss.standing() if root_of(each.path, roots) == checkout.root]
+        if inside:
+            return inside
+    return []
+
+
+def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> list[Rescue]:
+    losses = losses_of(db, checkout)
+    named = flatten(setbacks_named(losses, checkout, name) for name in names)
+    setbacks = unique(named) if names else latest_setbacks(losses, checkout)
+    setbacks.sort(key=lambda each: each.step.latest, reverse=True)
+    return [Rescue(copy=each.copy, path=each.path, base=each.left) for each in setbacks]
+
+
+def rescue_of_version(checkout: Checkout, names: Sequence[str], version: str) -> Rescue:
+    if len(names) > 1:
+        raise ArchieError("--version takes one file")
+    place = kept_path(checkout, names[0]) if names else checkout.root
+    found = []
+    for path in files_with_copies(place):
+        versions = [
+            name for name in os.listdir(copies_of(path)) if re.fullmatch("[0-9a-f]{16}", name)
+        ]
+        found += [Sighting(path=path, digest=each) for each in versions if each.startswith(version)]
+
+    def describe(seen: Sighting) -> str:
+        return f"{one_line(checkout.relative(seen.path))} {seen.version}"
+
+    cause = f"no version {quote(version)} is kept of {quote(checkout.relative(place))}"
+    none = f"{cause}; `versions` lists them"
+    copy = the_one(found, f"several versions start with {quote(version)}", describe, lambda: none)
+    data = read_copy(copy)
+    if data is None:
+        raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
+    return Rescue(path=copy.path, copy=replace(copy, data=data))
+
+
+class Hand:
+    """Changes files for a session, such that each change is recorded and can be taken back."""
+
+    def __init__(self, db: Store, session: str, keeper: Keeper) -> None:
+        self.db = db
+        self.session = session
+        self.keeper = keeper
+
+    def look(self, path: str, root: str) -> Sighting:
+        """A file that may be replaced, now that it has been kept."""
+        if not within(os.path.realpath(path), root):
+            raise RefusalError("a link on its path leads out of the checkout")
+        now = sight(os.path.realpath(path))
+        if not now:
+            raise RefusalError("something other than a file is in its place")
+        checkout = checkout_of(os.path.dirname(now.path))
+        is_at_stake = not now.gone and (not checkout.git_dir or self.is_unheld(checkout, now))
+        if is_at_stake and not self.keeper.keep(now):
+            raise RefusalError("what is there now cannot be kept; move it aside")
+        return now
+
+    def is_unheld(self, checkout: Checkout, now: Sighting) -> bool:
+        name = checkout.relative(now.path)
+        return not now.same(committed(checkout.root, "HEAD", [name], 0).get(name, Sighting()))
+
+    def write(self, was: Sighting, data: bytes | None, executable: bool, whole: bool) -> None:
+        """Replace a file, or for None remove it. With `whole`, what it held counts as lost."""
+        if data is None:
+            os.unlink(was.path)
+        else:
+            os.makedirs(os.path.dirname(was.path), exist_ok=True)
+            replace_file(was.path, data, 0o777 if executable else 0o666)
+            mode = os.stat(was.path).st_mode
+            os.chmod(was.path, mode | (mode & 0o444) >> 2 if executable else mode & ~0o111)
+        now = replace(sight_dated(was.path) or was, role="restore", whole=whole)
+        self.keeper.keep(now)
+        event = Event(id=os.urandom(10).hex(), session=self.session, kind="look", at=now.at)
+        store_events(self.db, [replace(event, sightings=[was, now])])
+        checkout = checkout_of(os.path.dirname(was.path))
+        if checkout.git_dir:
+            Watch(checkout.root).note([now])
+
+
+def put_back(hand: Hand, rescue: Rescue, root: str) -> None:
+    now = hand.look(rescue.path, root)
+    data: bytes | None = rescue.copy.data
+    if rescue.base is not None and not now.gone:
+        data = three_way(rescue.base, now.data, rescue.copy.data)
+    if data is None:
+        raise RefusalError("it has changed in the same lines since")
+    executable = bool(os.stat(copy_path(rescue.copy)).st_mode & stat.S_IXUSR)
+    if now.gone or (now.data, now.executable) != (data, executable):
+        hand.write(now, data, executable, whole=rescue.base is None)
+
+
+def room_for_copies() -> float:
+    return megabytes_in(os.environ.get("ARCHIE_KEEP_MB", ""))
+
+
+def own_keeper() -> Keeper:
+    """For a command that was asked to change files. It keeps what it replaces in any case."""
+    return Keeper(max(room_for_copies(), KEEP_MB))
+
+
+def restore(
+    db: Store,
+    checkout: Checkout,
+    session: str,
+    names: Sequence[str] = (),
+    version: str = "",
+    only_print: bool = False,
+) -> RestoreReport:
+    if version:
+        rescues = [rescue_of_version(checkout, names, version.lower())]
+    else:
+        rescues = rescues_of_losses(db, checkout, names)
+    report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
+    if only_print:
+        report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in rescues}
+        return report
+    roots = [checkout.root, *watched_checkouts(checkout.project())]
+    with own_keeper() as keeper:
+        for rescue in rescues:
+            name = checkout.relative(rescue.path)
+            try:
+                put_back(
+                    Hand(db, session, keeper), rescue, root_of(rescue.path, roots) or checkout.root
+                )
+                report["restored"].append(name)
+            except (RefusalError, OSError) as error:
+                report["reasons"][name] = getattr(error, "strerror", "") or str(error)
+    report["restored"] = sorted(set(report["restored"]))
+    report["conflicts"] = sorted(report["reasons"])
+    return report
+
+
+def shown(data: bytes) -> str:
+    if is_binary(data):
+        return f"({count(len(data), 'byte')} that are no text)"
+    return printable(plain_text(data).decode(errors="replace"))
+
+
+def word_outcome(report: RestoreReport) -> str:
+    lines = capped([f"Restored {one_line(name)}" for name in report["restored"]], 50)
+    for name, reason in report["reasons"].items():
+        lines.append(f"Left {one_line(name)} alone: {reason}.")
+    return "\n".join(lines) or "Nothing is known to be lost there."
+
+
+def word_restore(report: RestoreReport) -> str:
+    texts = report.get("texts", {})
+    if len(texts) == 1:
+        return "".join(texts.values()).removesuffix("\n")
+    if texts:
+        return "\n".join(f"==> {one_line(name)} <==\n{text}" for name, text in texts.items())
+    advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
+    return joined("\n", word_outcome(report), advice)
+
+
+def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
+    path = kept_path(checkout, given)
+    if os.path.isdir(path):
+        raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
+    around = checkout_of(os.path.dirname(path))
+    pasts = Archive(db, around.root).pasts([path], whole=True) if around.git_dir else []
+    rows: dict[str, VersionRow] = {}
+    for step in flatten(past.steps for past in pasts):
+        copy = copy_among(step.after)
+        if copy:
+            rows.pop(copy.version, None)
+            rows[copy.version] = {
+                "id": copy.version,
+                "at": iso(step.latest),
+                "by": step.by(""),
+                "sessions": list(step.suspects),
+                "evidence": step.evidence,
+                "size": len(copy.data),
+            }
+    newest_first = list(rows.values())[::-1]
+    sessions = flatten(row["sessions"] for row in newest_first)
+    return {"versions": newest_first, "names": names_for(db, sessions)}
+
+
+def word_versions(report: VersionsReport) -> str:
+    def cells(row: VersionRow) -> list[str]:
+        who = [report["names"][each] for each in row["sessions"]]
+        doer = word_doer(row["by"], who, row["evidence"])
+        return [paint(row["id"], "heading"), ago(row["at"]), count(row["size"], "byte"), doer]
+
+    if "forgotten" in report:
+        return f"Erased {count(report['forgotten'], 'version')}."
+    return table([cells(row) for row in report["versions"]]) or "No version of it is kept."
+
+
+# ---- Room ----------------------------------------------------------------------------------------
+# Which copies go, when they are old or there are too many.
+
+TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
+
+
+class Copy(Record):
+    file: str
+    kept_at: float
+    blocks: int
+
+
+def all_copies() -> list[Copy]:
+    copies = []
+    for folder, _, names in os.walk(home("versions")):
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                found = os.stat(os.path.join(folder, name))
+                blocks = blocks_for(found.st_size) + (name == names[0])  # one for its folder
+                copies.append(
+                    Copy(file=os.path.join(folder, name), kept_at=found.st_mtime, blocks=blocks)
+                )
+    return sorted(copies, key=lambda copy: copy.kept_at)
+
+
+def precious_copies(db: Store, copies: Sequence[Copy]) -> set[str]:
+    """Those of lost work, and the newest of each file that is not known to be committed."""
+    newest = {os.path.dirname(copy.file): copy.file for copy in copies}
+    precious = set()
+    for folder, file in newest.items():
+        last = latest_sightings(db, folder.removeprefix(home("versions")), 1)
+        if not last or last[0].role != "clean":
+            precious.add(file)
+    checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
+    for checkout in {each.project(): each for each in checkouts}.values():
+        with contextlib.suppress(ArchieError):
+            standing = flatten(loss.standing() for loss in losses_of(db, checkout))
+            precious.update(copy_path(each.copy) for each in standing)
+    return precious
+
+
+def erase(copy: Copy) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(copy.file)
+        os.removedirs(os.path.dirname(copy.file))  # as far as they are empty
+
+
+def trim(db: Store, megabytes: float) -> None:
+    """Erase the copies that have expired, and then the least needed until the rest fit."""
+    room = megabytes * (1 << 20) / BLOCK
+    counted = tallied()
+    copies = all_copies()
+    expiry = time.time() - KEEP_DAYS * 86400
+    blocks = sum(copy.blocks for copy in copies)
+    if blocks > room:
+        room *= TRIMMED_TO
+        precious = precious_copies(db, copies)
+        copies.sort(key=lambda copy: (copy.kept_at >= expiry, copy.file in precious))
+    for copy in copies:
+        if copy.kept_at < expiry or blocks > room:
+            erase(copy)
+            blocks -= copy.blocks
+    added_meanwhile = max(tallied() - counted, 0) // BLOCK
+    if counted or blocks:
+        replace_file(home("tally"), b"." * (blocks + added_meanwhile), 0o600)
+    if added_meanwhile and tallied() > megabytes * (1 << 20):
+        trim(db, megabytes)
+
+
+def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
+    import shutil
+
+    path = kept_path(checkout, given)
+    erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
+    if os.path.isdir(copies_of(path)):
+        shutil.rmtree(copies_of(path))
+        trim(db, math.inf)
+    return {"versions": [], "names": {}, "forgotten": erased}
 
 
 # ==== Project =====================================================================================
@@ -9376,7 +11356,7 @@ def word_proposals(report: ProposalsReport) -> str:
 # ==== Guard =======================================================================================
 # Decide on one pending call: deny it, tell the agent something, or keep quiet. On any failure the
 # call goes ahead. The Guard leaves here.
-# Uses: Doorstep, Basics, Capture, Common, Ledger, Project, Work
+# Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work
 # Public: forget_told, guard
 
 # ---- Told ----------------------------------------------------------------------------------------
@@ -9409,6 +11389,7 @@ class Told:
         with self.db.transaction():
             for key, value in self.unsaved.items():
                 self.db.write(sql, *self.who, digest_of(key), value)
+        self.unsaved = {}
 
 
 def forget_told(db: Store, sessions: Iterable[str]) -> None:
@@ -9416,20 +11397,742 @@ def forget_told(db: Store, sessions: Iterable[str]) -> None:
         db.write("DELETE FROM told WHERE session = ?", session)
 
 
+# ---- Hazards -------------------------------------------------------------------------------------
+# Which dirty files a git command touches, by its words alone.
+
+if TYPE_CHECKING:
+    Verb = Literal["discard", "overwrite", "stash", "stage", "commit", "move"]
+
+DISCARDS = ("discard", "overwrite")
+SWEEPS = ("stage", "commit")
+
+
+class Hazard(Record):
+    verb: Verb = "discard"
+    pathspecs: Sequence[str] = (":/",)
+    untracked: Literal["no", "all"] = "no"  # which it takes, in the words of `git status`
+    reaches: Literal["any", "staged", "unstaged"] = "any"
+    ignored: bool = False  # it takes ignored files too
+    source: str = ""  # the commit that it takes files from. They overwrite untracked ones
+    overlays: bool = False  # it leaves alone the files which that commit lacks
+    instead: str = ""  # the form that takes named files
+
+    def takes(self, letters: str) -> bool:
+        """Whether it touches a file that has these letters: for the index, then the disk."""
+        if letters == "??":
+            return self.untracked == "all"
+        if self.reaches == "staged":
+            return letters[0] != "."
+        return self.reaches == "any" or letters[1] != "."
+
+
+RESTORE = Hazard(instead="git restore --staged --worktree --")
+
+
+def stash_hazard(call: GitCall) -> Hazard | None:
+    has_only_paths = not call.operands or call.dashes == 0
+    if call.action not in ("push", "save") and not has_only_paths:
+        return None
+    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
+    if call.has("-u -a --include-untracked --all"):
+        hazard = Hazard(
+            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
+        )
+        return replace(hazard, ignored=call.has("-a --all") and not call.pathspecs())
+    return Hazard(verb="stash", reaches=reaches, instead="git stash push --")
+
+
+def forced_hazard(call: GitCall) -> Hazard | None:
+    is_forced = call.has("-f --force --discard-changes")
+    if not is_forced or call.only_reads():
+        return None
+    return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
+
+
+def checkout_hazard(call: GitCall) -> Hazard | None:
+    paths = call.pathspecs()
+    if not paths or call.only_reads():
+        return forced_hazard(call) if call.verb == "checkout" else None
+    if len(paths) < len(call.operands):
+        return replace(RESTORE, source=call.action, overlays=not call.has("--no-overlay"))
+    if call.has("-s --source -S --staged"):
+        return replace(RESTORE, source=call.options.get("-s") or call.options.get("--source", ""))
+    return Hazard(reaches="unstaged", instead="git restore --")
+
+
+def abort_hazard(call: GitCall) -> Hazard | None:
+    if call.verb == "reset" and call.has("--hard"):
+        return replace(RESTORE, source=call.action)
+    if call.verb in ("am", "rebase"):
+        return Hazard() if call.has("--abort --skip") else None
+    return Hazard(reaches="staged") if call.has("--abort --skip --merge") else None
+
+
+def plumbing_hazard(call: GitCall) -> Hazard | None:
+    if call.verb == "read-tree":
+        return replace(RESTORE, source=call.action) if call.has("-u") else None
+    takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
+    if not takes_files or call.has("--prefix --temp"):
+        return None
+    return Hazard(reaches="unstaged", instead="git restore --")
+
+
+def add_hazard(call: GitCall) -> Hazard | None:
+    adds_something = call.operands or call.has("-A -u --all --update")
+    if not adds_something or call.has("-n -i"):
+        return None
+    hazard = Hazard(verb="stage", reaches="unstaged", instead="git add --")
+    if not call.has("-u --update"):
+        hazard.untracked = "all"
+    return hazard
+
+
+def commit_hazard(call: GitCall) -> Hazard:
+    import shlex
+
+    message = call.options.get("-m") or call.options.get("--message") or UNKNOWN
+    is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
+    instead = f"git commit -m {shlex.quote(message if is_sayable else 'Update')} --"
+    hazard = Hazard(verb="commit", instead=instead)
+    if not call.operands and not call.has("-a --all"):
+        hazard.reaches = "staged"
+    return hazard
+
+
+HAZARDS: dict[str, Callable[[GitCall], Hazard | None]] = {
+    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_hazard),
+    **dict.fromkeys(("checkout", "restore"), checkout_hazard),
+    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_hazard),
+    **dict.fromkeys(("rm", "switch"), forced_hazard),
+    "add": add_hazard,
+    "commit": commit_hazard,
+    "stash": stash_hazard,
+}
+
+
+def hazard_of(call: GitCall) -> Hazard | None:
+    if call.verb not in HAZARDS or call.has("--help --dry-run -p --patch"):
+        return None
+    if call.has("--pathspec-from-file"):
+        call = replace(call, operands=[UNKNOWN], dashes=0)
+    hazard = HAZARDS[call.verb](call)
+    return hazard and replace(hazard, pathspecs=call.pathspecs() or [":/"])
+
+
+# ---- Reach ---------------------------------------------------------------------------------------
+# Which paths a step's words stand for. Where git or `find` can tell, they are asked.
+
+SURVEY_LIMIT = 3000  # entries looked at in a folder that is to be removed
+GENERATED = FOREIGN | CACHES | frozenset(".cache .git .next .nuxt build coverage env out".split())
+REMOVERS = ("rm", "shred", "unlink")
+HARMLESS_SETTINGS = ("clean.requireforce", "core.excludesfile")  # others may run programs
+GIT_VERBS = GIT_HARMLESS | GIT_SLOW | HAZARDS.keys() | {"apply", "clean", "init", "mv", "worktree"}
+
+
+def survey(folder: str) -> list[str]:
+    """Some of what a folder holds, shallowest first, without what is generated."""
+    found: list[str] = []
+    folders = [] if os.path.basename(folder) in GENERATED else [folder]
+    for each in folders:  # it grows
+        with contextlib.suppress(OSError), os.scandir(each) as entries:
+            for entry in itertools.islice(entries, SURVEY_LIMIT - len(found)):
+                found.append(entry.path)
+                if entry.name not in GENERATED and entry.is_dir(follow_symlinks=False):
+                    folders.append(entry.path)
+        if len(found) == SURVEY_LIMIT:
+            break
+    return found
+
+
+def is_folder(path: str) -> bool:
+    return UNKNOWN not in path and os.path.isdir(path) and not os.path.islink(path)
+
+
+def checkout_at(folder: str) -> Checkout | None:
+    """The git checkout that a command's folder lies in, if that is known."""
+    if UNKNOWN in folder:
+        return None
+    checkout = checkout_of(os.path.realpath(folder))
+    return checkout if checkout.git_dir else None
+
+
+def checkouts_reached(path: str) -> Iterator[tuple[str, str]]:
+    """The root of the checkout that a path lies in, and of those inside it, each with its share."""
+    if not os.path.lexists(path) or os.path.islink(path) or "/.git/" in f"{path}/":
+        return
+    around = checkout_of(path if is_folder(path) else os.path.dirname(path))
+    if around.git_dir:
+        yield around.root, path
+    markers = [each for each in survey(path) if each.endswith("/.git")]
+    for inner in map(os.path.dirname, markers):
+        if inner != around.root and checkout_of(inner).root == inner:
+            yield inner, inner
+
+
+def worktrees_of(checkout: Checkout) -> dict[str, str]:
+    """Each worktree of a repository, and its branch if it has one."""
+    listed = git(checkout.root, "worktree", "list", "--porcelain")
+    return dict(re.findall(r"worktree (.*)\nHEAD .*\n(?:branch refs/heads/(.*))?", listed))
+
+
+def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
+    """The dirty files that exist in some files and folders of a checkout, with their letters."""
+    pathspecs = [f":(literal){place}" for place in places] if len(places) <= 100 else []
+    _, dirty = dirty_files(root, *pathspecs)
+    inside = {place.removeprefix(root).lstrip("/") for place in places}
+    names = [name for name in dirty if inside.intersection([name, *parents(name)])]
+    return {os.path.join(root, name): dirty[name] for name in names if dirty[name][1] != "D"}
+
+
+def real_paths(paths: Iterable[str]) -> list[str]:
+    return [os.path.realpath(path) for path in paths if UNKNOWN not in path]
+
+
+def in_real_folder(path: str) -> str:
+    """A link at the end of a path is not followed."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def expanded(step: Step, word: str) -> list[str]:
+    """The paths that the shell makes of a word."""
+    import glob
+
+    paths = [step.path(word)]
+    if UNKNOWN in paths[0]:
+        return [NOWHERE]
+    if word in step.globs and not os.path.lexists(paths[0]):
+        paths = glob.glob(os.path.join(glob.escape(step.folder), word), recursive=True) or paths
+    return real_paths(paths) if word.endswith("/") else list(map(in_real_folder, paths))
+
+
+def named_by(step: Step) -> set[str]:
+    """The paths that a step spells out."""
+    folder = git_call(step).folder if step.program == "git" else step.folder
+    words = [word for word in [*step.words[1:], *step.clobbered] if word not in step.globs]
+    return set(real_paths(path_from(folder, word.removeprefix("of=")) for word in words))
+
+
+def values_of(words: Sequence[str], options: str) -> list[str]:
+    """Every value that is given to some options."""
+    values = []
+    for word, following in zip(words, [*words[1:], ""]):
+        given = split_options([word, following], options, stop=True).options
+        alone = split_options([word], options).options
+        values += [given[name] for name in options.split() if name in alone]
+    return values
+
+
+def listing_words(step: Step) -> list[str] | None:
+    """The arguments with which `find` prints what it would remove, and does nothing else."""
+    words: list[str] = []
+    rest = iter(step.words[1:])
+    for word in rest:
+        if word in ("-exec", "-execdir"):
+            command = list(itertools.takewhile(lambda each: each not in (";", "+"), rest))
+            removes = step.running(command).program in REMOVERS
+            words.append("-print0" if removes else "-true")
+        elif word == "-delete":
+            words += ["-depth", "!", "-type", "d", "-print0"]
+        elif word in ("-ls", "-print", "-print0"):
+            words.append("-print0" if step.piped else "-true")
+        elif word.startswith(("-fls", "-fprint", "-ok", "-printf")) or UNKNOWN in word:
+            return None
+        elif words or word not in step.globs:
+            words.append(word)
+        else:
+            words += expanded(step, word)
+    return words
+
+
+def found_by(step: Step) -> list[str]:
+    """What `find` would remove, or would pipe to a command that does."""
+    import subprocess
+
+    words = listing_words(step)
+    if words is None or not is_folder(step.folder):
+        return [NOWHERE]
+    if "-print0" not in words and not step.piped:
+        return []
+    command = ["find", *words] if "-print0" in words else ["find", *words, "-print0"]
+    done = subprocess.run(command, cwd=step.folder, input=b"", capture_output=True)
+    names = filter(None, os.fsdecode(done.stdout).split("\0"))
+    return [in_real_folder(step.path(name)) for name in names]
+
+
+def unquoted(name: str) -> str:
+    """A name that git has printed as a C string."""
+    if not name.startswith('"'):
+        return name
+    return os.fsdecode(name[1:-1].encode().decode("unicode_escape").encode("latin-1"))
+
+
+def cleaned_by(call: GitCall) -> list[str]:
+    """What `git clean` would remove, by its own word. It gets only options known to be harmless."""
+    if UNKNOWN in call.folder + "".join([*call.words, *call.settings]):
+        return [NOWHERE]
+    settings = [each for each in call.settings if each.lower().startswith(HARMLESS_SETTINGS)]
+    prefix = flatten(["-c", each] for each in [*settings, "core.quotePath=true"])
+
+    def ask(*args: str) -> str:
+        return git(call.folder, *prefix, *args, check=False)
+
+    forces = "".join(re.findall(r"(?m)^-[dfqxX]+$|^--f", "\n".join(call.words))).count("f")
+    is_forced = call.has("-f --force")
+    if not is_forced and ask("config", "--bool", "clean.requireForce").strip() != "false":
+        return []
+    flags = [flag for flag in ("-d", "-x", "-X") if call.has(flag)] + ["-f"] * forces
+    flags += [f"--exclude={pattern}" for pattern in values_of(call.words, "-e --exclude")]
+    names = re.findall("(?m)^Would remove (.*)", ask("clean", "-n", *flags, "--", *call.operands))
+    return [in_real_folder(path_from(call.folder, unquoted(name))) for name in names]
+
+
+def copies_by(step: Step) -> list[tuple[str, str]]:
+    """What `cp`, `mv`, `rsync` and the like would put where, in place of what is there."""
+    name = step.program
+    given = split_options(step.words[1:], WRITERS.get(name, "-e -f --exclude --include --filter"))
+    sources = list(given.operands)
+    target = given.options.get("-t") or (sources.pop() if sources else "")
+    is_gentle = given.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
+    if not target or is_gentle or (name == "ln" and not given.has("-f --force")):
+        return []
+    place = expanded(step, target)[0]
+    takes_them_in = UNKNOWN not in place and os.path.isdir(place) and not given.has("-T")
+    copies = []
+    for word in sources:
+        is_contents = os.path.basename(word) == "." or (name == "rsync" and word.endswith("/"))
+        for source in expanded(step, word):
+            inside = os.path.join(place, os.path.basename(source))
+            copies.append((source, inside if takes_them_in and not is_contents else place))
+    return copies
+
+
+def is_replaced_by(source: str, path: str) -> bool:
+    """Whether copying one file over another would change it."""
+    old = sight(path)
+    new = None if UNKNOWN in source else sight(source)
+    return not (old and new and old.digest and old.same(new))
+
+
+def pathspecs_for(step: Step, word: str) -> list[str]:
+    """A pathspec as git will get it from the shell."""
+    if word not in step.globs or git_call(step).folder != step.folder:
+        return [word]
+    matches = list(filter(os.path.lexists, expanded(step, word)))
+    return [f":(literal){path}" for path in matches] if 0 < len(matches) <= 1000 else [word]
+
+
+def without_aliases(steps: Iterable[Step], depth: int = 3) -> Iterator[Step]:
+    """The steps, with what each git alias stands for in its place."""
+    for step in steps:
+        call = git_call(step) if step.program == "git" else GitCall(verb="help")
+        may_be_an_alias = call.verb not in GIT_VERBS and is_plain_word(call.verb)
+        if depth and may_be_an_alias and checkout_at(call.folder):
+            yield from without_aliases(alias_steps(call), depth - 1)
+        else:
+            yield step
+
+
+def alias_steps(call: GitCall) -> list[Step]:
+    import shlex
+
+    alias = git(call.folder, "config", f"alias.{call.verb}", check=False).strip()
+    command = alias[1:] if alias.startswith("!") else f"git {alias}"
+    steps, _ = steps_of(f"{command} {shlex.join(call.words)}", call.folder)
+    return steps if alias else []
+
+
+# ---- Threats -------------------------------------------------------------------------------------
+# Which uncommitted files a call would take, step by step.
+
+
+class Threat(Record):
+    """What one step of a call would do in one checkout."""
+
+    verb: Verb = "discard"
+    checkout: Checkout
+    letters: Mapping[str, str] = {}  # the dirty files that it takes, as in `git_status`
+    places: Sequence[str] = ()  # the files and folders in which it takes ignored files too
+    named: Container[str] = ()  # the files that it names one by one
+    leaves: str = "HEAD"  # the revision whose bytes are none of its business
+    staged: Container[str] = ()  # the files of which it takes the staged version
+    guessed: bool = False  # only the shell knows its folder or its paths
+    instead: str = ""  # the form that takes named files
+
+
+class Forecast:
+    """The threats of one call. Each step finds the files as those before it leave them."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root  # of the checkout that the call is made in
+        self.threats: list[Threat] = []
+        self.removed: list[str] = []  # folders
+        self.failure: ArchieError | None = None  # of git, about a step that may discard
+        self.named: Container[str] = ()  # by the step at hand
+        # What earlier steps have done
+        self.safe: set[str] = set()  # files that are committed, stashed or moved away
+        self.consulted: set[str] = set()
+        self.added: set[str] = set()
+        self.stashed: list[Threat] = []
+        self.moves: list[tuple[str, str]] = []
+
+    def add(self, threat: Threat) -> Threat:
+        threat.letters = {
+            path: each for path, each in threat.letters.items() if path not in self.safe
+        }
+        threat.places = [place for place in threat.places if place not in self.safe]
+        threat.named = self.named
+        self.threats.append(threat)
+        return threat
+
+    def take(self, verb: Verb, paths: Iterable[str], instead: str = "") -> list[Threat]:
+        """A step takes some files and folders whole."""
+        by_root: dict[str, list[str]] = {}
+        for path in unique(paths):
+            if UNKNOWN in path:
+                self.guess()
+                continue
+            for root, place in checkouts_reached(path):
+                by_root.setdefault(root, []).append(place)
+        threats = []
+        for root, places in by_root.items():
+            threat = Threat(verb=verb, checkout=checkout_of(root), places=places, instead=instead)
+            threats.append(self.add(replace(threat, letters=dirty_within(root, places))))
+        return threats
+
+    def guess(self) -> None:
+        """Only the shell knows what a step takes, so all that it might take is kept."""
+        checkout = checkout_at(self.root)
+        if checkout and not any(threat.guessed for threat in self.threats):
+            letters = dirty_within(checkout.root, [checkout.root])
+            self.add(Threat(verb="move", checkout=checkout, letters=letters, guessed=True))
+
+    def remove(self, paths: Sequence[str], instead: str = "rm --") -> None:
+        sources = []
+        for source, place in self.moves:
+            if any(within(place, path) for path in paths):
+                sources.append(source)
+                self.safe = {path for path in self.safe if not within(path, source)}
+        self.removed += filter(is_folder, paths)
+        self.take("discard", [*paths, *sources], instead)
+
+    def overwrite(self, paths: Iterable[str], verb: Verb = "overwrite") -> None:
+        files = set(filter(os.path.isfile, real_paths(paths)))
+        edited = files & self.consulted if verb == "overwrite" else set()  # `sort a > b; mv b a`
+        self.take("move", sorted(edited))
+        self.take(verb, sorted(files - edited))
+
+    def add_edit(self, edit: Edit) -> None:
+        self.named = [edit.path]
+        if edit.deletes:
+            self.remove([edit.path], instead="")
+        else:
+            self.overwrite([edit.path])
+
+    def add_step(self, step: Step, previous: Step) -> None:
+        name = step.program
+        self.named = named = named_by(step)
+        reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
+        self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
+        if name == "git":
+            self.add_git(step, git_call(step))
+        elif name in REMOVERS:
+            self.add_remover(step, previous)
+        elif name == "find":
+            self.add_find(step)
+        elif name in (*COPIERS, "rsync"):
+            self.add_copier(step)
+        elif name in ("dd", "tee", "truncate"):
+            self.add_truncator(step)
+        elif (step.outputs or step.piped) and name not in HARMLESS:
+            inputs = named - set(real_paths(map(step.path, step.clobbered)))
+            self.consulted.update(inputs, real_paths(map(step.path, step.inputs)))
+
+    def add_remover(self, step: Step, previous: Step) -> None:
+        given = split_options(step.words[1:])
+        paths = flatten(expanded(step, word) for word in given.operands if word)
+        is_fed_by_find = previous.piped and previous.program == "find" and paths == [NOWHERE]
+        if is_fed_by_find:
+            paths = found_by(previous)
+        if not given.has("-r -R --recursive"):
+            paths = [path for path in paths if not is_folder(path)]
+        self.remove(paths)
+
+    def add_find(self, step: Step) -> None:
+        commands = [step.running(command) for command in found_commands(step)]
+        if "-delete" in step.words or any(each.program in REMOVERS for each in commands):
+            self.remove(found_by(replace(step, piped=False)))
+
+    def add_truncator(self, step: Step) -> None:
+        given = split_options(step.words[1:], WRITERS.get(step.program, ""))
+        words = given.operands
+        if step.program == "dd":
+            words = [word.removeprefix("of=") for word in words if word.startswith("of=")]
+        grows = given.has("-a --append") or given.options.get("-s", "").startswith(("+", ">"))
+        paths = [] if grows else flatten(expanded(step, word) for word in words)
+        self.overwrite(paths, "discard" if step.program == "truncate" else "overwrite")
+
+    def add_copier(self, step: Step) -> None:
+        copies = copies_by(step)
+        known = [(source, place) for source, place in copies if UNKNOWN not in place]
+        if known != copies:
+            self.guess()
+        over_files = [(source, place) for source, place in known if os.path.isfile(place)]
+        self.overwrite(place for source, place in over_files if is_replaced_by(source, place))
+        for source, place in known:
+            if os.path.isdir(place) and UNKNOWN not in source:
+                self.add_merge(step, source, os.path.realpath(place))
+        if step.program == "mv":
+            moves = [(source, place) for source, place in known if UNKNOWN not in source]
+            for threat in self.take("move", (source for source, _ in moves)):
+                self.safe.update(threat.letters, threat.places)
+            self.moves += moves
+
+    def add_merge(self, step: Step, source: str, place: str) -> None:
+        """One folder is copied over another."""
+        import fnmatch
+
+        patterns = [f"*/{each.strip('/')}/*" for each in values_of(step.words, "--exclude")]
+        deletes = any(word.startswith("--del") for word in step.words) and os.path.isdir(source)
+        files = flatten(dirty_within(root, [share]) for root, share in checkouts_reached(place))
+        replaced = []
+        deleted = []
+        for path in unique([*files, *filter(is_secret_file, survey(place))]):
+            inner = path.removeprefix(place)
+            if any(fnmatch.fnmatch(f"{inner}/", pattern) for pattern in patterns):
+                continue
+            if not os.path.lexists(source + inner):
+                deleted.append(path)
+            elif is_replaced_by(source + inner, path):
+                replaced.append(path)
+        self.overwrite(replaced)
+        self.take("discard", deleted if deletes else ())
+
+    def add_git(self, step: Step, call: GitCall) -> None:
+        is_lost = UNKNOWN in call.folder
+        checkout = checkout_at(self.root if is_lost else call.folder)
+        can_run = is_lost or os.path.isdir(call.folder)
+        if not checkout or not can_run or call.has("--help --dry-run"):
+            return
+        hazard = hazard_of(call)
+        if hazard and (is_lost or UNKNOWN in "".join(hazard.pathspecs)):
+            self.add_hazard(checkout.root, replace(hazard, pathspecs=[":/"]), guessed=True)
+        elif hazard:
+            pathspecs = flatten(pathspecs_for(step, word) for word in hazard.pathspecs)
+            self.add_hazard(call.folder, replace(hazard, pathspecs=pathspecs))
+        elif call.verb == "stash":
+            self.add_unstashing(call)
+        elif call.verb == "clean" and not call.has("-n -i --interactive"):
+            self.remove(cleaned_by(call), instead="git clean -f --")
+        elif call.verb == "worktree" and call.action == "remove":
+            self.add_worktree(call, checkout)
+        elif call.verb == "mv" and call.has("-f --force"):
+            self.add_copier(replace(step, words=["mv", *call.operands], folder=call.folder))
+        elif call.verb == "apply" and call.has("-R --reverse"):
+            self.guess()
+
+    def add_unstashing(self, call: GitCall) -> None:
+        if call.action in ("clear", "drop"):
+            self.threats += [replace(each, verb="discard", instead="") for each in self.stashed]
+        elif call.action in ("apply", "pop"):
+            self.safe.difference_update(*(threat.letters for threat in self.stashed))
+            self.stashed = []
+
+    def add_worktree(self, call: GitCall, checkout: Checkout) -> None:
+        wanted = call.operands[-1]
+        by_name = [folder for folder in worktrees_of(checkout) if folder.endswith(f"/{wanted}")]
+        for folder in real_paths(by_name[:1] or [path_from(call.folder, wanted)]):
+            if not os.path.isfile(os.path.join(folder, ".git")):
+                continue
+            self.removed.append(folder)
+            if call.has("-f --force") or not dirty_within(folder, [folder]):  # else git refuses
+                self.take("discard", [folder])
+
+    def taken_by(self, hazard: Hazard, folder: str, checkout: Checkout) -> dict[str, str]:
+        source = hazard.source if hazard.source.isprintable() and hazard.source != "HEAD" else ""
+        untracked = "all" if source or self.added else hazard.untracked
+        _, dirty = dirty_files(folder, *hazard.pathspecs, untracked=untracked)
+        new = [name for name in dirty if source and dirty[name][0] in "?A"]
+        in_source = {name for name, data in blobs(checkout.root, source, new) if data is not None}
+        taken = {}
+        for name, found in dirty.items():
+            path = checkout.path(name)
+            letters = found
+            if path in self.added:
+                letters = "A." if found == "??" else "M."
+            is_spared = hazard.overlays and letters[0] == "A"
+            if name in in_source or (hazard.takes(letters) and not is_spared):
+                taken[path] = found
+        return taken
+
+    def add_hazard(self, folder: str, hazard: Hazard, guessed: bool = False) -> None:
+        checkout = checkout_of(os.path.realpath(folder))
+        threat = Threat(
+            verb=hazard.verb, checkout=checkout, guessed=guessed, instead=hazard.instead
+        )
+        try:
+            threat.letters = self.taken_by(hazard, folder, checkout)
+        except ArchieError as error:  # the other steps must still be weighed
+            if hazard.verb not in SWEEPS:
+                self.failure = error
+        if hazard.ignored:
+            threat.places = [checkout.root]
+        if hazard.reaches == "unstaged":
+            threat.leaves = ":0"
+        elif hazard.reaches == "staged" and hazard.verb != "discard":
+            threat.staged = threat.letters.keys() - self.added
+        self.add(threat)
+        if guessed:
+            return
+        if hazard.verb == "stage":
+            self.added.update(threat.letters)
+        if hazard.verb in ("commit", "stash"):
+            self.safe.update(threat.letters)
+        if hazard.verb == "stash":
+            self.stashed.append(threat)
+
+
+# ---- Ownership -----------------------------------------------------------------------------------
+# Is every uncommitted change in a file the caller's own?
+
+if TYPE_CHECKING:
+    Standing = Literal[
+        "mine",
+        "doubtful",  # the caller's or someone else's
+        "live",  # another live agent's
+        "absent",  # a person's, or an ended agent's
+    ]
+
+SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
+OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+
+
+def is_output_file(path: str, root: str) -> bool:
+    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
+
+
+class Stake(Record):
+    """One file that a call would take, and whose work it holds."""
+
+    past: Past
+    work: dict[Standing, list[Change]]
+    is_ignored: bool = False
+    is_kept: bool = False
+    severity: Severity | None = None
+
+    @property
+    def path(self) -> str:
+        return self.past.now.path
+
+    def theirs(self) -> list[Change]:
+        standings: list[Standing] = ["live", "absent", "doubtful"]
+        return flatten(self.work.get(standing, ()) for standing in standings)
+
+
+class Owners:
+    """The agents behind changes, as one caller stands to them."""
+
+    def __init__(self, db: Store, event: Event) -> None:
+        self.db = db
+        self.me = (event.session, event.agent)
+        self.root = event.root
+        self.live = {session.id: session for session in live_sessions(db)}
+
+    def is_live(self, actor: Actor) -> bool:
+        session = self.live.get(actor[0])
+        if not session or actor[0] != self.me[0]:  # what a subagent leaves, its session inherits
+            return bool(session)
+        subagent = session.subagents().get(actor[1])
+        return bool(subagent and time.time() - subagent.last < SUBAGENT_SILENCE)
+
+    def is_mine(self, actor: Actor) -> bool:
+        return actor == self.me or (actor[0] == self.me[0] and not self.is_live(actor))
+
+    def heir_of(self, actor: Actor) -> Actor:
+        return actor if self.is_live(actor) else (actor[0], "")
+
+    def others(self) -> list[tuple[Actor, str]]:
+        """The other live agents, and the checkout that each works in."""
+        found = []
+        for session in self.live.values():
+            found.append(((session.id, ""), session.root))
+            found += [((session.id, name), each.root) for name, each in session.subagents().items()]
+        return [(actor, root) for actor, root in found if not self.is_mine(actor)]
+
+    def other_sessions(self) -> list[str]:
+        return unique(session for (session, _), _ in self.others())
+
+    def is_in_a_turn(self, actor: Actor) -> bool:
+        return actor[0] == self.me[0] or is_in_a_turn(self.db, self.live[actor[0]])
+
+    def standing(self, step: Change) -> Standing:
+        mine = [actor for actor in step.agents if self.is_mine(actor)]
+        if mine and len(mine) < len(step.agents):
+            return "doubtful"
+        if mine:  # what runs in the background for hours must not own every new file
+            is_a_guess = step.in_background and step.evidence == "timing"
+            is_output = is_output_file(step.path, self.root)
+            return "doubtful" if is_a_guess and not is_output else "mine"
+        if any(map(self.is_live, step.agents)):
+            return "live"
+        may_be_mine = not step.agents and self.me[0] in (*step.able, *step.builders)
+        return "doubtful" if may_be_mine else "absent"
+
+    def stake_in(self, past: Past) -> Stake:
+        work: dict[Standing, list[Change]] = {}
+        for step in authors_of(past):
+            work.setdefault(self.standing(step), []).append(step)
+        return Stake(past=past, work=work)
+
+    def name(self, actor: Actor) -> str:
+        session, agent = actor
+        if self.is_mine(actor):
+            return "you"
+        if session == self.me[0]:
+            return f"the subagent {agent[:8]} of your session"
+        return label(self.db, session) + ("" if session in self.live else ", which has ended")
+
+    def word_author(self, step: Change) -> str:
+        who = " or ".join(unique(map(self.name, step.agents)))
+        if not step.agents and self.standing(step) == "doubtful":
+            return "written by your command or by a person"
+        if not step.agents:
+            return "written by no known agent, so perhaps by a person"
+        if not step.sure:
+            return f"written by {who} or by a person"
+        return f"probably written by {who}" if step.evidence == "timing" else f"written by {who}"
+
+
+def as_staged(archive: Archive, past: Past) -> Past:
+    """A file's past up to the version that is staged."""
+    [staged] = archive.bases([past.now.path], ":0")
+    places = [index for index, step in enumerate(past.steps) if step.before[-1].same(staged)]
+    return past.before(places[-1]) if places and not past.now.same(staged) else past
+
+
 # ---- Situation -----------------------------------------------------------------------------------
 # What a check is given, and what it gives back.
 
 if TYPE_CHECKING:
-    Moment = Literal["start", "compact", "prompt", "edit", "command"]
+    Moment = Literal["start", "compact", "prompt", "edit", "command", "alarm"]
 
 GUARD_BACKLOG = 512 << 10  # spooled bytes that the Guard will ingest itself
 GUARD_PATIENCE = 0.2  # seconds that it waits for the database
+NOTICE_BATCH = 300  # touched files that one call examines
+NOTICE_FILES = 5  # files that one notice names
+OVERRIDE = "ARCHIE_GUARD_BLOCK=off"  # in front of a command, it says that the user asked for it
+TARGET_WORDS = frozenset("dest destination new target to".split())
+EDITING_WORDS = frozenset(
+    "append delete edit insert modify patch remove replace update write".split()
+)
 CHECKOUT_SPELLINGS = rf"\$\(git rev-parse --show-toplevel\)|{PROJECT_VARIABLES}"
 
 
 class Finding(Record):
     text: str = ""  # without one, it only leaves its marks
+    afterwards: str = ""  # the text for a model that reads it once the call has run
     severity: Severity | Literal["notice"] = "notice"
+    harm: Literal["recoverable", "final"] | None = None  # to others' work, if that is its subject
     marks: Mapping[str, str] = {}  # with any, it is given only if one of them is news to the agent
 
 
@@ -9451,6 +12154,46 @@ def catch_up(db: Store) -> bool:
         log("guard", "notices wait until a scan has ingested the spool's backlog")
         start_archie("scan")
     return False
+
+
+def swaps_given(arguments: Mapping[str, object]) -> list[Swap]:
+    swaps = []
+    for each in field(arguments, "edits", list) or [arguments]:
+        old = quote_in(each, "oldText", "old_text", "old_string", "old_str", "search", "needle")
+        new = quote_in(each, "newText", "new_text", "new_string", "new_str", "replace", "repl")
+        if old is not None and new is not None:
+            swaps.append(Swap(old=old, new=new))
+    return swaps
+
+
+def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
+    """What another server's MCP tool would do to files here, by its name and its arguments."""
+    words = tool_words(event.tool)
+    paths = local_paths(event, arguments)
+    content = quote_in(arguments, "content", "contents", "file_text", "text")
+    is_about_files = words & FILE_WORDS or words <= WRITING_VERBS | {"path"}
+    if not paths or not is_about_files:
+        return []
+    if words & {"copy", "move", "rename"} and len(paths) == 2:
+        targets = {key: arguments[key] for key in arguments if name_words(key) & TARGET_WORDS}
+        target = first_of(paths_given(targets, event.cwd)) or paths[1]
+        [source] = [path for path in paths if path != target] or [target]
+        arrival = Edit(path=target, source=source, hunks=[["@@"]], whole=True)
+        return [arrival] if "copy" in words else [Edit(path=source, deletes=True), arrival]
+    if words & {"delete", "remove"} and words.isdisjoint(("code", "lines", "symbol")):
+        return [Edit(path=path, deletes=True) for path in paths]
+    if words & {"create", "save", "write"} and content is not None:
+        appends = arguments.get("mode") == "append" or arguments.get("append") is True
+        return [
+            Edit(
+                path=paths[0],
+                content=read_text(paths[0]) + content if appends else content,
+                whole=not appends,
+            )
+        ]
+    if words.isdisjoint(EDITING_WORDS):
+        return []
+    return [Edit(path=path, swaps=swaps_given(arguments) or [Swap(old=UNKNOWN)]) for path in paths]
 
 
 def located(event: Event, edit: Edit) -> Edit:
@@ -9475,7 +12218,16 @@ class Situation:
         self.checkout = checkout_of(self.event.cwd)
         self.edits: list[Edit] = []
         if self.event.kind == "open":
-            self.edits = [located(self.event, edit) for edit in self.action.edits]
+            edits = self.action.edits or tool_edits(self.event, self.action.arguments)
+            self.edits = [located(self.event, edit) for edit in edits]
+        self.began = time.monotonic() - min(max(time.time() - request.at, 0), GUARD_TIME / 2)
+        self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
+        self.has_everything = False  # the ledger has, for `catch_up_for_protection` has seen to it
+        self.was_alarmed = is_alarmed(request.payload)
+        # Where warnings wait until after a call, the Doorstep must let that event in too.
+        if self.was_alarmed and not (self.harness.late_context and self.event.kind == "open"):
+            with contextlib.suppress(OSError):
+                os.close(open_private(os.fsdecode(alarm_mark(request.payload))))
 
     @property
     def moment(self) -> Moment | None:
@@ -9485,6 +12237,15 @@ class Situation:
         if self.edits:
             return "edit"
         return "command" if self.action.command and kind != "close" else None
+
+    @property
+    def moments(self) -> list[Moment | None]:
+        """A command is also the moment to look for losses, if a snapshot has raised the alarm."""
+        return (
+            [self.moment, "alarm"]
+            if self.moment == "command" and self.was_alarmed
+            else [self.moment]
+        )
 
     @functools.cached_property
     def ledger(self) -> tuple[Store, bool]:
@@ -9500,6 +12261,32 @@ class Situation:
     def is_current(self) -> bool:
         return self.ledger[1]
 
+    def time_used(self) -> float:
+        """As a share of all that the Guard has."""
+        return (time.monotonic() - self.began) / GUARD_TIME
+
+    def catch_up_for_protection(self) -> None:
+        """Work through a backlog while there is time: the caller's events first, which prove
+        what is its own."""
+        self.has_everything = self.has_everything or self.is_current
+        if not self.has_everything:
+            files = spool_files()
+            own = spool_file(self.event.session)
+            paths = sorted(files, key=lambda path: (path != own, files[path]))
+            self.has_everything = ingest_until(self.db, paths, self.began + 0.4 * GUARD_TIME)
+            vars(self).pop("owners", None)
+
+    def word_restoring(self, names: Sequence[str]) -> str:
+        """How this agent gets some losses or files back."""
+        if self.harness.sandboxed:
+            calls = " and with ".join(f"loss {json.dumps(name)}" for name in names)
+            return f"get it back by calling the MCP tool restore_work with {calls}"
+        return f"get it back with `{archie_command('restore', *names)}`"
+
+    @functools.cached_property
+    def owners(self) -> Owners:
+        return Owners(self.db, self.event)
+
     @functools.cached_property
     def told(self) -> Told:
         return Told(self.db, self.event)
@@ -9510,10 +12297,14 @@ class Situation:
         return [each for each in live_sessions(self.db) if each.id != self.event.session]
 
     @functools.cached_property
-    def git_calls(self) -> list[GitCall]:
+    def steps(self) -> list[Step]:
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
         steps, _ = steps_of(command, self.action.folder)
-        return [git_call(step) for step in steps if step.program == "git"]
+        return list(without_aliases(steps))
+
+    @functools.cached_property
+    def git_calls(self) -> list[GitCall]:
+        return [git_call(step) for step in self.steps if step.program == "git"]
 
     def checkout_for(self, path: str) -> Checkout:
         """The checkout whose rules and leases bind a file."""
@@ -9528,7 +12319,11 @@ class Situation:
         return Desk(self.db, checkout, self.event.session)
 
     def denials(self, findings: Iterable[Finding]) -> list[Finding]:
-        return [finding for finding in findings if finding.severity in self.blocked]
+        """With no user to ask, an override lets through what loses nothing for good."""
+        blocked = [finding for finding in findings if finding.severity in self.blocked]
+        if self.is_overridden and not self.harness.asks:
+            return [finding for finding in blocked if finding.harm != "recoverable"]
+        return blocked
 
 
 # ---- Rule checks ---------------------------------------------------------------------------------
@@ -9608,264 +12403,443 @@ def broken_rules(situation: Situation) -> Iterator[Finding]:
             yield Finding(severity=violation.rule.severity, text=word_violation(violation.row()))
 
 
-# ---- Hazards -------------------------------------------------------------------------------------
-# Which dirty files a git command touches, by its words alone.
+# ---- Weighing ------------------------------------------------------------------------------------
+# How bad a threat is, file by file. What it would take is kept on the way.
+
+FIRST_BATCH = 20  # files that are weighed together; each later batch is larger
+SWEEP_LIMIT = 500  # files that are weighed for a call that destroys nothing
+ENOUGH = 0.35  # of the Guard's time, after which a denial waits for no more names
+TOO_LATE = 0.75  # likewise, no more files are weighed
+# The order in which many files are weighed: what others wrote, what changed while the caller ran
+# nothing, what the caller wrote, and what changed during its commands.
+THEIRS, UNEXPLAINED, WRITTEN, GENERATED_HERE = range(4)
 
 
-class Hazard(Record):
-    verb: Literal["discard", "stash", "sweep in"] = "discard"
-    pathspecs: Sequence[str] = (":/",)
-    untracked: Literal["no", "normal", "all"] = "no"  # which it takes, in the words of `git status`
-    reaches: Literal["any", "staged", "unstaged", "untracked"] = "any"
-    ignored: bool = False  # it takes ignored files too
-    guessed: bool = False  # only the shell knows its folder or its paths
-    instead: str = ""  # the form that takes named files
-
-    def takes(self, letters: str) -> bool:
-        """Whether it touches a file that has these letters: for the index, then the disk."""
-        if self.reaches == "staged":
-            return letters[0] not in ".?"
-        if self.reaches == "unstaged":
-            return letters[1] != "."
-        return self.reaches == "any" or letters == "??"
-
-
-RESTORE = Hazard(instead="git restore --staged --worktree --")
+def ignored_work(situation: Situation, threat: Threat) -> list[str]:
+    """The ignored files that count: secrets, and what other live agents have written."""
+    places = [place for place in threat.places if place not in threat.letters]
+    if not places or threat.verb == "move":
+        return []
+    root = threat.checkout.root
+    paths = list(filter(is_secret_file, [*places, *flatten(map(survey, places[:200]))]))
+    for session in situation.owners.other_sessions():
+        for path, role in written_under(situation.db, session, os.path.commonpath(places)):
+            is_output = role == "wrote" and is_output_file(path, root)
+            if not is_output and any(within(path, place) for place in places):
+                paths.append(path)
+    present = [path for path in unique(paths) if os.path.isfile(path)]
+    own = [path for path in present if checkout_of(os.path.dirname(path)).root == root]
+    return sorted(ignored_files(threat.checkout, own) - threat.letters.keys())
 
 
-def stash_hazard(call: GitCall) -> Hazard | None:
-    has_only_paths = not call.operands or call.dashes == 0
-    if call.action not in ("push", "save") and not has_only_paths:
-        return None
-    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
-    if call.has("-u -a --include-untracked --all"):
-        return Hazard(
-            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
-        )
-    return Hazard(verb="stash", reaches=reaches, instead="git stash push --")
+def ranks_of(situation: Situation, paths: Iterable[str]) -> dict[str, int]:
+    db = situation.db
+    me, agent = situation.owners.me
+    theirs: set[str] = set()
+    for session in situation.owners.other_sessions():
+        theirs |= written_by(db, session, but=agent if session == me else None)
+    mine = written_by(db, me)
+    periods = call_periods(db, me)
+
+    def rank(path: str) -> int:
+        if path in theirs:
+            return THEIRS
+        if path in mine:
+            return WRITTEN
+        changed = ctime_of(path)
+        begun = bisect.bisect(periods, (changed, math.inf))
+        return GENERATED_HERE if begun and changed <= periods[begun - 1][1] else UNEXPLAINED
+
+    return {path: rank(path) for path in paths}
 
 
-def forced_hazard(call: GitCall) -> Hazard | None:
-    is_forced = call.has("-f --force --discard-changes")
-    return RESTORE if is_forced and not call.only_reads() else None
+class Weighing:
+    """The files of one threat, weighed for as long as there is time."""
 
+    def __init__(self, situation: Situation, threat: Threat, keeper: Keeper) -> None:
+        self.situation = situation
+        self.owners = situation.owners
+        self.threat = threat
+        self.keeper = keeper
+        self.stakes: list[Stake] = []
+        self.is_denied = False
+        self.ignored = ignored_work(situation, threat)
+        self.left = [*self.ignored, *threat.letters]  # not yet weighed
 
-def checkout_hazard(call: GitCall) -> Hazard | None:
-    paths = call.pathspecs()
-    if not paths or call.only_reads():
-        return forced_hazard(call) if call.verb == "checkout" else None
-    names_a_commit = call.has("-s --source") or len(paths) < len(call.operands)
-    if names_a_commit or call.has("-S --staged"):
-        return RESTORE
-    return Hazard(reaches="unstaged", instead="git restore --")
+    def run(self) -> None:
+        is_few = len(self.left) <= FIRST_BATCH
+        ranks = dict.fromkeys(self.left, THEIRS) if is_few else ranks_of(self.situation, self.left)
+        self.left.sort(key=ranks.__getitem__)
+        if self.threat.verb in SWEEPS:
+            del self.left[SWEEP_LIMIT:]
+        size = FIRST_BATCH
+        while self.left and self.has_time():
+            self.weigh(self.next_batch(size))
+            size = min(4 * size, 300)
+            if self.is_denied:  # what remains to be found is the caller's own, for the advice
+                self.left = [path for path in self.left if ranks[path] != UNEXPLAINED]
 
+    def has_time(self) -> bool:
+        limit = ENOUGH if self.is_denied else TOO_LATE
+        return not self.stakes or self.situation.time_used() < limit
 
-def abort_hazard(call: GitCall) -> Hazard | None:
-    if call.verb == "reset" and call.has("--hard"):
-        return RESTORE
-    if call.verb in ("am", "rebase"):
-        return Hazard() if call.has("--abort --skip") else None
-    return Hazard(reaches="staged") if call.has("--abort --skip --merge") else None
+    def next_batch(self, most: int) -> list[str]:
+        batch: list[str] = []
+        size = 0
+        for path in self.left[:most]:
+            batch.append(path)
+            size += os.path.getsize(path) if os.path.isfile(path) else 0
+            if size > HASH_LIMIT:
+                break
+        del self.left[: len(batch)]
+        return [path for path in batch if not os.path.islink(path)]
 
+    def weigh(self, paths: Sequence[str]) -> None:
+        threat = self.threat
+        archive = Archive(self.situation.db, threat.checkout.root)
+        pasts = archive.pasts(paths, threat.leaves)
+        for past in pasts:
+            path = past.now.path
+            has_two_versions = path in threat.staged and threat.letters[path][1] != "."
+            stake = self.owners.stake_in(as_staged(archive, past) if has_two_versions else past)
+            stake.is_ignored = path in self.ignored
+            stake.is_kept = threat.verb not in SWEEPS and self.keep(stake)
+            stake.severity = self.severity_of(stake)
+            self.stakes.append(stake)
+            if stake.severity in self.situation.blocked and not self.situation.is_overridden:
+                self.is_denied = True
+        self.record([past.now for past in pasts if not past.is_recorded])
 
-def plumbing_hazard(call: GitCall) -> Hazard | None:
-    overwrites = call.has("-u") if call.verb == "read-tree" else call.has("-f") and call.has("-a")
-    return RESTORE if overwrites else None
+    def keep(self, stake: Stake) -> bool:
+        now = stake.past.now
+        if stake.is_ignored:
+            return False
+        if now.gone or not stake.work:
+            return True
+        if self.is_denied:
+            return self.keeper.can_keep(now)
+        return (not stake.theirs() and is_kept(now)) or self.keeper.keep(now)
 
+    def record(self, sightings: Sequence[Sighting]) -> None:
+        """What the Guard is the first to see must be in the ledger, or its copy has no past."""
+        if not sightings:
+            return
+        look = own_event(self.situation.event, "look")
+        with contextlib.suppress(OSError):
+            spool(replace(look, id=look.id + os.urandom(4).hex(), sightings=sightings))
+            Watch(self.threat.checkout.root).note(sightings)
 
-def clean_hazard(call: GitCall) -> Hazard | None:
-    if not call.has("-f --force") or call.has("-n"):
-        return None
-    hazard = Hazard(reaches="untracked", ignored=call.has("-x -X"), instead="git clean -f --")
-    if not call.has("-X"):
-        hazard.untracked = "all" if call.has("-d") or call.operands else "normal"
-    return hazard
+    def severity_of(self, stake: Stake) -> Severity | None:
+        verb = self.threat.verb
+        live = stake.work.get("live", [])
+        if verb == "move" or not stake.theirs():
+            return None
+        if self.threat.guessed:
+            return "high" if live and verb not in SWEEPS else None
+        if verb in DISCARDS and not stake.past.now.gone:
+            return self.severity_of_discard(stake)
+        proven = filter(self.owners.is_live, flatten(step.agents for step in live if step.sure))
+        if verb == "commit":
+            proven = filter(self.owners.is_in_a_turn, proven)
+        if verb != "stage" and any(proven):
+            return "critical"
+        return "high" if live else None
 
-
-def worktree_hazard(call: GitCall) -> Hazard | None:
-    return Hazard(untracked="all") if call.action == "remove" and call.has("-f --force") else None
-
-
-def add_hazard(call: GitCall) -> Hazard | None:
-    adds_something = call.operands or call.has("-A -u --all --update")
-    if not adds_something or call.has("-n -i"):
-        return None
-    hazard = Hazard(verb="sweep in", reaches="unstaged", instead="git add --")
-    if not call.has("-u --update"):
-        hazard.untracked = "all"
-    return hazard
-
-
-def commit_hazard(call: GitCall) -> Hazard:
-    hazard = Hazard(verb="sweep in", instead="git commit --")
-    if not call.operands and not call.has("-a --all"):
-        hazard.reaches = "staged"
-    return hazard
-
-
-HAZARDS: dict[str, Callable[[GitCall], Hazard | None]] = {
-    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_hazard),
-    **dict.fromkeys(("checkout", "restore"), checkout_hazard),
-    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_hazard),
-    **dict.fromkeys(("rm", "switch"), forced_hazard),
-    "add": add_hazard,
-    "clean": clean_hazard,
-    "commit": commit_hazard,
-    "stash": stash_hazard,
-    "worktree": worktree_hazard,
-}
-
-
-def hazard_of(call: GitCall) -> Hazard | None:
-    if call.verb not in HAZARDS or call.has("--help --dry-run -p --patch --pathspec-from-file"):
-        return None
-    hazard = HAZARDS[call.verb](call)
-    if not hazard:
-        return None
-    pathspecs = call.pathspecs() or [":/"]
-    if call.verb == "clean":
-        spared = [call.options[name] for name in ("-e", "--exclude") if call.has(name)]
-        pathspecs += [f":(exclude)*{pattern}*" for pattern in spared]
-    return replace(hazard, pathspecs=pathspecs)
+    def severity_of_discard(self, stake: Stake) -> Severity | None:
+        known = last_known(self.situation.db, *self.owners.me, stake.path)
+        arrived = max(step.after[0].at for step in stake.theirs())
+        is_stale = known is not None and known.at < arrived
+        if self.threat.verb == "overwrite" and known and not is_stale:
+            return None
+        if "live" in stake.work:
+            return "critical"
+        if stake.is_ignored and not is_secret_file(stake.path):
+            return None
+        if "absent" not in stake.work:
+            return "high"
+        is_named = stake.path in self.threat.named
+        is_deliberate = is_named and "mine" not in stake.work and not is_stale
+        can_be_undone = stake.is_kept and self.situation.has_everything
+        return "high" if is_deliberate and can_be_undone else "critical"
 
 
 # ---- Protection ----------------------------------------------------------------------------------
-# What a git command would do to other sessions' uncommitted work.
+# What an agent is told about the work that its call would take, or has taken.
 
-SUSPECT_LIMIT = 300  # dirty files whose authors are looked up: agents' writes, then the newest
-
-
-class Stakes:
-    """Whose files a command would touch."""
-
-    def __init__(self) -> None:
-        self.theirs: dict[tuple[str, bool], list[str]] = {}  # by author, and whether that is sure
-        self.mine: list[str] = []
-
-    def is_certain(self) -> bool:
-        return any(is_sure for _, is_sure in self.theirs)
+NAMED_FILES = 30  # in a command that an agent is told to run
+DONE = {
+    "discard": "discarded",
+    "overwrite": "overwritten",
+    "stash": "stashed",
+    "stage": "staged",
+    "commit": "committed",
+}
 
 
-def uncommitted_changes(
-    db: Store, checkout: Checkout, head: str, names: Sequence[str], sessions: Sequence[Session]
-) -> dict[str, list[Change]]:
-    """For each dirty file, the changes since it was last as HEAD has it."""
-    written = written_by(db, (session.id for session in sessions))
-    since = min(session.first for session in sessions) - 1
-    ranked = []
-    for name in names:
-        path = checkout.path(name)
-        changed = os.path.getctime(path) if os.path.exists(path) else math.inf
-        if changed >= since:
-            ranked.append((path not in written, -changed, name))
-    suspect = [name for _, _, name in sorted(ranked)[:SUSPECT_LIMIT]]
-
-    pairs = {}
-    for name, base in committed(checkout.root, head, suspect, since).items():
-        now = None if os.path.islink(base.path) else sight(base.path)
-        if now:
-            alike = [seen for seen in trail_of(db, base.path, since) if seen.same(base)]
-            last_clean = max([base, *alike], key=lambda seen: seen.at)
-            pairs[name] = (last_clean, now)
-    return dict(zip(pairs, histories(db, pairs.values())))
+def word_work(situation: Situation, work: Sequence[tuple[str, Change]]) -> str:
+    """Some files, each with a step that wrote it."""
+    by_author: dict[str, list[str]] = {}
+    for path, step in work[:NOTICE_BATCH]:
+        name = one_line(situation.checkout.relative(path))
+        by_author.setdefault(situation.owners.word_author(step), []).append(name)
+    groups = [f"{some(names)}, {author}" for author, names in by_author.items()]
+    return "; ".join(capped(groups, 4))
 
 
-def ignored_work(situation: Situation, folder: str, hazard: Hazard) -> list[str]:
-    """The ignored files that others wrote. git would list every dependency and build product."""
-    places = [path_from(folder, pathspec) for pathspec in hazard.pathspecs]
-    written = written_by(situation.db, (session.id for session in situation.others))
-    reached = [path for path in written if any(is_target(place, path) for place in places)]
-    checkout = checkout_of(folder)
-    ignored = filter(os.path.isfile, ignored_files(checkout, reached))
-    return [checkout.relative(path) for path in ignored]
-
-
-def stakes_of(situation: Situation, folder: str, hazard: Hazard) -> Stakes:
-    stakes = Stakes()
-    try:
-        head, dirty = git_status(folder, *hazard.pathspecs, untracked=hazard.untracked)
-    except ArchieError:  # git will refuse these paths to the agent too
-        return stakes
-    names = [name for name, letters in dirty.items() if hazard.takes(letters)]
-    if hazard.ignored:
-        names += ignored_work(situation, folder, hazard)
-
-    checkout = checkout_of(folder)
-    me = situation.event.session
-    own_session = session_by_id(situation.db, me)
-    everyone = [*situation.others, own_session] if own_session else situation.others
-    by_file = uncommitted_changes(situation.db, checkout, head, names, everyone)
-    for name, changes in sorted(by_file.items()):
-        suspects = flatten(change.suspects for change in changes)
-        proven = [c.suspects[0] for c in changes if c.sure and c.evidence != "timing"]
-        authors = [other.id for other in situation.others if other.id in suspects]
-        for author in authors:
-            stakes.theirs.setdefault((author, author in proven), []).append(one_line(name))
-        if not authors and any(change.by(me) == "self" for change in changes):
-            stakes.mine.append(one_line(os.path.relpath(checkout.path(name), folder)))
-    return stakes
-
-
-def word_hazard(db: Store, call: GitCall, hazard: Hazard, stakes: Stakes) -> str:
+def command_on(situation: Situation, threat: Threat, form: str, paths: Sequence[str]) -> str:
+    """A command on some files, as it has to be typed where the call was made."""
     import shlex
 
-    blamed = []
-    for (author, is_sure), files in list(stakes.theirs.items())[:4]:
-        written = "written" if is_sure else "probably written"
-        blamed.append(f"{some(files)}, {written} by {label(db, author)}")
-    would = "may" if hazard.guessed else "would"
-    harm = f"`git {call.verb}` {would} {hazard.verb} another agent's uncommitted work"
-    text = f"{harm}: {'; '.join(blamed)}."
-    if not hazard.instead:
-        return text
-    own_files = shlex.join(stakes.mine[:10]) or "FILE..."
-    return f"{text} To touch only your own files: `{hazard.instead} {own_files}`."
+    folder = situation.action.folder
+    root = threat.checkout.root
+    is_git = form.startswith("git ")
+    if is_git and checkout_of(folder).root != root:
+        form = f"git -C {shlex.quote(root)} {form.removeprefix('git ')}"
+        folder = root
+
+    def spelled(path: str) -> str:
+        name = os.path.relpath(path, folder)
+        has_magic = is_git and (is_glob(name) or name.startswith(":"))
+        return f":(literal){name}" if has_magic else name
+
+    return f"`{form} {shlex.join(map(spelled, sorted(paths)[:NAMED_FILES]))}`"
 
 
-def checkout_at(folder: str) -> Checkout | None:
-    """The git checkout that a command's folder lies in, if that is known."""
-    if UNKNOWN in folder:
-        return None
-    checkout = checkout_of(os.path.realpath(folder))
-    return checkout if checkout.git_dir else None
+def advice_for(weighing: Weighing) -> str:
+    """How to do what the caller probably wanted, with its own work only."""
+    threat = weighing.threat
+    if not weighing.situation.has_everything:
+        return "Archie is behind with its records: if all of it is yours, try again in a moment."
+    if threat.verb == "overwrite":
+        return "Read it first, and keep that work in what you write."
+    needs_tracked = threat.instead.startswith(("git restore", "git commit", "git stash push --"))
+    own = []
+    for stake in weighing.stakes:
+        letters = threat.letters.get(stake.path)
+        can_be_named = stake.path.isprintable() and not (needs_tracked and letters == "??")
+        if stake.work.keys() == {"mine"} and letters and can_be_named:
+            own.append(stake.path)
+    if not own or not threat.instead:
+        return ""
+    which = "your own files" if len(own) <= NAMED_FILES else f"{NAMED_FILES} of your own files"
+    return f"To touch only {which}: {command_on(weighing.situation, threat, threat.instead, own)}."
 
 
-def hazards_in(situation: Situation) -> Iterator[tuple[GitCall, Hazard]]:
-    """The git calls of a command line that touch dirty files."""
-    follows_add_all = False
-    for call in situation.git_calls:
-        is_lost = UNKNOWN in call.folder
-        if is_lost:
-            call = replace(call, folder=situation.event.root)
-        hazard = hazard_of(call)
-        if not hazard or not checkout_at(call.folder):
-            continue
-        if is_lost or UNKNOWN in "".join(hazard.pathspecs):
-            hazard = replace(hazard, pathspecs=[":/"], guessed=True)
-        if follows_add_all and hazard.verb != "sweep in":  # untracked files are staged by then
-            hazard.untracked = "all"
-        if call.verb != "add":
-            follows_add_all = False
-        elif set(hazard.pathspecs) <= {".", ":/"}:
-            follows_add_all = True
-        yield call, hazard
+def repair_for(situation: Situation, threat: Threat, stakes: Sequence[Stake]) -> str:
+    if threat.verb == "stage":
+        paths = [stake.path for stake in stakes]
+        return f"To unstage it: {command_on(situation, threat, 'git reset -q --', paths)}."
+    if threat.verb == "commit":
+        return "If that was not meant, `git reset HEAD~1` takes the commit back."
+    if threat.verb == "stash":
+        return "`git stash pop` puts it back."
+    kept = [stake.path for stake in stakes if stake.is_kept and not stake.past.now.gone]
+    unkept = [one_line(threat.checkout.relative(each.path)) for each in stakes if not each.is_kept]
+    if len(kept) > NOTICE_FILES:
+        kept = [os.path.commonpath(kept)]
+    return joined(
+        " ",
+        f"If that was not meant, {situation.word_restoring(kept)}." if kept else "",
+        f"No copy could be kept of {some(unkept)}: tell the user." if unkept else "",
+    )
+
+
+def warning_mark(version: Sighting) -> str:
+    return f"warned {version.path} {version.version}"
+
+
+def finding_for(weighing: Weighing, severity: Severity) -> Iterator[Finding]:
+    situation = weighing.situation
+    threat = weighing.threat
+    stakes = [stake for stake in weighing.stakes if stake.severity == severity]
+    if not stakes:
+        return
+    is_theirs = any(stake.work.keys() & {"live", "absent"} for stake in stakes)
+    files = word_work(situation, [(stake.path, stake.theirs()[0]) for stake in stakes])
+    work = f"uncommitted work that {'is not' if is_theirs else 'may not be'} yours: {files}."
+    would, has = ("may", "may have") if threat.guessed else ("would", "has")
+    destroys = threat.verb in DISCARDS
+    is_unkept = destroys and not all(stake.is_kept for stake in stakes)
+    is_live = destroys and any("live" in stake.work for stake in stakes)
+    repair = repair_for(situation, threat, stakes)
+    caveat = "No copy of it can be kept." if is_unkept else ""
+    finding = Finding(
+        severity=severity,
+        text=joined(" ", f"This call {would} {threat.verb} {work}", caveat, advice_for(weighing)),
+        afterwards=f"That call {has} {DONE[threat.verb]} {work} {repair}",
+        harm="final" if is_unkept or is_live else "recoverable",
+    )
+    if destroys and not threat.guessed and not situation.denials([finding]):
+        versions = [stake.past.now for stake in stakes[:NOTICE_BATCH]]
+        finding.marks = dict.fromkeys(map(warning_mark, versions), situation.event.id)
+    yield finding
+
+
+def is_plain_edit(situation: Situation, edit: Edit) -> bool:
+    """Whether an edit call is known to discard nothing, which spares a question to git."""
+    if edit.deletes:
+        return any(other.source == edit.path for other in situation.edits)
+    if not edit.whole or not os.path.exists(edit.path):
+        return True
+    event = situation.event
+    known = last_known(situation.db, event.session, event.agent, edit.path)
+    now = sight(edit.path)
+    return bool(known and now and known.same(now))
+
+
+def forecast_of(situation: Situation) -> Forecast:
+    forecast = Forecast(situation.event.root)
+    for edit in situation.edits:
+        if not is_plain_edit(situation, edit):
+            forecast.add_edit(edit)
+    steps = situation.steps
+    verbs = {call.verb for call in situation.git_calls}
+    if verbs and verbs <= {"add", "commit"} and not situation.owners.others():
+        steps = [step.running([]) if step.program == "git" else step for step in steps]
+    for previous, step in zip([Step(), *steps], steps):
+        forecast.add_step(step, previous)
+    return forecast
+
+
+def is_scratch(situation: Situation, checkout: Checkout) -> bool:
+    """Whether this is a repository that appeared during the caller's session, and is nobody's."""
+    me = situation.event.session
+    if checkout.git_dir != checkout.path(".git") or checkout.root == situation.event.root:
+        return False
+    session = situation.owners.live.get(me)
+    times = [ctime_of(os.path.join(checkout.git_dir, name)) for name in ("description", "config")]
+    is_new = bool(session and min(filter(None, times), default=0) > session.first)
+    others = [each for each in recent_sessions(situation.db, 50) if each.id != me]
+    return is_new and not any(checkout.root in each.roots() for each in others)
+
+
+def occupied_folders(situation: Situation, removed: Sequence[str]) -> Iterator[Finding]:
+    for actor, root in situation.owners.others() if removed else ():
+        if root and any(within(root, folder) for folder in removed):
+            place = f"{tilde(root)}, in which {situation.owners.name(actor)} is working."
+            yield Finding(
+                severity="critical",
+                harm="final",
+                text=f"This call would remove {place}",
+                afterwards=f"That call has removed {place} Tell the user.",
+            )
 
 
 def work_at_risk(situation: Situation) -> Iterator[Finding]:
-    if not situation.others:
+    forecast = forecast_of(situation)
+    threats = [threat for threat in forecast.threats if threat.letters or threat.places]
+    if threats:
+        situation.catch_up_for_protection()
+    yield from occupied_folders(situation, forecast.removed)
+    with Keeper(situation.event.keep_mb) as keeper:
+        for threat in threats:
+            if is_scratch(situation, threat.checkout):
+                continue
+            weighing = Weighing(situation, threat, keeper)
+            weighing.run()
+            yield from finding_for(weighing, "critical")
+            yield from finding_for(weighing, "high")
+            if weighing.is_denied:
+                return
+            if weighing.left and threat.verb in DISCARDS:
+                raise OverdueError(f"time ran out with {count(len(weighing.left), 'file')} left")
+    if forecast.failure:
+        raise forecast.failure
+
+
+# ---- Commits and branches ------------------------------------------------------------------------
+# What a git command would do to others' commits, stash entries and branches.
+
+
+def commits_taken(call: GitCall, checkout: Checkout) -> dict[str, int]:
+    """The commits that a call would leave on no branch, and when each was made."""
+    names_a_commit = len(call.operands) == 1 and call.dashes != 0 and UNKNOWN not in call.action
+    if call.verb == "commit" and not call.has("--dry-run"):
+        taken = "HEAD^!"
+    elif call.verb == "reset" and names_a_commit and not call.has("-p --patch"):
+        taken = f"{call.action}..HEAD"
+    else:
+        return {}
+    flags = ("-30", "--no-show-signature", "--format=%H %ct")
+    elsewhere = ("--not", f"--exclude={checkout.branch()}", "--branches", "--")
+    listed = git(checkout.root, "log", *flags, taken, *elsewhere, check=False)
+    return {commit: int(at) for commit, at in re.findall(r"(\w+) (\d+)", listed)}
+
+
+def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
+    """A call knows only the last of its commits, which is then among those taken."""
+    calls = calls_between(db, taken[commit], taken[commit] + 1)
+    exact = [call for call in calls if call.commit == commit]
+    makers = exact or [call for call in calls if call.commit in taken]
+    return [(call.session, call.agent) for call in makers]
+
+
+def foreign_commit(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
+    owners = situation.owners
+    taken = commits_taken(call, checkout) if owners.others() else {}
+    for commit in taken:
+        makers = makers_of(situation.db, commit, taken)
+        if any(map(owners.is_live, makers)) and not any(map(owners.is_mine, makers)):
+            what = f"the commit {commit[:10]}, made by {owners.name(makers[0])}, off the branch."
+            return Finding(
+                severity="critical",
+                harm="recoverable",
+                text=f"This call would take {what} Make a new commit on top of it.",
+                afterwards=f"That call has taken {what} `git reflog` still has it.",
+            )
+    return None
+
+
+def foreign_commits(situation: Situation) -> Iterator[Finding]:
+    for call in situation.git_calls:
+        checkout = checkout_at(call.folder)
+        if checkout and (call.verb == "reset" or call.has("--amend")):
+            yield from filter(None, [foreign_commit(situation, call, checkout)])
+        elif call.verb in (*GIT_COMMITTERS, "pull") or branch_wanted(call):
+            return  # from here on, HEAD is another commit
+
+
+def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
+    """The sessions that may have made the latest switch."""
+    earliest, latest = checkout.switched_between()
+    head = Sighting(path=checkout.path(".git"))
+    switch = Change(after=[head], earliest=earliest, latest=latest)
+    leads = leads_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
+    able = [lead for lead in leads if lead.claim.kind == "anywhere" and is_timely(lead, switch)]
+    by_git = [lead for lead in able if lead.claim.program.startswith(("git ", "gh "))]
+    return sorted({lead.call.session for lead in by_git or able})
+
+
+def branch_notice(situation: Situation) -> Iterator[Finding]:
+    """Someone else has switched the branch."""
+    key = f"branch {situation.checkout.root}"
+    branch = situation.checkout.branch()
+    was = situation.told.get(key)
+    if not branch or branch == was:
         return
-    for call, hazard in hazards_in(situation):
-        only_sweeps = hazard.verb == "sweep in"
-        folder = call.folder
-        if call.verb == "worktree":
-            folder = path_from(folder, call.operands[-1])
-        if UNKNOWN in folder or not os.path.isdir(folder) or (only_sweeps and hazard.guessed):
-            continue
-        stakes = stakes_of(situation, os.path.realpath(folder), hazard)
-        if stakes.theirs:
-            is_loss = stakes.is_certain() and not only_sweeps and not hazard.guessed
-            text = word_hazard(situation.db, call, hazard, stakes)
-            yield Finding(severity="critical" if is_loss else "high", text=text)
+    text = ""
+    if was is not None and situation.moment != "start":
+        suspects = branch_switchers(situation.db, situation.checkout)
+        names = " or ".join(label(situation.db, suspect) for suspect in suspects)
+        who = f", probably by {names}" if suspects else " by no known agent"
+        if situation.event.session not in suspects:
+            text = f"The branch here was switched from {was} to {branch}{who}."
+    yield Finding(text=text, marks={key: branch})
+
+
+def commit_after_a_switch(situation: Situation) -> Iterator[Finding]:
+    """A commit would land on a branch that the caller does not know it is on. Said once."""
+    calls = itertools.takewhile(lambda call: not branch_wanted(call), situation.git_calls)
+    checkouts = [checkout_at(call.folder) for call in calls if call.verb == "commit"]
+    is_here = any(each and each.root == situation.checkout.root for each in checkouts)
+    if not is_here or not situation.is_current:
+        return
+    for finding in branch_notice(situation):
+        if finding.text:
+            finding.severity = "critical"
+            finding.afterwards = f"{finding.text} Your commit is on it."
+            finding.text += " If that is where this commit belongs, repeat the call."
+        yield finding
 
 
 def stash_branches(situation: Situation, checkout: Checkout) -> list[str]:
@@ -9882,12 +12856,6 @@ def stash_branches(situation: Situation, checkout: Checkout) -> list[str]:
     return branches
 
 
-def worktrees_by_branch(checkout: Checkout) -> dict[str, str]:
-    listed = git(checkout.root, "worktree", "list", "--porcelain")
-    pairs = re.findall(r"worktree (.*)\nHEAD .*\nbranch refs/heads/(.*)", listed)
-    return {branch: folder for folder, branch in pairs}
-
-
 def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
     number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", first_of(call.operands[1:]) or "0")
     if call.action not in ("pop", "drop", "clear") or not number:
@@ -9895,7 +12863,7 @@ def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Fi
     own = checkout.branch()
     branches = stash_branches(situation, checkout)
     taken = branches if call.action == "clear" else branches[int(number[1]) :][:1]
-    worktrees = worktrees_by_branch(checkout)
+    worktrees = {branch: folder for folder, branch in worktrees_of(checkout).items()}
     theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
     if not theirs:
         return None
@@ -9907,7 +12875,9 @@ def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Fi
         f"`git stash {call.action}` would take an entry that was stashed on {one_line(theirs)}, "
         f"which is checked out in {tilde(worktrees[theirs])}; worktrees share one stash. {advice}"
     )
-    return Finding(severity="critical", text=text)
+    return Finding(
+        severity="critical", text=text, harm="recoverable" if call.action == "pop" else "final"
+    )
 
 
 def foreign_stash(situation: Situation) -> Iterator[Finding]:
@@ -9941,16 +12911,20 @@ def switch_under_others(situation: Situation) -> Iterator[Finding]:
         present = [other for other in situation.others if checkout.root in other.roots()]
         if present:
             who = some([label(situation.db, other.id) for other in present], 3)
-            text = f"`git {call.verb}` changes the branch under {who}, working in this checkout."
-            advice = "A worktree of your own would not: `git worktree add`."
-            yield Finding(severity="high", text=f"{text} {advice}")
+            what = f"the branch under {who}, working in this checkout."
+            advice = "A worktree of your own would have left it alone."
+            yield Finding(
+                severity="high",
+                harm="recoverable",
+                text=f"This call would change {what} Use a worktree of your own.",
+                afterwards=f"That call has changed {what} {advice} To go back: `git switch -`.",
+            )
 
 
 # ---- Notices -------------------------------------------------------------------------------------
 # What an agent would want to know unasked.
 
-NOTICE_BATCH = 300  # touched files that one call examines
-NOTICE_FILES = 5  # files that one notice names
+LOSS_ROWS = 5000  # of the latest sightings, in which one call looks for losses
 REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
@@ -10068,32 +13042,64 @@ def word_moved(
     return "\n  ".join([head, *lines])
 
 
-def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
-    """The sessions that may have made the latest switch."""
-    earliest, latest = checkout.switched_between()
-    head = Sighting(path=checkout.path(".git"))
-    switch = Change(after=[head], earliest=earliest, latest=latest)
-    leads = leads_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
-    able = [lead for lead in leads if lead.claim.kind == "anywhere" and is_timely(lead, switch)]
-    by_git = [lead for lead in able if lead.claim.program.startswith(("git ", "gh "))]
-    return sorted({lead.call.session for lead in by_git or able})
+def fresh_losses(situation: Situation) -> list[Loss]:
+    """The losses that have come to light since this agent was last looked after."""
+    db = situation.db
+    told = situation.told
+    latest = last_sighting_row(db)
+    checked = int(told.get("losses") or 0)
+    if not latest - LOSS_ROWS < checked <= latest:
+        checked = max(latest - LOSS_ROWS, 0)
+    replaced = [seen for seen in replaced_after(db, checked) if os.path.isdir(copies_of(seen.path))]
+    if replaced or latest > checked + NOTICE_BATCH:
+        apart = Told(db, situation.event)
+        apart.note({"losses": str(latest)})
+        apart.save()  # first, so that a search which runs out of time is not tried for ever
+    session = session_by_id(db, situation.event.session) or Session()
+    paths: dict[str, float] = {}
+    for seen in replaced:
+        if seen.at > session.first and (len(paths) < NOTICE_BATCH or seen.path in paths):
+            paths[seen.path] = min(seen.at, paths.get(seen.path, seen.at))
+    return losses_among(db, situation.checkout, paths) if paths else []
 
 
-def branch_notice(situation: Situation) -> Iterator[Finding]:
-    """Someone else has switched the branch."""
-    key = f"branch {situation.checkout.root}"
-    branch = situation.checkout.branch()
-    was = situation.told.get(key)
-    if not branch or branch == was:
-        return
-    text = ""
-    if was is not None and situation.moment != "start":
-        suspects = branch_switchers(situation.db, situation.checkout)
-        names = " or ".join(label(situation.db, suspect) for suspect in suspects)
-        who = f", probably by {names}" if suspects else " by no known agent"
-        if situation.event.session not in suspects:
-            text = f"The branch here was switched from {was} to {branch}{who}."
-    yield Finding(text=text, marks={key: branch})
+def concerning_author(owners: Owners, setback: Setback) -> Change | None:
+    """The step whose lost work an agent must hear of: its own, or another's that it destroyed."""
+    step = setback.step
+    authors = setback.authors()
+    if owners.me not in step.agents:
+        own = [each for each in authors if owners.me in map(owners.heir_of, each.agents)]
+        may_be_its_doing = list(step.able) == [owners.me[0]]
+        return None if may_be_its_doing else first_of(own)
+    theirs = [each for each in authors if owners.standing(each) != "mine"]
+    by_a_script = step.evidence == "timing" and not brings_back(step) and step.how != "find"
+    typed = [each for each in authors if each.evidence == "edit" and by_a_script]
+    return first_of(theirs or typed)
+
+
+def word_loss(situation: Situation, loss: Loss, work: Sequence[tuple[str, Change]]) -> str:
+    step = loss.step
+    names = unique(map(situation.owners.name, step.agents))
+    doer = word_doer(step.by(""), names, step.evidence, step.how)
+    news = f"Uncommitted work was destroyed {doer}: {word_work(situation, work)}."
+    condition = "If that was not meant" if step.agents else "Unless the user did that on purpose"
+    return f"{news} {condition}, {situation.word_restoring([loss.setbacks[0].id])}."
+
+
+def loss_notice(situation: Situation) -> Iterator[Finding]:
+    """Work has been destroyed that this agent wrote, or by a command that it ran."""
+    told = situation.told
+    for loss in fresh_losses(situation) if situation.checkout.git_dir else ():
+        marks = {}
+        work = []
+        for setback in filter(lambda each: each.lines, loss.standing()):
+            marks[setback.id] = ""
+            if told.get(warning_mark(setback.copy)):  # the Guard has said it all
+                marks[warning_mark(setback.copy)] = ""
+            elif told.get(setback.id) is None:
+                author = concerning_author(situation.owners, setback)
+                work += [(setback.path, author)] if author else []
+        yield Finding(text=word_loss(situation, loss, work) if work else "", marks=marks)
 
 
 def company_notice(situation: Situation) -> Iterator[Finding]:
@@ -10179,13 +13185,13 @@ def sibling_claims(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
 # ---- Verdict -------------------------------------------------------------------------------------
 # The list of checks, and the one loop that runs them.
 
-OVERRIDE = "ARCHIE_GUARD_BLOCK=off "  # in front of a command, it asks the user in place of a denial
 FINDING_LIMIT = 5  # warnings or reasons in one reply
 
 
 class GuardCheck(Record):
     find: Callable[[Situation], Iterable[Finding]]
     moments: Sequence[Moment]
+    protects: bool = False  # if it does not finish, the agent is told
     is_notice: bool = False  # it is left out if the call is denied, or events are missing
     most: int | None = None  # of its findings that are given
 
@@ -10194,38 +13200,59 @@ class GuardCheck(Record):
 # Doorstep's `needs_no_guard` lets them go.
 GUARD_CHECKS = [
     GuardCheck(find=broken_rules, moments=["edit"]),
-    GuardCheck(find=work_at_risk, moments=["command"]),
-    GuardCheck(find=foreign_stash, moments=["command"]),
+    GuardCheck(find=work_at_risk, moments=["edit", "command"], protects=True),
+    GuardCheck(find=foreign_commits, moments=["command"], protects=True),
+    GuardCheck(find=foreign_stash, moments=["command"], protects=True),
+    GuardCheck(find=commit_after_a_switch, moments=["command"]),
     GuardCheck(find=switch_under_others, moments=["command"]),
     GuardCheck(find=branch_notice, moments=["start", "prompt", "edit"], is_notice=True),
     GuardCheck(find=broken_model_notice, moments=["start", "prompt", "edit"], is_notice=True),
     GuardCheck(find=own_lease_notice, moments=["compact"], is_notice=True, most=3),
     GuardCheck(find=company_notice, moments=["start", "compact"], is_notice=True),
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
+    GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
 ]
 
 
+def news_of(check: GuardCheck, situation: Situation) -> Iterator[Finding]:
+    """What a check has to say that the agent has not heard."""
+    said = 0
+    for finding in check.find(situation):
+        is_news = not finding.marks or situation.told.note(finding.marks)
+        if is_news and finding.text and said != check.most:
+            said += 1
+            yield finding
+
+
+def unchecked(error: Exception) -> Finding:
+    cause = (
+        "it ran out of time" if isinstance(error, OverdueError) else one_line(explain(error), 200)
+    )
+    return Finding(text=f"That call was not checked for others' uncommitted work: {cause}.")
+
+
 def findings_in(situation: Situation) -> list[Finding]:
-    """What there is to say that the agent has not heard. A failure ends the search."""
+    """All that there is to say. A failure ends the search."""
     findings: list[Finding] = []
+    checks = [check for check in GUARD_CHECKS if set(situation.moments) & set(check.moments)]
     try:
-        for check in GUARD_CHECKS:
-            if situation.moment not in check.moments:
-                continue
-            if check.is_notice and (situation.denials(findings) or not situation.is_current):
-                break
-            news = []
-            for finding in check.find(situation):
-                if not finding.marks or situation.told.note(finding.marks):
-                    news.append(finding)
-            findings += news[: check.most]
-        if any(finding.marks for finding in findings):
-            situation.told.save()
-    except FAILURES as error:
+        with deadline((0.92 - situation.time_used()) * GUARD_TIME):
+            while checks:
+                if checks[0].is_notice and (
+                    situation.denials(findings) or not situation.is_current
+                ):
+                    break
+                findings.extend(news_of(checks[0], situation))
+                checks.pop(0)
+            if "told" in vars(situation):
+                situation.told.save()
+    except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
         findings = [finding for finding in findings if finding.severity != "notice"]
-    return [finding for finding in findings if finding.text]
+        if checks and checks[0].protects:
+            findings.append(unchecked(error))
+    return findings
 
 
 def worst_first(findings: Iterable[Finding]) -> list[Finding]:
@@ -10239,16 +13266,27 @@ def word_findings(findings: Sequence[Finding]) -> list[str]:
     return capped(unique(warnings), FINDING_LIMIT) + notices
 
 
+def denial_advice(situation: Situation, findings: Sequence[Finding]) -> str:
+    harms = {finding.harm for finding in findings}
+    if harms == {None}:
+        is_said_once = all(finding.marks for finding in findings)
+        return "" if is_said_once else "Change your approach, or ask the user."
+    warning = "Do not reach the same end another way."
+    can_override = situation.harness.asks or harms == {"recoverable"}
+    if situation.action.command and can_override and not situation.is_overridden:
+        return f"{warning} If the user asked for exactly this, repeat it with {OVERRIDE} in front."
+    return f"{warning} If it must be done, ask the user."
+
+
 def denial(situation: Situation, findings: Sequence[Finding]) -> Json:
     harness = situation.harness
     reasons = word_findings(findings)
-    if harness.asks and situation.action.command.lstrip().startswith(OVERRIDE):
+    if harness.asks and situation.is_overridden:
         return harness.decide("ask", "\n".join(["Archie would have stopped this:", *reasons]))
     with contextlib.suppress(OSError):
         spool(replace(own_event(situation.event, "deny"), call=situation.event.call))
     head = f"Archie stopped this call ({worst_first(findings)[0].severity}):"
-    advice = "Change your approach, or ask the user."
-    return harness.decide("deny", "\n".join([head, *reasons, advice]))
+    return harness.decide("deny", joined("\n", head, *reasons, denial_advice(situation, findings)))
 
 
 def held_back(event: Event, text: str) -> str:
@@ -10268,7 +13306,8 @@ def verdict(situation: Situation) -> Json:
     denials = situation.denials(findings)
     if denials:
         return denial(situation, denials)
-    said = "\n".join(f"Archie: {text}" for text in word_findings(findings))
+    past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
+    said = "\n".join(f"Archie: {text}" for text in word_findings(past))
     if situation.harness.late_context:
         said = held_back(situation.event, said)
     return situation.harness.inform(situation.action.hook, said) if said else {}
@@ -10291,7 +13330,7 @@ if REQUEST:
 
 # ==== Doors =======================================================================================
 # The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
-# Uses: Doorstep, Basics, Capture, Common, Ledger, Project, Work, Guard
+# Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work, Guard
 # Public: main
 
 import select
@@ -10319,6 +13358,10 @@ MCP_FILE = ".mcp.json"
 NOT_VENDORED = (
     "This archie.py is outside the checkout, so others cannot run it. "
     "Before you commit, use a copy inside."
+)
+KEEPING = (
+    f"   It keeps copies of uncommitted files for {KEEP_DAYS} days, so that lost work can come "
+    "back; --no-keep leaves that out."
 )
 BEGIN = "<!-- archie:begin -->"
 END = "<!-- archie:end -->"
@@ -10365,14 +13408,15 @@ def is_stray() -> bool:
 
 
 def hook_settings(
-    name: str, server: bool = True, guard: bool = True, portable: bool = False
+    name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
 ) -> Json:
     harness = HARNESSES[name]
     start = launcher(harness.project_folder if portable else "")
 
     def group(words: str, waits: bool = True) -> Json:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
-        command = f"umask 077; ARCHIE_PID=$PPID {start} {words} 2>/dev/null || true"
+        arguments = f"{words} --keep" if keep else words
+        command = f"umask 077; ARCHIE_PID=$PPID {start} {arguments} 2>/dev/null || true"
         patience = {"timeout": harness.timeout} if waits else {"async": True}
         return {"hooks": [{"type": "command", "command": command, **patience}]}
 
@@ -10397,7 +13441,7 @@ def mcp_entry(portable: bool) -> Json:
     return {"command": "sh", "args": ["-c", f"exec {start} mcp"]}
 
 
-def word_directions(harness: Harness, portable: bool) -> str:
+def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
     file = harness.settings[0]
     place = f"{file}, to be committed" if portable else f"~/{file}, for every project"
     entry = mcp_entry(portable and not harness.mcp_is_global)
@@ -10409,6 +13453,7 @@ def word_directions(harness: Harness, portable: bool) -> str:
     return paragraphs(
         f"1. Merge the JSON into {place}.\n"
         "   Its loader runs archie.py from bytecode, and never fails a call.",
+        KEEPING if keep else "",
         f"2. {harness.trust}",
         f"3. For leases and memory, register the MCP server: {registration}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
@@ -10692,8 +13737,8 @@ def serve_hook(client: socket.socket, request: Request) -> None:
             log("serve", explain(error))
         return
     client.sendall(b"+")
-    if wants_snapshot(event):
-        take_snapshot(event)
+    if needs_follow_up(event):
+        follow_up(event)
         ingest(open_store(patience=1.0), spool_files())
 
 
@@ -11019,6 +14064,24 @@ def check_database(checkout: Checkout) -> Checkup:
     update_index(db)
 
 
+def check_copies(checkout: Checkout) -> Checkup:
+    used = f"{tallied() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
+    keeping = []
+    for harness in HARNESSES.values():
+        with contextlib.suppress(ArchieError):  # `check_harnesses` has said so
+            commands = flatten(wiring_of(harness, checkout).values())
+            if any(" --keep" in command for command in commands):
+                keeping.append(harness.title)
+            elif commands:
+                found = f"{harness.title} keeps no versions, so lost work cannot come back"
+                yield "note", found, f"to keep them, paste `archie hook print {harness.name}` again"
+    who = f"are kept for {some(keeping)}" if keeping else "are kept for no harness"
+    yield "ok", f"versions of uncommitted files {who}; {used}", ""
+    setting = os.environ.get("ARCHIE_KEEP_MB", "")
+    if setting and megabytes_in(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
+        yield "note", f"ARCHIE_KEEP_MB is {quote(setting)}, and is ignored", "give it a number"
+
+
 def check_server(checkout: Checkout) -> Checkup:
     server = running_server()
     if server_answers():
@@ -11056,7 +14119,15 @@ def check_log(checkout: Checkout) -> Checkup:
         yield "ok", "no error was swallowed in the last day", ""
 
 
-CHECKUPS = (check_harnesses, check_home, check_database, check_server, check_model, check_log)
+CHECKUPS = (
+    check_harnesses,
+    check_home,
+    check_database,
+    check_copies,
+    check_server,
+    check_model,
+    check_log,
+)
 
 
 def run_checkups(checkout: Checkout) -> Checkup:
@@ -11850,6 +14921,7 @@ class Tool(Record):
     name: str
     description: str
     writes: bool = False
+    changes_files: bool = False
     word: Callable[[Any], str] | None = None  # where an agent needs fewer words than a person
 
 
@@ -12047,6 +15119,74 @@ def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsRep
     if find and not session:
         return anchors(caller.db, None, find)
     return anchors(caller.db, caller.find_session(session).id, find)
+
+
+@operation("lost", "uncommitted work that was destroyed, and can come back", word=word_lost)
+def run_lost(caller: Caller) -> LostReport:
+    return lost(caller.db, caller.checkout)
+
+
+def has_conflicts(report: RestoreReport) -> bool:
+    return bool(report["conflicts"])
+
+
+@operation(
+    "restore",
+    "bring lost work back, leaving later edits in place",
+    arguments=[
+        Argument(
+            name="names",
+            shape="string[]",
+            cli="LOSS_OR_PATH",
+            about="default: this checkout's latest loss",
+        ),
+        Argument(name="version", cli="--version ID", about="put exactly this version back"),
+        switch("only_print", "--print", "show the lost text, and change nothing"),
+    ],
+    word=word_restore,
+    refused=has_conflicts,
+)
+def run_restore(
+    caller: Caller, names: Sequence[str] = (), version: str = "", only_print: bool = False
+) -> RestoreReport:
+    return restore(caller.db, caller.checkout, caller.session, names, version, only_print)
+
+
+@operation(
+    tool=Tool(
+        name="restore_work",
+        description="Bring back uncommitted work that was destroyed. Without `loss`, list the "
+        "losses.",
+        writes=True,
+        changes_files=True,
+    ),
+    arguments=[Argument(name="loss", mcp="loss", about="a loss's id, or a path")],
+    word=str,
+)
+def run_restore_work(caller: Caller, loss: str = "") -> str:
+    if not loss.strip():
+        return word_lost(run_lost(caller))
+    report = run_restore(caller, [loss.strip()])
+    if not report["conflicts"]:
+        return word_restore(report)
+    texts = run_restore(caller, [loss.strip()], only_print=True).get("texts", {})
+    quoted = [f"{name} was: {json.dumps(texts[name][:4000])}" for name in report["conflicts"][:5]]
+    return "\n".join([word_outcome(report), *quoted])
+
+
+@operation(
+    "versions",
+    "the uncommitted versions that are kept of a file",
+    arguments=[
+        Argument(name="path", cli="PATH", required=True),
+        switch("forget", "--forget", "erase them, or those of all the files in a folder"),
+    ],
+    word=word_versions,
+)
+def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsReport:
+    if forget:
+        return forget_versions(caller.db, caller.checkout, path)
+    return versions(caller.db, caller.checkout, path)
 
 
 @operation("model", "the elements, rules and decisions", word=word_model)
@@ -12550,6 +15690,7 @@ def run_console(caller: Caller, port: int = 0) -> None:
         ),
         switch("no_server", "--no-server", "never start the server; events go through the spool"),
         switch("no_guard", "--no-guard", "only record: deny nothing and tell the agent nothing"),
+        switch("no_keep", "--no-keep", "keep no copies of uncommitted files"),
         switch("portable", "--portable", "name no path of this machine, for a committed file"),
         ALWAYS_JSON,
     ],
@@ -12560,11 +15701,13 @@ def run_hook_print(
     harness: str,
     no_server: bool = False,
     no_guard: bool = False,
+    no_keep: bool = False,
     portable: bool = False,
     as_json: bool = True,
 ) -> None:
-    print(json.dumps(hook_settings(harness, not no_server, not no_guard, portable), indent=2))
-    print(word_directions(HARNESSES[harness], portable), file=sys.stderr)
+    settings = hook_settings(harness, not no_server, not no_guard, portable, not no_keep)
+    print(json.dumps(settings, indent=2))
+    print(word_directions(HARNESSES[harness], portable, not no_keep), file=sys.stderr)
 
 
 @operation(
@@ -12650,6 +15793,7 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
     if afresh:
         rebuild(db)
         report["rebuilt"] = True
+    trim(db, room_for_copies())
     return report
 
 
@@ -12733,7 +15877,7 @@ def describe_tool(tool: Tool, operation: Operation) -> Json:
         },
         "annotations": {
             "readOnlyHint": not tool.writes,
-            "destructiveHint": False,
+            "destructiveHint": tool.changes_files,
             "openWorldHint": False,
         },
     }

@@ -78,6 +78,8 @@ MODEL = {
 class Shop(Site):
     """A site where Archie runs in this process. Its Guard speaks only when it is asked."""
 
+    keeps = True
+
     def run(self, *args):
         """A command's exit code, and all that it printed."""
         output = io.StringIO()
@@ -134,15 +136,14 @@ class Shop(Site):
 
 def request_of(agent, verb, feed):
     env = {name.encode(): value.encode() for name, value in agent.variables().items()}
-    return archie.Request(verb, agent.harness, time.time(), env, feed)
+    return archie.Request(verb, agent.harness, time.time(), env, feed, agent.world.keeps)
 
 
 def record(request):
     """What a hook does when no server answers, except that errors are raised."""
     event = archie.take_evidence(*archie.parse_request(request))
     archie.spool(event)
-    if archie.wants_snapshot(event):
-        archie.take_snapshot(event)
+    archie.follow_up(event)
 
 
 def column(rows, key):
@@ -716,7 +717,7 @@ def test_what_a_command_reads_and_writes(command, reads, writes):
         "git commit -m x a",
         "archie init",
         "rm $F",
-        "rm {a,b}.py",
+        "rm {1..3}.py",
         "find . -name x -delete",
         "ls | xargs rm",
         "python3 - <<EOF\nopen('a', 'w')\nEOF",
@@ -779,6 +780,32 @@ def test_output_that_may_quote_a_file_gives_no_anchors(shop, a, command, quotes)
 def test_an_ampersand_is_background_until_waited_for():
     assert archie.Effects("npm run dev &", "/r").background
     assert not archie.Effects("make a & make b & wait", "/r").background
+
+
+@each(
+    ("command", "written"),
+    [
+        ("rm {a,b}.py", ["a.py", "b.py"]),
+        ("rm x{,.bak} '{c,d}'", ["x", "x.bak", "{c,d}"]),
+        ('f=a.py; rm "$f" ${f}c', ["a.py", "a.pyc"]),
+        ("f=a; for f in b; do rm $f; done; f=c rm $f", []),
+    ],
+)
+def test_braces_and_plain_variables_are_followed(command, written):
+    assert archie.Effects(command, "/r").writes == [f"/r/{name}" for name in written]
+
+
+@each(
+    "command",
+    [
+        "source .venv/bin/activate && pytest",
+        ". ~/.nvm/nvm.sh; nvm use 20 && npm test",
+        "conda activate x && pytest",
+        "./mvnw -pl core test",
+    ],
+)
+def test_choosing_an_environment_or_a_module_writes_nothing(command):
+    assert {claim.kind for claim in archie.Effects(command, "/r").claims} == {"checker"}
 
 
 # ---- Known programs ------------------------------------------------------------------------------
@@ -1291,11 +1318,228 @@ def test_one_output_gives_few_anchors():
     assert len(archie.find_anchors(output)) == archie.ANCHOR_LIMIT
 
 
-def test_a_checkout_with_too_many_dirty_files_gets_no_snapshot(shop, a, monkeypatch):
+def test_a_turn_with_too_many_dirty_files_is_not_compared_but_they_are_kept(shop, a, monkeypatch):
     monkeypatch.setattr(archie, "DIRTY_LIMIT", 2)
-    shop.outside("touch x y z")
-    with pytest.raises(archie.ArchieError, match="no snapshot"):
-        a.stop()
+    shop.outside("echo 1 | tee x y z")
+    a.stop()
+    assert shop.ask("drift", a.id)["exafference"] == []
+    assert kept(shop, "z") == ["1\n"]
+
+
+# ---- Copies and snapshots ------------------------------------------------------------------------
+
+
+def kept(shop, name):
+    """The texts of a file's versions, newest first."""
+    ids = column(shop.ask("versions", name)["versions"], "id")
+    return [shop.say("restore", name, "--version", each, "--print") for each in ids]
+
+
+def copies(shop):
+    return [path for path in (shop.state / "versions").rglob("*") if path.is_file()]
+
+
+def text_in(shop, name):
+    return (shop.repo / name).read_text()
+
+
+def test_each_edit_and_command_leaves_a_version_with_its_author(shop, a, b):
+    a.write("new.py", "one\n")
+    b.bash("echo two >> new.py")
+    shop.outside("echo three >> new.py")
+    a.fire("UserPromptSubmit", prompt="Go on")
+    assert kept(shop, "new.py") == ["one\ntwo\nthree\n", "one\ntwo\n", "one\n"]
+    versions = shop.ask("versions", "new.py")["versions"]
+    assert column(versions, "sessions") == [[], [b.id], [a.id]]
+    assert column(versions, "by") == ["outside", "session", "session"]
+    assert column(versions, "size") == [14, 8, 4]
+    assert exposed(shop.state) == []
+
+
+def test_what_an_edit_started_from_is_kept(shop, a):
+    shop.outside("echo 'MINE = 1' >> src/b.py")
+    a.edit("src/b.py", "B", "C")
+    assert kept(shop, "src/b.py") == ["C = 1\nMINE = 1\n", "B = 1\nMINE = 1\n"]
+
+
+@each(
+    "name",
+    [
+        ".env",
+        "x/.ENV.local",
+        "a.pem",
+        "a.key",
+        "id_ed25519",
+        "credentials.json",
+        ".netrc",
+        "build/o",
+    ],
+)
+def test_secrets_and_ignored_files_are_never_kept(shop, a, name):
+    a.write(name, "hunter2\n")
+    a.bash(f"echo hunter3 >> {name}")
+    a.stop()
+    assert hears(a, f"rm {name}") == ""
+    assert copies(shop) == []
+    a.write(".env.example", "KEY=\n")
+    assert len(copies(shop)) == 1
+
+
+def test_large_committed_and_cached_files_are_not_kept(shop, a):
+    a.write("big", "x" * (archie.KEEP_LIMIT + 1))
+    a.write("src/b.py", FILES["src/b.py"])
+    a.write("__pycache__/x.pyc", "x")
+    a.stop()
+    assert copies(shop) == []
+
+
+def test_nothing_is_kept_unless_the_hook_asks(shop):
+    shop.keeps = False
+    shop.save({"notes.md": "Mine\n"})
+    agent = shop.agent()
+    agent.write("new.py", "x\n")
+    agent.stop()
+    assert "No copy of it can be kept" in hears(agent, "rm notes.md")
+    assert not (shop.state / "versions").exists()
+
+
+def test_printed_settings_ask_for_copies_and_say_so(shop):
+    assert shop.say("hook", "print", "claude").count(" --keep ") > 10
+    assert "keeps copies" in shop.say("hook", "print", "claude")
+    assert "keep" not in shop.say("hook", "print", "claude", "--no-keep").replace(str(ARCHIE), "")
+
+
+@each("server", [False, True])
+def test_printed_hooks_keep_and_released_ones_do_not(world, server):
+    if server:
+        world.archie("serve", "--detach")
+    current = world.hooks
+    world.hooks = released_settings(world, "claude-plain")["hooks"]
+    Agent(world).write("old.py", "old\n")
+    world.hooks = current
+    Agent(world).write("new.py", "new\n")
+    wait_for(lambda: copies(world), "a copy")
+    assert [path.parent.name for path in copies(world)] == ["new.py"]
+
+
+def test_doctor_says_whether_versions_are_kept(shop, a):
+    a.write("new.py", "x\n")
+    shop.save({".claude/settings.json": archie.hook_settings("claude")})
+    shop.save({".codex/hooks.json": archie.hook_settings("codex", keep=False)})
+    assert "are kept for Claude Code; 0.0 MB of 500 are used" in shop.say("doctor")
+    assert "Codex keeps no versions" in shop.say("doctor")
+
+
+def test_a_snapshot_reads_only_files_that_have_changed(shop, a, monkeypatch):
+    shop.outside("echo 1 | tee x y")
+    time.sleep(0.03)
+    a.stop()
+    read = []
+    look = archie.sight_dated
+    monkeypatch.setattr(archie, "sight_dated", lambda path: read.append(path) or look(path))
+    shop.outside("echo 2 >> y")
+    a.stop()
+    assert read == [str(shop.repo / "y")]
+
+
+def test_snapshots_that_are_asked_for_during_one_become_one_more(shop, a, b, monkeypatch):
+    statuses = []
+    status = archie.git_status
+
+    def slow_status(*args, **options):
+        statuses.append(args)
+        for agent in [a, b, a, b] if len(statuses) == 1 else []:
+            agent.stop()
+        return status(*args, **options)
+
+    monkeypatch.setattr(archie, "git_status", slow_status)
+    a.bash("python3 tools/gen.py")
+    assert len(statuses) == 2
+    assert len(list(archie.recent_snapshots(archie.current_store(), b.id))) == 3
+
+
+def test_a_snapshot_gives_a_deletion_its_time(shop, a, b):
+    a.read("src/a.py")
+    a.read("docs/notes.md")
+    shop.outside("rm docs/notes.md")
+    shop.save({"../tidy.sh": "rm src/a.py"})
+    b.bash("sh ../tidy.sh")
+    assert a.blamed() == {"src/a.py": ("session", [b.id], "timing"), "docs/notes.md": OUTSIDE}
+
+
+def test_a_full_disk_costs_one_version(shop, a, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(archie.Keeper, "write", full)
+        a.write("new.py", "one\n")
+    a.write("other.py", "two\n")
+    assert "a version was not kept: No space" in shop.take_log()
+    assert (kept(shop, "new.py"), kept(shop, "other.py")) == ([], ["two\n"])
+    assert a.blamed() == {}
+
+
+def test_a_damaged_copy_is_never_used_and_is_replaced_when_it_can_be(shop, a):
+    a.write("new.py", "one\n")
+    [first] = copies(shop)
+    a.write("new.py", "one\ntwo\n")
+    [second] = set(copies(shop)) - {first}
+    second.write_bytes(first.read_bytes())
+    assert "damaged" in shop.refusal("restore", "--version", second.name)
+    assert kept(shop, "new.py") == ["one\n"]
+    shop.agent()
+    assert kept(shop, "new.py") == ["one\ntwo\n", "one\n"]
+
+
+def test_forgetting_erases_the_copies_of_a_file_or_of_all(shop, a):
+    for name in ("x.py", "y.py", "src/z.py"):
+        a.write(name, "same\n")
+    assert shop.ask("versions", "x.py", "--forget")["forgotten"] == 1
+    assert (kept(shop, "x.py"), kept(shop, "y.py")) == ([], ["same\n"])
+    assert shop.ask("versions", "--forget", ".")["forgotten"] == 2
+    assert copies(shop) == []
+
+
+def noise(seed, size=40_000):
+    return random.Random(seed).randbytes(size).hex() + "\n"
+
+
+def test_superseded_versions_go_before_lost_work_and_the_newest(shop, a, monkeypatch):
+    a.write("lost.txt", noise("lost"))
+    a.write("old.txt", noise("old"))
+    shop.outside("rm lost.txt")
+    for number in range(12):
+        a.write("busy.txt", noise(number))
+    monkeypatch.setenv("ARCHIE_KEEP_MB", "0.3")
+    shop.run("scan")
+    assert sum(path.stat().st_size for path in copies(shop)) <= archie.tallied() < 0.3 * 2**20
+    assert kept(shop, "old.txt") == [noise("old")]
+    assert kept(shop, "busy.txt")[0] == noise(11)
+    assert shop.ask("restore")["restored"] == ["lost.txt"]
+
+
+def test_copies_expire(shop, a, later):
+    a.write("new.py", "x\n")
+    later(13 * DAY)
+    shop.run("scan")
+    assert len(copies(shop)) == 1
+    later(2 * DAY)
+    shop.run("scan")
+    assert copies(shop) == []
+
+
+@each("server", [False, True])
+def test_the_room_is_enforced_unasked(world, server):
+    if server:
+        world.archie("serve", "--detach")
+    agent = world.agent()
+    agent.env["ARCHIE_KEEP_MB"] = "0.2"
+    for number in range(8):
+        agent.write("busy.txt", noise(number))
+    newest = archie.version_of(noise(7).encode())
+    wait_for(lambda: any(path.name == newest for path in copies(world)), "the last copy")
+    wait_for(lambda: len(copies(world)) <= 4, "a trim")
 
 
 # ---- Database and ingest -------------------------------------------------------------------------
@@ -1892,6 +2136,308 @@ def test_colour_needs_a_terminal_and_no_no_color(monkeypatch):
     assert archie.paint("x", "deny") == "\033[31mx\033[0m"
     monkeypatch.setenv("NO_COLOR", "1")
     assert archie.paint("x", "deny") == "x"
+
+
+def test_a_revert_soon_after_an_edit_is_no_formatters(shop, a):
+    a.read("src/b.py")
+    a.edit("src/b.py", "1", "2")
+    shop.outside("git checkout src")
+    assert a.blamed() == {"src/b.py": OUTSIDE}
+
+
+def test_a_quiet_commit_has_its_maker(shop, a):
+    a.bash("git commit -qm x --allow-empty && git log --oneline -1")
+    [anchor] = shop.ask("anchors", "--find", shop.shell("git rev-parse HEAD")[:8])["anchors"]
+    assert (anchor["session"], anchor["made"]) == (a.id, True)
+
+
+# ---- Losses --------------------------------------------------------------------------------------
+
+THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
+
+
+@pytest.fixture
+def at_risk(shop, a, b):
+    """B has added a line to b.py and created draft.md."""
+    b.write("src/b.py", THEIRS)
+    b.write("docs/draft.md", "# A draft\n\nOf some length.\n")
+    return shop
+
+
+def scripted(agent, script):
+    """Run commands where no guard can read them."""
+    agent.world.save({"../script.sh": script})
+    agent.bash("sh ../script.sh")
+
+
+def losses(shop):
+    return [column(loss["files"], "path") for loss in shop.ask("lost")["lost"]]
+
+
+def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_risk, a, b):
+    scripted(a, "git checkout -q . && git clean -fdq")
+    [loss] = at_risk.ask("lost")["lost"]
+    assert loss["id"].startswith("l-")
+    assert (loss["by"], loss["sessions"], loss["how"]) == ("session", [a.id], "sh")
+    assert loss["files"] == [
+        {"path": "docs/draft.md", "lines": 2, "authors": [b.id]},
+        {"path": "src/b.py", "lines": 1, "authors": [b.id]},
+    ]
+    assert at_risk.ask("restore", loss["id"][:6])["restored"] == ["docs/draft.md", "src/b.py"]
+    assert text_in(at_risk, "src/b.py") == THEIRS
+    assert losses(at_risk) == []
+    a.edit("src/b.py", "a day of work", "something else")
+    assert losses(at_risk) == []
+
+
+@each(
+    "script",
+    [
+        "git checkout -q src/b.py",
+        "echo generated > src/b.py",
+        ": > src/b.py",
+        "rm -r src",
+        "mv src/a.py src/b.py",
+        "git stash -q; git stash drop -q",
+    ],
+)
+@each("by_an_agent", [True, False])
+def test_what_is_a_loss(at_risk, a, script, by_an_agent):
+    if by_an_agent:
+        scripted(a, script)
+    else:
+        at_risk.outside(script)
+    assert losses(at_risk) == [["src/b.py"]]
+    assert at_risk.exit_code("restore") == 0
+    assert text_in(at_risk, "src/b.py") == THEIRS
+    assert losses(at_risk) == []
+
+
+@each(
+    "command",
+    [
+        "git stash -uq",
+        "git stash -uq; git stash pop -q",
+        "git add -A; git commit -qm x",
+        "git switch -qc other; git add -A; git commit -qm x; git switch -q main",
+        "git mv src lib; mv docs/draft.md final.md",
+        "mv docs/draft.md final.md; git add -A; git commit -qm x",
+        "cp docs/draft.md copy.md; rm docs/draft.md",
+        "sed -i s/PRECIOUS/DEAR/ src/b.py",
+        """sed -i "s/'/\\"/g; s/ = /=/" src/b.py""",
+        "tail -n 1 src/b.py > src/c.py; git checkout -q src/b.py",
+    ],
+)
+@each("hidden", [True, False])
+def test_what_is_no_loss(at_risk, a, b, command, hidden):
+    if hidden:
+        scripted(a, command)
+    else:
+        a.bash(command)
+    assert losses(at_risk) == []
+    assert "destroyed" not in b.prompted()
+
+
+def test_a_line_that_gives_way_to_another_is_lost_to_a_script_but_not_to_a_person(at_risk, a):
+    at_risk.outside("sed -i 's/Of some.*/other()/' docs/draft.md")
+    scripted(a, "sed -i 's/PRECIOUS.*/other()/' src/b.py")
+    assert losses(at_risk) == [["src/b.py"]]
+
+
+def test_writing_over_a_file_is_a_loss_only_if_it_was_not_read(at_risk, a):
+    a.read("src/b.py")
+    a.write("src/b.py", "new\n")
+    a.edit("docs/draft.md", "Of some length.", "")
+    assert losses(at_risk) == []
+    at_risk.agent().write("docs/draft.md", "new\n")
+    assert losses(at_risk) == [["docs/draft.md"]]
+
+
+def test_a_renamed_file_may_be_edited_without_a_loss(at_risk, a):
+    a.bash("mv docs/draft.md final.md")
+    a.edit("final.md", "Of some length.", "Short.")
+    assert losses(at_risk) == []
+
+
+def test_a_stale_editor_loses_an_agents_lines_and_a_persons_own_editing_does_not(shop, a):
+    shop.outside("printf 'one\\ntwo\\n' > notes.md")
+    a.edit("src/a.py", "return 10", "return compute_it()")
+    a.stop()
+    shop.outside("echo one > notes.md; git show HEAD:src/a.py > src/a.py; echo '# x' >> src/a.py")
+    assert losses(shop) == [["src/a.py"]]
+    assert "Unless the user did that on purpose" in a.prompted()
+
+
+def test_losses_are_listed_by_call_newest_first(at_risk, a):
+    a.bash("rm docs/draft.md")
+    a.bash("git checkout src/b.py")
+    assert losses(at_risk) == [["src/b.py"], ["docs/draft.md"]]
+    assert at_risk.ask("restore")["restored"] == ["src/b.py"]
+    assert at_risk.ask("restore")["restored"] == ["docs/draft.md"]
+    assert at_risk.ask("restore") == {"restored": [], "conflicts": [], "reasons": {}}
+
+
+def told_command(text):
+    return re.search("`([^`]* restore [^`]*)`", text)[1]
+
+
+def test_the_author_and_the_culprit_are_told_once_and_the_command_works(at_risk, a, b):
+    bystander = at_risk.agent()
+    scripted(a, "git checkout -q .")
+    said = hears(a, "ls")
+    assert f"probably by you, with `sh`: src/b.py, written by {b.id[:8]}" in said
+    assert f"by {a.id[:8]}" in b.prompted().partition("destroyed")[2]
+    assert [hears(a, "ls"), b.prompted(), bystander.prompted(), a.prompted()] == [""] * 4
+    at_risk.shell(f"cd /; cd {at_risk.repo}/docs; {told_command(said)}")
+    assert text_in(at_risk, "src/b.py") == THEIRS
+
+
+def test_an_agent_is_told_when_its_own_script_wipes_what_it_typed(shop, a):
+    a.write("mine.py", "x = 1\n")
+    a.write("scratch.py", "y = 1\n")
+    a.bash("rm scratch.py")
+    assert a.prompted() == ""
+    scripted(a, "rm mine.py")
+    assert "mine.py, written by you" in a.prompted()
+
+
+def test_codex_is_told_to_use_the_tool(at_risk, a):
+    codex = Agent(at_risk, harness="codex")
+    codex.fire("SessionStart")
+    scripted(codex, "git checkout -q .")
+    [loss] = re.findall('restore_work with loss "(.*)"', codex.prompted())
+    assert loss in use("restore_work")
+    assert use("restore_work", loss=loss) == "Restored src/b.py"
+    assert text_in(at_risk, "src/b.py") == THEIRS
+
+
+@each("server", [False, True])
+def test_a_plain_command_meets_the_guard_only_after_a_loss(world, server):
+    if server:
+        world.archie("serve", "--detach")
+    world.save({"notes.md": "A person's notes\n"})
+    agent = world.agent()
+    scripted(agent, "rm notes.md")
+    wait_for((world.state / "alarm").exists, "the alarm")
+    world.shell(told_command(hears(agent, "ls")))
+    assert text_in(world, "notes.md") == "A person's notes\n"
+    assert hears(agent, "ls") == ""
+
+
+# ---- Restoring -----------------------------------------------------------------------------------
+
+
+def test_edits_made_since_a_loss_stay(shop, a, b):
+    b.edit("src/a.py", "return 1\n", "return 2\n")
+    a.bash("git checkout src/a.py")
+    a.edit("src/a.py", "return 10", "return 20")
+    assert shop.exit_code("restore", "src/a.py") == 0
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
+    assert f"written by {b.id[:8]}" in hears(a, "git checkout src/a.py")
+
+
+def test_a_conflict_is_left_alone_and_its_text_can_be_shown(at_risk, a):
+    a.bash("git checkout src/b.py; rm docs/draft.md")
+    a.bash("echo 'OTHER = 1' >> src/b.py")
+    code, said = at_risk.run("restore")
+    assert (code, said.count("Restored docs/draft.md"), said.count("Left src/b.py")) == (1, 1, 1)
+    assert text_in(at_risk, "src/b.py") == "B = 1\nOTHER = 1\n"
+    assert at_risk.say("restore", "--print") == THEIRS
+    assert "a day of work" in use("restore_work", loss="src/b.py")
+
+
+def test_work_comes_back_on_top_of_the_commit_that_a_reset_went_to(shop, a, b):
+    shop.shell("git switch -qc other; sed -i s/10/30/ src/a.py; git commit -qam x; git switch -q -")
+    b.edit("src/a.py", "return 1\n", "return 2\n")
+    a.bash("git reset -q --hard other")
+    shop.run("restore")
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "30"]
+
+
+def test_a_version_comes_back_exactly_and_that_can_be_undone(shop, a):
+    first = b"\xef\xbb\xbfcaf\xe9\r\nno end"
+    shop.save({"odd name é.txt": first})
+    a.stop()
+    [version] = column(shop.ask("versions", "odd name é.txt")["versions"], "id")
+    shop.outside("echo 'unsighted' > odd*")
+    assert shop.exit_code("restore", "--version", version[:8]) == 0
+    assert (shop.repo / "odd name é.txt").read_bytes() == first
+    shop.run("restore")
+    assert text_in(shop, "odd name é.txt") == "unsighted\n"
+
+
+def test_folders_modes_binaries_and_empty_files_come_back(shop, a):
+    shop.save({"pkg/sub/run.sh": "echo\n", "pkg/__init__.py": "", "pkg/a.bin": b"\0\1\n\2"})
+    shop.shell("chmod +x pkg/sub/run.sh")
+    a.stop()
+    before = shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort")
+    scripted(a, "rm -r pkg")
+    shop.run("restore")
+    assert shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort") == before
+
+
+def test_the_work_of_a_removed_worktree_comes_back(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    shop.agent(shop.root / "tree").write("src/new.py", "N = 1\n")
+    scripted(a, "rm -rf ../tree")
+    [loss] = shop.ask("lost")["lost"]
+    assert shop.ask("restore", loss["id"])["restored"] == [str(shop.root / "tree/src/new.py")]
+
+
+@each(
+    "link", ["rm -r docs; ln -s ../away docs", "rm docs/draft.md; ln -s ../../away/x docs/draft.md"]
+)
+def test_a_restore_never_writes_through_a_link_that_leads_out(at_risk, a, link):
+    scripted(a, f"mkdir ../away; {link}")
+    code, said = at_risk.run("restore", "docs/draft.md")
+    assert (code, "leads out of the checkout" in said) == (1, True)
+    assert list((at_risk.root / "away").iterdir()) == []
+
+
+def test_a_restore_that_cannot_keep_what_is_there_leaves_it(at_risk, a):
+    [version] = column(at_risk.ask("versions", "src/b.py")["versions"], "id")
+    at_risk.save({"src/b.py": "x" * (archie.KEEP_LIMIT + 1)})
+    assert at_risk.ask("restore", "--version", version)["conflicts"] == ["src/b.py"]
+    assert len(text_in(at_risk, "src/b.py")) > archie.KEEP_LIMIT
+
+
+def test_restore_names_what_it_cannot_find(at_risk):
+    assert "no loss has the id" in at_risk.refusal("restore", "l-123")
+    assert "nothing is known to be lost" in at_risk.refusal("restore", "nowhere.py")
+    assert "no version" in at_risk.refusal("restore", "src/b.py", "--version", "zz")
+    assert "is a folder" in at_risk.refusal("versions", "src")
+
+
+def test_lost_text_stays_text_on_a_terminal(shop, a):
+    a.write("x\033[2J.py", "\033]0;title\007\n")
+    a.bash("rm x*")
+    assert "\033" not in shop.say("lost") + shop.say("restore", "--print") + shop.say("restore")
+
+
+def random_lines(chance, lines):
+    """Some lines after a random change. Blank and repeated ones are common."""
+    at = chance.randrange(len(lines) + 1)
+    pool = ["", "", "}", "    return x", f"line {chance.random()}", f"line {chance.random()}"]
+    return [
+        *lines[:at],
+        *chance.choices(pool, k=chance.randrange(4)),
+        *lines[at + chance.randrange(3) :],
+    ]
+
+
+@each("ending", ["\n", "\r\n"])
+def test_a_three_way_merge_agrees_with_making_both_changes(ending):
+    chance = random.Random(ending)
+    middle = [f"middle {number}" for number in range(3)]
+
+    def file(top, bottom):
+        return "".join(line + ending for line in [*top, *middle, *bottom]).encode()
+
+    for _ in range(300):
+        top, bottom = ([f"{half} {number}" for number in range(5)] for half in "tb")
+        new_top, new_bottom = random_lines(chance, top), random_lines(chance, bottom)
+        merged = archie.three_way(file(top, bottom), file(new_top, bottom), file(top, new_bottom))
+        assert merged == file(new_top, new_bottom)
 
 
 # ---- Words ---------------------------------------------------------------------------------------
@@ -2805,8 +3351,14 @@ def hears(agent, command):
     return agent.guard("Bash", command=command).replace("\n", " ")
 
 
+def reaches_the_guard(command):
+    feed = json.dumps(tool_call("Bash", {"command": command})).encode()
+    return archie.may_discard(archie.peek(feed, b"command"))
+
+
 def test_git_may_not_destroy_anothers_work(dirty, a, b):
-    expected = f"deny.*src/b.py, written by {b.id[:8]}.* -- (../)?src/a.py`"
+    dirty.shell("git config alias.wipe 'reset --hard'; git config alias.nuke '!ls; git wipe'")
+    expected = f"deny.*src/b.py, written by {b.id[:8]}.* -- src/a.py`"
     for command in (
         "git stash",
         "git stash push -m x",
@@ -2824,6 +3376,16 @@ def test_git_may_not_destroy_anothers_work(dirty, a, b):
         "git checkout-index -f -a",
         "git read-tree -u --reset HEAD",
         "git reset --hard; git add ../x",
+        "git reset --har",
+        "noglob git reset --hard",
+        "git restore **/*.py",
+        "git restore '*.py'",
+        "git -C docs -C .. checkout -- src",
+        "git checkout-index --force --all",
+        "bash -c 'git checkout .'",
+        "eval git reset --hard",
+        "git -c x=y wipe",
+        "git nuke",
         "git checkout HEAD src",
         "cd docs && git stash",
         f"git -C {dirty.repo}/docs reset -q --hard HEAD",
@@ -2853,20 +3415,364 @@ def test_clean_enters_a_new_folder_only_when_told_to(a, b):
         assert re.match("deny.*new/x.py", hears(a, command)), command
 
 
-def test_removing_a_worktree_by_force_may_not_destroy_anothers_work(shop, a):
-    shop.shell("git worktree add -q ../tree")
-    shop.agent(shop.root / "tree").write("new.py", "N\n")
-    assert re.match("deny.*new.py", hears(a, "git worktree remove -f ../tree"))
-    assert re.match("deny.*new.py", hears(a, "git worktree remove --force ../tree"))
-    assert hears(a, "git worktree remove ../tree") == ""
-    assert hears(a, "git worktree add -f ../tree") == ""
+def test_git_is_asked_what_a_clean_would_remove(shop, a, b):
+    shop.outside("echo data/ >> .gitignore; git commit -qam x; mkdir -p data/tmp; touch data/tmp/x")
+    b.write("data/survey.csv", "B")
+    b.write('a "new" é.py', "B")
+    assert re.match('deny.*a "new" é.py', hears(a, "git clean -fdq -e new"))
+    assert re.match("deny.*data/survey.csv", hears(a, "git clean -fX -- data/tmp/x"))
+    assert hears(a, "git clean -fd -e x --exclude '*.py' -e y") == ""
+    assert hears(a, "git -c clean.requireForce=false clean -d").startswith("deny")
+    shop.shell("git config clean.requireForce false")
+    assert hears(a, "git clean -d").startswith("deny")
 
 
-def test_sweeping_and_switching_go_ahead_with_a_warning(dirty, a, b):
-    for command in ("git add -A", "git add -u", "git add .", "git commit -am x", "git commit src"):
-        assert re.match("context.*src/b.py", hears(a, command)), command
+def test_asking_git_or_find_changes_nothing(dirty, a):
+    dirty.save({"../spy": "#!/bin/sh\ntouch ../spied\n"})
+    dirty.shell("chmod +x ../spy")
+    for command in (
+        "git clean -f --no-dry-run -e",
+        "git -c core.fsmonitor=../spy clean -fd",
+        "find . -name '*.py' -exec ../spy ';' -delete",
+        "find . -fprint ../spied -delete",
+    ):
+        hears(a, command)
+        assert (dirty.repo / "src/new.py").exists(), command
+        assert not (dirty.root / "spied").exists(), command
+
+
+@each(
+    "command",
+    [
+        "rm src/b.py",
+        "rm -rf src",
+        "rm -r .",
+        "rm -rf ../repo",
+        "rm src/*.py",
+        "rm src/{a,b}.py",
+        "d=src; rm -r $d",
+        "cd src && unlink b.py",
+        "find . -name 'b.*' -delete",
+        "find src -type f -exec rm {} +",
+        "find src -name b.py -print0 | xargs -0 rm",
+        "truncate -s 0 src/b.py",
+        "rsync -a --delete docs/ src/",
+        "rsync -a ../other/ .",
+        "cp -r ../other/src .",
+        "cp src/a.py src/b.py",
+        "cp ../other/src/b.py src/",
+        "mv src/a.py src/b.py",
+        "git mv -f src/a.py src/b.py",
+        "mv src ../bin && rm -r ../bin",
+        "echo x > src/b.py",
+        "echo x >! src/b.py",
+        "make 2> src/b.py",
+        "echo x | tee src/b.py",
+        "dd if=/dev/null of=src/b.py",
+        "cat src/b.py; git show HEAD:src/b.py > src/b.py",
+        "git stash && git stash drop",
+        "git stash; git stash pop; git checkout .",
+    ],
+)
+def test_the_shell_may_not_destroy_a_live_agents_work(dirty, a, b, command):
+    dirty.save({"../other/src/b.py": "other\n"})
+    assert re.match(f"deny.*src/b.py.*written by {b.id[:8]}", hears(a, command))
+    assert reaches_the_guard(command)
+
+
+@each(
+    "command",
+    [
+        "rm src/a.py docs/notes.md",
+        "rm src",
+        "rm 'src/*.py'",
+        "rm -rf build node_modules src/__pycache__",
+        "rm link; rm -rf link",
+        "find . -name a.py -delete",
+        "find . -name '*.py' -exec grep x {} +",
+        "echo x >> src/b.py",
+        "echo x | tee -a src/b.py",
+        "sed -i s/B/C/ src/b.py",
+        "sort src/b.py > tmp && mv tmp src/b.py",
+        "mv src/b.py src/c.py; echo x > src/b.py",
+        "cp -n src/a.py src/b.py",
+        "cp src/b.py src/c.py",
+        "cp same.py src/b.py",
+        "cp -r docs/. src",
+        "rsync -a --delete --exclude '*.py' docs/ src/",
+        "rsync -an --delete docs/ src/",
+        "git restore *.py",
+    ],
+)
+def test_the_shell_is_left_alone_where_nobody_loses_anything(dirty, a, b, command):
+    b.write("src/__pycache__/b.pyc", "")
+    a.bash("ln -s src link; cp src/b.py same.py")
+    assert hears(a, command) == ""
+
+
+def test_a_command_that_plainly_discards_nothing_stops_at_the_doorstep():
+    for command in ("make 2>&1 >/dev/null", "git status && git diff", "npm run format >> log"):
+        assert not reaches_the_guard(command), command
+    for command in ("ls\nrm x", "\\rm x", '"/bin/rm" x', "git status; git stash", "x=$(rm y)"):
+        assert reaches_the_guard(command), command
+
+
+def test_what_only_the_shell_knows_is_kept_first(shop, a):
+    shop.outside("echo 'Unsighted notes' > notes.md")
+    command = 'for f in *.md; do rm "$f"; done'
+    assert hears(a, command) == ""
+    a.bash(command)
+    shop.shell(told_command(hears(a, "ls")))
+    assert text_in(shop, "notes.md") == "Unsighted notes\n"
+
+
+def test_a_worktree_may_not_be_removed_under_a_live_agent(shop, a):
+    shop.shell("git worktree add -q .claude/worktrees/tree")
+    tenant = shop.agent(shop.repo / ".claude/worktrees/tree")
+    for command in ("git worktree remove tree", "rm -rf .claude", "git clean -ffd"):
+        assert re.match(f"deny.*in which {tenant.id[:8]}", hears(a, command)), command
+    tenant.fire("SessionEnd")
+    assert hears(a, "git worktree remove tree") == ""
+    tenant.write("new.py", "N\n")
+    assert hears(a, "git worktree remove tree") == ""
+    for command in ("git worktree remove -f .claude/worktrees/tree", "rm -rf .claude"):
+        assert re.match("deny.*tree/new.py", hears(a, command)), command
+
+
+def test_a_repository_that_the_caller_made_for_scratch_is_its_own(shop, a):
+    scripted(a, "git init -q tmp/fixture; echo x > tmp/fixture/x")
+    assert hears(a, "rm -rf tmp") == ""
+    assert hears(shop.agent(), "rm -rf tmp").startswith("deny")
+
+
+def test_staging_and_switching_go_ahead_with_a_warning(dirty, a, b):
+    for command in ("git add -A", "git add -u", "git add ."):
+        assert re.match("context.*has staged.*src/b.py", hears(a, command)), command
     for command in ("git switch other", "git checkout -b other"):
         assert re.match(f"context.*branch under {b.id[:8]}", hears(a, command)), command
+
+
+@each("command", ["git commit -am x", "git commit src", "git add -A && git commit -m x"])
+def test_anothers_lines_may_be_committed_only_once_it_is_idle(dirty, a, b, command):
+    assert re.match("deny.*would commit.*src/b.py", hears(a, command))
+    b.stop()
+    assert re.match("context.*has committed.*src/b.py", hears(a, command))
+    b.fire("SessionEnd")
+    assert hears(a, command) == ""
+
+
+def test_a_commit_takes_only_the_staged_version(shop, a, b):
+    a.edit("src/b.py", "1", "2")
+    a.bash("git add src/b.py")
+    b.bash("echo b >> src/b.py")
+    assert hears(a, "git commit -m x") == ""
+
+
+def test_a_restore_from_the_index_leaves_a_persons_staged_work(shop, a):
+    shop.outside("echo staged >> src/b.py; git add src/b.py")
+    a.edit("src/b.py", "1", "2")
+    assert hears(a, "git restore src/b.py") == ""
+    assert hears(a, "git checkout HEAD src/b.py").startswith("deny")
+
+
+@each("command", ["git commit --amend -m y", "git reset HEAD~1", "git reset --soft HEAD~2"])
+def test_a_live_sessions_commit_may_not_be_taken_off_the_branch(shop, a, b, command):
+    a.bash("git commit -qm a --allow-empty")
+    assert hears(a, command) == ""
+    b.bash("git commit -qm b --allow-empty")
+    assert re.match(f"deny.*made by {b.id[:8]}", hears(a, command))
+    assert hears(a, "git commit -m a --allow-empty && git commit --amend -m c") == ""
+    shop.shell("git branch spare")
+    assert hears(a, command) == ""
+    shop.shell("git branch -D spare")
+    b.fire("SessionEnd")
+    assert hears(a, command) == ""
+
+
+def test_a_commit_on_a_branch_that_another_switched_to_is_denied_once(a, b):
+    a.prompted()
+    b.bash("git switch -qc other")
+    assert re.match(f"deny.*from main to other.*{b.id[:8]}", hears(a, "git commit -m x"))
+    assert hears(a, "git commit -m x") == ""
+    a.bash("git switch -q main")
+    assert hears(a, "git commit -m x") == ""
+
+
+@pytest.fixture
+def personal(shop, a):
+    """A person has added a line to b.py and created notes.md. No snapshot has seen that."""
+    shop.outside("echo 'MINE = 1' >> src/b.py; echo 'My notes' > notes.md")
+    return shop
+
+
+def test_a_persons_work_may_not_be_swept_along(personal, a):
+    personal.shell("git branch other")
+    for command in ("git checkout other -- .", "git clean -fd", "rm *.md", "git reset --hard"):
+        assert re.match("deny.*no known agent", hears(a, command)), command
+    for command in ("git stash -u", "git commit -am x", "git stash; git reset --hard"):
+        assert hears(a, command) == "", command
+
+
+@each(
+    "command", ["rm notes.md", "echo x > notes.md", "mv src/a.py notes.md", "git restore src/b.py"]
+)
+def test_a_persons_file_that_is_named_goes_and_the_repair_works(personal, a, command):
+    said = hears(a, command)
+    assert said.startswith("context: Archie: That call has ")
+    a.bash(command)
+    assert a.prompted() == ""
+    personal.shell(told_command(said))
+    assert (
+        text_in(personal, "notes.md") + text_in(personal, "src/b.py")
+        == "My notes\nB = 1\nMINE = 1\n"
+    )
+
+
+def test_a_persons_work_is_not_taken_for_the_callers_by_being_handled(personal, a):
+    a.edit("src/b.py", "B = 1", "B = 2")
+    assert hears(a, "git checkout -- src/b.py").startswith("deny")
+    assert hears(a, "git stash -uq") == ""
+    a.bash("git stash -uq")
+    a.bash("sed -i '1i import x' src/b.py; git commit -qam x")
+    a.bash("git stash pop -q || true")
+    a.bash("mv notes.md moved.md; mkdir box")
+    a.bash("mv moved.md box")
+    a.bash("mv box crate")
+    a.bash("sed -i s/My/Our/ crate/moved.md")
+    assert re.match("deny.*crate/moved.md, written by no known", hears(a, "git clean -fd"))
+    assert re.match("deny.*src/b.py, written by no known", hears(a, "git reset --hard"))
+
+
+def test_anothers_lines_that_are_committed_or_deleted_are_no_longer_at_stake(shop, a, b):
+    b.bash("echo b >> src/b.py; echo b >> src/a.py; git add src/b.py")
+    a.edit("src/b.py", "1", "2")
+    b.bash("git commit -qm b")
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    b.edit("src/a.py", "\nb\n", "\n")
+    assert hears(a, "git reset --hard") == ""
+
+
+def test_a_file_may_be_written_over_only_from_a_fresh_reading(shop, a, b):
+    a.read("src/a.py")
+    a.read("src/b.py")
+    b.edit("src/b.py", "1", "2")
+    shop.outside("echo x >> src/a.py")
+    for name in ("src/a.py", "src/b.py"):
+        assert re.match("(?s)deny.*Read it first", a.guard("Write", file_path=name, content=""))
+        assert hears(a, f"echo > {name}").startswith("deny")
+        a.read(name)
+        assert "work" not in a.guard("Write", file_path=name, content="").partition("(")[0]
+        assert hears(a, f"echo > {name}") == ""
+    assert hears(a, "git show HEAD:src/b.py > src/b.py").startswith("deny")
+
+
+def test_ignored_files_count_only_as_secrets_or_a_live_agents_edits(shop, a, b):
+    shop.outside("printf '.env\\nconf/\\n' >> .gitignore; git commit -qam x")
+    shop.save({"node_modules/x/a.pem": "", "build/o": "", "conf/x": ""})
+    b.bash("echo x > build/log")
+    a.write(".env", "MINE=1\n")
+    assert hears(a, "git clean -fdx; rm -rf node_modules build conf .env") == ""
+    shop.save({"conf/deep/id_rsa": "x"})
+    assert re.match("deny.*conf/deep/id_rsa.*No copy", hears(a, "git clean -fdx"))
+    assert hears(b, "cp x .env").startswith("deny")
+    assert hears(b, "git stash --all").startswith("deny")
+
+
+def test_what_cannot_be_kept_is_not_let_go(shop, a):
+    shop.save({"big.bin": b"x" * (archie.KEEP_LIMIT + 1), "server.key": "x"})
+    for name in ("big.bin", "server.key"):
+        assert re.match("deny.*No copy of it can be kept", hears(a, f"rm {name}"))
+
+
+def test_what_the_caller_or_another_may_have_written_goes_with_a_warning(shop, a, b):
+    b.bash("python3 -V; sh -n tools/gen.py || true", meanwhile=lambda: scripted(a, "echo x > out"))
+    assert re.match("context.*may not be yours: out, written by", hears(a, "git clean -f"))
+    a.bash("npm run build || true", meanwhile=lambda: shop.outside("echo x >> src/b.py"))
+    assert hears(a, "git checkout .").startswith("context")
+    a.bash("pytest -h || true; jest || true", meanwhile=lambda: shop.outside("echo x >> src/a.py"))
+    assert hears(a, "git checkout .").startswith("deny")
+
+
+def test_a_background_command_owns_its_logs_and_not_every_new_file(shop, a):
+    a.bash("npm run dev &")
+    shop.outside("echo x > dev.log")
+    assert hears(a, "git clean -f") == ""
+    shop.outside("echo x > idea.md")
+    assert re.match("context.*idea.md", hears(a, "git clean -f"))
+
+
+def test_subagents_are_others_until_they_finish(shop, a):
+    first, second = a.subagent(), a.subagent()
+    a.write("main.py", "M\n")
+    first.write("first.py", "F\n")
+    scripted(first, "echo G > generated.py")
+    for caller in (a, second):
+        assert re.match("deny.*first.py.*subagent.*generated.py", hears(caller, "git clean -f"))
+    assert hears(first, "git clean -f") == ""
+    first.fire("SubagentStop")
+    assert hears(a, "git clean -f") == hears(second, "git clean -f") == ""
+
+
+LONE_DAY = """
+    python3 tools/gen.py; mkdir build; echo x > build/o; echo 1 > run.log
+    echo 2 > run.log; git add -A; git commit -qm one
+    git mv src lib; mv docs manual
+    git reset -q --hard; git clean -fdq
+    sh -c 'echo mv docs pages | sh; mkdir gen; echo x | tee gen/a gen/b'
+    rm -rf gen pages; git checkout -q .
+    find . -name '*.py' -exec sed -i s/return/yield/ {} +
+    git stash -q
+    git switch -qc topic; echo t >> src/b.py; git commit -qam t
+    git stash pop -q
+    git checkout -q -- .; git switch -q main; echo m >> src/b.py; git commit -qam m
+    git rebase topic || true
+    git checkout -q --theirs src/b.py
+    git rebase --abort
+    git merge topic || true
+    echo resolved > src/b.py; git commit -qam merged
+    git commit -q --amend -m again; git reset -q HEAD~1
+    git checkout -q .; git reset -q HEAD~2
+    git checkout -q .; git clean -fdq; git worktree add -q ../side; echo x > ../side/x
+    git worktree remove -f ../side
+"""
+
+
+def test_a_lone_agents_ordinary_day_is_silent(shop, a):
+    a.read("src/a.py")
+    for line in LONE_DAY.strip().split("\n"):
+        for command in [line] if "'" in line else line.split(";"):
+            assert hears(a, command) == "", command
+            assert a.bash(command)
+    assert "destroyed" not in a.prompted()
+
+
+def test_another_servers_tools_are_guarded_like_the_harnesses_own(modelled, dirty, a, b):
+    def tool(name, **arguments):
+        return a.guard(f"mcp__fs__{name}", **arguments).partition(":")[0]
+
+    swap = {"oldText": "X = 1", "newText": "import db"}
+    assert tool("write_file", path="src/b.py", content="") == "deny"
+    assert tool("delete_file", path="src") == "deny"
+    assert tool("move_file", destination="src/b.py", source="src/a.py") == "deny"
+    assert tool("edit_file", path="api/handlers/h.py", edits=[swap]) == "deny"
+    assert tool("move_file", source="src/b.py", destination="src/c.py") == ""
+    assert tool("create_or_update_file", path="src/b.py", content="", owner="o", repo="r") == ""
+    assert tool("read_file", path="src/b.py") == tool("run_tests", path="src") == ""
+    a.tool("mcp__fs__read_file", {"path": "src/b.py"})
+    assert tool("write_file", path="src/b.py", content="") == ""
+    for harness in archie.HARNESSES.values():
+        assert re.fullmatch(harness.guarded, "mcp__fs__write_file")
+
+
+def test_a_patch_may_not_delete_or_replace_anothers_file(dirty):
+    codex = Agent(dirty, harness="codex")
+    for body, decision in (
+        ("Delete File: src/b.py", "deny"),
+        ("Add File: src/b.py\n+x", "deny"),
+        ("Update File: src/b.py\n*** Move to: src/c.py\n@@\n-B\n+C", ""),
+    ):
+        patch = f"*** Begin Patch\n*** {body}\n*** End Patch\n"
+        assert codex.guard("apply_patch", command=patch).partition(":")[0] == decision
 
 
 def test_harmless_git_is_silent(dirty, a):
@@ -2900,7 +3806,7 @@ def test_what_another_has_staged(dirty, a):
     dirty.shell("git add src/b.py")
     for command in ("rebase --abort", "reset --merge", "stash --staged", "checkout HEAD src"):
         assert re.match("deny.*: src/b.py, written", hears(a, f"git {command}")), command
-    assert re.match("context.*src/b.py", hears(a, "git commit -m x"))
+    assert re.match("deny.*src/b.py", hears(a, "git commit -m x"))
     for command in ("git restore src/b.py", "git merge other", "git log --merge"):
         assert hears(a, command) == "", command
 
@@ -2923,9 +3829,11 @@ def test_git_is_silent_before_any_session_is_recorded(shop):
     assert hears(Agent(shop), "git stash") == ""
 
 
-def test_the_work_of_an_ended_session_is_not_guarded(dirty, a, b):
+def test_the_work_of_an_ended_session_counts_as_a_persons(dirty, a, b):
     b.fire("SessionEnd")
-    assert hears(a, "git reset --hard") == ""
+    assert re.match(f"deny.*{b.id[:8]}.*which has ended", hears(a, "git reset --hard"))
+    assert hears(a, "git restore src/b.py").startswith("context")
+    assert hears(a, "git stash") == ""
 
 
 @each("edited", ["src/a.py", "src/b.py"])
@@ -2972,10 +3880,28 @@ def backlog(shop, monkeypatch):
     return started
 
 
-def test_neither_many_dirty_files_nor_a_backlog_hides_anothers_work(dirty, a, backlog):
-    dirty.save({f"out/{number}": "" for number in range(archie.SUSPECT_LIMIT + 1)})
-    assert re.match("deny.*src/b.py", hears(a, "git stash -u"))
+@each("owner", ["agent", "person"])
+def test_others_work_is_found_first_among_many_files(shop, a, b, monkeypatch, owner):
+    if owner == "agent":
+        b.write("z.py", "B\n")
+    else:
+        shop.outside("echo P > z.py")
+    scripted(a, "mkdir gen; cd gen; seq 400 | xargs touch")
+    monkeypatch.setattr(archie, "ENOUGH", 0)
+    monkeypatch.setattr(archie, "TOO_LATE", 0)
+    assert re.match("deny.*z.py", hears(a, "git clean -fd"))
+    assert "not checked" in hears(a, "rm -r gen")
+    assert "time ran out with 380 files left" in shop.take_log()
+
+
+def test_a_backlog_does_not_make_anothers_work_the_callers(dirty, a, b, backlog, monkeypatch):
+    dirty.save({dirty.state / f"spool/{b.id}.jsonl": spool_of(b).read_text() + " " * 2**20})
+    assert re.match(f"deny.*src/b.py, written by {b.id[:8]}", hears(a, "rm src/b.py"))
     assert backlog == ["scan"]
+    dirty.save({"notes.md": "x", dirty.state / "spool/old.jsonl": " " * 2**20})
+    monkeypatch.setattr(archie, "ingest_until", lambda *_: False)
+    assert re.match("deny.*behind with its records", hears(a, "rm notes.md"))
+    assert hears(a, "rm src/a.py") == ""
     assert "backlog" in dirty.take_log()
 
 
@@ -2989,9 +3915,9 @@ def test_a_stash_entry_from_a_branch_that_nobody_is_on_may_be_taken(shop, a):
     assert hears(a, "git stash pop") == ""
 
 
-def test_weak_evidence_only_warns(a, b):
+def test_what_anothers_script_wrote_is_its_work(a, b):
     b.bash("python3 tools/gen.py")
-    assert re.match("context.*src/a.py, probably written", hears(a, "git stash"))
+    assert re.match("deny.*src/a.py, probably written", hears(a, "git stash"))
 
 
 def test_anothers_stash_entry_is_not_taken(shop, a):
@@ -3017,7 +3943,7 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
 
 
 def before_editing(agent, name="src/a.py"):
-    return agent.guard("Write", file_path=name, content="")
+    return agent.guard("Edit", file_path=name, old_string="x", new_string="y")
 
 
 def test_moved_files_fold_into_one_notice_given_once(shop, a, b):
@@ -3253,8 +4179,23 @@ def test_the_blocking_level(modelled, a, env, critical, high):
     [("claude", "Bash", "ask"), ("codex", "Bash", "deny"), ("gemini", "run_shell_command", "deny")],
 )
 def test_an_override_is_put_to_the_user_where_the_harness_can_ask(dirty, harness, tool, decision):
-    said = Agent(dirty, harness=harness).guard(tool, command="ARCHIE_GUARD_BLOCK=off git stash")
+    said = Agent(dirty, harness=harness).guard(tool, command=f"{archie.OVERRIDE} git checkout .")
     assert said.startswith(decision)
+
+
+def test_where_nobody_can_be_asked_an_override_passes_what_can_be_given_back(personal):
+    codex = Agent(personal, harness="codex")
+    assert archie.OVERRIDE in hears(codex, "git clean -f")
+    assert re.match("context.*restore_work", hears(codex, f"{archie.OVERRIDE} git clean -f"))
+    assert kept(personal, "notes.md") == ["My notes\n"]
+    personal.save({"server.key": "x"})
+    assert archie.OVERRIDE not in hears(codex, "git clean -f")
+    assert hears(codex, f"{archie.OVERRIDE} git clean -f").startswith("deny")
+
+
+def test_a_warning_that_is_set_to_deny_speaks_of_what_would_happen(personal, a):
+    a.env["ARCHIE_GUARD_BLOCK"] = "high"
+    assert re.match("deny.*This call would discard", hears(a, "rm notes.md"))
 
 
 def test_with_a_locked_database_git_goes_ahead_and_rules_hold(modelled, dirty, a, b):
@@ -3262,7 +4203,7 @@ def test_with_a_locked_database_git_goes_ahead_and_rules_hold(modelled, dirty, a
     b.fire("Notification")
     with contextlib.closing(sqlite3.connect(modelled.state / "archie.db")) as other:
         other.execute("BEGIN EXCLUSIVE")
-        assert hears(a, "git stash") == ""
+        assert re.match("context.*not checked.*locked", hears(a, "git stash"))
         assert a.guard("Edit", **FORBIDDEN).startswith("deny")
     assert "locked by another process" in modelled.take_log()
 
@@ -3283,7 +4224,7 @@ def test_the_guard_gives_up_within_a_second_when_git_hangs(dirty, a, monkeypatch
     dirty.save({"../bin/git": "#!/bin/sh\nexec sleep 20\n"})
     (dirty.root / "bin/git").chmod(0o755)
     monkeypatch.setenv("PATH", str(dirty.root / "bin"), prepend=os.pathsep)
-    assert hears(a, "git stash") == ""
+    assert re.match("context.*not checked.*out of time", hears(a, "git stash"))
     assert "took too long" in dirty.take_log()
 
 
@@ -3773,6 +4714,8 @@ def fuzz_shell(shop, text):
     steps, _ = archie.steps_of(text, str(shop.repo))
     for step in steps:
         archie.hazard_of(archie.git_call(step))
+    hears(agent, text)
+    assert not re.search(r"guard: \w+Error", shop.take_log())
 
 
 def fuzz_patch(shop, text):
@@ -3948,9 +4891,10 @@ ALLOWED_USES = {  # each with all that those may use
     "Capture": ["Basics"],
     "Common": ["Basics"],
     "Ledger": ["Capture", "Common"],
+    "Uncommitted": ["Ledger"],
     "Project": ["Capture", "Common"],
     "Work": ["Ledger", "Project"],
-    "Guard": ["Work"],
+    "Guard": ["Uncommitted", "Work"],
     "Doors": ["Guard"],
 }
 
