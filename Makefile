@@ -18,12 +18,15 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench:
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/bench.py $(ONLY)
+bench: $(HARNESSES)/.installed
+	PATH="$$PATH:$(HARNESSES)/node_modules/.bin" PYTHONPATH=.:.ci/rig $(PYTHON) .ci/bench.py $(ONLY)
 
 stress: $(VENV)/.test
 	PYTHONPATH=.:.ci/rig unshare --map-root-user --mount $(PYTHON) .ci/stress.py $(ONLY)
 	$(PYTHON) .ci/rig/busy_day.py archie.py
+	$(PYTHON) .ci/rig/losses.py archie.py
+	$(PYTHON) .ci/rig/losses.py archie.py server
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # The real harnesses against a scripted model, with loopback as the only network. Linux only.

@@ -309,10 +309,10 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Errors, records, the home folder, sightings.
 # Uses: nothing
 # Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
-#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, BOM, SCRIPT, within,
-#   home, make_home, open_private, try_lock, log, read_text, replace_file, Process, has_proc,
-#   process_from_proc, detach, start_archie, Role, Sighting, version_of, plain_text, text_hash,
-#   sight, sight_dated, ctime_of, sight_all, untouched
+#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, BOM, DRAFT, SCRIPT,
+#   within, home, make_home, open_private, try_lock, log, read_text, replace_file, Process,
+#   has_proc, process_from_proc, detach, start_archie, Role, Sighting, version_of, plain_text,
+#   text_hash, sight, sight_dated, ctime_of, sight_all, untouched
 
 import fcntl
 import hashlib
@@ -430,6 +430,7 @@ def digest_of(text: str, length: int = 16) -> str:
 
 HASH_LIMIT = 8 << 20  # bytes that one event may hash
 BOM = b"\xef\xbb\xbf"
+DRAFT = ".archie.tmp"  # ends the name of a file while it is being written
 LOG_LIMIT = 256 << 10
 SCRIPT = os.path.abspath(__file__)
 
@@ -490,7 +491,7 @@ def read_text(path: str, limit: int = HASH_LIMIT) -> str:
 def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
     """Write a file whole or not at all, keeping its mode and any link to it."""
     path = os.path.realpath(path)
-    draft = f"{path}.{os.urandom(4).hex()}.tmp"
+    draft = f"{path}.{os.urandom(4).hex()}{DRAFT}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
@@ -7594,10 +7595,14 @@ class Hand:
 
     def write(self, was: Sighting, data: bytes | None, executable: bool, whole: bool) -> None:
         """Replace a file, or for None remove it. With `whole`, what it held counts as lost."""
+        import glob
+
         if data is None:
             os.unlink(was.path)
         else:
             os.makedirs(os.path.dirname(was.path), exist_ok=True)
+            for draft in glob.glob(f"{glob.escape(was.path)}.*{DRAFT}"):  # of one that was killed
+                os.unlink(draft)
             replace_file(was.path, data, 0o777 if executable else 0o666)
             mode = os.stat(was.path).st_mode
             os.chmod(was.path, mode | (mode & 0o444) >> 2 if executable else mode & ~0o111)
@@ -12682,9 +12687,11 @@ def is_plain_edit(situation: Situation, edit: Edit) -> bool:
     if not edit.whole or not os.path.exists(edit.path):
         return True
     event = situation.event
-    known = last_known(situation.db, event.session, event.agent, edit.path)
     now = sight(edit.path)
-    return bool(known and now and known.same(now))
+    with contextlib.suppress(*FAILURES):  # it may be clean, which takes no database to tell
+        known = last_known(situation.db, event.session, event.agent, edit.path)
+        return bool(known and now and known.same(now))
+    return False
 
 
 def forecast_of(situation: Situation) -> Forecast:
@@ -12728,8 +12735,13 @@ def occupied_folders(situation: Situation, removed: Sequence[str]) -> Iterator[F
 def work_at_risk(situation: Situation) -> Iterator[Finding]:
     forecast = forecast_of(situation)
     threats = [threat for threat in forecast.threats if threat.letters or threat.places]
-    if threats:
-        situation.catch_up_for_protection()
+    try:
+        if threats:
+            situation.catch_up_for_protection()
+    except FAILURES:
+        if forecast.removed or any(threat.letters for threat in threats):
+            raise
+        return
     yield from occupied_folders(situation, forecast.removed)
     with Keeper(situation.event.keep_mb) as keeper:
         for threat in threats:
@@ -13571,6 +13583,7 @@ DEMO_FILES = {
     "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
     "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
     "db/schema.py": "TABLES = ['orders']\n",
+    "tidy.sh": "git checkout -q .\n",
     "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n",
 }
 
@@ -13686,6 +13699,13 @@ def play_demo(stage: Stage) -> None:
     stage.fire(a, "UserPromptSubmit", prompt="Carry on")
     stage.write(b, "api/routes.py", "from db import schema\n")
     stage.bash(a, "git reset --hard")
+
+    stage.scene("No guard can read a script. But what it destroys comes back.")
+    stage.bash(a, "sh tidy.sh")
+    wait_until(lambda: os.path.isdir(os.path.join(stage.env["HOME"], ".agentworth/alarm")))
+    stage.bash(a, "ls")
+    stage.show("lost")
+    stage.show("restore", a)
 
     stage.scene("What one agent learns, the next can find in other words.")
     lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"

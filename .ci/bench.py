@@ -17,17 +17,21 @@ import os
 import random
 import re
 import shlex
+import shutil
 import sqlite3
 import statistics
 import subprocess
 import sys
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import archie
-from world import Json, World
+import losses
+from world import Agent, Json, World, tool_call, wait_for
 
 Job = Callable[[], object]
 
@@ -63,6 +67,18 @@ def seconds_for(job: Job) -> float:
     return time.perf_counter() - began
 
 
+def ratio_of(job: Job, base: Job, rounds: int, tidy: Job | None = None) -> float:
+    """`tidy` runs after each job, off the clock."""
+    job_times = []
+    base_times = []
+    for _ in range(WARM_UP + rounds):
+        job_times.append(seconds_for(job))
+        if tidy:
+            tidy()
+        base_times.append(seconds_for(base))
+    return statistics.median(job_times[WARM_UP:]) / statistics.median(base_times[WARM_UP:])
+
+
 def compare(
     name: str,
     job: Job,
@@ -71,16 +87,7 @@ def compare(
     rounds: int = 100,
     tidy: Job | None = None,
 ) -> None:
-    """Report `job` against `base`. `tidy` runs after each job, off the clock."""
-    job_times = []
-    base_times = []
-    for _ in range(WARM_UP + rounds):
-        job_times.append(seconds_for(job))
-        if tidy:
-            tidy()
-        base_times.append(seconds_for(base))
-    ratio = statistics.median(job_times[WARM_UP:]) / statistics.median(base_times[WARM_UP:])
-    report(name, ratio, target)
+    report(name, ratio_of(job, base, rounds, tidy), target)
 
 
 def hook(world: World, verb: str, event: str, session: str = "bench", **fields: object) -> Job:
@@ -226,7 +233,7 @@ def bench_guard() -> None:
             compare(f"guard, a clean edit, 50 rules and 200 supported files, {way}", edit, target)
             if not server:
                 make = hook(world, "guard", "PreToolUse", **bash_call("make"))
-                compare("guard, a command without git", make, 1.7)
+                compare("guard, a command that discards nothing", make, 1.7)
             assert_no_errors(world)
 
 
@@ -292,7 +299,7 @@ def bench_memory() -> None:
 
 
 def bench_checkout() -> None:
-    files = {f"p{n % 30}/c{n % 300}/f{n}.py": f"import p{n % 7}.c{n % 7}\n" for n in range(30_000)}
+    files = large_checkout()
     with World(ARCHIE, server=True, files=files) as large, World(ARCHIE, server=False) as tiny:
         # As in daily use, the index is old enough for git to trust its time stamps.
         time.sleep(1)
@@ -412,6 +419,132 @@ def bench_history() -> None:
         report("database after a prune of 100,000 events", database_size(small) / 1e6, 1, "MB")
 
 
+def large_checkout() -> dict[str, str]:
+    return {f"p{n % 30}/c{n % 300}/f{n}.py": f"import p{n % 7}.c{n % 7}\n" for n in range(30_000)}
+
+
+def editing(world: World, name: str) -> Job:
+    """A job that changes a file a little, and runs the hook that follows an edit."""
+    path = world.repo / name
+    numbers = itertools.count()
+
+    def job() -> None:
+        before = path.read_text()
+        line = f"x{next(numbers)} = 1\n"
+        path.write_text(before + line)
+        swap = {"file_path": str(path), "old_string": before, "new_string": before + line}
+        call = {"tool_name": "Edit", "tool_input": swap, "tool_response": {"originalFile": before}}
+        hook(world, "hook", "PostToolUse", **call)()
+
+    return job
+
+
+def snapshot_takers(world: World) -> int:
+    """The processes that are asking git for this world's dirty files."""
+    wanted = f"{world.repo}\0status\0".encode()
+    takers = 0
+    for command_line in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            takers += wanted in command_line.read_bytes()
+    return takers
+
+
+def busy_agents(world: World) -> None:
+    """Ten agents whose every command calls for a snapshot."""
+    most = 0
+
+    def work(session: str) -> None:
+        for _ in range(30):
+            hook(world, "hook", "PostToolUse", session, **bash_call("./generate"))()
+
+    with ThreadPoolExecutor(10) as pool:
+        agents = [pool.submit(work, f"busy{number}") for number in range(10)]
+        while not all(agent.done() for agent in agents):
+            most = max(most, snapshot_takers(world))
+    began = time.perf_counter()
+    wait_for(lambda: not any(world.state.glob("checkouts/*/wanted")), "the last snapshot")
+    lag = (time.perf_counter() - began) / seconds_for(lambda: world.shell("git status"))
+    report("snapshots at once, under ten busy agents", most, 1, "")
+    report("the last snapshot's start after their last command, against git status", lag, 10)
+
+
+def bench_protection() -> None:
+    settle = functools.partial(time.sleep, 0.3)
+    for server in (True, False):
+        with World(ARCHIE, server=server, guard=True, files=large_checkout()) as world:
+            time.sleep(1)
+            world.shell("git status")
+            hook(world, "hook", "SessionStart")()
+            status = functools.partial(world.shell, "git status")
+
+            def measure(name: str, job: Job, target: float, server: bool = server) -> None:
+                title = f"{name}, 30,000 files, {'with the server' if server else 'without it'}"
+                compare(title, job, target if server else None, rounds=30, tidy=settle)
+
+            measure("hook after an edit, keeping it", editing(world, "p0/c0/f0.py"), 1.5)
+            script = hook(world, "hook", "PostToolUse", **bash_call("./generate"))
+            measure("hook after a command that may write", script, 1.5)
+            assert len(world.ask("versions", "p0/c0/f0.py")["versions"]) == WARM_UP + 30
+            for line, target in (("git status && make", 1.5), ("rm p0/c0/f0.py", 4)):
+                measure(
+                    f"guard, `{line}`",
+                    hook(world, "guard", "PreToolUse", **bash_call(line)),
+                    target,
+                )
+            reset = hook(world, "guard", "PreToolUse", **bash_call("git reset --hard"))
+            allowance = 4 + 1.5 * ratio_of(status, baseline, rounds=10)
+            measure("guard, `git reset --hard`", reset, round(allowance, 1))
+            if server:
+                busy_agents(world)
+            assert_no_errors(world)
+
+
+def bench_room() -> None:
+    source = "".join(ARCHIE.read_text().splitlines(keepends=True)[1000:1300])
+    files = {f"m{number}.py": source for number in range(50)}
+    with World(ARCHIE, server=True, files=files) as world:
+        jobs = [editing(world, name) for name in files]
+        for job in jobs * 20:
+            job()
+        wait_for(lambda: len(list(world.state.glob("versions/**/m*.py/*"))) == 1000, "the copies")
+        blocks = sum(path.stat().st_blocks for path in (world.state / "versions").rglob("*"))
+        title = f"on disk, 1,000 edits of 50 files of {len(source) / 1000:.0f} KB"
+        report(title, blocks * 512 / 1e6, None, "MB")
+
+
+def bench_rival() -> None:
+    """cc-safety-net, which goes by a command's words alone, on the commands of losses.py."""
+    program = shutil.which("cc-safety-net")
+    if not program:
+        print("cc-safety-net is not on PATH, so it is not compared")
+        return
+
+    def ask_rival(world: World, line: str) -> bool:
+        payload = Agent(world).payload("PreToolUse", **tool_call("Bash", {"command": line}))
+        argv = [program, "hook", "--claude-code"]
+        options: Json = {"cwd": world.repo, "env": world.env, "text": True}
+        return "deny" in subprocess.check_output(argv, input=json.dumps(payload), **options)
+
+    stopped: Counter[tuple[str, bool]] = Counter()
+    with World(ARCHIE, server=True, guard=True, files=losses.FILES) as world:
+        caller = losses.prepare(world, "agent")
+        for line in losses.COMMANDS:
+            is_harmful = losses.destroys(world, line)
+            shutil.rmtree(world.root / "copy")
+            stopped["all", is_harmful] += 1
+            stopped["Archie", is_harmful] += caller.guard("Bash", command=line).startswith("deny")
+            stopped["cc-safety-net", is_harmful] += ask_rival(world, line)
+        for line in ("git status", "git reset --hard"):
+            ours = functools.partial(caller.guard, "Bash", command=line)
+            compare(f"Archie on `{line}`", ours, None, rounds=20)
+            theirs = functools.partial(ask_rival, world, line)
+            compare(f"cc-safety-net on `{line}`", theirs, None, rounds=20)
+    for name in ("Archie", "cc-safety-net"):
+        for is_harmful, kind in ((True, "that destroy another's work"), (False, "that do not")):
+            title = f"{name} stops, of {stopped['all', is_harmful]} commands {kind}"
+            report(title, stopped[name, is_harmful], None, "")
+
+
 def spool_day(world: World, commands: int) -> None:
     """Four live agents that have been running commands, each of which may write anywhere."""
     spool = world.state / "spool"
@@ -492,6 +625,9 @@ GROUPS = {
     "checkout": bench_checkout,
     "history": bench_history,
     "growth": bench_growth,
+    "protection": bench_protection,
+    "room": bench_room,
+    "rival": bench_rival,
 }
 
 if __name__ == "__main__":

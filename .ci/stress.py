@@ -9,9 +9,11 @@ namespace of its own, as `make stress` does: the full disk and the read-only hom
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import signal
@@ -20,12 +22,12 @@ import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import archie
-from world import Agent, World, tool_call
+from world import FILES, Agent, Json, World, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__).resolve()
 AGENTS = 32
@@ -220,6 +222,115 @@ def trial_two_versions(world: World) -> str:
     world.archie_path = ARCHIE
     assert "newer Archie" in world.archie("status").stderr
     return "the older copy spools and refuses, and the newer one loses nothing"
+
+
+def spool_calls(agent: Agent, calls: Iterable[tuple[str, Json, str]]) -> None:
+    """Calls, each with the command that plays it, recorded faster than printed hooks would."""
+    os.environ["ARCHIE_HOME"] = str(agent.world.state)
+    env = {name.encode(): value.encode() for name, value in agent.variables().items()}
+    for tool, arguments, effect in calls:
+        call = tool_call(tool, arguments)
+        for event in ("PreToolUse", "PostToolUse"):
+            if effect and event == "PostToolUse":
+                agent.world.shell(effect)
+            feed = json.dumps(agent.payload(event, **call)).encode()
+            request = archie.Request("hook", "claude", time.time(), env, feed)
+            archie.spool(archie.take_evidence(*archie.parse_request(request)))
+    del os.environ["ARCHIE_HOME"]
+
+
+def commands(lines: Iterable[str], run: bool = False) -> list[tuple[str, Json, str]]:
+    return [("Bash", {"command": line}, line if run else "") for line in lines]
+
+
+def many_writes(caller: Agent, other: Agent) -> None:
+    names = [f"gen/f{number}.py" for number in range(300)]
+    spool_calls(caller, [("Write", {"file_path": name}, f"echo 2 > {name}") for name in names])
+
+
+def a_backlog(caller: Agent, other: Agent) -> None:
+    spool_calls(other, commands(["./run"] * 4000))
+
+
+def many_commands(caller: Agent, other: Agent) -> None:
+    spool_calls(caller, commands(["./run"] * 2000))
+    spool_calls(caller, commands([f"rm gen/f{number}.py" for number in range(200)], run=True))
+
+
+def large_files(caller: Agent, other: Agent) -> None:
+    caller.bash("for n in $(seq 0 99); do head -c 2000000 /dev/urandom > gen/f$n.py; done")
+
+
+def many_files(caller: Agent, other: Agent) -> None:
+    caller.bash("find gen -type f -exec sed -i s/1/2/ {} +")
+
+
+def trial_heavy_days(_: World) -> str:
+    files = {**FILES, **{f"gen/f{number}.py": "x = 1\n" for number in range(10_000)}}
+    days = (many_writes, a_backlog, many_commands, large_files, many_files)
+    slowest = 0.0
+    for day, server, by_a_person in itertools.product(days, (True, False), (False, True)):
+        with World(ARCHIE, server=server, guard=True, files=files) as world:
+            caller, other = world.agent(), world.agent()
+            if by_a_person:
+                world.outside("echo P >> src/b.py")
+            else:
+                other.edit("src/b.py", "1", "2")
+            day(caller, other)
+            began = time.monotonic()
+            said = caller.guard("Bash", command="git reset --hard")
+            slowest = max(slowest, time.monotonic() - began)
+            assert re.match("(?s)deny.*src/b.py", said), (day.__name__, server, by_a_person, said)
+    return f"a hard reset is denied on each, in {slowest:.2f} s at most"
+
+
+def lose_large_files(world: World) -> dict[Path, tuple[bytes, bytes]]:
+    """Tracked files whose changes have been lost, each with its bytes now and before."""
+    rng = random.Random(0)
+    paths = [world.repo / f"big{number}" for number in range(20)]
+    world.save({path.name: "committed\n" for path in paths})
+    world.shell("git add -A && git commit -qm big")
+    texts = {path: (path.read_bytes(), rng.randbytes(100_000).hex().encode()) for path in paths}
+    world.save({path.name: lost for path, (_, lost) in texts.items()})
+    world.agent()
+    wait_for(lambda: len(list(world.state.glob("versions/**/big*/" + "?" * 16))) == 20, "copies")
+    world.outside("git checkout .")
+    return texts
+
+
+def trial_killed_restore(world: World) -> str:
+    texts = lose_large_files(world)
+    kills = 0
+    while any(path.read_bytes() == old for path, (old, _) in texts.items()):
+        changed = world.repo.stat().st_mtime_ns
+        line = f"exec {archie.launcher()} restore . >/dev/null"
+        with subprocess.Popen(line, shell=True, cwd=world.repo, env=world.env) as process:
+            while process.poll() is None and world.repo.stat().st_mtime_ns == changed:
+                pass
+            time.sleep(kills % 10 / 5000)
+            process.kill()
+        kills += 1
+        assert kills < 500
+        assert all(path.read_bytes() in either for path, either in texts.items())
+    return f"every file was old or new after each of {kills} kills"
+
+
+def trial_restore_on_a_full_disk(world: World) -> str:
+    texts = lose_large_files(world)
+    spare = shutil.copytree(world.repo, world.root / "spare")
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", world.repo], check=True)
+    try:
+        shutil.copytree(spare, world.repo, dirs_exist_ok=True)
+        done = world.archie("restore")
+        assert (done.returncode, "No space left" in done.stdout) == (1, True), done
+        assert all(path.read_bytes() in either for path, either in texts.items())
+        assert not list(world.repo.glob("*.tmp"))
+        subprocess.run(["mount", "-o", "remount,size=20m", world.repo], check=True)
+        assert world.archie("restore").returncode == 0
+        assert all(path.read_bytes() == lost for path, (_, lost) in texts.items())
+    finally:
+        subprocess.run(["umount", "--lazy", world.repo], check=True)
+    return "every file was old or new, and the rest came back once there was room"
 
 
 def cap_memory() -> None:

@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 import claude_rig
 import codex_rig
 import gemini_rig
-from world import Agent, World
+from world import Agent, World, wait_for
 
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
 RIGS = {"claude": claude_rig, "codex": codex_rig, "gemini": gemini_rig}
@@ -171,6 +171,68 @@ def test_an_agent_alone_hears_nothing(world, harness):
     assert [row["by"] for row in world.ask("drift")["drift"]] == ["self"]
 
 
+LONE_DAY = [
+    "mkdir build && echo o > build/a.o && python3 tools/gen.py > run.log",
+    "python3 tools/gen.py > run.log && rm -rf build run.log",
+    "git mv docs manual && mv src/new.py src/newer.py",
+    "find src -name '*.py' -exec sed -i s/return/yield/ {} +",
+    "git stash -uq",
+    "git switch -qc topic && echo T >> src/b.py && git commit -qam topic && git switch -q main",
+    "git stash pop -q",
+    "git checkout -q -- src && rm src/newer.py",
+    "echo M >> src/b.py && git commit -qam main",
+    "git rebase topic",
+    "git checkout --theirs src/b.py",
+    "git rebase --abort",
+    "git rebase topic",
+    "echo resolved > src/b.py && git add -A && GIT_EDITOR=true git rebase --continue",
+    "git commit -q --amend -m better",
+    "sh -c 'mkdir gen; seq 30 | (cd gen; xargs touch)'; python3 tools/gen.py",
+    "git reset -q --hard && git clean -fdq",
+]
+
+
+def test_a_lone_agents_day_in_claude_code_is_silent(world):
+    steps = [shell("claude", command) for command in LONE_DAY]
+    requests = play(world, "claude", create(world, "claude", "src/new.py", "N = 1"), *steps)
+    assert "Archie" not in requests[-1]
+    assert world.shell("git status --short; git log --format=%s") == "better\ntopic\nstart\n"
+    assert world.take_log() == ""
+
+
+def last_match(pattern, request):
+    return re.findall(pattern, json.dumps(request))[-1]
+
+
+@pytest.mark.parametrize("harness", RIGS)
+def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
+    servers = mcp_server(world)
+    world.save({"tidy.sh": "git checkout -q src && git clean -fq docs\n"})
+    world.shell("git add -A; git commit -qm tidy; echo MINE | tee -a src/b.py docs/draft.md")
+    before = world.shell("git diff; cat docs/draft.md")
+
+    def obey(request):
+        assert world.shell("git status --short") == ""
+        if harness == "codex":
+            loss = last_match(r"restore_work with loss \W+(l-\w+)", request)
+            return tool("mcp__archie.restore_work", loss=loss)
+        return shell(harness, last_match("get it back with `(.*?)`", request))
+
+    play(
+        world,
+        harness,
+        between(lambda: wait_for(lambda: any(world.state.glob("versions/**/draft.md/*")), "copies")),
+        shell(harness, "sh tidy.sh"),
+        between(lambda: wait_for((world.state / "alarm").exists, "the snapshot")),
+        shell(harness, "ls"),
+        {"choose": obey},
+        mcp=servers,
+    )
+    assert world.shell("git diff; cat docs/draft.md") == before
+    assert world.ask("lost")["lost"] == []
+    assert world.take_log() == ""
+
+
 def test_in_codexs_sandbox_the_cli_points_to_the_mcp_tools(world):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as state:  # its sandbox may write in /tmp
         status = shell("codex", f"ARCHIE_HOME={state} python3 {ARCHIE} status")
@@ -204,7 +266,7 @@ async def call_every_tool(server):
 def test_the_official_client_lists_and_calls_every_tool(world):
     world.agent()
     server = StdioServerParameters(**mcp_server(world)["archie"], env=world.env, cwd=world.repo)
-    assert asyncio.run(call_every_tool(server)) == 14
+    assert asyncio.run(call_every_tool(server)) == 15
 
 
 @pytest.fixture

@@ -38,7 +38,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """A step is {"tool", "input"}, {"say": text}, or {"call": callable} to run between turns."""
+    """A step is {"tool", "input"}, {"say": text}, {"call": callable} to run between turns, or
+    {"choose": callable}, which makes a step from the latest request."""
 
     def __init__(self, steps: list[Json]) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
@@ -52,6 +53,8 @@ class ScriptedModel(ThreadingHTTPServer):
     def next_step(self, plays: bool = True) -> Json:
         while plays and self.steps:
             step = self.steps.pop(0)
+            if "choose" in step:
+                return dict(step["choose"](self.requests[-1]))
             if "call" not in step:
                 return step
             step["call"]()
