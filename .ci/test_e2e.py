@@ -221,7 +221,9 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
     play(
         world,
         harness,
-        between(lambda: wait_for(lambda: any(world.state.glob("versions/**/draft.md/*")), "copies")),
+        between(
+            lambda: wait_for(lambda: any(world.state.glob("versions/**/draft.md/*")), "copies")
+        ),
         shell(harness, "sh tidy.sh"),
         between(lambda: wait_for((world.state / "alarm").exists, "the snapshot")),
         shell(harness, "ls"),
