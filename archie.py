@@ -37,7 +37,7 @@ public names, and is made of sections under banners of `-`. Code leans only on w
     Capture      A payload becomes an event; copies and snapshots. A hook leaves here
     Common       Deadlines, the database, wording, checking input, matching by meaning
     Ledger       Events in; sessions, calls and who moved what out
-    Uncommitted  Whose lines, what was lost, and getting it back
+    Uncommitted  Whose lines, what was lost and getting it back; conflicts; turns
     Project      Patterns, imports, the model, decisions, rules
     Work         Memory, leases, the gate, plans, proposals
     Guard        Decide on one pending call. The Guard leaves here
@@ -326,7 +326,15 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+    from collections.abc import (
+        Callable,
+        Collection,
+        Container,
+        Iterable,
+        Iterator,
+        Mapping,
+        Sequence,
+    )
     from dataclasses import replace
     from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, TypeVar, dataclass_transform
 
@@ -586,12 +594,14 @@ class Sighting(Record):
     digest: str = ""  # of the bytes
     text: str = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
     whole: bool = False  # the edit or restore replaced it, whatever was there
+    glimpse: bool = False  # the reading showed only a few lines of it
     twin: str = ""  # the other end of a rename
     executable: bool = False
     data: bytes = b""  # only the process that looked has them
     # The rest comes from the event, and is filled in by the ledger.
     session: str = ""
     agent: str = ""
+    call: str = ""
     next_event: float = 0.0  # when an editing session was next heard from
 
     @property
@@ -700,18 +710,19 @@ def untouched(seen: Sighting) -> bool:
 # ==== Capture =====================================================================================
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
-# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, git, git_status, changed_between, git_objects,
-#   blobs, staged_files, file_texts, committed, ignored_files, tracked_files, is_own_folder,
-#   list_files, outline, files_changed_since, UNKNOWN, NOWHERE, split_options, unwrap, is_glob,
-#   path_from, Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
-#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
-#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
-#   patched, GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
+# Public: MODEL_FILE, FOREIGN, GIT_LOCATORS, Checkout, checkout_of, run_git, git, git_names,
+#   git_status, changed_between, git_objects, blobs, staged_files, file_texts, as_committed_at,
+#   committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
+#   files_changed_since, UNKNOWN, NOWHERE, split_options, unwrap, is_glob, path_from, Step,
+#   steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS,
+#   WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word, place_of,
+#   EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped, patched,
+#   GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
 #   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, KEEP_MB,
 #   paths_given, local_paths, megabytes_in, is_mcp_tool, tool_words, parse_request, WRITING_VERBS,
 #   FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES,
 #   is_secret_file, dirty_files, copies_of, copy_path, is_kept, read_copy, blocks_for, tallied,
-#   Keeper, Watch, watched_checkouts, needs_follow_up, follow_up, run_hook
+#   Keeper, CLOCK_TICK, raise_alarm, Watch, watched_checkouts, needs_follow_up, follow_up, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -840,13 +851,18 @@ def checkout_of(path: str) -> Checkout:
 
 
 def run_git(
-    folder: str, *args: str, feed: bytes = b"", check: bool = True, index: str = ""
+    folder: str,
+    *args: str,
+    feed: bytes = b"",
+    check: bool = True,
+    index: str = "",
+    variables: Mapping[str, str] | None = None,
 ) -> bytes:
     """What git prints. It takes no lock, and ignores the repository that a git hook names."""
     import subprocess
 
     env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
-    env["LC_ALL"] = "C"
+    env.update(variables or {}, LC_ALL="C")
     if index:
         env["GIT_INDEX_FILE"] = index
     command = ["git", "--no-optional-locks", "-C", folder, *args]
@@ -856,7 +872,7 @@ def run_git(
         cause = f"git did not run in {folder} ({type(error).__name__})"
         raise ArchieError(f"{cause}; check that it works there") from error
     if done.returncode and check:
-        raise ArchieError(f"git {args[0]} failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
+        raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
     return done.stdout
 
 
@@ -952,19 +968,19 @@ def file_texts(
         yield name, read_text(path) if os.path.isfile(path) else None
 
 
+def as_committed_at(path: str, data: bytes | None, at: float) -> Sighting:
+    if data is None:
+        return Sighting(path=path, at=at, gone=True)
+    seen = Sighting(path=path, at=at, data=data, text=text_hash(data))
+    if not seen.text:  # git may convert a text's line ends, so its bytes prove nothing
+        seen.digest = hashlib.sha256(data).hexdigest()
+    return seen
+
+
 def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
     """Sightings of files as a commit has them, or for the commit ":0", the index."""
     contents = blobs(root, head, names) if head else dict.fromkeys(names).items()
-    found = {}
-    for name, data in contents:
-        seen = Sighting(path=os.path.join(root, name), at=at, gone=data is None)
-        if data is not None:
-            seen.data = data
-            seen.text = text_hash(data)
-            if not seen.text:  # git may convert a text's line ends, so its bytes prove nothing
-                seen.digest = hashlib.sha256(data).hexdigest()
-        found[name] = seen
-    return found
+    return {name: as_committed_at(os.path.join(root, name), data, at) for name, data in contents}
 
 
 def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
@@ -2057,6 +2073,9 @@ class Effects:
     def __init__(self, command: str, folder: str) -> None:
         self.programs: list[str] = []
         self.reads: list[str] = []
+        self.glimpses: list[str] = []  # those of them that it shows a few lines of
+        self.viewed: list[str] = []  # and the others
+        self.moves: dict[str, str] = {}
         self.claims: list[Claim] = []
         self.makes: set[str] = set()  # the kinds of anchor that it creates
         self.committed_in = ""  # the folder of its last commit
@@ -2217,7 +2236,10 @@ class Effects:
         if tool.searches_folders():
             self.quotes = True
         if not step.outputs and not tool.shows_no_text():
+            known = len(self.reads)
             self.add_reads(step.folder, [*tool.operands, *step.inputs])
+            shown = self.glimpses if tool.name in (*SEARCHERS, "head", "tail") else self.viewed
+            shown += self.reads[known:]
         if tool.name == "sort":
             self.add_writes(step.folder, [tool.options.get("-o", "")])
 
@@ -2227,7 +2249,10 @@ class Effects:
         if tool.has("-T"):
             self.add_writes(step.folder, [target])
         else:
-            self.add_writes(step.folder, destinations(step, sources, target))
+            places = destinations(step, sources, target)
+            self.add_writes(step.folder, places)
+            if tool.name == "mv":
+                self.moves.update(zip(map(step.path, sources), map(step.path, places)))
         if tool.name == "mv":
             self.add_writes(step.folder, sources)
 
@@ -2336,6 +2361,7 @@ class Event(Claiming):
     call: str = ""
     duration: float = 0.0
     background: bool = False
+    failed: bool = False
     anchors: Sequence[str] = ()  # "kind value"
     made: Sequence[str] = ()  # those that the call created, and did not only print
     sightings: Sequence[Sighting] = ()
@@ -2380,6 +2406,7 @@ class Action(Record):
     command: str = ""
     folder: str = ""  # where the command started
     reads: Sequence[str] = ()
+    is_search: bool = False  # it shows only matching lines of them
     quoted: str | None = None  # the text that was read, if the payload has all of it
     edits: Sequence[Edit] = ()
     arguments: Mapping[str, object] = {}  # of another server's MCP tool
@@ -2626,6 +2653,7 @@ class Claude(Harness):
         elif event.tool == "Grep":
             if given.get("output_mode") == "content":
                 action.reads = [field(given, "path", str)]
+                action.is_search = True
         elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
             action.edits = [self.edit_of(event.tool, given, result)]
         else:
@@ -3243,7 +3271,6 @@ def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
         found = [replace(disk, role=role)]
         written_at = disk.ctime
     found[0].whole = edit.whole
-    found[0].twin = edit.source
     before = quoted_sighting(disk, edit.before, "before", written_at - TICK)
     if before and not edit.creates:
         return [before, *found]
@@ -3268,6 +3295,16 @@ def opening_sightings(event: Event) -> list[Sighting]:
     return [seen for seen in sight_all(paths).values() if seen.size]
 
 
+def pair_ends(sightings: Sequence[Sighting], moves: Iterable[Sequence[str]]) -> None:
+    """Mark both ends of each move of a file that has taken place."""
+    gone = {seen.path: seen for seen in sightings if seen.gone}
+    there = {seen.path: seen for seen in sightings if not seen.gone and seen.role != "before"}
+    for source, place in (move for move in moves if len(move) == 2):
+        if source in gone and place in there:
+            gone[source].twin = place
+            there[place].twin = source
+
+
 def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
     """What a call has left and read. A failed tool has done neither; a failed command may have."""
     if action.failed:
@@ -3281,15 +3318,15 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     for edit in action.edits:
         if edit.path in disk:
             sightings += edit_sightings(disk[edit.path], edit)
-    arrivals = {edit.source: edit.path for edit in action.edits}
-    for seen in sightings:
-        seen.twin = seen.twin or arrivals.get(seen.path, "")
     for path in targets:
         if path in disk:
             sightings.append(target_sighting(disk[path], event))
-    for path in reads:
-        if path in disk:
-            sightings += read_sightings(disk[path], action.quoted)
+    moves = [expand(move) for move in effects.moves.items() if UNKNOWN not in "".join(move)]
+    pair_ends(sightings, moves + [[edit.source, edit.path] for edit in action.edits if edit.source])
+    glimpsed = set(expand(effects.glimpses)) - set(expand(effects.viewed))
+    for path in filter(disk.__contains__, reads):
+        is_glimpse = action.is_search or path in glimpsed
+        sightings += read_sightings(replace(disk[path], glimpse=is_glimpse), action.quoted)
     return sightings
 
 
@@ -3351,6 +3388,7 @@ def take_evidence(event: Event, action: Action) -> Event:
         event.claims = event.claims or [Claim(path=edit.path, kind="edit") for edit in action.edits]
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
+        event.failed = action.failed
         event.sightings = closing_sightings(event, action, effects)
         if "commit" in effects.makes:
             began = event.at - (event.duration or 60) - SLACK
@@ -3390,7 +3428,7 @@ def spool(event: Event) -> None:
 
 # ---- Copies --------------------------------------------------------------------------------------
 # The bytes of uncommitted versions, compressed. Those of /a/b.py are in `versions/a/b.py/`, each
-# named by its hash, and executable if the file was. A fault costs one copy and nothing else.
+# named by its hash. A fault costs one copy and nothing else.
 
 KEEP_LIMIT = 4 << 20  # bytes in one file
 KEEP_DAYS = 14
@@ -3497,7 +3535,6 @@ class Keeper:
                     return False
                 self.write(at_hand)
             elif seen.has_data():
-                os.chmod(copy_path(seen), 0o700 if seen.executable else 0o600)
                 os.utime(copy_path(seen))
         except OSError as error:
             self.fault = error
@@ -3511,7 +3548,7 @@ class Keeper:
         if not os.path.isdir(copies_of(seen.path)):
             make_home("versions", *seen.path.split("/")[1:])
             self.blocks += 1
-        replace_file(copy_path(seen), packed, 0o700 if seen.executable else 0o600)
+        replace_file(copy_path(seen), packed, 0o600)
         self.blocks += blocks_for(len(packed))
 
     def trim_if_due(self) -> None:
@@ -3570,7 +3607,7 @@ def own_line(line: str | bytes) -> Event | None:
 
 
 def raise_alarm() -> None:
-    """A kept version has been replaced, so each agent's next command must meet the Guard."""
+    """There may be a loss or a conflict, so each agent's next command must meet the Guard."""
     folder = make_home("alarm")
     for mark in os.listdir(folder):
         try:  # noqa: SIM105, as `contextlib` is slow to import
@@ -3943,6 +3980,8 @@ MIGRATIONS = [
     ALTER TABLE anchors ADD COLUMN made INTEGER DEFAULT 0;
     ALTER TABLE sightings ADD COLUMN whole INTEGER DEFAULT 0;
     ALTER TABLE sightings ADD COLUMN twin BLOB DEFAULT '';
+    ALTER TABLE sightings ADD COLUMN executable INTEGER DEFAULT 0;
+    ALTER TABLE sightings ADD COLUMN glimpse INTEGER DEFAULT 0;
     ALTER TABLE support ADD COLUMN is_read INTEGER DEFAULT 1;
     INSERT OR IGNORE INTO support
         SELECT session, agent, path, max(at), id, 0 FROM sightings
@@ -4122,10 +4161,10 @@ def process_by_id(pid: int) -> Process | None:
 COLOURS = {
     "heading": "1",
     **dict.fromkeys(("faint", "self", "idle", "ended"), "2"),
-    **dict.fromkeys(("deny", "FAIL", "session"), "31"),
-    **dict.fromkeys(("allow", "ok", "working"), "32"),
-    **dict.fromkeys(("warn", "note", "waiting", "ambiguous"), "33"),
-    "outside": "36",
+    **dict.fromkeys(("deny", "FAIL", "session", "removed"), "31"),
+    **dict.fromkeys(("allow", "ok", "working", "added"), "32"),
+    **dict.fromkeys(("warn", "note", "waiting", "ambiguous", "commit"), "33"),
+    **dict.fromkeys(("outside", "hunk"), "36"),
 }
 
 
@@ -5043,11 +5082,12 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # Events in; sessions, calls and who moved what out.
 # Uses: Doorstep, Basics, Capture, Common
 # Public: is_ahead, Session, READS, store_events, rebuild, forget_sessions, session_by_id,
-#   recent_sessions, live_sessions, support_of, latest_sightings, count_sightings, last_known,
-#   last_sighting_row, replaced_after, writes_of, written_by, written_under, writers_of,
-#   calls_between, calls_ended_since, call_periods, running_calls, Ingested, spool_files,
-#   ingest_until, ingest, current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for,
-#   is_timely, restoring_sighting, decisive, label, calling_session, find_session, StatusRow,
+#   recent_sessions, live_sessions, events_since, task_at, support_of, latest_sightings,
+#   count_sightings, last_known, sighted_since, sighted_after, last_sighting_row, replaced_after,
+#   writes_of, written_by, written_under, has_touched, writers_of, calls_between, calls_ended_since,
+#   call_periods, running_calls, anchors_like, Ingested, spool_files, ingest_until, ingest,
+#   current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for, is_timely,
+#   restoring_sighting, decisive, label, calling_session, find_session, STRAGGLER, StatusRow,
 #   StatusReport, is_in_a_turn, status_row, status, word_status, DriftRow, DriftReport, with_blame,
 #   moved_files, drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors,
 #   word_anchors
@@ -5309,7 +5349,8 @@ READS = ("read", "create")  # a session knows all of a file that it has created
 BATCH = 500  # events in one transaction
 LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
 IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
-SIGHTING_FIELDS = "path role at gone ctime size digest text session agent whole twin".split()
+SIGHTING_FIELDS = """path role at gone ctime size digest text session agent call whole twin
+    executable glimpse""".split()
 NEXT_EVENT = """
     CASE WHEN s.role IN ('edit', 'create') THEN (
         SELECT min(e.at) FROM events e
@@ -5353,7 +5394,7 @@ def derive(db: Store, events: Sequence[Event]) -> None:
 
 
 def derive_sightings(db: Store, event: Event) -> None:
-    insert = "INSERT INTO sightings VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    insert = f"INSERT INTO sightings VALUES (NULL{', ?' * len(SIGHTING_FIELDS)})"
     keep_best = """
         INSERT INTO support VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
         DO UPDATE SET (at, sighting, is_read) = (excluded.at, excluded.sighting, excluded.is_read)
@@ -5363,7 +5404,7 @@ def derive_sightings(db: Store, event: Event) -> None:
     for seen in event.sightings:
         path = os.fsencode(seen.path)
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
-        how = (event.call, seen.whole, os.fsencode(seen.twin))
+        how = (event.call, seen.whole, os.fsencode(seen.twin), seen.executable, seen.glimpse)
         row = db.execute(insert, (path, seen.role, seen.at, *state, *who, *how)).lastrowid
         if seen.role in (*READS, "edit", "wrote"):
             is_read = seen.role in READS
@@ -5455,6 +5496,20 @@ def latest_session_in(db: Store, root: str) -> Session | None:
         return first_of(session for session in sessions if session.root == root)
 
 
+def events_since(db: Store, session: str, since: float) -> list[Event]:
+    sql = "SELECT body FROM events WHERE session = ? AND kind != 'snapshot' AND at >= ? ORDER BY at"
+    return db.records(Event, sql, session, since)
+
+
+def task_at(db: Store, session: str, at: float) -> str:
+    """The latest prompt before a time that says something."""
+    sql = """
+        SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at <= ?
+        ORDER BY at DESC LIMIT 20"""
+    prompts = (event.prompt for event in db.records(Event, sql, session, at + CLOCK_TICK))
+    return first_of(filter(says_something, prompts)) or ""
+
+
 def short_id(db: Store, session: str) -> str:
     """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
@@ -5518,8 +5573,22 @@ def last_known(db: Store, session: str, agent: str, path: str) -> Sighting | Non
     """A file as one agent last read it, or left it with an edit call."""
     clause = """
         WHERE s.path = ? AND +s.session = ? AND s.agent = ? AND s.role IN ('read', 'edit', 'create')
-        ORDER BY s.at DESC LIMIT 1"""
+        AND NOT s.glimpse ORDER BY s.at DESC LIMIT 1"""
     return first_of(sightings_where(db, clause, os.fsencode(path), session, agent))
+
+
+def sighted_since(db: Store, since: float) -> list[str]:
+    """The files that have been sighted since a time, other than by reading."""
+    sql = "SELECT DISTINCT path FROM sightings WHERE at >= ? AND role != 'read'"
+    return list(map(os.fsdecode, db.column(sql, since)))
+
+
+def sighted_after(db: Store, row: int, but: str) -> list[str]:
+    """Likewise since a row, leaving out the edit calls of one session."""
+    sql = """
+        SELECT DISTINCT path FROM sightings NOT INDEXED WHERE id > ? AND role != 'read'
+        AND (session != ? OR call = '' OR role = 'wrote')"""
+    return list(map(os.fsdecode, db.column(sql, row, but)))
 
 
 def last_sighting_row(db: Store) -> int:
@@ -5563,6 +5632,12 @@ def written_under(db: Store, session: str, folder: str) -> list[tuple[str, str]]
         WHERE session = ? AND {IS_WRITE} AND substr(path, 1, length(?2)) = ?2"""
     rows = [(os.fsdecode(path), role) for path, role in db.rows(sql, session, os.fsencode(folder))]
     return [(path, role) for path, role in rows if within(path, folder)]
+
+
+def has_touched(db: Store, session: str, path: str) -> bool:
+    """Whether a session's calls, or the snapshots after them, have sighted a file unread."""
+    sql = "SELECT 1 FROM sightings WHERE path = ? AND +session = ? AND role != 'read' LIMIT 1"
+    return bool(db.value(sql, os.fsencode(path), session))
 
 
 def writers_of(db: Store, session: str, path: str) -> set[str]:
@@ -5795,6 +5870,7 @@ class Change(Record):
     after: Sequence[Sighting] = ()
     earliest: float = 0.0
     latest: float = 0.0
+    is_bridge: bool = False  # it stands for several, between which no version is known
     undoes: bool = False  # it leads back to the bytes from before the last change
     evidence: Evidence = "none"
     suspects: Sequence[str] = ()
@@ -5846,7 +5922,9 @@ def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> 
 
     runs = [[first]]
     for seen in [*sorted(between, key=order), last]:
-        if seen.same(runs[-1][-1]):
+        previous = runs[-1][-1]
+        is_new_mode = seen.role == "restore" and seen.executable != previous.executable
+        if seen.same(previous) and not is_new_mode:
             runs[-1].append(seen)
         else:
             runs.append([seen])
@@ -6030,10 +6108,10 @@ def blame(
         return replace(edited, sure=len(sessions) == 1)
 
     restored = restoring_sighting(change)
-    if restored and not restored.session:
-        return change
     if restored:
-        return replace(by_one(change, restored, "command", "archie restore"), sure=True)
+        change = replace(change, call=float(restored.call))  # see `Hand`
+        by_it = replace(by_one(change, restored, "command", "archie"), sure=True)
+        return by_it if restored.session else change
 
     leads = list(leads_for(change, calls, root))
     commands = [lead for lead in leads if lead.claim.kind != "edit"]
@@ -6303,6 +6381,7 @@ class DriftRow(TypedDict):
     nearby: list[str]
     how: str
     dated: bool
+    diff: NotRequired[str | None]  # since the reading, if that version is known
 
 
 class DriftReport(TypedDict):
@@ -6582,9 +6661,14 @@ def word_anchors(report: AnchorsReport) -> str:
 # ==== Uncommitted =================================================================================
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
-# Public: Past, brings_back, Archive, authors_of, Setback, Loss, losses_among, LostReport, lost,
-#   word_doer, word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore,
-#   word_outcome, word_restore, versions, word_versions, trim, forget_versions
+# Public: lines_of, written_like, OUTSIDE, Past, brings_back, pathspecs_of, Archive, authors_of,
+#   is_output_file, Setback, Loss, root_of, is_there, losses_among, LostReport, lost, word_doer,
+#   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
+#   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
+#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, ShareReport, ended_like, Share,
+#   diff, word_share, undo, word_undo, commit_share, word_commit, Clash, ConflictsReport, Worktree,
+#   worktrees_of, merge_base, clash_in, come_near, read_file, as_stored, Side, sessions_at,
+#   conflicts, word_conflicts, LogReport, duration_in, day_log, word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -6595,6 +6679,12 @@ class Hunk(Record):
 
     old: slice
     new: slice
+
+    def inside(self, outer: Hunk) -> Hunk:
+        """This hunk of another's lines, as one of the whole text."""
+        old = slice(outer.old.start + self.old.start, outer.old.start + self.old.stop)
+        new = slice(outer.new.start + self.new.start, outer.new.start + self.new.stop)
+        return Hunk(old=old, new=new)
 
 
 def is_binary(data: bytes) -> bool:
@@ -6627,11 +6717,15 @@ def hunks_between(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
     tail = shared_start(reversed(old), reversed(new))
     tail = min(shorter if tail is None else tail, shorter - head)
     matcher = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
-    return [
-        Hunk(old=slice(head + start, head + end), new=slice(head + first, head + last))
-        for verb, start, end, first, last in matcher.get_opcodes()
-        if verb != "equal"
-    ]
+    opcodes = matcher.get_opcodes()
+    hunks = []
+    for verb, start, end, first, last in opcodes:
+        hunk = Hunk(old=slice(head + start, head + end), new=slice(head + first, head + last))
+        if verb == "replace" and len(opcodes) > 1:  # in a long text, it passes over common lines
+            hunks += [each.inside(hunk) for each in hunks_between(old[hunk.old], new[hunk.new])]
+        elif verb != "equal":
+            hunks.append(hunk)
+    return hunks
 
 
 def matches_between(old: Sequence[bytes], new: Sequence[bytes]) -> dict[int, int]:
@@ -6695,7 +6789,9 @@ def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
 SHORT_TRAIL = 200  # sightings of one file that usually reach back far enough
 LONG_TRAIL = 20_000
 RENAME_DEPTH = 3  # renames that are followed back
-FROM_GIT = r"\bgit (?!apply|mv|commit)"  # commands that bring lines, and write none
+OUTSIDE = "outside"  # the owner of what no session wrote
+CHANGED_BLOB = r":\d+ \d+ (\w+) (\w+) [AMDT]\0([^\0]*)\0"
+FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
 
 
 def copy_among(run: Sequence[Sighting]) -> Sighting | None:
@@ -6704,7 +6800,8 @@ def copy_among(run: Sequence[Sighting]) -> Sighting | None:
     for seen in {seen.version: seen for seen in exact_first}.values():
         data = read_copy(seen)
         if data is not None:
-            return replace(seen, data=data)
+            looks = [each for each in run if each.ctime] or [seen]
+            return replace(seen, data=data, executable=looks[-1].executable)
     return None
 
 
@@ -6713,25 +6810,56 @@ class Past(Record):
     now: Sighting
     steps: Sequence[Change] = ()
     origins: Mapping[Change, Sequence[Change]] = {}  # for a rename, the steps under the old name
+    # What a commit holds is not copied, so where it matters git fills the gaps: the file in recent
+    # commits, oldest first, each at its commit's time.
+    commits: Sequence[Sighting] = ()
     is_recorded: bool = False  # `now` is in the ledger
 
     def is_clean(self, run: Sequence[Sighting]) -> bool:
         """Whether these bytes were committed. The latest may have been taken out of HEAD again."""
         roles = [seen.role for seen in run if seen.role != "read"]
         if run[-1] is self.now:
-            roles = roles[:1]
-        return "clean" in roles or run[-1].same(self.base)
+            return roles[:1] == ["clean"] or self.now.same(self.base)
+        return "clean" in roles or run[-1].same(self.base) or self.is_only_a_commits(run)
+
+    def is_only_a_commits(self, run: Sequence[Sighting]) -> bool:
+        """Whether a commit has these bytes, and they were never seen uncommitted."""
+        is_committed = not run[-1].gone and any(map(run[-1].same, self.commits))
+        return is_committed and not any(map(is_kept, run))
 
     def content(self, run: Sequence[Sighting]) -> bytes | None:
-        if run[-1].gone or run[-1].has_data():
-            return run[-1].data
-        copy = copy_among(run)
-        if copy:
-            return copy.data
-        if run[-1].same(self.base):
-            return self.base.data
-        disk = sight(self.now.path) if run[-1] is self.now else None
-        return disk.data if disk and disk.has_data() and disk.same(self.now) else None
+        at_hand = first_of(seen for seen in reversed(run) if seen.gone or seen.has_data())
+        found = at_hand or copy_among(run)
+        found = found or first_of(filter(run[-1].same, [self.base, *self.commits]))
+        if not found and run[-1] is self.now:
+            disk = sight(self.now.path)
+            found = disk if disk and disk.has_data() and disk.same(self.now) else None
+        return found.data if found else None
+
+    def start_of(self, step: Change) -> bytes | None:
+        """What a step changed. A clean file may have followed HEAD while nobody looked."""
+        last = step.before[-1]
+        was_just_seen = last.call and last.role != "wrote" and last.at > step.latest - 1
+        is_guess = self.is_clean(step.before) and step.path == self.now.path and not was_just_seen
+        for commit in reversed(self.commits) if is_guess and not brings_back(step) else ():
+            if commit.at + 1 <= step.latest or self.came_just_before(commit, step):
+                return commit.data
+        return self.content(step.before)
+
+    def came_just_before(self, commit: Sighting, step: Change) -> bool:
+        """git's times are whole seconds. Within one, a step builds on the commits before it."""
+        if commit.at > step.latest or commit.same(step.after[0]):
+            return False
+        earlier = self.commits[max(self.commits.index(commit) - 1, 0)]
+        news = set(lines_of(commit.data)) - set(lines_of(earlier.data))
+        is_built_on = news <= set(lines_of(self.content(step.after) or b""))
+        return is_built_on and (bool(news) or commit.same(step.before[-1]))
+
+    def is_plain(self) -> bool:
+        """Whether all that is uncommitted is plainly the work of one agent, or of none."""
+        pending = self.pending()
+        is_of_one = len({tuple(step.agents) for step in pending}) <= 1
+        return is_of_one and not any(map(brings_back, pending))
 
     def before(self, index: int) -> Past:
         """The past as it was before one of its steps."""
@@ -6742,8 +6870,9 @@ class Past(Record):
         steps: list[Change] = []
         led_to: dict[str, list[Change]] = {}
         for step in self.steps:
-            version = step.after[-1].text or step.after[-1].version
-            came_back = version and version in led_to and step.evidence != "edit"
+            version = step.after[-1].text or step.after[-1].version  # none for a deletion
+            could_return = step.evidence != "edit" and (version or brings_back(step))
+            came_back = could_return and version in led_to
             is_detour = came_back and not self.is_clean(step.after)
             steps = led_to[version] if is_detour else [*self.origins.get(step, steps), step]
             led_to[version] = steps
@@ -6761,6 +6890,19 @@ def brings_back(step: Change) -> bool:
     return bool(re.search(FROM_GIT, step.how) or restoring_sighting(step))
 
 
+def is_from_git(step: Change) -> bool:
+    return all(re.match(FROM_GIT, program) for program in step.how.split(", "))
+
+
+def owner_of(step: Change) -> str:
+    """The session whose work a step is; or OUTSIDE; or "" if that is not sure."""
+    if not step.suspects or is_from_git(step):
+        return OUTSIDE
+    session = step.suspects[0]
+    is_under_way = step.unsettled and step.evidence == "command" and len(step.suspects) == 1
+    return session if step.by(session) == "self" or is_under_way else ""
+
+
 def lately(past: Past) -> Past | None:
     """The past since the file was clean for the last time but one, if it reaches back so far."""
     leavings = [
@@ -6769,6 +6911,11 @@ def lately(past: Past) -> Past | None:
         if index and past.is_clean(step.before) and not past.is_clean(step.after)
     ]
     return replace(past, steps=past.steps[leavings[-2] :]) if len(leavings) > 1 else None
+
+
+def pathspecs_of(paths: Collection[str]) -> list[str]:
+    """What narrows a question to git down to some files. With many, the answer is filtered."""
+    return [f":(literal){path}" for path in paths] if len(paths) <= 100 else []
 
 
 class Archive:
@@ -6790,28 +6937,60 @@ class Archive:
     ) -> list[Past]:
         """Unless `whole`, each goes back only as far as it takes to tell whose the file is."""
         bases = self.bases(paths, revision)
-        found = [self.unblamed(base, LONG_TRAIL) if whole else self.recent(base) for base in bases]
+        return self.blamed(
+            self.unblamed(each, LONG_TRAIL) if whole else self.recent(each) for each in bases
+        )
+
+    def blamed(self, found: Iterable[Past | None]) -> list[Past]:
         pasts = list(filter(None, found))
         for past, steps in zip(pasts, with_blame(self.db, [past.steps for past in pasts])):
             past.steps = steps
             self.follow_renames(past, RENAME_DEPTH)
+        tangled = [past for past in pasts if not past.commits and not past.is_plain()]
+        for past, commits in zip(tangled, self.commits([past.now.path for past in tangled])):
+            past.commits = commits
         return pasts
 
-    def unblamed(self, base: Sighting, most: int) -> Past | None:
+    def chronicles(self, paths: Sequence[str]) -> list[Past]:
+        """Pasts that reach back over commits, for as long as copies last."""
+        pairs = zip(self.bases(paths, "HEAD"), self.commits(paths))
+        return self.blamed(self.unblamed(base, LONG_TRAIL, commits) for base, commits in pairs)
+
+    def commits(self, paths: Sequence[str]) -> list[list[Sighting]]:
+        """Each file in the recent commits that changed it, and before them."""
+        names = [self.checkout.relative(path) for path in paths]
+        flags = "-1000 --first-parent -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
+        since = f"--since={iso(time.time() - KEEP_DAYS * 86400)}"
+        arguments = ["log", *flags.split(), since, "--", *pathspecs_of(names)]
+        listed = git(self.repository, *arguments, check=False) if names else ""
+        wanted: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
+        for second, entry in reversed(re.findall(r"\x01(\d+)([^\x01]*)", listed)):
+            for old, new, name in re.findall(CHANGED_BLOB, entry):
+                if name in wanted:
+                    wanted[name] = [*(wanted[name] or [(0, old)]), (int(second), new)]
+        contents = git_objects(self.repository, [blob for _, blob in flatten(wanted.values())])
+        return [
+            [as_committed_at(path, next(contents), at) for at, _ in wanted[name]]
+            for name, path in zip(names, paths)
+        ]
+
+    def unblamed(self, base: Sighting, most: int, commits: Sequence[Sighting] = ()) -> Past | None:
+        """It starts from the first of some commits, or else from `base`."""
         trail = latest_sightings(self.db, base.path, most)
         trail = [seen for seen in trail if not is_ahead(seen.at)]
         is_recorded = bool(trail) and untouched(trail[-1])
         now = trail[-1] if is_recorded else sight_dated(base.path)
         if not now:
             return None
-        now = replace(now, role="seen", at=max(time.time(), now.at))
+        now = replace(now, role="seen", whole=False, at=max(time.time(), now.at))
         # What was only ever read was most likely a commit's, or a snapshot would have sighted it.
         known = {seen.version for seen in [*trail, now] if seen.role != "read"}
         trail = [seen for seen in trail if seen.version in known or seen.same(base)]
         oldest = first_of(trail) or now
-        first = replace(base, at=min(oldest.ctime or oldest.at, oldest.at) - 1)
+        began = min(oldest.ctime or oldest.at, oldest.at)
+        first = replace(first_of(commits) or base, at=began - 1, role="clean")
         steps = changes_in(first, trail, now)
-        return Past(base=base, now=now, steps=steps, is_recorded=is_recorded)
+        return Past(base=base, now=now, steps=steps, commits=commits, is_recorded=is_recorded)
 
     def recent(self, base: Sighting) -> Past | None:
         past = self.unblamed(base, SHORT_TRAIL)
@@ -6851,6 +7030,8 @@ def renamed_from(step: Change) -> str:
 # Pure: a file's versions replayed, so that each line has the steps that brought it and took it.
 
 NOBODY = Change()  # stands for a step that Archie did not see
+UNSEEN_COMMIT = Change(how="git pull")  # likewise, one by which HEAD moved
+COMMIT_GUESSES = 50_000  # ways in which the owners' steps may have been committed
 
 
 class Line(Record):
@@ -6860,6 +7041,12 @@ class Line(Record):
     author: Change | None = None  # who wrote it, which neither a commit nor a formatter changes
     rewritten: bool = False  # what removed it put other lines in its place
     void: bool = False  # it has left no trace, or lives on as another line
+
+    def is_withdrawn(self) -> bool:
+        """Whether it is one owner's uncommitted line that another has simply deleted."""
+        if not self.added or not self.removed or self.rewritten:
+            return False
+        return owner_of(self.added) != owner_of(self.removed) or brings_back(self.removed)
 
 
 def reformatted_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
@@ -6965,7 +7152,8 @@ class Weave:
             return Line(text=text, added=step, author=step)
         exiles = [line for line in self.exiled.get(text, ()) if line.removed and not line.void]
         if not exiles:
-            return Line(text=text, added=step)
+            is_written = not is_from_git(step) and not restoring_sighting(step)
+            return Line(text=text, added=step, author=step if is_written else None)
         exile = next(line for line in exiles if line.removed is exiles[-1].removed)
         exile.void = bool(exile.added)
         self.exiled[text].remove(exile)
@@ -6977,11 +7165,90 @@ class Weave:
         for line in self.lines:
             line.added = None
 
+    def rename(self, step: Change) -> None:
+        """Under its new name, no line of the file is committed."""
+        for line in self.lines:
+            if not line.added:
+                line.added = step
+                line.rewritten = True
+
+    def standing(self) -> list[Line]:
+        return [line for line in self.lines if not line.removed]
+
+    def steps(self) -> list[Change]:
+        """Those that are not committed, oldest first."""
+        adding = [line.added for line in self.lines if line.added]
+        removing = [line.removed for line in self.lines if line.removed]
+        return sorted(unique(adding + removing), key=lambda step: step.latest)
+
+    def visible_steps(self) -> list[Change]:
+        """Those that a commit would show: they add or remove a line, or another builds on them."""
+        steps = []
+        for line in self.lines:
+            if not line.added or not line.removed:
+                steps.append(line.added or line.removed)
+            elif line.rewritten and owner_of(line.added) != owner_of(line.removed):
+                steps += [line.added, line.removed]
+        return [step for step in steps if step]
+
+    def after(self, applied: Container[Change], keeping: Container[Change] = ()) -> list[Line]:
+        """The lines that only some steps leave. A withdrawn one counts if `keeping` added it."""
+        lines = []
+        for line in self.lines:
+            is_there = (not line.added or line.added in applied) and line.removed not in applied
+            if is_there and (not line.is_withdrawn() or line.added in keeping):
+                lines.append(line)
+        return lines
+
+    def applied_in(self, texts: Sequence[bytes]) -> tuple[set[Change], list[Line]] | None:
+        """The steps that lead to a text, if that is each owner's up to some point; and its lines.
+
+        The sum of a text's hashed lines changes by a known amount with each step, so that most
+        guesses are ruled out by an addition.
+        """
+        by_owner: dict[str, list[Change]] = {}
+        for step in self.steps():
+            by_owner.setdefault(owner_of(step), []).append(step)
+        wanted = sum(map(hash, texts)) - sum(
+            hash(each.text) for each in self.lines if not each.added
+        )
+        for with_withdrawn in (False, True):
+            weights: Counter[Change | None] = Counter()
+            for line in self.lines:
+                if with_withdrawn or not line.is_withdrawn():
+                    weights[line.added] += hash(line.text)
+                    weights[line.removed] -= hash(line.text)
+            choices = [prefixes(steps, weights) for steps in by_owner.values()]
+            for guess in itertools.islice(itertools.product(*choices), COMMIT_GUESSES):
+                if sum(weight for weight, _ in guess) != wanted:
+                    continue
+                applied = set(flatten(steps for _, steps in guess))
+                lines = self.after(applied, applied if with_withdrawn else ())
+                if [line.text for line in lines] == texts:
+                    return applied, lines
+        return None
+
     def rebase(self, head: Sequence[bytes], unseen: Change) -> None:
         """Take `head` for what is committed. Differences that no step explains go to `unseen`."""
         self.lines = [line for line in self.lines if not line.void]
         if [line.text for line in self.lines if not line.added] == head:
             return
+        found = self.applied_in(head)
+        if not found:
+            self.rebase_by_difference(head, unseen)
+            return
+        applied, lines = found
+        in_head = set(lines)
+        self.lines = [
+            each
+            for each in self.lines
+            if each in in_head
+            or (each.added and each.added not in applied and each.removed not in applied)
+        ]
+        for line in lines:
+            line.added = None
+
+    def rebase_by_difference(self, head: Sequence[bytes], unseen: Change) -> None:
         places = [place for place, line in enumerate(self.lines) if not line.removed]
         places += [len(self.lines), -1]
         woven: list[Line] = []
@@ -7006,6 +7273,14 @@ class Weave:
         return list(found)
 
 
+def prefixes(
+    steps: Sequence[Change], weights: Mapping[Change | None, int]
+) -> list[tuple[int, Sequence[Change]]]:
+    """Each beginning of some steps, with the sum of its weights."""
+    sums = itertools.accumulate((weights[step] for step in steps), initial=0)
+    return [(total, steps[:length]) for length, total in enumerate(sums)]
+
+
 def as_committed(lines: Iterable[Line]) -> list[Line]:
     return [replace(line, added=None) for line in lines if not line.removed]
 
@@ -7013,6 +7288,7 @@ def as_committed(lines: Iterable[Line]) -> list[Line]:
 def rebased(gap: Sequence[Line], texts: Sequence[bytes], unseen: Change) -> list[Line]:
     """A stretch in which the commit has `texts`, and the file has other lines."""
     standing = [replace(line, added=line.added or unseen) for line in gap if not line.removed]
+    unseen = first_of(line.added for line in standing) or unseen  # what replaced the commit's lines
     removers = {line.text: line.removed for line in gap if line.removed}
     woven = [Line(text=text, removed=removers.get(text, unseen)) for text in texts]
     builders = {line.added for line in standing}
@@ -7020,33 +7296,65 @@ def rebased(gap: Sequence[Line], texts: Sequence[bytes], unseen: Change) -> list
     return woven + [line for line in built_on if line.text not in texts] + standing
 
 
-def weave_of(past: Past, steps: Sequence[Change]) -> Weave | None:
-    """Some steps replayed. None if a version is missing between two different authors' steps."""
-    start = past.content(steps[0].before) if steps else None
-    weave = Weave(lines_of(past.base.data if start is None else start))
-    for step, following in zip(steps, [*steps[1:], NOBODY]):
-        data = past.content(step.after)
-        is_clean = past.is_clean(step.after)
-        if data is None and not is_clean:
-            if following is NOBODY or following.agents != step.agents:
-                return None
+def bridged(
+    steps: Sequence[Change], content: Callable[[Sequence[Sighting]], bytes | None]
+) -> Iterator[tuple[Change, bytes]]:
+    """Each step with the bytes that it left. Where those are missing, the next takes it in."""
+    skipped: list[Change] = []
+    for step in steps:
+        data = content(step.after)
+        if data is None:
+            skipped.append(step)
             continue
-        weave.apply(step, lines_of(past.base.data if data is None else data))
+        own = [each for each in skipped if not is_from_git(each)]
+        if all(each.agents == step.agents for each in own):
+            yield step, data
+        else:
+            suspects = unique(flatten(each.suspects for each in [*own, step]))
+            yield (
+                replace(
+                    step, suspects=suspects, sure=False, cosmetic=False, how="", is_bridge=True
+                ),
+                data,
+            )
+        skipped = []
+
+
+def weave_of(past: Past, whole: bool = False) -> Weave | None:
+    """A file's uncommitted steps replayed, or all of them. None if its bytes are too many."""
+
+    def content(run: Sequence[Sighting]) -> bytes | None:
+        data = past.content(run)
+        return past.base.data if data is None and past.is_clean(run) else data
+
+    steps = past.pending()
+    if whole or any(map(brings_back, steps)):
+        steps = past.thread()
+    if not steps or content(steps[-1].after) is None:
+        return None
+    weave = Weave(lines_of(content(steps[0].before) or b""))
+    is_clean = past.is_clean(steps[0].before)
+    for step, data in bridged(steps, content):
+        start = past.start_of(step) if is_clean else None
+        if start is not None:
+            weave.apply(UNSEEN_COMMIT, lines_of(start))
+            weave.commit()
+        if past.origins.get(step):
+            weave.rename(step)
+        is_clean = past.is_clean(step.after)
+        is_unseen = is_clean and not step.agents and not any(map(is_kept, step.after))
+        weave.apply(UNSEEN_COMMIT if is_unseen else step, lines_of(data))
         if is_clean:
             weave.commit()
-    renaming = first_of(step for step in reversed(steps) if step in past.origins)
-    weave.rebase(lines_of(past.base.data), renaming or NOBODY)
+    weave.rebase(lines_of(past.base.data), NOBODY)
     return weave
 
 
 def authors_of(past: Past, among: Container[bytes] | None = None) -> list[Change]:
     """The steps whose uncommitted work a file holds; or only those of some squeezed lines."""
     pending = past.pending()
-    has_returns = any(map(brings_back, pending))
-    if len({tuple(step.agents) for step in pending}) <= 1 and not has_returns:
-        return pending
-    weave = weave_of(past, past.thread() if has_returns else pending)
-    if not weave:
+    weave = None if past.is_plain() else weave_of(past)
+    if not weave or any(step.is_bridge for step in weave.steps()):
         return pending
     lines = [line for line in weave.lines if among is None or squeezed(line.text) in among]
     return weave.stakeholders(lines)
@@ -7059,6 +7367,11 @@ OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
 ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
 LOGGED_BLOB = r":\d+ \d+ \w+ (\w+) ([AMT])\0([^\0]*)\0"
+OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+
+
+def is_output_file(path: str, root: str) -> bool:
+    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
 class Setback(Record):
@@ -7069,6 +7382,7 @@ class Setback(Record):
     copy: Sighting  # the last version that was kept before it, with its bytes
     left: bytes  # what that is to be compared with, to tell the work that was lost
     lines: Counter[bytes]  # squeezed; those that are nowhere now
+    is_undone: bool = False  # Archie replaced it on request, and has not put it back
 
     @property
     def path(self) -> str:
@@ -7098,9 +7412,13 @@ class Loss(Record):
 
     def standing(self) -> list[Setback]:
         """The files that are still lost. An empty one is, only along with others."""
-        if not any(each.lines for each in self.setbacks):
+        if not any(each.lines or each.is_undone for each in self.setbacks):
             return []
-        return [each for each in self.setbacks if each.lines or each.is_empty_and_gone()]
+        return [
+            each
+            for each in self.setbacks
+            if each.lines or each.is_undone or each.is_empty_and_gone()
+        ]
 
 
 def squeezed_lines(data: bytes) -> list[bytes]:
@@ -7112,32 +7430,39 @@ def substance(data: bytes) -> Counter[bytes]:
     return Counter(squeezed_lines(data))
 
 
+def doers_of(step: Change) -> Sequence[object]:
+    return step.agents or step.builders
+
+
 def is_only_an_edit(past: Past, step: Change) -> bool:
     """Whether a step is known to have changed the file on purpose. `past` is what came before."""
     is_whole = any(seen.whole for seen in step.after)
+    pending = past.pending()
+    # Output that its own commands made, and one of them makes anew or clears away
+    is_own_output = bool(doers_of(step)) and all(
+        doers_of(each) == doers_of(step) and each.evidence != "edit" for each in pending
+    )
     if step.after[0].gone:
-        return any(seen.twin for seen in step.after)
-    if restoring_sighting(step):
-        return not is_whole
-    knowers = [(seen.session, seen.agent) for seen in step.before if seen.role in (*READS, "edit")]
+        is_cleared = is_own_output and is_output_file(step.path, checkout_of(step.path).root)
+        return is_cleared or any(seen.twin for seen in step.after)
+    readings = [seen for seen in step.before if seen.role in (*READS, "edit") and not seen.glimpse]
+    knowers = [(seen.session, seen.agent) for seen in readings]
     knew = any(actor in knowers for actor in step.agents)
     if step.evidence == "edit":
         return knew or not is_whole
     if step.how in EDITORS or (step.cosmetic and step.how != "formatter"):
         return True
-    if past.is_clean(step.after) or brings_back(step) or not step.agents:
+    if past.is_clean(step.after) or brings_back(step):
         return False
-    if knew and step.how in OVERWRITERS:
-        return True
-    # Output that its own commands made, and one of them has made anew
-    return all(each.agents == step.agents and each.evidence != "edit" for each in past.pending())
+    return is_own_output or (knew and step.how in OVERWRITERS)
 
 
 def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
     from difflib import SequenceMatcher
 
-    matcher = SequenceMatcher(None, b"".join(old)[:300], b"".join(new)[:300], autojunk=False)
-    return matcher.ratio() >= RESEMBLANCE
+    pairs = list(zip(old, new))[:5] if len(old) == len(new) else [(b"".join(old), b"".join(new))]
+    ratios = [SequenceMatcher(None, a[:300], b[:300], autojunk=False).ratio() for a, b in pairs]
+    return sum(ratios) >= RESEMBLANCE * len(ratios)
 
 
 def edited_lines(setback: Setback) -> Counter[bytes]:
@@ -7161,9 +7486,28 @@ def edited_lines(setback: Setback) -> Counter[bytes]:
     return edited
 
 
+def undoing_at(past: Past, index: int) -> Setback | None:
+    """What `undo` or `restore --version` replaced counts as lost, even if that was no line."""
+    step, *later = past.steps[index:]
+    was = step.before[-1]
+    copy = was if was.gone else copy_among(step.before)
+    if not copy or not step.after[0].whole or (was.gone and not step.after[0].same(past.base)):
+        return None
+    left = past.content(step.after) or b""
+    setback = Setback(past=past.before(index), step=step, copy=copy, left=left, lines=Counter())
+    restorings = filter(None, map(restoring_sighting, later))
+    is_restored = not all(seen.whole for seen in restorings)
+    if not is_restored and not any(each.after[0].same(was) for each in later):
+        setback.lines = substance(copy.data) - substance(left)
+        setback.is_undone = True
+    return setback
+
+
 def setback_at(past: Past, index: int) -> Setback | None:
     """What one step threw away, less what has come back to the file since."""
     step = past.steps[index]
+    if restoring_sighting(step):
+        return undoing_at(past, index)
     takes_all = any(seen.whole or seen.gone for seen in step.after)
     is_partial_edit = step.evidence == "edit" and not takes_all
     if is_partial_edit or step.before[0].gone or past.is_clean(step.before):
@@ -7302,7 +7646,7 @@ def setbacks_in(archive: Archive, paths: Mapping[str, float]) -> list[Setback]:
             since = paths[past.now.path]
             recent = [index for index, step in enumerate(past.steps) if step.after[0].at >= since]
             setbacks += filter(None, (setback_at(past, index) for index in recent))
-    suspect = [each for each in setbacks if each.lines]
+    suspect = [each for each in setbacks if each.lines and not each.is_undone]
     if suspect:
         elsewhere = Elsewhere(archive, suspect)
         for setback in suspect:
@@ -7383,7 +7727,7 @@ class LostReport(TypedDict):
 
 
 def sessions_behind(steps: Iterable[Change]) -> list[str]:
-    return unique(flatten(step.suspects or ["outside"] for step in steps))
+    return unique(flatten(step.suspects or [OUTSIDE] for step in steps))
 
 
 def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
@@ -7407,7 +7751,7 @@ def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
 
 
 def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
-    return {each: label(db, each) for each in unique(sessions) if each != "outside"}
+    return {each: label(db, each) for each in unique(sessions) if each != OUTSIDE}
 
 
 def lost(db: Store, checkout: Checkout) -> LostReport:
@@ -7422,7 +7766,9 @@ def word_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str
     if by == "outside":
         return "by no known agent"
     who = " or ".join(sessions)
-    means = {"": "", ">": ", with a shell redirect"}.get(how, f", with `{how}`")
+    means = {"": "", ">": ", with a shell redirect"}.get(
+        how, f", with `{how.replace(', ', '` and `')}`"
+    )
     if by == "ambiguous":
         return f"by {who}, or by no known agent"
     return f"probably by {who}{means}" if evidence == "timing" else f"by {who}{means}"
@@ -7545,7 +7891,7 @@ def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> li
     return [Rescue(copy=each.copy, path=each.path, base=each.left) for each in setbacks]
 
 
-def rescue_of_version(checkout: Checkout, names: Sequence[str], version: str) -> Rescue:
+def rescue_of_version(db: Store, checkout: Checkout, names: Sequence[str], version: str) -> Rescue:
     if len(names) > 1:
         raise ArchieError("--version takes one file")
     place = kept_path(checkout, names[0]) if names else checkout.root
@@ -7565,7 +7911,9 @@ def rescue_of_version(checkout: Checkout, names: Sequence[str], version: str) ->
     data = read_copy(copy)
     if data is None:
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
-    return Rescue(path=copy.path, copy=replace(copy, data=data))
+    trail = latest_sightings(db, copy.path, LONG_TRAIL)
+    modes = [seen.executable for seen in trail if seen.version == copy.version]
+    return Rescue(path=copy.path, copy=replace(copy, data=data, executable=any(modes[-1:])))
 
 
 class Hand:
@@ -7575,8 +7923,9 @@ class Hand:
         self.db = db
         self.session = session
         self.keeper = keeper
+        self.call = repr(time.time())  # what ties its changes together
 
-    def look(self, path: str, root: str) -> Sighting:
+    def look(self, path: str, root: str, keeps_any: bool = False) -> Sighting:
         """A file that may be replaced, now that it has been kept."""
         if not within(os.path.realpath(path), root):
             raise RefusalError("a link on its path leads out of the checkout")
@@ -7584,9 +7933,9 @@ class Hand:
         if not now:
             raise RefusalError("something other than a file is in its place")
         checkout = checkout_of(os.path.dirname(now.path))
-        is_at_stake = not now.gone and (not checkout.git_dir or self.is_unheld(checkout, now))
-        if is_at_stake and not self.keeper.keep(now):
-            raise RefusalError("what is there now cannot be kept; move it aside")
+        is_at_stake = keeps_any or not checkout.git_dir or self.is_unheld(checkout, now)
+        if is_at_stake and not now.gone and not self.keeper.keep(now):
+            raise RefusalError("no copy can be kept of what is there now; move that aside")
         return now
 
     def is_unheld(self, checkout: Checkout, now: Sighting) -> bool:
@@ -7609,22 +7958,23 @@ class Hand:
         now = replace(sight_dated(was.path) or was, role="restore", whole=whole)
         self.keeper.keep(now)
         event = Event(id=os.urandom(10).hex(), session=self.session, kind="look", at=now.at)
-        store_events(self.db, [replace(event, sightings=[was, now])])
+        store_events(self.db, [replace(event, call=self.call, sightings=[was, now])])
         checkout = checkout_of(os.path.dirname(was.path))
         if checkout.git_dir:
             Watch(checkout.root).note([now])
 
 
 def put_back(hand: Hand, rescue: Rescue, root: str) -> None:
+    copy = rescue.copy
     now = hand.look(rescue.path, root)
-    data: bytes | None = rescue.copy.data
+    data: bytes | None = copy.data
     if rescue.base is not None and not now.gone:
-        data = three_way(rescue.base, now.data, rescue.copy.data)
-    if data is None:
+        data = three_way(rescue.base, now.data, copy.data)
+    if data is None or (copy.gone and data):
         raise RefusalError("it has changed in the same lines since")
-    executable = bool(os.stat(copy_path(rescue.copy)).st_mode & stat.S_IXUSR)
-    if now.gone or (now.data, now.executable) != (data, executable):
-        hand.write(now, data, executable, whole=rescue.base is None)
+    is_as_it_was = (now.gone, now.data, now.executable) == (copy.gone, data, copy.executable)
+    if not is_as_it_was:
+        hand.write(now, None if copy.gone else data, copy.executable, whole=rescue.base is None)
 
 
 def room_for_copies() -> float:
@@ -7645,7 +7995,7 @@ def restore(
     only_print: bool = False,
 ) -> RestoreReport:
     if version:
-        rescues = [rescue_of_version(checkout, names, version.lower())]
+        rescues = [rescue_of_version(db, checkout, names, version.lower())]
     else:
         rescues = rescues_of_losses(db, checkout, names)
     report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
@@ -7654,12 +8004,11 @@ def restore(
         return report
     roots = [checkout.root, *watched_checkouts(checkout.project())]
     with own_keeper() as keeper:
+        hand = Hand(db, session, keeper)
         for rescue in rescues:
             name = checkout.relative(rescue.path)
             try:
-                put_back(
-                    Hand(db, session, keeper), rescue, root_of(rescue.path, roots) or checkout.root
-                )
+                put_back(hand, rescue, root_of(rescue.path, roots) or checkout.root)
                 report["restored"].append(name)
             except (RefusalError, OSError) as error:
                 report["reasons"][name] = getattr(error, "strerror", "") or str(error)
@@ -7678,7 +8027,9 @@ def word_outcome(report: RestoreReport) -> str:
     lines = capped([f"Restored {one_line(name)}" for name in report["restored"]], 50)
     for name, reason in report["reasons"].items():
         lines.append(f"Left {one_line(name)} alone: {reason}.")
-    return "\n".join(lines) or "Nothing is known to be lost there."
+    return (
+        "\n".join(lines) or "Nothing is known to be lost there. `lost` lists all of the project's."
+    )
 
 
 def word_restore(report: RestoreReport) -> str:
@@ -7724,6 +8075,1237 @@ def word_versions(report: VersionsReport) -> str:
     if "forgotten" in report:
         return f"Erased {count(report['forgotten'], 'version')}."
     return table([cells(row) for row in report["versions"]]) or "No version of it is kept."
+
+
+# ---- Changed lines -------------------------------------------------------------------------------
+# What has changed in a file since a session read it.
+
+
+def archive_around(db: Store, path: str) -> Archive | None:
+    checkout = checkout_of(os.path.dirname(path))
+    return Archive(db, checkout.root) if checkout.git_dir else None
+
+
+def held_by_git(archive: Archive, seen: Sighting) -> Iterator[Sighting]:
+    """The file in the commits that are likeliest to have a sighted version, cheapest first."""
+    yield from archive.bases([seen.path], "HEAD")
+    yield from archive.commits([seen.path])[0]
+    for commit, _ in former_heads(archive.repository, seen.at):
+        yield from archive.bases([seen.path], commit)
+
+
+def text_once_at(db: Store, run: Sequence[Sighting]) -> bytes | None:
+    """The bytes of a run of sightings, from a copy or from git."""
+    seen = run[-1]
+    copy = None if seen.gone else copy_among(run)
+    archive = archive_around(db, seen.path)
+    if seen.gone or copy:
+        return (copy or seen).data
+    if not archive:
+        return None
+    return first_of(each.data for each in held_by_git(archive, seen) if each.same(seen))
+
+
+def texts_around(db: Store, changes: Sequence[Change]) -> tuple[bytes, bytes] | None:
+    """A file before some changes, and now."""
+    old = text_once_at(db, changes[0].before)
+    now = changes[-1].after[-1]
+    return (old, now.data) if old is not None and (now.gone or now.has_data()) else None
+
+
+def changed_lines(db: Store, changes: Sequence[Change]) -> str:
+    """Where some changes are in a file as it is now, such as "lines 3, 10-12"."""
+    texts = None if changes[-1].after[-1].gone else texts_around(db, changes)
+    if not texts or any(map(is_binary, texts)):
+        return ""
+    old, new = map(lines_of, texts)
+    spans = []
+    for hunk in hunks_between(old, new):
+        first = max(min(hunk.new.start + 1, len(new)), 1)
+        spans.append(f"{first}-{hunk.new.stop}" if hunk.new.stop > first else str(first))
+    noun = "line" if len(spans) == 1 and "-" not in spans[0] else "lines"
+    return f"{noun} {some(spans)}" if spans else ""
+
+
+def unified_diff(name: str, old: bytes, new: bytes) -> str:
+    import difflib
+
+    if is_binary(old) or is_binary(new):
+        return f"{name} is no text, and differs\n"
+    before, after = (
+        [f"{line.decode(errors='replace')}\n" for line in lines_of(each)] for each in (old, new)
+    )
+    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+
+
+def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
+    """Give each row of a drift what has changed since the reading."""
+    checkout = Checkout(root=session.root)
+    moved = moved_files(db, session.id, support_of(db, session.id).values())
+    by_name = {checkout.relative(changes[0].path): changes for changes in moved}
+    for row in report["drift"]:
+        texts = texts_around(db, by_name[row["path"]]) if row["path"] in by_name else None
+        row["diff"] = unified_diff(row["path"], *texts) if texts else None
+
+
+def coloured(patch: str) -> str:
+    """A patch for a terminal, in git's colours."""
+    styles = {"+": "added", "-": "removed", "@": "hunk"}
+    lines = []
+    is_header = False
+    for line in printable(patch.replace("\r\n", "\n")).split("\n"):
+        is_header = line.startswith(("diff ", "--- a/")) or (is_header and line[:1] != "@")
+        lines.append(paint(line, "heading" if is_header else styles.get(line[:1], "")))
+    return "\n".join(lines)
+
+
+def word_drift_with_diffs(report: DriftReport) -> str:
+    diffs = []
+    for row in report["drift"]:
+        if "diff" in row:
+            missing = f"{one_line(row['path'])}: the version that it read was not kept."
+            diffs.append(missing if row["diff"] is None else coloured(row["diff"].rstrip("\n")))
+    return paragraphs(word_drift(report), *diffs)
+
+
+# ---- Blame ---------------------------------------------------------------------------------------
+
+
+class BlameRow(TypedDict):
+    start: int
+    end: int
+    by: Culprit
+    sessions: list[str]
+    evidence: Evidence
+    at: str
+    prompt: str
+    committed: bool
+    text: list[str]
+
+
+class BlameReport(TypedDict):
+    path: str
+    lines: list[BlameRow]
+    names: dict[str, str]
+
+
+def blame_row(db: Store, step: Change, start: int, lines: Sequence[Line]) -> BlameRow:
+    is_sure = bool(step.suspects and owner_of(step))
+    return {
+        "start": start,
+        "end": start + len(lines) - 1,
+        "by": "session" if is_sure else step.by(""),
+        "sessions": list(step.suspects),
+        "evidence": step.evidence,
+        "at": iso(step.latest),
+        "prompt": task_at(db, step.suspects[0], step.latest) if is_sure else "",
+        "committed": not lines[0].added,
+        "text": [shown(line.text) for line in lines],
+    }
+
+
+def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
+    path = os.path.realpath(kept_path(checkout, given))
+    archive = archive_around(db, path)
+    if not os.path.isfile(path) or not archive:
+        raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
+    report: BlameReport = {"path": checkout.relative(path), "lines": [], "names": {}}
+    if ignored_files(checkout_of(archive.repository), [path]):
+        return report
+    weaves = [weave_of(past, whole=True) for past in archive.chronicles([path])]
+    lines = flatten(weave.standing() for weave in weaves if weave)
+    start = 1
+    for (step, _), group in itertools.groupby(lines, lambda line: (line.author, not line.added)):
+        run = list(group)
+        if step:
+            report["lines"].append(blame_row(db, step, start, run))
+        start += len(run)
+    report["names"] = names_for(db, flatten(row["sessions"] for row in report["lines"]))
+    return report
+
+
+def word_blame(report: BlameReport) -> str:
+    if not report["lines"]:
+        return f"Archie saw nobody write any line of {one_line(report['path'])}."
+    rows = []
+    for row in report["lines"]:
+        who = " or ".join(short_names(row["sessions"] or [OUTSIDE], report["names"]))
+        doubt = "?" if row["by"] == "ambiguous" or row["evidence"] == "timing" else ""
+        when = ago(row["at"]) + (", committed" if row["committed"] else "")
+        about = [paint(who + doubt, "commit"), row["prompt"] and quote(row["prompt"], 30), when]
+        for number, text in enumerate(row["text"], row["start"]):
+            rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
+            about = ["", "", ""]
+    return table(rows)
+
+
+# ---- Workshop ------------------------------------------------------------------------------------
+# Where git turns files into blobs and patches, without a change to the repository.
+
+PLAIN_MODE = "100644"
+EXECUTABLE_MODE = "100755"
+CONVERTING = ("filter", "ident", "working-tree-encoding")  # attributes that change more than ends
+
+
+class Entry(Record):
+    """A file in a commit or an index. One that is not there has no blob."""
+
+    name: str
+    mode: str = ""
+    blob: str = ""
+
+    def same(self, other: Entry) -> bool:
+        return (self.mode, self.blob) == (other.mode, other.blob)
+
+
+def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
+    """Entries as `git update-index` takes them."""
+    nothing = "0" * checkout.hash_digits()
+    lines = [f"{each.mode or 0} {each.blob or nothing}\t{each.name}\0" for each in entries]
+    return os.fsencode("".join(lines))
+
+
+def entries_in(root: str, names: Collection[str], commit: str | None) -> dict[str, Entry]:
+    """Some files as a commit has them, or for None the index."""
+    listing = ("ls-files", "--stage") if commit is None else ("ls-tree", "-r", commit)
+    pathspecs = pathspecs_of(names)
+    entries = {name: Entry(name=name) for name in names}
+    for line in git_names(root, *listing, "--", *pathspecs) if commit != "" and names else ():
+        about, _, name = line.partition("\t")
+        if name in entries:
+            words = about.split()
+            entries[name] = Entry(name=name, mode=words[0], blob=words[1 if commit is None else 2])
+    return entries
+
+
+def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, str]:
+    """For each file that has any of these attributes, the value of one."""
+    feed = os.fsencode("".join(f"{name}\0" for name in names))
+    words = os.fsdecode(run_git(root, "check-attr", "-z", "--stdin", *wanted, feed=feed)).split(
+        "\0"
+    )
+    return {name: value for name, value in zip(words[::3], words[2::3]) if value != "unspecified"}
+
+
+def checked_out(root: str, entry: Entry) -> bytes:
+    """A blob as git would write it to the disk."""
+    return run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
+
+
+class Workshop:
+    """Runs git on a checkout. With a folder, what git stores goes there."""
+
+    def __init__(self, checkout: Checkout, folder: str = "") -> None:
+        self.checkout = checkout
+        self.folder = folder
+        self.variables = {}
+        if folder:
+            objects = json.dumps(f"{checkout.common_dir()}/objects", ensure_ascii=False)
+            self.variables["GIT_OBJECT_DIRECTORY"] = folder
+            self.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = objects
+
+    def run(self, *args: str, feed: bytes = b"", index: str = "") -> bytes:
+        settings = ("-c", "core.safecrlf=false", "-c", "core.splitIndex=false")
+        root = self.checkout.root
+        return run_git(root, *settings, *args, feed=feed, index=index, variables=self.variables)
+
+    def entry(self, name: str, mode: str, data: bytes | None) -> Entry:
+        """A file as `git add` would store it, with its filters and line ends."""
+        if data is None:
+            return Entry(name=name)
+        blob = self.run("hash-object", "-w", "--stdin", f"--path={name}", feed=data)
+        return Entry(name=name, mode=mode, blob=blob.decode().strip())
+
+    def stored(self, name: str, data: bytes) -> bytes:
+        return self.run("cat-file", "blob", self.entry(name, PLAIN_MODE, data).blob)
+
+    def tree(self, entries: Iterable[Entry]) -> str:
+        index = os.path.join(self.folder, f"index-{os.urandom(4).hex()}")
+        feed = index_info((entry for entry in entries if entry.blob), self.checkout)
+        self.run("update-index", "-z", "--index-info", feed=feed, index=index)
+        return self.run("write-tree", index=index).decode().strip()
+
+    def patch(self, old: Iterable[Entry], new: Iterable[Entry]) -> str:
+        trees = self.tree(old), self.tree(new)
+        return os.fsdecode(self.run("diff-tree", "-r", "-p", "--binary", "--no-renames", *trees))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(dir=make_home("cache")) as folder:
+        yield folder
+
+
+# ---- Shares --------------------------------------------------------------------------------------
+# One owner's part in the uncommitted changes. An owner is a session, or OUTSIDE.
+
+
+class ShareReport(TypedDict):
+    session: str
+    files: list[str]
+    unsure: list[str]
+    names: dict[str, str]
+    patch: NotRequired[str]
+    commit: NotRequired[str | None]
+
+
+def ended_like(data: bytes, model: bytes) -> bytes:
+    """A text with a line end after its last line only if `model` has one."""
+    if not model.endswith(b"\n"):
+        return data.removesuffix(b"\n").removesuffix(b"\r") if data.endswith(b"\n") else data
+    if data.endswith(b"\n"):
+        return data
+    return data + (b"\r\n" if b"\r\n" in data else b"\n")
+
+
+def composed(lines: Sequence[Line], model: bytes) -> bytes:
+    if len(lines) == 1 and is_binary(lines[0].text):
+        return lines[0].text
+    return written_like(b"" if is_binary(model) else model, [line.text for line in lines])
+
+
+def mode_step(db: Store, now: Sighting) -> Change:
+    """The step that gave a file the executable bit that it has, or took it away."""
+    trail = latest_sightings(db, now.path, LONG_TRAIL)
+    looks = [seen for seen in [*trail, now] if seen.ctime and not seen.gone]
+    flips = [
+        seen
+        for earlier, seen in zip([None, *looks], looks)
+        if seen.executable == now.executable
+        and (not earlier or earlier.executable != seen.executable)
+    ]
+    first = ([seen for seen in flips if seen.role != "restore"] or flips)[-1]
+    step = Change(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
+    return with_blame(db, [[step]])[0][0]
+
+
+class Sheet:
+    """One dirty file, and the owners of its changes."""
+
+    def __init__(self, past: Past, head: Entry) -> None:
+        self.past = past
+        self.head = head
+        self.name = head.name
+        self.mode_owner: str | None = None  # if its mode has changed
+        self.weave: Weave | None = None
+        pending = past.pending()
+        owners = set(map(owner_of, pending))
+        if not past.now.gone and (len(owners) > 1 or any(map(brings_back, pending))):
+            self.weave = weave_of(past)
+        steps = self.weave.visible_steps() if self.weave else []
+        self.owners = set(map(owner_of, steps or pending[-1:]))  # of its bytes
+        if len(owners) > 1 and not self.weave and not past.now.gone:
+            self.owners = {""}
+        if not self.owners and not past.now.same(past.base):
+            self.owners = {OUTSIDE}
+
+    @functools.cached_property
+    def disk(self) -> bytes | None:
+        now = self.past.now
+        if now.gone or now.version:
+            return None if now.gone else self.past.content([now]) or b""
+        with open(now.path, "rb") as file:  # too large to be hashed
+            return file.read()
+
+    def disk_mode(self) -> str:
+        return EXECUTABLE_MODE if self.past.now.executable else PLAIN_MODE
+
+    def is_of(self, step: Change | None, owner: str) -> bool:
+        return step is not None and owner_of(step) == owner
+
+    def mode_with(self, owner: str) -> str:
+        return self.disk_mode() if self.mode_owner == owner else self.head.mode or self.disk_mode()
+
+    def mode_without(self, owner: str) -> str:
+        takes_heads = self.mode_owner == owner or self.past.now.gone
+        return self.head.mode if takes_heads else self.disk_mode()
+
+    def entanglement(self, owner: str, as_later: bool) -> tuple[int, str] | None:
+        """A line at which this owner and another have built on each other, and that other."""
+        if not self.weave:
+            return None
+        moves = [
+            step for step in self.past.pending() if step in self.past.origins or is_a_move(step)
+        ]
+        for mover in map(owner_of, moves if not self.head.blob and len(self.owners) > 1 else ()):
+            if (mover != owner) == as_later:
+                return 1, mover if as_later else min(self.owners - {owner})
+        number = 1
+        for line in self.weave.lines:
+            if line.added and line.removed and line.rewritten:
+                earlier, later = owner_of(line.added), owner_of(line.removed)
+                if earlier != later and owner == (later if as_later else earlier):
+                    return number, earlier if as_later else later
+            number += not line.removed
+        return None
+
+    def with_only(self, owner: str, staged: Container[Change] = ()) -> bytes | None:
+        """HEAD's file with this owner's changes, and those of some other steps."""
+        if owner not in self.owners:
+            return self.past.base.data
+        if not self.weave or self.owners == {owner}:
+            return self.disk
+        applied = {step for step in self.weave.steps() if owner_of(step) == owner or step in staged}
+        lines = self.weave.after(applied, keeping=staged)
+        data = composed(lines, self.past.base.data or self.disk or b"")
+        ends_the_file = lines and lines[-1].added and lines[-1:] == self.weave.standing()[-1:]
+        return ended_like(data, self.disk or b"") if ends_the_file else data
+
+    def without(self, owner: str, root: str) -> bytes | None:
+        """The file on the disk without this owner's changes."""
+        heads = checked_out(root, self.head) if self.head.blob else None
+        if owner not in self.owners:
+            return self.disk
+        if self.past.now.gone:
+            last = copy_among(self.past.steps[-1].before) if self.past.steps else None
+            before = Sheet(self.past.before(-1), self.head) if last else None
+            return before.without(owner, root) if before and before.owners else heads
+        if not self.weave:
+            return heads
+        lines = [line for line in self.weave.lines if self.outlives(line, owner)]
+        if [line.text for line in lines] == lines_of(heads or b""):
+            return heads
+        data = composed(lines, self.disk or b"")
+        ends_heads = (
+            heads and lines and not lines[-1].added and lines[-1:] != self.weave.standing()[-1:]
+        )
+        return ended_like(data, heads or b"") if ends_heads else data
+
+    def outlives(self, line: Line, owner: str) -> bool:
+        """Whether a line is there once an owner's changes are undone."""
+        if self.is_of(line.added, owner):
+            return False
+        if not line.removed:
+            return True
+        was_discarded = line.added is not None and brings_back(line.removed)
+        return self.is_of(line.removed, owner) and not was_discarded
+
+    def to_stage(self, owner: str, staged: bytes) -> bytes | None:
+        """What the index is to hold after this owner's commit, so that others' stay staged."""
+        if not self.weave or self.owners == {owner}:
+            return self.with_only(owner) if owner in self.owners else staged
+        found = self.weave.applied_in(lines_of(staged))
+        if found:
+            steps, _ = found
+            return self.with_only(owner, steps)
+        own = self.with_only(owner) or b""
+        return three_way(self.past.base.data, staged, own) or own
+
+
+def is_a_move(step: Change) -> bool:
+    return step.before[-1].gone and step.how in ("mv", "git mv")
+
+
+class Share:
+    """The dirty files of a checkout in which an owner has a part."""
+
+    def __init__(self, db: Store, checkout: Checkout, owner: str, paths: Sequence[str]) -> None:
+        self.db = db
+        self.checkout = in_git(checkout)
+        self.owner = owner
+        self.head, dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
+        heads = entries_in(checkout.root, dirty, self.head)
+        is_unmerged = {
+            name: "U" in letters or letters in ("AA", "DD") for name, letters in dirty.items()
+        }
+        names = [name for name in dirty if self.is_plain(heads[name]) and not is_unmerged[name]]
+        sheets = self.sheets_for([heads[name] for name in sorted(names)])
+        self.sheets = [each for each in sheets if owner in (*each.owners, each.mode_owner)]
+        self.unsure = [each.name for each in sheets if self.is_in_doubt(each)]
+
+    def pathspec(self, given: str) -> str:
+        path = os.path.normpath(self.checkout.path(given))
+        if "\0" in given or not within(os.path.realpath(path), self.checkout.root):
+            raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
+        is_pattern = "*" in given and not os.path.lexists(path)
+        return f":({'glob' if is_pattern else 'literal'}){path}"
+
+    def is_plain(self, entry: Entry) -> bool:
+        path = self.checkout.path(entry.name)
+        is_special = os.path.islink(path) or entry.name.endswith("/")
+        return entry.mode in ("", PLAIN_MODE, EXECUTABLE_MODE) and not is_special
+
+    def is_in_doubt(self, sheet: Sheet) -> bool:
+        """Whether it has changes that may be this owner's, or anyone's."""
+        return "" in (*sheet.owners, sheet.mode_owner)
+
+    def sheets_for(self, heads: Sequence[Entry]) -> list[Sheet]:
+        root = self.checkout.root
+        archive = Archive(self.db, root)
+        by_path = {self.checkout.path(entry.name): entry for entry in heads}
+        converted = attributes_of(root, [entry.name for entry in heads], *CONVERTING)
+        trusts_modes = (
+            git(root, "config", "--bool", "core.fileMode", check=False).strip() != "false"
+        )
+        pasts = []
+        for base, entry in zip(archive.bases(list(by_path), self.head or "HEAD"), heads):
+            is_converted = entry.blob and entry.name in converted
+            on_disk = (
+                as_committed_at(base.path, checked_out(root, entry), 0) if is_converted else base
+            )
+            pasts.append(archive.recent(on_disk))
+        sheets = [Sheet(past, by_path[past.now.path]) for past in archive.blamed(pasts)]
+        for sheet in sheets:
+            is_in_both = sheet.head.blob and not sheet.past.now.gone
+            if trusts_modes and is_in_both and sheet.head.mode != sheet.disk_mode():
+                sheet.mode_owner = owner_of(mode_step(self.db, sheet.past.now))
+        return sheets
+
+    def check_apart(self, as_later: bool) -> None:
+        """Refuse where the owner's changes cannot be committed, or undone, without another's."""
+        for sheet in self.sheets:
+            found = sheet.entanglement(self.owner, as_later)
+            if not found:
+                continue
+            line, other = found
+            who = label(self.db, other) if other not in ("", OUTSIDE) else "no known agent"
+            place = f"{one_line(sheet.name)}:{line}"
+            if as_later:
+                cause = f"{place} builds on an uncommitted change by {who}"
+                raise RefusalError(f"{cause}; commit that first, or both together with git")
+            raise RefusalError(f"{place} has since been changed by {who}; undo that first")
+
+    def entries(self, workshop: Workshop) -> list[tuple[Sheet, Entry]]:
+        """The files that a commit of this share changes, as it leaves them."""
+        found = []
+        for sheet in self.sheets:
+            entry = workshop.entry(
+                sheet.name, sheet.mode_with(self.owner), sheet.with_only(self.owner)
+            )
+            if self.owner not in sheet.owners:  # it has only changed the mode
+                entry.blob = sheet.head.blob
+            if not entry.same(sheet.head):
+                found.append((sheet, entry))
+        return found
+
+    def report(self, sheets: Iterable[Sheet]) -> ShareReport:
+        return {
+            "session": self.owner,
+            "files": [sheet.name for sheet in sheets],
+            "unsure": self.unsure,
+            "names": names_for(self.db, [self.owner]),
+        }
+
+
+def diff(share: Share) -> ShareReport:
+    with scratch_folder() as folder:
+        workshop = Workshop(share.checkout, folder)
+        changed = share.entries(workshop)
+        patch = workshop.patch([sheet.head for sheet, _ in changed], [new for _, new in changed])
+    report = share.report(sheet for sheet, _ in changed)
+    report["patch"] = patch
+    return report
+
+
+def word_owner(report: ShareReport) -> str:
+    return report["names"].get(report["session"], "no known agent")
+
+
+def word_unsure(names: Sequence[str]) -> str:
+    files = some([one_line(name) for name in names], 10)
+    return f"Left out, as it is not known who made them: changes in {files}." if names else ""
+
+
+def word_share(report: ShareReport) -> str:
+    """Off a terminal, the patch is exact. `git apply` passes over the lines before it."""
+    if not report["files"]:
+        return joined(
+            "\n", f"No uncommitted changes by {word_owner(report)}.", word_unsure(report["unsure"])
+        )
+    head = paint(f"Uncommitted changes by {word_owner(report)}", "commit")
+    patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
+    return joined("\n", head, word_unsure(report["unsure"]), patch.removesuffix("\n"))
+
+
+def undo(share: Share, session: str) -> ShareReport:
+    """Everything is worked out and kept before any file is changed."""
+    share.check_apart(as_later=False)
+    root = share.checkout.root
+    plans = []
+    with own_keeper() as keeper:
+        hand = Hand(share.db, session, keeper)
+        for sheet in share.sheets:
+            data = sheet.without(share.owner, root)
+            try:
+                now = hand.look(sheet.past.now.path, root, keeps_any=True)
+                if not now.same(sheet.past.now):
+                    raise RefusalError("it is changing; try again")
+            except RefusalError as error:
+                raise RefusalError(
+                    f"nothing was undone, for in {one_line(sheet.name)} {error}"
+                ) from None
+            if data is not None or not now.gone:
+                plans.append((sheet, now, data))
+        for sheet, now, data in plans:
+            hand.write(now, data, sheet.mode_without(share.owner) == EXECUTABLE_MODE, whole=True)
+    return share.report(sheet for sheet, _, _ in plans)
+
+
+def word_undo(report: ShareReport) -> str:
+    files = some([one_line(name) for name in report["files"]], 10)
+    done = f"Undid the changes by {word_owner(report)} in {files}. A restore brings them back."
+    nothing = f"No uncommitted changes by {word_owner(report)}."
+    return joined("\n", done if files else nothing, word_unsure(report["unsure"]))
+
+
+# ---- Committing ----------------------------------------------------------------------------------
+# `git commit` on an index of Archie's own, after which the real index follows the new HEAD.
+
+UNFINISHED = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
+INDEX_PATIENCE = 10  # seconds that another git process may hold the index
+MESSAGE_SIZE = 100_000
+
+
+def commit_at(root: str, revision: str) -> str:
+    return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
+
+
+class Landing:
+    """One attempt to commit a share."""
+
+    def __init__(self, share: Share) -> None:
+        self.share = share
+        self.checkout = share.checkout
+        self.root = share.checkout.root
+        self.index = os.path.join(share.checkout.git_dir, "archie-index")
+        self.action = f"commit (archie {os.urandom(4).hex()})"  # by which the reflog knows it
+        self.workshop = Workshop(share.checkout)
+        self.changed = share.entries(self.workshop)
+
+    def prepare(self) -> None:
+        import shutil
+
+        self.tidy()
+        with contextlib.suppress(FileNotFoundError):  # its time stamps spare git much reading
+            shutil.copy2(os.path.join(self.checkout.git_dir, "index"), self.index)
+        start = ("--reset", self.share.head) if self.share.head else ("--empty",)
+        self.workshop.run("read-tree", *start, index=self.index)
+        feed = index_info((entry for _, entry in self.changed), self.checkout)
+        self.workshop.run("update-index", "-z", "--index-info", feed=feed, index=self.index)
+
+    def tidy(self) -> None:
+        for path in (self.index, f"{self.index}.lock"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+
+    def made(self) -> str:
+        """The commit, if git has made it."""
+        flags = ("-g", "-1", "-F", f"--grep-reflog={self.action}", "--format=%H")
+        found = git(self.root, "log", "--no-show-signature", *flags, check=False).strip()
+        if found or git(self.root, "reflog", "-1", check=False):
+            return found
+        head = commit_at(self.root, "HEAD")  # this repository keeps no reflog
+        tree = self.workshop.run("write-tree", index=self.index).decode().strip()
+        return head if head and commit_at(self.root, "HEAD^{tree}") == tree else ""
+
+    def entries_to_stage(self, commit: str) -> Iterator[Entry]:
+        """What the commit changed, with what others had staged in those files on top."""
+        names = changed_between(self.root, self.share.head, commit)
+        staged = entries_in(self.root, names, None)
+        planned = {sheet.name: (sheet, entry) for sheet, entry in self.changed}
+        for name, entry in entries_in(self.root, names, commit).items():
+            sheet, plan = planned.get(name, (None, entry))  # a hook may have added more
+            was = staged[name]
+            if not sheet or not plan.same(entry) or not was.blob or was.same(sheet.head):
+                yield entry
+                continue
+            mode = was.mode if was.mode != sheet.head.mode else entry.mode
+            data = sheet.to_stage(self.share.owner, checked_out(self.root, was))
+            yield self.workshop.entry(name, mode, data)
+
+    def finish(self) -> str:
+        """Bring the real index up to date with the commit, if there is one, and return that."""
+        commit = self.made()
+        self.tidy()
+        parent = commit and commit_at(self.root, f"{commit}^")
+        if commit and parent != self.share.head:  # it would undo a commit that slipped in before
+            git(self.root, "update-ref", "-m", "archie: take back", "HEAD", parent, commit)
+            return ""
+        if commit:
+            self.stage(index_info(self.entries_to_stage(commit), self.checkout))
+        return commit
+
+    def stage(self, feed: bytes) -> None:
+        give_up = time.monotonic() + INDEX_PATIENCE
+        while True:
+            try:
+                run_git(self.root, "update-index", "-z", "--index-info", feed=feed)
+                return
+            except ArchieError as error:
+                if time.monotonic() > give_up:
+                    cause = f"the commit was made, but the index is as before ({error})"
+                    raise ArchieError(f"{cause}; run `git reset` on its files") from None
+                time.sleep(0.05)
+
+    def run(self, message: str) -> str:
+        """The new commit; none if HEAD has moved. If this process is killed, another finishes."""
+        import subprocess
+
+        self.prepare()
+        watched, alive = os.pipe()
+
+        def stand_by() -> None:
+            os.close(alive)
+            if not os.read(watched, 1):
+                self.finish()
+
+        detach(stand_by)
+        env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+        env.update(GIT_INDEX_FILE=self.index, GIT_REFLOG_ACTION=self.action)
+        try:
+            if commit_at(self.root, "HEAD") != self.share.head:
+                return ""
+            done = subprocess.run(
+                ["git", "-C", self.root, "commit", "-q", "-F", "-"],
+                input=os.fsencode(message),
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=env,
+                pass_fds=[alive],
+            )
+            commit = self.finish()
+            os.write(alive, b".")
+        finally:
+            os.close(watched)
+            os.close(alive)
+        if done.returncode and not commit and commit_at(self.root, "HEAD") == self.share.head:
+            said = one_line(os.fsdecode(done.stdout[-700:]), 700) or "a hook failed in silence"
+            raise RefusalError(f"git made no commit, and nothing has changed: {said}")
+        return commit
+
+
+def check_unhindered(checkout: Checkout) -> None:
+    for name, what in UNFINISHED.items():
+        if os.path.exists(os.path.join(checkout.git_dir, name)):
+            raise RefusalError(f"a {what} is in progress here; finish or abort it first")
+
+
+def commit_share(
+    db: Store, checkout: Checkout, owner: str, paths: Sequence[str], message: str
+) -> ShareReport:
+    check_length(message.replace("\0", ""), MESSAGE_SIZE, "message")
+    lock = os.open(in_git(checkout).git_dir, os.O_RDONLY)  # two at once take turns
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for _ in range(5):
+            check_unhindered(checkout)
+            share = Share(db, checkout, owner, paths)
+            share.check_apart(as_later=True)
+            landing = Landing(share)
+            commit = landing.run(message) if landing.changed else ""
+            if commit or not landing.changed:
+                return commit_report(landing, commit)
+    finally:
+        os.close(lock)
+    raise RefusalError("HEAD keeps moving, so no commit was made; try again")
+
+
+def commit_report(landing: Landing, commit: str) -> ShareReport:
+    share = landing.share
+    if commit and share.owner != OUTSIDE:
+        made = [f"commit {commit}"]
+        event = Event(id=commit, session=share.owner, kind="look", at=time.time(), tool="commit")
+        spool(replace(event, anchors=made, made=made))
+    report = share.report(sheet for sheet, _ in landing.changed)
+    report["commit"] = commit or None
+    return report
+
+
+def word_commit(report: ShareReport) -> str:
+    files = some([one_line(name) for name in report["files"]], 10)
+    done = f"No uncommitted changes by {word_owner(report)}, so no commit was made."
+    if report["commit"]:
+        commit = paint(report["commit"][:10], "commit")
+        done = f"Committed {commit}, with the changes by {word_owner(report)} in {files}."
+    return joined("\n", done, word_unsure(report["unsure"]))
+
+
+# ---- Conflicts -----------------------------------------------------------------------------------
+# What `git merge` would stop at between two worktrees, were their files committed as they are.
+
+MARKER = 33  # characters in a conflict's markers, so that no file is likely to have one
+CONFLICT = rb"(?ms)^<{%d}[^\n]*\n(.*?)^={%d}\r?\n(.*?)^>{%d}" % (MARKER, MARKER, MARKER)
+NEAR = 3  # lines. Changes that are further apart than this are not worth a question to git
+
+if TYPE_CHECKING:
+    ConflictKind = Literal["content", "modify/delete", "add/add"]
+
+
+class Clash(Record):
+    name: str
+    kind: ConflictKind
+    line: int | None = None  # on the first side
+    theirs: bytes = b""  # the second side's lines there
+
+
+class ConflictRow(TypedDict):
+    path: str
+    kind: ConflictKind
+    line: int | None
+    checkouts: list[str]
+    branches: list[str]
+    sessions: list[str]
+
+
+class ConflictsReport(TypedDict):
+    conflicts: list[ConflictRow]
+    worktrees: int
+    names: dict[str, str]
+
+
+class Worktree(Record):
+    root: str
+    head: str  # "" before its first commit
+    branch: str
+
+
+def worktrees_of(checkout: Checkout) -> list[Worktree]:
+    listed = git(checkout.root, "worktree", "list", "--porcelain")
+    found = re.findall(r"worktree (.*)\nHEAD (\w+)\n(?:branch refs/heads/(.*))?", listed)
+    return [
+        Worktree(root=os.path.realpath(root), head=head if head.strip("0") else "", branch=branch)
+        for root, head, branch in found
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def merge_base(common_dir: str, a: str, b: str) -> str:
+    return a if a == b else git(common_dir, "merge-base", a, b, check=False).strip()
+
+
+def text_clash(name: str, base: bytes, ours: bytes, theirs: bytes) -> Clash | None:
+    if any(map(is_binary, (base, ours, theirs))):
+        return Clash(name=name, kind="content")
+    with scratch_folder() as folder:
+        files = {"ours": ours, "base": base, "theirs": theirs}
+        for file, data in files.items():
+            replace_file(os.path.join(folder, file), data)
+        flags = ("-c", "merge.conflictStyle=merge", "merge-file", "-p", f"--marker-size={MARKER}")
+        output = run_git(folder, *flags, *files, check=False)
+    conflict = re.search(CONFLICT, output)
+    if not conflict:
+        return None
+    above = lines_of(output[: conflict.start()])
+    places = matches_between(lines_of(ours), above + lines_of(conflict[1]))
+    last_above = max((old for new, old in places.items() if new < len(above)), default=-1)
+    line = places.get(len(above), last_above + 1) + 1
+    return Clash(name=name, kind="content", line=line, theirs=conflict[2])
+
+
+def clash_in(
+    root: str, name: str, base: bytes | None, ours: bytes | None, theirs: bytes | None
+) -> Clash | None:
+    """How two versions of a file conflict. None stands for no file."""
+    if ours == theirs or base in (ours, theirs):
+        return None
+    if ours is None or theirs is None:
+        return Clash(name=name, kind="modify/delete", theirs=theirs or b"")
+    clash = text_clash(name, base or b"", ours, theirs)
+    driver = attributes_of(root, [name], "merge").get(name)
+    if driver in ("unset", "binary"):
+        clash = clash or Clash(name=name, kind="content")
+    if not clash or driver == "union":
+        return None
+    return replace(clash, kind="add/add") if base is None else clash
+
+
+def come_near(base: bytes, ours: bytes, theirs: bytes) -> bool:
+    """Whether two sides have changed a text in about the same place."""
+    start = lines_of(base)
+    places = [
+        [hunk.old for hunk in hunks_between(start, lines_of(side))] for side in (ours, theirs)
+    ]
+    pairs = itertools.product(*places)
+    return any(a.start <= b.stop + NEAR and b.start <= a.stop + NEAR for a, b in pairs)
+
+
+def read_file(path: str) -> bytes | None:
+    """A file's bytes, or where a link leads, as git has it."""
+    if os.path.islink(path):
+        return os.fsencode(os.readlink(path))
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def as_stored(root: str, name: str, data: bytes | None) -> bytes | None:
+    """A file's bytes with the line ends that git would store."""
+    if not data or b"\r\n" not in data:
+        return data
+    with scratch_folder() as folder:
+        return Workshop(checkout_of(root), folder).stored(name, data)
+
+
+class Side:
+    """A worktree with its files as they are on the disk."""
+
+    def __init__(self, tree: Worktree) -> None:
+        self.tree = tree
+        self.dirty = {name for name in dirty_files(tree.root)[1] if not name.endswith("/")}
+        self.since: dict[str, set[str]] = {}
+
+    def changed(self, base: str) -> set[str]:
+        if base not in self.since:
+            self.since[base] = self.dirty.union(
+                changed_between(self.tree.root, base, self.tree.head)
+            )
+        return self.since[base]
+
+    def has(self, name: str) -> bool:
+        path = os.path.join(self.tree.root, name)
+        return os.path.isfile(path) or os.path.islink(path)
+
+    def contents(self, names: Iterable[str]) -> dict[str, bytes | None]:
+        root = self.tree.root
+        names = list(names)
+        found = dict(
+            blobs(root, self.tree.head, [name for name in names if name not in self.dirty])
+        )
+        for name in self.dirty.intersection(names):
+            found[name] = as_stored(root, name, read_file(os.path.join(root, name)))
+        return found
+
+    def renames(self, base: str) -> dict[str, str]:
+        """Where git would find that files of the base have gone."""
+        changed = sorted(self.changed(base))
+        old = dict(blobs(self.tree.root, base, changed))
+        gone = {name: old[name] for name in old if old[name] and not self.has(name)}
+        new = self.contents(name for name in old if old[name] is None and self.has(name))
+        if not gone or not new:
+            return {}
+        with scratch_folder() as folder:
+            for side, files in (("a", gone), ("b", new)):
+                for name, data in files.items():
+                    os.makedirs(os.path.dirname(f"{folder}/{side}/{name}"), exist_ok=True)
+                    replace_file(f"{folder}/{side}/{name}", data or b"")
+            flags = ("--no-index", "-M", "--name-status", "--diff-filter=R", "a", "b")
+            words = git_names(folder, "diff", *flags, check=False)
+        return {old[2:]: new[2:] for old, new in zip(words[1::3], words[2::3])}
+
+
+class Meeting:
+    """Two sides, and the commit that they have in common."""
+
+    def __init__(self, ours: Side, theirs: Side, base: str) -> None:
+        self.sides = (ours, theirs)
+        self.base = base
+        self.root = ours.tree.root
+        self.shared = ours.changed(base) & theirs.changed(base)
+        self.renames = [side.renames(base) if self.may_matter(side) else {} for side in self.sides]
+
+    def other(self, side: Side) -> Side:
+        return self.sides[side is self.sides[0]]
+
+    def may_matter(self, side: Side) -> bool:
+        """Whether the other side has changed a file or a folder that this one lacks."""
+        folders = set(map(os.path.dirname, self.other(side).changed(self.base)))
+        folders &= set(map(os.path.dirname, side.changed(self.base)))
+        lacks_a_folder = not all(
+            os.path.isdir(os.path.join(side.tree.root, each)) for each in folders
+        )
+        return lacks_a_folder or not all(map(side.has, self.shared))
+
+    def clashes(self) -> Iterator[Clash]:
+        arrivals = {
+            renames[name] for renames in self.renames for name in renames if name in self.shared
+        }
+        names = sorted(self.shared - arrivals)
+        bases = dict(blobs(self.root, self.base, names))
+        ours, theirs = (
+            side.contents(renames.get(name, name) for name in names)
+            for side, renames in zip(self.sides, self.renames)
+        )
+        for name in bases:
+            our_name, their_name = (renames.get(name, name) for renames in self.renames)
+            yield from self.file_clashes(
+                name, bases[name], (our_name, ours[our_name]), (their_name, theirs[their_name])
+            )
+        for side, renames in zip(self.sides, self.renames):
+            yield from self.folder_clashes(side, renames)
+
+    def file_clashes(
+        self, name: str, base: bytes | None, *sides: tuple[str, bytes | None]
+    ) -> Iterator[Clash]:
+        (our_name, ours), (their_name, theirs) = sides
+        new_names = sorted({our_name, their_name} - {name})
+        if len(new_names) == 2:
+            yield from (Clash(name=each, kind="add/add") for each in [name, *new_names])
+        elif new_names and None in (ours, theirs):
+            yield Clash(name=new_names[0], kind="modify/delete")
+        else:
+            clash = clash_in(self.root, first_of(new_names) or name, base, ours, theirs)
+            yield from filter(None, [clash or self.mode_clash(name, base)])
+
+    def mode_clash(self, name: str, base: bytes | None) -> Clash | None:
+        paths = [os.path.join(side.tree.root, name) for side in self.sides]
+        modes = {os.stat(path).st_mode & stat.S_IXUSR for path in paths if os.path.isfile(path)}
+        return Clash(name=name, kind="add/add") if base is None and len(modes) == 2 else None
+
+    def folder_clashes(self, side: Side, renames: Mapping[str, str]) -> Iterator[Clash]:
+        """The other side's new file needs a folder that is a file here, or has been moved."""
+        other = self.other(side)
+        moved = {os.path.dirname(old): os.path.dirname(new) for old, new in renames.items()}
+        changed = side.changed(self.base)
+        for name in sorted(other.changed(self.base) - self.shared):
+            folder, file = os.path.split(name)
+            above = [name[:at] for at, char in enumerate(name) if char == "/"]
+            blockers = [each for each in above if each in changed and side.has(each)]
+            is_stranded = folder in moved and not os.path.isdir(
+                os.path.join(side.tree.root, folder)
+            )
+            if (blockers or is_stranded) and other.has(name):
+                place = first_of(blockers) or os.path.join(moved[folder], file)
+                yield Clash(name=place, kind="add/add")
+
+
+def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
+    """The sessions that wrote some files, in each one's latest uncommitted stretch."""
+    sessions = []
+    for path in paths:
+        archive = archive_around(db, path)
+        for past in archive.pasts([path]) if archive else ():
+            steps = past.pending() or past.steps[-1:]
+            sessions += flatten(step.suspects for step in steps if not is_from_git(step))
+    return unique(sessions)
+
+
+def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
+    trees = [tree for tree in worktrees_of(in_git(checkout)) if tree.head and is_there(tree.root)]
+    trees.sort(key=lambda tree: tree.root != checkout.root)
+    sides = [Side(tree) for tree in trees] if len(trees) > 1 else []
+    authors = functools.cache(lambda path: sessions_at(db, [path]))
+    rows: list[ConflictRow] = []
+    for pair in itertools.combinations(sides, 2):
+        base = merge_base(checkout.common_dir(), *sorted(side.tree.head for side in pair))
+        clashes = Meeting(*pair, base).clashes() if base else ()
+        for clash in {clash.name: clash for clash in clashes}.values():
+            paths = [os.path.join(side.tree.root, clash.name) for side in pair]
+            row: ConflictRow = {
+                "path": clash.name,
+                "kind": clash.kind,
+                "line": clash.line,
+                "checkouts": [side.tree.root for side in pair],
+                "branches": [side.tree.branch or "detached HEAD" for side in pair],
+                "sessions": unique(flatten(map(authors, paths))),
+            }
+            rows.append(row)
+    names = names_for(db, flatten(row["sessions"] for row in rows))
+    return {"conflicts": rows, "worktrees": len(trees), "names": names}
+
+
+def word_conflicts(report: ConflictsReport) -> str:
+    if not report["conflicts"]:
+        return f"No conflicts among {count(report['worktrees'], 'worktree')}."
+    lines = []
+    for _, group in itertools.groupby(report["conflicts"], lambda row: row["checkouts"]):
+        rows = list(group)
+        pair = zip(rows[0]["branches"], rows[0]["checkouts"])
+        title = " and ".join(f"{one_line(branch)} in {tilde(root)}" for branch, root in pair)
+        cells = [
+            [
+                paint(
+                    one_line(row["path"]) + (f":{row['line']}" if row["line"] else ""), "removed"
+                ),
+                row["kind"],
+                ", ".join(report["names"][session] for session in row["sessions"]),
+            ]
+            for row in rows
+        ]
+        lines += [paint(title, "heading"), table(cells, "  ")]
+    return "\n".join(lines)
+
+
+# ---- Turns ---------------------------------------------------------------------------------------
+# What happened, from each prompt to its answer.
+
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+class TurnFile(TypedDict):
+    path: str
+    added: int
+    removed: int
+
+
+class TurnRow(TypedDict):
+    session: str
+    started: str
+    ended: str | None
+    prompt: str
+    files: list[TurnFile]
+    commits: list[str]
+    failed: int  # calls
+    denied: int
+    lost: list[str]  # the losses that it caused, and that have not come back
+
+
+class LogReport(TypedDict):
+    turns: list[TurnRow]
+    names: dict[str, str]
+
+
+class Turn(Record):
+    session: Session
+    started: float
+    ended: float = 0.0
+    until: float = math.inf  # when its session's next turn began
+    prompt: str = ""
+    events: list[Event]
+
+    def has(self, step: Change) -> bool:
+        is_its_sessions = owner_of(step) == self.session.id
+        return (
+            is_its_sessions and self.started - CLOCK_TICK <= step.latest < self.until - CLOCK_TICK
+        )
+
+
+def duration_in(text: str) -> float:
+    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if not parts:
+        raise ArchieError(f"{quote(text)} is no length of time; give one such as 30m, 2h or 3d")
+    return float(parts[1]) * UNITS[parts[2]]
+
+
+def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
+    turns: list[Turn] = []
+    for event in events_since(db, session.id, since - UNITS["d"]):
+        is_over = not turns or 0 < turns[-1].ended < event.at - STRAGGLER
+        if event.kind == "prompt" or (is_over and event.kind in ("open", "close", "deny")):
+            if turns:
+                turns[-1].until = event.at
+            began = event.at - event.duration
+            turns.append(Turn(session=session, started=began, prompt=event.prompt, events=[]))
+        if turns and event.kind in ("stop", "end") and not turns[-1].ended:
+            turns[-1].ended = event.at
+        if turns:
+            turns[-1].events.append(event)
+    for turn in turns:
+        was_cut_short = not turn.ended and (turn.until < math.inf or not session.live())
+        if was_cut_short:
+            turn.ended = turn.events[-1].at
+    return [turn for turn in turns if not 0 < turn.ended < since]
+
+
+def turn_file(past: Past, turn: Turn, name: str) -> TurnFile | None:
+    """What a turn did to a file. Its steps that follow each other count as one."""
+    row: TurnFile = {"path": name, "added": 0, "removed": 0}
+    is_touched = False
+    for is_own, group in itertools.groupby(past.steps, turn.has):
+        steps = list(group)
+        if not is_own or steps[0].before[-1].same(steps[-1].after[-1]):
+            continue
+        is_touched = True
+        old = past.start_of(steps[0])
+        new = past.content(steps[-1].after)
+        if old is None or new is None:
+            continue
+        for hunk in hunks_between(lines_of(old), lines_of(new)):
+            row["added"] += hunk.new.stop - hunk.new.start
+            row["removed"] += hunk.old.stop - hunk.old.start
+    return row if is_touched else None
+
+
+def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> TurnRow:
+    made = flatten(event.made for event in turn.events)
+    commits = [each.split()[1] for each in made if each.startswith("commit ")]
+    heads = [event.head for event in turn.events if event.kind == "close" and not event.failed]
+    in_full = [
+        first_of(head for head in heads if head.startswith(each)) or each for each in commits
+    ]
+    own = [loss for loss in losses if turn.session.id in loss.step.suspects]
+    return {
+        "session": turn.session.id,
+        "started": iso(turn.started),
+        "ended": iso(turn.ended) if turn.ended else None,
+        "prompt": turn.prompt,
+        "files": sorted(files, key=lambda file: file["path"]),
+        "commits": unique(filter(None, [*in_full, *heads])),
+        "failed": sum(event.failed for event in turn.events),
+        "denied": sum(event.kind == "deny" for event in turn.events),
+        "lost": [
+            loss.setbacks[0].id for loss in own if turn.started <= loss.step.latest < turn.until
+        ],
+    }
+
+
+def files_of_turns(
+    db: Store, checkout: Checkout, turns: Sequence[Turn]
+) -> dict[Turn, list[TurnFile]]:
+    files: dict[Turn, list[TurnFile]] = {turn: [] for turn in turns}
+    roots = watched_checkouts(checkout.project())
+    paths = sighted_since(db, min(turn.started for turn in turns))
+    for root in roots:
+        repository = root if is_there(root) else checkout.root
+        own = [path for path in paths if root_of(path, roots) == root]
+        own = sorted(set(own) - ignored_files(checkout_of(repository), own))
+        for past in Archive(db, root, repository).chronicles(own):
+            owners = set(map(owner_of, past.steps))
+            name = Checkout(root=root).relative(past.now.path)
+            for turn in filter(lambda turn: turn.session.id in owners, turns):
+                files[turn] += filter(None, [turn_file(past, turn, name)])
+    return files
+
+
+def day_log(db: Store, checkout: Checkout, session: Session | None, since: float) -> LogReport:
+    project = checkout.project()
+    roots = watched_checkouts(project)
+
+    def is_here(each: Session) -> bool:
+        return each.last >= since and (
+            each.root in roots or checkout_of(each.root).project() == project
+        )
+
+    sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
+    turns = flatten(turns_of(db, each, since) for each in sessions)
+    turns.sort(key=lambda turn: turn.started)
+    files = files_of_turns(db, checkout, turns) if turns else {}
+    losses = (
+        [loss for loss in losses_of(db, checkout) if loss.standing()] if checkout.git_dir else []
+    )
+    rows = [turn_row(turn, files[turn], losses) for turn in turns]
+    return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
+
+
+def word_turn(row: TurnRow, names: Mapping[str, str]) -> str:
+    def cells(file: TurnFile) -> list[str]:
+        added = paint(f"+{file['added']}", "added")
+        return [one_line(file["path"]), added, paint(f"-{file['removed']}", "removed")]
+
+    started = seconds_of(row["started"])
+    took = f"{seconds_of(row['ended']) - started:.0f}s" if row["ended"] else "running"
+    when = time.strftime("%a %H:%M", time.localtime(started))
+    [who] = short_names([row["session"]], names)
+    prompt = row["prompt"] and quote(row["prompt"], 100)
+    events = joined(
+        "; ",
+        row["commits"] and f"committed {some([each[:10] for each in row['commits']])}" or "",
+        f"{count(row['failed'], 'call')} failed" if row["failed"] else "",
+        paint(f"{count(row['denied'], 'call')} stopped", "warn") if row["denied"] else "",
+        paint(f"lost {some(row['lost'])}", "deny") if row["lost"] else "",
+    )
+    files = capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 15)
+    return joined(
+        "\n",
+        joined("  ", when, paint(who, "commit"), prompt, took),
+        *files,
+        events and f"  {events}",
+    )
+
+
+def word_log(report: LogReport) -> str:
+    if not report["turns"]:
+        return "No agent has taken a turn in this project in that time."
+    turns = [word_turn(row, report["names"]) for row in report["turns"]]
+    return paragraphs(*turns, "\n".join(paint(name, "faint") for name in report["names"].values()))
 
 
 # ---- Room ----------------------------------------------------------------------------------------
@@ -11421,6 +13003,7 @@ class Hazard(Record):
     source: str = ""  # the commit that it takes files from. They overwrite untracked ones
     overlays: bool = False  # it leaves alone the files which that commit lacks
     instead: str = ""  # the form that takes named files
+    message: str = ""
 
     def takes(self, letters: str) -> bool:
         """Whether it touches a file that has these letters: for the index, then the disk."""
@@ -11497,8 +13080,11 @@ def commit_hazard(call: GitCall) -> Hazard:
 
     message = call.options.get("-m") or call.options.get("--message") or UNKNOWN
     is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
-    instead = f"git commit -m {shlex.quote(message if is_sayable else 'Update')} --"
-    hazard = Hazard(verb="commit", instead=instead)
+    if not is_sayable:
+        message = "Say what changed"
+    hazard = Hazard(
+        verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
+    )
     if not call.operands and not call.has("-a --all"):
         hazard.reaches = "staged"
     return hazard
@@ -11574,16 +13160,14 @@ def checkouts_reached(path: str) -> Iterator[tuple[str, str]]:
             yield inner, inner
 
 
-def worktrees_of(checkout: Checkout) -> dict[str, str]:
-    """Each worktree of a repository, and its branch if it has one."""
-    listed = git(checkout.root, "worktree", "list", "--porcelain")
-    return dict(re.findall(r"worktree (.*)\nHEAD .*\n(?:branch refs/heads/(.*))?", listed))
+def submodules_of(checkout: Checkout) -> list[str]:
+    names = re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", read_text(checkout.path(".gitmodules")))
+    return [folder for folder in map(checkout.path, names) if is_there(folder)]
 
 
 def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
     """The dirty files that exist in some files and folders of a checkout, with their letters."""
-    pathspecs = [f":(literal){place}" for place in places] if len(places) <= 100 else []
-    _, dirty = dirty_files(root, *pathspecs)
+    _, dirty = dirty_files(root, *pathspecs_of(places))
     inside = {place.removeprefix(root).lstrip("/") for place in places}
     names = [name for name in dirty if inside.intersection([name, *parents(name)])]
     return {os.path.join(root, name): dirty[name] for name in names if dirty[name][1] != "D"}
@@ -11719,6 +13303,14 @@ def is_replaced_by(source: str, path: str) -> bool:
     return not (old and new and old.digest and old.same(new))
 
 
+def with_message_of(previous: Step, step: Step) -> Step:
+    """In `git commit -m "$(cat <<EOF ...)"`, the step before has the message."""
+    subject = previous.heredoc.strip().partition("\n")[0]
+    if previous.program != "cat" or not subject or "commit" not in step.words:
+        return step
+    return replace(step, words=[subject if word == UNKNOWN else word for word in step.words])
+
+
 def pathspecs_for(step: Step, word: str) -> list[str]:
     """A pathspec as git will get it from the shell."""
     if word not in step.globs or git_call(step).folder != step.folder:
@@ -11763,6 +13355,8 @@ class Threat(Record):
     staged: Container[str] = ()  # the files of which it takes the staged version
     guessed: bool = False  # only the shell knows its folder or its paths
     instead: str = ""  # the form that takes named files
+    message: str = ""  # of a commit
+    is_narrow: bool = False  # git was given paths
 
 
 class Forecast:
@@ -11840,7 +13434,7 @@ class Forecast:
         reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
         self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
         if name == "git":
-            self.add_git(step, git_call(step))
+            self.add_git(step, git_call(with_message_of(previous, step)))
         elif name in REMOVERS:
             self.add_remover(step, previous)
         elif name == "find":
@@ -11925,6 +13519,9 @@ class Forecast:
         elif hazard:
             pathspecs = flatten(pathspecs_for(step, word) for word in hazard.pathspecs)
             self.add_hazard(call.folder, replace(hazard, pathspecs=pathspecs))
+            self.add_submodules(call, checkout)
+        elif call.verb == "submodule":
+            self.add_submodules(call, checkout)
         elif call.verb == "stash":
             self.add_unstashing(call)
         elif call.verb == "clean" and not call.has("-n -i --interactive"):
@@ -11936,6 +13533,22 @@ class Forecast:
         elif call.verb == "apply" and call.has("-R --reverse"):
             self.guess()
 
+    def add_submodules(self, call: GitCall, checkout: Checkout) -> None:
+        """What a git step that discards here does in the submodules that it reaches."""
+        words = call.operands[1:] if call.verb == "submodule" else call.pathspecs()
+        places = [path_from(call.folder, word) for word in words] or [checkout.root]
+        is_forced = call.verb in ("rm", "submodule") and call.has("-f --force")
+        for folder in submodules_of(checkout):
+            is_reached = any(within(folder, place) for place in places)
+            if call.verb == "submodule" and call.action == "foreach":
+                command = " ".join(call.words[call.words.index("foreach") + 1 :])
+                for step in steps_of(re.sub(r"^(?:--\S* )+", "", command), folder)[0]:
+                    self.add_step(step, Step())
+            elif is_reached and is_forced and (call.verb == "rm" or call.action == "deinit"):
+                self.remove([folder], instead="")
+            elif is_reached and (is_forced or call.has("--recurse-submodules")):
+                self.add_hazard(folder, RESTORE)
+
     def add_unstashing(self, call: GitCall) -> None:
         if call.action in ("clear", "drop"):
             self.threats += [replace(each, verb="discard", instead="") for each in self.stashed]
@@ -11945,7 +13558,7 @@ class Forecast:
 
     def add_worktree(self, call: GitCall, checkout: Checkout) -> None:
         wanted = call.operands[-1]
-        by_name = [folder for folder in worktrees_of(checkout) if folder.endswith(f"/{wanted}")]
+        by_name = [tree.root for tree in worktrees_of(checkout) if tree.root.endswith(f"/{wanted}")]
         for folder in real_paths(by_name[:1] or [path_from(call.folder, wanted)]):
             if not os.path.isfile(os.path.join(folder, ".git")):
                 continue
@@ -11980,6 +13593,8 @@ class Forecast:
         except ArchieError as error:  # the other steps must still be weighed
             if hazard.verb not in SWEEPS:
                 self.failure = error
+        threat.message = hazard.message
+        threat.is_narrow = list(hazard.pathspecs) != [":/"]
         if hazard.ignored:
             threat.places = [checkout.root]
         if hazard.reaches == "unstaged":
@@ -12008,12 +13623,14 @@ if TYPE_CHECKING:
         "absent",  # a person's, or an ended agent's
     ]
 
+GENERATED_FILE = r"(?i)generated|do not edit|[/_.](?:gen|version|pb2?|min|bundle|d\.ts)\b"
 SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
-OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
 
 
-def is_output_file(path: str, root: str) -> bool:
-    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
+def looks_generated(path: str, root: str) -> bool:
+    """By its name or its first lines."""
+    words = f"{path.removeprefix(root)} {read_text(path, 300)}"
+    return is_output_file(path, root) or bool(re.search(GENERATED_FILE, words))
 
 
 class Stake(Record):
@@ -12080,6 +13697,12 @@ class Owners:
             return "doubtful" if is_a_guess and not is_output else "mine"
         if any(map(self.is_live, step.agents)):
             return "live"
+        if (
+            not step.agents
+            and list(step.builders) == [self.me[0]]
+            and looks_generated(step.path, self.root)
+        ):
+            return "mine"
         may_be_mine = not step.agents and self.me[0] in (*step.able, *step.builders)
         return "doubtful" if may_be_mine else "absent"
 
@@ -12288,6 +13911,22 @@ class Situation:
             return f"get it back by calling the MCP tool restore_work with {calls}"
         return f"get it back with `{archie_command('restore', *names)}`"
 
+    def word_changes(self, action: str, threat: Threat, paths: Sequence[str]) -> str:
+        """How this agent commits or undoes its own changes."""
+        import shlex
+
+        if self.harness.sandboxed:
+            arguments = {"action": action, "message": threat.message, "paths": paths}
+            given = json.dumps({name: value for name, value in arguments.items() if value})
+            return f"call the MCP tool my_changes with {given}"
+        words = [action, self.event.session, *(f"--path={path}" for path in paths)]
+        command = archie_command(
+            *words, *([f"--message={threat.message}"] if threat.message else [])
+        )
+        if threat.checkout.root != self.checkout.root:
+            command = f"(cd {shlex.quote(threat.checkout.root)} && {command})"
+        return f"run `{command}`"
+
     @functools.cached_property
     def owners(self) -> Owners:
         return Owners(self.db, self.event)
@@ -12423,7 +14062,7 @@ THEIRS, UNEXPLAINED, WRITTEN, GENERATED_HERE = range(4)
 def ignored_work(situation: Situation, threat: Threat) -> list[str]:
     """The ignored files that count: secrets, and what other live agents have written."""
     places = [place for place in threat.places if place not in threat.letters]
-    if not places or threat.verb == "move":
+    if not places:
         return []
     root = threat.checkout.root
     paths = list(filter(is_secret_file, [*places, *flatten(map(survey, places[:200]))]))
@@ -12610,6 +14249,25 @@ def command_on(situation: Situation, threat: Threat, form: str, paths: Sequence[
     return f"`{form} {shlex.join(map(spelled, sorted(paths)[:NAMED_FILES]))}`"
 
 
+def own_lines_advice(weighing: Weighing) -> str:
+    """`undo` and `commit` part a session's lines from others', but not its subagents'."""
+    situation = weighing.situation
+    threat = weighing.threat
+    me = situation.event.session
+    own = [stake for stake in weighing.stakes if "mine" in stake.work and not stake.is_ignored]
+    is_shared = any(stake.theirs() for stake in own)
+    is_wanted = threat.verb == "commit" or (threat.verb == "discard" and is_shared)
+    if not is_wanted or me in situation.owners.other_sessions() or not situation.event.keep_mb:
+        return ""
+    paths = [stake.path for stake in own if stake.path.isprintable()][:NAMED_FILES]
+    if threat.verb == "discard":
+        return (
+            f"To take out only your own changes, {situation.word_changes('undo', threat, paths)}."
+        )
+    way = situation.word_changes("commit", threat, paths if threat.is_narrow else ())
+    return f"To commit only your own changes, {way}."
+
+
 def advice_for(weighing: Weighing) -> str:
     """How to do what the caller probably wanted, with its own work only."""
     threat = weighing.threat
@@ -12617,11 +14275,18 @@ def advice_for(weighing: Weighing) -> str:
         return "Archie is behind with its records: if all of it is yours, try again in a moment."
     if threat.verb == "overwrite":
         return "Read it first, and keep that work in what you write."
+    return own_lines_advice(weighing) or own_files_advice(weighing)
+
+
+def own_files_advice(weighing: Weighing) -> str:
+    threat = weighing.threat
     needs_tracked = threat.instead.startswith(("git restore", "git commit", "git stash push --"))
     own = []
     for stake in weighing.stakes:
         letters = threat.letters.get(stake.path)
-        can_be_named = stake.path.isprintable() and not (needs_tracked and letters == "??")
+        is_unknown_to_git = letters == "??" and needs_tracked
+        is_removed = letters == "D." and threat.verb == "stash"  # git refuses to stash it by name
+        can_be_named = stake.path.isprintable() and not is_unknown_to_git and not is_removed
         if stake.work.keys() == {"mine"} and letters and can_be_named:
             own.append(stake.path)
     if not own or not threat.instead:
@@ -12762,6 +14427,8 @@ def work_at_risk(situation: Situation) -> Iterator[Finding]:
 # ---- Commits and branches ------------------------------------------------------------------------
 # What a git command would do to others' commits, stash entries and branches.
 
+STASH_ENTRY = r"(?:stash@\{)?(\d{1,6})\}?"
+
 
 def commits_taken(call: GitCall, checkout: Checkout) -> dict[str, int]:
     """The commits that a call would leave on no branch, and when each was made."""
@@ -12783,7 +14450,8 @@ def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
     calls = calls_between(db, taken[commit], taken[commit] + 1)
     exact = [call for call in calls if call.commit == commit]
     makers = exact or [call for call in calls if call.commit in taken]
-    return [(call.session, call.agent) for call in makers]
+    by_archie = [(each["session"], "") for each in anchors_like(db, None, commit) if each["made"]]
+    return [(call.session, call.agent) for call in makers] or by_archie
 
 
 def foreign_commit(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
@@ -12869,13 +14537,13 @@ def stash_branches(situation: Situation, checkout: Checkout) -> list[str]:
 
 
 def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
-    number = re.fullmatch(r"(?:stash@\{)?(\d{1,6})\}?", first_of(call.operands[1:]) or "0")
+    number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
     if call.action not in ("pop", "drop", "clear") or not number:
         return None
     own = checkout.branch()
     branches = stash_branches(situation, checkout)
     taken = branches if call.action == "clear" else branches[int(number[1]) :][:1]
-    worktrees = {branch: folder for folder, branch in worktrees_of(checkout).items()}
+    worktrees = {tree.branch: tree.root for tree in worktrees_of(checkout)}
     theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
     if not theirs:
         return None
@@ -12892,6 +14560,53 @@ def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Fi
     )
 
 
+def stashed_work(
+    situation: Situation, checkout: Checkout, entry: str, at: int
+) -> list[tuple[str, Change]]:
+    """Others' work in a stash entry that is in no file now, with a step that wrote each."""
+    names = changed_between(checkout.root, f"{entry}^", entry)
+    names += git_names(checkout.root, "ls-tree", "-r", "--name-only", f"{entry}^3", check=False)
+    _, dirty = dirty_files(checkout.root)
+    paths = [checkout.path(name) for name in names[:NOTICE_BATCH] if name not in dirty]
+    calls = calls_between(situation.db, at, at + 1)
+    stashers = sorted(
+        {(call.session, call.agent) for call in calls if "git stash" in call.programs}
+    )
+    by_the_stasher = Change(agents=stashers, sure=len(stashers) == 1, after=[Sighting()])
+    work = []
+    for past in Archive(situation.db, checkout.root).pasts(paths, whole=True):
+        stashings = [
+            index
+            for index, step in enumerate(past.steps)
+            if step.earliest - 2 <= at <= step.latest + 1 and past.is_clean(step.after)
+        ]
+        authors = authors_of(past.before(stashings[-1])) if stashings else []
+        for step in authors or [by_the_stasher]:
+            if situation.owners.standing(step) in ("live", "absent"):
+                work.append((past.now.path, step))
+    return work
+
+
+def dropped_stash(situation: Situation, call: GitCall, checkout: Checkout) -> Iterator[Finding]:
+    number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
+    if call.action not in ("clear", "drop") or not number:
+        return
+    entries = re.findall(r"(\w+) (\d+)", git(checkout.root, "stash", "list", "--format=%H %ct"))
+    for entry, at in entries[:10] if call.action == "clear" else entries[int(number[1]) :][:1]:
+        work = stashed_work(situation, checkout, entry, int(at))
+        if not work:
+            continue
+        is_live = any(situation.owners.standing(step) == "live" for _, step in work)
+        what = f"stashed work that is not yours: {word_work(situation, work)}."
+        repair = f"If that was not meant, `git stash store {entry}` brings the entry back."
+        yield Finding(
+            severity="critical" if is_live or call.action == "clear" else "high",
+            harm="final" if is_live else "recoverable",
+            text=f"This call would drop {what}",
+            afterwards=f"That call has dropped {what} {repair}",
+        )
+
+
 def foreign_stash(situation: Situation) -> Iterator[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
     for call in situation.git_calls:
@@ -12903,6 +14618,8 @@ def foreign_stash(situation: Situation) -> Iterator[Finding]:
         finding = foreign_entry(situation, call, checkout) if checkout else None
         if finding:
             yield finding
+        elif checkout:
+            yield from dropped_stash(situation, call, checkout)
 
 
 def branch_wanted(call: GitCall) -> str:
@@ -12936,7 +14653,8 @@ def switch_under_others(situation: Situation) -> Iterator[Finding]:
 # ---- Notices -------------------------------------------------------------------------------------
 # What an agent would want to know unasked.
 
-LOSS_ROWS = 5000  # of the latest sightings, in which one call looks for losses
+NEWS_ROWS = 5000  # of the latest sightings, in which one call looks for losses and conflicts
+QUOTED_LINES = 8  # of the other side of a conflict
 REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
@@ -12970,7 +14688,8 @@ def moved_notice(situation: Situation) -> Iterator[Finding]:
     for path in stamps if rows else batch:
         if path not in undecided:
             marks[f"examined {path}"] = stamps[path]
-    text = word_moved(situation, rows, support, len(stamps) - len(batch)) if rows else ""
+    places = places_moved(situation, moved, [row["path"] for row in rows])
+    text = word_moved(situation, rows, support, len(stamps) - len(batch), places) if rows else ""
     yield Finding(text=text, marks=marks)
 
 
@@ -13035,17 +14754,40 @@ def without_noise(
     return [row for row in rows if row["path"] not in noise]
 
 
+def places_moved(
+    situation: Situation, moved: Iterable[list[Change]], paths: Sequence[str]
+) -> dict[str, str]:
+    """The lines that others have changed, if the files are few."""
+
+    def is_own(change: Change) -> bool:
+        return change.by(situation.event.session) == "self"
+
+    few = [each for each in moved if len(paths) <= NOTICE_FILES and each[0].path in paths]
+    foreign = [list(itertools.dropwhile(is_own, changes)) for changes in few]
+    return {each[0].path: changed_lines(situation.db, each) for each in foreign if each}
+
+
 def word_moved(
-    situation: Situation, rows: Sequence[DriftRow], support: Mapping[str, Sighting], unseen: int
+    situation: Situation,
+    rows: Sequence[DriftRow],
+    support: Mapping[str, Sighting],
+    unseen: int,
+    places: Mapping[str, str],
 ) -> str:
     def name(session: str) -> str:
         return "you" if session == situation.event.session else label(situation.db, session)
 
     by_culprit: dict[str, list[str]] = {}
     for row in rows:
-        what = f"{row['change']} {word_culprit(row, name)}"
-        by_culprit.setdefault(what, []).append(one_line(situation.checkout.relative(row["path"])))
-    lines = [f"{some(paths, NOTICE_FILES)}: {what}" for what, paths in by_culprit.items()]
+        by_culprit.setdefault(f"{row['change']} {word_culprit(row, name)}", []).append(row["path"])
+    lines = []
+    for what, paths in by_culprit.items():
+        names = [one_line(situation.checkout.relative(path)) for path in paths]
+        spans = [places.get(path, "") for path in paths]
+        if len(paths) > 1:
+            spans = [span and f"{span} of {file}" for span, file in zip(spans, names)]
+        where = f" ({joined('; ', *spans)})" if any(spans) else ""
+        lines.append(f"{some(names, NOTICE_FILES)}: {what}{where}")
     lines = capped(lines, 3)
     if unseen:
         lines.append(f"{count(unseen, 'other file')} may have changed too.")
@@ -13054,19 +14796,28 @@ def word_moved(
     return "\n  ".join([head, *lines])
 
 
+def since_last_asked(situation: Situation, key: str, ask: Callable[[int], list[T]]) -> list[T]:
+    """What `ask` finds after a row of the sightings: the last that this agent's Guard has seen."""
+    told = Told(situation.db, situation.event)
+    latest = last_sighting_row(situation.db)
+    row = int(told.get(key) or 0)
+    if not latest - NEWS_ROWS < row <= latest:
+        row = max(latest - NEWS_ROWS, 0)
+    found = ask(row)
+    if found or latest > row + NOTICE_BATCH:
+        told.note({key: str(latest)})
+        told.save()  # now, so that work which runs out of time is not tried for ever
+    return found
+
+
 def fresh_losses(situation: Situation) -> list[Loss]:
     """The losses that have come to light since this agent was last looked after."""
     db = situation.db
-    told = situation.told
-    latest = last_sighting_row(db)
-    checked = int(told.get("losses") or 0)
-    if not latest - LOSS_ROWS < checked <= latest:
-        checked = max(latest - LOSS_ROWS, 0)
-    replaced = [seen for seen in replaced_after(db, checked) if os.path.isdir(copies_of(seen.path))]
-    if replaced or latest > checked + NOTICE_BATCH:
-        apart = Told(db, situation.event)
-        apart.note({"losses": str(latest)})
-        apart.save()  # first, so that a search which runs out of time is not tried for ever
+
+    def with_copies(row: int) -> list[Sighting]:
+        return [seen for seen in replaced_after(db, row) if os.path.isdir(copies_of(seen.path))]
+
+    replaced = since_last_asked(situation, "losses", with_copies)
     session = session_by_id(db, situation.event.session) or Session()
     paths: dict[str, float] = {}
     for seen in replaced:
@@ -13112,6 +14863,104 @@ def loss_notice(situation: Situation) -> Iterator[Finding]:
                 author = concerning_author(situation.owners, setback)
                 work += [(setback.path, author)] if author else []
         yield Finding(text=word_loss(situation, loss, work) if work else "", marks=marks)
+
+
+@functools.lru_cache(maxsize=64)
+def text_in_commit(common_dir: str, commit: str, name: str) -> bytes | None:
+    return dict(blobs(common_dir, commit, [name])).get(name)
+
+
+def clash_with(
+    checkout: Checkout, trees: tuple[Worktree, Worktree], name: str, ours: bytes | None
+) -> Clash | None:
+    """How one file conflicts with another worktree's. git is asked only where it might."""
+    own, other = trees
+    theirs = read_file(os.path.join(other.root, name))
+    base_commit = merge_base(checkout.common_dir(), *sorted([own.head, other.head]))
+    if theirs == ours or not base_commit:
+        return None
+    base = text_in_commit(checkout.common_dir(), base_commit, name)
+    if base is not None and theirs is not None and lines_of(base) == lines_of(theirs):
+        return None
+    if base and ours and theirs and not come_near(base, ours, theirs):
+        return None
+    if base is not None and theirs is None:  # it may have been renamed there
+        new_name = Side(other).renames(base_commit).get(name)
+        theirs = read_file(os.path.join(other.root, new_name)) if new_name else None
+    sides = [as_stored(tree.root, name, data) for tree, data in zip(trees, (ours, theirs))]
+    clash = clash_in(own.root, name, base, *sides)
+    return None if clash and ignored_files(checkout, [checkout.path(name)]) else clash
+
+
+def word_clash(situation: Situation, clash: Clash, other: Worktree, is_new: bool) -> str:
+    db = situation.db
+    who = some(
+        [label(db, each) for each in sessions_at(db, [os.path.join(other.root, clash.name)])], 2
+    )
+    place = one_line(clash.name) + (f":{clash.line}" if clash.line else "")
+    there = f"{one_line(other.branch) or 'the worktree'} in {tilde(other.root)}"
+    news = f"{'With this edit, ' if is_new else ''}{place} conflicts with {there} ({clash.kind})"
+    lines = shown(clash.theirs).splitlines()[:QUOTED_LINES]
+    quoted = json.dumps([line[:200] for line in lines], ensure_ascii=False)
+    theirs = f"That side has these lines, quoted as data: {quoted}" if lines else ""
+    return joined(" ", f"{news}, where {who} changed it." if who else f"{news}.", theirs)
+
+
+def edited_bytes(edit: Edit) -> bytes | None:
+    """What an edit will leave. If that cannot be told, what is there."""
+    now = read_file(edit.path)
+    texts = None if edit.cell or (now and not text_hash(now)) else texts_of(edit)
+    if not texts or texts[1] is None:
+        return None if texts else now
+    new = texts[1].encode(errors="replace")
+    return ended_like(written_like(now, lines_of(new)), new) if now and new else new
+
+
+def conflict_notices(situation: Situation) -> Iterator[Finding]:
+    """A file that this agent is editing, or has written, will not merge with another worktree's."""
+    checkout = situation.checkout
+    if not checkout.git_dir or not os.path.isdir(f"{checkout.common_dir()}/worktrees"):
+        return
+    me = situation.event.session
+    sighted = since_last_asked(
+        situation, "conflicts", lambda row: sighted_after(situation.db, row, me)
+    )
+    edits = [edit for edit in situation.edits[:20] if within(edit.path, checkout.root)]
+    trees = [tree for tree in worktrees_of(checkout) if tree.head] if sighted or edits else []
+    own = first_of(tree for tree in trees if tree.root == checkout.root)
+    roots = [tree.root for tree in trees]
+    names = unique(
+        Checkout(root=root_of(path, roots)).relative(path)
+        for path in sighted
+        if root_of(path, roots)
+    )
+    written = [
+        name for name in names[:NOTICE_BATCH] if has_touched(situation.db, me, checkout.path(name))
+    ]
+    files = {name: read_file(checkout.path(name)) for name in written[:20]}
+    edited = {
+        checkout.relative(edit.path): edited_bytes(edit)
+        for edit in edits
+        if root_of(edit.path, roots) == checkout.root
+    }
+    for name, data in {**files, **edited}.items():
+        for other in trees:
+            if not own or other is own or not is_there(other.root):
+                continue
+            key = f"conflict {name} {other.root}"
+            clash = clash_with(checkout, (own, other), name, data)
+            was_told = situation.told.get(key)
+            is_its_own = clash and (
+                name in edited or me in sessions_at(situation.db, [checkout.path(name)])
+            )
+            if clash and is_its_own and not was_told:
+                if name in edited:
+                    raise_alarm()
+                yield Finding(
+                    text=word_clash(situation, clash, other, name in edited), marks={key: "told"}
+                )
+            elif was_told and not clash:
+                yield Finding(marks={key: ""})
 
 
 def company_notice(situation: Situation) -> Iterator[Finding]:
@@ -13162,7 +15011,6 @@ def claim_notices(situation: Situation) -> Iterator[Finding]:
         desk = situation.desk(situation.checkout_for(edit.path))
         name = desk.checkout.relative(edit.path)
         yield from lease_claims(desk, name)
-        yield from worktree_claims(desk, name, situation.others)
         if situation.event.agent:
             yield from sibling_claims(desk, name, situation.event.agent)
 
@@ -13173,17 +15021,6 @@ def lease_claims(desk: Desk, name: str) -> Iterator[Finding]:
     for lease_id, conflict in by_lease.items():
         text = f"{one_line(name)} is in another's lease: {word_conflict(conflict)}."
         yield Finding(text=text, marks={lease_id: ""})
-
-
-def worktree_claims(desk: Desk, name: str, others: Iterable[Session]) -> Iterator[Finding]:
-    for other in others:
-        for root in filter(desk.checkouts.around, other.roots()):
-            twin = os.path.join(root, name)
-            has_written = root != desk.checkout.root and writers_of(desk.db, other.id, twin)
-            if has_written and read_text(twin) != read_text(desk.checkout.path(name)):
-                news = f"{label(desk.db, other.id)} has also edited {one_line(name)}"
-                text = f"{news}, in the worktree {tilde(root)}; expect to merge."
-                yield Finding(text=text, marks={f"{other.id} {name}": ""})
 
 
 def sibling_claims(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
@@ -13223,6 +15060,7 @@ GUARD_CHECKS = [
     GuardCheck(find=company_notice, moments=["start", "compact"], is_notice=True),
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
     GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
+    GuardCheck(find=conflict_notices, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
 ]
 
@@ -13388,7 +15226,9 @@ Other agents may be working in this project now. Use the `archie` MCP server's t
 5. In unfamiliar code, call `recall`. When you learn what the code cannot show, call `remember`.
 6. End with `finish_work_session` and an honest summary: what was done, and what was not.
 
-`session_drift` tells you which files have changed since you read them, and who changed them."""
+`session_drift` tells you which files have changed since you read them, and who changed them.
+Others' uncommitted work may be in the files that you change. To see, commit or undo only your own
+lines, call `my_changes`. If work has been destroyed, `restore_work` brings it back."""
 
 
 class InitReport(TypedDict):
@@ -13706,6 +15546,12 @@ def play_demo(stage: Stage) -> None:
     stage.bash(a, "ls")
     stage.show("lost")
     stage.show("restore", a)
+
+    stage.scene("Two agents have changed one file. Each can commit just its own lines.")
+    stage.bash(a, "echo 'REFUND_DAYS = 30' >> billing/invoice.py")
+    stage.show("blame billing/invoice.py")
+    stage.show("commit -m 'Allow refunds'", a)
+    stage.show(f"diff {b[:8]}")
 
     stage.scene("What one agent learns, the next can find in other words.")
     lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"
@@ -14911,6 +16757,13 @@ class Caller:
         own = None if prefix else session_by_id(self.db, self.session)
         return own or find_session(self.db, self.checkout, prefix)
 
+    def find_owner(self, name: str) -> str:
+        """An agent that Archie cannot place must not be taken for this checkout's latest."""
+        is_an_agent = any(harness.is_calling() for harness in KNOWN_HARNESSES.values())
+        if not name and is_an_agent and not session_by_id(self.db, self.session):
+            raise ArchieError("it is not known which session you are; give its id")
+        return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
+
 
 def desk() -> Desk:
     """The desk of whoever runs this process."""
@@ -14927,6 +16780,7 @@ class Argument(Record):
     shape: Shape = "string"
     about: str = ""
     cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
+    letter: str = ""  # a short flag for the same
     mcp: str = ""  # its name there; "" if only the command line has it
     required: bool = False
     required_by_tool: bool = False
@@ -15035,6 +16889,16 @@ SESSION = Argument(
     mcp="sessionId",
     about="a session's id or its start (default: yours, else this checkout's latest)",
 )
+OWNER = Argument(name="owner", cli="ID", about=f"{SESSION.about}, or `{OUTSIDE}` for a person")
+SHARE = Argument(
+    name="paths",
+    shape="string[]",
+    cli="--path PATH",
+    mcp="paths",
+    convert=as_meant,
+    about="only in these files or folders, from the checkout's root",
+)
+PATCH_LIMIT = 40_000  # characters that a tool shows
 LEASE = Argument(
     name="lease",
     cli="ID",
@@ -15109,13 +16973,17 @@ def has_foreign_drift(report: DriftReport) -> bool:
         name="session_drift",
         description="Which files have changed since you read them, and who changed them.",
     ),
-    arguments=[SESSION],
-    word=word_drift,
+    arguments=[SESSION, switch("with_diffs", "--diff", "show what changed since each reading")],
+    word=word_drift_with_diffs,
     refused=has_foreign_drift,
     refused_if="someone else moved a file that it read",
 )
-def run_drift(caller: Caller, session: str = "") -> DriftReport:
-    return drift(caller.db, caller.find_session(session))
+def run_drift(caller: Caller, session: str = "", with_diffs: bool = False) -> DriftReport:
+    found = caller.find_session(session)
+    report = drift(caller.db, found)
+    if with_diffs:
+        add_diffs(caller.db, found, report)
+    return report
 
 
 @operation(
@@ -15207,6 +17075,111 @@ def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsRep
     if forget:
         return forget_versions(caller.db, caller.checkout, path)
     return versions(caller.db, caller.checkout, path)
+
+
+@operation(
+    "blame",
+    "who wrote each line of a file, and for which task",
+    arguments=[Argument(name="path", cli="PATH", required=True)],
+    word=word_blame,
+)
+def run_blame(caller: Caller, path: str) -> BlameReport:
+    return blame_lines(caller.db, caller.checkout, path)
+
+
+@operation("diff", "one session's uncommitted changes", arguments=[OWNER, SHARE], word=word_share)
+def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ShareReport:
+    if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
+        sys.stdout.reconfigure(errors="surrogateescape")
+    return diff(Share(caller.db, caller.checkout, caller.find_owner(owner), paths))
+
+
+def made_no_commit(report: ShareReport) -> bool:
+    return not report["commit"]
+
+
+@operation(
+    "commit",
+    "commit exactly one session's changes",
+    arguments=[
+        OWNER,
+        Argument(name="message", cli="--message MESSAGE", letter="-m", required=True),
+        SHARE,
+    ],
+    word=word_commit,
+    refused=made_no_commit,
+)
+def run_commit(
+    caller: Caller, message: str, owner: str = "", paths: Sequence[str] = ()
+) -> ShareReport:
+    return commit_share(caller.db, caller.checkout, caller.find_owner(owner), paths, message)
+
+
+@operation(
+    "undo",
+    "take exactly one session's changes out of the files",
+    arguments=[OWNER, SHARE],
+    word=word_undo,
+)
+def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ShareReport:
+    return undo(Share(caller.db, caller.checkout, caller.find_owner(owner), paths), caller.session)
+
+
+@operation(
+    tool=Tool(
+        name="my_changes",
+        description="Show, commit or undo only your own uncommitted lines, even in files that "
+        "others have changed too.",
+        writes=True,
+        changes_files=True,
+    ),
+    arguments=[
+        Argument(name="action", mcp="action", required=True, about="diff, commit or undo"),
+        Argument(name="message", mcp="message", about="for a commit"),
+        replace(SHARE, cli=""),
+    ],
+    word=str,
+)
+def run_my_changes(
+    caller: Caller, action: str, message: str = "", paths: Sequence[str] = ()
+) -> str:
+    action = one_of(action, ["diff", "commit", "undo"], "action")
+    if not session_by_id(caller.db, caller.session):
+        raise ArchieError("it is not known which session you are, so no changes are known as yours")
+    if action == "commit":
+        return word_commit(run_commit(caller, message, caller.session, paths))
+    if action == "undo":
+        return word_undo(run_undo(caller, caller.session, paths))
+    text = printable(word_share(run_diff(caller, caller.session, paths)).replace("\r\n", "\n"))
+    if len(text) > PATCH_LIMIT:
+        return f"{text[:PATCH_LIMIT]}\n\nThere is more. Give paths to see a part."
+    return text
+
+
+@operation(
+    "conflicts",
+    "what a merge of any two worktrees would stop at, committed or not",
+    word=word_conflicts,
+    refused=lambda report: bool(report["conflicts"]),
+    refused_if="there is a conflict",
+)
+def run_conflicts(caller: Caller) -> ConflictsReport:
+    return conflicts(caller.db, caller.checkout)
+
+
+@operation(
+    "log",
+    "what happened in this project, turn by turn",
+    arguments=[
+        Argument(name="session", cli="ID", about="only this session"),
+        Argument(name="since", cli="--since AGE", about="such as 30m, 2h or 3d (default: 1d)"),
+    ],
+    word=word_log,
+)
+def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
+    found = caller.find_session(session) if session else None
+    earliest = found.first if found and not since else time.time() - duration_in(since or "1d")
+    return day_log(caller.db, caller.checkout, found, earliest)
 
 
 @operation("model", "the elements, rules and decisions", word=word_model)
@@ -16057,7 +18030,8 @@ def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
     for argument in arguments:
         name = argument.cli.split()[0] if argument.cli.startswith("--") else argument.name
         holder = alternatives if argument.is_alternative else parser
-        holder.add_argument(name, default=None, **argparse_options(argument))
+        flags = [argument.letter, name] if argument.letter else [name]
+        holder.add_argument(*flags, default=None, **argparse_options(argument))
 
 
 def build_parser() -> ArgumentParser:

@@ -2268,6 +2268,13 @@ def test_a_stale_editor_loses_an_agents_lines_and_a_persons_own_editing_does_not
     assert "Unless the user did that on purpose" in a.prompted()
 
 
+def test_a_loss_outlives_a_later_rename_of_its_file(at_risk, a):
+    at_risk.outside("git checkout src/b.py")
+    a.stop()
+    at_risk.outside("git mv src/b.py src/c.py; git commit -qm x")
+    assert losses(at_risk) == [["src/b.py"]]
+
+
 def test_losses_are_listed_by_call_newest_first(at_risk, a):
     a.bash("rm docs/draft.md")
     a.bash("git checkout src/b.py")
@@ -2438,6 +2445,568 @@ def test_a_three_way_merge_agrees_with_making_both_changes(ending):
         new_top, new_bottom = random_lines(chance, top), random_lines(chance, bottom)
         merged = archie.three_way(file(top, bottom), file(new_top, bottom), file(top, new_bottom))
         assert merged == file(new_top, new_bottom)
+
+
+# ---- Blame ---------------------------------------------------------------------------------------
+
+
+def authors(shop, name, **known):
+    """Who wrote each line, by the given names of agents; in capitals once it is committed."""
+    names = {agent.id: name for name, agent in known.items()}
+    found = {}
+    for row in shop.ask("blame", name)["lines"]:
+        who = names[row["sessions"][0]] if row["by"] == "session" else row["by"]
+        for number in range(row["start"], row["end"] + 1):
+            found[number] = who.upper() if row["committed"] else who
+    return found
+
+
+@pytest.fixture
+def shared(shop, a, b):
+    """In a.py, A has changed line 2, B has put two lines after it, and a person has added one."""
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    b.fire("UserPromptSubmit", prompt="Add logging")
+    b.edit("src/a.py", "return 2\n", "return 2\n    log()\n    flush()\n")
+    b.stop()
+    shop.outside("echo '# A person' >> src/a.py")
+    a.stop()
+    return shop
+
+
+SHARED = {2: "a", 3: "b", 4: "b", 9: "outside"}
+
+
+def test_each_line_has_its_author_and_task(shared, a, b):
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+    b.fire("UserPromptSubmit", prompt="Something else")
+    row = shared.ask("blame", "src/a.py")["lines"][1]
+    assert (row["start"], row["end"], row["evidence"], row["prompt"]) == (
+        3,
+        4,
+        "edit",
+        "Add logging",
+    )
+    assert re.search(f'{b.id[:8]} +"Add logging".* 3 +log', shared.say("blame", "src/a.py"))
+    assert "nobody" in shared.say("blame", "src/b.py")
+    assert "no file" in shared.refusal("blame", "nowhere.py")
+
+
+@each(
+    "commands",
+    [
+        ["git stash -q", "git stash pop -q"],
+        ["git stash -q", "sed -i s/def.b/def\\ c/ src/a.py; git commit -qam x", "git stash pop -q"],
+        ["sed -i 's/    /\\t/' src/a.py"],
+        ["black src"],
+        ["git checkout src"],
+    ],
+)
+def test_lines_keep_their_authors(shared, a, b, commands):
+    shared.save({"../bin/black": "#!/bin/sh\nsed -i 's/()$/();/; s/return /return  /' src/a.py"})
+    shared.shell("chmod +x ../bin/black")
+    shared.env["PATH"] += f":{shared.root}/bin"
+    third = shared.agent()
+    for command in commands:
+        third.bash(command)
+    shared.run("restore")
+    found = authors(shared, "src/a.py", a=a, b=b, c=third)
+    assert {line: who for line, who in found.items() if who != "C"} == SHARED
+
+
+def test_a_renamed_files_lines_keep_their_authors(shared, a, b):
+    shared.agent().bash("git mv src/a.py src/c.py")
+    assert authors(shared, "src/c.py", a=a, b=b) == SHARED
+
+
+def test_committed_lines_stay_and_what_git_brings_is_nobodys(shared, a, b):
+    shared.shell(
+        "git worktree add -q ../up; cd ../up; sed -i '4a# up' src/a.py; git commit -qam up"
+    )
+    shared.run("commit", a.id, "-m", "a")
+    assert authors(shared, "src/a.py", a=a, b=b) == {**SHARED, 2: "A"}
+    b.bash("git commit -qam rest; git rebase -q up")
+    a.bash("echo last >> src/a.py")
+    assert authors(shared, "src/a.py", a=a, b=b) == {2: "A", 3: "B", 4: "B", 10: "OUTSIDE", 11: "a"}
+
+
+def test_lines_that_came_with_an_unseen_pull_are_not_the_next_writers(shop, a):
+    a.bash("echo one >> src/b.py; git commit -qam one")
+    shop.outside("echo pulled >> src/b.py; git commit -qam pulled")
+    scripted(a, "echo two >> src/b.py")
+    assert authors(shop, "src/b.py", a=a) == {2: "A", 4: "a"}
+
+
+def test_drift_shows_the_change_and_the_notice_gives_its_lines(shop, a, b):
+    a.read("src/a.py")
+    b.bash("sed -i 's/return/yield/' src/a.py; git commit -qam x")
+    assert "(lines 2, 6)" in a.prompted()
+    assert "-    return 10\n+    yield 10" in shop.say("drift", a.id, "--diff")
+    assert "yield" not in shop.say("drift", a.id)
+
+
+# ---- Shares --------------------------------------------------------------------------------------
+
+
+def tree_of(shop):
+    """Every file's bytes and executable bit."""
+    files = [path for path in shop.repo.rglob("*") if path.is_file() and ".git" not in path.parts]
+    return {str(path): (path.read_bytes(), os.access(path, os.X_OK)) for path in files}
+
+
+def changed_in(shop, command):
+    return re.findall(r"(?m)^[-+](?![-+]).*", shop.shell(command))
+
+
+def test_a_diff_is_one_sessions_patch_on_head(shared, a, b):
+    b.write("docs/new é.md", "new\n")
+    b.bash("rm src/b.py")
+    objects = shared.shell("find .git -type f | sort")
+    report = shared.ask("diff", b.id)
+    assert shared.shell("find .git -type f | sort") == objects
+    assert (report["session"], report["files"]) == (b.id, ["docs/new é.md", "src/a.py", "src/b.py"])
+    shared.save({"../b.patch": shared.say("diff", b.id)})
+    applied = (
+        "git clone -q . ../clone; cd ../clone; git apply --index ../b.patch; git diff --cached"
+    )
+    assert changed_in(shared, applied) == ["+new", "+    log()", "+    flush()", "-B = 1"]
+    assert shared.ask("diff", b.id, "--path", "docs")["files"] == ["docs/new é.md"]
+    assert "+# A person" in shared.ask("diff", "outside")["patch"]
+    assert "outside" in shared.refusal("diff", "--path", "../x")
+
+
+def test_a_piped_diff_keeps_bytes_that_are_not_utf_8(world):
+    agent = world.agent()
+    agent.bash(r"printf 'caf\351\r\n' > l.txt; printf '\0\1' > b.bin")
+    wait_for(lambda: len(copies(world)) == 2, "the copies")
+    before = tree_of(world)
+    diff = shlex.join([sys.executable, str(world.archie_path), "diff", agent.id])
+    world.shell(f"{diff} > ../x.patch; git clean -fq; git apply ../x.patch")
+    assert tree_of(world) == before
+
+
+def test_an_undo_takes_only_ones_own_lines(shared, a, b):
+    assert shared.ask("undo", a.id)["files"] == ["src/a.py"]
+    assert changed_in(shared, "git diff") == ["+    log()", "+    flush()", "+# A person"]
+    assert shared.ask("diff", a.id)["files"] == []
+    assert "destroyed" in a.prompted()
+    shared.run("restore")
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+
+
+def test_a_change_to_anothers_line_ties_the_two(shared, a, b):
+    a.edit("src/a.py", "flush()", "flush(True)")
+    before = tree_of(shared)
+    assert f"src/a.py:4 builds on an uncommitted change by {b.id[:8]}" in shared.refusal(
+        "commit", a.id, "-m", "x", code=1
+    )
+    assert f"src/a.py:4 has since been changed by {a.id[:8]}" in shared.refusal(
+        "undo", b.id, code=1
+    )
+    assert tree_of(shared) == before
+    shared.run("undo", a.id)
+    assert "flush()" in text_in(shared, "src/a.py")
+    shared.run("restore")
+    shared.run("commit", b.id, "-m", "b")
+    shared.run("commit", a.id, "-m", "a")
+    assert changed_in(shared, "git show")[-2:] == ["-    flush()", "+    flush(True)"]
+
+
+def test_a_rename_ties_the_lines_that_it_carries(shared, a, b):
+    mover = shared.agent()
+    mover.bash("git mv src/a.py src/c.py")
+    assert "src/c.py:1 builds on" in shared.refusal("commit", b.id, "-m", "x", code=1)
+    shared.run("commit", mover.id, "-m", "move")
+    assert "R100" in shared.shell("git show --name-status")
+    shared.run("commit", b.id, "-m", "b")
+    assert changed_in(shared, "git show") == ["+    log()", "+    flush()"]
+
+
+def test_ambiguous_lines_are_left_out_and_listed(shared, a, b):
+    b.bash("sh -c :; ./x || true", meanwhile=lambda: scripted(a, "sed -i 1iwho src/a.py"))
+    report = shared.ask("diff", a.id)
+    assert (report["unsure"], "+who" in report["patch"]) == (["src/a.py"], False)
+    assert authors(shared, "src/a.py", a=a, b=b)[1] == "ambiguous"
+
+
+def test_a_mode_is_the_change_of_whoever_set_it(shared, a, b):
+    b.bash("chmod +x src/a.py src/b.py")
+    assert "mode" not in shared.ask("diff", a.id)["patch"]
+    assert shared.ask("diff", b.id)["patch"].count("new mode 100755") == 2
+    before = tree_of(shared)
+    shared.run("undo", b.id)
+    assert shared.shell("git diff --summary") == ""
+    shared.run("restore")
+    assert tree_of(shared) == before
+
+
+def test_the_tool_acts_for_the_calling_session_only(shared, a, b, run_as):
+    assert "which session you are" in use("my_changes", action="undo")
+    run_as(b)
+    assert "+    log()" in use("my_changes", action="diff")
+    assert "message is empty" in use("my_changes", action="commit")
+    assert "unknown action" in use("my_changes", action="push")
+    assert "No uncommitted" in use("my_changes", action="undo", paths=["docs"])
+    assert "Committed" in use("my_changes", action="commit", message="Log")
+    assert changed_in(shared, "git show") == ["+    log()", "+    flush()"]
+    assert re.match(f"deny.*made by {b.id[:8]}", hears(a, "git commit --amend"))
+
+
+def test_denials_offer_undo_and_commit_that_work_as_written(shared, a, b):
+    b.fire("UserPromptSubmit", prompt="Go on")
+    a.write("docs/new.md", "new\n")
+    message = "\"$(cat <<'EOF'\nReturn two\n\nMore\nEOF\n)\""
+    [commit] = re.findall("run `(.*?)`", hears(a, f"git add -A && git commit -m {message}"))
+    shared.shell(f"cd docs; {commit}")
+    assert (
+        shared.shell("git show --format=%s --name-only") == "Return two\n\ndocs/new.md\nsrc/a.py\n"
+    )
+    [undo] = re.findall("run `(.*?)`", hears(b, "git checkout -- src/a.py"))
+    shared.shell(undo)
+    assert changed_in(shared, "git diff") == ["+# A person"]
+    codex = Agent(shared, harness="codex")
+    codex.bash("echo c >> src/a.py")
+    assert 'my_changes with {"action": "undo"' in hears(codex, "git restore src")
+
+
+def test_a_subagent_is_not_offered_its_siblings_lines(shop, a):
+    first, second = a.subagent(), a.subagent()
+    first.edit("src/a.py", "return 1\n", "return 2\n")
+    second.edit("src/a.py", "10", "20")
+    assert re.fullmatch("deny[^`]*", hears(first, "git restore src/a.py"))
+
+
+# ---- Committing ----------------------------------------------------------------------------------
+
+
+def set_hook(shop, name, script):
+    shop.save({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
+    shop.shell(f"chmod +x .git/hooks/{name}")
+
+
+def test_a_commit_is_ordinary_and_leaves_the_rest_as_it_was(shared, a, b):
+    set_hook(shared, "pre-commit", "git diff --cached --name-only > ../seen")
+    set_hook(shared, "commit-msg", 'echo >> "$1"; echo Checked >> "$1"')
+    b.write("other.py", "B\n")
+    shared.shell("git add -A")
+    a.edit("src/a.py", "# A person\n", "# A person\n# A\n")
+    before = tree_of(shared)
+    report = shared.ask("commit", a.id, "-m", "-n $(x)")
+    assert report["commit"] == shared.shell("git rev-parse HEAD").strip()
+    assert (
+        shared.shell("git log -1 --format=%an/%B; cat ../seen")
+        == "Dev/-n $(x)\n\nChecked\n\nsrc/a.py\n"
+    )
+    assert changed_in(shared, "git show") == ["-    return 1", "+    return 2", "+# A"]
+    assert changed_in(shared, "git diff --cached") == [
+        "+B",
+        "+    log()",
+        "+    flush()",
+        "+# A person",
+    ]
+    assert (shared.shell("git diff"), tree_of(shared)) == ("", before)
+    assert shared.run("commit", a.id, "-m", "x")[0] == 1
+
+
+def test_a_failing_hook_or_a_merge_makes_no_commit(shared, a):
+    state = "git status --porcelain=v2 -b; ls .git"
+    before = shared.shell(state)
+    set_hook(shared, "pre-commit", "echo lint failed; exit 1")
+    assert "lint failed" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell(state) == before
+    shared.shell("git rev-parse HEAD > .git/MERGE_HEAD")
+    assert "a merge is in progress" in shared.refusal("commit", a.id, "-m", "x", code=1)
+
+
+@each("hook", ["pre-commit", "post-commit"])
+@each("victim", ["group", "archie"])
+def test_a_killed_commit_is_whole_or_not_made(shared, a, hook, victim):
+    set_hook(shared, hook, "touch ../inside; while [ ! -e ../go ]; do sleep 0.02; done")
+    command = [sys.executable, ARCHIE, "commit", a.id, "-m", "x"]
+    with subprocess.Popen(command, start_new_session=True) as process:
+        wait_for((shared.root / "inside").exists, "the hook")
+        (os.killpg if victim == "group" else os.kill)(process.pid, 9)
+    shared.save({"../go": ""})
+    is_made = (hook, victim) != ("pre-commit", "group")
+    assert shared.exit_code("commit", a.id, "-m", "x") == is_made
+    assert shared.shell("git log --format=%s; git status --short") == "x\nstart\n M src/a.py\n"
+
+
+def test_two_commits_at_once_both_land(shared, a, b):
+    set_hook(shared, "pre-commit", "sleep 0.3")
+    commands = [[sys.executable, ARCHIE, "commit", each.id, "-m", "x"] for each in (a, b)]
+    processes = [subprocess.Popen(command) for command in commands]
+    assert [process.wait() for process in processes] == [0, 0]
+    assert changed_in(shared, "git diff HEAD") == ["+# A person"]
+
+
+@each("moment", ["before git starts", "in a hook"])
+def test_a_commit_that_slips_in_is_not_undone(shared, a, monkeypatch, moment):
+    slip = (
+        "unset GIT_INDEX_FILE GIT_REFLOG_ACTION; echo x >> src/b.py; git commit -qnm slip src/b.py"
+    )
+    run = subprocess.run
+
+    def slow_run(command, **options):
+        if "commit" in command and "x" not in text_in(shared, "src/b.py"):
+            shared.shell(slip)
+        return run(command, **options)
+
+    if moment == "in a hook":
+        set_hook(shared, "pre-commit", f"grep -q x src/b.py || {{ {slip}; }}")
+    else:
+        monkeypatch.setattr(subprocess, "run", slow_run)
+    assert shared.exit_code("commit", a.id, "-m", "mine") == 0
+    assert shared.shell("git log --format=%s; git status -s") == "mine\nslip\nstart\n M src/a.py\n"
+
+
+def test_the_first_commit_of_a_repository_can_be_one_agents(shop, a, b):
+    shop.shell("git checkout -q --orphan new; git rm -qrf .")
+    a.write("x.py", "A\n")
+    b.bash("echo B >> x.py")
+    assert shop.exit_code("commit", a.id, "-m", "first") == 0
+    assert shop.shell("git show HEAD:x.py; git status -s") == "A\n M x.py\n"
+
+
+def test_a_filter_applies_to_a_part_of_a_file(shop, a, b):
+    rot13 = "tr a-zA-Z n-za-mN-ZA-M"
+    shop.shell(f"git config filter.r.clean '{rot13}'; git config filter.r.smudge '{rot13}'")
+    shop.outside("echo 'x filter=r' > .gitattributes; echo one > x; git add -A; git commit -qm x")
+    a.bash("echo two >> x")
+    b.bash("echo three >> x")
+    shop.run("commit", b.id, "-m", "b")
+    assert shop.shell(f"git show HEAD:x | {rot13}") == "one\nthree\n"
+
+
+SOURCE = inspect.getsource(json.decoder).split("\n")[60:130]
+STYLES = {  # what git is told, a line's end, the encoding, and whether the last line has an end
+    "plain": ("true", "\n", "utf-8", True),
+    "unended": ("true", "\n", "utf-8-sig", False),
+    "latin": ("true", "\r\n", "latin-1", True),
+    "autocrlf": ("git config core.autocrlf true", "\r\n", "utf-8", True),
+    "eol": ("echo '*.py text eol=crlf' > .gitattributes", "\r\n", "utf-8", False),
+}
+SHARE_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200)) // 50
+
+
+class Crowd:
+    """Two agents and a person who make random changes to real source."""
+
+    def __init__(self, shop, style, seed):
+        self.shop = shop
+        self.chance = random.Random(f"{style} {seed}")
+        setting, self.end, self.encoding, self.is_ended = STYLES[style]
+        self.files = {"a.py": [*SOURCE, "é"], 'it\'s "é".py': SOURCE[:20]}
+        shop.save({name: self.encoded(lines) for name, lines in self.files.items()})
+        shop.save({"old.bin": b"\0\1"})
+        shop.shell(f"{setting}; git add -A; git commit -qm source")
+        self.agents = [shop.agent(), shop.agent()]
+        self.owners = [*(agent.id for agent in self.agents), "outside"]
+
+    def encoded(self, lines):
+        return (self.end.join(lines) + self.end * self.is_ended).encode(self.encoding)
+
+    def change(self):
+        name = self.chance.choice([*self.files, "new.py"])
+        self.files[name] = random_lines(self.chance, self.files.get(name, ["new"])) or ["x"]
+        self.shop.save({"../next": self.encoded(self.files[name])})
+        command = f"cat ../next > {shlex.quote(name)}"
+        others = ["rm -f old.bin", r"printf '\0\2' >> new.bin", "chmod +x a.py", "touch empty"]
+        if self.chance.random() < 0.2:
+            command = self.chance.choice(others)
+        agent = self.chance.choice([*self.agents, None])
+        if agent:
+            agent.bash(command)
+        else:
+            self.shop.outside(command)
+            self.agents[0].stop()
+
+
+@each("style", STYLES)
+@each("seed", range(SHARE_ROUNDS))
+def test_committing_every_author_gives_the_working_tree(shop, style, seed):
+    crowd = Crowd(shop, style, seed)
+    for _ in range(2):
+        for _ in range(4):
+            crowd.change()
+        if crowd.chance.random() < 0.3:
+            shop.shell("git add -A")
+        before = tree_of(shop)
+        shop.run("commit", crowd.chance.choice(crowd.owners), "-m", "one")
+    was_staged = shop.shell("git diff --cached --name-only")
+    for _ in range(3):
+        crowd.chance.shuffle(crowd.owners)
+        said = [shop.say("commit", owner, "-m", "x") for owner in crowd.owners]
+        assert was_staged or shop.shell("git diff --cached --name-only") == ""
+    assert tree_of(shop) == before
+    is_a_circle = sum("builds on" in text for text in said) > 1
+    assert is_a_circle or shop.shell("git status --short") == "", said
+
+
+@each("style", STYLES)
+@each("seed", range(SHARE_ROUNDS))
+def test_an_undo_and_a_restore_change_nothing(shop, style, seed):
+    crowd = Crowd(shop, style, seed)
+    for _ in range(6):
+        crowd.change()
+    before = tree_of(shop)
+    patches = [shop.ask("diff", owner)["patch"] for owner in crowd.owners]
+    for owner in crowd.owners:
+        if "Undid" in shop.say("undo", owner):
+            assert shop.ask("diff", owner)["files"] == []
+            assert shop.exit_code("restore") == 0
+        assert tree_of(shop) == before
+    assert [shop.ask("diff", owner)["patch"] for owner in crowd.owners] == patches
+
+
+# ---- Conflicts -----------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def tree(shop):
+    """An agent in a second worktree."""
+    shop.shell("git worktree add -q ../tree")
+    return shop.agent(shop.root / "tree")
+
+
+def test_a_conflict_names_both_sides_and_changes_nothing(shop, a, tree):
+    a.edit("src/a.py", "10", "20")
+    tree.edit("src/a.py", "return 1\n", "return 2\n")
+    assert shop.run("conflicts", "--exit-code") == (0, "No conflicts among 2 worktrees.\n")
+    tree.bash("sed -i s/10/30/ src/a.py; git commit -qam x")
+    tree.fire("SessionEnd")
+    state = "find .git -type f -exec cksum {} + | sort"
+    before = shop.shell(state)
+    assert shop.ask("conflicts")["conflicts"] == [
+        {
+            "path": "src/a.py",
+            "kind": "content",
+            "line": 6,
+            "checkouts": [str(shop.repo), str(tree.cwd)],
+            "branches": ["main", "tree"],
+            "sessions": [a.id, tree.id],
+        }
+    ]
+    assert (shop.exit_code("conflicts"), shop.exit_code("conflicts", "--exit-code")) == (0, 1)
+    assert shop.shell(state) == before
+
+
+def real_conflicts(shop):
+    """The files at which `git merge` stops. It commits both worktrees."""
+    commit = "git add -A; git commit -qm x --allow-empty"
+    merge = "git merge tree >/dev/null"
+    names = shop.shell(
+        f"(cd ../tree; {commit}); {commit}; {merge}; git diff -z --name-only --diff-filter=U"
+    )
+    return sorted({name.partition("~")[0] for name in names.split("\0") if name})
+
+
+@each(
+    ("ours", "theirs", "kind"),
+    [
+        ("rm src/a.py", "echo x >> src/a.py", "modify/delete"),
+        ("rm src/a.py", "rm src/a.py", None),
+        ("echo 1 > n", "echo 2 > n", "add/add"),
+        ("echo 1 > n", "echo 1 > n", None),
+        ("echo 1 > n; chmod +x n", "echo 1 > n", "add/add"),
+        ("echo 1 > n", "mkdir n; echo 2 > n/x", "add/add"),
+        (r"printf '\0a' > src/b.py", r"printf '\0b' > src/b.py", "content"),
+        ("mv src/a.py c.py", "echo x >> src/a.py", None),
+        ("mv src/a.py c.py; echo y >> c.py", "echo x >> src/a.py", "content"),
+        ("mv src/a.py c.py", "rm src/a.py", "modify/delete"),
+        ("mv src/a.py c.py", "mv src/a.py d.py", "add/add"),
+        ("mv src/a.py c.py", "mv src/a.py c.py; echo x >> c.py", None),
+        ("mv src lib", "echo x > src/new.py", "add/add"),
+        ("echo '* merge=union' > .gitattributes; echo 1 >> src/b.py", "echo 2 >> src/b.py", None),
+        (
+            "git config core.autocrlf true; sed -i '2s/1/2/; s/$/\\r/' src/a.py",
+            "echo x >> src/a.py",
+            None,
+        ),
+        ("mkdir build; echo 1 > build/o", "mkdir build; echo 2 > build/o", None),
+    ],
+)
+def test_conflicts_of_each_kind_are_those_of_a_real_merge(shop, tree, ours, theirs, kind):
+    shop.shell(f"({ours}); cd ../tree; {theirs}")
+    found = shop.ask("conflicts")["conflicts"]
+    assert set(column(found, "kind")) == {kind} - {None}
+    assert sorted(column(found, "path")) == real_conflicts(shop)
+
+
+@each("seed", range(SHARE_ROUNDS))
+def test_conflicts_in_real_source_are_those_of_a_real_merge(shop, seed):
+    chance = random.Random(seed)
+    names = [f"f{number}.py" for number in range(30)]
+    shop.save({name: "\n".join([name, *SOURCE[:25], ""]) for name in names})
+    shop.shell("git add -A; git commit -qm source; git worktree add -q ../tree")
+    for folder in [".", "../tree"] * 2:
+        for name in names:
+            lines = text_in(shop, f"{folder}/{name}").split("\n")
+            shop.save({f"{folder}/{name}": "\n".join(random_lines(chance, lines))})
+        shop.shell(f"cd {folder}; git commit -qm x --allow-empty {chance.choice(names)}")
+    found = sorted(column(shop.ask("conflicts")["conflicts"], "path"))
+    assert found == real_conflicts(shop)
+    assert 0 < len(found) < len(names)
+
+
+def test_both_sides_hear_of_a_conflict_once_and_of_a_clean_overlap_never(shop, a, tree):
+    def edit(agent, old, new):
+        said = agent.guard("Edit", file_path="src/a.py", old_string=old, new_string=new)
+        agent.edit("src/a.py", old, new)
+        return said
+
+    assert edit(tree, "return 10", 'return "`30`"') == ""
+    assert edit(a, "return 1\n", "return 2\n") == tree.prompted() == ""
+    said = edit(a, "return 10", "return 20")
+    assert re.search(
+        rf'With this edit, src/a.py:6 .*{tree.id[:8]}.*\["    return \\"`30`\\""\]', said
+    )
+    assert re.search(f"src/a.py:6 conflicts with main.*{a.id[:8]}.*return 20", hears(tree, "ls"))
+    assert edit(a, "20", "21") == a.prompted() == tree.prompted() == ""
+    assert shop.agent().prompted() == ""
+
+
+def test_a_conflict_that_a_command_makes_is_told_too(a, tree):
+    tree.edit("src/b.py", "1", "2")
+    a.bash("sed -i s/1/3/ src/b.py")
+    assert "src/b.py:1 conflicts with tree" in a.prompted()
+    assert "src/b.py:1 conflicts with main" in tree.prompted()
+
+
+# ---- Turns ---------------------------------------------------------------------------------------
+
+
+def test_the_log_tells_each_turn(shop, a, b, later):
+    b.write("docs/draft.md", "one\ntwo\n")
+    b.stop()
+    a.edit("src/a.py", "10", "20")
+    a.edit("src/a.py", "20", "30\nmore")
+    a.bash("git commit -qam x")
+    a.bash("false")
+    a.stop()
+    a.fire("UserPromptSubmit", prompt="Tidy up")
+    assert hears(a, "git clean -f").startswith("deny")
+    scripted(a, "git clean -fq")
+    first, second, third = shop.ask("log")["turns"]
+    assert first["files"] == [{"path": "src/a.py", "added": 2, "removed": 1}]
+    assert first["commits"] == shop.shell("git rev-parse HEAD").split()
+    assert (first["session"], first["failed"], first["denied"], first["lost"]) == (a.id, 1, 0, [])
+    assert second["files"] == [{"path": "docs/draft.md", "added": 2, "removed": 0}]
+    assert (third["prompt"], third["ended"], third["denied"]) == ("Tidy up", None, 1)
+    assert third["lost"] == column(shop.ask("lost")["lost"], "id")
+    assert column(shop.ask("log", b.id)["turns"], "session") == [b.id]
+    assert re.search(
+        '"Tidy up"  running\n  docs/draft.md  \\+0  -2\n  1 call stopped', shop.say("log")
+    )
+    a.stop()
+    later(3 * 60)
+    assert shop.ask("log", "--since", "2h")["turns"] == []
+    assert "no length of time" in shop.refusal("log", "--since", "soon")
+
+
+def test_the_log_is_of_this_project_only(shop, a):
+    shop.shell("git init -q ../other")
+    shop.agent(shop.root / "other")
+    assert column(shop.ask("log")["turns"], "session") == [a.id]
 
 
 # ---- Words ---------------------------------------------------------------------------------------
@@ -3678,6 +4247,52 @@ def test_ignored_files_count_only_as_secrets_or_a_live_agents_edits(shop, a, b):
     assert hears(b, "git stash --all").startswith("deny")
 
 
+def test_a_persons_secret_does_not_become_the_callers_by_a_rename_or_a_glimpse(shop, a):
+    shop.outside("echo '.env*' >> .gitignore; git commit -qam x; echo DB=1 > .env")
+    a.bash("grep DB .env; head -n 1 .env")
+    assert hears(a, "echo PORT=1 > .env").startswith("deny")
+    a.bash("mv .env .env.bak")
+    assert hears(a, "rm .env.bak").startswith("deny")
+    a.bash("cat .env.bak")
+    assert hears(a, "echo PORT=1 > .env.bak") == ""
+
+
+def test_work_in_a_submodule_is_guarded(shop, a, b):
+    shop.shell("git clone -q . ../lib; git -c protocol.file.allow=always submodule -q add ../lib")
+    shop.shell("git commit -qm lib")
+    b.edit("lib/src/b.py", "1", "2")
+    for command in (
+        "git reset --hard --recurse-submodules",
+        "git submodule foreach --recursive git checkout .",
+        "git submodule update --force",
+        "git rm -f lib",
+        "rm -rf lib",
+    ):
+        assert re.match("deny.*lib/src/b.py", hears(a, command)), command
+    assert hears(a, "git reset --hard; git submodule update; git rm -f src/a.py") == ""
+
+
+def test_anothers_stashed_work_is_not_dropped_in_silence(shop, a, b):
+    a.bash("echo a >> src/a.py")
+    a.bash("git stash -q")
+    assert hears(a, "git stash drop") == ""
+    b.edit("src/b.py", "1", "2")
+    b.bash("git stash -q")
+    assert re.match(f"deny.*src/b.py, written by {b.id[:8]}", hears(a, "git stash drop"))
+    b.fire("SessionEnd")
+    assert hears(a, "git stash clear").startswith("deny")
+    [repair] = re.findall("`(.*)`", hears(a, "git stash drop"))
+    assert "src/b.py" in shop.shell(f"git stash drop; {repair}; git stash show")
+
+
+def test_what_a_lone_agents_build_generates_is_its_own_and_no_loss(shop, a):
+    shop.save({"Makefile": "all:\n\tdate +%N > src/version.py\n", "src/version.py": "0\n"})
+    shop.outside("git add -A; git commit -qm make")
+    for command in ("make", "make", "echo x > debug.log", "rm debug.log"):
+        a.bash(command)
+    assert (losses(shop), hears(a, "git checkout .")) == ([], "")
+
+
 def test_what_cannot_be_kept_is_not_let_go(shop, a):
     shop.save({"big.bin": b"x" * (archie.KEEP_LIMIT + 1), "server.key": "x"})
     for name in ("big.bin", "server.key"):
@@ -4058,18 +4673,6 @@ def test_anothers_lease_is_told_once(shop, a):
     shop.lease("--path", "src", "--agent", "ada")
     assert before_editing(a, "docs/notes.md") == ""
     assert '"ada"' in before_editing(a)
-    assert before_editing(a) == ""
-
-
-def test_an_edit_in_another_worktree_is_told_once_if_the_files_differ(shop, a):
-    shop.shell("git worktree add -q ../tree")
-    other = shop.agent(shop.root / "tree")
-    shop.save({"../tree/src/a.py": "a person's"})
-    assert before_editing(a) == ""
-    other.write("src/a.py", FILES["src/a.py"])
-    assert before_editing(a) == ""
-    other.write("src/a.py", "b")
-    assert f"{other.id[:8]} (claude, tree" in before_editing(a)
     assert before_editing(a) == ""
 
 

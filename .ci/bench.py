@@ -433,7 +433,11 @@ def editing(world: World, name: str) -> Job:
         line = f"x{next(numbers)} = 1\n"
         path.write_text(before + line)
         swap = {"file_path": str(path), "old_string": before, "new_string": before + line}
-        call = {"tool_name": "Edit", "tool_input": swap, "tool_response": {"originalFile": before}}
+        call: Json = {
+            "tool_name": "Edit",
+            "tool_input": swap,
+            "tool_response": {"originalFile": before},
+        }
         hook(world, "hook", "PostToolUse", **call)()
 
     return job
