@@ -6665,10 +6665,11 @@ def word_anchors(report: AnchorsReport) -> str:
 #   is_output_file, Setback, Loss, root_of, is_there, losses_among, LostReport, lost, word_doer,
 #   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
 #   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
-#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, ShareReport, ended_like, Share,
-#   diff, word_share, undo, word_undo, commit_share, word_commit, Clash, ConflictsReport, Worktree,
-#   worktrees_of, merge_base, clash_in, come_near, read_file, as_stored, Side, sessions_at,
-#   conflicts, word_conflicts, LogReport, duration_in, day_log, word_log, trim, forget_versions
+#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, ShareReport,
+#   ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit, Clash,
+#   ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
+#   read_file, as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in,
+#   day_log, word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -7042,6 +7043,15 @@ class Line(Record):
     rewritten: bool = False  # what removed it put other lines in its place
     void: bool = False  # it has left no trace, or lives on as another line
 
+    def outlives(self, owner: str) -> bool:
+        """Whether it is there once an owner's changes are undone."""
+        if self.void or (self.added and owner_of(self.added) == owner):
+            return False
+        if not self.removed:
+            return True
+        was_discarded = self.added is not None and brings_back(self.removed)
+        return owner_of(self.removed) == owner and not was_discarded
+
     def is_withdrawn(self) -> bool:
         """Whether it is one owner's uncommitted line that another has simply deleted."""
         if not self.added or not self.removed or self.rewritten:
@@ -7072,6 +7082,8 @@ class Weave:
         self.cut_by: dict[bytes, Change] = {}  # likewise, who removed a committed line
 
     def apply(self, step: Change, texts: Sequence[bytes]) -> None:
+        if restoring_sighting(step) and self.undo(step, texts):
+            return
         hunks = hunks_between(self.texts, texts)
         is_cosmetic = step.cosmetic or all(self.only_spaces(hunk, texts) for hunk in hunks)
         if is_cosmetic:
@@ -7088,6 +7100,21 @@ class Weave:
             done = places[hunk.old.stop]
         self.lines = woven + self.lines[done:]
         self.texts = texts
+
+    def undo(self, step: Change, texts: Sequence[bytes]) -> bool:
+        """If a step takes one owner's changes out, lines that are alike need no guess."""
+        for owner in unique(map(owner_of, self.steps())):
+            left = {line for line in self.lines if line.outlives(owner)}
+            if [line.text for line in self.lines if line in left] != texts:
+                continue
+            for line in self.lines:
+                if line in left:
+                    line.removed = None
+                elif not line.removed:
+                    self.remove(line, step, is_return=True)
+            self.texts = texts
+            return True
+        return False
 
     def only_spaces(self, hunk: Hunk, texts: Sequence[bytes]) -> bool:
         return squeezed(b"".join(self.texts[hunk.old])) == squeezed(b"".join(texts[hunk.new]))
@@ -7288,7 +7315,8 @@ def as_committed(lines: Iterable[Line]) -> list[Line]:
 def rebased(gap: Sequence[Line], texts: Sequence[bytes], unseen: Change) -> list[Line]:
     """A stretch in which the commit has `texts`, and the file has other lines."""
     standing = [replace(line, added=line.added or unseen) for line in gap if not line.removed]
-    unseen = first_of(line.added for line in standing) or unseen  # what replaced the commit's lines
+    if standing:  # they are what replaced the commit's lines
+        unseen = standing[0].added or unseen
     removers = {line.text: line.removed for line in gap if line.removed}
     woven = [Line(text=text, removed=removers.get(text, unseen)) for text in texts]
     builders = {line.added for line in standing}
@@ -8370,13 +8398,10 @@ def mode_step(db: Store, now: Sighting) -> Change:
     """The step that gave a file the executable bit that it has, or took it away."""
     trail = latest_sightings(db, now.path, LONG_TRAIL)
     looks = [seen for seen in [*trail, now] if seen.ctime and not seen.gone]
-    flips = [
-        seen
-        for earlier, seen in zip([None, *looks], looks)
-        if seen.executable == now.executable
-        and (not earlier or earlier.executable != seen.executable)
-    ]
-    first = ([seen for seen in flips if seen.role != "restore"] or flips)[-1]
+    by_mode = itertools.groupby(looks, lambda seen: bool(seen.executable))
+    flips = [next(run) for is_executable, run in by_mode if is_executable == now.executable]
+    unrestored = [seen for seen in flips if seen.role != "restore"]
+    first = (unrestored or flips)[-1]
     step = Change(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
     return with_blame(db, [[step]])[0][0]
 
@@ -8412,9 +8437,6 @@ class Sheet:
     def disk_mode(self) -> str:
         return EXECUTABLE_MODE if self.past.now.executable else PLAIN_MODE
 
-    def is_of(self, step: Change | None, owner: str) -> bool:
-        return step is not None and owner_of(step) == owner
-
     def mode_with(self, owner: str) -> str:
         return self.disk_mode() if self.mode_owner == owner else self.head.mode or self.disk_mode()
 
@@ -8422,16 +8444,19 @@ class Sheet:
         takes_heads = self.mode_owner == owner or self.past.now.gone
         return self.head.mode if takes_heads else self.disk_mode()
 
+    def mover(self) -> str | None:
+        """Who brought the file to this path, if others have lines in it. Those go with the move."""
+        moves = filter(is_a_move, self.past.pending())
+        is_shared = not self.head.blob and len(self.owners) > 1
+        return first_of(map(owner_of, moves)) if is_shared else None
+
     def entanglement(self, owner: str, as_later: bool) -> tuple[int, str] | None:
         """A line at which this owner and another have built on each other, and that other."""
         if not self.weave:
             return None
-        moves = [
-            step for step in self.past.pending() if step in self.past.origins or is_a_move(step)
-        ]
-        for mover in map(owner_of, moves if not self.head.blob and len(self.owners) > 1 else ()):
-            if (mover != owner) == as_later:
-                return 1, mover if as_later else min(self.owners - {owner})
+        mover = self.mover()
+        if mover is not None and (mover != owner) == as_later:
+            return 1, mover if as_later else min(self.owners - {owner})
         number = 1
         for line in self.weave.lines:
             if line.added and line.removed and line.rewritten:
@@ -8464,23 +8489,14 @@ class Sheet:
             return before.without(owner, root) if before and before.owners else heads
         if not self.weave:
             return heads
-        lines = [line for line in self.weave.lines if self.outlives(line, owner)]
+        lines = [line for line in self.weave.lines if line.outlives(owner)]
         if [line.text for line in lines] == lines_of(heads or b""):
             return heads
         data = composed(lines, self.disk or b"")
-        ends_heads = (
-            heads and lines and not lines[-1].added and lines[-1:] != self.weave.standing()[-1:]
-        )
-        return ended_like(data, heads or b"") if ends_heads else data
-
-    def outlives(self, line: Line, owner: str) -> bool:
-        """Whether a line is there once an owner's changes are undone."""
-        if self.is_of(line.added, owner):
-            return False
-        if not line.removed:
-            return True
-        was_discarded = line.added is not None and brings_back(line.removed)
-        return self.is_of(line.removed, owner) and not was_discarded
+        has_a_new_end = lines[-1:] != self.weave.standing()[-1:]
+        if heads and lines and has_a_new_end and not lines[-1].added:
+            return ended_like(data, heads)
+        return data
 
     def to_stage(self, owner: str, staged: bytes) -> bytes | None:
         """What the index is to hold after this owner's commit, so that others' stay staged."""
@@ -8495,7 +8511,7 @@ class Sheet:
 
 
 def is_a_move(step: Change) -> bool:
-    return step.before[-1].gone and step.how in ("mv", "git mv")
+    return step.before[-1].gone and bool(renamed_from(step) or step.how in ("mv", "git mv"))
 
 
 class Share:
@@ -8536,17 +8552,14 @@ class Share:
         archive = Archive(self.db, root)
         by_path = {self.checkout.path(entry.name): entry for entry in heads}
         converted = attributes_of(root, [entry.name for entry in heads], *CONVERTING)
-        trusts_modes = (
-            git(root, "config", "--bool", "core.fileMode", check=False).strip() != "false"
-        )
-        pasts = []
-        for base, entry in zip(archive.bases(list(by_path), self.head or "HEAD"), heads):
-            is_converted = entry.blob and entry.name in converted
-            on_disk = (
-                as_committed_at(base.path, checked_out(root, entry), 0) if is_converted else base
-            )
-            pasts.append(archive.recent(on_disk))
-        sheets = [Sheet(past, by_path[past.now.path]) for past in archive.blamed(pasts)]
+        file_mode = git(root, "config", "--bool", "core.fileMode", check=False).strip()
+        trusts_modes = file_mode != "false"
+        bases = archive.bases(list(by_path), self.head or "HEAD")
+        for index, entry in enumerate(heads):
+            if entry.blob and entry.name in converted:
+                bases[index] = as_committed_at(bases[index].path, checked_out(root, entry), 0)
+        pasts = archive.blamed(map(archive.recent, bases))
+        sheets = [Sheet(past, by_path[past.now.path]) for past in pasts]
         for sheet in sheets:
             is_in_both = sheet.head.blob and not sheet.past.now.gone
             if trusts_modes and is_in_both and sheet.head.mode != sheet.disk_mode():
@@ -8831,9 +8844,7 @@ def word_commit(report: ShareReport) -> str:
 # ---- Conflicts -----------------------------------------------------------------------------------
 # What `git merge` would stop at between two worktrees, were their files committed as they are.
 
-MARKER = 33  # characters in a conflict's markers, so that no file is likely to have one
-CONFLICT = rb"(?ms)^<{%d}[^\n]*\n(.*?)^={%d}\r?\n(.*?)^>{%d}" % (MARKER, MARKER, MARKER)
-NEAR = 3  # lines. Changes that are further apart than this are not worth a question to git
+HUNK_HEADER = rb"@@ -(\d+)(,0)?\S* \+(\d+)(,0)?"
 
 if TYPE_CHECKING:
     ConflictKind = Literal["content", "modify/delete", "add/add"]
@@ -8881,50 +8892,113 @@ def merge_base(common_dir: str, a: str, b: str) -> str:
     return a if a == b else git(common_dir, "merge-base", a, b, check=False).strip()
 
 
+@functools.lru_cache(maxsize=64)
+def text_in_commit(common_dir: str, commit: str, name: str) -> bytes | None:
+    return dict(blobs(common_dir, commit, [name])).get(name)
+
+
+def raw_lines(data: bytes) -> list[bytes]:
+    return re.findall(rb"[^\n]*\n|[^\n]+", data)
+
+
+def come_near(base: bytes, ours: bytes, theirs: bytes) -> bool:
+    """Whether two sides' changes may touch. They cannot, if lines that occur once part them."""
+    start, *sides = map(raw_lines, (base, ours, theirs))
+    counts = Counter(start + flatten(sides))
+    landmarks = [0, *itertools.accumulate(counts[line] == 3 for line in start)]
+    hunks = [hunks_between(start, side) for side in sides]
+    for a, b in itertools.product(*hunks):
+        first, second = sorted([a.old, b.old], key=lambda place: place.start)
+        if landmarks[second.start] - landmarks[first.stop] < 2:
+            return True
+    return False
+
+
+@functools.cache
+def merge_algorithm() -> str:
+    """How this git's `merge` compares texts. `git merge-file` does not, so it may disagree."""
+    version = [int(number) for number in re.findall(r"\d+", git("/", "version"))]
+    return "histogram" if version >= [2, 34] else "myers"
+
+
+@functools.lru_cache(maxsize=32)
+def hunks_by_git(old: bytes, new: bytes) -> list[Hunk]:
+    flags = "--no-index --no-color --no-ext-diff --no-textconv --text --no-indent-heuristic -U1"
+    with scratch_folder() as folder:
+        replace_file(f"{folder}/old", old)
+        replace_file(f"{folder}/new", new)
+        command = ["diff", *flags.split(), f"--diff-algorithm={merge_algorithm()}", "old", "new"]
+        patch = run_git(folder, "-c", "core.autocrlf=false", *command, check=False)
+    hunks = []
+    for section in re.split(rb"(?m)^(?=@@ )", patch)[1:]:
+        header, *lines = section.split(b"\n")
+        old_start, has_no_old, new_start, has_no_new = re.findall(HUNK_HEADER, header)[0]
+        old_at = int(old_start) - (not has_no_old)
+        new_at = int(new_start) - (not has_no_new)
+        signs = b"".join(line[:1] or b" " for line in lines).replace(b"\\", b"")
+        for run in re.findall(rb" +|[-+]+", signs):
+            old_end = old_at + len(run) - run.count(b"+")
+            new_end = new_at + len(run) - run.count(b"-")
+            if run.strip():
+                hunks.append(Hunk(old=slice(old_at, old_end), new=slice(new_at, new_end)))
+            old_at = old_end
+            new_at = new_end
+    return hunks
+
+
+def stretches(hunks: Iterable[Hunk]) -> list[slice]:
+    """The old lines that some hunks cover. Those that touch make one stretch."""
+    found: list[slice] = []
+    for hunk in sorted(hunks, key=lambda hunk: hunk.old.start):
+        if found and hunk.old.start <= found[-1].stop:
+            found[-1] = slice(found[-1].start, max(found[-1].stop, hunk.old.stop))
+        else:
+            found.append(hunk.old)
+    return found
+
+
+def outcome_of(stretch: slice, hunks: Sequence[Hunk]) -> slice | None:
+    """The new lines that a stretch has become, if these hunks have changed it."""
+    inside = [hunk for hunk in hunks if stretch.start <= hunk.old.start <= stretch.stop]
+    if not inside:
+        return None
+    first, last = inside[0], inside[-1]
+    start = first.new.start - (first.old.start - stretch.start)
+    return slice(start, last.new.stop + (stretch.stop - last.old.stop))
+
+
 def text_clash(name: str, base: bytes, ours: bytes, theirs: bytes) -> Clash | None:
+    """As in git, changes that touch conflict, unless they come to the same."""
     if any(map(is_binary, (base, ours, theirs))):
         return Clash(name=name, kind="content")
-    with scratch_folder() as folder:
-        files = {"ours": ours, "base": base, "theirs": theirs}
-        for file, data in files.items():
-            replace_file(os.path.join(folder, file), data)
-        flags = ("-c", "merge.conflictStyle=merge", "merge-file", "-p", f"--marker-size={MARKER}")
-        output = run_git(folder, *flags, *files, check=False)
-    conflict = re.search(CONFLICT, output)
-    if not conflict:
+    if not come_near(base, ours, theirs):
         return None
-    above = lines_of(output[: conflict.start()])
-    places = matches_between(lines_of(ours), above + lines_of(conflict[1]))
-    last_above = max((old for new, old in places.items() if new < len(above)), default=-1)
-    line = places.get(len(above), last_above + 1) + 1
-    return Clash(name=name, kind="content", line=line, theirs=conflict[2])
+    our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
+    our_lines, their_lines = map(raw_lines, (ours, theirs))
+    for stretch in stretches([*our_hunks, *their_hunks]):
+        here = outcome_of(stretch, our_hunks)
+        there = outcome_of(stretch, their_hunks)
+        if here and there and our_lines[here] != their_lines[there]:
+            agreed = len(os.path.commonprefix([our_lines[here], their_lines[there]]))
+            line = max(min(here.start + agreed + 1, len(our_lines)), 1)
+            return Clash(name=name, kind="content", line=line, theirs=b"".join(their_lines[there]))
+    return None
 
 
 def clash_in(
-    root: str, name: str, base: bytes | None, ours: bytes | None, theirs: bytes | None
+    name: str, base: bytes | None, ours: bytes | None, theirs: bytes | None, driver: str = ""
 ) -> Clash | None:
-    """How two versions of a file conflict. None stands for no file."""
+    """How two versions of a file conflict. None is no file; `driver` is its `merge` attribute."""
     if ours == theirs or base in (ours, theirs):
         return None
     if ours is None or theirs is None:
         return Clash(name=name, kind="modify/delete", theirs=theirs or b"")
     clash = text_clash(name, base or b"", ours, theirs)
-    driver = attributes_of(root, [name], "merge").get(name)
     if driver in ("unset", "binary"):
         clash = clash or Clash(name=name, kind="content")
     if not clash or driver == "union":
         return None
     return replace(clash, kind="add/add") if base is None else clash
-
-
-def come_near(base: bytes, ours: bytes, theirs: bytes) -> bool:
-    """Whether two sides have changed a text in about the same place."""
-    start = lines_of(base)
-    places = [
-        [hunk.old for hunk in hunks_between(start, lines_of(side))] for side in (ours, theirs)
-    ]
-    pairs = itertools.product(*places)
-    return any(a.start <= b.stop + NEAR and b.start <= a.stop + NEAR for a, b in pairs)
 
 
 def read_file(path: str) -> bytes | None:
@@ -8951,13 +9025,14 @@ class Side:
     def __init__(self, tree: Worktree) -> None:
         self.tree = tree
         self.dirty = {name for name in dirty_files(tree.root)[1] if not name.endswith("/")}
+        # It meets every other side, so it remembers what git has said.
         self.since: dict[str, set[str]] = {}
+        self.files: dict[str, bytes | None] = {}
+        self.drivers: dict[str, str] = {}
 
     def changed(self, base: str) -> set[str]:
         if base not in self.since:
-            self.since[base] = self.dirty.union(
-                changed_between(self.tree.root, base, self.tree.head)
-            )
+            self.since[base] = {*self.dirty, *changed_between(self.tree.root, base, self.tree.head)}
         return self.since[base]
 
     def has(self, name: str) -> bool:
@@ -8966,13 +9041,17 @@ class Side:
 
     def contents(self, names: Iterable[str]) -> dict[str, bytes | None]:
         root = self.tree.root
-        names = list(names)
-        found = dict(
-            blobs(root, self.tree.head, [name for name in names if name not in self.dirty])
-        )
-        for name in self.dirty.intersection(names):
-            found[name] = as_stored(root, name, read_file(os.path.join(root, name)))
-        return found
+        wanted = list(names)
+        unread = {name for name in wanted if name not in self.files}
+        self.files.update(blobs(root, self.tree.head, sorted(unread - self.dirty)))
+        for name in unread & self.dirty:
+            self.files[name] = as_stored(root, name, read_file(os.path.join(root, name)))
+        return {name: self.files.get(name) for name in wanted}
+
+    def driver(self, name: str) -> str:
+        if name not in self.drivers:
+            self.drivers[name] = attributes_of(self.tree.root, [name], "merge").get(name, "")
+        return self.drivers[name]
 
     def renames(self, base: str) -> dict[str, str]:
         """Where git would find that files of the base have gone."""
@@ -8998,7 +9077,7 @@ class Meeting:
     def __init__(self, ours: Side, theirs: Side, base: str) -> None:
         self.sides = (ours, theirs)
         self.base = base
-        self.root = ours.tree.root
+        self.common_dir = checkout_of(ours.tree.root).common_dir()
         self.shared = ours.changed(base) & theirs.changed(base)
         self.renames = [side.renames(base) if self.may_matter(side) else {} for side in self.sides]
 
@@ -9015,34 +9094,27 @@ class Meeting:
         return lacks_a_folder or not all(map(side.has, self.shared))
 
     def clashes(self) -> Iterator[Clash]:
-        arrivals = {
-            renames[name] for renames in self.renames for name in renames if name in self.shared
-        }
+        arrivals = {renames.get(name) for renames in self.renames for name in self.shared}
         names = sorted(self.shared - arrivals)
-        bases = dict(blobs(self.root, self.base, names))
-        ours, theirs = (
-            side.contents(renames.get(name, name) for name in names)
-            for side, renames in zip(self.sides, self.renames)
-        )
-        for name in bases:
-            our_name, their_name = (renames.get(name, name) for renames in self.renames)
-            yield from self.file_clashes(
-                name, bases[name], (our_name, ours[our_name]), (their_name, theirs[their_name])
-            )
+        for side in self.sides:
+            side.contents(names)  # at once
+        for name in names:
+            yield from self.file_clashes(name)
         for side, renames in zip(self.sides, self.renames):
             yield from self.folder_clashes(side, renames)
 
-    def file_clashes(
-        self, name: str, base: bytes | None, *sides: tuple[str, bytes | None]
-    ) -> Iterator[Clash]:
-        (our_name, ours), (their_name, theirs) = sides
-        new_names = sorted({our_name, their_name} - {name})
+    def file_clashes(self, name: str) -> Iterator[Clash]:
+        names = [renames.get(name, name) for renames in self.renames]
+        ours, theirs = (side.contents([each])[each] for side, each in zip(self.sides, names))
+        new_names = sorted(set(names) - {name})
         if len(new_names) == 2:
             yield from (Clash(name=each, kind="add/add") for each in [name, *new_names])
         elif new_names and None in (ours, theirs):
             yield Clash(name=new_names[0], kind="modify/delete")
         else:
-            clash = clash_in(self.root, first_of(new_names) or name, base, ours, theirs)
+            base = text_in_commit(self.common_dir, self.base, name)
+            place = first_of(new_names) or name
+            clash = clash_in(place, base, ours, theirs, self.sides[0].driver(place))
             yield from filter(None, [clash or self.mode_clash(name, base)])
 
     def mode_clash(self, name: str, base: bytes | None) -> Clash | None:
@@ -9079,9 +9151,12 @@ def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
 
 
 def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
+    from concurrent.futures import ThreadPoolExecutor
+
     trees = [tree for tree in worktrees_of(in_git(checkout)) if tree.head and is_there(tree.root)]
     trees.sort(key=lambda tree: tree.root != checkout.root)
-    sides = [Side(tree) for tree in trees] if len(trees) > 1 else []
+    with ThreadPoolExecutor(4) as pool:  # each waits for `git status`
+        sides = list(pool.map(Side, trees if len(trees) > 1 else []))
     authors = functools.cache(lambda path: sessions_at(db, [path]))
     rows: list[ConflictRow] = []
     for pair in itertools.combinations(sides, 2):
@@ -9103,6 +9178,11 @@ def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
 
 
 def word_conflicts(report: ConflictsReport) -> str:
+    def cells(row: ConflictRow) -> list[str]:
+        place = joined(":", one_line(row["path"]), str(row["line"] or ""))
+        who = ", ".join(report["names"][session] for session in row["sessions"])
+        return [paint(place, "removed"), row["kind"], who]
+
     if not report["conflicts"]:
         return f"No conflicts among {count(report['worktrees'], 'worktree')}."
     lines = []
@@ -9110,17 +9190,7 @@ def word_conflicts(report: ConflictsReport) -> str:
         rows = list(group)
         pair = zip(rows[0]["branches"], rows[0]["checkouts"])
         title = " and ".join(f"{one_line(branch)} in {tilde(root)}" for branch, root in pair)
-        cells = [
-            [
-                paint(
-                    one_line(row["path"]) + (f":{row['line']}" if row["line"] else ""), "removed"
-                ),
-                row["kind"],
-                ", ".join(report["names"][session] for session in row["sessions"]),
-            ]
-            for row in rows
-        ]
-        lines += [paint(title, "heading"), table(cells, "  ")]
+        lines += [paint(title, "heading"), table([cells(row) for row in rows], "  ")]
     return "\n".join(lines)
 
 
@@ -9162,10 +9232,18 @@ class Turn(Record):
     events: list[Event]
 
     def has(self, step: Change) -> bool:
-        is_its_sessions = owner_of(step) == self.session.id
-        return (
-            is_its_sessions and self.started - CLOCK_TICK <= step.latest < self.until - CLOCK_TICK
-        )
+        return owner_of(step) == self.session.id and self.spans(step)
+
+    def spans(self, step: Change) -> bool:
+        return self.started <= step.latest + CLOCK_TICK < self.until
+
+    def commits(self) -> list[str]:
+        """Those that git announced, and the last of each call, which is known in full."""
+        made = flatten(event.made for event in self.events)
+        announced = [each.split()[1] for each in made if each.startswith("commit ")]
+        heads = [event.head for event in self.events if event.head and not event.failed]
+        others = [each for each in announced if not any(head.startswith(each) for head in heads)]
+        return unique(others + heads)
 
 
 def duration_in(text: str) -> float:
@@ -9215,12 +9293,6 @@ def turn_file(past: Past, turn: Turn, name: str) -> TurnFile | None:
 
 
 def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> TurnRow:
-    made = flatten(event.made for event in turn.events)
-    commits = [each.split()[1] for each in made if each.startswith("commit ")]
-    heads = [event.head for event in turn.events if event.kind == "close" and not event.failed]
-    in_full = [
-        first_of(head for head in heads if head.startswith(each)) or each for each in commits
-    ]
     own = [loss for loss in losses if turn.session.id in loss.step.suspects]
     return {
         "session": turn.session.id,
@@ -9228,12 +9300,10 @@ def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> T
         "ended": iso(turn.ended) if turn.ended else None,
         "prompt": turn.prompt,
         "files": sorted(files, key=lambda file: file["path"]),
-        "commits": unique(filter(None, [*in_full, *heads])),
+        "commits": turn.commits(),
         "failed": sum(event.failed for event in turn.events),
         "denied": sum(event.kind == "deny" for event in turn.events),
-        "lost": [
-            loss.setbacks[0].id for loss in own if turn.started <= loss.step.latest < turn.until
-        ],
+        "lost": [loss.setbacks[0].id for loss in own if turn.spans(loss.step)],
     }
 
 
@@ -9268,9 +9338,7 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     turns = flatten(turns_of(db, each, since) for each in sessions)
     turns.sort(key=lambda turn: turn.started)
     files = files_of_turns(db, checkout, turns) if turns else {}
-    losses = (
-        [loss for loss in losses_of(db, checkout) if loss.standing()] if checkout.git_dir else []
-    )
+    losses = list(filter(Loss.standing, losses_of(db, checkout) if checkout.git_dir else ()))
     rows = [turn_row(turn, files[turn], losses) for turn in turns]
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
 
@@ -9285,20 +9353,18 @@ def word_turn(row: TurnRow, names: Mapping[str, str]) -> str:
     when = time.strftime("%a %H:%M", time.localtime(started))
     [who] = short_names([row["session"]], names)
     prompt = row["prompt"] and quote(row["prompt"], 100)
-    events = joined(
-        "; ",
-        row["commits"] and f"committed {some([each[:10] for each in row['commits']])}" or "",
-        f"{count(row['failed'], 'call')} failed" if row["failed"] else "",
-        paint(f"{count(row['denied'], 'call')} stopped", "warn") if row["denied"] else "",
-        paint(f"lost {some(row['lost'])}", "deny") if row["lost"] else "",
-    )
+    events = []
+    if row["commits"]:
+        events.append(f"committed {some([each[:10] for each in row['commits']])}")
+    if row["failed"]:
+        events.append(f"{count(row['failed'], 'call')} failed")
+    if row["denied"]:
+        events.append(paint(f"{count(row['denied'], 'call')} stopped", "warn"))
+    if row["lost"]:
+        events.append(paint(f"lost {some(row['lost'])}", "deny"))
+    head = joined("  ", when, paint(who, "commit"), prompt, took)
     files = capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 15)
-    return joined(
-        "\n",
-        joined("  ", when, paint(who, "commit"), prompt, took),
-        *files,
-        events and f"  {events}",
-    )
+    return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
 
 
 def word_log(report: LogReport) -> str:
@@ -14865,11 +14931,6 @@ def loss_notice(situation: Situation) -> Iterator[Finding]:
         yield Finding(text=word_loss(situation, loss, work) if work else "", marks=marks)
 
 
-@functools.lru_cache(maxsize=64)
-def text_in_commit(common_dir: str, commit: str, name: str) -> bytes | None:
-    return dict(blobs(common_dir, commit, [name])).get(name)
-
-
 def clash_with(
     checkout: Checkout, trees: tuple[Worktree, Worktree], name: str, ours: bytes | None
 ) -> Clash | None:
@@ -14880,7 +14941,7 @@ def clash_with(
     if theirs == ours or not base_commit:
         return None
     base = text_in_commit(checkout.common_dir(), base_commit, name)
-    if base is not None and theirs is not None and lines_of(base) == lines_of(theirs):
+    if base is not None and theirs is not None and plain_text(base) == plain_text(theirs):
         return None
     if base and ours and theirs and not come_near(base, ours, theirs):
         return None
@@ -14888,7 +14949,8 @@ def clash_with(
         new_name = Side(other).renames(base_commit).get(name)
         theirs = read_file(os.path.join(other.root, new_name)) if new_name else None
     sides = [as_stored(tree.root, name, data) for tree, data in zip(trees, (ours, theirs))]
-    clash = clash_in(own.root, name, base, *sides)
+    driver = attributes_of(own.root, [name], "merge").get(name, "")
+    clash = clash_in(name, base, sides[0], sides[1], driver)
     return None if clash and ignored_files(checkout, [checkout.path(name)]) else clash
 
 
@@ -14916,51 +14978,55 @@ def edited_bytes(edit: Edit) -> bytes | None:
     return ended_like(written_like(now, lines_of(new)), new) if now and new else new
 
 
+def files_to_merge(
+    situation: Situation, roots: Sequence[str], sighted: Iterable[str]
+) -> dict[str, bytes | None]:
+    """This checkout's side of the files that have changed in any worktree, and that this agent's
+    session has had a hand in."""
+    checkout = situation.checkout
+    places = [(root_of(path, roots), path) for path in sighted]
+    names = unique(Checkout(root=root).relative(path) for root, path in places if root)
+    paths = [checkout.path(name) for name in names[:NOTICE_BATCH]]
+    touched = [path for path in paths if has_touched(situation.db, situation.event.session, path)]
+    return {path: read_file(path) for path in touched[:20]}
+
+
 def conflict_notices(situation: Situation) -> Iterator[Finding]:
     """A file that this agent is editing, or has written, will not merge with another worktree's."""
     checkout = situation.checkout
     if not checkout.git_dir or not os.path.isdir(f"{checkout.common_dir()}/worktrees"):
         return
-    me = situation.event.session
-    sighted = since_last_asked(
-        situation, "conflicts", lambda row: sighted_after(situation.db, row, me)
-    )
-    edits = [edit for edit in situation.edits[:20] if within(edit.path, checkout.root)]
-    trees = [tree for tree in worktrees_of(checkout) if tree.head] if sighted or edits else []
-    own = first_of(tree for tree in trees if tree.root == checkout.root)
-    roots = [tree.root for tree in trees]
-    names = unique(
-        Checkout(root=root_of(path, roots)).relative(path)
-        for path in sighted
-        if root_of(path, roots)
-    )
-    written = [
-        name for name in names[:NOTICE_BATCH] if has_touched(situation.db, me, checkout.path(name))
-    ]
-    files = {name: read_file(checkout.path(name)) for name in written[:20]}
-    edited = {
-        checkout.relative(edit.path): edited_bytes(edit)
-        for edit in edits
-        if root_of(edit.path, roots) == checkout.root
-    }
-    for name, data in {**files, **edited}.items():
-        for other in trees:
-            if not own or other is own or not is_there(other.root):
-                continue
-            key = f"conflict {name} {other.root}"
-            clash = clash_with(checkout, (own, other), name, data)
-            was_told = situation.told.get(key)
-            is_its_own = clash and (
-                name in edited or me in sessions_at(situation.db, [checkout.path(name)])
-            )
-            if clash and is_its_own and not was_told:
-                if name in edited:
-                    raise_alarm()
-                yield Finding(
-                    text=word_clash(situation, clash, other, name in edited), marks={key: "told"}
-                )
-            elif was_told and not clash:
-                yield Finding(marks={key: ""})
+    ask = functools.partial(sighted_after, situation.db, but=situation.event.session)
+    sighted = since_last_asked(situation, "conflicts", ask)
+    listed = worktrees_of(checkout) if sighted or situation.edits else []
+    trees = {tree.root: tree for tree in listed if tree.head and is_there(tree.root)}
+    files = files_to_merge(situation, list(trees), sighted)
+    for edit in situation.edits[:20]:
+        if root_of(edit.path, trees) == checkout.root:
+            files[edit.path] = edited_bytes(edit)
+    own = trees.pop(checkout.root, None)
+    if not own:
+        return
+    for path, other in itertools.product(files, trees.values()):
+        clash = clash_with(checkout, (own, other), checkout.relative(path), files[path])
+        yield from conflict_notice(situation, path, other, clash)
+
+
+def conflict_notice(
+    situation: Situation, path: str, other: Worktree, clash: Clash | None
+) -> Iterator[Finding]:
+    key = f"conflict {path} {other.root}"
+    if situation.told.get(key):
+        yield Finding(marks={key: "told" if clash else ""})
+        return
+    is_editing = any(edit.path == path for edit in situation.edits)
+    if not clash or not (
+        is_editing or situation.event.session in sessions_at(situation.db, [path])
+    ):
+        return
+    if is_editing:
+        raise_alarm()
+    yield Finding(text=word_clash(situation, clash, other, is_editing), marks={key: "told"})
 
 
 def company_notice(situation: Situation) -> Iterator[Finding]:

@@ -2833,7 +2833,8 @@ def test_committing_every_author_gives_the_working_tree(shop, style, seed):
         before = tree_of(shop)
         shop.run("commit", crowd.chance.choice(crowd.owners), "-m", "one")
     was_staged = shop.shell("git diff --cached --name-only")
-    for _ in range(3):
+    said = ["Committed"]
+    while "Committed" in "".join(said):
         crowd.chance.shuffle(crowd.owners)
         said = [shop.say("commit", owner, "-m", "x") for owner in crowd.owners]
         assert was_staged or shop.shell("git diff --cached --name-only") == ""
@@ -2905,6 +2906,7 @@ def real_conflicts(shop):
     [
         ("rm src/a.py", "echo x >> src/a.py", "modify/delete"),
         ("rm src/a.py", "rm src/a.py", None),
+        ("truncate -s -1 src/a.py", "echo x >> src/a.py", "content"),
         ("echo 1 > n", "echo 2 > n", "add/add"),
         ("echo 1 > n", "echo 1 > n", None),
         ("echo 1 > n; chmod +x n", "echo 1 > n", "add/add"),
@@ -2930,6 +2932,15 @@ def test_conflicts_of_each_kind_are_those_of_a_real_merge(shop, tree, ours, thei
     found = shop.ask("conflicts")["conflicts"]
     assert set(column(found, "kind")) == {kind} - {None}
     assert sorted(column(found, "path")) == real_conflicts(shop)
+
+
+def test_repeated_lines_are_lined_up_as_a_merge_would(shop):
+    """`git merge-file` finds no conflict here. `git merge` does, since version 2.34."""
+    base, ours, theirs = ("\n".join(text) + "\n" for text in ("}aa}aaa", "}aaaaa", "}aa}axaa"))
+    shop.save({"f": base})
+    shop.shell("git add -A; git commit -qm f; git worktree add -q ../tree")
+    shop.save({"f": ours, "../tree/f": theirs})
+    assert column(shop.ask("conflicts")["conflicts"], "path") == real_conflicts(shop)
 
 
 @each("seed", range(SHARE_ROUNDS))

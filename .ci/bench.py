@@ -549,6 +549,82 @@ def bench_rival() -> None:
             report(title, stopped[name, is_harmful], None, "")
 
 
+def record(world: World, session: str, event: str, **fields: object) -> None:
+    """One event, recorded in this process, which is faster than through the printed hook."""
+    os.environ["ARCHIE_HOME"] = str(world.state)
+    feed = json.dumps(Agent(world, id=session).payload(event, **fields)).encode()
+    request = archie.Request("hook", "claude", time.time(), {}, feed, keeps=True)
+    captured = archie.take_evidence(*archie.parse_request(request))
+    archie.spool(captured)
+    archie.follow_up(captured)
+
+
+def compare_blame(lines: int, versions: int) -> None:
+    text = ARCHIE.read_text().splitlines(keepends=True) * 2
+    del text[lines:]
+    files = {"f.py": "".join(text)}
+    with (
+        World(ARCHIE, server=False, files=files) as world,
+        World(ARCHIE, server=False, files=files) as twin,
+    ):
+        for number in range(versions):
+            text[RANDOM.randrange(lines)] = f"x{number} = 1\n"
+            for site in (world, twin):
+                site.save({"f.py": "".join(text)})
+            twin.shell("git commit -qam x")
+            record(
+                world,
+                f"agent{number % 3}",
+                "PostToolUse",
+                **tool_call("Edit", {"file_path": "f.py"}),
+            )
+        assert len(world.ask("blame", "f.py")["lines"]) > versions / 2
+        git_blame = functools.partial(
+            subprocess.check_output, ["git", "blame", "f.py"], cwd=twin.repo
+        )
+        title = f"blame, {lines:,} lines and {versions:,} versions, against git blame"
+        compare(title, command(world, "blame", "f.py"), 5, git_blame, rounds=8)
+
+
+def compare_conflicts(size: int) -> None:
+    files = dict(itertools.islice(large_checkout().items(), size))
+    files["shared.py"] = "".join(f"x{number} = 0\n" for number in range(200))
+    with World(ARCHIE, server=True, guard=True, files=files) as world:
+        roots = [world.repo, *(world.root / f"tree{number}" for number in range(9))]
+        for number, root in enumerate(roots):
+            world.shell(
+                f"[ -d {root} ] || git worktree add -q {root}; cd {root};"
+                f"echo {number} > own{number}; git add own{number}; git commit -qm own;"
+                f"sed -i 's/^x{20 * number} = 0/x = 1/' shared.py;"
+                f"[ {number} -gt 1 ] || echo {number} >> p0/c0/f0.py"
+            )
+        time.sleep(1)
+
+        def statuses() -> None:
+            for root in roots:
+                subprocess.check_output(["git", "status"], cwd=root)
+
+        statuses()
+        assert len(world.ask("conflicts")["conflicts"]) == 1
+        title = f"conflicts, 10 worktrees of {size:,} files, against their git status"
+        compare(
+            title, command(world, "conflicts"), 2 if size >= 30_000 else None, statuses, rounds=6
+        )
+        swap = {"file_path": "shared.py", "old_string": "x10 = 0", "new_string": "x10 = 2"}
+        edit = hook(world, "guard", "PreToolUse", tool_name="Edit", tool_input=swap)
+        compare(
+            f"guard, an edit of a file that 10 worktrees of {size:,} files have changed", edit, 3
+        )
+        assert_no_errors(world)
+
+
+def bench_lines() -> None:
+    for lines, versions in ((2000, 200), (20_000, 200), (2000, 2000)):
+        compare_blame(lines, versions)
+    for size in (3000, 30_000):
+        compare_conflicts(size)
+
+
 def spool_day(world: World, commands: int) -> None:
     """Four live agents that have been running commands, each of which may write anywhere."""
     spool = world.state / "spool"
@@ -631,6 +707,7 @@ GROUPS = {
     "growth": bench_growth,
     "protection": bench_protection,
     "room": bench_room,
+    "lines": bench_lines,
     "rival": bench_rival,
 }
 

@@ -235,6 +235,34 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
     assert world.take_log() == ""
 
 
+@pytest.mark.parametrize("harness", RIGS)
+def test_a_denied_commit_leads_the_model_to_commit_its_own_lines(world, harness):
+    servers = mcp_server(world)
+    world.shell("git add -A; git commit -qm archie")
+    world.agent().edit("src/b.py", "1", "2")
+    copies = Path(f"{world.state}/versions{world.repo}/src/b.py")
+
+    def obey(request):
+        if harness == "codex":
+            given = json.loads(f'"{last_match("my_changes with ({.*?})", request)}"')
+            return tool("mcp__archie.my_changes", **json.loads(given))
+        return shell(harness, last_match("own changes, run `(.*?)`", request))
+
+    play(
+        world,
+        harness,
+        shell(harness, "echo MINE >> src/b.py"),
+        between(lambda: wait_for(lambda: len(list(copies.glob("*"))) == 2, "the second copy")),
+        shell(harness, "git commit -am 'Add mine'"),
+        {"choose": obey},
+        mcp=servers,
+    )
+    assert (
+        world.shell("git log -1 --format=%s; git show HEAD:src/b.py") == "Add mine\nB = 1\nMINE\n"
+    )
+    assert world.take_log() == ""
+
+
 def test_in_codexs_sandbox_the_cli_points_to_the_mcp_tools(world):
     with tempfile.TemporaryDirectory(dir="/var/tmp") as state:  # its sandbox may write in /tmp
         status = shell("codex", f"ARCHIE_HOME={state} python3 {ARCHIE} status")
@@ -251,6 +279,7 @@ async def call_every_tool(server):
         "title": "Widgets",
         "content": "They wobble.",
         "memory": "Widgets",
+        "action": "diff",
     }
     async with Client(server) as client:
         listing = await client.list_tools()
@@ -266,9 +295,9 @@ async def call_every_tool(server):
 
 
 def test_the_official_client_lists_and_calls_every_tool(world):
-    world.agent()
-    server = StdioServerParameters(**mcp_server(world)["archie"], env=world.env, cwd=world.repo)
-    assert asyncio.run(call_every_tool(server)) == 15
+    env = {**world.env, **world.agent().variables()}
+    server = StdioServerParameters(**mcp_server(world)["archie"], env=env, cwd=world.repo)
+    assert asyncio.run(call_every_tool(server)) == 16
 
 
 @pytest.fixture
