@@ -713,11 +713,11 @@ def untouched(seen: Sighting) -> bool:
 # Public: MODEL_FILE, FOREIGN, GIT_LOCATORS, Checkout, checkout_of, run_git, git, git_names,
 #   git_status, changed_between, git_objects, blobs, staged_files, file_texts, as_committed_at,
 #   committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
-#   files_changed_since, UNKNOWN, NOWHERE, split_options, unwrap, is_glob, path_from, Step,
-#   steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS,
-#   WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word, place_of,
-#   EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped, patched,
-#   GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
+#   files_changed_since, UNKNOWN, NOWHERE, split_options, values_of, unwrap, is_glob, path_from,
+#   Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
+#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
+#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
+#   patched, GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
 #   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, KEEP_MB,
 #   paths_given, local_paths, megabytes_in, is_mcp_tool, tool_words, parse_request, WRITING_VERBS,
 #   FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES,
@@ -1115,6 +1115,16 @@ def split_options(words: Sequence[str], valued: str = "", stop: bool = False) ->
             if stop:
                 operands += rest
     return Arguments(options=options, operands=operands, dashes=dashes)
+
+
+def values_of(words: Sequence[str], options: str) -> list[str]:
+    """Every value that is given to some options."""
+    values = []
+    for word, following in zip(words, [*words[1:], ""]):
+        given = split_options([word, following], options, stop=True).options
+        alone = split_options([word], options).options
+        values += [given[name] for name in options.split() if name in alone]
+    return values
 
 
 def program_of(word: str, folder: str) -> str:
@@ -3630,15 +3640,16 @@ class Snapshot:
         self.dirty: list[Sighting] = []
         self.unsure: list[Sighting] = []  # they changed while git was looking
         self.news: list[Sighting] = []
-        self.moved: set[str] | None = None
+        self.moved: set[str] | None = None  # see `moved_by_head`
 
     def take(self, keeper: Keeper, is_thorough: bool) -> None:
         """A thorough one also renews the copies of the files that have not changed."""
         paths = [self.checkout.path(name) for name in self.names]
+        settled = set() if is_thorough else set(self.last.sightings)
         for path in paths:
             was = self.known.get(path)
-            is_as_it_was = was and (untouched(was) or (was.gone and not os.path.lexists(path)))
-            if was and is_as_it_was and (was.gone or not is_thorough):
+            is_still_gone = was and was.gone and not os.path.lexists(path)
+            if was and (is_still_gone or (was in settled and untouched(was))):
                 self.dirty.append(replace(was, role="seen", at=time.time(), twin=""))
             elif not os.path.islink(path):
                 self.add_dirty(path, keeper)
@@ -3666,14 +3677,14 @@ class Snapshot:
             now.ctime = 0.0  # its folder may have changed long after
         if now.gone or now.ctime > self.last.at - CLOCK_TICK:
             return now
-        if self.head != self.last.head and self.checkout.relative(now.path) in self.uncommitted():
+        if self.head != self.last.head and self.checkout.relative(now.path) in self.moved_by_head():
             return replace(now, role="clean")
         folder = os.path.dirname(now.path)
         while folder != self.checkout.root and ctime_of(folder) < self.last.at:
             folder = os.path.dirname(folder)
         return now if folder == self.checkout.root else replace(now, ctime=ctime_of(folder))
 
-    def uncommitted(self) -> set[str]:
+    def moved_by_head(self) -> set[str]:
         """The files that differ between the last snapshot's HEAD and this one's."""
         if self.moved is None:
             self.moved = set(changed_between(self.checkout.root, self.last.head, self.head))
@@ -3715,11 +3726,9 @@ class Snapshot:
         """Its news, and for each start or stop all the dirty files. HEAD stands for the others."""
         for start in range(0, len(self.news), LOOK_SIZE):
             look = own_event(causes[-1], "look")
-            yield replace(
-                look,
-                id=f"{look.id}{self.began}.{start}",
-                sightings=self.news[start : start + LOOK_SIZE],
-            )
+            look.id += f"{self.began}.{start}"
+            look.sightings = self.news[start : start + LOOK_SIZE]
+            yield look
         for cause in causes:
             is_turn = cause.kind in ("start", "stop") and cause.root == self.checkout.root
             if is_turn and len(self.dirty) <= DIRTY_LIMIT:
@@ -5871,6 +5880,7 @@ class Change(Record):
     earliest: float = 0.0
     latest: float = 0.0
     is_bridge: bool = False  # it stands for several, between which no version is known
+    pops: bool = False  # nobody is known to have made it, and it brings back what was put away
     undoes: bool = False  # it leads back to the bytes from before the last change
     evidence: Evidence = "none"
     suspects: Sequence[str] = ()
@@ -6665,11 +6675,11 @@ def word_anchors(report: AnchorsReport) -> str:
 #   is_output_file, Setback, Loss, root_of, is_there, losses_among, LostReport, lost, word_doer,
 #   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
 #   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
-#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, ShareReport,
-#   ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit, Clash,
-#   ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
-#   read_file, as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in,
-#   day_log, word_log, trim, forget_versions
+#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, read_file,
+#   ShareReport, ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit,
+#   Clash, ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
+#   as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in, day_log,
+#   word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -6856,6 +6866,20 @@ class Past(Record):
         is_built_on = news <= set(lines_of(self.content(step.after) or b""))
         return is_built_on and (bool(news) or commit.same(step.before[-1]))
 
+    def find_pops(self) -> None:
+        """Most of the lines that a person's `git stash pop` adds have been in the file before."""
+        shelving: Change | None = None
+        for step in self.steps:
+            was_clean = self.is_clean(step.before)
+            is_clean = self.is_clean(step.after)
+            if is_clean and not was_clean:
+                shelving = step
+            elif shelving and was_clean and not is_clean and not step.agents:
+                runs = (shelving.before, step.before, step.after)
+                shelved, start, end = (self.content(run) or self.base.data for run in runs)
+                new = set(lines_of(end)) - set(lines_of(start)) - {b""}
+                step.pops = 2 * len(new.intersection(lines_of(shelved))) > len(new)
+
     def is_plain(self) -> bool:
         """Whether all that is uncommitted is plainly the work of one agent, or of none."""
         pending = self.pending()
@@ -6888,7 +6912,7 @@ class Past(Record):
 
 def brings_back(step: Change) -> bool:
     """Whether a step's lines come from git or from a copy."""
-    return bool(re.search(FROM_GIT, step.how) or restoring_sighting(step))
+    return bool(step.pops or re.search(FROM_GIT, step.how) or restoring_sighting(step))
 
 
 def is_from_git(step: Change) -> bool:
@@ -6946,6 +6970,7 @@ class Archive:
         pasts = list(filter(None, found))
         for past, steps in zip(pasts, with_blame(self.db, [past.steps for past in pasts])):
             past.steps = steps
+            past.find_pops()
             self.follow_renames(past, RENAME_DEPTH)
         tangled = [past for past in pasts if not past.commits and not past.is_plain()]
         for past, commits in zip(tangled, self.commits([past.now.path for past in tangled])):
@@ -8315,6 +8340,16 @@ def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, st
     return {name: value for name, value in zip(words[::3], words[2::3]) if value != "unspecified"}
 
 
+def read_file(path: str) -> bytes | None:
+    """A file's bytes, or where a link leads, as git has it."""
+    if os.path.islink(path):
+        return os.fsencode(os.readlink(path))
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read()
+
+
 def checked_out(root: str, entry: Entry) -> bytes:
     """A blob as git would write it to the disk."""
     return run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
@@ -8429,10 +8464,12 @@ class Sheet:
     @functools.cached_property
     def disk(self) -> bytes | None:
         now = self.past.now
-        if now.gone or now.version:
-            return None if now.gone else self.past.content([now]) or b""
-        with open(now.path, "rb") as file:  # too large to be hashed
-            return file.read()
+        data = None if now.gone else self.past.content([now])
+        if data is None and not now.gone:
+            data = read_file(now.path)  # it is too large to be hashed, or has changed
+            if not now.same(sight(now.path) or Sighting()):
+                raise RefusalError(f"{one_line(self.name)} is changing; try again")
+        return data
 
     def disk_mode(self) -> str:
         return EXECUTABLE_MODE if self.past.now.executable else PLAIN_MODE
@@ -8451,12 +8488,15 @@ class Sheet:
         return first_of(map(owner_of, moves)) if is_shared else None
 
     def entanglement(self, owner: str, as_later: bool) -> tuple[int, str] | None:
-        """A line at which this owner and another have built on each other, and that other."""
+        """A line at which this owner and another have built on each other, and that other.
+
+        It is line 0 where one has renamed the file, and the other has lines in it.
+        """
         if not self.weave:
             return None
         mover = self.mover()
         if mover is not None and (mover != owner) == as_later:
-            return 1, mover if as_later else min(self.owners - {owner})
+            return 0, mover if as_later else min(self.owners - {owner})
         number = 1
         for line in self.weave.lines:
             if line.added and line.removed and line.rewritten:
@@ -8498,6 +8538,13 @@ class Sheet:
             return ended_like(data, heads)
         return data
 
+    def would_unstage(self, owner: str, staged: bytes) -> bool:
+        """Whether the index has lines that are nowhere else, and that this owner never handled."""
+        own = [step for step in self.past.pending() if owner_of(step) == owner]
+        handled = [self.past.content(run) for step in own for run in (step.before, step.after)]
+        texts = [*handled, self.past.base.data, self.disk, self.to_stage(owner, staged)]
+        return bool(set(lines_of(staged)).difference(*(lines_of(each or b"") for each in texts)))
+
     def to_stage(self, owner: str, staged: bytes) -> bytes | None:
         """What the index is to hold after this owner's commit, so that others' stay staged."""
         if not self.weave or self.owners == {owner}:
@@ -8522,13 +8569,17 @@ class Share:
         self.checkout = in_git(checkout)
         self.owner = owner
         self.head, dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
+        for given in paths:
+            path = os.path.normpath(checkout.path(given))
+            is_deleted = any(within(checkout.path(name), path) for name in dirty)
+            if not is_deleted and not os.path.lexists(path) and "*" not in given:
+                raise ArchieError(f"there is no {quote(given)} in {checkout.root}; check that path")
         heads = entries_in(checkout.root, dirty, self.head)
-        is_unmerged = {
-            name: "U" in letters or letters in ("AA", "DD") for name, letters in dirty.items()
-        }
-        names = [name for name in dirty if self.is_plain(heads[name]) and not is_unmerged[name]]
+        settled = [name for name in dirty if "U" not in dirty[name] and dirty[name] != "AA"]
+        names = [name for name in settled if self.is_plain(heads[name])]
         sheets = self.sheets_for([heads[name] for name in sorted(names)])
         self.sheets = [each for each in sheets if owner in (*each.owners, each.mode_owner)]
+        self.shared = {each.name: each for each in sheets if each.owners - {owner}}
         self.unsure = [each.name for each in sheets if self.is_in_doubt(each)]
 
     def pathspec(self, given: str) -> str:
@@ -8574,6 +8625,9 @@ class Share:
                 continue
             line, other = found
             who = label(self.db, other) if other not in ("", OUTSIDE) else "no known agent"
+            if not line:
+                cause = f"{one_line(sheet.name)} ties a rename to changes by {who}"
+                raise RefusalError(f"{cause}; {'commit' if as_later else 'undo'} those first")
             place = f"{one_line(sheet.name)}:{line}"
             if as_later:
                 cause = f"{place} builds on an uncommitted change by {who}"
@@ -8613,7 +8667,7 @@ def diff(share: Share) -> ShareReport:
 
 
 def word_owner(report: ShareReport) -> str:
-    return report["names"].get(report["session"], "no known agent")
+    return report["names"].get(report["session"], "a person or an unknown program")
 
 
 def word_unsure(names: Sequence[str]) -> str:
@@ -8646,9 +8700,7 @@ def undo(share: Share, session: str) -> ShareReport:
                 if not now.same(sheet.past.now):
                     raise RefusalError("it is changing; try again")
             except RefusalError as error:
-                raise RefusalError(
-                    f"nothing was undone, for in {one_line(sheet.name)} {error}"
-                ) from None
+                raise RefusalError(f"nothing was undone; {one_line(sheet.name)}: {error}") from None
             if data is not None or not now.gone:
                 plans.append((sheet, now, data))
         for sheet, now, data in plans:
@@ -8691,7 +8743,41 @@ class Landing:
         self.index = os.path.join(share.checkout.git_dir, "archie-index")
         self.action = f"commit (archie {os.urandom(4).hex()})"  # by which the reflog knows it
         self.workshop = Workshop(share.checkout)
+        self.swept: list[str] = []
         self.changed = share.entries(self.workshop)
+
+    def check_index(self) -> None:
+        staged = entries_in(self.root, [sheet.name for sheet, _ in self.changed], None)
+        for sheet, _ in self.changed:
+            entry = staged[sheet.name]
+            if not entry.blob or entry.same(sheet.head):
+                continue
+            if sheet.would_unstage(self.share.owner, checked_out(self.root, entry)):
+                cause = f"{one_line(sheet.name)} has staged lines that are not on the disk"
+                raise RefusalError(
+                    f"{cause}, and are someone else's; commit or unstage those first"
+                )
+
+    def swept_in(self, commit: str) -> list[str]:
+        """The files of which a hook has put others' lines into the commit, with `git add`."""
+        names = self.share.shared.keys() & changed_between(self.root, self.share.head, commit)
+        planned = {entry.name: entry for _, entry in self.changed}
+        swept = []
+        for name, entry in entries_in(self.root, names, commit).items():
+            sheet = self.share.shared[name]
+            if name in planned and entry.same(planned[name]):
+                continue
+            theirs = substance(sheet.disk or b"") - substance(
+                sheet.with_only(self.share.owner) or b""
+            )
+            made = substance(checked_out(self.root, entry)) if entry.blob else Counter()
+            if name not in planned or theirs & made == theirs:
+                swept.append(name)
+        return swept
+
+    def take_back(self, commit: str, parent: str) -> None:
+        change = ("HEAD", parent, commit) if parent else ("-d", "HEAD", commit)
+        git(self.root, "update-ref", "-m", "archie: take back", *change)
 
     def prepare(self) -> None:
         import shutil
@@ -8740,7 +8826,11 @@ class Landing:
         self.tidy()
         parent = commit and commit_at(self.root, f"{commit}^")
         if commit and parent != self.share.head:  # it would undo a commit that slipped in before
-            git(self.root, "update-ref", "-m", "archie: take back", "HEAD", parent, commit)
+            self.take_back(commit, parent)
+            return ""
+        self.swept = self.swept_in(commit) if commit else []
+        if self.swept:
+            self.take_back(commit, parent)
             return ""
         if commit:
             self.stage(index_info(self.entries_to_stage(commit), self.checkout))
@@ -8755,13 +8845,14 @@ class Landing:
             except ArchieError as error:
                 if time.monotonic() > give_up:
                     cause = f"the commit was made, but the index is as before ({error})"
-                    raise ArchieError(f"{cause}; run `git reset` on its files") from None
+                    raise ArchieError(f"{cause}; free that lock, and check `git status`") from None
                 time.sleep(0.05)
 
     def run(self, message: str) -> str:
         """The new commit; none if HEAD has moved. If this process is killed, another finishes."""
         import subprocess
 
+        self.check_index()
         self.prepare()
         watched, alive = os.pipe()
 
@@ -8789,6 +8880,9 @@ class Landing:
         finally:
             os.close(watched)
             os.close(alive)
+        if self.swept:
+            cause = f"a hook added others' work in {some([one_line(each) for each in self.swept])}"
+            raise RefusalError(f"{cause}, so the commit was taken back; commit theirs first")
         if done.returncode and not commit and commit_at(self.root, "HEAD") == self.share.head:
             said = one_line(os.fsdecode(done.stdout[-700:]), 700) or "a hook failed in silence"
             raise RefusalError(f"git made no commit, and nothing has changed: {said}")
@@ -8829,6 +8923,8 @@ def commit_report(landing: Landing, commit: str) -> ShareReport:
         spool(replace(event, anchors=made, made=made))
     report = share.report(sheet for sheet, _ in landing.changed)
     report["commit"] = commit or None
+    if commit:  # a hook may have added what it generates
+        report["files"] = changed_between(landing.root, share.head, commit)
     return report
 
 
@@ -9001,16 +9097,6 @@ def clash_in(
     return replace(clash, kind="add/add") if base is None else clash
 
 
-def read_file(path: str) -> bytes | None:
-    """A file's bytes, or where a link leads, as git has it."""
-    if os.path.islink(path):
-        return os.fsencode(os.readlink(path))
-    if not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        return file.read()
-
-
 def as_stored(root: str, name: str, data: bytes | None) -> bytes | None:
     """A file's bytes with the line ends that git would store."""
     if not data or b"\r\n" not in data:
@@ -9120,7 +9206,14 @@ class Meeting:
     def mode_clash(self, name: str, base: bytes | None) -> Clash | None:
         paths = [os.path.join(side.tree.root, name) for side in self.sides]
         modes = {os.stat(path).st_mode & stat.S_IXUSR for path in paths if os.path.isfile(path)}
-        return Clash(name=name, kind="add/add") if base is None and len(modes) == 2 else None
+        if base is None:
+            return Clash(name=name, kind="add/add") if len(modes) == 2 else None
+        survivors = [side for side in self.sides if side.has(name)]
+        if len(survivors) != 1 or not modes or any(name in renames for renames in self.renames):
+            return None
+        was = entries_in(survivors[0].tree.root, [name], self.base)[name]
+        is_changed = (was.mode == EXECUTABLE_MODE) != any(modes)
+        return Clash(name=name, kind="modify/delete") if is_changed else None
 
     def folder_clashes(self, side: Side, renames: Mapping[str, str]) -> Iterator[Clash]:
         """The other side's new file needs a folder that is a file here, or has been moved."""
@@ -9153,7 +9246,8 @@ def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
 def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
     from concurrent.futures import ThreadPoolExecutor
 
-    trees = [tree for tree in worktrees_of(in_git(checkout)) if tree.head and is_there(tree.root)]
+    present = [tree for tree in worktrees_of(in_git(checkout)) if is_there(tree.root)]
+    trees = [tree for tree in present if tree.head]
     trees.sort(key=lambda tree: tree.root != checkout.root)
     with ThreadPoolExecutor(4) as pool:  # each waits for `git status`
         sides = list(pool.map(Side, trees if len(trees) > 1 else []))
@@ -9174,7 +9268,7 @@ def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
             }
             rows.append(row)
     names = names_for(db, flatten(row["sessions"] for row in rows))
-    return {"conflicts": rows, "worktrees": len(trees), "names": names}
+    return {"conflicts": rows, "worktrees": len(present), "names": names}
 
 
 def word_conflicts(report: ConflictsReport) -> str:
@@ -13144,13 +13238,15 @@ def add_hazard(call: GitCall) -> Hazard | None:
 def commit_hazard(call: GitCall) -> Hazard:
     import shlex
 
-    message = call.options.get("-m") or call.options.get("--message") or UNKNOWN
+    message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
     is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
     if not is_sayable:
         message = "Say what changed"
     hazard = Hazard(
         verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
     )
+    if call.has("--amend"):
+        hazard = Hazard(verb="commit")
     if not call.operands and not call.has("-a --all"):
         hazard.reaches = "staged"
     return hazard
@@ -13266,16 +13362,6 @@ def named_by(step: Step) -> set[str]:
     folder = git_call(step).folder if step.program == "git" else step.folder
     words = [word for word in [*step.words[1:], *step.clobbered] if word not in step.globs]
     return set(real_paths(path_from(folder, word.removeprefix("of=")) for word in words))
-
-
-def values_of(words: Sequence[str], options: str) -> list[str]:
-    """Every value that is given to some options."""
-    values = []
-    for word, following in zip(words, [*words[1:], ""]):
-        given = split_options([word, following], options, stop=True).options
-        alone = split_options([word], options).options
-        values += [given[name] for name in options.split() if name in alone]
-    return values
 
 
 def listing_words(step: Step) -> list[str] | None:
@@ -13422,7 +13508,6 @@ class Threat(Record):
     guessed: bool = False  # only the shell knows its folder or its paths
     instead: str = ""  # the form that takes named files
     message: str = ""  # of a commit
-    is_narrow: bool = False  # git was given paths
 
 
 class Forecast:
@@ -13660,7 +13745,6 @@ class Forecast:
             if hazard.verb not in SWEEPS:
                 self.failure = error
         threat.message = hazard.message
-        threat.is_narrow = list(hazard.pathspecs) != [":/"]
         if hazard.ignored:
             threat.places = [checkout.root]
         if hazard.reaches == "unstaged":
@@ -14322,16 +14406,15 @@ def own_lines_advice(weighing: Weighing) -> str:
     me = situation.event.session
     own = [stake for stake in weighing.stakes if "mine" in stake.work and not stake.is_ignored]
     is_shared = any(stake.theirs() for stake in own)
-    is_wanted = threat.verb == "commit" or (threat.verb == "discard" and is_shared)
+    is_wanted = threat.message or (threat.verb == "discard" and is_shared)
     if not is_wanted or me in situation.owners.other_sessions() or not situation.event.keep_mb:
         return ""
-    paths = [stake.path for stake in own if stake.path.isprintable()][:NAMED_FILES]
+    paths = [stake.path for stake in own if stake.path.isprintable()]
     if threat.verb == "discard":
-        return (
-            f"To take out only your own changes, {situation.word_changes('undo', threat, paths)}."
-        )
-    way = situation.word_changes("commit", threat, paths if threat.is_narrow else ())
-    return f"To commit only your own changes, {way}."
+        way = situation.word_changes("undo", threat, paths[:NAMED_FILES])
+        return f"To take out only your own changes, {way}."
+    way = situation.word_changes("commit", threat, paths if len(paths) <= NAMED_FILES else ())
+    return f"To commit only your own changes, {way}, with all of your message."
 
 
 def advice_for(weighing: Weighing) -> str:

@@ -2513,6 +2513,14 @@ def test_lines_keep_their_authors(shared, a, b, commands):
     assert {line: who for line, who in found.items() if who != "C"} == SHARED
 
 
+def test_lines_keep_their_authors_through_a_persons_stash_and_pull(shared, a, b):
+    shared.outside("git stash -q; sed -i 's/def b/def c/' src/a.py; git commit -qam pulled")
+    a.stop()
+    shared.outside("git stash pop -q")
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+    assert "+    log()" in shared.ask("diff", b.id)["patch"]
+
+
 def test_a_renamed_files_lines_keep_their_authors(shared, a, b):
     shared.agent().bash("git mv src/a.py src/c.py")
     assert authors(shared, "src/c.py", a=a, b=b) == SHARED
@@ -2572,6 +2580,7 @@ def test_a_diff_is_one_sessions_patch_on_head(shared, a, b):
     assert shared.ask("diff", b.id, "--path", "docs")["files"] == ["docs/new é.md"]
     assert "+# A person" in shared.ask("diff", "outside")["patch"]
     assert "outside" in shared.refusal("diff", "--path", "../x")
+    assert "there is no" in shared.refusal("diff", "--path", "typo.py")
 
 
 def test_a_piped_diff_keeps_bytes_that_are_not_utf_8(world):
@@ -2614,7 +2623,7 @@ def test_a_change_to_anothers_line_ties_the_two(shared, a, b):
 def test_a_rename_ties_the_lines_that_it_carries(shared, a, b):
     mover = shared.agent()
     mover.bash("git mv src/a.py src/c.py")
-    assert "src/c.py:1 builds on" in shared.refusal("commit", b.id, "-m", "x", code=1)
+    assert "src/c.py ties a rename" in shared.refusal("commit", b.id, "-m", "x", code=1)
     shared.run("commit", mover.id, "-m", "move")
     assert "R100" in shared.shell("git show --name-status")
     shared.run("commit", b.id, "-m", "b")
@@ -2729,6 +2738,35 @@ def test_a_killed_commit_is_whole_or_not_made(shared, a, hook, victim):
     is_made = (hook, victim) != ("pre-commit", "group")
     assert shared.exit_code("commit", a.id, "-m", "x") == is_made
     assert shared.shell("git log --format=%s; git status --short") == "x\nstart\n M src/a.py\n"
+
+
+def test_a_file_that_changes_meanwhile_is_not_committed(shop, a, monkeypatch):
+    a.write("credentials.py", "x = 1\n")
+    time.sleep(0.03)
+    a.stop()
+    monkeypatch.setattr(archie.Share, "check_apart", lambda *_, **__: shop.shell("echo y > cred*"))
+    assert "is changing" in shop.refusal("commit", a.id, "-m", "x", code=1)
+
+
+@each("adds", ["git diff --cached --name-only | xargs git add", "git add src/b.py"])
+def test_a_hook_may_not_add_others_work(shared, a, b, adds):
+    b.edit("src/b.py", "1", "2")
+    set_hook(shared, "pre-commit", adds)
+    before = shared.shell("git status --porcelain=v2 -b")
+    assert "a hook added others' work" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell("git status --porcelain=v2 -b") == before
+    set_hook(shared, "pre-commit", "echo 1 > stamp; git add stamp")
+    assert shared.ask("commit", a.id, "-m", "x")["files"] == ["src/a.py", "stamp"]
+
+
+def test_a_commit_does_not_drop_what_only_the_index_holds(shop, a):
+    shop.outside("echo staged >> src/b.py; git add src/b.py; git show HEAD:src/b.py > src/b.py")
+    a.edit("src/b.py", "1", "2")
+    assert "not on the disk" in shop.refusal("commit", a.id, "-m", "x", code=1)
+    a.bash("git add src/b.py")
+    a.edit("src/b.py", "2", "3")
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert shop.shell("git status --short") == ""
 
 
 def test_two_commits_at_once_both_land(shared, a, b):
@@ -2906,6 +2944,7 @@ def real_conflicts(shop):
     [
         ("rm src/a.py", "echo x >> src/a.py", "modify/delete"),
         ("rm src/a.py", "rm src/a.py", None),
+        ("rm src/a.py", "chmod +x src/a.py", "modify/delete"),
         ("truncate -s -1 src/a.py", "echo x >> src/a.py", "content"),
         ("echo 1 > n", "echo 2 > n", "add/add"),
         ("echo 1 > n", "echo 1 > n", None),
@@ -4095,6 +4134,13 @@ def test_a_command_that_plainly_discards_nothing_stops_at_the_doorstep():
         assert not reaches_the_guard(command), command
     for command in ("ls\nrm x", "\\rm x", '"/bin/rm" x', "git status; git stash", "x=$(rm y)"):
         assert reaches_the_guard(command), command
+
+
+def test_what_a_denied_call_would_have_taken_is_kept_by_the_next_snapshot(shop, a):
+    shop.outside("echo one > x.md; echo two > y.md; sleep 0.03")
+    assert hears(a, "git clean -f").startswith("deny")
+    a.stop()
+    assert kept(shop, "x.md") + kept(shop, "y.md") == ["one\n", "two\n"]
 
 
 def test_what_only_the_shell_knows_is_kept_first(shop, a):
