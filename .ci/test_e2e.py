@@ -207,12 +207,14 @@ def last_match(pattern, request):
 @pytest.mark.parametrize("harness", RIGS)
 def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
     servers = mcp_server(world)
-    world.save({"tidy.sh": "git checkout -q src && git clean -fq docs\n"})
+    # Codex's sandbox keeps git from writing its index, so the script does without that.
+    world.save({"tidy.sh": "git show HEAD:src/b.py > src/b.py && rm docs/draft.md\n"})
+    statuses = []
     world.shell("git add -A; git commit -qm tidy; echo MINE | tee -a src/b.py docs/draft.md")
     before = world.shell("git diff; cat docs/draft.md")
 
     def obey(request):
-        assert world.shell("git status --short") == ""
+        statuses.append(world.shell("git status --short"))
         if harness == "codex":
             loss = last_match(r"restore_work with loss \W+(l-\w+)", request)
             return tool("mcp__archie.restore_work", loss=loss)
@@ -230,6 +232,7 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
         {"choose": obey},
         mcp=servers,
     )
+    assert statuses == [""]  # it had all been destroyed
     assert world.shell("git diff; cat docs/draft.md") == before
     assert world.ask("lost")["lost"] == []
     assert world.take_log() == ""
