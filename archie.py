@@ -309,10 +309,10 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Errors, records, the home folder, sightings.
 # Uses: nothing
 # Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
-#   unique, first_of, flatten, printable, one_line, iso, digest_of, HASH_LIMIT, BOM, DRAFT, SCRIPT,
-#   within, home, make_home, open_private, try_lock, log, read_text, replace_file, Process,
-#   has_proc, process_from_proc, detach, start_archie, Role, Sighting, version_of, plain_text,
-#   text_hash, sight, sight_dated, ctime_of, sight_all, untouched
+#   unique, first_of, flatten, printable, one_line, iso, version_numbers, digest_of, HASH_LIMIT,
+#   BOM, DRAFT, SCRIPT, within, home, make_home, open_private, try_lock, log, read_text,
+#   replace_file, Process, has_proc, process_from_proc, detach, start_archie, Role, Sighting,
+#   version_of, plain_text, text_hash, sight, sight_dated, ctime_of, sight_all, untouched
 
 import fcntl
 import hashlib
@@ -428,6 +428,10 @@ def one_line(text: str, limit: int = 200) -> str:
 
 def iso(at: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
+
+
+def version_numbers(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def digest_of(text: str, length: int = 16) -> str:
@@ -710,9 +714,9 @@ def untouched(seen: Sighting) -> bool:
 # ==== Capture =====================================================================================
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
-# Public: MODEL_FILE, FOREIGN, GIT_LOCATORS, Checkout, checkout_of, run_git, git, git_names,
-#   git_status, changed_between, git_objects, blobs, staged_files, file_texts, as_committed_at,
-#   committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
+# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, is_there, git_environment, run_git, git,
+#   git_names, git_status, changed_between, git_objects, blobs, staged_files, file_texts,
+#   as_committed_at, committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
 #   files_changed_since, UNKNOWN, NOWHERE, split_options, values_of, unwrap, is_glob, path_from,
 #   Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
 #   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
@@ -850,6 +854,14 @@ def checkout_of(path: str) -> Checkout:
         folder = os.path.dirname(folder)
 
 
+def is_there(root: str) -> bool:
+    return os.path.exists(os.path.join(root, ".git"))
+
+
+def git_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+
+
 def run_git(
     folder: str,
     *args: str,
@@ -861,7 +873,7 @@ def run_git(
     """What git prints. It takes no lock, and ignores the repository that a git hook names."""
     import subprocess
 
-    env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+    env = git_environment()
     env.update(variables or {}, LC_ALL="C")
     if index:
         env["GIT_INDEX_FILE"] = index
@@ -3775,7 +3787,7 @@ class Watch:
                 took = time.monotonic() - began
 
     def take(self, causes: Sequence[Event]) -> None:
-        if not causes or not os.path.exists(os.path.join(self.root, ".git")):
+        if not causes or not is_there(self.root):
             return
         last = own_line(read_text(self.file("last"), 4 * HASH_LIMIT)) or Event()
         noted = flatten(event.sightings for event in take_events(self.file("noted")))
@@ -6672,14 +6684,13 @@ def word_anchors(report: AnchorsReport) -> str:
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
 # Public: lines_of, written_like, OUTSIDE, Past, brings_back, pathspecs_of, Archive, authors_of,
-#   is_output_file, Setback, Loss, root_of, is_there, losses_among, LostReport, lost, word_doer,
-#   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
-#   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
-#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, read_file,
-#   ShareReport, ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit,
-#   Clash, ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
-#   as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in, day_log,
-#   word_log, trim, forget_versions
+#   is_output_file, Setback, Loss, root_of, losses_among, LostReport, lost, word_doer, word_lost,
+#   RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown, word_outcome,
+#   word_restore, versions, word_versions, changed_lines, add_diffs, word_drift_with_diffs,
+#   BlameReport, blame_lines, word_blame, attributes_of, read_file, ShareReport, ended_like, Share,
+#   diff, word_share, undo, word_undo, commit_share, word_commit, Clash, ConflictsReport, Worktree,
+#   worktrees_of, merge_base, text_in_commit, come_near, clash_in, as_stored, Side, sessions_at,
+#   conflicts, word_conflicts, LogReport, duration_in, day_log, word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -7113,8 +7124,7 @@ class Weave:
         is_cosmetic = step.cosmetic or all(self.only_spaces(hunk, texts) for hunk in hunks)
         if is_cosmetic:
             hunks = reformatted_hunks(self.texts, texts)
-        places = [place for place, line in enumerate(self.lines) if not line.removed]
-        places += [len(self.lines), -1]  # those after the last line, and before the first
+        places = self.places()
         woven: list[Line] = []
         done = 0
         for hunk in hunks:
@@ -7224,6 +7234,11 @@ class Weave:
                 line.added = step
                 line.rewritten = True
 
+    def places(self) -> list[int]:
+        """Where each standing line is; then the places after the last, and before the first."""
+        places = [place for place, line in enumerate(self.lines) if not line.removed]
+        return [*places, len(self.lines), -1]
+
     def standing(self) -> list[Line]:
         return [line for line in self.lines if not line.removed]
 
@@ -7301,8 +7316,7 @@ class Weave:
             line.added = None
 
     def rebase_by_difference(self, head: Sequence[bytes], unseen: Change) -> None:
-        places = [place for place, line in enumerate(self.lines) if not line.removed]
-        places += [len(self.lines), -1]
+        places = self.places()
         woven: list[Line] = []
         done = 0
         for hunk in hunks_between(self.texts, head):
@@ -7730,10 +7744,6 @@ def files_with_copies(folder: str) -> list[str]:
 def root_of(path: str, roots: Iterable[str]) -> str:
     """The innermost of some checkouts that holds a path."""
     return max((root for root in roots if within(path, root)), key=len, default="")
-
-
-def is_there(root: str) -> bool:
-    return os.path.exists(os.path.join(root, ".git"))
 
 
 def in_git(checkout: Checkout) -> Checkout:
@@ -8862,7 +8872,7 @@ class Landing:
                 self.finish()
 
         detach(stand_by)
-        env = {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
+        env = git_environment()
         env.update(GIT_INDEX_FILE=self.index, GIT_REFLOG_ACTION=self.action)
         try:
             if commit_at(self.root, "HEAD") != self.share.head:
@@ -9013,7 +9023,7 @@ def come_near(base: bytes, ours: bytes, theirs: bytes) -> bool:
 @functools.cache
 def merge_algorithm() -> str:
     """How this git's `merge` compares texts. `git merge-file` does not, so it may disagree."""
-    version = [int(number) for number in re.findall(r"\d+", git("/", "version"))]
+    version = version_numbers(git("/", "version"))
     return "histogram" if version >= [2, 34] else "myers"
 
 
@@ -15814,10 +15824,6 @@ def script_stamp() -> object:
         status = os.stat(SCRIPT)
         return status.st_ino, status.st_mtime_ns, status.st_size
     return None
-
-
-def version_numbers(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)]
 
 
 def clear_the_way() -> None:
