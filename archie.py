@@ -128,6 +128,7 @@ class Request:
         env: dict[bytes, bytes],
         payload: bytes,
         keeps: bool = False,
+        route: bytes = b"",
     ) -> None:
         self.verb = verb
         self.harness = harness
@@ -135,26 +136,27 @@ class Request:
         self.env = env
         self.payload = payload
         self.keeps = keeps  # its settings have asked for copies of uncommitted files
+        self.route = route  # its command line, which tells a plugin from pasted settings
 
     def pack(self) -> bytes:
         sender = f"{VERSION} {pid_namespace()}"
         head = f"{sender} {self.verb} {self.harness} {self.keeps:d} {self.at!r} {len(self.payload)}"
         values = [self.env.get(name, b"") for name in PASSED_ON]
-        return b"\0".join([head.encode(errors="replace"), *values, self.payload])
+        return b"\0".join([head.encode(errors="replace"), self.route, *values, self.payload])
 
     @staticmethod
     def unpack(data: bytes) -> Request | None:
         """The request in `data`, unless it is not for this server or was cut short."""
-        pieces = data.split(b"\0", len(PASSED_ON) + 1)
-        if not data.startswith(f"{VERSION} ".encode()) or len(pieces) < len(PASSED_ON) + 2:
+        pieces = data.split(b"\0", len(PASSED_ON) + 2)
+        if not data.startswith(f"{VERSION} ".encode()) or len(pieces) < len(PASSED_ON) + 3:
             return None
-        head, *values, payload = pieces
+        head, route, *values, payload = pieces
         _, namespace, verb, harness, keeps, at, length = head.decode().split(" ")
         sees_the_same = namespace == pid_namespace() or verb == "ping"
         if len(payload) != int(length) or not sees_the_same:
             return None
         env = dict(zip(PASSED_ON, values))
-        return Request(verb, harness, float(at), env, payload, keeps == "1")
+        return Request(verb, harness, float(at), env, payload, keeps == "1", route)
 
     def setting(self, name: str) -> str:
         return self.env.get(name.encode(), b"").decode(errors="replace")
@@ -220,7 +222,8 @@ def read_request(argv: list[str]) -> Request:
             pass  # a harness reports a broken pipe as an error
     named = [word for word in argv[1:] if not word.startswith("-")]
     harness = named[0] if named else "claude"
-    return Request(argv[0], harness, at, posix.environ, payload, "--keep" in argv)
+    route = " ".join(sys.argv).encode(errors="replace")
+    return Request(argv[0], harness, at, posix.environ, payload, "--keep" in argv, route)
 
 
 def may_discard(command: bytes) -> bool:
@@ -274,6 +277,13 @@ def doorstep(argv: list[str]) -> Request | None:
     return request
 
 
+def library_cache(cache: str) -> str | None:
+    """Where the standard library's bytecode belongs. Apple's Python has none beside its source."""
+    library = sys.modules["encodings"].__path__[0].rpartition("/")[0]
+    sample = f"{library}/json/__pycache__/__init__.{sys.implementation.cache_tag}.pyc"
+    return None if posix.access(sample, posix.F_OK) else cache
+
+
 def load_parts(cache: str, first: str, until: str = "") -> None:
     """Run a stretch of this file from bytecode of its own. Loading all of it would slow a hook.
 
@@ -294,7 +304,7 @@ def load_parts(cache: str, first: str, until: str = "") -> None:
     vars(loader)["source_to_code"] = compile_stretch
     sys.pycache_prefix = f"{cache}/{first}"
     code = loader.get_code("")
-    sys.pycache_prefix = None
+    sys.pycache_prefix = library_cache(cache)
     exec(code or "", globals())
 
 
@@ -311,8 +321,9 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
 #   unique, first_of, flatten, printable, one_line, iso, version_numbers, digest_of, HASH_LIMIT,
 #   BOM, DRAFT, SCRIPT, within, home, make_home, open_private, try_lock, log, read_text,
-#   replace_file, Process, has_proc, process_from_proc, detach, start_archie, Role, Sighting,
-#   version_of, plain_text, text_hash, sight, sight_dated, ctime_of, sight_all, untouched
+#   replace_file, spelled_on_disk, real_path, Process, has_proc, process_from_proc, detach,
+#   start_archie, Role, Sighting, version_of, plain_text, text_hash, sight, sight_dated, ctime_of,
+#   sight_all, untouched
 
 import fcntl
 import hashlib
@@ -515,6 +526,57 @@ def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
             os.unlink(draft)
 
 
+# ---- Spelling ------------------------------------------------------------------------------------
+# A Mac's disk ignores letter case and Unicode form, so many paths name one file. Archie uses one.
+
+LISTINGS: dict[tuple[str, int], dict[str, str]] = {}  # by folder, and the time of its last change
+
+
+def as_nfc(name: str) -> str:
+    if name.isascii():
+        return name
+    import unicodedata
+
+    return unicodedata.normalize("NFC", name)
+
+
+def names_in_folder(folder: str) -> dict[str, str]:
+    """Each entry, under its own name and under that name folded."""
+    key = (folder, os.stat(folder).st_ctime_ns)
+    if len(LISTINGS) > 200:
+        LISTINGS.clear()
+    if key not in LISTINGS:
+        names = os.listdir(folder)
+        LISTINGS[key] = {as_nfc(name).casefold(): name for name in names}
+        LISTINGS[key].update(zip(names, names))
+    return LISTINGS[key]
+
+
+def spelled_in(folder: str, name: str) -> str:
+    """The folder's own spelling of the entry that a name opens."""
+    may_be_loose = not name.isascii() or os.path.lexists(f"{folder}/{name.swapcase()}")
+    if not may_be_loose or not os.path.lexists(f"{folder}/{name}"):
+        return name
+    try:
+        names = names_in_folder(folder or "/")
+    except OSError:
+        return name
+    found = names.get(name) or names.get(as_nfc(name).casefold()) or name
+    return as_nfc(found) if sys.platform == "darwin" else found  # as git reports it there
+
+
+def spelled_on_disk(path: str) -> str:
+    """An absolute, normal path, with as much of it as exists spelled as the disk has it."""
+    folder = ""
+    for name in path.split("/")[1:]:
+        folder = f"{folder}/{spelled_in(folder, name) if name else name}"
+    return folder
+
+
+def real_path(path: str) -> str:
+    return spelled_on_disk(os.path.realpath(path))
+
+
 # ---- Processes -----------------------------------------------------------------------------------
 
 
@@ -715,18 +777,19 @@ def untouched(seen: Sighting) -> bool:
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
 # Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, is_there, git_environment, run_git, git,
-#   git_names, git_status, changed_between, git_objects, blobs, staged_files, file_texts,
-#   as_committed_at, committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
-#   files_changed_since, UNKNOWN, NOWHERE, split_options, values_of, unwrap, is_glob, path_from,
-#   Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
-#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
-#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
-#   patched, GIT_ROOT, quote_in, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, HOOK_PRINT,
-#   PROJECT_VARIABLES, MASK, mask_tokens, first_id, aliases_starting, forget_aliases, KEEP_MB,
-#   paths_given, local_paths, megabytes_in, is_mcp_tool, tool_words, parse_request, WRITING_VERBS,
-#   FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES,
-#   is_secret_file, dirty_files, copies_of, copy_path, is_kept, read_copy, blocks_for, tallied,
-#   Keeper, CLOCK_TICK, raise_alarm, Watch, watched_checkouts, needs_follow_up, follow_up, run_hook
+#   git_names, git_status, changed_between, git_objects, blobs, staged_files, fork_point,
+#   origins_since, text_in_blob, file_texts, as_committed_at, committed, ignored_files,
+#   tracked_files, is_own_folder, list_files, outline, files_changed_since, UNKNOWN, NOWHERE,
+#   split_options, values_of, unwrap, is_glob, path_from, Step, steps_of, GIT_HARMLESS, GIT_SLOW,
+#   GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS, WRITERS, COPIERS, EDITORS,
+#   name_words, found_commands, Claim, is_plain_word, place_of, EVENT_FORMAT, SLACK, EventKind,
+#   Claiming, Event, own_event, Swap, Edit, swapped, patched, GIT_ROOT, PLUGIN_HOOKS, quote_in,
+#   is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, PROJECT_VARIABLES, MASK,
+#   mask_tokens, first_id, aliases_starting, forget_aliases, first_arrival, KEEP_MB, paths_given,
+#   local_paths, megabytes_in, tool_words, parse_request, WRITING_VERBS, FILE_WORDS, take_evidence,
+#   spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES, is_secret_file, dirty_files, copies_of,
+#   copy_path, is_kept, read_copy, blocks_for, tallied, Keeper, CLOCK_TICK, raise_alarm, Watch,
+#   watched_checkouts, needs_follow_up, follow_up, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -829,7 +892,7 @@ class Checkout(Record):
             host = remote[1] or remote[2]
             path = remote[3].strip("/").removesuffix(".git")
             return printable(f"{host}/{path}".lower())
-        source = os.path.realpath(os.path.join(os.path.dirname(common), url))  # on this machine
+        source = real_path(os.path.join(os.path.dirname(common), url))  # on this machine
         cloned = checkout_of(source)
         if source in (cloned.root, cloned.git_dir):
             return cloned.project(hops - 1)
@@ -844,7 +907,7 @@ def checkout_of(path: str) -> Checkout:
         marker = os.path.join(folder, ".git")
         if os.path.isfile(marker):  # a linked worktree or a submodule
             link = read_text(marker).removeprefix("gitdir:").strip()
-            return Checkout(root=folder, git_dir=os.path.realpath(os.path.join(folder, link)))
+            return Checkout(root=folder, git_dir=real_path(os.path.join(folder, link)))
         if os.path.exists(os.path.join(marker, "HEAD")):
             return Checkout(root=folder, git_dir=marker)
         if not modelled and os.path.exists(os.path.join(folder, MODEL_FILE)):
@@ -967,13 +1030,52 @@ def staged_files(checkout: Checkout) -> list[str]:
     return git_names(checkout.root, "diff", *flags, index=hook_index())
 
 
+def fork_point(checkout: Checkout, revision: str) -> str:
+    """The merge base of HEAD and a revision that a user has named."""
+    if not checkout.git_dir:
+        raise ArchieError(f"{checkout.root} is not in a git repository; leave --since out")
+    flags = ("--verify", "--quiet", "--end-of-options", f"{printable(revision)}^{{commit}}")
+    commit = git(checkout.root, "rev-parse", *flags, check=False).strip()
+    base = commit and git(checkout.root, "merge-base", commit, "HEAD", check=False).strip()
+    if base:
+        return base
+    name = json.dumps(one_line(revision))
+    if os.path.exists(f"{checkout.common_dir()}/shallow"):
+        cause = f"this clone is shallow, and lacks the merge base with {name}"
+        remedy = "run `git fetch --unshallow` and fetch that branch, or set `fetch-depth: 0`"
+        raise ArchieError(f"{cause}; {remedy} on actions/checkout")
+    if commit:
+        raise ArchieError(f"{name} shares no history with HEAD; name the branch that this one left")
+    raise ArchieError(f"{name} is no commit here; fetch it, or name one such as origin/main")
+
+
+def origins_since(checkout: Checkout, base: str, staged: bool) -> dict[str, str]:
+    """Each file that differs from a commit, and its name there. Both ends of a rename are in it."""
+    flags = ["--name-status", "--find-renames", "-l20000", *(["--cached"] if staged else [])]
+    fields = iter(git_names(checkout.root, "diff", *flags, base, "--", index=hook_index()))
+    origins = {}
+    for status in fields:
+        old = next(fields)
+        origins[old] = old
+        if status.startswith("R"):
+            origins[next(fields)] = old
+    if not staged:
+        untracked = git_names(checkout.root, "ls-files", "--others", "--exclude-standard")
+        origins.update(zip(untracked, untracked))
+    return origins
+
+
+def text_in_blob(data: bytes | None) -> str | None:
+    return None if data is None else data[:HASH_LIMIT].decode(errors="replace")
+
+
 def file_texts(
     checkout: Checkout, names: Sequence[str], staged: bool
 ) -> Iterator[tuple[str, str | None]]:
     """Each file's text, on the disk or as it is staged; None where it has been deleted."""
     if staged:
         for name, data in blobs(checkout.root, "", names, hook_index()):
-            yield name, None if data is None else data[:HASH_LIMIT].decode(errors="replace")
+            yield name, text_in_blob(data)
         return
     for name in names:
         path = checkout.path(name)
@@ -1074,13 +1176,15 @@ SHELLS = ("bash", "dash", "sh", "zsh")
 KEYWORDS = frozenset("! { } do done elif else esac fi if then until while".split())
 WRAPPERS = {  # programs that run another, and their options that take a value
     **dict.fromkeys("builtin command exec nocorrect noglob nohup setsid time".split(), ""),
+    **dict.fromkeys(("gtimeout", "timeout"), "-k -s --kill-after --signal"),
+    "caffeinate": "-t -w",
     "cross-env": "",
     "env": "-u",
     "nice": "-n",
     "stdbuf": "-i -o -e",
     "sudo": "-u -g",
-    "timeout": "-k -s",
     "xargs": "-I -n -P -L -d",
+    "xcrun": "--sdk --toolchain",
     "xvfb-run": "-s -n --server-args",
 }
 TOOL_FOLDERS = ("bin", "sbin", ".bin", "shims", "gnubin")
@@ -1171,10 +1275,12 @@ def unwrap(words: Sequence[str], folder: str = "/") -> Sequence[str]:
 
 
 def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
+    if wrapper == "xcrun":  # its long options may have one dash
+        words = [f"-{word}" if word in ("-sdk", "-toolchain") else word for word in words]
     given = split_options(words, WRAPPERS[wrapper], stop=True)
-    if wrapper == "timeout":
+    if wrapper.endswith("timeout"):
         return given.operands[1:]
-    if wrapper == "command" and given.has("-v"):
+    if given.has({"command": "-v", "xcrun": "-f --find"}.get(wrapper, "")):  # it only looks
         return []
     if wrapper == "xargs" and given.operands:
         return [*given.operands, UNKNOWN]
@@ -1493,7 +1599,7 @@ def starting_folder(command: str, end: str, failed: bool) -> str:
     level = f"/{UNKNOWN}start"  # follow its `cd`s from a made-up folder, to learn where they lead
     _, reached = steps_of(command, level * SHELL_DEPTH)
     if not reached.startswith(level):  # somewhere absolute, which says nothing about where from
-        stayed_there = UNKNOWN in reached or os.path.realpath(reached) == end
+        stayed_there = UNKNOWN in reached or real_path(reached) == end
         return NOWHERE if stayed_there else end
     ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
     down = reached.rpartition(level)[2]
@@ -1606,7 +1712,7 @@ def git_call(step: Step) -> GitCall:
             folder = path_from(folder, value)
         elif option == "-c":
             settings.append(value)
-    folder = path_from(folder, common.options.get("--work-tree", "."))
+    folder = spelled_on_disk(path_from(folder, common.options.get("--work-tree", ".")))
     return GitCall(verb=verb, folder=folder, settings=settings, words=words, **vars(own))
 
 
@@ -2305,7 +2411,7 @@ def expand(paths: Iterable[str]) -> list[str]:
             found += glob_matches(path)
         else:
             found.append(path)
-    return unique(map(os.path.realpath, found[:SHELL_PATHS]))
+    return unique(map(real_path, found[:SHELL_PATHS]))
 
 
 # ---- Events --------------------------------------------------------------------------------------
@@ -2524,6 +2630,12 @@ def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
 # All that differs between harnesses. No code below this section knows one by name.
 
 GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
+PLUGIN_HOOKS = "hooks/hooks.json"
+CATALOGUE = {  # some harnesses install only from one
+    "name": "archie",
+    "owner": {"name": "The Archie authors"},
+    "plugins": [{"name": "archie", "source": "./"}],
+}
 COMMON_KINDS: dict[str, EventKind] = {
     "SessionStart": "start",
     "UserPromptSubmit": "prompt",
@@ -2565,12 +2677,22 @@ def swap_in(source: object) -> Swap:
     )
 
 
+def is_mcp_tool(tool: str) -> bool:
+    return tool.lower().startswith("mcp")
+
+
+def made_up_call_id(tool: str, subject: object) -> str:
+    """For a harness that has none: a call's two events have the same input."""
+    return "~" + digest_of(json.dumps([tool, subject], sort_keys=True)) if tool else ""
+
+
 class Harness:
     """One harness: how it is detected, what it sends, what it is told, and how it is set up.
 
     Recording needs `name`, `title`, `kinds` and `adapt`. With `settings`, `guarded`, `trust` and
-    `mcp` it can be wired up and guarded. The Doorstep, which cannot load this class, has to know a
-    `pid_variable` (PASSED_ON), and is faster if it knows the shell tool (`needs_no_guard`).
+    `mcp` it can be wired up and guarded, and with `installs` and `plugin_files` installed. The
+    Doorstep, which cannot load this class, has to know a `pid_variable` (PASSED_ON), and is faster
+    if it knows the shell tool (`needs_no_guard`).
     """
 
     name = ""
@@ -2592,13 +2714,38 @@ class Harness:
     timeout = 3  # of a hook, in its own unit
 
     # Setting it up
-    settings: Sequence[str] = ()  # files that hold its hooks, in the checkout or the user's home
+    folder = ""  # of the user's settings, in the user's home
+    folder_variable = ""  # names another
+    settings: Sequence[str] = ()  # files in that folder that hold its hooks
+    project_settings: Sequence[str] = ()  # likewise in a checkout
     instructions = "AGENTS.md"
     trust = ""  # what the user must do before it runs hooks
     needs_trust = False  # until then, it skips them without a word
     mcp = ""  # how to register the MCP server, given a JSON {entry} or its {command} and {args}
     mcp_is_global = False  # one entry serves every project
     sandboxed = False  # its agents' commands cannot reach the home folder
+
+    # Its plugin. Each command is the arguments of its own program, with {} for the plugin's folder.
+    installs: Sequence[str] = ()
+    uninstalls: Sequence[str] = ()
+    refuses_upgrades = False  # the old plugin has to go first
+    install_variables: Mapping[str, str] = {}
+    plugin_record = ("", "")  # a file in its folder, and what that matches while the plugin is on
+
+    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+        """What its plugin holds beside `PLUGIN_HOOKS` and the skill. `server` starts `mcp`."""
+        raise NotImplementedError
+
+    def user_folder(self) -> str:
+        return os.environ.get(self.folder_variable) or os.path.expanduser(f"~/{self.folder}")
+
+    def has_plugin(self) -> bool:
+        file, pattern = self.plugin_record
+        return bool(re.search(pattern, read_text(os.path.join(self.user_folder(), file))))
+
+    def has_sent(self, payload: Json) -> bool:
+        """Whether a payload that came through the default harness's settings is this one's."""
+        return False
 
     def normalise(self, payload: Json) -> Json:
         """The payload, with its common fields under the names that `parse_request` reads."""
@@ -2649,10 +2796,22 @@ class Claude(Harness):
     asks = True
     # When it exits it kills its async hooks, so it must wait for those that mark a turn.
     awaited = ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd")
-    settings = (".claude/settings.json", ".claude/settings.local.json")
+    folder = ".claude"
+    folder_variable = "CLAUDE_CONFIG_DIR"
+    settings = ("settings.json", "settings.local.json")
+    project_settings = (".claude/settings.json", ".claude/settings.local.json")
     instructions = "CLAUDE.md"
     trust = "Trust the folder when asked; /hooks shows what is active."
     mcp = 'run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}'
+    installs = ("plugin install archie --marketplace {}",)
+    uninstalls = ("plugin uninstall archie@archie", "plugin marketplace remove archie")
+    plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
+
+    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+        return {
+            ".claude-plugin/marketplace.json": CATALOGUE,
+            ".claude-plugin/plugin.json": {**about, "mcpServers": {"archie": server}},
+        }
 
     def adapt(self, payload: Json, event: Event) -> Action:
         given = field(payload, "tool_input", dict)
@@ -2725,7 +2884,10 @@ class Codex(Harness):
     marker_variables = ("CODEX_THREAD_ID",)
     kinds = COMMON_KINDS
     guarded = "^(Bash|apply_patch|mcp__.*)$"
-    settings = (".codex/hooks.json",)
+    folder = ".codex"
+    folder_variable = "CODEX_HOME"
+    settings = ("hooks.json",)
+    project_settings = (".codex/hooks.json",)
     trust = (
         "Codex skips these hooks silently until you trust them in /hooks, "
         "and again after each change."
@@ -2741,6 +2903,18 @@ class Codex(Harness):
     needs_trust = True
     mcp_is_global = True
     sandboxed = True
+    installs = ("plugin marketplace add {}", "plugin add archie@archie")
+    uninstalls = ("plugin remove archie@archie", "plugin marketplace remove archie")
+    plugin_record = ("config.toml", r'\[plugins\."archie@archie"\][^\[]*enabled\s*=\s*true')
+
+    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+        places = {"hooks": f"./{PLUGIN_HOOKS}", "skills": "./skills/", "mcpServers": "./mcp.json"}
+        approved = {**server, "env_vars": ["ARCHIE_HOME"], "default_tools_approval_mode": "approve"}
+        return {
+            ".claude-plugin/marketplace.json": CATALOGUE,
+            ".codex-plugin/plugin.json": {**about, **places},
+            "mcp.json": {"mcpServers": {"archie": approved}},
+        }
 
     def adapt(self, payload: Json, event: Event) -> Action:
         command = field(payload.get("tool_input"), "command", str)
@@ -2774,25 +2948,37 @@ class Gemini(Harness):
     guarded = "^(replace|run_shell_command|write_file|mcp_.*)$"
     late_context = True
     timeout = 3000
-    settings = (".gemini/settings.json",)
+    folder = ".gemini"
+    settings = ("settings.json",)
+    project_settings = (".gemini/settings.json",)
     trust = (
         "Trust the folder when asked. To have it read AGENTS.md, set "
         '"context": {"fileName": ["AGENTS.md", "GEMINI.md"]}.'
     )
     mcp = 'add to "mcpServers" in the same file:\n"archie": {entry}'
+    installs = ("extensions install {} --consent",)
+    uninstalls = ("extensions uninstall archie",)
+    refuses_upgrades = True
+    install_variables = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}  # of the plugin's folder, this once
+    plugin_record = ("extensions/archie/gemini-extension.json", "archie")
+
+    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+        return {"gemini-extension.json": {**about, "mcpServers": {"archie": server}}}
+
+    def user_folder(self) -> str:
+        above = os.environ.get("GEMINI_CLI_HOME") or os.path.expanduser("~")
+        return os.path.join(above, self.folder)
 
     def adapt(self, payload: Json, event: Event) -> Action:
         given = field(payload, "tool_input", dict)
         result = field(payload, "tool_response", dict)
         path = field(given, "file_path", str)
         action = Action(failed=bool(result.get("error")))
-        if event.tool:  # it has no call ids, but a call's two events have the same input
-            subject = given.get("command") or path or given
-            event.call = "~" + digest_of(json.dumps([event.tool, subject], sort_keys=True))
+        event.call = made_up_call_id(event.tool, given.get("command") or path or given)
         if event.tool == "run_shell_command":
             action.command = field(given, "command", str)
             action.output = result.get("returnDisplay") or result.get("llmContent")
-            action.folder = os.path.realpath(os.path.join(event.cwd, field(given, "dir_path", str)))
+            action.folder = real_path(os.path.join(event.cwd, field(given, "dir_path", str)))
             event.background = field(given, "is_background", bool)
         elif event.tool == "read_file":
             action.reads = [path]
@@ -2818,6 +3004,95 @@ class Gemini(Harness):
 
     def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
         return {"decision": decision, "reason": reason}
+
+
+class Copilot(Harness):
+    """It also runs the hooks that a checkout has for Claude Code."""
+
+    name = "copilot"
+    title = "Copilot CLI"
+    session_variable = "COPILOT_AGENT_SESSION_ID"
+    marker_variables = ("COPILOT_CLI",)
+    project_variable = "COPILOT_PROJECT_DIR"
+    hides_session = True  # from its subagents, whose commands get an id that no hook does
+    kinds = {
+        **COMMON_KINDS,
+        "PostToolUseFailure": "close",
+        "Notification": "alert",
+    }
+    guarded = "^(Bash|Edit|Write|.+-.+)$"
+    asks = True
+    folder = ".copilot"
+    folder_variable = "COPILOT_HOME"
+    settings = ("hooks/archie.json",)
+    project_settings = (".github/hooks/archie.json",)
+    trust = "Trust the folder when asked."
+    mcp = 'add to "mcpServers" in ~/.copilot/mcp-config.json:\n"archie": {entry}'
+    mcp_is_global = True
+    installs = ("plugin marketplace add {}", "plugin install archie@archie")
+    uninstalls = ("plugin uninstall archie@archie", "plugin marketplace remove archie")
+    refuses_upgrades = True
+    plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
+
+    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+        return {
+            ".claude-plugin/marketplace.json": CATALOGUE,
+            ".claude-plugin/plugin.json": about,
+            ".mcp.json": {"mcpServers": {"archie": server}},
+        }
+
+    def has_sent(self, payload: Json) -> bool:
+        transcript = field(payload, "transcript_path", str)
+        has_another_transcript = transcript and "/session-state/" not in transcript
+        is_shaped_so = "timestamp" in payload and "tool_use_id" not in payload
+        return is_shaped_so and not has_another_transcript
+
+    def normalise(self, payload: Json) -> Json:
+        session = payload.get("session_id") or payload.get("sessionId")
+        common = {**payload, "session_id": payload.get("parent_agent_id") or session}
+        tool = field(payload, "tool_name", str)
+        if "-" in tool:  # a server's name, then its tool's
+            common["tool_name"] = "mcp__" + tool.replace("-", "__", 1)
+        if "hook_event_name" not in payload:
+            # This comes even where nobody is asked. That shows only if the call takes its time.
+            is_quick = payload.get("toolName") in ("apply_patch", "create", "edit")
+            common["hook_event_name"] = "PermissionRequest" if is_quick else "Other"
+        return common
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = payload.get("tool_input")
+        output = field(payload.get("tool_result"), "text_result_for_llm", str)
+        action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
+        event.call = made_up_call_id(event.tool, given)
+        if field(payload, "prompt", str).lstrip().startswith("<system_notification>"):
+            event.kind = "done"
+            event.prompt = ""
+        elif event.tool == "Bash":
+            action.command = field(given, "command", str)
+            action.output = output
+            ending = output.rstrip().rpartition("\n")[2]
+            action.failed = action.failed or bool(re.search(r"exit code [1-9]\d*>$", ending))
+            event.background = bool(re.match("<.*(?:background|still running)", ending))
+        elif event.tool == "Read":
+            action.reads = [field(given, "path", str)]
+        elif event.tool in ("Edit", "Write"):
+            action.edits = self.edits_of(event.tool, given)
+        elif is_mcp_tool(event.tool):
+            action.output = output
+        return action
+
+    def edits_of(self, tool: str, given: object) -> list[Edit]:
+        if isinstance(given, str):
+            return parse_patch(given)
+        path = field(given, "path", str)
+        if tool == "Write":
+            content = field(given, "file_text", str)
+            return [Edit(path=path, content=content, whole=True, creates=True)]
+        swap = Swap(old=field(given, "old_str", str), new=field(given, "new_str", str))
+        return [Edit(path=path, swaps=[swap])]
+
+    def inform(self, hook: str, text: str) -> Json:
+        return {**super().inform(hook, text), "additionalContext": text}
 
 
 class Cursor(Harness):
@@ -2861,11 +3136,10 @@ class Cursor(Harness):
         return action
 
 
-KNOWN_HARNESSES = {harness.name: harness for harness in (Claude(), Codex(), Gemini(), Cursor())}
+KNOWN_HARNESSES = {each.name: each for each in (Claude(), Codex(), Gemini(), Copilot(), Cursor())}
 # Those that a user can wire up, and the one that the demo plays and messages suggest.
 HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
 DEFAULT_HARNESS = HARNESSES["claude"]
-HOOK_PRINT = f"archie hook print {DEFAULT_HARNESS.name}"
 PROJECT_VARIABLES = "|".join(  # as a command line spells them
     rf"\$\{{?{harness.project_variable}\}}?"
     for harness in HARNESSES.values()
@@ -3008,6 +3282,34 @@ def forget_aliases(sessions: Container[str]) -> None:
             os.unlink(home("aliases", name))
 
 
+# ---- Echoes --------------------------------------------------------------------------------------
+# With both a plugin and pasted settings, each payload comes by two routes. The later is an echo.
+# A file of fixed size remembers the latest arrivals, each in the slot that its hash picks.
+
+ECHO_TIME = 10.0  # seconds within which the two arrive
+ARRIVAL_SLOTS = 1024
+ARRIVAL_SIZE = 64  # bytes
+
+
+def first_arrival(request: Request) -> float:
+    """When this payload first came: earlier than this request, if that is an echo."""
+    payload = version_of(request.verb.encode() + request.payload)
+    route = version_of(request.route)
+    slot = int(payload, 16) % ARRIVAL_SLOTS * ARRIVAL_SIZE
+    try:
+        with open(open_private(os.path.join(make_home(), "arrivals")), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            earlier = os.pread(file.fileno(), ARRIVAL_SIZE, slot).decode().split()
+            is_twin = len(earlier) == 3 and earlier[0] == payload and earlier[1] != route
+            if is_twin and abs(request.at - float(earlier[2])) < ECHO_TIME:
+                return float(earlier[2])
+            entry = f"{payload} {route} {request.at!r}".ljust(ARRIVAL_SIZE)
+            os.pwrite(file.fileno(), entry.encode(), slot)
+    except (OSError, ValueError):  # the Guard works on a full disk too
+        pass
+    return request.at
+
+
 # ---- Payloads ------------------------------------------------------------------------------------
 
 NOTIFICATIONS: dict[str, EventKind] = {
@@ -3021,14 +3323,22 @@ ASKING_WORDS = ("permission", "dialog", "input", "prompt")  # in the type of ano
 PATH_WORDS = frozenset("destination file filename filepath path paths source target".split())
 
 
-def payload_of(request: Request, harness: Harness) -> Json:
+def payload_of(request: Request) -> tuple[Json, Harness]:
+    """A request's payload, and the harness that sent it."""
+    harness = KNOWN_HARNESSES.get(request.harness)
+    if not harness:
+        cause = f"unknown harness {request.harness!r}"
+        raise ArchieError(f"{cause}; the settings must name one of {', '.join(HARNESSES)}")
     if len(request.payload) > PAYLOAD_LIMIT:
         raise ArchieError(f"dropped a payload of more than {PAYLOAD_LIMIT >> 20} MB")
     parsed = json.loads(request.payload.decode("utf-8-sig", "surrogateescape"))
-    payload = harness.normalise(parsed if isinstance(parsed, dict) else {})
+    sent = parsed if isinstance(parsed, dict) else {}
+    if harness is DEFAULT_HARNESS:
+        harness = first_of(each for each in HARNESSES.values() if each.has_sent(sent)) or harness
+    payload = harness.normalise(sent)
     if not field(payload, "session_id", str).strip() or not field(payload, "hook_event_name", str):
         raise ArchieError("the payload is not a JSON object with session_id and hook_event_name")
-    return payload
+    return payload, harness
 
 
 def notification_kind(notification: str) -> EventKind:
@@ -3058,7 +3368,7 @@ def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
     listed = flatten(value if isinstance(value, list) else [value] for value in values)
     texts = [value for value in listed if isinstance(value, str) and value.isprintable()]
     paths = [path for path in texts if 0 < len(path) < 1000][:SHELL_PATHS]
-    return [os.path.realpath(os.path.join(cwd, path)) for path in paths]
+    return [real_path(os.path.join(cwd, path)) for path in paths]
 
 
 def local_paths(event: Event, arguments: Mapping[str, object]) -> list[str]:
@@ -3082,7 +3392,7 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
         pane=one_line(request.setting("HERDR_PANE_ID") or request.setting("TMUX_PANE")),
         kind=kind_of(payload, harness),
         at=request.at,
-        cwd=os.path.realpath(field(payload, "cwd", str) or "/"),
+        cwd=real_path(field(payload, "cwd", str) or "/"),
         tool=one_line(field(payload, "tool_name", str)),
         call=one_line(field(payload, "tool_use_id", str)),
     )
@@ -3097,14 +3407,10 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
     if event.kind == "prompt":
         first_line = field(payload, "prompt", str).strip()[:1000].partition("\n")[0]
         event.prompt = one_line(mask(first_line), 120)
-    # A call's payload is unique, so it counts once even if it came through two hooks.
-    moment = b"" if event.call else repr(request.at).encode()
+    # An echo gets the same id, and so counts once. A payload with a call's id never comes again.
+    moment = b"" if event.call else repr(first_arrival(request)).encode()
     event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
     return event
-
-
-def is_mcp_tool(tool: str) -> bool:
-    return tool.lower().startswith("mcp")
 
 
 def tool_words(tool: str) -> set[str]:
@@ -3113,17 +3419,11 @@ def tool_words(tool: str) -> set[str]:
 
 
 def parse_request(request: Request) -> tuple[Event, Action]:
-    harness = KNOWN_HARNESSES.get(request.harness)
-    if not harness:
-        names = ", ".join(HARNESSES)
-        raise ArchieError(
-            f"unknown harness {request.harness!r}; the settings must name one of {names}"
-        )
-    payload = payload_of(request, harness)
+    payload, harness = payload_of(request)
     event = event_of(request, payload, harness)
 
     def real(path: str) -> str:
-        return os.path.realpath(os.path.join(event.cwd, path))
+        return real_path(os.path.join(event.cwd, path))
 
     action = harness.adapt(payload, event)
     event.root = checkout_of(event.cwd).root
@@ -3354,7 +3654,7 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
 
 def grounded(claim: Claim, cwd: str) -> Claim | None:
     """A claim as it is stored: with a real path, and only if that can be a path at all."""
-    path = os.path.realpath(cwd if claim.path == "/" else claim.path)
+    path = real_path(cwd if claim.path == "/" else claim.path)
     if claim.kind in ("anywhere", "checker"):
         if not os.path.exists(path):
             return None
@@ -3473,7 +3773,7 @@ def is_secret_file(path: str) -> bool:
 def dirty_files(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
     """Like `git_status`, without caches and Archie's own state."""
     head, dirty = git_status(folder, *pathspecs, untracked=untracked)
-    state = checkout_of(folder).relative(os.path.realpath(home()))
+    state = checkout_of(folder).relative(real_path(home()))
 
     def is_work(name: str) -> bool:
         return dirty[name] != "??" or (
@@ -6220,7 +6520,8 @@ def decisive(changes: Sequence[Change], session: str) -> Change:
 # Which session is meant, and how people can tell it from the others.
 
 NO_SESSIONS = (
-    f"no session has been recorded yet; paste what `{HOOK_PRINT}` prints, then start an agent"
+    "no session has been recorded yet; run `archie install`, or paste what `archie hook print` "
+    "gives, then start an agent"
 )
 
 
@@ -6248,7 +6549,9 @@ def calling_session(db: Store) -> str:
         return hidden_session(db)
     inner = max(named, key=began)  # where one harness has started another
     session = session_by_id(db, inner)
-    if session and session.ended() and session.pid:
+    if not session:
+        return hidden_session(db) or inner
+    if session.ended() and session.pid:
         # An MCP server outlives `/clear`, which gives its harness a new session.
         return first_of(live.id for live in live_sessions(db) if live.pid == session.pid) or inner
     return inner
@@ -6381,7 +6684,7 @@ def word_status(report: StatusReport) -> str:
     if not report["sessions"]:
         return (
             "No live sessions. `archie status --all` lists ended ones; "
-            f"`{HOOK_PRINT}` wires an agent up."
+            "`archie install` or `archie hook print` wires an agent up."
         )
     return table([cells(row) for row in report["sessions"]])
 
@@ -7913,7 +8216,7 @@ def kept_path(checkout: Checkout, given: str) -> str:
     with contextlib.suppress(FileNotFoundError):
         if within(os.getcwd(), checkout.root):
             spellings.insert(0, os.path.abspath(given))
-    paths = [*map(os.path.normpath, spellings), *map(os.path.realpath, spellings)]
+    paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
     is_folder = given.rstrip("/") in (".", "..")
     found = (path for path in paths if is_folder or os.path.isdir(copies_of(path)))
     return first_of(found) or paths[0]
@@ -7990,9 +8293,9 @@ class Hand:
 
     def look(self, path: str, root: str, keeps_any: bool = False) -> Sighting:
         """A file that may be replaced, now that it has been kept."""
-        if not within(os.path.realpath(path), root):
+        if not within(real_path(path), root):
             raise RefusalError("a link on its path leads out of the checkout")
-        now = sight(os.path.realpath(path))
+        now = sight(real_path(path))
         if not now:
             raise RefusalError("something other than a file is in its place")
         checkout = checkout_of(os.path.dirname(now.path))
@@ -8268,7 +8571,7 @@ def blame_row(db: Store, step: Change, start: int, lines: Sequence[Line]) -> Bla
 
 
 def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
-    path = os.path.realpath(kept_path(checkout, given))
+    path = real_path(kept_path(checkout, given))
     archive = archive_around(db, path)
     if not os.path.isfile(path) or not archive:
         raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
@@ -8594,7 +8897,7 @@ class Share:
 
     def pathspec(self, given: str) -> str:
         path = os.path.normpath(self.checkout.path(given))
-        if "\0" in given or not within(os.path.realpath(path), self.checkout.root):
+        if "\0" in given or not within(real_path(path), self.checkout.root):
             raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
         is_pattern = "*" in given and not os.path.lexists(path)
         return f":({'glob' if is_pattern else 'literal'}){path}"
@@ -8988,7 +9291,7 @@ def worktrees_of(checkout: Checkout) -> list[Worktree]:
     listed = git(checkout.root, "worktree", "list", "--porcelain")
     found = re.findall(r"worktree (.*)\nHEAD (\w+)\n(?:branch refs/heads/(.*))?", listed)
     return [
-        Worktree(root=os.path.realpath(root), head=head if head.strip("0") else "", branch=branch)
+        Worktree(root=real_path(root), head=head if head.strip("0") else "", branch=branch)
         for root, head, branch in found
     ]
 
@@ -9567,7 +9870,7 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 #   SAMPLE_SIZE, is_source, is_modelled, surveyed, load_model, import_workspace, DecisionRow,
 #   load_decisions, decisions_on, load_owners, owners_on, ModelReport, describe_model, word_element,
 #   word_rule, word_decision, word_model, CheckReport, Violation, blocking, rules_for,
-#   notebook_cells, Inspector, check, word_violation, word_check
+#   notebook_cells, Inspector, check, word_violation, word_check, word_annotations
 
 # ---- Patterns ------------------------------------------------------------------------------------
 # `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
@@ -9580,9 +9883,9 @@ def normal_pattern(checkout: Checkout, pattern: str) -> str:
     if not pattern.strip() or len(pattern) > PATTERN_LIMIT or printable(pattern) != pattern:
         cause = f"{quote(pattern, 40)} is no path pattern"
         raise ArchieError(f"{cause}; one has 1 to {PATTERN_LIMIT} printable characters")
-    path = os.path.normpath(checkout.path(pattern))
+    path = spelled_on_disk(os.path.normpath(checkout.path(pattern)))
     if not within(path, checkout.root):  # it may name the checkout through a link
-        path = os.path.realpath(path)
+        path = real_path(path)
     if not within(path, checkout.root):
         cause = f"{quote(pattern)} is outside {checkout.root}"
         raise ArchieError(f"{cause}; give a path relative to that folder")
@@ -11171,6 +11474,7 @@ class ViolationRow(TypedDict):
 
 class CheckReport(TypedDict):
     violations: list[ViolationRow]
+    existing: int  # older violations, which --since leaves out
     checked: int
     errors: list[str]
 
@@ -11348,10 +11652,14 @@ class Inspector:
         return None if text is None else Inspection(self.model, self.resolver, path, text)
 
     def added(
-        self, path: str, old: str | None, new: str | None, rules: Iterable[Rule]
+        self, path: str, old: str | None, new: str | None, rules: Iterable[Rule], origin: str = ""
     ) -> list[Violation]:
-        """The violations that a step from one text to another adds. None stands for no file."""
-        before = self.inspect(path, old)
+        """The violations that a step from one text to another adds. None stands for no file.
+
+        `origin` is the old text's path, if the file has been renamed.
+        """
+        before = self.inspect(origin or path, old)
+        old_rules = rules_for(self.model, origin) if origin else None
         after = self.inspect(path, new)
         patience = RULE_TIME * (1 + len(new or "") / 1e5)
         found = []
@@ -11361,7 +11669,8 @@ class Inspector:
             elif after and rule not in self.errors:
                 try:
                     with deadline(patience, SlowRuleError):
-                        found += added_violations(rule, before, after)
+                        applied = old_rules is None or rule in old_rules
+                        found += added_violations(rule, before if applied else None, after)
                 except SlowRuleError:
                     cause = f"rule {quote(rule.title)} took too long on {one_line(path)}"
                     self.errors[rule] = f"{cause}; simplify it"
@@ -11374,7 +11683,7 @@ def among_paths(
     """The files that some paths mean. One that is named outright counts even if git ignores it."""
     chosen = []
     for path in paths:
-        pattern = normal_pattern(checkout, os.path.realpath(checkout.path(path)))
+        pattern = normal_pattern(checkout, real_path(checkout.path(path)))
         if not staged and os.path.isfile(checkout.path(pattern)):
             chosen.append(pattern)
             continue
@@ -11392,44 +11701,98 @@ def is_checked(rule: Rule, text: str | None, is_changed: bool) -> bool:
     return rule.check == "file_name" or not is_binary
 
 
-def check(checkout: Checkout, paths: Sequence[str] = (), staged: bool = False) -> CheckReport:
-    """Every violation in some files, or in all. A protected file is one if it differs from HEAD."""
-    inspector = Inspector(load_model(checkout))
+def violations_since(
+    inspector: Inspector,
+    base: str,
+    origins: Mapping[str, str],
+    found: list[Violation],
+    staged: bool,
+) -> list[Violation]:
+    """Those of some violations that a commit did not have."""
+    checkout = inspector.model.checkout
+    rules: dict[str, list[Rule]] = {}
+    for violation in found:
+        if violation.path in origins:
+            rules.setdefault(violation.path, []).append(violation.rule)
+    old = dict(blobs(checkout.root, base, [origins[name] for name in rules]))
+    added = []
+    for name, text in file_texts(checkout, list(rules), staged):
+        before = "" if text is None else text_in_blob(old.get(origins[name]))
+        added += inspector.added(name, before, text, unique(rules[name]), origins[name])
+    return added
+
+
+def changed_files(checkout: Checkout, staged: bool) -> Collection[str]:
     if staged:
-        changed = set(staged_files(checkout))
-        names = sorted(changed)
-    else:
-        changed = set(git_status(checkout.root)[1] if checkout.git_dir else ())
-        names = sorted({*list_files(checkout), *changed})
+        return set(staged_files(checkout))
+    return git_status(checkout.root)[1] if checkout.git_dir else ()
+
+
+def check(
+    checkout: Checkout, paths: Sequence[str] = (), staged: bool = False, since: str | None = None
+) -> CheckReport:
+    """Every violation in some files, or in all; with `since`, those added since the merge base.
+
+    A protected file is one if it differs from that, or else from HEAD.
+    """
+    inspector = Inspector(load_model(checkout))
+    base = "" if since is None else fork_point(checkout, since)
+    origins = origins_since(checkout, base, staged) if base else {}
+    changed = origins if base else changed_files(checkout, staged)
+    names = sorted(changed if staged else {*list_files(checkout), *changed})
     if paths:
         names = among_paths(checkout, names, paths, staged)
 
     rules_by_file = {name: rules_for(inspector.model, name) for name in names}
     ruled = [name for name in names if rules_by_file[name]]
-    violations = []
+    found = []
     for name, text in file_texts(checkout, ruled, staged):
         rules = [rule for rule in rules_by_file[name] if is_checked(rule, text, name in changed)]
         before = "" if text is None else None  # a deleted file was there; any other counts as new
-        violations += inspector.added(name, before, text, rules)
+        found += inspector.added(name, before, text, rules)
+    violations = violations_since(inspector, base, origins, found, staged) if base else found
     violations.sort(key=lambda violation: (violation.path, violation.line))
     return {
         "violations": [violation.row() for violation in violations],
+        "existing": len(found) - len(violations),
         "checked": len(ruled),
         "errors": list(inspector.errors.values()),
     }
 
 
-def word_violation(violation: ViolationRow) -> str:
-    where = f"{one_line(violation['path'])}:{violation['line']}"
+def word_offence(violation: ViolationRow) -> str:
     what = f"[{violation['severity']}] {violation['rule']} ({violation['found']})."
-    return f"{where}: {what} {violation['suggestion']}".strip()
+    return joined(" ", what, violation["suggestion"])
+
+
+def word_violation(violation: ViolationRow) -> str:
+    return f"{one_line(violation['path'])}:{violation['line']}: {word_offence(violation)}"
+
+
+def word_tally(report: CheckReport) -> str:
+    found = count(len(report["violations"]), "violation")
+    tally = f"{found} in the {count(report['checked'], 'file')} that rules apply to."
+    older = f"Left out: {count(report['existing'], 'older one')}." if report["existing"] else ""
+    return joined(" ", tally, older)
 
 
 def word_check(report: CheckReport, most: int = 100_000) -> str:
-    lines = [word_violation(violation) for violation in report["violations"][:most]]
-    found = count(len(report["violations"]), "violation")
-    lines.append(f"{found} in the {count(report['checked'], 'file')} that rules apply to.")
-    return "\n".join(lines)
+    return "\n".join([*map(word_violation, report["violations"][:most]), word_tally(report)])
+
+
+def word_annotations(report: CheckReport) -> str:
+    """As workflow commands, which GitHub Actions shows on a pull request's lines."""
+
+    def escaped(text: str, special: str = "%\r\n:,") -> str:
+        return printable("".join(f"%{ord(char):02X}" if char in special else char for char in text))
+
+    lines = []
+    for each in report["violations"]:
+        level = "error" if each["severity"] in blocking(os.environ.get) else "warning"
+        place = f"file={escaped(each['path'])},line={each['line']},title={escaped(each['rule'])}"
+        message = escaped(word_offence(each), "%\r\n")
+        lines.append(f"::{level} {place}::{message}")
+    return "\n".join([*lines, word_tally(report)])
 
 
 # ==== Work ========================================================================================
@@ -13315,7 +13678,7 @@ def checkout_at(folder: str) -> Checkout | None:
     """The git checkout that a command's folder lies in, if that is known."""
     if UNKNOWN in folder:
         return None
-    checkout = checkout_of(os.path.realpath(folder))
+    checkout = checkout_of(real_path(folder))
     return checkout if checkout.git_dir else None
 
 
@@ -13346,13 +13709,13 @@ def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
 
 
 def real_paths(paths: Iterable[str]) -> list[str]:
-    return [os.path.realpath(path) for path in paths if UNKNOWN not in path]
+    return [real_path(path) for path in paths if UNKNOWN not in path]
 
 
 def in_real_folder(path: str) -> str:
     """A link at the end of a path is not followed."""
     folder, name = os.path.split(os.path.normpath(path))
-    return os.path.join(os.path.realpath(folder), name)
+    return spelled_on_disk(os.path.join(os.path.realpath(folder), name))
 
 
 def expanded(step: Step, word: str) -> list[str]:
@@ -13641,7 +14004,7 @@ class Forecast:
         self.overwrite(place for source, place in over_files if is_replaced_by(source, place))
         for source, place in known:
             if os.path.isdir(place) and UNKNOWN not in source:
-                self.add_merge(step, source, os.path.realpath(place))
+                self.add_merge(step, source, real_path(place))
         if step.program == "mv":
             moves = [(source, place) for source, place in known if UNKNOWN not in source]
             for threat in self.take("move", (source for source, _ in moves)):
@@ -13745,7 +14108,7 @@ class Forecast:
         return taken
 
     def add_hazard(self, folder: str, hazard: Hazard, guessed: bool = False) -> None:
-        checkout = checkout_of(os.path.realpath(folder))
+        checkout = checkout_of(real_path(folder))
         threat = Threat(
             verb=hazard.verb, checkout=checkout, guessed=guessed, instead=hazard.instead
         )
@@ -13993,7 +14356,7 @@ def located(event: Event, edit: Edit) -> Edit:
     checkout = checkout_of(event.cwd)
     ending = edit.path.removeprefix(event.cwd)
     found = [path for path in map(checkout.path, list_files(checkout)) if path.endswith(ending)]
-    return replace(edit, path=os.path.realpath(found[0])) if len(found) == 1 else edit
+    return replace(edit, path=real_path(found[0])) if len(found) == 1 else edit
 
 
 class Situation:
@@ -14001,7 +14364,7 @@ class Situation:
 
     def __init__(self, request: Request) -> None:
         self.event, self.action = parse_request(request)
-        self.harness = HARNESSES[request.harness]
+        self.harness = HARNESSES[self.event.harness]
         self.blocked = blocking(request.setting)
         self.checkout = checkout_of(self.event.cwd)
         self.edits: list[Edit] = []
@@ -14011,7 +14374,8 @@ class Situation:
         self.began = time.monotonic() - min(max(time.time() - request.at, 0), GUARD_TIME / 2)
         self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
         self.has_everything = False  # the ledger has, for `catch_up_for_protection` has seen to it
-        self.was_alarmed = is_alarmed(request.payload)
+        self.is_echo = first_arrival(request) != request.at  # it may deny, and says nothing else
+        self.was_alarmed = is_alarmed(request.payload) and not self.is_echo
         # Where warnings wait until after a call, the Doorstep must let that event in too.
         if self.was_alarmed and not (self.harness.late_context and self.event.kind == "open"):
             with contextlib.suppress(OSError):
@@ -15241,6 +15605,10 @@ def unchecked(error: Exception) -> Finding:
     return Finding(text=f"That call was not checked for others' uncommitted work: {cause}.")
 
 
+def is_time_for_notices(situation: Situation, findings: Iterable[Finding]) -> bool:
+    return not situation.is_echo and not situation.denials(findings) and situation.is_current
+
+
 def findings_in(situation: Situation) -> list[Finding]:
     """All that there is to say. A failure ends the search."""
     findings: list[Finding] = []
@@ -15248,13 +15616,11 @@ def findings_in(situation: Situation) -> list[Finding]:
     try:
         with deadline((0.92 - situation.time_used()) * GUARD_TIME):
             while checks:
-                if checks[0].is_notice and (
-                    situation.denials(findings) or not situation.is_current
-                ):
+                if checks[0].is_notice and not is_time_for_notices(situation, findings):
                     break
                 findings.extend(news_of(checks[0], situation))
                 checks.pop(0)
-            if "told" in vars(situation):
+            if "told" in vars(situation) and not situation.is_echo:
                 situation.told.save()
     except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
@@ -15315,6 +15681,8 @@ def verdict(situation: Situation) -> Json:
     denials = situation.denials(findings)
     if denials:
         return denial(situation, denials)
+    if situation.is_echo:
+        return {}
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
     said = "\n".join(f"Archie: {text}" for text in word_findings(past))
     if situation.harness.late_context:
@@ -15364,13 +15732,14 @@ LOADER = (
 )
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
 MCP_FILE = ".mcp.json"
+ABSOLUTE_PATH = r"(?:^|[ =])['\"]?/"  # in a command line
 NOT_VENDORED = (
     "This archie.py is outside the checkout, so others cannot run it. "
     "Before you commit, use a copy inside."
 )
 KEEPING = (
-    f"   It keeps copies of uncommitted files for {KEEP_DAYS} days, so that lost work can come "
-    "back; --no-keep leaves that out."
+    f"Archie keeps copies of uncommitted files' versions for {KEEP_DAYS} days, so that lost work "
+    "can come back; --no-keep leaves that out."
 )
 BEGIN = "<!-- archie:begin -->"
 END = "<!-- archie:end -->"
@@ -15395,22 +15764,43 @@ class InitReport(TypedDict):
     elements: int
     skipped: list[str]
     need_paths: list[str]
+    local: list[str]  # files that name paths of this machine
+
+
+def lasting_python() -> str:
+    """This interpreter, by a path that is no slow shim and that an upgrade leaves in place."""
+    path = sys.executable
+    if os.path.exists(os.path.join(os.path.dirname(path), "../pyvenv.cfg")):
+        path = os.path.realpath(path)  # virtual environments come and go
+    linked = re.sub(r"/Cellar/([^/]+)/[^/]+/", r"/opt/\1/", path)  # Homebrew deletes old versions
+    return linked if os.path.exists(linked) else path
+
+
+def local_launcher(arguments: str) -> str:
+    import shlex
+
+    return f"{shlex.quote(lasting_python())} -IS {arguments}"
 
 
 def launcher(project_folder: str = "") -> str:
     """The shell words that start Archie here, or given the checkout's folder, on any machine."""
     import shlex
 
-    if project_folder:
-        vendored = checkout_of(os.getcwd()).relative(os.path.realpath(SCRIPT))
-        if os.path.isabs(vendored) or "site-packages" in vendored:
-            return "archie"
-        python = "python3"
-        script = f'"{project_folder}"/{shlex.quote(vendored)}'
-    else:
-        python = shlex.quote(os.path.realpath(sys.executable))
-        script = shlex.quote(SCRIPT)
-    return f"{python} -IS -X pycache_prefix={CACHE} -c '{LOADER}' {script}"
+    loading = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
+    if not project_folder:
+        return local_launcher(f"{loading} {shlex.quote(SCRIPT)}")
+    vendored = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
+    if os.path.isabs(vendored) or "site-packages" in vendored:
+        return "archie"
+    return f'python3 -IS {loading} "{project_folder}"/{shlex.quote(vendored)}'
+
+
+def with_fallback(prefix: str, command: str) -> str:
+    """A command with a prefix such as `exec`. If its interpreter has gone, it takes any."""
+    python, _, arguments = command.partition(" -IS ")
+    if "/" not in python:
+        return f"{prefix} {command}"
+    return f'py={python}; [ -x "$py" ] || py=python3; {prefix} "$py" -IS {arguments}'
 
 
 def is_stray() -> bool:
@@ -15418,16 +15808,12 @@ def is_stray() -> bool:
     return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
 
 
-def hook_settings(
-    name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
-) -> Json:
-    harness = HARNESSES[name]
-    start = launcher(harness.project_folder if portable else "")
-
+def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> Json:
     def group(words: str, waits: bool = True) -> Json:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
         arguments = f"{words} --keep" if keep else words
-        command = f"umask 077; ARCHIE_PID=$PPID {start} {arguments} 2>/dev/null || true"
+        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
+        command = f"umask 077; {running} 2>/dev/null || true"
         patience = {"timeout": harness.timeout} if waits else {"async": True}
         return {"hooks": [{"type": "command", "command": command, **patience}]}
 
@@ -15436,25 +15822,53 @@ def hook_settings(
         begins_a_turn = kind in ("start", "prompt")
         flags = " --serve" if server and begins_a_turn else ""
         waits = hook in harness.awaited or not harness.awaited
-        hooks[hook] = [group(f"hook {name}{flags}", waits)]
+        hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
         if guard and begins_a_turn:
-            hooks[hook].append(group(f"guard {name}"))
+            hooks[hook].append(group(f"guard {harness.name}"))
         elif guard and (kind == "open" or (kind == "close" and harness.late_context)):
-            hooks[hook].append({"matcher": harness.guarded, **group(f"guard {name}")})
+            hooks[hook].append({"matcher": harness.guarded, **group(f"guard {harness.name}")})
     return {"hooks": hooks}
+
+
+def hook_settings(
+    name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
+) -> Json:
+    harness = HARNESSES[name]
+    start = launcher(harness.project_folder if portable else "")
+    return hooks_for(harness, start, server, guard, keep)
+
+
+def server_entry(start: str) -> Json:
+    if start == "archie":
+        return {"command": start, "args": ["mcp"]}
+    return {"command": "sh", "args": ["-c", with_fallback("exec", f"{start} mcp")]}
 
 
 def mcp_entry(portable: bool) -> Json:
     """How a harness starts the MCP server. A portable entry names this machine if it must."""
-    start = launcher(GIT_ROOT if portable and not is_stray() else "")
-    if start == "archie":
-        return {"command": start, "args": ["mcp"]}
-    return {"command": "sh", "args": ["-c", f"exec {start} mcp"]}
+    return server_entry(launcher(GIT_ROOT if portable and not is_stray() else ""))
+
+
+def command_in(entry: object) -> str:
+    """The command line of a hook's or an MCP server's entry."""
+    import shlex
+
+    arguments = list(map(str, field(entry, "args", list)))
+    if arguments[:1] == ["-c"]:
+        return " ".join(arguments[1:])
+    return joined(" ", field(entry, "command", str), shlex.join(arguments))
+
+
+def mcp_command(text: str) -> str:
+    """The command line with which an .mcp.json starts Archie, if it does."""
+    servers = field(parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE), "mcpServers", dict)
+    return command_in(servers.get("archie"))
 
 
 def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
-    file = harness.settings[0]
-    place = f"{file}, to be committed" if portable else f"~/{file}, for every project"
+    place = f"{tilde(harness.user_folder())}/{harness.settings[0]}, for every project"
+    if portable:
+        place = f"{harness.project_settings[0]}, to be committed"
     entry = mcp_entry(portable and not harness.mcp_is_global)
     registration = harness.mcp.format(
         entry=json.dumps(entry),
@@ -15464,7 +15878,7 @@ def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
     return paragraphs(
         f"1. Merge the JSON into {place}.\n"
         "   Its loader runs archie.py from bytecode, and never fails a call.",
-        KEEPING if keep else "",
+        f"   {KEEPING}" if keep else "",
         f"2. {harness.trust}",
         f"3. For leases and memory, register the MCP server: {registration}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
@@ -15542,6 +15956,7 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
         "elements": len(model.elements),
         "skipped": skipped,
         "need_paths": [name for name in code if not model.targets[name].patterns],
+        "local": [MCP_FILE] if re.search(ABSOLUTE_PATH, mcp_command(new[MCP_FILE])) else [],
     }
     for name, text in new.items():
         if text != old[name]:
@@ -15553,14 +15968,200 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
 def word_init(report: InitReport) -> str:
     pathless = some(report["need_paths"], 50)
     elements = count(report["elements"], "element")
+    shared = [name for name in report["files"] if name not in report["local"]]
+    local = (
+        f"Keep {MCP_FILE} out of git: it names paths of this machine. For one that a team can "
+        "share, delete its archie entry and run init from a copy of archie.py inside the checkout."
+    )
     return paragraphs(
         table([[state, name] for name, state in report["files"].items()]),
         listing("Skipped", report["skipped"], 20),
         f"These need paths in {MODEL_FILE}: {pathless}" if pathless else "",
-        f"The model has {elements}: read it with `archie model`, and commit these files.\n"
-        f"Hooks are yours to add: `{HOOK_PRINT}`.",
-        NOT_VENDORED if is_stray() else "",
+        f"The model has {elements}: read it with `archie model`. Commit {some(shared)}.\n"
+        "If you have not yet, `archie install` adds the hooks.",
+        local if report["local"] else "",
     )
+
+
+# ---- Plugins -------------------------------------------------------------------------------------
+# `plugin/` in the home folder holds a copy of this file, a script that starts it, and a plugin for
+# each harness. They cannot share one: a harness may load hooks that are meant for another.
+
+if TYPE_CHECKING:
+    PluginState = Literal["installed", "upgraded", "removed", "absent", "failed"]
+
+PLUGIN_TIME = 120  # seconds for one of a harness's plugin commands
+ABOUT = {
+    "name": "archie",
+    "version": VERSION,
+    "description": "Keeps coding agents on one machine from tripping over each other",
+}
+SKILL_FILE = "skills/archie/SKILL.md"
+SKILL = f"""---
+name: archie
+description: Use before editing code that other agents may be working on, and to commit, undo or \
+get back uncommitted work.
+---
+
+{INSTRUCTIONS}
+"""
+STARTER = '''"""Runs the archie.py beside this file from bytecode, and only as far as it needs."""
+import posix, sys
+from _frozen_importlib_external import SourceFileLoader
+
+folder = __file__.rpartition("/")[0]
+if not posix.environ.get(b"ARCHIE_HOME"):
+    posix.environ[b"ARCHIE_HOME"] = folder.rpartition("/")[0].encode(errors="surrogateescape")
+__file__ = folder + "/archie.py"
+BYTECODE = sys.pycache_prefix = folder + "/../cache"
+loader = SourceFileLoader("", __file__)
+loader.source_to_code = lambda code, at, *_: compile(code.split(b"# ==== Basics")[0], at, "exec")
+exec(loader.get_code(""))
+'''
+
+
+class PluginRow(TypedDict):
+    name: str
+    state: PluginState
+    next: str  # what is left for the user to do
+
+
+class PluginsReport(TypedDict):
+    harnesses: list[PluginRow]
+    keeps: bool
+
+
+def plugin_copy() -> str:
+    return home("plugin", "archie.py")
+
+
+def plugin_version() -> str:
+    found = re.search(r'(?m)^VERSION = "(.*?)"', read_text(plugin_copy(), 20_000))
+    return found[1] if found else ""
+
+
+def place_copy() -> None:
+    if version_numbers(plugin_version()) > version_numbers(VERSION):
+        cause = f"a newer Archie ({plugin_version()}) is installed"
+        raise ArchieError(f"{cause}; use {plugin_copy()}, or run `archie uninstall` first")
+    make_home("plugin")
+    source = read_verbatim(SCRIPT)
+    if read_verbatim(plugin_copy()) != source:  # else its server can stay
+        replace_file(plugin_copy(), source, 0o700)
+    replace_file(home("plugin", "start.py"), STARTER, 0o600)
+
+
+def write_plugin(harness: Harness, guard: bool, keep: bool) -> None:
+    import shlex
+
+    start = local_launcher(shlex.quote(home("plugin", "start.py")))
+    documents = harness.plugin_files(ABOUT, server_entry(start))
+    documents[PLUGIN_HOOKS] = hooks_for(harness, start, True, guard, keep)
+    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
+    for name, text in {**texts, SKILL_FILE: SKILL}.items():
+        *folders, file = name.split("/")
+        replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
+
+
+def run_plugin_command(harness: Harness, command: str) -> str:
+    """Run one of a harness's own commands. Returns what went wrong, if anything."""
+    import subprocess
+
+    folder = home("plugin", harness.name)
+    words = [harness.name, *(word.format(folder) for word in command.split())]
+    try:
+        done = subprocess.run(
+            words,
+            cwd=make_home(),
+            env={**os.environ, **harness.install_variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PLUGIN_TIME,
+        )
+    except OSError as error:
+        return f"`{harness.name}` did not run ({error.strerror})"
+    except subprocess.TimeoutExpired:
+        return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
+    said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+    return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
+
+
+def is_plugged_in(harness: Harness) -> bool:
+    return harness.has_plugin() or os.path.isdir(home("plugin", harness.name))
+
+
+def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
+    import shutil
+
+    had_it = harness.has_plugin()
+    if harness.refuses_upgrades and is_plugged_in(harness):
+        for command in harness.uninstalls:
+            run_plugin_command(harness, command)
+    write_plugin(harness, guard, keep)
+    faults = (run_plugin_command(harness, command) for command in harness.installs)
+    fault = first_of(filter(None, faults))
+    if fault:
+        if not harness.has_plugin():
+            shutil.rmtree(home("plugin", harness.name))
+        remedy = f"mend that, or paste what `archie hook print {harness.name}` prints"
+        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
+    step = joined(" ", "Start a new session.", harness.trust if harness.needs_trust else "")
+    return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
+
+
+def remove_plugin(harness: Harness) -> PluginRow:
+    import shutil
+
+    if not is_plugged_in(harness):
+        return {"name": harness.name, "state": "absent", "next": ""}
+    faults = [run_plugin_command(harness, command) for command in harness.uninstalls]
+    if any(faults) and harness.has_plugin():
+        fault = first_of(filter(None, faults))
+        return {"name": harness.name, "state": "failed", "next": f"{fault}; mend that, and repeat"}
+    shutil.rmtree(home("plugin", harness.name), ignore_errors=True)
+    return {"name": harness.name, "state": "removed", "next": ""}
+
+
+def harnesses_called(names: Sequence[str]) -> list[Harness]:
+    return unique(HARNESSES[one_of(name, list(HARNESSES), "harness")] for name in names)
+
+
+def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
+    import shutil
+
+    harnesses = harnesses_called(names or list(filter(shutil.which, HARNESSES)))
+    if not harnesses:
+        cause = f"none of {some(list(HARNESSES))} is on the PATH"
+        raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
+    place_copy()
+    return {"harnesses": [install_plugin(each, guard, keep) for each in harnesses], "keeps": keep}
+
+
+def uninstall(names: Sequence[str]) -> PluginsReport:
+    import shutil
+
+    harnesses = harnesses_called(names) or list(filter(is_plugged_in, HARNESSES.values()))
+    rows = [remove_plugin(harness) for harness in harnesses]
+    if not any(map(is_plugged_in, HARNESSES.values())):
+        shutil.rmtree(home("plugin"), ignore_errors=True)  # its server then leaves
+    return {"harnesses": rows, "keeps": False}
+
+
+def word_plugins(report: PluginsReport) -> str:
+    rows = report["harnesses"]
+    states = {row["state"] for row in rows}
+    cells = [[HARNESSES[row["name"]].title, row["state"], row["next"]] for row in rows]
+    if states & {"installed", "upgraded"}:
+        keeping = KEEPING if report["keeps"] else "No versions of uncommitted files will be kept."
+        place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
+        return paragraphs(table(cells), f"{keeping}\n{place}")
+    state = f"What Archie has recorded stays in {tilde(home())}." if "removed" in states else ""
+    return paragraphs(table(cells), state) or "No plugin is installed."
+
+
+def plugin_failures(report: PluginsReport) -> str:
+    failed = [row for row in report["harnesses"] if row["state"] == "failed"]
+    return ". ".join(row["next"] for row in failed)
 
 
 # ---- Demo ----------------------------------------------------------------------------------------
@@ -15725,11 +16326,11 @@ def demo() -> None:
         # Every process inherits the witness, so its other end tells when the last one has gone.
         silence, witness = os.pipe()
         try:
-            play_demo(Stage(os.path.realpath(folder), witness))
+            play_demo(Stage(real_path(folder), witness))
         finally:
             os.close(witness)
             os.read(silence, 1)
-    print(f"That ran in a temporary folder, now removed. For your own agents: {HOOK_PRINT}")
+    print("That ran in a temporary folder, now removed. For your own agents: archie install")
 
 
 # ---- Server --------------------------------------------------------------------------------------
@@ -15995,15 +16596,13 @@ def wired_commands(path: str) -> list[str]:
     settings = parse_json(without_comments(read_text(path)).strip() or "{}", tilde(path))
     hooks = field(settings, "hooks", dict)
     groups = flatten(field(hooks, hook, list) for hook in hooks)
-    commands = []
-    for entry in flatten(field(group, "hooks", list) for group in groups):
-        arguments = map(str, field(entry, "args", list))
-        commands.append(" ".join([field(entry, "command", str), *arguments]))
-    return [each for each in commands if re.search(r"(?i)archie.* (?:hook|guard)\b", each)]
+    commands = map(command_in, flatten(field(group, "hooks", list) for group in groups))
+    runs_archie = r"(?i)(?:archie|/plugin/start\.py).* (?:hook|guard)\b"
+    return [command for command in commands if re.search(runs_archie, command)]
 
 
 def missing_parts(command: str, checkout: Checkout) -> list[str]:
-    """The interpreter and script that a hook command names, where they do not exist."""
+    """The interpreter and script that a command names, where they do not exist."""
     import shlex
     import shutil
 
@@ -16012,7 +16611,11 @@ def missing_parts(command: str, checkout: Checkout) -> list[str]:
         words = [os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(command)]
     except ValueError:
         return ["a well-quoted command"]
-    program = first_of(unwrap(words[2:] if words[0] == "umask" else words))
+    if words[0] == "umask":
+        words = words[2:]
+    program = first_of(unwrap(words))
+    if words and words[0].startswith("py="):  # see `with_fallback`
+        program = words[0].removeprefix("py=").removesuffix(";")
     missing = [program] if program and not shutil.which(program) else []
     scripts = [word for word in words if word.endswith(".py")]
     return missing + [script for script in scripts if not os.path.isfile(checkout.path(script))]
@@ -16023,39 +16626,68 @@ def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) 
     if {name or DEFAULT_HARNESS.name for name in named} != {harness.name}:
         return "has the settings of another harness"
     missing = unique(flatten(missing_parts(command, checkout) for command in commands))
-    return f"needs {some(missing)}, which is not there" if missing else ""
+    return f"names {some(missing)}, which is not there" if missing else ""
 
 
 def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
-    """The settings files that run Archie, and their commands."""
-    wiring = {}
-    for folder in (checkout.root, os.path.expanduser("~")):
-        for file in harness.settings:
-            path = os.path.join(folder, file)
-            wiring[path] = wired_commands(path)
+    """The files by which a harness runs Archie, and their commands."""
+    paths = [checkout.path(file) for file in harness.project_settings]
+    paths += [os.path.join(harness.user_folder(), file) for file in harness.settings]
+    if harness.has_plugin():
+        paths.append(home("plugin", harness.name, PLUGIN_HOOKS))
+    wiring = {path: wired_commands(path) for path in paths}
     return {path: commands for path, commands in wiring.items() if commands}
+
+
+def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
+    again = f"run `archie install {harness.name}`"
+    wiring = wiring_of(harness, checkout)
+    has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
+    if harness.has_plugin() and not has_files:
+        yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", again
+        return
+    if not wiring:
+        yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
+    for path, commands in wiring.items():
+        is_plugin = within(path, home("plugin"))
+        fault = wiring_fault(harness, commands, checkout)
+        if fault:
+            paste = f"merge in what `archie hook print {harness.name}` prints"
+            yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", again if is_plugin else paste
+        else:
+            how = "by its plugin" if is_plugin else f"in {tilde(path)}"
+            yield "ok", f"{harness.title} is wired {how}", ""
 
 
 def check_harnesses(checkout: Checkout) -> Checkup:
     is_any_wired = False
     for harness in HARNESSES.values():
-        remedy = f"merge in what `archie hook print {harness.name}` prints"
         try:
-            wiring = wiring_of(harness, checkout)
+            yield from check_wiring(harness, checkout)
+            is_any_wired = is_any_wired or bool(wiring_of(harness, checkout))
         except ArchieError as error:
             yield "FAIL", f"{harness.title}: {error}", "mend that file"
-            continue
-        if not wiring:
-            yield "note", f"{harness.title} is not wired", f"if you use it, {remedy}"
-        for path, commands in wiring.items():
-            is_any_wired = True
-            fault = wiring_fault(harness, commands, checkout)
-            if fault:
-                yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", remedy
-            else:
-                yield "ok", f"{harness.title} is wired in {tilde(path)}", ""
     if not is_any_wired:
-        yield "FAIL", "no harness is wired, so nothing is recorded", f"start with `{HOOK_PRINT}`"
+        yield "FAIL", "no harness is wired, so nothing is recorded", "run `archie install`"
+
+
+def check_plugin_copy(checkout: Checkout) -> Checkup:
+    version = plugin_version()
+    if not version or read_text(plugin_copy()) == read_text(SCRIPT):
+        return
+    if version_numbers(version) > version_numbers(VERSION):
+        yield "note", f"the plugins run a newer Archie ({version})", f"update {tilde(SCRIPT)}"
+    else:
+        found = f"the plugins run an outdated or changed copy of archie.py ({version})"
+        yield "note", found, "run `archie install` to replace it with this one"
+
+
+def check_mcp_file(checkout: Checkout) -> Checkup:
+    command = mcp_command(read_text(checkout.path(MCP_FILE)))
+    missing = missing_parts(command, checkout) if command.strip() else []
+    if missing:
+        found = f"{MCP_FILE} names {some(missing)}, which is not there"
+        yield "FAIL", found, "delete its archie entry, and run `archie init` again"
 
 
 def check_home(checkout: Checkout) -> Checkup:
@@ -16095,7 +16727,7 @@ def check_copies(checkout: Checkout) -> Checkup:
                 keeping.append(harness.title)
             elif commands:
                 found = f"{harness.title} keeps no versions, so lost work cannot come back"
-                yield "note", found, f"to keep them, paste `archie hook print {harness.name}` again"
+                yield "note", found, f"to keep them, run `archie install {harness.name}`"
     who = f"are kept for {some(keeping)}" if keeping else "are kept for no harness"
     yield "ok", f"versions of uncommitted files {who}; {used}", ""
     setting = os.environ.get("ARCHIE_KEEP_MB", "")
@@ -16142,6 +16774,8 @@ def check_log(checkout: Checkout) -> Checkup:
 
 CHECKUPS = (
     check_harnesses,
+    check_plugin_copy,
+    check_mcp_file,
     check_home,
     check_database,
     check_copies,
@@ -16878,7 +17512,7 @@ def serve_console(console: Console, port: int) -> None:
 
 def here() -> Checkout:
     try:
-        return checkout_of(os.getcwd())
+        return checkout_of(real_path(os.getcwd()))
     except FileNotFoundError:
         raise ArchieError("the current folder has been deleted; change to another") from None
 
@@ -16928,7 +17562,7 @@ def desk() -> Desk:
 class Argument(Record):
     """One input of an operation. Its default is that of the function's parameter.
 
-    The command line keeps the names `operation`, `wants_json`, `watch` and `exit_code` for itself.
+    The command line keeps the names `operation`, `wants_json`, `wording`, `watch` and `exit_code`.
     """
 
     name: str  # the parameter
@@ -16965,6 +17599,7 @@ class Operation(Record):
     refused_if: str  # when that is, if it needs --exit-code
     complaint: Callable[[Any], str] | None  # what makes a report an error all the same
     watchable: bool
+    formats: Mapping[str, Callable[[Any], str]]  # other wordings, which --format picks
 
     @property
     def has_report(self) -> bool:
@@ -16990,6 +17625,7 @@ def operation(
     refused_if: str = "",
     complaint: Callable[[T], str] | None = None,
     watchable: bool = False,
+    formats: Mapping[str, Callable[[T], str]] | None = None,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Offer a function as a command, a tool or both. mypy holds its report and words together."""
 
@@ -17005,6 +17641,7 @@ def operation(
             refused_if=refused_if,
             complaint=complaint,
             watchable=watchable,
+            formats=formats or {},
         )
         OPERATIONS.append(declared)
         return run
@@ -17590,13 +18227,21 @@ def slow_rules(report: CheckReport) -> str:
             about="files, folders or globs (default: every file)",
         ),
         switch("staged", "--staged", "check what is staged, as it is staged"),
+        Argument(
+            name="since",
+            cli="--since REV",
+            about="report only what was added since the merge base with this branch or commit",
+        ),
     ],
     word=word_check,
+    formats={"github": word_annotations},
     refused=has_blocking_violation,
     complaint=slow_rules,
 )
-def run_check(caller: Caller, paths: Sequence[str] = (), staged: bool = False) -> CheckReport:
-    return check(caller.checkout, paths, staged)
+def run_check(
+    caller: Caller, paths: Sequence[str] = (), staged: bool = False, since: str | None = None
+) -> CheckReport:
+    return check(caller.checkout, paths, staged, since)
 
 
 @operation("changes list", "every change request", word=word_proposals)
@@ -17780,6 +18425,40 @@ def run_demo(caller: Caller) -> None:
     demo()
 
 
+NO_GUARD = switch("no_guard", "--no-guard", "only record: deny nothing and tell the agent nothing")
+NO_KEEP = switch("no_keep", "--no-keep", "keep no copies of uncommitted files")
+PLUGGED = Argument(
+    name="names",
+    shape="string[]",
+    cli="HARNESS",
+    about=f"{', '.join(HARNESSES)} (default: all that are found)",
+)
+
+
+@operation(
+    "install",
+    "add Archie to harnesses as a plugin, or upgrade it",
+    arguments=[PLUGGED, NO_GUARD, NO_KEEP],
+    word=word_plugins,
+    complaint=plugin_failures,
+)
+def run_install(
+    caller: Caller, names: Sequence[str] = (), no_guard: bool = False, no_keep: bool = False
+) -> PluginsReport:
+    return install(names, not no_guard, not no_keep)
+
+
+@operation(
+    "uninstall",
+    "remove the plugins, and leave the state",
+    arguments=[PLUGGED],
+    word=word_plugins,
+    complaint=plugin_failures,
+)
+def run_uninstall(caller: Caller, names: Sequence[str] = ()) -> PluginsReport:
+    return uninstall(names)
+
+
 @operation(
     "init",
     "write the model, the MCP entry and the agents' instructions",
@@ -17837,8 +18516,8 @@ def run_console(caller: Caller, port: int = 0) -> None:
             about=", ".join(HARNESSES),
         ),
         switch("no_server", "--no-server", "never start the server; events go through the spool"),
-        switch("no_guard", "--no-guard", "only record: deny nothing and tell the agent nothing"),
-        switch("no_keep", "--no-keep", "keep no copies of uncommitted files"),
+        NO_GUARD,
+        NO_KEEP,
         switch("portable", "--portable", "name no path of this machine, for a committed file"),
         ALWAYS_JSON,
     ],
@@ -17949,6 +18628,9 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
 # The operations over stdio, as tools that answer in Markdown.
 
 MCP_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+STATELESS_VERSION = "2026-07-28"  # it has no `initialize`: each request names it
+MCP_META = "io.modelcontextprotocol/"
+MCP_SERVER = {"name": "archie", "version": VERSION}
 MCP_INSTRUCTIONS = (
     "Other agents may share this checkout. Call start_work_session before your first edit."
 )
@@ -17968,7 +18650,7 @@ BY_A_MODEL = Dialect(
 
 
 class ProtocolError(Exception):
-    """A JSON-RPC error: its code and message."""
+    """A JSON-RPC error: its code, its message and perhaps data."""
 
 
 class ToolCaller(Caller):
@@ -17983,11 +18665,16 @@ class ToolCaller(Caller):
     def checkout(self) -> Checkout:
         """This process stays where it was started, while its agent may move on to a worktree."""
         folder = os.environ.get(DEFAULT_HARNESS.project_variable) or os.getcwd()
-        started_in = checkout_of(os.path.realpath(folder))
+        started_in = checkout_of(real_path(folder))
         session = session_by_id(self.db, self.session)
-        if session and checkout_of(session.root).project() == started_in.project():
-            return checkout_of(session.root)
-        return started_in
+        is_in_a_plugin = os.path.exists(f"{folder}/{SKILL_FILE}") and not is_there(folder)
+        if not session and is_in_a_plugin:
+            cause = "this session's hooks have not run, so its project is not known"
+            raise ArchieError(f"{cause}; ask the user to trust them in /hooks")
+        if not session:
+            return started_in
+        own = checkout_of(session.root)
+        return own if is_in_a_plugin or own.project() == started_in.project() else started_in
 
 
 def tools() -> dict[str, tuple[Tool, Operation]]:
@@ -18078,7 +18765,7 @@ def mcp_result(method: str, params: Json) -> Json:
         return {
             "protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[0],
             "capabilities": {"tools": {}},
-            "serverInfo": {"name": "archie", "version": VERSION},
+            "serverInfo": MCP_SERVER,
             "instructions": MCP_INSTRUCTIONS,
         }
     if method == "tools/list":
@@ -18090,8 +18777,26 @@ def mcp_result(method: str, params: Json) -> Json:
     raise ProtocolError(-32601, f"Method not found: {one_line(method)}")
 
 
-def rpc_error(request_id: object, code: int, message: str) -> Json:
-    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message}}
+def versioned_result(method: str, params: Json) -> Json:
+    version = field(params.get("_meta"), f"{MCP_META}protocolVersion", str)
+    if not version or version in MCP_VERSIONS:
+        return mcp_result(method, params)
+    supported = [STATELESS_VERSION, *MCP_VERSIONS]
+    if version != STATELESS_VERSION:
+        choice = {"supported": supported, "requested": version}
+        raise ProtocolError(-32022, "Unsupported protocol version", choice)
+    result: Json = {"resultType": "complete", "_meta": {f"{MCP_META}serverInfo": MCP_SERVER}}
+    if method != "tools/call":
+        result.update(ttlMs=0, cacheScope="public")
+    if method == "server/discover":
+        offer = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
+        return {**result, **offer, "supportedVersions": supported}
+    return {**result, **mcp_result(method, params)}
+
+
+def rpc_error(request_id: object, code: int, message: str, data: Json | None = None) -> Json:
+    error = {"code": code, "message": message, **({"data": data} if data else {})}
+    return {"jsonrpc": "2.0", "id": request_id, "error": error}
 
 
 def rpc_reply(message: object) -> Json | None:
@@ -18105,7 +18810,7 @@ def rpc_reply(message: object) -> Json | None:
     if request_id is None or not field(message, "method", str):
         return rpc_error(request_id, -32600, "A request needs an id and a method")
     try:
-        result = mcp_result(message["method"], field(message, "params", dict))
+        result = versioned_result(message["method"], field(message, "params", dict))
     except ProtocolError as error:
         return rpc_error(request_id, *error.args)
     except Exception as error:
@@ -18178,6 +18883,10 @@ def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
         arguments.insert(0, switch("wants_json", "--json", "print JSON"))
     if operation.watchable:
         arguments.append(switch("watch", "--watch", "redraw every second"))
+    if operation.formats:
+        choices = list(operation.formats)
+        about = f"word the report for {some(choices)}"
+        arguments.append(Argument(name="wording", cli="--format FOR", choices=choices, about=about))
     if operation.refused_if:
         arguments.append(switch("exit_code", "--exit-code", f"exit 1 if {operation.refused_if}"))
     has_alternatives = any(argument.is_alternative for argument in arguments)
@@ -18237,13 +18946,14 @@ def run_command(argv: list[str]) -> int:
     given = {name: value for name, value in parsed.items() if value is not None}
     operation: Operation = given.pop("operation")
     wants_json = given.pop("wants_json", False)
+    word = operation.formats.get(given.pop("wording", ""), operation.word)
     may_refuse = given.pop("exit_code", False) or not operation.refused_if
     if given.pop("watch", False):
-        watch(lambda: operation.run(Caller(), **given), operation.word, wants_json)
+        watch(lambda: operation.run(Caller(), **given), word, wants_json)
 
     report = operation.run(Caller(), **given)
     if operation.has_report:
-        print(json.dumps(report, indent=2) if wants_json else operation.word(report))
+        print(json.dumps(report, indent=2) if wants_json else word(report))
     sys.stdout.flush()
     raise_complaint(operation, report)
     return 1 if may_refuse and operation.refused and operation.refused(report) else 0

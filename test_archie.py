@@ -25,6 +25,7 @@ import subprocess
 import symtable
 import sys
 import time
+import unicodedata
 import uuid
 from pathlib import Path
 
@@ -43,6 +44,7 @@ each = pytest.mark.parametrize
 # A busy machine can miss these limits, so tests run with each a hundred times as long.
 TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "RULE_TIME", "STRAGGLER")
 SHIPPED_LIMITS = {name: getattr(archie, name) for name in TIME_LIMITS}
+HARNESS_VARIABLES = "CLAUDE|CODEX|COPILOT|CURSOR|GEMINI"
 DAY = 24 * 60  # minutes
 OUTSIDE = ("outside", [], "none")
 PING = {"session_id": "s1", "hook_event_name": "Notification", "cwd": "/"}
@@ -178,7 +180,7 @@ def home(tmp_path_factory, monkeypatch):
     """A home folder of the test's own, with a path that is short enough for a socket."""
     folder = tmp_path_factory.mktemp("h").resolve()
     for name in list(os.environ):
-        if re.match("ARCH(IE|YL)_|CLAUDE|CODEX|GEMINI|CURSOR|GIT_|TMUX|HERDR|NO_COLOR|XDG_", name):
+        if re.match(f"{HARNESS_VARIABLES}|ARCH(IE|YL)_|GIT_|TMUX|HERDR|NO_COLOR|XDG_", name):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(folder))
     monkeypatch.chdir(folder)
@@ -666,6 +668,55 @@ def test_state_is_private_even_in_a_home_that_was_not(shop):
     assert "a cause" in shop.take_log()
 
 
+# ---- Spelling ------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def loose_disk(monkeypatch):
+    """Have files open under any letter case and Unicode form, as on a Mac."""
+    listdir = os.listdir
+
+    def folded(name):
+        return unicodedata.normalize("NFD", name).casefold()
+
+    def on_disk(path):
+        if not isinstance(path, str) or not path.startswith("/"):
+            return path
+        found = "/"
+        for name in path.split("/"):
+            with contextlib.suppress(OSError):
+                name = {folded(each): each for each in listdir(found)}.get(folded(name), name)
+            found = os.path.join(found, name)
+        return found
+
+    def loosened(call):
+        return lambda path=".", *args, **flags: call(on_disk(path), *args, **flags)
+
+    for name in ("stat", "lstat", "open", "listdir", "access"):
+        monkeypatch.setattr(os, name, loosened(getattr(os, name)))
+
+
+@each("written", ["caf\u00e9/", "CAFE\u0301"])
+@each("path", ["CAF\u00c9/Menu.py", "cafe\u0301/menu.py", "Caf\u00e9/new.py"])
+def test_another_spelling_meets_the_same_rule(shop, a, loose_disk, written, path):
+    shop.save({"caf\u00e9/menu.py": "", "tea/menu.py": ""})
+    shop.save({".archie.json": {"rules": [{**PROTECT_ALL["rules"][0], "in": [written]}]}})
+    assert "protected" in a.guard("Write", file_path=path, content="x")
+    assert a.guard("Write", file_path="TEA/new.py", content="x") == ""
+
+
+@each("command", ["rm SRC/B.py", "rm -r Src", "cd SRC && git restore .", "echo > Src/B.PY"])
+def test_another_spelling_is_protected_too(shop, a, b, loose_disk, command):
+    a.edit("src/b.py", "1", "2")
+    assert re.match("(?s)deny.*src/b.py", b.guard("Bash", command=command))
+
+
+def test_where_case_counts_two_spellings_are_two_files(shop):
+    shop.save({"a.py": "", "A.PY": ""})
+    for name in ("a.py", "A.PY", "A.py"):
+        assert archie.real_path(f"{shop.repo}/{name}") == f"{shop.repo}/{name}"
+
+
 # ---- Shell ---------------------------------------------------------------------------------------
 
 
@@ -814,7 +865,7 @@ LOOKING = """
     gh api /x | gh pr view 3 | gh -R a/b issue list | go doc fmt | go env | pip list | pip3 show x
     python -m pip freeze | uv pip list | find . -exec grep x {} + | fd x -x cat | node --version
     curl -s http://x | docker ps | npm ls | cargo tree | /bin/test -f x | /usr/bin/env ls
-    git submodule status | java -version | [[ a > b ]] | (( n > 3 )) | echo $(( (1+2) > 3 ))
+    xcrun -f rm | git submodule status | java -version | [[ a > b ]] | (( n > 3 )) | echo $(( (1+2) > 3 ))
     if [[ $a > b && c < d ]]; then echo; fi | for ((i=0;i<3;i++)); do echo; done
     case $x in a) echo;; b) ls;; esac
 """
@@ -828,6 +879,8 @@ CHECKING = """
     npm --prefix web run build | bun run dev | node_modules/.bin/vitest run | next dev | node --test
     npx prettier --check . | turbo run build | nx test web | CI=1 timeout 60 npm test
     go test ./... | go vet ./... | golangci-lint run | gofmt -l .
+    xcrun -sdk macosx pytest | xcrun --sdk iphoneos make test | caffeinate -i -t 60 npm test
+    gtimeout --signal KILL 60 pytest
     cargo +nightly build | cargo clippy -- -D warnings | cargo fmt -- --check | cargo watch -x test
     ./gradlew :app:build | gradle bootRun | ./gradlew spotlessCheck | ./mvnw clean verify
     mvn clean install -DskipTests | mvn spring-boot:run | javac A.java
@@ -1172,6 +1225,69 @@ def test_cursor_is_recorded_and_never_hindered(world):
     assert printed(world, closing) == "{}"
     assert reader.blamed() == {"src/b.py": ("session", ["c1"], "edit")}
     assert world.ask("status")["sessions"][0]["harness"] == "cursor"
+
+
+def copilot_call(agent, tool, given, act=dict, result="Done"):
+    """A call as Copilot CLI sends it through Claude Code's settings. Returns the Guard's word."""
+    call = {"session_id": agent.id, "cwd": str(agent.cwd), "tool_name": tool, "tool_input": given}
+
+    def send(event, only_guard=False, **fields):
+        stamp = {"hook_event_name": event, "timestamp": repr(time.time())}
+        return agent.world.run_hooks(agent, {**call, **stamp, **agent.extra, **fields}, only_guard)
+
+    [said] = send("PreToolUse", only_guard=True)
+    if "deny" not in said:
+        send("PreToolUse")
+        agent.world.tick()
+        act()
+        send("PostToolUse", tool_result={"result_type": "success", "text_result_for_llm": result})
+    return said
+
+
+@each(
+    ("tool", "given"),
+    [
+        ("Edit", {"path": "api/handlers/h.py", "old_str": "X = 1", "new_str": "import db"}),
+        ("Write", {"path": "api/handlers/n.py", "file_text": "import db"}),
+        ("Edit", "*** Begin Patch\n*** Add File: api/handlers/n.py\n+import db\n*** End Patch"),
+        ("files-write_file", {"path": "api/handlers/n.py", "content": "import db"}),
+    ],
+)
+def test_copilots_edits_meet_the_rules(modelled, tool, given):
+    assert "behind a service" in copilot_call(Agent(modelled), tool, given)
+
+
+def test_copilot_is_known_by_its_payloads_and_reads_and_writes(shop, a):
+    copilot = Agent(shop)
+    a.read("src/b.py")
+    copilot_call(copilot, "Read", {"path": "src/a.py"})
+    swap = {"path": "src/b.py", "old_str": "1", "new_str": "2"}
+    copilot_call(copilot, "Edit", swap, lambda: shop.save({"src/b.py": "B = 2\n"}))
+    a.edit("src/a.py", "10", "20")
+    assert column(shop.sessions(), "harness") == ["claude", "copilot"]
+    assert a.blamed()["src/b.py"] == ("session", [copilot.id], "edit")
+    assert copilot.blamed()["src/a.py"] == ("session", [a.id], "edit")
+    said = json.loads(copilot_call(copilot, "Write", {"path": "n.py", "file_text": ""}))
+    assert "src/a.py: modified" in said["additionalContext"]
+
+
+def test_copilots_subagent_belongs_to_its_parent_and_may_run_in_the_background(shop, a):
+    child = Agent(shop)
+    child.extra = {"agent_id": child.id, "parent_agent_id": "parent"}
+    a.read("src/a.py")
+    started = "<command started in background with shellId: 2>"
+    copilot_call(child, "Bash", {"command": "python3 tools/watch.py"}, result=started)
+    shop.outside("echo x >> src/a.py")
+    assert a.blamed() == {"src/a.py": ("ambiguous", ["parent"], "timing")}
+
+
+@each(("tool", "state"), [("edit", "waiting"), ("bash", "working")])
+def test_copilots_permission_request_is_a_wait_only_before_a_quick_call(shop, tool, state):
+    agent = Agent(shop)
+    copilot_call(agent, "Read", {"path": "src/a.py"})
+    asking = {"hookName": "permissionRequest", "sessionId": agent.id, "timestamp": 1}
+    shop.run_hooks(agent, {**asking, "cwd": str(shop.repo), "toolName": tool})
+    assert column(shop.sessions(), "state") == [state]
 
 
 # ---- Checkout ------------------------------------------------------------------------------------
@@ -3490,6 +3606,68 @@ def test_a_runaway_expression_is_passed_over_and_reported(shop, a, monkeypatch):
     assert '"Slow" took too long on x.txt' in said
 
 
+@pytest.fixture
+def topic(modelled):
+    """A branch off a main that has two old violations, and has since gained a third."""
+    protected = {"title": "Vendored", "severity": "critical", "protected": True, "in": ["db/"]}
+    filler = "".join(f"x{number} = {number}\n" for number in range(20))
+    modelled.save({".archie.json": {**MODEL, "rules": [*MODEL["rules"], protected]}})
+    modelled.save({"api/handlers/h.py": f"import db\n{filler}", "api/handlers/o.py": "import db\n"})
+    modelled.save({"api/free.py": f"import sqlite3\n{filler.upper()}", "db/conn.py": "C = 1\n"})
+    modelled.shell("git add -A; git commit -qm old; git branch topic")
+    modelled.shell("echo M >> db/conn.py; git commit -qam later; git switch -q topic")
+    return modelled
+
+
+@each(
+    ("change", "added", "existing"),
+    [
+        ("true", [], 2),
+        ("sed -i '1i # moved' api/handlers/h.py", [], 2),
+        ("echo 'import db' >> api/handlers/h.py", [("api/handlers/h.py", 22)], 2),
+        ("git mv api/handlers/h.py api/handlers/g.py", [], 2),
+        ("git mv api/free.py api/handlers/g.py", [("api/handlers/g.py", 1)], 2),
+        ("echo 'import db' > api/handlers/n.py", [("api/handlers/n.py", 1)], 2),
+        ("rm api/handlers/o.py", [], 1),
+        ("echo D >> db/conn.py", [("db/conn.py", 1)], 2),
+        ("git mv db/conn.py web/conn.py", [("db/conn.py", 1)], 2),
+    ],
+)
+def test_since_reports_only_what_a_branch_adds(topic, change, added, existing):
+    def found(*flags):
+        report = topic.ask("check", "--since", "main", *flags)
+        return [(row["path"], row["line"]) for row in report["violations"]], report["existing"]
+
+    topic.shell(change)
+    assert found() == (added, existing)
+    topic.shell("git add -A")
+    assert found("--staged")[0] == added
+    topic.shell("git commit --allow-empty -qm change")
+    assert found() == (added, existing)
+    assert topic.exit_code("check", "--since", "main") == len(added)
+
+
+def test_since_with_staged_leaves_the_disk_out(topic):
+    topic.shell("echo D >> db/conn.py")
+    assert topic.ask("check", "--since", "main", "--staged")["violations"] == []
+
+
+def test_since_names_the_remedy_for_a_missing_base(topic, monkeypatch):
+    assert "fetch it" in topic.refusal("check", "--since=--all")
+    topic.shell("git clone -q --depth 1 --no-single-branch file://$PWD ../shallow")
+    monkeypatch.chdir("../shallow")
+    assert "fetch-depth: 0" in topic.refusal("check", "--since", "origin/main")
+
+
+def test_annotations_keep_users_text_as_text(shop):
+    rule = {"title": "a, b: 5%", "severity": "low", "forbid_pattern": "BAD", "suggestion": "%0A::x"}
+    shop.save({".archie.json": {"rules": [rule]}, "n\n::error::,.py": "\nBAD\n"})
+    assert shop.say("check", "--format", "github").splitlines()[:-1] == [
+        "::warning file=n%0A%3A%3Aerror%3A%3A%2C.py,line=2,title=a%2C b%3A 5%25"
+        "::[low] a, b: 5%25 (matches BAD). %250A::x"
+    ]
+
+
 # ---- Memory --------------------------------------------------------------------------------------
 
 
@@ -4433,7 +4611,8 @@ def test_another_servers_tools_are_guarded_like_the_harnesses_own(modelled, dirt
     a.tool("mcp__fs__read_file", {"path": "src/b.py"})
     assert tool("write_file", path="src/b.py", content="") == ""
     for harness in archie.HARNESSES.values():
-        assert re.fullmatch(harness.guarded, "mcp__fs__write_file")
+        tool = "fs-write_file" if harness.name == "copilot" else "mcp__fs__write_file"
+        assert re.fullmatch(harness.guarded, tool)
 
 
 def test_a_patch_may_not_delete_or_replace_anothers_file(dirty):
@@ -5034,6 +5213,161 @@ def test_init_writes_nothing_beside_a_broken_file(shop):
     assert not (shop.repo / ".archie.json").exists()
 
 
+def test_init_advises_committing_only_what_others_can_use(world):
+    advice = world.archie("init").stdout
+    assert "Keep .mcp.json out of git" in advice
+    assert "Commit .archie.json, CLAUDE.md, AGENTS.md." in advice
+    world.archie_path = Path(shutil.copy(world.archie_path, world.repo))
+    assert world.ask("init")["local"] == [".mcp.json"]
+    world.shell("rm .mcp.json")
+    assert "Commit .archie.json, .mcp.json," in world.archie("init").stdout
+
+
+def test_hooks_outlive_an_upgrade_of_homebrews_python_and_its_removal(world, monkeypatch):
+    def brew(version):
+        world.shell(f"rm -rf ../brew; mkdir -p ../brew/opt ../brew/Cellar/python/{version}/bin")
+        world.shell(f"ln -s {sys.executable} ../brew/Cellar/python/{version}/bin/python3")
+        world.shell(f"ln -s ../Cellar/python/{version} ../brew/opt/python")
+
+    brew("3.1")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "executable", f"{world.root}/brew/Cellar/python/3.1/bin/python3")
+        patch.setattr(archie, "SCRIPT", str(world.archie_path))
+        world.hooks = archie.hook_settings("claude", server=False)["hooks"]
+    path = world.env["PATH"]
+    brew("3.2")
+    world.env["PATH"] = str(Path(shutil.which("sh")).parent)
+    assert f"py={world.root}/brew/opt/python/bin/python3;" in json.dumps(world.hooks)
+    printed(world, {**PING, "session_id": "upgraded"}, "Notification")
+    world.env["PATH"] = path
+    world.shell("rm -r ../brew")
+    printed(world, {**PING, "session_id": "removed"}, "Notification")
+    assert column(world.ask("status", "--all")["sessions"], "session") == ["removed", "upgraded"]
+
+
+def test_a_library_without_bytecode_of_its_own_is_compiled_once(world):
+    """Apple's Python keeps it elsewhere."""
+    library = Path(os.__file__).parent
+    imitation = world.root / "apple" / library.relative_to(sys.base_prefix)
+    imitation.mkdir(parents=True)
+    for entry in library.iterdir():
+        if entry.name in ("encodings", "json"):
+            ignored = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(entry, imitation / entry.name, ignore=ignored)
+        else:
+            (imitation / entry.name).symlink_to(entry)
+    [hook] = world.hooks["Notification"][0]["hooks"]
+    hook["command"] = hook["command"].replace(" -IS ", " -S ")
+    world.env["PYTHONHOME"] = str(world.root / "apple")
+    printed(world, PING, "Notification")
+    del world.env["PYTHONHOME"]
+    assert list(world.state.glob("cache/**/apple/**/json/decoder.*.pyc"))
+    assert not list(imitation.glob("json/__pycache__"))
+
+
+# ---- Plugins -------------------------------------------------------------------------------------
+# The real harnesses install these in .ci/test_e2e.py. Here a script stands in for Claude Code.
+
+STAND_IN = """#!/bin/sh
+echo "$*" >> ~/calls
+[ -e ~/broken ] && { echo "It is broken" >&2; exit 1; }
+case $2 in install) on=true;; *) on=false;; esac
+folder=${CLAUDE_CONFIG_DIR:-~/.claude}
+mkdir -p $folder; echo "{\\"enabledPlugins\\": {\\"archie@archie\\": $on}}" > $folder/settings.json
+"""
+
+
+@pytest.fixture
+def plugged(world):
+    """A world whose only harness is a stand-in, and whose hooks are its plugin's."""
+    world.save({"../bin/claude": STAND_IN})
+    world.shell("chmod +x ../bin/claude; ln -s $(command -v git mkdir sh bash rm) ../bin")
+    world.env["PATH"] = str(world.root / "bin")
+    assert world.ask("install")["harnesses"] == [
+        {"name": "claude", "state": "installed", "next": "Start a new session."}
+    ]
+    world.pasted = world.hooks
+    world.hooks = plugin_hooks(world)
+    yield world
+
+
+def plugin_hooks(world):
+    return json.loads((world.state / "plugin/claude/hooks/hooks.json").read_text())["hooks"]
+
+
+def test_a_plugin_records_and_guards_from_a_copy_in_the_home_that_it_lies_in(plugged):
+    calls = (plugged.home / "calls").read_text()
+    assert calls == f"plugin install archie --marketplace {plugged.state}/plugin/claude\n"
+    assert str(plugged.archie_path) not in json.dumps(plugged.hooks)
+    plugged.save({".archie.json": PROTECT_ALL})
+    plugged.env["HOME"] = str(plugged.root)
+    agent = plugged.agent()
+    assert not agent.write("n.py", "")
+    plugged.env["HOME"] = str(plugged.home)
+    assert column(plugged.ask("status")["sessions"], "session") == [agent.id]
+
+
+def test_installing_again_upgrades_and_uninstalling_leaves_the_state(plugged):
+    plugged.ask("memory", "add", "Kept", "It stays.")
+    copy = plugged.state / "plugin/archie.py"
+    copy.write_text('VERSION = "0.0.1"')
+    assert "outdated" in plugged.archie("doctor").stdout
+    said = plugged.archie("install", "Claude", "--no-guard", "--no-keep").stdout
+    assert re.search("(?s)upgraded.*No versions", said)
+    assert copy.read_bytes() == plugged.archie_path.read_bytes()
+    assert not re.search(" guard |--keep", json.dumps(plugin_hooks(plugged)))
+    copy.write_text('VERSION = "99.0"')
+    assert "a newer Archie" in plugged.archie("install").stderr
+    assert column(plugged.ask("uninstall")["harnesses"], "state") == ["removed"]
+    assert not copy.parent.exists()
+    assert len(plugged.ask("memory", "list")["memories"]) == 1
+    assert printed(plugged, PING) == ""  # a session that is still running
+
+
+def test_a_harness_that_fails_or_is_missing_is_named(plugged):
+    plugged.save({"../home/broken": ""})
+    for command, cause in [("uninstall", "It is broken"), ("install codex", "`codex` did not run")]:
+        done = plugged.archie(*command.split())
+        assert done.returncode == 2
+        assert cause in done.stderr
+    assert os.listdir(plugged.state / "plugin/claude")
+    assert not (plugged.state / "plugin/codex").exists()
+
+
+def test_doctor_sees_a_plugin_wherever_the_settings_are(plugged):
+    plugged.env["CLAUDE_CONFIG_DIR"] = str(plugged.root / "elsewhere")
+    assert "no harness is wired" in plugged.archie("doctor").stdout
+    plugged.ask("install")
+    assert plugged.ask("doctor")["ok"]
+    plugged.shell(f"rm {plugged.state}/plugin/archie.py")
+    assert "plugin is not in" in plugged.archie("doctor").stdout
+
+
+def test_with_a_plugin_and_pasted_settings_all_counts_once_and_is_said_once(plugged):
+    plugged.hooks = {name: plugged.pasted[name] + plugged.hooks[name] for name in plugged.hooks}
+    plugged.agent()
+    agent = plugged.agent()
+    agent.fire("UserPromptSubmit", prompt="Work on the parser.")
+    agent.write(".archie.json", "{}")
+    assert len(agent.told) == 2
+    assert plugged.ask("status")["sessions"][0]["events"] == 5
+
+
+def test_a_server_that_starts_in_a_plugins_folder_works_for_its_sessions_project(
+    shop, a, monkeypatch
+):
+    def start(session):
+        call = {"name": "start_work_session", "arguments": {"task": "x"}}
+        return rpc("tools/call", **call, _meta={"sessionId": session})["result"]
+
+    shop.save({"../cache/skills/archie/SKILL.md": ""})
+    monkeypatch.chdir(shop.root / "cache")
+    assert "trust them" in start("unheard")["content"][0]["text"]
+    assert not start(a.id)["isError"]
+    monkeypatch.chdir(shop.repo)
+    assert column(shop.ask("lease", "list")["sessions"], "linked") == [a.id]
+
+
 # ---- Demo ----------------------------------------------------------------------------------------
 
 
@@ -5150,10 +5484,17 @@ def test_doctor_finds_faults_in_settings(shop):
     codex = json.dumps(shop.ask("hook", "print", "codex"))
     shop.save({".codex/hooks.json": codex.replace("archie.py", "gone/archie.py")})
     assert re.search("Codex.*gone/archie.py", failures(shop))
-    shop.save({".codex/hooks.json": codex.replace(os.path.realpath(sys.executable), "/no/python")})
+    shop.save({".codex/hooks.json": codex.replace(archie.lasting_python(), "/no/python")})
     assert re.search("Codex.*/no/python", failures(shop))
     shop.save({".gemini/settings.json": "// a comment\n" + codex})
     assert "~/repo/.gemini/settings.json has the settings of another harness" in failures(shop)
+
+
+def test_doctor_finds_an_mcp_entry_whose_file_has_gone(shop):
+    shop.ask("init")
+    assert ".mcp.json" not in failures(shop)
+    shop.shell("sed -i s,/archie.py,/gone/archie.py, .mcp.json")
+    assert re.search(".mcp.json names .*gone/archie.py", failures(shop))
 
 
 def test_doctor_finds_a_broken_model_and_swallowed_errors(shop):
@@ -5283,6 +5624,17 @@ def test_a_bad_proposal_leaves_the_work_session_open(modelled):
     said = propose({"name": "Queue"}, {"name": "Database", "remove": True})
     modelled.ask("changes", "merge", re.search(r"c-\w+", said)[0])
     assert uses_in(modelled) == {"API": [], "Handlers": [], "Web": ["API"], "Queue": []}
+
+
+def test_the_stateless_revision_needs_no_handshake(shop):
+    def ask(method, version="2026-07-28", **params):
+        return rpc(method, _meta={"io.modelcontextprotocol/protocolVersion": version}, **params)
+
+    assert "2026-07-28" in ask("server/discover")["result"]["supportedVersions"]
+    assert ask("tools/list")["result"].keys() >= {"tools", "ttlMs", "cacheScope", "resultType"}
+    assert ask("tools/call", name="agent_status")["result"]["resultType"] == "complete"
+    refusal = ask("tools/list", "2099-01-01")["error"]
+    assert (refusal["code"], refusal["data"]["requested"]) == (-32022, "2099-01-01")
 
 
 # ---- Console -------------------------------------------------------------------------------------

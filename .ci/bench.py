@@ -221,6 +221,20 @@ def bench_hook() -> None:
             assert world.ask("status")["sessions"][0]["events"] == 2 * (WARM_UP + 100)
 
 
+def bench_plugin() -> None:
+    with World(ARCHIE, server=True) as world:
+        pasted = hook(world, "hook", "PostToolUse", **read_call(world))
+        os.environ["ARCHIE_HOME"] = str(world.state)
+        archie.place_copy()
+        archie.write_plugin(archie.DEFAULT_HARNESS, guard=True, keep=True)
+        del os.environ["ARCHIE_HOME"]
+        hooks = world.state / "plugin/claude" / archie.PLUGIN_HOOKS
+        world.hooks = json.loads(hooks.read_text())["hooks"]
+        plugged = hook(world, "hook", "PostToolUse", **read_call(world))
+        compare("hook, through the plugin against pasted settings", plugged, 1.05, pasted, 300)
+        assert world.ask("status")["sessions"][0]["events"] == 2 * (WARM_UP + 300)
+
+
 def bench_guard() -> None:
     for server, way, target in ((True, "with the server", 3), (False, "without it", 9)):
         with World(ARCHIE, server=server, guard=True, files=model_files(200, rules=50)) as world:
@@ -699,6 +713,7 @@ def bench_growth() -> None:
 
 GROUPS = {
     "hook": bench_hook,
+    "plugin": bench_plugin,
     "guard": bench_guard,
     "work": bench_work,
     "memory": bench_memory,

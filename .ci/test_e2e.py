@@ -15,18 +15,25 @@ from playwright.sync_api import expect, sync_playwright
 
 import claude_rig
 import codex_rig
+import copilot_rig
 import gemini_rig
 from world import Agent, World, wait_for
 
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
-RIGS = {"claude": claude_rig, "codex": codex_rig, "gemini": gemini_rig}
+RIGS = {"claude": claude_rig, "codex": codex_rig, "gemini": gemini_rig, "copilot": copilot_rig}
 RULE = {
     "title": "No SQL here",
     "severity": "critical",
     "forbid_import": ["sqlite3"],
     "suggestion": "Use the service.",
 }
-TOOL_PREFIXES = {"claude": "mcp__archie__", "codex": "mcp__archie.", "gemini": "mcp_archie_"}
+TOOL_PREFIXES = {
+    "claude": "mcp__archie__",
+    "codex": "mcp__archie.",
+    "gemini": "mcp_archie_",
+    "copilot": "archie-",
+}
+PLUGIN_PREFIXES = {**TOOL_PREFIXES, "claude": "mcp__plugin_archie_archie__"}
 
 
 @pytest.fixture
@@ -35,9 +42,9 @@ def world():
         yield world
 
 
-def play(world, harness, *steps, mcp=None):
+def play(world, harness, *steps, mcp=None, pasted=True):
     """One headless session. Returns the model's requests, each as text."""
-    hooks = json.loads(world.archie("hook", "print", harness).stdout)["hooks"]
+    hooks = json.loads(world.archie("hook", "print", harness).stdout)["hooks"] if pasted else {}
     rig = RIGS[harness]
     binary = shutil.which(harness)
     run = rig.run(list(steps), binary=binary, cwd=world.repo, home=world.home, hooks=hooks, mcp=mcp)
@@ -64,6 +71,8 @@ def read(world, harness, name):
         return tool("Read", file_path=str(world.repo / name))
     if harness == "codex":
         return tool("exec_command", cmd=f"sed -n '1,40p' {name}")
+    if harness == "copilot":
+        return tool("view", path=str(world.repo / name))
     return tool("read_file", file_path=name)
 
 
@@ -73,6 +82,8 @@ def create(world, harness, name, line):
     if harness == "codex":
         patch = f"*** Begin Patch\n*** Add File: {name}\n+{line}\n*** End Patch\n"
         return {"tool": "apply_patch", "input": patch}
+    if harness == "copilot":
+        return tool("create", path=str(world.repo / name), file_text=f"{line}\n")
     return tool("write_file", file_path=name, content=f"{line}\n")
 
 
@@ -81,6 +92,8 @@ def shell(harness, command):
         return tool("Bash", command=command)
     if harness == "codex":
         return tool("exec_command", cmd=command)
+    if harness == "copilot":
+        return tool("bash", command=command, description="Run it")
     return tool("run_shell_command", command=command)
 
 
@@ -146,6 +159,79 @@ def test_a_denial_a_notice_and_a_lease(world, harness):
     assert [work["linked"] for work in during] == [None, session]
     assert [work["agent"] for work in world.ask("lease", "list")["sessions"]] == ["other-agent"]
     assert world.take_log() == ""
+
+
+@pytest.mark.parametrize("harness", RIGS)
+def test_a_plugin_from_install_to_uninstall(world, harness):
+    def states(command):
+        return [row["state"] for row in world.ask(command, harness)["harnesses"]]
+
+    world.save({".archie.json": {"rules": [RULE]}})
+    forbidden = create(world, harness, "src/bad.py", "import sqlite3")
+    assert states("install") == ["installed"]
+    assert states("install") == ["upgraded"]
+    assert "is wired by its plugin" in world.archie("doctor").stdout
+    start = tool(PLUGIN_PREFIXES[harness] + "start_work_session", task="Notes", paths=["docs"])
+    first, *_, last = play(world, harness, forbidden, start, pasted=False)
+    assert "archie" in first  # the skill
+    assert "Use the service." in last
+    assert not (world.repo / "src/bad.py").exists()
+    [lease] = world.ask("lease", "list", "--all")["sessions"]
+    assert [lease["linked"]] == sessions(world, harness)
+
+    assert states("uninstall") == ["removed"]
+    play(world, harness, forbidden, pasted=False)
+    assert (world.repo / "src/bad.py").exists()
+    assert [lease["linked"]] == sessions(world, harness)
+    assert world.take_log() == ""
+
+
+@pytest.mark.parametrize("harness", RIGS)
+def test_a_plugin_and_pasted_settings_count_and_speak_once(world, harness):
+    def run():
+        last = play(world, harness, read(world, harness, "src/a.py"), shell(harness, "ls"))[-1]
+        latest = world.ask("status", "--all")["sessions"][0]
+        return last.count("Others are working"), latest["events"]
+
+    world.agent()
+    alone = run()
+    assert alone[0] == 1
+    world.ask("install", harness)
+    assert run() == alone
+
+
+def test_copilot_through_claude_codes_settings_is_known_and_guarded(world):
+    protected = {"severity": "critical", "protected": True, "in": ["src/b.py"]}
+    world.save({".archie.json": {"rules": [protected]}})
+    world.save({".claude/settings.json": world.archie("hook", "print", "claude").stdout})
+    edit = tool("edit", path=str(world.repo / "src/b.py"), old_str="1", new_str="2")
+    assert "Archie stopped" in play(world, "copilot", edit, pasted=False)[-1]
+    assert (world.repo / "src/b.py").read_text() == "B = 1\n"
+    assert len(sessions(world, "copilot")) == 1
+    assert world.take_log() == ""
+
+
+def test_an_agent_in_a_container_is_seen_and_stopped(world):
+    """The README's recipe: the checkout at its own path, the state mounted, no server inside."""
+    mcp_server(world)
+    world.shell("git add -A; git commit -qm archie")
+    world.archie("serve", "--detach")
+    world.agent().edit("src/b.py", "1", "2")
+    settings = world.archie("hook", "print", "claude", "--portable", "--no-server").stdout
+    inside = world.root / "inside"
+    inside.mkdir()
+    guest = world.root / "guest"
+    container = world.root / "container"
+    mounted = f"mount --bind {world.state} {inside} && ARCHIE_HOME={inside} exec claude"
+    namespaces = "unshare --map-root-user --mount --pid --fork --mount-proc"
+    container.write_text(f'#!/bin/sh\nexec {namespaces} sh -c \'{mounted} "$@"\' sh "$@"\n')
+    container.chmod(0o755)
+    steps = [shell("claude", "git reset --hard"), create(world, "claude", "src/c.py", "C = 1")]
+    hooks = json.loads(settings)["hooks"]
+    run = claude_rig.run(steps, binary=str(container), cwd=world.repo, home=guest, hooks=hooks)
+    assert "Archie stopped" in json.dumps(run["requests"][-1])
+    assert (world.repo / "src/b.py").read_text() == "B = 2\n"
+    assert "src/c.py" in world.archie("diff", sessions(world, "claude")[0]).stdout
 
 
 def test_a_hard_reset_over_another_sessions_edit_is_stopped(world):

@@ -68,7 +68,7 @@ def run(
     settings = home / ".claude" / f"settings-{uuid.uuid4().hex[:8]}.json"
     settings.write_text(json.dumps({"hooks": hooks}))
     tools = ["Bash", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Agent"]
-    tools += [f"mcp__{name}" for name in mcp or {}]
+    tools += [f"mcp__{name}" for name in [*(mcp or {}), "plugin_archie_archie"]]
     command = [binary, "-p", "Do the scripted task.", "--output-format", "json"]
     command += ["--settings", str(settings)]
     command += ["--permission-mode", "acceptEdits", "--allowedTools", ",".join(tools)]

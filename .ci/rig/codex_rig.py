@@ -91,7 +91,7 @@ def run(
         "approval_policy": "never",
         "check_for_update_on_startup": False,
         "analytics": {"enabled": False},
-        "features": {"plugins": False, "apps": False},
+        "features": {"plugins": (home / ".codex/plugins").exists(), "apps": False},
         "mcp_servers": {name: {**approved, **server} for name, server in (mcp or {}).items()},
     }
     lines = (f"{key} = {toml(value)}\n" for key, value in config.items())
