@@ -778,10 +778,10 @@ def untouched(seen: Sighting) -> bool:
 # Uses: Doorstep, Basics
 # Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, is_there, git_environment, run_git, git,
 #   git_names, git_status, changed_between, git_objects, blobs, staged_files, fork_point,
-#   origins_since, text_in_blob, file_texts, as_committed_at, committed, ignored_files,
-#   tracked_files, is_own_folder, list_files, outline, files_changed_since, UNKNOWN, NOWHERE,
-#   split_options, values_of, unwrap, is_glob, path_from, Step, steps_of, GIT_HARMLESS, GIT_SLOW,
-#   GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS, WRITERS, COPIERS, EDITORS,
+#   staged_origins, origins_on_disk, text_in_blob, file_texts, as_committed_at, committed,
+#   ignored_files, tracked_files, is_own_folder, list_files, outline, files_changed_since, UNKNOWN,
+#   NOWHERE, split_options, values_of, unwrap, is_glob, path_from, Step, steps_of, GIT_HARMLESS,
+#   GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS, WRITERS, COPIERS, EDITORS,
 #   name_words, found_commands, Claim, is_plain_word, place_of, EVENT_FORMAT, SLACK, EventKind,
 #   Claiming, Event, own_event, Swap, Edit, swapped, patched, GIT_ROOT, PLUGIN_HOOKS, quote_in,
 #   is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, PROJECT_VARIABLES, MASK,
@@ -1039,6 +1039,8 @@ def fork_point(checkout: Checkout, revision: str) -> str:
     base = commit and git(checkout.root, "merge-base", commit, "HEAD", check=False).strip()
     if base:
         return base
+    if revision == "HEAD":  # nothing has been committed yet
+        return git(checkout.root, "hash-object", "-t", "tree", os.devnull).strip()
     name = json.dumps(one_line(revision))
     if os.path.exists(f"{checkout.common_dir()}/shallow"):
         cause = f"this clone is shallow, and lacks the merge base with {name}"
@@ -1049,20 +1051,41 @@ def fork_point(checkout: Checkout, revision: str) -> str:
     raise ArchieError(f"{name} is no commit here; fetch it, or name one such as origin/main")
 
 
-def origins_since(checkout: Checkout, base: str, staged: bool) -> dict[str, str]:
+def origins_in(root: str, base: str, index: str, *flags: str) -> dict[str, str]:
     """Each file that differs from a commit, and its name there. Both ends of a rename are in it."""
-    flags = ["--name-status", "--find-renames", "-l20000", *(["--cached"] if staged else [])]
-    fields = iter(git_names(checkout.root, "diff", *flags, base, "--", index=hook_index()))
+    flags = ("--name-status", "--find-renames", "-l20000", *flags)
+    fields = iter(git_names(root, "diff", *flags, base, "--", index=index))
     origins = {}
     for status in fields:
         old = next(fields)
         origins[old] = old
         if status.startswith("R"):
             origins[next(fields)] = old
-    if not staged:
-        untracked = git_names(checkout.root, "ls-files", "--others", "--exclude-standard")
-        origins.update(zip(untracked, untracked))
     return origins
+
+
+def staged_origins(checkout: Checkout, base: str) -> dict[str, str]:
+    """What a merge in progress brings in unchanged is not this commit's doing."""
+    origins = origins_in(checkout.root, base, hook_index(), "--cached")
+    if not os.path.exists(f"{checkout.git_dir}/MERGE_HEAD"):
+        return origins
+    own = origins_in(checkout.root, "MERGE_HEAD", hook_index(), "--cached")
+    return {name: origins[name] for name in origins if name in own}
+
+
+def origins_on_disk(checkout: Checkout, base: str) -> dict[str, str]:
+    """git finds a rename only to a file that it knows, so a spare index is told of new ones."""
+    import shutil
+    import tempfile
+
+    untracked = git_names(checkout.root, "ls-files", "--others", "--exclude-standard")
+    with tempfile.TemporaryDirectory() as folder:
+        index = f"{folder}/index"
+        if os.path.exists(f"{checkout.git_dir}/index"):
+            shutil.copy2(f"{checkout.git_dir}/index", index)
+        if untracked:
+            git(checkout.root, "add", "-N", "--ignore-errors", ".", check=False, index=index)
+        return {**dict(zip(untracked, untracked)), **origins_in(checkout.root, base, index)}
 
 
 def text_in_blob(data: bytes | None) -> str | None:
@@ -1076,7 +1099,7 @@ def file_texts(
     if staged:
         for name, data in blobs(checkout.root, "", names, hook_index()):
             yield name, text_in_blob(data)
-        return
+        names = [name for name in names if "\n" in name]  # git cannot be asked for those
     for name in names:
         path = checkout.path(name)
         yield name, read_text(path) if os.path.isfile(path) else None
@@ -2739,9 +2762,9 @@ class Harness:
     def user_folder(self) -> str:
         return os.environ.get(self.folder_variable) or os.path.expanduser(f"~/{self.folder}")
 
-    def has_plugin(self) -> bool:
+    def has_plugin(self, folder: str = "") -> bool:
         file, pattern = self.plugin_record
-        return bool(re.search(pattern, read_text(os.path.join(self.user_folder(), file))))
+        return bool(re.search(pattern, read_text(os.path.join(folder or self.user_folder(), file))))
 
     def has_sent(self, payload: Json) -> bool:
         """Whether a payload that came through the default harness's settings is this one's."""
@@ -11737,7 +11760,8 @@ def check(
     """
     inspector = Inspector(load_model(checkout))
     base = "" if since is None else fork_point(checkout, since)
-    origins = origins_since(checkout, base, staged) if base else {}
+    find_origins = staged_origins if staged else origins_on_disk
+    origins = find_origins(checkout, base) if base else {}
     changed = origins if base else changed_files(checkout, staged)
     names = sorted(changed if staged else {*list_files(checkout), *changed})
     if paths:
@@ -16078,12 +16102,20 @@ def run_plugin_command(harness: Harness, command: str) -> str:
             capture_output=True,
             timeout=PLUGIN_TIME,
         )
+    except FileNotFoundError:
+        return f"`{harness.name}` is not on the PATH"
     except OSError as error:
         return f"`{harness.name}` did not run ({error.strerror})"
     except subprocess.TimeoutExpired:
         return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
     said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
     return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
+
+
+def folders_using(harness: Harness) -> list[str]:
+    """A harness may have several folders of settings. These have the plugin."""
+    noted = read_text(home("plugin", f"{harness.name}.users")).splitlines()
+    return list(filter(harness.has_plugin, noted))
 
 
 def is_plugged_in(harness: Harness) -> bool:
@@ -16105,6 +16137,8 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
             shutil.rmtree(home("plugin", harness.name))
         remedy = f"mend that, or paste what `archie hook print {harness.name}` prints"
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
+    folders = unique([*folders_using(harness), harness.user_folder()])
+    replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
     step = joined(" ", "Start a new session.", harness.trust if harness.needs_trust else "")
     return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
 
@@ -16118,6 +16152,10 @@ def remove_plugin(harness: Harness) -> PluginRow:
     if any(faults) and harness.has_plugin():
         fault = first_of(filter(None, faults))
         return {"name": harness.name, "state": "failed", "next": f"{fault}; mend that, and repeat"}
+    others = [folder for folder in folders_using(harness) if folder != harness.user_folder()]
+    if others:
+        step = f"It is still in {some(others)}; repeat this with {harness.title} set to use that."
+        return {"name": harness.name, "state": "removed", "next": step}
     shutil.rmtree(home("plugin", harness.name), ignore_errors=True)
     return {"name": harness.name, "state": "removed", "next": ""}
 
@@ -16150,7 +16188,10 @@ def uninstall(names: Sequence[str]) -> PluginsReport:
 def word_plugins(report: PluginsReport) -> str:
     rows = report["harnesses"]
     states = {row["state"] for row in rows}
-    cells = [[HARNESSES[row["name"]].title, row["state"], row["next"]] for row in rows]
+    cells = []
+    for row in rows:
+        step = "" if row["state"] == "failed" else row["next"]  # that is the command's error
+        cells.append([HARNESSES[row["name"]].title, row["state"], step])
     if states & {"installed", "upgraded"}:
         keeping = KEEPING if report["keeps"] else "No versions of uncommitted files will be kept."
         place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
@@ -16644,7 +16685,8 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
     wiring = wiring_of(harness, checkout)
     has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
     if harness.has_plugin() and not has_files:
-        yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", again
+        remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
+        yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
         return
     if not wiring:
         yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
@@ -16656,7 +16698,8 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
             yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", again if is_plugin else paste
         else:
             how = "by its plugin" if is_plugin else f"in {tilde(path)}"
-            yield "ok", f"{harness.title} is wired {how}", ""
+            has_guard = any(" guard" in command for command in commands)
+            yield "ok", f"{harness.title} is wired {how}{'' if has_guard else ', unguarded'}", ""
 
 
 def check_harnesses(checkout: Checkout) -> Checkup:
@@ -16664,7 +16707,7 @@ def check_harnesses(checkout: Checkout) -> Checkup:
     for harness in HARNESSES.values():
         try:
             yield from check_wiring(harness, checkout)
-            is_any_wired = is_any_wired or bool(wiring_of(harness, checkout))
+            is_any_wired |= harness.has_plugin() or bool(wiring_of(harness, checkout))
         except ArchieError as error:
             yield "FAIL", f"{harness.title}: {error}", "mend that file"
     if not is_any_wired:
@@ -16728,7 +16771,7 @@ def check_copies(checkout: Checkout) -> Checkup:
             elif commands:
                 found = f"{harness.title} keeps no versions, so lost work cannot come back"
                 yield "note", found, f"to keep them, run `archie install {harness.name}`"
-    who = f"are kept for {some(keeping)}" if keeping else "are kept for no harness"
+    who = f"are kept for {some(keeping)}" if keeping else "are not being kept"
     yield "ok", f"versions of uncommitted files {who}; {used}", ""
     setting = os.environ.get("ARCHIE_KEEP_MB", "")
     if setting and megabytes_in(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
@@ -18885,8 +18928,9 @@ def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
         arguments.append(switch("watch", "--watch", "redraw every second"))
     if operation.formats:
         choices = list(operation.formats)
-        about = f"word the report for {some(choices)}"
-        arguments.append(Argument(name="wording", cli="--format FOR", choices=choices, about=about))
+        flag = f"--format {'|'.join(choices)}"
+        about = "word the report for that service"
+        arguments.append(Argument(name="wording", cli=flag, choices=choices, about=about))
     if operation.refused_if:
         arguments.append(switch("exit_code", "--exit-code", f"exit 1 if {operation.refused_if}"))
     has_alternatives = any(argument.is_alternative for argument in arguments)

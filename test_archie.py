@@ -3626,6 +3626,8 @@ def topic(modelled):
         ("sed -i '1i # moved' api/handlers/h.py", [], 2),
         ("echo 'import db' >> api/handlers/h.py", [("api/handlers/h.py", 22)], 2),
         ("git mv api/handlers/h.py api/handlers/g.py", [], 2),
+        ("mv api/handlers/h.py api/handlers/g.py; echo >> api/handlers/g.py", [], 2),
+        ("echo 'import db' > api/handlers/$'n\\n.py'", [("api/handlers/n\n.py", 1)], 2),
         ("git mv api/free.py api/handlers/g.py", [("api/handlers/g.py", 1)], 2),
         ("echo 'import db' > api/handlers/n.py", [("api/handlers/n.py", 1)], 2),
         ("rm api/handlers/o.py", [], 1),
@@ -3650,6 +3652,14 @@ def test_since_reports_only_what_a_branch_adds(topic, change, added, existing):
 def test_since_with_staged_leaves_the_disk_out(topic):
     topic.shell("echo D >> db/conn.py")
     assert topic.ask("check", "--since", "main", "--staged")["violations"] == []
+
+
+def test_the_pre_commit_entry_passes_a_merge_and_checks_a_first_commit(topic):
+    entry = ["check", "--staged", "--since", "HEAD"]
+    topic.shell("git merge -q --no-commit --no-ff main")
+    assert topic.exit_code(*entry) == 0
+    topic.shell("git merge --abort; git checkout -q --orphan first")
+    assert len(topic.ask(*entry)["violations"]) == 3
 
 
 def test_since_names_the_remedy_for_a_missing_base(topic, monkeypatch):
@@ -5326,7 +5336,7 @@ def test_installing_again_upgrades_and_uninstalling_leaves_the_state(plugged):
 
 def test_a_harness_that_fails_or_is_missing_is_named(plugged):
     plugged.save({"../home/broken": ""})
-    for command, cause in [("uninstall", "It is broken"), ("install codex", "`codex` did not run")]:
+    for command, cause in [("uninstall", "It is broken"), ("install codex", "not on the PATH")]:
         done = plugged.archie(*command.split())
         assert done.returncode == 2
         assert cause in done.stderr
@@ -5338,6 +5348,9 @@ def test_doctor_sees_a_plugin_wherever_the_settings_are(plugged):
     plugged.env["CLAUDE_CONFIG_DIR"] = str(plugged.root / "elsewhere")
     assert "no harness is wired" in plugged.archie("doctor").stdout
     plugged.ask("install")
+    assert plugged.ask("doctor")["ok"]
+    assert f"still in {plugged.home}/.claude" in plugged.archie("uninstall").stdout
+    del plugged.env["CLAUDE_CONFIG_DIR"]
     assert plugged.ask("doctor")["ok"]
     plugged.shell(f"rm {plugged.state}/plugin/archie.py")
     assert "plugin is not in" in plugged.archie("doctor").stdout
