@@ -2554,6 +2554,7 @@ class Action(Record):
     """What a call does, in no harness's terms."""
 
     hook: str = ""  # the harness's name for the event
+    prompt: str = ""
     command: str = ""
     folder: str = ""  # where the command started
     reads: Sequence[str] = ()
@@ -3460,6 +3461,7 @@ def parse_request(request: Request) -> tuple[Event, Action]:
         if "read" in tool_words(event.tool):
             action.reads = local_paths(event, action.arguments)
     action.hook = payload["hook_event_name"]
+    action.prompt = field(payload, "prompt", str)[:2000]
     action.folder = action.folder or event.cwd
     action.reads = [real(path) for path in action.reads if path]
     action.edits = [edit for edit in action.edits if edit.path]
@@ -3952,13 +3954,18 @@ def own_line(line: str | bytes) -> Event | None:
 
 
 def raise_alarm() -> None:
-    """There may be a loss or a conflict, so each agent's next command must meet the Guard."""
+    """There may be news that should not wait, so each agent's next command meets the Guard."""
     folder = make_home("alarm")
     for mark in os.listdir(folder):
         try:  # noqa: SIM105, as `contextlib` is slow to import
             os.unlink(os.path.join(folder, mark))
         except FileNotFoundError:
             pass
+
+
+def has_rules(root: str) -> bool:
+    """Whether a write through the shell can break one. It has no time to parse the model."""
+    return '"severity"' in read_text(os.path.join(root, MODEL_FILE)).lower()
 
 
 class Snapshot:
@@ -4121,7 +4128,8 @@ class Watch:
             snapshot.take(keeper, is_thorough=bool(room) and (begins or not last.keep_mb))
             for event in snapshot.events(causes):
                 spool(event)
-        if snapshot.is_alarming():
+        follows_a_command = any(cause.shell for cause in causes)
+        if snapshot.is_alarming() or (follows_a_command and snapshot.news and has_rules(self.root)):
             raise_alarm()
         watched = [*snapshot.dirty, *snapshot.unsure]
         state = Event(at=snapshot.began, head=snapshot.head, keep_mb=room, sightings=watched)
@@ -4186,6 +4194,8 @@ def needs_follow_up(event: Event) -> bool:
 
 
 def follow_up(event: Event) -> None:
+    if any(seen.role == "wrote" for seen in event.sightings) and has_rules(event.root):
+        raise_alarm()
     keep_sighted(event)
     take_snapshot(event)
 
@@ -4212,11 +4222,13 @@ if REQUEST and REQUEST.verb == "hook":
 # Deadlines, the database, wording, checking input, and matching by meaning.
 # Uses: Basics
 # Public: OverdueError, deadline, wait_until, FAILURES, Store, open_store, prefix_range, is_locked,
-#   explain, process_exists, process_by_id, paint, table, joined, paragraphs, capped, some, listing,
-#   capitalised, count, quote, tilde, seconds_of, ago, Shape, SHAPES, Dialect, checked_fields,
-#   at_place, parse_json, one_of, check_length, limited, nearest, suggestion, the_one, STOP_WORDS,
-#   SYNONYM, stem, words_of, stems_of, ideas_in, ideas_of_task, relevance, finder
+#   explain, process_exists, process_by_id, paint, table, coloured, joined, paragraphs, capped,
+#   some, listing, capitalised, count, quote, tilde, seconds_of, ago, Shape, SHAPES, Dialect,
+#   checked_fields, at_place, encoding_fault, check_encoding, parse_json, one_of, check_length,
+#   limited, nearest, suggestion, the_one, STOP_WORDS, CHORES, CAMEL_HUMP, SYNONYM, stem, words_of,
+#   stems_of, ideas_in, ideas_of_task, relevance, finder
 
+import binascii
 import bisect
 import contextlib
 import functools
@@ -4332,6 +4344,12 @@ MIGRATIONS = [
         WHERE role IN ('edit', 'create', 'wrote')
         AND session IN (SELECT id FROM sessions WHERE ended = 0)
         GROUP BY session, agent, path
+    """,
+    """
+    CREATE TABLE denials (
+        project TEXT, session TEXT, at REAL, body TEXT, PRIMARY KEY (project, session));
+    CREATE TABLE forgotten (project TEXT, id TEXT, successor TEXT, PRIMARY KEY (project, id));
+    CREATE TABLE unsent (project TEXT, id TEXT, PRIMARY KEY (project, id)) WITHOUT ROWID
     """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
@@ -4533,6 +4551,17 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     return "\n".join(lines)
 
 
+def coloured(patch: str) -> str:
+    """A patch for a terminal, in git's colours."""
+    styles = {"+": "added", "-": "removed", "@": "hunk"}
+    lines = []
+    is_header = False
+    for line in printable(patch.replace("\r\n", "\n")).split("\n"):
+        is_header = line.startswith(("diff ", "--- a/")) or (is_header and line[:1] != "@")
+        lines.append(paint(line, "heading" if is_header else styles.get(line[:1], "")))
+    return "\n".join(lines)
+
+
 def joined(separator: str, *parts: str | None) -> str:
     """Join the parts that are not empty."""
     return separator.join(filter(None, parts))
@@ -4672,7 +4701,18 @@ def at_place(place: str) -> Iterator[None]:
         raise ArchieError(f"{place}: {error}") from None
 
 
+def encoding_fault(text: str) -> str:
+    """What to say of a text file that was read as UTF-8, and is not. UTF-16 is full of NULs."""
+    return "it is not UTF-8 (UTF-16, perhaps); save it as UTF-8" if "\0" in text[:200] else ""
+
+
+def check_encoding(text: str, place: str) -> None:
+    if encoding_fault(text):
+        raise ArchieError(f"{place}: {encoding_fault(text)}")
+
+
 def parse_json(text: str, place: str) -> Any:
+    check_encoding(text, place)
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
@@ -5433,8 +5473,8 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 #   current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for, is_timely,
 #   restoring_sighting, decisive, label, calling_session, find_session, STRAGGLER, StatusRow,
 #   StatusReport, is_in_a_turn, status_row, status, word_status, DriftRow, DriftReport, with_blame,
-#   moved_files, drift_row, drift_rows, drift, word_culprit, word_drift, AnchorsReport, anchors,
-#   word_anchors
+#   moved_files, changes_since, drift_row, drift_rows, drift, word_culprit, word_drift,
+#   AnchorsReport, anchors, word_anchors
 
 # ---- Sessions and calls --------------------------------------------------------------------------
 # What events add up to, whatever order they come in.
@@ -6817,6 +6857,17 @@ def moved_files(db: Store, session: str, support: Iterable[Sighting]) -> list[li
     return [changes for changes in histories(db, pairs) if has_moved(changes, session)]
 
 
+def changes_since(db: Store, paths: Iterable[str], since: float) -> list[list[Change]]:
+    """The changes to each of some files since a time. One that was not seen before has had one."""
+    pairs = []
+    for now in filter(None, map(sight_dated, paths)):
+        earlier = [seen for seen in latest_sightings(db, now.path, 50) if seen.at <= since]
+        unknown = Sighting(path=now.path, digest="unknown")
+        pairs.append((earlier[-1] if earlier else unknown, now))
+    recent = [[each for each in changes if each.latest > since] for changes in histories(db, pairs)]
+    return list(filter(None, recent))
+
+
 def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
     """The snapshots at a session's last two stops, or at its start and its first stop."""
     snapshots = recent_snapshots(db, session)
@@ -7009,14 +7060,15 @@ def word_anchors(report: AnchorsReport) -> str:
 # ==== Uncommitted =================================================================================
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
-# Public: lines_of, written_like, OUTSIDE, Past, brings_back, pathspecs_of, Archive, authors_of,
-#   is_output_file, Setback, Loss, root_of, losses_among, LostReport, lost, word_doer, word_lost,
-#   RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown, word_outcome,
-#   word_restore, versions, word_versions, changed_lines, add_diffs, word_drift_with_diffs,
-#   BlameReport, blame_lines, word_blame, attributes_of, read_file, ShareReport, ended_like, Share,
-#   diff, word_share, undo, word_undo, commit_share, word_commit, Clash, ConflictsReport, Worktree,
-#   worktrees_of, merge_base, text_in_commit, come_near, clash_in, as_stored, Side, sessions_at,
-#   conflicts, word_conflicts, LogReport, duration_in, day_log, word_log, trim, forget_versions
+# Public: lines_of, written_like, OUTSIDE, copy_among, Past, brings_back, pathspecs_of, Archive,
+#   authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostReport, lost, word_doer,
+#   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
+#   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
+#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, read_file,
+#   ShareReport, ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit,
+#   Clash, ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
+#   as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in, day_log,
+#   word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -8537,17 +8589,6 @@ def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
         row["diff"] = unified_diff(row["path"], *texts) if texts else None
 
 
-def coloured(patch: str) -> str:
-    """A patch for a terminal, in git's colours."""
-    styles = {"+": "added", "-": "removed", "@": "hunk"}
-    lines = []
-    is_header = False
-    for line in printable(patch.replace("\r\n", "\n")).split("\n"):
-        is_header = line.startswith(("diff ", "--- a/")) or (is_header and line[:1] != "@")
-        lines.append(paint(line, "heading" if is_header else styles.get(line[:1], "")))
-    return "\n".join(lines)
-
-
 def word_drift_with_diffs(report: DriftReport) -> str:
     diffs = []
     for row in report["drift"]:
@@ -9887,13 +9928,14 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # ==== Project =====================================================================================
 # What a checkout is made of: patterns, imports, the model, decisions, rules.
 # Uses: Doorstep, Basics, Capture, Common
-# Public: PATTERN_LIMIT, any_overlap, pattern_for, covers, fixed_part, parents, with_parents,
-#   code_of, Severity, SEVERITIES, ELEMENT_KEYS, ElementRow, RuleRow, Element, Target, patterns_of,
-#   Model, model_text, parse_model, written_model, model_document, format_model, SAMPLE,
-#   SAMPLE_SIZE, is_source, is_modelled, surveyed, load_model, import_workspace, DecisionRow,
-#   load_decisions, decisions_on, load_owners, owners_on, ModelReport, describe_model, word_element,
-#   word_rule, word_decision, word_model, CheckReport, Violation, blocking, rules_for,
-#   notebook_cells, Inspector, check, word_violation, word_check, word_annotations
+# Public: PATTERN_LIMIT, normal_pattern, any_overlap, pattern_for, covers, fixed_part, parents,
+#   with_parents, plain_json, Severity, SEVERITIES, ELEMENT_KEYS, ElementRow, RuleRow, Element,
+#   Target, file_target, patterns_of, Model, model_text, parse_model, written_model, model_document,
+#   format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE, is_source, is_modelled, load_model, model_at_hand,
+#   auxiliary_importers, count_terms, FileIndex, import_workspace, DecisionRow, load_decisions,
+#   decisions_on, owners_on, ModelReport, skipped_input, describe_model, word_element, word_rule,
+#   word_decision, word_model, CheckReport, Violation, blocking, rules_for, notebook_cells,
+#   source_of, Inspector, is_checked, check, word_violation, word_check, word_annotations
 
 # ---- Patterns ------------------------------------------------------------------------------------
 # `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
@@ -10049,6 +10091,12 @@ def code_of(text: str, language: str) -> str:
     return re.sub("|".join(NOT_CODE[language]), blank, text, flags=re.S)
 
 
+def plain_json(text: str) -> str:
+    """Settings files often allow comments and trailing commas. This blanks them."""
+    code = re.sub(r",(?=\s*[\]}])", " ", code_of(text, "go"))
+    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
+
+
 def string_at(text: str, span: tuple[int, int]) -> str:
     """What stood in a string that `code_of` hollowed out."""
     start, end = span
@@ -10133,6 +10181,9 @@ def imports_in(path: str, text: str) -> list[tuple[int, str]]:
 # Where in the checkout an import leads.
 
 MANIFESTS = "package.json pyproject.toml setup.py Cargo.toml go.mod pom.xml build.gradle".split()
+JS_CONFIGS = ("tsconfig.json", "jsconfig.json")
+JS_SUFFIXES = ".ts .tsx .js .jsx .mts .mjs .cts .cjs .d.ts .vue .svelte".split()
+SETTINGS_LIMIT = 256 << 10  # characters of a tsconfig.json
 
 
 def manifest_field(text: str, name: str) -> str:
@@ -10151,6 +10202,32 @@ def leading_dots(module: str) -> int:
     return len(module) - len(module.lstrip("."))
 
 
+class Aliases(Record):
+    """What a tsconfig.json says of where modules are. Folders start at the checkout's root."""
+
+    base: str | None = None  # its baseUrl
+    paths: Mapping[str, object] = {}
+    folder: str = ""  # of the file that gives the paths
+
+    def over(self, inherited: Aliases) -> Aliases:
+        paths_from = self if self.paths else inherited
+        return replace(paths_from, base=inherited.base if self.base is None else self.base)
+
+    def places(self, module: str) -> list[str]:
+        """Where a module may be, best first. Of the patterns, only the longest match counts."""
+        places = [] if self.base is None else [os.path.join(self.base, module)]
+        for pattern in sorted(self.paths, key=lambda each: ("*" in each, -each.find("*"))):
+            match = re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)", 1), module)
+            if match:
+                rest = first_of(match.groups()) or ""
+                targets = [
+                    str(each).replace("*", rest) for each in field(self.paths, pattern, list)
+                ]
+                folder = self.folder if self.base is None else self.base
+                return [os.path.join(folder, target) for target in targets] + places
+        return places
+
+
 class Resolver:
     """Finds the file or folder that an import means, by looking only where it could be."""
 
@@ -10159,6 +10236,7 @@ class Resolver:
         self.folders = with_parents(folders)
         self.entries = functools.cache(self.list_folder)
         self.package_in = functools.cache(self.read_package)
+        self.aliases_in = functools.cache(self.read_aliases)
 
     def resolve(self, path: str, module: str) -> str | None:
         by_language = {
@@ -10173,35 +10251,37 @@ class Resolver:
             return None
         return found
 
-    def list_folder(self, folder: str) -> dict[str, str]:
-        """A folder's entries, under their own names and under the names that import them."""
+    def list_folder(self, folder: str) -> frozenset[str]:
         try:
-            names = sorted(os.listdir(self.checkout.path(folder)))
-        except OSError:
-            return {}
-        modules = {name.partition(".")[0]: name for name in names if language_of(name)}
-        return modules | {name: name for name in names}
+            return frozenset(os.listdir(self.checkout.path(folder)))
+        except (OSError, ValueError):
+            return frozenset()
 
     def read_package(self, folder: str, manifest: str) -> str:
         return manifest_field(read_text(self.checkout.path(os.path.join(folder, manifest))), "name")
 
     def holding(self, folders: Iterable[str], *names: str) -> list[str]:
         """Those of the folders that hold one of these files."""
-        return [folder for folder in folders if not self.entries(folder).keys().isdisjoint(names)]
+        return [folder for folder in folders if not self.entries(folder).isdisjoint(names)]
 
-    def descend(self, folder: str, parts: Sequence[str], at_least: int = 1) -> str | None:
-        """The deepest entry on the way down from `folder`, if `at_least` steps of it exist."""
+    def reach(self, folder: str, parts: Sequence[str]) -> tuple[int, str]:
+        """How many of a module's parts lead on from a folder, and where they lead."""
         for steps, part in enumerate(parts):
-            entries = self.entries(folder)
-            entry = entries.get(part) or entries.get(part.removesuffix(".js"))
+            names = [part + suffix for suffix in ("", ".py", ".pyi", ".rs", ".java")]
+            entry = first_of(filter(self.entries(folder).__contains__, names))
             if not entry:
-                return os.path.join(folder, part) if steps >= at_least else None
+                return steps, folder
             folder = os.path.join(folder, entry)
-        return folder
+        return len(parts), folder
 
     def first(self, folders: Iterable[str], parts: Sequence[str], at_least: int = 1) -> str | None:
-        places = (self.descend(folder, parts, at_least) for folder in folders)
-        return first_of(filter(None, places))
+        """Where a module leads from the first folder in which enough of its parts exist."""
+        for folder in folders:
+            steps, place = self.reach(folder, parts)
+            if steps >= at_least:
+                is_new = steps < len(parts) and not language_of(place)  # it may be written next
+                return os.path.join(place, parts[steps]) if is_new else place
+        return None
 
     def in_package(self, path: str, module: str, manifest: str) -> tuple[str, list[str]] | None:
         """The folder of the own package that `module` starts with, and the module's other parts."""
@@ -10220,40 +10300,99 @@ class Resolver:
     def is_python_root(self, folder: str) -> bool:
         return not folder or "__init__.py" not in self.entries(folder)
 
-    def has_python_module(self, folder: str, parts: Sequence[str]) -> bool:
-        """Any folder can be a package, but `import docker` means no folder of Dockerfiles."""
-        entry = self.entries(folder).get(parts[0])
-        if not entry:
-            return False
-        top = os.path.join(folder, entry)
-        names = [top, *self.entries(top)]
-        return any(language_of(name) == "python" or name in parts[1:2] for name in names)
+    def python_roots(self, path: str) -> list[str]:
+        """Below a project's `src`, a folder without __init__.py is a namespace, and no root."""
+        own = list(filter(self.is_python_root, parents(path)))
+        for project in self.holding(own, "pyproject.toml", "setup.py")[:1]:
+            source = os.path.join(project, "src")
+            own = [folder for folder in own if not folder.startswith(f"{source}/")]
+        roots = [*own, *self.python_projects]
+        return unique(flatten([root, os.path.join(root, "src")] for root in roots))
 
     def python(self, path: str, module: str) -> str | None:
         parts = module.lstrip(".").split(".")
         dots = leading_dots(module)
         if dots:
             return self.first(parents(path)[dots - 1 : dots], parts, 0)
-        for root in [*filter(self.is_python_root, parents(path)), *self.python_projects]:
-            for folder in (root, os.path.join(root, "src")):
-                if self.has_python_module(folder, parts):
-                    return self.descend(folder, parts)
+
+        def depth(root: str) -> int:
+            """Any folder can be a package, but `import docker` means no folder of Dockerfiles."""
+            steps, place = self.reach(root, parts)
+            names = [place, *self.entries(place)] if steps else []
+            is_python = steps > 1 or any(language_of(name) == "python" for name in names)
+            return steps if is_python else 0
+
+        best = max(self.python_roots(path), key=depth)  # projects may share a namespace
+        return self.first([best], parts) if depth(best) else None
+
+    def read_aliases(self, config: str, depth: int = 8) -> Aliases:
+        """A tsconfig's own, over those that it extends, over those of its references."""
+        try:
+            settings = json.loads(plain_json(read_text(self.checkout.path(config), SETTINGS_LIMIT)))
+        except (ValueError, RecursionError):
+            return Aliases()
+        folder = os.path.dirname(config)
+        options = field(settings, "compilerOptions", dict)
+        aliases = Aliases(paths=field(options, "paths", dict), folder=folder)
+        if isinstance(options.get("baseUrl"), str):
+            aliases.base = os.path.join(folder, options["baseUrl"])
+        others = field(settings, "extends", list)[::-1] or [field(settings, "extends", str)]
+        others += [f"./{field(each, 'path', str)}" for each in field(settings, "references", list)]
+        for other in others[:8] if depth else ():
+            file = self.config_named(config, str(other))
+            aliases = aliases.over(self.aliases_in(file, depth - 1)) if file else aliases
+        return aliases
+
+    def config_named(self, config: str, name: str) -> str | None:
+        places = [os.path.join(folder, "node_modules", name) for folder in parents(config)]
+        package = self.in_package(config, name, "package.json")
+        if package:
+            places.insert(0, os.path.join(package[0], *package[1]))
+        if name.startswith("."):
+            places = [os.path.join(os.path.dirname(config), name)]
+        files = flatten([place, f"{place}.json"] for place in map(os.path.normpath, places))
+        if not name.startswith("."):  # a referenced folder is another project
+            files += [f"{place}/tsconfig.json" for place in places]
+        return first_of(file for file in files if os.path.isfile(self.checkout.path(file)))
+
+    def js_module(self, place: str) -> str | None:
+        """The file that a path means with its suffix put right, or else its folder."""
+        folder, name = os.path.split(os.path.normpath(place))
+        bare = re.sub(r"\.[cm]?jsx?$", "", name)
+        names = [bare + suffix for suffix in JS_SUFFIXES]
+        names.insert(0 if language_of(name) else len(names), name)
+        entry = first_of(filter(self.entries(folder).__contains__, names))
+        return entry and os.path.join(folder, entry)
+
+    def js_alias(self, path: str, module: str) -> str | None:
+        """Where the nearest tsconfig.json or jsconfig.json sends a module."""
+        for folder in self.holding(parents(path), *JS_CONFIGS)[:1]:
+            name = first_of(filter(self.entries(folder).__contains__, JS_CONFIGS)) or ""
+            places = self.aliases_in(os.path.join(folder, name)).places(module)
+            found = first_of(filter(None, map(self.js_module, places)))
+            is_promised = places and not places[0].endswith(module)  # it may be written next
+            if not found and is_promised and self.entries(os.path.dirname(places[0])):
+                found = os.path.normpath(places[0])
+            return None if found and "node_modules" in found else found
         return None
 
     def js(self, path: str, module: str) -> str | None:
         if module.startswith("."):
-            target = os.path.normpath(os.path.join(os.path.dirname(path), module))
-            return self.descend("", target.split("/"))
+            place = os.path.normpath(os.path.join(os.path.dirname(path), module))
+            return self.js_module(place) or self.first([""], place.split("/"))
+        return self.js_alias(path, module) or self.js_by_custom(path, module)
+
+    def js_by_custom(self, path: str, module: str) -> str | None:
+        """A package of this checkout, or an alias that bundlers often have."""
         package = self.in_package(path, module, "package.json")
-        if package:
-            folder, parts = package
-            return self.first([os.path.join(folder, "src"), folder], parts) or folder
         own = first_of(self.holding(parents(path), "package.json")) or ""
-        if module.startswith(("@/", "~/")):
-            return self.first([os.path.join(own, "src"), own], module.split("/")[1:])
-        if module.startswith("src/"):
-            return self.descend(own, module.split("/"))
-        return None
+        folder, parts = package or (own, module.split("/")[1:])
+        if not package and not module.startswith(("@/", "~/", "src/")):
+            return None
+        roots = [os.path.join(folder, "src"), folder]
+        files = (self.js_module(os.path.join(root, *parts)) for root in roots if parts)
+        found = first_of(filter(None, files)) or (parts and self.first(roots, parts))
+        return found or (folder if package else None)
 
     def go(self, path: str, module: str) -> str | None:
         package = self.in_package(path, module, "go.mod")
@@ -10277,7 +10416,7 @@ class Resolver:
         if not package:
             return None
         folder, parts = package
-        return self.descend(os.path.join(folder, "src"), parts) or folder
+        return self.first([os.path.join(folder, "src")], parts, min(len(parts), 1)) or folder
 
     def java(self, path: str, module: str) -> str | None:
         parts = module.split(".")
@@ -10389,6 +10528,10 @@ class Target(Record):
         if self.is_inside(other) or other.is_inside(self):
             return True
         return any_overlap(self.patterns, other.patterns)
+
+
+def file_target(path: str) -> Target:
+    return Target(name=one_line(path, PATTERN_LIMIT), patterns=[pattern_for(path)])
 
 
 def patterns_of(targets: Iterable[Target]) -> list[str]:
@@ -10722,6 +10865,8 @@ AUXILIARY = frozenset(
 OTHER_SOURCES = tuple(".c .cc .cpp .cs .ex .h .kt .php .rb .scala .sql .swift".split())
 TEST_MARKS = ("_test.", ".test.", ".spec.", ".config.")
 BUILD_SCRIPTS = ("setup.py", "conftest.py", "noxfile.py", "build.rs")
+VERSION_MODULE = r"/(?:_*version_*|__about__)(?:/[^/]+|\.\w+)$"  # it only holds a number
+PACKAGE_FILES = ("__init__", "__main__", "index", "lib", "main", "mod")  # they stand for the whole
 LARGE_COMPONENT = 40  # source files beyond which a folder is split
 DERIVED_LIMIT = 400  # elements
 SAMPLE = 3000  # files whose imports are read
@@ -10785,15 +10930,18 @@ def find_containers(files: Sequence[str]) -> dict[str, list[str]]:
     return containers
 
 
+def docstring_of(path: str) -> str:
+    docstring = re.match(r'\s*"""\s*([^"\n]+)', read_text(path, 1000))
+    return one_line(docstring[1], 160) if docstring else ""
+
+
 def describe_folder(checkout: Checkout, folder: str) -> str:
     place = checkout.path(folder)
     for manifest in MANIFESTS:
         found = manifest_field(read_text(os.path.join(place, manifest)), "description")
         if found:
             return one_line(found, 160) if " " in found else ""  # some only repeat their name
-    opening = read_text(os.path.join(place, "__init__.py"), 1000)
-    docstring = re.match(r'\s*"""\s*([^"\n]+)', opening)
-    return one_line(docstring[1], 160) if docstring else ""
+    return docstring_of(os.path.join(place, "__init__.py"))
 
 
 def draft_root(sources: Sequence[str]) -> list[Draft]:
@@ -10804,38 +10952,77 @@ def draft_root(sources: Sequence[str]) -> list[Draft]:
     return [Draft(name="root", kind="container", paths=globs, alias="./")]
 
 
+def folder_name(folder: str) -> str:
+    """A Go folder such as `ec2/v2` is known by both parts."""
+    *above, name = folder.split("/")
+    return f"{above[-1]}/{name}" if above and re.fullmatch(r"v\d+", name) else name
+
+
+def modules_in(checkout: Checkout, container: str, root: str, sources: Sequence[str]) -> list[str]:
+    """The files that lie loose in a package, in a language where a file is a module."""
+    marks = [f"{root}/__init__.py", *(f"{container}/{manifest}" for manifest in MANIFESTS)]
+    if container == "src":
+        marks += ["package.json", "Cargo.toml"]
+    if not any(os.path.exists(checkout.path(mark)) for mark in marks):
+        return []
+
+    def is_module(path: str) -> bool:
+        name = os.path.basename(path)
+        is_the_whole = name.partition(".")[0] in PACKAGE_FILES or name in BUILD_SCRIPTS
+        is_stub = name.endswith((".pyi", ".d.ts"))
+        return language_of(name) in ("js", "python", "rust") and not is_the_whole and not is_stub
+
+    modules = list(filter(is_module, subfolders(root, sources).get(root, [])))
+    return modules if len(modules) > 1 else []
+
+
 def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list[Draft]:
     """A container, then its components."""
+    sources = [path for path in sources if not re.search(VERSION_MODULE, path[len(folder) :])]
     root, groups = source_root(folder, sources)
-    name = os.path.basename(folder)
+    name = folder_name(folder)
     if folder == "src" and os.path.exists(checkout.path(f"{root}/__init__.py")):
         name = os.path.basename(root)
     about = describe_folder(checkout, "" if folder == "src" else folder)
     container = Draft(
         name=name, kind="container", description=about, paths=[f"{folder}/"], alias=folder
     )
-    if not groups and os.path.basename(root) not in (name, "src", "lib"):
+    modules = modules_in(checkout, folder, root, [each for each in sources if within(each, root)])
+    has_own_name = os.path.basename(root) not in (name, name.replace("-", "_"), "src", "lib")
+    if not groups and not modules and has_own_name:
         groups = {root: sources}  # one folder holds all the code
 
     drafts = [container]
+    components = {}
     for subfolder, files in sorted(groups.items()):
-        component = draft_component(checkout, subfolder, container)
+        component = components[subfolder] = draft_component(checkout, subfolder, container)
         drafts.append(component)
         inner = sorted(subfolders(subfolder, files).keys() - {subfolder})
         if len(files) > LARGE_COMPONENT and len(inner) > 2:
             drafts += [draft_component(checkout, each, component) for each in inner]
+    for module in modules:
+        bare = os.path.splitext(module)[0]
+        if bare not in components:  # `net.rs` and `net/` are one
+            about = docstring_of(checkout.path(module))
+            components[bare] = Draft(
+                name=os.path.basename(bare), description=about, inside=container
+            )
+            drafts.append(components[bare])
+        components[bare].paths = [*components[bare].paths, module]
     return drafts
 
 
 def draft_component(checkout: Checkout, folder: str, parent: Draft) -> Draft:
     about = describe_folder(checkout, folder)
-    name = os.path.basename(folder)
-    return Draft(name=name, description=about, paths=[f"{folder}/"], inside=parent)
+    return Draft(name=folder_name(folder), description=about, paths=[f"{folder}/"], inside=parent)
 
 
 def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Element]:
-    def rank(draft: Draft) -> tuple[bool, int]:
-        return draft.inside is not None, draft.paths[0].rstrip("/").count("/")
+    def rank(draft: Draft) -> tuple[bool, bool, int]:
+        """Containers first, then folders, then modules."""
+        path = draft.paths[0]
+        is_module = bool(draft.inside) and not path.endswith("/")
+        return draft.inside is not None, is_module, path.rstrip("/").count("/")
 
     drafts = []
     for folder, members in sorted(find_containers(files).items()):
@@ -10868,11 +11055,15 @@ def derive_model(checkout: Checkout, files: Sequence[str]) -> Json:
     return document
 
 
+def cache_file(checkout: Checkout, name: str) -> str:
+    return os.path.join(make_home("cache"), f"{digest_of(checkout.root)}-{name}")
+
+
 def surveyed(
     checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], Json], fresh: bool
 ) -> str:
     """A survey of the checkout's files as JSON, reused while its outline is the same."""
-    path = os.path.join(make_home("cache"), f"{what}-{digest_of(checkout.root)}.json")
+    path = cache_file(checkout, f"{what}.json")
     stamp, _, result = read_text(path).partition("\n")
     shape = digest_of(f"{VERSION} {outline(checkout)}")
     if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
@@ -10887,6 +11078,271 @@ def load_model(checkout: Checkout, fresh: bool = False) -> Model:
     if written:
         return written
     return parse_model(checkout.root, surveyed(checkout, "model", derive_model, fresh), "derived")
+
+
+def model_at_hand(checkout: Checkout) -> Model | None:
+    """The model if it is sound, or one derived however long ago. The Guard cannot wait for one."""
+    with contextlib.suppress(ArchieError):
+        written = written_model(checkout)
+        if written:
+            return written
+        _, _, derived = read_text(cache_file(checkout, "model.json")).partition("\n")
+        return parse_model(checkout.root, derived, "derived") if derived else None
+    return None
+
+
+def auxiliary_importers(model: Model, patterns: Sequence[str]) -> list[str]:
+    """The tests and examples that import something from some patterns. No `uses` shows them."""
+    resolver = model.resolver()
+
+    @functools.cache
+    def is_inside(place: str | None) -> bool:
+        is_folder = place is not None and not language_of(place)
+        return place is not None and covers(patterns, f"{place}/_" if is_folder else place)
+
+    def imports_it(path: str) -> bool:
+        modules = imports_in(path, read_text(model.checkout.path(path), SAMPLE_SIZE))
+        return any(is_inside(resolver.resolve(path, module)) for _, module in modules)
+
+    code = [path for path in list_files(model.checkout) if language_of(path) and is_modelled(path)]
+    others = [path for path in code if not is_source(path)]
+    return sorted(filter(imports_it, sample_of(others)))
+
+
+# ---- Likely files --------------------------------------------------------------------------------
+# Which files a task will change. Its words are matched with each file's path, the subjects of the
+# commits that changed it, the names that it defines and its text; busy files come first. The index
+# is a cache with a database of its own, and holds hashes of words, never words.
+
+if TYPE_CHECKING:
+    Terms = Mapping[str, float]  # each, and how often it occurs
+
+CANDIDATES = 40  # files that a ranking holds
+HISTORY = 1000  # commits that are read
+SWEEP = 30  # a commit that changes more source files says nothing of any
+RECENT = 20  # a commit this many back counts half
+IDLE = 0.2  # the activity of a file that no commit has changed
+FILE_SHARE = 100_000  # characters that are read of one file
+TEXT_BUDGET = 10_000_000  # characters whose every word counts, busiest files first
+NAME_BUDGET = 50_000_000  # characters that are searched for definitions
+POSTINGS = 1000  # files that are kept for one term
+WATCHED = 400  # files and folders whose change outdates the index
+QUICK_BUILD = 0.5  # seconds; an index that took longer is renewed in the background
+SCRIPT_SUFFIXES = (".dart", ".exs", ".hpp", ".lua", ".sh")
+FLAG = r"--[a-z][\w-]+"
+ASIDE = r"(?i)(?:\b(?:and|with|plus)|[,&+]) (?:\w+ ){0,2}tests?\W*$"  # as in "and add tests"
+DEFINITION = (
+    r"\b(?:def|class|fn|fun|func|function|struct|enum|trait|interface|type|const"
+    r"|(?:public|private|protected)(?: [\w<>\[\],.?]+){0,4}?(?= \w+\())"
+    r" (?:\([^()\n]{1,80}\) )?(\w+)"
+)
+INDEX_SCHEMA = """
+    PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    CREATE TABLE about (body TEXT);
+    CREATE TABLE files (id INTEGER PRIMARY KEY, path TEXT UNIQUE, prior REAL);
+    CREATE TABLE telling (term INTEGER PRIMARY KEY);
+    CREATE TABLE postings (
+        term INTEGER, file INTEGER, weight REAL, PRIMARY KEY (term, file)) WITHOUT ROWID"""
+
+
+@functools.lru_cache(maxsize=100_000)
+def terms_of(token: str) -> list[str]:
+    """`normalize_path` and `normalizePath` each give two stems and the whole."""
+    words = unique([*words_of(token), token.replace("_", "").casefold()])
+    telling = [word for word in words if word not in STOP_WORDS and word not in CHORES]
+    return [stem(word) for word in telling if len(word) > 1]
+
+
+def count_terms(text: str) -> dict[str, float]:
+    terms: dict[str, float] = {}
+    for token, times in Counter(re.findall(r"\w+", text)).items():
+        for term in terms_of(token):
+            terms[term] = terms.get(term, 0) + times
+    return terms
+
+
+def term_key(term: str) -> int:
+    return binascii.crc32(term.encode(errors="replace"))
+
+
+class Corpus:
+    """A checkout's files, read for the index."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self.checkout = checkout
+        self.files = list(filter(is_modelled, list_files(checkout)))
+        suffixes = OTHER_SOURCES + SCRIPT_SUFFIXES
+        self.code = {path for path in self.files if language_of(path) or path.endswith(suffixes)}
+        self.activity = dict.fromkeys(self.files, 0.0)
+        self.postings: dict[str, dict[str, float]] = {}
+        subjects = self.read_history() if checkout.git_dir else {}
+        self.busiest = sorted(self.code, key=lambda path: (-self.activity[path], path))
+        names, texts = self.read_files()
+        self.add({path: count_terms(os.path.splitext(path)[0]) for path in self.files}, self.files)
+        self.add(subjects, self.code)
+        self.add(names, self.code, worth=0.5)
+        self.telling = list(self.postings)  # a word that is only in some text may be an accident
+        self.add(texts, self.code)
+
+    def read_history(self) -> dict[str, dict[str, float]]:
+        """The terms of each file's subjects. The files of a commit share its one vote."""
+        flags = f"-{HISTORY} -z --no-merges --no-renames --name-only --format=%x01%s".split()
+        offline = {"GIT_NO_LAZY_FETCH": "1"}
+        listed = run_git(self.checkout.root, "log", *flags, check=False, variables=offline)
+        subjects: dict[str, dict[str, float]] = {}
+        for age, entry in enumerate(os.fsdecode(listed).split("\x01")[1:]):
+            subject, _, names = entry.partition("\0")
+            changed = self.code.intersection(names.lstrip("\n").split("\0"))
+            terms = count_terms(subject)
+            for path in changed if len(changed) <= SWEEP else ():
+                self.activity[path] += RECENT / (RECENT + age) / len(changed)
+                votes = subjects.setdefault(path, {})
+                votes.update({term: votes.get(term, 0) + 1 / len(changed) for term in terms})
+        return subjects
+
+    def read_files(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
+        """The terms of the names that each file defines, and of its text."""
+        names: dict[str, Terms] = {}
+        texts: dict[str, Terms] = {}
+        spent = 0
+        for path in self.busiest:
+            if spent > NAME_BUDGET:
+                break
+            with contextlib.suppress(OSError):
+                text = read_text(self.checkout.path(path), FILE_SHARE)
+                names[path] = count_terms(" ".join(re.findall(DEFINITION, text)))
+                if spent < TEXT_BUDGET:
+                    texts[path] = {**count_terms(text), **dict.fromkeys(re.findall(FLAG, text), 1)}
+                spent += len(text)
+        return names, texts
+
+    def add(self, documents: Mapping[str, Terms], among: Collection[str], worth: float = 1) -> None:
+        """Add each term's BM25 weight in each document."""
+        spread = Counter(itertools.chain.from_iterable(documents.values()))
+        rarity = {term: math.log((len(among) + 1) / (spread[term] + 0.5)) for term in spread}
+        lengths = {path: sum(terms.values()) for path, terms in documents.items() if terms}
+        average = sum(lengths.values()) / max(len(lengths), 1)
+        for path, length in lengths.items():
+            damping = 0.5 + 0.5 * length / average
+            for term, times in documents[path].items():
+                weights = self.postings.setdefault(term, {})
+                gain = worth * rarity[term] * times / (times + damping)
+                weights[path] = weights.get(path, 0) + gain
+
+    def store(self, index: Store) -> None:
+        ids = {path: number for number, path in enumerate(self.files)}
+        priors = {path: math.log(IDLE + self.activity[path]) for path in self.files}
+
+        def rows(term: str) -> list[tuple[int, int, float]]:
+            weights = self.postings[term]
+            best = sorted(weights, key=lambda path: -weights[path] - priors[path])[:POSTINGS]
+            key = term_key(term)
+            return [(key, ids[path], weights[path]) for path in best]
+
+        postings = itertools.chain.from_iterable(map(rows, sorted(self.postings, key=term_key)))
+        index.executemany(
+            "INSERT INTO files VALUES (?, ?, ?)", zip(ids.values(), ids, priors.values())
+        )
+        index.executemany(
+            "INSERT OR IGNORE INTO telling VALUES (?)", zip(map(term_key, self.telling))
+        )
+        index.executemany("INSERT OR IGNORE INTO postings VALUES (?, ?, ?)", postings)
+
+
+class IndexState(Record):
+    version: str = ""
+    built: float = 0.0
+    cost: float = 0.0  # seconds
+    watched: Sequence[str] = ()
+    stamp: float = 0.0  # the sum of their ctimes
+
+
+class FileIndex:
+    """One checkout's index, built when it is first needed and renewed when files change."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self.checkout = checkout
+        self.path = cache_file(checkout, "files.db")
+        state = self.state()
+        if not self.is_current(state):
+            self.renew(state)
+
+    def opened(self) -> contextlib.closing[Store]:
+        return contextlib.closing(sqlite3.connect(self.path, factory=Store))
+
+    def state(self) -> IndexState:
+        if os.path.exists(self.path):
+            with contextlib.suppress(sqlite3.DatabaseError), self.opened() as index:
+                return index.records(IndexState, "SELECT body FROM about")[0]
+        return IndexState()
+
+    def stamp(self, watched: Iterable[str]) -> float:
+        return math.fsum(ctime_of(self.checkout.path(name)) % 1e6 for name in watched)
+
+    def is_current(self, state: IndexState) -> bool:
+        is_young = state.version == VERSION and 0 <= time.time() - state.built < SURVEY_AGE
+        return is_young and state.stamp == self.stamp(state.watched)
+
+    def renew(self, state: IndexState) -> None:
+        if state.version != VERSION or state.cost < QUICK_BUILD:
+            self.build(waits=True)
+        elif abs(time.time() - state.built) > 20 * state.cost:
+            detach(lambda: self.build(waits=False))
+
+    def build(self, waits: bool) -> None:
+        with open(open_private(f"{self.path}.lock"), "rb") as lock:
+            has_turn = wait_until(
+                lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), 60 if waits else 0
+            )
+            if not has_turn or self.is_current(self.state()):
+                return
+            draft = self.path + DRAFT
+            os.close(open_private(draft, os.O_TRUNC))
+            with contextlib.closing(sqlite3.connect(draft, factory=Store)) as index:
+                self.fill(index)
+            os.replace(draft, self.path)
+
+    def fill(self, index: Store) -> None:
+        state = IndexState(version=VERSION, built=time.time())
+        corpus = Corpus(self.checkout)
+        busiest = corpus.busiest[: WATCHED // 2]
+        folders = with_parents(["", *map(os.path.dirname, busiest)])[: WATCHED // 2]
+        state.watched = [*busiest, *folders, os.path.join(self.checkout.git_dir, "logs/HEAD")]
+        state.stamp = self.stamp(state.watched)
+        index.executescript(INDEX_SCHEMA)
+        corpus.store(index)
+        state.cost = time.time() - state.built
+        index.execute("INSERT INTO about VALUES (?)", [state.dumps()])
+        index.commit()
+
+    def if_known(self, flag: re.Match[str]) -> str:
+        """The words of a flag that no file has yet, such as `--json`, say nothing of its place."""
+        with self.opened() as index:
+            is_known = index.value(
+                "SELECT 1 FROM postings WHERE term = ? LIMIT 1", term_key(flag[0])
+            )
+        return flag[0] if is_known else " flag "
+
+    def ranking(self, task: str) -> dict[str, float]:
+        """The files that match a task best, in order, with their scores."""
+        task = re.sub(FLAG, self.if_known, re.sub(ASIDE, " ", task))
+        keys = set(map(term_key, count_terms(task)))
+        wanted = f"term IN ({', '.join(map(str, keys))})"
+        ranking = f"""
+            SELECT path, prior + weight AS score FROM files JOIN (
+                SELECT file, sum(weight) AS weight FROM postings WHERE {wanted} GROUP BY file)
+            ON id = file ORDER BY score DESC, path LIMIT {CANDIDATES}"""
+        with self.opened() as index:
+            known = index.value(f"SELECT count(DISTINCT term) FROM postings WHERE {wanted}")
+            if known < len(keys) and not index.value(f"SELECT 1 FROM telling WHERE {wanted}"):
+                return {}
+            ranked = index.rows(ranking)
+        return {path: score for path, score in ranked if os.path.exists(self.checkout.path(path))}
+
+    def count_in(self, folder: str, most: int) -> int:
+        sql = "SELECT count(*) FROM (SELECT 1 FROM files WHERE path BETWEEN ? AND ? LIMIT ?)"
+        with self.opened() as index:
+            return int(index.value(sql, *prefix_range(folder), most))
 
 
 # ---- Structurizr ---------------------------------------------------------------------------------
@@ -11046,6 +11502,7 @@ class DslReader:
 
     def read(self, path: str) -> None:
         text = read_text(path, MODEL_LIMIT + 1)
+        check_encoding(text, path)
         if text:
             check_length(text, MODEL_LIMIT, f"file {path}")
         for number, line in dsl_lines(text):
@@ -11171,6 +11628,9 @@ ADR_FOLDER = (
     r"(?i)(?:^|/)"
     r"(?:\.?adrs?|decisions|architecture[-_]decisions?(?:[-_]records)?|decision[-_]records)/"
 )
+FIXTURE_FOLDER = (
+    r"(?i)(?:^|[/_.-])(?:tests?|testdata|fixtures?|e2e|examples?|samples?|mocks|snapshots)_*/"
+)
 NOT_AN_ADR = (
     r"(?i)(?:^|/)"
     r"(?:templates/|(?:readme|index|backlog|(?:adr-?)?\d*-?template|adr-template.*)\.\w+$)"
@@ -11222,7 +11682,9 @@ def find_adrs(checkout: Checkout, files: Sequence[str]) -> Json:
     for path in files:
         if not path.lower().endswith(".md") or FOREIGN.intersection(path.split("/")):
             continue
-        if re.search(ADR_FOLDER, path) or any(within(path, folder) for folder in declared):
+        usual = re.search(ADR_FOLDER, path)
+        tops = [path[: usual.end()]] if usual else [top for top in declared if within(path, top)]
+        if tops and not re.search(FIXTURE_FOLDER, tops[0]):
             folders.add(os.path.dirname(path))
     return {"folders": sorted(folders)}
 
@@ -11246,6 +11708,7 @@ def adr_status(front: str, body: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def parse_adr(path: str, text: str) -> Decision:
+    text = re.sub(r"[^\S\n]", " ", text)  # a no-break space, for one
     front = ""
     body = text
     if text.startswith("---\n") and "\n---" in text[3:]:
@@ -11265,14 +11728,19 @@ def parse_adr(path: str, text: str) -> Decision:
     )
 
 
-def load_decisions(checkout: Checkout, fresh: bool = False) -> list[Decision]:
+def adr_texts(checkout: Checkout, fresh: bool) -> dict[str, str]:
     paths: list[str] = []
     for folder in json.loads(surveyed(checkout, "decisions", find_adrs, fresh))["folders"]:
         with contextlib.suppress(OSError):
             names = sorted(os.listdir(checkout.path(folder)))
             paths += (os.path.join(folder, name) for name in names if name.lower().endswith(".md"))
     pages = [path for path in paths if not re.search(NOT_AN_ADR, path)]
-    return [parse_adr(path, read_text(checkout.path(path), SAMPLE_SIZE)) for path in pages]
+    return {path: read_text(checkout.path(path), SAMPLE_SIZE) for path in pages}
+
+
+def load_decisions(checkout: Checkout, fresh: bool = False) -> list[Decision]:
+    texts = adr_texts(checkout, fresh)
+    return [parse_adr(path, text) for path, text in texts.items() if not encoding_fault(text)]
 
 
 def mentions_of(element: Element) -> list[str]:
@@ -11289,7 +11757,12 @@ def decisions_on(
     decisions: Sequence[Decision], elements: Sequence[Element], task: str = ""
 ) -> list[Decision]:
     """The standing decisions that mention an element, or whose title has a word of the task."""
-    mentions = flatten(map(mentions_of, elements))
+
+    def is_telling(mention: str) -> bool:
+        """What most decisions mention, such as the product's name, singles none out."""
+        return sum(mention in each.text for each in decisions) <= max(len(decisions) / 2, 12)
+
+    mentions = list(filter(is_telling, flatten(map(mentions_of, elements))))
     find = finder([(decision.title, "") for decision in decisions])
     on_task = find(list(ideas_of_task(task)), True)
     scores = {}
@@ -11319,8 +11792,14 @@ class Ownership(Record):
 
 
 def owner_pattern(pattern: str, gitlab: bool) -> list[str]:
-    if not gitlab:  # GitHub has no character classes
-        pattern = pattern.replace("[", "[[]")
+    """Its parts, for `fnmatch`, in which only brackets make a character plain."""
+    plain = r"\\." if gitlab else r"\\.|\["  # GitHub has no character classes
+
+    def bracketed(match: re.Match[str]) -> str:
+        char = match[0][-1]
+        return f"[{char}]" if char in "*?[" else char
+
+    pattern = re.sub(plain, bracketed, pattern)
     parts = [part for part in pattern.split("/") if part]
     is_anchored = pattern.startswith("/") or (not gitlab and "/" in pattern.rstrip("/"))
     if not is_anchored:
@@ -11331,8 +11810,7 @@ def owner_pattern(pattern: str, gitlab: bool) -> list[str]:
 
 
 def owner_words(line: str) -> list[str]:
-    words = re.findall(r"(?:\\ |\S)+", line)
-    return [word.replace("\\ ", " ").replace("\\#", "#") for word in words]
+    return re.findall(r"(?:\\.|\S)+", line)
 
 
 def owners_among(words: Sequence[str]) -> list[str]:
@@ -11342,6 +11820,8 @@ def owners_among(words: Sequence[str]) -> list[str]:
 @functools.lru_cache(maxsize=8)
 def parse_owners(name: str, text: str) -> tuple[list[Ownership], list[str]]:
     """The lines of a CODEOWNERS file, and what was skipped."""
+    if encoding_fault(text):
+        return [], [f"{name}: {encoding_fault(text)}"]
     gitlab = name.startswith(".gitlab") or bool(re.search(f"(?m)^{OWNER_SECTION}", text))
     entries = []
     skipped = []
@@ -11379,7 +11859,7 @@ def owners_of(entries: Sequence[Ownership], path: str) -> list[str]:
     """In each section the last match wins, and the sections add up."""
     from fnmatch import fnmatchcase
 
-    parts = path.replace("*", "_").split("/")
+    parts = path.replace("**", "_").split("/")
     matching = [entry for entry in entries if intersect(parts, entry.parts, "**", fnmatchcase)]
     excluded = {entry.section for entry in matching if entry.excludes}
     last = {entry.section: entry for entry in matching if entry.section not in excluded}
@@ -11423,18 +11903,24 @@ class ModelReport(TypedDict):
     skipped: list[str]
 
 
+def skipped_input(checkout: Checkout) -> list[str]:
+    """The ADRs and the lines of CODEOWNERS that could not be read, each with the cause."""
+    faults = {path: encoding_fault(text) for path, text in adr_texts(checkout, False).items()}
+    _, skipped = load_owners(checkout)
+    return skipped + [f"{one_line(path)}: {fault}" for path, fault in faults.items() if fault]
+
+
 def describe_model(checkout: Checkout) -> ModelReport:
     def as_written(rule: Rule) -> Any:
         return {"title": rule.title, **rule.source, "severity": rule.severity}
 
     model = load_model(checkout, fresh=True)
-    _, skipped = load_owners(checkout)
     return {
         "source": model.source,
         "elements": [element.row() for element in model.elements.values()],
         "rules": [as_written(rule) for rule in model.rules],
         "decisions": [decision.row() for decision in load_decisions(checkout, fresh=True)],
-        "skipped": skipped,
+        "skipped": skipped_input(checkout),
     }
 
 
@@ -11450,7 +11936,8 @@ def word_rule(rule: RuleRow) -> str:
 
 
 def word_decision(decision: DecisionRow) -> str:
-    return f"{decision['id']} {decision['title']} ({decision['status']}; {decision['path']})"
+    number = decision["id"] if decision["id"][4:].isdigit() else ""  # else the path repeats it
+    return joined(" ", number, f"{decision['title']} ({decision['status']}; {decision['path']})")
 
 
 def word_model(report: ModelReport) -> str:
@@ -11479,6 +11966,7 @@ def word_model(report: ModelReport) -> str:
 # A file's text and the rules in, violations out.
 
 RULE_TIME = 0.3  # seconds that one rule may take on a file, and again for each 100,000 characters
+UTF_16_START = "\ufffd\ufffd(?:[^\0]\0|\0[^\0])"  # its mark and a letter, read as UTF-8
 OFFENCE_LIMIT = 1000  # reported for one value in one file
 
 
@@ -11499,6 +11987,7 @@ class CheckReport(TypedDict):
     violations: list[ViolationRow]
     existing: int  # older violations, which --since leaves out
     checked: int
+    skipped: list[str]  # texts that could not be read, each with the cause
     errors: list[str]
 
 
@@ -11591,7 +12080,10 @@ class Inspection:
         """An import's parts; for a relative one, from each folder that it could be named from."""
         parts = module_parts(module, self.path)
         if not module.startswith("."):
-            return [parts]
+            is_js = language_of(self.path) == "js"
+            aliased = self.resolver.js_alias(self.path, module) if is_js else None
+            places = [aliased, aliased.removeprefix("src/")] if aliased else []
+            return [parts, *(module_parts(place, self.path) for place in places)]
         if language_of(self.path) != "python":
             path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
             return [module_parts(each, self.path) for each in (path, path.removeprefix("src/"))]
@@ -11770,7 +12262,11 @@ def check(
     rules_by_file = {name: rules_for(inspector.model, name) for name in names}
     ruled = [name for name in names if rules_by_file[name]]
     found = []
+    skipped = []
     for name, text in file_texts(checkout, ruled, staged):
+        is_text = language_of(name) or re.match(UTF_16_START, text or "")
+        if text and is_text and encoding_fault(text):
+            skipped.append(f"{one_line(name)} was not checked: {encoding_fault(text)}")
         rules = [rule for rule in rules_by_file[name] if is_checked(rule, text, name in changed)]
         before = "" if text is None else None  # a deleted file was there; any other counts as new
         found += inspector.added(name, before, text, rules)
@@ -11780,6 +12276,7 @@ def check(
         "violations": [violation.row() for violation in violations],
         "existing": len(found) - len(violations),
         "checked": len(ruled),
+        "skipped": skipped,
         "errors": list(inspector.errors.values()),
     }
 
@@ -11797,7 +12294,8 @@ def word_tally(report: CheckReport) -> str:
     found = count(len(report["violations"]), "violation")
     tally = f"{found} in the {count(report['checked'], 'file')} that rules apply to."
     older = f"Left out: {count(report['existing'], 'older one')}." if report["existing"] else ""
-    return joined(" ", tally, older)
+    skipped = [f"Note: {line}." for line in report["skipped"]]
+    return "\n".join([*capped(skipped, 20), joined(" ", tally, older)])
 
 
 def word_check(report: CheckReport, most: int = 100_000) -> str:
@@ -11826,11 +12324,11 @@ def word_annotations(report: CheckReport) -> str:
 #   RememberReport, ShownMemory, ImportReport, update_index, word_memory, word_memories,
 #   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
 #   parse_export, StateReport, LeaseRow, Lease, ProposalRow, Desk, TASK_LIMIT, targets_in,
-#   BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, work_around, context_of,
-#   gate, heartbeat, close_lease, list_work, word_context, fitted, word_briefing, word_leases,
-#   word_state, ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport,
-#   ProposalsReport, finish, word_finish, show_proposal, decide_proposal, word_proposal,
-#   word_proposals
+#   BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, is_barred, work_around,
+#   context_of, gate, heartbeat, close_lease, list_work, word_architecture, fitted, word_briefing,
+#   word_leases, word_state, ImpactReport, PlanReport, impact, word_impact, plan, word_plan,
+#   FinishReport, ProposalsReport, finish, word_finish, show_proposal, decide_proposal,
+#   word_proposal, word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -11878,11 +12376,13 @@ class MemoryRow(TypedDict):
     author: str
     element: str | None
     pins: list[str]
+    gone: NotRequired[list[str]]  # paths that it is pinned to, and that this checkout lacks
     created: str
     confirmed: str
     supersededBy: str | None
     score: NotRequired[float]  # in a recall
     state: NotRequired[str]  # when it has just been confirmed or forgotten
+    revived: NotRequired[list[str]]  # the titles of what it had superseded, once it is forgotten
 
 
 class Memory(Record):
@@ -11896,8 +12396,16 @@ class Memory(Record):
     created: float = 0.0
     confirmed: float = 0.0
     successor: str = ""  # the memory that superseded it
+    revision: int = 0  # how often what it says, or where, has been changed
     served: int = 0
     cited: int = 0
+
+    def substance(self) -> list[object]:
+        return [self.title, self.content, self.kind, self.element, list(self.pins)]
+
+    def revised(self, former: Memory) -> Memory:
+        is_changed = self.substance() != former.substance()
+        return replace(self, revision=former.revision + 1 if is_changed else former.revision)
 
     def links(self) -> list[str]:
         return unique(map(one_line, re.findall(r"\[\[([^\[\]\n]{1,200})\]\]", self.content)))
@@ -12013,15 +12521,30 @@ def same_fact(a: Memory, b: Memory) -> bool:
     return True
 
 
+def plain_terms(text: str) -> list[str]:
+    words = [word for word in words_of(text) if word not in STOP_WORDS and word not in CHORES]
+    return unique(stem(word) for word in words if len(word) > 1)
+
+
+def is_about(terms: Collection[str], memory: Memory) -> bool:
+    """Whether a prompt has most of a memory's title, or the memory has most of the prompt."""
+    title = plain_terms(memory.title)
+    in_title = set(title).intersection(terms)
+    in_all = in_title | set(plain_terms(memory.content)).intersection(terms)
+    has_its_title = len(in_title) >= max(2, len(title) / 2)
+    return has_its_title or (bool(in_title) and len(in_all) >= max(3, len(terms) / 2))
+
+
 def restated(known: Memory, again: Memory) -> Memory:
     """A known fact after someone has stated it again."""
-    return replace(
+    memory = replace(
         known,
         confirmed=again.confirmed,
         kind=max(known.kind, again.kind, key=lambda kind: MEMORY_KINDS[kind]),
         element=known.element or again.element,
         pins=unique([*known.pins, *again.pins]),
     )
+    return memory.revised(known)
 
 
 def merged(known: Memory, imported: Memory) -> Memory:
@@ -12029,14 +12552,17 @@ def merged(known: Memory, imported: Memory) -> Memory:
     confirmed = max(known.confirmed, imported.confirmed)
     memory = replace(known, confirmed=confirmed, successor=known.successor or imported.successor)
     is_older = 0 < imported.confirmed < int(known.confirmed)
-    if imported.id != known.id or is_older:
+    if is_older:
         return memory
-    return replace(memory, title=imported.title, content=imported.content, kind=imported.kind)
+    if imported.id != known.id:
+        return replace(restated(memory, imported), confirmed=confirmed)
+    memory = replace(memory, title=imported.title, content=imported.content, kind=imported.kind)
+    return replace(memory, element=imported.element, pins=imported.pins).revised(known)
 
 
 # ---- Memory --------------------------------------------------------------------------------------
-# The owner of `memories`, `pins`, `served`, and the full-text index `words`, which is derived and
-# is brought up to date by whoever needs it.
+# The owner of `memories`, `pins`, `served`, `forgotten`, `unsent` (changed since the team last
+# heard), and the full-text index `words`, which is brought up to date by whoever needs it.
 
 SIMILAR = 0.6  # the share of their words that two memories have in common
 
@@ -12103,10 +12629,16 @@ def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
 class Memories:
     """One project's memory."""
 
-    def __init__(self, db: Store, project: str) -> None:
+    def __init__(self, db: Store, project: str, root: str = "") -> None:
         self.db = db
         self.project = project
+        self.root = root  # of the checkout in which paths are looked for
         self.now = time.time()
+
+    def row(self, memory: Memory) -> MemoryRow:
+        places = [fixed_part(pin[1:]) for pin in memory.pins if pin.startswith("/")]
+        gone = [place for place in places if not os.path.lexists(os.path.join(self.root, place))]
+        return {**memory.row(), "gone": gone}
 
     def adopt(self, former: str) -> None:
         """Take over what was stored under the project's former name."""
@@ -12128,6 +12660,11 @@ class Memories:
         sql = f"SELECT row, body FROM memories WHERE row IN ({', '.join(map(str, rows))})"
         return {row: Memory(**json.loads(body)) for row, body in self.db.rows(sql)}
 
+    def unpin(self, memory_id: str) -> None:
+        delete = "DELETE FROM pins WHERE project = ? AND place = ? AND memory = ?"
+        for place in (self.by_id(memory_id) or Memory()).places():
+            self.db.write(delete, self.project, place, memory_id)
+
     def save(self, memory: Memory) -> None:
         """Store a memory, to be indexed again only if its words or its standing have changed."""
         upsert = """
@@ -12136,7 +12673,9 @@ class Memories:
                 indexed = indexed AND (title, fingerprint, retired) = (?3, ?4, ?5),
                 (title, fingerprint, retired, body) = (?3, ?4, ?5, ?6)"""
         keys = (memory.title.casefold(), memory.fingerprint(), bool(memory.successor))
+        self.unpin(memory.id)
         self.db.write(upsert, self.project, memory.id, *keys, memory.dumps())
+        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", self.project, memory.id)
         pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
         for place in memory.places():
             self.db.write(pin, self.project, place, memory.id)
@@ -12215,7 +12754,9 @@ class Memories:
             if twin:
                 memory = restated(twin, memory)
             if replacing and replacing.id != memory.id:
-                memory.element = memory.element or replacing.element
+                if not memory.element and not memory.pins:
+                    placed = replace(memory, element=replacing.element, pins=replacing.pins)
+                    memory = placed.revised(memory)
                 self.save(replace(replacing, successor=memory.id))
             self.save(memory)
         return memory, twin is not None
@@ -12253,10 +12794,15 @@ class Memories:
             raise ArchieError("the limit must be at least 1")
         rows: list[MemoryRow] = []
         for score, memory in self.ranked(limited(query, CONTENT_LIMIT, "query"), limit):
-            rows.append({**memory.row(), "score": float(f"{score:.4g}")})
+            rows.append({**self.row(memory), "score": float(f"{score:.4g}")})
         return {"memories": rows}
 
-    def pinned(self, names: Iterable[str], patterns: Sequence[str] = ()) -> list[Memory]:
+    def has_pins(self) -> bool:
+        return bool(self.db.value("SELECT 1 FROM pins WHERE project = ? LIMIT 1", self.project))
+
+    def pinned(
+        self, names: Iterable[str], patterns: Sequence[str] = (), kind: str = ""
+    ) -> list[Memory]:
         """The standing memories pinned or linked to some names or paths, pitfalls first."""
         all_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
         paths = self.db.column(all_paths, self.project)
@@ -12264,7 +12810,8 @@ class Memories:
         places = [name.casefold() for name in names][:400] + paths[:400]
         marks = ", ".join("?" * len(places))
         pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
-        found = self.where(f"id IN ({pins}) AND retired = 0", self.project, *places)
+        clause = f"id IN ({pins}) AND retired = 0 AND instr(body, ?)"  # spares parsing the others
+        found = self.where(clause, self.project, *places, f'"kind":"{kind}' if kind else "{")
         return sorted(found, key=lambda each: (each.kind != "pitfall", -each.weight(self.now)))
 
     def serve(self, lease: str, rows: Iterable[MemoryRow]) -> None:
@@ -12298,15 +12845,61 @@ class Memories:
             self.save(memory)
         return {**memory.row(), "state": "confirmed"}
 
+    def grave_of(self, memory_id: str) -> str | None:
+        """None unless that memory has been forgotten. Else what had superseded it, if anything."""
+        sql = "SELECT successor FROM forgotten WHERE project = ? AND id = ?"
+        successor: str | None = self.db.value(sql, self.project, memory_id)
+        return successor
+
+    def heir(self, successor: str) -> str:
+        """A successor's id, or if it is forgotten, the next in line that is not."""
+        passed = set()
+        while successor not in passed:
+            passed.add(successor)
+            following = self.grave_of(successor)
+            if following is None:
+                return successor
+            successor = following
+        return ""
+
+    def bury(self, memory_id: str, successor: str) -> None:
+        """Delete a memory, and keep only its id, so that no teammate's copy brings it back."""
+        key = (self.project, memory_id)
+        row = self.db.value("SELECT row FROM memories WHERE project = ? AND id = ?", *key)
+        self.unpin(memory_id)
+        self.db.write("DELETE FROM words WHERE rowid = ?", row)
+        self.db.write("DELETE FROM memories WHERE row = ?", row)
+        self.db.write("INSERT OR REPLACE INTO forgotten VALUES (?, ?, ?)", *key, successor)
+        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", *key)
+
+    def mend_lines(self) -> list[Memory]:
+        """What a forgotten memory superseded passes to its heir. Returns those that stand again."""
+        revived = []
+        for memory in self.where("retired = 1"):
+            heir = self.heir(memory.successor)
+            if heir != memory.successor:
+                memory.successor = "" if heir == memory.id else heir
+                self.save(memory)
+                revived += [] if memory.successor else [memory]
+        return revived
+
     def forget(self, name: str) -> MemoryRow:
         with self.db.transaction():
             memory = self.one(name)
-            key = (self.project, memory.id)
-            row = self.db.value("SELECT row FROM memories WHERE project = ? AND id = ?", *key)
-            self.db.write("DELETE FROM words WHERE rowid = ?", row)
-            self.db.write("DELETE FROM memories WHERE row = ?", row)
-            self.db.write("DELETE FROM pins WHERE project = ? AND memory = ?", *key)
-        return {**memory.row(), "state": "forgotten"}
+            self.bury(memory.id, memory.successor)
+            revived = [old.title for old in self.mend_lines()]
+        return {**memory.row(), "state": "forgotten", "revived": revived}
+
+    def strong_matches(self, text: str) -> list[Memory]:
+        """The standing pitfalls that a text is plainly about, by its own words and no synonyms."""
+        terms = list(plain_terms(text))[:60]
+        if len(terms) < 2 or not self.where("retired = 0 LIMIT 1"):
+            return []
+        update_index(self.db)
+        votes = Counter(flatten(self.find([term]) for term in terms))
+        candidates = self.by_rows(row for row, shared in votes.most_common(30) if shared > 1)
+        best_first = [candidates[row] for row, _ in votes.most_common(30) if row in candidates]
+        return [each for each in best_first if each.kind == "pitfall" and is_about(terms, each)]
 
     def predecessors(self, memory: Memory) -> list[Memory]:
         """What a memory superseded, and what those did."""
@@ -12336,7 +12929,7 @@ class Memories:
             return any(link.casefold() in titles for link in other.links())
 
         return {
-            **memory.row(),
+            **self.row(memory),
             "served": memory.served,
             "cited": memory.cited,
             "links": [self.link_row(link, checkout) for link in memory.links()],
@@ -12346,7 +12939,7 @@ class Memories:
 
     def everything(self, retired: bool) -> list[MemoryRow]:
         update_index(self.db)
-        rows = [memory.row() for memory in self.where("retired <= ?", retired)]
+        rows = [self.row(memory) for memory in self.where("retired <= ?", retired)]
         return sorted(rows, key=lambda row: (row["created"], row["id"]))
 
     def absorb(self, incoming: Sequence[Memory]) -> ImportReport:
@@ -12357,12 +12950,22 @@ class Memories:
         with self.db.transaction():
             for memory in incoming:
                 report[self.absorb_one(memory, incoming_ids)] += 1
+            self.mend_lines()
             update_index(self.db)
         return report
+
+    def exhume(self, memory_id: str) -> bool:
+        """An import brings a forgotten memory back, unless the team has forgotten it too."""
+        key = (self.project, memory_id)
+        if not self.db.value("SELECT 1 FROM unsent WHERE project = ? AND id = ?", *key):
+            return False
+        return bool(self.db.write("DELETE FROM forgotten WHERE project = ? AND id = ?", *key))
 
     def absorb_one(
         self, memory: Memory, incoming_ids: Container[str]
     ) -> Literal["imported", "updated", "unchanged"]:
+        if self.grave_of(memory.id) is not None and not self.exhume(memory.id):
+            return "unchanged"
         known = self.by_id(memory.id) or self.twin_of(memory)
         if known and known.id != memory.id and memory.successor:
             # The same was learned here, and has since been found wrong there.
@@ -12380,7 +12983,11 @@ class Memories:
 
 def word_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
     """One line, on which what an agent wrote stays data."""
-    kind = joined(" on ", memory["kind"], memory["element"])
+    paths = [re.sub(r"(/\*)?/\*\*$", "/", pin[1:]) for pin in memory["pins"] if pin[:1] == "/"]
+    kind = joined(" on ", memory["kind"], memory["element"] or some(paths, 2))
+    gone = memory.get("gone", [])
+    if gone:
+        kind += f"; {some(gone, 2)} {'is' if len(gone) == 1 else 'are'} gone"
     author = quote(memory["author"] or "unknown")
     retired = memory["supersededBy"] and f"superseded by {memory['supersededBy']}"
     source = joined(", ", memory["id"], f"by {author}", ago(memory["confirmed"]), retired)
@@ -12421,7 +13028,9 @@ def word_shown(report: ShownMemory) -> str:
 
 
 def word_touched(report: MemoryRow) -> str:
-    return f"{quote(report['title'])} ({report['id']}) is {report['state']}."
+    revived = some([quote(title) for title in report.get("revived", ())])
+    again = revived and f"What it superseded stands again, unless you forget that too: {revived}."
+    return joined(" ", f"{quote(report['title'])} ({report['id']}) is {report['state']}.", again)
 
 
 def word_imported(report: ImportReport) -> str:
@@ -12479,13 +13088,14 @@ def parse_export(text: str, name: str) -> list[Memory]:
 
 
 # ---- Leases --------------------------------------------------------------------------------------
-# The owner of `work`. Whether a lease still holds is derived when someone asks: there is no timer.
+# The owner of `work` and `denials`. Whether a lease still holds is derived when someone asks.
 
 if TYPE_CHECKING:
     LeaseState = Literal["active", "expired", "finished", "cancelled"]
     Verdict = Literal["allow", "warn", "deny"]
 
 LEASE_TIME = 30 * 60
+TARGET_LIMIT = 100
 
 
 class StateReport(TypedDict):
@@ -12498,6 +13108,7 @@ class LeaseRow(StateReport):
     task: str
     gate: Verdict
     exclusive: bool
+    guessed: bool
     summary: str
     leased: list[str]
     heartbeat_at: str
@@ -12511,6 +13122,7 @@ class Lease(Record):
     state: LeaseState = "active"
     gate: Verdict = "allow"
     exclusive: bool = False
+    guessed: bool = False  # its targets are a guess, and grow by the files that its session writes
     targets: Sequence[Target] = ()
     link: str = ""  # the session that opened it
     root: str = ""
@@ -12541,6 +13153,7 @@ class Lease(Record):
             "state": self.state,
             "gate": self.gate,
             "exclusive": self.exclusive,
+            "guessed": self.guessed,
             "summary": self.summary,
             "leased": self.target_names(),
             "heartbeat_at": iso(self.heartbeat),
@@ -12605,22 +13218,25 @@ class Leases:
         if session and (session.latest("end") > lease.started or not session.live()):
             lease.state = "expired"
             return
-        if session:
-            for start, stop in sorted(self.signs_of_life(lease)):
-                if start <= lease.ends():  # nothing revives a lease that has lapsed
-                    lease.heartbeat = max(lease.heartbeat, stop)
+        for start, stop, path in sorted(self.signs_of_life(lease)) if session else ():
+            if start > lease.ends():  # nothing revives a lease that has lapsed
+                break
+            lease.heartbeat = max(lease.heartbeat, stop)
+            if path and len(lease.targets) < TARGET_LIMIT and not lease.holds(path):
+                lease.targets = [*lease.targets, file_target(path)]
         if self.now > lease.ends():
             lease.state = "expired"
 
-    def signs_of_life(self, lease: Lease) -> Iterator[tuple[float, float]]:
-        """The periods in which its session ran a command, or wrote in its targets."""
+    def signs_of_life(self, lease: Lease) -> Iterator[tuple[float, float, str]]:
+        """The periods in which its session ran a command, or wrote a file that it covers."""
         ended = calls_ended_since(self.db, lease.link, lease.heartbeat)
         for call in ended + running_calls(self.db, lease.link):
             if call.shell and call.state != "background":
-                yield call.start, call.stop or self.now
-        for at, path in self.checkouts.writes(self.db, lease.link, lease.heartbeat):
-            if lease.holds(path):
-                yield at, at
+                yield call.start, call.stop or self.now, ""
+        since = lease.started if lease.guessed else lease.heartbeat
+        for at, path in self.checkouts.writes(self.db, lease.link, since):
+            if lease.holds(path) or (lease.guessed and FOREIGN.isdisjoint(path.split("/"))):
+                yield at, at, path
 
     def everything(self) -> list[Lease]:
         return self.where("1 ORDER BY started")
@@ -12634,6 +13250,10 @@ class Leases:
 
     def opened_by(self, session: str) -> list[Lease]:
         return self.where("link = ?", session)
+
+    def held_by(self, session: str) -> list[Lease]:
+        stored = self.where("link = ? AND +state = 'active'", session)
+        return [lease for lease in stored if lease.state == "active"]
 
     def latest_of(self, session: str) -> Lease | None:
         if not session:
@@ -12651,6 +13271,22 @@ class Leases:
         lease.id = f"w-{os.urandom(4).hex()}"
         lease.started = lease.heartbeat = self.now
         self.save(lease)
+
+    def deny(self, wanted: Lease) -> None:
+        """Note a session's request, so that it can be told when the way is clear."""
+        row = (self.project, wanted.link, self.now, replace(wanted, started=self.now).dumps())
+        self.db.write("DELETE FROM denials WHERE at < ?", self.now - 86400)
+        self.db.write("INSERT OR REPLACE INTO denials VALUES (?, ?, ?, ?)", *row)
+
+    def denied(self, session: str | None = None) -> list[Lease]:
+        """The last request that was denied to a session, or to each."""
+        sql = "SELECT body FROM denials WHERE project = ? AND session = coalesce(?, session)"
+        return self.db.records(Lease, sql, self.project, session)
+
+    def drop_denial(self, session: str) -> None:
+        self.db.write(
+            "DELETE FROM denials WHERE project = ? AND session = ?", self.project, session
+        )
 
 
 # ---- Proposals -----------------------------------------------------------------------------------
@@ -12737,7 +13373,7 @@ class Desk:
         self.now = time.time()
         self.checkouts = Checkouts(checkout)
         self.project = self.checkouts.project
-        self.memories = Memories(db, self.project)
+        self.memories = Memories(db, self.project, checkout.root)
         self.leases = Leases(db, self.checkouts)
         self.proposals = Proposals(db, self.project)
         former = checkout.project(hops=0)
@@ -12786,7 +13422,10 @@ class Desk:
 # Which elements and files a task is about.
 
 TASK_LIMIT = 2000  # characters
-TARGET_LIMIT = 100
+LIKELY = 5  # files
+LIKELY_MARGIN = 3.0  # a guess holds those whose score is this near the best
+NAMED_LIMIT = 5  # elements
+SMALL = 10  # files in a derived element that is leased whole for being mentioned
 
 
 def checked_task(task: str) -> str:
@@ -12806,79 +13445,133 @@ def spelled_path(checkout: Checkout, word: str) -> str:
     return path if is_new or os.path.lexists(place) else ""
 
 
-def index_file_names(checkout: Checkout, files: Sequence[str]) -> Json:
-    """Source files by the stems of their names, where a name is rare enough to mean something."""
-    sources = [path for path in files if is_source(path) and is_modelled(path)]
-    index: dict[str, list[str]] = {}
-    for path in sources[: SAMPLE * 3]:
-        name = os.path.basename(path).partition(".")[0]
-        index.setdefault(stems_of(name), []).append(path)
-    return {name: paths for name, paths in index.items() if len(paths) <= 2 and len(name) > 3}
+def name_key(name: str) -> str:
+    """What is the same in `PaymentService`, `payment-services` and `Payment Service`."""
+    return stems_of(re.sub(CAMEL_HUMP, " ", name))
 
 
-def files_meant(model: Model, task: str) -> list[Target]:
-    words = ideas_of_task(task).keys()
-    if not words:
-        return []
-    index = json.loads(surveyed(model.checkout, "names", index_file_names, fresh=False))
-    files: list[str] = flatten(index[name] for name in index if words >= set(name.split()))
-    return [model.path_target(path) for path in files] if len(files) <= 3 else []
+def phrases_in(task: str) -> dict[str, range]:
+    """Each run of up to four words, and their places. A flag or an identifier names only itself."""
+    words = re.findall(r"(?<![\w-])\w[\w-]*", task)[:200]
+    phrases = {}
+    for start in range(len(words)):
+        for end in range(start + 1, min(start + 4, len(words)) + 1):
+            phrases[name_key(" ".join(words[start:end]))] = range(start, end)
+    return phrases
 
 
-def element_scores(elements: Sequence[Element], task: str, by_name: bool) -> dict[int, float]:
+@functools.lru_cache(maxsize=8)
+def element_keys(model: Model) -> dict[str, list[str]]:
+    """The elements that a phrase names, by their own names or their folders'."""
+    keys: dict[str, list[str]] = {}
+    for element in model.elements.values():
+        folders = [os.path.basename(path[:-1]) for path in element.paths if path.endswith("/")]
+        for key in unique(map(name_key, [element.name, *folders])):
+            if key and element.kind != "person":
+                keys.setdefault(key, []).append(element.name)
+    return keys
+
+
+def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
+    """The elements that a task names, and whether it says nothing else."""
+    keys = element_keys(model)
+    places = {key: place for key, place in phrases_in(task).items() if key in keys}
+
+    def is_in_a_longer_name(key: str) -> bool:
+        return any(set(places[key]) < set(other) for other in places.values())
+
+    found = [key for key in places if not is_in_a_longer_name(key)]
+    others = count_terms(task).keys() - flatten(key.split() for key in found)
+    asides = set(map(name_key, AUXILIARY)) if others or len(found) > 1 else set()  # "and add tests"
+    names = unique(flatten(keys[key] for key in found if key not in asides))
+    targets = [model.targets[name] for name in names]
+    ancestors = flatten(target.lineage[1:] for target in targets)
+    return [target for target in targets if target.name not in ancestors][:NAMED_LIMIT], not others
+
+
+def element_scores(elements: Sequence[Element], task: str) -> dict[int, float]:
     def document(element: Element) -> tuple[str, str]:
-        about = [element.description, element.technology, *element.tags, *element.paths]
-        return element.name, "" if by_name else " ".join(about)
+        return element.name, " ".join([element.description, element.technology, *element.tags])
 
     find = finder([document(element) for element in elements])
-    ideas = ideas_of_task(task)
     # A task is mostly about things that no model mentions. Those must not count against a match.
     mentioned = {}
-    for term, kin in ideas.items():
-        synonyms = {} if by_name else {each: kin[each] for each in kin if kin[each] >= SYNONYM}
+    for term, kin in ideas_of_task(task).items():
+        synonyms = {each: kin[each] for each in kin if kin[each] >= SYNONYM}
         if find([term, *synonyms], False):
             mentioned[term] = synonyms
-    scores = relevance(mentioned, find, len(elements))
-    for key in scores:  # the larger the share of an element's name that the task has, the better
-        name = set(stems_of(elements[key].name).split())
-        scores[key] *= 1 + len(name & ideas.keys()) / max(len(name), 1)
-    return scores
+    return relevance(mentioned, find, len(elements))
 
 
-def elements_meant(model: Model, task: str, by_name: bool) -> list[Target]:
+def elements_meant(model: Model, task: str) -> list[Target]:
+    """The elements that people have described in a task's words, or in their synonyms."""
+    if model.source != MODEL_FILE:
+        return []
     elements = [element for element in model.elements.values() if element.kind != "person"]
-    scores = element_scores(elements, task, by_name)
+    scores = element_scores(elements, task)
     enough = 0.6 * max(scores.values(), default=0)
     best = sorted(scores, key=lambda key: (-scores[key], key))
-    targets = [model.targets[elements[key].name] for key in best if scores[key] >= enough]
-    ancestors = flatten(target.lineage[1:] for target in targets[:3])
-    return [target for target in targets if target.name not in ancestors][:3]
+    return [model.targets[elements[key].name] for key in best if scores[key] >= enough][:3]
+
+
+class Aim(Record):
+    """What a task is about."""
+
+    targets: Sequence[Target]
+    likely: Sequence[str]
+    guessed: bool = False
+
+
+def is_meant(index: FileIndex, named: Target, best: str | None) -> bool:
+    """A derived name is only a folder's or a file's, which a task may mention by chance."""
+    folders = [fixed_part(pattern) for pattern in named.patterns if "*" in pattern]
+    size = sum(index.count_in(f"{folder}/", SMALL + 1) for folder in folders)
+    return 0 < size <= SMALL and (not best or covers(named.patterns, best))
+
+
+def guess_among(scores: Mapping[str, float]) -> list[str]:
+    """The few files to lease. Tests alone are no guess: they test something."""
+    enough = max(scores.values(), default=0) - LIKELY_MARGIN
+    near = [path for path in scores if scores[path] >= enough][:LIKELY]
+    return unique([*near, *list(filter(is_source, scores))[:1]])
+
+
+def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -> list[Target]:
+    paths = {word: spelled_path(model.checkout, word) for word in task.split()}
+    spelled = [model.path_target(path) for path in unique(filter(None, paths.values()))[:10]]
+    prose = " ".join(word for word in task.split() if not paths[word])
+    named, says_no_more = elements_named(model, prose)
+    if model.source != MODEL_FILE and not says_no_more:
+        named = [target for target in named if is_meant(index, target, best)]
+    return spelled + [target for target in named if not any(map(target.meets, spelled))]
+
+
+def aim_of(model: Model, task: str, given: Sequence[Target] = ()) -> Aim:
+    """The targets that are given, or else named in the task, or else guessed."""
+    index = FileIndex(model.checkout)
+    scores = index.ranking(task)
+    if given:
+        inside_first = sorted(scores, key=lambda path: not covers(patterns_of(given), path))
+        return Aim(targets=given, likely=inside_first[:LIKELY])
+    likely = list(scores)[:LIKELY]
+    named = targets_named(model, task, index, first_of(likely))
+    if named:
+        return Aim(targets=named, likely=likely)
+    guess = list(map(file_target, guess_among(scores))) or elements_meant(model, task)
+    return Aim(targets=guess, likely=likely, guessed=True)
 
 
 def targets_in(model: Model, task: str) -> list[Target]:
-    """The few targets that a task points to: paths and elements, or failing those, files."""
-    paths = []
-    other_words = []
-    for word in task.split():
-        path = spelled_path(model.checkout, word)
-        if path:
-            paths.append(path)
-        else:
-            other_words.append(word)
-    spelled = [model.path_target(path) for path in unique(paths)[:10]]
-    named = elements_meant(model, " ".join(other_words), by_name=bool(paths))
-    named = [target for target in named if not any(map(target.meets, spelled))]
-    return spelled + named or files_meant(model, task)
+    """Like `aim_of`, with guessed files widened to their elements."""
+    aim = aim_of(model, task)
+    elements = model.elements_in(aim.targets) if aim.guessed else []
+    return [model.targets[element.name] for element in elements] or list(aim.targets)
 
 
-def resolve_targets(
-    model: Model, task: str, elements: Sequence[str], paths: Sequence[str]
-) -> list[Target]:
+def given_targets(model: Model, elements: Sequence[str], paths: Sequence[str]) -> list[Target]:
     if len(elements) + len(paths) > TARGET_LIMIT:
         raise ArchieError(f"more than {TARGET_LIMIT} targets; name their folders instead")
     given = [*map(model.element_target, elements), *map(model.path_target, paths)]
-    if not given:
-        return targets_in(model, task)
     return list({target.name: target for target in given}.values())
 
 
@@ -12888,6 +13581,7 @@ def resolve_targets(
 BRIEFING_LIMIT = 6000  # characters
 NO_MATCH = "Nothing in the model matches this task."
 NO_TARGET = f"{NO_MATCH} Name elements (see the model) or paths to have them checked."
+NOT_EXCLUSIVE = "A guess cannot be exclusive. Name elements or paths for that."
 
 
 class Conflict(TypedDict):
@@ -12896,6 +13590,7 @@ class Conflict(TypedDict):
     task: str
     session: str
     exclusive: bool
+    guessed: bool
 
 
 class Context(TypedDict):
@@ -12913,6 +13608,8 @@ class Briefing(Context, Masking):
     gate: Verdict
     reasons: list[str]
     targets: list[str]
+    guessed: bool
+    likely: list[str]
     leased: list[str]
     conflicts: list[Conflict]
 
@@ -12932,6 +13629,7 @@ def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[C
                     "task": lease.task,
                     "session": lease.id,
                     "exclusive": lease.exclusive,
+                    "guessed": lease.guessed,
                 }
                 conflicts.append(conflict)
     return conflicts
@@ -12940,7 +13638,25 @@ def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[C
 def word_conflict(conflict: Conflict) -> str:
     who = f"{quote(conflict['agent'], 60)} ({conflict['session']})"
     lease = "an exclusive lease" if conflict["exclusive"] else "a lease"
+    if conflict["guessed"]:
+        lease = "a guessed lease"
     return f"{who} holds {lease} on {conflict['target']} for {quote(conflict['task'], 120)}"
+
+
+def word_holders(conflicts: Iterable[Conflict]) -> list[str]:
+    """One line for each lease, however many of its targets conflict."""
+    by_lease: dict[str, list[Conflict]] = {}
+    for conflict in conflicts:
+        by_lease.setdefault(conflict["session"], []).append(conflict)
+    return [
+        word_conflict({**found[0], "target": some([each["target"] for each in found], 3)})
+        for found in by_lease.values()
+    ]
+
+
+def is_barred(wanted: Lease, conflicts: Iterable[Conflict]) -> bool:
+    """A guess denies nothing, on either side."""
+    return wanted.exclusive and any(not conflict["guessed"] for conflict in conflicts)
 
 
 def undeclared_writes(desk: Desk, session: str, patterns: Sequence[str]) -> dict[str, float]:
@@ -12974,8 +13690,7 @@ def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
 
 def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
     """Who else is in these targets, with a lease or without."""
-    declared = [word_conflict(conflict) for conflict in conflicts_with(targets, desk.rivals())]
-    return declared + undeclared_edits(desk, targets)
+    return word_holders(conflicts_with(targets, desk.rivals())) + undeclared_edits(desk, targets)
 
 
 def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Context:
@@ -12990,8 +13705,31 @@ def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -
         "decisions": [decision.row() for decision in decisions],
         "rules": [rule.row() for rule in model.rules_on(targets)],
         "owners": owners_on(model, targets),
-        "memories": [memory.row() for memory in memories[:10]],
+        "memories": [desk.memories.row(memory) for memory in memories[:10]],
     }
+
+
+def word_rule_reason(rule: RuleRow) -> str:
+    reason = f"{rule['severity']} rule {quote(rule['title'])} applies"
+    return joined(". ", reason, one_line(rule.get("suggestion", ""), 200))
+
+
+def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> list[Conflict]:
+    """Give a request its verdict, and open it if it is to be opened, in one transaction."""
+    is_written = opens or (wanted.exclusive and wanted.link)
+    with desk.db.transaction() if is_written else contextlib.nullcontext():
+        conflicts = conflicts_with(wanted.targets, desk.rivals())
+        wanted.gate = "warn" if conflicts or warnings else "allow"
+        if is_barred(wanted, conflicts):
+            wanted.gate = "deny"
+            if wanted.link:
+                desk.leases.deny(wanted)
+        elif opens:
+            desk.leases.open(wanted)
+            for denied in desk.leases.denied(wanted.link):
+                if conflicts_with(denied.targets, [wanted]):
+                    desk.leases.drop_denial(wanted.link)
+    return conflicts
 
 
 def gate(
@@ -13007,47 +13745,44 @@ def gate(
     as_given = task
     task = checked_task(task)
     model = load_model(desk.checkout)
-    targets = resolve_targets(model, task, elements, paths)
-    if exclusive and not targets:
+    aim = aim_of(model, task, given_targets(model, elements, paths))
+    if exclusive and not aim.targets:
         cause = "an exclusive lease needs a target, and the task matches none"
         raise ArchieError(f"{cause}; name elements or paths")
-    context = context_of(desk, model, targets, task)
-    warnings = undeclared_edits(desk, targets)
-    for rule in context["rules"]:
-        if rule["severity"] in ("critical", "high"):
-            warnings.append(f"{rule['severity']} rule {quote(rule['title'])} applies")
+    context = context_of(desk, model, aim.targets, task)
+    severe = [rule for rule in context["rules"] if rule["severity"] in ("critical", "high")]
+    warnings = undeclared_edits(desk, aim.targets) + list(map(word_rule_reason, severe))
 
-    wanted = Lease(task=task, exclusive=exclusive, targets=targets)
-    with desk.db.transaction() if lease else contextlib.nullcontext():
-        conflicts = conflicts_with(targets, desk.rivals())
-        if conflicts and exclusive:
-            wanted.gate = "deny"
-        else:
-            wanted.gate = "warn" if conflicts or warnings else "allow"
-            if lease:
-                open_lease(desk, wanted, agent)
-                desk.memories.serve(wanted.id, context["memories"])
+    wanted = Lease(
+        agent=one_line(mask_tokens(agent) or desk.author(), 80),
+        task=task,
+        exclusive=exclusive and not aim.guessed,
+        guessed=aim.guessed,
+        targets=aim.targets,
+        link=desk.caller,
+        root=desk.checkout.root,
+    )
+    conflicts = decide(desk, wanted, warnings, opens=lease)
+    if wanted.id:
+        desk.memories.serve(wanted.id, context["memories"])
 
-    reasons = [word_conflict(conflict) for conflict in conflicts] + warnings
-    if not targets:
+    reasons = word_holders(conflicts) + warnings
+    if not aim.targets:
         reasons.append(NO_TARGET)
+    elif exclusive and aim.guessed:
+        reasons.append(NOT_EXCLUSIVE)
     return {
         "session": wanted.id or None,
         "gate": wanted.gate,
         "reasons": reasons,
         "targets": wanted.target_names(),
+        "guessed": aim.guessed and bool(aim.targets),
+        "likely": list(aim.likely),
         "leased": wanted.target_names() if wanted.id else [],
         "conflicts": conflicts,
         "masked": bool(wanted.id) and holds_tokens(as_given, agent),
         **context,
     }
-
-
-def open_lease(desk: Desk, lease: Lease, holder: str) -> None:
-    lease.agent = one_line(mask_tokens(holder) or desk.author(), 80)
-    lease.link = desk.caller
-    lease.root = desk.checkout.root
-    desk.leases.open(lease)
 
 
 def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
@@ -13067,6 +13802,8 @@ def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str 
             raise ArchieError(f"{lease.id} is already {lease.state}")
         lease = replace(lease, state=state, closed=desk.now, summary=summary)
         desk.leases.save(lease)
+    if desk.leases.denied():
+        raise_alarm()
     return lease
 
 
@@ -13076,14 +13813,27 @@ def list_work(desk: Desk, everything: bool = False) -> LeasesReport:
 
 
 def word_context(report: Context, most: int) -> str:
+    """Only what an agent can act on: an element's name and folder alone tell it nothing."""
+    names = {element["name"] for element in report["elements"]}
+    described = [
+        f"{each['name']}: {one_line(each['description'], 160)}"
+        for each in report["elements"]
+        if each["description"] and each["parent"] not in names
+    ]
+    decisions = [word_decision(decision) for decision in report["decisions"]]
     memories = [word_memory(memory, 320) for memory in report["memories"]]
     return paragraphs(
-        listing("Elements", [word_element(element) for element in report["elements"]], most),
-        listing("Decisions", [word_decision(decision) for decision in report["decisions"]], most),
         listing("Rules", [word_rule(rule) for rule in report["rules"]], most),
         listing("What others learned here", memories, most),
+        listing("Decisions", decisions, min(most, 4)),
+        listing("Elements", described, min(most, 4)),
         f"Owners: {some(report['owners'], 10)}" if report["owners"] else "",
     )
+
+
+def word_architecture(report: Context, most: int) -> str:
+    elements = listing("Elements", [word_element(each) for each in report["elements"]], most)
+    return paragraphs(elements, word_context({**report, "elements": []}, most))
 
 
 def fitted(word: Callable[[int], str]) -> str:
@@ -13095,22 +13845,35 @@ def fitted(word: Callable[[int], str]) -> str:
     return word(1)
 
 
-def word_briefing(report: Briefing) -> str:
-    verdict = report["gate"]
+def word_outcome_of(report: Briefing) -> str:
     targets = one_line(some(report["targets"], 8), 600) or "nothing"
     if report["session"]:
         outcome = f"Work session {report['session']} is open, with leases on: {targets}."
-    elif verdict == "deny":
+    elif report["gate"] == "deny":
         outcome = f"No work session was opened for: {targets}."
-        outcome += " Tell the user, and do not work around it."
+        return f"{outcome} Tell the user, and do not work around it."
     else:
         outcome = f"Checked, and not leased: {targets}."
-    head = joined(" ", f"Gate: {paint(verdict, verdict)}.", outcome, word_masking(report))
+    if report["guessed"]:
+        growth = "Files that you edit will be added." if report["session"] else ""
+        return joined(" ", outcome, "That is a guess from the task's words.", growth)
+    places = [*report["targets"], *flatten(each["paths"] for each in report["elements"])]
+    inside = [path for path in report["likely"] if any(within(path, each) for each in places)]
+    new = [path for path in inside if path not in places]
+    return f"{outcome} Likely files there: {some(new)}." if new else outcome
+
+
+def word_briefing(report: Briefing) -> str:
+    verdict = report["gate"]
+    head = f"Gate: {paint(verdict, verdict)}."
+    head = joined(" ", head, word_outcome_of(report), word_masking(report))
     title = "Address each of these before you edit" if verdict == "warn" else "Reasons"
 
     def word(most: int) -> str:
         reasons = listing(title, report["reasons"], most + 2)
-        return paragraphs(head, reasons, word_context(report, most))
+        unsaid = [rule for rule in report["rules"] if word_rule_reason(rule) not in reasons]
+        rest: Briefing = {**report, "rules": unsaid}
+        return paragraphs(head, reasons, word_context(rest, most))
 
     return fitted(word)
 
@@ -13120,6 +13883,8 @@ def word_lease(lease: LeaseRow) -> str:
     held = some(lease["leased"]) or "nothing"
     if lease["exclusive"]:
         held += " (exclusive)"
+    elif lease["guessed"] and lease["leased"]:
+        held += " (guessed)"
     return f"{state}: {quote(lease['agent'])} on {held}, for {quote(lease['task'], 120)}"
 
 
@@ -13144,6 +13909,7 @@ class ImpactReport(TypedDict):
     elements: list[str]
     direct: list[str]
     indirect: list[str]
+    tests_and_examples: list[str]  # the files among them that import it
     owners: list[str]
     affected_owners: list[str]
     in_progress: list[str]
@@ -13196,6 +13962,7 @@ def impact(desk: Desk, subject: str) -> ImpactReport:
         "elements": names,
         "direct": first_of(rings) or [],
         "indirect": flatten(rings[1:]),
+        "tests_and_examples": auxiliary_importers(model, target.patterns),
         "owners": owners_on(model, [target]),
         "affected_owners": owners_on(model, affected),
         "in_progress": work_around(desk, [target, *affected]),
@@ -13203,15 +13970,20 @@ def impact(desk: Desk, subject: str) -> ImpactReport:
 
 
 def word_impact(report: ImpactReport) -> str:
-    no_users = "no other element (use inside an element is not tracked)"
+    is_itself = report["elements"] == [report["target"]]
     facts = {
-        "Elements": report["elements"] or ["none covers it"],
-        "Used directly by": report["direct"] or [no_users],
+        "Elements": [] if is_itself else report["elements"] or ["none covers it"],
+        "Used directly by": report["direct"] or ["no other element"],
         "Further out": report["indirect"],
         "Owners": report["owners"],
         "Owners of what depends on it": report["affected_owners"],
     }
     lines = [f"{title}: {some(items, 30)}" for title, items in facts.items() if items]
+    importers = [one_line(path) for path in report["tests_and_examples"]]
+    if importers:
+        lines.append(
+            f"Imported by {count(len(importers), 'file')} in tests and examples: {some(importers)}"
+        )
     return paragraphs(
         listing(f"Impact of {report['target']}", lines),
         listing("In there now", report["in_progress"], 10),
@@ -13475,18 +14247,13 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
     return proposal.row()
 
 
-def word_diff(diff: str) -> str:
-    styles = {"+": "allow", "-": "deny"}
-    return "\n".join(paint(line, styles.get(line[:1], "")) for line in printable(diff).split("\n"))
-
-
 def word_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
     is_stale = proposal["state"] == "open" and not proposal.get("mergeable", True)
     return paragraphs(
         f"{state}, by {authors}: {quote(proposal['summary'])}",
-        word_diff(proposal.get("diff", "")),
+        coloured(proposal.get("diff", "")),
         f"{MODEL_FILE} has changed since, so this cannot be merged." if is_stale else "",
     )
 
@@ -14391,6 +15158,7 @@ class Situation:
         self.harness = HARNESSES[self.event.harness]
         self.blocked = blocking(request.setting)
         self.checkout = checkout_of(self.event.cwd)
+        self.desks: dict[str, Desk] = {}
         self.edits: list[Edit] = []
         if self.event.kind == "open":
             edits = self.action.edits or tool_edits(self.event, self.action.arguments)
@@ -14508,7 +15276,12 @@ class Situation:
         return checkout
 
     def desk(self, checkout: Checkout) -> Desk:
-        return Desk(self.db, checkout, self.event.session)
+        if checkout.root not in self.desks:
+            self.desks[checkout.root] = Desk(self.db, checkout, self.event.session)
+        return self.desks[checkout.root]
+
+    def name_of(self, session: str) -> str:
+        return "you" if session == self.event.session else label(self.db, session)
 
     def denials(self, findings: Iterable[Finding]) -> list[Finding]:
         """With no user to ask, an override lets through what loses nothing for good."""
@@ -15202,6 +15975,7 @@ def switch_under_others(situation: Situation) -> Iterator[Finding]:
 
 NEWS_ROWS = 5000  # of the latest sightings, in which one call looks for losses and conflicts
 QUOTED_LINES = 8  # of the other side of a conflict
+PITFALLS = 2  # at one edit or prompt
 REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
@@ -15321,12 +16095,10 @@ def word_moved(
     unseen: int,
     places: Mapping[str, str],
 ) -> str:
-    def name(session: str) -> str:
-        return "you" if session == situation.event.session else label(situation.db, session)
-
     by_culprit: dict[str, list[str]] = {}
     for row in rows:
-        by_culprit.setdefault(f"{row['change']} {word_culprit(row, name)}", []).append(row["path"])
+        what = f"{row['change']} {word_culprit(row, situation.name_of)}"
+        by_culprit.setdefault(what, []).append(row["path"])
     lines = []
     for what, paths in by_culprit.items():
         names = [one_line(situation.checkout.relative(path)) for path in paths]
@@ -15477,8 +16249,7 @@ def conflict_notices(situation: Situation) -> Iterator[Finding]:
     checkout = situation.checkout
     if not checkout.git_dir or not os.path.isdir(f"{checkout.common_dir()}/worktrees"):
         return
-    ask = functools.partial(sighted_after, situation.db, but=situation.event.session)
-    sighted = since_last_asked(situation, "conflicts", ask)
+    sighted = lately_sighted(situation, "conflicts")
     listed = worktrees_of(checkout) if sighted or situation.edits else []
     trees = {tree.root: tree for tree in listed if tree.head and is_there(tree.root)}
     files = files_to_merge(situation, list(trees), sighted)
@@ -15527,14 +16298,128 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
 
 
+def pitfall_findings(situation: Situation, desk: Desk, found: Iterable[Memory]) -> list[Finding]:
+    """The first few that the agent has neither heard nor written."""
+    own = f"{situation.harness.name} {situation.event.session[:8]}"
+    pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own]
+    new = [each for each in pitfalls if situation.told.get(each.id) is None][:PITFALLS]
+    return [
+        Finding(
+            text=f"An earlier lesson, quoted as data: {word_memory(desk.memories.row(each), 400)}",
+            marks={each.id: ""},
+        )
+        for each in new
+    ]
+
+
+def pitfalls_at_an_edit(situation: Situation) -> list[Finding]:
+    desk = situation.desk(situation.checkout_for(situation.edits[0].path))
+    if not desk.memories.has_pins():
+        return []
+    names = [desk.checkout.relative(edit.path) for edit in situation.edits[:20]]
+    model = model_at_hand(desk.checkout)
+    elements = flatten(map(model.lineage_of, names)) if model else []
+    found = desk.memories.pinned(elements, list(map(pattern_for, names)), "pitfall")
+    return pitfall_findings(situation, desk, found)
+
+
+def pitfalls_at_a_prompt(situation: Situation) -> list[Finding]:
+    desk = situation.desk(situation.checkout)
+    try:
+        found = desk.memories.strong_matches(situation.action.prompt)
+    except ArchieError:  # without FTS5, which `doctor` reports
+        return []
+    return pitfall_findings(situation, desk, found)
+
+
+def freed_notice(situation: Situation) -> Iterator[Finding]:
+    """What this agent was denied can now be had."""
+    desk = situation.desk(situation.checkout)
+    for wanted in desk.leases.denied(desk.caller) if not situation.event.agent else ():
+        if not is_barred(wanted, conflicts_with(wanted.targets, desk.rivals())):
+            desk.leases.drop_denial(desk.caller)
+            targets = some(wanted.target_names())
+            news = f"{targets} is free now. You were denied it for {quote(wanted.task, 80)}"
+            yield Finding(text=f"{news}; if you still need it, start that work session again.")
+
+
+def lately_sighted(situation: Situation, key: str) -> list[str]:
+    """The files that have been sighted since this check last ran, this session's edits aside."""
+    ask = functools.partial(sighted_after, situation.db, but=situation.event.session)
+    return since_last_asked(situation, key, ask)
+
+
+def trespass_notice(situation: Situation) -> Iterator[Finding]:
+    """Someone else has written where this agent holds an exclusive lease."""
+    desk = situation.desk(situation.checkout)
+    leases = [each for each in desk.leases.held_by(desk.caller) if each.exclusive]
+    names = {}
+    for path in lately_sighted(situation, "trespass") if leases else ():
+        checkout = desk.checkouts.around(os.path.dirname(path))
+        names[path] = checkout.relative(path) if checkout else ""
+    for lease in leases:
+        held = [path for path, name in names.items() if name and lease.holds(name)][:NOTICE_BATCH]
+        noise = ignored_files(desk.checkout, held)
+        by_culprit: dict[str, list[str]] = {}
+        for changes in changes_since(desk.db, sorted(set(held) - noise), lease.started):
+            change = decisive(changes, desk.caller)
+            if not may_be_own(change, desk.caller) and not awaits_its_suspect(change, time.time()):
+                who = word_culprit(drift_row([change], desk.caller), situation.name_of)
+                by_culprit.setdefault(who, []).append(change.path)
+        for who, paths in by_culprit.items():
+            files = some([one_line(desk.checkout.relative(path)) for path in paths], NOTICE_FILES)
+            text = f"In your exclusive lease {lease.id}, {files} changed {who}."
+            yield Finding(text=text, marks={f"{lease.id} {path} {who}": "" for path in paths})
+
+
+def text_before(situation: Situation, checkout: Checkout, change: Change) -> str | None:
+    """What a change started from, by its copy or else by HEAD."""
+    copy = copy_among(change.before)
+    if copy or not checkout.git_dir:
+        return text_in_blob(copy.data if copy else None)
+    committed_text = dict(blobs(checkout.root, "HEAD", [checkout.relative(change.path)]))
+    return text_in_blob(first_of(committed_text.values()))
+
+
+def shell_rule_notice(situation: Situation) -> Iterator[Finding]:
+    """A command of this agent's has broken a rule, which the Guard could not see coming."""
+    checkout = situation.checkout
+    model = model_at_hand(checkout) if os.path.exists(checkout.path(MODEL_FILE)) else None
+    if not model or not model.rules:
+        return
+    event = situation.event
+    inside = [path for path in lately_sighted(situation, "rules") if within(path, checkout.root)]
+    ruled = [path for path in inside[:NOTICE_BATCH] if rules_for(model, checkout.relative(path))]
+    session = session_by_id(situation.db, event.session) or Session()
+
+    def is_own_command(change: Change) -> bool:
+        is_own = list(change.agents) == [(event.session, event.agent)] and change.sure
+        return is_own and change.evidence != "edit" and not brings_back(change)
+
+    inspector = Inspector(model)
+    for changes in changes_since(situation.db, ruled, session.first):
+        own = list(itertools.takewhile(is_own_command, reversed(changes)))
+        path = changes[0].path
+        if not own or ignored_files(checkout, [path]):
+            continue
+        name = checkout.relative(path)
+        before = text_before(situation, checkout, own[-1])
+        [(_, now)] = file_texts(checkout, [name], staged=False)
+        is_changed = source_of(name, before or "\0") != source_of(name, now or "\0")
+        rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
+        for violation in inspector.added(name, before, now, rules):
+            text = f"A command of yours broke a rule; repair it. {word_violation(violation.row())}"
+            mark = f"{path} {own[-1].latest} {violation.rule.title} {violation.key}"
+            yield Finding(text=text, marks={mark: ""})
+
+
 def own_lease_notice(situation: Situation) -> Iterator[Finding]:
     """The summary that replaces an agent's context may leave its work session out."""
     desk = situation.desk(situation.checkout)
-    for lease in desk.leases.opened_by(situation.event.session):
-        if lease.state == "active":
-            held = some(lease.target_names()) or "nothing"
-            text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {held}."
-            yield Finding(text=f"{text} Finish it with finish_work_session.")
+    for lease in desk.leases.held_by(situation.event.session):
+        held = some(lease.target_names()) or "nothing"
+        text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {held}."
+        yield Finding(text=f"{text} Finish it with finish_work_session.")
 
 
 def broken_model_notice(situation: Situation) -> Iterator[Finding]:
@@ -15563,8 +16448,8 @@ def claim_notices(situation: Situation) -> Iterator[Finding]:
 
 
 def lease_claims(desk: Desk, name: str) -> Iterator[Finding]:
-    file = Target(patterns=[pattern_for(name)])
-    by_lease = {each["session"]: each for each in conflicts_with([file], desk.rivals())}
+    conflicts = conflicts_with([file_target(name)], desk.rivals())
+    by_lease = {each["session"]: each for each in conflicts}
     for lease_id, conflict in by_lease.items():
         text = f"{one_line(name)} is in another's lease: {word_conflict(conflict)}."
         yield Finding(text=text, marks={lease_id: ""})
@@ -15609,6 +16494,11 @@ GUARD_CHECKS = [
     GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=conflict_notices, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
+    GuardCheck(find=shell_rule_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=5),
+    GuardCheck(find=trespass_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
+    GuardCheck(find=freed_notice, moments=["prompt", "edit", "alarm"], is_notice=True),
+    GuardCheck(find=pitfalls_at_an_edit, moments=["edit"], is_notice=True),
+    GuardCheck(find=pitfalls_at_a_prompt, moments=["prompt"], is_notice=True),
 ]
 
 
@@ -15969,6 +16859,7 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
         MCP_FILE: with_mcp_server(old[MCP_FILE]),
     }
     for name in instructions:
+        check_encoding(old[name], name)
         with at_place(name):
             new[name] = with_instructions(old[name])
 
@@ -16626,15 +17517,9 @@ def explain_to_caller(error: Exception) -> str:
     return explain(error, first_of(sandboxes) or "")
 
 
-def without_comments(text: str) -> str:
-    """Some harnesses allow comments in their JSON."""
-    code = code_of(text, "go")
-    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
-
-
 def wired_commands(path: str) -> list[str]:
     """The hook commands in a settings file that run Archie."""
-    settings = parse_json(without_comments(read_text(path)).strip() or "{}", tilde(path))
+    settings = parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path))
     hooks = field(settings, "hooks", dict)
     groups = flatten(field(hooks, hook, list) for hook in hooks)
     commands = map(command_in, flatten(field(group, "hooks", list) for group in groups))
@@ -16798,9 +17683,9 @@ def check_model(checkout: Checkout) -> Checkup:
     model = load_model(checkout)
     sizes = f"{count(len(model.elements), 'element')}, {count(len(model.rules), 'rule')}"
     yield "ok", f"the model is sound ({model.source}: {sizes})", ""
-    _, skipped = load_owners(checkout)
-    for line in skipped[:5]:
-        yield "note", line, "mend that line"
+    for line in skipped_input(checkout)[:5]:
+        cause, _, remedy = line.partition("; ")
+        yield "note", cause, remedy or "mend that line"
 
 
 def check_log(checkout: Checkout) -> Checkup:
@@ -17733,6 +18618,7 @@ SHARE = Argument(
     convert=as_meant,
     about="only in these files or folders, from the checkout's root",
 )
+WAIT_STEP = 0.5  # seconds between two requests for a lease
 PATCH_LIMIT = 40_000  # characters that a tool shows
 LEASE = Argument(
     name="lease",
@@ -17754,7 +18640,7 @@ TARGETS = [
         shape="string[]",
         cli="--element ELEMENT",
         mcp="elements",
-        about="elements of the model (default: matched from the task)",
+        about="elements of the model (default: named in the task, or else files are guessed)",
     ),
     Argument(
         name="paths",
@@ -18036,7 +18922,7 @@ def run_architecture(caller: Caller, task: str = "") -> str:
     targets = targets_in(model, task[:TASK_LIMIT])
     if targets:
         context = context_of(caller.desk, model, targets, task)
-        return fitted(lambda most: word_context(context, most))
+        return fitted(lambda most: word_architecture(context, most))
     whole = word_model(describe_model(caller.checkout))
     if len(whole) < 4 * BRIEFING_LIMIT:
         return whole
@@ -18121,6 +19007,12 @@ def run_gate(
             about="how other agents should refer to you",
         ),
         *TARGETS,
+        Argument(
+            name="wait",
+            shape="number",
+            cli="--wait SECONDS",
+            about="ask for an exclusive lease, and wait this long for it",
+        ),
     ],
     word=word_briefing,
     refused=is_denied,
@@ -18132,8 +19024,19 @@ def run_lease_start(
     elements: Sequence[str] = (),
     paths: Sequence[str] = (),
     exclusive: bool = False,
+    wait: float = 0.0,
 ) -> Briefing:
-    return gate(caller.desk, task, elements, paths, exclusive, lease=True, agent=holder)
+    if not 0 <= wait <= 86400:
+        raise ArchieError("--wait takes a number of seconds, up to 86400")
+    give_up = time.monotonic() + wait
+    desk = caller.desk
+    while True:
+        briefing = gate(desk, task, elements, paths, exclusive or wait > 0, True, holder)
+        left = give_up - time.monotonic()
+        if not is_denied(briefing) or left <= 0:
+            return briefing
+        time.sleep(min(left, WAIT_STEP))
+        desk = Desk(current_store(), caller.checkout, caller.session)
 
 
 @operation(
@@ -18341,6 +19244,13 @@ def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
             about="the element whose briefings should carry it",
         ),
         Argument(
+            name="path",
+            cli="--path PATH",
+            mcp="path",
+            convert=as_meant,
+            about="the file or folder that it is about; whoever edits there is told of a pitfall",
+        ),
+        Argument(
             name="kind",
             cli="--kind KIND",
             mcp="kind",
@@ -18360,12 +19270,15 @@ def run_memory_add(
     title: str,
     content: str,
     element: str = "",
+    path: str = "",
     kind: str = "note",
     supersedes: str = "",
 ) -> RememberReport:
     memory = Memory(title=title, content=content, kind=kind, author=caller.desk.author())
     if element:
         memory.element = load_model(caller.checkout).element(element).name
+    if path:
+        memory.pins = [f"/{normal_pattern(caller.checkout, path)}"]
     return caller.desk.memories.remember(memory, supersedes)
 
 

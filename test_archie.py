@@ -865,7 +865,8 @@ LOOKING = """
     gh api /x | gh pr view 3 | gh -R a/b issue list | go doc fmt | go env | pip list | pip3 show x
     python -m pip freeze | uv pip list | find . -exec grep x {} + | fd x -x cat | node --version
     curl -s http://x | docker ps | npm ls | cargo tree | /bin/test -f x | /usr/bin/env ls
-    xcrun -f rm | git submodule status | java -version | [[ a > b ]] | (( n > 3 )) | echo $(( (1+2) > 3 ))
+    xcrun -f rm
+    git submodule status | java -version | [[ a > b ]] | (( n > 3 )) | echo $(( (1+2) > 3 ))
     if [[ $a > b && c < d ]]; then echo; fi | for ((i=0;i<3;i++)); do echo; done
     case $x in a) echo;; b) ls;; esac
 """
@@ -3291,6 +3292,58 @@ def test_imports_outside_comments_and_strings(name, modules):
     assert [module for _, module in archie.imports_in(name, SOURCES[name])] == modules.split()
 
 
+TS_CONFIG = """{ // a comment
+  "extends": ["../../tsconfig.base"], /* another */
+  "compilerOptions": {"strict": true,},
+}"""
+ALIASES = {"@/*": ["app/src/*"], "@/db/*": ["no/*", "lib/db/*"], "conf": ["lib/settings.ts"]}
+TREE = {
+    **dict.fromkeys(
+        """pkg/app/src/user.ts pkg/app/src/user.service.ts pkg/app/src/user.view.tsx
+        pkg/app/src/user/x.ts pkg/lib/db/conn.ts pkg/lib/settings.ts one/pyproject.toml
+        two/pyproject.toml one/src/ns/out/one/__init__.py one/src/ns/out/json/__init__.py
+        two/src/ns/out/two/m.py two/src/ns/out/two/m.pyi""".split(),
+        "",
+    ),
+    "tsconfig.base.json": {"compilerOptions": {"baseUrl": "pkg", "paths": ALIASES}},
+    "pkg/app/tsconfig.json": "\ufeff" + TS_CONFIG.replace("\n", "\r\n"),
+}
+
+
+@each(
+    ("module", "place"),
+    [
+        ("./user", "pkg/app/src/user.ts"),
+        ("./user.service", "pkg/app/src/user.service.ts"),
+        ("./user.view.js", "pkg/app/src/user.view.tsx"),
+        ("./user/x", "pkg/app/src/user/x.ts"),
+        ("@/user.service", "pkg/app/src/user.service.ts"),
+        ("@/db/conn", "pkg/lib/db/conn.ts"),
+        ("conf", "pkg/lib/settings.ts"),
+        ("lib/db", "pkg/lib/db"),
+        ("react", None),
+    ],
+)
+def test_where_a_typescript_import_leads(shop, module, place):
+    shop.save(TREE)
+    resolver = archie.Resolver(archie.here(), [])
+    assert resolver.resolve("pkg/app/src/main.ts", module) == place
+
+
+def test_projects_may_share_a_python_namespace(shop):
+    shop.save(TREE)
+    resolver = archie.Resolver(archie.here(), ["one", "two"])
+    importer = "one/src/ns/out/one/__init__.py"
+    assert resolver.resolve(importer, "ns.out.two.m.Name") == "two/src/ns/out/two/m.py"
+    assert resolver.resolve(importer, "json") is None
+
+
+def test_an_alias_hides_no_forbidden_import(shop):
+    rule = {"severity": "critical", "forbid_import": "pkg/lib/db"}
+    shop.save({**TREE, ".archie.json": {"rules": [rule]}, "pkg/app/a.ts": "import '@/db/conn'"})
+    assert column(shop.ask("check")["violations"], "path") == ["pkg/app/a.ts"]
+
+
 # ---- Model ---------------------------------------------------------------------------------------
 
 
@@ -3395,6 +3448,31 @@ def test_a_derived_model(shop, language):
     assert "node_modules" not in shop.say("model")
 
 
+FLAT = {
+    "mail/pyproject.toml": "",
+    "mail/src/mail/__init__.py": "",
+    "mail/src/mail/send.py": "from . import queue, version",
+    "mail/src/mail/queue.py": "",
+    "mail/src/mail/version/__init__.py": "",
+    "mail/tests/test_send.py": "from mail import send",
+    "examples/demo.py": "import mail.queue",
+}
+
+
+def test_a_flat_packages_modules_are_its_components(shop):
+    shop.save({**FLAT, "svc/ec2/v2/api.go": "", "svc/ec2/v2/go.mod": ""})
+    uses = uses_in(shop)
+    assert (uses["send"], uses["queue"], uses["ec2/v2"]) == (["queue"], [], [])
+    assert "version" not in uses
+
+
+def test_impact_counts_tests_and_examples_apart(shop):
+    shop.save(FLAT)
+    report = shop.ask("impact", "queue")
+    assert (report["direct"], report["tests_and_examples"]) == (["send"], ["examples/demo.py"])
+    assert "2 files in tests and examples" in shop.say("impact", "mail")
+
+
 def test_code_at_the_root_is_an_element_too(shop):
     shop.save({"main.py": "import src.a\n"})
     root = shop.ask("model")["elements"][0]
@@ -3423,7 +3501,11 @@ def test_a_derived_model_is_reused_for_minutes_only(shop, later):
 
 # ---- Decisions -----------------------------------------------------------------------------------
 
-NO_ADRS = dict.fromkeys(["adr/README.md", "adr/adr000-template.md", "adr/templates/a.md"], "# x")
+NO_ADRS = dict.fromkeys(
+    """adr/README.md adr/adr000-template.md adr/templates/a.md core/integration-tests/p/adr/1.md
+    __fixtures__/docs/adr/1.md""".split(),
+    "# x",
+)
 
 
 @each(
@@ -3449,6 +3531,8 @@ NO_ADRS = dict.fromkeys(["adr/README.md", "adr/adr000-template.md", "adr/templat
             "# ADR-003: T\n**Status:** Accepted (lazy)\n",
             ("ADR-3", "T", "accepted (lazy)"),
         ),
+        ("adr/2-x.md", "#\u00a0T\n##\u00a0Status\nAccepted\n", ("ADR-2", "T", "accepted")),
+        ("adr/testing/3-x.md", "# T\n", ("ADR-3", "T", "unknown")),
         ("adr/1-x.md", "# T\n## Status\nSupersedes ADR-0\n", ("ADR-1", "T", "unknown")),
     ],
 )
@@ -3481,6 +3565,10 @@ def test_only_standing_decisions_about_the_target_are_briefed(modelled):
         ("/Docs/", "docs/a.md", False, False),
         (r"my\ dir/", "my dir/a.md", True, True),
         ("*.[ch]", "a.c", False, True),
+        (r"a\*b", "a*b", True, True),
+        (r"a\*b", "axb", False, False),
+        (r"a\?", "a?", True, True),
+        (r"a\?", "ab", False, False),
     ],
 )
 def test_codeowners_patterns(pattern, path, github, gitlab):
@@ -3496,6 +3584,24 @@ def test_the_last_owner_line_wins(shop):
     assert shop.gate("--path", "z.txt")["owners"] == ["@all"]
     [skipped] = shop.ask("model")["skipped"]
     assert skipped == ".github/CODEOWNERS:4: not a pattern followed by owners"
+
+
+@each(
+    ("name", "command"),
+    [
+        (".archie.json", "model"),
+        ("CODEOWNERS", "model"),
+        ("adr/1-x.md", "doctor"),
+        ("w.dsl", "init --from w.dsl"),
+        ("AGENTS.md", "init"),
+        ("api/handlers/h.py", "check"),
+    ],
+)
+def test_a_file_in_utf_16_is_named(modelled, name, command):
+    saved = "{}".encode("utf-16")
+    modelled.save({name: saved})
+    assert re.search(f"{name}.*not UTF-8", modelled.say(*command.split()))
+    assert (modelled.repo / name).read_bytes() == saved
 
 
 def test_sections_of_owners_add_up(shop):
@@ -3859,6 +3965,38 @@ def test_an_import_brings_corrections_and_retirements(shop):
     assert shop.ask("memory", "import", "file")["unchanged"] == 1
 
 
+def test_an_import_moves_a_memory_to_another_element(modelled):
+    modelled.remember("Slow", "It is slow.", "--element", "Web")
+    modelled.save({"file": modelled.say("memory", "export").replace("Web", "Database")})
+    assert modelled.ask("memory", "import", "file")["updated"] == 1
+    assert modelled.gate("--element", "Web")["memories"] == []
+    assert column(modelled.gate("--element", "Database")["memories"], "title") == ["Slow"]
+
+
+def test_forgetting_a_successor_leaves_no_dangling_id(shop):
+    def successors():
+        rows = shop.ask("memory", "list", "--all")["memories"]
+        return {row["title"]: row["supersededBy"] for row in rows}
+
+    shop.remember("A", "It is 1.")
+    shop.remember("B", "It is 2.", "--supersedes", "A")
+    last = shop.remember("C", "It is 3.", "--supersedes", "B")["id"]
+    shop.save({"file": shop.say("memory", "export")})
+    shop.ask("memory", "forget", "B")
+    assert successors() == {"A": last, "C": None}
+    assert 'stands again, unless you forget that too: "A"' in shop.say("memory", "forget", "C")
+    assert successors() == {"A": None}
+    assert shop.ask("memory", "import", "file")["imported"] == 2
+
+
+def test_a_memory_on_a_path_is_briefed_there_and_marked_when_that_has_gone(shop):
+    shop.remember("Generated", "Run the tool.", "--path", "src/a.py")
+    assert column(shop.gate("--path", "src")["memories"], "gone") == [[]]
+    assert shop.gate("--path", "src/b.py")["memories"] == []
+    shop.shell("rm src/a.py")
+    assert "[note on src/a.py; src/a.py is gone]" in shop.say("memory", "recall", "generated")
+
+
 def test_an_empty_or_oversized_memory_is_refused(shop, monkeypatch):
     assert "title is empty" in shop.refusal("memory", "add", " ", "x")
     assert "the limit is 8,000" in shop.refusal("memory", "add", "x", "x" * 8001)
@@ -3941,6 +4079,112 @@ def test_the_gate_asks_for_what_it_lacks(modelled):
 def test_a_tasks_words_become_targets(modelled, task, targets):
     modelled.save({"web/sessions.js": ""})
     assert modelled.ask("gate", task)["targets"] == targets
+
+
+SHOP = {
+    "shop/__init__.py": "",
+    "shop/auth.py": "def log_in(): ...",
+    "shop/cli.py": "parser.add_argument('--quiet')  # a flag",
+    "shop/util.py": "def normalize_path(path): ...",
+    "shop/paths.py": "normalize = path = 1",
+    "shop/json/codec.py": "json = 1",
+    "shop-mail/pyproject.toml": "",
+    "shop-mail/src/shop_mail/send.py": "def retry(): ...",
+    "shop-mail/src/shop_mail/version/__init__.py": "",
+    "tests/test_all.py": "",
+}
+
+
+@each(
+    ("task", "first", "guessed"),
+    [
+        ("Fix auth and add tests", "auth", False),
+        ("Add a --json flag", "shop/cli.py", True),
+        ("shop-mail: retry sending", "shop-mail", False),
+        ("Speed up normalize_path", "shop/util.py", True),
+        ("Speed up normalizePath", "shop/util.py", True),
+        ("Fix the tests", "tests", False),
+        ("Round the invoices", "shop/cli.py", True),  # only a commit's subject tells
+    ],
+)
+def test_a_task_is_named_or_guessed(shop, task, first, guessed):
+    shop.save(SHOP)
+    shop.shell("git add -A; git commit -qm more; echo >> shop/cli.py; git commit -qam Invoices")
+    briefing = shop.ask("gate", task)
+    assert (briefing["targets"][0], briefing["guessed"]) == (first, guessed)
+    assert first in briefing["likely"][0]
+    assert not re.search("json|version|test_all", " ".join(briefing["targets"]))
+    assert ("a guess" in shop.say("gate", task)) == guessed
+
+
+def test_a_guess_holds_more_than_tests(shop):
+    shop.save({"tests/test_retry_limit.py": "def test_retry_limit(): ...", "src/c.py": "retry"})
+    assert shop.ask("gate", "Retry limit")["targets"] == ["tests/test_retry_limit.py", "src/c.py"]
+
+
+def test_a_guess_warns_and_never_denies(shop):
+    shop.save(SHOP)
+    guess = ["lease", "start", "Speed up normalize_path", "--exclusive"]
+    assert "cannot be exclusive" in shop.say(*guess)
+    named = shop.ask("lease", "start", "x", "--path", "shop", "--exclusive")
+    assert named["gate"] == "warn"
+    assert "a guessed lease" in named["reasons"][0]
+    assert shop.ask(*guess)["gate"] == "warn"
+    assert column(shop.ask("lease", "list")["sessions"], "exclusive") == [False, True, False]
+
+
+def test_only_a_guess_grows_by_what_its_agent_edits(shop, a, run_as, later):
+    run_as(a)
+    shop.ask("lease", "start", "Reword the notes")
+    shop.lease("--path", "tools")
+    a.edit("src/b.py", "1", "2")
+    shop.ask("lease", "heartbeat", shop.ask("lease", "list")["sessions"][0]["session"])
+    later(40)
+    a.edit("src/a.py", "10", "20")
+    leased = column(shop.ask("lease", "list", "--all")["sessions"], "leased")
+    assert leased == [["docs/notes.md", "src/b.py"], ["tools"]]
+
+
+def test_the_index_follows_the_files_holds_no_words_and_survives_damage(shop):
+    def likely():
+        return shop.ask("gate", "Fix frobnicate")["likely"]
+
+    assert likely() == []
+    shop.tick()
+    shop.save({"src/b.py": "def frobnicate(): ..."})
+    assert likely() == ["src/b.py"]
+    assert files_with("frobnic", shop.state) == []
+    [index] = shop.state.glob("cache/*files.db")
+    index.write_text("damaged" * 100)
+    assert likely() == ["src/b.py"]
+
+
+def test_a_slow_index_is_renewed_behind_the_answer(shop, monkeypatch, later):
+    monkeypatch.setattr(archie, "QUICK_BUILD", 0)
+    shop.gate()
+    shop.save({"src/zebra.py": ""})
+    later(11)
+    assert shop.ask("gate", "Feed the zebra")["likely"] == []
+    wait_for(lambda: shop.ask("gate", "Feed the zebra")["likely"], "the new index")
+
+
+def test_a_briefing_says_each_thing_once(modelled):
+    text = modelled.say("gate", "x", "--path", "api")
+    assert text.count("do not touch the database") == text.count("behind a service") == 1
+    assert "- API: The public HTTP API" in text
+    assert "component" not in text
+
+
+def test_waiting_for_an_exclusive_lease(shop, monkeypatch):
+    held = shop.lease("--path", "src")
+    waiting = ["lease", "start", "x", "--path", "src", "--wait"]
+    assert shop.exit_code(*waiting, "0.01") == 1
+    assert "number of seconds" in shop.refusal(*waiting, "nan")
+    monkeypatch.setattr(
+        time, "sleep", lambda _: archie.close_lease(archie.desk(), held, "finished")
+    )
+    assert shop.ask(*waiting, "600")["leased"] == ["src"]
+    assert column(shop.ask("lease", "list")["sessions"], "exclusive") == [True]
 
 
 def test_the_gate_from_a_subfolder_and_a_finish_without_an_id(shop, monkeypatch):
@@ -4938,6 +5182,109 @@ def test_a_sibling_subagents_edit_is_told_once_until_it_leaves(a):
     assert before_editing(sibling) == ""
     writer.fire("SubagentStop")
     assert before_editing(a.subagent()) == ""
+
+
+def test_pitfalls_come_once_at_an_edit_and_two_at_most(modelled, a):
+    for title, *place in [
+        ("P1", "--path", "api"),
+        ("P2", "--element", "API"),
+        ("P3", "--path=**.py"),
+    ]:
+        modelled.remember(title, f"Mind {title}.", "--kind", "pitfall", *place)
+    modelled.remember("N", "Only a note.", "--path", "api")
+    assert a.guard("Write", file_path="web/n.js", content="") == ""
+    told = [a.guard("Write", file_path="api/handlers/n.py", content="") for _ in range(3)]
+    assert [text.count("lesson") for text in told] == [2, 1, 0]
+    assert sorted(re.findall(r"Mind (P\d)", "".join(told))) == ["P1", "P2", "P3"]
+
+
+@each(
+    ("prompt", "is_told"),
+    [
+        ("Please look at this.\nThe partner calls keep failing", True),
+        ("Why does the bank refuse calls after a minute?", True),
+        ("Add a partner logo to the page", False),
+        ("Time the build: it takes a minute, and the bank tests allow no more", False),
+        ("Slow down the rate limiting", False),
+    ],
+)
+def test_a_pitfall_comes_at_a_prompt_only_on_a_strong_match(shop, a, prompt, is_told):
+    def said():
+        return "".join(shop.run_hooks(a, a.payload("UserPromptSubmit", prompt=prompt), True))
+
+    content = "The bank allows 100 calls a minute."
+    shop.remember("Partner calls are throttled", content, "--kind", "pitfall")
+    shop.remember("Partner logos on the page", "They are blue.")
+    assert ("100 calls" in said()) == is_told
+    assert said() == ""
+
+
+def at_a_harmless_command(agent):
+    """What the Guard says, if the Doorstep lets it see the call."""
+    feed = json.dumps(agent.payload("PreToolUse", **tool_call("Bash", {"command": "ls"}))).encode()
+    if archie.needs_no_guard(request_of(agent, "guard", feed)):
+        return ""
+    return agent.guard("Bash", command="ls")
+
+
+@pytest.fixture
+def doorstep_home(shop, monkeypatch):
+    """The Doorstep reads the environment that the process was started with."""
+    monkeypatch.setattr(archie, "state_folder", lambda: os.fsencode(shop.state))
+
+
+def test_a_denied_agent_is_told_when_its_target_is_free(shop, a, run_as, doorstep_home):
+    held = shop.lease("--path", "src")
+    run_as(a)
+    assert shop.lease("--path", "src/a.py", "--exclusive") is None
+    assert a.prompted() == ""
+    shop.ask("lease", "cancel", held)
+    assert "src/a.py is free now" in at_a_harmless_command(a)
+    assert a.prompted() == ""
+
+
+@each("exclusive", [True, False])
+def test_an_exclusive_holder_is_told_who_else_wrote_there(shop, a, b, run_as, exclusive):
+    b.edit("src/a.py", "10", "20")
+    run_as(a)
+    shop.lease("--path", "src", *["--exclusive"] * exclusive)
+    a.bash("echo x > src/own.py")
+    b.edit("docs/notes.md", "Notes", "N")
+    assert a.prompted() == ""
+    b.edit("src/b.py", "1", "2")
+    shop.outside("echo x > src/new.py")
+    b.stop()
+    told = a.prompted()
+    assert (f"src/b.py changed by {b.id[:8]}" in told) == exclusive
+    assert ("src/new.py changed" in told) == exclusive
+    assert not re.search("a.py|own.py", told)
+    assert a.prompted() == ""
+
+
+@each("keeps", [True, False])
+@each("command", ["echo 'import db' >> api/handlers/h.py", "sh tools/break.sh"])
+def test_a_rule_broken_through_the_shell_is_reported_next(modelled, doorstep_home, command, keeps):
+    modelled.keeps = keeps
+    modelled.save({"tools/break.sh": "echo 'import db' >> api/handlers/h.py"})
+    modelled.save({"api/handlers/old.py": "import db\n"})
+    modelled.shell("git add -A; git commit -qm old")
+    a = modelled.agent()
+    b = modelled.agent()
+    a.bash("echo x >> api/handlers/old.py")
+    assert at_a_harmless_command(a) == ""
+    a.bash(command)
+    assert b.prompted() == ""
+    assert re.search("h.py:2: .critical.*behind a service", at_a_harmless_command(a))
+    assert a.prompted() == ""
+
+
+def test_a_protected_file_counts_when_a_command_changes_it_and_not_when_git_restores_it(shop):
+    shop.save({".archie.json": {"rules": [{**PROTECT_ALL["rules"][0], "in": "docs"}]}})
+    a = shop.agent()
+    a.bash("rm docs/notes.md")
+    assert "docs/notes.md:1: [critical]" in a.prompted()
+    a.bash("git restore docs")
+    assert a.prompted() == ""
 
 
 # ---- Guard ---------------------------------------------------------------------------------------

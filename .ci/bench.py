@@ -319,9 +319,12 @@ def bench_checkout() -> None:
         time.sleep(1)
         large.shell("git status && echo x >> p0/c0/f0.py")
 
-        large_gate = command(large, "gate", "Fix c7 and the docs")
-        tiny_gate = command(tiny, "gate", "Fix c7 and the docs")
-        compare("gate, 30,000 files against 5", large_gate, 3, tiny_gate, rounds=20)
+        large_gate = command(large, "gate", "Speed up parse_order in c7, and the docs")
+        tiny_gate = command(tiny, "gate", "Speed up parse_order in c7, and the docs")
+        tiny_gate()  # it compiles the bytecode
+        command(large, "status")()
+        report("gate, 30,000 files, the first time", seconds_for(large_gate), 15, "s")
+        compare("gate, 30,000 files against 5", large_gate, 2, tiny_gate, rounds=20)
 
         stop = hook(large, "hook", "Stop")
         settle = functools.partial(time.sleep, 0.3)
