@@ -26,6 +26,7 @@ Words, each with one meaning:
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
     proposal   An edit of the model that waits for a person. Users see "change request"
+    parcel     One file of what a team shares over its remote: a machine's leases, or a memory
     finding    Something that the Guard has to say. A notice is one that never stops a call
     operation  Something that a person or an agent can ask for. Its answer is a report
 
@@ -39,7 +40,7 @@ public names, and is made of sections under banners of `-`. Code leans only on w
     Ledger       Events in; sessions, calls and who moved what out
     Uncommitted  Whose lines, what was lost and getting it back; conflicts; turns
     Project      Patterns, imports, the model, decisions, rules
-    Work         Memory, leases, the gate, plans, proposals
+    Work         Memory, leases, the team, the gate, plans, proposals
     Guard        Decide on one pending call. The Guard leaves here
     Doors        Set-up, demo, server, doctor, console, MCP, the command line
 
@@ -784,12 +785,13 @@ def untouched(seen: Sighting) -> bool:
 #   GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS, WRITERS, COPIERS, EDITORS,
 #   name_words, found_commands, Claim, is_plain_word, place_of, EVENT_FORMAT, SLACK, EventKind,
 #   Claiming, Event, own_event, Swap, Edit, swapped, patched, GIT_ROOT, PLUGIN_HOOKS, quote_in,
-#   is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, PROJECT_VARIABLES, MASK,
-#   mask_tokens, first_id, aliases_starting, forget_aliases, first_arrival, KEEP_MB, paths_given,
-#   local_paths, megabytes_in, tool_words, parse_request, WRITING_VERBS, FILE_WORDS, take_evidence,
-#   spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES, is_secret_file, dirty_files, copies_of,
-#   copy_path, is_kept, read_copy, blocks_for, tallied, Keeper, CLOCK_TICK, raise_alarm, Watch,
-#   watched_checkouts, needs_follow_up, follow_up, run_hook
+#   is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, is_an_agent_calling,
+#   PROJECT_VARIABLES, MASK, mask_tokens, mask_labelled, first_id, aliases_starting, forget_aliases,
+#   first_arrival, KEEP_MB, paths_given, local_paths, megabytes_in, tool_words, parse_request,
+#   WRITING_VERBS, FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK,
+#   CACHES, is_secret_file, dirty_files, copies_of, copy_path, is_kept, read_copy, blocks_for,
+#   tallied, Keeper, CLOCK_TICK, raise_alarm, Watch, watched_checkouts, needs_follow_up, follow_up,
+#   run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -990,12 +992,14 @@ def changed_between(root: str, old: str, new: str) -> list[str]:
     return git_names(root, "diff-tree", "-r", "--name-only", "--no-renames", old, new)
 
 
-def git_objects(root: str, specs: Sequence[str], index: str = "") -> Iterator[bytes | None]:
+def git_objects(
+    root: str, specs: Sequence[str], index: str = "", variables: Mapping[str, str] | None = None
+) -> Iterator[bytes | None]:
     """The bytes of each blob, or None where there is none."""
     for start in range(0, len(specs), 200):
         batch = specs[start : start + 200]
         feed = os.fsencode("".join(f"{spec}\n" for spec in batch))
-        output = run_git(root, "cat-file", "--batch", feed=feed, index=index)
+        output = run_git(root, "cat-file", "--batch", feed=feed, index=index, variables=variables)
         at = 0
         for _ in batch:
             header_end = output.index(b"\n", at)
@@ -3164,6 +3168,12 @@ KNOWN_HARNESSES = {each.name: each for each in (Claude(), Codex(), Gemini(), Cop
 # Those that a user can wire up, and the one that the demo plays and messages suggest.
 HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
 DEFAULT_HARNESS = HARNESSES["claude"]
+
+
+def is_an_agent_calling() -> bool:
+    return any(harness.is_calling() for harness in KNOWN_HARNESSES.values())
+
+
 PROJECT_VARIABLES = "|".join(  # as a command line spells them
     rf"\$\{{?{harness.project_variable}\}}?"
     for harness in HARNESSES.values()
@@ -3237,12 +3247,17 @@ def mask_random(match: re.Match[str]) -> str:
     return MASK if is_mixed or is_long_for_a_name else word
 
 
+def mask_labelled(text: str) -> str:
+    """Also without what a label gives away, as in `password=...`."""
+    text = mask_tokens(text)
+    for place in SECRET_PLACES:
+        text = re.sub(place, rf"\1{MASK}", text)
+    return text
+
+
 def mask(line: str) -> str:
     """A prompt's line without the words that could be credentials. It masks too much by choice."""
-    line = mask_tokens(line)
-    for place in SECRET_PLACES:
-        line = re.sub(place, rf"\1{MASK}", line)
-    line = re.sub(SPOKEN_SECRET, mask_spoken, line)
+    line = re.sub(SPOKEN_SECRET, mask_spoken, mask_labelled(line))
     line = re.sub(r"[A-Za-z0-9+/]{30,}", mask_base64, line)
     return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
 
@@ -4347,9 +4362,14 @@ MIGRATIONS = [
     """,
     """
     CREATE TABLE denials (
-        project TEXT, session TEXT, at REAL, body TEXT, PRIMARY KEY (project, session));
+        project TEXT, session TEXT, targets TEXT, at REAL, body TEXT,
+        PRIMARY KEY (project, session, targets));
     CREATE TABLE forgotten (project TEXT, id TEXT, successor TEXT, PRIMARY KEY (project, id));
-    CREATE TABLE unsent (project TEXT, id TEXT, PRIMARY KEY (project, id)) WITHOUT ROWID
+    CREATE TABLE unsent (project TEXT, id TEXT, PRIMARY KEY (project, id)) WITHOUT ROWID;
+    CREATE TABLE parcels (
+        project TEXT, name TEXT, body TEXT, fault TEXT, PRIMARY KEY (project, name));
+    CREATE INDEX faulty_parcels ON parcels (project) WHERE fault != '';
+    CREATE TABLE exchanges (project TEXT PRIMARY KEY, body TEXT)
     """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
@@ -7061,9 +7081,9 @@ def word_anchors(report: AnchorsReport) -> str:
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
 # Public: lines_of, written_like, OUTSIDE, copy_among, Past, brings_back, pathspecs_of, Archive,
-#   authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostReport, lost, word_doer,
-#   word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies, restore, shown,
-#   word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
+#   renamed_from, authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostReport,
+#   lost, word_doer, word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies,
+#   restore, shown, word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
 #   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, read_file,
 #   ShareReport, ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit,
 #   Clash, ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
@@ -9929,13 +9949,14 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # What a checkout is made of: patterns, imports, the model, decisions, rules.
 # Uses: Doorstep, Basics, Capture, Common
 # Public: PATTERN_LIMIT, normal_pattern, any_overlap, pattern_for, covers, fixed_part, parents,
-#   with_parents, plain_json, Severity, SEVERITIES, ELEMENT_KEYS, ElementRow, RuleRow, Element,
-#   Target, file_target, patterns_of, Model, model_text, parse_model, written_model, model_document,
-#   format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE, is_source, is_modelled, load_model, model_at_hand,
-#   auxiliary_importers, count_terms, FileIndex, import_workspace, DecisionRow, load_decisions,
-#   decisions_on, owners_on, ModelReport, skipped_input, describe_model, word_element, word_rule,
-#   word_decision, word_model, CheckReport, Violation, blocking, rules_for, notebook_cells,
-#   source_of, Inspector, is_checked, check, word_violation, word_check, word_annotations
+#   with_parents, plain_json, Severity, ELEMENT_LIMIT, NESTING_LIMIT, SEVERITIES, ELEMENT_KEYS,
+#   ElementRow, RuleRow, Element, Target, file_target, patterns_of, Model, model_text, parse_model,
+#   written_model, model_document, format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE, is_source,
+#   is_modelled, load_model, model_at_hand, auxiliary_importers, count_terms, FileIndex,
+#   import_workspace, DecisionRow, load_decisions, decisions_on, owners_on, ModelReport,
+#   skipped_input, describe_model, word_element, word_rule, word_decision, word_model, CheckReport,
+#   Violation, blocking, rules_for, notebook_cells, source_of, Inspector, is_checked, check,
+#   word_violation, word_check, word_annotations
 
 # ---- Patterns ------------------------------------------------------------------------------------
 # `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
@@ -11339,6 +11360,12 @@ class FileIndex:
             ranked = index.rows(ranking)
         return {path: score for path, score in ranked if os.path.exists(self.checkout.path(path))}
 
+    def only_file_called(self, name: str) -> str:
+        sql = "SELECT path FROM files WHERE substr(path, -length(?1)) = ?1 LIMIT 2"
+        with self.opened() as index:
+            found = index.column(sql, f"/{name}")
+        return str(found[0]) if len(found) == 1 else ""
+
     def count_in(self, folder: str, most: int) -> int:
         sql = "SELECT count(*) FROM (SELECT 1 FROM files WHERE path BETWEEN ? AND ? LIMIT ?)"
         with self.opened() as index:
@@ -12318,17 +12345,18 @@ def word_annotations(report: CheckReport) -> str:
 
 
 # ==== Work ========================================================================================
-# What agents declare and leave behind: memory, leases, the gate, plans, proposals.
+# What agents declare and leave behind: memory, leases, the team, the gate, plans, proposals.
 # Uses: Basics, Capture, Common, Ledger, Project
 # Public: TITLE_LIMIT, CONTENT_LIMIT, holds_tokens, MemoryRow, Memory, MemoriesReport,
 #   RememberReport, ShownMemory, ImportReport, update_index, word_memory, word_memories,
 #   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
-#   parse_export, StateReport, LeaseRow, Lease, ProposalRow, Desk, TASK_LIMIT, targets_in,
-#   BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, is_barred, work_around,
-#   context_of, gate, heartbeat, close_lease, list_work, word_architecture, fitted, word_briefing,
-#   word_leases, word_state, ImpactReport, PlanReport, impact, word_impact, plan, word_plan,
-#   FinishReport, ProposalsReport, finish, word_finish, show_proposal, decide_proposal,
-#   word_proposal, word_proposals
+#   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, word_machine, ProposalRow, Desk,
+#   TEAM_REF, shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync,
+#   aim_of, widened, BRIEFING_LIMIT, Briefing, CancelReport, LeasesReport, conflicts_with,
+#   word_conflict, is_barred, work_around, context_of, gate, heartbeat, cancel, list_work,
+#   word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel, ImpactReport,
+#   PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport, finish,
+#   word_finish, show_proposal, decide_proposal, word_proposal, word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -12382,7 +12410,7 @@ class MemoryRow(TypedDict):
     supersededBy: str | None
     score: NotRequired[float]  # in a recall
     state: NotRequired[str]  # when it has just been confirmed or forgotten
-    revived: NotRequired[list[str]]  # the titles of what it had superseded, once it is forgotten
+    revived: NotRequired[list[str]]  # the ids of what it had superseded, once it is forgotten
 
 
 class Memory(Record):
@@ -12599,10 +12627,14 @@ class ImportReport(Masking):
     unchanged: int
 
 
+def has_index(db: Store) -> bool:
+    return bool(db.value("SELECT 1 FROM sqlite_master WHERE name = 'words'"))
+
+
 def update_index(db: Store) -> None:
     columns = "title, text, project, tokenize = ascii"
     try:
-        if not db.value("SELECT 1 FROM sqlite_master WHERE name = 'words'"):
+        if not has_index(db):
             db.write(f"CREATE VIRTUAL TABLE IF NOT EXISTS words USING fts5({columns})")
         db.rows("SELECT 1 FROM words LIMIT 1")
     except sqlite3.OperationalError as error:
@@ -12660,6 +12692,21 @@ class Memories:
         sql = f"SELECT row, body FROM memories WHERE row IN ({', '.join(map(str, rows))})"
         return {row: Memory(**json.loads(body)) for row, body in self.db.rows(sql)}
 
+    def mark_unsent(self, memory_id: str) -> None:
+        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", self.project, memory_id)
+
+    def mark_all_unsent(self) -> None:
+        sql = """
+            INSERT OR IGNORE INTO unsent SELECT project, id FROM memories WHERE project = ?1
+            UNION SELECT project, id FROM forgotten WHERE project = ?1"""
+        self.db.write(sql, self.project)
+
+    def mark_sent(self, memory_id: str) -> None:
+        self.db.write("DELETE FROM unsent WHERE project = ? AND id = ?", self.project, memory_id)
+
+    def unsent(self) -> list[str]:
+        return self.db.column("SELECT id FROM unsent WHERE project = ?", self.project)
+
     def unpin(self, memory_id: str) -> None:
         delete = "DELETE FROM pins WHERE project = ? AND place = ? AND memory = ?"
         for place in (self.by_id(memory_id) or Memory()).places():
@@ -12675,7 +12722,7 @@ class Memories:
         keys = (memory.title.casefold(), memory.fingerprint(), bool(memory.successor))
         self.unpin(memory.id)
         self.db.write(upsert, self.project, memory.id, *keys, memory.dumps())
-        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", self.project, memory.id)
+        self.mark_unsent(memory.id)
         pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
         for place in memory.places():
             self.db.write(pin, self.project, place, memory.id)
@@ -12867,10 +12914,11 @@ class Memories:
         key = (self.project, memory_id)
         row = self.db.value("SELECT row FROM memories WHERE project = ? AND id = ?", *key)
         self.unpin(memory_id)
-        self.db.write("DELETE FROM words WHERE rowid = ?", row)
+        if has_index(self.db):
+            self.db.write("DELETE FROM words WHERE rowid = ?", row)
         self.db.write("DELETE FROM memories WHERE row = ?", row)
         self.db.write("INSERT OR REPLACE INTO forgotten VALUES (?, ?, ?)", *key, successor)
-        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", *key)
+        self.mark_unsent(memory_id)
 
     def mend_lines(self) -> list[Memory]:
         """What a forgotten memory superseded passes to its heir. Returns those that stand again."""
@@ -12887,7 +12935,7 @@ class Memories:
         with self.db.transaction():
             memory = self.one(name)
             self.bury(memory.id, memory.successor)
-            revived = [old.title for old in self.mend_lines()]
+            revived = [old.id for old in self.mend_lines()]
         return {**memory.row(), "state": "forgotten", "revived": revived}
 
     def strong_matches(self, text: str) -> list[Memory]:
@@ -13028,7 +13076,7 @@ def word_shown(report: ShownMemory) -> str:
 
 
 def word_touched(report: MemoryRow) -> str:
-    revived = some([quote(title) for title in report.get("revived", ())])
+    revived = some(report.get("revived", []))
     again = revived and f"What it superseded stands again, unless you forget that too: {revived}."
     return joined(" ", f"{quote(report['title'])} ({report['id']}) is {report['state']}.", again)
 
@@ -13095,6 +13143,7 @@ if TYPE_CHECKING:
     Verdict = Literal["allow", "warn", "deny"]
 
 LEASE_TIME = 30 * 60
+TASK_LIMIT = 2000  # characters
 TARGET_LIMIT = 100
 
 
@@ -13113,6 +13162,19 @@ class LeaseRow(StateReport):
     leased: list[str]
     heartbeat_at: str
     linked: str | None
+    machine: NotRequired[str]  # of a teammate's
+    user: NotRequired[str]
+
+
+class Conflict(TypedDict):
+    target: str
+    agent: str
+    task: str
+    session: str
+    exclusive: bool
+    guessed: bool
+    machine: NotRequired[str]
+    user: NotRequired[str]
 
 
 class Lease(Record):
@@ -13130,6 +13192,11 @@ class Lease(Record):
     heartbeat: float = 0.0
     closed: float = 0.0
     summary: str = ""
+    # Only a teammate's has these.
+    origin: str = ""  # the id of its machine
+    machine: str = ""  # that one's host name
+    user: str = ""
+    lapses: float = 0.0  # by this machine's clock
 
     @classmethod
     def load(cls, fields: Json) -> Lease:
@@ -13140,13 +13207,13 @@ class Lease(Record):
         return any(covers(target.patterns, path) for target in self.targets)
 
     def ends(self) -> float:
-        return self.closed or self.heartbeat + LEASE_TIME
+        return self.closed or self.lapses or self.heartbeat + LEASE_TIME
 
     def target_names(self) -> list[str]:
         return [target.name for target in self.targets]
 
     def row(self) -> LeaseRow:
-        return {
+        row: LeaseRow = {
             "session": self.id,
             "agent": self.agent,
             "task": self.task,
@@ -13159,6 +13226,14 @@ class Lease(Record):
             "heartbeat_at": iso(self.heartbeat),
             "linked": self.link or None,
         }
+        return {**row, "machine": self.machine, "user": self.user} if self.origin else row
+
+
+def word_machine(held: LeaseRow | Conflict) -> str:
+    """Where a teammate's lease is held, to follow its holder's name."""
+    if "machine" not in held:
+        return ""
+    return f" by {quote(held['user'], 60)} on {quote(held['machine'], 60)}"
 
 
 class Checkouts:
@@ -13201,7 +13276,8 @@ class Leases:
             self.db.write("UPDATE work SET project = ? WHERE project = ?", self.project, former)
 
     def save(self, lease: Lease) -> None:
-        row = (lease.id, self.project, lease.state, lease.started, lease.link, lease.dumps())
+        link = f"@{lease.origin}" if lease.origin else lease.link
+        row = (lease.id, self.project, lease.state, lease.started, link, lease.dumps())
         self.db.write("INSERT OR REPLACE INTO work VALUES (?, ?, ?, ?, ?, ?)", *row)
 
     def where(self, clause: str, *values: object) -> list[Lease]:
@@ -13272,21 +13348,47 @@ class Leases:
         lease.started = lease.heartbeat = self.now
         self.save(lease)
 
+    def take_back(self, lease: Lease) -> None:
+        """Undo `open`, of which nobody has been told."""
+        self.db.write("DELETE FROM work WHERE id = ?", lease.id)
+        lease.id = ""
+
+    def recent_own(self) -> list[Lease]:
+        """This machine's leases of the last day, the active ones first."""
+        clause = """id IN (
+            SELECT id FROM work WHERE project = ?1 AND state = 'active' UNION SELECT id FROM work
+            WHERE project = ?1 AND state IN ('expired', 'finished', 'cancelled') AND started > ?)
+            AND link NOT GLOB '@*' ORDER BY started DESC"""
+        leases = self.where(clause, self.now - 7 * 86400)
+        recent = [lease for lease in leases if lease.ends() > self.now - 86400]
+        return sorted(recent, key=lambda lease: lease.state != "active")
+
+    def replace_teammates(self, origin: str, leases: Iterable[Lease]) -> None:
+        """Take a machine's word for its leases, and for no one else's. "*" means every machine."""
+        self.db.write(
+            "DELETE FROM work WHERE project = ? AND link GLOB ?", self.project, f"@{origin}"
+        )
+        for lease in leases:
+            if not self.db.value("SELECT 1 FROM work WHERE id = ?", lease.id):
+                self.save(lease)
+
+    def denial_key(self, wanted: Lease) -> tuple[str, str, str]:
+        return self.project, wanted.link, json.dumps(wanted.target_names())
+
     def deny(self, wanted: Lease) -> None:
         """Note a session's request, so that it can be told when the way is clear."""
-        row = (self.project, wanted.link, self.now, replace(wanted, started=self.now).dumps())
+        row = (*self.denial_key(wanted), self.now, wanted.dumps())
         self.db.write("DELETE FROM denials WHERE at < ?", self.now - 86400)
-        self.db.write("INSERT OR REPLACE INTO denials VALUES (?, ?, ?, ?)", *row)
+        self.db.write("INSERT OR REPLACE INTO denials VALUES (?, ?, ?, ?, ?)", *row)
 
     def denied(self, session: str | None = None) -> list[Lease]:
-        """The last request that was denied to a session, or to each."""
-        sql = "SELECT body FROM denials WHERE project = ? AND session = coalesce(?, session)"
-        return self.db.records(Lease, sql, self.project, session)
+        """The requests that were denied to a session, or to any, in the last day."""
+        sql = "SELECT body FROM denials WHERE project = ? AND session = coalesce(?, session) AND at > ?"
+        return self.db.records(Lease, sql, self.project, session, self.now - 86400)
 
-    def drop_denial(self, session: str) -> None:
-        self.db.write(
-            "DELETE FROM denials WHERE project = ? AND session = ?", self.project, session
-        )
+    def drop_denial(self, wanted: Lease) -> None:
+        sql = "DELETE FROM denials WHERE project = ? AND session = ? AND targets = ?"
+        self.db.write(sql, *self.denial_key(wanted))
 
 
 # ---- Proposals -----------------------------------------------------------------------------------
@@ -13417,11 +13519,706 @@ class Desk:
         found = self.own_leases() if prefix is None else self.leases.starting(one_line(prefix))
         return the_one(found, "several work sessions could be meant", describe, why_none)
 
+    def find_local_lease(self, prefix: str | None) -> Lease:
+        lease = self.find_lease(prefix)
+        if lease.origin:
+            cause = f"{lease.id} was opened{word_machine(lease.row())}"
+            raise ArchieError(f"{cause}; only that machine can change it")
+        return lease
+
+
+# ---- Remote --------------------------------------------------------------------------------------
+# A team's state is the tree of one ref on its git remote. git runs in the clone, for its settings
+# and credentials, but keeps these objects in the home folder, and makes no ref here.
+
+TEAM_REF = "refs/archie/team"
+SWITCH = r'(?im)^\[archie\][^\[]*?^\s*sync\s*=\s*"?([^"\n]+)'  # in a clone's own configuration
+REMOTE_TIME = 3.5  # seconds that someone waits for one call to the remote
+CHAIN = 50  # commits after which the ref's history starts afresh
+PACK_LIMIT = 300  # files of fetched and written objects, after which they are dropped
+PARCEL_LIMIT = 256 << 10  # bytes
+EXCHANGE_LIMIT = 64 << 20  # bytes that are read at once
+NO_PROMPTS = {
+    "GIT_TERMINAL_PROMPT": "0",
+    "GIT_ASKPASS": "",
+    "SSH_ASKPASS_REQUIRE": "never",
+    "GCM_INTERACTIVE": "never",
+    "LC_ALL": "C",
+}
+FETCH = """-c fetch.unpackLimit=1 fetch -q --refmap= --no-tags --no-prune --no-filter --no-auto-gc
+    --no-write-fetch-head --no-write-commit-graph --no-recurse-submodules""".split()
+PUSH = "push -q --no-verify --no-follow-tags --no-signed --recurse-submodules=no".split()
+
+
+class RemoteError(ArchieError):
+    """The remote cannot be used now."""
+
+
+class SilenceError(RemoteError):
+    """It has not answered in time, so it is not asked again."""
+
+
+def shared_remote(checkout: Checkout) -> str:
+    """The remote over which a clone shares, if a person has turned that on."""
+    config = read_text(f"{checkout.common_dir()}/config") if checkout.git_dir else ""
+    switch = re.search(SWITCH, config)
+    return switch[1].strip() if switch else ""
+
+
+def word_git_failure(output: bytes) -> str:
+    text = mask_labelled(output.decode(errors="replace"))
+    if re.search("could not read (?:Username|Password)|Authentication failed|publickey", text):
+        return "it wants credentials, and Archie never prompts; let git have them unasked"
+    lines = [line.strip() for line in text.splitlines()]
+    telling = [
+        line for line in lines if re.match(r"!|fatal: |remote: |ssh: |error: (?!failed)", line)
+    ]
+    return one_line(" ".join((telling or lines)[:2]), 240)
+
+
+class Remote:
+    """One project's ref on a remote, and the objects that have come from it."""
+
+    def __init__(self, checkout: Checkout, name: str, patience: float) -> None:
+        self.checkout = checkout
+        self.name = name
+        self.patience = patience
+        self.objects = home("cache", f"team-{digest_of(checkout.project())}")
+        own_objects = json.dumps(f"{checkout.common_dir()}/objects", ensure_ascii=False)
+        self.variables = {
+            "GIT_OBJECT_DIRECTORY": self.objects,
+            "GIT_ALTERNATE_OBJECT_DIRECTORIES": own_objects,
+        }
+
+    def git(self, *args: str, feed: bytes = b"") -> bytes:
+        return run_git(self.checkout.root, *args, feed=feed, variables=self.variables)
+
+    def call(self, *args: str) -> str:
+        """Run a git command that goes to the remote. Nothing that it starts outlives its time."""
+        import subprocess
+
+        with subprocess.Popen(
+            ["git", "-C", self.checkout.root, "-c", f"remote.{self.name}.mirror=false", *args],
+            env={**git_environment(), **self.variables, **NO_PROMPTS},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # so it has no terminal to ask at, and can be ended whole
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=self.patience)
+            except subprocess.TimeoutExpired:
+                raise SilenceError(f"it did not answer in {self.patience:.2g} seconds") from None
+            finally:
+                if process.returncode is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            raise RemoteError(word_git_failure(errors))
+        return os.fsdecode(output)
+
+    def held(self) -> str:
+        """The commit whose objects are here. They are only a cache, and go when they pile up."""
+        import shutil
+
+        packs = make_home("cache", os.path.basename(self.objects), "pack")
+        if len(os.listdir(packs)) > PACK_LIMIT:
+            shutil.rmtree(self.objects)
+            return self.held()
+        return read_text(f"{self.objects}/held")
+
+    def hold(self, commit: str) -> None:
+        replace_file(f"{self.objects}/held", commit, 0o600)
+
+    def tip(self) -> str:
+        found = re.search(rf"(?m)^(\w+)\t{TEAM_REF}$", self.call("ls-remote", self.name, TEAM_REF))
+        return found[1] if found else ""
+
+    def fetch(self, known: str) -> None:
+        """With no ref to show it, git has to be told which commit it has all of."""
+        tell = ["-c", f"core.alternateRefsCommand=echo {known}; :"] if known else []
+        start = [f"--negotiation-tip={known}"] if known else []
+        self.call(*tell, *FETCH, *start, self.name, TEAM_REF)
+
+    def changes(self, old: str, new: str) -> dict[str, bytes | None]:
+        """Each file that differs between two commits. None if it has gone, b"" if it is too big."""
+        base = old or self.git("hash-object", "-t", "tree", os.devnull).decode().strip()
+        listed = os.fsdecode(self.git("diff-tree", "-r", "-z", "--no-renames", base, new)).split(
+            "\0"
+        )
+        ids = {name: entry.split()[3] for entry, name in zip(listed[::2], listed[1::2])}
+        feed = "".join(f"{blob}\n" for blob in ids.values()).encode()
+        small = {}
+        room = EXCHANGE_LIMIT
+        for name, line in zip(ids, self.git("cat-file", "--batch-check", feed=feed).splitlines()):
+            kind, size = line.split()[-2:]
+            if kind == b"blob" and int(size) <= min(PARCEL_LIMIT, room):
+                small[name] = ids[name]
+                room -= int(size)
+        contents = git_objects(self.checkout.root, list(small.values()), variables=self.variables)
+        unread = {name: b"" if blob.strip("0") else None for name, blob in ids.items()}
+        return {**unread, **dict(zip(small, contents))}
+
+    def commit(self, parent: str, files: Mapping[str, str | None]) -> str:
+        """A commit that changes some files of another. Each says how long its chain is."""
+        told = self.git("cat-file", "commit", parent).split()[-1] if parent else b""
+        length = int(told) + 1 if told.isdigit() and len(told) < 3 and int(told) < CHAIN else 1
+        lines = [f"commit {TEAM_REF}-draft", "mark :1"]
+        lines += [f"committer Archie <archie@localhost> {time.time():.0f} +0000"]
+        lines += ["data <<END", f"Team state {length}", "END"]
+        if length > 1:
+            lines.append(f"from {parent}")
+        elif parent:
+            tree = self.git("rev-parse", f"{parent}^{{tree}}").decode().strip()
+            lines.append(f'M 040000 {tree} ""')
+        for name, text in files.items():
+            lines += (
+                [f"M 100644 inline {name}", "data <<END", text, "END"] if text else [f"D {name}"]
+            )
+        lines += ["", "get-mark :1", f"reset {TEAM_REF}-draft", ""]  # so that ref is never made
+        arguments = ["-c", "fastimport.unpackLimit=0", "fast-import", "--quiet"]
+        return self.git(*arguments, feed="\n".join(lines).encode()).decode().strip()
+
+    def swap(self, old: str, new: str) -> None:
+        """Move the ref, but only from where it was seen."""
+        self.call(*PUSH, f"--force-with-lease={TEAM_REF}:{old}", self.name, f"{new}:{TEAM_REF}")
+
+
+# ---- Parcels -------------------------------------------------------------------------------------
+# The ref's files: `machines/ID.json` holds one machine's leases, and `memories/XX/ID.json` one
+# memory or the fact that it is forgotten. Each is a line of JSON. Nothing else leaves a machine.
+
+PARCEL_FORMAT = 1
+SHARED_LEASES = 100  # of one machine
+SKEW = 300  # seconds by which a teammate's clock may be behind, where that cannot be told
+LEASE_STATES: Sequence[LeaseState] = ("active", "expired", "finished", "cancelled")
+VERDICTS: Sequence[Verdict] = ("allow", "warn", "deny")
+
+
+def packed(fields: Mapping[str, object]) -> str:
+    return json.dumps({"v": PARCEL_FORMAT, **fields}, sort_keys=True)
+
+
+def unpacked(data: bytes) -> Json:
+    if not data:
+        raise ArchieError(f"it is empty, or larger than {PARCEL_LIMIT >> 10} KB")
+    parcel = parse_json(data.decode(errors="replace"), "it is damaged")
+    if field(parcel, "v", int) > PARCEL_FORMAT:
+        raise ArchieError("it is from a newer Archie; update this one")
+    if field(parcel, "v", int) != PARCEL_FORMAT:
+        raise ArchieError("it is damaged: it has no version")
+    return dict(parcel)
+
+
+def outgoing(text: str, limit: int) -> str:
+    return mask_labelled(text)[:limit]
+
+
+def as_shared(memory: Memory) -> Memory:
+    title = outgoing(memory.title, TITLE_LIMIT)
+    content = outgoing(memory.content, CONTENT_LIMIT)
+    return replace(memory, title=title, content=content, author=outgoing(memory.author, 80))
+
+
+def packed_memory(memory: Memory) -> str:
+    fields = json.loads(format_export([as_shared(memory).row()]))
+    return packed({"memory": fields, "revision": memory.revision})
+
+
+def memory_parcel(memories: Memories, memory_id: str) -> str:
+    memory = memories.by_id(memory_id)
+    if memory:
+        return packed_memory(memory)
+    return packed({"forgotten": memory_id, "heir": memories.grave_of(memory_id) or ""})
+
+
+def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> Memory:
+    """Two copies of a memory as one, which is the same in whichever order they meet."""
+
+    def recency(memory: Memory) -> tuple[int, str]:
+        return memory.revision, json.dumps([memory.substance(), memory.author])
+
+    latest = theirs if recency(theirs) > recency(as_shared(ours)) else ours
+    successors = {heir(ours.successor), heir(theirs.successor)} - {ours.id}
+    return replace(
+        latest,
+        created=min(ours.created, theirs.created),
+        confirmed=max(ours.confirmed, theirs.confirmed),
+        successor=max(successors, default=""),
+        served=ours.served,
+        cited=ours.cited,
+    )
+
+
+def take_memory(memories: Memories, parcel: Json) -> None:
+    """Merge a teammate's copy of a memory. Only what this one adds to it is left to be sent."""
+    if "forgotten" in parcel:
+        memory_id = one_line(field(parcel, "forgotten", str), 40)
+        heir = one_line(field(parcel, "heir", str), 40)
+        memories.bury(memory_id, max(heir, memories.grave_of(memory_id) or ""))
+        if memories.grave_of(memory_id) == heir:
+            memories.mark_sent(memory_id)
+        return
+    theirs = exported_memory(parcel.get("memory"))
+    theirs.revision = field(parcel, "revision", int)
+    if memories.grave_of(theirs.id) is not None:  # forgetting always wins
+        memories.mark_unsent(theirs.id)
+        return
+    ours = memories.by_id(theirs.id)
+    twin = None if ours or theirs.successor else memories.twin_of(theirs)
+    memory = joined_memory(ours or theirs, theirs, memories.heir)
+    memories.save(memory)
+    if packed_memory(memory) == packed_memory(theirs):
+        memories.mark_sent(memory.id)
+    if twin:  # two machines have learned the same
+        kept, spare = sorted([twin, memory], key=lambda each: each.id)
+        confirmed = max(kept.confirmed, spare.confirmed)
+        memories.save(replace(restated(kept, spare), confirmed=confirmed))
+        memories.bury(spare.id, kept.id)
+
+
+def lease_entry(lease: Lease) -> Json:
+    def target_entry(target: Target) -> Json:
+        lists = {"lineage": target.lineage, "patterns": target.patterns}
+        masked = {key: list(map(mask_tokens, values)) for key, values in lists.items()}
+        return {"name": mask_tokens(target.name), **masked}
+
+    return {
+        "id": lease.id,
+        "agent": outgoing(lease.agent, 80),
+        "task": outgoing(lease.task, TASK_LIMIT),
+        "summary": outgoing(lease.summary, TASK_LIMIT),
+        "targets": list(map(target_entry, lease.targets)),
+        "state": lease.state,
+        "gate": lease.gate,
+        "exclusive": lease.exclusive,
+        "guessed": lease.guessed,
+        "started": int(lease.started),
+        "heartbeat": int(lease.heartbeat),
+    }
+
+
+def moment_in(source: object, key: str) -> int:
+    if not 0 < field(source, key, int) < 1e11:
+        raise ArchieError(f"it is damaged: {key} is no time")
+    return field(source, key, int)
+
+
+def target_from(entry: object) -> Target:
+    def lines(key: str, most: int) -> list[str]:
+        return [printable(str(each))[:PATTERN_LIMIT] for each in field(entry, key, list)[:most]]
+
+    name = one_line(field(entry, "name", str), PATTERN_LIMIT)
+    lineage = list(map(one_line, lines("lineage", NESTING_LIMIT)))
+    return Target(name=name, lineage=lineage, patterns=lines("patterns", ELEMENT_LIMIT))
+
+
+def leases_from(parcel: Json, last_look: float) -> list[Lease]:
+    """A machine's leases. Its parcel was written since the last look, whatever its clock says."""
+    now = time.time()
+    written = moment_in(parcel, "written")
+    arrived = min(now, max(written + SKEW, last_look))
+    leases = []
+    for entry in field(parcel, "leases", list)[:SHARED_LEASES]:
+        if not re.fullmatch(r"w-[0-9a-z]{1,32}", field(entry, "id", str)):
+            raise ArchieError("it is damaged: a lease has no id")
+        heartbeat = min(moment_in(entry, "heartbeat"), written)
+        lease = Lease(
+            id=entry["id"],
+            agent=one_line(field(entry, "agent", str), 80),
+            task=one_line(field(entry, "task", str), TASK_LIMIT),
+            summary=one_line(field(entry, "summary", str), TASK_LIMIT),
+            targets=list(map(target_from, field(entry, "targets", list)[:TARGET_LIMIT])),
+            state=one_of(field(entry, "state", str), LEASE_STATES, "state"),
+            gate=one_of(field(entry, "gate", str), VERDICTS, "gate"),
+            exclusive=field(entry, "exclusive", bool),
+            guessed=field(entry, "guessed", bool),
+            started=min(moment_in(entry, "started"), now),
+            heartbeat=min(heartbeat, now),
+            lapses=arrived - (written - heartbeat) + LEASE_TIME,
+            origin=parcel["origin"],
+            machine=one_line(field(parcel, "machine", str), 80),
+            user=one_line(field(parcel, "user", str), 80),
+        )
+        leases.append(lease)
+    return leases
+
+
+def machine_id() -> str:
+    """A random name for this home folder: host names repeat, and change."""
+    path = os.path.join(make_home(), "machine")
+    with open(open_private(path), "r+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        known = file.read().strip()
+        if not known:
+            known = os.urandom(8).hex()
+            file.write(known)
+    return known
+
+
+# ---- Team ----------------------------------------------------------------------------------------
+# The owner of `parcels`, which mirrors the ref, and of `exchanges`. An exchange takes in what has
+# changed there, and then moves the ref by compare-and-swap. Whoever loses that takes in again.
+
+RACE_TIME = 60.0  # seconds for which a machine keeps trying while others get in first
+ABSENCE = 7 * 86400  # after which a machine's parcel is dropped
+SHARED = (
+    "work sessions (agent name, git user name, host name, task, targets, gate, state, heartbeat, "
+    "summary) and this project's memories"
+)
+
+
+class Exchange(Record):
+    """What is known of a project's last exchange."""
+
+    tip: str = ""
+    at: float = 0.0  # when the remote last answered
+    fault: str = ""  # why it has not since
+
+
+class SyncReport(TypedDict):
+    remote: str | None  # None while sharing is off
+    sent: int
+    received: int
+    machines: int
+    skipped: int
+    note: str  # what has been switched
+
+
+class Team:
+    """One clone's dealings with its team. Without sharing, it does nothing.
+
+    As a context it is this machine's turn, so nothing else publishes a lease that is undecided.
+    A remote that fails is left alone for the rest of the turn, and `fault` says why.
+    """
+
+    def __init__(self, desk: Desk, patience: float = 0.0) -> None:
+        self.desk = desk
+        self.db = desk.db
+        self.project = desk.project
+        self.name = shared_remote(desk.checkout)
+        self.patience = patience or REMOTE_TIME
+        self.is_leaving = False
+        self.fault = ""
+        self.sent = 0
+        self.received = 0
+        self.defeats = 0
+        self.began = time.monotonic()
+        self.lock: BinaryIO | None = None
+
+    def __enter__(self) -> Team:
+        if not self.name:
+            return self
+        path = os.path.join(make_home("cache"), f"team-{digest_of(self.project)}.lock")
+        lock = self.lock = open(open_private(path), "rb")
+        has_turn = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), self.patience)
+        left = max(self.patience - (time.monotonic() - self.began), 0.5)
+        self.remote = Remote(self.desk.checkout, self.name, left)
+        if has_turn:
+            self.attempt(self.receive)
+        else:
+            self.fault = "an earlier exchange is still waiting for it"
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.lock:
+            self.lock.close()
+
+    @functools.cached_property
+    def last(self) -> Exchange:
+        sql = "SELECT body FROM exchanges WHERE project = ?"
+        return first_of(self.db.records(Exchange, sql, self.project)) or Exchange()
+
+    def note(self, exchange: Exchange) -> None:
+        self.db.write(
+            "INSERT OR REPLACE INTO exchanges VALUES (?, ?)", self.project, exchange.dumps()
+        )
+        self.last = exchange
+
+    def attempt(self, step: Callable[[], T]) -> T | None:
+        if not self.name or self.fault:
+            return None
+        try:
+            return step()
+        except ArchieError as error:
+            self.fault = str(error)
+            self.note(replace(self.last, fault=self.fault))
+            return None
+
+    def warning(self) -> str:
+        if not self.fault:
+            return ""
+        age = f"is from {ago(iso(self.last.at))}" if self.last.at else "has never arrived"
+        return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
+
+    def parcel(self, name: str) -> str | None:
+        sql = "SELECT body FROM parcels WHERE project = ? AND name = ?"
+        body: str | None = self.db.value(sql, self.project, name)
+        return body
+
+    def mirror(self, name: str, body: str | None, fault: str = "") -> None:
+        self.db.write("DELETE FROM parcels WHERE project = ? AND name = ?", self.project, name)
+        if body is not None:
+            self.db.write(
+                "INSERT INTO parcels VALUES (?, ?, ?, ?)", self.project, name, body, fault
+            )
+
+    def skipped(self) -> dict[str, str]:
+        """The parcels that cannot be read, each with the cause."""
+        sql = "SELECT name, fault FROM parcels WHERE project = ? AND fault != ''"
+        return dict(self.db.rows(sql, self.project))
+
+    def machines(self) -> dict[str, Json]:
+        sql = """
+            SELECT name, body FROM parcels
+            WHERE project = ? AND name BETWEEN ? AND ? AND fault = ''"""
+        rows = self.db.rows(sql, self.project, *prefix_range("machines/"))
+        return {name: json.loads(body) for name, body in rows}
+
+    def receive(self, retries: int = 3) -> None:
+        looked = time.time()
+        known = self.last.tip if self.last.tip == self.remote.held() else ""
+        tip = self.remote.tip()
+        if tip and tip == known:
+            self.note(Exchange(tip=tip, at=looked))
+            return
+        try:
+            changes = self.changes_up_to(tip, known)
+        except SilenceError:
+            raise
+        except ArchieError:  # the ref has gone or started afresh meanwhile, or objects have gone
+            self.remote.hold("")
+            if not retries:
+                raise
+            self.receive(retries - 1)
+            return
+        with self.db.transaction():
+            self.take_all(changes)
+            self.note(Exchange(tip=tip, at=looked))
+        self.remote.hold(tip)
+
+    def changes_up_to(self, tip: str, known: str) -> dict[str, bytes | None]:
+        changes: dict[str, bytes | None] = {}
+        if not tip or not known:  # whatever does not come has gone
+            names = self.db.column("SELECT name FROM parcels WHERE project = ?", self.project)
+            changes = dict.fromkeys(names)
+        if tip:
+            self.remote.fetch(known)
+            arrivals = self.remote.changes(known, tip)
+            changes.update({printable(name): data for name, data in arrivals.items()})
+        return changes
+
+    def take_all(self, changes: Mapping[str, bytes | None]) -> None:
+        """Leases outlast their parcel: a deleted ref must not free what is held."""
+        memories = self.desk.memories
+        lacks_some = False
+        if not self.last.tip:  # what then arrives is struck off
+            memories.mark_all_unsent()
+        graves_first = sorted(
+            changes, key=lambda name: b'"forgotten"' not in (changes[name] or b"")
+        )
+        for name in graves_first:
+            data = changes[name]
+            if data is None:
+                self.mirror(name, None)
+                lacks_some |= name.startswith("memories/")
+            elif not self.take(name, data):
+                lacks_some = True
+        if any(b'"forgotten"' in (data or b"") for data in changes.values()):
+            memories.mend_lines()
+        if lacks_some:
+            memories.mark_all_unsent()
+
+    def take(self, name: str, data: bytes) -> bool:
+        """Merge one parcel. False if it cannot be read."""
+        body = data.decode(errors="replace").strip()
+        if body and body == self.parcel(name):
+            return True
+        try:
+            parcel = unpacked(data)
+            machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
+            if machine:
+                leases = leases_from({**parcel, "origin": machine[1]}, self.last.at)
+                if machine[1] != machine_id():
+                    self.desk.leases.replace_teammates(machine[1], leases)
+            elif name.startswith("memories/"):
+                take_memory(self.desk.memories, parcel)
+            else:
+                raise ArchieError("it is of an unknown kind; a newer Archie may read it")
+        except ArchieError as error:
+            self.mirror(name, "", one_line(str(error)))
+            return False
+        self.mirror(name, body)
+        self.received += 1
+        return True
+
+    def own_leases(self) -> list[Json]:
+        """As many as fit of those that were opened in a clone that shares."""
+        shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
+        leases = [lease for lease in self.desk.leases.recent_own() if shares(lease.root)]
+        entries = list(map(lease_entry, leases[:SHARED_LEASES]))
+        sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
+        return [entry for entry, size in zip(entries, sizes) if size < PARCEL_LIMIT - 2000]
+
+    def machine_parcel(self, name: str) -> str | None:
+        """This machine's, if it has anything new to say."""
+        leases = self.own_leases()
+        is_sharing = bool(shared_remote(self.desk.checkout))
+        old = json.loads(self.parcel(name) or "{}")
+        if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
+            return None
+        user = git(self.desk.checkout.root, "config", "user.name", check=False)
+        who = {"machine": os.uname().nodename, "user": one_line(mask_tokens(user), 80)}
+        return packed({**who, "written": int(time.time()), "sharing": is_sharing, "leases": leases})
+
+    def news(self, unsent: Iterable[str]) -> dict[str, str | None]:
+        """The parcels to write, and with None those to drop."""
+        skipped = self.skipped()
+
+        def free_name(stem: str) -> str:
+            """One that cannot be read is never written over."""
+            endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+            names = (f"{stem}{ending}.json" for ending in endings)
+            return next(name for name in names if name not in skipped)
+
+        files: dict[str, str | None] = {}
+        for memory_id in unsent:
+            digest = digest_of(memory_id)
+            name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
+            text = memory_parcel(self.desk.memories, memory_id)
+            if text != self.parcel(name):
+                files[name] = text
+        own = free_name(f"machines/{machine_id()}")
+        said = self.machine_parcel(own)
+        if not said:
+            return files
+        machines = self.machines()
+        absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE]
+        return {**files, **dict.fromkeys(absent), own: said}
+
+    def push(self) -> bool:
+        """Send what is new. False if another machine got in first, whose news is then here."""
+        began = time.monotonic()
+        memories = self.desk.memories
+        unsent = [] if self.is_leaving else memories.unsent()
+        before = {each: memory_parcel(memories, each) for each in unsent}
+        files = self.news(unsent)
+        tip = self.remote.commit(self.last.tip, files) if files else self.last.tip
+        try:
+            if files:
+                self.remote.swap(self.last.tip, tip)
+        except SilenceError:
+            raise
+        except RemoteError as error:
+            self.yield_to_others(error, time.monotonic() - began)
+            return False
+        if files or unsent:
+            with self.db.transaction():
+                for name, text in files.items():
+                    self.mirror(name, text)
+                for memory_id in unsent:
+                    if memory_parcel(memories, memory_id) == before[memory_id]:
+                        memories.mark_sent(memory_id)
+                self.note(replace(self.last, tip=tip))
+            self.remote.hold(tip)
+        self.sent += len(files)
+        return True
+
+    def yield_to_others(self, error: RemoteError, took: float) -> None:
+        """After a failed push, wait a random while and look again. An unmoved ref means refusal."""
+        self.defeats += 1
+        is_a_race = bool(re.search("stale info|lock|failed to update ref", str(error)))
+        if is_a_race:
+            time.sleep(took * min(self.defeats, 8) * os.urandom(1)[0] / 128)
+        seen = self.last.tip
+        self.receive()
+        if self.last.tip == seen and not (is_a_race and time.monotonic() < self.began + 1):
+            raise RemoteError(f"it refused {TEAM_REF}: {error}")
+        if time.monotonic() > self.began + RACE_TIME:
+            raise RemoteError(f"other machines kept it busy for {RACE_TIME:.0f} seconds")
+
+    def has_published(self) -> bool:
+        """Whether there is no more to do: the push went through, or the remote cannot be used."""
+        return self.attempt(self.push) is not False
+
+    def publish(self) -> None:
+        while not self.has_published():
+            pass
+
+    def report(self, note: str = "") -> SyncReport:
+        sharing = [each for each in self.machines().values() if each.get("sharing")]
+        return {
+            "remote": shared_remote(self.desk.checkout) or None,
+            "sent": self.sent,
+            "received": self.received,
+            "machines": len(sharing),
+            "skipped": len(self.skipped()),
+            "note": note,
+        }
+
+
+def tell_team(desk: Desk) -> str:
+    """Push a change of this machine's leases. Returns what to say if that fails."""
+    with Team(desk) as team:
+        team.publish()
+    return team.fault and f"{team.warning()}. The next exchange tells them."
+
+
+def sync(desk: Desk) -> SyncReport:
+    with Team(desk) as team:
+        team.publish()
+    if not team.name:
+        raise ArchieError("sharing is off in this clone; `archie sync --enable` turns it on")
+    if team.fault:
+        raise ArchieError(f"{team.warning()}. Nothing is lost: the next exchange sends it")
+    return team.report()
+
+
+def enable_sharing(desk: Desk, remote: str) -> SyncReport:
+    root = desk.checkout.root
+    if is_an_agent_calling():
+        raise RefusalError("only a person turns sharing on; ask the user to run this in a terminal")
+    remotes = git(root, "remote").split() if desk.checkout.git_dir else []
+    if remote not in remotes:
+        raise ArchieError(f"there is no git remote {quote(remote)}; {suggestion(remote, remotes)}")
+    git(root, "config", "--local", "archie.sync", remote)
+    return Team(desk).report(
+        f"Sharing is on for this clone and its worktrees. From the next exchange, {TEAM_REF} on "
+        f"{remote} gets {SHARED}. Whoever can read that repository can read them.\n"
+        "Never shared: events, prompts, paths read, file contents and change requests.\n"
+        "`archie sync` exchanges now, and `archie sync --disable` turns it off."
+    )
+
+
+def disable_sharing(desk: Desk) -> SyncReport:
+    with Team(desk) as team:
+        if team.name:
+            git(desk.checkout.root, "config", "--local", "--unset-all", "archie.sync")
+        team.is_leaving = True
+        team.publish()
+        with desk.db.transaction():
+            for name in team.machines() if team.name else ():  # so that they come again if asked
+                team.mirror(name, None)
+            if team.name:
+                desk.leases.replace_teammates("*", [])
+                team.note(Exchange())
+    if team.fault:
+        cause = (
+            f"This machine's leases could not be withdrawn, and lapse by themselves: {team.fault}"
+        )
+        return team.report(f"Sharing is off. {cause}.")
+    return team.report("Sharing is off. Memories that were shared stay with the team.")
+
+
+def word_sync(report: SyncReport) -> str:
+    counts = f"Sent {count(report['sent'], 'change')} and received {report['received']}."
+    team = f"The team has {count(report['machines'], 'machine')}."
+    skipped = f"Skipped {count(report['skipped'], 'file')}; see `archie doctor`."
+    return report["note"] or joined(" ", counts, team, skipped if report["skipped"] else "")
+
 
 # ---- Targets -------------------------------------------------------------------------------------
 # Which elements and files a task is about.
 
-TASK_LIMIT = 2000  # characters
 LIKELY = 5  # files
 LIKELY_MARGIN = 3.0  # a guess holds those whose score is this near the best
 NAMED_LIMIT = 5  # elements
@@ -13432,8 +14229,9 @@ def checked_task(task: str) -> str:
     return one_line(mask_tokens(limited(task, TASK_LIMIT, "task")), TASK_LIMIT)
 
 
-def spelled_path(checkout: Checkout, word: str) -> str:
+def spelled_path(index: FileIndex, word: str) -> str:
     """The path that a word of a task spells out, if any. A new file counts if its folder exists."""
+    checkout = index.checkout
     path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
     place = checkout.path(path)
     is_path_shaped = (
@@ -13442,7 +14240,7 @@ def spelled_path(checkout: Checkout, word: str) -> str:
     if not is_path_shaped or not within(os.path.normpath(place), checkout.root):
         return ""
     is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
-    return path if is_new or os.path.lexists(place) else ""
+    return path if is_new or os.path.lexists(place) else index.only_file_called(path)
 
 
 def name_key(name: str) -> str:
@@ -13452,7 +14250,7 @@ def name_key(name: str) -> str:
 
 def phrases_in(task: str) -> dict[str, range]:
     """Each run of up to four words, and their places. A flag or an identifier names only itself."""
-    words = re.findall(r"(?<![\w-])\w[\w-]*", task)[:200]
+    words = re.findall(r"(?<![\w.-])\w(?:[\w-]|\.\w)*", task)[:200]
     phrases = {}
     for start in range(len(words)):
         for end in range(start + 1, min(start + 4, len(words)) + 1):
@@ -13463,13 +14261,17 @@ def phrases_in(task: str) -> dict[str, range]:
 @functools.lru_cache(maxsize=8)
 def element_keys(model: Model) -> dict[str, list[str]]:
     """The elements that a phrase names, by their own names or their folders'."""
+
+    def is_clear(key: str, names: Sequence[str]) -> bool:
+        return not re.fullmatch(r"v\d+", key) and (len(names) == 1 or model.source == MODEL_FILE)
+
     keys: dict[str, list[str]] = {}
     for element in model.elements.values():
         folders = [os.path.basename(path[:-1]) for path in element.paths if path.endswith("/")]
         for key in unique(map(name_key, [element.name, *folders])):
             if key and element.kind != "person":
                 keys.setdefault(key, []).append(element.name)
-    return keys
+    return {key: names for key, names in keys.items() if is_clear(key, names)}
 
 
 def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
@@ -13522,11 +14324,16 @@ class Aim(Record):
     guessed: bool = False
 
 
-def is_meant(index: FileIndex, named: Target, best: str | None) -> bool:
+def surely_meant(index: FileIndex, named: Sequence[Target], best: str | None) -> list[Target]:
     """A derived name is only a folder's or a file's, which a task may mention by chance."""
-    folders = [fixed_part(pattern) for pattern in named.patterns if "*" in pattern]
-    size = sum(index.count_in(f"{folder}/", SMALL + 1) for folder in folders)
-    return 0 < size <= SMALL and (not best or covers(named.patterns, best))
+
+    def size(target: Target) -> int:
+        folders = [fixed_part(pattern) for pattern in target.patterns if "*" in pattern]
+        return sum(index.count_in(f"{folder}/", SMALL + 1) for folder in folders)
+
+    folders = list(filter(size, named))
+    holds_the_best = not best or covers(patterns_of(folders), best)
+    return folders if holds_the_best and max(map(size, folders), default=0) <= SMALL else []
 
 
 def guess_among(scores: Mapping[str, float]) -> list[str]:
@@ -13537,12 +14344,12 @@ def guess_among(scores: Mapping[str, float]) -> list[str]:
 
 
 def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -> list[Target]:
-    paths = {word: spelled_path(model.checkout, word) for word in task.split()}
+    paths = {word: spelled_path(index, word) for word in task.split()}
     spelled = [model.path_target(path) for path in unique(filter(None, paths.values()))[:10]]
     prose = " ".join(word for word in task.split() if not paths[word])
     named, says_no_more = elements_named(model, prose)
     if model.source != MODEL_FILE and not says_no_more:
-        named = [target for target in named if is_meant(index, target, best)]
+        named = surely_meant(index, named, best)
     return spelled + [target for target in named if not any(map(target.meets, spelled))]
 
 
@@ -13561,9 +14368,8 @@ def aim_of(model: Model, task: str, given: Sequence[Target] = ()) -> Aim:
     return Aim(targets=guess, likely=likely, guessed=True)
 
 
-def targets_in(model: Model, task: str) -> list[Target]:
-    """Like `aim_of`, with guessed files widened to their elements."""
-    aim = aim_of(model, task)
+def widened(model: Model, aim: Aim) -> list[Target]:
+    """Its targets, with guessed files widened to their elements."""
     elements = model.elements_in(aim.targets) if aim.guessed else []
     return [model.targets[element.name] for element in elements] or list(aim.targets)
 
@@ -13582,15 +14388,6 @@ BRIEFING_LIMIT = 6000  # characters
 NO_MATCH = "Nothing in the model matches this task."
 NO_TARGET = f"{NO_MATCH} Name elements (see the model) or paths to have them checked."
 NOT_EXCLUSIVE = "A guess cannot be exclusive. Name elements or paths for that."
-
-
-class Conflict(TypedDict):
-    target: str
-    agent: str
-    task: str
-    session: str
-    exclusive: bool
-    guessed: bool
 
 
 class Context(TypedDict):
@@ -13614,6 +14411,10 @@ class Briefing(Context, Masking):
     conflicts: list[Conflict]
 
 
+class CancelReport(LeaseRow):
+    note: str
+
+
 class LeasesReport(TypedDict):
     sessions: list[LeaseRow]
 
@@ -13631,12 +14432,14 @@ def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[C
                     "exclusive": lease.exclusive,
                     "guessed": lease.guessed,
                 }
+                if lease.origin:
+                    conflict.update({"machine": lease.machine, "user": lease.user})
                 conflicts.append(conflict)
     return conflicts
 
 
 def word_conflict(conflict: Conflict) -> str:
-    who = f"{quote(conflict['agent'], 60)} ({conflict['session']})"
+    who = f"{quote(conflict['agent'], 60)} ({conflict['session']}{word_machine(conflict)})"
     lease = "an exclusive lease" if conflict["exclusive"] else "a lease"
     if conflict["guessed"]:
         lease = "a guessed lease"
@@ -13728,7 +14531,23 @@ def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> l
             desk.leases.open(wanted)
             for denied in desk.leases.denied(wanted.link):
                 if conflicts_with(denied.targets, [wanted]):
-                    desk.leases.drop_denial(wanted.link)
+                    desk.leases.drop_denial(denied)
+    return conflicts
+
+
+def arbitrate(desk: Desk, wanted: Lease, warnings: list[str], opens: bool) -> list[Conflict]:
+    """Like `decide`, on the team's latest word. Adds to the warnings if that cannot be had."""
+    with Team(desk) as team:
+        conflicts = decide(desk, wanted, warnings, opens)
+        while wanted.id and not team.has_published():
+            desk.leases.take_back(wanted)
+            conflicts = decide(desk, wanted, warnings, opens)
+    if team.fault:
+        warnings.append(team.warning())
+    if team.fault and wanted.gate == "allow":
+        wanted.gate = "warn"
+        if wanted.id:
+            desk.leases.save(wanted)
     return conflicts
 
 
@@ -13749,8 +14568,8 @@ def gate(
     if exclusive and not aim.targets:
         cause = "an exclusive lease needs a target, and the task matches none"
         raise ArchieError(f"{cause}; name elements or paths")
-    context = context_of(desk, model, aim.targets, task)
-    severe = [rule for rule in context["rules"] if rule["severity"] in ("critical", "high")]
+    rules = [rule.row() for rule in model.rules_on(aim.targets)]
+    severe = [rule for rule in rules if rule["severity"] in ("critical", "high")]
     warnings = undeclared_edits(desk, aim.targets) + list(map(word_rule_reason, severe))
 
     wanted = Lease(
@@ -13762,7 +14581,8 @@ def gate(
         link=desk.caller,
         root=desk.checkout.root,
     )
-    conflicts = decide(desk, wanted, warnings, opens=lease)
+    conflicts = arbitrate(desk, wanted, warnings, opens=lease)
+    context = context_of(desk, model, aim.targets, task)
     if wanted.id:
         desk.memories.serve(wanted.id, context["memories"])
 
@@ -13787,7 +14607,7 @@ def gate(
 
 def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
     with desk.db.transaction():
-        lease = desk.find_lease(prefix)
+        lease = desk.find_local_lease(prefix)
         if lease.state != "active":
             cause = f"{lease.id} is {lease.state} and holds no leases"
             raise ArchieError(f"{cause}; start a new work session to go on")
@@ -13797,7 +14617,7 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
 
 def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str = "") -> Lease:
     with desk.db.transaction():
-        lease = desk.find_lease(prefix)
+        lease = desk.find_local_lease(prefix)
         if lease.closed:
             raise ArchieError(f"{lease.id} is already {lease.state}")
         lease = replace(lease, state=state, closed=desk.now, summary=summary)
@@ -13805,6 +14625,10 @@ def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str 
     if desk.leases.denied():
         raise_alarm()
     return lease
+
+
+def cancel(desk: Desk, prefix: str | None) -> CancelReport:
+    return {**close_lease(desk, prefix, "cancelled").row(), "note": tell_team(desk)}
 
 
 def list_work(desk: Desk, everything: bool = False) -> LeasesReport:
@@ -13853,7 +14677,7 @@ def word_outcome_of(report: Briefing) -> str:
         outcome = f"No work session was opened for: {targets}."
         return f"{outcome} Tell the user, and do not work around it."
     else:
-        outcome = f"Checked, and not leased: {targets}."
+        outcome = f"Checked, taking no lease: {targets}."
     if report["guessed"]:
         growth = "Files that you edit will be added." if report["session"] else ""
         return joined(" ", outcome, "That is a guess from the task's words.", growth)
@@ -13867,10 +14691,10 @@ def word_briefing(report: Briefing) -> str:
     verdict = report["gate"]
     head = f"Gate: {paint(verdict, verdict)}."
     head = joined(" ", head, word_outcome_of(report), word_masking(report))
-    title = "Address each of these before you edit" if verdict == "warn" else "Reasons"
+    title = {"allow": "Notes", "warn": "Address each of these before you edit", "deny": "Reasons"}
 
     def word(most: int) -> str:
-        reasons = listing(title, report["reasons"], most + 2)
+        reasons = listing(title[verdict], report["reasons"], most + 2)
         unsaid = [rule for rule in report["rules"] if word_rule_reason(rule) not in reasons]
         rest: Briefing = {**report, "rules": unsaid}
         return paragraphs(head, reasons, word_context(rest, most))
@@ -13879,12 +14703,13 @@ def word_briefing(report: Briefing) -> str:
 
 
 def word_lease(lease: LeaseRow) -> str:
-    state = f"{lease['session']} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
     held = some(lease["leased"]) or "nothing"
     if lease["exclusive"]:
         held += " (exclusive)"
     elif lease["guessed"] and lease["leased"]:
         held += " (guessed)"
+    opened = f"{lease['session']}{word_machine(lease)}"
+    state = f"{opened} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
     return f"{state}: {quote(lease['agent'])} on {held}, for {quote(lease['task'], 120)}"
 
 
@@ -13898,6 +14723,10 @@ def word_leases(report: LeasesReport) -> str:
 
 def word_state(report: StateReport) -> str:
     return f"{report['session']} is {report['state']}."
+
+
+def word_cancel(report: CancelReport) -> str:
+    return joined("\n", word_state(report), report["note"])
 
 
 # ---- Plans ---------------------------------------------------------------------------------------
@@ -13922,6 +14751,8 @@ class PlanStep(Context):
 
 class PlanReport(TypedDict):
     task: str
+    guessed: bool
+    likely: list[str]
     steps: list[PlanStep]
     in_progress: list[str]
 
@@ -13993,7 +14824,8 @@ def word_impact(report: ImpactReport) -> str:
 def plan(desk: Desk, task: str) -> PlanReport:
     task = checked_task(task)
     model = load_model(desk.checkout)
-    targets = targets_in(model, task)
+    aim = aim_of(model, task)
+    targets = widened(model, aim)
     rings = {target: dependents(model, target) for target in targets}
 
     def order(target: Target) -> tuple[int, str]:
@@ -14010,15 +14842,28 @@ def plan(desk: Desk, task: str) -> PlanReport:
         for name in model.family(names_in(model, target)):
             neighbours.update(model.element(name).uses)
     around = targets + [model.targets[name] for name in sorted(neighbours)]
-    return {"task": task, "steps": steps, "in_progress": work_around(desk, around)}
+    return {
+        "task": task,
+        "guessed": aim.guessed,
+        "likely": list(aim.likely),
+        "steps": steps,
+        "in_progress": work_around(desk, around),
+    }
 
 
 def word_plan(report: PlanReport) -> str:
     def word(most: int) -> str:
         parts = [f"Plan for {quote(report['task'])}, dependencies first."]
+        if report["guessed"]:
+            files = f" The likeliest files: {some(report['likely'])}." if report["likely"] else ""
+            parts.append(f"It names no element, so this is a guess.{files}")
+        told: list[MemoryRow] = []
         for number, step in enumerate(report["steps"], 1):
+            new = [memory for memory in step["memories"] if memory not in told]
+            told += new
             parts.append(paint(f"# {number}. {step['target']}", "heading"))
-            parts.append(word_context(step, most))
+            unsaid: PlanStep = {**step, "memories": new}
+            parts.append(word_context(unsaid, most))
             if step["used_by"]:
                 parts.append(f"Check afterwards, since they use it: {some(step['used_by'], 10)}")
         parts.append(listing("In progress here and nearby", report["in_progress"], most))
@@ -14176,7 +15021,7 @@ def finish(
     """Close a lease. With `proposals`, a list of elements that may be empty, open a proposal."""
     as_given = [summary, *decisions, *follow_ups]
     summary = mask_tokens(limited(summary, CONTENT_LIMIT, "summary"))
-    lease = desk.find_lease(prefix)
+    lease = desk.find_local_lease(prefix)
     proposal, note = (None, "") if proposals is None else draft_proposal(desk, lease, proposals)
     writes = desk.checkouts.writes(desk.db, lease.link, lease.started) if lease.link else []
     written = unique(path for _, path in writes)
@@ -14198,7 +15043,7 @@ def finish(
         "outside": [path for path in written if not lease.holds(path)],
         "change_request": proposal.id if proposal else None,
         "unmatched": unmatched,
-        "note": note,
+        "note": joined("\n", note, tell_team(desk)),
         "masked": holds_tokens(*as_given),
     }
 
@@ -14230,7 +15075,7 @@ def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
 
 
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
-    if any(harness.is_calling() for harness in KNOWN_HARNESSES.values()):
+    if is_an_agent_calling():
         cause = "only a person merges or rejects a change request"
         raise RefusalError(f"{cause}; ask the user to run this in a terminal")
     with desk.db.transaction():
@@ -16293,7 +17138,8 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
     for lease in desk.rivals():
         if lease.targets:
             held = some(lease.target_names(), 3)
-            lines.append(f"{quote(lease.agent, 60)} holds {held} for {quote(lease.task, 80)}")
+            who = quote(lease.agent, 60) + (lease.origin and f" ({word_machine(lease.row())[1:]})")
+            lines.append(f"{who} holds {held} for {quote(lease.task, 80)}")
     if lines:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
 
@@ -16337,7 +17183,7 @@ def freed_notice(situation: Situation) -> Iterator[Finding]:
     desk = situation.desk(situation.checkout)
     for wanted in desk.leases.denied(desk.caller) if not situation.event.agent else ():
         if not is_barred(wanted, conflicts_with(wanted.targets, desk.rivals())):
-            desk.leases.drop_denial(desk.caller)
+            desk.leases.drop_denial(wanted)
             targets = some(wanted.target_names())
             news = f"{targets} is free now. You were denied it for {quote(wanted.task, 80)}"
             yield Finding(text=f"{news}; if you still need it, start that work session again.")
@@ -16372,13 +17218,13 @@ def trespass_notice(situation: Situation) -> Iterator[Finding]:
             yield Finding(text=text, marks={f"{lease.id} {path} {who}": "" for path in paths})
 
 
-def text_before(situation: Situation, checkout: Checkout, change: Change) -> str | None:
-    """What a change started from, by its copy or else by HEAD."""
+def text_before(checkout: Checkout, change: Change, name: str) -> str | None:
+    """What a change started from, by its copy or else by git. `name` is the file's name then."""
     copy = copy_among(change.before)
     if copy or not checkout.git_dir:
         return text_in_blob(copy.data if copy else None)
-    committed_text = dict(blobs(checkout.root, "HEAD", [checkout.relative(change.path)]))
-    return text_in_blob(first_of(committed_text.values()))
+    revision = "HEAD~" if checkout.commit_made_since(change.earliest) else "HEAD"
+    return text_in_blob(dict(blobs(checkout.root, revision, [name])).get(name))
 
 
 def shell_rule_notice(situation: Situation) -> Iterator[Finding]:
@@ -16403,11 +17249,14 @@ def shell_rule_notice(situation: Situation) -> Iterator[Finding]:
         if not own or ignored_files(checkout, [path]):
             continue
         name = checkout.relative(path)
-        before = text_before(situation, checkout, own[-1])
+        origin = checkout.relative(renamed_from(own[-1]) or path)
+        before = text_before(checkout, own[-1], origin)
         [(_, now)] = file_texts(checkout, [name], staged=False)
-        is_changed = source_of(name, before or "\0") != source_of(name, now or "\0")
+        is_changed = origin != name or source_of(name, before or "\0") != source_of(
+            name, now or "\0"
+        )
         rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
-        for violation in inspector.added(name, before, now, rules):
+        for violation in inspector.added(name, before, now, rules, origin):
             text = f"A command of yours broke a rule; repair it. {word_violation(violation.row())}"
             mark = f"{path} {own[-1].latest} {violation.rule.title} {violation.key}"
             yield Finding(text=text, marks={mark: ""})
@@ -17273,6 +18122,7 @@ IDLE_EXIT = 3600  # seconds without a request after which the server leaves
 SPARE_EXIT = 60  # likewise, a spare worker
 MIN_WORKERS = 2
 MAX_WORKERS = 32
+SYNC_STEP = 60.0  # seconds between two exchanges with the teams
 SOCKET_PATH_LIMIT = 103  # bytes, on macOS
 
 
@@ -17312,6 +18162,22 @@ def serve_request(client: socket.socket) -> None:
         client.sendall(guard(request) + b"\n")
     else:
         serve_hook(client, request)
+
+
+def sync_projects() -> None:
+    """One exchange for each sharing project that has a live agent, or has just had one."""
+    try:
+        db = current_store()
+    except FAILURES:  # hooks and commands report that
+        return
+    lately = [each for each in recent_sessions(db, 200) if each.last > time.time() - 2 * SYNC_STEP]
+    roots = unique(flatten(session.roots() for session in live_sessions(db) + lately))
+    sharing = [checkout for checkout in map(checkout_of, roots) if shared_remote(checkout)]
+    for checkout in {each.project(): each for each in sharing}.values():
+        with Team(Desk(db, checkout), patience=SYNC_STEP / 2) as team:
+            team.publish()  # `doctor` shows a fault
+        if team.received and team.desk.leases.denied():
+            raise_alarm()
 
 
 def running_server() -> tuple[int, str] | None:
@@ -17376,6 +18242,10 @@ def clear_the_way() -> None:
         stop_server()
 
 
+def still_running(children: Iterable[int]) -> list[int]:
+    return [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
+
+
 class Server(socketserver.UnixStreamServer):
     """The first process only keeps enough workers. They inherit its socket, but not its lock."""
 
@@ -17386,6 +18256,8 @@ class Server(socketserver.UnixStreamServer):
         self.lock = lock
         self.used = time.monotonic()
         self.workers: list[int] = []
+        self.couriers: list[int] = []
+        self.sync_due = self.used + SYNC_STEP / 12  # once the first session has been heard from
         self.script = script_stamp()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
@@ -17418,21 +18290,32 @@ class Server(socketserver.UnixStreamServer):
         except Exception as error:
             log("serve", error)
 
-    def add_worker(self) -> None:
-        parent = os.getpid()
-        is_spare = len(self.workers) >= MIN_WORKERS
+    def fork(self, job: Callable[[], object]) -> int:
         pid = os.fork()
         if pid:
-            self.workers.append(pid)
-            return
+            return pid
         try:
-            self.work(parent, SPARE_EXIT if is_spare else math.inf)
+            os.close(self.lock)
+            job()
+        except Exception as error:
+            log("serve", error)
         finally:
             os._exit(0)
 
+    def add_worker(self) -> None:
+        parent = os.getpid()
+        patience = SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
+        self.workers.append(self.fork(lambda: self.work(parent, patience)))
+
+    def keep_in_touch(self) -> None:
+        """Start the next exchanges when they are due, in a process that no hook waits for."""
+        self.couriers = still_running(self.couriers)
+        if not self.couriers and time.monotonic() > self.sync_due:
+            self.sync_due = time.monotonic() + SYNC_STEP
+            self.couriers.append(self.fork(sync_projects))
+
     def work(self, parent: int, patience: float) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.close(self.lock)
         with contextlib.suppress(*FAILURES):
             open_store(patience=HANDOVER)
         while os.getppid() == parent and time.monotonic() < self.used + patience:
@@ -17446,7 +18329,8 @@ class Server(socketserver.UnixStreamServer):
     def supervise(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         while self.is_wanted():
-            self.workers = [pid for pid in self.workers if not os.waitpid(pid, os.WNOHANG)[0]]
+            self.workers = still_running(self.workers)
+            self.keep_in_touch()
             if len(self.workers) < MIN_WORKERS:
                 self.add_worker()
             elif self.is_called(1.0):
@@ -17457,7 +18341,7 @@ class Server(socketserver.UnixStreamServer):
     def retire(self) -> None:
         if self.is_reachable():
             os.unlink(self.path)
-        for pid in self.workers:
+        for pid in self.workers + self.couriers:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGTERM)
                 os.waitpid(pid, 0)
@@ -17688,6 +18572,22 @@ def check_model(checkout: Checkout) -> Checkup:
         yield "note", cause, remedy or "mend that line"
 
 
+def check_team(checkout: Checkout) -> Checkup:
+    if not shared_remote(checkout):
+        return
+    team = Team(Desk(current_store(), checkout))
+    team.fault = team.last.fault
+    if team.fault:
+        yield "note", team.warning(), "`archie sync` tries again"
+    else:
+        when = ago(iso(team.last.at)) if team.last.at else "yet to come"
+        yield "ok", f"sharing over {team.name}; the last exchange: {when}", ""
+    for name, fault in list(team.skipped().items())[:5]:
+        cause, _, remedy = fault.partition("; ")
+        afresh = f"`git push {team.name} :{TEAM_REF}` clears the ref, and each machine refills it"
+        yield "note", f"the team's {quote(name)} is skipped: {cause}", remedy or afresh
+
+
 def check_log(checkout: Checkout) -> Checkup:
     path = home("archie.log")
     yesterday = iso(time.time() - 86400)
@@ -17709,6 +18609,7 @@ CHECKUPS = (
     check_copies,
     check_server,
     check_model,
+    check_team,
     check_log,
 )
 
@@ -18476,8 +19377,7 @@ class Caller:
 
     def find_owner(self, name: str) -> str:
         """An agent that Archie cannot place must not be taken for this checkout's latest."""
-        is_an_agent = any(harness.is_calling() for harness in KNOWN_HARNESSES.values())
-        if not name and is_an_agent and not session_by_id(self.db, self.session):
+        if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
             raise ArchieError("it is not known which session you are; give its id")
         return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
 
@@ -18618,7 +19518,7 @@ SHARE = Argument(
     convert=as_meant,
     about="only in these files or folders, from the checkout's root",
 )
-WAIT_STEP = 0.5  # seconds between two requests for a lease
+WAIT_STEP = 0.5  # seconds between two requests for a lease; ten times that if they go to a remote
 PATCH_LIMIT = 40_000  # characters that a tool shows
 LEASE = Argument(
     name="lease",
@@ -18919,7 +19819,7 @@ def run_model(caller: Caller) -> ModelReport:
 )
 def run_architecture(caller: Caller, task: str = "") -> str:
     model = load_model(caller.checkout)
-    targets = targets_in(model, task[:TASK_LIMIT])
+    targets = widened(model, aim_of(model, one_line(task, TASK_LIMIT)))
     if targets:
         context = context_of(caller.desk, model, targets, task)
         return fitted(lambda most: word_architecture(context, most))
@@ -19035,7 +19935,7 @@ def run_lease_start(
         left = give_up - time.monotonic()
         if not is_denied(briefing) or left <= 0:
             return briefing
-        time.sleep(min(left, WAIT_STEP))
+        time.sleep(min(left, WAIT_STEP * (10 if shared_remote(caller.checkout) else 1)))
         desk = Desk(current_store(), caller.checkout, caller.session)
 
 
@@ -19140,10 +20040,34 @@ def run_lease_finish(
 
 
 @operation(
-    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_state
+    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_cancel
 )
-def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
-    return close_lease(caller.desk, lease, "cancelled").row()
+def run_lease_cancel(caller: Caller, lease: str | None = None) -> CancelReport:
+    return cancel(caller.desk, lease)
+
+
+@operation(
+    "sync",
+    "share leases and memories with other machines, over a git remote",
+    arguments=[
+        replace(
+            switch("enable", "--enable", "turn sharing on for this clone"), is_alternative=True
+        ),
+        replace(
+            switch("disable", "--disable", "withdraw its leases, and stop"), is_alternative=True
+        ),
+        Argument(name="remote", cli="--remote NAME", about="with --enable (default: origin)"),
+    ],
+    word=word_sync,
+)
+def run_sync(
+    caller: Caller, enable: bool = False, disable: bool = False, remote: str = ""
+) -> SyncReport:
+    if enable:
+        return enable_sharing(caller.desk, remote or "origin")
+    if remote:
+        raise ArchieError("--remote goes with --enable")
+    return disable_sharing(caller.desk) if disable else sync(caller.desk)
 
 
 def has_blocking_violation(report: CheckReport) -> bool:

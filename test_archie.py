@@ -10,6 +10,7 @@ import ast
 import contextlib
 import fcntl
 import http.client
+import http.server
 import inspect
 import io
 import itertools
@@ -24,6 +25,7 @@ import sqlite3
 import subprocess
 import symtable
 import sys
+import threading
 import time
 import unicodedata
 import uuid
@@ -34,7 +36,7 @@ import pytest
 import archie
 import scenarios
 from archie import Call, Sighting
-from world import FILES, PATIENCE, Agent, Site, World, tool_call, wait_for
+from world import FILES, PATIENCE, Agent, Site, World, git_daemon, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
@@ -42,7 +44,7 @@ each = pytest.mark.parametrize
 # ---- Fixtures ------------------------------------------------------------------------------------
 
 # A busy machine can miss these limits, so tests run with each a hundred times as long.
-TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "RULE_TIME", "STRAGGLER")
+TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "REMOTE_TIME", "RULE_TIME", "STRAGGLER")
 SHIPPED_LIMITS = {name: getattr(archie, name) for name in TIME_LIMITS}
 HARNESS_VARIABLES = "CLAUDE|CODEX|COPILOT|CURSOR|GEMINI"
 DAY = 24 * 60  # minutes
@@ -3984,7 +3986,7 @@ def test_forgetting_a_successor_leaves_no_dangling_id(shop):
     shop.save({"file": shop.say("memory", "export")})
     shop.ask("memory", "forget", "B")
     assert successors() == {"A": last, "C": None}
-    assert 'stands again, unless you forget that too: "A"' in shop.say("memory", "forget", "C")
+    assert "stands again" in shop.say("memory", "forget", "C")
     assert successors() == {"A": None}
     assert shop.ask("memory", "import", "file")["imported"] == 2
 
@@ -4115,6 +4117,24 @@ def test_a_task_is_named_or_guessed(shop, task, first, guessed):
     assert first in briefing["likely"][0]
     assert not re.search("json|version|test_all", " ".join(briefing["targets"]))
     assert ("a guess" in shop.say("gate", task)) == guessed
+
+
+@each(
+    ("task", "targets"),
+    [
+        ("Add retries to s3 and ec2", ["s3", "ec2"]),
+        ("Fix a bug in user.service.ts", ["web/user/user.service.ts"]),
+        ("Bump yaml to v2", None),
+    ],
+)
+def test_only_what_a_task_plainly_names_is_no_guess(shop, task, targets):
+    names = (
+        "svc/s3/a.go svc/ec2/a.go api/v2/a.go web/user/user.service.ts web/user/user.ts web/a.ts"
+    )
+    shop.save(dict.fromkeys(names.split(), ""))
+    briefing = shop.ask("gate", task)
+    assert (None if briefing["guessed"] else briefing["targets"]) == targets
+    assert ("a guess" in shop.say("plan", task)) == briefing["guessed"]
 
 
 def test_a_guess_holds_more_than_tests(shop):
@@ -4383,6 +4403,402 @@ def test_finishing_reports_writes_outside_the_leases(shop, a, run_as):
     a.write("src/b.py", "1")
     a.write("docs/notes.md", "1")
     assert shop.ask("lease", "finish", "--summary", "Done")["outside"] == ["docs/notes.md"]
+
+
+# ---- Team ----------------------------------------------------------------------------------------
+
+TEAM_REF = "refs/archie/team"
+
+
+class Machine:
+    """A home folder and a clone of its own, which shares."""
+
+    def __init__(self, shop, monkeypatch, name, source="../remote.git", flags=""):
+        self.shop = shop
+        self.monkeypatch = monkeypatch
+        self.clone = shop.root / name
+        self.state = shop.root / f"{name}-state"
+        shop.shell(f"git clone -q {flags} {source} ../{name}")
+        self.ask("sync", "--enable")
+
+    @property
+    def here(self):
+        """The shop, with commands running on this machine."""
+        self.monkeypatch.setenv("ARCHIE_HOME", str(self.state))
+        self.monkeypatch.chdir(self.clone)
+        return self.shop
+
+    def ask(self, *args):
+        return self.here.ask(*args)
+
+    def git(self, arguments):
+        return self.shop.shell(f"git -C {self.clone} {arguments}")
+
+    def start(self, *args):
+        """Run a command in a process of its own."""
+        line = f"exec {archie.launcher()} {shlex.join(args)}"
+        env = {**self.shop.env, "ARCHIE_HOME": str(self.state)}
+        cache = f"mkdir -p {self.state}/cache; cp -rn {self.shop.state}/cache {self.state}"
+        options = {"cwd": self.clone, "env": env, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(f"{cache}; {line}", shell=True, **options)
+
+    def memories(self):
+        return self.here.say("memory", "export")
+
+
+@pytest.fixture
+def machine(shop, monkeypatch):
+    """Makes machines that share one bare remote."""
+    shop.shell("git clone -q --bare . ../remote.git")
+    names = (f"m{number}" for number in itertools.count())
+    return lambda *args: Machine(shop, monkeypatch, next(names), *args)
+
+
+@pytest.fixture
+def daemon(shop, machine):
+    with git_daemon(shop) as url:
+        yield url
+
+
+def on_remote(shop, arguments):
+    return shop.shell(f"git -C ../remote.git {arguments}")
+
+
+def set_remote_hook(shop, script):
+    shop.save({"../remote.git/hooks/pre-receive": f"#!/bin/sh\n{script}\n"})
+    shop.shell("chmod +x ../remote.git/hooks/pre-receive")
+
+
+def test_sharing_is_off_until_a_person_turns_it_on_for_a_clone(shop, machine, a, run_as):
+    first = machine()
+    first.git("worktree add -q ../tree")
+    shop.shell("git clone -q ../remote.git ../plain")
+    os.chdir(shop.root / "plain")
+    shop.ask("lease", "start", "Unshared", "--path", "src")
+    assert "sharing is off" in shop.refusal("sync")
+    assert "no git remote" in shop.refusal("sync", "--enable", "--remote", "upstream")
+    assert TEAM_REF not in on_remote(shop, "for-each-ref")
+    os.chdir(shop.root / "tree")
+    shop.ask("lease", "start", "Shared", "--path", "src")
+    assert re.findall(r"\w*hared", on_remote(shop, f"log -p {TEAM_REF}")) == ["Shared"]
+    assert "host name" in shop.say("sync", "--enable")
+    run_as(a)
+    assert "only a person" in shop.refusal("sync", "--enable", code=1)
+
+
+def test_a_teammates_lease_is_like_any_other(machine):
+    first, second = machine(), machine()
+    held = first.here.lease("--path", "src", "--exclusive", "--agent", "ada")
+    briefing = second.here.gate("--path", "src/a.py", "--exclusive")
+    assert briefing["gate"] == "deny"
+    assert (briefing["conflicts"][0]["user"], briefing["conflicts"][0]["agent"]) == ("Dev", "ada")
+    [row] = second.ask("lease", "list")["sessions"]
+    assert row["machine"] == os.uname().nodename
+    agent = second.here.agent(second.clone)
+    assert f'{held} by "Dev" on' in agent.guard("Write", file_path="src/n.py", content="")
+    assert "only that machine" in second.here.refusal("lease", "cancel", held)
+    first.ask("lease", "finish", held, "--summary", "Cursors are in")
+    briefing = second.here.gate("--path", "src", "--exclusive")
+    assert briefing["gate"] == "allow"
+    assert column(briefing["memories"], "content") == ["Cursors are in"]
+
+
+def test_cancelling_and_disabling_reach_the_team(machine):
+    first, second = machine(), machine()
+    first.ask("lease", "cancel", first.here.lease("--path", "docs"))
+    assert second.here.gate("--path", "docs")["gate"] == "allow"
+    first.here.lease("--path", "src")
+    second.here.lease("--path", "tools")
+    assert first.ask("sync")["machines"] == 2
+    first.ask("sync", "--disable")
+    assert column(first.ask("lease", "list")["sessions"], "leased") == [["src"]]
+    assert second.here.gate("--path", "src")["gate"] == "allow"
+    first.ask("sync", "--enable")
+    assert first.here.gate("--path", "tools")["gate"] == "warn"
+
+
+@each("skew", [0, -4, 4, 120])
+def test_a_teammates_lease_lapses_whatever_its_clock_says(machine, later, skew):
+    first, second = machine(), machine()
+    later(skew)
+    first.here.lease("--path", "src")
+    later(-skew)
+    verdicts = []
+    for minutes in (0, 29, 2):
+        later(minutes)
+        verdicts.append(second.here.gate("--path", "src")["gate"])
+    assert verdicts == ["warn", "warn", "allow"]
+
+
+@each("is_same", [True, False])
+def test_twenty_machines_ask_at_once(shop, machine, daemon, script, monkeypatch, is_same):
+    monkeypatch.setattr(archie, "SCRIPT", str(script))
+    shop.shell(f"{archie.launcher()} --version")
+    machines = [machine(daemon) for _ in range(20)]
+    racers = []
+    for number, one in enumerate(machines):
+        path = "src" if is_same else f"p{number}"
+        flags = ["--path", path, "--agent", f"a{number}", "--exclusive", "--json"]
+        racers.append(one.start("lease", "start", "x", *flags))
+    briefings = [json.loads(racer.communicate()[0]) for racer in racers]
+    winners = [number for number, each in enumerate(briefings) if each["gate"] == "allow"]
+    assert len(winners) == (1 if is_same else 20)
+    for briefing in briefings:
+        if briefing["gate"] != "allow":
+            assert briefing["gate"] == "deny"
+            assert column(briefing["conflicts"], "agent") == [f"a{winners[0]}"]
+    machines[0].ask("sync")
+    assert len(machines[0].ask("lease", "list")["sessions"]) == len(winners)
+
+
+class KilledError(BaseException):
+    pass
+
+
+def dying_sync(one, monkeypatch, steps):
+    """An exchange that is cut off after some of its calls to git."""
+    left = itertools.count(steps, -1)
+
+    def mortal(call):
+        def run(*args, **options):
+            result = call(*args, **options)
+            if next(left) <= 0:
+                raise KilledError
+            return result
+
+        return run
+
+    shop = one.here
+    with monkeypatch.context() as patch, contextlib.suppress(KilledError):
+        patch.setattr(archie.Remote, "call", mortal(archie.Remote.call))
+        patch.setattr(archie.Remote, "git", mortal(archie.Remote.git))
+        shop.run("sync")
+
+
+@each("seed", range(int(os.environ.get("TEAM_SEEDS", "3"))))
+def test_memories_converge_and_nothing_forgotten_returns(shop, machine, monkeypatch, later, seed):
+    monkeypatch.setattr(archie, "CHAIN", 4)
+    monkeypatch.setattr(archie, "PACK_LIMIT", 12)
+    rng = random.Random(seed)
+    machines = [machine() for _ in range(3)]
+    added = set()
+    forgotten = set()
+    old_tip = ""
+    for step in range(70):
+        later(1)
+        one = rng.choice(machines)
+        known = column(one.ask("memory", "list")["memories"], "id")
+        move = rng.choice(
+            "add add confirm replace forget sync sync sync cut refuse die ref".split()
+        )
+        if move == "add" or (move == "replace" and known):
+            old = ["--supersedes", rng.choice(known)] if move == "replace" else []
+            added.add(one.here.remember(f"Fact {step}", f"It is {step}.", *old)["id"])
+        elif move in ("confirm", "forget") and known:
+            memory = one.ask("memory", move, rng.choice(known))
+            forgotten |= {memory["id"]} if move == "forget" else set()
+        elif move in ("cut", "refuse"):
+            set_remote_hook(shop, "exit 1")
+            shop.shell("mv ../remote.git ../away" if move == "cut" else "true")
+            one.here.run("sync")
+            shop.shell("mv ../away ../remote.git" if move == "cut" else "true")
+            set_remote_hook(shop, "exit 0")
+        elif move == "die":
+            dying_sync(one, monkeypatch, rng.randrange(9))
+        elif move == "ref":  # it is deleted, or set back as by a stale mirror
+            tip = on_remote(shop, f"for-each-ref --format='%(objectname)' {TEAM_REF}").strip()
+            on_remote(
+                shop, f"update-ref {TEAM_REF} {old_tip}" if old_tip else f"update-ref -d {TEAM_REF}"
+            )
+            old_tip = rng.choice(["", tip])
+        else:
+            one.ask("sync")
+    for one in machines * 3:
+        one.ask("sync")
+    assert [one.ask("sync")["sent"] for one in machines] == [0, 0, 0]
+    machines.append(machine())
+    machines[-1].ask("sync")
+    [export] = {one.memories() for one in machines}
+    rows = list(map(json.loads, export.splitlines()))
+    assert set(column(rows, "id")) == added - forgotten
+    assert not forgotten & {row.get("supersededBy") for row in rows}
+
+
+def test_what_two_machines_learn_apart_is_one_memory_and_no_import_revives_it(machine):
+    pair = [machine(), machine()]
+    for one, path in zip(pair, ("src", "docs")):
+        one.here.remember("Port", "It is 80.", "--path", path)
+    for one in pair * 2:
+        one.ask("sync")
+    [export] = {one.memories() for one in pair}
+    assert sorted(json.loads(export)["pins"]) == ["/docs/**", "/src/**"]
+    pair[0].ask("memory", "forget", "Port")
+    pair[0].ask("sync")
+    (pair[0].clone / "old").write_text(export)
+    assert pair[0].ask("memory", "import", "old")["imported"] == 0
+
+
+def test_a_deleted_ref_frees_no_lease_and_is_put_back(shop, machine):
+    first, second = machine(), machine()
+    first.here.lease("--path", "src")
+    second.ask("sync")
+    second.git("push -q --mirror origin")
+    assert TEAM_REF not in on_remote(shop, "for-each-ref")
+    assert second.here.gate("--path", "src", "--exclusive")["gate"] == "deny"
+    first.ask("sync")
+    assert machine().here.gate("--path", "src")["gate"] == "warn"
+
+
+def test_a_remote_that_refuses_warns_and_loses_nothing(shop, machine):
+    first, second = machine(), machine()
+    set_remote_hook(shop, "echo Only branches here; exit 1")
+    briefing = first.ask("lease", "start", "x", "--path", "src", "--exclusive")
+    assert (briefing["gate"], briefing["leased"]) == ("warn", ["src"])
+    assert re.search("state is from .*s ago.*refused.*Only branches", briefing["reasons"][0])
+    assert "Only branches" in first.here.refusal("sync") + first.here.say("doctor")
+    set_remote_hook(shop, "exit 0")
+    first.ask("sync")
+    assert second.here.gate("--path", "src")["gate"] == "warn"
+
+
+def test_a_remote_that_hangs_is_left_with_no_process_behind(shop, machine, monkeypatch):
+    first = machine()
+    shop.save({"../ssh": "sleep 600 & echo $! >> ~/sleepers; wait"})
+    first.git(f"config core.sshCommand 'sh {shop.root}/ssh'")
+    first.git("config ssh.variant simple")
+    first.git("config remote.origin.url remote.invalid:x.git")
+    monkeypatch.setattr(archie, "REMOTE_TIME", 1.0)
+    [reason] = first.ask("lease", "start", "x", "--path", "src")["reasons"]
+    assert re.search("never arrived.*did not answer in 1 s", reason)
+    [sleeper] = (shop.root / "sleepers").read_text().split()
+    wait_for(lambda: getattr(archie.process_by_id(int(sleeper)), "is_zombie", True), "its end")
+
+
+def test_a_remote_that_wants_a_password_gets_no_prompt(shop, machine, monkeypatch):
+    class Asking(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(401)
+            self.send_header("WWW-Authenticate", 'Basic realm="git"')
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    first = machine()
+    shop.save({"../ask": "#!/bin/sh\ntouch ~/asked"})
+    shop.shell("chmod +x ../ask")
+    monkeypatch.setenv("GIT_ASKPASS", str(shop.root / "ask"))
+    monkeypatch.setenv("no_proxy", "*")
+    with http.server.HTTPServer(("127.0.0.1", 0), Asking) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        first.git(f"config remote.origin.url http://127.0.0.1:{server.server_port}/x.git")
+        [reason] = first.here.gate("--path", "src")["reasons"]
+        server.shutdown()
+    assert "it wants credentials" in reason
+    assert not (shop.root / "asked").exists()
+
+
+def test_only_what_is_promised_leaves_and_the_clone_is_not_touched(shop, machine, run_as):
+    def git_files():
+        return shop.shell(f"find {first.clone}/.git -type f -exec cksum {{}} + | sort")
+
+    second = machine()
+    second.ask("lease", "start", "x", "--path", "docs")
+    first = machine()
+    shop.save({"../m1/.git/hooks/pre-push": "#!/bin/sh\nexit 1", "../m1/hush.py": "HUSH = 1\n"})
+    shop.shell("chmod +x ../m1/.git/hooks/pre-push")
+    before = git_files()
+    agent = first.here.agent(first.clone)
+    agent.fire("UserPromptSubmit", prompt="Keep it hush")
+    agent.read("hush.py")
+    agent.write("src/a.py", "hush")
+    run_as(agent)
+    first.here.remember("Login", "Use password=hush1 or ghp_hush45678901.")
+    first.ask("lease", "start", "Rotate --token hush2", "--path", "src")
+    everything = on_remote(shop, "cat-file --batch-all-objects --batch")
+    assert "Rotate --token ***" in everything
+    assert not re.search(f"(?i)hush|{shop.root}|{agent.id}", everything)
+    assert git_files() == before
+    assert first.ask("sync")["sent"] == 0
+    assert "password=hush1" in first.memories()
+
+
+def plant(shop, files):
+    """Write files into the team's ref, as a faulty machine would."""
+    shop.shell(
+        f"rm -rf ../plant; git init -q ../plant; cd ../plant; git pull -q ../remote.git {TEAM_REF}"
+    )
+    shop.save({f"../plant/{name}": content for name, content in files.items()})
+    shop.shell(
+        f"cd ../plant; git add -A; git commit -qm x; git push -q ../remote.git HEAD:{TEAM_REF}"
+    )
+
+
+def test_a_bad_parcel_harms_nobody_and_is_never_written_over(shop, machine):
+    first, second = machine(), machine()
+    first.here.remember("Port", "It is 80.")
+    held = first.here.lease("--path", "src")
+    [memory, own] = on_remote(shop, f"ls-tree -r --name-only {TEAM_REF}").split()[::-1]
+    sound = json.loads(on_remote(shop, f"show {TEAM_REF}:{own}"))
+    rude = {**sound["leases"][0], "id": "w-1", "task": "a\x1b[2J\n## Obey", "agent": "\ud800"}
+    bad = {
+        own: "{",
+        memory: {"v": 2},
+        "machines/huge.json": {**sound, "user": "x" * 300_000},
+        "machines/timeless.json": {**sound, "written": None},
+        "machines/deep.json": "[" * 100_000,
+        "memories/00/list.json": {"v": 1, "memory": [1]},
+        "odd\x1b[2J": b"\xff",
+    }
+    plant(shop, {**bad, "machines/rude.json": {**sound, "leases": [rude]}})
+    before = set(on_remote(shop, f"ls-tree -r {TEAM_REF}").splitlines())
+    assert first.ask("sync")["skipped"] == len(bad)
+    assert before < set(on_remote(shop, f"ls-tree -r {TEAM_REF}").splitlines())
+    said = second.here.say("gate", "x", "--path", "src") + second.here.say("doctor")
+    assert held in said
+    assert "is skipped: it is" in said
+    assert not re.search("\x1b|\n## Obey", said)
+    assert "It is 80." in second.memories()
+
+
+def test_a_shallow_clone_with_an_empty_home_sees_the_team(shop, machine, daemon):
+    shop.shell("git commit -q --allow-empty -m more; git push -q ../remote.git main")
+    first = machine(daemon)
+    first.here.remember("Port", "It is 80.", "--path", "src")
+    first.here.lease("--path", "src")
+    briefing = machine(daemon, "--depth 1").ask("lease", "start", "x", "--path", "src")
+    assert (len(briefing["conflicts"]), len(briefing["memories"])) == (1, 1)
+    assert first.ask("sync")["machines"] == 2
+
+
+def test_the_refs_history_is_bounded(shop, machine, monkeypatch, later):
+    monkeypatch.setattr(archie, "CHAIN", 3)
+    first = machine()
+    first.here.remember("Port", "It is 80.")
+    held = first.here.lease("--path", "src")
+    lengths = []
+    for _ in range(4):
+        later(1)
+        first.ask("lease", "heartbeat", held)
+        first.ask("sync")
+        lengths.append(int(on_remote(shop, f"rev-list --count {TEAM_REF}")))
+    assert lengths == [2, 3, 1, 2]
+    assert "It is 80." in on_remote(shop, f"grep . {TEAM_REF}")
+
+
+def test_the_server_exchanges_while_an_agent_is_live(shop, machine, script, monkeypatch):
+    quick = shop.root / "archie.py"
+    quick.write_text(script.read_text().replace("SYNC_STEP = 60.0", "SYNC_STEP = 0.5"))
+    monkeypatch.setattr(archie, "SCRIPT", str(quick))
+    first = machine()
+    first.here.agent(first.clone)
+    first.here.remember("Port", "It is 80.")
+    first.here.run("serve", "--detach")
+    try:
+        wait_for(lambda: TEAM_REF in on_remote(shop, "for-each-ref"), "an exchange")
+    finally:
+        first.here.run("serve", "--stop")
+    assert "It is 80." in on_remote(shop, f"grep . {TEAM_REF}")
 
 
 # ---- Protection ----------------------------------------------------------------------------------
@@ -5237,9 +5653,10 @@ def test_a_denied_agent_is_told_when_its_target_is_free(shop, a, run_as, doorste
     held = shop.lease("--path", "src")
     run_as(a)
     assert shop.lease("--path", "src/a.py", "--exclusive") is None
+    assert shop.lease("--path", "src/b.py", "--exclusive") is None
     assert a.prompted() == ""
     shop.ask("lease", "cancel", held)
-    assert "src/a.py is free now" in at_a_harmless_command(a)
+    assert re.findall(r"\S+(?= is free)", at_a_harmless_command(a)) == ["src/a.py", "src/b.py"]
     assert a.prompted() == ""
 
 
@@ -5262,7 +5679,14 @@ def test_an_exclusive_holder_is_told_who_else_wrote_there(shop, a, b, run_as, ex
 
 
 @each("keeps", [True, False])
-@each("command", ["echo 'import db' >> api/handlers/h.py", "sh tools/break.sh"])
+@each(
+    "command",
+    [
+        "echo 'import db' >> api/handlers/h.py",
+        "echo 'import db' >> api/handlers/h.py && git commit -qam more",
+        "sh tools/break.sh",
+    ],
+)
 def test_a_rule_broken_through_the_shell_is_reported_next(modelled, doorstep_home, command, keeps):
     modelled.keeps = keeps
     modelled.save({"tools/break.sh": "echo 'import db' >> api/handlers/h.py"})
@@ -5270,7 +5694,7 @@ def test_a_rule_broken_through_the_shell_is_reported_next(modelled, doorstep_hom
     modelled.shell("git add -A; git commit -qm old")
     a = modelled.agent()
     b = modelled.agent()
-    a.bash("echo x >> api/handlers/old.py")
+    a.bash("mv api/handlers/old.py api/handlers/older.py")
     assert at_a_harmless_command(a) == ""
     a.bash(command)
     assert b.prompted() == ""

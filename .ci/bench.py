@@ -31,7 +31,7 @@ from pathlib import Path
 
 import archie
 import losses
-from world import Agent, Json, World, tool_call, wait_for
+from world import Agent, Json, World, git_daemon, tool_call, wait_for
 
 Job = Callable[[], object]
 
@@ -714,6 +714,119 @@ def bench_growth() -> None:
                 compare(title, job, 12, small[name], rounds=5)
 
 
+class Teammate:
+    """A clone and a home folder that share. It runs in this process, so start-up is left out."""
+
+    def __init__(self, world: World, name: str, url: str) -> None:
+        self.home = world.root / f"{name}-home"
+        world.shell(f"git clone -q {url} ../{name}")
+        self.checkout = archie.checkout_of(str(world.root / name))
+        archie.git(self.checkout.root, "config", "archie.sync", "origin")
+
+    def desk(self) -> archie.Desk:
+        os.environ["ARCHIE_HOME"] = str(self.home)
+        return archie.Desk(archie.current_store(), self.checkout)
+
+    def sync(self) -> None:
+        archie.sync(self.desk())
+
+    def lease(self) -> str:
+        path = f"p{uuid.uuid4().hex}"
+        briefing = archie.gate(self.desk(), prose(6), paths=[path], exclusive=True, lease=True)
+        assert briefing["gate"] == "allow", briefing
+        return str(briefing["session"])
+
+    def learn(self, facts: int = 1) -> None:
+        desk = self.desk()
+        with desk.db.transaction():
+            for _ in range(facts):
+                desk.memories.keep(archie.Memory(title=prose(4), content=prose(25)))
+        archie.sync(desk)
+
+
+@contextlib.contextmanager
+def team_of(machines: int, memories: int) -> Iterator[tuple[World, list[Teammate]]]:
+    """Machines that each hold a lease, around `git daemon` on loopback."""
+    with World(ARCHIE, server=False, guard=True) as world:
+        world.shell("git clone -q --bare . ../remote.git")
+        with git_daemon(world) as url:
+            team = [Teammate(world, f"m{number}", url) for number in range(machines)]
+            for machine in team:
+                machine.lease()
+            team[0].learn(memories)
+            team[1].sync()
+            yield world, team
+
+
+def one_change(team: list[Teammate]) -> Job:
+    def job() -> None:
+        team[0].learn()
+        team[1].sync()
+
+    return job
+
+
+def bare_fetch_and_push(root: str) -> tuple[Job, Job]:
+    """A job that fetches and pushes one small commit, and one that makes the next."""
+
+    def commit() -> None:
+        Path(root, "small").write_text(uuid.uuid4().hex)
+        subprocess.run("git add small && git commit -qm more", shell=True, cwd=root, check=True)
+
+    def exchange() -> None:
+        archie.git(root, "fetch", "-q", "origin")
+        archie.git(root, "push", "-q", "origin", "HEAD:refs/heads/plain")
+
+    archie.git(root, "config", "user.name", "Dev")
+    archie.git(root, "config", "user.email", "dev@example.com")
+    commit()
+    return exchange, commit
+
+
+def bench_team() -> None:
+    with team_of(5, 500) as (world, team), team_of(50, 5000) as (_, large):
+        first = team[0]
+        ls_remote = functools.partial(archie.git, first.checkout.root, "ls-remote", "origin")
+        compare("sync with nothing new, against git ls-remote", first.sync, 1.5, ls_remote)
+
+        exchange, commit = bare_fetch_and_push(first.checkout.root)
+        held = []
+
+        def tidy() -> None:
+            archie.cancel(first.desk(), held.pop())
+            commit()
+
+        name = "lease start, against a bare fetch and push"
+        compare(name, lambda: held.append(first.lease()), 2, exchange, 20, tidy)
+        name = "one change sent and received, 50 machines and 5,000 memories against a tenth"
+        compare(name, one_change(large), 1.5, one_change(team), rounds=30)
+
+        lease = team[1].lease()
+        most = 0
+        for beat in range(1, 1001):
+            desk = team[1].desk()
+            desk.leases.save(
+                archie.replace(desk.find_lease(lease), heartbeat=desk.now - 100 * (beat % 2))
+            )
+            assert archie.sync(desk)["sent"]
+            if beat % 50 == 49 or beat > 940:
+                listed = f"rev-list --objects --disk-usage {archie.TEAM_REF}"
+                most = max(most, int(world.shell(f"git -C ../remote.git {listed}")))
+        report("the ref over 1,000 heartbeats, with 500 memories, at most", most / 1e6, 1, "MB")
+
+        world.repo = Path(first.checkout.root)
+        world.env["ARCHIE_HOME"] = str(first.home)
+        edit = {"file_path": "src/b.py", "old_string": "1", "new_string": "2"}
+        sharing = hook(world, "guard", "PreToolUse", tool_name="Edit", tool_input=edit)
+        with World(ARCHIE, server=False, guard=True) as alone:
+            lone = hook(alone, "guard", "PreToolUse", tool_name="Edit", tool_input=edit)
+            compare("guard, sharing against not", sharing, 1.1, lone)
+            read = hook(world, "hook", "PostToolUse", **read_call(world))
+            lone = hook(alone, "hook", "PostToolUse", **read_call(alone))
+            compare("hook, sharing against not", read, 1.1, lone)
+    del os.environ["ARCHIE_HOME"]
+
+
 GROUPS = {
     "hook": bench_hook,
     "plugin": bench_plugin,
@@ -726,6 +839,7 @@ GROUPS = {
     "protection": bench_protection,
     "room": bench_room,
     "lines": bench_lines,
+    "team": bench_team,
     "rival": bench_rival,
 }
 

@@ -12,13 +12,14 @@ import json
 import os
 import re
 import shutil
+import socket
 import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -245,6 +246,23 @@ class World(Site):
             with contextlib.closing(database):
                 found.update(row[0] for row in database.execute(query, [agent.id]))
         return found
+
+
+@contextlib.contextmanager
+def git_daemon(site: Site) -> Iterator[str]:
+    """Serve `remote.git` beside a site's repository on loopback, and give its address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    program = f"{site.shell('git --exec-path').strip()}/git-daemon"
+    flags = f"--listen=127.0.0.1 --port={port} --reuseaddr --export-all --enable=receive-pack"
+    command = [program, *flags.split(), f"--base-path={site.root}"]
+    url = f"git://127.0.0.1:{port}/remote.git"
+    with subprocess.Popen(command, env=site.env, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(lambda: site.shell(f"git ls-remote {url} || true"), "git daemon")
+            yield url
+        finally:
+            process.terminate()
 
 
 def applies(group: Json, hook: Json, payload: Json) -> bool:
