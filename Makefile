@@ -29,9 +29,9 @@ stress: $(VENV)/.test
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
-# The real harnesses against a scripted model, with loopback as the only network. Linux only.
+# The real harnesses against a scripted model, and browsers, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
-	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) .ci/test_e2e.py
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 .ci/test_e2e.py .ci/test_console.py
 	$(PYTEST) .ci/test_package.py
 
 $(VENV)/.test:

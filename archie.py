@@ -546,11 +546,12 @@ def names_in_folder(folder: str) -> dict[str, str]:
     key = (folder, os.stat(folder).st_ctime_ns)
     if len(LISTINGS) > 200:
         LISTINGS.clear()
-    if key not in LISTINGS:
+    listing = LISTINGS.get(key)
+    if listing is None:
         names = os.listdir(folder)
-        LISTINGS[key] = {as_nfc(name).casefold(): name for name in names}
-        LISTINGS[key].update(zip(names, names))
-    return LISTINGS[key]
+        folded = {as_nfc(name).casefold(): name for name in names}
+        listing = LISTINGS[key] = folded | dict(zip(names, names))
+    return listing
 
 
 def spelled_in(folder: str, name: str) -> str:
@@ -5485,12 +5486,12 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # ==== Ledger ======================================================================================
 # Events in; sessions, calls and who moved what out.
 # Uses: Doorstep, Basics, Capture, Common
-# Public: is_ahead, Session, READS, store_events, rebuild, forget_sessions, session_by_id,
+# Public: is_ahead, Session, Call, READS, store_events, rebuild, forget_sessions, session_by_id,
 #   recent_sessions, live_sessions, events_since, task_at, support_of, latest_sightings,
 #   count_sightings, last_known, sighted_since, sighted_after, last_sighting_row, replaced_after,
 #   writes_of, written_by, written_under, has_touched, writers_of, calls_between, calls_ended_since,
-#   call_periods, running_calls, anchors_like, Ingested, spool_files, ingest_until, ingest,
-#   current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for, is_timely,
+#   call_periods, unended_calls, running_calls, anchors_like, Ingested, spool_files, ingest_until,
+#   ingest, current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for, is_timely,
 #   restoring_sighting, decisive, label, calling_session, find_session, STRAGGLER, StatusRow,
 #   StatusReport, is_in_a_turn, status_row, status, word_status, DriftRow, DriftReport, with_blame,
 #   moved_files, changes_since, drift_row, drift_rows, drift, word_culprit, word_drift,
@@ -6087,12 +6088,16 @@ def call_periods(db: Store, session: str) -> list[tuple[float, float]]:
     return db.rows(sql, session)
 
 
-def running_calls(db: Store, session: str) -> list[Call]:
+def unended_calls(db: Store, session: str) -> list[Call]:
+    """The latest first."""
     sql = """
         SELECT body FROM calls WHERE session = ? AND stop = 0 AND start < ?
         ORDER BY start DESC LIMIT 20"""
-    unended = db.records(Call, sql, session, time.time() + CLOCK_SKEW)
-    return [call for call in unended if settle(db, call).is_running()]
+    return db.records(Call, sql, session, time.time() + CLOCK_SKEW)
+
+
+def running_calls(db: Store, session: str) -> list[Call]:
+    return [call for call in unended_calls(db, session) if settle(db, call).is_running()]
 
 
 def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
@@ -7081,14 +7086,14 @@ def word_anchors(report: AnchorsReport) -> str:
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
 # Public: lines_of, written_like, OUTSIDE, copy_among, Past, brings_back, pathspecs_of, Archive,
-#   renamed_from, authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostReport,
-#   lost, word_doer, word_lost, RestoreReport, VersionsReport, archie_command, room_for_copies,
-#   restore, shown, word_outcome, word_restore, versions, word_versions, changed_lines, add_diffs,
-#   word_drift_with_diffs, BlameReport, blame_lines, word_blame, attributes_of, read_file,
-#   ShareReport, ended_like, Share, diff, word_share, undo, word_undo, commit_share, word_commit,
-#   Clash, ConflictsReport, Worktree, worktrees_of, merge_base, text_in_commit, come_near, clash_in,
-#   as_stored, Side, sessions_at, conflicts, word_conflicts, LogReport, duration_in, day_log,
-#   word_log, trim, forget_versions
+#   renamed_from, authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostFile,
+#   LostReport, lost, word_doer, word_lost, RestoreReport, VersionsReport, archie_command,
+#   room_for_copies, restore, shown, word_outcome, word_restore, versions, word_versions,
+#   changed_lines, add_diffs, word_drift_with_diffs, BlameReport, blame_lines, word_blame,
+#   attributes_of, read_file, ShareReport, ended_like, Share, diff, word_share, undo, word_undo,
+#   commit_share, word_commit, Clash, ConflictRow, ConflictsReport, Worktree, worktrees_of,
+#   merge_base, text_in_commit, come_near, clash_in, as_stored, Side, sessions_at, conflicts,
+#   word_conflicts, UNITS, TurnRow, LogReport, duration_in, day_log, word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -9347,7 +9352,8 @@ class Clash(Record):
     name: str
     kind: ConflictKind
     line: int | None = None  # on the first side
-    theirs: bytes = b""  # the second side's lines there
+    ours: bytes = b""  # its lines there
+    theirs: bytes = b""  # the second side's
 
 
 class ConflictRow(TypedDict):
@@ -9356,6 +9362,7 @@ class ConflictRow(TypedDict):
     line: int | None
     checkouts: list[str]
     branches: list[str]
+    sides: list[str]  # the first lines that each has there
     sessions: list[str]
 
 
@@ -9474,7 +9481,8 @@ def text_clash(name: str, base: bytes, ours: bytes, theirs: bytes) -> Clash | No
         if here and there and our_lines[here] != their_lines[there]:
             agreed = len(os.path.commonprefix([our_lines[here], their_lines[there]]))
             line = max(min(here.start + agreed + 1, len(our_lines)), 1)
-            return Clash(name=name, kind="content", line=line, theirs=b"".join(their_lines[there]))
+            sides = b"".join(our_lines[here]), b"".join(their_lines[there])
+            return Clash(name=name, kind="content", line=line, ours=sides[0], theirs=sides[1])
     return None
 
 
@@ -9485,7 +9493,7 @@ def clash_in(
     if ours == theirs or base in (ours, theirs):
         return None
     if ours is None or theirs is None:
-        return Clash(name=name, kind="modify/delete", theirs=theirs or b"")
+        return Clash(name=name, kind="modify/delete", ours=ours or b"", theirs=theirs or b"")
     clash = text_clash(name, base or b"", ours, theirs)
     if driver in ("unset", "binary"):
         clash = clash or Clash(name=name, kind="content")
@@ -9640,6 +9648,11 @@ def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
     return unique(sessions)
 
 
+def first_lines(data: bytes) -> str:
+    lines = [] if is_binary(data) else shown(data).splitlines()
+    return "\n".join(capped([printable(line[:300]) for line in lines], 30))
+
+
 def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -9661,6 +9674,7 @@ def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
                 "line": clash.line,
                 "checkouts": [side.tree.root for side in pair],
                 "branches": [side.tree.branch or "detached HEAD" for side in pair],
+                "sides": [first_lines(clash.ours), first_lines(clash.theirs)],
                 "sessions": unique(flatten(map(authors, paths))),
             }
             rows.append(row)
@@ -9950,9 +9964,9 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # Uses: Doorstep, Basics, Capture, Common
 # Public: PATTERN_LIMIT, normal_pattern, any_overlap, pattern_for, covers, fixed_part, parents,
 #   with_parents, plain_json, Severity, ELEMENT_LIMIT, NESTING_LIMIT, SEVERITIES, ELEMENT_KEYS,
-#   ElementRow, RuleRow, Element, Target, file_target, patterns_of, Model, model_text, parse_model,
-#   written_model, model_document, format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE, is_source,
-#   is_modelled, load_model, model_at_hand, auxiliary_importers, count_terms, FileIndex,
+#   ElementRow, RuleRow, Element, Target, file_target, patterns_of, Rule, Model, model_text,
+#   parse_model, written_model, model_document, format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE,
+#   is_source, is_modelled, load_model, model_at_hand, auxiliary_importers, count_terms, FileIndex,
 #   import_workspace, DecisionRow, load_decisions, decisions_on, owners_on, ModelReport,
 #   skipped_input, describe_model, word_element, word_rule, word_decision, word_model, CheckReport,
 #   Violation, blocking, rules_for, notebook_cells, source_of, Inspector, is_checked, check,
@@ -10746,6 +10760,10 @@ class Model:
     def lineages(self, names: Iterable[str]) -> list[str]:
         """These elements and their ancestors."""
         return unique(flatten(self.targets[name].lineage for name in names))
+
+    def relatives(self, names: Sequence[str]) -> list[str]:
+        """These elements, their ancestors and their descendants."""
+        return unique(self.lineages(names) + self.family(names))
 
     def lineage_of(self, path: str) -> Sequence[str]:
         """The most specific element that covers a file, then its ancestors."""
@@ -11784,12 +11802,7 @@ def decisions_on(
     decisions: Sequence[Decision], elements: Sequence[Element], task: str = ""
 ) -> list[Decision]:
     """The standing decisions that mention an element, or whose title has a word of the task."""
-
-    def is_telling(mention: str) -> bool:
-        """What most decisions mention, such as the product's name, singles none out."""
-        return sum(mention in each.text for each in decisions) <= max(len(decisions) / 2, 12)
-
-    mentions = list(filter(is_telling, flatten(map(mentions_of, elements))))
+    mentions = flatten(map(mentions_of, elements))
     find = finder([(decision.title, "") for decision in decisions])
     on_task = find(list(ideas_of_task(task)), True)
     scores = {}
@@ -11799,7 +11812,7 @@ def decisions_on(
             score += 3
         if score and decision.stands():
             scores[decision] = score
-    return sorted(scores, key=lambda decision: -scores[decision])
+    return sorted(scores, key=lambda decision: scores[decision])[::-1]  # of equals, the newest
 
 
 # ---- Owners --------------------------------------------------------------------------------------
@@ -12353,10 +12366,11 @@ def word_annotations(report: CheckReport) -> str:
 #   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, word_machine, ProposalRow, Desk,
 #   TEAM_REF, shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync,
 #   aim_of, widened, BRIEFING_LIMIT, Briefing, CancelReport, LeasesReport, conflicts_with,
-#   word_conflict, is_barred, work_around, context_of, gate, heartbeat, cancel, list_work,
-#   word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel, ImpactReport,
-#   PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport, finish,
-#   word_finish, show_proposal, decide_proposal, word_proposal, word_proposals
+#   word_conflict, word_holders, is_barred, work_around, context_of, gate, heartbeat, cancel,
+#   list_work, word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel,
+#   ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport,
+#   finish, word_finish, proposal_in_full, show_proposal, decide_proposal, word_proposal,
+#   word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -13192,6 +13206,7 @@ class Lease(Record):
     heartbeat: float = 0.0
     closed: float = 0.0
     summary: str = ""
+    reasons: Sequence[str] = ()  # for its gate
     # Only a teammate's has these.
     origin: str = ""  # the id of its machine
     machine: str = ""  # that one's host name
@@ -13383,7 +13398,9 @@ class Leases:
 
     def denied(self, session: str | None = None) -> list[Lease]:
         """The requests that were denied to a session, or to any, in the last day."""
-        sql = "SELECT body FROM denials WHERE project = ? AND session = coalesce(?, session) AND at > ?"
+        sql = """
+            SELECT body FROM denials
+            WHERE project = ? AND session = coalesce(?, session) AND at > ?"""
         return self.db.records(Lease, sql, self.project, session, self.now - 86400)
 
     def drop_denial(self, wanted: Lease) -> None:
@@ -13538,11 +13555,13 @@ CHAIN = 50  # commits after which the ref's history starts afresh
 PACK_LIMIT = 300  # files of fetched and written objects, after which they are dropped
 PARCEL_LIMIT = 256 << 10  # bytes
 EXCHANGE_LIMIT = 64 << 20  # bytes that are read at once
-NO_PROMPTS = {
+UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ASKPASS": "",
     "SSH_ASKPASS_REQUIRE": "never",
     "GCM_INTERACTIVE": "never",
+    "GIT_HTTP_LOW_SPEED_LIMIT": "1",  # so that git gives up even if Archie is killed
+    "GIT_HTTP_LOW_SPEED_TIME": "30",
     "LC_ALL": "C",
 }
 FETCH = """-c fetch.unpackLimit=1 fetch -q --refmap= --no-tags --no-prune --no-filter --no-auto-gc
@@ -13568,12 +13587,13 @@ def shared_remote(checkout: Checkout) -> str:
 def word_git_failure(output: bytes) -> str:
     text = mask_labelled(output.decode(errors="replace"))
     if re.search("could not read (?:Username|Password)|Authentication failed|publickey", text):
-        return "it wants credentials, and Archie never prompts; let git have them unasked"
-    lines = [line.strip() for line in text.splitlines()]
-    telling = [
-        line for line in lines if re.match(r"!|fatal: |remote: |ssh: |error: (?!failed)", line)
-    ]
-    return one_line(" ".join((telling or lines)[:2]), 240)
+        return (
+            "it wants credentials, and Archie never prompts; use a credential helper or ssh-agent"
+        )
+    lines = text.strip().splitlines()
+    telling = [line for line in lines if re.match("fatal: |remote: |ssh: | ! ", line)]
+    line = first_of(telling or lines) or "git failed"
+    return one_line(re.sub(r"^(?:fatal|remote): |[0-9a-f]{40,} -> ", "", line), 240).rstrip(".")
 
 
 class Remote:
@@ -13599,7 +13619,7 @@ class Remote:
 
         with subprocess.Popen(
             ["git", "-C", self.checkout.root, "-c", f"remote.{self.name}.mirror=false", *args],
-            env={**git_environment(), **self.variables, **NO_PROMPTS},
+            env={**git_environment(), **self.variables, **UNATTENDED},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -13812,7 +13832,7 @@ def target_from(entry: object) -> Target:
     return Target(name=name, lineage=lineage, patterns=lines("patterns", ELEMENT_LIMIT))
 
 
-def leases_from(parcel: Json, last_look: float) -> list[Lease]:
+def leases_from(parcel: Json, origin: str, last_look: float) -> list[Lease]:
     """A machine's leases. Its parcel was written since the last look, whatever its clock says."""
     now = time.time()
     written = moment_in(parcel, "written")
@@ -13835,24 +13855,12 @@ def leases_from(parcel: Json, last_look: float) -> list[Lease]:
             started=min(moment_in(entry, "started"), now),
             heartbeat=min(heartbeat, now),
             lapses=arrived - (written - heartbeat) + LEASE_TIME,
-            origin=parcel["origin"],
+            origin=origin,
             machine=one_line(field(parcel, "machine", str), 80),
             user=one_line(field(parcel, "user", str), 80),
         )
         leases.append(lease)
     return leases
-
-
-def machine_id() -> str:
-    """A random name for this home folder: host names repeat, and change."""
-    path = os.path.join(make_home(), "machine")
-    with open(open_private(path), "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        known = file.read().strip()
-        if not known:
-            known = os.urandom(8).hex()
-            file.write(known)
-    return known
 
 
 # ---- Team ----------------------------------------------------------------------------------------
@@ -13861,15 +13869,17 @@ def machine_id() -> str:
 
 RACE_TIME = 60.0  # seconds for which a machine keeps trying while others get in first
 ABSENCE = 7 * 86400  # after which a machine's parcel is dropped
+UNTOLD = "Teammates will hear of this at the next exchange that works"
 SHARED = (
     "work sessions (agent name, git user name, host name, task, targets, gate, state, heartbeat, "
-    "summary) and this project's memories"
+    "summary) and the memories of this project, from any of its clones on this machine"
 )
 
 
 class Exchange(Record):
     """What is known of a project's last exchange."""
 
+    machine: str = ""  # this one's id, which is random: host names repeat, and change
     tip: str = ""
     at: float = 0.0  # when the remote last answered
     fault: str = ""  # why it has not since
@@ -13926,7 +13936,8 @@ class Team:
     @functools.cached_property
     def last(self) -> Exchange:
         sql = "SELECT body FROM exchanges WHERE project = ?"
-        return first_of(self.db.records(Exchange, sql, self.project)) or Exchange()
+        known = first_of(self.db.records(Exchange, sql, self.project))
+        return known or Exchange(machine=os.urandom(8).hex())
 
     def note(self, exchange: Exchange) -> None:
         self.db.write(
@@ -13949,6 +13960,11 @@ class Team:
             return ""
         age = f"is from {ago(iso(self.last.at))}" if self.last.at else "has never arrived"
         return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
+
+    def last_warning(self) -> str:
+        """Of the last exchange, for one who makes none."""
+        self.fault = self.last.fault if self.name else ""
+        return self.warning()
 
     def parcel(self, name: str) -> str | None:
         sql = "SELECT body FROM parcels WHERE project = ? AND name = ?"
@@ -13979,7 +13995,7 @@ class Team:
         known = self.last.tip if self.last.tip == self.remote.held() else ""
         tip = self.remote.tip()
         if tip and tip == known:
-            self.note(Exchange(tip=tip, at=looked))
+            self.note(Exchange(machine=self.last.machine, tip=tip, at=looked))
             return
         try:
             changes = self.changes_up_to(tip, known)
@@ -13993,7 +14009,7 @@ class Team:
             return
         with self.db.transaction():
             self.take_all(changes)
-            self.note(Exchange(tip=tip, at=looked))
+            self.note(Exchange(machine=self.last.machine, tip=tip, at=looked))
         self.remote.hold(tip)
 
     def changes_up_to(self, tip: str, known: str) -> dict[str, bytes | None]:
@@ -14037,9 +14053,7 @@ class Team:
             parcel = unpacked(data)
             machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
             if machine:
-                leases = leases_from({**parcel, "origin": machine[1]}, self.last.at)
-                if machine[1] != machine_id():
-                    self.desk.leases.replace_teammates(machine[1], leases)
+                self.take_leases(machine[1], leases_from(parcel, machine[1], self.last.at))
             elif name.startswith("memories/"):
                 take_memory(self.desk.memories, parcel)
             else:
@@ -14050,6 +14064,13 @@ class Team:
         self.mirror(name, body)
         self.received += 1
         return True
+
+    def take_leases(self, origin: str, leases: Sequence[Lease]) -> None:
+        is_a_stranger = not all(self.desk.leases.starting(lease.id) for lease in leases)
+        if origin == self.last.machine and is_a_stranger:  # a copy of this home folder wrote it
+            self.last = replace(self.last, machine=os.urandom(8).hex())
+        if origin != self.last.machine:
+            self.desk.leases.replace_teammates(origin, leases)
 
     def own_leases(self) -> list[Json]:
         """As many as fit of those that were opened in a clone that shares."""
@@ -14087,7 +14108,7 @@ class Team:
             text = memory_parcel(self.desk.memories, memory_id)
             if text != self.parcel(name):
                 files[name] = text
-        own = free_name(f"machines/{machine_id()}")
+        own = free_name(f"machines/{self.last.machine}")
         said = self.machine_parcel(own)
         if not said:
             return files
@@ -14144,6 +14165,16 @@ class Team:
         while not self.has_published():
             pass
 
+    def leave(self) -> None:
+        """Withdraw this machine's leases, send no more memories, and drop teammates' leases."""
+        self.is_leaving = True
+        self.publish()
+        with self.db.transaction():
+            for name in self.machines():
+                self.mirror(name, None)
+            self.desk.leases.replace_teammates("*", [])
+            self.note(Exchange(machine=self.last.machine))
+
     def report(self, note: str = "") -> SyncReport:
         sharing = [each for each in self.machines().values() if each.get("sharing")]
         return {
@@ -14160,7 +14191,7 @@ def tell_team(desk: Desk) -> str:
     """Push a change of this machine's leases. Returns what to say if that fails."""
     with Team(desk) as team:
         team.publish()
-    return team.fault and f"{team.warning()}. The next exchange tells them."
+    return team.fault and f"{team.warning()}. {UNTOLD}."
 
 
 def sync(desk: Desk) -> SyncReport:
@@ -14180,6 +14211,9 @@ def enable_sharing(desk: Desk, remote: str) -> SyncReport:
     remotes = git(root, "remote").split() if desk.checkout.git_dir else []
     if remote not in remotes:
         raise ArchieError(f"there is no git remote {quote(remote)}; {suggestion(remote, remotes)}")
+    if shared_remote(desk.checkout) not in ("", remote):
+        cause = f"this clone shares over {shared_remote(desk.checkout)}"
+        raise ArchieError(f"{cause}; run `archie sync --disable` first")
     git(root, "config", "--local", "archie.sync", remote)
     return Team(desk).report(
         f"Sharing is on for this clone and its worktrees. From the next exchange, {TEAM_REF} on "
@@ -14190,22 +14224,15 @@ def enable_sharing(desk: Desk, remote: str) -> SyncReport:
 
 
 def disable_sharing(desk: Desk) -> SyncReport:
+    if not shared_remote(desk.checkout):
+        return Team(desk).report("Sharing was already off.")
     with Team(desk) as team:
-        if team.name:
-            git(desk.checkout.root, "config", "--local", "--unset-all", "archie.sync")
-        team.is_leaving = True
-        team.publish()
-        with desk.db.transaction():
-            for name in team.machines() if team.name else ():  # so that they come again if asked
-                team.mirror(name, None)
-            if team.name:
-                desk.leases.replace_teammates("*", [])
-                team.note(Exchange())
+        git(desk.checkout.root, "config", "--local", "--unset-all", "archie.sync")
+        team.leave()
     if team.fault:
-        cause = (
-            f"This machine's leases could not be withdrawn, and lapse by themselves: {team.fault}"
-        )
-        return team.report(f"Sharing is off. {cause}.")
+        cause = f"This machine's leases could not be withdrawn: {team.fault}"
+        remedy = "They lapse by themselves, or go when you enable and disable it again."
+        return team.report(f"Sharing is off. {cause}. {remedy}")
     return team.report("Sharing is off. Memories that were shared stay with the team.")
 
 
@@ -14496,19 +14523,24 @@ def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
     return word_holders(conflicts_with(targets, desk.rivals())) + undeclared_edits(desk, targets)
 
 
-def context_of(desk: Desk, model: Model, targets: Sequence[Target], task: str) -> Context:
+def context_of(
+    desk: Desk, model: Model, targets: Sequence[Target], task: str, most: int | None = 10
+) -> Context:
+    """What concerns an element also concerns its parts, and the whole that it is part of."""
     elements = model.elements_in(targets)
-    decisions = decisions_on(load_decisions(desk.checkout), elements, task)[:8]
     names = model.lineages(element.name for element in elements)
-    names += [decision.id for decision in decisions]
-    names += model.family(target.name for target in targets if target.lineage)
-    memories = desk.memories.pinned(unique(names), patterns_of(targets))
+    names = unique(names + model.family(target.name for target in targets if target.lineage))
+    known = load_decisions(desk.checkout)
+    inherited = decisions_on(known, list(map(model.element, names)))
+    decisions = unique(decisions_on(known, elements, task) + inherited)[:most]
+    places = names + [decision.id for decision in decisions]
+    memories = desk.memories.pinned(unique(places), patterns_of(targets))[:most]
     return {
         "elements": [element.row() for element in elements],
         "decisions": [decision.row() for decision in decisions],
         "rules": [rule.row() for rule in model.rules_on(targets)],
         "owners": owners_on(model, targets),
-        "memories": [desk.memories.row(memory) for memory in memories[:10]],
+        "memories": [desk.memories.row(memory) for memory in memories],
     }
 
 
@@ -14522,7 +14554,8 @@ def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> l
     is_written = opens or (wanted.exclusive and wanted.link)
     with desk.db.transaction() if is_written else contextlib.nullcontext():
         conflicts = conflicts_with(wanted.targets, desk.rivals())
-        wanted.gate = "warn" if conflicts or warnings else "allow"
+        wanted.reasons = capped([*word_holders(conflicts), *warnings], 10)
+        wanted.gate = "warn" if wanted.reasons else "allow"
         if is_barred(wanted, conflicts):
             wanted.gate = "deny"
             if wanted.link:
@@ -14543,9 +14576,9 @@ def arbitrate(desk: Desk, wanted: Lease, warnings: list[str], opens: bool) -> li
             desk.leases.take_back(wanted)
             conflicts = decide(desk, wanted, warnings, opens)
     if team.fault:
-        warnings.append(team.warning())
-    if team.fault and wanted.gate == "allow":
-        wanted.gate = "warn"
+        warnings.append(joined(". ", team.warning(), wanted.id and UNTOLD))
+        wanted.reasons = [*wanted.reasons, warnings[-1]]
+        wanted.gate = "deny" if wanted.gate == "deny" else "warn"
         if wanted.id:
             desk.leases.save(wanted)
     return conflicts
@@ -15058,20 +15091,23 @@ def word_finish(report: FinishReport) -> str:
     return joined("\n", *lines, report["note"], word_masking(report))
 
 
-def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
+def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
     from difflib import unified_diff
 
     def lines_of(text: str) -> list[str]:
         return [line.rstrip(",") for line in text.splitlines()]
 
-    proposal = desk.proposals.one(prefix)
     old = []
     if proposal.before:
-        old = lines_of(format_model(parse_model(desk.checkout.root, proposal.before).document))
+        old = lines_of(format_model(parse_model(checkout.root, proposal.before).document))
     new = lines_of(proposal.after)
     diff = unified_diff(old, new, MODEL_FILE, f"{MODEL_FILE} (proposed)", n=1, lineterm="")
-    mergeable = proposal.is_mergeable(desk.checkout)
+    mergeable = proposal.is_mergeable(checkout)
     return {**proposal.row(), "diff": "\n".join(diff), "mergeable": mergeable}
+
+
+def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
+    return proposal_in_full(desk.checkout, desk.proposals.one(prefix))
 
 
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
@@ -15092,14 +15128,20 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
     return proposal.row()
 
 
+def word_prospects(proposal: ProposalRow) -> str:
+    reject = f"`archie changes reject {proposal['id']}` closes it."
+    if proposal["mergeable"]:
+        return f"It can be merged: `archie changes merge {proposal['id']}`. {reject}"
+    return f"{MODEL_FILE} has changed since, so this cannot be merged: apply it by hand. {reject}"
+
+
 def word_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
-    is_stale = proposal["state"] == "open" and not proposal.get("mergeable", True)
     return paragraphs(
         f"{state}, by {authors}: {quote(proposal['summary'])}",
         coloured(proposal.get("diff", "")),
-        f"{MODEL_FILE} has changed since, so this cannot be merged." if is_stale else "",
+        word_prospects(proposal) if proposal["state"] == "open" and "diff" in proposal else "",
     )
 
 
@@ -18576,15 +18618,14 @@ def check_team(checkout: Checkout) -> Checkup:
     if not shared_remote(checkout):
         return
     team = Team(Desk(current_store(), checkout))
-    team.fault = team.last.fault
-    if team.fault:
+    if team.last_warning():
         yield "note", team.warning(), "`archie sync` tries again"
     else:
         when = ago(iso(team.last.at)) if team.last.at else "yet to come"
         yield "ok", f"sharing over {team.name}; the last exchange: {when}", ""
     for name, fault in list(team.skipped().items())[:5]:
         cause, _, remedy = fault.partition("; ")
-        afresh = f"`git push {team.name} :{TEAM_REF}` clears the ref, and each machine refills it"
+        afresh = f"it does no harm. To clear it, run `git push {team.name} :{TEAM_REF}` when idle"
         yield "note", f"the team's {quote(name)} is skipped: {cause}", remedy or afresh
 
 
@@ -18641,639 +18682,1418 @@ def word_doctor(report: DoctorReport) -> str:
 
 
 # ---- Console page --------------------------------------------------------------------------------
-# It asks for its data every second, and puts it on the page as text nodes only.
+# It answers in this order: who is waiting for me; what was lost or will conflict; what each agent
+# is doing; the model. It loads nothing from elsewhere, and shows users' text as text nodes only.
 
 PAGE_STYLE = """
-/* Colours */
 :root {
   color-scheme: light dark;
   --page: #f5f6f8;
   --card: #fff;
   --ink: #1b2029;
-  --faint: #5f6978;
+  --faint: #59636f;
   --line: #d5dae2;
   --blue: #2360c4;
   --tint: #e9f0fc;
   --green: #17773d;
-  --amber: #9a5b00;
+  --amber: #8a5200;
   --glow: #fff1d2;
-  --red: #bf2a2a;
+  --red: #b82525;
+  --blush: #fdeaea;
 }
 @media (prefers-color-scheme: dark) {
   :root {
     --page: #11141a;
     --card: #1a1f27;
     --ink: #e5e9ef;
-    --faint: #98a2b1;
+    --faint: #9aa4b3;
     --line: #343c49;
     --blue: #7cacf8;
     --tint: #1c2a41;
     --green: #5ccb83;
     --amber: #f0b552;
-    --glow: #3b2f14;
+    --glow: #33290f;
     --red: #ff8b85;
+    --blush: #3a1d1d;
   }
 }
 
-/* The page and its headings */
+/* The page */
 * { box-sizing: border-box }
+html { overflow-y: scroll; scroll-padding: 70px 0 }
 body {
   margin: 0;
   background: var(--page);
   color: var(--ink);
   font: 14px/1.45 system-ui, sans-serif;
+  overflow-wrap: anywhere;
 }
 header {
+  position: sticky;
+  top: 0;
+  z-index: 3;
   display: flex;
-  gap: 14px;
+  flex-wrap: wrap;
+  gap: 2px 14px;
   align-items: baseline;
-  padding: 12px 20px;
+  justify-content: space-between;
+  padding: 10px 20px;
   background: var(--card);
   border-bottom: 1px solid var(--line);
 }
+#project { flex: 1 1 6em }
 h1 { margin: 0; font-size: 17px }
-h2 {
-  margin: 16px 0 8px;
-  font-size: 12px;
-  letter-spacing: .06em;
-  text-transform: uppercase;
-  color: var(--faint);
-}
-#link { margin-left: auto }
+h2 { margin: 22px 0 6px; font-size: 16px }
+h3 { margin: 16px 0 4px; font-size: 14px }
+p { margin: 4px 0 }
+header, main { width: 60% }
+main { padding: 0 20px 40px }
 
-/* Three columns, stacked in a narrow window */
-main { display: flex; height: calc(100vh - 50px) }
-main > div { overflow: auto; padding: 0 20px 20px }
-main > div + div { padding-left: 0 }
-#fleet, #details { flex: 0 0 370px }
-#middle { flex: 1 }
-#details:empty { display: none }
-@media (max-width: 900px) {
-  main { display: block; height: auto }
-  main > div + div { padding-left: 20px }
+/* The details have a place of their own, so opening them moves nothing */
+#details {
+  position: fixed;
+  inset: 0 0 0 60%;
+  z-index: 4;
+  overflow: auto;
+  padding: 0 20px 20px;
+  background: var(--card);
+  border-left: 1px solid var(--line);
 }
+#details h2 { margin-top: 12px }
+.close { position: sticky; top: 10px; float: right; margin: 10px 0 0 10px }
+@media (max-width: 899px) {
+  header, main { width: auto; padding-inline: 12px }
+  #details { inset: 30% 0 0; padding-inline: 12px; border-top: 2px solid var(--blue) }
+  #details.empty { display: none }
+}
+
+/* Controls */
+button, input { color: inherit; font: inherit; text-align: left }
+button, summary { cursor: pointer }
+:focus-visible { outline: 3px solid var(--blue); outline-offset: 1px }
+.small, input {
+  padding: 2px 9px;
+  background: var(--card);
+  border: 1px solid var(--line);
+  border-radius: 6px;
+}
+.small[aria-current] { background: var(--tint); border-color: var(--blue) }
+.row { display: flex; flex-wrap: wrap; gap: 4px 8px; align-items: baseline }
+nav { margin: 10px 0 }
+.command { display: flex; gap: 8px; align-items: start; margin: 6px 0 }
+.command code { flex: 1; user-select: all }
+.command button { flex: none }
 
 /* Cards */
 .card {
-  margin-bottom: 8px;
-  padding: 9px 12px;
+  display: block;
+  width: 100%;
+  margin-bottom: 5px;
+  padding: 7px 12px;
   background: var(--card);
   border: 1px solid var(--line);
   border-radius: 8px;
-  overflow-wrap: anywhere;
+  user-select: text;
 }
-.card.alert { border-left: 4px solid var(--red) }
-.head { white-space: nowrap }
-.row { display: flex; gap: 7px; align-items: baseline }
-.row > :last-child { margin-left: auto; white-space: nowrap }
-.lease { margin-top: 5px; padding-top: 5px; border-top: 1px dashed var(--line) }
-.chip {
-  margin-right: 4px;
-  padding: 0 6px;
-  border-radius: 4px;
-  background: var(--glow);
-  font-size: 12.5px;
-}
-#details .card h2 { margin: 12px 0 2px }
-#details .card div + div { margin-top: 5px }
+.card > span, .box span { display: block }
+.card > .row { display: flex }
+.card .last { margin-left: auto }
+.card.urgent { background: var(--glow); border-color: var(--amber) }
+.card.bad { border-left: 4px solid var(--red) }
+.card[aria-pressed=true] { box-shadow: 0 0 0 2px var(--ink) }
+.error { margin-top: 12px; background: var(--blush); border-color: var(--red) }
+.item { padding: 5px 0; border-top: 1px solid var(--line) }
+.prose { white-space: pre-wrap }
+code, pre { font: 12.5px/1.4 ui-monospace, monospace }
+pre, .command code { margin: 0; padding: 4px 8px; background: var(--page); border-radius: 6px }
+pre { white-space: pre-wrap }
 
-/* Text, by the state of an agent, a gate or the connection */
-.faint { color: var(--faint); font-size: 12.5px }
-.working, .live { color: var(--green) }
+/* Text, by what it stands for. Without a connection no state is known, so none has a colour */
+.faint, .idle { color: var(--faint) }
+.working, .live, .added { color: var(--green) }
 .waiting, .warn { color: var(--amber) }
-.deny, .lost { color: var(--red) }
-.idle { color: var(--faint) }
+.conflict, .removed, .down { color: var(--red) }
+.hunk { color: var(--blue) }
+.working, .waiting, .conflict, .down, .file { font-weight: 600 }
+.stale main, .stale #details > * { filter: grayscale(1); opacity: .6 }
 
-/* The diagram's boxes and their labels */
-svg { overflow: visible; display: block; max-width: 100%; margin: auto }
-svg g { cursor: pointer; outline: none }
-rect { fill: var(--tint); stroke: var(--blue) }
-.holder > rect { fill: var(--card); stroke: var(--faint); stroke-dasharray: 5 4 }
-.person > rect { fill: var(--page); stroke: var(--faint) }
-.leased > rect { fill: var(--glow); stroke: var(--amber); stroke-width: 2 }
-.chosen > rect,
-g:focus-visible > rect { stroke: var(--ink); stroke-width: 3; stroke-dasharray: none }
-circle { fill: var(--amber) }
-text { fill: var(--ink); font-size: 13px; font-weight: 600 }
-text + text { fill: var(--faint); font: 11px system-ui }
-.leased text + text { fill: var(--amber) }
-
-/* The diagram's arrows */
-marker path { fill: var(--faint) }
-.uses {
-  fill: none;
-  stroke: var(--faint);
-  opacity: .55;
-  marker-end: url(#tip);
-  pointer-events: none;
+/* The diagram */
+#diagram { position: relative; margin-top: 14px }
+.layer { display: flex; flex-wrap: wrap; gap: 26px; justify-content: center; align-items: start }
+.layer + .layer { margin-top: 42px }
+.crowd .layer { gap: 10px }
+.box {
+  position: relative;
+  display: flex;
+  flex-direction: column;
+  width: 156px;
+  background: var(--tint);
+  border: 2px solid var(--blue);
+  border-radius: 8px;
 }
-.uses.near { stroke: var(--blue); stroke-width: 2; opacity: 1 }
-.uses.far { opacity: .25 }
+.box button { padding: 5px 9px; background: none; border: 0; border-radius: 6px }
+.box > :first-child { flex: 1 }
+.box .open { border-top: 1px solid var(--line); border-radius: 0; color: var(--blue) }
+.box.person { border-radius: 20px 20px 8px 8px }
+.box.outside { background: var(--page); border: 2px dashed var(--faint) }
+.box.leased { background: var(--glow); border-color: var(--amber) }
+.box.contested { background: var(--blush); border-color: var(--red) }
+.box.chosen { box-shadow: 0 0 0 3px var(--ink) }
+svg { position: absolute; inset: 0; width: 100%; height: 100%; overflow: visible }
+svg { z-index: 1; pointer-events: none }
+marker path { fill: var(--faint) }
+#arrows path { fill: none; stroke: var(--faint); stroke-width: 1.5; marker-end: url(#tip) }
+#arrows .near { stroke: var(--ink); stroke-width: 2 }
 """
 
-PAGE_SCRIPT = """
-let state;  // the server's latest answer
-let chosen = "";  // the name of the selected element
-const drawn = {};  // the data that each part of the page shows, as JSON, by the part's id
+PAGE_SCRIPT = r"""
+const SHORT_LIST = 4;  // items of one kind, until the reader asks for all
+const FEW_BOXES = 12;  // with more, only the selected one has arrows
+const PATIENCE = 2500;  // milliseconds without an answer, after which the page is not live
+const STATES = {
+  waiting: "Waiting: it has asked you something, such as a permission, and cannot go on.",
+  working: "Working: it is in the middle of a turn.",
+  idle: "Idle: it has finished its turn, and has had no new prompt.",
+};
 
-// ---- Nodes
+const token = new URLSearchParams(location.search).get("token");
+let place = placeInAddress();  // the project, the diagram's level, and what is selected
+let fleet = null;  // the answers of /state, /trouble and /agent
+let trouble = null;
+let story = null;
+let fault = "";  // why the page is not live
+let search = "";
+let copied = "";
+const expanded = new Set();  // the lists that are shown whole
+
+// ---- Nodes. A string becomes a text node, never markup.
 
 const byId = id => document.getElementById(id);
-const div = (className, ...children) => html("div", className, ...children);
-const span = (className, ...children) => html("span", className, ...children);
-const bold = text => html("b", "", text);
-const joinPresent = (parts, separator) => parts.filter(Boolean).join(separator);
-const cut = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
-const section = (title, items) => items.length ? [html("h2", "", title), ...items] : [];
+const present = parts => parts.flat(Infinity).filter(Boolean);
+const dotted = (...parts) => present(parts).join(" · ");
+const count = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+const unique = items => [...new Set(items)];
+const span = (style, ...children) => node("span", {class: style}, children);
+const div = (style, ...children) => node("div", {class: style}, children);
+const note = (...children) => node("p", {class: "faint"}, children);
+const bold = text => node("b", {}, text);
 
-// A string becomes a text node, never markup. A child that is false or empty is left out.
-function fill(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
-  node.append(...children.flat().filter(Boolean));
-  return node;
+// An attribute that is false is left out, and so is a child that is false or empty.
+function node(tag, attributes, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) element.setAttribute(name, value);
+  }
+  element.append(...present(children));
+  return element;
 }
 
-function html(tag, className, ...children) {
-  return fill(document.createElement(tag), {class: className}, children);
+// Its id lets it keep the focus from one drawing to the next. `action` names one of ACTIONS.
+function button(action, value, attributes, ...children) {
+  const data = {"id": `${action} ${value}`, "data-action": action, "data-value": value};
+  return node("button", {class: "small", ...data, ...attributes}, children);
 }
 
-function svg(tag, attributes, ...children) {
-  return fill(document.createElementNS(byId("diagram").namespaceURI, tag), attributes, children);
+function card(kind, name, style, ...children) {
+  const key = `${kind}:${name}`;
+  const attributes = {"class": `card ${style}`, "aria-pressed": String(place.open === key)};
+  return button("select", key, attributes, children);
 }
 
-// ---- Cards
+function command(text) {
+  const label = copied === text ? "Copied" : "Copy";
+  return div("command", node("code", {}, text), button("copy", text, {}, label));
+}
 
-function leaseLines(work) {
-  const chips = work.leased.map(name => span("chip", name));
-  const exclusive = work.exclusive && span("faint", "exclusive ");
-  const gate = work.gate != "allow" && html("b", work.gate, work.gate);
+function topic(title, items, instead, shown = items) {
+  if (!items.length && !instead) return [];
+  const heading = node("h3", {}, items.length > 1 ? `${title} (${items.length})` : title);
+  return node("div", {id: `topic ${title}`}, heading, items.length ? shown : instead);
+}
+
+function shortTopic(title, name, items, instead) {
+  return topic(title, items, instead, shortList(name, items));
+}
+
+function shortList(name, cards) {
+  if (cards.length <= SHORT_LIST) return cards;
+  if (expanded.has(name)) return [cards, button("expand", name, {}, `Show fewer ${name}`)];
+  const more = button("expand", name, {}, `Show all ${cards.length} ${name}`);
+  return [cards.slice(0, SHORT_LIST), more];
+}
+
+function patch(text) {
+  const styles = new Map([["+", "added"], ["-", "removed"], ["@", "hunk"], ["d", "file"]]);
+  const lines = text.trimEnd().split("\n");
+  return node("pre", {}, lines.map(line => span(styles.get(line[0]) ?? "", line + "\n")));
+}
+
+// ---- Drawing. Only what differs is touched, so the focus and selected text stay.
+
+function update(parent, wanted) {
+  const ids = new Set(wanted.map(child => child.id));
+  for (const child of [...parent.children]) {
+    if (child.id && !ids.has(child.id)) child.remove();
+  }
+  wanted.forEach((child, index) => {
+    const there = parent.childNodes[index] ?? null;
+    const rest = [...parent.childNodes].slice(index);
+    const twin = rest.find(old => old.nodeName === child.nodeName && old.id === child.id);
+    if (twin) makeAlike(twin, child);
+    if ((twin ?? child) !== there) parent.insertBefore(twin ?? child, there);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
+function makeAlike(old, wanted) {
+  if (old.isEqualNode(wanted)) return;
+  if (old.nodeType === Node.TEXT_NODE) {
+    old.data = wanted.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!wanted.hasAttribute(name) && name !== "open") old.removeAttribute(name);
+  }
+  for (const {name, value} of wanted.attributes) old.setAttribute(name, value);
+  update(old, [...wanted.childNodes]);
+}
+
+function show(id, ...children) {
+  update(byId(id), [...node("div", {}, children).childNodes]);
+}
+
+function draw() {
+  const focused = document.activeElement.id;
+  drawConnection();
+  if (!fleet) return;
+  show("projects", fleet.projects.length > 1 && fleet.projects.map(projectButton));
+  show("errors", fleet.error && brokenModel());
+  show("waiting", waitingPart());
+  show("trouble", troublePart());
+  show("fleet", agentsPart());
+  drawModel();
+  show("details", detailsPart());
+  byId("details").classList.toggle("empty", !place.open);
+  if (focused && document.activeElement === document.body) {  // it has moved to another list
+    byId(focused)?.focus({preventScroll: true});
+  }
+}
+
+function drawConnection() {
+  const waiting = fleet?.agents.filter(agent => agent.state === "waiting").length;
+  const tally = fault ? "(not live) " : waiting ? `(${waiting} waiting) ` : "";
+  document.title = `${tally}Archie`;
+  document.body.classList.toggle("stale", Boolean(fault));
+  const status = fault ? span("down", `Not live: ${fault}`) : span("live", fleet && "live");
+  show("link", status);
+  show("project", fleet?.project);
+}
+
+function projectButton(project) {
+  const current = {"aria-current": project.root === fleet.root && "page"};
+  const waiting = project.waiting > 0 && span("waiting", ` · ${project.waiting} waiting`);
+  const agents = span("faint", ` ${count(project.agents, "agent")}`);
+  return button("project", project.root, current, project.name, agents, waiting);
+}
+
+function brokenModel() {
+  const news = bold("Error: the model cannot be read, so no rule is being enforced.");
+  return node("div", {class: "card error", role: "alert"}, news, node("p", {}, fleet.error));
+}
+
+// ---- Who is waiting for me
+
+function waitingPart() {
+  const waiting = fleet.agents.filter(agent => agent.state === "waiting");
+  const idle = fleet.agents.filter(agent => agent.state === "idle" && agent.is_here).length;
+  const calm = note("No agent needs an answer.", idle > 0 && ` ${idle} could take a new prompt.`);
   return [
-    div("", bold(work.agent), " ", work.task),
-    div("row", span("", chips, exclusive, gate), span("faint", "heartbeat " + work.beat)),
+    waiting.length ? [note(STATES.waiting), waiting.map(agentCard)] : calm,
+    shortList("change requests", fleet.changes.map(changeCard)),
+  ];
+}
+
+function changeCard(change) {
+  const state = change.mergeable ? "can be merged" : "can no longer be merged";
+  const head = span("row", bold(`Change request ${change.id}`), span("faint", state));
+  return card("change", change.id, "", head, span("", change.summary));
+}
+
+function changeDetails(change) {
+  const outdated = "The model has changed since, so apply this by hand, or reject it.";
+  return [
+    node("h2", {}, `Change request ${change.id}`),
+    note(`By ${change.author} with ${change.agent}`),
+    node("p", {class: "prose"}, change.summary),
+    patch(change.diff),
+    topic("To merge it", change.mergeable ? [command(change.merge)] : [], note(outdated)),
+    topic("To reject it", [command(change.reject)]),
+  ];
+}
+
+// ---- What was lost, or will conflict
+
+function troublePart() {
+  if (!trouble) return note("Looking…");
+  const isCalm = !trouble.losses.length && !trouble.merges.length && !fleet.conflicts.length;
+  const clashes = fleet.conflicts.map(text => div("card bad", bold("Leases overlap: "), text));
+  return [
+    isCalm && !trouble.faults.length && note("Nothing is known to be lost, or to conflict."),
+    trouble.faults.map(text => div("card error", `Could not be checked: ${text}`)),
+    shortList("losses", trouble.losses.map(lossCard)),
+    shortList("merge conflicts", trouble.merges.map(mergeCard)),
+    shortList("lease conflicts", clashes),
+    trouble.age > 10 && note(`Checked ${trouble.age}s ago.`),
+  ];
+}
+
+function lossCard(loss) {
+  const lines = loss.files.reduce((sum, file) => sum + file.lines, 0);
+  const where = loss.files.length === 1 ? loss.files[0].path : count(loss.files.length, "file");
+  const head = span("row", bold(`Lost: ${count(lines, "line")} in ${where}`), when(loss.ago));
+  return card("loss", loss.id, "bad", head, span("faint", `Destroyed ${loss.doer}`));
+}
+
+function lossDetails(loss) {
+  const item = file => {
+    const about = `${count(file.lines, "line")}, written by ${file.authors.join(" and ")}`;
+    return div("item", node("code", {}, file.path), note(about));
+  };
+  return [
+    node("h2", {}, `Loss ${loss.id}`),
+    note(`Destroyed ${loss.ago} ${loss.doer}`),
+    topic("To get it back", [command(loss.restore)]),
+    topic("Files", loss.files.map(item)),
+  ];
+}
+
+function mergeCard(merge) {
+  const sides = span("faint", `Between ${merge.branches.join(" and ")}`);
+  return card("merge", merge.id, "bad", bold(`Will conflict: ${merge.place}`), sides);
+}
+
+function mergeDetails(merge) {
+  const side = (lines, index) => [
+    node("h3", {}, merge.branches[index]),
+    note(merge.checkouts[index]),
+    lines ? node("pre", {}, lines) : note("No lines to show on this side."),
+  ];
+  return [
+    node("h2", {}, merge.place),
+    note(`A merge of these two worktrees would stop here (${merge.kind}).`),
+    merge.sides.map(side),
+    topic("Changed by", merge.sessions.map(name => div("item", name))),
+  ];
+}
+
+// ---- What each agent is doing
+
+const when = text => span("faint last", text);
+
+function agentsPart() {
+  const here = fleet.agents.filter(agent => agent.is_here);
+  const others = here.filter(agent => agent.state !== "waiting");
+  const states = unique(others.map(agent => STATES[agent.state]));
+  const leaseCard = lease => node("div", {class: "card", id: lease.session}, leaseLines(lease));
+  const teammates = fleet.unlinked.filter(lease => "machine" in lease);
+  const loose = fleet.unlinked.filter(lease => !("machine" in lease));
+  const absence = here.length ? "All of them are waiting." : "No agent is running in this project.";
+  return [
+    note(states.join(" ") || absence),
+    others.map(agentCard),
+    fleet.drift_age > 10 && note(`Moved files were last counted ${fleet.drift_age}s ago.`),
+    topic("Leases without a live agent", loose.map(leaseCard)),
+    topic("Teammates' leases", teammates.map(leaseCard)),
+    fleet.team && note(fleet.team),
   ];
 }
 
 function agentCard(agent) {
-  const harness = span("faint", agent.harness);
-  const activity = span(agent.state, "● " + agent.state);
-  const place = agent.place != state.project && agent.place;
-  const pane = agent.pane && "pane " + agent.pane;
-  const tool = agent.tool && [agent.tool, ...agent.programs].join(" ");
-  return div(
-    agent.in_conflict ? "card alert" : "card",
-    div("row head", bold(agent.short), harness, activity, span("faint", agent.seen)),
-    div("", agent.prompt),
-    div("faint", joinPresent([place, agent.branch, pane, tool], " · ")),
-    agent.drift.length > 0 && div("warn", "Moved under it: " + cut(agent.drift.join(", "), 90)),
-    agent.work.map(work => div("lease", leaseLines(work))),
+  const isWaiting = agent.state === "waiting";
+  const doing = present([agent.tool, agent.programs.join(", ")]).join(": ");
+  const where = dotted(agent.harness, !agent.is_here && agent.place, agent.branch, paneOf(agent));
+  const head = span(
+    "row",
+    bold(agent.short),
+    span(agent.state, agent.state),
+    doing && span("", doing),
+    span("faint", where),
+    agent.in_conflict && span("conflict", "lease conflict"),
+    when(isWaiting ? `asked ${agent.asked}` : agent.seen),
   );
+  const lines = isWaiting ? [] : [agent.work.map(leaseSummary), movedSummary(agent.moved)];
+  const task = agent.prompt && span("", agent.prompt);
+  return card("agent", agent.session, isWaiting ? "urgent" : "", head, task, lines);
 }
 
-function changeCard(change) {
-  const footer = div("faint", `${change.author} · archie changes show ${change.id}`);
-  return div("card", bold(change.id), " ", cut(change.summary, 200), footer);
+const paneOf = agent => agent.pane && `pane ${agent.pane}`;
+
+function heldBy(lease) {
+  const how = lease.exclusive ? " (exclusive)" : lease.guessed ? " (a guess)" : "";
+  return `${lease.agent} holds ${lease.leased.join(", ") || "nothing"}${how}`;
 }
 
-function fleetColumn({agents, unlinked, conflicts, changes}) {
-  const none =
-    "No agent is running. Start one, or run “archie doctor” if it does not show up here.";
-  const agentCards = agents.length ? agents.map(agentCard) : [div("card faint", none)];
+function leaseSummary(lease) {
+  const more = lease.reasons.length > 1 && ` (and ${lease.reasons.length - 1} more)`;
+  const warning = lease.gate === "warn" && span("warn", `Warned: ${lease.reasons[0]}`, more);
+  return [span("faint", heldBy(lease)), warning];
+}
+
+function leaseLines(lease) {
+  const machine = "machine" in lease && `${lease.user} on ${lease.machine}`;
   return [
-    ...section("Conflicts", conflicts.map(text => div("card alert", text))),
-    ...section(`Agents (${agents.length})`, agentCards),
-    ...section("Other declared work", unlinked.map(work => div("card", leaseLines(work)))),
-    ...section("Open change requests", changes.map(changeCard)),
+    span("row", bold(heldBy(lease)), machine && span("", machine), when(`heartbeat ${lease.beat}`)),
+    div("", lease.task),
+    lease.reasons.map(reason => div("warn", `Warned: ${reason}`)),
   ];
 }
 
-function detailsColumn(details) {
-  if (!details) return [];
-  const listOf = ([title, lines]) => section(title, lines.map(line => div("", line)));
-  const lists = Object.entries(details.lists).flatMap(listOf);
-  return section("Selected", [div("card", bold(details.name), div("faint", details.about), lists)]);
+function movedSummary(moved) {
+  if (!moved.length) return [];
+  const first = `${moved[0].path}, ${moved[0].brief}`;
+  const lead = moved.length > 1 ? ", such as" : ":";
+  return span("warn", `${count(moved.length, "file")} moved under it${lead} ${first}`);
 }
 
-// ---- Layout: boxes go in rows, with users above what they use
-
-const BOX_WIDTH = 156;
-const BOX_HEIGHT = 50;
-const GAP = 16;  // between neighbours
-const RISE = 44;  // between levels
-const PAD = 14;  // beside and below a box's children
-const TITLE = 48;  // above a box's children
-
-const isWithin = (box, name) => box.lineage.includes(name);
-
-// A box for each element, by name. Its size counts itself and all that is within it.
-function boxesOf(elements) {
-  const boxes = new Map();
-  for (const element of elements) boxes.set(element.name, {...element, children: [], size: 0});
-  for (const box of boxes.values()) {
-    boxes.get(box.parent)?.children.push(box);
-    for (const name of box.lineage) boxes.get(name).size++;
-  }
-  return boxes;
-}
-
-function usersOf(box, siblings, edges) {
-  const incoming = edges.filter(edge => isWithin(edge.to, box.name));
-  const usesBox = other => incoming.some(edge => isWithin(edge.from, other.name));
-  return siblings.filter(other => other != box && usesBox(other));
-}
-
-// Each box is one level below its lowest user. The unconnected go last.
-function levelsOf(siblings, edges) {
-  const users = new Map(siblings.map(box => [box, usersOf(box, siblings, edges)]));
-  const allUsers = new Set([...users.values()].flat());
-  const levels = new Map();
-  function levelOf(box) {
-    if (levels.has(box)) return levels.get(box);
-    levels.set(box, 0);  // so that a cycle ends here
-    const belowUsers = users.get(box).map(user => levelOf(user) + 1);
-    levels.set(box, Math.max(0, ...belowUsers));
-    return levels.get(box);
-  }
-  for (const box of siblings) {
-    const connected = allUsers.has(box) || users.get(box).length > 0;
-    levels.set(box, connected ? levelOf(box) : siblings.length);
-  }
-  return levels;
-}
-
-function measure(box, edges, room) {
-  if (!box.children.length) return {width: BOX_WIDTH, height: BOX_HEIGHT};
-  const columns = Math.ceil(Math.sqrt(box.size * 1.6));
-  const widest = columns * (BOX_WIDTH + GAP) + 2 * PAD;
-  const inner = arrange(box.children, edges, Math.min(room, widest) - 2 * PAD);
-  return {width: inner.width + 2 * PAD, height: inner.height + TITLE + PAD};
-}
-
-function rowsOf(siblings, levels, room) {
-  const layered = siblings.length < 16;  // with more, a row for each level would be too tall
-  const rows = [];
-  for (const box of [...siblings].sort((a, b) => levels.get(a) - levels.get(b))) {
-    const level = levels.get(box);
-    const row = rows.at(-1);
-    const fits = row && row.width + GAP + box.width <= room;
-    const startsLevel = layered && row?.level != level;
-    if (fits && !startsLevel) {
-      row.boxes.push(box);
-      row.width += GAP + box.width;
-      row.height = Math.max(row.height, box.height);
-    } else {
-      const spaceAbove = startsLevel ? RISE : GAP;
-      rows.push({boxes: [box], width: box.width, height: box.height, level, spaceAbove});
-    }
-  }
-  return rows;
-}
-
-// Sizes the boxes, and places them in centred rows within their parent. Returns what they take up.
-function arrange(siblings, edges, room) {
-  for (const box of siblings) Object.assign(box, measure(box, edges, room));
-  const rows = rowsOf(siblings, levelsOf(siblings, edges), room);
-  const width = Math.max(BOX_WIDTH, ...rows.map(row => row.width));
-  let y = 0;
-  for (const row of rows) {
-    if (row != rows[0]) y += row.spaceAbove;
-    let x = (width - row.width) / 2;
-    for (const box of row.boxes) {
-      Object.assign(box, {x, y});
-      x += box.width + GAP;
-    }
-    y += row.height;
-  }
-  return {width, height: y};
-}
-
-// Turns places within a parent into places in the diagram. Lists each box before its children.
-function settle(box, left, top) {
-  box.x += left;
-  box.y += top;
-  return [box, ...box.children.flatMap(child => settle(child, box.x + PAD, box.y + TITLE))];
-}
-
-// ---- Drawing
-
-function choose(box, event) {
-  event.stopPropagation();
-  chosen = chosen == box.name ? "" : box.name;
-  poll();
-}
-
-function drawBox(box) {
-  const {x, y, width, height} = box;
-  const workers = state.marks[box.name];
-  const holdsBoxes = box.children.length > 0;
-  const isChosen = box.name == chosen;
-  const classes = [box.kind, holdsBoxes && "holder", workers && "leased", isChosen && "chosen"];
-  const label = box.name.replace(box.parent + "/", "");
-  const about = workers ? workers.join(", ") : `[${joinPresent([box.kind, box.technology], ": ")}]`;
-  const letters = width / 8.2 - 2;  // about how many fit in the label
-  const group = svg(
-    "g",
-    {class: joinPresent(classes, " "), tabindex: 0, role: "button", "aria-label": box.name},
-    svg("title", {}, joinPresent([box.name, box.description], ": ")),
-    svg("rect", {x, y, width, height, rx: box.kind == "person" ? 24 : 7}),
-    svg("text", {x: x + 13, y: y + 21}, cut(label, letters)),
-    svg("text", {x: x + 13, y: y + 37}, cut(about, letters + 6)),
-    workers && svg("circle", {cx: x + width - 2, cy: y + 2, r: 6}),
-  );
-  group.onclick = event => choose(box, event);
-  // A handler that returns false cancels the key's usual action.
-  group.onkeydown = event => event.key == "Enter" && choose(box, event);
-  return group;
-}
-
-// Where an arrow meets a box: off its middle, toward the box at the other end.
-function anchorX(box, other) {
-  const distance = other.x + other.width / 2 - box.x - box.width / 2;
-  const lean = Math.max(-.3, Math.min(.3, distance / 900));
-  return box.x + box.width / 2 + lean * box.width;
-}
-
-// An arrow that skips a row bows out, downward ones to the right, so that no two lie on one line.
-function slope(y1, y2, direction) {
-  const drop = Math.abs(y2 - y1);
-  const bend = direction * Math.min(60, drop / 2);
-  const skipped = Math.max(drop - RISE - TITLE, 0);
-  const bow = direction * Math.min(skipped * .7, 420);
-  const lane = direction > 0 ? bow / 9 : bow / 9 - 14;
-  return {y1, y2, pull1: y1 + bend, pull2: y2 - bend, bow, lane};
-}
-
-// Down, up, or else in a hop from the top of one box to the top of the other.
-function course(from, to) {
-  const fromBottom = from.y + from.height;
-  const toBottom = to.y + to.height;
-  if (to.y >= fromBottom) return slope(fromBottom, to.y, 1);
-  if (from.y >= toBottom) return slope(from.y, toBottom, -1);
-  return {y1: from.y, y2: to.y, pull1: from.y - 22, pull2: to.y - 22, bow: 0, lane: 0};
-}
-
-function drawArrow({from, to}, emphasis) {
-  const {y1, y2, pull1, pull2, bow, lane} = course(from, to);
-  const x1 = anchorX(from, to) + lane;
-  const x2 = anchorX(to, from) + lane;
-  const d = `M${x1} ${y1}C${x1 + bow} ${pull1} ${x2 + bow} ${pull2} ${x2} ${y2}`;
-  return svg("path", {class: "uses " + emphasis, d});
-}
-
-function drawArrowTip() {
-  const shape = {id: "tip", viewBox: "0 0 8 8", refX: 8, refY: 4};
-  const fit = {markerWidth: 9, markerHeight: 9, orient: "auto", markerUnits: "userSpaceOnUse"};
-  return svg("marker", {...shape, ...fit}, svg("path", {d: "M0 0L8 4L0 8z"}));
-}
-
-// The outermost box around this one that does not also hold the other.
-function outermost(box, other, boxes) {
-  const apart = box.lineage.filter(name => !isWithin(other, name));
-  return boxes.get(apart.at(-1)) ?? box;
-}
-
-// Past a few dozen arrows, only those between outermost boxes are drawn. None is drawn twice.
-function overviewOf(edges, boxes) {
-  const lift = ({from, to}) => ({from: outermost(from, to, boxes), to: outermost(to, from, boxes)});
-  const crowded = edges.length > 30;
-  const shown = crowded ? edges.map(lift).filter(edge => edge.from.kind != "component") : edges;
-  const byEnds = new Map(shown.map(edge => [`${edge.from.name},${edge.to.name}`, edge]));
-  return [...byEnds.values()];
-}
-
-// Sizes the diagram, and returns its shapes from back to front.
-function drawDiagram(cardWidth) {
-  const boxes = boxesOf(state.elements);
-  const edgesFrom = from => from.uses.map(name => ({from, to: boxes.get(name)}));
-  const edges = [...boxes.values()].flatMap(edgesFrom);
-  const roots = [...boxes.values()].filter(box => !boxes.has(box.parent));
-  const zoomOut = boxes.size > 40 ? 1.3 : 1;  // a large model is drawn smaller
-  const {width, height} = arrange(roots, edges, Math.max(cardWidth - 48, 400) * zoomOut);
-  const groups = roots.flatMap(box => settle(box, 12, 22)).map(drawBox);
-  const near = edges.filter(edge => isWithin(edge.from, chosen) || isWithin(edge.to, chosen));
-  byId("diagram").setAttribute("viewBox", `0 0 ${width + 24} ${height + 34}`);
-  byId("diagram").setAttribute("width", width + 24);
+function agentDetails(agent) {
   return [
-    drawArrowTip(),
-    ...groups.filter(group => group.matches(".holder")),
-    ...overviewOf(edges, boxes).map(edge => drawArrow(edge, chosen ? "far" : "")),
-    ...groups.filter(group => !group.matches(".holder")),
-    ...near.map(edge => drawArrow(edge, "near")),
+    node("h2", {}, `${agent.short} `, span(agent.state, agent.state)),
+    node("p", {}, agent.prompt),
+    note(dotted(agent.harness, agent.place, agent.branch, paneOf(agent))),
+    note(STATES[agent.state]),
+    topic("Leases", agent.work.map(lease => div("item", leaseLines(lease)))),
+    story?.session === agent.session ? storyDetails() : note("Looking…"),
   ];
 }
 
-// ---- Keeping the page live
-
-// Leaves alone what has not changed, so that selections and focus survive.
-function show(id, data, build) {
-  const key = JSON.stringify(data);
-  if (drawn[id] != key) byId(id).replaceChildren(...build());
-  drawn[id] = key;
+function storyDetails() {
+  const unsure = `Whose these changes are is not sure: ${story.unsure.join(", ")}`;
+  const movedItem = file => div("item", node("code", {}, file.path), note(file.what));
+  const changes = [
+    story.patch ? patch(story.patch) : note(story.note || "None."),
+    story.patch && story.note && note(story.note),
+    story.unsure.length > 0 && note(unsure),
+  ];
+  return [
+    shortTopic("Moved under it", "files", story.moved.map(movedItem), note("Nothing.")),
+    shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), note("None.")),
+    topic("Its uncommitted changes", [changes]),
+    story.patch && topic("To see them in a terminal", [command(story.diff)]),
+    story.age > 10 && note(`Checked ${story.age}s ago.`),
+  ];
 }
 
-function hintText() {
-  if (state.error) return state.error;
-  if (!state.elements.length) return "No elements yet. Describe them in .archie.json.";
-  return "Select an element to see what binds it. " +
-    "Arrows point to what it uses; amber is being worked on.";
+function turnItem(turn) {
+  const fileLine = file => {
+    const sizes = [span("added", ` +${file.added}`), span("removed", ` -${file.removed}`)];
+    return div("", node("code", {}, file.path), sizes);
+  };
+  const events = dotted(
+    new Date(turn.started).toLocaleTimeString(),
+    !turn.ended && "running",
+    turn.commits.map(commit => `committed ${commit.slice(0, 10)}`),
+    turn.failed > 0 && `${count(turn.failed, "call")} failed`,
+    turn.denied > 0 && `${count(turn.denied, "call")} stopped`,
+    turn.lost.map(loss => `caused loss ${loss}`),
+  );
+  return div("item", bold(turn.prompt), note(events), turn.files.map(fileLine));
 }
 
-function render() {
-  const {agents, unlinked, conflicts, changes, details, elements, marks} = state;
-  byId("project").textContent = state.project;
-  show("fleet", [agents, unlinked, conflicts, changes], () => fleetColumn(state));
-  byId("hint").textContent = hintText();
-  show("details", details, () => detailsColumn(details));
-  const width = byId("model").clientWidth;  // only now, as the details take some of the room
-  show("diagram", [elements, marks, chosen, width], () => drawDiagram(width));
+// ---- The model, one level at a time
+
+const elementNamed = name => fleet.elements.find(element => element.name === name);
+const partsOf = name => fleet.elements.filter(element => element.parent === name);
+
+// The boxes of the current level, and who uses whom among them. A use by or of a part counts for
+// its whole. What lies outside this level has a box only if there is an arrow for it.
+function currentLevel() {
+  const above = elementNamed(place.level)?.lineage ?? [];
+  const inside = partsOf(above[0] ?? "").map(element => element.name);
+  const boxFor = new Map(fleet.elements.map(element => {
+    return [element.name, element.lineage.findLast(name => !above.includes(name))];
+  }));
+  const uses = new Map();
+  for (const element of fleet.elements) {
+    for (const used of element.uses) {
+      const pair = [boxFor.get(element.name), boxFor.get(used)];
+      const isArrow = pair.every(Boolean) && pair[0] !== pair[1];
+      if (isArrow && pair.some(name => inside.includes(name))) uses.set(pair.join("\n"), pair);
+    }
+  }
+  const names = unique([...inside, ...[...uses.values()].flat()]);
+  return {above, names, outside: names.slice(inside.length), uses: [...uses.values()]};
 }
 
-async function problemWith(reply) {
-  if (!reply) return "Disconnected. Is “archie console” still running?";
-  return reply.ok ? "" : reply.text();
+function searchResults() {
+  const matches = element => {
+    const text = [element.name, element.description, ...element.paths].join(" ");
+    return text.toLowerCase().includes(search.toLowerCase());
+  };
+  const names = fleet.elements.filter(matches).map(element => element.name);
+  return {above: [], names, outside: [], uses: []};
 }
 
-async function poll() {
-  // The page's own query carries the token.
-  const address = `/state${location.search}&element=${encodeURIComponent(chosen)}`;
-  const reply = await fetch(address).catch(() => null);
-  const problem = await problemWith(reply);
-  byId("link").textContent = problem || "● live";
-  byId("link").className = problem ? "lost" : "live";
-  if (problem) return;
-  state = await reply.json();
-  render();
+// Rows of boxes, each above those that it uses. What is left of a cycle shares a row, and those
+// without arrows come last.
+function layersOf({names, uses}) {
+  const layers = [];
+  const loners = names.filter(name => !uses.flat().includes(name));
+  let left = names.filter(name => !loners.includes(name));
+  while (left.length) {
+    const isUsed = name => uses.some(([user, used]) => used === name && left.includes(user));
+    const free = left.filter(name => !isUsed(name));
+    layers.push(free.length ? free : left);
+    left = left.filter(name => !layers.at(-1).includes(name));
+  }
+  return [...layers, loners].filter(layer => layer.length);
 }
 
-async function pollForever() {
-  await poll().catch(console.error);
-  setTimeout(pollForever, 1000);
+function box(element, isOutside) {
+  const isWithin = name => elementNamed(name)?.lineage.includes(element.name);
+  const marks = new Map(Object.entries(fleet.marks).filter(([name]) => isWithin(name)));
+  const holders = marks.get(element.name) ?? [];
+  const heldParts = marks.size - Number(marks.has(element.name));
+  const isContested = fleet.contested.some(isWithin);
+  const key = `element:${element.name}`;
+  const styles = present([
+    "box",
+    element.kind,
+    isOutside && "outside",
+    marks.size > 0 && "leased",
+    isContested && "contested",
+    place.open === key && "chosen",
+  ]);
+  const face = button(
+    "select",
+    key,
+    {"class": false, "aria-pressed": String(place.open === key)},
+    bold(element.name),
+    span("faint", element.kind, (search || isOutside) && element.parent && ` in ${element.parent}`),
+    isContested && span("conflict", "leases conflict"),
+    holders.slice(0, SHORT_LIST).map(name => span("warn", name)),
+    holders.length > SHORT_LIST && span("warn", `and ${holders.length - SHORT_LIST} more`),
+    heldParts > 0 && span("warn", `${count(heldParts, "part")} leased`),
+  );
+  const parts = partsOf(element.name).length;
+  const opener = button("level", element.name, {class: "open"}, `Open ${count(parts, "part")}`);
+  const attributes = {class: styles.join(" "), id: `box ${element.name}`};
+  return node("div", attributes, face, parts > 0 && opener);
 }
 
-pollForever();
+function drawModel() {
+  const level = search ? searchResults() : currentLevel();
+  const isCrowded = level.names.length > FEW_BOXES;
+  const crumb = (name, index, all) => {
+    const current = !search && index === all.length - 1 && "location";
+    return button("level", name, {"id": `crumb ${name}`, "aria-current": current}, name || "Top");
+  };
+  const boxNamed = name => box(elementNamed(name), level.outside.includes(name));
+  const layers = isCrowded ? [level.names] : layersOf(level);
+  const chosen = place.open.replace(/^element:/, "");
+  const arrows = level.uses.filter(pair => !isCrowded || pair.includes(chosen));
+  show("crumbs", ["", ...level.above.toReversed()].map(crumb));
+  show("legend", legendFor(level, isCrowded));
+  show("boxes", layers.map(names => div("layer", names.map(boxNamed))));
+  byId("diagram").classList.toggle("crowd", isCrowded);
+  update(byId("arrows"), arrows.map(pair => arrow(pair, level.names, pair.includes(chosen))));
+}
+
+function legendFor(level, isCrowded) {
+  if (search) return `${count(level.names.length, "element")} found.`;
+  if (!level.names.length) return fleet.error ? "The model cannot be read." : "It has no elements.";
+  const arrows = isCrowded ? "Select a box to see its arrows." : "An arrow points at what is used.";
+  const dashes = " Dashed boxes lie outside this level.";
+  return [level.uses.length > 0 && arrows, level.outside.length > 0 && dashes];
+}
+
+// ---- Arrows. They are measured from the boxes, wherever the browser has put those.
+
+function areaOf(name) {
+  const {offsetLeft, offsetTop, offsetWidth, offsetHeight} = byId(`box ${name}`);
+  const half = {x: offsetWidth / 2, y: offsetHeight / 2};
+  return {x: offsetLeft + half.x, y: offsetTop + half.y, half};
+}
+
+// Where the line from a box's middle towards a point leaves the box.
+function edgeOf(area, towards) {
+  const dx = towards.x - area.x;
+  const dy = towards.y - area.y;
+  const share = Math.min(area.half.x / Math.abs(dx), area.half.y / Math.abs(dy));
+  return {x: area.x + dx * share, y: area.y + dy * share};
+}
+
+// A curve between two boxes, whose middle is pulled aside by `bend` pixels.
+function curveBetween(from, to, bend) {
+  const pull = bend / Math.hypot(to.x - from.x, to.y - from.y);
+  const start = edgeOf(from, to);
+  const end = edgeOf(to, from);
+  const middle = {
+    x: (start.x + end.x) / 2 + (to.y - from.y) * pull,
+    y: (start.y + end.y) / 2 - (to.x - from.x) * pull,
+  };
+  return [edgeOf(from, middle), middle, edgeOf(to, middle)];
+}
+
+function obstaclesOn([start, middle, end], areas) {
+  const width = byId("diagram").offsetWidth;
+  let hits = 0;
+  for (let t = 0.05; t < 1; t += 0.05) {
+    const mix = (a, b) => a + (b - a) * t;
+    const x = mix(mix(start.x, middle.x), mix(middle.x, end.x));
+    const y = mix(mix(start.y, middle.y), mix(middle.y, end.y));
+    const covers = area => Math.abs(x - area.x) < area.half.x && Math.abs(y - area.y) < area.half.y;
+    if (areas.some(covers) || x < 0 || x > width || y < -12) hits += 1;
+  }
+  return hits;
+}
+
+function arrow([user, used], names, isNear) {
+  const areas = names.map(areaOf);
+  const bends = [0, 70, -70, 140, -140, 240, -240, 340, -340];
+  const curves = bends.map(bend => curveBetween(areaOf(user), areaOf(used), bend));
+  const costs = curves.map(curve => obstaclesOn(curve, areas));
+  const [start, middle, end] = curves[costs.indexOf(Math.min(...costs))];
+  const path = document.createElementNS(byId("arrows").namespaceURI, "path");
+  path.setAttribute("d", `M${start.x} ${start.y}Q${middle.x} ${middle.y} ${end.x} ${end.y}`);
+  path.setAttribute("class", isNear ? "near" : "");
+  return path;
+}
+
+function elementDetails(element) {
+  const details = fleet.details?.name === element.name && fleet.details;
+  const users = fleet.elements.filter(other => other.uses.includes(element.name));
+  const names = list => list.length ? [node("p", {}, list.join(", "))] : [];
+  const item = text => div("item", text);
+  return [
+    node("h2", {}, element.name),
+    note(dotted(element.kind, element.parent && `in ${element.parent}`, element.paths)),
+    node("p", {}, element.description),
+    topic("Uses", names(element.uses)),
+    topic("Used by", names(users.map(user => user.name))),
+    !details ? note("Looking…") : [
+      shortTopic("In there now", "holders", details.lists["In there now"].map(item)),
+      topic("Owners", names(details.lists.Owners)),
+      topic("Rules", details.rules.map(bindingItem)),
+      topic("Decisions", details.decisions.map(bindingItem)),
+      topic("Memories", details.memories.map(bindingItem)),
+    ],
+  ];
+}
+
+function bindingItem(binding) {
+  const head = [binding.title, " ", span("faint", dotted(binding.about, binding.source))];
+  if (!binding.text) return div("item", head);
+  const attributes = {class: "item", id: `binding ${binding.id}`};
+  const text = node("p", {class: "prose"}, binding.text);
+  return node("details", attributes, node("summary", {}, head), text);
+}
+
+// ---- Details
+
+const DETAILS = new Map([
+  ["agent", [agentDetails, id => fleet.agents.find(agent => agent.session === id)]],
+  ["change", [changeDetails, id => fleet.changes.find(change => change.id === id)]],
+  ["loss", [lossDetails, id => trouble?.losses.find(loss => loss.id === id)]],
+  ["merge", [mergeDetails, id => trouble?.merges.find(merge => merge.id === id)]],
+  ["element", [elementDetails, elementNamed]],
+]);
+
+function selected(kind) {
+  return place.open.startsWith(`${kind}:`) ? place.open.slice(kind.length + 1) : "";
+}
+
+function detailsPart() {
+  const kind = [...DETAILS.keys()].find(selected);
+  if (!kind) {
+    const keys = "Enter or Space selects, and again moves here. Escape closes.";
+    return [node("h2", {}, "Details"), note("Select a card or a box."), note(keys)];
+  }
+  const [describe, find] = DETAILS.get(kind);
+  const subject = find(selected(kind));
+  const absence = node("h2", {}, trouble ? "That is no longer there." : "Looking…");
+  const body = node("div", {id: `about ${place.open}`}, subject ? describe(subject) : absence);
+  return [button("close", "", {class: "small close"}, "Close"), body];
+}
+
+// ---- What the reader does. The address holds their place, so a reload keeps it.
+
+function placeInAddress() {
+  const given = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+  return {project: "", level: "", open: "", ...given};
+}
+
+function go(changes) {
+  place = {...place, ...changes};
+  const given = Object.entries(place).filter(([, value]) => value);
+  history.replaceState(null, "", `#${new URLSearchParams(given)}`);
+  draw();
+  for (const poller of POLLERS) poller.now();
+}
+
+function openLevel(name) {
+  search = byId("search").value = "";
+  go({level: name});
+  byId(`crumb ${name}`).focus();
+}
+
+const ACTIONS = {
+  select(key) {
+    if (place.open === key) {
+      byId("details").focus();
+      return;
+    }
+    go({open: key});
+    byId("details").scrollTop = 0;
+  },
+  close() {
+    const opener = byId(`select ${place.open}`);
+    go({open: ""});
+    opener?.focus({preventScroll: true});
+  },
+  jump(id) {
+    byId(id).scrollIntoView();
+    byId(id).focus();
+  },
+  level: openLevel,
+  project(root) {
+    trouble = null;
+    go({project: root, level: "", open: ""});
+  },
+  expand(name) {
+    if (!expanded.delete(name)) expanded.add(name);
+    draw();
+  },
+  async copy(text) {
+    await navigator.clipboard.writeText(text);
+    copied = text;
+    draw();
+  },
+};
+
+addEventListener("click", event => {
+  const pressed = event.target.closest("[data-action]");
+  const isSelectingText = event.detail > 0 && pressed?.contains(getSelection().anchorNode)
+    && !getSelection().isCollapsed;
+  if (pressed && !isSelectingText) ACTIONS[pressed.dataset.action](pressed.dataset.value);
+});
+addEventListener("keydown", event => {
+  if (event.key === "Escape" && place.open) ACTIONS.close();
+});
+addEventListener("hashchange", () => go(placeInAddress()));
+addEventListener("resize", draw);
+byId("search").addEventListener("input", event => {
+  search = event.target.value.trim();
+  draw();
+});
+
+// ---- Asking the server
+
+async function ask(path, given) {
+  const query = new URLSearchParams({token, project: place.project, ...given});
+  const reply = await fetch(`${path}?${query}`, {signal: AbortSignal.timeout(60000)});
+  if (!reply.ok) throw new Error(await reply.text(), {cause: "refused"});
+  return reply.json();
+}
+
+// Runs `step` again and again, never twice at once. It may return how many seconds to pause.
+class Poller {
+  constructor(step) {
+    this.step = step;
+    this.run();
+  }
+
+  async run() {
+    for (;;) {
+      const nudged = new Promise(resolve => this.now = resolve);
+      const seconds = await this.step().catch(() => 1);  // `askForFleet` says what is wrong
+      draw();
+      await Promise.race([nudged, new Promise(resolve => setTimeout(resolve, seconds * 1000))]);
+    }
+  }
+}
+
+async function askForFleet() {
+  const watchdog = setTimeout(() => {
+    fault = "the console does not answer.";
+    draw();
+  }, PATIENCE);
+  try {
+    fleet = await ask("/state", {element: selected("element")});
+    fault = "";
+  } catch (error) {
+    fault = error.cause === "refused" ? error.message : "start `archie console` again.";
+  }
+  clearTimeout(watchdog);
+  return fault ? 1 : fleet.pause;
+}
+
+async function askForTrouble() {
+  const asked = place.project;
+  const answer = await ask("/trouble");
+  if (asked === place.project) trouble = answer;
+  return 2;
+}
+
+async function askForStory() {
+  if (selected("agent")) story = await ask("/agent", {session: selected("agent")});
+  return 2;
+}
+
+const POLLERS = [askForFleet, askForTrouble, askForStory].map(step => new Poller(step));
 """
 
-# The server fills in PAGE_STYLE, PAGE_SCRIPT and the nonce that lets the browser use them.
 PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
+<meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Archie</title>
+<link rel="icon" href="data:,">
 <style nonce="{nonce}">{style}</style>
 <header>
   <h1>Archie</h1>
   <span id="project" class="faint"></span>
-  <span id="link"></span>
+  <span class="row">
+    <button class="small" data-action="jump" data-value="agents">Agents</button>
+    <button class="small" data-action="jump" data-value="model">Model</button>
+    <span id="link" role="status"></span>
+  </span>
 </header>
 <main>
+  <nav id="projects" class="row" aria-label="Projects"></nav>
+  <div id="errors"></div>
+  <h2>Waiting for you</h2>
+  <div id="waiting"></div>
+  <h2>Losses and conflicts</h2>
+  <div id="trouble"></div>
+  <h2 id="agents" tabindex="-1">Agents</h2>
   <div id="fleet"></div>
-  <div id="middle">
-    <h2>Model</h2>
-    <div class="card" id="model">
-      <div id="hint" class="faint"></div>
-      <svg id="diagram"></svg>
-    </div>
+  <h2 id="model" tabindex="-1">Model</h2>
+  <div class="row">
+    <input id="search" type="search" placeholder="Find an element" aria-label="Find an element">
+    <nav id="crumbs" class="row" aria-label="Levels"></nav>
   </div>
-  <div id="details"></div>
+  <p id="legend" class="faint"></p>
+  <div id="diagram">
+    <div id="boxes"></div>
+    <svg aria-hidden="true">
+      <marker id="tip" viewBox="0 0 8 8" refX="8" refY="4" markerWidth="10" markerHeight="10"
+        markerUnits="userSpaceOnUse" orient="auto"><path d="M0 0 8 4 0 8z"/></marker>
+      <g id="arrows"></g>
+    </svg>
+  </div>
 </main>
+<aside id="details" class="empty" tabindex="-1" aria-label="Details"></aside>
 <script nonce="{nonce}">{script}</script>
-</html>"""
+"""
 
 
-# ---- Console -------------------------------------------------------------------------------------
-# One read-only page on loopback.
+# ---- Console views -------------------------------------------------------------------------------
+# What the page is told. It asks every second or two, so what is slow to work out is reused.
+
+REST = 130  # times its own cost, for which an answer is reused: under 1% of a core for each
+CHEAP = 0.004  # seconds; an answer that costs less is always fresh
+SHOWN_PATCH = 200_000  # characters
+
+
+def cpu_time() -> float:
+    """Of this thread, and of the git commands that have finished."""
+    import resource
+
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.thread_time() + children.ru_utime + children.ru_stime
+
+
+class Answer(Record):
+    value: Any
+    at: float
+    cost: float
+
+
+class Answers:
+    """The latest answer to each question."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Answer] = {}
+
+    def age(self, question: str) -> int:
+        return int(time.monotonic() - self.known[question].at)
+
+    def get(self, question: str, work_out: Callable[[], T]) -> T:
+        now = time.monotonic()
+        old = self.known.get(question)
+        if not old or old.cost < CHEAP or now > old.at + REST * old.cost:
+            before = cpu_time()
+            value = work_out()
+            recent = {key: each for key, each in self.known.items() if each.at > now - 600}
+            answer = Answer(value=value, at=time.monotonic(), cost=cpu_time() - before)
+            self.known = {**recent, question: answer}
+        result: T = self.known[question].value
+        return result
+
+
+def command_at(checkout: Checkout, *words: str) -> str:
+    import shlex
+
+    return f"cd {shlex.quote(checkout.root)} && {archie_command(*words)}"
 
 
 class LeaseCard(LeaseRow):
     beat: str
+    reasons: list[str]  # for a `warn`
+
+
+class MovedFile(TypedDict):
+    path: str
+    what: str  # the change, and who made it
+    brief: str  # the same with ids alone
 
 
 class SessionCard(StatusRow):
     place: str
+    is_here: bool  # in the project that is shown
     seen: str
+    asked: str
     in_conflict: bool
     work: list[LeaseCard]
     drift: list[str]
+    moved: list[MovedFile]
+
+
+class ProjectCard(TypedDict):
+    root: str
+    name: str
+    agents: int
+    waiting: int
+
+
+class ChangeCard(ProposalRow):
+    merge: str  # commands
+    reject: str
 
 
 class ElementBox(ElementRow):
     lineage: Sequence[str]
 
 
+class Binding(TypedDict):
+    """A rule, decision or memory that concerns an element."""
+
+    id: str
+    title: str
+    about: str
+    text: str
+    source: str  # if it is not the element's own
+
+
 class ElementDetails(TypedDict):
     name: str
     about: str
     lists: dict[str, list[str]]
+    rules: list[Binding]
+    decisions: list[Binding]
+    memories: list[Binding]
 
 
 class ModelView(TypedDict):
     elements: list[ElementBox]
     marks: dict[str, list[str]]  # the holders of leases on each element
+    contested: list[str]  # the elements in which leases conflict
     details: ElementDetails | None
     error: NotRequired[str]
 
 
 class Fleet(ModelView):
     project: str
+    root: str
+    projects: list[ProjectCard]
     agents: list[SessionCard]
     unlinked: list[LeaseCard]
     conflicts: list[str]
-    changes: list[ProposalRow]
+    changes: list[ChangeCard]
+    drift_age: int  # seconds
+    team: str  # what is wrong with sharing
+    pause: float  # seconds until the page should ask again
+
+
+def binding(key: str, title: str, about: str, text: str, source: str) -> Binding:
+    return {"id": key, "title": title, "about": about, "text": text, "source": source}
 
 
 def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
+    """Rules, decisions and memories all come from the element, its ancestors and its parts."""
     element = model.element(name)
-    targets = [model.targets[name]]
-    context = context_of(desk, model, targets, "")
+    target = model.targets[name]
+    context = context_of(desk, model, [target], "", most=None)
+    decisions = load_decisions(desk.checkout)
+    relatives = [model.element(each) for each in model.relatives([name])]
+    mentioners = {each.name: decisions_on(decisions, [each]) for each in relatives}
+
+    def source(owners: Sequence[str]) -> str:
+        return "" if not owners or name in owners else f"from {some(owners, 3)}"
+
+    def rule_binding(rule: Rule) -> Binding:
+        scope = source([each.name for each in rule.inside]) if rule.inside else "everywhere"
+        return binding(rule.title, rule.title, rule.severity, rule.suggestion, scope)
+
+    def decision_binding(row: DecisionRow) -> Binding:
+        owners = [key for key in mentioners if any(row["path"] == d.path for d in mentioners[key])]
+        about = f"{row['id']}, {row['status']}"
+        return binding(row["path"], row["title"], about, row["path"], source(owners))
+
+    def memory_binding(row: MemoryRow) -> Binding:
+        gone = f"{some(row['gone'])} is gone" if row.get("gone") else ""
+        about = joined(", ", row["kind"], row["author"], ago(row["confirmed"]), gone)
+        owners = [row["element"]] if row["element"] else []
+        return binding(row["id"], row["title"], about, row["content"], source(owners))
+
     lists = {
-        "In there now": work_around(desk, targets),
+        "In there now": work_around(desk, [target]),
         "Owners": [", ".join(context["owners"])] if context["owners"] else [],
         "Decisions": [word_decision(decision) for decision in context["decisions"]],
         "Rules": [word_rule(rule) for rule in context["rules"]],
         "Memories": [word_memory(memory, 400) for memory in context["memories"]],
     }
-    about = joined(" · ", element.kind, element.description, some(element.paths))
-    return {"name": name, "about": about, "lists": lists}
+    return {
+        "name": name,
+        "about": joined(" · ", element.kind, element.description, some(element.paths)),
+        "lists": lists,
+        "rules": list(map(rule_binding, model.rules_on([target]))),
+        "decisions": list(map(decision_binding, context["decisions"])),
+        "memories": list(map(memory_binding, context["memories"])),
+    }
 
 
-def model_view(desk: Desk, leases: Sequence[Lease], selected: str) -> ModelView:
-    view: ModelView = {"elements": [], "marks": {}, "details": None}
-    try:
-        model = load_model(desk.checkout)
-    except ArchieError as error:
-        return {**view, "error": str(error)}
-    for element in model.elements.values():
-        view["elements"].append({**element.row(), "lineage": model.targets[element.name].lineage})
-    for lease in leases:
-        for element in model.elements_in(lease.targets):
-            view["marks"].setdefault(element.name, []).append(lease.agent)
-    if selected in model.targets:
-        view["details"] = element_details(desk, model, selected)
-    return view
+class Overlap(Record):
+    """Two leases that conflict, and the targets by which they do."""
+
+    first: Lease
+    second: Lease
+    targets: Sequence[Target]
+
+    def word(self) -> str:
+        doing = f"{quote(self.second.agent)} is working on {some(self.second.target_names())}"
+        [held] = word_holders(conflicts_with(self.second.targets, [self.first]))
+        return f"{doing}, while {held}"
 
 
-def clashes(leases: Sequence[Lease]) -> tuple[list[str], set[str]]:
-    """The conflicts between leases, in words, and the sessions that have a part in one."""
-    lines = []
-    sessions = set()
+def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
+    def breadth(target: Target) -> tuple[int, int]:
+        depth = min((len(fixed_part(pattern)) for pattern in target.patterns), default=0)
+        return -depth, -len(target.lineage)
+
+    overlaps = []
     for first, second in itertools.combinations(leases, 2):
-        if first.link and first.link == second.link:
-            continue
-        conflict = first_of(conflicts_with(second.targets, [first]))
-        if conflict:
-            doing = f"{quote(second.agent)} is working on {some(second.target_names())}"
-            lines.append(f"{doing}, while {word_conflict(conflict)}")
-            sessions |= {first.link, second.link}
-    return lines, sessions
+        pairs = itertools.product(first.targets, second.targets)
+        shared = [min(pair, key=breadth) for pair in pairs if Target.meets(*pair)]
+        if shared and not (first.link and first.link == second.link):
+            overlaps.append(Overlap(first=first, second=second, targets=shared))
+    return overlaps
 
 
-def session_card(
-    db: Store, session: Session, leases: Sequence[LeaseCard], in_conflict: bool
-) -> SessionCard:
+def lease_card(lease: Lease) -> LeaseCard:
+    unknown = "its reasons are not known here; `archie gate` gives today's"
+    reasons = list(lease.reasons or [unknown]) if lease.gate == "warn" else []
+    return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
+
+
+def moved_under(db: Store, session: Session) -> list[MovedFile]:
     support = support_of(db, session.id).values()
-    moved = drift_rows(moved_files(db, session.id, support), session)
-    return {
-        **status_row(db, session),
-        "place": tilde(session.root),
-        "seen": ago(iso(session.last)),
-        "in_conflict": in_conflict,
-        "work": [lease for lease in leases if lease["linked"] == session.id],
-        "drift": [one_line(row["path"]) for row in moved if row["by"] != "self"],
-    }
+    rows = drift_rows(moved_files(db, session.id, support), session)
+
+    @functools.cache
+    def name(other: str) -> str:
+        return "itself" if other == session.id else label(db, other)
+
+    return [
+        {
+            "path": one_line(row["path"], 1000),
+            "what": f"{row['change']} {word_culprit(row, name)}",
+            "brief": f"{row['change']} {word_culprit(row, lambda other: name(other).split()[0])}",
+        }
+        for row in rows
+        if row["by"] != "self"
+    ]
 
 
-def fleet(desk: Desk, selected: str = "") -> Fleet:
-    """Everything that the console shows."""
-    leases = desk.leases.active()
-    conflicts, clashing = clashes(leases)
-    held: list[LeaseCard] = [{**each.row(), "beat": ago(iso(each.heartbeat))} for each in leases]
-    sessions = sorted(live_sessions(desk.db), key=lambda session: session.first)
-    live = {session.id for session in sessions}
-    cards = [session_card(desk.db, each, held, each.id in clashing) for each in sessions]
-    cards.sort(key=lambda card: (not card["in_conflict"], card["state"] != "waiting"))
-    return {
-        "project": tilde(desk.checkout.root),
-        "agents": cards,
-        "unlinked": [lease for lease in held if lease["linked"] not in live],
-        "conflicts": conflicts,
-        "changes": [each.row() for each in desk.proposals.starting() if each.state == "open"],
-        **model_view(desk, leases, selected),
+def waiting_row(db: Store, session: Session) -> StatusRow:
+    """Its status, with the call of the agent that asked: a sibling's may be more recent."""
+    row = status_row(db, session)
+    if row["state"] != "waiting":
+        return row
+    agents = session.agents.items()
+    askers = [name for name, agent in agents if agent.latest("wait") > agent.latest("close")]
+    call = (
+        first_of(each for each in unended_calls(db, session.id) if each.agent in askers) or Call()
+    )
+    return {**row, "tool": call.tool or None, "programs": list(call.programs)}
+
+
+class FleetView:
+    """The live sessions of this machine, and the rest of one project."""
+
+    def __init__(self, db: Store, own: Checkout, root: str, answers: Answers) -> None:
+        self.answers = answers
+        self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
+        roots = unique([own.root, *(session.root for session in self.sessions)])
+        self.project_at = {each: checkout_of(each).project() for each in roots}
+        self.checkouts: dict[str, Checkout] = {}  # the first of each project
+        for each, project in self.project_at.items():
+            self.checkouts.setdefault(project, checkout_of(each))
+        self.desk = Desk(db, self.checkouts.get(self.project_at.get(root, ""), own))
+
+    def cards(self, leases: Sequence[LeaseCard], clashing: Container[str]) -> list[SessionCard]:
+        db = self.desk.db
+        moved = self.answers.get(
+            "drift", lambda: {each.id: moved_under(db, each) for each in self.sessions}
+        )
+        cards: list[SessionCard] = [
+            {
+                **waiting_row(db, session),
+                "place": tilde(session.root),
+                "is_here": self.project_at[session.root] == self.desk.project,
+                "seen": ago(iso(session.last)),
+                "asked": ago(iso(session.latest("wait", "alert"))),
+                "in_conflict": session.id in clashing,
+                "work": [lease for lease in leases if lease["linked"] == session.id],
+                "drift": [file["path"] for file in moved.get(session.id, ())],
+                "moved": moved.get(session.id, []),
+            }
+            for session in self.sessions
+        ]
+        return sorted(cards, key=lambda card: card["state"] != "waiting")
+
+    def projects(self, cards: Iterable[SessionCard]) -> list[ProjectCard]:
+        waiting = {card["session"] for card in cards if card["state"] == "waiting"}
+        projects: list[ProjectCard] = []
+        for project, checkout in self.checkouts.items():
+            ids = {each.id for each in self.sessions if self.project_at[each.root] == project}
+            card: ProjectCard = {
+                "root": checkout.root,
+                "name": tilde(checkout.root),
+                "agents": len(ids),
+                "waiting": len(ids & waiting),
+            }
+            projects.append(card)
+        return projects
+
+    def changes(self) -> list[ChangeCard]:
+        desk = self.desk
+        return [
+            {
+                **proposal_in_full(desk.checkout, each),
+                "merge": command_at(desk.checkout, "changes", "merge", each.id),
+                "reject": command_at(desk.checkout, "changes", "reject", each.id),
+            }
+            for each in desk.proposals.starting()
+            if each.state == "open"
+        ]
+
+    def model(self, leases: Sequence[Lease], overlaps: Sequence[Overlap], name: str) -> ModelView:
+        view: ModelView = {"elements": [], "marks": {}, "contested": [], "details": None}
+        try:
+            model = load_model(self.desk.checkout)
+        except ArchieError as error:
+            return {**view, "error": str(error)}
+        for element in model.elements.values():
+            lineage = model.targets[element.name].lineage
+            view["elements"].append({**element.row(), "lineage": lineage})
+        for lease in leases:
+            for element in model.elements_in(lease.targets):
+                view["marks"].setdefault(element.name, []).append(lease.agent)
+        shared = flatten(overlap.targets for overlap in overlaps)
+        view["contested"] = [element.name for element in model.elements_in(shared)]
+        if name in model.targets:
+            work_out = functools.partial(element_details, self.desk, model, name)
+            view["details"] = self.answers.get(f"{self.desk.checkout.root} {name}", work_out)
+        return view
+
+    def report(self, selected: str) -> Fleet:
+        leases = self.desk.leases.active()
+        overlaps = overlaps_among(leases)
+        held = list(map(lease_card, leases))
+        clashing = set(flatten((each.first.link, each.second.link) for each in overlaps))
+        cards = self.cards(held, clashing)
+        shown = {card["session"] for card in cards if card["is_here"]}
+        return {
+            "project": tilde(self.desk.checkout.root),
+            "root": self.desk.checkout.root,
+            "projects": self.projects(cards),
+            "agents": cards,
+            "unlinked": [lease for lease in held if lease["linked"] not in shown],
+            "conflicts": [overlap.word() for overlap in overlaps],
+            "changes": self.changes(),
+            "drift_age": self.answers.age("drift"),
+            "team": Team(self.desk).last_warning(),
+            "pause": 1.0,
+            **self.model(leases, overlaps, selected),
+        }
+
+
+class LossCard(TypedDict):
+    id: str
+    ago: str
+    doer: str
+    files: list[LostFile]
+    restore: str
+
+
+class MergeCard(ConflictRow):
+    id: str
+    place: str
+
+
+class Trouble(TypedDict):
+    losses: list[LossCard]
+    merges: list[MergeCard]
+    faults: list[str]
+    age: int  # seconds
+
+
+class Story(TypedDict):
+    """What one session has done."""
+
+    session: str
+    moved: list[MovedFile]
+    turns: list[TurnRow]
+    patch: str
+    unsure: list[str]
+    note: str
+    diff: str  # the command
+    age: int
+
+
+def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
+    report = lost(db, checkout)
+
+    def named(sessions: Iterable[str]) -> list[str]:
+        return [report["names"].get(session, "no known agent") for session in sessions]
+
+    return [
+        {
+            "id": row["id"],
+            "ago": ago(row["at"]),
+            "doer": word_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
+            "files": [{**file, "authors": named(file["authors"])} for file in row["files"]],
+            "restore": command_at(checkout, "restore", row["id"]),
+        }
+        for row in report["lost"]
+    ]
+
+
+def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
+    report = conflicts(db, checkout)
+    return [
+        {
+            **row,
+            "id": digest_of(json.dumps([row["path"], row["checkouts"]])),
+            "place": joined(":", one_line(row["path"], 1000), str(row["line"] or "")),
+            "checkouts": list(map(tilde, row["checkouts"])),
+            "sessions": [report["names"][session] for session in row["sessions"]],
+        }
+        for row in report["conflicts"]
+    ]
+
+
+def trouble_in(db: Store, checkout: Checkout) -> Trouble:
+    trouble: Trouble = {"losses": [], "merges": [], "faults": [], "age": 0}
+    try:
+        if checkout.git_dir:
+            trouble["losses"] = loss_cards(db, checkout)
+        if checkout.git_dir and os.path.isdir(f"{checkout.common_dir()}/worktrees"):
+            trouble["merges"] = merge_cards(db, checkout)
+    except FAILURES as error:
+        trouble["faults"].append(one_line(explain(error), 500))
+    return trouble
+
+
+def story_of(db: Store, session: Session) -> Story:
+    checkout = checkout_of(session.root)
+    story: Story = {
+        "session": session.id,
+        "moved": moved_under(db, session),
+        "turns": [],
+        "patch": "",
+        "unsure": [],
+        "note": "",
+        "diff": command_at(checkout, "diff", session.id),
+        "age": 0,
     }
+    try:
+        story["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
+        share = diff(Share(db, checkout, session.id, ()))
+    except FAILURES as error:
+        return {**story, "note": f"Not known: {one_line(explain(error), 500)}"}
+    patch = printable(share["patch"].replace("\r\n", "\n"))
+    note = "There is more than this page shows." if len(patch) > SHOWN_PATCH else ""
+    return {**story, "patch": patch[:SHOWN_PATCH], "unsure": share["unsure"], "note": note}
+
+
+# ---- Console -------------------------------------------------------------------------------------
+# One read-only page on loopback. Its port and token are kept, so an open tab outlives a restart.
+
+
+class Address(Record):
+    port: int = 0
+    token: str = ""
+
+
+def last_address() -> Address:
+    known = re.fullmatch(r"(\d{1,5}) ([0-9a-f]{32})", read_text(home("console")).strip())
+    if known:
+        return Address(port=int(known[1]), token=known[2])
+    return Address(token=os.urandom(16).hex())
 
 
 class Console:
-    """What the console answers to whom."""
+    """What the console answers to whom. What runs git never holds up the list of agents."""
 
-    def __init__(self, checkout: Checkout) -> None:
+    def __init__(self, checkout: Checkout, token: str) -> None:
         import threading
 
         self.checkout = checkout
-        self.database = threading.Lock()  # requests share one connection
-        self.token = os.urandom(16).hex()
+        self.token = token
+        self.quick_lane = threading.Lock()
+        self.slow_lane = threading.Lock()
+        self.quick_answers = Answers()
+        self.slow_answers = Answers()
+        self.costs = [0.0]  # of the last few answers to /state
         self.nonce = os.urandom(16).hex()
         self.policy = (
             f"default-src 'none'; connect-src 'self'; script-src 'nonce-{self.nonce}'; "
-            f"style-src 'nonce-{self.nonce}'; frame-ancestors 'none'"
+            f"style-src 'nonce-{self.nonce}'; img-src data:; frame-ancestors 'none'"
         )
+
+    def state(self, given: Mapping[str, str]) -> Fleet:
+        with self.quick_lane:
+            before = time.thread_time()
+            view = FleetView(current_store(), self.checkout, given["project"], self.quick_answers)
+            fleet = view.report(given["element"])
+            self.costs = [*self.costs[-4:], time.thread_time() - before]
+        return {**fleet, "pause": min(max(min(self.costs) * REST / 2, 1), 5)}
+
+    @contextlib.contextmanager
+    def slowly(self) -> Iterator[Store]:
+        with self.quick_lane:
+            open_store()
+        connection = sqlite3.connect(home("archie.db"), isolation_level=None, factory=Store)
+        with self.slow_lane, contextlib.closing(connection):
+            yield connection
+
+    def trouble(self, given: Mapping[str, str]) -> Trouble:
+        with self.slowly() as db:
+            checkout = self.checkout
+            if given["project"] and any(
+                each.root == given["project"] for each in live_sessions(db)
+            ):
+                checkout = checkout_of(given["project"])
+            trouble = self.slow_answers.get(checkout.root, lambda: trouble_in(db, checkout))
+            return {**trouble, "age": self.slow_answers.age(checkout.root)}
+
+    def story(self, given: Mapping[str, str]) -> Story:
+        with self.slowly() as db:
+            session = find_session(db, self.checkout, given["session"])
+            story = self.slow_answers.get(session.id, lambda: story_of(db, session))
+            return {**story, "age": self.slow_answers.age(session.id)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
         """A status, a content type and a body."""
@@ -19281,33 +20101,32 @@ class Console:
         from urllib.parse import parse_qsl
 
         path, _, query = target.partition("?")
-        given = dict(parse_qsl(query))
+        given = {"token": "", "project": "", "element": "", "session": "", **dict(parse_qsl(query))}
         # Any site can make its name resolve to loopback, but it cannot make a browser send this.
         is_own_host = host in (f"127.0.0.1:{port}", f"localhost:{port}")
-        has_token = compare_digest(given.get("token", "").encode(), self.token.encode())
-        if not is_own_host or not has_token:
+        if not is_own_host or not compare_digest(given["token"].encode(), self.token.encode()):
             return 403, "text/plain", "Open the address that `archie console` printed."
         if path == "/":
             page = PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
             return 200, "text/html", page
-        if path != "/state":
+        routes = {"/state": self.state, "/trouble": self.trouble, "/agent": self.story}
+        if path not in routes:
             return 404, "text/plain", "There is no such page."
         try:
-            with self.database:
-                state = fleet(Desk(current_store(), self.checkout), given.get("element", ""))
+            return 200, "application/json", json.dumps(routes[path](given))
         except FAILURES as error:
             return 503, "text/plain", one_line(explain(error), 500)
-        return 200, "application/json", json.dumps(state)
 
 
-def serve_console(console: Console, port: int) -> None:
+def listener_for(console: Console, port: int) -> socketserver.TCPServer:
     from http.server import BaseHTTPRequestHandler
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
 
         def do_GET(self) -> None:
-            code, kind, text = console.respond(self.headers.get("Host", ""), port, self.path)
+            own_port = self.connection.getsockname()[1]
+            code, kind, text = console.respond(self.headers.get("Host", ""), own_port, self.path)
             self.send_response(code)
             self.send_header("Content-Type", f"{kind}; charset=utf-8")
             self.send_header("Content-Security-Policy", console.policy)
@@ -19324,14 +20143,30 @@ def serve_console(console: Console, port: int) -> None:
         allow_reuse_address = True
 
     try:
-        listener = Listener(("127.0.0.1", port), Handler)
+        return Listener(("127.0.0.1", port), Handler)
     except (OSError, OverflowError) as error:
         cause = f"cannot listen on port {port} ({error})"
         raise ArchieError(f"{cause}; choose another, or leave --port out") from None
+
+
+def serve_console(checkout: Checkout, port: int) -> None:
+    last = last_address()
+    console = Console(checkout, last.token)
+    advice = "Open that address in a browser. Ctrl-C stops the console."
+    try:
+        listener = listener_for(console, port or last.port)
+        kept = f"{listener.socket.getsockname()[1]} {last.token}\n"
+        replace_file(os.path.join(make_home(), "console"), kept, 0o600)
+    except ArchieError:
+        if port:
+            raise
+        listener = listener_for(console, 0)
+        advice += f" Its usual port, {last.port}, is taken, perhaps by another console."
     with listener:
-        port = listener.server_address[1]
-        print(f"http://127.0.0.1:{port}/?token={console.token}", flush=True)
-        print("Open that address in a browser. Ctrl-C stops the console.", file=sys.stderr)
+        print(
+            f"http://127.0.0.1:{listener.socket.getsockname()[1]}/?token={last.token}", flush=True
+        )
+        print(advice, file=sys.stderr)
         listener.serve_forever()
 
 
@@ -20368,19 +21203,19 @@ def run_doctor(caller: Caller) -> DoctorReport:
 
 @operation(
     "console",
-    "show the fleet and the model on a live page",
+    "who needs you, and what happened, on a live page",
     arguments=[
         Argument(
             name="port",
             shape="integer",
             cli="--port PORT",
-            about="on 127.0.0.1 (default: any that is free)",
+            about="on 127.0.0.1 (default: the last one, or any that is free)",
         )
     ],
     word=prints_itself,
 )
 def run_console(caller: Caller, port: int = 0) -> None:
-    serve_console(Console(caller.checkout), port)
+    serve_console(caller.checkout, port)
 
 
 @operation(

@@ -36,6 +36,7 @@ import pytest
 import archie
 import scenarios
 from archie import Call, Sighting
+from crowd import running_console
 from world import FILES, PATIENCE, Agent, Site, World, git_daemon, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__)
@@ -4638,6 +4639,17 @@ def test_what_two_machines_learn_apart_is_one_memory_and_no_import_revives_it(ma
     assert pair[0].ask("memory", "import", "old")["imported"] == 0
 
 
+def test_a_copy_of_a_home_folder_becomes_a_machine_of_its_own(machine):
+    first, second = machine(), machine()
+    first.ask("sync")
+    archie.connect.cache_clear()
+    shutil.rmtree(second.state)
+    shutil.copytree(first.state, second.state)
+    first.here.lease("--path", "src", "--exclusive")
+    assert second.here.lease("--path", "src", "--exclusive") is None
+    assert second.ask("sync")["machines"] == 2
+
+
 def test_a_deleted_ref_frees_no_lease_and_is_put_back(shop, machine):
     first, second = machine(), machine()
     first.here.lease("--path", "src")
@@ -6455,6 +6467,54 @@ def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, 
     state = json.loads(fetch("/state?TOKEN").text)
     assert state["conflicts"] == []
     assert column(state["agents"], "drift") == [["src/b.py"], []]
+
+
+def test_the_console_keeps_its_address_unless_that_is_taken(world):
+    with running_console(world) as (_, first), running_console(world) as (_, second):
+        assert first != second
+    with running_console(world) as (_, again):
+        assert again == first
+    assert (world.state / "console").stat().st_mode & 0o777 == 0o600
+
+
+def test_an_elements_details_drop_nothing_and_inherit_alike(modelled, fetch):
+    for number in range(12):
+        modelled.save({f"adr/{number}.md": f"# Keep API rule {number}\n"})
+        modelled.remember(f"Fact {number}", "x" * 900 + str(number), "--element", "API")
+    modelled.set_rule(forbid_pattern="x", **{"in": ["API"]})
+    details = json.loads(fetch("/state?TOKEN&element=Handlers").text)["details"]
+    sources = [column(details[kind], "source") for kind in ("rules", "decisions", "memories")]
+    assert sources == [["from API"], ["from API"] * 12, ["from API"] * 12]
+    assert len(details["memories"][0]["text"]) > 900
+
+
+def test_only_where_leases_conflict_is_contested(modelled, fetch):
+    modelled.lease("--element", "API", "--element", "Web")
+    modelled.lease("--path", "api/handlers/h.py", "--element", "Database")
+    state = json.loads(fetch("/state?TOKEN").text)
+    assert state["contested"] == ["Handlers"]
+    assert "holds a lease on API" in state["unlinked"][1]["reasons"][0]
+
+
+def test_the_consoles_commands_work_from_anywhere(shop, a, fetch):
+    a.write("n/new.py", "N = 1\n")
+    shop.ask("lease", "finish", shop.lease(), "--summary", "x", "--change-request")
+    shop.outside("rm n/new.py")
+    a.stop()
+    [loss] = json.loads(fetch("/trouble?TOKEN").text)["losses"]
+    [change] = json.loads(fetch("/state?TOKEN").text)["changes"]
+    assert f"archie changes merge {change['id']}" in shop.say("changes", "show", change["id"])
+    shop.shell(f"cd /; {loss['restore']}; cd /; {change['merge']}")
+    assert shop.shell("cat n/new.py; ls .archie.json") == "N = 1\n.archie.json\n"
+
+
+def test_a_slow_answer_is_reused_for_a_while(monkeypatch):
+    clock = itertools.count(0, 0.1)
+    monkeypatch.setattr(archie, "cpu_time", lambda: next(clock))
+    answers = archie.Answers()
+    assert [answers.get("q", lambda number=number: number) for number in (1, 2)] == [1, 1]
+    answers.known["q"].at -= 0.1 * archie.REST + 1
+    assert answers.get("q", lambda: 3) == 3
 
 
 # ---- Command line --------------------------------------------------------------------------------

@@ -23,6 +23,7 @@ import statistics
 import subprocess
 import sys
 import time
+import urllib.request
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -31,6 +32,7 @@ from pathlib import Path
 
 import archie
 import losses
+from crowd import crowded_world, folders, running_console
 from world import Agent, Json, World, git_daemon, tool_call, wait_for
 
 Job = Callable[[], object]
@@ -827,6 +829,41 @@ def bench_team() -> None:
     del os.environ["ARCHIE_HOME"]
 
 
+def cpu_seconds(pid: int) -> float:
+    """Of a process and the children that it has waited for."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
+
+
+def bench_console() -> None:
+    """The page's requests, with one agent open, while the agents go on editing."""
+    with crowded_world(ARCHIE, 40) as (world, agents), running_console(world) as (process, url):
+        origin, _, query = url.partition("/?")
+        client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def ask(route: str) -> Json:
+            with client.open(f"{origin}/{route}?{query}&session={agents[0].id}") as reply:
+                return dict(json.load(reply))
+
+        assert len(ask("state")["agents"]) > 40
+        assert ask("trouble")["losses"]
+        assert ask("agent")["patch"]
+        began = time.monotonic()
+        before = cpu_seconds(process.pid)
+        for beat in range(60):
+            pause = ask("state")["pause"]
+            if beat % 2:
+                ask("trouble")
+                ask("agent")
+            due = time.monotonic() + pause
+            agents[beat % 30].write(f"{folders()[beat % 30]}/m.py", f"RATE = {beat}\n")
+            time.sleep(max(due - time.monotonic(), 0))
+        share = (cpu_seconds(process.pid) - before) / (time.monotonic() - began)
+        report(
+            "console, 40 agents, 20 leases and 100 elements: share of a core", 100 * share, 5, "%"
+        )
+
+
 GROUPS = {
     "hook": bench_hook,
     "plugin": bench_plugin,
@@ -840,6 +877,7 @@ GROUPS = {
     "room": bench_room,
     "lines": bench_lines,
     "team": bench_team,
+    "console": bench_console,
     "rival": bench_rival,
 }
 

@@ -4,14 +4,11 @@ import asyncio
 import json
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
-from playwright.sync_api import expect, sync_playwright
 
 import claude_rig
 import codex_rig
@@ -387,37 +384,3 @@ def test_the_official_client_lists_and_calls_every_tool(world):
     env = {**world.env, **world.agent().variables()}
     server = StdioServerParameters(**mcp_server(world)["archie"], env=env, cwd=world.repo)
     assert asyncio.run(call_every_tool(server)) == 16
-
-
-@pytest.fixture
-def console(world):
-    """The address of a running console."""
-    command = [sys.executable, ARCHIE, "console"]
-    options = {"cwd": world.repo, "env": world.env, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **options) as process:
-        yield process.stdout.readline().strip()
-        process.terminate()
-
-
-def test_the_console_is_live_and_keeps_text_as_text(world, console):
-    task = "<script>alert(1)</script>"
-    world.archie("memory", "add", "Trap", "<img src=x onerror=alert(2)>", "--element", "src")
-    alerts = []
-    fetched = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page = browser.new_page()
-        page.on("dialog", lambda dialog: alerts.append(dialog))
-        page.on("pageerror", lambda error: alerts.append(error))
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(console)
-        expect(page.locator("#fleet")).to_contain_text("No agent is running")
-        world.agent()
-        world.archie("lease", "start", task, "--element", "src")
-        expect(page.locator("#fleet")).to_contain_text(task)
-        page.locator("g.leased").click()
-        expect(page.locator("#details")).to_contain_text("<img src=x")
-    assert alerts == []
-    assert fetched.count(console) == 1
-    origin = console.partition("?")[0]
-    assert all(url.startswith(origin) for url in fetched)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 
 from scripted import Json, Reply, ScriptedModel, event_stream
@@ -15,8 +16,7 @@ class MessagesModel(ScriptedModel):
     def answer(self, path: str, request: Json) -> Reply | None:
         if path != "/v1/messages":
             return None
-        self.requests.append(request)
-        step = self.next_step(bool(request.get("tools")))
+        step = self.next_step(request, bool(request.get("tools")))
         if "say" in step:
             block = {"type": "text", "text": step["say"]}
         else:
@@ -61,7 +61,14 @@ def stream_events(block: Json, model: str) -> list[Json]:
 
 
 def run(
-    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+    steps: list[Json],
+    *,
+    binary: str,
+    cwd: Path,
+    home: Path,
+    hooks: Json,
+    mcp: Json | None = None,
+    flags: Sequence[str] = (),
 ) -> Json:
     """Play `steps` through one headless run."""
     (home / ".claude").mkdir(parents=True, exist_ok=True)
@@ -69,7 +76,7 @@ def run(
     settings.write_text(json.dumps({"hooks": hooks}))
     tools = ["Bash", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Agent"]
     tools += [f"mcp__{name}" for name in [*(mcp or {}), "plugin_archie_archie"]]
-    command = [binary, "-p", "Do the scripted task.", "--output-format", "json"]
+    command = [binary, "-p", "Do the scripted task.", "--output-format", "json", *flags]
     command += ["--settings", str(settings)]
     command += ["--permission-mode", "acceptEdits", "--allowedTools", ",".join(tools)]
     command += ["--mcp-config", json.dumps({"mcpServers": mcp or {}})]

@@ -18,8 +18,7 @@ class ResponsesModel(ScriptedModel):
     def answer(self, path: str, request: Json) -> Reply | None:
         if path != "/v1/responses":
             return None
-        self.requests.append(request)
-        step = self.next_step()
+        step = self.next_step(request)
         item = message(step["say"]) if "say" in step else tool_call(step["tool"], step["input"])
         return event_stream(stream_events(item))
 

@@ -17,8 +17,7 @@ class ChatModel(ScriptedModel):
     def answer(self, path: str, request: Json) -> Reply | None:
         if path != "/v1/chat/completions":
             return None
-        self.requests.append(request)
-        step = self.next_step(bool(request.get("tools")))
+        step = self.next_step(request, bool(request.get("tools")))
         message: Json = {"role": "assistant", "content": step.get("say")}
         if "say" not in step:
             function = {"name": step["tool"], "arguments": json.dumps(step["input"])}

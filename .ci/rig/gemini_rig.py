@@ -17,8 +17,7 @@ class GenerateModel(ScriptedModel):
         method = path.rpartition(":")[2]
         if method not in ("generateContent", "streamGenerateContent"):
             return None
-        self.requests.append(request)
-        step = self.next_step(bool(request.get("tools")))
+        step = self.next_step(request, bool(request.get("tools")))
         if "say" in step:
             part = {"text": step["say"]}
         else:

@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
 
 class ScriptedModel(ThreadingHTTPServer):
     """A step is {"tool", "input"}, {"say": text}, {"call": callable} to run between turns, or
-    {"choose": callable}, which makes a step from the latest request."""
+    {"choose": callable}, which makes a step from the request."""
 
     def __init__(self, steps: list[Json]) -> None:
         super().__init__(("127.0.0.1", 0), Handler)
@@ -50,11 +50,12 @@ class ScriptedModel(ThreadingHTTPServer):
     def answer(self, path: str, request: Json) -> Reply | None:
         raise NotImplementedError
 
-    def next_step(self, plays: bool = True) -> Json:
+    def next_step(self, request: Json, plays: bool = True) -> Json:
+        self.requests.append(request)
         while plays and self.steps:
             step = self.steps.pop(0)
             if "choose" in step:
-                return dict(step["choose"](self.requests[-1]))
+                return dict(step["choose"](request))
             if "call" not in step:
                 return step
             step["call"]()

@@ -1,0 +1,269 @@
+"""The console in Chromium and Firefox. Run by `make e2e`."""
+
+import json
+import re
+import shutil
+import signal
+import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import claude_rig
+from crowd import ask_permission, crowded_world, running_console
+from world import World, wait_for
+
+ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
+BROWSERS = {
+    "chromium": {"executable_path": shutil.which("chromium")},
+    "firefox": {"executable_path": shutil.which("firefox-esr"), "channel": "moz-firefox"},
+}
+ELEMENTS = [
+    {"name": "constructor", "paths": ["src/"], "uses": ["__proto__"]},
+    {"name": "__proto__", "paths": ["docs/"]},
+    {"name": "tools/gen", "paths": ["tools/"]},
+]
+FOCUSED = "document.activeElement.dataset.value"
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module", params=BROWSERS)
+def browser(request):
+    with sync_playwright() as playwright:
+        yield getattr(playwright, request.param).launch(**BROWSERS[request.param])
+
+
+@pytest.fixture
+def page(browser):
+    faults = []
+    page = browser.new_page()
+    page.on("dialog", lambda dialog: faults.append(dialog))
+    page.on("pageerror", lambda error: faults.append(error))
+    yield page
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def world():
+    with World(ARCHIE, server=False, steady=True) as world:
+        world.save({".archie.json": {"elements": ELEMENTS}})
+        yield world
+        assert world.take_log() == ""
+
+
+@pytest.fixture
+def console(world, page):
+    """A running console's process, with the page open on it."""
+    with running_console(world) as (process, address):
+        page.goto(address)
+        expect(page.locator("#link")).to_have_text("live")
+        yield process
+
+
+@pytest.fixture(scope="module")
+def crowd():
+    with crowded_world(ARCHIE, 30) as (world, agents), running_console(world) as (_, address):
+        yield world, agents, address
+
+
+def box(page, name):
+    return page.locator(f'[id="select element:{name}"]')
+
+
+def test_it_is_live_and_keeps_text_as_text(world, page, console):
+    task = "<script>alert(1)</script>"
+    world.archie("memory", "add", "Trap", "<img src=x onerror=alert(2)>", "--path", "src")
+    expect(page.locator("#fleet")).to_contain_text("No agent is running")
+    world.archie("lease", "start", task, "--element", "constructor")
+    expect(page.locator("#fleet")).to_contain_text(task)
+    page.locator(".leased button").click()
+    page.get_by_text("Trap").click()
+    expect(page.get_by_text("<img src=x")).to_be_visible()
+    expect(box(page, "tools/gen")).to_contain_text("tools/gen")
+    loaded = page.evaluate("performance.getEntriesByType('resource').map(entry => entry.name)")
+    assert {url.split("/")[2] for url in loaded} == {page.url.split("/")[2]}
+
+
+def test_the_keyboard_does_it_all_and_keeps_its_place(world, page, console):
+    page.locator("#search").focus()
+    visited = []
+    for _ in range(4):
+        page.keyboard.press("Tab")
+        visited.append(page.evaluate(FOCUSED))
+    assert visited == ["", *(f"element:{each['name']}" for each in ELEMENTS)]
+    place = box(page, "tools/gen").bounding_box()
+    page.keyboard.press("Space")
+    expect(page.locator("#details h2")).to_have_text("tools/gen")
+    assert box(page, "tools/gen").bounding_box() == place
+    world.archie("lease", "start", "x", "--path", "tools", "--agent", "ada")
+    expect(box(page, "tools/gen")).to_contain_text("ada")
+    assert page.evaluate(FOCUSED) == "element:tools/gen"
+    page.keyboard.press("Enter")
+    assert page.evaluate("document.activeElement.id") == "details"
+    page.keyboard.press("Escape")
+    expect(page.locator("#details h2")).to_have_text("Details")
+    assert page.evaluate(FOCUSED) == "element:tools/gen"
+    page.keyboard.press("Enter")
+    page.reload()
+    expect(page.locator("#details h2")).to_have_text("tools/gen")
+
+
+def test_selected_text_outlasts_changes_around_it(world, page, console):
+    world.agent()
+    page.get_by_text("Work on the parser.").wait_for()
+    page.get_by_text("Work on the parser.").evaluate(
+        "node => getSelection().selectAllChildren(node)"
+    )
+    ask_permission(world.agent())
+    expect(page).to_have_title("(1 waiting) Archie")
+    assert page.evaluate("String(getSelection())") == "Work on the parser."
+
+
+def test_it_says_when_it_is_not_live_and_outlives_a_restart(world, page, console):
+    console.send_signal(signal.SIGSTOP)
+    expect(page.locator("#link")).to_contain_text("does not answer")
+    console.send_signal(signal.SIGCONT)
+    expect(page.locator("#link")).to_have_text("live")
+    console.kill()
+    expect(page.locator("body")).to_have_class("stale")
+    expect(page).to_have_title("(not live) Archie")
+    with running_console(world):
+        expect(page.locator("#link")).to_have_text("live")
+
+
+def test_every_project_can_be_reached_and_a_broken_model_is_an_error(world, page, console):
+    world.shell("git init -q ../other; echo '{' > ../other/.archie.json")
+    agent = world.agent(world.root / "other")
+    page.locator("#projects").get_by_text("other").click()
+    expect(page.locator("#fleet")).to_contain_text(agent.id[:8])
+    expect(page.get_by_role("alert")).to_contain_text("bad JSON")
+
+
+def test_in_a_crowd_those_who_wait_come_first_and_trouble_says_what_to_do(crowd, page):
+    _, agents, address = crowd
+    page.goto(address)
+    expect(page).to_have_title("(2 waiting) Archie")
+    assert page.locator("#waiting .urgent").last.bounding_box()["y"] < 300
+    details = page.locator("#details")
+    for card, expected in [
+        ("Change request", r'\+ +\{"name": "audit".*changes merge c-'),
+        ("Lost: 1 line", r"restore l-.*notes/plan.md"),
+        ("Will conflict", "main.*RATE = 2.*topic.*RATE = 3"),
+        (f"{agents[0].id[:8]}working", rf"m.pymodified by {agents[1].id[:8]}.*\+1.*\+RATE = 2"),
+    ]:
+        page.locator("main .card", has_text=card).first.click()
+        expect(details).to_contain_text(re.compile(expected, re.S))
+    first = page.locator("#fleet .card").first
+    expect(first).to_contain_text("Warned: high rule")
+    expect(first).to_contain_text(re.compile(f"19 files moved.*by {agents[1].id[:8]}"))
+
+
+MISPLACED = """() => {
+  const origin = document.querySelector("svg").getBoundingClientRect();
+  const areas = [...document.querySelectorAll(".box")].map(box => box.getBoundingClientRect());
+  const isOnAnEdge = ({x, y}) => areas.some(area => Math.abs(Math.max(
+    area.left - x - origin.x, x + origin.x - area.right,
+    area.top - y - origin.y, y + origin.y - area.bottom)) < 2);
+  const arrows = [...document.querySelectorAll("#arrows path")];
+  const endsOf = path => [0, path.getTotalLength()].map(at => path.getPointAtLength(at));
+  const ends = arrows.flatMap(endsOf);
+  const cut = [...document.querySelectorAll("main *")].filter(
+    node => !node.closest("svg, #diagram") || node.closest(".box")
+  ).filter(node => node.clientWidth && node.scrollWidth > node.clientWidth + 1);
+  return [arrows.length, ends.filter(end => !isOnAnEdge(end)).length, cut.length];
+}"""
+
+
+@pytest.mark.parametrize("width", [420, 960])
+def test_the_model_shows_one_level_that_fits(crowd, page, width):
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(crowd[2])
+    expect(page.locator(".box")).to_have_count(2)
+    page.get_by_text("Open 9 parts").click()
+    expect(page.locator(".box")).to_have_count(10)
+    assert page.evaluate(MISPLACED) == [9, 0, 0]
+    assert page.locator("#diagram").bounding_box()["height"] < 1000
+    page.locator("#search").fill("BILLING/API")
+    expect(page.locator(".box.contested")).to_contain_text(re.compile("agent-0.*agent-7.*agent-14"))
+    box(page, "billing/api").click()
+    expect(page.locator("#details")).to_contain_text("high · from billing")
+    assert 0 <= page.locator("#details h2").bounding_box()["y"] < 400
+
+
+USER = """
+import json, os, sys, time
+for line in sys.stdin:
+    message = json.loads(line)
+    result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}},
+              "serverInfo": {"name": "user", "version": "1"},
+              "tools": [{"name": "answer", "inputSchema": {"type": "object"}}]}
+    if message.get("method") == "tools/call":
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        given = message["params"]["arguments"]["input"]
+        verdict = json.dumps({"behavior": "allow", "updatedInput": given})
+        result = {"content": [{"type": "text", "text": verdict}]}
+    reply = {"result": result}
+    if message.get("method") == "server/discover":
+        reply = {"error": {"code": -32601, "message": "Unknown"}}
+    if "id" in message:
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+"""
+
+
+def test_claude_code_waits_at_a_permission_prompt_while_a_sibling_works(world, page, console):
+    """The prompt goes to an MCP tool that stands for the user, and answers when it is told to."""
+    world.save({".claude/settings.json": {"permissions": {"ask": ["Bash(touch *)"]}}})
+    shown = world.root / "shown"
+    answered = world.root / "answered"
+    sibling_is_done = world.repo / "done"
+
+    def subagent(prompt, **options):
+        return {"tool": "Agent", "input": {"description": prompt, "prompt": prompt, **options}}
+
+    def bash(command):
+        return {"tool": "Bash", "input": {"command": command}}
+
+    scripts = {
+        "SIBLING": [bash("echo 1 > one"), bash("echo 2 > done")],
+        "ASKER": [bash("touch asked")],
+        "scripted task": [subagent("SIBLING", run_in_background=True), subagent("ASKER")],
+    }
+    turns = Counter()
+
+    def choose(request):
+        who = next(name for name in scripts if name in json.dumps(request["messages"][0]))
+        if who == "SIBLING":
+            wait_for(shown.exists, "the page")
+        turns[who] += 1
+        return [*scripts[who], *[{"say": "Done."}] * 9][turns[who] - 1]
+
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(
+            claude_rig.run,
+            [{"choose": choose}] * 20,
+            binary=shutil.which("claude"),
+            cwd=world.repo,
+            home=world.home,
+            hooks=json.loads(world.archie("hook", "print", "claude").stdout)["hooks"],
+            mcp={"user": {"command": sys.executable, "args": ["-c", USER, str(answered)]}},
+            flags=["--permission-prompt-tool", "mcp__user__answer"],
+        )
+        try:
+            expect(page).to_have_title("(1 waiting) Archie")
+            shown.touch()
+            wait_for(lambda: turns["SIBLING"] == 3, "the sibling")
+            assert sibling_is_done.exists()
+            page.reload()
+            expect(page.locator("#waiting .urgent")).to_contain_text("Bash: touch")
+            assert not (world.repo / "asked").exists()
+        finally:
+            shown.touch()
+            answered.touch()
+    assert run.result()["returncode"] == 0
+    assert (world.repo / "asked").exists()
+    expect(page).to_have_title("Archie")
