@@ -2745,8 +2745,8 @@ class Harness:
     # Setting it up
     folder = ""  # of the user's settings, in the user's home
     folder_variable = ""  # names another
-    settings: Sequence[str] = ()  # files in that folder that hold its hooks
-    project_settings: Sequence[str] = ()  # likewise in a checkout
+    user_settings: Sequence[str] = ()  # files in that folder that hold its hooks
+    settings: Sequence[str] = ()  # likewise in a checkout
     instructions = "AGENTS.md"
     trust = ""  # what the user must do before it runs hooks
     needs_trust = False  # until then, it skips them without a word
@@ -2827,8 +2827,8 @@ class Claude(Harness):
     awaited = ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd")
     folder = ".claude"
     folder_variable = "CLAUDE_CONFIG_DIR"
-    settings = ("settings.json", "settings.local.json")
-    project_settings = (".claude/settings.json", ".claude/settings.local.json")
+    user_settings = ("settings.json", "settings.local.json")
+    settings = (".claude/settings.json", ".claude/settings.local.json")
     instructions = "CLAUDE.md"
     trust = "Trust the folder when asked; /hooks shows what is active."
     mcp = 'run `archie init`, or add to "mcpServers" in .mcp.json:\n"archie": {entry}'
@@ -2915,8 +2915,8 @@ class Codex(Harness):
     guarded = "^(Bash|apply_patch|mcp__.*)$"
     folder = ".codex"
     folder_variable = "CODEX_HOME"
-    settings = ("hooks.json",)
-    project_settings = (".codex/hooks.json",)
+    user_settings = ("hooks.json",)
+    settings = (".codex/hooks.json",)
     trust = (
         "Codex skips these hooks silently until you trust them in /hooks, "
         "and again after each change."
@@ -2978,8 +2978,8 @@ class Gemini(Harness):
     late_context = True
     timeout = 3000
     folder = ".gemini"
-    settings = ("settings.json",)
-    project_settings = (".gemini/settings.json",)
+    user_settings = ("settings.json",)
+    settings = (".gemini/settings.json",)
     trust = (
         "Trust the folder when asked. To have it read AGENTS.md, set "
         '"context": {"fileName": ["AGENTS.md", "GEMINI.md"]}.'
@@ -3053,8 +3053,8 @@ class Copilot(Harness):
     asks = True
     folder = ".copilot"
     folder_variable = "COPILOT_HOME"
-    settings = ("hooks/archie.json",)
-    project_settings = (".github/hooks/archie.json",)
+    user_settings = ("hooks/archie.json",)
+    settings = (".github/hooks/archie.json",)
     trust = "Trust the folder when asked."
     mcp = 'add to "mcpServers" in ~/.copilot/mcp-config.json:\n"archie": {entry}'
     mcp_is_global = True
@@ -9362,8 +9362,8 @@ class ConflictRow(TypedDict):
     line: int | None
     checkouts: list[str]
     branches: list[str]
-    sides: list[str]  # the first lines that each has there
     sessions: list[str]
+    sides: NotRequired[list[str]]  # the first lines that each has there
 
 
 class ConflictsReport(TypedDict):
@@ -9653,7 +9653,7 @@ def first_lines(data: bytes) -> str:
     return "\n".join(capped([printable(line[:300]) for line in lines], 30))
 
 
-def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
+def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> ConflictsReport:
     from concurrent.futures import ThreadPoolExecutor
 
     present = [tree for tree in worktrees_of(in_git(checkout)) if is_there(tree.root)]
@@ -9674,9 +9674,10 @@ def conflicts(db: Store, checkout: Checkout) -> ConflictsReport:
                 "line": clash.line,
                 "checkouts": [side.tree.root for side in pair],
                 "branches": [side.tree.branch or "detached HEAD" for side in pair],
-                "sides": [first_lines(clash.ours), first_lines(clash.theirs)],
                 "sessions": unique(flatten(map(authors, paths))),
             }
+            if with_sides:
+                row["sides"] = [first_lines(clash.ours), first_lines(clash.theirs)]
             rows.append(row)
     names = names_for(db, flatten(row["sessions"] for row in rows))
     return {"conflicts": rows, "worktrees": len(present), "names": names}
@@ -14645,6 +14646,8 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
             cause = f"{lease.id} is {lease.state} and holds no leases"
             raise ArchieError(f"{cause}; start a new work session to go on")
         desk.leases.save(replace(lease, heartbeat=desk.now))
+    if Team(desk).last.at < desk.now - LEASE_TIME / 3:  # no server is carrying heartbeats
+        tell_team(desk)
     return {"session": lease.id, "state": lease.state}
 
 
@@ -17671,9 +17674,9 @@ def mcp_command(text: str) -> str:
 
 
 def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
-    place = f"{tilde(harness.user_folder())}/{harness.settings[0]}, for every project"
+    place = f"{tilde(harness.user_folder())}/{harness.user_settings[0]}, for every project"
     if portable:
-        place = f"{harness.project_settings[0]}, to be committed"
+        place = f"{harness.settings[0]}, to be committed"
     entry = mcp_entry(portable and not harness.mcp_is_global)
     registration = harness.mcp.format(
         entry=json.dumps(entry),
@@ -18483,8 +18486,8 @@ def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) 
 
 def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
     """The files by which a harness runs Archie, and their commands."""
-    paths = [checkout.path(file) for file in harness.project_settings]
-    paths += [os.path.join(harness.user_folder(), file) for file in harness.settings]
+    paths = [checkout.path(file) for file in harness.settings]
+    paths += [os.path.join(harness.user_folder(), file) for file in harness.user_settings]
     if harness.has_plugin():
         paths.append(home("plugin", harness.name, PLUGIN_HOOKS))
     wiring = {path: wired_commands(path) for path in paths}
@@ -19981,7 +19984,7 @@ def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
 
 
 def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
-    report = conflicts(db, checkout)
+    report = conflicts(db, checkout, with_sides=True)
     return [
         {
             **row,
@@ -20654,7 +20657,7 @@ def run_model(caller: Caller) -> ModelReport:
 )
 def run_architecture(caller: Caller, task: str = "") -> str:
     model = load_model(caller.checkout)
-    targets = widened(model, aim_of(model, one_line(task, TASK_LIMIT)))
+    targets = widened(model, aim_of(model, one_line(task, TASK_LIMIT))) if task else []
     if targets:
         context = context_of(caller.desk, model, targets, task)
         return fitted(lambda most: word_architecture(context, most))

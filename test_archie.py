@@ -4504,6 +4504,15 @@ def test_a_teammates_lease_is_like_any_other(machine):
     assert column(briefing["memories"], "content") == ["Cursors are in"]
 
 
+def test_a_heartbeat_reaches_the_team_where_no_server_carries_it(machine, later):
+    first, second = machine(), machine()
+    held = first.here.lease("--path", "src")
+    later(25)
+    first.ask("lease", "heartbeat", held)
+    later(25)
+    assert second.here.gate("--path", "src")["gate"] == "warn"
+
+
 def test_cancelling_and_disabling_reach_the_team(machine):
     first, second = machine(), machine()
     first.ask("lease", "cancel", first.here.lease("--path", "docs"))
@@ -6639,6 +6648,27 @@ def fuzz_spool(shop, text):
         archie.word_drift(archie.drift(db, archie.Session(id=event.session)))
 
 
+def fuzz_aliases(shop, text):
+    shop.save({"tsconfig.json": encoded(text)})
+    resolver = archie.Resolver(archie.here(), ["src"])
+    for module in ("@/a", "conf", "src/b"):
+        resolver.resolve("src/main.ts", module)
+
+
+def fuzz_task(shop, text):
+    archie.word_briefing(archie.gate(archie.desk(), text))
+
+
+def fuzz_parcel(shop, text):
+    desk = archie.desk()
+    team = archie.Team(desk)
+    team.take_all(dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text)))
+    archie.word_briefing(archie.gate(desk, "x", paths=["src"]))
+    archie.word_leases(archie.list_work(desk, everything=True))
+    team.news(desk.memories.unsent())
+    team.report()
+
+
 def tool_message(name, **arguments):
     params = {"name": name, "arguments": arguments}
     return json.dumps({"id": 1, "method": "tools/call", "params": params})
@@ -6653,6 +6683,19 @@ PAYLOAD = """{"session_id": "s", "cwd": ".", "hook_event_name": "PreToolUse", "t
 SPOOL_LINE = """{"v": 1, "id": "i", "session": "s", "kind": "open", "at": 9.5, "pid": 1,
 "call": "c", "root": "/r", "shell": true, "programs": ["p"], "writes": {"/a": "rm"},
 "anchors": ["commit 1"], "sightings": [{"path": "/a", "role": "read", "at": 1, "size": 2}]}"""
+PARCEL = {
+    "v": 1,
+    "memory": {**EXPORT_LINE, "pins": ["/src/**"], "supersededBy": ""},
+    "revision": 1,
+    "written": 9_000_000_000,
+    "leases": [
+        {
+            **{"id": "w-1", "state": "active", "gate": "warn", "task": "T", "started": 1},
+            "heartbeat": 9_000_000_000,
+            "targets": [{"name": "a", "lineage": ["src"], "patterns": ["src/*/**"]}],
+        }
+    ],
+}
 SAMPLES = [
     (fuzz_shell, COMMAND_LINE),
     (fuzz_patch, PATCH),
@@ -6675,6 +6718,10 @@ SAMPLES = [
         fuzz_rpc,
         tool_message("start_work_session", task="fix src/a.py", paths=["a"], elements=["src"]),
     ),
+    (fuzz_aliases, json.dumps({**TREE["tsconfig.base.json"], "extends": "./tsconfig"})),
+    (fuzz_task, "Fix `src/a.py`, b.py and --json in the docs, and add tests"),
+    (fuzz_parcel, json.dumps(PARCEL)),
+    (fuzz_parcel, '{"v": 1, "forgotten": "m-1", "heir": "m-2"}'),
     (fuzz_payload, PAYLOAD),
     (fuzz_spool, SPOOL_LINE),
 ]
@@ -6702,6 +6749,12 @@ CALLS = {
         ("Bash", {"command": "cd src; git stash"}, {"stdout": "run_id=1"}),
     ],
     "codex": [("apply_patch", {"command": PATCH}, "Done"), ("Bash", {"command": "git add ."}, "")],
+    "copilot": [
+        ("Edit", {"path": "api/handlers/h.py", "old_str": "X", "new_str": "import db"}, {}),
+        ("Edit", PATCH, {}),
+        ("Write", {"path": "n.py", "file_text": ""}, {}),
+        ("Bash", {"command": "git stash"}, {}),
+    ],
     "gemini": [
         ("replace", FORBIDDEN, {"returnDisplay": SHOWN}),
         ("run_shell_command", {"command": "git stash", "dir_path": "src"}, {"llmContent": "x"}),

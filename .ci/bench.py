@@ -792,7 +792,7 @@ def bench_team() -> None:
         compare("sync with nothing new, against git ls-remote", first.sync, 1.5, ls_remote)
 
         exchange, commit = bare_fetch_and_push(first.checkout.root)
-        held = []
+        held: list[str] = []
 
         def tidy() -> None:
             archie.cancel(first.desk(), held.pop())
@@ -807,9 +807,7 @@ def bench_team() -> None:
         most = 0
         for beat in range(1, 1001):
             desk = team[1].desk()
-            desk.leases.save(
-                archie.replace(desk.find_lease(lease), heartbeat=desk.now - 100 * (beat % 2))
-            )
+            desk.leases.save(desk.find_lease(lease).but(heartbeat=desk.now - 100 * (beat % 2)))
             assert archie.sync(desk)["sent"]
             if beat % 50 == 49 or beat > 940:
                 listed = f"rev-list --objects --disk-usage {archie.TEAM_REF}"
