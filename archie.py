@@ -12364,14 +12364,13 @@ def word_annotations(report: CheckReport) -> str:
 # Public: TITLE_LIMIT, CONTENT_LIMIT, holds_tokens, MemoryRow, Memory, MemoriesReport,
 #   RememberReport, ShownMemory, ImportReport, update_index, word_memory, word_memories,
 #   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
-#   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, word_machine, ProposalRow, Desk,
-#   TEAM_REF, shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync,
-#   aim_of, widened, BRIEFING_LIMIT, Briefing, CancelReport, LeasesReport, conflicts_with,
-#   word_conflict, word_holders, is_barred, work_around, context_of, gate, heartbeat, cancel,
-#   list_work, word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel,
-#   ImpactReport, PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport,
-#   finish, word_finish, proposal_in_full, show_proposal, decide_proposal, word_proposal,
-#   word_proposals
+#   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, ProposalRow, Desk, TEAM_REF,
+#   shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync, aim_of,
+#   widened, BRIEFING_LIMIT, Briefing, CancelReport, LeasesReport, conflicts_with, word_conflict,
+#   word_holders, is_barred, work_around, context_of, gate, heartbeat, cancel, list_work,
+#   word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel, ImpactReport,
+#   PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport, finish,
+#   word_finish, proposal_in_full, show_proposal, decide_proposal, word_proposal, word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -13225,6 +13224,11 @@ class Lease(Record):
     def ends(self) -> float:
         return self.closed or self.lapses or self.heartbeat + LEASE_TIME
 
+    def holder(self) -> str:
+        """Its agent, with the user and machine if it is a teammate's."""
+        where = f" ({quote(self.user, 60)} on {quote(self.machine, 60)})" if self.origin else ""
+        return quote(self.agent, 60) + where
+
     def target_names(self) -> list[str]:
         return [target.name for target in self.targets]
 
@@ -13922,8 +13926,8 @@ class Team:
         path = os.path.join(make_home("cache"), f"team-{digest_of(self.project)}.lock")
         lock = self.lock = open(open_private(path), "rb")
         has_turn = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), self.patience)
-        left = max(self.patience - (time.monotonic() - self.began), 0.5)
-        self.remote = Remote(self.desk.checkout, self.name, left)
+        waited = time.monotonic() - self.began if self.last.fault else 0  # on the same silence
+        self.remote = Remote(self.desk.checkout, self.name, max(self.patience - waited, 0.5))
         if has_turn:
             self.attempt(self.receive)
         else:
@@ -13941,9 +13945,8 @@ class Team:
         return known or Exchange(machine=os.urandom(8).hex())
 
     def note(self, exchange: Exchange) -> None:
-        self.db.write(
-            "INSERT OR REPLACE INTO exchanges VALUES (?, ?)", self.project, exchange.dumps()
-        )
+        sql = "INSERT OR REPLACE INTO exchanges VALUES (?, ?)"
+        self.db.write(sql, self.project, exchange.dumps())
         self.last = exchange
 
     def attempt(self, step: Callable[[], T]) -> T | None:
@@ -13975,9 +13978,8 @@ class Team:
     def mirror(self, name: str, body: str | None, fault: str = "") -> None:
         self.db.write("DELETE FROM parcels WHERE project = ? AND name = ?", self.project, name)
         if body is not None:
-            self.db.write(
-                "INSERT INTO parcels VALUES (?, ?, ?, ?)", self.project, name, body, fault
-            )
+            row = (self.project, name, body, fault)
+            self.db.write("INSERT INTO parcels VALUES (?, ?, ?, ?)", *row)
 
     def skipped(self) -> dict[str, str]:
         """The parcels that cannot be read, each with the cause."""
@@ -14030,17 +14032,15 @@ class Team:
         lacks_some = False
         if not self.last.tip:  # what then arrives is struck off
             memories.mark_all_unsent()
-        graves_first = sorted(
-            changes, key=lambda name: b'"forgotten"' not in (changes[name] or b"")
-        )
-        for name in graves_first:
+        graves = [name for name, data in changes.items() if b'"forgotten":' in (data or b"")]
+        for name in unique([*graves, *changes]):
             data = changes[name]
             if data is None:
                 self.mirror(name, None)
                 lacks_some |= name.startswith("memories/")
             elif not self.take(name, data):
                 lacks_some = True
-        if any(b'"forgotten"' in (data or b"") for data in changes.values()):
+        if graves:
             memories.mend_lines()
         if lacks_some:
             memories.mark_all_unsent()
@@ -17183,8 +17183,7 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
     for lease in desk.rivals():
         if lease.targets:
             held = some(lease.target_names(), 3)
-            who = quote(lease.agent, 60) + (lease.origin and f" ({word_machine(lease.row())[1:]})")
-            lines.append(f"{who} holds {held} for {quote(lease.task, 80)}")
+            lines.append(f"{lease.holder()} holds {held} for {quote(lease.task, 80)}")
     if lines:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
 
@@ -18766,7 +18765,9 @@ main { padding: 0 20px 40px }
 .close { position: sticky; top: 10px; float: right; margin: 10px 0 0 10px }
 @media (max-width: 899px) {
   header, main { width: auto; padding-inline: 12px }
-  #details { inset: 30% 0 0; padding-inline: 12px; border-top: 2px solid var(--blue) }
+  html:has(#details:not(.empty)) { scroll-padding-bottom: 62vh }  /* so that the focus shows */
+  main { padding-bottom: 62vh }
+  #details { inset: 40% 0 0; padding-inline: 12px; border-top: 2px solid var(--blue) }
   #details.empty { display: none }
 }
 
@@ -18841,6 +18842,7 @@ pre { white-space: pre-wrap }
 .box.outside { background: var(--page); border: 2px dashed var(--faint) }
 .box.leased { background: var(--glow); border-color: var(--amber) }
 .box.contested { background: var(--blush); border-color: var(--red) }
+.crowd:has(.near) .box:not(.near) { opacity: .45 }
 .box.chosen { box-shadow: 0 0 0 3px var(--ink) }
 svg { position: absolute; inset: 0; width: 100%; height: 100%; overflow: visible }
 svg { z-index: 1; pointer-events: none }
@@ -18919,7 +18921,7 @@ function shortTopic(title, name, items, instead) {
 }
 
 function shortList(name, cards) {
-  if (cards.length <= SHORT_LIST) return cards;
+  if (cards.length <= SHORT_LIST + 1) return cards;
   if (expanded.has(name)) return [cards, button("expand", name, {}, `Show fewer ${name}`)];
   const more = button("expand", name, {}, `Show all ${cards.length} ${name}`);
   return [cards.slice(0, SHORT_LIST), more];
@@ -18965,8 +18967,14 @@ function show(id, ...children) {
   update(byId(id), [...node("div", {}, children).childNodes]);
 }
 
+function focusOn(element, preventScroll = false) {
+  const isShown = element?.getClientRects().length;
+  (isShown ? element : byId("needs")).focus({preventScroll});
+}
+
 function draw() {
   const focused = document.activeElement.id;
+  const isByKeyboard = document.activeElement.matches(":focus-visible");
   drawConnection();
   if (!fleet) return;
   show("projects", fleet.projects.length > 1 && fleet.projects.map(projectButton));
@@ -18977,8 +18985,8 @@ function draw() {
   drawModel();
   show("details", detailsPart());
   byId("details").classList.toggle("empty", !place.open);
-  if (focused && document.activeElement === document.body) {  // it has moved to another list
-    byId(focused)?.focus({preventScroll: true});
+  if (focused && document.activeElement === document.body) {  // it has moved, or gone
+    focusOn(byId(focused) ?? byId("details"), !isByKeyboard);
   }
 }
 
@@ -19039,13 +19047,13 @@ function changeDetails(change) {
 function troublePart() {
   if (!trouble) return note("Looking…");
   const isCalm = !trouble.losses.length && !trouble.merges.length && !fleet.conflicts.length;
-  const clashes = fleet.conflicts.map(text => div("card bad", bold("Leases overlap: "), text));
+  const clash = text => div("item", span("conflict", "Leases overlap: "), text);
   return [
-    isCalm && !trouble.faults.length && note("Nothing is known to be lost, or to conflict."),
+    isCalm && !trouble.faults.length && note("None is known in this project."),
     trouble.faults.map(text => div("card error", `Could not be checked: ${text}`)),
     shortList("losses", trouble.losses.map(lossCard)),
     shortList("merge conflicts", trouble.merges.map(mergeCard)),
-    shortList("lease conflicts", clashes),
+    shortList("lease conflicts", fleet.conflicts.map(clash)),
     trouble.age > 10 && note(`Checked ${trouble.age}s ago.`),
   ];
 }
@@ -19066,6 +19074,7 @@ function lossDetails(loss) {
     node("h2", {}, `Loss ${loss.id}`),
     note(`Destroyed ${loss.ago} ${loss.doer}`),
     topic("To get it back", [command(loss.restore)]),
+    topic("To see the text first", [command(`${loss.restore} --print`)]),
     topic("Files", loss.files.map(item)),
   ];
 }
@@ -19124,9 +19133,13 @@ function agentCard(agent) {
     agent.in_conflict && span("conflict", "lease conflict"),
     when(isWaiting ? `asked ${agent.asked}` : agent.seen),
   );
-  const lines = isWaiting ? [] : [agent.work.map(leaseSummary), movedSummary(agent.moved)];
+  const lines = [
+    writtenSummary(agent.written),
+    agent.work.map(leaseSummary),
+    movedSummary(agent.moved),
+  ];
   const task = agent.prompt && span("", agent.prompt);
-  return card("agent", agent.session, isWaiting ? "urgent" : "", head, task, lines);
+  return card("agent", agent.session, isWaiting ? "urgent" : "", head, task, !isWaiting && lines);
 }
 
 const paneOf = agent => agent.pane && `pane ${agent.pane}`;
@@ -19149,6 +19162,11 @@ function leaseLines(lease) {
     div("", lease.task),
     lease.reasons.map(reason => div("warn", `Warned: ${reason}`)),
   ];
+}
+
+function writtenSummary(paths) {
+  const more = paths.length > 2 && ` and ${count(paths.length - 2, "other file")}`;
+  return paths.length > 0 && span("faint", `Wrote ${paths.slice(0, 2).join(", ")}`, more);
 }
 
 function movedSummary(moved) {
@@ -19178,11 +19196,11 @@ function storyDetails() {
     story.unsure.length > 0 && note(unsure),
   ];
   return [
+    story.age > 5 && note(`As it was ${story.age}s ago.`),
     shortTopic("Moved under it", "files", story.moved.map(movedItem), note("Nothing.")),
     shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), note("None.")),
     topic("Its uncommitted changes", [changes]),
     story.patch && topic("To see them in a terminal", [command(story.diff)]),
-    story.age > 10 && note(`Checked ${story.age}s ago.`),
   ];
 }
 
@@ -19230,7 +19248,8 @@ function currentLevel() {
 function searchResults() {
   const matches = element => {
     const text = [element.name, element.description, ...element.paths].join(" ");
-    return text.toLowerCase().includes(search.toLowerCase());
+    const holdsIt = element.paths.some(path => search.startsWith(path));
+    return holdsIt || text.toLowerCase().includes(search.toLowerCase());
   };
   const names = fleet.elements.filter(matches).map(element => element.name);
   return {above: [], names, outside: [], uses: []};
@@ -19251,7 +19270,7 @@ function layersOf({names, uses}) {
   return [...layers, loners].filter(layer => layer.length);
 }
 
-function box(element, isOutside) {
+function box(element, isOutside, isNear) {
   const isWithin = name => elementNamed(name)?.lineage.includes(element.name);
   const marks = new Map(Object.entries(fleet.marks).filter(([name]) => isWithin(name)));
   const holders = marks.get(element.name) ?? [];
@@ -19264,6 +19283,7 @@ function box(element, isOutside) {
     isOutside && "outside",
     marks.size > 0 && "leased",
     isContested && "contested",
+    isNear && "near",
     place.open === key && "chosen",
   ]);
   const face = button(
@@ -19290,10 +19310,11 @@ function drawModel() {
     const current = !search && index === all.length - 1 && "location";
     return button("level", name, {"id": `crumb ${name}`, "aria-current": current}, name || "Top");
   };
-  const boxNamed = name => box(elementNamed(name), level.outside.includes(name));
-  const layers = isCrowded ? [level.names] : layersOf(level);
-  const chosen = place.open.replace(/^element:/, "");
+  const chosen = selected("element");
   const arrows = level.uses.filter(pair => !isCrowded || pair.includes(chosen));
+  const isNear = name => isCrowded && arrows.flat().includes(name);
+  const boxNamed = name => box(elementNamed(name), level.outside.includes(name), isNear(name));
+  const layers = isCrowded ? [level.names] : layersOf(level);
   show("crumbs", ["", ...level.above.toReversed()].map(crumb));
   show("legend", legendFor(level, isCrowded));
   show("boxes", layers.map(names => div("layer", names.map(boxNamed))));
@@ -19306,7 +19327,8 @@ function legendFor(level, isCrowded) {
   if (!level.names.length) return fleet.error ? "The model cannot be read." : "It has no elements.";
   const arrows = isCrowded ? "Select a box to see its arrows." : "An arrow points at what is used.";
   const dashes = " Dashed boxes lie outside this level.";
-  return [level.uses.length > 0 && arrows, level.outside.length > 0 && dashes];
+  const derived = fleet.source === "derived" && "Derived from the code. ";
+  return [derived, level.uses.length > 0 && arrows, level.outside.length > 0 && dashes];
 }
 
 // ---- Arrows. They are measured from the boxes, wherever the browser has put those.
@@ -19371,6 +19393,7 @@ function elementDetails(element) {
     node("h2", {}, element.name),
     note(dotted(element.kind, element.parent && `in ${element.parent}`, element.paths)),
     node("p", {}, element.description),
+    fleet.contested.includes(element.name) && span("conflict", "Leases conflict here."),
     topic("Uses", names(element.uses)),
     topic("Used by", names(users.map(user => user.name))),
     !details ? note("Looking…") : [
@@ -19413,7 +19436,7 @@ function detailsPart() {
   }
   const [describe, find] = DETAILS.get(kind);
   const subject = find(selected(kind));
-  const absence = node("h2", {}, trouble ? "That is no longer there." : "Looking…");
+  const absence = node("h2", {}, trouble ? "That has been settled, or has gone." : "Looking…");
   const body = node("div", {id: `about ${place.open}`}, subject ? describe(subject) : absence);
   return [button("close", "", {class: "small close"}, "Close"), body];
 }
@@ -19425,17 +19448,23 @@ function placeInAddress() {
   return {project: "", level: "", open: "", ...given};
 }
 
-function go(changes) {
+function go(changes, isAStep = false) {
   place = {...place, ...changes};
   const given = Object.entries(place).filter(([, value]) => value);
-  history.replaceState(null, "", `#${new URLSearchParams(given)}`);
+  history[isAStep ? "pushState" : "replaceState"](null, "", `#${new URLSearchParams(given)}`);
   draw();
   for (const poller of POLLERS) poller.now();
 }
 
+function returnToPlace() {
+  draw();
+  const target = byId(`select ${place.open}`) ?? (place.level ? byId("model") : null);
+  target?.scrollIntoView({block: "nearest"});
+}
+
 function openLevel(name) {
   search = byId("search").value = "";
-  go({level: name});
+  go({level: name}, true);
   byId(`crumb ${name}`).focus();
 }
 
@@ -19451,7 +19480,7 @@ const ACTIONS = {
   close() {
     const opener = byId(`select ${place.open}`);
     go({open: ""});
-    opener?.focus({preventScroll: true});
+    focusOn(opener, true);
   },
   jump(id) {
     byId(id).scrollIntoView();
@@ -19460,7 +19489,7 @@ const ACTIONS = {
   level: openLevel,
   project(root) {
     trouble = null;
-    go({project: root, level: "", open: ""});
+    go({project: root, level: "", open: ""}, true);
   },
   expand(name) {
     if (!expanded.delete(name)) expanded.add(name);
@@ -19521,8 +19550,10 @@ async function askForFleet() {
     draw();
   }, PATIENCE);
   try {
+    const isFirst = !fleet;
     fleet = await ask("/state", {element: selected("element")});
     fault = "";
+    if (isFirst) returnToPlace();
   } catch (error) {
     fault = error.cause === "refused" ? error.message : "start `archie console` again.";
   }
@@ -19564,7 +19595,7 @@ PAGE = """<!doctype html>
 <main>
   <nav id="projects" class="row" aria-label="Projects"></nav>
   <div id="errors"></div>
-  <h2>Waiting for you</h2>
+  <h2 id="needs" tabindex="-1">Waiting for you</h2>
   <div id="waiting"></div>
   <h2>Losses and conflicts</h2>
   <div id="trouble"></div>
@@ -19593,7 +19624,8 @@ PAGE = """<!doctype html>
 # ---- Console views -------------------------------------------------------------------------------
 # What the page is told. It asks every second or two, so what is slow to work out is reused.
 
-REST = 130  # times its own cost, for which an answer is reused: under 1% of a core for each
+REST = 160  # times its own cost, for which an answer is reused: under 1% of a core for each
+BURST = 2  # rests that may be taken later, to show news at once
 CHEAP = 0.004  # seconds; an answer that costs less is always fresh
 SHOWN_PATCH = 200_000  # characters
 
@@ -19610,6 +19642,12 @@ class Answer(Record):
     value: Any
     at: float
     cost: float
+    news: object  # what it was worked out after
+    rested: float  # when all the work on this question will have been made up for
+
+    def stands(self, now: float, news: object) -> bool:
+        advance = BURST * REST * self.cost if news != self.news else 0
+        return self.cost > CHEAP and now < self.rested - advance
 
 
 class Answers:
@@ -19621,14 +19659,17 @@ class Answers:
     def age(self, question: str) -> int:
         return int(time.monotonic() - self.known[question].at)
 
-    def get(self, question: str, work_out: Callable[[], T]) -> T:
+    def get(self, question: str, work_out: Callable[[], T], news: object = None) -> T:
+        """`news` is anything that differs when the answer may."""
         now = time.monotonic()
         old = self.known.get(question)
-        if not old or old.cost < CHEAP or now > old.at + REST * old.cost:
+        if not old or not old.stands(now, news):
             before = cpu_time()
             value = work_out()
-            recent = {key: each for key, each in self.known.items() if each.at > now - 600}
-            answer = Answer(value=value, at=time.monotonic(), cost=cpu_time() - before)
+            cost = cpu_time() - before
+            rested = max(now, old.rested if old else 0) + (REST * cost if cost > CHEAP else 0)
+            answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
+            recent = {key: each for key, each in self.known.items() if each.rested > now - 60}
             self.known = {**recent, question: answer}
         result: T = self.known[question].value
         return result
@@ -19651,15 +19692,19 @@ class MovedFile(TypedDict):
     brief: str  # the same with ids alone
 
 
-class SessionCard(StatusRow):
+class SessionFiles(TypedDict):
+    drift: list[str]
+    moved: list[MovedFile]
+    written: list[str]
+
+
+class SessionCard(StatusRow, SessionFiles):
     place: str
     is_here: bool  # in the project that is shown
     seen: str
     asked: str
     in_conflict: bool
     work: list[LeaseCard]
-    drift: list[str]
-    moved: list[MovedFile]
 
 
 class ProjectCard(TypedDict):
@@ -19701,6 +19746,7 @@ class ModelView(TypedDict):
     elements: list[ElementBox]
     marks: dict[str, list[str]]  # the holders of leases on each element
     contested: list[str]  # the elements in which leases conflict
+    source: NotRequired[str]
     details: ElementDetails | None
     error: NotRequired[str]
 
@@ -19736,7 +19782,8 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
 
     def rule_binding(rule: Rule) -> Binding:
         scope = source([each.name for each in rule.inside]) if rule.inside else "everywhere"
-        return binding(rule.title, rule.title, rule.severity, rule.suggestion, scope)
+        text = joined("\n", joined(": ", rule.check, ", ".join(rule.values)), rule.suggestion)
+        return binding(rule.title, rule.title, rule.severity, text, scope)
 
     def decision_binding(row: DecisionRow) -> Binding:
         owners = [key for key in mentioners if any(row["path"] == d.path for d in mentioners[key])]
@@ -19774,7 +19821,7 @@ class Overlap(Record):
     targets: Sequence[Target]
 
     def word(self) -> str:
-        doing = f"{quote(self.second.agent)} is working on {some(self.second.target_names())}"
+        doing = f"{self.second.holder()} is working on {some(self.second.target_names())}"
         [held] = word_holders(conflicts_with(self.second.targets, [self.first]))
         return f"{doing}, while {held}"
 
@@ -19794,7 +19841,7 @@ def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
 
 
 def lease_card(lease: Lease) -> LeaseCard:
-    unknown = "its reasons are not known here; `archie gate` gives today's"
+    unknown = "the reasons stay on its machine" if lease.origin else "the reasons were not kept"
     reasons = list(lease.reasons or [unknown]) if lease.gate == "warn" else []
     return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
 
@@ -19816,6 +19863,16 @@ def moved_under(db: Store, session: Session) -> list[MovedFile]:
         for row in rows
         if row["by"] != "self"
     ]
+
+
+def files_around(db: Store, session: Session) -> SessionFiles:
+    moved = moved_under(db, session)
+    written = map(Checkout(root=session.root).relative, sorted(written_by(db, session.id)))
+    return {
+        "drift": [file["path"] for file in moved],
+        "moved": moved,
+        "written": [one_line(path, 1000) for path in written],
+    }
 
 
 def waiting_row(db: Store, session: Session) -> StatusRow:
@@ -19846,9 +19903,10 @@ class FleetView:
 
     def cards(self, leases: Sequence[LeaseCard], clashing: Container[str]) -> list[SessionCard]:
         db = self.desk.db
-        moved = self.answers.get(
-            "drift", lambda: {each.id: moved_under(db, each) for each in self.sessions}
+        files = self.answers.get(
+            "drift", lambda: {each.id: files_around(db, each) for each in self.sessions}
         )
+        unknown = SessionFiles(drift=[], moved=[], written=[])
         cards: list[SessionCard] = [
             {
                 **waiting_row(db, session),
@@ -19858,12 +19916,14 @@ class FleetView:
                 "asked": ago(iso(session.latest("wait", "alert"))),
                 "in_conflict": session.id in clashing,
                 "work": [lease for lease in leases if lease["linked"] == session.id],
-                "drift": [file["path"] for file in moved.get(session.id, ())],
-                "moved": moved.get(session.id, []),
+                **files.get(session.id, unknown),
             }
             for session in self.sessions
         ]
-        return sorted(cards, key=lambda card: card["state"] != "waiting")
+        asked = {
+            each.id: each.latest("wait", "alert") for each in self.sessions if each.is_waiting()
+        }
+        return sorted(cards, key=lambda card: asked.get(card["session"], math.inf))
 
     def projects(self, cards: Iterable[SessionCard]) -> list[ProjectCard]:
         waiting = {card["session"] for card in cards if card["state"] == "waiting"}
@@ -19903,6 +19963,7 @@ class FleetView:
         for lease in leases:
             for element in model.elements_in(lease.targets):
                 view["marks"].setdefault(element.name, []).append(lease.agent)
+        view["source"] = model.source
         shared = flatten(overlap.targets for overlap in overlaps)
         view["contested"] = [element.name for element in model.elements_in(shared)]
         if name in model.targets:
@@ -19934,6 +19995,7 @@ class FleetView:
 
 class LossCard(TypedDict):
     id: str
+    at: str
     ago: str
     doer: str
     files: list[LostFile]
@@ -19974,7 +20036,8 @@ def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
     return [
         {
             "id": row["id"],
-            "ago": ago(row["at"]),
+            "at": row["at"],
+            "ago": "",
             "doer": word_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
             "files": [{**file, "authors": named(file["authors"])} for file in row["files"]],
             "restore": command_at(checkout, "restore", row["id"]),
@@ -19999,10 +20062,11 @@ def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
 
 def trouble_in(db: Store, checkout: Checkout) -> Trouble:
     trouble: Trouble = {"losses": [], "merges": [], "faults": [], "age": 0}
+    if not checkout.git_dir:
+        return {**trouble, "faults": ["this folder is not in git, so no work is kept here"]}
     try:
-        if checkout.git_dir:
-            trouble["losses"] = loss_cards(db, checkout)
-        if checkout.git_dir and os.path.isdir(f"{checkout.common_dir()}/worktrees"):
+        trouble["losses"] = loss_cards(db, checkout)
+        if os.path.isdir(f"{checkout.common_dir()}/worktrees"):
             trouble["merges"] = merge_cards(db, checkout)
     except FAILURES as error:
         trouble["faults"].append(one_line(explain(error), 500))
@@ -20089,13 +20153,16 @@ class Console:
                 each.root == given["project"] for each in live_sessions(db)
             ):
                 checkout = checkout_of(given["project"])
-            trouble = self.slow_answers.get(checkout.root, lambda: trouble_in(db, checkout))
+            work_out = functools.partial(trouble_in, db, checkout)
+            trouble = self.slow_answers.get(checkout.root, work_out, last_sighting_row(db))
+            for loss in trouble["losses"]:
+                loss["ago"] = ago(loss["at"])
             return {**trouble, "age": self.slow_answers.age(checkout.root)}
 
     def story(self, given: Mapping[str, str]) -> Story:
         with self.slowly() as db:
             session = find_session(db, self.checkout, given["session"])
-            story = self.slow_answers.get(session.id, lambda: story_of(db, session))
+            story = self.slow_answers.get(session.id, lambda: story_of(db, session), session.last)
             return {**story, "age": self.slow_answers.age(session.id)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:

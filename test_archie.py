@@ -5730,6 +5730,9 @@ def test_a_protected_file_counts_when_a_command_changes_it_and_not_when_git_rest
     assert "docs/notes.md:1: [critical]" in a.prompted()
     a.bash("git restore docs")
     assert a.prompted() == ""
+    shop.outside("echo More >> docs/notes.md; git stash -q")
+    a.bash("git checkout stash -- docs/notes.md")
+    assert "broke a rule" not in a.prompted()
 
 
 # ---- Guard ---------------------------------------------------------------------------------------
@@ -6476,6 +6479,7 @@ def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, 
     state = json.loads(fetch("/state?TOKEN").text)
     assert state["conflicts"] == []
     assert column(state["agents"], "drift") == [["src/b.py"], []]
+    assert column(state["agents"], "written") == [["src/a.py"], ["src/b.py"]]
 
 
 def test_the_console_keeps_its_address_unless_that_is_taken(world):
@@ -6517,13 +6521,15 @@ def test_the_consoles_commands_work_from_anywhere(shop, a, fetch):
     assert shop.shell("cat n/new.py; ls .archie.json") == "N = 1\n.archie.json\n"
 
 
-def test_a_slow_answer_is_reused_for_a_while(monkeypatch):
-    clock = itertools.count(0, 0.1)
+def test_a_slow_answer_is_reused_for_a_while_and_news_may_jump_the_queue(monkeypatch):
+    clock = itertools.count(0, 0.125)
     monkeypatch.setattr(archie, "cpu_time", lambda: next(clock))
     answers = archie.Answers()
-    assert [answers.get("q", lambda number=number: number) for number in (1, 2)] == [1, 1]
-    answers.known["q"].at -= 0.1 * archie.REST + 1
-    assert answers.get("q", lambda: 3) == 3
+    works = itertools.count(1)
+    got = [answers.get("q", lambda: next(works), news) for news in "aabcde"]
+    assert got == [1, 1, 2, 3, 3, 3]
+    answers.known["q"].rested = 0
+    assert answers.get("q", lambda: next(works), "c") == 4
 
 
 # ---- Command line --------------------------------------------------------------------------------

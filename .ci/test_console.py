@@ -194,6 +194,17 @@ def test_the_model_shows_one_level_that_fits(crowd, page, width):
     assert 0 <= page.locator("#details h2").bounding_box()["y"] < 400
 
 
+def test_in_a_narrow_window_the_details_hide_no_focus(crowd, page):
+    page.set_viewport_size({"width": 420, "height": 800})
+    page.goto(crowd[2])
+    page.locator("#waiting .card").first.focus()
+    page.keyboard.press("Enter")
+    for _ in range(8):
+        page.keyboard.press("Tab")
+        top = page.evaluate("document.activeElement.getBoundingClientRect().top")
+        assert 0 <= top < page.locator("#details").bounding_box()["y"]
+
+
 USER = """
 import json, os, sys, time
 for line in sys.stdin:
