@@ -3210,6 +3210,7 @@ SECRET_PLACES = (  # in a prompt, what follows the first group is a secret
     r"(://)[^\s/]+(?=@)",
 )
 SPOKEN_SECRET = rf"(?i)(\b\w*?({SECRET_WORD})(?: (?:for|of) \S+)?( is| was| to| of)?:? )({VALUE})"
+BASE64 = r"[A-Za-z0-9+/]{30,}"
 NO_SECRET = frozenset(  # what people say after "password" or "the key is"
     """a an and are as at auth being but by change changes check checks confirmation empty expired
     expiry field fields file flow for form from hash hashes hashing in incorrect input invalid is
@@ -3248,18 +3249,35 @@ def mask_random(match: re.Match[str]) -> str:
     return MASK if is_mixed or is_long_for_a_name else word
 
 
+def looks_random(word: str) -> bool:
+    return len(word) > 4 and any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+
+
 def mask_labelled(text: str) -> str:
-    """Also without what a label gives away, as in `password=...`."""
+    """Also without what its label and its look give away. `primary key: order_id` stays."""
+
+    def after_label(match: re.Match[str]) -> str:
+        label = match[1]
+        is_assigned_password = re.search(r"(?i)(?:passw|pwd|secret)\w*=$", label)
+        is_secret = is_assigned_password or looks_random(match[0].removeprefix(label))
+        return label + MASK if is_secret else match[0]
+
+    def in_base64(match: re.Match[str]) -> str:
+        return mask_base64(match) if looks_random(match[0]) else match[0]
+
     text = mask_tokens(text)
-    for place in SECRET_PLACES:
-        text = re.sub(place, rf"\1{MASK}", text)
-    return text
+    for place in (*SECRET_PLACES, SPOKEN_SECRET):
+        text = re.sub(place, after_label, text)
+    return re.sub(BASE64, in_base64, text)
 
 
 def mask(line: str) -> str:
     """A prompt's line without the words that could be credentials. It masks too much by choice."""
-    line = re.sub(SPOKEN_SECRET, mask_spoken, mask_labelled(line))
-    line = re.sub(r"[A-Za-z0-9+/]{30,}", mask_base64, line)
+    line = mask_tokens(line)
+    for place in SECRET_PLACES:
+        line = re.sub(place, rf"\1{MASK}", line)
+    line = re.sub(SPOKEN_SECRET, mask_spoken, line)
+    line = re.sub(BASE64, mask_base64, line)
     return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
 
 
@@ -10032,6 +10050,8 @@ def names_overlap(a: str, b: str) -> bool:
 
 def overlap(a: str, b: str) -> bool:
     """Whether some file could match both of two patterns in normal form."""
+    if "*" not in a + b:
+        return a == b
     a_head = a.partition("*")[0]
     b_head = b.partition("*")[0]
     start_alike = a_head.startswith(b_head.rstrip("/")) or b_head.startswith(a_head.rstrip("/"))
@@ -10400,12 +10420,17 @@ class Resolver:
         entry = first_of(filter(self.entries(folder).__contains__, names))
         return entry and os.path.join(folder, entry)
 
+    def is_js_module(self, place: str) -> bool:
+        """A folder is one only with an index: `src/redux/` does not hide the package `redux`."""
+        names = [name.partition(".")[0] for name in self.entries(place)]
+        return not names or "index" in names or "package" in names
+
     def js_alias(self, path: str, module: str) -> str | None:
         """Where the nearest tsconfig.json or jsconfig.json sends a module."""
         for folder in self.holding(parents(path), *JS_CONFIGS)[:1]:
             name = first_of(filter(self.entries(folder).__contains__, JS_CONFIGS)) or ""
             places = self.aliases_in(os.path.join(folder, name)).places(module)
-            found = first_of(filter(None, map(self.js_module, places)))
+            found = first_of(filter(self.is_js_module, filter(None, map(self.js_module, places))))
             is_promised = places and not places[0].endswith(module)  # it may be written next
             if not found and is_promised and self.entries(os.path.dirname(places[0])):
                 found = os.path.normpath(places[0])
@@ -12366,11 +12391,11 @@ def word_annotations(report: CheckReport) -> str:
 #   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
 #   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, ProposalRow, Desk, TEAM_REF,
 #   shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync, aim_of,
-#   widened, BRIEFING_LIMIT, Briefing, CancelReport, LeasesReport, conflicts_with, word_conflict,
-#   word_holders, is_barred, work_around, context_of, gate, heartbeat, cancel, list_work,
-#   word_architecture, fitted, word_briefing, word_leases, word_state, word_cancel, ImpactReport,
-#   PlanReport, impact, word_impact, plan, word_plan, FinishReport, ProposalsReport, finish,
-#   word_finish, proposal_in_full, show_proposal, decide_proposal, word_proposal, word_proposals
+#   widened, BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, word_holders,
+#   is_barred, work_around, context_of, gate, heartbeat, cancel, list_work, word_architecture,
+#   fitted, word_briefing, word_leases, word_state, ImpactReport, PlanReport, impact, word_impact,
+#   plan, word_plan, FinishReport, ProposalsReport, finish, word_finish, proposal_in_full,
+#   show_proposal, decide_proposal, word_proposal, word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -12645,7 +12670,7 @@ def has_index(db: Store) -> bool:
     return bool(db.value("SELECT 1 FROM sqlite_master WHERE name = 'words'"))
 
 
-def update_index(db: Store) -> None:
+def update_index(db: Store, most: int = -1) -> None:
     columns = "title, text, project, tokenize = ascii"
     try:
         if not has_index(db):
@@ -12659,7 +12684,7 @@ def update_index(db: Store) -> None:
     pending = "SELECT row, project, body FROM memories WHERE indexed = 0"
     if db.rows(f"{pending} LIMIT 1"):
         with db.transaction():
-            for row, project, body in db.rows(pending):
+            for row, project, body in db.rows(f"{pending} LIMIT ?", most):
                 index_memory(db, row, project, Memory(**json.loads(body)))
 
 
@@ -12957,7 +12982,7 @@ class Memories:
         terms = list(plain_terms(text))[:60]
         if len(terms) < 2 or not self.where("retired = 0 LIMIT 1"):
             return []
-        update_index(self.db)
+        update_index(self.db, most=200)  # the Guard is waiting
         votes = Counter(flatten(self.find([term]) for term in terms))
         candidates = self.by_rows(row for row, shared in votes.most_common(30) if shared > 1)
         best_first = [candidates[row] for row, _ in votes.most_common(30) if row in candidates]
@@ -13164,6 +13189,7 @@ TARGET_LIMIT = 100
 class StateReport(TypedDict):
     session: str
     state: LeaseState
+    note: NotRequired[str]  # what else its holder should know
 
 
 class LeaseRow(StateReport):
@@ -13556,6 +13582,7 @@ class Desk:
 TEAM_REF = "refs/archie/team"
 SWITCH = r'(?im)^\[archie\][^\[]*?^\s*sync\s*=\s*"?([^"\n]+)'  # in a clone's own configuration
 REMOTE_TIME = 3.5  # seconds that someone waits for one call to the remote
+BULK_TIME = 60.0  # that `sync` waits for a transfer of the whole state
 CHAIN = 50  # commits after which the ref's history starts afresh
 PACK_LIMIT = 300  # files of fetched and written objects, after which they are dropped
 PARCEL_LIMIT = 256 << 10  # bytes
@@ -13604,10 +13631,11 @@ def word_git_failure(output: bytes) -> str:
 class Remote:
     """One project's ref on a remote, and the objects that have come from it."""
 
-    def __init__(self, checkout: Checkout, name: str, patience: float) -> None:
+    def __init__(self, checkout: Checkout, name: str, patience: float, may_linger: bool) -> None:
         self.checkout = checkout
         self.name = name
         self.patience = patience
+        self.may_linger = may_linger  # over a large transfer, once the remote has answered
         self.objects = home("cache", f"team-{digest_of(checkout.project())}")
         own_objects = json.dumps(f"{checkout.common_dir()}/objects", ensure_ascii=False)
         self.variables = {
@@ -13618,10 +13646,11 @@ class Remote:
     def git(self, *args: str, feed: bytes = b"") -> bytes:
         return run_git(self.checkout.root, *args, feed=feed, variables=self.variables)
 
-    def call(self, *args: str) -> str:
+    def call(self, *args: str, is_bulky: bool = False) -> str:
         """Run a git command that goes to the remote. Nothing that it starts outlives its time."""
         import subprocess
 
+        patience = max(self.patience, BULK_TIME) if is_bulky and self.may_linger else self.patience
         with subprocess.Popen(
             ["git", "-C", self.checkout.root, "-c", f"remote.{self.name}.mirror=false", *args],
             env={**git_environment(), **self.variables, **UNATTENDED},
@@ -13631,9 +13660,9 @@ class Remote:
             start_new_session=True,  # so it has no terminal to ask at, and can be ended whole
         ) as process:
             try:
-                output, errors = process.communicate(timeout=self.patience)
+                output, errors = process.communicate(timeout=patience)
             except subprocess.TimeoutExpired:
-                raise SilenceError(f"it did not answer in {self.patience:.2g} seconds") from None
+                raise SilenceError(f"it did not answer in {patience:.2g} seconds") from None
             finally:
                 if process.returncode is None:
                     os.killpg(process.pid, signal.SIGKILL)
@@ -13662,7 +13691,7 @@ class Remote:
         """With no ref to show it, git has to be told which commit it has all of."""
         tell = ["-c", f"core.alternateRefsCommand=echo {known}; :"] if known else []
         start = [f"--negotiation-tip={known}"] if known else []
-        self.call(*tell, *FETCH, *start, self.name, TEAM_REF)
+        self.call(*tell, *FETCH, *start, self.name, TEAM_REF, is_bulky=not known)
 
     def changes(self, old: str, new: str) -> dict[str, bytes | None]:
         """Each file that differs between two commits. None if it has gone, b"" if it is too big."""
@@ -13703,9 +13732,10 @@ class Remote:
         arguments = ["-c", "fastimport.unpackLimit=0", "fast-import", "--quiet"]
         return self.git(*arguments, feed="\n".join(lines).encode()).decode().strip()
 
-    def swap(self, old: str, new: str) -> None:
+    def swap(self, old: str, new: str, is_bulky: bool) -> None:
         """Move the ref, but only from where it was seen."""
-        self.call(*PUSH, f"--force-with-lease={TEAM_REF}:{old}", self.name, f"{new}:{TEAM_REF}")
+        condition = f"--force-with-lease={TEAM_REF}:{old}"
+        self.call(*PUSH, condition, self.name, f"{new}:{TEAM_REF}", is_bulky=is_bulky)
 
 
 # ---- Parcels -------------------------------------------------------------------------------------
@@ -13739,9 +13769,14 @@ def outgoing(text: str, limit: int) -> str:
 
 
 def as_shared(memory: Memory) -> Memory:
-    title = outgoing(memory.title, TITLE_LIMIT)
-    content = outgoing(memory.content, CONTENT_LIMIT)
-    return replace(memory, title=title, content=content, author=outgoing(memory.author, 80))
+    return replace(
+        memory,
+        title=outgoing(memory.title, TITLE_LIMIT),
+        content=outgoing(memory.content, CONTENT_LIMIT),
+        author=outgoing(memory.author, 80),
+        element=mask_tokens(memory.element),
+        pins=list(map(mask_tokens, memory.pins)),
+    )
 
 
 def packed_memory(memory: Memory) -> str:
@@ -13762,7 +13797,10 @@ def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> M
     def recency(memory: Memory) -> tuple[int, str]:
         return memory.revision, json.dumps([memory.substance(), memory.author])
 
-    latest = theirs if recency(theirs) > recency(as_shared(ours)) else ours
+    shared = as_shared(ours)
+    latest = theirs if recency(theirs) > recency(shared) else ours
+    if (latest.title, latest.content) == (shared.title, shared.content):  # only masked
+        latest = replace(latest, title=ours.title, content=ours.content)
     successors = {heir(ours.successor), heir(theirs.successor)} - {ours.id}
     return replace(
         latest,
@@ -13906,12 +13944,13 @@ class Team:
     A remote that fails is left alone for the rest of the turn, and `fault` says why.
     """
 
-    def __init__(self, desk: Desk, patience: float = 0.0) -> None:
+    def __init__(self, desk: Desk, patience: float = 0.0, may_linger: bool = False) -> None:
         self.desk = desk
         self.db = desk.db
         self.project = desk.project
         self.name = shared_remote(desk.checkout)
         self.patience = patience or REMOTE_TIME
+        self.may_linger = may_linger
         self.is_leaving = False
         self.fault = ""
         self.sent = 0
@@ -13925,14 +13964,26 @@ class Team:
             return self
         path = os.path.join(make_home("cache"), f"team-{digest_of(self.project)}.lock")
         lock = self.lock = open(open_private(path), "rb")
-        has_turn = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), self.patience)
+        has_turn = self.wait_for_turn(lock.fileno())
         waited = time.monotonic() - self.began if self.last.fault else 0  # on the same silence
-        self.remote = Remote(self.desk.checkout, self.name, max(self.patience - waited, 0.5))
+        patience = max(self.patience - waited, 0.5)
+        self.remote = Remote(self.desk.checkout, self.name, patience, self.may_linger)
         if has_turn:
             self.attempt(self.receive)
         else:
             self.fault = "an earlier exchange is still waiting for it"
         return self
+
+    def wait_for_turn(self, lock: int) -> bool:
+        """Stay in line for as long as those ahead are getting answers."""
+        while time.monotonic() < self.began + RACE_TIME:
+            before = self.stored()
+            if wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), self.patience):
+                return True
+            after = self.stored()
+            if after.fault or (after.at, after.tip) == (before.at, before.tip):
+                break
+        return False
 
     def __exit__(self, *error: object) -> None:
         if self.lock:
@@ -13940,6 +13991,9 @@ class Team:
 
     @functools.cached_property
     def last(self) -> Exchange:
+        return self.stored()
+
+    def stored(self) -> Exchange:
         sql = "SELECT body FROM exchanges WHERE project = ?"
         known = first_of(self.db.records(Exchange, sql, self.project))
         return known or Exchange(machine=os.urandom(8).hex())
@@ -14014,6 +14068,8 @@ class Team:
             self.take_all(changes)
             self.note(Exchange(machine=self.last.machine, tip=tip, at=looked))
         self.remote.hold(tip)
+        with contextlib.suppress(ArchieError):  # leases need no FTS5
+            update_index(self.db)
 
     def changes_up_to(self, tip: str, known: str) -> dict[str, bytes | None]:
         changes: dict[str, bytes | None] = {}
@@ -14073,6 +14129,14 @@ class Team:
         if origin != self.last.machine:
             self.desk.leases.replace_teammates(origin, leases)
 
+    def last_heartbeat(self, lease: Lease) -> float:
+        """As the team knows it."""
+        own = json.loads(self.parcel(f"machines/{self.last.machine}.json") or "{}")
+        entries = [
+            each for each in field(own, "leases", list) if field(each, "id", str) == lease.id
+        ]
+        return field(first_of(entries), "heartbeat", int)
+
     def own_leases(self) -> list[Json]:
         """As many as fit of those that were opened in a clone that shares."""
         shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
@@ -14127,7 +14191,7 @@ class Team:
         tip = self.remote.commit(self.last.tip, files) if files else self.last.tip
         try:
             if files:
-                self.remote.swap(self.last.tip, tip)
+                self.remote.swap(self.last.tip, tip, is_bulky=len(files) > 100)
         except SilenceError:
             raise
         except RemoteError as error:
@@ -14196,7 +14260,7 @@ def tell_team(desk: Desk) -> str:
 
 
 def sync(desk: Desk) -> SyncReport:
-    with Team(desk) as team:
+    with Team(desk, may_linger=True) as team:
         team.publish()
     if not team.name:
         raise ArchieError("sharing is off in this clone; `archie sync --enable` turns it on")
@@ -14215,10 +14279,15 @@ def enable_sharing(desk: Desk, remote: str) -> SyncReport:
     if shared_remote(desk.checkout) not in ("", remote):
         cause = f"this clone shares over {shared_remote(desk.checkout)}"
         raise ArchieError(f"{cause}; run `archie sync --disable` first")
+    url, *mirrors = git(root, "remote", "get-url", "--push", "--all", remote).splitlines()
+    if mirrors:
+        cause = f"{remote} pushes to several places, and all would get the team's state"
+        raise ArchieError(f"{cause}; add a remote that has one, and name it with --remote")
     git(root, "config", "--local", "archie.sync", remote)
     return Team(desk).report(
         f"Sharing is on for this clone and its worktrees. From the next exchange, {TEAM_REF} on "
-        f"{remote} gets {SHARED}. Whoever can read that repository can read them.\n"
+        f"{remote} ({one_line(mask_labelled(url))}) gets {SHARED}. "
+        "Whoever can read that repository can read them.\n"
         "Never shared: events, prompts, paths read, file contents and change requests.\n"
         "`archie sync` exchanges now, and `archie sync --disable` turns it off."
     )
@@ -14439,10 +14508,6 @@ class Briefing(Context, Masking):
     conflicts: list[Conflict]
 
 
-class CancelReport(LeaseRow):
-    note: str
-
-
 class LeasesReport(TypedDict):
     sessions: list[LeaseRow]
 
@@ -14471,7 +14536,8 @@ def word_conflict(conflict: Conflict) -> str:
     lease = "an exclusive lease" if conflict["exclusive"] else "a lease"
     if conflict["guessed"]:
         lease = "a guessed lease"
-    return f"{who} holds {lease} on {conflict['target']} for {quote(conflict['task'], 120)}"
+    target = quote(conflict["target"]) if "machine" in conflict else conflict["target"]
+    return f"{who} holds {lease} on {target} for {quote(conflict['task'], 120)}"
 
 
 def word_holders(conflicts: Iterable[Conflict]) -> list[str]:
@@ -14646,9 +14712,10 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
             cause = f"{lease.id} is {lease.state} and holds no leases"
             raise ArchieError(f"{cause}; start a new work session to go on")
         desk.leases.save(replace(lease, heartbeat=desk.now))
-    if Team(desk).last.at < desk.now - LEASE_TIME / 3:  # no server is carrying heartbeats
-        tell_team(desk)
-    return {"session": lease.id, "state": lease.state}
+    report: StateReport = {"session": lease.id, "state": lease.state}
+    is_uncarried = Team(desk).last_heartbeat(lease) < desk.now - LEASE_TIME / 3  # by any server
+    note = tell_team(desk) if is_uncarried else ""
+    return {**report, "note": note} if note else report
 
 
 def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str = "") -> Lease:
@@ -14663,7 +14730,7 @@ def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str 
     return lease
 
 
-def cancel(desk: Desk, prefix: str | None) -> CancelReport:
+def cancel(desk: Desk, prefix: str | None) -> LeaseRow:
     return {**close_lease(desk, prefix, "cancelled").row(), "note": tell_team(desk)}
 
 
@@ -14739,7 +14806,8 @@ def word_briefing(report: Briefing) -> str:
 
 
 def word_lease(lease: LeaseRow) -> str:
-    held = some(lease["leased"]) or "nothing"
+    names = list(map(quote, lease["leased"])) if "machine" in lease else lease["leased"]
+    held = some(names) or "nothing"
     if lease["exclusive"]:
         held += " (exclusive)"
     elif lease["guessed"] and lease["leased"]:
@@ -14758,11 +14826,7 @@ def word_leases(report: LeasesReport) -> str:
 
 
 def word_state(report: StateReport) -> str:
-    return f"{report['session']} is {report['state']}."
-
-
-def word_cancel(report: CancelReport) -> str:
-    return joined("\n", word_state(report), report["note"])
+    return joined("\n", f"{report['session']} is {report['state']}.", report.get("note"))
 
 
 # ---- Plans ---------------------------------------------------------------------------------------
@@ -14920,7 +14984,6 @@ class FinishReport(StateReport, Masking):
     outside: list[str]  # files written outside the lease
     change_request: str | None
     unmatched: list[str]
-    note: str
 
 
 class ProposalsReport(TypedDict):
@@ -15091,7 +15154,7 @@ def word_finish(report: FinishReport) -> str:
     if report["unmatched"]:
         names = [quote(name) for name in report["unmatched"]]
         lines.append(f"No memory is called {some(names, 10)}.")
-    return joined("\n", *lines, report["note"], word_masking(report))
+    return joined("\n", *lines, word_masking(report))
 
 
 def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
@@ -17182,7 +17245,8 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
             lines.append(f"{label(desk.db, other.id)} in {where}")
     for lease in desk.rivals():
         if lease.targets:
-            held = some(lease.target_names(), 3)
+            names = lease.target_names()
+            held = some(list(map(quote, names)) if lease.origin else names, 3)
             lines.append(f"{lease.holder()} holds {held} for {quote(lease.task, 80)}")
     if lines:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
@@ -17917,7 +17981,7 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
     faults = (run_plugin_command(harness, command) for command in harness.installs)
     fault = first_of(filter(None, faults))
     if fault:
-        if not harness.has_plugin():
+        if not harness.has_plugin() and not folders_using(harness):
             shutil.rmtree(home("plugin", harness.name))
         remedy = f"mend that, or paste what `archie hook print {harness.name}` prints"
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
@@ -19814,29 +19878,26 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
 
 
 class Overlap(Record):
-    """Two leases that conflict, and the targets by which they do."""
+    """Two leases that conflict."""
 
-    first: Lease
-    second: Lease
-    targets: Sequence[Target]
-
-    def word(self) -> str:
-        doing = f"{self.second.holder()} is working on {some(self.second.target_names())}"
-        [held] = word_holders(conflicts_with(self.second.targets, [self.first]))
-        return f"{doing}, while {held}"
+    sessions: Sequence[str]
+    targets: Sequence[Target]  # by which they do; of each pair, the narrower
+    text: str
 
 
 def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
-    def breadth(target: Target) -> tuple[int, int]:
+    def narrowness(target: Target) -> tuple[int, int]:
         depth = min((len(fixed_part(pattern)) for pattern in target.patterns), default=0)
-        return -depth, -len(target.lineage)
+        return depth, len(target.lineage)
 
     overlaps = []
     for first, second in itertools.combinations(leases, 2):
         pairs = itertools.product(first.targets, second.targets)
-        shared = [min(pair, key=breadth) for pair in pairs if Target.meets(*pair)]
+        shared = [max(pair, key=narrowness) for pair in pairs if Target.meets(*pair)]
         if shared and not (first.link and first.link == second.link):
-            overlaps.append(Overlap(first=first, second=second, targets=shared))
+            [held] = word_holders(conflicts_with(second.targets, [first]))
+            text = f"{second.holder()} is working on {some(second.target_names())}, while {held}"
+            overlaps.append(Overlap(sessions=[first.link, second.link], targets=shared, text=text))
     return overlaps
 
 
@@ -19973,9 +20034,10 @@ class FleetView:
 
     def report(self, selected: str) -> Fleet:
         leases = self.desk.leases.active()
-        overlaps = overlaps_among(leases)
+        question = repr([(lease.id, len(lease.targets)) for lease in leases])
+        overlaps = self.answers.get(question, lambda: overlaps_among(leases))
         held = list(map(lease_card, leases))
-        clashing = set(flatten((each.first.link, each.second.link) for each in overlaps))
+        clashing = set(flatten(each.sessions for each in overlaps))
         cards = self.cards(held, clashing)
         shown = {card["session"] for card in cards if card["is_here"]}
         return {
@@ -19984,7 +20046,7 @@ class FleetView:
             "projects": self.projects(cards),
             "agents": cards,
             "unlinked": [lease for lease in held if lease["linked"] not in shown],
-            "conflicts": [overlap.word() for overlap in overlaps],
+            "conflicts": [overlap.text for overlap in overlaps],
             "changes": self.changes(),
             "drift_age": self.answers.age("drift"),
             "team": Team(self.desk).last_warning(),
@@ -20945,9 +21007,9 @@ def run_lease_finish(
 
 
 @operation(
-    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_cancel
+    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_state
 )
-def run_lease_cancel(caller: Caller, lease: str | None = None) -> CancelReport:
+def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
     return cancel(caller.desk, lease)
 
 

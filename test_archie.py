@@ -3323,7 +3323,8 @@ TREE = {
         ("@/user.service", "pkg/app/src/user.service.ts"),
         ("@/db/conn", "pkg/lib/db/conn.ts"),
         ("conf", "pkg/lib/settings.ts"),
-        ("lib/db", "pkg/lib/db"),
+        ("lib/db/conn", "pkg/lib/db/conn.ts"),
+        ("lib", None),
         ("react", None),
     ],
 )
@@ -4508,6 +4509,7 @@ def test_a_heartbeat_reaches_the_team_where_no_server_carries_it(machine, later)
     first, second = machine(), machine()
     held = first.here.lease("--path", "src")
     later(25)
+    first.here.gate()
     first.ask("lease", "heartbeat", held)
     later(25)
     assert second.here.gate("--path", "src")["gate"] == "warn"
@@ -4742,6 +4744,34 @@ def test_only_what_is_promised_leaves_and_the_clone_is_not_touched(shop, machine
     assert git_files() == before
     assert first.ask("sync")["sent"] == 0
     assert "password=hush1" in first.memories()
+
+
+@each(
+    ("text", "shared"),
+    [
+        ("The primary key: order_id. Use --sort-key created_at and max_tokens=4096.", None),
+        ("See 3f2a9c1d3f2a9c1d3f2a9c1d3f2a9c1d3f2a9c1d in the password reset flow.", None),
+        ("The password is hunter2Xy9", "The password is ***"),
+        ("Set DB_PASSWORD=hunter", "Set DB_PASSWORD=***"),
+        ("Use wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY", "Use ***"),
+    ],
+)
+def test_what_leaves_loses_its_secrets_and_the_author_keeps_them(machine, text, shared):
+    first, second = machine(), machine()
+    first.here.remember("Login", text)
+    first.ask("sync")
+    second.ask("sync")
+    assert second.here.remember("Login", shared or text, "--kind", "pitfall")["deduplicated"]
+    second.ask("sync")
+    first.ask("sync")
+    memory = json.loads(first.memories())
+    assert (memory["content"], memory["kind"]) == (text, "pitfall")
+
+
+def test_a_remote_that_pushes_to_several_places_is_refused(shop, machine):
+    first = machine()
+    first.git("remote set-url --add origin ../mirror.git")
+    assert "several places" in first.here.refusal("sync", "--enable")
 
 
 def plant(shop, files):
@@ -5726,13 +5756,11 @@ def test_a_rule_broken_through_the_shell_is_reported_next(modelled, doorstep_hom
 def test_a_protected_file_counts_when_a_command_changes_it_and_not_when_git_restores_it(shop):
     shop.save({".archie.json": {"rules": [{**PROTECT_ALL["rules"][0], "in": "docs"}]}})
     a = shop.agent()
+    shop.outside("git switch -qc more; echo >> docs/notes.md; git commit -qam x; git switch -q -")
+    a.bash("git restore --source more docs/notes.md")
+    assert "broke a rule" not in a.prompted()
     a.bash("rm docs/notes.md")
     assert "docs/notes.md:1: [critical]" in a.prompted()
-    a.bash("git restore docs")
-    assert a.prompted() == ""
-    shop.outside("echo More >> docs/notes.md; git stash -q")
-    a.bash("git checkout stash -- docs/notes.md")
-    assert "broke a rule" not in a.prompted()
 
 
 # ---- Guard ---------------------------------------------------------------------------------------
