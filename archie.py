@@ -14318,7 +14318,6 @@ def word_sync(report: SyncReport) -> str:
 
 LIKELY = 5  # files
 LIKELY_MARGIN = 3.0  # a guess holds those whose score is this near the best
-NAMED_LIMIT = 5  # elements
 SMALL = 10  # files in a derived element that is leased whole for being mentioned
 
 
@@ -14357,18 +14356,18 @@ def phrases_in(task: str) -> dict[str, range]:
 
 @functools.lru_cache(maxsize=8)
 def element_keys(model: Model) -> dict[str, list[str]]:
-    """The elements that a phrase names, by their own names or their folders'."""
-
-    def is_clear(key: str, names: Sequence[str]) -> bool:
-        return not re.fullmatch(r"v\d+", key) and (len(names) == 1 or model.source == MODEL_FILE)
-
-    keys: dict[str, list[str]] = {}
-    for element in model.elements.values():
+    """The element that a phrase names: by its own name, or by a folder's that no other has."""
+    elements = [element for element in model.elements.values() if element.kind != "person"]
+    by_name: dict[str, list[str]] = {}
+    by_folder: dict[str, list[str]] = {}
+    for element in elements:
+        by_name.setdefault(name_key(element.name), []).append(element.name)
         folders = [os.path.basename(path[:-1]) for path in element.paths if path.endswith("/")]
-        for key in unique(map(name_key, [element.name, *folders])):
-            if key and element.kind != "person":
-                keys.setdefault(key, []).append(element.name)
-    return {key: names for key, names in keys.items() if is_clear(key, names)}
+        for key in unique(map(name_key, folders)):
+            by_folder.setdefault(key, []).append(element.name)
+    clear = {key: names for key, names in by_folder.items() if len(names) == 1}
+    keys = clear | by_name
+    return {key: keys[key] for key in keys if not re.fullmatch(r"(?:v\d+)?", key)}
 
 
 def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
@@ -14385,7 +14384,7 @@ def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
     names = unique(flatten(keys[key] for key in found if key not in asides))
     targets = [model.targets[name] for name in names]
     ancestors = flatten(target.lineage[1:] for target in targets)
-    return [target for target in targets if target.name not in ancestors][:NAMED_LIMIT], not others
+    return [target for target in targets if target.name not in ancestors][:TARGET_LIMIT], not others
 
 
 def element_scores(elements: Sequence[Element], task: str) -> dict[int, float]:

@@ -4139,6 +4139,13 @@ def test_only_what_a_task_plainly_names_is_no_guess(shop, task, targets):
     assert ("a guess" in shop.say("plan", task)) == briefing["guessed"]
 
 
+def test_every_element_that_a_task_names_is_a_target(shop):
+    names = "alpha beta gamma delta epsilon zeta theta".split()
+    shop.save({".archie.json": elements(*({"name": x, "paths": f"{x}/core/"} for x in names))})
+    assert shop.ask("gate", f"Rework {', '.join(names)}")["targets"] == names
+    assert shop.ask("gate", "Rework the core")["targets"] == []
+
+
 def test_a_guess_holds_more_than_tests(shop):
     shop.save({"tests/test_retry_limit.py": "def test_retry_limit(): ...", "src/c.py": "retry"})
     assert shop.ask("gate", "Retry limit")["targets"] == ["tests/test_retry_limit.py", "src/c.py"]
