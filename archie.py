@@ -779,20 +779,20 @@ def untouched(seen: Sighting) -> bool:
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
 # Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, is_there, git_environment, run_git, git,
-#   git_names, git_status, changed_between, git_objects, blobs, staged_files, fork_point,
-#   staged_origins, origins_on_disk, text_in_blob, file_texts, as_committed_at, committed,
-#   ignored_files, tracked_files, is_own_folder, list_files, outline, files_changed_since, UNKNOWN,
-#   NOWHERE, split_options, values_of, unwrap, is_glob, path_from, Step, steps_of, GIT_HARMLESS,
-#   GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS, INTERPRETERS, WRITERS, COPIERS, EDITORS,
-#   name_words, found_commands, Claim, is_plain_word, place_of, EVENT_FORMAT, SLACK, EventKind,
-#   Claiming, Event, own_event, Swap, Edit, swapped, patched, GIT_ROOT, PLUGIN_HOOKS, quote_in,
-#   is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES, DEFAULT_HARNESS, is_an_agent_calling,
-#   PROJECT_VARIABLES, MASK, mask_tokens, mask_labelled, first_id, aliases_starting, forget_aliases,
-#   first_arrival, KEEP_MB, paths_given, local_paths, megabytes_in, tool_words, parse_request,
-#   WRITING_VERBS, FILE_WORDS, take_evidence, spool_file, spool, KEEP_LIMIT, KEEP_DAYS, BLOCK,
-#   CACHES, is_secret_file, dirty_files, copies_of, copy_path, is_kept, read_copy, blocks_for,
-#   tallied, Keeper, CLOCK_TICK, raise_alarm, Watch, watched_checkouts, needs_follow_up, follow_up,
-#   run_hook
+#   git_names, git_status, changed_between, git_objects, blobs, staged_files, empty_tree,
+#   fork_point, staged_origins, origins_on_disk, text_in_blob, file_texts, as_committed_at,
+#   committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
+#   files_changed_since, UNKNOWN, NOWHERE, split_options, values_of, unwrap, is_glob, path_from,
+#   Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
+#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
+#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
+#   patched, GIT_ROOT, PLUGIN_HOOKS, quote_in, is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES,
+#   DEFAULT_HARNESS, is_an_agent_calling, PROJECT_VARIABLES, MASK, mask_tokens, mask_labelled,
+#   first_id, aliases_starting, forget_aliases, first_arrival, KEEP_MB, paths_given, local_paths,
+#   megabytes_in, tool_words, parse_request, WRITING_VERBS, FILE_WORDS, take_evidence, spool_file,
+#   spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES, is_secret_file, dirty_files, copies_of, copy_path,
+#   is_kept, read_copy, blocks_for, tallied, Keeper, CLOCK_TICK, raise_alarm, Watch,
+#   watched_checkouts, needs_follow_up, follow_up, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -1035,6 +1035,11 @@ def staged_files(checkout: Checkout) -> list[str]:
     return git_names(checkout.root, "diff", *flags, index=hook_index())
 
 
+def empty_tree(checkout: Checkout) -> str:
+    """What a first commit is compared with. Its id depends on the repository's hash."""
+    return git(checkout.root, "hash-object", "-t", "tree", os.devnull).strip()
+
+
 def fork_point(checkout: Checkout, revision: str) -> str:
     """The merge base of HEAD and a revision that a user has named."""
     if not checkout.git_dir:
@@ -1045,7 +1050,7 @@ def fork_point(checkout: Checkout, revision: str) -> str:
     if base:
         return base
     if revision == "HEAD":  # nothing has been committed yet
-        return git(checkout.root, "hash-object", "-t", "tree", os.devnull).strip()
+        return empty_tree(checkout)
     name = json.dumps(one_line(revision))
     if os.path.exists(f"{checkout.common_dir()}/shallow"):
         cause = f"this clone is shallow, and lacks the merge base with {name}"
@@ -3242,15 +3247,14 @@ def mask_base64(match: re.Match[str]) -> str:
     return MASK if capitals > 7 else match[0]
 
 
-def mask_random(match: re.Match[str]) -> str:
-    word = match[0]
-    is_mixed = any(map(str.isdigit, word)) and any(map(str.isalpha, word))
-    is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
-    return MASK if is_mixed or is_long_for_a_name else word
-
-
 def looks_random(word: str) -> bool:
     return len(word) > 4 and any(map(str.isdigit, word)) and any(map(str.isalpha, word))
+
+
+def mask_random(match: re.Match[str]) -> str:
+    word = match[0]
+    is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
+    return MASK if looks_random(word) or is_long_for_a_name else word
 
 
 def mask_labelled(text: str) -> str:
@@ -4259,8 +4263,8 @@ if REQUEST and REQUEST.verb == "hook":
 #   explain, process_exists, process_by_id, paint, table, coloured, joined, paragraphs, capped,
 #   some, listing, capitalised, count, quote, tilde, seconds_of, ago, Shape, SHAPES, Dialect,
 #   checked_fields, at_place, encoding_fault, check_encoding, parse_json, one_of, check_length,
-#   limited, nearest, suggestion, the_one, STOP_WORDS, CHORES, CAMEL_HUMP, SYNONYM, stem, words_of,
-#   stems_of, ideas_in, ideas_of_task, relevance, finder
+#   limited, nearest, suggestion, the_one, STOP_WORDS, CAMEL_HUMP, SYNONYM, stem, words_of,
+#   telling_stems, stems_of, ideas_in, ideas_of_task, relevance, finder
 
 import binascii
 import bisect
@@ -5360,6 +5364,12 @@ def words_of(text: str) -> list[str]:
         if len(parts) > 1:
             identifiers.append(token)
     return [word.casefold() for word in words + identifiers]
+
+
+def telling_stems(words: Iterable[str]) -> list[str]:
+    """The stems of those words that say what a text is about."""
+    telling = [word for word in words if word not in STOP_WORDS and word not in CHORES]
+    return [stem(word) for word in telling if len(word) > 1]
 
 
 def stems_of(text: str) -> str:
@@ -11213,9 +11223,7 @@ INDEX_SCHEMA = """
 @functools.lru_cache(maxsize=100_000)
 def terms_of(token: str) -> list[str]:
     """`normalize_path` and `normalizePath` each give two stems and the whole."""
-    words = unique([*words_of(token), token.replace("_", "").casefold()])
-    telling = [word for word in words if word not in STOP_WORDS and word not in CHORES]
-    return [stem(word) for word in telling if len(word) > 1]
+    return telling_stems(unique([*words_of(token), token.replace("_", "").casefold()]))
 
 
 def count_terms(text: str) -> dict[str, float]:
@@ -12589,8 +12597,7 @@ def same_fact(a: Memory, b: Memory) -> bool:
 
 
 def plain_terms(text: str) -> list[str]:
-    words = [word for word in words_of(text) if word not in STOP_WORDS and word not in CHORES]
-    return unique(stem(word) for word in words if len(word) > 1)
+    return unique(telling_stems(words_of(text)))
 
 
 def is_about(terms: Collection[str], memory: Memory) -> bool:
@@ -12979,13 +12986,14 @@ class Memories:
 
     def strong_matches(self, text: str) -> list[Memory]:
         """The standing pitfalls that a text is plainly about, by its own words and no synonyms."""
-        terms = list(plain_terms(text))[:60]
+        terms = plain_terms(text)[:60]
         if len(terms) < 2 or not self.where("retired = 0 LIMIT 1"):
             return []
         update_index(self.db, most=200)  # the Guard is waiting
         votes = Counter(flatten(self.find([term]) for term in terms))
-        candidates = self.by_rows(row for row, shared in votes.most_common(30) if shared > 1)
-        best_first = [candidates[row] for row, _ in votes.most_common(30) if row in candidates]
+        rows = [row for row, shared in votes.most_common(30) if shared > 1]
+        candidates = self.by_rows(rows)
+        best_first = [candidates[row] for row in rows if row in candidates]
         return [each for each in best_first if each.kind == "pitfall" and is_about(terms, each)]
 
     def predecessors(self, memory: Memory) -> list[Memory]:
@@ -13695,10 +13703,9 @@ class Remote:
 
     def changes(self, old: str, new: str) -> dict[str, bytes | None]:
         """Each file that differs between two commits. None if it has gone, b"" if it is too big."""
-        base = old or self.git("hash-object", "-t", "tree", os.devnull).decode().strip()
-        listed = os.fsdecode(self.git("diff-tree", "-r", "-z", "--no-renames", base, new)).split(
-            "\0"
-        )
+        base = old or empty_tree(self.checkout)
+        output = self.git("diff-tree", "-r", "-z", "--no-renames", base, new)
+        listed = os.fsdecode(output).split("\0")
         ids = {name: entry.split()[3] for entry, name in zip(listed[::2], listed[1::2])}
         feed = "".join(f"{blob}\n" for blob in ids.values()).encode()
         small = {}
@@ -14156,7 +14163,7 @@ class Team:
         who = {"machine": os.uname().nodename, "user": one_line(mask_tokens(user), 80)}
         return packed({**who, "written": int(time.time()), "sharing": is_sharing, "leases": leases})
 
-    def news(self, unsent: Iterable[str]) -> dict[str, str | None]:
+    def news(self, unsent: Mapping[str, str]) -> dict[str, str | None]:
         """The parcels to write, and with None those to drop."""
         skipped = self.skipped()
 
@@ -14167,10 +14174,9 @@ class Team:
             return next(name for name in names if name not in skipped)
 
         files: dict[str, str | None] = {}
-        for memory_id in unsent:
+        for memory_id, text in unsent.items():
             digest = digest_of(memory_id)
             name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
-            text = memory_parcel(self.desk.memories, memory_id)
             if text != self.parcel(name):
                 files[name] = text
         own = free_name(f"machines/{self.last.machine}")
@@ -14187,7 +14193,7 @@ class Team:
         memories = self.desk.memories
         unsent = [] if self.is_leaving else memories.unsent()
         before = {each: memory_parcel(memories, each) for each in unsent}
-        files = self.news(unsent)
+        files = self.news(before)
         tip = self.remote.commit(self.last.tip, files) if files else self.last.tip
         try:
             if files:
@@ -17729,9 +17735,13 @@ def command_in(entry: object) -> str:
     return joined(" ", field(entry, "command", str), shlex.join(arguments))
 
 
+def parse_mcp_file(text: str) -> object:
+    return parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE)
+
+
 def mcp_command(text: str) -> str:
     """The command line with which an .mcp.json starts Archie, if it does."""
-    servers = field(parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE), "mcpServers", dict)
+    servers = field(parse_mcp_file(text), "mcpServers", dict)
     return command_in(servers.get("archie"))
 
 
@@ -17757,7 +17767,7 @@ def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
 
 
 def with_mcp_server(text: str) -> str:
-    settings = parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE)
+    settings = parse_mcp_file(text)
     servers = settings.setdefault("mcpServers", {}) if isinstance(settings, dict) else None
     if not isinstance(servers, dict):
         raise ArchieError(MCP_FILE + ': expected {"mcpServers": {...}}; mend it and run init again')

@@ -6706,7 +6706,7 @@ def fuzz_parcel(shop, text):
     team.take_all(dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text)))
     archie.word_briefing(archie.gate(desk, "x", paths=["src"]))
     archie.word_leases(archie.list_work(desk, everything=True))
-    team.news(desk.memories.unsent())
+    team.news({each: archie.memory_parcel(desk.memories, each) for each in desk.memories.unsent()})
     team.report()
 
 
