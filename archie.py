@@ -30,8 +30,8 @@ Words, each with one meaning:
     finding    Something that the Guard has to say. A notice is one that never stops a call
     operation  Something that a person or an agent can ask for. Its answer is a report
 
-The file is ten parts. Each has a banner of `=` that gives its job, the parts that it uses and its
-public names, and is made of sections under banners of `-`. Code leans only on what is above it.
+The file is ten parts. Each has a banner of `=` that gives its job and the parts that it uses, and
+is made of sections under banners of `-`. Code leans only on what is above it.
 
     Doorstep     Hand stdin to the server and leave
     Basics       Errors, records, the home folder, sightings
@@ -58,8 +58,6 @@ Copyright (c) 2026 The Archie authors. MIT licence.
 # Hand stdin to the server and leave. Python's start-up is what a hook costs, so this part does
 # without even `os` and `json`.
 # Uses: nothing
-# Public: VERSION, HANDOVER, GUARD_TIME, PAYLOAD_LIMIT, pid_namespace, Request, hand_over, leave,
-#   alarm_mark, is_alarmed, doorstep, REQUEST
 
 from __future__ import annotations
 
@@ -319,12 +317,6 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # ==== Basics ======================================================================================
 # Errors, records, the home folder, sightings.
 # Uses: nothing
-# Public: TYPE_CHECKING, Json, R, T, TypedDict, replace, ArchieError, RefusalError, Record, field,
-#   unique, first_of, flatten, printable, one_line, iso, version_numbers, digest_of, HASH_LIMIT,
-#   BOM, DRAFT, SCRIPT, within, home, make_home, open_private, try_lock, log, read_text,
-#   replace_file, spelled_on_disk, real_path, Process, has_proc, process_from_proc, detach,
-#   start_archie, Role, Sighting, version_of, plain_text, text_hash, sight, sight_dated, ctime_of,
-#   sight_all, untouched
 
 import fcntl
 import hashlib
@@ -778,21 +770,6 @@ def untouched(seen: Sighting) -> bool:
 # ==== Capture =====================================================================================
 # A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
 # Uses: Doorstep, Basics
-# Public: MODEL_FILE, FOREIGN, Checkout, checkout_of, is_there, git_environment, run_git, git,
-#   git_names, git_status, changed_between, git_objects, blobs, staged_files, empty_tree,
-#   fork_point, staged_origins, origins_on_disk, text_in_blob, file_texts, as_committed_at,
-#   committed, ignored_files, tracked_files, is_own_folder, list_files, outline,
-#   files_changed_since, UNKNOWN, NOWHERE, split_options, values_of, unwrap, is_glob, path_from,
-#   Step, steps_of, GIT_HARMLESS, GIT_SLOW, GIT_COMMITTERS, GitCall, git_call, HARMLESS,
-#   INTERPRETERS, WRITERS, COPIERS, EDITORS, name_words, found_commands, Claim, is_plain_word,
-#   place_of, EVENT_FORMAT, SLACK, EventKind, Claiming, Event, own_event, Swap, Edit, swapped,
-#   patched, GIT_ROOT, PLUGIN_HOOKS, quote_in, is_mcp_tool, Harness, KNOWN_HARNESSES, HARNESSES,
-#   DEFAULT_HARNESS, is_an_agent_calling, PROJECT_VARIABLES, MASK, mask_tokens, mask_labelled,
-#   first_id, aliases_starting, forget_aliases, first_arrival, KEEP_MB, paths_given, local_paths,
-#   megabytes_in, tool_words, parse_request, WRITING_VERBS, FILE_WORDS, take_evidence, spool_file,
-#   spool, KEEP_LIMIT, KEEP_DAYS, BLOCK, CACHES, is_secret_file, dirty_files, copies_of, copy_path,
-#   is_kept, read_copy, blocks_for, tallied, Keeper, CLOCK_TICK, raise_alarm, Watch,
-#   watched_checkouts, needs_follow_up, follow_up, run_hook
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -4259,12 +4236,6 @@ if REQUEST and REQUEST.verb == "hook":
 # ==== Common ======================================================================================
 # Deadlines, the database, wording, checking input, and matching by meaning.
 # Uses: Basics
-# Public: OverdueError, deadline, wait_until, FAILURES, Store, open_store, prefix_range, is_locked,
-#   explain, process_exists, process_by_id, paint, table, coloured, joined, paragraphs, capped,
-#   some, listing, capitalised, count, quote, tilde, seconds_of, ago, Shape, SHAPES, Dialect,
-#   checked_fields, at_place, encoding_fault, check_encoding, parse_json, one_of, check_length,
-#   limited, nearest, suggestion, the_one, STOP_WORDS, CAMEL_HUMP, SYNONYM, stem, words_of,
-#   telling_stems, stems_of, ideas_in, ideas_of_task, relevance, finder
 
 import binascii
 import bisect
@@ -5514,16 +5485,6 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # ==== Ledger ======================================================================================
 # Events in; sessions, calls and who moved what out.
 # Uses: Doorstep, Basics, Capture, Common
-# Public: is_ahead, Session, Call, READS, store_events, rebuild, forget_sessions, session_by_id,
-#   recent_sessions, live_sessions, events_since, task_at, support_of, latest_sightings,
-#   count_sightings, last_known, sighted_since, sighted_after, last_sighting_row, replaced_after,
-#   writes_of, written_by, written_under, has_touched, writers_of, calls_between, calls_ended_since,
-#   call_periods, unended_calls, running_calls, anchors_like, Ingested, spool_files, ingest_until,
-#   ingest, current_store, Evidence, Culprit, Actor, Change, changes_in, leads_for, is_timely,
-#   restoring_sighting, decisive, label, calling_session, find_session, STRAGGLER, StatusRow,
-#   StatusReport, is_in_a_turn, status_row, status, word_status, DriftRow, DriftReport, with_blame,
-#   moved_files, changes_since, drift_row, drift_rows, drift, word_culprit, word_drift,
-#   AnchorsReport, anchors, word_anchors
 
 # ---- Sessions and calls --------------------------------------------------------------------------
 # What events add up to, whatever order they come in.
@@ -7113,15 +7074,6 @@ def word_anchors(report: AnchorsReport) -> str:
 # ==== Uncommitted =================================================================================
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
 # Uses: Basics, Capture, Common, Ledger
-# Public: lines_of, written_like, OUTSIDE, copy_among, Past, brings_back, pathspecs_of, Archive,
-#   renamed_from, authors_of, is_output_file, Setback, Loss, root_of, losses_among, LostFile,
-#   LostReport, lost, word_doer, word_lost, RestoreReport, VersionsReport, archie_command,
-#   room_for_copies, restore, shown, word_outcome, word_restore, versions, word_versions,
-#   changed_lines, add_diffs, word_drift_with_diffs, BlameReport, blame_lines, word_blame,
-#   attributes_of, read_file, ShareReport, ended_like, Share, diff, word_share, undo, word_undo,
-#   commit_share, word_commit, Clash, ConflictRow, ConflictsReport, Worktree, worktrees_of,
-#   merge_base, text_in_commit, come_near, clash_in, as_stored, Side, sessions_at, conflicts,
-#   word_conflicts, UNITS, TurnRow, LogReport, duration_in, day_log, word_log, trim, forget_versions
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -9991,15 +9943,6 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # ==== Project =====================================================================================
 # What a checkout is made of: patterns, imports, the model, decisions, rules.
 # Uses: Doorstep, Basics, Capture, Common
-# Public: PATTERN_LIMIT, normal_pattern, any_overlap, pattern_for, covers, fixed_part, parents,
-#   with_parents, plain_json, Severity, ELEMENT_LIMIT, NESTING_LIMIT, SEVERITIES, ELEMENT_KEYS,
-#   ElementRow, RuleRow, Element, Target, file_target, patterns_of, Rule, Model, model_text,
-#   parse_model, written_model, model_document, format_model, AUXILIARY, SAMPLE, SAMPLE_SIZE,
-#   is_source, is_modelled, load_model, model_at_hand, auxiliary_importers, count_terms, FileIndex,
-#   import_workspace, DecisionRow, load_decisions, decisions_on, owners_on, ModelReport,
-#   skipped_input, describe_model, word_element, word_rule, word_decision, word_model, CheckReport,
-#   Violation, blocking, rules_for, notebook_cells, source_of, Inspector, is_checked, check,
-#   word_violation, word_check, word_annotations
 
 # ---- Patterns ------------------------------------------------------------------------------------
 # `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
@@ -12394,16 +12337,6 @@ def word_annotations(report: CheckReport) -> str:
 # ==== Work ========================================================================================
 # What agents declare and leave behind: memory, leases, the team, the gate, plans, proposals.
 # Uses: Basics, Capture, Common, Ledger, Project
-# Public: TITLE_LIMIT, CONTENT_LIMIT, holds_tokens, MemoryRow, Memory, MemoriesReport,
-#   RememberReport, ShownMemory, ImportReport, update_index, word_memory, word_memories,
-#   word_remembered, word_shown, word_touched, word_imported, IMPORT_LIMIT, format_export,
-#   parse_export, TASK_LIMIT, StateReport, LeaseRow, Lease, ProposalRow, Desk, TEAM_REF,
-#   shared_remote, SyncReport, Team, sync, enable_sharing, disable_sharing, word_sync, aim_of,
-#   widened, BRIEFING_LIMIT, Briefing, LeasesReport, conflicts_with, word_conflict, word_holders,
-#   is_barred, work_around, context_of, gate, heartbeat, cancel, list_work, word_architecture,
-#   fitted, word_briefing, word_leases, word_state, ImpactReport, PlanReport, impact, word_impact,
-#   plan, word_plan, FinishReport, ProposalsReport, finish, word_finish, proposal_in_full,
-#   show_proposal, decide_proposal, word_proposal, word_proposals
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -15226,7 +15159,6 @@ def word_proposals(report: ProposalsReport) -> str:
 # Decide on one pending call: deny it, tell the agent something, or keep quiet. On any failure the
 # call goes ahead. The Guard leaves here.
 # Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work
-# Public: forget_told, guard
 
 # ---- Told ----------------------------------------------------------------------------------------
 # The owner of `told`: what each agent has heard, so that it hears a thing once.
@@ -17584,7 +17516,6 @@ if REQUEST:
 # ==== Doors =======================================================================================
 # The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
 # Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work, Guard
-# Public: main
 
 import select
 import socket

@@ -6897,13 +6897,6 @@ def test_a_banner_names_the_parts_that_are_used(part):
     assert others <= may_use(part)
 
 
-@each("part", PARTS)
-def test_a_banner_names_what_is_public(part):
-    elsewhere = [used_in(PARTS[other]) for other in PARTS if other != part]
-    wanted = set(archie.__all__).union(*elsewhere)
-    assert banner_list(PARTS[part], "Public") == defined_in(PARTS[part]) & wanted
-
-
 def test_a_section_leans_only_on_those_above_it():
     below = set()
     for name, code in reversed(SECTIONS.items()):
