@@ -8,7 +8,7 @@ export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test lint bench stress e2e
+.PHONY: test lint bench stress mutate e2e
 
 test: $(VENV)/.test
 	$(PYTEST) -n 4
@@ -29,9 +29,14 @@ stress: $(VENV)/.test
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
+# Breaks each condition in the code that writes files or refs, and expects a test to notice.
+mutate: $(VENV)/.test
+	$(VENV)/bin/python .ci/mutate.py $(ONLY)
+
 # The real harnesses against a scripted model, and browsers, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
-	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 .ci/test_e2e.py .ci/test_console.py
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 \
+		.ci/test_e2e.py .ci/test_hook_managers.py .ci/test_console.py
 	$(PYTEST) .ci/test_package.py
 
 $(VENV)/.test:

@@ -88,7 +88,7 @@ __all__ = [
     "status",
 ]
 
-VERSION = "0.2.0"  # also the socket protocol's: a server serves only its own version
+VERSION = "0.3.0"  # also the socket protocol's: a server serves only its own version
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
 PAYLOAD_LIMIT = 32 << 20
@@ -474,6 +474,12 @@ def open_private(path: str, flags: int = 0) -> int:
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK | flags, 0o600)
 
 
+def umask() -> int:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return mask
+
+
 def try_lock(file: int, mode: int) -> bool:
     try:
         fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -504,10 +510,15 @@ def read_text(path: str, limit: int = HASH_LIMIT) -> str:
         return file.read(limit)
 
 
+def draft_in(folder: str) -> str:
+    """A new name. It is not made from a file's own, which may be as long as a name can be."""
+    return os.path.join(folder, f".{os.urandom(4).hex()}{DRAFT}")
+
+
 def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
     """Write a file whole or not at all, keeping its mode and any link to it."""
     path = os.path.realpath(path)
-    draft = f"{path}.{os.urandom(4).hex()}{DRAFT}"
+    draft = draft_in(os.path.dirname(path))
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
             file.write(text.encode(errors="surrogateescape") if isinstance(text, str) else text)
@@ -517,6 +528,22 @@ def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
     finally:
         if os.path.exists(draft):
             os.unlink(draft)
+
+
+def is_folder(path: str) -> bool:
+    """Whether it is one itself, and no link to one."""
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def is_behind_a_link(path: str) -> bool:
+    folder = os.path.dirname(path)
+    return os.path.realpath(folder) != folder
+
+
+def folders_above(path: str) -> list[str]:
+    """Those of an absolute path, from the outermost. The root is left out."""
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(2, len(names))]
 
 
 # ---- Spelling ------------------------------------------------------------------------------------
@@ -569,6 +596,12 @@ def spelled_on_disk(path: str) -> str:
 
 def real_path(path: str) -> str:
     return spelled_on_disk(os.path.realpath(path))
+
+
+def in_real_folder(path: str) -> str:
+    """A link at the end of a path is not followed."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return spelled_on_disk(os.path.join(os.path.realpath(folder), name))
 
 
 # ---- Processes -----------------------------------------------------------------------------------
@@ -637,9 +670,12 @@ if TYPE_CHECKING:
         "before",  # the text that an edit started from
         "wrote",  # a command named it as a target, and it changed
         "restore",  # Archie put an earlier version back
+        "hooked",  # the git hooks of a commit that Archie made left it so
         "clean",  # git said that it was as HEAD had it
         "seen",  # Archie looked
     ]
+
+LINK = b"\0link\0"  # a symbolic link is kept as these bytes, and then where it leads
 
 
 class Sighting(Record):
@@ -657,6 +693,7 @@ class Sighting(Record):
     glimpse: bool = False  # the reading showed only a few lines of it
     twin: str = ""  # the other end of a rename
     executable: bool = False
+    mode: int = 0  # as `stat` gives it. If the file is gone, that of a folder in its place
     data: bytes = b""  # only the process that looked has them
     # The rest comes from the event, and is filled in by the ledger.
     session: str = ""
@@ -716,9 +753,14 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
         return Sighting(path=path, at=time.time(), gone=True)
     except OSError:
         return None
+    return sighting_of(path, status, data)
+
+
+def sighting_of(path: str, status: os.stat_result, data: bytes | None) -> Sighting:
     at = max(time.time(), status.st_ctime)  # the clock may have been set back since
     seen = Sighting(path=path, at=at, ctime=status.st_ctime, size=status.st_size)
-    seen.executable = bool(status.st_mode & stat.S_IXUSR)
+    seen.mode = status.st_mode
+    seen.executable = stat.S_ISREG(seen.mode) and bool(seen.mode & stat.S_IXUSR)
     if data is not None:
         seen.data = data
         seen.digest = hashlib.sha256(data).hexdigest()
@@ -726,18 +768,34 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
     return seen
 
 
+def sight_entry(path: str) -> Sighting | None:
+    """Look at a path as git does. A link is not followed, and a folder is no file."""
+    gone = Sighting(path=path, at=time.time(), gone=True)
+    try:
+        status = os.lstat(path)
+        if is_behind_a_link(path):
+            return gone
+        if stat.S_ISLNK(status.st_mode):
+            return sighting_of(path, status, LINK + os.fsencode(os.readlink(path)))
+    except PermissionError:
+        return None
+    except OSError:
+        return gone
+    return replace(gone, mode=status.st_mode) if stat.S_ISDIR(status.st_mode) else sight(path)
+
+
 def sight_dated(path: str) -> Sighting | None:
-    """Like `sight`, but a deletion gets the time at which its nearest folder last changed."""
-    seen = sight(path)
+    """Like `sight_entry`, but a deletion gets the time at which its nearest folder last changed."""
+    seen = None if path.endswith("/") else sight_entry(path)  # so git lists another repository
     while seen and seen.gone and not seen.ctime:
         path = os.path.dirname(path)
-        seen.ctime = ctime_of(path)
+        seen.ctime = 0.0 if is_behind_a_link(path) else ctime_of(path)
     return seen
 
 
-def ctime_of(path: str) -> float:
+def ctime_of(path: str | bytes) -> float:
     try:
-        return os.stat(path).st_ctime
+        return os.lstat(path).st_ctime
     except OSError:
         return 0.0
 
@@ -759,7 +817,7 @@ def sight_all(paths: Iterable[str]) -> dict[str, Sighting]:
 def untouched(seen: Sighting) -> bool:
     """Whether `stat` alone shows that a file is as it was."""
     try:
-        now = os.stat(seen.path)
+        now = os.lstat(seen.path)
     except OSError:
         return False
     tick = 2.0 if seen.ctime % 1 == 0 else 0.02
@@ -941,23 +999,35 @@ def git_names(folder: str, verb: str, *args: str, check: bool = True, index: str
     return [name for name in output.split("\0") if name]
 
 
-def git_status(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
-    """HEAD's commit, and each dirty file's letters (staged, unstaged) by its path from the root."""
+def git_version() -> list[int]:
+    return version_numbers(git("/", "version"))
+
+
+def git_setting(root: str, name: str, *flags: str) -> str:
+    return git(root, "config", *flags, name, check=False).strip()
+
+
+def git_status(
+    folder: str, *pathspecs: str, untracked: str = "all", ignored: bool = False
+) -> tuple[str, dict[str, str]]:
+    """HEAD's commit, and each dirty file's letters (staged, unstaged) by its path from the root.
+
+    With `ignored`, also the files and folders that an ignore rule names, with the letters "!!".
+    """
     flags = "--porcelain=v2 --branch --no-ahead-behind --no-renames --ignore-submodules".split()
-    entries = git_names(
-        folder, "status", *flags, f"--untracked-files={untracked}", "--", *pathspecs
-    )
+    flags += [f"--untracked-files={untracked}", f"--ignored={'matching' if ignored else 'no'}"]
     head = ""
     dirty = {}
-    for entry in entries:
-        if entry.startswith("# branch.oid ") and "(initial)" not in entry:
-            head = entry.split()[2]
-        elif entry.startswith("1 "):
+    for entry in git_names(folder, "status", *flags, "--", *pathspecs):
+        kind = entry[0]
+        if kind in "?!":
+            dirty[entry[2:]] = 2 * kind
+        elif kind == "1":
             dirty[entry.split(" ", 8)[-1]] = entry[2:4]
-        elif entry.startswith("u "):  # unmerged
+        elif kind == "u":  # unmerged
             dirty[entry.split(" ", 10)[-1]] = entry[2:4]
-        elif entry.startswith("? "):
-            dirty[entry[2:]] = "??"
+        elif entry.startswith("# branch.oid ") and "(initial)" not in entry:
+            head = entry.split()[2]
     return head, dirty
 
 
@@ -1108,7 +1178,8 @@ def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str
 
 
 def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
-    inside = [path for path in paths if within(path, checkout.root)]
+    # git gives up on all of them at the first that lies behind a link.
+    inside = [path for path in paths if within(path, checkout.root) and not is_behind_a_link(path)]
     if not inside:
         return set()
     feed = os.fsencode("".join(f"{path}\0" for path in inside))
@@ -1864,6 +1935,7 @@ WRITERS = {  # likewise, those that write them
     "truncate": "-s -r",
 }
 COPIERS = ("cp", "install", "ln", "mv")
+LINK_WRITERS = ("ln", "mv", "rm", "unlink", "git mv", "git rm")  # of a link, not of its target
 SEARCHERS = ("egrep", "fgrep", "grep", "rg")
 EDITORS = ("awk", "perl", "sed", "yq")  # with a flag, they rewrite files that exist
 SCRIPTED = ("jq", *EDITORS, *SEARCHERS)  # their first operand is no file
@@ -2428,7 +2500,7 @@ def expand(paths: Iterable[str]) -> list[str]:
 # A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
 
 # An older copy drops a line that has a field unknown to it, so a new field needs a new format.
-EVENT_FORMAT = 2
+EVENT_FORMAT = 3
 SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
 
 if TYPE_CHECKING:
@@ -3599,7 +3671,7 @@ def quoted_sighting(disk: Sighting, text: str | None, role: Role, at: float) -> 
         return None
     data = plain_text(text.encode(errors="replace"))
     seen = Sighting(path=disk.path, role=role, at=at, text=version_of(data), data=data)
-    return replace(seen, executable=disk.executable)
+    return replace(seen, executable=disk.executable, mode=disk.mode)
 
 
 def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
@@ -3648,7 +3720,8 @@ def target_sighting(disk: Sighting, event: Event) -> Sighting:
 
 
 def claimed_files(event: Event, *kinds: ClaimKind) -> list[str]:
-    return expand(claim.path for claim in event.claims if claim.kind in kinds)
+    paths = [claim.path for claim in event.claims if claim.kind in kinds]
+    return expand(path for path in paths if not os.path.islink(path))  # snapshots see to links
 
 
 def opening_sightings(event: Event) -> list[Sighting]:
@@ -3694,7 +3767,8 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
 
 def grounded(claim: Claim, cwd: str) -> Claim | None:
     """A claim as it is stored: with a real path, and only if that can be a path at all."""
-    path = real_path(cwd if claim.path == "/" else claim.path)
+    resolve = in_real_folder if claim.program in LINK_WRITERS else real_path
+    path = resolve(cwd if claim.path == "/" else claim.path)
     if claim.kind in ("anywhere", "checker"):
         if not os.path.exists(path):
             return None
@@ -3794,6 +3868,7 @@ def spool(event: Event) -> None:
 
 KEEP_LIMIT = 4 << 20  # bytes in one file
 KEEP_DAYS = 14
+CROWD_SIZE = 500  # untracked files in one top folder
 BLOCK = 4096  # bytes. The file `tally` has one byte for each block that the copies take
 SECRET_FILE = (
     r"(?i)\.env(?:\..*)?|.*\.(?:pem|key|p12|pfx)|id_(?:rsa|dsa|ecdsa|ed25519).*|credentials.*"
@@ -3810,17 +3885,30 @@ def is_secret_file(path: str) -> bool:
     return bool(re.fullmatch(SECRET_FILE, name)) and not re.fullmatch(EXAMPLE_FILE, name)
 
 
-def dirty_files(folder: str, *pathspecs: str, untracked: str = "all") -> tuple[str, dict[str, str]]:
+def is_never_kept(seen: Sighting) -> bool:
+    return max(seen.size, len(seen.data)) > KEEP_LIMIT or is_secret_file(seen.path)
+
+
+def dirty_files(
+    folder: str, *pathspecs: str, untracked: str = "all", ignored: bool = False
+) -> tuple[str, dict[str, str]]:
     """Like `git_status`, without caches and Archie's own state."""
-    head, dirty = git_status(folder, *pathspecs, untracked=untracked)
-    state = checkout_of(folder).relative(real_path(home()))
+    head, dirty = git_status(folder, *pathspecs, untracked=untracked, ignored=ignored)
+    state = checkout_of(folder).relative(real_path(home())) + "/"
+    for name in list(dirty):
+        is_no_work = name.startswith(state) or not CACHES.isdisjoint(name.split("/"))
+        if is_no_work and dirty[name] in ("??", "!!"):
+            del dirty[name]
+    return head, dirty
 
-    def is_work(name: str) -> bool:
-        return dirty[name] != "??" or (
-            CACHES.isdisjoint(name.split("/")) and not within(name, state)
-        )
 
-    return head, {name: dirty[name] for name in filter(is_work, dirty)}
+def crowd_among(dirty: Mapping[str, str]) -> set[str]:
+    """The untracked files of each top folder that has very many, as `venv/` does."""
+    by_folder: dict[str, list[str]] = {}
+    for name, letters in dirty.items():
+        if letters == "??":
+            by_folder.setdefault(name[: name.find("/") + 1], []).append(name)
+    return set(flatten(names for names in by_folder.values() if len(names) > CROWD_SIZE))
 
 
 def copies_of(path: str) -> str:
@@ -3883,8 +3971,7 @@ class Keeper:
 
     def can_keep(self, seen: Sighting) -> bool:
         has_room = self.blocks * BLOCK < self.room
-        is_small = bool(seen.version) and max(seen.size, len(seen.data)) <= KEEP_LIMIT
-        return has_room and is_small and not is_secret_file(seen.path)
+        return has_room and bool(seen.version) and not is_never_kept(seen)
 
     def keep(self, seen: Sighting) -> bool:
         """Whether there is a copy now. The caller knows that git neither ignores nor holds it."""
@@ -3892,7 +3979,7 @@ class Keeper:
             return False
         try:
             if read_copy(seen) is None:
-                at_hand = seen if seen.has_data() else sight(seen.path)
+                at_hand = seen if seen.has_data() else sight_entry(seen.path)
                 if not at_hand or at_hand.version != seen.version:
                     return False
                 self.write(at_hand)
@@ -3983,6 +4070,35 @@ def has_rules(root: str) -> bool:
     return '"severity"' in read_text(os.path.join(root, MODEL_FILE)).lower()
 
 
+def neediest_first(checkout: Checkout, dirty: Mapping[str, str]) -> list[str]:
+    """The order in which files are watched and kept: the small first, and a crowd's last."""
+    crowd = crowd_among(dirty)
+
+    def need(name: str) -> tuple[bool, float]:
+        try:
+            status = os.lstat(checkout.path(name))
+        except OSError:
+            return False, 0
+        return name in crowd, -status.st_ctime if name in crowd else status.st_size
+
+    return sorted(dirty, key=need)
+
+
+def unusual_modes(checkout: Checkout) -> list[Sighting]:
+    """Clean files whose permissions git would not give back, such as 0600."""
+    by_mode: dict[int, list[str]] = {}
+    for path in map(checkout.path, tracked_files(checkout.root)):
+        try:
+            by_mode.setdefault(os.lstat(path).st_mode, []).append(path)
+        except OSError:
+            continue
+    mask = umask()
+    usual = [stat.S_IFREG | bits & ~mask for bits in (0o666, 0o777)]
+    odd = [paths for mode, paths in by_mode.items() if stat.S_ISREG(mode) and mode not in usual]
+    odd.sort(key=len)
+    return list(sight_all(flatten(odd)[:LOOK_SIZE]).values())
+
+
 class Snapshot:
     """One comparison of a checkout with what was last known of it."""
 
@@ -3992,41 +4108,52 @@ class Snapshot:
         by_time = sorted([*last.sightings, *noted], key=lambda seen: seen.at)
         self.known = {seen.path: seen for seen in by_time}
         self.began = time.time()
-        self.head, letters = dirty_files(root)
-        self.names = sorted(letters, key=lambda name: letters[name] == "??")[:WATCH_LIMIT]
+        self.head, listed = dirty_files(root, ignored=True)
+        self.letters = {name: letters for name, letters in listed.items() if letters != "!!"}
+        self.secrets = [name for name in listed if listed[name] == "!!" and is_secret_file(name)]
+        self.names = neediest_first(self.checkout, self.letters)[:WATCH_LIMIT]
         self.dirty: list[Sighting] = []
-        self.unsure: list[Sighting] = []  # they changed while git was looking
+        self.watched: list[Sighting] = []  # ignored secrets, and what changed while git looked
         self.news: list[Sighting] = []
         self.moved: set[str] | None = None  # see `moved_by_head`
 
     def take(self, keeper: Keeper, is_thorough: bool) -> None:
         """A thorough one also renews the copies of the files that have not changed."""
-        paths = [self.checkout.path(name) for name in self.names]
         settled = set() if is_thorough else set(self.last.sightings)
-        for path in paths:
+        for name in self.names:
+            path = self.checkout.path(name)
             was = self.known.get(path)
+            is_deleted = "D" in self.letters[name]
             is_still_gone = was and was.gone and not os.path.lexists(path)
-            if was and (is_still_gone or (was in settled and untouched(was))):
+            if was and (is_still_gone or (was in settled and not is_deleted and untouched(was))):
                 self.dirty.append(replace(was, role="seen", at=time.time(), twin=""))
-            elif not os.path.islink(path):
-                self.add_dirty(path, keeper)
-        tidied = self.known.keys() - set(paths)
-        for path in sorted(tidied - ignored_files(self.checkout, sorted(tidied))):
+            else:
+                self.dirty += self.look_at(path, keeper)
+        for name in self.secrets:
+            self.watched += self.look_at(self.checkout.path(name), keeper)
+        tidied = self.known.keys() - map(self.checkout.path, [*self.letters, *self.secrets])
+        ignored = ignored_files(self.checkout, sorted(filter(os.path.lexists, tidied)))
+        for path in sorted(tidied - ignored):
             self.add_clean(path)
         self.pair_renames()
+        if is_thorough:
+            odd = unusual_modes(self.checkout)
+            clean = [seen for seen in odd if self.checkout.relative(seen.path) not in self.letters]
+            self.news += [replace(seen, role="clean") for seen in clean if seen.ctime < self.began]
 
-    def add_dirty(self, path: str, keeper: Keeper) -> None:
+    def look_at(self, path: str, keeper: Keeper) -> list[Sighting]:
+        """Keep a file, and note whether it is news. Nothing, if it cannot be looked at."""
         now = sight_dated(path)
         if not now:
-            return
+            return []
         keeper.keep(now)
         now.data = b""
-        self.dirty.append(now)
         was = self.known.get(path)
         if not was:
             self.news.append(self.as_arrival(now))
         elif not was.same(now) or was.ctime != now.ctime:
             self.news.append(now)
+        return [now]
 
     def as_arrival(self, now: Sighting) -> Sighting:
         """A file that is newly dirty and yet old came with its folder, or by a move of HEAD."""
@@ -4049,13 +4176,13 @@ class Snapshot:
 
     def add_clean(self, path: str) -> None:
         now = sight_dated(path)
-        if not now or len(self.names) == WATCH_LIMIT:
+        if not now:
             return
         now.data = b""
         if now.gone or now.ctime < self.began - CLOCK_TICK:
             now.role = "clean"
         else:
-            self.unsure.append(now)
+            self.watched.append(now)
         self.news.append(now)
 
     def pair_renames(self) -> None:
@@ -4077,7 +4204,8 @@ class Snapshot:
         ]
 
     def is_alarming(self) -> bool:
-        return any(is_kept(self.known[seen.path]) for seen in self.replacements() if not seen.twin)
+        replaced = [self.known[seen.path] for seen in self.replacements() if not seen.twin]
+        return any(is_kept(was) or is_never_kept(was) for was in replaced)
 
     def events(self, causes: Sequence[Event]) -> Iterator[Event]:
         """Its news, and for each start or stop all the dirty files. HEAD stands for the others."""
@@ -4146,7 +4274,7 @@ class Watch:
         follows_a_command = any(cause.shell for cause in causes)
         if snapshot.is_alarming() or (follows_a_command and snapshot.news and has_rules(self.root)):
             raise_alarm()
-        watched = [*snapshot.dirty, *snapshot.unsure]
+        watched = [*snapshot.dirty, *snapshot.watched]
         state = Event(at=snapshot.began, head=snapshot.head, keep_mb=room, sightings=watched)
         replace_file(self.file("last"), state.dumps(), 0o600)
 
@@ -4365,6 +4493,9 @@ MIGRATIONS = [
     CREATE INDEX faulty_parcels ON parcels (project) WHERE fault != '';
     CREATE TABLE exchanges (project TEXT PRIMARY KEY, body TEXT)
     """,
+    """
+    ALTER TABLE sightings ADD COLUMN mode INTEGER DEFAULT 0
+    """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
 
@@ -4501,7 +4632,7 @@ def explain(error: Exception, sandbox: str = "") -> str:
 
 
 # ---- Other processes -----------------------------------------------------------------------------
-# Whether a harness is still there. Without /proc this runs `ps`, which is too slow for a hook.
+# Whether a harness is still there, for which `ps` is too slow in a hook; and jobs that must finish.
 
 
 def process_exists(pid: int) -> bool:
@@ -4530,6 +4661,26 @@ def process_from_ps(pid: int, second: int) -> Process | None:
 
 def process_by_id(pid: int) -> Process | None:
     return process_from_proc(pid) if has_proc() else process_from_ps(pid, int(time.monotonic()))
+
+
+def run_to_the_end(job: Callable[[], str]) -> str:
+    """What a job returns. It runs in a process that finishes it even if this one is killed."""
+    reading, writing = os.pipe()
+
+    def report() -> None:
+        try:
+            outcome = {"result": job()}
+        except FAILURES as error:
+            outcome = {"error": explain(error)}
+        os.write(writing, json.dumps(outcome).encode())
+
+    detach(report)
+    os.close(writing)
+    with open(reading) as pipe:
+        outcome = json.loads(pipe.read() or "{}")
+    if "result" not in outcome:
+        raise ArchieError(outcome.get("error", "it was cut short; see `git status` for how far"))
+    return str(outcome["result"])
 
 
 # ---- Wording -------------------------------------------------------------------------------------
@@ -5744,7 +5895,7 @@ BATCH = 500  # events in one transaction
 LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
 IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
 SIGHTING_FIELDS = """path role at gone ctime size digest text session agent call whole twin
-    executable glimpse""".split()
+    executable glimpse mode""".split()
 NEXT_EVENT = """
     CASE WHEN s.role IN ('edit', 'create') THEN (
         SELECT min(e.at) FROM events e
@@ -5799,7 +5950,9 @@ def derive_sightings(db: Store, event: Event) -> None:
         path = os.fsencode(seen.path)
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
         how = (event.call, seen.whole, os.fsencode(seen.twin), seen.executable, seen.glimpse)
-        row = db.execute(insert, (path, seen.role, seen.at, *state, *who, *how)).lastrowid
+        row = db.execute(
+            insert, (path, seen.role, seen.at, *state, *who, *how, seen.mode)
+        ).lastrowid
         if seen.role in (*READS, "edit", "wrote"):
             is_read = seen.role in READS
             db.write(keep_best, *who, path, seen.at, row, is_read, time.time() + CLOCK_SKEW)
@@ -5963,6 +6116,35 @@ def count_sightings(db: Store, path: str, most: int) -> int:
     return int(db.value(sql, os.fsencode(path), most))
 
 
+def latest_with_mode(db: Store, path: str, mask: int, bits: int) -> Sighting | None:
+    """The latest sighting of a path whose mode has, of the bits in a mask, just these."""
+    clause = "WHERE s.path = ? AND s.mode & ? = ? ORDER BY s.at DESC LIMIT 1"
+    return first_of(sightings_where(db, clause, os.fsencode(path), mask, bits))
+
+
+def changed_under(db: Store, folder: str) -> list[str]:
+    """The files in a folder that have been sighted unread, and not always as they are now."""
+    sql = """
+        SELECT path, max(ctime),
+            max(gone) OR min(digest) != max(digest) OR min(size) != max(size)
+            OR min(mode) != max(mode)
+        FROM sightings WHERE path > ? AND path < ? AND role != 'read' GROUP BY path"""
+    rows = db.rows(sql, os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0"))  # "0" follows "/"
+    return [
+        os.fsdecode(path) for path, ctime, differs in rows if differs or ctime_of(path) != ctime
+    ]
+
+
+def rewritten_under(db: Store, folder: str) -> list[str]:
+    """The files in a folder that have been sighted with more than one content."""
+    sql = """
+        SELECT path FROM sightings WHERE path > ? AND path < ?
+        GROUP BY path HAVING min(digest) != max(digest)"""
+    return list(
+        map(os.fsdecode, db.column(sql, os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0")))
+    )
+
+
 def last_known(db: Store, session: str, agent: str, path: str) -> Sighting | None:
     """A file as one agent last read it, or left it with an edit call."""
     clause = """
@@ -5995,15 +6177,16 @@ def replaced_after(db: Store, row: int) -> list[Sighting]:
     Each is dated by the sighting that found it so. Those of deleted and clean files come first.
     """
     sql = """
-        SELECT s.path, s.at, p.digest, p.text FROM sightings s NOT INDEXED CROSS JOIN sightings p
+        SELECT s.path, s.at, p.digest, p.text, p.size
+        FROM sightings s NOT INDEXED CROSS JOIN sightings p
         ON p.id = (
             SELECT id FROM sightings WHERE path = s.path AND at < s.at ORDER BY at DESC LIMIT 1)
         WHERE s.id > ? AND (s.role NOT IN ('edit', 'create') OR s.whole OR s.gone)
         AND NOT p.gone AND (s.gone OR s.text != p.text OR s.text = '' AND s.digest != p.digest)
         ORDER BY s.gone OR s.role = 'clean' DESC"""
     return [
-        Sighting(path=os.fsdecode(path), at=at, digest=digest, text=text)
-        for path, at, digest, text in db.rows(sql, row)
+        Sighting(path=os.fsdecode(path), at=at, digest=digest, text=text, size=size)
+        for path, at, digest, text, size in db.rows(sql, row)
     ]
 
 
@@ -6075,6 +6258,11 @@ def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
 def call_periods(db: Store, session: str) -> list[tuple[float, float]]:
     sql = "SELECT start, stop FROM calls WHERE session = ? AND stop > 0 ORDER BY start"
     return db.rows(sql, session)
+
+
+def is_during(periods: Sequence[tuple[float, float]], at: float) -> bool:
+    begun = bisect.bisect(periods, (at, math.inf))
+    return bool(begun) and at <= periods[begun - 1][1]
 
 
 def unended_calls(db: Store, session: str) -> list[Call]:
@@ -6153,7 +6341,8 @@ def parse_spool_line(line: bytes) -> Event | None:
         if fields["v"] > EVENT_FORMAT:
             return Event(v=fields["v"])
         event = Event.load(fields)
-        is_whole = event.id and event.session and event.at < 1e11
+        has_a_source = event.session or event.kind == "look"  # a person's command has no session
+        is_whole = event.id and has_a_source and event.at < 1e11
         if is_whole and is_well_formed(event) and "".join(event.anchors).isprintable():
             return event
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -6428,9 +6617,10 @@ def must_have_hit(lead: Lead, path: str) -> bool:
 def is_conclusive(lead: Lead, change: Change) -> bool:
     """Whether a lead's step is known to have run at that time, and to be over."""
     call = lead.call
-    roles = {seen.role for seen in change.after if seen.session == call.session}
+    own = [seen for seen in change.after if seen.session == call.session]
+    only_saw = {seen.role for seen in own} == {"seen"} and any(seen.call for seen in own)
     # It found these bytes as it opened and left others, so they may well be from just before it.
-    was_found_so = roles == {"seen"} and change.latest < call.start + SLACK and change.dated
+    was_found_so = only_saw and change.latest < call.start + SLACK and change.dated
     if was_found_so and lead.claim.path == change.path:
         return False
     is_late_for_it = (
@@ -6508,9 +6698,15 @@ def blame(
 
     restored = restoring_sighting(change)
     if restored:
-        change = replace(change, call=float(restored.call))  # see `Hand`
+        change = replace(change, call=float(restored.call))  # see `FileWriter`
         by_it = replace(by_one(change, restored, "command", "archie"), sure=True)
         return by_it if restored.session else change
+
+    hooked = first_of(seen for seen in change.after if seen.role == "hooked")
+    if hooked:
+        formatted = replace(change, cosmetic=True)
+        by_it = replace(by_one(formatted, hooked, "timing", "archie commit"), sure=True)
+        return by_it if hooked.session else formatted
 
     leads = list(leads_for(change, calls, root))
     commands = [lead for lead in leads if lead.claim.kind != "edit"]
@@ -7108,6 +7304,16 @@ def squeezed(line: bytes) -> bytes:
     return b"".join(line.split())
 
 
+def without_layout(data: bytes) -> bytes:
+    """What is left of a text whichever way a formatter sets it."""
+    return data.translate(None, b" \t\r\n\f\"',;()")
+
+
+def has_markers(data: bytes) -> bool:
+    """Whether git has left a conflict in a text."""
+    return b"<<<<<<< " in data and b"\n>>>>>>> " in data
+
+
 def shared_start(old: Iterable[bytes], new: Iterable[bytes]) -> int | None:
     """The number of lines before the first that differs, if one does."""
     return first_of(itertools.compress(itertools.count(), map(bytes.__ne__, old, new)))
@@ -7206,7 +7412,7 @@ def copy_among(run: Sequence[Sighting]) -> Sighting | None:
         data = read_copy(seen)
         if data is not None:
             looks = [each for each in run if each.ctime] or [seen]
-            return replace(seen, data=data, executable=looks[-1].executable)
+            return replace(seen, data=data, executable=looks[-1].executable, mode=looks[-1].mode)
     return None
 
 
@@ -7237,7 +7443,7 @@ class Past(Record):
         found = at_hand or copy_among(run)
         found = found or first_of(filter(run[-1].same, [self.base, *self.commits]))
         if not found and run[-1] is self.now:
-            disk = sight(self.now.path)
+            disk = sight_entry(self.now.path)
             found = disk if disk and disk.has_data() and disk.same(self.now) else None
         return found.data if found else None
 
@@ -7398,7 +7604,7 @@ class Archive:
         """It starts from the first of some commits, or else from `base`."""
         trail = latest_sightings(self.db, base.path, most)
         trail = [seen for seen in trail if not is_ahead(seen.at)]
-        is_recorded = bool(trail) and untouched(trail[-1])
+        is_recorded = bool(trail) and untouched(trail[-1]) and not is_behind_a_link(base.path)
         now = trail[-1] if is_recorded else sight_dated(base.path)
         if not now:
             return None
@@ -7833,6 +8039,7 @@ class Setback(Record):
     left: bytes  # what that is to be compared with, to tell the work that was lost
     lines: Counter[bytes]  # squeezed; those that are nowhere now
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
+    is_gone: bool = False  # there is no copy, so `copy` has no bytes
 
     @property
     def path(self) -> str:
@@ -7850,7 +8057,7 @@ class Setback(Record):
         self.lines &= substance(self.copy.data) - substance(other)
 
     def is_empty_and_gone(self) -> bool:
-        return not self.copy.data.strip() and not os.path.lexists(self.path)
+        return not self.is_gone and not self.copy.data.strip() and not os.path.lexists(self.path)
 
 
 class Loss(Record):
@@ -7869,6 +8076,16 @@ class Loss(Record):
             for each in self.setbacks
             if each.lines or each.is_undone or each.is_empty_and_gone()
         ]
+
+    def gone(self) -> list[Setback]:
+        """The files that went without a copy."""
+        return [each for each in self.setbacks if each.is_gone]
+
+    def stands(self) -> bool:
+        return bool(self.standing()) or any(is_never_kept(each.copy) for each in self.gone())
+
+    def open(self) -> list[Setback]:
+        return self.standing() + self.gone() if self.stands() else []
 
 
 def squeezed_lines(data: bytes) -> list[bytes]:
@@ -7941,7 +8158,7 @@ def undoing_at(past: Past, index: int) -> Setback | None:
     step, *later = past.steps[index:]
     was = step.before[-1]
     copy = was if was.gone else copy_among(step.before)
-    if not copy or not step.after[0].whole or (was.gone and not step.after[0].same(past.base)):
+    if not copy or not step.after[0].whole:
         return None
     left = past.content(step.after) or b""
     setback = Setback(past=past.before(index), step=step, copy=copy, left=left, lines=Counter())
@@ -7951,6 +8168,20 @@ def undoing_at(past: Past, index: int) -> Setback | None:
         setback.lines = substance(copy.data) - substance(left)
         setback.is_undone = True
     return setback
+
+
+def gone_at(past: Past, index: int) -> Setback | None:
+    """A file of which there is no copy was deleted, emptied or reverted, and is not back."""
+    step, *later = past.steps[index:]
+    left = step.after[0]
+    is_emptied = left.gone or left.has_data() and not left.size or past.is_clean(step.after)
+    if not is_emptied or any(each.after[0].size for each in later):
+        return None
+    was = step.before[-1]
+    if not is_never_kept(was) and ignored_files(checkout_of(step.path), [step.path]):
+        return None
+    before = past.before(index)
+    return Setback(past=before, step=step, copy=was, left=b"", lines=Counter(), is_gone=True)
 
 
 def setback_at(past: Past, index: int) -> Setback | None:
@@ -7964,9 +8195,11 @@ def setback_at(past: Past, index: int) -> Setback | None:
         return None
     before = past.before(index)
     copies = (copy_among(each.after) for each in reversed(before.pending()))
-    copy = None if is_only_an_edit(before, step) else first_of(filter(None, copies))
-    if not copy:
+    if is_only_an_edit(before, step):
         return None
+    copy = None if is_never_kept(step.before[-1]) else first_of(filter(None, copies))
+    if not copy:
+        return gone_at(past, index)
     if step.how == "formatter":  # it only came soon after an edit
         step = replace(step, evidence="none", suspects=(), agents=(), how="", cosmetic=False)
 
@@ -8068,6 +8301,18 @@ class Elsewhere:
     def account_for(self, setback: Setback) -> None:
         """Take what is held elsewhere out of a setback."""
         step = setback.step
+        if setback.is_gone:
+            name = self.archive.checkout.relative(setback.path)
+            is_in_git = any(
+                at >= step.before[0].at - 1 and setback.copy.size == len(data)
+                for at, data in self.versions.get(name, [])
+            )
+            is_moved = any(
+                each.st_size == setback.copy.size and each.st_ctime >= step.before[-1].at
+                for each in self.files.values()
+            )
+            setback.is_gone = not is_in_git and not is_moved
+            return
         found = self.versions.get(self.archive.checkout.relative(setback.path), [])
         held = [data for at, data in found if at >= step.before[0].at - 1]
         for data in held:
@@ -8096,7 +8341,7 @@ def setbacks_in(archive: Archive, paths: Mapping[str, float]) -> list[Setback]:
             since = paths[past.now.path]
             recent = [index for index, step in enumerate(past.steps) if step.after[0].at >= since]
             setbacks += filter(None, (setback_at(past, index) for index in recent))
-    suspect = [each for each in setbacks if each.lines and not each.is_undone]
+    suspect = [each for each in setbacks if each.is_gone or (each.lines and not each.is_undone)]
     if suspect:
         elsewhere = Elsewhere(archive, suspect)
         for setback in suspect:
@@ -8147,7 +8392,9 @@ def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> l
 
 def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
     """All of a project's losses, and the steps that would be if their lines were not elsewhere."""
-    paths = flatten(map(files_with_copies, watched_checkouts(in_git(checkout).project())))
+    paths = flatten(
+        changed_under(db, root) for root in watched_checkouts(in_git(checkout).project())
+    )
     return losses_among(db, checkout, dict.fromkeys(paths, time.time() - KEEP_DAYS * 86400))
 
 
@@ -8165,6 +8412,7 @@ class LossRow(TypedDict):
     how: str
     evidence: Evidence
     files: list[LostFile]
+    gone: list[str]  # files that went with it, and of which there is no copy
 
 
 class LostReport(TypedDict):
@@ -8193,6 +8441,7 @@ def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
         "how": loss.step.how,
         "evidence": loss.step.evidence,
         "files": sorted(files, key=lambda file: file["path"]),
+        "gone": sorted(checkout.relative(each.path) for each in loss.gone()),
     }
 
 
@@ -8201,7 +8450,7 @@ def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
 
 
 def lost(db: Store, checkout: Checkout) -> LostReport:
-    rows = [loss_row(loss, checkout) for loss in losses_of(db, checkout) if loss.standing()]
+    rows = [loss_row(loss, checkout) for loss in losses_of(db, checkout) if loss.stands()]
     files = flatten(row["files"] for row in rows)
     sessions = flatten([*(row["sessions"] for row in rows), *(file["authors"] for file in files)])
     return {"lost": rows, "names": names_for(db, sessions)}
@@ -8224,6 +8473,14 @@ def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
     return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
 
 
+def word_files(names: Sequence[str]) -> str:
+    return some([one_line(name) for name in names], 10)
+
+
+def word_gone(names: Sequence[str]) -> str:
+    return f"Gone for good, as no copy was kept: {word_files(names)}." if names else ""
+
+
 def word_lost(report: LostReport) -> str:
     names = report["names"]
 
@@ -8239,21 +8496,408 @@ def word_lost(report: LostReport) -> str:
             row["by"], short_names(row["sessions"], names), row["evidence"], row["how"]
         )
         lines.append(f"{paint(row['id'], 'heading')}  {ago(row['at'])}, {doer}")
-        lines += capped(table([cells(file) for file in row["files"]], "  ").split("\n"), 10)
+        lines += capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 10)
+        if row["gone"]:
+            lines.append(f"  {word_gone(row['gone'])}")
     if len(report["lost"]) > 20:
         lines.append(f"and {len(report['lost']) - 20} older ones")
     legend = [paint(name, "faint") for name in names.values()]
     return "\n".join([*lines, *legend, "To get one back, restore it by its id."])
 
 
-# ---- Restoring -----------------------------------------------------------------------------------
+# ---- Writing files -------------------------------------------------------------------------------
+# The one way in which Archie changes someone's files: all together, or not at all.
+
+FILE_TYPE = 0o170000  # the bits of a mode that tell a file from a folder or a link
+
+
+def room_for_copies() -> float:
+    return megabytes_in(os.environ.get("ARCHIE_KEEP_MB", ""))
+
+
+def own_keeper() -> Keeper:
+    """For a command that was asked to change files. It keeps what it replaces in any case."""
+    return Keeper(max(room_for_copies(), KEEP_MB))
+
+
+def bytes_of(seen: Sighting | None) -> bytes | None:
+    return seen.data if seen and not seen.gone else None
+
+
+class FileWrite(Record):
+    """What one path holds, and what it is to hold."""
+
+    was: Sighting  # with its bytes
+    data: bytes | None  # None for no file
+    permissions: int = 0
+
+    @property
+    def path(self) -> str:
+        return self.was.path
+
+    def is_in_place(self) -> bool:
+        """Whether the file stays the same file, which keeps its owner and its hard links."""
+        becomes_a_file = self.data is not None and not self.data.startswith(LINK)
+        return becomes_a_file and stat.S_ISREG(self.was.mode)
+
+    def growth(self) -> int:
+        return len(self.data or b"") - self.was.size
+
+    def state(self) -> str:
+        """What the path holds now, in words."""
+        now = sight_entry(self.path) or Sighting()
+        if now.same(self.was):
+            return "as it was"
+        return "as planned" if bytes_of(now) == self.data else "damaged"
+
+
+def changes_anything(write: FileWrite) -> bool:
+    has_new_mode = write.is_in_place() and write.permissions != stat.S_IMODE(write.was.mode)
+    return has_new_mode or write.data != bytes_of(write.was)
+
+
+def entries_under(folder: str) -> list[str]:
+    """All that a folder holds, and then itself. Each folder comes after what is in it."""
+    found = []
+    for place, folders, names in os.walk(folder, topdown=False):
+        found += [os.path.join(place, name) for name in names + folders]
+    return [*found, folder]
+
+
+def obstacle_to(write: FileWrite, removed: Container[str], checkout: Checkout) -> str:
+    """What stands in a write's way, once some files have been removed."""
+    for folder in folders_above(write.path):
+        name = one_line(checkout.relative(folder))
+        if folder in removed:
+            return ""
+        if os.path.islink(folder):
+            return f"{name} is a link now{word_link_target(folder, checkout)}"
+        if os.path.lexists(folder) and not is_folder(folder):
+            return f"{name} is a file now"
+    for path in entries_under(write.path) if is_folder(write.path) else ():
+        if path not in removed and not is_folder(path):
+            return f"a folder is in its place, and holds {one_line(checkout.relative(path))}"
+    return ""
+
+
+def word_link_target(link: str, checkout: Checkout) -> str:
+    return "" if within(real_path(link), checkout.root) else ", which leads out of the checkout"
+
+
+def obstacles_to(writes: Sequence[FileWrite], checkout: Checkout) -> dict[str, str]:
+    """Why some of a plan cannot be carried out, by path."""
+    removed = {write.path for write in writes if write.data is None}
+    wanted = [write for write in writes if write.data is not None]
+    reasons = {write.path: obstacle_to(write, removed, checkout) for write in wanted}
+    return {path: reason for path, reason in reasons.items() if reason}
+
+
+def overwrite(path: str, data: bytes, permissions: int) -> None:
+    """Change a file in place. It is cut to length last, so a full disk takes nothing from it."""
+    had = stat.S_IMODE(os.lstat(path).st_mode)
+    if not had & stat.S_IWUSR:
+        os.chmod(path, had | stat.S_IWUSR)
+    with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
+        file.write(data)
+        file.truncate()
+    if stat.S_IMODE(os.lstat(path).st_mode) != permissions:  # only its owner may do this
+        os.chmod(path, permissions)
+
+
+class FileTransaction:
+    """Carries out some writes, and knows how to take each of its actions back."""
+
+    def __init__(self, writes: Sequence[FileWrite], folder_modes: Mapping[str, int]) -> None:
+        self.writes = writes
+        self.folder_modes = folder_modes  # of those that it has to make
+        self.reversals: list[Callable[[], object]] = []
+        self.set_aside: list[str] = []  # files that are deleted once all has gone well
+        self.made_folders: list[str] = []
+        self.current = ""  # the path that is being worked on
+
+    def run(self) -> None:
+        wanted = [write for write in self.writes if write.data is not None]
+        in_the_way = [write.path for write in wanted if stat.S_ISDIR(write.was.mode)]
+        for write in self.writes:
+            if not write.was.gone and not write.is_in_place():
+                self.check_unchanged(write)
+                self.remove_file(write.path, root_of(write.path, in_the_way) or write.path)
+        for folder in flatten(map(entries_under, in_the_way)):
+            self.remove_folder(folder)
+        # What grows comes first, so that no file needs its space back if the disk fills.
+        for write in sorted(wanted, key=FileWrite.growth, reverse=True):
+            if write.is_in_place():
+                self.check_unchanged(write)
+                self.change_file(write)
+            else:
+                self.make_file(write)
+
+    def check_unchanged(self, write: FileWrite) -> None:
+        self.current = write.path
+        if write.state() != "as it was":
+            raise RefusalError("it is changing")
+
+    def remove_file(self, path: str, beside: str) -> None:
+        aside = draft_in(os.path.dirname(beside))
+        os.rename(path, aside)
+        self.reversals.append(lambda: os.rename(aside, path))
+        self.set_aside.append(aside)
+
+    def remove_folder(self, folder: str) -> None:
+        self.current = folder
+        permissions = stat.S_IMODE(os.lstat(folder).st_mode)
+        os.rmdir(folder)
+        self.reversals.append(lambda: os.chmod(folder, permissions))
+        self.reversals.append(lambda: os.mkdir(folder))
+
+    def change_file(self, write: FileWrite) -> None:
+        was = write.was
+        self.reversals.append(lambda: overwrite(was.path, was.data, stat.S_IMODE(was.mode)))
+        overwrite(write.path, write.data or b"", write.permissions)
+
+    def make_file(self, write: FileWrite) -> None:
+        self.current = path = write.path
+        data = write.data or b""
+        for folder in folders_above(path):
+            if not is_folder(folder):
+                self.make_folder(folder)
+        if data.startswith(LINK):
+            os.symlink(data.removeprefix(LINK), path)
+        else:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        self.reversals.append(lambda: os.unlink(path))
+        give_to_folders_owner(path)
+        if not data.startswith(LINK):
+            overwrite(path, data, write.permissions)
+
+    def make_folder(self, folder: str) -> None:
+        os.mkdir(folder)
+        self.reversals.append(lambda: os.rmdir(folder))
+        self.made_folders.append(folder)
+        give_to_folders_owner(folder)
+        if folder in self.folder_modes:
+            os.chmod(folder, self.folder_modes[folder])
+
+    def roll_back(self) -> None:
+        for reverse in reversed(self.reversals):
+            with contextlib.suppress(OSError):  # the disk is asked afterwards how far this got
+                reverse()
+
+    def finish(self) -> None:
+        for aside in self.set_aside:
+            with contextlib.suppress(OSError):
+                os.unlink(aside)
+
+
+def give_to_folders_owner(path: str) -> None:
+    """What root makes in someone's checkout has to be theirs."""
+    if os.geteuid() == 0:
+        folder = os.stat(os.path.dirname(path))
+        with contextlib.suppress(PermissionError):  # a mounted disk may not let even root
+            os.lchown(path, folder.st_uid, folder.st_gid)
+
+
+def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
+    """Put what one of Archie's commands has seen or done into the ledger."""
+    for start in range(0, len(sightings), LOOK_SIZE):
+        event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
+        spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
+    for seen in sightings:
+        checkout = checkout_of(os.path.dirname(seen.path))
+        if checkout.git_dir:
+            with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
+                Watch(checkout.root).note([seen])
+
+
+class FileWriter:
+    """Changes files for a session, such that each change is recorded and can be taken back."""
+
+    def __init__(self, db: Store, checkout: Checkout, session: str, keeper: Keeper) -> None:
+        self.db = db
+        self.checkout = checkout
+        self.session = session
+        self.keeper = keeper
+
+    def look(self, path: str) -> Sighting:
+        """What a path holds, with its bytes. If that is a file, there is a copy of it now."""
+        now = sight_entry(path)
+        if not now:
+            raise RefusalError("something other than a file is in its place")
+        if not now.gone and not self.keeper.keep(now) and not is_committed(now):
+            raise RefusalError("no copy can be kept of what is there now; move that aside")
+        return now
+
+    def permissions_for(self, was: Sighting, executable: bool, like: int = 0) -> int:
+        """Those that a file has, or else last had, or else that a file `like` it has."""
+        mask = FILE_TYPE | stat.S_IXUSR
+        wanted = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
+        earlier = latest_with_mode(self.db, was.path, mask, wanted) or Sighting()
+        for mode in (was.mode, earlier.mode, like):
+            if mode & mask == wanted:
+                return stat.S_IMODE(mode)
+        plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
+        return plain | (plain & 0o444) >> 2 if executable else plain
+
+    def last_seen_as_folder(self, path: str) -> Sighting | None:
+        return latest_with_mode(self.db, path, FILE_TYPE, stat.S_IFDIR)
+
+    def write(self, writes: Sequence[FileWrite], is_a_loss: bool) -> None:
+        """Carry out a plan that has no obstacles. `is_a_loss` lets `restore` take it back."""
+        if not writes:
+            return
+        for write in writes:
+            if write.data is not None:
+                new = Sighting(path=write.path, digest=version_of(write.data), data=write.data)
+                self.keeper.keep(new)
+        folders = unique(flatten(folders_above(write.path) for write in writes))
+        known = filter(None, map(self.last_seen_as_folder, folders))
+        folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in known}
+        spare = self.spare_folders(writes, is_a_loss)
+        run_to_the_end(
+            lambda: self.carry_out(FileTransaction(writes, folder_modes), spare, is_a_loss)
+        )
+        ingest(self.db, spool_files())
+
+    def spare_folders(self, writes: Sequence[FileWrite], is_a_loss: bool) -> list[str]:
+        """The folders that go if they are left empty, innermost first.
+
+        As with git, they are those above a removed file. A restore removes only what Archie made.
+        """
+        in_use = [os.getcwd(), self.checkout.root, *(each.cwd for each in live_sessions(self.db))]
+        removed = [write.path for write in writes if write.data is None]
+        spare = []
+        for folder in sorted(set(flatten(map(folders_above, removed))), reverse=True):
+            seen = self.last_seen_as_folder(folder) or Sighting()
+            if folder not in in_use and (is_a_loss or seen.role == "restore"):
+                spare.append(folder)
+        return [folder for folder in spare if within(folder, self.checkout.root)]
+
+    def carry_out(self, transaction: FileTransaction, spare: Sequence[str], is_a_loss: bool) -> str:
+        writes = transaction.writes
+        call = repr(time.time())  # what ties its changes together
+        folders = list(filter(None, map(sight_entry, spare)))
+        try:
+            record_sightings(self.session, [*folders, *(write.was for write in writes)], call)
+            transaction.run()
+            paths = unique([*(write.path for write in writes), *transaction.made_folders])
+            found = filter(None, map(sight_dated, paths))
+            left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
+            record_sightings(self.session, left, call)
+        except FAILURES as error:
+            transaction.roll_back()
+            raise ArchieError(self.word_failure(transaction, error)) from None
+        transaction.finish()
+        for folder in spare:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+        return ""
+
+    def word_failure(self, transaction: FileTransaction, error: Exception) -> str:
+        place = one_line(self.checkout.relative(transaction.current or home()))
+        cause = f"{place}: {getattr(error, 'strerror', '') or error}"
+        by_state: dict[str, list[str]] = {}
+        for write in transaction.writes:
+            is_anothers = isinstance(error, RefusalError) and write.path == transaction.current
+            state = "as it was" if is_anothers else write.state()
+            by_state.setdefault(state, []).append(one_line(self.checkout.relative(write.path)))
+        if list(by_state) == ["as it was"]:
+            return f"{cause}; nothing was changed, so try again once that is over"
+        states = [f"{state}: {some(names, 20)}" for state, names in sorted(by_state.items())]
+        remedy = "`versions` lists what is kept of each"
+        return f"{cause}, and not all could be put back. Files {'; '.join(states)}. {remedy}"
+
+
+def is_committed(now: Sighting) -> bool:
+    checkout = checkout_of(os.path.dirname(now.path))
+    name = checkout.relative(now.path)
+    in_head = committed(checkout.root, "HEAD", [name], 0) if checkout.git_dir else {}
+    return now.same(in_head.get(name, Sighting()))
+
+
+# ---- Putting back --------------------------------------------------------------------------------
+# How lost bytes and the file as it is now make one.
+
+
+class Rescue(Record):
+    """Bytes to put back. With a `base`, only what sets them apart from that."""
+
+    path: str
+    copy: Sighting  # with its bytes
+    base: bytes | None = None
+    left: Sighting | None = None  # as the loss left the file
+    committed: bytes = b""
+    is_gone: bool = False  # there is nothing to put back
 
 
 class RestoreReport(TypedDict):
     restored: list[str]
     conflicts: list[str]
     reasons: dict[str, str]  # for each conflict
+    removed: NotRequired[dict[str, int]]  # lines that the loss had brought, and that are out again
+    gone: NotRequired[list[str]]
     texts: NotRequired[dict[str, str]]
+
+
+def restored_permissions(writer: FileWriter, rescue: Rescue, now: Sighting) -> int:
+    """A file gets the mode that it had, unless it has been given another since it was lost."""
+    copy = rescue.copy
+    left = rescue.left
+    if not now.gone and left and left.mode and now.mode != left.mode:
+        return writer.permissions_for(now, now.executable)
+    if stat.S_ISREG(copy.mode) and (now.gone or left):
+        return stat.S_IMODE(copy.mode)
+    return writer.permissions_for(now, copy.executable)
+
+
+def write_for(writer: FileWriter, rescue: Rescue, earlier: FileWrite | None) -> FileWrite:
+    """How one file is restored, on top of what is planned for it already."""
+    copy = rescue.copy
+    now = earlier.was if earlier else writer.look(rescue.path)
+    current = earlier.data if earlier else bytes_of(now)
+    is_archies = rescue.left and rescue.left.role == "restore"
+    if stat.S_ISLNK(now.mode) and not is_archies and not copy.data.startswith(LINK):
+        target = word_link_target(now.path, writer.checkout)
+        raise RefusalError(f"a link is in its place{target}")
+    data: bytes | None = copy.data
+    if rescue.base is not None and current is not None:
+        data = three_way(rescue.base, current, copy.data)
+    if data is None or (copy.gone and data):
+        raise RefusalError("it has changed in the same lines since")
+    permissions = restored_permissions(writer, rescue, now)
+    return FileWrite(was=now, data=None if copy.gone else data, permissions=permissions)
+
+
+def put_back(writer: FileWriter, rescues: Sequence[Rescue]) -> RestoreReport:
+    checkout = writer.checkout
+    writes: dict[str, FileWrite] = {}
+    reasons = {}
+    for rescue in rescues:
+        try:
+            writes[rescue.path] = write_for(writer, rescue, writes.get(rescue.path))
+        except RefusalError as error:
+            reasons[rescue.path] = str(error)
+    obstacles = obstacles_to(list(writes.values()), checkout)
+    reasons.update(obstacles)
+    plan = [write for path, write in writes.items() if path not in obstacles]
+    replaces_a_version = rescues[0].base is None and not all(write.was.gone for write in plan)
+    writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
+
+    report: RestoreReport = {
+        "restored": sorted(checkout.relative(write.path) for write in plan),
+        "conflicts": sorted(map(checkout.relative, reasons)),
+        "reasons": {checkout.relative(path): reasons[path] for path in reasons},
+    }
+    in_head = {rescue.path: substance(rescue.committed) for rescue in rescues}
+    for write in plan if not replaces_a_version else ():
+        taken_out = substance(write.was.data) - substance(write.data or b"") - in_head[write.path]
+        if taken_out:
+            name = checkout.relative(write.path)
+            report.setdefault("removed", {})[name] = sum(taken_out.values())
+    return report
+
+
+# ---- Restoring -----------------------------------------------------------------------------------
+# Which loss or version is meant.
 
 
 class VersionRow(TypedDict):
@@ -8269,14 +8913,6 @@ class VersionsReport(TypedDict):
     versions: list[VersionRow]
     names: dict[str, str]
     forgotten: NotRequired[int]
-
-
-class Rescue(Record):
-    """Bytes to put back. With a `base`, only what sets them apart from that."""
-
-    path: str
-    copy: Sighting  # with its bytes
-    base: bytes | None = None
 
 
 def archie_command(*words: str) -> str:
@@ -8297,8 +8933,8 @@ def kept_path(checkout: Checkout, given: str) -> str:
         if within(os.getcwd(), checkout.root):
             spellings.insert(0, os.path.abspath(given))
     paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
-    is_folder = given.rstrip("/") in (".", "..")
-    found = (path for path in paths if is_folder or os.path.isdir(copies_of(path)))
+    is_dots = given.rstrip("/") in (".", "..")
+    found = (path for path in paths if is_dots or os.path.isdir(copies_of(path)))
     return first_of(found) or paths[0]
 
 
@@ -8309,9 +8945,9 @@ def setbacks_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> lis
         found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.setbacks)]
         several = f"several losses start with {name}"
         none = f"no loss has the id {name}; `lost` lists them"
-        return the_one(found, several, lambda loss: loss.setbacks[0].id, lambda: none).standing()
+        return the_one(found, several, lambda loss: loss.setbacks[0].id, lambda: none).open()
     path = kept_path(checkout, name)
-    for candidates in [*(loss.standing() for loss in losses), *(loss.setbacks for loss in losses)]:
+    for candidates in [*(loss.open() for loss in losses), *(loss.setbacks for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
         if inside:
             return inside
@@ -8323,10 +8959,29 @@ def latest_setbacks(losses: Sequence[Loss], checkout: Checkout) -> list[Setback]
     """This checkout's share of the latest loss in it. That includes worktrees removed from it."""
     roots = list(filter(is_there, watched_checkouts(checkout.project())))
     for loss in losses:
-        inside = [each for each in loss.standing() if root_of(each.path, roots) == checkout.root]
-        if inside:
+        inside = [each for each in loss.open() if root_of(each.path, roots) == checkout.root]
+        if not all(each.is_gone for each in inside):
             return inside
     return []
+
+
+def merge_base_of(setback: Setback) -> bytes:
+    """What the lost text is compared with: the file as the loss left it, less the work that the
+    loss only brought back. So pre-commit's hidden lines stay when what it dropped is restored."""
+    past = setback.past
+    base = setback.left
+    for step in reversed(past.steps[-20:] if not restoring_sighting(setback.step) else ()):
+        shown = past.content(step.before)
+        hidden = past.content(step.after)
+        if shown is None or hidden is None:
+            continue
+        brought_nothing = not substance(hidden) - substance(shown) - substance(past.base.data)
+        was_a_retreat = distance(hidden, past.base.data) < distance(shown, past.base.data)
+        without = three_way(shown, base, hidden) if brought_nothing and was_a_retreat else None
+        copy = setback.copy.data
+        if without is not None and distance(without, copy) < distance(base, copy):
+            base = without
+    return base
 
 
 def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> list[Rescue]:
@@ -8334,7 +8989,17 @@ def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> li
     named = flatten(setbacks_named(losses, checkout, name) for name in names)
     setbacks = unique(named) if names else latest_setbacks(losses, checkout)
     setbacks.sort(key=lambda each: each.step.latest, reverse=True)
-    return [Rescue(copy=each.copy, path=each.path, base=each.left) for each in setbacks]
+    return [
+        Rescue(
+            copy=each.copy,
+            path=each.path,
+            base=merge_base_of(each),
+            left=each.step.after[0],
+            committed=each.past.base.data,
+            is_gone=each.is_gone,
+        )
+        for each in setbacks
+    ]
 
 
 def rescue_of_version(db: Store, checkout: Checkout, names: Sequence[str], version: str) -> Rescue:
@@ -8358,78 +9023,8 @@ def rescue_of_version(db: Store, checkout: Checkout, names: Sequence[str], versi
     if data is None:
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
     trail = latest_sightings(db, copy.path, LONG_TRAIL)
-    modes = [seen.executable for seen in trail if seen.version == copy.version]
-    return Rescue(path=copy.path, copy=replace(copy, data=data, executable=any(modes[-1:])))
-
-
-class Hand:
-    """Changes files for a session, such that each change is recorded and can be taken back."""
-
-    def __init__(self, db: Store, session: str, keeper: Keeper) -> None:
-        self.db = db
-        self.session = session
-        self.keeper = keeper
-        self.call = repr(time.time())  # what ties its changes together
-
-    def look(self, path: str, root: str, keeps_any: bool = False) -> Sighting:
-        """A file that may be replaced, now that it has been kept."""
-        if not within(real_path(path), root):
-            raise RefusalError("a link on its path leads out of the checkout")
-        now = sight(real_path(path))
-        if not now:
-            raise RefusalError("something other than a file is in its place")
-        checkout = checkout_of(os.path.dirname(now.path))
-        is_at_stake = keeps_any or not checkout.git_dir or self.is_unheld(checkout, now)
-        if is_at_stake and not now.gone and not self.keeper.keep(now):
-            raise RefusalError("no copy can be kept of what is there now; move that aside")
-        return now
-
-    def is_unheld(self, checkout: Checkout, now: Sighting) -> bool:
-        name = checkout.relative(now.path)
-        return not now.same(committed(checkout.root, "HEAD", [name], 0).get(name, Sighting()))
-
-    def write(self, was: Sighting, data: bytes | None, executable: bool, whole: bool) -> None:
-        """Replace a file, or for None remove it. With `whole`, what it held counts as lost."""
-        import glob
-
-        if data is None:
-            os.unlink(was.path)
-        else:
-            os.makedirs(os.path.dirname(was.path), exist_ok=True)
-            for draft in glob.glob(f"{glob.escape(was.path)}.*{DRAFT}"):  # of one that was killed
-                os.unlink(draft)
-            replace_file(was.path, data, 0o777 if executable else 0o666)
-            mode = os.stat(was.path).st_mode
-            os.chmod(was.path, mode | (mode & 0o444) >> 2 if executable else mode & ~0o111)
-        now = replace(sight_dated(was.path) or was, role="restore", whole=whole)
-        self.keeper.keep(now)
-        event = Event(id=os.urandom(10).hex(), session=self.session, kind="look", at=now.at)
-        store_events(self.db, [replace(event, call=self.call, sightings=[was, now])])
-        checkout = checkout_of(os.path.dirname(was.path))
-        if checkout.git_dir:
-            Watch(checkout.root).note([now])
-
-
-def put_back(hand: Hand, rescue: Rescue, root: str) -> None:
-    copy = rescue.copy
-    now = hand.look(rescue.path, root)
-    data: bytes | None = copy.data
-    if rescue.base is not None and not now.gone:
-        data = three_way(rescue.base, now.data, copy.data)
-    if data is None or (copy.gone and data):
-        raise RefusalError("it has changed in the same lines since")
-    is_as_it_was = (now.gone, now.data, now.executable) == (copy.gone, data, copy.executable)
-    if not is_as_it_was:
-        hand.write(now, None if copy.gone else data, copy.executable, whole=rescue.base is None)
-
-
-def room_for_copies() -> float:
-    return megabytes_in(os.environ.get("ARCHIE_KEEP_MB", ""))
-
-
-def own_keeper() -> Keeper:
-    """For a command that was asked to change files. It keeps what it replaces in any case."""
-    return Keeper(max(room_for_copies(), KEEP_MB))
+    looks = [seen for seen in trail if seen.version == copy.version] or [copy]
+    return Rescue(path=copy.path, copy=replace(looks[-1], data=data))
 
 
 def restore(
@@ -8441,41 +9036,40 @@ def restore(
     only_print: bool = False,
 ) -> RestoreReport:
     if version:
-        rescues = [rescue_of_version(db, checkout, names, version.lower())]
+        wanted = [rescue_of_version(db, checkout, names, version.lower())]
     else:
-        rescues = rescues_of_losses(db, checkout, names)
+        wanted = rescues_of_losses(db, checkout, names)
+    rescues = [each for each in wanted if not each.is_gone]
     report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
     if only_print:
         report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in rescues}
-        return report
-    roots = [checkout.root, *watched_checkouts(checkout.project())]
-    with own_keeper() as keeper:
-        hand = Hand(db, session, keeper)
-        for rescue in rescues:
-            name = checkout.relative(rescue.path)
-            try:
-                put_back(hand, rescue, root_of(rescue.path, roots) or checkout.root)
-                report["restored"].append(name)
-            except (RefusalError, OSError) as error:
-                report["reasons"][name] = getattr(error, "strerror", "") or str(error)
-    report["restored"] = sorted(set(report["restored"]))
-    report["conflicts"] = sorted(report["reasons"])
+    elif rescues:
+        with own_keeper() as keeper:
+            report = put_back(FileWriter(db, checkout, session, keeper), rescues)
+    if rescues != wanted:
+        report["gone"] = sorted(checkout.relative(each.path) for each in wanted if each.is_gone)
     return report
 
 
 def shown(data: bytes) -> str:
+    if data.startswith(LINK):
+        return f"(a link to {one_line(os.fsdecode(data.removeprefix(LINK)))})"
     if is_binary(data):
         return f"({count(len(data), 'byte')} that are no text)"
     return printable(plain_text(data).decode(errors="replace"))
 
 
 def word_outcome(report: RestoreReport) -> str:
-    lines = capped([f"Restored {one_line(name)}" for name in report["restored"]], 50)
+    def word_file(name: str) -> str:
+        removed = report.get("removed", {}).get(name)
+        cost = f", taking out {count(removed, 'line')} that the loss had brought" if removed else ""
+        return f"Restored {one_line(name)}{cost}"
+
+    lines = capped(list(map(word_file, report["restored"])), 50)
     for name, reason in report["reasons"].items():
         lines.append(f"Left {one_line(name)} alone: {reason}.")
-    return (
-        "\n".join(lines) or "Nothing is known to be lost there. `lost` lists all of the project's."
-    )
+    said = joined("\n", *lines, word_gone(report.get("gone", [])))
+    return said or "Nothing is known to be lost there. `lost` lists all of the project's."
 
 
 def word_restore(report: RestoreReport) -> str:
@@ -8679,6 +9273,7 @@ def word_blame(report: BlameReport) -> str:
 
 PLAIN_MODE = "100644"
 EXECUTABLE_MODE = "100755"
+LINK_MODE = "120000"
 CONVERTING = ("filter", "ident", "working-tree-encoding")  # attributes that change more than ends
 
 
@@ -8700,12 +9295,16 @@ def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
     return os.fsencode("".join(lines))
 
 
-def entries_in(root: str, names: Collection[str], commit: str | None) -> dict[str, Entry]:
+def entries_in(
+    root: str, names: Collection[str], commit: str | None, index: str = ""
+) -> dict[str, Entry]:
     """Some files as a commit has them, or for None the index."""
     listing = ("ls-files", "--stage") if commit is None else ("ls-tree", "-r", commit)
     pathspecs = pathspecs_of(names)
     entries = {name: Entry(name=name) for name in names}
-    for line in git_names(root, *listing, "--", *pathspecs) if commit != "" and names else ():
+    for line in (
+        git_names(root, *listing, "--", *pathspecs, index=index) if commit != "" and names else ()
+    ):
         about, _, name = line.partition("\t")
         if name in entries:
             words = about.split()
@@ -8732,9 +9331,15 @@ def read_file(path: str) -> bytes | None:
         return file.read()
 
 
-def checked_out(root: str, entry: Entry) -> bytes:
-    """A blob as git would write it to the disk."""
-    return run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
+def checked_out(root: str, entry: Entry) -> bytes | None:
+    """An entry as git would write it to the disk."""
+    if entry.mode == LINK_MODE:
+        return LINK + run_git(root, "cat-file", "blob", entry.blob)
+    return (
+        run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
+        if entry.blob
+        else None
+    )
 
 
 class Workshop:
@@ -8758,8 +9363,18 @@ class Workshop:
         """A file as `git add` would store it, with its filters and line ends."""
         if data is None:
             return Entry(name=name)
-        blob = self.run("hash-object", "-w", "--stdin", f"--path={name}", feed=data)
-        return Entry(name=name, mode=mode, blob=blob.decode().strip())
+        is_link = data.startswith(LINK)
+        filters = "--no-filters" if is_link else f"--path={name}"
+        blob = self.run("hash-object", "-w", "--stdin", filters, feed=data.removeprefix(LINK))
+        return Entry(name=name, mode=LINK_MODE if is_link else mode, blob=blob.decode().strip())
+
+    def blobs_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Likewise for files as they are on the disk, which git reads by itself."""
+        found: dict[str, str] = {}
+        for start in range(0, len(names), 200):
+            batch = names[start : start + 200]
+            found.update(zip(batch, self.run("hash-object", "-w", "--", *batch).decode().split()))
+        return found
 
     def stored(self, name: str, data: bytes) -> bytes:
         return self.run("cat-file", "blob", self.entry(name, PLAIN_MODE, data).blob)
@@ -8793,7 +9408,9 @@ class ShareReport(TypedDict):
     unsure: list[str]
     names: dict[str, str]
     patch: NotRequired[str]
+    large: NotRequired[list[str]]  # files that the patch leaves out
     commit: NotRequired[str | None]
+    note: NotRequired[str]
 
 
 def ended_like(data: bytes, model: bytes) -> bytes:
@@ -8848,19 +9465,29 @@ class Sheet:
         now = self.past.now
         data = None if now.gone else self.past.content([now])
         if data is None and not now.gone:
-            data = read_file(now.path)  # it is too large to be hashed, or has changed
-            if not now.same(sight(now.path) or Sighting()):
-                raise RefusalError(f"{one_line(self.name)} is changing; try again")
+            self.check_unchanged()
+            raise RefusalError(f"{one_line(self.name)} is too large to be kept; move it aside")
         return data
+
+    def check_unchanged(self) -> None:
+        now = self.past.now
+        if not untouched(now) and not now.same(sight_entry(now.path) or Sighting()):
+            raise RefusalError(f"{one_line(self.name)} is changing; try again")
+
+    def is_wholly(self, owner: str) -> bool:
+        """Whether it is a file that an owner's commit takes as it is on the disk."""
+        now = self.past.now
+        return self.owners == {owner} and not now.gone and not stat.S_ISLNK(now.mode)
 
     def disk_mode(self) -> str:
         return EXECUTABLE_MODE if self.past.now.executable else PLAIN_MODE
 
     def mode_with(self, owner: str) -> str:
-        return self.disk_mode() if self.mode_owner == owner else self.head.mode or self.disk_mode()
+        takes_heads = self.mode_owner != owner and self.head.mode in (PLAIN_MODE, EXECUTABLE_MODE)
+        return self.head.mode if takes_heads else self.disk_mode()
 
     def mode_without(self, owner: str) -> str:
-        takes_heads = self.mode_owner == owner or self.past.now.gone
+        takes_heads = self.mode_owner == owner or not stat.S_ISREG(self.past.now.mode)
         return self.head.mode if takes_heads else self.disk_mode()
 
     def mover(self) -> str | None:
@@ -8902,7 +9529,7 @@ class Sheet:
 
     def without(self, owner: str, root: str) -> bytes | None:
         """The file on the disk without this owner's changes."""
-        heads = checked_out(root, self.head) if self.head.blob else None
+        heads = checked_out(root, self.head)
         if owner not in self.owners:
             return self.disk
         if self.past.now.gone:
@@ -8956,12 +9583,14 @@ class Share:
             is_deleted = any(within(checkout.path(name), path) for name in dirty)
             if not is_deleted and not os.path.lexists(path) and "*" not in given:
                 raise ArchieError(f"there is no {quote(given)} in {checkout.root}; check that path")
-        heads = entries_in(checkout.root, dirty, self.head)
-        settled = [name for name in dirty if "U" not in dirty[name] and dirty[name] != "AA"]
+        anothers = crowd_among(dirty) if owner != OUTSIDE else set()
+        anothers -= self.perhaps_written(anothers)
+        wanted = dirty.keys() - anothers
+        heads = entries_in(checkout.root, wanted, self.head)
+        settled = [name for name in wanted if "U" not in dirty[name] and dirty[name] != "AA"]
         names = [name for name in settled if self.is_plain(heads[name])]
         sheets = self.sheets_for([heads[name] for name in sorted(names)])
         self.sheets = [each for each in sheets if owner in (*each.owners, each.mode_owner)]
-        self.shared = {each.name: each for each in sheets if each.owners - {owner}}
         self.unsure = [each.name for each in sheets if self.is_in_doubt(each)]
 
     def pathspec(self, given: str) -> str:
@@ -8971,10 +9600,37 @@ class Share:
         is_pattern = "*" in given and not os.path.lexists(path)
         return f":({'glob' if is_pattern else 'literal'}){path}"
 
+    def perhaps_written(self, names: Collection[str]) -> set[str]:
+        """Those of very many untracked files in which the owner may have had a hand."""
+        if not names:
+            return set()
+        root = self.checkout.root
+        periods = call_periods(self.db, self.owner)
+        periods += [(call.start, math.inf) for call in unended_calls(self.db, self.owner)]
+        periods.sort()
+        paths = written_by(self.db, self.owner).union(rewritten_under(self.db, root))
+        found = set(map(self.checkout.relative, paths))
+        by_folder: dict[str, list[str]] = {}
+        for name in names:
+            by_folder.setdefault(name.rpartition("/")[0], []).append(name)
+        for inside in by_folder.values():
+            around = folders_above(f"{root}/{inside[0]}")
+            may_have_moved = any(
+                is_during(periods, ctime_of(each))
+                for each in around
+                if within(each, root) and each != root
+            )
+            found.update(
+                name
+                for name in inside
+                if may_have_moved or is_during(periods, ctime_of(f"{root}/{name}"))
+            )
+        return found
+
     def is_plain(self, entry: Entry) -> bool:
-        path = self.checkout.path(entry.name)
-        is_special = os.path.islink(path) or entry.name.endswith("/")
-        return entry.mode in ("", PLAIN_MODE, EXECUTABLE_MODE) and not is_special
+        """Whether it is a file or a link, and no other repository."""
+        is_repository = entry.name.endswith("/") or entry.mode == "160000"
+        return not is_repository
 
     def is_in_doubt(self, sheet: Sheet) -> bool:
         """Whether it has changes that may be this owner's, or anyone's."""
@@ -8985,16 +9641,17 @@ class Share:
         archive = Archive(self.db, root)
         by_path = {self.checkout.path(entry.name): entry for entry in heads}
         converted = attributes_of(root, [entry.name for entry in heads], *CONVERTING)
-        file_mode = git(root, "config", "--bool", "core.fileMode", check=False).strip()
-        trusts_modes = file_mode != "false"
+        trusts_modes = git_setting(root, "core.fileMode", "--bool") != "false"
         bases = archive.bases(list(by_path), self.head or "HEAD")
         for index, entry in enumerate(heads):
-            if entry.blob and entry.name in converted:
+            if entry.mode == LINK_MODE or (entry.blob and entry.name in converted):
                 bases[index] = as_committed_at(bases[index].path, checked_out(root, entry), 0)
         pasts = archive.blamed(map(archive.recent, bases))
         sheets = [Sheet(past, by_path[past.now.path]) for past in pasts]
         for sheet in sheets:
-            is_in_both = sheet.head.blob and not sheet.past.now.gone
+            now = sheet.past.now
+            has_a_link = sheet.head.mode == LINK_MODE or stat.S_ISLNK(now.mode)
+            is_in_both = sheet.head.blob and not now.gone and not has_a_link
             if trusts_modes and is_in_both and sheet.head.mode != sheet.disk_mode():
                 sheet.mode_owner = owner_of(mode_step(self.db, sheet.past.now))
         return sheets
@@ -9016,15 +9673,17 @@ class Share:
                 raise RefusalError(f"{cause}; commit that first, or both together with git")
             raise RefusalError(f"{place} has since been changed by {who}; undo that first")
 
-    def entries(self, workshop: Workshop) -> list[tuple[Sheet, Entry]]:
-        """The files that a commit of this share changes, as it leaves them."""
+    def entries(self, workshop: Workshop, sheets: Sequence[Sheet]) -> list[tuple[Sheet, Entry]]:
+        """Those of its files that a commit of this share changes, as it leaves them."""
+        whole = workshop.blobs_of([sheet.name for sheet in sheets if sheet.is_wholly(self.owner)])
         found = []
-        for sheet in self.sheets:
-            entry = workshop.entry(
-                sheet.name, sheet.mode_with(self.owner), sheet.with_only(self.owner)
-            )
-            if self.owner not in sheet.owners:  # it has only changed the mode
-                entry.blob = sheet.head.blob
+        for sheet in sheets:
+            entry = replace(sheet.head, mode=sheet.mode_with(self.owner))
+            if sheet.name in whole:
+                sheet.check_unchanged()
+                entry.blob = whole[sheet.name]
+            elif self.owner in sheet.owners:
+                entry = workshop.entry(sheet.name, entry.mode, sheet.with_only(self.owner))
             if not entry.same(sheet.head):
                 found.append((sheet, entry))
         return found
@@ -9032,19 +9691,21 @@ class Share:
     def report(self, sheets: Iterable[Sheet]) -> ShareReport:
         return {
             "session": self.owner,
-            "files": [sheet.name for sheet in sheets],
+            "files": sorted(sheet.name for sheet in sheets),
             "unsure": self.unsure,
             "names": names_for(self.db, [self.owner]),
         }
 
 
 def diff(share: Share) -> ShareReport:
+    large = [sheet for sheet in share.sheets if sheet.past.now.size > HASH_LIMIT]
     with scratch_folder() as folder:
         workshop = Workshop(share.checkout, folder)
-        changed = share.entries(workshop)
+        changed = share.entries(workshop, [each for each in share.sheets if each not in large])
         patch = workshop.patch([sheet.head for sheet, _ in changed], [new for _, new in changed])
-    report = share.report(sheet for sheet, _ in changed)
+    report = share.report([*(sheet for sheet, _ in changed), *large])
     report["patch"] = patch
+    report["large"] = [sheet.name for sheet in large]
     return report
 
 
@@ -9053,7 +9714,7 @@ def word_owner(report: ShareReport) -> str:
 
 
 def word_unsure(names: Sequence[str]) -> str:
-    files = some([one_line(name) for name in names], 10)
+    files = word_files(names)
     return f"Left out, as it is not known who made them: changes in {files}." if names else ""
 
 
@@ -9065,40 +9726,244 @@ def word_share(report: ShareReport) -> str:
         )
     head = paint(f"Uncommitted changes by {word_owner(report)}", "commit")
     patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
-    return joined("\n", head, word_unsure(report["unsure"]), patch.removesuffix("\n"))
+    large = word_files(report["large"])
+    too_large = large and f"Not shown, being over {HASH_LIMIT >> 20} MB: {large}."
+    return joined("\n", head, word_unsure(report["unsure"]), too_large, patch.removesuffix("\n"))
+
+
+# ---- Undoing -------------------------------------------------------------------------------------
 
 
 def undo(share: Share, session: str) -> ShareReport:
-    """Everything is worked out and kept before any file is changed."""
+    """Everything is worked out, kept and checked before any file is changed."""
     share.check_apart(as_later=False)
-    root = share.checkout.root
-    plans = []
+    checkout = share.checkout
     with own_keeper() as keeper:
-        hand = Hand(share.db, session, keeper)
-        for sheet in share.sheets:
-            data = sheet.without(share.owner, root)
-            try:
-                now = hand.look(sheet.past.now.path, root, keeps_any=True)
-                if not now.same(sheet.past.now):
-                    raise RefusalError("it is changing; try again")
-            except RefusalError as error:
-                raise RefusalError(f"nothing was undone; {one_line(sheet.name)}: {error}") from None
-            if data is not None or not now.gone:
-                plans.append((sheet, now, data))
-        for sheet, now, data in plans:
-            hand.write(now, data, sheet.mode_without(share.owner) == EXECUTABLE_MODE, whole=True)
-    return share.report(sheet for sheet, _, _ in plans)
+        writer = FileWriter(share.db, checkout, session, keeper)
+        found = {sheet: as_planned_from(writer, sheet) for sheet in share.sheets}
+        modes = {now.data: now.mode for now in found.values()}  # of what may only have been moved
+        writes = {}
+        for sheet, now in found.items():
+            data = sheet.without(share.owner, checkout.root)
+            is_executable = sheet.mode_without(share.owner) == EXECUTABLE_MODE
+            permissions = writer.permissions_for(now, is_executable, modes.get(data or b"", 0))
+            write = FileWrite(was=now, data=data, permissions=permissions)
+            if changes_anything(write):
+                writes[sheet] = write
+        for path, reason in obstacles_to(list(writes.values()), checkout).items():
+            raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
+        writer.write(list(writes.values()), is_a_loss=True)
+    return share.report(writes)
+
+
+def as_planned_from(writer: FileWriter, sheet: Sheet) -> Sighting:
+    """A file on the disk, which must be the one that its owners were worked out from."""
+    try:
+        now = writer.look(sheet.past.now.path)
+        if not now.same(sheet.past.now):
+            raise RefusalError("it is changing; try again")
+    except RefusalError as error:
+        raise RefusalError(f"nothing was undone; {one_line(sheet.name)}: {error}") from None
+    return now
 
 
 def word_undo(report: ShareReport) -> str:
-    files = some([one_line(name) for name in report["files"]], 10)
+    files = word_files(report["files"])
     done = f"Undid the changes by {word_owner(report)} in {files}. A restore brings them back."
     nothing = f"No uncommitted changes by {word_owner(report)}."
     return joined("\n", done if files else nothing, word_unsure(report["unsure"]))
 
 
+# ---- Commit hooks --------------------------------------------------------------------------------
+# A repository's hooks run before the commit exists, on an index of Archie's own. They stash,
+# format, add, commit and get killed, and they do it in the checkout in which everyone works.
+
+HOOK_NAMES = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
+PRIVATE_INDEX = "archie-index"
+
+
+class CommitHooks:
+    """Runs a checkout's hooks as `git commit` would."""
+
+    def __init__(self, root: str, folder: str) -> None:
+        self.root = root
+        self.output = os.path.join(folder, "output")
+        place = git(root, "rev-parse", "--git-path", "hooks").removesuffix("\n")
+        self.files = {name: os.path.join(root, place, name) for name in HOOK_NAMES}
+        configured = git_setting(root, r"^hook\..*\.event$", "--get-regexp").split()
+        executable = [name for name in HOOK_NAMES if os.access(self.files[name], os.X_OK)]
+        self.installed = {*executable, *configured}.intersection(HOOK_NAMES)
+        author = re.findall(r"(.*) <(.*)> (.*)", git(root, "var", "GIT_AUTHOR_IDENT"))[0]
+        self.variables = {**git_environment(), "GIT_EDITOR": ":"}
+        self.variables.update(
+            zip(("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"), author)
+        )
+
+    def run(self, name: str, index: str, *args: str) -> str:
+        """Why a hook has failed, if it has."""
+        import subprocess
+
+        if name not in self.installed:
+            return ""
+        command = ["git", "hook", "run", "--ignore-missing", name, "--", *args]
+        if git_version() < [2, 36]:
+            command = ["sh", "-c", 'exec "$0" "$@"', self.files[name], *args]
+        env = {**self.variables, "GIT_INDEX_FILE": index}
+        with open(self.output, "wb") as output:  # a pipe would stay open in what it leaves running
+            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            hook = subprocess.Popen(command, cwd=self.root, env=env, **streams)
+        try:
+            hook.wait()
+        finally:
+            hook.wait()  # after an interrupt, it needs time to put back what it has stashed
+        if not hook.returncode:
+            return ""
+        said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())
+        return f"the {name} hook failed: {said[-700:] or 'it gave no reason'}"
+
+
+def differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, bytes]]:
+    """The lines that are added and removed between two texts."""
+    before = lines_of(old or b"")
+    after = lines_of(new or b"")
+    found: Counter[tuple[str, bytes]] = Counter()
+    for hunk in hunks_between(before, after):
+        found.update(("-", line) for line in before[hunk.old])
+        found.update(("+", line) for line in after[hunk.new])
+    return found
+
+
+def is_same_text(a: bytes | None, b: bytes | None) -> bool:
+    """Whether two files differ at most in their layout."""
+    return a == b if a is None or b is None else without_layout(a) == without_layout(b)
+
+
+def leaves_out_the_rest(
+    planned: bytes | None, before: bytes | None, staged: bytes | None, after: bytes | None
+) -> bool:
+    """Whether what a hook has staged is free of the changes that were not selected.
+
+    Those are what set the file `before` the hook apart from what was `planned`. A formatter may
+    disguise them. So either they must all be unstaged `after` it, or no word may have come in.
+    """
+    are_unstaged = not differences(planned, before) - differences(staged, after)
+    return are_unstaged or (is_same_text(planned, staged) and not is_same_text(planned, before))
+
+
+class HookWatch:
+    """The dirty files as they were before any hook ran, and what has become of them."""
+
+    def __init__(self, writer: FileWriter, head: str, planned: Sequence[Entry]) -> None:
+        self.writer = writer
+        self.checkout = writer.checkout
+        self.head = head
+        self.planned = {entry.name: entry for entry in planned}
+        self.began = time.time()
+        _, self.dirty = git_status(self.checkout.root)
+        names = {*self.dirty.keys() - crowd_among(self.dirty), *self.planned}
+        self.before: dict[str, Sighting] = {}
+        for seen in filter(None, map(sight_dated, map(self.checkout.path, names))):
+            name = self.checkout.relative(seen.path)
+            if CACHES.isdisjoint(name.split("/")):
+                writer.keeper.keep(seen)
+                self.before[name] = seen
+        record_sightings(writer.session, list(self.before.values()))
+
+    def written_by_agents(self, names: Iterable[str]) -> dict[str, set[str]]:
+        """The sessions that have written each of some files while the hooks ran."""
+        db = self.writer.db
+        ingest(db, spool_files())
+        found: dict[str, set[str]] = {name: set() for name in names}
+        for change in flatten(changes_since(db, map(self.checkout.path, found), self.began)):
+            is_new = (
+                self.checkout.relative(change.path) not in self.before
+                or change.before[-1].at >= self.began
+            )
+            if is_new and change.evidence in ("edit", "command"):
+                found[self.checkout.relative(change.path)].update(change.suspects)
+        return found
+
+    def swept_in(self, staged: Mapping[str, Entry], owner: str) -> list[str]:
+        """Of the files that hooks have staged anew, those with changes that were not selected."""
+        root = self.checkout.root
+        writers = self.written_by_agents(staged)
+        swept = []
+        for name, entry in staged.items():
+            if name in self.planned:
+                now = sight_entry(self.checkout.path(name))
+                planned = checked_out(root, self.planned[name])
+                before = bytes_of(self.before[name])
+                is_clear = leaves_out_the_rest(
+                    planned, before, checked_out(root, entry), bytes_of(now)
+                )
+                has_anothers_mode = entry.mode != self.planned[name].mode and self.before[
+                    name
+                ].executable == (entry.mode == EXECUTABLE_MODE)
+                is_clear = is_clear and not (entry.blob and has_anothers_mode)
+            else:
+                is_clear = name not in self.dirty
+            if not is_clear or writers[name] - {owner}:
+                swept.append(name)
+        return swept
+
+    def changed(self) -> dict[str, Sighting]:
+        """The watched files that are not as they were, as they are."""
+        found = {
+            name: sight_entry(was.path) for name, was in self.before.items() if not untouched(was)
+        }
+        return {name: now for name, now in found.items() if now and not now.same(self.before[name])}
+
+    def unhidden(self, name: str, now: Sighting, head: Entry) -> bytes | None:
+        """What a file is to hold. If a hook has put its changes away and left it so, those."""
+        before = bytes_of(self.before[name])
+        after = bytes_of(now)
+        planned = checked_out(self.checkout.root, self.planned.get(name, head))
+        if after == planned:
+            return before
+        if is_same_text(before, after):  # it has only been formatted
+            return after
+        has_failed_to_pop = has_markers(after or b"") and not has_markers(before or b"")
+        if has_failed_to_pop or after == checked_out(self.checkout.root, head):
+            return before
+        if planned and before and after and is_same_text(planned, after):
+            return three_way(planned, after, before) or before
+        return after
+
+    def put_back(self) -> list[str]:
+        """Bring back what hooks have hidden, and name those files."""
+        changed = self.changed()
+        writers = self.written_by_agents(changed)
+        heads = entries_in(self.checkout.root, changed, self.head)
+        writes = []
+        for name, now in changed.items():
+            was = self.before[name]
+            is_known = all(seen.gone or seen.has_data() for seen in (was, now))
+            if is_known and not writers[name]:
+                data = self.unhidden(name, now, heads[name])
+                writes.append(FileWrite(was=now, data=data, permissions=stat.S_IMODE(was.mode)))
+        writes = [write for write in writes if write.data != bytes_of(write.was)]
+        obstacles = obstacles_to(writes, self.checkout)
+        writes = [write for write in writes if write.path not in obstacles]
+        self.writer.write(writes, is_a_loss=False)
+        return [self.checkout.relative(write.path) for write in writes]
+
+    def credit(self, owner: str, names: Iterable[str]) -> None:
+        """Record what the hooks have made of some files, so that their lines keep their authors."""
+        hooked = []
+        for name in names:
+            now = sight_dated(self.checkout.path(name))
+            if (
+                now
+                and now.ctime > self.began - CLOCK_TICK
+                and not now.same(self.before.get(name, Sighting()))
+            ):
+                self.writer.keeper.keep(now)
+                hooked.append(replace(now, role="hooked"))
+        record_sightings("" if owner == OUTSIDE else owner, hooked)
+
+
 # ---- Committing ----------------------------------------------------------------------------------
-# `git commit` on an index of Archie's own, after which the real index follows the new HEAD.
+# A branch only moves forward: all is decided before the commit exists, and none is taken back.
 
 UNFINISHED = {
     "MERGE_HEAD": "merge",
@@ -9108,167 +9973,12 @@ UNFINISHED = {
     "REVERT_HEAD": "revert",
 }
 INDEX_PATIENCE = 10  # seconds that another git process may hold the index
+COMMIT_ATTEMPTS = 3
 MESSAGE_SIZE = 100_000
 
 
 def commit_at(root: str, revision: str) -> str:
     return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
-
-
-class Landing:
-    """One attempt to commit a share."""
-
-    def __init__(self, share: Share) -> None:
-        self.share = share
-        self.checkout = share.checkout
-        self.root = share.checkout.root
-        self.index = os.path.join(share.checkout.git_dir, "archie-index")
-        self.action = f"commit (archie {os.urandom(4).hex()})"  # by which the reflog knows it
-        self.workshop = Workshop(share.checkout)
-        self.swept: list[str] = []
-        self.changed = share.entries(self.workshop)
-
-    def check_index(self) -> None:
-        staged = entries_in(self.root, [sheet.name for sheet, _ in self.changed], None)
-        for sheet, _ in self.changed:
-            entry = staged[sheet.name]
-            if not entry.blob or entry.same(sheet.head):
-                continue
-            if sheet.would_unstage(self.share.owner, checked_out(self.root, entry)):
-                cause = f"{one_line(sheet.name)} has staged lines that are not on the disk"
-                raise RefusalError(
-                    f"{cause}, and are someone else's; commit or unstage those first"
-                )
-
-    def swept_in(self, commit: str) -> list[str]:
-        """The files of which a hook has put others' lines into the commit, with `git add`."""
-        names = self.share.shared.keys() & changed_between(self.root, self.share.head, commit)
-        planned = {entry.name: entry for _, entry in self.changed}
-        swept = []
-        for name, entry in entries_in(self.root, names, commit).items():
-            sheet = self.share.shared[name]
-            if name in planned and entry.same(planned[name]):
-                continue
-            theirs = substance(sheet.disk or b"") - substance(
-                sheet.with_only(self.share.owner) or b""
-            )
-            made = substance(checked_out(self.root, entry)) if entry.blob else Counter()
-            if name not in planned or theirs & made == theirs:
-                swept.append(name)
-        return swept
-
-    def take_back(self, commit: str, parent: str) -> None:
-        change = ("HEAD", parent, commit) if parent else ("-d", "HEAD", commit)
-        git(self.root, "update-ref", "-m", "archie: take back", *change)
-
-    def prepare(self) -> None:
-        import shutil
-
-        self.tidy()
-        with contextlib.suppress(FileNotFoundError):  # its time stamps spare git much reading
-            shutil.copy2(os.path.join(self.checkout.git_dir, "index"), self.index)
-        start = ("--reset", self.share.head) if self.share.head else ("--empty",)
-        self.workshop.run("read-tree", *start, index=self.index)
-        feed = index_info((entry for _, entry in self.changed), self.checkout)
-        self.workshop.run("update-index", "-z", "--index-info", feed=feed, index=self.index)
-
-    def tidy(self) -> None:
-        for path in (self.index, f"{self.index}.lock"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-
-    def made(self) -> str:
-        """The commit, if git has made it."""
-        flags = ("-g", "-1", "-F", f"--grep-reflog={self.action}", "--format=%H")
-        found = git(self.root, "log", "--no-show-signature", *flags, check=False).strip()
-        if found or git(self.root, "reflog", "-1", check=False):
-            return found
-        head = commit_at(self.root, "HEAD")  # this repository keeps no reflog
-        tree = self.workshop.run("write-tree", index=self.index).decode().strip()
-        return head if head and commit_at(self.root, "HEAD^{tree}") == tree else ""
-
-    def entries_to_stage(self, commit: str) -> Iterator[Entry]:
-        """What the commit changed, with what others had staged in those files on top."""
-        names = changed_between(self.root, self.share.head, commit)
-        staged = entries_in(self.root, names, None)
-        planned = {sheet.name: (sheet, entry) for sheet, entry in self.changed}
-        for name, entry in entries_in(self.root, names, commit).items():
-            sheet, plan = planned.get(name, (None, entry))  # a hook may have added more
-            was = staged[name]
-            if not sheet or not plan.same(entry) or not was.blob or was.same(sheet.head):
-                yield entry
-                continue
-            mode = was.mode if was.mode != sheet.head.mode else entry.mode
-            data = sheet.to_stage(self.share.owner, checked_out(self.root, was))
-            yield self.workshop.entry(name, mode, data)
-
-    def finish(self) -> str:
-        """Bring the real index up to date with the commit, if there is one, and return that."""
-        commit = self.made()
-        self.tidy()
-        parent = commit and commit_at(self.root, f"{commit}^")
-        if commit and parent != self.share.head:  # it would undo a commit that slipped in before
-            self.take_back(commit, parent)
-            return ""
-        self.swept = self.swept_in(commit) if commit else []
-        if self.swept:
-            self.take_back(commit, parent)
-            return ""
-        if commit:
-            self.stage(index_info(self.entries_to_stage(commit), self.checkout))
-        return commit
-
-    def stage(self, feed: bytes) -> None:
-        give_up = time.monotonic() + INDEX_PATIENCE
-        while True:
-            try:
-                run_git(self.root, "update-index", "-z", "--index-info", feed=feed)
-                return
-            except ArchieError as error:
-                if time.monotonic() > give_up:
-                    cause = f"the commit was made, but the index is as before ({error})"
-                    raise ArchieError(f"{cause}; free that lock, and check `git status`") from None
-                time.sleep(0.05)
-
-    def run(self, message: str) -> str:
-        """The new commit; none if HEAD has moved. If this process is killed, another finishes."""
-        import subprocess
-
-        self.check_index()
-        self.prepare()
-        watched, alive = os.pipe()
-
-        def stand_by() -> None:
-            os.close(alive)
-            if not os.read(watched, 1):
-                self.finish()
-
-        detach(stand_by)
-        env = git_environment()
-        env.update(GIT_INDEX_FILE=self.index, GIT_REFLOG_ACTION=self.action)
-        try:
-            if commit_at(self.root, "HEAD") != self.share.head:
-                return ""
-            done = subprocess.run(
-                ["git", "-C", self.root, "commit", "-q", "-F", "-"],
-                input=os.fsencode(message),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env=env,
-                pass_fds=[alive],
-            )
-            commit = self.finish()
-            os.write(alive, b".")
-        finally:
-            os.close(watched)
-            os.close(alive)
-        if self.swept:
-            cause = f"a hook added others' work in {some([one_line(each) for each in self.swept])}"
-            raise RefusalError(f"{cause}, so the commit was taken back; commit theirs first")
-        if done.returncode and not commit and commit_at(self.root, "HEAD") == self.share.head:
-            said = one_line(os.fsdecode(done.stdout[-700:]), 700) or "a hook failed in silence"
-            raise RefusalError(f"git made no commit, and nothing has changed: {said}")
-        return commit
 
 
 def check_unhindered(checkout: Checkout) -> None:
@@ -9277,46 +9987,316 @@ def check_unhindered(checkout: Checkout) -> None:
             raise RefusalError(f"a {what} is in progress here; finish or abort it first")
 
 
+def copy_index(checkout: Checkout, place: str) -> None:
+    """Its time stamps come along, which spare git much reading."""
+    import shutil
+
+    with contextlib.suppress(FileNotFoundError):  # nothing has ever been added
+        shutil.copy2(os.path.join(checkout.git_dir, "index"), place)
+
+
+def stage_in(index: str, checkout: Checkout, entries: Iterable[Entry]) -> None:
+    feed = index_info(entries, checkout)
+    run_git(checkout.root, "update-index", "-z", "--index-info", feed=feed, index=index)
+    git(checkout.root, "update-index", "-q", "--refresh", check=False, index=index)
+
+
+@contextlib.contextmanager
+def index_lock(checkout: Checkout) -> Iterator[str]:
+    """Hold git's lock on the index. The file that the body leaves there becomes the index."""
+    lock = os.path.join(checkout.git_dir, "index.lock")
+
+    def take() -> bool:
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(lock, os.O_CREAT | os.O_EXCL, 0o666))
+            return True
+        return False
+
+    if not wait_until(take, INDEX_PATIENCE):
+        raise RefusalError(f"{lock} is held by another git; if none is running, delete that file")
+    try:
+        yield lock
+    except BaseException:
+        os.unlink(lock)
+        raise
+    os.rename(lock, os.path.join(checkout.git_dir, "index"))
+
+
+class CommitAttempt:
+    """One attempt to commit a share. `folder` holds its index and its message."""
+
+    def __init__(self, share: Share, folder: str) -> None:
+        self.share = share
+        self.checkout = share.checkout
+        self.root = share.checkout.root
+        self.branch = share.checkout.branch()
+        self.folder = folder
+        self.index = os.path.join(folder, PRIVATE_INDEX)
+        self.message = os.path.join(folder, "COMMIT_EDITMSG")
+        self.workshop = Workshop(share.checkout)
+        self.planned = {
+            sheet.name: (sheet, entry)
+            for sheet, entry in share.entries(self.workshop, share.sheets)
+        }
+        self.hooks = CommitHooks(self.root, folder)
+        self.by_hooks: dict[str, Entry] = {}  # the entries that they have changed
+        self.planned_tree = ""
+        self.tree = ""  # as the hooks have left it
+        self.commit = ""
+        self.notes: list[str] = []
+
+    def run(self, message: str, writer: FileWriter) -> None:
+        """Make the commit, unless HEAD moves meanwhile."""
+        self.check_index()
+        self.prepare(message)
+        entries = [entry for _, entry in self.planned.values()]
+        watch = HookWatch(writer, self.share.head, entries) if self.hooks.installed else None
+        if watch:
+            with self.watching(watch):
+                self.run_hook(watch, "pre-commit")
+                self.run_hook(watch, "prepare-commit-msg", self.message, "message")
+                self.run_hook(watch, "commit-msg", self.message)
+        check_unhindered(self.checkout)
+        if commit_at(self.root, "HEAD") == self.share.head:
+            commit = self.write_commit()
+            self.commit = run_to_the_end(lambda: self.move_branch(commit))
+
+    def check_index(self) -> None:
+        staged = entries_in(self.root, self.planned, None)
+        for name, (sheet, _) in self.planned.items():
+            entry = staged[name]
+            if entry.same(sheet.head):
+                continue
+            if sheet.would_unstage(self.share.owner, checked_out(self.root, entry) or b""):
+                cause = f"{one_line(name)} has staged lines that are not on the disk"
+                raise RefusalError(
+                    f"{cause}, and are someone else's; commit or unstage those first"
+                )
+
+    def prepare(self, message: str) -> None:
+        replace_file(self.message, message.rstrip("\n") + "\n")
+        copy_index(self.checkout, self.index)
+        start = ("--reset", self.share.head) if self.share.head else ("--empty",)
+        self.workshop.run("read-tree", *start, index=self.index)
+        stage_in(self.index, self.checkout, (entry for _, entry in self.planned.values()))
+        self.tree = self.planned_tree = self.write_tree()
+
+    def write_tree(self) -> str:
+        """What Archie's index holds. Nothing, if a hook has left conflicts in it."""
+        return git(self.root, "write-tree", check=False, index=self.index).strip()
+
+    @contextlib.contextmanager
+    def watching(self, watch: HookWatch) -> Iterator[None]:
+        """However the hooks end, what they have hidden comes back."""
+        try:
+            yield
+        finally:
+            is_elsewhere = self.checkout.branch() != self.branch
+            hidden = [] if is_elsewhere else watch.put_back()
+            watch.credit(self.share.owner, {*self.planned, *self.by_hooks}.difference(hidden))
+            if hidden:
+                self.notes.append(
+                    f"A hook left changes in {word_files(hidden)} put away; they are back."
+                )
+
+    def run_hook(self, watch: HookWatch, name: str, *args: str) -> None:
+        """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
+        failure = self.hooks.run(name, self.index, *args)
+        head = commit_at(self.root, "HEAD")
+        if head != self.share.head and self.follow_commit_of_hook(head):
+            raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
+        if failure:
+            raise RefusalError(failure)
+        tree = self.write_tree()
+        if not tree:
+            raise RefusalError(f"the {name} hook left conflicts in the index")
+        if tree == self.tree or head != self.share.head:
+            return
+        self.tree = tree
+        self.by_hooks = entries_in(
+            self.root, changed_between(self.root, self.planned_tree, tree), tree
+        )
+        swept = watch.swept_in(self.by_hooks, self.share.owner)
+        if swept:
+            cause = f"a hook added others' work: {name} staged it in {word_files(swept)}"
+            raise RefusalError(f"{cause}; commit theirs first, or all of it with git")
+        dropped = list(filter(self.is_unstaged, self.by_hooks.values()))
+        if dropped:
+            raise RefusalError(
+                f"the {name} hook unstaged {word_files([each.name for each in dropped])}"
+            )
+
+    def is_unstaged(self, entry: Entry) -> bool:
+        """Whether a hook has taken a file's selected changes out, and not by formatting it."""
+        if entry.name not in self.planned:
+            return False
+        sheet, planned = self.planned[entry.name]
+        return entry.same(sheet.head) and not is_same_text(
+            checked_out(self.root, planned), checked_out(self.root, entry)
+        )
+
+    def follow_commit_of_hook(self, head: str) -> bool:
+        """If a hook has committed Archie's index, the real one would now undo that commit."""
+        names = changed_between(self.root, self.share.head, head)
+        own = entries_in(self.root, names, None, self.index)
+        staged = entries_in(self.root, names, None)
+        made = entries_in(self.root, names, head).values()
+        taken = [
+            each for each in made if each.same(own[each.name]) and not each.same(staged[each.name])
+        ]
+        if taken:
+            with index_lock(self.checkout) as lock:
+                self.write_index(lock, taken)
+        return bool(taken)
+
+    def write_commit(self) -> str:
+        if not changed_between(self.root, self.share.head, self.tree):
+            raise RefusalError("the hooks left nothing to commit")
+        with open(self.message, "rb") as file:
+            message = file.read()
+        cleanup = git_setting(self.root, "commit.cleanup")
+        if cleanup != "verbatim":
+            flags = ["--strip-comments"] if cleanup == "strip" else []
+            message = run_git(self.root, "stripspace", *flags, feed=message)
+        if not message:
+            raise RefusalError("the message is empty")
+        replace_file(self.message, message)
+        parent = ["-p", self.share.head] if self.share.head else []
+        signing = ["-S"] if git_setting(self.root, "commit.gpgSign", "--bool") == "true" else []
+        return git(
+            self.root, "commit-tree", *parent, *signing, "-F", self.message, self.tree
+        ).strip()
+
+    def move_branch(self, commit: str) -> str:
+        """The commit, if the branch is at it now. The index is locked until it agrees."""
+        head = self.share.head
+        made = entries_in(self.root, changed_between(self.root, head, commit), commit)
+        subject = read_text(self.message).partition("\n")[0]
+        try:
+            with index_lock(self.checkout) as lock:
+                if self.checkout.branch() != self.branch:
+                    raise RefusalError(f"the branch was switched to {self.checkout.branch()}")
+                self.write_index(lock, list(made.values()))
+                git(self.root, "update-ref", "-m", f"commit: {subject[:200]}", "HEAD", commit, head)
+        except ArchieError:
+            if commit_at(self.root, "HEAD") == head:
+                raise
+            return ""
+        return commit
+
+    def write_index(self, place: str, made: Sequence[Entry]) -> None:
+        """Write the real index as it is to be once some entries have been committed."""
+        import shutil
+
+        names = [entry.name for entry in made]
+        staged = entries_in(self.root, names, None)
+        old = entries_in(self.root, names, self.share.head)
+        entries = [self.entry_to_stage(each, old[each.name], staged[each.name]) for each in made]
+        draft = os.path.join(self.folder, "next-index")
+        copy_index(self.checkout, draft)
+        stage_in(draft, self.checkout, entries)
+        shutil.copy2(draft, place)
+
+    def entry_to_stage(self, made: Entry, old: Entry, staged: Entry) -> Entry:
+        """A committed entry, with what others had staged in that file on top."""
+        if staged.same(old) or not staged.blob:
+            return made
+        if made.name not in self.planned:
+            return staged
+        sheet, planned = self.planned[made.name]
+        data = sheet.to_stage(self.share.owner, checked_out(self.root, staged) or b"")
+        if not made.same(planned):
+            texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
+            data = three_way(texts[0], texts[1], data or b"")
+            if data is None:
+                cause = f"a hook changed lines of {one_line(made.name)} that someone has staged"
+                raise RefusalError(f"{cause}; commit or unstage those first")
+        return self.workshop.entry(
+            made.name, made.mode if staged.mode == old.mode else staged.mode, data
+        )
+
+    def announce(self, writer: FileWriter) -> None:
+        """Run `post-commit`. The commit is made, whatever happens here."""
+        if "post-commit" not in self.hooks.installed:
+            return
+        try:
+            with self.watching(HookWatch(writer, self.commit, [])):
+                failure = self.hooks.run(
+                    "post-commit", os.path.join(self.checkout.git_dir, "index")
+                )
+        except FAILURES as error:
+            failure = explain(error)
+        self.notes.append(capitalised(one_line(failure, 800)))
+
+    def report(self) -> ShareReport:
+        report = self.share.report([])
+        report["commit"] = self.commit or None
+        report["files"] = changed_between(self.root, self.share.head, self.commit)
+        report["note"] = joined(" ", *self.notes)
+        return report
+
+
+@contextlib.contextmanager
+def turn_to_commit(checkout: Checkout) -> Iterator[None]:
+    """Two at once take turns. So a hook of the first must not start a second."""
+    if os.path.basename(hook_index()) == PRIVATE_INDEX:
+        raise RefusalError("this runs in a hook of another `archie commit`; leave it out there")
+    lock = os.open(in_git(checkout).git_dir, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def attempt_commit(share: Share, folder: str, message: str, writer: FileWriter) -> CommitAttempt:
+    share.check_apart(as_later=True)
+    attempt = CommitAttempt(share, folder)
+    try:
+        if attempt.planned:
+            attempt.run(message, writer)
+    except ArchieError as error:
+        raise RefusalError(joined(" ", *attempt.notes, f"no commit was made: {error}")) from None
+    return attempt
+
+
 def commit_share(
     db: Store, checkout: Checkout, owner: str, paths: Sequence[str], message: str
 ) -> ShareReport:
-    check_length(message.replace("\0", ""), MESSAGE_SIZE, "message")
-    lock = os.open(in_git(checkout).git_dir, os.O_RDONLY)  # two at once take turns
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for _ in range(5):
-            check_unhindered(checkout)
-            share = Share(db, checkout, owner, paths)
-            share.check_apart(as_later=True)
-            landing = Landing(share)
-            commit = landing.run(message) if landing.changed else ""
-            if commit or not landing.changed:
-                return commit_report(landing, commit)
-    finally:
-        os.close(lock)
-    raise RefusalError("HEAD keeps moving, so no commit was made; try again")
+    message = message.replace("\0", "")
+    check_length(message, MESSAGE_SIZE, "message")
+    with scratch_folder() as folder, own_keeper() as keeper:
+        writer = FileWriter(db, checkout, "", keeper)
+        with turn_to_commit(checkout):
+            for _ in range(COMMIT_ATTEMPTS):
+                check_unhindered(checkout)
+                ingest(db, spool_files())
+                attempt = attempt_commit(Share(db, checkout, owner, paths), folder, message, writer)
+                if attempt.commit or not attempt.planned:
+                    break
+            else:
+                raise RefusalError("HEAD keeps moving, so no commit was made; try again")
+        if attempt.commit:
+            note_commit(owner, attempt.commit)
+            attempt.announce(writer)
+    return attempt.report()
 
 
-def commit_report(landing: Landing, commit: str) -> ShareReport:
-    share = landing.share
-    if commit and share.owner != OUTSIDE:
-        made = [f"commit {commit}"]
-        event = Event(id=commit, session=share.owner, kind="look", at=time.time(), tool="commit")
-        spool(replace(event, anchors=made, made=made))
-    report = share.report(sheet for sheet, _ in landing.changed)
-    report["commit"] = commit or None
-    if commit:  # a hook may have added what it generates
-        report["files"] = changed_between(landing.root, share.head, commit)
-    return report
+def note_commit(owner: str, commit: str) -> None:
+    made = [f"commit {commit}"]
+    event = Event(id=commit, session=owner, kind="look", at=time.time(), tool="commit")
+    if owner != OUTSIDE:
+        with contextlib.suppress(OSError):
+            spool(replace(event, anchors=made, made=made))
 
 
 def word_commit(report: ShareReport) -> str:
-    files = some([one_line(name) for name in report["files"]], 10)
     done = f"No uncommitted changes by {word_owner(report)}, so no commit was made."
     if report["commit"]:
         commit = paint(report["commit"][:10], "commit")
+        files = word_files(report["files"])
         done = f"Committed {commit}, with the changes by {word_owner(report)} in {files}."
-    return joined("\n", done, word_unsure(report["unsure"]))
+    return joined("\n", done, report["note"], word_unsure(report["unsure"]))
 
 
 # ---- Conflicts -----------------------------------------------------------------------------------
@@ -9397,8 +10377,7 @@ def come_near(base: bytes, ours: bytes, theirs: bytes) -> bool:
 @functools.cache
 def merge_algorithm() -> str:
     """How this git's `merge` compares texts. `git merge-file` does not, so it may disagree."""
-    version = version_numbers(git("/", "version"))
-    return "histogram" if version >= [2, 34] else "myers"
+    return "histogram" if git_version() >= [2, 34] else "myers"
 
 
 @functools.lru_cache(maxsize=32)
@@ -9824,7 +10803,7 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     turns = flatten(turns_of(db, each, since) for each in sessions)
     turns.sort(key=lambda turn: turn.started)
     files = files_of_turns(db, checkout, turns) if turns else {}
-    losses = list(filter(Loss.standing, losses_of(db, checkout) if checkout.git_dir else ()))
+    losses = list(filter(Loss.stands, losses_of(db, checkout) if checkout.git_dir else ()))
     rows = [turn_row(turn, files[turn], losses) for turn in turns]
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
 
@@ -9864,12 +10843,19 @@ def word_log(report: LogReport) -> str:
 # Which copies go, when they are old or there are too many.
 
 TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
+SUPERSEDED, ON_THE_DISK, ONLY_COPY = range(3)  # the order in which copies go
 
 
 class Copy(Record):
     file: str
     kept_at: float
     blocks: int
+    worth: int = SUPERSEDED
+
+    @property
+    def path(self) -> str:
+        """Of the file that it is a version of."""
+        return os.path.dirname(self.file).removeprefix(home("versions"))
 
 
 def all_copies() -> list[Copy]:
@@ -9885,20 +10871,36 @@ def all_copies() -> list[Copy]:
     return sorted(copies, key=lambda copy: copy.kept_at)
 
 
-def precious_copies(db: Store, copies: Sequence[Copy]) -> set[str]:
-    """Those of lost work, and the newest of each file that is not known to be committed."""
-    newest = {os.path.dirname(copy.file): copy.file for copy in copies}
-    precious = set()
-    for folder, file in newest.items():
-        last = latest_sightings(db, folder.removeprefix(home("versions")), 1)
-        if not last or last[0].role != "clean":
-            precious.add(file)
+def copies_of_lost_work(db: Store) -> dict[str, float]:
+    """What it takes to restore each loss, and when that was."""
+    needed = {}
     checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
     for checkout in {each.project(): each for each in checkouts}.values():
-        with contextlib.suppress(ArchieError):
-            standing = flatten(loss.standing() for loss in losses_of(db, checkout))
-            precious.update(copy_path(each.copy) for each in standing)
-    return precious
+        with contextlib.suppress(ArchieError):  # its files' newest copies stay all the same
+            for setback in flatten(loss.standing() for loss in losses_of(db, checkout)):
+                for seen in (setback.copy, *setback.step.after):
+                    needed[copy_path(seen)] = setback.step.latest
+    return needed
+
+
+def appraise(db: Store, copies: Sequence[Copy]) -> None:
+    """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
+    for path, copy in {copy.path: copy for copy in copies}.items():
+        last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
+        now = last if untouched(last) else sight_entry(path) or Sighting()
+        if copy_path(now) == copy.file:
+            copy.worth = ON_THE_DISK
+        elif now.gone or last.role != "clean":
+            copy.worth = ONLY_COPY
+    needed = copies_of_lost_work(db)
+    for copy in copies:
+        if copy.file in needed:
+            copy.worth = ONLY_COPY
+            copy.kept_at = max(copy.kept_at, needed[copy.file])
+
+
+def first_to_go(copy: Copy) -> tuple[int, float]:
+    return copy.worth, copy.kept_at if copy.worth == SUPERSEDED else -copy.blocks
 
 
 def erase(copy: Copy) -> None:
@@ -9914,12 +10916,12 @@ def trim(db: Store, megabytes: float) -> None:
     copies = all_copies()
     expiry = time.time() - KEEP_DAYS * 86400
     blocks = sum(copy.blocks for copy in copies)
-    if blocks > room:
-        room *= TRIMMED_TO
-        precious = precious_copies(db, copies)
-        copies.sort(key=lambda copy: (copy.kept_at >= expiry, copy.file in precious))
+    goal = room * TRIMMED_TO if blocks > room else room
+    if blocks > room or any(copy.kept_at < expiry for copy in copies):
+        appraise(db, copies)
+        copies.sort(key=lambda copy: (copy.kept_at >= expiry, first_to_go(copy)))
     for copy in copies:
-        if copy.kept_at < expiry or blocks > room:
+        if copy.kept_at < expiry or blocks > (room if copy.worth == ONLY_COPY else goal):
             erase(copy)
             blocks -= copy.blocks
     added_meanwhile = max(tallied() - counted, 0) // BLOCK
@@ -15351,10 +16353,6 @@ def survey(folder: str) -> list[str]:
     return found
 
 
-def is_folder(path: str) -> bool:
-    return UNKNOWN not in path and os.path.isdir(path) and not os.path.islink(path)
-
-
 def checkout_at(folder: str) -> Checkout | None:
     """The git checkout that a command's folder lies in, if that is known."""
     if UNKNOWN in folder:
@@ -15391,12 +16389,6 @@ def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
 
 def real_paths(paths: Iterable[str]) -> list[str]:
     return [real_path(path) for path in paths if UNKNOWN not in path]
-
-
-def in_real_folder(path: str) -> str:
-    """A link at the end of a path is not followed."""
-    folder, name = os.path.split(os.path.normpath(path))
-    return spelled_on_disk(os.path.join(os.path.realpath(folder), name))
 
 
 def expanded(step: Step, word: str) -> list[str]:
@@ -16301,9 +17293,7 @@ def ranks_of(situation: Situation, paths: Iterable[str]) -> dict[str, int]:
             return THEIRS
         if path in mine:
             return WRITTEN
-        changed = ctime_of(path)
-        begun = bisect.bisect(periods, (changed, math.inf))
-        return GENERATED_HERE if begun and changed <= periods[begun - 1][1] else UNEXPLAINED
+        return GENERATED_HERE if is_during(periods, ctime_of(path)) else UNEXPLAINED
 
     return {path: rank(path) for path in paths}
 
@@ -17024,7 +18014,10 @@ def fresh_losses(situation: Situation) -> list[Loss]:
     db = situation.db
 
     def with_copies(row: int) -> list[Sighting]:
-        return [seen for seen in replaced_after(db, row) if os.path.isdir(copies_of(seen.path))]
+        replaced = replaced_after(db, row)
+        return [
+            seen for seen in replaced if is_never_kept(seen) or os.path.isdir(copies_of(seen.path))
+        ]
 
     replaced = since_last_asked(situation, "losses", with_copies)
     session = session_by_id(db, situation.event.session) or Session()
@@ -17049,13 +18042,19 @@ def concerning_author(owners: Owners, setback: Setback) -> Change | None:
     return first_of(theirs or typed)
 
 
-def word_loss(situation: Situation, loss: Loss, work: Sequence[tuple[str, Change]]) -> str:
+def word_loss(
+    situation: Situation, loss: Loss, work: Sequence[tuple[str, Change]], gone: Sequence[str]
+) -> str:
     step = loss.step
     names = unique(map(situation.owners.name, step.agents))
     doer = word_doer(step.by(""), names, step.evidence, step.how)
+    for_good = word_gone([situation.checkout.relative(path) for path in gone])
+    if not work:
+        return f"Files were destroyed {doer}. {for_good} Tell the user."
     news = f"Uncommitted work was destroyed {doer}: {word_work(situation, work)}."
     condition = "If that was not meant" if step.agents else "Unless the user did that on purpose"
-    return f"{news} {condition}, {situation.word_restoring([loss.setbacks[0].id])}."
+    repair = f"{condition}, {situation.word_restoring([loss.setbacks[0].id])}."
+    return joined(" ", news, repair, for_good and f"{for_good} Tell the user.")
 
 
 def loss_notice(situation: Situation) -> Iterator[Finding]:
@@ -17071,7 +18070,14 @@ def loss_notice(situation: Situation) -> Iterator[Finding]:
             elif told.get(setback.id) is None:
                 author = concerning_author(situation.owners, setback)
                 work += [(setback.path, author)] if author else []
-        yield Finding(text=word_loss(situation, loss, work) if work else "", marks=marks)
+        gone = []
+        for setback in loss.gone() if loss.stands() else ():
+            marks[setback.id] = ""
+            is_news = told.get(setback.id) is None and not told.get(warning_mark(setback.copy))
+            if is_news and (work or concerning_author(situation.owners, setback)):
+                gone.append(setback.path)
+        text = word_loss(situation, loss, work, gone) if work or gone else ""
+        yield Finding(text=text, marks=marks)
 
 
 def clash_with(
@@ -20543,7 +21549,8 @@ def run_lost(caller: Caller) -> LostReport:
 
 
 def has_conflicts(report: RestoreReport) -> bool:
-    return bool(report["conflicts"])
+    is_in_vain = bool(report.get("gone")) and not report["restored"]
+    return bool(report["conflicts"]) or is_in_vain
 
 
 @operation(

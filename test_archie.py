@@ -41,6 +41,7 @@ from world import FILES, PATIENCE, Agent, Site, World, git_daemon, tool_call, wa
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
+pytest_plugins = ["parts"]
 
 # ---- Fixtures ------------------------------------------------------------------------------------
 
@@ -1639,6 +1640,50 @@ def test_superseded_versions_go_before_lost_work_and_the_newest(shop, a, monkeyp
     assert shop.ask("restore")["restored"] == ["lost.txt"]
 
 
+def test_nothing_on_the_disk_displaces_lost_work(shop, a, monkeypatch):
+    a.write("lost.txt", noise("lost", 100_000))
+    shop.outside("rm lost.txt")
+    a.write("small.txt", "small\n")
+    shop.shell("git init -q ../photos")
+    shop.save({f"../photos/{number}.raw": noise(number) for number in range(12)})
+    shop.agent(shop.root / "photos")
+    monkeypatch.setenv("ARCHIE_KEEP_MB", "0.2")
+    shop.run("scan")
+    assert kept(shop, "small.txt") == ["small\n"]
+    monkeypatch.setenv("ARCHIE_KEEP_MB", "0.12")
+    shop.run("scan")
+    assert [path.parent.name for path in copies(shop)] == ["lost.txt"]
+    assert shop.ask("restore")["restored"] == ["lost.txt"]
+
+
+def test_lost_work_lasts_from_its_loss(shop, a):
+    a.write("lost.txt", "precious\n")
+    shop.shell(f"touch -d '15 days ago' {copies(shop)[0]}")
+    a.bash("rm lost.txt")
+    shop.run("scan")
+    assert shop.ask("restore")["restored"] == ["lost.txt"]
+
+
+@each("folder", ["venv/", ""])
+def test_a_crowd_of_files_does_not_keep_a_new_one_from_being_kept(shop, a, monkeypatch, folder):
+    monkeypatch.setattr(archie, "CROWD_SIZE", 5)
+    monkeypatch.setattr(archie, "WATCH_LIMIT", 10)
+    shop.outside(f"mkdir -p venv; touch {folder}f{{1..20}}")
+    shop.outside("echo mine > zebra.md")
+    a.stop()
+    scripted(a, "rm zebra.md")
+    assert shop.ask("restore")["restored"] == ["zebra.md"]
+
+
+def test_a_crowd_is_part_of_the_changes_of_whoever_made_it(shop, a, b, monkeypatch):
+    monkeypatch.setattr(archie, "CROWD_SIZE", 5)
+    shop.outside("mkdir theirs; touch theirs/f{1..9}")
+    scripted(a, "mkdir made; cd made; touch 1 2 3 4 5 6 7")
+    b.write("theirs/f1", "x\n")
+    assert len(shop.ask("diff", a.id)["files"]) == 7
+    assert shop.ask("diff", b.id)["files"] == ["theirs/f1"]
+
+
 def test_copies_expire(shop, a, later):
     a.write("new.py", "x\n")
     later(13 * DAY)
@@ -2404,6 +2449,29 @@ def test_losses_are_listed_by_call_newest_first(at_risk, a):
     assert at_risk.ask("restore") == {"restored": [], "conflicts": [], "reasons": {}}
 
 
+@each("is_ignored", [True, False])
+def test_a_file_that_goes_without_a_copy_is_named_with_the_loss(at_risk, a, b, is_ignored):
+    at_risk.save({".env": "KEY=1\n", "big": "x" * (archie.HASH_LIMIT + 1)})
+    at_risk.save({".git/info/exclude": ".env\n" * is_ignored})
+    a.stop()
+    scripted(a, "rm .env big docs/draft.md")
+    [loss] = at_risk.ask("lost")["lost"]
+    assert (column(loss["files"], "path"), loss["gone"]) == (["docs/draft.md"], [".env", "big"])
+    for said in (hears(a, "ls"), b.prompted(), at_risk.say("lost"), at_risk.say("restore")):
+        assert re.search("Gone for good, as no copy was kept: (.env, big|big, .env)", said)
+    assert at_risk.exit_code("restore", loss["id"]) == 1
+    at_risk.outside("echo KEY=2 > .env; echo x > big")
+    assert at_risk.ask("lost")["lost"] == []
+
+
+@each("script", ["mv .env .env.local", "git stash -uq", "echo MORE=2 >> .env"])
+def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, script):
+    shop.save({".env": "KEY=1\n"})
+    a.stop()
+    scripted(a, script)
+    assert shop.ask("lost")["lost"] == []
+
+
 def told_command(text):
     return re.search("`([^`]* restore [^`]*)`", text)[1]
 
@@ -2672,7 +2740,7 @@ def test_drift_shows_the_change_and_the_notice_gives_its_lines(shop, a, b):
     assert "yield" not in shop.say("drift", a.id)
 
 
-# ---- Shares --------------------------------------------------------------------------------------
+# ---- Session changes -----------------------------------------------------------------------------
 
 
 def tree_of(shop):
@@ -2711,6 +2779,17 @@ def test_a_piped_diff_keeps_bytes_that_are_not_utf_8(world):
     diff = shlex.join([sys.executable, str(world.archie_path), "diff", agent.id])
     world.shell(f"{diff} > ../x.patch; git clean -fq; git apply ../x.patch")
     assert tree_of(world) == before
+
+
+def test_a_large_file_is_named_in_a_diff_and_whole_in_a_commit(shop):
+    shop.outside(f"truncate -s {archie.HASH_LIMIT + 1} big; echo x > small")
+    report = shop.ask("diff", "outside")
+    assert (report["files"], report["large"]) == (["big", "small"], ["big"])
+    assert "big" not in report["patch"]
+    assert "Not shown, being over 8 MB: big" in shop.say("diff", "outside")
+    assert "no copy can be kept" in shop.refusal("undo", "outside", code=1)
+    shop.run("commit", "outside", "-m", "x")
+    assert shop.shell("git status --short") == ""
 
 
 def test_an_undo_takes_only_ones_own_lines(shared, a, b):
@@ -2804,6 +2883,227 @@ def test_a_subagent_is_not_offered_its_siblings_lines(shop, a):
     assert re.fullmatch("deny[^`]*", hears(first, "git restore src/a.py"))
 
 
+# ---- Writing files -------------------------------------------------------------------------------
+
+
+def entries_of(folder):
+    """Each file, link and folder, with its mode and what it holds."""
+    found = {}
+    for path in folder.rglob("*"):
+        if ".git" in path.parts or path.parent.resolve() != path.parent:
+            continue
+        mode = path.lstat().st_mode
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[str(path.relative_to(folder))] = (oct(mode), content)
+    return found
+
+
+@each(
+    "commands",
+    [
+        ["mv src lib && ln -s lib src"],
+        ["rm src/b.py; mkdir -m 700 src/b.py", "echo x > src/b.py/x.py"],
+        ["rm -r docs; echo x > docs"],
+        ["rm docs/notes.md"],
+        ["rm src/b.py; ln -s a.py src/b.py"],
+        ["rm link; echo x > link"],
+        ["ln -sfn tools link"],
+        ["mkdir -p new/sub; echo x > new/sub/x; chmod 750 new"],
+        ["chmod -x tools/gen.py"],
+        ["echo x > " + "n" * 255],
+    ],
+)
+def test_an_undo_gives_the_tree_from_before_and_a_restore_the_one_from_after(shop, commands):
+    shop.shell("chmod 600 src/b.py docs/*; chmod 744 tools/gen.py; ln -s docs link")
+    shop.outside("git add -A; git commit -qm link")
+    agent = shop.agent()
+    before = entries_of(shop.repo)
+    for command in commands:
+        agent.bash(command)
+    after = entries_of(shop.repo)
+    for _ in range(2):
+        assert shop.exit_code("undo", agent.id) == 0
+        assert entries_of(shop.repo) == before
+        assert shop.exit_code("restore") == 0
+        assert entries_of(shop.repo) == after
+
+
+def test_a_link_is_committed_as_one(shop, a):
+    a.bash("mv src lib && ln -s lib src")
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert shop.shell("git status -s; git ls-files -s src")[:6] == "120000"
+
+
+@each("mode", ["744", "444"])
+def test_a_file_keeps_its_mode_its_owner_and_its_hard_links(shop, a, mode):
+    shop.shell(f"ln src/b.py ../twin; chmod {mode} src/b.py; chown -R 12:34 src || true")
+    shop.outside("git commit -qam mode --allow-empty")
+    about = "stat -c '%a %u %g %h' src/b.py; stat -c '%u %g' src/a.py; cat ../twin"
+    before = shop.shell(about)
+    a.bash(f"chmod u+w src/b.py; echo x >> src/b.py; chmod {mode} src/b.py; rm src/a.py")
+    assert shop.exit_code("undo", a.id) == 0
+    assert shop.shell(about) == before
+
+
+def test_a_restored_file_gets_the_mode_that_it_had_unless_it_has_a_new_one(at_risk, a):
+    at_risk.outside("chmod 600 src/b.py docs/draft.md; echo x >> src/a.py")
+    a.stop()
+    a.bash("git checkout src; rm docs/draft.md")
+    at_risk.outside("chmod 660 src/a.py")
+    at_risk.run("restore")
+    assert at_risk.shell("stat -c %a src/a.py src/b.py docs/draft.md") == "660\n600\n600\n"
+
+
+@each(
+    ("upheaval", "reason"),
+    [
+        ("rm docs/draft.md; ln -s notes.md docs/draft.md", "a link is in its place"),
+        ("mv docs manual; rm manual/draft.md; ln -s manual docs", "docs is a link now"),
+        ("rm -r docs; echo x > docs", "docs is a file now"),
+        ("rm docs/draft.md; mkdir docs/draft.md; touch docs/draft.md/x", "holds docs/draft.md/x"),
+        ("rm docs/draft.md; mkfifo docs/draft.md", "other than a file"),
+    ],
+)
+def test_nothing_is_written_where_something_else_now_stands(at_risk, upheaval, reason):
+    [version] = column(at_risk.ask("versions", "docs/draft.md")["versions"], "id")
+    at_risk.outside(upheaval)
+    before = entries_of(at_risk.repo)
+    code, said = at_risk.run("restore", "docs/draft.md", "--version", version)
+    assert (code, entries_of(at_risk.repo)) == (1, before)
+    assert reason in said
+    assert "leads out" not in said
+
+
+def test_an_undo_is_refused_whole_if_anothers_file_is_in_the_way(shop, a, b):
+    a.edit("src/a.py", "10", "20")
+    a.bash("rm src/b.py; mkdir src/b.py")
+    b.write("src/b.py/x.py", "x\n")
+    before = entries_of(shop.repo)
+    assert "holds src/b.py/x.py" in shop.refusal("undo", a.id, code=1)
+    assert entries_of(shop.repo) == before
+
+
+@each("name", ["src/a.py", "new.py"])
+@each("moment", [(archie.FileWriter, "look"), (archie.FileWriter, "write")])
+def test_an_undo_leaves_all_alone_if_a_file_is_changing(shop, a, monkeypatch, moment, name):
+    a.edit("src/a.py", "10", "20")
+    a.write("new.py", "x\n")
+    before_calling(monkeypatch, *moment, lambda: shop.save({name: "saved just now\n"}))
+    code, said = shop.run("undo", a.id)
+    assert (code > 0, f"{name}: it is changing" in said, "nothing was" in said) == (True,) * 3
+    texts = {"src/a.py": FILES["src/a.py"].replace("10", "20"), "new.py": "x\n"}
+    assert {each: text_in(shop, each) for each in texts} == {**texts, name: "saved just now\n"}
+
+
+def test_a_restore_does_not_delete_a_file_that_has_been_edited_since(shop, a, b):
+    a.bash("rm src/b.py")
+    shop.run("undo", a.id)
+    b.edit("src/b.py", "1\n", "1\nC = 2\n")
+    assert shop.ask("restore")["conflicts"] == ["src/b.py"]
+    assert text_in(shop, "src/b.py") == "B = 1\nC = 2\n"
+
+
+def test_an_undo_leaves_the_folder_that_an_agent_is_in(shop, a):
+    a.write("new/x.py", "x\n")
+    shop.agent(shop.repo / "new")
+    shop.run("undo", a.id)
+    assert list((shop.repo / "new").iterdir()) == []
+
+
+def test_two_losses_of_one_file_come_back_together(shop, a, b):
+    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
+        b.edit("src/a.py", old, new)
+        a.bash("git checkout src/a.py")
+    shop.run("restore", *column(shop.ask("lost")["lost"], "id"))
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
+
+
+@each("first", ["return 1\n    first()\n", "return first()\n"])
+def test_a_restore_keeps_the_edit_that_a_hook_had_only_hidden(shop, a, first):
+    a.edit("src/a.py", "return 1\n", first)
+    a.stop()
+    shop.outside("git diff > ../hidden; git checkout .")
+    a.edit("src/a.py", "10", "second()")
+    a.stop()
+    shop.outside("git checkout .; git apply ../hidden")
+    assert shop.say("restore") == "Restored src/a.py\n"
+    assert re.findall(r"(\w+)\(\)\n", text_in(shop, "src/a.py")) == ["first", "second"]
+
+
+def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
+    scripted(a, "echo generated > src/b.py")
+    assert "taking out 1 line that the loss had brought" in at_risk.say("restore")
+
+
+def fail_at(monkeypatch, folder, step, for_good=False):
+    """Have one of the calls that change the files in a folder fail, as on a full disk."""
+    calls = itertools.count()
+
+    def failing(original):
+        def call(*args, **options):
+            number = next(calls) if any(str(folder) in str(each) for each in args[:2]) else -1
+            if number == step or (for_good and number > step):
+                if original.__name__ == "overwrite":
+                    Path(args[0]).write_bytes(args[1][:1])
+                raise OSError(28, "No space left on device")
+            return original(*args, **options)
+
+        return call
+
+    def run(transaction):
+        for name in ("rename", "mkdir", "rmdir", "symlink"):
+            monkeypatch.setattr(os, name, failing(getattr(os, name)))
+        monkeypatch.setattr(archie, "overwrite", failing(archie.overwrite))
+        return original_run(transaction)
+
+    original_run = archie.FileTransaction.run
+    monkeypatch.setattr(archie.FileTransaction, "run", run)
+
+
+def test_what_cannot_be_put_back_either_is_named(shop, a, monkeypatch):
+    a.bash("echo 1 >> src/a.py; echo 22 >> src/b.py; echo 333 >> docs/notes.md")
+    fail_at(monkeypatch, shop.repo, 1, for_good=True)
+    said = shop.refusal("undo", a.id)
+    assert "as it was: docs/notes.md; damaged: src/a.py, src/b.py" in said
+
+
+def random_entry(chance, name):
+    """A command that makes a file, a link or a folder."""
+    kind = chance.choice(["file", "file", "link", "folder"] if name.count("/") < 2 else ["file"])
+    if kind == "link":
+        return f"ln -s {chance.choice(['x', '../y', '/nowhere'])} {name}"
+    if kind == "file":
+        mode = chance.choice(["600", "644", "744", "755", "444"])
+        return f"echo {chance.random()} > {name}; chmod {mode} {name}"
+    inside = [random_entry(chance, f"{name}/{each}") for each in chance.sample("xyz", 2)]
+    return "; ".join([f"mkdir -m {chance.choice(['700', '755'])} {name}", *inside])
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 40))
+def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
+    chance = random.Random(seed)
+    shop.shell("; ".join(random_entry(chance, name) for name in "wxy"))
+    shop.outside("git add -A; git commit -qm tree; echo more >> src/a.py")
+    agent = shop.agent()
+    for name in chance.sample("wxyz", 3):
+        agent.bash(f"rm -rf {name}; {random_entry(chance, name)}; echo {name} >> src/a.py")
+    start = entries_of(shop.repo)
+    for command in (["undo", agent.id], ["restore"]):
+        before = entries_of(shop.repo)
+        for step in itertools.count():
+            with monkeypatch.context() as patch:
+                fail_at(patch, shop.repo, step)
+                code, said = shop.run(*command)
+            if code == 0:
+                break
+            assert "No space left on device; nothing was changed" in said
+            assert entries_of(shop.repo) == before
+        assert step > 0
+        if command != ["restore"]:
+            assert shop.shell("git status --short") == " M src/a.py\n"
+    assert entries_of(shop.repo) == start
+
+
 # ---- Committing ----------------------------------------------------------------------------------
 
 
@@ -2855,7 +3155,7 @@ def test_a_killed_commit_is_whole_or_not_made(shared, a, hook, victim):
         wait_for((shared.root / "inside").exists, "the hook")
         (os.killpg if victim == "group" else os.kill)(process.pid, 9)
     shared.save({"../go": ""})
-    is_made = (hook, victim) != ("pre-commit", "group")
+    is_made = hook == "post-commit"
     assert shared.exit_code("commit", a.id, "-m", "x") == is_made
     assert shared.shell("git log --format=%s; git status --short") == "x\nstart\n M src/a.py\n"
 
@@ -2897,24 +3197,254 @@ def test_two_commits_at_once_both_land(shared, a, b):
     assert changed_in(shared, "git diff HEAD") == ["+# A person"]
 
 
-@each("moment", ["before git starts", "in a hook"])
+SLIP = "unset GIT_INDEX_FILE; echo x >> src/b.py; git commit -qnm slip src/b.py"
+
+
+def before_calling(monkeypatch, owner, name, action):
+    """Have something happen just before a function of Archie's runs."""
+    original = getattr(owner, name)
+
+    def preceded(*args, **options):
+        action()
+        return original(*args, **options)
+
+    monkeypatch.setattr(owner, name, preceded)
+
+
+@each("moment", ["at the last moment", "in a hook"])
 def test_a_commit_that_slips_in_is_not_undone(shared, a, monkeypatch, moment):
-    slip = (
-        "unset GIT_INDEX_FILE GIT_REFLOG_ACTION; echo x >> src/b.py; git commit -qnm slip src/b.py"
-    )
-    run = subprocess.run
-
-    def slow_run(command, **options):
-        if "commit" in command and "x" not in text_in(shared, "src/b.py"):
-            shared.shell(slip)
-        return run(command, **options)
-
+    once = f"grep -q x src/b.py || {{ {SLIP}; }}"
     if moment == "in a hook":
-        set_hook(shared, "pre-commit", f"grep -q x src/b.py || {{ {slip}; }}")
+        set_hook(shared, "pre-commit", once)
     else:
-        monkeypatch.setattr(subprocess, "run", slow_run)
+        before_calling(monkeypatch, archie, "run_to_the_end", lambda: shared.shell(once))
     assert shared.exit_code("commit", a.id, "-m", "mine") == 0
     assert shared.shell("git log --format=%s; git status -s") == "mine\nslip\nstart\n M src/a.py\n"
+
+
+def test_a_branch_that_keeps_moving_gets_no_commit(shared, a):
+    set_hook(shared, "pre-commit", SLIP)
+    assert "HEAD keeps moving" in shared.refusal("commit", a.id, "-m", "mine", code=1)
+    assert "mine" not in shared.shell("git log --format=%s")
+
+
+STATE = "git status --porcelain=v2 -b; git diff; ls .git | grep -v ORIG_HEAD"
+FORMAT = "sed -i 's/^def a()/def a( )/; s/return 2$/return (2)/' src/a.py"
+HIDE = "git diff src/a.py > ../hidden; git checkout -q src/a.py"
+
+
+@each(
+    ("hook", "said"),
+    [
+        ("git stash -q --keep-index; git stash pop -q; exit 1", "pre-commit hook failed"),
+        ("git stash -qu; kill -9 $$", "put away; they are back"),
+        (f"{HIDE}; echo lint error; exit 1", "src/a.py put away.*lint error"),
+        ("git stash -q; git stash pop -q", "hook unstaged src/a.py"),
+        ("git add -A", "pre-commit staged it in new.txt, src/a.py"),
+        ("git switch -qc other", "switched to other"),
+    ],
+)
+def test_a_hook_that_goes_wrong_leaves_all_as_it_was(shared, a, b, hook, said):
+    b.write("new.txt", "B's\n")
+    shared.shell("chmod 600 new.txt")
+    before = shared.shell(STATE), entries_of(shared.repo)
+    set_hook(shared, "pre-commit", hook)
+    assert re.search(said, shared.refusal("commit", a.id, "-m", "x", code=1))
+    shared.shell("git switch -q main")
+    assert (shared.shell(STATE), entries_of(shared.repo)) == before
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+
+
+@each("disguise", ["s/log()/log( )/", "s/log/LOG/; s/flush/FLUSH/; s/person/PERSON/"])
+@each("name", ["pre-commit", "commit-msg"])
+def test_a_formatter_does_not_smuggle_others_lines_in(shared, a, name, disguise):
+    set_hook(shared, name, f"sed -i '{disguise}' src/a.py; git add src/a.py")
+    assert f"{name} staged it in src/a.py" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell("git log --format=%s") == "start\n"
+
+
+@each("change", ["sed -i '$d' src/a.py", "sed -i 1G src/a.py", "chmod +x src/a.py"])
+def test_nor_their_deletions_blank_lines_or_modes(shop, a, b, change):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    b.bash(change)
+    set_hook(shop, "pre-commit", f"{FORMAT}; git add src/a.py")
+    assert "others' work" in shop.refusal("commit", a.id, "-m", "x", code=1)
+
+
+def test_nor_what_another_agent_writes_while_the_hook_runs(shop, a, b, monkeypatch):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    set_hook(shop, "pre-commit", "git add src")
+    before_calling(monkeypatch, archie.CommitHooks, "run", lambda: b.edit("src/b.py", "1", "2"))
+    assert "staged it in src/b.py" in shop.refusal("commit", a.id, "-m", "x", code=1)
+
+
+def test_what_an_agent_takes_back_while_the_hook_runs_stays_out(shared, a, b, monkeypatch):
+    b.edit("src/b.py", "1", "2")
+    set_hook(shared, "pre-commit", "exit 1")
+    before_calling(monkeypatch, archie.CommitHooks, "run", lambda: b.edit("src/b.py", "2", "1"))
+    assert "put away" not in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert text_in(shared, "src/b.py") == "B = 1\n"
+
+
+def test_a_lone_agents_commit_holds_the_formatted_text(shop, a):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    set_hook(shop, "pre-commit", "sed -i 's/return 2$/return int(2)/' src/a.py; git add src/a.py")
+    assert shop.ask("commit", a.id, "-m", "x")["note"] == ""
+    assert changed_in(shop, "git show") == ["-    return 1", "+    return int(2)"]
+    assert shop.shell("git status --short") == ""
+
+
+def test_what_a_failing_formatter_leaves_is_still_its_authors(shop, a):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    a.bash("echo 'B = 1  ' > src/b.py")
+    fix = "sed -i 's/return 2$/return int(2)/; s/ *$//' src/*.py"
+    set_hook(shop, "pre-commit", f"{fix}; git diff --quiet")
+    assert "put away" not in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert changed_in(shop, "git show") == ["-    return 1", "+    return int(2)"]
+
+
+@each("unhide", ["patch -s -p1 -F3 --no-backup-if-mismatch < ../hidden", "true"])
+def test_a_persons_staged_hunk_stays_staged_under_a_formatter(shared, a, unhide):
+    shared.shell("git show HEAD:src/a.py > ../s; echo '# A person' >> ../s")
+    shared.shell("git update-index --cacheinfo 100644,$(git hash-object -w ../s),src/a.py")
+    set_hook(shared, "pre-commit", f"{HIDE}; {FORMAT}; git add src/a.py; {unhide}")
+    assert shared.exit_code("commit", a.id, "-m", "x") == 0
+    assert "+    return (2)" in changed_in(shared, "git show")
+    assert changed_in(shared, "git diff --cached") == ["+# A person"]
+    assert changed_in(shared, "git diff") == ["+    log()", "+    flush()"]
+
+
+def test_a_hook_may_not_change_the_very_lines_that_are_staged(shop, a):
+    shop.outside("sed -i 's/def a/def c/' src/a.py; git add src/a.py")
+    a.edit("src/a.py", "10", "20")
+    set_hook(shop, "pre-commit", f"{HIDE}; {FORMAT}; git add src/a.py")
+    assert "someone has staged" in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert changed_in(shop, "git diff --cached") == ["-def a():", "+def c():"]
+    assert "def c" in text_in(shop, "src/a.py")
+
+
+def test_a_post_commit_hook_may_commit_push_and_fail(shared, a):
+    shared.shell("git init -q --bare ../remote")
+    more = "echo 1 > stamp; git add stamp; git commit -qnm stamp; git push -q ../remote main"
+    set_hook(shared, "post-commit", f"[ -e stamp ] && exit; {more}; echo offline; exit 1")
+    report = shared.ask("commit", a.id, "-m", "mine")
+    assert report["commit"] == shared.shell("git rev-parse HEAD~").strip()
+    assert "post-commit hook failed: offline" in report["note"]
+    assert shared.shell("git -C ../remote log --format=%s main") == "stamp\nmine\nstart\n"
+    assert shared.shell("git status --short") == " M src/a.py\n"
+
+
+def test_a_hook_that_commits_the_selection_itself_leaves_no_revert_staged(shared, a):
+    set_hook(shared, "pre-commit", "git commit -qnm hook")
+    assert "hook made the commit" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell("git log --format=%s; git status -s") == "hook\nstart\n M src/a.py\n"
+
+
+@each(
+    ("name", "hook", "said"),
+    [
+        ("commit-msg", ': > "$1"', "message is empty"),
+        ("commit-msg", "exit 1", "commit-msg hook failed: it gave no reason"),
+        ("pre-commit", "git rev-parse HEAD > .git/MERGE_HEAD", "merge is in progress"),
+        ("pre-commit", "sed -i s/^B..=/B\\ =/ src/b.py; git add src/b.py", "nothing to commit"),
+        ("pre-commit", f"{sys.executable} {ARCHIE} commit -m again", "hook of another"),
+        (
+            "pre-commit",
+            "git ls-files -s src/b.py | sed 's/ 0\\t/ 2\\t/' | git update-index --index-info",
+            "left conflicts",
+        ),
+        ("reference-transaction", '[ "$1" != prepared ]', "git failed"),
+    ],
+)
+def test_other_ways_in_which_hooks_end_a_commit(shop, a, name, hook, said):
+    a.edit("src/b.py", "B =", "B  =")
+    set_hook(shop, name, hook)
+    assert said in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert shop.shell("git log --format=%s; git diff --cached; ls .git/*.lock || true") == "start\n"
+
+
+@each("version", [[2, 30], [2, 36]])
+def test_hooks_run_as_under_git_commit(shared, a, monkeypatch, version):
+    pretended = min(archie.git_version(), version)
+    monkeypatch.setattr(archie, "git_version", lambda: pretended)
+    script = 'echo "${0##*/} $2 $GIT_AUTHOR_NAME $(git diff --cached --name-only)" >> ../seen\n'
+    shared.save({f"../hooks/{name}": script for name in archie.HOOK_NAMES})
+    shared.shell("chmod +x ../hooks/p*; git config core.hooksPath ../hooks")
+    assert shared.exit_code("commit", a.id, "-m", "x") == 0
+    assert shared.shell("cat ../seen").splitlines() == [
+        "pre-commit  Dev src/a.py",
+        "prepare-commit-msg message Dev src/a.py",
+        "post-commit  Dev ",
+    ]
+
+
+@each(
+    ("cleanup", "stored"),
+    [("default", "x\n\n#1\n"), ("strip", "x\n"), ("verbatim", "x \n\n\n#1\n")],
+)
+def test_a_message_is_tidied_as_the_settings_say(shared, a, cleanup, stored):
+    shared.shell(f"git config commit.cleanup {cleanup}")
+    shared.run("commit", a.id, "-m", "x \n\n\n#1")
+    assert shared.shell("git cat-file commit HEAD").partition("\n\n")[2] == stored
+    assert shared.shell("git reflog -1 --format=%gs") == "commit: x\n"
+
+
+def test_a_commit_is_signed_if_the_settings_say_so(shared, a):
+    signer = "#!/bin/sh\ncat >/dev/null; echo '\n[GNUPG:] SIG_CREATED ' >&2; echo signed\n"
+    shared.save({"../gpg": signer})
+    shared.shell("chmod +x ../gpg; git config gpg.program ../gpg; git config commit.gpgSign true")
+    shared.run("commit", a.id, "-m", "x")
+    assert "gpgsig signed" in shared.shell("git cat-file commit HEAD")
+
+
+def test_a_locked_index_means_no_commit(shared, a, monkeypatch):
+    monkeypatch.setattr(archie, "INDEX_PATIENCE", 0.05)
+    shared.save({".git/index.lock": ""})
+    assert "held by another git" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell("git log --format=%s; ls .git/index.lock") == "start\n.git/index.lock\n"
+
+
+HOOK_ACTS = [
+    "git stash -q --keep-index",
+    "git stash -qu",
+    "git stash pop -q",
+    HIDE,
+    "git apply ../hidden",
+    FORMAT,
+    "sed -i 's/log()/log( )/' src/a.py",
+    "git add src/a.py",
+    "git add -A",
+    "git -c core.hooksPath=/dev/null commit -qm hook",
+    "git push -q ../remote HEAD:main",
+    "exit 1",
+    "kill -9 $$",
+    "true",
+]
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+def test_no_hooks_make_a_commit_do_harm(shared, a, b, seed):
+    chance = random.Random(seed)
+    b.write("new.txt", "untracked\n")
+    shared.shell("git init -q --bare ../remote")
+    for name in chance.sample(archie.HOOK_NAMES, 2):
+        acts = chance.choices(HOOK_ACTS, k=chance.randint(1, 3))
+        set_hook(shared, name, "\n".join([*acts, "true"]))
+    old_tip = shared.shell("git rev-parse HEAD").strip()
+    code = shared.exit_code("commit", a.id, "-m", "mine")
+
+    shared.shell(f"git merge-base --is-ancestor {old_tip} HEAD")
+    made = shared.shell("git log --format=%H --grep=^mine").split()
+    assert len(made) == (code == 0)
+    for commit in made:
+        added = re.findall(r"(?m)^\+(?!\+).*", shared.shell(f"git show {commit}"))
+        assert set(map(archie.without_layout, map(str.encode, added))) - {b"+defa:"} == {
+            b"+return2"
+        }
+    on_the_disk = archie.without_layout(shared.shell("cat src/a.py new.txt").encode())
+    for line in (b"return2", b"log", b"flush", b"#Aperson", b"untracked"):
+        assert line in on_the_disk
 
 
 def test_the_first_commit_of_a_repository_can_be_one_agents(shop, a, b):

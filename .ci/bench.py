@@ -535,6 +535,66 @@ def bench_room() -> None:
         report(title, blocks * 512 / 1e6, None, "MB")
 
 
+def rescue_jobs(world: World) -> dict[str, tuple[Job, Job]]:
+    """Commands on one agent's one file, each with what readies the checkout for it again."""
+    path = world.repo / "src/b.py"
+    numbers = itertools.count()
+
+    def edit() -> None:
+        path.write_text(f"{path.read_text()}x{next(numbers)} = 1\n")
+        record(world, "a", "PostToolUse", **tool_call("Edit", {"file_path": str(path)}))
+        world.tick()
+
+    def lose() -> None:
+        edit()
+        command(world, "undo", "a")()
+
+    record(world, "a", "SessionStart")
+    return {
+        "diff ID": (command(world, "diff", "a"), edit),
+        "lost": (command(world, "lost"), lose),
+        "restore": (command(world, "restore"), lose),
+        "commit": (command(world, "commit", "a", "-m", "x"), edit),
+    }
+
+
+def peak_megabytes(world: World, *args: str) -> float:
+    argv = ["/bin/sh", "-c", f"exec {archie.launcher()} {shlex.join(args)}"]
+    child = "os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:])"
+    measure = f"import os, sys; print(os.wait4({child}, 0)[2].ru_maxrss)"
+    printed = subprocess.check_output(
+        [PYTHON, "-IS", "-c", measure, *argv], cwd=world.repo, env=world.env
+    )
+    return int(printed.split()[-1]) / 1024
+
+
+def bench_clutter() -> None:
+    with World(ARCHIE, server=False) as crowded, World(ARCHIE, server=False) as tidy:
+        crowded.save({f"data/d{n // 50}/f{n}.py": f"x = {n}\n" for n in range(20_000)})
+        time.sleep(1)
+        status = functools.partial(crowded.shell, "git status -uall")
+        tidy_jobs = rescue_jobs(tidy)
+        for name, (job, prepare) in rescue_jobs(crowded).items():
+            tidy_job, prepare_tidy = tidy_jobs[name]
+            times = []
+            for _ in range(WARM_UP + 9):
+                prepare()
+                prepare_tidy()
+                times.append([seconds_for(each) for each in (job, tidy_job, status)])
+            beside, without, asking = map(statistics.median, zip(*times[WARM_UP:]))
+            title = f"{name} beside 20,000 untracked files, less git status, against none"
+            report(title, (beside - asking) / without, 2)
+
+    with World(ARCHIE, server=False) as large, World(ARCHIE, server=False) as small:
+        large.shell("truncate -s 2G big; echo x >> src/b.py")
+        small.shell("echo x >> src/b.py")
+        title = "diff outside beside a 2 GB file against none"
+        jobs = [command(world, "diff", "outside") for world in (large, small)]
+        compare(f"{title}, time", jobs[0], 2, jobs[1], rounds=10)
+        peaks = [peak_megabytes(world, "diff", "outside") for world in (large, small)]
+        report(f"{title}, memory", peaks[0] / peaks[1], 2)
+
+
 def bench_rival() -> None:
     """cc-safety-net, which goes by a command's words alone, on the commands of losses.py."""
     program = shutil.which("cc-safety-net")
@@ -873,6 +933,7 @@ GROUPS = {
     "growth": bench_growth,
     "protection": bench_protection,
     "room": bench_room,
+    "clutter": bench_clutter,
     "lines": bench_lines,
     "team": bench_team,
     "console": bench_console,
