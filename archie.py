@@ -18,15 +18,14 @@ Words, each with one meaning:
     checkout   One working tree. Worktrees and clones of one repository share a project
     sighting   A file's hashes at one moment
     version    A file's bytes, named by their hash. A copy is a version that has been kept
-    change     A file's step from one sighting's bytes to another's
+    change     What leads from one sighting's bytes to the next
     support    The sightings that a session's knowledge rests on: its latest reading of each file
     drift      The changes to files since a session's support
-    threat     What one step of a pending call would do to uncommitted files
+    step       One simple command of a command line
     loss       One call, or outside change, after which uncommitted lines are nowhere
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
     proposal   An edit of the model that waits for a person. Users see "change request"
-    parcel     One file of what a team shares over its remote: a machine's leases, or a memory
     finding    Something that the Guard has to say. A notice is one that never stops a call
     operation  Something that a person or an agent can ask for. Its answer is a report
 
@@ -1379,7 +1378,7 @@ def path_from(folder: str, word: str) -> str:
     return os.path.normpath(os.path.join(folder, word))
 
 
-class Step(Record):
+class ShellStep(Record):
     """One simple command, and the folder that it runs in."""
 
     words: Sequence[str] = ()
@@ -1398,7 +1397,7 @@ class Step(Record):
     def program(self) -> str:
         return program_of(self.words[0], self.folder) if self.words else ":"
 
-    def running(self, words: Sequence[str]) -> Step:
+    def running(self, words: Sequence[str]) -> ShellStep:
         """This step, with another command in its place."""
         return replace(self, words=unwrap(words, self.folder))
 
@@ -1457,8 +1456,10 @@ class ShellParser:
         self.at = 0
         self.depth = depth
         self.tokens = tokens
-        self.steps: list[Step] = []
-        self.heredocs: list[tuple[str, Step]] = []  # the word that will end each, and who reads it
+        self.steps: list[ShellStep] = []
+        self.heredocs: list[
+            tuple[str, ShellStep]
+        ] = []  # the word that will end each, and who reads it
         self.loops = 0
         self.variables: dict[str, str] = {}
 
@@ -1488,9 +1489,9 @@ class ShellParser:
                 self.depth -= 1
                 return folder
 
-    def command(self, folder: str) -> tuple[Step, str]:
+    def command(self, folder: str) -> tuple[ShellStep, str]:
         """One simple command, and the operator that ends it."""
-        step = Step(folder=folder)
+        step = ShellStep(folder=folder)
         words: list[str] = []
         end = ""
         while not end and self.at < len(self.text):
@@ -1515,13 +1516,13 @@ class ShellParser:
         self.assign(words, step)
         return step, end
 
-    def add_word(self, step: Step, words: list[str], written: str) -> None:
+    def add_word(self, step: ShellStep, words: list[str], written: str) -> None:
         expanded = alternatives(written.replace(WILD, ""))
         words += expanded
         if WILD in written:
             step.globs = [*step.globs, *expanded]
 
-    def assign(self, words: Sequence[str], step: Step) -> None:
+    def assign(self, words: Sequence[str], step: ShellStep) -> None:
         """Follow `name=value`, where that is all that a command does and the value is one word."""
         if step.program in ("for", "read", "unset"):
             self.variables = {}
@@ -1552,7 +1553,7 @@ class ShellParser:
                 return is_arithmetic
         return False
 
-    def redirect(self, step: Step, written: str) -> None:
+    def redirect(self, step: ShellStep, written: str) -> None:
         operator = written.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
@@ -1644,7 +1645,7 @@ class ShellParser:
         self.steps += inner.steps
         self.tokens = inner.tokens
 
-    def run(self, step: Step) -> str:
+    def run(self, step: ShellStep) -> str:
         """Note a step, or the steps of a shell that it starts. Returns the folder after it."""
         if step.program in SHELLS:
             given = split_options(step.words[1:], "-o")
@@ -1659,13 +1660,13 @@ class ShellParser:
         return step.folder_after()
 
 
-def steps_of(command: str, folder: str) -> tuple[list[Step], str]:
+def steps_of(command: str, folder: str) -> tuple[list[ShellStep], str]:
     """A command line's steps, and the folder that it ends in."""
     parser = ShellParser(command)
     try:
         end = parser.sequence(folder)
     except ValueError:
-        return [*parser.steps, Step(folder=folder).running([UNKNOWN])], folder
+        return [*parser.steps, ShellStep(folder=folder).running([UNKNOWN])], folder
     return parser.steps, end
 
 
@@ -1780,7 +1781,7 @@ def spelled_out(word: str) -> str:
     return f"{full or name}{equals}{value}"
 
 
-def git_call(step: Step) -> GitCall:
+def git_call(step: ShellStep) -> GitCall:
     common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
     verb, *words = common.operands or ["help"]
     words = [spelled_out(word) for word in words]
@@ -1951,11 +1952,11 @@ OTHER_NAMES = {
 WITH_SUBCOMMANDS = ("cargo", "docker", "gh", "go", "npm", "pip", "pnpm", "ruff", "uv", "yarn")
 
 
-# ---- Habits --------------------------------------------------------------------------------------
+# ---- Program kinds -------------------------------------------------------------------------------
 # What one program, with its arguments, can do to files.
 
 if TYPE_CHECKING:
-    Habit = Literal["looks", "checks", "formats", "unknown"]
+    ProgramKind = Literal["looks", "checks", "formats", "unknown"]
 
 IN_PLACE = r"(-[A-Za-z0-9]*?[iI])([.~_].*)?"  # the option, and the suffix of a backup
 ENVIRONMENT_SCRIPT = (
@@ -1993,7 +1994,7 @@ class FileTool(Arguments):
         return self.name in SEARCHERS and self.has("-q -l -L --quiet")
 
 
-def without_backup(step: Step, name: str) -> tuple[list[str], str]:
+def without_backup(step: ShellStep, name: str) -> tuple[list[str], str]:
     """The arguments of `sed` or `perl` with a plain `-i`, and the suffix that came with it."""
     words = []
     suffix = ""
@@ -2012,7 +2013,7 @@ def without_backup(step: Step, name: str) -> tuple[list[str], str]:
     return words, suffix
 
 
-def file_tool(step: Step, name: str) -> FileTool:
+def file_tool(step: ShellStep, name: str) -> FileTool:
     tool = FileTool(name=name)
     words = step.words[1:]
     if name in ("sed", "perl"):
@@ -2027,7 +2028,7 @@ def file_tool(step: Step, name: str) -> FileTool:
     return tool
 
 
-def destinations(step: Step, sources: Sequence[str], target: str) -> list[str]:
+def destinations(step: ShellStep, sources: Sequence[str], target: str) -> list[str]:
     """Where a finished copy or move put its sources: in `target`, unless it had to make that."""
     if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
         return [target]
@@ -2040,7 +2041,7 @@ def destinations(step: Step, sources: Sequence[str], target: str) -> list[str]:
     return inside if has_arrived or is_file else [target]
 
 
-def common_name(step: Step) -> str:
+def common_name(step: ShellStep) -> str:
     """A program's name without a version, as in `python3.12` or `prettier@3`."""
     name = step.program.partition("@")[0] or step.program
     if name.rstrip("0123456789.") in ("python", "pypy"):
@@ -2048,7 +2049,7 @@ def common_name(step: Step) -> str:
     return OTHER_NAMES.get(name, name)
 
 
-def known_as(step: Step, *tables: Container[str]) -> tuple[str, Sequence[str]]:
+def known_as(step: ShellStep, *tables: Container[str]) -> tuple[str, Sequence[str]]:
     """The longest name that any of the tables has for a step, and the words after it."""
     name = common_name(step)
     words = step.words[1:]
@@ -2066,7 +2067,7 @@ def known_as(step: Step, *tables: Container[str]) -> tuple[str, Sequence[str]]:
     return found
 
 
-def launched(step: Step) -> Step | None:
+def launched(step: ShellStep) -> ShellStep | None:
     """What a launcher such as `uv run` or `python -m` runs."""
     launcher, words = known_as(step, LAUNCHERS)
     if launcher:
@@ -2104,7 +2105,7 @@ def only_checks(task: str) -> bool:
     return bool(words & CHECKING_TASKS)
 
 
-def default_goal_builds(step: Step, given: Arguments) -> bool:
+def default_goal_builds(step: ShellStep, given: Arguments) -> bool:
     """Whether a bare `make` only builds: by its flags, or by the name of its first target."""
     folder = step.path(given.options.get("-C", "."))
     text = "" if UNKNOWN in folder else read_text(os.path.join(folder, "Makefile"), 64 << 10)
@@ -2114,7 +2115,7 @@ def default_goal_builds(step: Step, given: Arguments) -> bool:
     return name_words(goal[1]).isdisjoint(WRITING_TASKS)
 
 
-def task_habit(step: Step, runner: str, words: Sequence[str]) -> Habit:
+def task_kind(step: ShellStep, runner: str, words: Sequence[str]) -> ProgramKind:
     task_option = {"cargo/watch": "-x", "nox": "-s", "nx": "-t", "tox": "-e"}.get(runner, "")
     spelling = {"-j": "-j1", "-pl": "--projects", "-rf": "--from"}  # getopt would misread these
     words = [spelling.get(word, word) for word in words]
@@ -2141,7 +2142,7 @@ def task_habit(step: Step, runner: str, words: Sequence[str]) -> Habit:
     return "checks" if is_checker else "unknown"
 
 
-def habit_of(step: Step) -> Habit:
+def program_kind_of(step: ShellStep) -> ProgramKind:
     words = step.words[1:]
     is_installed = not step.program.startswith("./")
     asks_about_it = len(words) == 1 and words[0] in ("--version", "-version", "-V", "-h", "version")
@@ -2160,12 +2161,12 @@ def habit_of(step: Step) -> Habit:
     if name and any(re.fullmatch(UPDATE_FLAG, word) for word in rest):
         return "unknown"
     if name in TASK_RUNNERS:
-        return task_habit(step, name, rest)
+        return task_kind(step, name, rest)
     runs_own_tests = common_name(step) == "node" and "--test" in words
     return "checks" if name in CHECKERS or runs_own_tests else "unknown"
 
 
-def formatted_paths(step: Step) -> tuple[list[str], str]:
+def formatted_paths(step: ShellStep) -> tuple[list[str], str]:
     """The files, folders and globs under which a formatter writes, and the suffixes there."""
     name, rest = known_as(step, LINTERS, FORMATTERS)
     operands = split_options(rest, SETTING_OPTIONS).operands
@@ -2176,7 +2177,7 @@ def formatted_paths(step: Step) -> tuple[list[str], str]:
     return paths or [step.folder], FORMATTERS.get(name) or LINTERS.get(name, "")
 
 
-def inline_script(step: Step) -> str:
+def inline_script(step: ShellStep) -> str:
     """The text of a script that is written into the command line."""
     options = INTERPRETERS.get(common_name(step))
     if not options:
@@ -2187,7 +2188,7 @@ def inline_script(step: Step) -> str:
     return inline or (step.heredoc if reads_stdin else "")
 
 
-def spelled_paths(step: Step, script: str) -> list[str]:
+def spelled_paths(step: ShellStep, script: str) -> list[str]:
     """The paths that a script which writes spells out. Only real ones cannot be secrets."""
     if not re.search(WRITING_CODE, script):
         return []
@@ -2196,7 +2197,7 @@ def spelled_paths(step: Step, script: str) -> list[str]:
     return [path for path in paths if UNKNOWN not in path and os.path.lexists(path)]
 
 
-def found_commands(step: Step) -> Iterator[Sequence[str]]:
+def found_commands(step: ShellStep) -> Iterator[Sequence[str]]:
     """The commands that `find` or `fd` runs on what it finds."""
     options = ("-x", "-X", "--exec", "--exec-batch")
     if step.program == "find":
@@ -2212,7 +2213,7 @@ def found_commands(step: Step) -> Iterator[Sequence[str]]:
             command.append(UNKNOWN if "{" in word and "}" in word else word)
 
 
-def is_quick(step: Step) -> bool:
+def is_quick(step: ShellStep) -> bool:
     """Whether a step is over in a moment."""
     if step.program == "git":
         return git_call(step).verb not in GIT_SLOW
@@ -2227,7 +2228,7 @@ def is_quick(step: Step) -> bool:
 # What a command line reads and writes. What is not known "may write anything".
 
 if TYPE_CHECKING:
-    ClaimKind = Literal[
+    WriteKind = Literal[
         "named",  # it is known to write this path
         "likely",  # a formatter's operand, or a path that a script spells out
         "anywhere",  # it may write any file in this checkout
@@ -2241,11 +2242,11 @@ PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
 CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
 
 
-class Claim(Record):
+class PossibleWrite(Record):
     """Where a program in a call can have written, and when."""
 
     path: str = ""  # a file, folder or glob
-    kind: ClaimKind = "named"
+    kind: WriteKind = "named"
     program: str = ""
     when: When = "throughout"
     suffixes: str = ""  # of the only files that it writes in a folder
@@ -2257,7 +2258,7 @@ def is_plain_word(word: str) -> bool:
     return len(word) <= 20 and letters.isascii() and letters.isalpha() and letters.islower()
 
 
-def timing_of(steps: Sequence[Step]) -> list[When]:
+def timing_of(steps: Sequence[ShellStep]) -> list[When]:
     """When in its command line each step runs."""
     is_slow = [not is_quick(step) for step in steps]
     for order in (range(len(steps) - 1), reversed(range(len(steps) - 1))):
@@ -2286,34 +2287,34 @@ class Effects:
         self.glimpses: list[str] = []  # those of them that it shows a few lines of
         self.viewed: list[str] = []  # and the others
         self.moves: dict[str, str] = {}
-        self.claims: list[Claim] = []
+        self.claims: list[PossibleWrite] = []
         self.makes: set[str] = set()  # the kinds of anchor that it creates
         self.committed_in = ""  # the folder of its last commit
         self.quotes = False  # its output may quote files
         self.background = False  # it leaves a process running
-        self.current = Claim()  # the program being looked at, and when it runs
+        self.current = PossibleWrite()  # the program being looked at, and when it runs
         self.fallback = folder.partition(UNKNOWN)[0]
         steps = steps_of(command, folder)[0] if command else []
         for step, when in zip(steps, timing_of(steps)):
-            self.current = Claim(program=">", when=when)
+            self.current = PossibleWrite(program=">", when=when)
             self.add_step(step)
 
     @property
     def writes(self) -> list[str]:
         """The files, folders and globs that it is known to write."""
-        return unique(claim.path for claim in self.claims if claim.kind == "named")
+        return unique(write.path for write in self.claims if write.kind == "named")
 
     @property
     def anywhere(self) -> list[str]:
         """The folders in whose checkouts it may write files that it does not name."""
-        return unique(claim.path for claim in self.claims if claim.kind in ("anywhere", "checker"))
+        return unique(write.path for write in self.claims if write.kind in ("anywhere", "checker"))
 
-    def claim(self, kind: ClaimKind, path: str, suffixes: str = "") -> None:
+    def add_write(self, kind: WriteKind, path: str, suffixes: str = "") -> None:
         if kind in ("anywhere", "checker") and UNKNOWN in path:
             path = self.fallback
         self.claims.append(replace(self.current, kind=kind, path=path, suffixes=suffixes))
 
-    def add_step(self, step: Step) -> None:
+    def add_step(self, step: ShellStep) -> None:
         if step.program == "wait":
             self.background = False
         if step.background:
@@ -2335,9 +2336,9 @@ class Effects:
             path = path_from(folder, word)
             is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
             if UNKNOWN in path or "{}" in path or len(self.claims) >= SHELL_PATHS:
-                self.claim("anywhere", folder)
+                self.add_write("anywhere", folder)
             elif not is_device:
-                self.claim("named", path)
+                self.add_write("named", path)
 
     def enter(self, name: str, subcommand: str = "") -> None:
         self.current.program = ""
@@ -2347,7 +2348,7 @@ class Effects:
         if name not in HARMLESS:
             self.programs.append(self.current.program)
 
-    def add_program(self, step: Step) -> None:
+    def add_program(self, step: ShellStep) -> None:
         for _ in range(3):  # as in `uv run python -m pytest`
             step = launched(step) or step
         name = common_name(step)
@@ -2382,19 +2383,19 @@ class Effects:
         paths = call.pathspecs()
         has_magic = any(path.startswith(":") for path in paths)
         if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
-            self.claim("anywhere", call.folder)
+            self.add_write("anywhere", call.folder)
         else:
             self.add_writes(call.folder, paths)
 
-    def add_find(self, step: Step) -> None:
+    def add_find(self, step: ShellStep) -> None:
         if any(word.startswith(("-delete", "-fprint", "-fls")) for word in step.words):
             self.add_unknown(step)
         for command in found_commands(step):
-            inner = Step(folder=step.folder).running(command)
+            inner = ShellStep(folder=step.folder).running(command)
             if inner.program not in ("fd", "find"):
                 self.add_program(inner)
 
-    def add_other(self, step: Step) -> None:
+    def add_other(self, step: ShellStep) -> None:
         name = common_name(step)
         given = split_options(step.words[1:])
         if known_as(step, PULL_REQUEST_MAKERS)[0]:
@@ -2403,30 +2404,30 @@ class Effects:
             return
         if name == "curl" and not given.has(CURL_OUTPUTS):
             return
-        habit = habit_of(step)
-        if habit == "checks":
-            self.claim("checker", step.folder)
-        elif habit == "formats" and UNKNOWN not in step.folder:
+        program_kind = program_kind_of(step)
+        if program_kind == "checks":
+            self.add_write("checker", step.folder)
+        elif program_kind == "formats" and UNKNOWN not in step.folder:
             paths, suffixes = formatted_paths(step)
             for path in paths[:SHELL_PATHS]:
-                self.claim("likely", path, suffixes)
-        elif habit != "looks":
+                self.add_write("likely", path, suffixes)
+        elif program_kind != "looks":
             self.add_unknown(step)
 
-    def add_unknown(self, step: Step) -> None:
+    def add_unknown(self, step: ShellStep) -> None:
         """It may write where it runs and where its words lead, unless it spells its files out."""
         script = inline_script(step)[:20_000]
         spelled = spelled_paths(step, script) if script else []
         for path in spelled:
-            self.claim("likely", path)
+            self.add_write("likely", path)
         if any(map(os.path.isfile, spelled)) and not re.search(ROAMING_CODE, script):
-            self.claim("checker", step.folder)
+            self.add_write("checker", step.folder)
             return
-        self.claim("anywhere", step.folder)
+        self.add_write("anywhere", step.folder)
         for path in re.findall(OUTSIDE_PATH, " ".join(step.words[1:])[:4096])[:7]:
-            self.claim("anywhere", step.path(path))
+            self.add_write("anywhere", step.path(path))
 
-    def add_file_tool(self, step: Step, tool: FileTool) -> None:
+    def add_file_tool(self, step: ShellStep, tool: FileTool) -> None:
         if tool.edits_in_place():
             self.add_writes(step.folder, tool.operands)
             if tool.backup:
@@ -2434,7 +2435,7 @@ class Effects:
         elif tool.name == "perl":
             self.add_unknown(step)
         elif tool.may_write_elsewhere():
-            self.claim("anywhere", step.folder)
+            self.add_write("anywhere", step.folder)
         elif tool.name in READERS:
             self.add_reader(step, tool)
         elif tool.name in COPIERS and tool.operands:
@@ -2442,7 +2443,7 @@ class Effects:
         else:
             self.add_writes(step.folder, tool.operands)
 
-    def add_reader(self, step: Step, tool: FileTool) -> None:
+    def add_reader(self, step: ShellStep, tool: FileTool) -> None:
         if tool.searches_folders():
             self.quotes = True
         if not step.outputs and not tool.shows_no_text():
@@ -2453,7 +2454,7 @@ class Effects:
         if tool.name == "sort":
             self.add_writes(step.folder, [tool.options.get("-o", "")])
 
-    def add_copier(self, step: Step, tool: FileTool) -> None:
+    def add_copier(self, step: ShellStep, tool: FileTool) -> None:
         sources = list(tool.operands)
         target = tool.options.get("-t") or sources.pop()
         if tool.has("-T"):
@@ -2524,33 +2525,35 @@ if TYPE_CHECKING:
     ]
 
 
-class Claiming(Record):
+class WriteScope(Record):
     """What an event and a call both say about where a call can write."""
 
     shell: bool = False  # a command, or a tool that may write like one
     programs: Sequence[str] = ()
-    claims: Sequence[Claim] = ()
+    claims: Sequence[PossibleWrite] = ()
     # Format 1 has these in place of claims: paths and checkouts, and the program that writes each.
     writes: Mapping[str, str] = {}
     anywhere: Mapping[str, str] = {}
 
-    def all_claims(self) -> Sequence[Claim]:
+    def possible_writes(self) -> Sequence[PossibleWrite]:
         if self.claims:
             return self.claims
-        kind: ClaimKind = "named" if self.shell else "edit"
-        named = [Claim(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
-        roaming = [Claim(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere]
+        kind: WriteKind = "named" if self.shell else "edit"
+        named = [PossibleWrite(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
+        roaming = [
+            PossibleWrite(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere
+        ]
         return named + roaming
 
     @classmethod
     def load(cls: type[R], fields: Json) -> R:
-        nested = {"claims": Claim, "sightings": Sighting}
+        nested = {"claims": PossibleWrite, "sightings": Sighting}
         for name in nested.keys() & fields.keys():
             fields[name] = [nested[name](**each) for each in fields[name]]
         return cls(**fields)
 
 
-class Event(Claiming):
+class Event(WriteScope):
     """Something that happened in a session."""
 
     v: int = EVENT_FORMAT
@@ -3393,7 +3396,7 @@ def forget_aliases(sessions: Container[str]) -> None:
             os.unlink(home("aliases", name))
 
 
-# ---- Echoes --------------------------------------------------------------------------------------
+# ---- Double deliveries ---------------------------------------------------------------------------
 # With both a plugin and pasted settings, each payload comes by two routes. The later is an echo.
 # A file of fixed size remembers the latest arrivals, each in the slot that its hash picks.
 
@@ -3612,7 +3615,7 @@ def commits_made(event: Event, action: Action, effects: Effects) -> list[str]:
         return []
     announced = re.findall(NEW_COMMIT, text_of(action.output)) if "commit" in effects.makes else []
     began = event.at - (event.duration or 60) - SLACK
-    checkouts = [checkout_of(claim.path) for claim in event.claims if claim.kind == "anywhere"]
+    checkouts = [checkout_of(write.path) for write in event.claims if write.kind == "anywhere"]
     if "commit" in effects.makes:
         checkouts.append(checkout_of(event.cwd))
     heads = [checkout.commit_made_since(began) for checkout in checkouts]
@@ -3719,14 +3722,14 @@ def target_sighting(disk: Sighting, event: Event) -> Sighting:
     return disk
 
 
-def claimed_files(event: Event, *kinds: ClaimKind) -> list[str]:
-    paths = [claim.path for claim in event.claims if claim.kind in kinds]
+def files_it_may_write(event: Event, *kinds: WriteKind) -> list[str]:
+    paths = [write.path for write in event.claims if write.kind in kinds]
     return expand(path for path in paths if not os.path.islink(path))  # snapshots see to links
 
 
 def opening_sightings(event: Event) -> list[Sighting]:
     """This hook may run during the write, so it blames nobody, and trusts no empty file."""
-    paths = claimed_files(event, "edit", "named")
+    paths = files_it_may_write(event, "edit", "named")
     return [seen for seen in sight_all(paths).values() if seen.size]
 
 
@@ -3745,7 +3748,7 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     if action.failed:
         action = replace(action, edits=(), reads=())
     edited = [edit.path for edit in action.edits]
-    targets = claimed_files(event, "named", "likely")
+    targets = files_it_may_write(event, "named", "likely")
     reads = [*action.reads, *expand(effects.reads)]
     disk = sight_all(edited + targets + reads)
 
@@ -3765,22 +3768,22 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     return sightings
 
 
-def grounded(claim: Claim, cwd: str) -> Claim | None:
-    """A claim as it is stored: with a real path, and only if that can be a path at all."""
-    resolve = in_real_folder if claim.program in LINK_WRITERS else real_path
-    path = resolve(cwd if claim.path == "/" else claim.path)
-    if claim.kind in ("anywhere", "checker"):
+def as_stored_write(write: PossibleWrite, cwd: str) -> PossibleWrite | None:
+    """A write as it is stored: with a real path, and only if that can be a path at all."""
+    resolve = in_real_folder if write.program in LINK_WRITERS else real_path
+    path = resolve(cwd if write.path == "/" else write.path)
+    if write.kind in ("anywhere", "checker"):
         if not os.path.exists(path):
             return None
         checkout = checkout_of(path).outermost()
-        is_harmless_commit = claim.program == "git commit" and not checkout.has_commit_hooks()
-        return None if is_harmless_commit else replace(claim, path=checkout.root)
+        is_harmless_commit = write.program == "git commit" and not checkout.has_commit_hooks()
+        return None if is_harmless_commit else replace(write, path=checkout.root)
     if os.path.lexists(path):
-        return replace(claim, path=path)
+        return replace(write, path=path)
     # A word that was misread for a path may be a script, with a secret in it.
-    if claim.program in EDITORS and not is_live_glob(path):
+    if write.program in EDITORS and not is_live_glob(path):
         return None
-    return replace(claim, path=path) if not any(cue in path for cue in "=\n") else None
+    return replace(write, path=path) if not any(cue in path for cue in "=\n") else None
 
 
 def is_live_glob(path: str) -> bool:
@@ -3791,8 +3794,8 @@ def is_live_glob(path: str) -> bool:
 
 
 def describe_command(event: Event, effects: Effects) -> None:
-    claims = filter(None, (grounded(claim, event.cwd) for claim in effects.claims))
-    event.claims = list({claim.dumps(): claim for claim in claims}.values())
+    claims = filter(None, (as_stored_write(write, event.cwd) for write in effects.claims))
+    event.claims = list({write.dumps(): write for write in claims}.values())
     event.shell = True
     event.programs = unique(effects.programs)[:8]
     event.background = event.background or effects.background
@@ -3805,9 +3808,9 @@ def describe_tool_call(event: Event, action: Action) -> None:
     is_about_files = paths or words & FILE_WORDS or words <= WRITING_VERBS
     if words.isdisjoint(WRITING_VERBS) or not is_about_files:
         return
-    claims = [Claim(path=path, kind="likely", program=event.tool) for path in paths]
+    claims = [PossibleWrite(path=path, kind="likely", program=event.tool) for path in paths]
     if not paths or "file" not in words:
-        claims.append(Claim(path=event.root, kind="anywhere", program=event.tool))
+        claims.append(PossibleWrite(path=event.root, kind="anywhere", program=event.tool))
     event.shell = True
     event.claims = claims
 
@@ -3821,7 +3824,9 @@ def take_evidence(event: Event, action: Action) -> Event:
         describe_tool_call(event, action)
 
     if event.kind == "open":
-        event.claims = event.claims or [Claim(path=edit.path, kind="edit") for edit in action.edits]
+        event.claims = event.claims or [
+            PossibleWrite(path=edit.path, kind="edit") for edit in action.edits
+        ]
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.failed = action.failed
@@ -3946,7 +3951,7 @@ def tallied() -> int:
     return os.path.getsize(path) * BLOCK if os.path.exists(path) else 0
 
 
-class Keeper:
+class CopyKeeper:
     """Keeps versions within the room that a hook gives. Use it with `with`."""
 
     def __init__(self, megabytes: float) -> None:
@@ -3955,7 +3960,7 @@ class Keeper:
         self.blocks = 0  # that it has added
         self.fault: OSError | None = None
 
-    def __enter__(self) -> Keeper:
+    def __enter__(self) -> CopyKeeper:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -4070,7 +4075,7 @@ def has_rules(root: str) -> bool:
     return '"severity"' in read_text(os.path.join(root, MODEL_FILE)).lower()
 
 
-def neediest_first(checkout: Checkout, dirty: Mapping[str, str]) -> list[str]:
+def in_order_of_keeping(checkout: Checkout, dirty: Mapping[str, str]) -> list[str]:
     """The order in which files are watched and kept: the small first, and a crowd's last."""
     crowd = crowd_among(dirty)
 
@@ -4111,13 +4116,13 @@ class Snapshot:
         self.head, listed = dirty_files(root, ignored=True)
         self.letters = {name: letters for name, letters in listed.items() if letters != "!!"}
         self.secrets = [name for name in listed if listed[name] == "!!" and is_secret_file(name)]
-        self.names = neediest_first(self.checkout, self.letters)[:WATCH_LIMIT]
+        self.names = in_order_of_keeping(self.checkout, self.letters)[:WATCH_LIMIT]
         self.dirty: list[Sighting] = []
         self.watched: list[Sighting] = []  # ignored secrets, and what changed while git looked
         self.news: list[Sighting] = []
         self.moved: set[str] | None = None  # see `moved_by_head`
 
-    def take(self, keeper: Keeper, is_thorough: bool) -> None:
+    def take(self, keeper: CopyKeeper, is_thorough: bool) -> None:
         """A thorough one also renews the copies of the files that have not changed."""
         settled = set() if is_thorough else set(self.last.sightings)
         for name in self.names:
@@ -4141,7 +4146,7 @@ class Snapshot:
             clean = [seen for seen in odd if self.checkout.relative(seen.path) not in self.letters]
             self.news += [replace(seen, role="clean") for seen in clean if seen.ctime < self.began]
 
-    def look_at(self, path: str, keeper: Keeper) -> list[Sighting]:
+    def look_at(self, path: str, keeper: CopyKeeper) -> list[Sighting]:
         """Keep a file, and note whether it is news. Nothing, if it cannot be looked at."""
         now = sight_dated(path)
         if not now:
@@ -4221,7 +4226,7 @@ class Snapshot:
                 yield replace(snapshot, after=cause.kind, sightings=self.dirty)
 
 
-class Watch:
+class SnapshotQueue:
     """A checkout's folder in the state. However many ask, one process takes its snapshots.
 
     about    its root and project, which outlive it
@@ -4267,7 +4272,7 @@ class Watch:
         snapshot = Snapshot(self.root, last, noted)
         room = max(cause.keep_mb for cause in causes)
         begins = any(cause.kind == "start" for cause in causes)
-        with Keeper(room) as keeper:
+        with CopyKeeper(room) as keeper:
             snapshot.take(keeper, is_thorough=bool(room) and (begins or not last.keep_mb))
             for event in snapshot.events(causes):
                 spool(event)
@@ -4293,7 +4298,7 @@ def snapshot_roots(event: Event) -> list[str]:
     if event.kind in ("start", "prompt", "stop", "done") or event.head:
         places = [event.root]
     if event.kind == "close" and event.shell:
-        places += [place_of(claim.path) for claim in event.claims]
+        places += [place_of(write.path) for write in event.claims]
     checkouts = map(checkout_of, unique(places)[:20])
     return unique(checkout.root for checkout in checkouts if checkout.git_dir)
 
@@ -4303,7 +4308,7 @@ def wants_snapshot(event: Event) -> bool:
 
 
 def take_snapshot(event: Event) -> None:
-    watches = [Watch(root) for root in snapshot_roots(event)]
+    watches = [SnapshotQueue(root) for root in snapshot_roots(event)]
     for watch in watches:
         watch.ask(event)
     for watch in watches:
@@ -4322,11 +4327,11 @@ def keep_sighted(event: Event) -> None:
         is_in_the_tree = checkout.git_dir and not within(seen.path, checkout.path(".git"))
         if seen.role != "read" and is_in_the_tree and not within(seen.path, home()):
             by_root.setdefault(checkout.root, []).append(seen)
-    with Keeper(event.keep_mb) as keeper:
+    with CopyKeeper(event.keep_mb) as keeper:
         for root, sightings in by_root.items():
             # What a command has left is for the snapshot to find, and to compare.
             is_from_a_command = event.shell and event.kind == "close"
-            Watch(root).note([] if is_from_a_command else sightings)
+            SnapshotQueue(root).note([] if is_from_a_command else sightings)
             new = [seen for seen in sightings if keeper.can_keep(seen) and not is_kept(seen)]
             for seen in uncommitted_among(checkout_of(root), new):
                 keeper.keep(seen)
@@ -5795,7 +5800,7 @@ class Session(Record):
         return not (process.is_zombie or was_reborn or started_later)
 
 
-class Call(Claiming):
+class Call(WriteScope):
     """A call, and the time in which it can have written."""
 
     session: str = ""
@@ -5810,11 +5815,11 @@ class Call(Claiming):
     def is_running(self) -> bool:
         return self.state == "open" and self.stop == math.inf
 
-    def period(self, claim: Claim) -> tuple[float, float]:
-        """When the step that makes a claim can have run."""
-        if claim.when == "first" and not self.may_have_waited:
+    def period(self, write: PossibleWrite) -> tuple[float, float]:
+        """When the step that may make a write can have run."""
+        if write.when == "first" and not self.may_have_waited:
             return self.start, min(self.stop, self.start + SLACK + QUICK_STEP)
-        if claim.when == "last" and self.state == "closed":
+        if write.when == "last" and self.state == "closed":
             return max(self.start, self.stop - SLACK - QUICK_STEP), self.stop
         return self.start, self.stop
 
@@ -5852,7 +5857,7 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
         start=first.at - SLACK,
         shell=first.shell,
         programs=first.programs,
-        claims=first.all_claims(),
+        claims=first.possible_writes(),
         may_have_waited=not closed or not closed.duration,
     )
     if closed:
@@ -5863,15 +5868,15 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
 
 
 def close_call(call: Call, opened: Event | None, closed: Event) -> None:
-    def roaming(claims: Iterable[Claim]) -> set[str]:
-        return {claim.path for claim in claims if claim.kind == "anywhere"}
+    def roaming(claims: Iterable[PossibleWrite]) -> set[str]:
+        return {write.path for write in claims if write.kind == "anywhere"}
 
     # The closing event knows where a copy ended up, but may have lost the starting folder, and
     # cannot find what has been removed.
-    later = closed.all_claims()
+    later = closed.possible_writes()
     if roaming(later) == roaming(call.claims):
-        call.claims = [claim for claim in call.claims if claim.program not in COPIERS]
-    call.claims = list({claim.dumps(): claim for claim in [*call.claims, *later]}.values())
+        call.claims = [write for write in call.claims if write.program not in COPIERS]
+    call.claims = list({write.dumps(): write for write in [*call.claims, *later]}.values())
     if opened and not closed.duration:
         call.start = opened.at
     else:
@@ -6491,11 +6496,11 @@ class Change(Record):
         return "ambiguous" if self.suspects else "outside"
 
 
-class Lead(Record):
-    """A call that was running during a change, and its claim on the file."""
+class SuspectCall(Record):
+    """A call that was running during a change, and how it may have written the file."""
 
     call: Call
-    claim: Claim
+    write: PossibleWrite
 
 
 def first_ctime(run: Iterable[Sighting]) -> float:
@@ -6569,26 +6574,26 @@ def editors_of(change: Change) -> list[Actor]:
     return sorted(editors)
 
 
-def reaches(claim: Claim, path: str, root: str) -> bool:
-    """Whether a claim covers a file. One on a checkout stops at the checkouts inside it."""
-    if claim.kind in ("anywhere", "checker"):
-        return claim.path == root if root else within(path, claim.path)
-    if claim.suffixes and path != claim.path and not path.endswith(tuple(claim.suffixes.split())):
+def reaches(write: PossibleWrite, path: str, root: str) -> bool:
+    """Whether a possible write covers a file. One on a checkout stops at the checkouts inside it."""
+    if write.kind in ("anywhere", "checker"):
+        return write.path == root if root else within(path, write.path)
+    if write.suffixes and path != write.path and not path.endswith(tuple(write.suffixes.split())):
         return False
-    return is_target(claim.path, path, claim.program)
+    return is_target(write.path, path, write.program)
 
 
-def leads_for(change: Change, calls: Iterable[Call], root: str) -> Iterator[Lead]:
-    """The claims on a file by calls that were running when it changed."""
+def suspects_for(change: Change, calls: Iterable[Call], root: str) -> Iterator[SuspectCall]:
+    """The calls that were running when a file changed, and may have written it."""
     for call in calls:
         if call.start <= change.latest and call.stop >= change.earliest:
-            for claim in call.all_claims():
-                if reaches(claim, change.path, root):
-                    yield Lead(call=call, claim=claim)
+            for write in call.possible_writes():
+                if reaches(write, change.path, root):
+                    yield SuspectCall(call=call, write=write)
 
 
-def is_timely(lead: Lead, change: Change) -> bool:
-    start, stop = lead.call.period(lead.claim)
+def is_timely(suspect: SuspectCall, change: Change) -> bool:
+    start, stop = suspect.call.period(suspect.write)
     return start <= change.latest and stop >= change.earliest
 
 
@@ -6600,65 +6605,66 @@ def is_checkers_file(change: Change, is_tracked: Callable[[str], bool]) -> bool:
     return not was_edited and not is_tracked(change.path)
 
 
-def rank_of(lead: Lead, change: Change) -> int:
-    """How good a suspect a lead is: 1 is the best."""
-    claim = lead.claim
-    if claim.kind == "named":
+def rank_of(suspect: SuspectCall, change: Change) -> int:
+    """How good a suspect it is: 1 is the best."""
+    write = suspect.write
+    if write.kind == "named":
         # Between slow steps, a write of a whole folder cannot be told from anyone else's.
-        return 2 if claim.when == "between" and claim.path != change.path else 1
-    return 2 if claim.kind == "likely" else 3
+        return 2 if write.when == "between" and write.path != change.path else 1
+    return 2 if write.kind == "likely" else 3
 
 
-def must_have_hit(lead: Lead, path: str) -> bool:
-    claim = lead.claim
-    return claim.kind == "named" and (claim.path == path or claim.program in MOVERS)
+def must_have_hit(suspect: SuspectCall, path: str) -> bool:
+    write = suspect.write
+    return write.kind == "named" and (write.path == path or write.program in MOVERS)
 
 
-def is_conclusive(lead: Lead, change: Change) -> bool:
-    """Whether a lead's step is known to have run at that time, and to be over."""
-    call = lead.call
+def is_conclusive(suspect: SuspectCall, change: Change) -> bool:
+    """Whether a suspect's step is known to have run at that time, and to be over."""
+    call = suspect.call
     own = [seen for seen in change.after if seen.session == call.session]
     only_saw = {seen.role for seen in own} == {"seen"} and any(seen.call for seen in own)
     # It found these bytes as it opened and left others, so they may well be from just before it.
     was_found_so = only_saw and change.latest < call.start + SLACK and change.dated
-    if was_found_so and lead.claim.path == change.path:
+    if was_found_so and suspect.write.path == change.path:
         return False
     is_late_for_it = (
-        lead.claim.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
+        suspect.write.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
     )
     return call.state == "closed" and not is_late_for_it
 
 
-def best_leads(change: Change, leads: Sequence[Lead]) -> list[Lead]:
-    """The leads of the best rank. Unless one of those is conclusive, the next rank counts too."""
-    best: list[Lead] = []
+def best_suspects(change: Change, suspect_calls: Sequence[SuspectCall]) -> list[SuspectCall]:
+    """The suspects of the best rank. Unless one of those is conclusive, the next rank counts too."""
+    best: list[SuspectCall] = []
     for rank in (1, 2, 3):
-        best += [lead for lead in leads if rank_of(lead, change) == rank]
-        if any(is_conclusive(lead, change) for lead in best):
+        best += [suspect for suspect in suspect_calls if rank_of(suspect, change) == rank]
+        if any(is_conclusive(suspect, change) for suspect in best):
             break
     return best
 
 
-def is_formatter(claim: Claim) -> bool:
-    is_a_script = claim.program in INTERPRETERS or is_mcp_tool(claim.program)
-    return claim.kind == "likely" and not is_a_script
+def is_formatter(write: PossibleWrite) -> bool:
+    is_a_script = write.program in INTERPRETERS or is_mcp_tool(write.program)
+    return write.kind == "likely" and not is_a_script
 
 
-def accuse(change: Change, leads: Sequence[Lead]) -> Change:
-    suspects = sorted({lead.call.session for lead in leads})
-    programs = sorted({lead.claim.program for lead in leads if lead.claim.program})
-    is_named = not change.dated or any(rank_of(lead, change) == 1 for lead in leads)
+def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall]) -> Change:
+    suspects = sorted({suspect.call.session for suspect in suspect_calls})
+    programs = sorted({suspect.write.program for suspect in suspect_calls if suspect.write.program})
+    is_named = not change.dated or any(rank_of(suspect, change) == 1 for suspect in suspect_calls)
     return replace(
         change,
         evidence="command" if is_named else "timing",
         suspects=suspects,
-        agents=sorted({(lead.call.session, lead.call.agent) for lead in leads}),
-        call=leads[0].call.start if len(suspects) == 1 else 0.0,
-        cosmetic=all(is_formatter(lead.claim) for lead in leads),
-        sure=len(suspects) == 1 and any(is_conclusive(lead, change) for lead in leads),
+        agents=sorted({(suspect.call.session, suspect.call.agent) for suspect in suspect_calls}),
+        call=suspect_calls[0].call.start if len(suspects) == 1 else 0.0,
+        cosmetic=all(is_formatter(suspect.write) for suspect in suspect_calls),
+        sure=len(suspects) == 1
+        and any(is_conclusive(suspect, change) for suspect in suspect_calls),
         how=", ".join(programs[:3]),
-        unsettled=any(lead.call.is_running() for lead in leads),
-        in_background=all(lead.call.state == "background" for lead in leads),
+        unsettled=any(suspect.call.is_running() for suspect in suspect_calls),
+        in_background=all(suspect.call.state == "background" for suspect in suspect_calls),
     )
 
 
@@ -6708,36 +6714,38 @@ def blame(
         by_it = replace(by_one(formatted, hooked, "timing", "archie commit"), sure=True)
         return by_it if hooked.session else formatted
 
-    leads = list(leads_for(change, calls, root))
-    commands = [lead for lead in leads if lead.claim.kind != "edit"]
-    able = [lead for lead in commands if is_timely(lead, change)]
-    has_checker = any(lead.claim.kind == "checker" for lead in able)
+    suspect_calls = list(suspects_for(change, calls, root))
+    commands = [suspect for suspect in suspect_calls if suspect.write.kind != "edit"]
+    able = [suspect for suspect in commands if is_timely(suspect, change)]
+    has_checker = any(suspect.write.kind == "checker" for suspect in able)
     if has_checker and not is_checkers_file(change, is_tracked):
-        able = [lead for lead in able if lead.claim.kind != "checker"]
+        able = [suspect for suspect in able if suspect.write.kind != "checker"]
     if change.dated:
-        suspects = best_leads(change, able)
+        suspects = best_suspects(change, able)
     else:  # over a long period, only what must have hit this very file counts
-        suspects = [lead for lead in able if must_have_hit(lead, change.path)]
+        suspects = [suspect for suspect in able if must_have_hit(suspect, change.path)]
     if suspects:
-        return accuse(change, suspects)
+        return attributed_to(change, suspects)
 
     edit = formatted_edit(change)
     if edit:
         return replace(by_one(change, edit, "timing", "formatter"), cosmetic=True)
 
-    builds = [lead for lead in commands if re.search(BUILDER, lead.claim.program)]
+    builds = [suspect for suspect in commands if re.search(BUILDER, suspect.write.program)]
     return replace(
         change,
         builders=sorted({each.call.session for each in builds if each.call.state == "closed"}),
-        nearby=sorted({lead.call.session for lead in commands}),
-        able=sorted({lead.call.session for lead in able}),
+        nearby=sorted({suspect.call.session for suspect in commands}),
+        able=sorted({suspect.call.session for suspect in able}),
         # An edit call is no suspect until it closes, but its closing event may be on its way.
-        unsettled=any(lead.claim.kind == "edit" and lead.call.is_running() for lead in leads),
+        unsettled=any(
+            suspect.write.kind == "edit" and suspect.call.is_running() for suspect in suspect_calls
+        ),
     )
 
 
-class Periods:
-    """The times of calls that make one claim."""
+class CallPeriods:
+    """The times of calls that may make one write."""
 
     def __init__(self, periods: Iterable[tuple[float, float, Call]]) -> None:
         ordered = sorted(periods, key=lambda period: period[0])
@@ -6755,26 +6763,26 @@ class Periods:
         return call if stop >= change.earliest else None
 
 
-class Activity:
+class CallIndex:
     """Many calls, arranged so that the few which bear on one change are found at once."""
 
     def __init__(self, calls: Iterable[Call]) -> None:
         alike: dict[tuple[object, ...], list[tuple[float, float, Call]]] = {}
         for call in calls:
-            for claim in call.all_claims():
-                alone = replace(call, claims=[claim])
-                what = (claim.path, claim.kind, claim.program, claim.when)
+            for write in call.possible_writes():
+                alone = replace(call, claims=[write])
+                what = (write.path, write.kind, write.program, write.when)
                 who = (call.session, call.agent, call.state, call.is_running())
                 # Once for when its step ran, and once for when the call was merely near.
-                times = unique([call.period(claim), (call.start, call.stop)])
+                times = unique([call.period(write), (call.start, call.stop)])
                 for index, period in enumerate(times):
                     alike.setdefault((*what, *who, index), []).append((*period, alone))
-        self.by_place: dict[str, list[Periods]] = {}
+        self.by_place: dict[str, list[CallPeriods]] = {}
         for (path, *_), periods in alike.items():
-            self.by_place.setdefault(place_of(str(path)), []).append(Periods(periods))
+            self.by_place.setdefault(place_of(str(path)), []).append(CallPeriods(periods))
 
     def around(self, change: Change) -> list[Call]:
-        """One call for each kind of claim above a file that ran then, with only that claim."""
+        """One call for each kind of write that may have hit a file then, with only that write."""
         places = [change.path]
         while places[-1] != os.path.dirname(places[-1]):
             places.append(os.path.dirname(places[-1]))
@@ -6940,7 +6948,7 @@ def status(db: Store, everyone: bool = False) -> StatusReport:
     return {"sessions": [status_row(db, session) for session in sessions]}
 
 
-def word_status(report: StatusReport) -> str:
+def format_status(report: StatusReport) -> str:
     def cells(row: StatusRow) -> list[str]:
         doing = joined(": ", row["tool"], ", ".join(row["programs"]))
         return [
@@ -7026,7 +7034,7 @@ def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[lis
 
 def with_blame(db: Store, steps: Sequence[Sequence[Change]]) -> list[list[Change]]:
     unexplained = [change for change in flatten(steps) if not editors_of(change)]
-    activity = Activity(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
+    activity = CallIndex(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
     checkout_around = functools.cache(checkout_of)
     tracked_in = functools.cache(tracked_files)
 
@@ -7169,7 +7177,7 @@ def drift(db: Store, session: Session) -> DriftReport:
     }
 
 
-def word_means(row: DriftRow) -> str:
+def format_means(row: DriftRow) -> str:
     if row["evidence"] == "edit":
         return "an edit"
     if row["how"] == ">":
@@ -7177,9 +7185,9 @@ def word_means(row: DriftRow) -> str:
     return f"`{row['how']}`" if row["how"] else "a command"
 
 
-def word_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
     who = " or ".join(map(name, row["suspects"]))
-    means = word_means(row)
+    means = format_means(row)
     if row["how"] == "formatter":
         likelihood = "probably" if row["by"] == "self" else "perhaps"
         return f"{likelihood} by a formatter after an edit by {who}"
@@ -7197,14 +7205,14 @@ def word_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
     return "outside: no known agent was writing it"
 
 
-def word_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+def format_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
     """Who moved a file, and how that is known."""
-    latest = word_latest_culprit(row, name)
+    latest = format_latest_culprit(row, name)
     earlier = [name(session) for session in row["sessions"] if session not in row["suspects"]]
     return f"{latest}; earlier by {some(earlier)}" if earlier else latest
 
 
-def word_drift(report: DriftReport) -> str:
+def format_drift(report: DriftReport) -> str:
     names = report["names"]
     me = report["session"]
 
@@ -7213,7 +7221,7 @@ def word_drift(report: DriftReport) -> str:
 
     def cells(row: DriftRow) -> list[str]:
         when = ago(row["changed_at"]) if row["dated"] else "at an unknown time"
-        culprit = paint(word_culprit(row, name), row["by"])
+        culprit = paint(format_culprit(row, name), row["by"])
         return [one_line(row["path"]), f"{row['change']} {when}", culprit]
 
     read = count(report["checked"], "file")
@@ -7254,7 +7262,7 @@ def anchor_cells(anchor: Anchor) -> list[str]:
     return [anchor["kind"], anchor["value"], verb, anchor["tool"], ago(anchor["at"])]
 
 
-def word_anchors(report: AnchorsReport) -> str:
+def format_anchors(report: AnchorsReport) -> str:
     if not report["anchors"]:
         return (
             "No anchors. They appear when a tool prints a commit, pull request, run id or SHA-256."
@@ -7394,7 +7402,7 @@ def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
     return b"".join(pieces)
 
 
-# ---- Pasts ---------------------------------------------------------------------------------------
+# ---- Histories -----------------------------------------------------------------------------------
 # A file's changes up to now, each with who made it and the bytes that it left.
 
 SHORT_TRAIL = 200  # sightings of one file that usually reach back far enough
@@ -7416,7 +7424,7 @@ def copy_among(run: Sequence[Sighting]) -> Sighting | None:
     return None
 
 
-class Past(Record):
+class FileHistory(Record):
     base: Sighting  # as HEAD has it
     now: Sighting
     steps: Sequence[Change] = ()
@@ -7486,7 +7494,7 @@ class Past(Record):
         is_of_one = len({tuple(step.agents) for step in pending}) <= 1
         return is_of_one and not any(map(brings_back, pending))
 
-    def before(self, index: int) -> Past:
+    def before(self, index: int) -> FileHistory:
         """The past as it was before one of its steps."""
         return replace(self, steps=self.steps[:index], now=self.steps[index].before[-1])
 
@@ -7528,7 +7536,7 @@ def owner_of(step: Change) -> str:
     return session if step.by(session) == "self" or is_under_way else ""
 
 
-def lately(past: Past) -> Past | None:
+def lately(past: FileHistory) -> FileHistory | None:
     """The past since the file was clean for the last time but one, if it reaches back so far."""
     leavings = [
         index
@@ -7543,7 +7551,7 @@ def pathspecs_of(paths: Collection[str]) -> list[str]:
     return [f":(literal){path}" for path in paths] if len(paths) <= 100 else []
 
 
-class Archive:
+class HistoryLoader:
     """Where the pasts of one checkout's files are looked up."""
 
     def __init__(self, db: Store, root: str, repository: str = "") -> None:
@@ -7559,14 +7567,14 @@ class Archive:
 
     def pasts(
         self, paths: Sequence[str], revision: str = "HEAD", whole: bool = False
-    ) -> list[Past]:
+    ) -> list[FileHistory]:
         """Unless `whole`, each goes back only as far as it takes to tell whose the file is."""
         bases = self.bases(paths, revision)
         return self.blamed(
             self.unblamed(each, LONG_TRAIL) if whole else self.recent(each) for each in bases
         )
 
-    def blamed(self, found: Iterable[Past | None]) -> list[Past]:
+    def blamed(self, found: Iterable[FileHistory | None]) -> list[FileHistory]:
         pasts = list(filter(None, found))
         for past, steps in zip(pasts, with_blame(self.db, [past.steps for past in pasts])):
             past.steps = steps
@@ -7577,7 +7585,7 @@ class Archive:
             past.commits = commits
         return pasts
 
-    def chronicles(self, paths: Sequence[str]) -> list[Past]:
+    def chronicles(self, paths: Sequence[str]) -> list[FileHistory]:
         """Pasts that reach back over commits, for as long as copies last."""
         pairs = zip(self.bases(paths, "HEAD"), self.commits(paths))
         return self.blamed(self.unblamed(base, LONG_TRAIL, commits) for base, commits in pairs)
@@ -7600,7 +7608,9 @@ class Archive:
             for name, path in zip(names, paths)
         ]
 
-    def unblamed(self, base: Sighting, most: int, commits: Sequence[Sighting] = ()) -> Past | None:
+    def unblamed(
+        self, base: Sighting, most: int, commits: Sequence[Sighting] = ()
+    ) -> FileHistory | None:
         """It starts from the first of some commits, or else from `base`."""
         trail = latest_sightings(self.db, base.path, most)
         trail = [seen for seen in trail if not is_ahead(seen.at)]
@@ -7616,16 +7626,18 @@ class Archive:
         began = min(oldest.ctime or oldest.at, oldest.at)
         first = replace(first_of(commits) or base, at=began - 1, role="clean")
         steps = changes_in(first, trail, now)
-        return Past(base=base, now=now, steps=steps, commits=commits, is_recorded=is_recorded)
+        return FileHistory(
+            base=base, now=now, steps=steps, commits=commits, is_recorded=is_recorded
+        )
 
-    def recent(self, base: Sighting) -> Past | None:
+    def recent(self, base: Sighting) -> FileHistory | None:
         past = self.unblamed(base, SHORT_TRAIL)
         is_cut_short = count_sightings(self.db, base.path, SHORT_TRAIL) == SHORT_TRAIL
         if past and is_cut_short and not lately(past):
             past = self.unblamed(base, LONG_TRAIL)
         return past and (lately(past) or past)
 
-    def follow_renames(self, past: Past, depth: int) -> None:
+    def follow_renames(self, past: FileHistory, depth: int) -> None:
         """The work in a file that was renamed while dirty began under its old name."""
         origins = {}
         for step in past.steps if depth else ():
@@ -7633,7 +7645,7 @@ class Archive:
             if not old_name or not within(old_name, self.checkout.root):
                 continue
             [base] = self.bases([old_name], "HEAD")
-            source = self.unblamed(base, LONG_TRAIL) or Past(base=base, now=base)
+            source = self.unblamed(base, LONG_TRAIL) or FileHistory(base=base, now=base)
             leavings = [
                 index
                 for index, each in enumerate(source.steps)
@@ -7697,7 +7709,7 @@ def reformatted_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
     return sorted(hunks, key=lambda hunk: (hunk.old.start, hunk.new.start))
 
 
-class Weave:
+class LineHistory:
     """A file's lines, and between them those that it has had since it was clean."""
 
     def __init__(self, texts: Sequence[bytes]) -> None:
@@ -7976,7 +7988,7 @@ def bridged(
         skipped = []
 
 
-def weave_of(past: Past, whole: bool = False) -> Weave | None:
+def weave_of(past: FileHistory, whole: bool = False) -> LineHistory | None:
     """A file's uncommitted steps replayed, or all of them. None if its bytes are too many."""
 
     def content(run: Sequence[Sighting]) -> bytes | None:
@@ -7988,7 +8000,7 @@ def weave_of(past: Past, whole: bool = False) -> Weave | None:
         steps = past.thread()
     if not steps or content(steps[-1].after) is None:
         return None
-    weave = Weave(lines_of(content(steps[0].before) or b""))
+    weave = LineHistory(lines_of(content(steps[0].before) or b""))
     is_clean = past.is_clean(steps[0].before)
     for step, data in bridged(steps, content):
         start = past.start_of(step) if is_clean else None
@@ -8006,7 +8018,7 @@ def weave_of(past: Past, whole: bool = False) -> Weave | None:
     return weave
 
 
-def authors_of(past: Past, among: Container[bytes] | None = None) -> list[Change]:
+def authors_of(past: FileHistory, among: Container[bytes] | None = None) -> list[Change]:
     """The steps whose uncommitted work a file holds; or only those of some squeezed lines."""
     pending = past.pending()
     weave = None if past.is_plain() else weave_of(past)
@@ -8030,10 +8042,10 @@ def is_output_file(path: str, root: str) -> bool:
     return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
-class Setback(Record):
+class FileLoss(Record):
     """One file's part in a loss."""
 
-    past: Past  # before it
+    past: FileHistory  # before it
     step: Change
     copy: Sighting  # the last version that was kept before it, with its bytes
     left: bytes  # what that is to be compared with, to tell the work that was lost
@@ -8061,30 +8073,30 @@ class Setback(Record):
 
 
 class Loss(Record):
-    setbacks: list[Setback]  # oldest first, and also those that have come back
+    file_losses: list[FileLoss]  # oldest first, and also those that have come back
 
     @property
     def step(self) -> Change:
-        return self.setbacks[0].step
+        return self.file_losses[0].step
 
-    def standing(self) -> list[Setback]:
+    def standing(self) -> list[FileLoss]:
         """The files that are still lost. An empty one is, only along with others."""
-        if not any(each.lines or each.is_undone for each in self.setbacks):
+        if not any(each.lines or each.is_undone for each in self.file_losses):
             return []
         return [
             each
-            for each in self.setbacks
+            for each in self.file_losses
             if each.lines or each.is_undone or each.is_empty_and_gone()
         ]
 
-    def gone(self) -> list[Setback]:
+    def gone(self) -> list[FileLoss]:
         """The files that went without a copy."""
-        return [each for each in self.setbacks if each.is_gone]
+        return [each for each in self.file_losses if each.is_gone]
 
     def stands(self) -> bool:
         return bool(self.standing()) or any(is_never_kept(each.copy) for each in self.gone())
 
-    def open(self) -> list[Setback]:
+    def open(self) -> list[FileLoss]:
         return self.standing() + self.gone() if self.stands() else []
 
 
@@ -8101,7 +8113,7 @@ def doers_of(step: Change) -> Sequence[object]:
     return step.agents or step.builders
 
 
-def is_only_an_edit(past: Past, step: Change) -> bool:
+def is_only_an_edit(past: FileHistory, step: Change) -> bool:
     """Whether a step is known to have changed the file on purpose. `past` is what came before."""
     is_whole = any(seen.whole for seen in step.after)
     pending = past.pending()
@@ -8132,13 +8144,13 @@ def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
     return sum(ratios) >= RESEMBLANCE * len(ratios)
 
 
-def edited_lines(setback: Setback) -> Counter[bytes]:
+def edited_lines(file_loss: FileLoss) -> Counter[bytes]:
     """Nobody knows what a script or a person had read. For them, a line that gives way to a new
     one like it has only been edited; and so has whatever a person changes by hand."""
-    past = setback.past
-    old = squeezed_lines(setback.copy.data)
-    new = squeezed_lines(setback.left)
-    is_by_hand = not setback.step.agents and not set(old).isdisjoint(new)
+    past = file_loss.past
+    old = squeezed_lines(file_loss.copy.data)
+    new = squeezed_lines(file_loss.left)
+    is_by_hand = not file_loss.step.agents and not set(old).isdisjoint(new)
     if is_by_hand and not any(each.agents for each in past.pending()):
         return Counter(old)
     earlier = [past.content(each.before) or b"" for each in past.pending()[-5:]]
@@ -8146,14 +8158,14 @@ def edited_lines(setback: Setback) -> Counter[bytes]:
     edited: Counter[bytes] = Counter()
     for hunk in hunks_between(old, new):
         novel = [line for line in new[hunk.new] if line not in familiar]
-        matters = novel and setback.lines.keys() & old[hunk.old]
+        matters = novel and file_loss.lines.keys() & old[hunk.old]
         is_retyped = is_by_hand and novel == new[hunk.new]
         if matters and (is_retyped or resembles(old[hunk.old], novel)):
             edited.update(old[hunk.old])
     return edited
 
 
-def undoing_at(past: Past, index: int) -> Setback | None:
+def undoing_at(past: FileHistory, index: int) -> FileLoss | None:
     """What `undo` or `restore --version` replaced counts as lost, even if that was no line."""
     step, *later = past.steps[index:]
     was = step.before[-1]
@@ -8161,16 +8173,16 @@ def undoing_at(past: Past, index: int) -> Setback | None:
     if not copy or not step.after[0].whole:
         return None
     left = past.content(step.after) or b""
-    setback = Setback(past=past.before(index), step=step, copy=copy, left=left, lines=Counter())
+    file_loss = FileLoss(past=past.before(index), step=step, copy=copy, left=left, lines=Counter())
     restorings = filter(None, map(restoring_sighting, later))
     is_restored = not all(seen.whole for seen in restorings)
     if not is_restored and not any(each.after[0].same(was) for each in later):
-        setback.lines = substance(copy.data) - substance(left)
-        setback.is_undone = True
-    return setback
+        file_loss.lines = substance(copy.data) - substance(left)
+        file_loss.is_undone = True
+    return file_loss
 
 
-def gone_at(past: Past, index: int) -> Setback | None:
+def gone_at(past: FileHistory, index: int) -> FileLoss | None:
     """A file of which there is no copy was deleted, emptied or reverted, and is not back."""
     step, *later = past.steps[index:]
     left = step.after[0]
@@ -8181,10 +8193,10 @@ def gone_at(past: Past, index: int) -> Setback | None:
     if not is_never_kept(was) and ignored_files(checkout_of(step.path), [step.path]):
         return None
     before = past.before(index)
-    return Setback(past=before, step=step, copy=was, left=b"", lines=Counter(), is_gone=True)
+    return FileLoss(past=before, step=step, copy=was, left=b"", lines=Counter(), is_gone=True)
 
 
-def setback_at(past: Past, index: int) -> Setback | None:
+def file_loss_at(past: FileHistory, index: int) -> FileLoss | None:
     """What one step threw away, less what has come back to the file since."""
     step = past.steps[index]
     if restoring_sighting(step):
@@ -8208,17 +8220,17 @@ def setback_at(past: Past, index: int) -> Setback | None:
     left = next(later)
     if left is None:
         left = past.base.data if is_total else first_of(filter(None, later)) or b""
-    setback = Setback(past=before, step=step, copy=copy, left=left, lines=substance(copy.data))
-    setback.discount(left)
-    setback.discount(past.base.data)
+    file_loss = FileLoss(past=before, step=step, copy=copy, left=left, lines=substance(copy.data))
+    file_loss.discount(left)
+    file_loss.discount(past.base.data)
     is_blunt = step.evidence in ("edit", "command") and step.how != "mv"
-    if setback.lines and not (is_total or is_blunt or brings_back(step)):
-        setback.lines -= edited_lines(setback)
-    if not setback.lines and not is_total:
+    if file_loss.lines and not (is_total or is_blunt or brings_back(step)):
+        file_loss.lines -= edited_lines(file_loss)
+    if not file_loss.lines and not is_total:
         return None
-    for data in filter(None, itertools.takewhile(lambda _: setback.lines, later)):
-        setback.discount(data)
-    return setback
+    for data in filter(None, itertools.takewhile(lambda _: file_loss.lines, later)):
+        file_loss.discount(data)
+    return file_loss
 
 
 def former_heads(repository: str, since: float) -> Iterator[tuple[str, float]]:
@@ -8240,16 +8252,16 @@ def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str,
             yield blob, letter, name, int(second) + 1
 
 
-class Elsewhere:
+class SurvivingLines:
     """The commits, stashes and other files in which the lines of some setbacks may still be."""
 
-    def __init__(self, archive: Archive, setbacks: Sequence[Setback]) -> None:
+    def __init__(self, archive: HistoryLoader, file_losses: Sequence[FileLoss]) -> None:
         self.archive = archive
         self.versions: dict[str, list[tuple[float, bytes]]] = {}  # each with when git last had it
         self.added: set[frozenset[bytes]] = set()  # the lines of other files that git has taken in
         self.contents: dict[str, frozenset[bytes]] = {}
-        since = min(each.step.before[0].at for each in setbacks) - 1
-        self.ask_git({archive.checkout.relative(each.path) for each in setbacks}, since)
+        since = min(each.step.before[0].at for each in file_losses) - 1
+        self.ask_git({archive.checkout.relative(each.path) for each in file_losses}, since)
 
     def ask_git(self, names: set[str], since: float) -> None:
         repository = self.archive.repository
@@ -8280,49 +8292,49 @@ class Elsewhere:
             self.contents[path] = frozenset(squeezed_lines(seen.data if seen else b""))
         return self.contents[path]
 
-    def has_a_copy(self, setback: Setback) -> bool:
-        step = setback.step
-        size = len(setback.copy.data)
+    def has_a_copy(self, file_loss: FileLoss) -> bool:
+        step = file_loss.step
+        size = len(file_loss.copy.data)
         twins = [path for path, found in self.files.items() if found.st_size == size]
         for session in step.suspects:  # it may have been moved out of git's sight
             writes = writes_of(self.archive.db, session, step.earliest)
             twins += [path for at, path in writes if abs(at - step.after[0].at) < 1]
-        lines = frozenset(squeezed_lines(setback.copy.data))
+        lines = frozenset(squeezed_lines(file_loss.copy.data))
         return lines in self.added or lines in map(self.lines_in, twins[:200])
 
-    def has_moved(self, setback: Setback) -> bool:
+    def has_moved(self, file_loss: FileLoss) -> bool:
         """Whether its lines are in the files that changed along with it."""
-        began = setback.step.call or setback.step.latest - ONE_CHANGE
-        ended = setback.step.latest + ONE_CHANGE
+        began = file_loss.step.call or file_loss.step.latest - ONE_CHANGE
+        ended = file_loss.step.latest + ONE_CHANGE
         along = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
-        moved = flatten(self.lines_in(path) for path in along[:50] if path != setback.path)
-        return set(moved).issuperset(setback.lines)
+        moved = flatten(self.lines_in(path) for path in along[:50] if path != file_loss.path)
+        return set(moved).issuperset(file_loss.lines)
 
-    def account_for(self, setback: Setback) -> None:
+    def account_for(self, file_loss: FileLoss) -> None:
         """Take what is held elsewhere out of a setback."""
-        step = setback.step
-        if setback.is_gone:
-            name = self.archive.checkout.relative(setback.path)
+        step = file_loss.step
+        if file_loss.is_gone:
+            name = self.archive.checkout.relative(file_loss.path)
             is_in_git = any(
-                at >= step.before[0].at - 1 and setback.copy.size == len(data)
+                at >= step.before[0].at - 1 and file_loss.copy.size == len(data)
                 for at, data in self.versions.get(name, [])
             )
             is_moved = any(
-                each.st_size == setback.copy.size and each.st_ctime >= step.before[-1].at
+                each.st_size == file_loss.copy.size and each.st_ctime >= step.before[-1].at
                 for each in self.files.values()
             )
-            setback.is_gone = not is_in_git and not is_moved
+            file_loss.is_gone = not is_in_git and not is_moved
             return
-        found = self.versions.get(self.archive.checkout.relative(setback.path), [])
+        found = self.versions.get(self.archive.checkout.relative(file_loss.path), [])
         held = [data for at, data in found if at >= step.before[0].at - 1]
         for data in held:
-            setback.discount(data)
-        if setback.lines and (self.has_a_copy(setback) or self.has_moved(setback)):
-            setback.lines = Counter()
-        if not step.after[0].gone and setback.past.is_clean(step.after):
+            file_loss.discount(data)
+        if file_loss.lines and (self.has_a_copy(file_loss) or self.has_moved(file_loss)):
+            file_loss.lines = Counter()
+        if not step.after[0].gone and file_loss.past.is_clean(step.after):
             # HEAD may have moved too. The work is what set the file apart from the nearest commit.
-            nearness = functools.partial(distance, setback.copy.data)
-            setback.left = min([setback.left, *filter(None, held)], key=nearness)
+            nearness = functools.partial(distance, file_loss.copy.data)
+            file_loss.left = min([file_loss.left, *filter(None, held)], key=nearness)
 
 
 def distance(a: bytes, b: bytes) -> int:
@@ -8332,35 +8344,37 @@ def distance(a: bytes, b: bytes) -> int:
     return sum(map(abs, difference.values()))
 
 
-def setbacks_in(archive: Archive, paths: Mapping[str, float]) -> list[Setback]:
+def file_losss_in(archive: HistoryLoader, paths: Mapping[str, float]) -> list[FileLoss]:
     """What has been thrown away in some files, each since a time."""
-    setbacks: list[Setback] = []
+    file_losses: list[FileLoss] = []
     names = list(paths)
     for start in range(0, len(names), 200):
         for past in archive.pasts(names[start : start + 200], whole=True):
             since = paths[past.now.path]
             recent = [index for index, step in enumerate(past.steps) if step.after[0].at >= since]
-            setbacks += filter(None, (setback_at(past, index) for index in recent))
-    suspect = [each for each in setbacks if each.is_gone or (each.lines and not each.is_undone)]
+            file_losses += filter(None, (file_loss_at(past, index) for index in recent))
+    suspect = [each for each in file_losses if each.is_gone or (each.lines and not each.is_undone)]
     if suspect:
-        elsewhere = Elsewhere(archive, suspect)
-        for setback in suspect:
-            elsewhere.account_for(setback)
-    return setbacks
+        elsewhere = SurvivingLines(archive, suspect)
+        for file_loss in suspect:
+            elsewhere.account_for(file_loss)
+    return file_losses
 
 
-def grouped(setbacks: Iterable[Setback]) -> list[Loss]:
+def grouped(file_losses: Iterable[FileLoss]) -> list[Loss]:
     """The losses, newest first."""
     losses: list[Loss] = []
     latest: dict[tuple[object, ...], Loss] = {}
-    for setback in sorted(setbacks, key=lambda each: (each.step.latest, each.path)):
-        step = setback.step
+    for file_loss in sorted(file_losses, key=lambda each: (each.step.latest, each.path)):
+        step = file_loss.step
         cause = (*step.suspects, step.call)
         loss = latest.get(cause)
-        if not loss or (not step.call and step.latest > loss.setbacks[-1].step.latest + ONE_CHANGE):
-            loss = latest[cause] = Loss(setbacks=[])
+        if not loss or (
+            not step.call and step.latest > loss.file_losses[-1].step.latest + ONE_CHANGE
+        ):
+            loss = latest[cause] = Loss(file_losses=[])
             losses.append(loss)
-        loss.setbacks.append(setback)
+        loss.file_losses.append(file_loss)
     return losses[::-1]
 
 
@@ -8383,11 +8397,13 @@ def in_git(checkout: Checkout) -> Checkout:
 def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> list[Loss]:
     """The losses in some files of a project, each since a time."""
     roots = watched_checkouts(checkout.project())
-    setbacks = []
+    file_losses = []
     for root in roots:
         own = {path: since for path, since in paths.items() if root_of(path, roots) == root}
-        setbacks += setbacks_in(Archive(db, root, root if is_there(root) else checkout.root), own)
-    return grouped(setbacks)
+        file_losses += file_losss_in(
+            HistoryLoader(db, root, root if is_there(root) else checkout.root), own
+        )
+    return grouped(file_losses)
 
 
 def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
@@ -8434,7 +8450,7 @@ def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
         for each in loss.standing()
     ]
     return {
-        "id": loss.setbacks[0].id,
+        "id": loss.file_losses[0].id,
         "at": iso(loss.step.latest),
         "by": loss.step.by(""),
         "sessions": list(loss.step.suspects),
@@ -8456,7 +8472,7 @@ def lost(db: Store, checkout: Checkout) -> LostReport:
     return {"lost": rows, "names": names_for(db, sessions)}
 
 
-def word_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str = "") -> str:
+def format_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str = "") -> str:
     """Who took a step, given the names of its suspects."""
     if by == "outside":
         return "by no known agent"
@@ -8473,15 +8489,15 @@ def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
     return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
 
 
-def word_files(names: Sequence[str]) -> str:
+def format_files(names: Sequence[str]) -> str:
     return some([one_line(name) for name in names], 10)
 
 
-def word_gone(names: Sequence[str]) -> str:
-    return f"Gone for good, as no copy was kept: {word_files(names)}." if names else ""
+def format_gone(names: Sequence[str]) -> str:
+    return f"Gone for good, as no copy was kept: {format_files(names)}." if names else ""
 
 
-def word_lost(report: LostReport) -> str:
+def format_lost(report: LostReport) -> str:
     names = report["names"]
 
     def cells(file: LostFile) -> list[str]:
@@ -8492,13 +8508,13 @@ def word_lost(report: LostReport) -> str:
         return "Nothing is known to be lost in this project."
     lines = []
     for row in report["lost"][:20]:
-        doer = word_doer(
+        doer = format_doer(
             row["by"], short_names(row["sessions"], names), row["evidence"], row["how"]
         )
         lines.append(f"{paint(row['id'], 'heading')}  {ago(row['at'])}, {doer}")
         lines += capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 10)
         if row["gone"]:
-            lines.append(f"  {word_gone(row['gone'])}")
+            lines.append(f"  {format_gone(row['gone'])}")
     if len(report["lost"]) > 20:
         lines.append(f"and {len(report['lost']) - 20} older ones")
     legend = [paint(name, "faint") for name in names.values()]
@@ -8515,9 +8531,9 @@ def room_for_copies() -> float:
     return megabytes_in(os.environ.get("ARCHIE_KEEP_MB", ""))
 
 
-def own_keeper() -> Keeper:
+def own_keeper() -> CopyKeeper:
     """For a command that was asked to change files. It keeps what it replaces in any case."""
-    return Keeper(max(room_for_copies(), KEEP_MB))
+    return CopyKeeper(max(room_for_copies(), KEEP_MB))
 
 
 def bytes_of(seen: Sighting | None) -> bytes | None:
@@ -8571,7 +8587,7 @@ def obstacle_to(write: FileWrite, removed: Container[str], checkout: Checkout) -
         if folder in removed:
             return ""
         if os.path.islink(folder):
-            return f"{name} is a link now{word_link_target(folder, checkout)}"
+            return f"{name} is a link now{format_link_target(folder, checkout)}"
         if os.path.lexists(folder) and not is_folder(folder):
             return f"{name} is a file now"
     for path in entries_under(write.path) if is_folder(write.path) else ():
@@ -8580,7 +8596,7 @@ def obstacle_to(write: FileWrite, removed: Container[str], checkout: Checkout) -
     return ""
 
 
-def word_link_target(link: str, checkout: Checkout) -> str:
+def format_link_target(link: str, checkout: Checkout) -> str:
     return "" if within(real_path(link), checkout.root) else ", which leads out of the checkout"
 
 
@@ -8706,13 +8722,13 @@ def record_sightings(session: str, sightings: Sequence[Sighting], call: str = ""
         checkout = checkout_of(os.path.dirname(seen.path))
         if checkout.git_dir:
             with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
-                Watch(checkout.root).note([seen])
+                SnapshotQueue(checkout.root).note([seen])
 
 
 class FileWriter:
     """Changes files for a session, such that each change is recorded and can be taken back."""
 
-    def __init__(self, db: Store, checkout: Checkout, session: str, keeper: Keeper) -> None:
+    def __init__(self, db: Store, checkout: Checkout, session: str, keeper: CopyKeeper) -> None:
         self.db = db
         self.checkout = checkout
         self.session = session
@@ -8785,14 +8801,14 @@ class FileWriter:
             record_sightings(self.session, left, call)
         except FAILURES as error:
             transaction.roll_back()
-            raise ArchieError(self.word_failure(transaction, error)) from None
+            raise ArchieError(self.format_failure(transaction, error)) from None
         transaction.finish()
         for folder in spare:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
         return ""
 
-    def word_failure(self, transaction: FileTransaction, error: Exception) -> str:
+    def format_failure(self, transaction: FileTransaction, error: Exception) -> str:
         place = one_line(self.checkout.relative(transaction.current or home()))
         cause = f"{place}: {getattr(error, 'strerror', '') or error}"
         by_state: dict[str, list[str]] = {}
@@ -8818,7 +8834,7 @@ def is_committed(now: Sighting) -> bool:
 # How lost bytes and the file as it is now make one.
 
 
-class Rescue(Record):
+class FileToRestore(Record):
     """Bytes to put back. With a `base`, only what sets them apart from that."""
 
     path: str
@@ -8838,10 +8854,10 @@ class RestoreReport(TypedDict):
     texts: NotRequired[dict[str, str]]
 
 
-def restored_permissions(writer: FileWriter, rescue: Rescue, now: Sighting) -> int:
+def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sighting) -> int:
     """A file gets the mode that it had, unless it has been given another since it was lost."""
-    copy = rescue.copy
-    left = rescue.left
+    copy = wanted.copy
+    left = wanted.left
     if not now.gone and left and left.mode and now.mode != left.mode:
         return writer.permissions_for(now, now.executable)
     if stat.S_ISREG(copy.mode) and (now.gone or left):
@@ -8849,37 +8865,37 @@ def restored_permissions(writer: FileWriter, rescue: Rescue, now: Sighting) -> i
     return writer.permissions_for(now, copy.executable)
 
 
-def write_for(writer: FileWriter, rescue: Rescue, earlier: FileWrite | None) -> FileWrite:
+def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | None) -> FileWrite:
     """How one file is restored, on top of what is planned for it already."""
-    copy = rescue.copy
-    now = earlier.was if earlier else writer.look(rescue.path)
+    copy = wanted.copy
+    now = earlier.was if earlier else writer.look(wanted.path)
     current = earlier.data if earlier else bytes_of(now)
-    is_archies = rescue.left and rescue.left.role == "restore"
+    is_archies = wanted.left and wanted.left.role == "restore"
     if stat.S_ISLNK(now.mode) and not is_archies and not copy.data.startswith(LINK):
-        target = word_link_target(now.path, writer.checkout)
+        target = format_link_target(now.path, writer.checkout)
         raise RefusalError(f"a link is in its place{target}")
     data: bytes | None = copy.data
-    if rescue.base is not None and current is not None:
-        data = three_way(rescue.base, current, copy.data)
+    if wanted.base is not None and current is not None:
+        data = three_way(wanted.base, current, copy.data)
     if data is None or (copy.gone and data):
         raise RefusalError("it has changed in the same lines since")
-    permissions = restored_permissions(writer, rescue, now)
+    permissions = restored_permissions(writer, wanted, now)
     return FileWrite(was=now, data=None if copy.gone else data, permissions=permissions)
 
 
-def put_back(writer: FileWriter, rescues: Sequence[Rescue]) -> RestoreReport:
+def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> RestoreReport:
     checkout = writer.checkout
     writes: dict[str, FileWrite] = {}
     reasons = {}
-    for rescue in rescues:
+    for wanted in to_restore:
         try:
-            writes[rescue.path] = write_for(writer, rescue, writes.get(rescue.path))
+            writes[wanted.path] = write_for(writer, wanted, writes.get(wanted.path))
         except RefusalError as error:
-            reasons[rescue.path] = str(error)
+            reasons[wanted.path] = str(error)
     obstacles = obstacles_to(list(writes.values()), checkout)
     reasons.update(obstacles)
     plan = [write for path, write in writes.items() if path not in obstacles]
-    replaces_a_version = rescues[0].base is None and not all(write.was.gone for write in plan)
+    replaces_a_version = to_restore[0].base is None and not all(write.was.gone for write in plan)
     writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
 
     report: RestoreReport = {
@@ -8887,7 +8903,7 @@ def put_back(writer: FileWriter, rescues: Sequence[Rescue]) -> RestoreReport:
         "conflicts": sorted(map(checkout.relative, reasons)),
         "reasons": {checkout.relative(path): reasons[path] for path in reasons},
     }
-    in_head = {rescue.path: substance(rescue.committed) for rescue in rescues}
+    in_head = {wanted.path: substance(wanted.committed) for wanted in to_restore}
     for write in plan if not replaces_a_version else ():
         taken_out = substance(write.was.data) - substance(write.data or b"") - in_head[write.path]
         if taken_out:
@@ -8938,16 +8954,18 @@ def kept_path(checkout: Checkout, given: str) -> str:
     return first_of(found) or paths[0]
 
 
-def setbacks_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[Setback]:
+def file_losss_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[FileLoss]:
     """What a loss's id, or a path, asks for."""
     is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
     if is_id:
-        found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.setbacks)]
+        found = [
+            loss for loss in losses if any(each.id.startswith(name) for each in loss.file_losses)
+        ]
         several = f"several losses start with {name}"
         none = f"no loss has the id {name}; `lost` lists them"
-        return the_one(found, several, lambda loss: loss.setbacks[0].id, lambda: none).open()
+        return the_one(found, several, lambda loss: loss.file_losses[0].id, lambda: none).open()
     path = kept_path(checkout, name)
-    for candidates in [*(loss.open() for loss in losses), *(loss.setbacks for loss in losses)]:
+    for candidates in [*(loss.open() for loss in losses), *(loss.file_losses for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
         if inside:
             return inside
@@ -8955,7 +8973,7 @@ def setbacks_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> lis
     raise ArchieError(f"{cause}; `versions` lists what is kept of a file")
 
 
-def latest_setbacks(losses: Sequence[Loss], checkout: Checkout) -> list[Setback]:
+def latest_file_losss(losses: Sequence[Loss], checkout: Checkout) -> list[FileLoss]:
     """This checkout's share of the latest loss in it. That includes worktrees removed from it."""
     roots = list(filter(is_there, watched_checkouts(checkout.project())))
     for loss in losses:
@@ -8965,12 +8983,12 @@ def latest_setbacks(losses: Sequence[Loss], checkout: Checkout) -> list[Setback]
     return []
 
 
-def merge_base_of(setback: Setback) -> bytes:
+def merge_base_of(file_loss: FileLoss) -> bytes:
     """What the lost text is compared with: the file as the loss left it, less the work that the
     loss only brought back. So pre-commit's hidden lines stay when what it dropped is restored."""
-    past = setback.past
-    base = setback.left
-    for step in reversed(past.steps[-20:] if not restoring_sighting(setback.step) else ()):
+    past = file_loss.past
+    base = file_loss.left
+    for step in reversed(past.steps[-20:] if not restoring_sighting(file_loss.step) else ()):
         shown = past.content(step.before)
         hidden = past.content(step.after)
         if shown is None or hidden is None:
@@ -8978,19 +8996,19 @@ def merge_base_of(setback: Setback) -> bytes:
         brought_nothing = not substance(hidden) - substance(shown) - substance(past.base.data)
         was_a_retreat = distance(hidden, past.base.data) < distance(shown, past.base.data)
         without = three_way(shown, base, hidden) if brought_nothing and was_a_retreat else None
-        copy = setback.copy.data
+        copy = file_loss.copy.data
         if without is not None and distance(without, copy) < distance(base, copy):
             base = without
     return base
 
 
-def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> list[Rescue]:
+def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> list[FileToRestore]:
     losses = losses_of(db, checkout)
-    named = flatten(setbacks_named(losses, checkout, name) for name in names)
-    setbacks = unique(named) if names else latest_setbacks(losses, checkout)
-    setbacks.sort(key=lambda each: each.step.latest, reverse=True)
+    named = flatten(file_losss_named(losses, checkout, name) for name in names)
+    file_losses = unique(named) if names else latest_file_losss(losses, checkout)
+    file_losses.sort(key=lambda each: each.step.latest, reverse=True)
     return [
-        Rescue(
+        FileToRestore(
             copy=each.copy,
             path=each.path,
             base=merge_base_of(each),
@@ -8998,11 +9016,13 @@ def rescues_of_losses(db: Store, checkout: Checkout, names: Sequence[str]) -> li
             committed=each.past.base.data,
             is_gone=each.is_gone,
         )
-        for each in setbacks
+        for each in file_losses
     ]
 
 
-def rescue_of_version(db: Store, checkout: Checkout, names: Sequence[str], version: str) -> Rescue:
+def version_to_restore(
+    db: Store, checkout: Checkout, names: Sequence[str], version: str
+) -> FileToRestore:
     if len(names) > 1:
         raise ArchieError("--version takes one file")
     place = kept_path(checkout, names[0]) if names else checkout.root
@@ -9024,7 +9044,7 @@ def rescue_of_version(db: Store, checkout: Checkout, names: Sequence[str], versi
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
     trail = latest_sightings(db, copy.path, LONG_TRAIL)
     looks = [seen for seen in trail if seen.version == copy.version] or [copy]
-    return Rescue(path=copy.path, copy=replace(looks[-1], data=data))
+    return FileToRestore(path=copy.path, copy=replace(looks[-1], data=data))
 
 
 def restore(
@@ -9036,17 +9056,19 @@ def restore(
     only_print: bool = False,
 ) -> RestoreReport:
     if version:
-        wanted = [rescue_of_version(db, checkout, names, version.lower())]
+        wanted = [version_to_restore(db, checkout, names, version.lower())]
     else:
-        wanted = rescues_of_losses(db, checkout, names)
-    rescues = [each for each in wanted if not each.is_gone]
+        wanted = losses_to_restore(db, checkout, names)
+    to_restore = [each for each in wanted if not each.is_gone]
     report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
     if only_print:
-        report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in rescues}
-    elif rescues:
+        report["texts"] = {
+            checkout.relative(each.path): shown(each.copy.data) for each in to_restore
+        }
+    elif to_restore:
         with own_keeper() as keeper:
-            report = put_back(FileWriter(db, checkout, session, keeper), rescues)
-    if rescues != wanted:
+            report = put_back(FileWriter(db, checkout, session, keeper), to_restore)
+    if to_restore != wanted:
         report["gone"] = sorted(checkout.relative(each.path) for each in wanted if each.is_gone)
     return report
 
@@ -9059,27 +9081,27 @@ def shown(data: bytes) -> str:
     return printable(plain_text(data).decode(errors="replace"))
 
 
-def word_outcome(report: RestoreReport) -> str:
-    def word_file(name: str) -> str:
+def format_outcome(report: RestoreReport) -> str:
+    def format_file(name: str) -> str:
         removed = report.get("removed", {}).get(name)
         cost = f", taking out {count(removed, 'line')} that the loss had brought" if removed else ""
         return f"Restored {one_line(name)}{cost}"
 
-    lines = capped(list(map(word_file, report["restored"])), 50)
+    lines = capped(list(map(format_file, report["restored"])), 50)
     for name, reason in report["reasons"].items():
         lines.append(f"Left {one_line(name)} alone: {reason}.")
-    said = joined("\n", *lines, word_gone(report.get("gone", [])))
+    said = joined("\n", *lines, format_gone(report.get("gone", [])))
     return said or "Nothing is known to be lost there. `lost` lists all of the project's."
 
 
-def word_restore(report: RestoreReport) -> str:
+def format_restore(report: RestoreReport) -> str:
     texts = report.get("texts", {})
     if len(texts) == 1:
         return "".join(texts.values()).removesuffix("\n")
     if texts:
         return "\n".join(f"==> {one_line(name)} <==\n{text}" for name, text in texts.items())
     advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
-    return joined("\n", word_outcome(report), advice)
+    return joined("\n", format_outcome(report), advice)
 
 
 def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
@@ -9087,7 +9109,7 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     if os.path.isdir(path):
         raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
     around = checkout_of(os.path.dirname(path))
-    pasts = Archive(db, around.root).pasts([path], whole=True) if around.git_dir else []
+    pasts = HistoryLoader(db, around.root).pasts([path], whole=True) if around.git_dir else []
     rows: dict[str, VersionRow] = {}
     for step in flatten(past.steps for past in pasts):
         copy = copy_among(step.after)
@@ -9106,10 +9128,10 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     return {"versions": newest_first, "names": names_for(db, sessions)}
 
 
-def word_versions(report: VersionsReport) -> str:
+def format_versions(report: VersionsReport) -> str:
     def cells(row: VersionRow) -> list[str]:
         who = [report["names"][each] for each in row["sessions"]]
-        doer = word_doer(row["by"], who, row["evidence"])
+        doer = format_doer(row["by"], who, row["evidence"])
         return [paint(row["id"], "heading"), ago(row["at"]), count(row["size"], "byte"), doer]
 
     if "forgotten" in report:
@@ -9121,12 +9143,12 @@ def word_versions(report: VersionsReport) -> str:
 # What has changed in a file since a session read it.
 
 
-def archive_around(db: Store, path: str) -> Archive | None:
+def archive_around(db: Store, path: str) -> HistoryLoader | None:
     checkout = checkout_of(os.path.dirname(path))
-    return Archive(db, checkout.root) if checkout.git_dir else None
+    return HistoryLoader(db, checkout.root) if checkout.git_dir else None
 
 
-def held_by_git(archive: Archive, seen: Sighting) -> Iterator[Sighting]:
+def held_by_git(archive: HistoryLoader, seen: Sighting) -> Iterator[Sighting]:
     """The file in the commits that are likeliest to have a sighted version, cheapest first."""
     yield from archive.bases([seen.path], "HEAD")
     yield from archive.commits([seen.path])[0]
@@ -9188,13 +9210,13 @@ def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
         row["diff"] = unified_diff(row["path"], *texts) if texts else None
 
 
-def word_drift_with_diffs(report: DriftReport) -> str:
+def format_drift_with_diffs(report: DriftReport) -> str:
     diffs = []
     for row in report["drift"]:
         if "diff" in row:
             missing = f"{one_line(row['path'])}: the version that it read was not kept."
             diffs.append(missing if row["diff"] is None else coloured(row["diff"].rstrip("\n")))
-    return paragraphs(word_drift(report), *diffs)
+    return paragraphs(format_drift(report), *diffs)
 
 
 # ---- Blame ---------------------------------------------------------------------------------------
@@ -9253,7 +9275,7 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
     return report
 
 
-def word_blame(report: BlameReport) -> str:
+def format_blame(report: BlameReport) -> str:
     if not report["lines"]:
         return f"Archie saw nobody write any line of {one_line(report['path'])}."
     rows = []
@@ -9268,7 +9290,7 @@ def word_blame(report: BlameReport) -> str:
     return table(rows)
 
 
-# ---- Workshop ------------------------------------------------------------------------------------
+# ---- Scratch git ---------------------------------------------------------------------------------
 # Where git turns files into blobs and patches, without a change to the repository.
 
 PLAIN_MODE = "100644"
@@ -9342,7 +9364,7 @@ def checked_out(root: str, entry: Entry) -> bytes | None:
     )
 
 
-class Workshop:
+class ScratchGit:
     """Runs git on a checkout. With a folder, what git stores goes there."""
 
     def __init__(self, checkout: Checkout, folder: str = "") -> None:
@@ -9398,11 +9420,11 @@ def scratch_folder() -> Iterator[str]:
         yield folder
 
 
-# ---- Shares --------------------------------------------------------------------------------------
+# ---- Session changes -----------------------------------------------------------------------------
 # One owner's part in the uncommitted changes. An owner is a session, or OUTSIDE.
 
 
-class ShareReport(TypedDict):
+class ChangesReport(TypedDict):
     session: str
     files: list[str]
     unsure: list[str]
@@ -9440,15 +9462,15 @@ def mode_step(db: Store, now: Sighting) -> Change:
     return with_blame(db, [[step]])[0][0]
 
 
-class Sheet:
+class DirtyFile:
     """One dirty file, and the owners of its changes."""
 
-    def __init__(self, past: Past, head: Entry) -> None:
+    def __init__(self, past: FileHistory, head: Entry) -> None:
         self.past = past
         self.head = head
         self.name = head.name
         self.mode_owner: str | None = None  # if its mode has changed
-        self.weave: Weave | None = None
+        self.weave: LineHistory | None = None
         pending = past.pending()
         owners = set(map(owner_of, pending))
         if not past.now.gone and (len(owners) > 1 or any(map(brings_back, pending))):
@@ -9534,7 +9556,7 @@ class Sheet:
             return self.disk
         if self.past.now.gone:
             last = copy_among(self.past.steps[-1].before) if self.past.steps else None
-            before = Sheet(self.past.before(-1), self.head) if last else None
+            before = DirtyFile(self.past.before(-1), self.head) if last else None
             return before.without(owner, root) if before and before.owners else heads
         if not self.weave:
             return heads
@@ -9570,7 +9592,7 @@ def is_a_move(step: Change) -> bool:
     return step.before[-1].gone and bool(renamed_from(step) or step.how in ("mv", "git mv"))
 
 
-class Share:
+class SessionChanges:
     """The dirty files of a checkout in which an owner has a part."""
 
     def __init__(self, db: Store, checkout: Checkout, owner: str, paths: Sequence[str]) -> None:
@@ -9589,9 +9611,9 @@ class Share:
         heads = entries_in(checkout.root, wanted, self.head)
         settled = [name for name in wanted if "U" not in dirty[name] and dirty[name] != "AA"]
         names = [name for name in settled if self.is_plain(heads[name])]
-        sheets = self.sheets_for([heads[name] for name in sorted(names)])
-        self.sheets = [each for each in sheets if owner in (*each.owners, each.mode_owner)]
-        self.unsure = [each.name for each in sheets if self.is_in_doubt(each)]
+        files = self.dirty_files_for([heads[name] for name in sorted(names)])
+        self.files = [each for each in files if owner in (*each.owners, each.mode_owner)]
+        self.unsure = [each.name for each in files if self.is_in_doubt(each)]
 
     def pathspec(self, given: str) -> str:
         path = os.path.normpath(self.checkout.path(given))
@@ -9632,13 +9654,13 @@ class Share:
         is_repository = entry.name.endswith("/") or entry.mode == "160000"
         return not is_repository
 
-    def is_in_doubt(self, sheet: Sheet) -> bool:
+    def is_in_doubt(self, file: DirtyFile) -> bool:
         """Whether it has changes that may be this owner's, or anyone's."""
-        return "" in (*sheet.owners, sheet.mode_owner)
+        return "" in (*file.owners, file.mode_owner)
 
-    def sheets_for(self, heads: Sequence[Entry]) -> list[Sheet]:
+    def dirty_files_for(self, heads: Sequence[Entry]) -> list[DirtyFile]:
         root = self.checkout.root
-        archive = Archive(self.db, root)
+        archive = HistoryLoader(self.db, root)
         by_path = {self.checkout.path(entry.name): entry for entry in heads}
         converted = attributes_of(root, [entry.name for entry in heads], *CONVERTING)
         trusts_modes = git_setting(root, "core.fileMode", "--bool") != "false"
@@ -9647,131 +9669,137 @@ class Share:
             if entry.mode == LINK_MODE or (entry.blob and entry.name in converted):
                 bases[index] = as_committed_at(bases[index].path, checked_out(root, entry), 0)
         pasts = archive.blamed(map(archive.recent, bases))
-        sheets = [Sheet(past, by_path[past.now.path]) for past in pasts]
-        for sheet in sheets:
-            now = sheet.past.now
-            has_a_link = sheet.head.mode == LINK_MODE or stat.S_ISLNK(now.mode)
-            is_in_both = sheet.head.blob and not now.gone and not has_a_link
-            if trusts_modes and is_in_both and sheet.head.mode != sheet.disk_mode():
-                sheet.mode_owner = owner_of(mode_step(self.db, sheet.past.now))
-        return sheets
+        files = [DirtyFile(past, by_path[past.now.path]) for past in pasts]
+        for file in files:
+            now = file.past.now
+            has_a_link = file.head.mode == LINK_MODE or stat.S_ISLNK(now.mode)
+            is_in_both = file.head.blob and not now.gone and not has_a_link
+            if trusts_modes and is_in_both and file.head.mode != file.disk_mode():
+                file.mode_owner = owner_of(mode_step(self.db, file.past.now))
+        return files
 
     def check_apart(self, as_later: bool) -> None:
         """Refuse where the owner's changes cannot be committed, or undone, without another's."""
-        for sheet in self.sheets:
-            found = sheet.entanglement(self.owner, as_later)
+        for file in self.files:
+            found = file.entanglement(self.owner, as_later)
             if not found:
                 continue
             line, other = found
             who = label(self.db, other) if other not in ("", OUTSIDE) else "no known agent"
             if not line:
-                cause = f"{one_line(sheet.name)} ties a rename to changes by {who}"
+                cause = f"{one_line(file.name)} ties a rename to changes by {who}"
                 raise RefusalError(f"{cause}; {'commit' if as_later else 'undo'} those first")
-            place = f"{one_line(sheet.name)}:{line}"
+            place = f"{one_line(file.name)}:{line}"
             if as_later:
                 cause = f"{place} builds on an uncommitted change by {who}"
                 raise RefusalError(f"{cause}; commit that first, or both together with git")
             raise RefusalError(f"{place} has since been changed by {who}; undo that first")
 
-    def entries(self, workshop: Workshop, sheets: Sequence[Sheet]) -> list[tuple[Sheet, Entry]]:
-        """Those of its files that a commit of this share changes, as it leaves them."""
-        whole = workshop.blobs_of([sheet.name for sheet in sheets if sheet.is_wholly(self.owner)])
+    def entries(
+        self, scratch_git: ScratchGit, files: Sequence[DirtyFile]
+    ) -> list[tuple[DirtyFile, Entry]]:
+        """Those of its files that a commit of these changes alters, as it leaves them."""
+        whole = scratch_git.blobs_of([file.name for file in files if file.is_wholly(self.owner)])
         found = []
-        for sheet in sheets:
-            entry = replace(sheet.head, mode=sheet.mode_with(self.owner))
-            if sheet.name in whole:
-                sheet.check_unchanged()
-                entry.blob = whole[sheet.name]
-            elif self.owner in sheet.owners:
-                entry = workshop.entry(sheet.name, entry.mode, sheet.with_only(self.owner))
-            if not entry.same(sheet.head):
-                found.append((sheet, entry))
+        for file in files:
+            entry = replace(file.head, mode=file.mode_with(self.owner))
+            if file.name in whole:
+                file.check_unchanged()
+                entry.blob = whole[file.name]
+            elif self.owner in file.owners:
+                entry = scratch_git.entry(file.name, entry.mode, file.with_only(self.owner))
+            if not entry.same(file.head):
+                found.append((file, entry))
         return found
 
-    def report(self, sheets: Iterable[Sheet]) -> ShareReport:
+    def report(self, files: Iterable[DirtyFile]) -> ChangesReport:
         return {
             "session": self.owner,
-            "files": sorted(sheet.name for sheet in sheets),
+            "files": sorted(file.name for file in files),
             "unsure": self.unsure,
             "names": names_for(self.db, [self.owner]),
         }
 
 
-def diff(share: Share) -> ShareReport:
-    large = [sheet for sheet in share.sheets if sheet.past.now.size > HASH_LIMIT]
+def diff(changes: SessionChanges) -> ChangesReport:
+    large = [file for file in changes.files if file.past.now.size > HASH_LIMIT]
     with scratch_folder() as folder:
-        workshop = Workshop(share.checkout, folder)
-        changed = share.entries(workshop, [each for each in share.sheets if each not in large])
-        patch = workshop.patch([sheet.head for sheet, _ in changed], [new for _, new in changed])
-    report = share.report([*(sheet for sheet, _ in changed), *large])
+        scratch_git = ScratchGit(changes.checkout, folder)
+        changed = changes.entries(
+            scratch_git, [each for each in changes.files if each not in large]
+        )
+        patch = scratch_git.patch([file.head for file, _ in changed], [new for _, new in changed])
+    report = changes.report([*(file for file, _ in changed), *large])
     report["patch"] = patch
-    report["large"] = [sheet.name for sheet in large]
+    report["large"] = [file.name for file in large]
     return report
 
 
-def word_owner(report: ShareReport) -> str:
+def format_owner(report: ChangesReport) -> str:
     return report["names"].get(report["session"], "a person or an unknown program")
 
 
-def word_unsure(names: Sequence[str]) -> str:
-    files = word_files(names)
+def format_unsure(names: Sequence[str]) -> str:
+    files = format_files(names)
     return f"Left out, as it is not known who made them: changes in {files}." if names else ""
 
 
-def word_share(report: ShareReport) -> str:
+def format_changes(report: ChangesReport) -> str:
     """Off a terminal, the patch is exact. `git apply` passes over the lines before it."""
     if not report["files"]:
         return joined(
-            "\n", f"No uncommitted changes by {word_owner(report)}.", word_unsure(report["unsure"])
+            "\n",
+            f"No uncommitted changes by {format_owner(report)}.",
+            format_unsure(report["unsure"]),
         )
-    head = paint(f"Uncommitted changes by {word_owner(report)}", "commit")
+    head = paint(f"Uncommitted changes by {format_owner(report)}", "commit")
     patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
-    large = word_files(report["large"])
+    large = format_files(report["large"])
     too_large = large and f"Not shown, being over {HASH_LIMIT >> 20} MB: {large}."
-    return joined("\n", head, word_unsure(report["unsure"]), too_large, patch.removesuffix("\n"))
+    return joined("\n", head, format_unsure(report["unsure"]), too_large, patch.removesuffix("\n"))
 
 
 # ---- Undoing -------------------------------------------------------------------------------------
 
 
-def undo(share: Share, session: str) -> ShareReport:
+def undo(changes: SessionChanges, session: str) -> ChangesReport:
     """Everything is worked out, kept and checked before any file is changed."""
-    share.check_apart(as_later=False)
-    checkout = share.checkout
+    changes.check_apart(as_later=False)
+    checkout = changes.checkout
     with own_keeper() as keeper:
-        writer = FileWriter(share.db, checkout, session, keeper)
-        found = {sheet: as_planned_from(writer, sheet) for sheet in share.sheets}
+        writer = FileWriter(changes.db, checkout, session, keeper)
+        found = {file: as_planned_from(writer, file) for file in changes.files}
         modes = {now.data: now.mode for now in found.values()}  # of what may only have been moved
         writes = {}
-        for sheet, now in found.items():
-            data = sheet.without(share.owner, checkout.root)
-            is_executable = sheet.mode_without(share.owner) == EXECUTABLE_MODE
+        for file, now in found.items():
+            data = file.without(changes.owner, checkout.root)
+            is_executable = file.mode_without(changes.owner) == EXECUTABLE_MODE
             permissions = writer.permissions_for(now, is_executable, modes.get(data or b"", 0))
             write = FileWrite(was=now, data=data, permissions=permissions)
             if changes_anything(write):
-                writes[sheet] = write
+                writes[file] = write
         for path, reason in obstacles_to(list(writes.values()), checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         writer.write(list(writes.values()), is_a_loss=True)
-    return share.report(writes)
+    return changes.report(writes)
 
 
-def as_planned_from(writer: FileWriter, sheet: Sheet) -> Sighting:
+def as_planned_from(writer: FileWriter, file: DirtyFile) -> Sighting:
     """A file on the disk, which must be the one that its owners were worked out from."""
     try:
-        now = writer.look(sheet.past.now.path)
-        if not now.same(sheet.past.now):
+        now = writer.look(file.past.now.path)
+        if not now.same(file.past.now):
             raise RefusalError("it is changing; try again")
     except RefusalError as error:
-        raise RefusalError(f"nothing was undone; {one_line(sheet.name)}: {error}") from None
+        raise RefusalError(f"nothing was undone; {one_line(file.name)}: {error}") from None
     return now
 
 
-def word_undo(report: ShareReport) -> str:
-    files = word_files(report["files"])
-    done = f"Undid the changes by {word_owner(report)} in {files}. A restore brings them back."
-    nothing = f"No uncommitted changes by {word_owner(report)}."
-    return joined("\n", done if files else nothing, word_unsure(report["unsure"]))
+def format_undo(report: ChangesReport) -> str:
+    files = format_files(report["files"])
+    done = f"Undid the changes by {format_owner(report)} in {files}. A restore brings them back."
+    nothing = f"No uncommitted changes by {format_owner(report)}."
+    return joined("\n", done if files else nothing, format_unsure(report["unsure"]))
 
 
 # ---- Commit hooks --------------------------------------------------------------------------------
@@ -9850,7 +9878,7 @@ def leaves_out_the_rest(
     return are_unstaged or (is_same_text(planned, staged) and not is_same_text(planned, before))
 
 
-class HookWatch:
+class FilesUnderHooks:
     """The dirty files as they were before any hook ran, and what has become of them."""
 
     def __init__(self, writer: FileWriter, head: str, planned: Sequence[Entry]) -> None:
@@ -10023,20 +10051,20 @@ def index_lock(checkout: Checkout) -> Iterator[str]:
 
 
 class CommitAttempt:
-    """One attempt to commit a share. `folder` holds its index and its message."""
+    """One attempt to commit some changes. `folder` holds its index and its message."""
 
-    def __init__(self, share: Share, folder: str) -> None:
-        self.share = share
-        self.checkout = share.checkout
-        self.root = share.checkout.root
-        self.branch = share.checkout.branch()
+    def __init__(self, changes: SessionChanges, folder: str) -> None:
+        self.changes = changes
+        self.checkout = changes.checkout
+        self.root = changes.checkout.root
+        self.branch = changes.checkout.branch()
         self.folder = folder
         self.index = os.path.join(folder, PRIVATE_INDEX)
         self.message = os.path.join(folder, "COMMIT_EDITMSG")
-        self.workshop = Workshop(share.checkout)
+        self.scratch_git = ScratchGit(changes.checkout)
         self.planned = {
-            sheet.name: (sheet, entry)
-            for sheet, entry in share.entries(self.workshop, share.sheets)
+            file.name: (file, entry)
+            for file, entry in changes.entries(self.scratch_git, changes.files)
         }
         self.hooks = CommitHooks(self.root, folder)
         self.by_hooks: dict[str, Entry] = {}  # the entries that they have changed
@@ -10050,24 +10078,26 @@ class CommitAttempt:
         self.check_index()
         self.prepare(message)
         entries = [entry for _, entry in self.planned.values()]
-        watch = HookWatch(writer, self.share.head, entries) if self.hooks.installed else None
+        watch = (
+            FilesUnderHooks(writer, self.changes.head, entries) if self.hooks.installed else None
+        )
         if watch:
             with self.watching(watch):
                 self.run_hook(watch, "pre-commit")
                 self.run_hook(watch, "prepare-commit-msg", self.message, "message")
                 self.run_hook(watch, "commit-msg", self.message)
         check_unhindered(self.checkout)
-        if commit_at(self.root, "HEAD") == self.share.head:
+        if commit_at(self.root, "HEAD") == self.changes.head:
             commit = self.write_commit()
             self.commit = run_to_the_end(lambda: self.move_branch(commit))
 
     def check_index(self) -> None:
         staged = entries_in(self.root, self.planned, None)
-        for name, (sheet, _) in self.planned.items():
+        for name, (file, _) in self.planned.items():
             entry = staged[name]
-            if entry.same(sheet.head):
+            if entry.same(file.head):
                 continue
-            if sheet.would_unstage(self.share.owner, checked_out(self.root, entry) or b""):
+            if file.would_unstage(self.changes.owner, checked_out(self.root, entry) or b""):
                 cause = f"{one_line(name)} has staged lines that are not on the disk"
                 raise RefusalError(
                     f"{cause}, and are someone else's; commit or unstage those first"
@@ -10076,8 +10106,8 @@ class CommitAttempt:
     def prepare(self, message: str) -> None:
         replace_file(self.message, message.rstrip("\n") + "\n")
         copy_index(self.checkout, self.index)
-        start = ("--reset", self.share.head) if self.share.head else ("--empty",)
-        self.workshop.run("read-tree", *start, index=self.index)
+        start = ("--reset", self.changes.head) if self.changes.head else ("--empty",)
+        self.scratch_git.run("read-tree", *start, index=self.index)
         stage_in(self.index, self.checkout, (entry for _, entry in self.planned.values()))
         self.tree = self.planned_tree = self.write_tree()
 
@@ -10086,58 +10116,58 @@ class CommitAttempt:
         return git(self.root, "write-tree", check=False, index=self.index).strip()
 
     @contextlib.contextmanager
-    def watching(self, watch: HookWatch) -> Iterator[None]:
+    def watching(self, watch: FilesUnderHooks) -> Iterator[None]:
         """However the hooks end, what they have hidden comes back."""
         try:
             yield
         finally:
             is_elsewhere = self.checkout.branch() != self.branch
             hidden = [] if is_elsewhere else watch.put_back()
-            watch.credit(self.share.owner, {*self.planned, *self.by_hooks}.difference(hidden))
+            watch.credit(self.changes.owner, {*self.planned, *self.by_hooks}.difference(hidden))
             if hidden:
                 self.notes.append(
-                    f"A hook left changes in {word_files(hidden)} put away; they are back."
+                    f"A hook left changes in {format_files(hidden)} put away; they are back."
                 )
 
-    def run_hook(self, watch: HookWatch, name: str, *args: str) -> None:
+    def run_hook(self, watch: FilesUnderHooks, name: str, *args: str) -> None:
         """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
         failure = self.hooks.run(name, self.index, *args)
         head = commit_at(self.root, "HEAD")
-        if head != self.share.head and self.follow_commit_of_hook(head):
+        if head != self.changes.head and self.follow_commit_of_hook(head):
             raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
         if failure:
             raise RefusalError(failure)
         tree = self.write_tree()
         if not tree:
             raise RefusalError(f"the {name} hook left conflicts in the index")
-        if tree == self.tree or head != self.share.head:
+        if tree == self.tree or head != self.changes.head:
             return
         self.tree = tree
         self.by_hooks = entries_in(
             self.root, changed_between(self.root, self.planned_tree, tree), tree
         )
-        swept = watch.swept_in(self.by_hooks, self.share.owner)
+        swept = watch.swept_in(self.by_hooks, self.changes.owner)
         if swept:
-            cause = f"a hook added others' work: {name} staged it in {word_files(swept)}"
+            cause = f"a hook added others' work: {name} staged it in {format_files(swept)}"
             raise RefusalError(f"{cause}; commit theirs first, or all of it with git")
         dropped = list(filter(self.is_unstaged, self.by_hooks.values()))
         if dropped:
             raise RefusalError(
-                f"the {name} hook unstaged {word_files([each.name for each in dropped])}"
+                f"the {name} hook unstaged {format_files([each.name for each in dropped])}"
             )
 
     def is_unstaged(self, entry: Entry) -> bool:
         """Whether a hook has taken a file's selected changes out, and not by formatting it."""
         if entry.name not in self.planned:
             return False
-        sheet, planned = self.planned[entry.name]
-        return entry.same(sheet.head) and not is_same_text(
+        file, planned = self.planned[entry.name]
+        return entry.same(file.head) and not is_same_text(
             checked_out(self.root, planned), checked_out(self.root, entry)
         )
 
     def follow_commit_of_hook(self, head: str) -> bool:
         """If a hook has committed Archie's index, the real one would now undo that commit."""
-        names = changed_between(self.root, self.share.head, head)
+        names = changed_between(self.root, self.changes.head, head)
         own = entries_in(self.root, names, None, self.index)
         staged = entries_in(self.root, names, None)
         made = entries_in(self.root, names, head).values()
@@ -10150,7 +10180,7 @@ class CommitAttempt:
         return bool(taken)
 
     def write_commit(self) -> str:
-        if not changed_between(self.root, self.share.head, self.tree):
+        if not changed_between(self.root, self.changes.head, self.tree):
             raise RefusalError("the hooks left nothing to commit")
         with open(self.message, "rb") as file:
             message = file.read()
@@ -10161,7 +10191,7 @@ class CommitAttempt:
         if not message:
             raise RefusalError("the message is empty")
         replace_file(self.message, message)
-        parent = ["-p", self.share.head] if self.share.head else []
+        parent = ["-p", self.changes.head] if self.changes.head else []
         signing = ["-S"] if git_setting(self.root, "commit.gpgSign", "--bool") == "true" else []
         return git(
             self.root, "commit-tree", *parent, *signing, "-F", self.message, self.tree
@@ -10169,7 +10199,7 @@ class CommitAttempt:
 
     def move_branch(self, commit: str) -> str:
         """The commit, if the branch is at it now. The index is locked until it agrees."""
-        head = self.share.head
+        head = self.changes.head
         made = entries_in(self.root, changed_between(self.root, head, commit), commit)
         subject = read_text(self.message).partition("\n")[0]
         try:
@@ -10190,7 +10220,7 @@ class CommitAttempt:
 
         names = [entry.name for entry in made]
         staged = entries_in(self.root, names, None)
-        old = entries_in(self.root, names, self.share.head)
+        old = entries_in(self.root, names, self.changes.head)
         entries = [self.entry_to_stage(each, old[each.name], staged[each.name]) for each in made]
         draft = os.path.join(self.folder, "next-index")
         copy_index(self.checkout, draft)
@@ -10203,15 +10233,15 @@ class CommitAttempt:
             return made
         if made.name not in self.planned:
             return staged
-        sheet, planned = self.planned[made.name]
-        data = sheet.to_stage(self.share.owner, checked_out(self.root, staged) or b"")
+        file, planned = self.planned[made.name]
+        data = file.to_stage(self.changes.owner, checked_out(self.root, staged) or b"")
         if not made.same(planned):
             texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
             data = three_way(texts[0], texts[1], data or b"")
             if data is None:
                 cause = f"a hook changed lines of {one_line(made.name)} that someone has staged"
                 raise RefusalError(f"{cause}; commit or unstage those first")
-        return self.workshop.entry(
+        return self.scratch_git.entry(
             made.name, made.mode if staged.mode == old.mode else staged.mode, data
         )
 
@@ -10220,7 +10250,7 @@ class CommitAttempt:
         if "post-commit" not in self.hooks.installed:
             return
         try:
-            with self.watching(HookWatch(writer, self.commit, [])):
+            with self.watching(FilesUnderHooks(writer, self.commit, [])):
                 failure = self.hooks.run(
                     "post-commit", os.path.join(self.checkout.git_dir, "index")
                 )
@@ -10228,10 +10258,10 @@ class CommitAttempt:
             failure = explain(error)
         self.notes.append(capitalised(one_line(failure, 800)))
 
-    def report(self) -> ShareReport:
-        report = self.share.report([])
+    def report(self) -> ChangesReport:
+        report = self.changes.report([])
         report["commit"] = self.commit or None
-        report["files"] = changed_between(self.root, self.share.head, self.commit)
+        report["files"] = changed_between(self.root, self.changes.head, self.commit)
         report["note"] = joined(" ", *self.notes)
         return report
 
@@ -10249,9 +10279,11 @@ def turn_to_commit(checkout: Checkout) -> Iterator[None]:
         os.close(lock)
 
 
-def attempt_commit(share: Share, folder: str, message: str, writer: FileWriter) -> CommitAttempt:
-    share.check_apart(as_later=True)
-    attempt = CommitAttempt(share, folder)
+def attempt_commit(
+    changes: SessionChanges, folder: str, message: str, writer: FileWriter
+) -> CommitAttempt:
+    changes.check_apart(as_later=True)
+    attempt = CommitAttempt(changes, folder)
     try:
         if attempt.planned:
             attempt.run(message, writer)
@@ -10260,9 +10292,9 @@ def attempt_commit(share: Share, folder: str, message: str, writer: FileWriter) 
     return attempt
 
 
-def commit_share(
+def commit_changes(
     db: Store, checkout: Checkout, owner: str, paths: Sequence[str], message: str
-) -> ShareReport:
+) -> ChangesReport:
     message = message.replace("\0", "")
     check_length(message, MESSAGE_SIZE, "message")
     with scratch_folder() as folder, own_keeper() as keeper:
@@ -10271,7 +10303,9 @@ def commit_share(
             for _ in range(COMMIT_ATTEMPTS):
                 check_unhindered(checkout)
                 ingest(db, spool_files())
-                attempt = attempt_commit(Share(db, checkout, owner, paths), folder, message, writer)
+                attempt = attempt_commit(
+                    SessionChanges(db, checkout, owner, paths), folder, message, writer
+                )
                 if attempt.commit or not attempt.planned:
                     break
             else:
@@ -10290,13 +10324,13 @@ def note_commit(owner: str, commit: str) -> None:
             spool(replace(event, anchors=made, made=made))
 
 
-def word_commit(report: ShareReport) -> str:
-    done = f"No uncommitted changes by {word_owner(report)}, so no commit was made."
+def format_commit(report: ChangesReport) -> str:
+    done = f"No uncommitted changes by {format_owner(report)}, so no commit was made."
     if report["commit"]:
         commit = paint(report["commit"][:10], "commit")
-        files = word_files(report["files"])
-        done = f"Committed {commit}, with the changes by {word_owner(report)} in {files}."
-    return joined("\n", done, report["note"], word_unsure(report["unsure"]))
+        files = format_files(report["files"])
+        done = f"Committed {commit}, with the changes by {format_owner(report)} in {files}."
+    return joined("\n", done, report["note"], format_unsure(report["unsure"]))
 
 
 # ---- Conflicts -----------------------------------------------------------------------------------
@@ -10308,7 +10342,7 @@ if TYPE_CHECKING:
     ConflictKind = Literal["content", "modify/delete", "add/add"]
 
 
-class Clash(Record):
+class MergeConflict(Record):
     name: str
     kind: ConflictKind
     line: int | None = None  # on the first side
@@ -10426,10 +10460,10 @@ def outcome_of(stretch: slice, hunks: Sequence[Hunk]) -> slice | None:
     return slice(start, last.new.stop + (stretch.stop - last.old.stop))
 
 
-def text_clash(name: str, base: bytes, ours: bytes, theirs: bytes) -> Clash | None:
+def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeConflict | None:
     """As in git, changes that touch conflict, unless they come to the same."""
     if any(map(is_binary, (base, ours, theirs))):
-        return Clash(name=name, kind="content")
+        return MergeConflict(name=name, kind="content")
     if not come_near(base, ours, theirs):
         return None
     our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
@@ -10441,24 +10475,28 @@ def text_clash(name: str, base: bytes, ours: bytes, theirs: bytes) -> Clash | No
             agreed = len(os.path.commonprefix([our_lines[here], their_lines[there]]))
             line = max(min(here.start + agreed + 1, len(our_lines)), 1)
             sides = b"".join(our_lines[here]), b"".join(their_lines[there])
-            return Clash(name=name, kind="content", line=line, ours=sides[0], theirs=sides[1])
+            return MergeConflict(
+                name=name, kind="content", line=line, ours=sides[0], theirs=sides[1]
+            )
     return None
 
 
-def clash_in(
+def conflict_in(
     name: str, base: bytes | None, ours: bytes | None, theirs: bytes | None, driver: str = ""
-) -> Clash | None:
+) -> MergeConflict | None:
     """How two versions of a file conflict. None is no file; `driver` is its `merge` attribute."""
     if ours == theirs or base in (ours, theirs):
         return None
     if ours is None or theirs is None:
-        return Clash(name=name, kind="modify/delete", ours=ours or b"", theirs=theirs or b"")
-    clash = text_clash(name, base or b"", ours, theirs)
+        return MergeConflict(
+            name=name, kind="modify/delete", ours=ours or b"", theirs=theirs or b""
+        )
+    conflict = text_conflict(name, base or b"", ours, theirs)
     if driver in ("unset", "binary"):
-        clash = clash or Clash(name=name, kind="content")
-    if not clash or driver == "union":
+        conflict = conflict or MergeConflict(name=name, kind="content")
+    if not conflict or driver == "union":
         return None
-    return replace(clash, kind="add/add") if base is None else clash
+    return replace(conflict, kind="add/add") if base is None else conflict
 
 
 def as_stored(root: str, name: str, data: bytes | None) -> bytes | None:
@@ -10466,10 +10504,10 @@ def as_stored(root: str, name: str, data: bytes | None) -> bytes | None:
     if not data or b"\r\n" not in data:
         return data
     with scratch_folder() as folder:
-        return Workshop(checkout_of(root), folder).stored(name, data)
+        return ScratchGit(checkout_of(root), folder).stored(name, data)
 
 
-class Side:
+class MergeSide:
     """A worktree with its files as they are on the disk."""
 
     def __init__(self, tree: Worktree) -> None:
@@ -10521,20 +10559,20 @@ class Side:
         return {old[2:]: new[2:] for old, new in zip(words[1::3], words[2::3])}
 
 
-class Meeting:
+class TrialMerge:
     """Two sides, and the commit that they have in common."""
 
-    def __init__(self, ours: Side, theirs: Side, base: str) -> None:
+    def __init__(self, ours: MergeSide, theirs: MergeSide, base: str) -> None:
         self.sides = (ours, theirs)
         self.base = base
         self.common_dir = checkout_of(ours.tree.root).common_dir()
         self.shared = ours.changed(base) & theirs.changed(base)
         self.renames = [side.renames(base) if self.may_matter(side) else {} for side in self.sides]
 
-    def other(self, side: Side) -> Side:
+    def other(self, side: MergeSide) -> MergeSide:
         return self.sides[side is self.sides[0]]
 
-    def may_matter(self, side: Side) -> bool:
+    def may_matter(self, side: MergeSide) -> bool:
         """Whether the other side has changed a file or a folder that this one lacks."""
         folders = set(map(os.path.dirname, self.other(side).changed(self.base)))
         folders &= set(map(os.path.dirname, side.changed(self.base)))
@@ -10543,43 +10581,45 @@ class Meeting:
         )
         return lacks_a_folder or not all(map(side.has, self.shared))
 
-    def clashes(self) -> Iterator[Clash]:
+    def conflicts(self) -> Iterator[MergeConflict]:
         arrivals = {renames.get(name) for renames in self.renames for name in self.shared}
         names = sorted(self.shared - arrivals)
         for side in self.sides:
             side.contents(names)  # at once
         for name in names:
-            yield from self.file_clashes(name)
+            yield from self.file_conflicts(name)
         for side, renames in zip(self.sides, self.renames):
-            yield from self.folder_clashes(side, renames)
+            yield from self.folder_conflicts(side, renames)
 
-    def file_clashes(self, name: str) -> Iterator[Clash]:
+    def file_conflicts(self, name: str) -> Iterator[MergeConflict]:
         names = [renames.get(name, name) for renames in self.renames]
         ours, theirs = (side.contents([each])[each] for side, each in zip(self.sides, names))
         new_names = sorted(set(names) - {name})
         if len(new_names) == 2:
-            yield from (Clash(name=each, kind="add/add") for each in [name, *new_names])
+            yield from (MergeConflict(name=each, kind="add/add") for each in [name, *new_names])
         elif new_names and None in (ours, theirs):
-            yield Clash(name=new_names[0], kind="modify/delete")
+            yield MergeConflict(name=new_names[0], kind="modify/delete")
         else:
             base = text_in_commit(self.common_dir, self.base, name)
             place = first_of(new_names) or name
-            clash = clash_in(place, base, ours, theirs, self.sides[0].driver(place))
-            yield from filter(None, [clash or self.mode_clash(name, base)])
+            conflict = conflict_in(place, base, ours, theirs, self.sides[0].driver(place))
+            yield from filter(None, [conflict or self.mode_conflict(name, base)])
 
-    def mode_clash(self, name: str, base: bytes | None) -> Clash | None:
+    def mode_conflict(self, name: str, base: bytes | None) -> MergeConflict | None:
         paths = [os.path.join(side.tree.root, name) for side in self.sides]
         modes = {os.stat(path).st_mode & stat.S_IXUSR for path in paths if os.path.isfile(path)}
         if base is None:
-            return Clash(name=name, kind="add/add") if len(modes) == 2 else None
+            return MergeConflict(name=name, kind="add/add") if len(modes) == 2 else None
         survivors = [side for side in self.sides if side.has(name)]
         if len(survivors) != 1 or not modes or any(name in renames for renames in self.renames):
             return None
         was = entries_in(survivors[0].tree.root, [name], self.base)[name]
         is_changed = (was.mode == EXECUTABLE_MODE) != any(modes)
-        return Clash(name=name, kind="modify/delete") if is_changed else None
+        return MergeConflict(name=name, kind="modify/delete") if is_changed else None
 
-    def folder_clashes(self, side: Side, renames: Mapping[str, str]) -> Iterator[Clash]:
+    def folder_conflicts(
+        self, side: MergeSide, renames: Mapping[str, str]
+    ) -> Iterator[MergeConflict]:
         """The other side's new file needs a folder that is a file here, or has been moved."""
         other = self.other(side)
         moved = {os.path.dirname(old): os.path.dirname(new) for old, new in renames.items()}
@@ -10593,7 +10633,7 @@ class Meeting:
             )
             if (blockers or is_stranded) and other.has(name):
                 place = first_of(blockers) or os.path.join(moved[folder], file)
-                yield Clash(name=place, kind="add/add")
+                yield MergeConflict(name=place, kind="add/add")
 
 
 def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
@@ -10619,30 +10659,30 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
     trees = [tree for tree in present if tree.head]
     trees.sort(key=lambda tree: tree.root != checkout.root)
     with ThreadPoolExecutor(4) as pool:  # each waits for `git status`
-        sides = list(pool.map(Side, trees if len(trees) > 1 else []))
+        sides = list(pool.map(MergeSide, trees if len(trees) > 1 else []))
     authors = functools.cache(lambda path: sessions_at(db, [path]))
     rows: list[ConflictRow] = []
     for pair in itertools.combinations(sides, 2):
         base = merge_base(checkout.common_dir(), *sorted(side.tree.head for side in pair))
-        clashes = Meeting(*pair, base).clashes() if base else ()
-        for clash in {clash.name: clash for clash in clashes}.values():
-            paths = [os.path.join(side.tree.root, clash.name) for side in pair]
+        conflicts = TrialMerge(*pair, base).conflicts() if base else ()
+        for conflict in {conflict.name: conflict for conflict in conflicts}.values():
+            paths = [os.path.join(side.tree.root, conflict.name) for side in pair]
             row: ConflictRow = {
-                "path": clash.name,
-                "kind": clash.kind,
-                "line": clash.line,
+                "path": conflict.name,
+                "kind": conflict.kind,
+                "line": conflict.line,
                 "checkouts": [side.tree.root for side in pair],
                 "branches": [side.tree.branch or "detached HEAD" for side in pair],
                 "sessions": unique(flatten(map(authors, paths))),
             }
             if with_sides:
-                row["sides"] = [first_lines(clash.ours), first_lines(clash.theirs)]
+                row["sides"] = [first_lines(conflict.ours), first_lines(conflict.theirs)]
             rows.append(row)
     names = names_for(db, flatten(row["sessions"] for row in rows))
     return {"conflicts": rows, "worktrees": len(present), "names": names}
 
 
-def word_conflicts(report: ConflictsReport) -> str:
+def format_conflicts(report: ConflictsReport) -> str:
     def cells(row: ConflictRow) -> list[str]:
         place = joined(":", one_line(row["path"]), str(row["line"] or ""))
         who = ", ".join(report["names"][session] for session in row["sessions"])
@@ -10738,7 +10778,7 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
-def turn_file(past: Past, turn: Turn, name: str) -> TurnFile | None:
+def turn_file(past: FileHistory, turn: Turn, name: str) -> TurnFile | None:
     """What a turn did to a file. Its steps that follow each other count as one."""
     row: TurnFile = {"path": name, "added": 0, "removed": 0}
     is_touched = False
@@ -10768,7 +10808,7 @@ def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> T
         "commits": turn.commits(),
         "failed": sum(event.failed for event in turn.events),
         "denied": sum(event.kind == "deny" for event in turn.events),
-        "lost": [loss.setbacks[0].id for loss in own if turn.spans(loss.step)],
+        "lost": [loss.file_losses[0].id for loss in own if turn.spans(loss.step)],
     }
 
 
@@ -10782,7 +10822,7 @@ def files_of_turns(
         repository = root if is_there(root) else checkout.root
         own = [path for path in paths if root_of(path, roots) == root]
         own = sorted(set(own) - ignored_files(checkout_of(repository), own))
-        for past in Archive(db, root, repository).chronicles(own):
+        for past in HistoryLoader(db, root, repository).chronicles(own):
             owners = set(map(owner_of, past.steps))
             name = Checkout(root=root).relative(past.now.path)
             for turn in filter(lambda turn: turn.session.id in owners, turns):
@@ -10808,7 +10848,7 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
 
 
-def word_turn(row: TurnRow, names: Mapping[str, str]) -> str:
+def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
     def cells(file: TurnFile) -> list[str]:
         added = paint(f"+{file['added']}", "added")
         return [one_line(file["path"]), added, paint(f"-{file['removed']}", "removed")]
@@ -10832,14 +10872,14 @@ def word_turn(row: TurnRow, names: Mapping[str, str]) -> str:
     return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
 
 
-def word_log(report: LogReport) -> str:
+def format_log(report: LogReport) -> str:
     if not report["turns"]:
         return "No agent has taken a turn in this project in that time."
-    turns = [word_turn(row, report["names"]) for row in report["turns"]]
+    turns = [format_turn(row, report["names"]) for row in report["turns"]]
     return paragraphs(*turns, "\n".join(paint(name, "faint") for name in report["names"].values()))
 
 
-# ---- Room ----------------------------------------------------------------------------------------
+# ---- Trimming ------------------------------------------------------------------------------------
 # Which copies go, when they are old or there are too many.
 
 TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
@@ -10877,13 +10917,13 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
     checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
     for checkout in {each.project(): each for each in checkouts}.values():
         with contextlib.suppress(ArchieError):  # its files' newest copies stay all the same
-            for setback in flatten(loss.standing() for loss in losses_of(db, checkout)):
-                for seen in (setback.copy, *setback.step.after):
-                    needed[copy_path(seen)] = setback.step.latest
+            for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
+                for seen in (file_loss.copy, *file_loss.step.after):
+                    needed[copy_path(seen)] = file_loss.step.latest
     return needed
 
 
-def appraise(db: Store, copies: Sequence[Copy]) -> None:
+def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
     """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
     for path, copy in {copy.path: copy for copy in copies}.items():
         last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
@@ -10918,7 +10958,7 @@ def trim(db: Store, megabytes: float) -> None:
     blocks = sum(copy.blocks for copy in copies)
     goal = room * TRIMMED_TO if blocks > room else room
     if blocks > room or any(copy.kept_at < expiry for copy in copies):
-        appraise(db, copies)
+        rank_copies(db, copies)
         copies.sort(key=lambda copy: (copy.kept_at >= expiry, first_to_go(copy)))
     for copy in copies:
         if copy.kept_at < expiry or blocks > (room if copy.worth == ONLY_COPY else goal):
@@ -11843,15 +11883,15 @@ def format_model(document: Mapping[str, Any]) -> str:
     return "{\n" + ",\n".join(members) + "\n}\n"
 
 
-class Draft(Element):
+class DraftElement(Element):
     """An element whose name may not be unique yet, so that others refer to it by identity."""
 
-    inside: Draft | None = None
-    used: Sequence[Draft] = ()
+    inside: DraftElement | None = None
+    used: Sequence[DraftElement] = ()
     alias: str = ""  # what to call it if it has no parent, and shares its name with another such
 
 
-def name_elements(drafts: Sequence[Draft]) -> Sequence[Element]:
+def name_elements(drafts: Sequence[DraftElement]) -> Sequence[Element]:
     """Make names unique, parents first: by a parent's name, an alias, or at last a number."""
     everywhere = Counter(one_line(draft.name).casefold() for draft in drafts)
     on_top = Counter(one_line(draft.name).casefold() for draft in drafts if not draft.inside)
@@ -11964,12 +12004,12 @@ def describe_folder(checkout: Checkout, folder: str) -> str:
     return docstring_of(os.path.join(place, "__init__.py"))
 
 
-def draft_root(sources: Sequence[str]) -> list[Draft]:
+def draft_root(sources: Sequence[str]) -> list[DraftElement]:
     suffixes = {os.path.splitext(path)[1] for path in sources if path not in BUILD_SCRIPTS}
     if not suffixes:
         return []
     globs = sorted(f"*{suffix}" for suffix in suffixes)
-    return [Draft(name="root", kind="container", paths=globs, alias="./")]
+    return [DraftElement(name="root", kind="container", paths=globs, alias="./")]
 
 
 def folder_name(folder: str) -> str:
@@ -11996,7 +12036,7 @@ def modules_in(checkout: Checkout, container: str, root: str, sources: Sequence[
     return modules if len(modules) > 1 else []
 
 
-def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list[Draft]:
+def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list[DraftElement]:
     """A container, then its components."""
     sources = [path for path in sources if not re.search(VERSION_MODULE, path[len(folder) :])]
     root, groups = source_root(folder, sources)
@@ -12004,7 +12044,7 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
     if folder == "src" and os.path.exists(checkout.path(f"{root}/__init__.py")):
         name = os.path.basename(root)
     about = describe_folder(checkout, "" if folder == "src" else folder)
-    container = Draft(
+    container = DraftElement(
         name=name, kind="container", description=about, paths=[f"{folder}/"], alias=folder
     )
     modules = modules_in(checkout, folder, root, [each for each in sources if within(each, root)])
@@ -12024,7 +12064,7 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
         bare = os.path.splitext(module)[0]
         if bare not in components:  # `net.rs` and `net/` are one
             about = docstring_of(checkout.path(module))
-            components[bare] = Draft(
+            components[bare] = DraftElement(
                 name=os.path.basename(bare), description=about, inside=container
             )
             drafts.append(components[bare])
@@ -12032,13 +12072,15 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
     return drafts
 
 
-def draft_component(checkout: Checkout, folder: str, parent: Draft) -> Draft:
+def draft_component(checkout: Checkout, folder: str, parent: DraftElement) -> DraftElement:
     about = describe_folder(checkout, folder)
-    return Draft(name=folder_name(folder), description=about, paths=[f"{folder}/"], inside=parent)
+    return DraftElement(
+        name=folder_name(folder), description=about, paths=[f"{folder}/"], inside=parent
+    )
 
 
 def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Element]:
-    def rank(draft: Draft) -> tuple[bool, bool, int]:
+    def rank(draft: DraftElement) -> tuple[bool, bool, int]:
         """Containers first, then folders, then modules."""
         path = draft.paths[0]
         is_module = bool(draft.inside) and not path.endswith("/")
@@ -12080,7 +12122,10 @@ def cache_file(checkout: Checkout, name: str) -> str:
 
 
 def surveyed(
-    checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], Json], fresh: bool
+    checkout: Checkout,
+    what: str,
+    sample_of_folder: Callable[[Checkout, list[str]], Json],
+    fresh: bool,
 ) -> str:
     """A survey of the checkout's files as JSON, reused while its outline is the same."""
     path = cache_file(checkout, f"{what}.json")
@@ -12088,7 +12133,7 @@ def surveyed(
     shape = digest_of(f"{VERSION} {outline(checkout)}")
     if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
         return result
-    result = json.dumps(survey(checkout, list_files(checkout)))
+    result = json.dumps(sample_of_folder(checkout, list_files(checkout)))
     replace_file(path, f"{shape}\n{result}", 0o600)
     return result
 
@@ -12396,25 +12441,25 @@ INCLUDE_LIMIT = 500  # files
 class Relationship(Record):
     """Each end is an element, or the id of one that may be declared later."""
 
-    source: Draft | str
-    destination: Draft | str
+    source: DraftElement | str
+    destination: DraftElement | str
     scope: str = ""  # of the ids
     place: str
 
 
-def add_tags(draft: Draft, written: str) -> None:
+def add_tags(draft: DraftElement, written: str) -> None:
     tags = [tag.strip() for tag in written.split(",")]
     draft.tags = [*draft.tags, *(tag for tag in tags if tag and tag not in DEFAULT_TAGS)]
 
 
 class Workspace:
     def __init__(self) -> None:
-        self.drafts: list[Draft] = []
-        self.ids: dict[str, Draft] = {}
+        self.drafts: list[DraftElement] = []
+        self.ids: dict[str, DraftElement] = {}
         self.relationships: list[Relationship] = []
         self.skipped: list[str] = []
 
-    def add(self, draft: Draft, identifier: str) -> None:
+    def add(self, draft: DraftElement, identifier: str) -> None:
         self.drafts.append(draft)
         if identifier:
             self.ids[identifier] = draft
@@ -12422,9 +12467,9 @@ class Workspace:
             cause = f"the workspace has more than {ELEMENT_LIMIT} elements"
             raise ArchieError(f"{cause}; import a part of it")
 
-    def find(self, end: Draft | str, scope: str) -> Draft | None:
+    def find(self, end: DraftElement | str, scope: str) -> DraftElement | None:
         """Hierarchical ids are tried from the innermost scope out."""
-        if isinstance(end, Draft):
+        if isinstance(end, DraftElement):
             return end
         outer = scope.split(".")
         for depth in range(len(outer), -1, -1):
@@ -12453,9 +12498,9 @@ class Workspace:
         unsupported = ("deploymentNodes", "customElements", "decisions", "views")
         self.skipped += filter(rest.get, unsupported)
 
-    def read_nodes(self, holder: object, key: str, parent: Draft | None) -> None:
+    def read_nodes(self, holder: object, key: str, parent: DraftElement | None) -> None:
         for node in field(holder, key, list):
-            draft = Draft(
+            draft = DraftElement(
                 name=field(node, "name", str),
                 kind=JSON_KINDS[key],
                 description=field(node, "description", str),
@@ -12477,7 +12522,7 @@ class Workspace:
 class Block(Record):
     """What stands between a pair of braces in the DSL."""
 
-    element: Draft | None = None
+    element: DraftElement | None = None
     scope: str = ""
     is_skipped: bool = False
 
@@ -12578,7 +12623,7 @@ class DslReader:
         return self.SKIPPED
 
     def relate(self, words: list[str], block: Block, place: str) -> None:
-        def end(word: str) -> Draft | str:
+        def end(word: str) -> DraftElement | str:
             means_this = word.lower() in ("this", "->")
             return block.element if block.element and means_this else word
 
@@ -12589,7 +12634,7 @@ class DslReader:
         self.workspace.relationships.append(link)
 
     def declare(self, kind: ElementKind, identifier: str, rest: list[str], block: Block) -> Block:
-        draft = Draft(name=rest[0], kind=kind, inside=block.element)
+        draft = DraftElement(name=rest[0], kind=kind, inside=block.element)
         keys = ["description", "technology", "tags"]
         if kind in ("person", "system"):
             keys.remove("technology")
@@ -12600,7 +12645,7 @@ class DslReader:
         self.workspace.add(draft, identifier)
         return Block(element=draft, scope=identifier or block.scope)
 
-    def describe(self, draft: Draft, keyword: str, rest: list[str]) -> bool:
+    def describe(self, draft: DraftElement, keyword: str, rest: list[str]) -> bool:
         """Set a property of an element. False if the statement is none."""
         if keyword == "description":
             draft.description = first_of(rest) or ""
@@ -12794,14 +12839,14 @@ def decisions_on(
     return sorted(scores, key=lambda decision: scores[decision])[::-1]  # of equals, the newest
 
 
-# ---- Owners --------------------------------------------------------------------------------------
+# ---- Code owners ---------------------------------------------------------------------------------
 # CODEOWNERS, as GitHub and GitLab read it.
 
 OWNER_FILES = (".github/CODEOWNERS", "CODEOWNERS", "docs/CODEOWNERS", ".gitlab/CODEOWNERS")
 OWNER_SECTION = r"\^?\[([^\]]+)\](?:\[\d+\])?(?=\s|$)"  # only GitLab has them
 
 
-class Ownership(Record):
+class CodeOwnersLine(Record):
     """One line of CODEOWNERS."""
 
     section: str
@@ -12837,7 +12882,7 @@ def owners_among(words: Sequence[str]) -> list[str]:
 
 
 @functools.lru_cache(maxsize=8)
-def parse_owners(name: str, text: str) -> tuple[list[Ownership], list[str]]:
+def parse_owners(name: str, text: str) -> tuple[list[CodeOwnersLine], list[str]]:
     """The lines of a CODEOWNERS file, and what was skipped."""
     if encoding_fault(text):
         return [], [f"{name}: {encoding_fault(text)}"]
@@ -12863,18 +12908,20 @@ def parse_owners(name: str, text: str) -> tuple[list[Ownership], list[str]]:
             continue
         parts = owner_pattern(pattern.lstrip("!"), gitlab)
         owners = owners or default_owners
-        entries.append(Ownership(section=section, parts=parts, owners=owners, excludes=excludes))
+        entries.append(
+            CodeOwnersLine(section=section, parts=parts, owners=owners, excludes=excludes)
+        )
     return entries, skipped
 
 
-def load_owners(checkout: Checkout) -> tuple[list[Ownership], list[str]]:
+def load_owners(checkout: Checkout) -> tuple[list[CodeOwnersLine], list[str]]:
     for name in OWNER_FILES:
         if os.path.isfile(checkout.path(name)):
             return parse_owners(name, read_text(checkout.path(name), MODEL_LIMIT))
     return [], []
 
 
-def owners_of(entries: Sequence[Ownership], path: str) -> list[str]:
+def owners_of(entries: Sequence[CodeOwnersLine], path: str) -> list[str]:
     """In each section the last match wins, and the sections add up."""
     from fnmatch import fnmatchcase
 
@@ -12943,30 +12990,30 @@ def describe_model(checkout: Checkout) -> ModelReport:
     }
 
 
-def word_element(element: ElementRow) -> str:
+def format_element(element: ElementRow) -> str:
     uses = f"uses {some(element['uses'], 6)}" if element["uses"] else ""
     facts = joined("; ", element["kind"], some(element["paths"], 3), uses)
     return joined(": ", f"{element['name']} ({facts})", one_line(element["description"], 120))
 
 
-def word_rule(rule: RuleRow) -> str:
+def format_rule(rule: RuleRow) -> str:
     title = rule["title"].rstrip(".")
     return one_line(f"[{rule['severity']}] {title}. {rule.get('suggestion', '')}", 240)
 
 
-def word_decision(decision: DecisionRow) -> str:
+def format_decision(decision: DecisionRow) -> str:
     number = decision["id"] if decision["id"][4:].isdigit() else ""  # else the path repeats it
     return joined(" ", number, f"{decision['title']} ({decision['status']}; {decision['path']})")
 
 
-def word_model(report: ModelReport) -> str:
+def format_model_report(report: ModelReport) -> str:
     children: dict[str, list[ElementRow]] = {}
     for element in report["elements"]:
         children.setdefault(element["parent"], []).append(element)
 
     def tree(parent: str, indent: str) -> Iterator[str]:
         for element in children.get(parent, ()):
-            yield f"{indent}- {word_element(element)}"
+            yield f"{indent}- {format_element(element)}"
             yield from tree(element["name"], indent + "  ")
 
     origin = MODEL_FILE
@@ -12975,8 +13022,8 @@ def word_model(report: ModelReport) -> str:
     heading = paint(f"## {count(len(report['elements']), 'element')} ({origin})", "heading")
     return paragraphs(
         "\n".join([heading, *tree("", "")]),
-        listing("Rules", [word_rule(rule) for rule in report["rules"]]),
-        listing("Decisions", [word_decision(decision) for decision in report["decisions"]]),
+        listing("Rules", [format_rule(rule) for rule in report["rules"]]),
+        listing("Decisions", [format_decision(decision) for decision in report["decisions"]]),
         listing("Skipped", report["skipped"]),
     )
 
@@ -13078,7 +13125,7 @@ def module_parts(module: str, path: str) -> list[str]:
     return bare.strip("/").split("/")
 
 
-class Inspection:
+class CheckedFile:
     """One file's text, as the rules see it."""
 
     def __init__(self, model: Model, resolver: Resolver, path: str, text: str) -> None:
@@ -13155,7 +13202,7 @@ class Inspection:
         ]
 
 
-def added_violations(rule: Rule, before: Inspection | None, after: Inspection) -> list[Violation]:
+def added_violations(rule: Rule, before: CheckedFile | None, after: CheckedFile) -> list[Violation]:
     """The violations in `after` that `before` did not have."""
     new = after.violations(rule)
     if not new or not before:
@@ -13174,7 +13221,7 @@ def added_violations(rule: Rule, before: Inspection | None, after: Inspection) -
     return added
 
 
-class Inspector:
+class RuleChecker:
     """Applies a model's rules to files. A rule that runs away is given up on, with an error."""
 
     def __init__(self, model: Model) -> None:
@@ -13182,8 +13229,8 @@ class Inspector:
         self.resolver = model.resolver()
         self.errors: dict[Rule, str] = {}
 
-    def inspect(self, path: str, text: str | None) -> Inspection | None:
-        return None if text is None else Inspection(self.model, self.resolver, path, text)
+    def inspect(self, path: str, text: str | None) -> CheckedFile | None:
+        return None if text is None else CheckedFile(self.model, self.resolver, path, text)
 
     def added(
         self, path: str, old: str | None, new: str | None, rules: Iterable[Rule], origin: str = ""
@@ -13236,14 +13283,14 @@ def is_checked(rule: Rule, text: str | None, is_changed: bool) -> bool:
 
 
 def violations_since(
-    inspector: Inspector,
+    checker: RuleChecker,
     base: str,
     origins: Mapping[str, str],
     found: list[Violation],
     staged: bool,
 ) -> list[Violation]:
     """Those of some violations that a commit did not have."""
-    checkout = inspector.model.checkout
+    checkout = checker.model.checkout
     rules: dict[str, list[Rule]] = {}
     for violation in found:
         if violation.path in origins:
@@ -13252,7 +13299,7 @@ def violations_since(
     added = []
     for name, text in file_texts(checkout, list(rules), staged):
         before = "" if text is None else text_in_blob(old.get(origins[name]))
-        added += inspector.added(name, before, text, unique(rules[name]), origins[name])
+        added += checker.added(name, before, text, unique(rules[name]), origins[name])
     return added
 
 
@@ -13269,7 +13316,7 @@ def check(
 
     A protected file is one if it differs from that, or else from HEAD.
     """
-    inspector = Inspector(load_model(checkout))
+    checker = RuleChecker(load_model(checkout))
     base = "" if since is None else fork_point(checkout, since)
     find_origins = staged_origins if staged else origins_on_disk
     origins = find_origins(checkout, base) if base else {}
@@ -13278,7 +13325,7 @@ def check(
     if paths:
         names = among_paths(checkout, names, paths, staged)
 
-    rules_by_file = {name: rules_for(inspector.model, name) for name in names}
+    rules_by_file = {name: rules_for(checker.model, name) for name in names}
     ruled = [name for name in names if rules_by_file[name]]
     found = []
     skipped = []
@@ -13288,28 +13335,28 @@ def check(
             skipped.append(f"{one_line(name)} was not checked: {encoding_fault(text)}")
         rules = [rule for rule in rules_by_file[name] if is_checked(rule, text, name in changed)]
         before = "" if text is None else None  # a deleted file was there; any other counts as new
-        found += inspector.added(name, before, text, rules)
-    violations = violations_since(inspector, base, origins, found, staged) if base else found
+        found += checker.added(name, before, text, rules)
+    violations = violations_since(checker, base, origins, found, staged) if base else found
     violations.sort(key=lambda violation: (violation.path, violation.line))
     return {
         "violations": [violation.row() for violation in violations],
         "existing": len(found) - len(violations),
         "checked": len(ruled),
         "skipped": skipped,
-        "errors": list(inspector.errors.values()),
+        "errors": list(checker.errors.values()),
     }
 
 
-def word_offence(violation: ViolationRow) -> str:
+def format_offence(violation: ViolationRow) -> str:
     what = f"[{violation['severity']}] {violation['rule']} ({violation['found']})."
     return joined(" ", what, violation["suggestion"])
 
 
-def word_violation(violation: ViolationRow) -> str:
-    return f"{one_line(violation['path'])}:{violation['line']}: {word_offence(violation)}"
+def format_violation(violation: ViolationRow) -> str:
+    return f"{one_line(violation['path'])}:{violation['line']}: {format_offence(violation)}"
 
 
-def word_tally(report: CheckReport) -> str:
+def format_tally(report: CheckReport) -> str:
     found = count(len(report["violations"]), "violation")
     tally = f"{found} in the {count(report['checked'], 'file')} that rules apply to."
     older = f"Left out: {count(report['existing'], 'older one')}." if report["existing"] else ""
@@ -13317,11 +13364,11 @@ def word_tally(report: CheckReport) -> str:
     return "\n".join([*capped(skipped, 20), joined(" ", tally, older)])
 
 
-def word_check(report: CheckReport, most: int = 100_000) -> str:
-    return "\n".join([*map(word_violation, report["violations"][:most]), word_tally(report)])
+def format_check(report: CheckReport, most: int = 100_000) -> str:
+    return "\n".join([*map(format_violation, report["violations"][:most]), format_tally(report)])
 
 
-def word_annotations(report: CheckReport) -> str:
+def format_annotations(report: CheckReport) -> str:
     """As workflow commands, which GitHub Actions shows on a pull request's lines."""
 
     def escaped(text: str, special: str = "%\r\n:,") -> str:
@@ -13331,9 +13378,9 @@ def word_annotations(report: CheckReport) -> str:
     for each in report["violations"]:
         level = "error" if each["severity"] in blocking(os.environ.get) else "warning"
         place = f"file={escaped(each['path'])},line={each['line']},title={escaped(each['rule'])}"
-        message = escaped(word_offence(each), "%\r\n")
+        message = escaped(format_offence(each), "%\r\n")
         lines.append(f"::{level} {place}::{message}")
-    return "\n".join([*lines, word_tally(report)])
+    return "\n".join([*lines, format_tally(report)])
 
 
 # ==== Work ========================================================================================
@@ -13374,7 +13421,7 @@ def holds_tokens(*texts: str) -> bool:
     return any(mask_tokens(text) != text for text in texts)
 
 
-def word_masking(report: Masking) -> str:
+def format_masking(report: Masking) -> str:
     return MASKED if report.get("masked") else ""
 
 
@@ -13505,8 +13552,8 @@ def same_title(a: Memory, b: Memory) -> bool:
     in_content = set(stems_of(a.content).split()) | FILLER
     if all(stem(word) in in_content for word in ours + theirs):
         return True
-    topic, _, claim = b.title.partition(": ")
-    return same_statement(ours, theirs) or same_statement(ours, said_in(f"{claim} {topic}"))
+    topic, _, write = b.title.partition(": ")
+    return same_statement(ours, theirs) or same_statement(ours, said_in(f"{write} {topic}"))
 
 
 def same_fact(a: Memory, b: Memory) -> bool:
@@ -14011,7 +14058,7 @@ class Memories:
         return "unchanged" if result.row() == known.row() else "updated"
 
 
-def word_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
+def format_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
     """One line, on which what an agent wrote stays data."""
     paths = [re.sub(r"(/\*)?/\*\*$", "/", pin[1:]) for pin in memory["pins"] if pin[:1] == "/"]
     kind = joined(" on ", memory["kind"], memory["element"] or some(paths, 2))
@@ -14024,17 +14071,17 @@ def word_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
     return f"[{kind}] {quote(memory['title'])}: {quote(memory['content'], limit)} ({source})"
 
 
-def word_memories(report: MemoriesReport, limit: int = CONTENT_LIMIT) -> str:
+def format_memories(report: MemoriesReport, limit: int = CONTENT_LIMIT) -> str:
     if not report["memories"]:
         return "No memories found. `archie memory add` or the remember tool stores one."
-    return "\n".join(f"- {word_memory(memory, limit)}" for memory in report["memories"])
+    return "\n".join(f"- {format_memory(memory, limit)}" for memory in report["memories"])
 
 
-def word_remembered(report: RememberReport) -> str:
+def format_remembered(report: RememberReport) -> str:
     title = quote(report["title"])
     if report["deduplicated"]:
         text = f"Already known as {title} ({report['id']}), so that was confirmed (deduplicated)."
-        return joined(" ", text, word_masking(report))
+        return joined(" ", text, format_masking(report))
     text = f"Remembered {title} as {report['id']}."
     if report["supersedes"]:
         text += f" It supersedes {report['supersedes']}."
@@ -14042,30 +14089,30 @@ def word_remembered(report: RememberReport) -> str:
         pairs = zip(report["similarTo"], report["similarIds"])
         similar = some([f"{quote(other)} ({other_id})" for other, other_id in pairs])
         text += f" It is similar to {similar}; if that is now wrong, supersede it (similarTo)."
-    return joined(" ", text, word_masking(report))
+    return joined(" ", text, format_masking(report))
 
 
-def word_shown(report: ShownMemory) -> str:
-    def word_link(link: LinkRow) -> str:
+def format_shown(report: ShownMemory) -> str:
+    def format_link(link: LinkRow) -> str:
         return f"{quote(link['name'])} ({link['kind'] or 'nothing by that name yet'})"
 
     return paragraphs(
-        word_memory(report),
-        listing("Links to", [word_link(link) for link in report["links"]]),
+        format_memory(report),
+        listing("Links to", [format_link(link) for link in report["links"]]),
         listing("Linked from", [quote(title) for title in report["backlinks"]]),
-        listing("Supersedes", [word_memory(old) for old in report["history"]]),
+        listing("Supersedes", [format_memory(old) for old in report["history"]]),
     )
 
 
-def word_touched(report: MemoryRow) -> str:
+def format_touched(report: MemoryRow) -> str:
     revived = some(report.get("revived", []))
     again = revived and f"What it superseded stands again, unless you forget that too: {revived}."
     return joined(" ", f"{quote(report['title'])} ({report['id']}) is {report['state']}.", again)
 
 
-def word_imported(report: ImportReport) -> str:
+def format_imported(report: ImportReport) -> str:
     counts = "{imported} imported, {updated} updated, {unchanged} unchanged.".format_map(report)
-    return joined(" ", counts, word_masking(report))
+    return joined(" ", counts, format_masking(report))
 
 
 # ---- Memory exports ------------------------------------------------------------------------------
@@ -14218,7 +14265,7 @@ class Lease(Record):
         return {**row, "machine": self.machine, "user": self.user} if self.origin else row
 
 
-def word_machine(held: LeaseRow | Conflict) -> str:
+def format_machine(held: LeaseRow | Conflict) -> str:
     """Where a teammate's lease is held, to follow its holder's name."""
     if "machine" not in held:
         return ""
@@ -14513,7 +14560,7 @@ class Desk:
     def find_local_lease(self, prefix: str | None) -> Lease:
         lease = self.find_lease(prefix)
         if lease.origin:
-            cause = f"{lease.id} was opened{word_machine(lease.row())}"
+            cause = f"{lease.id} was opened{format_machine(lease.row())}"
             raise ArchieError(f"{cause}; only that machine can change it")
         return lease
 
@@ -14528,7 +14575,7 @@ REMOTE_TIME = 3.5  # seconds that someone waits for one call to the remote
 BULK_TIME = 60.0  # that `sync` waits for a transfer of the whole state
 CHAIN = 50  # commits after which the ref's history starts afresh
 PACK_LIMIT = 300  # files of fetched and written objects, after which they are dropped
-PARCEL_LIMIT = 256 << 10  # bytes
+SYNC_FILE_LIMIT = 256 << 10  # bytes
 EXCHANGE_LIMIT = 64 << 20  # bytes that are read at once
 UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
@@ -14559,7 +14606,7 @@ def shared_remote(checkout: Checkout) -> str:
     return switch[1].strip() if switch else ""
 
 
-def word_git_failure(output: bytes) -> str:
+def format_git_failure(output: bytes) -> str:
     text = mask_labelled(output.decode(errors="replace"))
     if re.search("could not read (?:Username|Password)|Authentication failed|publickey", text):
         return (
@@ -14610,7 +14657,7 @@ class Remote:
                 if process.returncode is None:
                     os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
-            raise RemoteError(word_git_failure(errors))
+            raise RemoteError(format_git_failure(errors))
         return os.fsdecode(output)
 
     def held(self) -> str:
@@ -14647,7 +14694,7 @@ class Remote:
         room = EXCHANGE_LIMIT
         for name, line in zip(ids, self.git("cat-file", "--batch-check", feed=feed).splitlines()):
             kind, size = line.split()[-2:]
-            if kind == b"blob" and int(size) <= min(PARCEL_LIMIT, room):
+            if kind == b"blob" and int(size) <= min(SYNC_FILE_LIMIT, room):
                 small[name] = ids[name]
                 room -= int(size)
         contents = git_objects(self.checkout.root, list(small.values()), variables=self.variables)
@@ -14680,11 +14727,11 @@ class Remote:
         self.call(*PUSH, condition, self.name, f"{new}:{TEAM_REF}", is_bulky=is_bulky)
 
 
-# ---- Parcels -------------------------------------------------------------------------------------
+# ---- Sync files ----------------------------------------------------------------------------------
 # The ref's files: `machines/ID.json` holds one machine's leases, and `memories/XX/ID.json` one
 # memory or the fact that it is forgotten. Each is a line of JSON. Nothing else leaves a machine.
 
-PARCEL_FORMAT = 1
+SYNC_FILE_FORMAT = 1
 SHARED_LEASES = 100  # of one machine
 SKEW = 300  # seconds by which a teammate's clock may be behind, where that cannot be told
 LEASE_STATES: Sequence[LeaseState] = ("active", "expired", "finished", "cancelled")
@@ -14692,18 +14739,18 @@ VERDICTS: Sequence[Verdict] = ("allow", "warn", "deny")
 
 
 def packed(fields: Mapping[str, object]) -> str:
-    return json.dumps({"v": PARCEL_FORMAT, **fields}, sort_keys=True)
+    return json.dumps({"v": SYNC_FILE_FORMAT, **fields}, sort_keys=True)
 
 
 def unpacked(data: bytes) -> Json:
     if not data:
-        raise ArchieError(f"it is empty, or larger than {PARCEL_LIMIT >> 10} KB")
-    parcel = parse_json(data.decode(errors="replace"), "it is damaged")
-    if field(parcel, "v", int) > PARCEL_FORMAT:
+        raise ArchieError(f"it is empty, or larger than {SYNC_FILE_LIMIT >> 10} KB")
+    sync_file = parse_json(data.decode(errors="replace"), "it is damaged")
+    if field(sync_file, "v", int) > SYNC_FILE_FORMAT:
         raise ArchieError("it is from a newer Archie; update this one")
-    if field(parcel, "v", int) != PARCEL_FORMAT:
+    if field(sync_file, "v", int) != SYNC_FILE_FORMAT:
         raise ArchieError("it is damaged: it has no version")
-    return dict(parcel)
+    return dict(sync_file)
 
 
 def outgoing(text: str, limit: int) -> str:
@@ -14726,7 +14773,7 @@ def packed_memory(memory: Memory) -> str:
     return packed({"memory": fields, "revision": memory.revision})
 
 
-def memory_parcel(memories: Memories, memory_id: str) -> str:
+def memory_sync_file(memories: Memories, memory_id: str) -> str:
     memory = memories.by_id(memory_id)
     if memory:
         return packed_memory(memory)
@@ -14754,17 +14801,17 @@ def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> M
     )
 
 
-def take_memory(memories: Memories, parcel: Json) -> None:
+def take_memory(memories: Memories, sync_file: Json) -> None:
     """Merge a teammate's copy of a memory. Only what this one adds to it is left to be sent."""
-    if "forgotten" in parcel:
-        memory_id = one_line(field(parcel, "forgotten", str), 40)
-        heir = one_line(field(parcel, "heir", str), 40)
+    if "forgotten" in sync_file:
+        memory_id = one_line(field(sync_file, "forgotten", str), 40)
+        heir = one_line(field(sync_file, "heir", str), 40)
         memories.bury(memory_id, max(heir, memories.grave_of(memory_id) or ""))
         if memories.grave_of(memory_id) == heir:
             memories.mark_sent(memory_id)
         return
-    theirs = exported_memory(parcel.get("memory"))
-    theirs.revision = field(parcel, "revision", int)
+    theirs = exported_memory(sync_file.get("memory"))
+    theirs.revision = field(sync_file, "revision", int)
     if memories.grave_of(theirs.id) is not None:  # forgetting always wins
         memories.mark_unsent(theirs.id)
         return
@@ -14817,13 +14864,13 @@ def target_from(entry: object) -> Target:
     return Target(name=name, lineage=lineage, patterns=lines("patterns", ELEMENT_LIMIT))
 
 
-def leases_from(parcel: Json, origin: str, last_look: float) -> list[Lease]:
-    """A machine's leases. Its parcel was written since the last look, whatever its clock says."""
+def leases_from(sync_file: Json, origin: str, last_look: float) -> list[Lease]:
+    """A machine's leases. Its file was written since the last look, whatever its clock says."""
     now = time.time()
-    written = moment_in(parcel, "written")
+    written = moment_in(sync_file, "written")
     arrived = min(now, max(written + SKEW, last_look))
     leases = []
-    for entry in field(parcel, "leases", list)[:SHARED_LEASES]:
+    for entry in field(sync_file, "leases", list)[:SHARED_LEASES]:
         if not re.fullmatch(r"w-[0-9a-z]{1,32}", field(entry, "id", str)):
             raise ArchieError("it is damaged: a lease has no id")
         heartbeat = min(moment_in(entry, "heartbeat"), written)
@@ -14841,8 +14888,8 @@ def leases_from(parcel: Json, origin: str, last_look: float) -> list[Lease]:
             heartbeat=min(heartbeat, now),
             lapses=arrived - (written - heartbeat) + LEASE_TIME,
             origin=origin,
-            machine=one_line(field(parcel, "machine", str), 80),
-            user=one_line(field(parcel, "user", str), 80),
+            machine=one_line(field(sync_file, "machine", str), 80),
+            user=one_line(field(sync_file, "user", str), 80),
         )
         leases.append(lease)
     return leases
@@ -14853,7 +14900,7 @@ def leases_from(parcel: Json, origin: str, last_look: float) -> list[Lease]:
 # changed there, and then moves the ref by compare-and-swap. Whoever loses that takes in again.
 
 RACE_TIME = 60.0  # seconds for which a machine keeps trying while others get in first
-ABSENCE = 7 * 86400  # after which a machine's parcel is dropped
+ABSENCE = 7 * 86400  # after which a machine's file is dropped
 UNTOLD = "Teammates will hear of this at the next exchange that works"
 SHARED = (
     "work sessions (agent name, git user name, host name, task, targets, gate, state, heartbeat, "
@@ -14966,7 +15013,7 @@ class Team:
         self.fault = self.last.fault if self.name else ""
         return self.warning()
 
-    def parcel(self, name: str) -> str | None:
+    def sync_file(self, name: str) -> str | None:
         sql = "SELECT body FROM parcels WHERE project = ? AND name = ?"
         body: str | None = self.db.value(sql, self.project, name)
         return body
@@ -14978,7 +15025,7 @@ class Team:
             self.db.write("INSERT INTO parcels VALUES (?, ?, ?, ?)", *row)
 
     def skipped(self) -> dict[str, str]:
-        """The parcels that cannot be read, each with the cause."""
+        """The files that cannot be read, each with the cause."""
         sql = "SELECT name, fault FROM parcels WHERE project = ? AND fault != ''"
         return dict(self.db.rows(sql, self.project))
 
@@ -15025,7 +15072,7 @@ class Team:
         return changes
 
     def take_all(self, changes: Mapping[str, bytes | None]) -> None:
-        """Leases outlast their parcel: a deleted ref must not free what is held."""
+        """Leases outlast their file: a deleted ref must not free what is held."""
         memories = self.desk.memories
         lacks_some = False
         if not self.last.tip:  # what then arrives is struck off
@@ -15044,17 +15091,17 @@ class Team:
             memories.mark_all_unsent()
 
     def take(self, name: str, data: bytes) -> bool:
-        """Merge one parcel. False if it cannot be read."""
+        """Merge one file. False if it cannot be read."""
         body = data.decode(errors="replace").strip()
-        if body and body == self.parcel(name):
+        if body and body == self.sync_file(name):
             return True
         try:
-            parcel = unpacked(data)
+            sync_file = unpacked(data)
             machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
             if machine:
-                self.take_leases(machine[1], leases_from(parcel, machine[1], self.last.at))
+                self.take_leases(machine[1], leases_from(sync_file, machine[1], self.last.at))
             elif name.startswith("memories/"):
-                take_memory(self.desk.memories, parcel)
+                take_memory(self.desk.memories, sync_file)
             else:
                 raise ArchieError("it is of an unknown kind; a newer Archie may read it")
         except ArchieError as error:
@@ -15073,7 +15120,7 @@ class Team:
 
     def last_heartbeat(self, lease: Lease) -> float:
         """As the team knows it."""
-        own = json.loads(self.parcel(f"machines/{self.last.machine}.json") or "{}")
+        own = json.loads(self.sync_file(f"machines/{self.last.machine}.json") or "{}")
         entries = [
             each for each in field(own, "leases", list) if field(each, "id", str) == lease.id
         ]
@@ -15085,13 +15132,13 @@ class Team:
         leases = [lease for lease in self.desk.leases.recent_own() if shares(lease.root)]
         entries = list(map(lease_entry, leases[:SHARED_LEASES]))
         sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
-        return [entry for entry, size in zip(entries, sizes) if size < PARCEL_LIMIT - 2000]
+        return [entry for entry, size in zip(entries, sizes) if size < SYNC_FILE_LIMIT - 2000]
 
-    def machine_parcel(self, name: str) -> str | None:
+    def machine_sync_file(self, name: str) -> str | None:
         """This machine's, if it has anything new to say."""
         leases = self.own_leases()
         is_sharing = bool(shared_remote(self.desk.checkout))
-        old = json.loads(self.parcel(name) or "{}")
+        old = json.loads(self.sync_file(name) or "{}")
         if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
             return None
         user = git(self.desk.checkout.root, "config", "user.name", check=False)
@@ -15099,7 +15146,7 @@ class Team:
         return packed({**who, "written": int(time.time()), "sharing": is_sharing, "leases": leases})
 
     def news(self, unsent: Mapping[str, str]) -> dict[str, str | None]:
-        """The parcels to write, and with None those to drop."""
+        """The files to write, and with None those to drop."""
         skipped = self.skipped()
 
         def free_name(stem: str) -> str:
@@ -15112,10 +15159,10 @@ class Team:
         for memory_id, text in unsent.items():
             digest = digest_of(memory_id)
             name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
-            if text != self.parcel(name):
+            if text != self.sync_file(name):
                 files[name] = text
         own = free_name(f"machines/{self.last.machine}")
-        said = self.machine_parcel(own)
+        said = self.machine_sync_file(own)
         if not said:
             return files
         machines = self.machines()
@@ -15127,7 +15174,7 @@ class Team:
         began = time.monotonic()
         memories = self.desk.memories
         unsent = [] if self.is_leaving else memories.unsent()
-        before = {each: memory_parcel(memories, each) for each in unsent}
+        before = {each: memory_sync_file(memories, each) for each in unsent}
         files = self.news(before)
         tip = self.remote.commit(self.last.tip, files) if files else self.last.tip
         try:
@@ -15143,7 +15190,7 @@ class Team:
                 for name, text in files.items():
                     self.mirror(name, text)
                 for memory_id in unsent:
-                    if memory_parcel(memories, memory_id) == before[memory_id]:
+                    if memory_sync_file(memories, memory_id) == before[memory_id]:
                         memories.mark_sent(memory_id)
                 self.note(replace(self.last, tip=tip))
             self.remote.hold(tip)
@@ -15247,7 +15294,7 @@ def disable_sharing(desk: Desk) -> SyncReport:
     return team.report("Sharing is off. Memories that were shared stay with the team.")
 
 
-def word_sync(report: SyncReport) -> str:
+def format_sync(report: SyncReport) -> str:
     counts = f"Sent {count(report['sent'], 'change')} and received {report['received']}."
     team = f"The team has {count(report['machines'], 'machine')}."
     skipped = f"Skipped {count(report['skipped'], 'file')}; see `archie doctor`."
@@ -15353,7 +15400,7 @@ def elements_meant(model: Model, task: str) -> list[Target]:
     return [model.targets[elements[key].name] for key in best if scores[key] >= enough][:3]
 
 
-class Aim(Record):
+class TaskTargets(Record):
     """What a task is about."""
 
     targets: Sequence[Target]
@@ -15390,25 +15437,25 @@ def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -
     return spelled + [target for target in named if not any(map(target.meets, spelled))]
 
 
-def aim_of(model: Model, task: str, given: Sequence[Target] = ()) -> Aim:
+def targets_of_task(model: Model, task: str, given: Sequence[Target] = ()) -> TaskTargets:
     """The targets that are given, or else named in the task, or else guessed."""
     index = FileIndex(model.checkout)
     scores = index.ranking(task)
     if given:
         inside_first = sorted(scores, key=lambda path: not covers(patterns_of(given), path))
-        return Aim(targets=given, likely=inside_first[:LIKELY])
+        return TaskTargets(targets=given, likely=inside_first[:LIKELY])
     likely = list(scores)[:LIKELY]
     named = targets_named(model, task, index, first_of(likely))
     if named:
-        return Aim(targets=named, likely=likely)
+        return TaskTargets(targets=named, likely=likely)
     guess = list(map(file_target, guess_among(scores))) or elements_meant(model, task)
-    return Aim(targets=guess, likely=likely, guessed=True)
+    return TaskTargets(targets=guess, likely=likely, guessed=True)
 
 
-def widened(model: Model, aim: Aim) -> list[Target]:
+def widened(model: Model, task_targets: TaskTargets) -> list[Target]:
     """Its targets, with guessed files widened to their elements."""
-    elements = model.elements_in(aim.targets) if aim.guessed else []
-    return [model.targets[element.name] for element in elements] or list(aim.targets)
+    elements = model.elements_in(task_targets.targets) if task_targets.guessed else []
+    return [model.targets[element.name] for element in elements] or list(task_targets.targets)
 
 
 def given_targets(model: Model, elements: Sequence[str], paths: Sequence[str]) -> list[Target]:
@@ -15471,8 +15518,8 @@ def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[C
     return conflicts
 
 
-def word_conflict(conflict: Conflict) -> str:
-    who = f"{quote(conflict['agent'], 60)} ({conflict['session']}{word_machine(conflict)})"
+def format_conflict(conflict: Conflict) -> str:
+    who = f"{quote(conflict['agent'], 60)} ({conflict['session']}{format_machine(conflict)})"
     lease = "an exclusive lease" if conflict["exclusive"] else "a lease"
     if conflict["guessed"]:
         lease = "a guessed lease"
@@ -15480,13 +15527,13 @@ def word_conflict(conflict: Conflict) -> str:
     return f"{who} holds {lease} on {target} for {quote(conflict['task'], 120)}"
 
 
-def word_holders(conflicts: Iterable[Conflict]) -> list[str]:
+def format_holders(conflicts: Iterable[Conflict]) -> list[str]:
     """One line for each lease, however many of its targets conflict."""
     by_lease: dict[str, list[Conflict]] = {}
     for conflict in conflicts:
         by_lease.setdefault(conflict["session"], []).append(conflict)
     return [
-        word_conflict({**found[0], "target": some([each["target"] for each in found], 3)})
+        format_conflict({**found[0], "target": some([each["target"] for each in found], 3)})
         for found in by_lease.values()
     ]
 
@@ -15527,7 +15574,7 @@ def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
 
 def work_around(desk: Desk, targets: Sequence[Target]) -> list[str]:
     """Who else is in these targets, with a lease or without."""
-    return word_holders(conflicts_with(targets, desk.rivals())) + undeclared_edits(desk, targets)
+    return format_holders(conflicts_with(targets, desk.rivals())) + undeclared_edits(desk, targets)
 
 
 def context_of(
@@ -15551,7 +15598,7 @@ def context_of(
     }
 
 
-def word_rule_reason(rule: RuleRow) -> str:
+def format_rule_reason(rule: RuleRow) -> str:
     reason = f"{rule['severity']} rule {quote(rule['title'])} applies"
     return joined(". ", reason, one_line(rule.get("suggestion", ""), 200))
 
@@ -15561,7 +15608,7 @@ def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> l
     is_written = opens or (wanted.exclusive and wanted.link)
     with desk.db.transaction() if is_written else contextlib.nullcontext():
         conflicts = conflicts_with(wanted.targets, desk.rivals())
-        wanted.reasons = capped([*word_holders(conflicts), *warnings], 10)
+        wanted.reasons = capped([*format_holders(conflicts), *warnings], 10)
         wanted.gate = "warn" if wanted.reasons else "allow"
         if is_barred(wanted, conflicts):
             wanted.gate = "deny"
@@ -15604,40 +15651,40 @@ def gate(
     as_given = task
     task = checked_task(task)
     model = load_model(desk.checkout)
-    aim = aim_of(model, task, given_targets(model, elements, paths))
-    if exclusive and not aim.targets:
+    task_targets = targets_of_task(model, task, given_targets(model, elements, paths))
+    if exclusive and not task_targets.targets:
         cause = "an exclusive lease needs a target, and the task matches none"
         raise ArchieError(f"{cause}; name elements or paths")
-    rules = [rule.row() for rule in model.rules_on(aim.targets)]
+    rules = [rule.row() for rule in model.rules_on(task_targets.targets)]
     severe = [rule for rule in rules if rule["severity"] in ("critical", "high")]
-    warnings = undeclared_edits(desk, aim.targets) + list(map(word_rule_reason, severe))
+    warnings = undeclared_edits(desk, task_targets.targets) + list(map(format_rule_reason, severe))
 
     wanted = Lease(
         agent=one_line(mask_tokens(agent) or desk.author(), 80),
         task=task,
-        exclusive=exclusive and not aim.guessed,
-        guessed=aim.guessed,
-        targets=aim.targets,
+        exclusive=exclusive and not task_targets.guessed,
+        guessed=task_targets.guessed,
+        targets=task_targets.targets,
         link=desk.caller,
         root=desk.checkout.root,
     )
     conflicts = arbitrate(desk, wanted, warnings, opens=lease)
-    context = context_of(desk, model, aim.targets, task)
+    context = context_of(desk, model, task_targets.targets, task)
     if wanted.id:
         desk.memories.serve(wanted.id, context["memories"])
 
-    reasons = word_holders(conflicts) + warnings
-    if not aim.targets:
+    reasons = format_holders(conflicts) + warnings
+    if not task_targets.targets:
         reasons.append(NO_TARGET)
-    elif exclusive and aim.guessed:
+    elif exclusive and task_targets.guessed:
         reasons.append(NOT_EXCLUSIVE)
     return {
         "session": wanted.id or None,
         "gate": wanted.gate,
         "reasons": reasons,
         "targets": wanted.target_names(),
-        "guessed": aim.guessed and bool(aim.targets),
-        "likely": list(aim.likely),
+        "guessed": task_targets.guessed and bool(task_targets.targets),
+        "likely": list(task_targets.likely),
         "leased": wanted.target_names() if wanted.id else [],
         "conflicts": conflicts,
         "masked": bool(wanted.id) and holds_tokens(as_given, agent),
@@ -15679,7 +15726,7 @@ def list_work(desk: Desk, everything: bool = False) -> LeasesReport:
     return {"sessions": [lease.row() for lease in leases]}
 
 
-def word_context(report: Context, most: int) -> str:
+def format_context(report: Context, most: int) -> str:
     """Only what an agent can act on: an element's name and folder alone tell it nothing."""
     names = {element["name"] for element in report["elements"]}
     described = [
@@ -15687,10 +15734,10 @@ def word_context(report: Context, most: int) -> str:
         for each in report["elements"]
         if each["description"] and each["parent"] not in names
     ]
-    decisions = [word_decision(decision) for decision in report["decisions"]]
-    memories = [word_memory(memory, 320) for memory in report["memories"]]
+    decisions = [format_decision(decision) for decision in report["decisions"]]
+    memories = [format_memory(memory, 320) for memory in report["memories"]]
     return paragraphs(
-        listing("Rules", [word_rule(rule) for rule in report["rules"]], most),
+        listing("Rules", [format_rule(rule) for rule in report["rules"]], most),
         listing("What others learned here", memories, most),
         listing("Decisions", decisions, min(most, 4)),
         listing("Elements", described, min(most, 4)),
@@ -15698,9 +15745,9 @@ def word_context(report: Context, most: int) -> str:
     )
 
 
-def word_architecture(report: Context, most: int) -> str:
-    elements = listing("Elements", [word_element(each) for each in report["elements"]], most)
-    return paragraphs(elements, word_context({**report, "elements": []}, most))
+def format_architecture(report: Context, most: int) -> str:
+    elements = listing("Elements", [format_element(each) for each in report["elements"]], most)
+    return paragraphs(elements, format_context({**report, "elements": []}, most))
 
 
 def fitted(word: Callable[[int], str]) -> str:
@@ -15712,7 +15759,7 @@ def fitted(word: Callable[[int], str]) -> str:
     return word(1)
 
 
-def word_outcome_of(report: Briefing) -> str:
+def format_outcome_of(report: Briefing) -> str:
     targets = one_line(some(report["targets"], 8), 600) or "nothing"
     if report["session"]:
         outcome = f"Work session {report['session']} is open, with leases on: {targets}."
@@ -15730,42 +15777,42 @@ def word_outcome_of(report: Briefing) -> str:
     return f"{outcome} Likely files there: {some(new)}." if new else outcome
 
 
-def word_briefing(report: Briefing) -> str:
+def format_briefing(report: Briefing) -> str:
     verdict = report["gate"]
     head = f"Gate: {paint(verdict, verdict)}."
-    head = joined(" ", head, word_outcome_of(report), word_masking(report))
+    head = joined(" ", head, format_outcome_of(report), format_masking(report))
     title = {"allow": "Notes", "warn": "Address each of these before you edit", "deny": "Reasons"}
 
     def word(most: int) -> str:
         reasons = listing(title[verdict], report["reasons"], most + 2)
-        unsaid = [rule for rule in report["rules"] if word_rule_reason(rule) not in reasons]
+        unsaid = [rule for rule in report["rules"] if format_rule_reason(rule) not in reasons]
         rest: Briefing = {**report, "rules": unsaid}
-        return paragraphs(head, reasons, word_context(rest, most))
+        return paragraphs(head, reasons, format_context(rest, most))
 
     return fitted(word)
 
 
-def word_lease(lease: LeaseRow) -> str:
+def format_lease(lease: LeaseRow) -> str:
     names = list(map(quote, lease["leased"])) if "machine" in lease else lease["leased"]
     held = some(names) or "nothing"
     if lease["exclusive"]:
         held += " (exclusive)"
     elif lease["guessed"] and lease["leased"]:
         held += " (guessed)"
-    opened = f"{lease['session']}{word_machine(lease)}"
+    opened = f"{lease['session']}{format_machine(lease)}"
     state = f"{opened} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
     return f"{state}: {quote(lease['agent'])} on {held}, for {quote(lease['task'], 120)}"
 
 
-def word_leases(report: LeasesReport) -> str:
+def format_leases(report: LeasesReport) -> str:
     if not report["sessions"]:
         return (
             "No work sessions. `archie lease start TASK` or the start_work_session tool opens one."
         )
-    return "\n".join(map(word_lease, report["sessions"][-200:]))
+    return "\n".join(map(format_lease, report["sessions"][-200:]))
 
 
-def word_state(report: StateReport) -> str:
+def format_state(report: StateReport) -> str:
     return joined("\n", f"{report['session']} is {report['state']}.", report.get("note"))
 
 
@@ -15840,7 +15887,7 @@ def impact(desk: Desk, subject: str) -> ImpactReport:
     }
 
 
-def word_impact(report: ImpactReport) -> str:
+def format_impact(report: ImpactReport) -> str:
     is_itself = report["elements"] == [report["target"]]
     facts = {
         "Elements": [] if is_itself else report["elements"] or ["none covers it"],
@@ -15864,8 +15911,8 @@ def word_impact(report: ImpactReport) -> str:
 def plan(desk: Desk, task: str) -> PlanReport:
     task = checked_task(task)
     model = load_model(desk.checkout)
-    aim = aim_of(model, task)
-    targets = widened(model, aim)
+    task_targets = targets_of_task(model, task)
+    targets = widened(model, task_targets)
     rings = {target: dependents(model, target) for target in targets}
 
     def order(target: Target) -> tuple[int, str]:
@@ -15884,14 +15931,14 @@ def plan(desk: Desk, task: str) -> PlanReport:
     around = targets + [model.targets[name] for name in sorted(neighbours)]
     return {
         "task": task,
-        "guessed": aim.guessed,
-        "likely": list(aim.likely),
+        "guessed": task_targets.guessed,
+        "likely": list(task_targets.likely),
         "steps": steps,
         "in_progress": work_around(desk, around),
     }
 
 
-def word_plan(report: PlanReport) -> str:
+def format_plan(report: PlanReport) -> str:
     def word(most: int) -> str:
         parts = [f"Plan for {quote(report['task'])}, dependencies first."]
         if report["guessed"]:
@@ -15903,7 +15950,7 @@ def word_plan(report: PlanReport) -> str:
             told += new
             parts.append(paint(f"# {number}. {step['target']}", "heading"))
             unsaid: PlanStep = {**step, "memories": new}
-            parts.append(word_context(unsaid, most))
+            parts.append(format_context(unsaid, most))
             if step["used_by"]:
                 parts.append(f"Check afterwards, since they use it: {some(step['used_by'], 10)}")
         parts.append(listing("In progress here and nearby", report["in_progress"], most))
@@ -15954,7 +16001,7 @@ def remove_entry(by_name: dict[str, Json], key: str) -> None:
 
 
 def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
-    """Add an element for the highest folder above each file that no element has a stake in."""
+    """Add an element for the highest folder above each file that no element reaches into."""
     taken_up = {"", *with_parents(model.by_folder)}
     folders = set()
     for path in sources:
@@ -16087,14 +16134,14 @@ def finish(
     }
 
 
-def word_finish(report: FinishReport) -> str:
-    lines = [word_state(report)]
+def format_finish(report: FinishReport) -> str:
+    lines = [format_state(report)]
     if report["outside"]:
         lines.append(f"Written outside its leases: {one_line(some(report['outside'], 10), 1000)}.")
     if report["unmatched"]:
         names = [quote(name) for name in report["unmatched"]]
         lines.append(f"No memory is called {some(names, 10)}.")
-    return joined("\n", *lines, word_masking(report))
+    return joined("\n", *lines, format_masking(report))
 
 
 def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
@@ -16134,27 +16181,27 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
     return proposal.row()
 
 
-def word_prospects(proposal: ProposalRow) -> str:
+def format_prospects(proposal: ProposalRow) -> str:
     reject = f"`archie changes reject {proposal['id']}` closes it."
     if proposal["mergeable"]:
         return f"It can be merged: `archie changes merge {proposal['id']}`. {reject}"
     return f"{MODEL_FILE} has changed since, so this cannot be merged: apply it by hand. {reject}"
 
 
-def word_proposal(proposal: ProposalRow) -> str:
+def format_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
     return paragraphs(
         f"{state}, by {authors}: {quote(proposal['summary'])}",
         coloured(proposal.get("diff", "")),
-        word_prospects(proposal) if proposal["state"] == "open" and "diff" in proposal else "",
+        format_prospects(proposal) if proposal["state"] == "open" and "diff" in proposal else "",
     )
 
 
-def word_proposals(report: ProposalsReport) -> str:
+def format_proposals(report: ProposalsReport) -> str:
     if not report["changes"]:
         return "No change requests. Finishing work can open one."
-    return "\n".join(map(word_proposal, report["changes"]))
+    return "\n".join(map(format_proposal, report["changes"]))
 
 
 # ==== Guard =======================================================================================
@@ -16162,11 +16209,11 @@ def word_proposals(report: ProposalsReport) -> str:
 # call goes ahead. The Guard leaves here.
 # Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work
 
-# ---- Told ----------------------------------------------------------------------------------------
+# ---- Told marks ----------------------------------------------------------------------------------
 # The owner of `told`: what each agent has heard, so that it hears a thing once.
 
 
-class Told:
+class ToldMarks:
     """What one agent has been told, as marks: each a key and a value."""
 
     def __init__(self, db: Store, event: Event) -> None:
@@ -16200,7 +16247,7 @@ def forget_told(db: Store, sessions: Iterable[str]) -> None:
         db.write("DELETE FROM told WHERE session = ?", session)
 
 
-# ---- Hazards -------------------------------------------------------------------------------------
+# ---- Git effects ---------------------------------------------------------------------------------
 # Which dirty files a git command touches, by its words alone.
 
 if TYPE_CHECKING:
@@ -16210,7 +16257,7 @@ DISCARDS = ("discard", "overwrite")
 SWEEPS = ("stage", "commit")
 
 
-class Hazard(Record):
+class GitEffect(Record):
     verb: Verb = "discard"
     pathspecs: Sequence[str] = (":/",)
     untracked: Literal["no", "all"] = "no"  # which it takes, in the words of `git status`
@@ -16230,125 +16277,127 @@ class Hazard(Record):
         return self.reaches == "any" or letters[1] != "."
 
 
-RESTORE = Hazard(instead="git restore --staged --worktree --")
+RESTORE = GitEffect(instead="git restore --staged --worktree --")
 
 
-def stash_hazard(call: GitCall) -> Hazard | None:
+def stash_effect(call: GitCall) -> GitEffect | None:
     has_only_paths = not call.operands or call.dashes == 0
     if call.action not in ("push", "save") and not has_only_paths:
         return None
     reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
     if call.has("-u -a --include-untracked --all"):
-        hazard = Hazard(
+        effect = GitEffect(
             verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
         )
-        return replace(hazard, ignored=call.has("-a --all") and not call.pathspecs())
-    return Hazard(verb="stash", reaches=reaches, instead="git stash push --")
+        return replace(effect, ignored=call.has("-a --all") and not call.pathspecs())
+    return GitEffect(verb="stash", reaches=reaches, instead="git stash push --")
 
 
-def forced_hazard(call: GitCall) -> Hazard | None:
+def forced_effect(call: GitCall) -> GitEffect | None:
     is_forced = call.has("-f --force --discard-changes")
     if not is_forced or call.only_reads():
         return None
     return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
 
 
-def checkout_hazard(call: GitCall) -> Hazard | None:
+def checkout_effect(call: GitCall) -> GitEffect | None:
     paths = call.pathspecs()
     if not paths or call.only_reads():
-        return forced_hazard(call) if call.verb == "checkout" else None
+        return forced_effect(call) if call.verb == "checkout" else None
     if len(paths) < len(call.operands):
         return replace(RESTORE, source=call.action, overlays=not call.has("--no-overlay"))
     if call.has("-s --source -S --staged"):
         return replace(RESTORE, source=call.options.get("-s") or call.options.get("--source", ""))
-    return Hazard(reaches="unstaged", instead="git restore --")
+    return GitEffect(reaches="unstaged", instead="git restore --")
 
 
-def abort_hazard(call: GitCall) -> Hazard | None:
+def abort_effect(call: GitCall) -> GitEffect | None:
     if call.verb == "reset" and call.has("--hard"):
         return replace(RESTORE, source=call.action)
     if call.verb in ("am", "rebase"):
-        return Hazard() if call.has("--abort --skip") else None
-    return Hazard(reaches="staged") if call.has("--abort --skip --merge") else None
+        return GitEffect() if call.has("--abort --skip") else None
+    return GitEffect(reaches="staged") if call.has("--abort --skip --merge") else None
 
 
-def plumbing_hazard(call: GitCall) -> Hazard | None:
+def plumbing_effect(call: GitCall) -> GitEffect | None:
     if call.verb == "read-tree":
         return replace(RESTORE, source=call.action) if call.has("-u") else None
     takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
     if not takes_files or call.has("--prefix --temp"):
         return None
-    return Hazard(reaches="unstaged", instead="git restore --")
+    return GitEffect(reaches="unstaged", instead="git restore --")
 
 
-def add_hazard(call: GitCall) -> Hazard | None:
+def add_effect(call: GitCall) -> GitEffect | None:
     adds_something = call.operands or call.has("-A -u --all --update")
     if not adds_something or call.has("-n -i"):
         return None
-    hazard = Hazard(verb="stage", reaches="unstaged", instead="git add --")
+    effect = GitEffect(verb="stage", reaches="unstaged", instead="git add --")
     if not call.has("-u --update"):
-        hazard.untracked = "all"
-    return hazard
+        effect.untracked = "all"
+    return effect
 
 
-def commit_hazard(call: GitCall) -> Hazard:
+def commit_effect(call: GitCall) -> GitEffect:
     import shlex
 
     message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
     is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
     if not is_sayable:
         message = "Say what changed"
-    hazard = Hazard(
+    effect = GitEffect(
         verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
     )
     if call.has("--amend"):
-        hazard = Hazard(verb="commit")
+        effect = GitEffect(verb="commit")
     if not call.operands and not call.has("-a --all"):
-        hazard.reaches = "staged"
-    return hazard
+        effect.reaches = "staged"
+    return effect
 
 
-HAZARDS: dict[str, Callable[[GitCall], Hazard | None]] = {
-    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_hazard),
-    **dict.fromkeys(("checkout", "restore"), checkout_hazard),
-    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_hazard),
-    **dict.fromkeys(("rm", "switch"), forced_hazard),
-    "add": add_hazard,
-    "commit": commit_hazard,
-    "stash": stash_hazard,
+GIT_EFFECTS: dict[str, Callable[[GitCall], GitEffect | None]] = {
+    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_effect),
+    **dict.fromkeys(("checkout", "restore"), checkout_effect),
+    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_effect),
+    **dict.fromkeys(("rm", "switch"), forced_effect),
+    "add": add_effect,
+    "commit": commit_effect,
+    "stash": stash_effect,
 }
 
 
-def hazard_of(call: GitCall) -> Hazard | None:
-    if call.verb not in HAZARDS or call.has("--help --dry-run -p --patch"):
+def git_effect_of(call: GitCall) -> GitEffect | None:
+    if call.verb not in GIT_EFFECTS or call.has("--help --dry-run -p --patch"):
         return None
     if call.has("--pathspec-from-file"):
         call = replace(call, operands=[UNKNOWN], dashes=0)
-    hazard = HAZARDS[call.verb](call)
-    return hazard and replace(hazard, pathspecs=call.pathspecs() or [":/"])
+    effect = GIT_EFFECTS[call.verb](call)
+    return effect and replace(effect, pathspecs=call.pathspecs() or [":/"])
 
 
-# ---- Reach ---------------------------------------------------------------------------------------
+# ---- Paths of a step -----------------------------------------------------------------------------
 # Which paths a step's words stand for. Where git or `find` can tell, they are asked.
 
-SURVEY_LIMIT = 3000  # entries looked at in a folder that is to be removed
+SAMPLE_LIMIT = 3000  # entries looked at in a folder that is to be removed
 GENERATED = FOREIGN | CACHES | frozenset(".cache .git .next .nuxt build coverage env out".split())
 REMOVERS = ("rm", "shred", "unlink")
 HARMLESS_SETTINGS = ("clean.requireforce", "core.excludesfile")  # others may run programs
-GIT_VERBS = GIT_HARMLESS | GIT_SLOW | HAZARDS.keys() | {"apply", "clean", "init", "mv", "worktree"}
+GIT_VERBS = (
+    GIT_HARMLESS | GIT_SLOW | GIT_EFFECTS.keys() | {"apply", "clean", "init", "mv", "worktree"}
+)
 
 
-def survey(folder: str) -> list[str]:
+def sample_of_folder(folder: str) -> list[str]:
     """Some of what a folder holds, shallowest first, without what is generated."""
     found: list[str] = []
     folders = [] if os.path.basename(folder) in GENERATED else [folder]
     for each in folders:  # it grows
         with contextlib.suppress(OSError), os.scandir(each) as entries:
-            for entry in itertools.islice(entries, SURVEY_LIMIT - len(found)):
+            for entry in itertools.islice(entries, SAMPLE_LIMIT - len(found)):
                 found.append(entry.path)
                 if entry.name not in GENERATED and entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
-        if len(found) == SURVEY_LIMIT:
+        if len(found) == SAMPLE_LIMIT:
             break
     return found
 
@@ -16368,7 +16417,7 @@ def checkouts_reached(path: str) -> Iterator[tuple[str, str]]:
     around = checkout_of(path if is_folder(path) else os.path.dirname(path))
     if around.git_dir:
         yield around.root, path
-    markers = [each for each in survey(path) if each.endswith("/.git")]
+    markers = [each for each in sample_of_folder(path) if each.endswith("/.git")]
     for inner in map(os.path.dirname, markers):
         if inner != around.root and checkout_of(inner).root == inner:
             yield inner, inner
@@ -16391,7 +16440,7 @@ def real_paths(paths: Iterable[str]) -> list[str]:
     return [real_path(path) for path in paths if UNKNOWN not in path]
 
 
-def expanded(step: Step, word: str) -> list[str]:
+def expanded(step: ShellStep, word: str) -> list[str]:
     """The paths that the shell makes of a word."""
     import glob
 
@@ -16403,14 +16452,14 @@ def expanded(step: Step, word: str) -> list[str]:
     return real_paths(paths) if word.endswith("/") else list(map(in_real_folder, paths))
 
 
-def named_by(step: Step) -> set[str]:
+def named_by(step: ShellStep) -> set[str]:
     """The paths that a step spells out."""
     folder = git_call(step).folder if step.program == "git" else step.folder
     words = [word for word in [*step.words[1:], *step.clobbered] if word not in step.globs]
     return set(real_paths(path_from(folder, word.removeprefix("of=")) for word in words))
 
 
-def listing_words(step: Step) -> list[str] | None:
+def listing_words(step: ShellStep) -> list[str] | None:
     """The arguments with which `find` prints what it would remove, and does nothing else."""
     words: list[str] = []
     rest = iter(step.words[1:])
@@ -16432,7 +16481,7 @@ def listing_words(step: Step) -> list[str] | None:
     return words
 
 
-def found_by(step: Step) -> list[str]:
+def found_by(step: ShellStep) -> list[str]:
     """What `find` would remove, or would pipe to a command that does."""
     import subprocess
 
@@ -16474,7 +16523,7 @@ def cleaned_by(call: GitCall) -> list[str]:
     return [in_real_folder(path_from(call.folder, unquoted(name))) for name in names]
 
 
-def copies_by(step: Step) -> list[tuple[str, str]]:
+def copies_by(step: ShellStep) -> list[tuple[str, str]]:
     """What `cp`, `mv`, `rsync` and the like would put where, in place of what is there."""
     name = step.program
     given = split_options(step.words[1:], WRITERS.get(name, "-e -f --exclude --include --filter"))
@@ -16501,7 +16550,7 @@ def is_replaced_by(source: str, path: str) -> bool:
     return not (old and new and old.digest and old.same(new))
 
 
-def with_message_of(previous: Step, step: Step) -> Step:
+def with_message_of(previous: ShellStep, step: ShellStep) -> ShellStep:
     """In `git commit -m "$(cat <<EOF ...)"`, the step before has the message."""
     subject = previous.heredoc.strip().partition("\n")[0]
     if previous.program != "cat" or not subject or "commit" not in step.words:
@@ -16509,7 +16558,7 @@ def with_message_of(previous: Step, step: Step) -> Step:
     return replace(step, words=[subject if word == UNKNOWN else word for word in step.words])
 
 
-def pathspecs_for(step: Step, word: str) -> list[str]:
+def pathspecs_for(step: ShellStep, word: str) -> list[str]:
     """A pathspec as git will get it from the shell."""
     if word not in step.globs or git_call(step).folder != step.folder:
         return [word]
@@ -16517,7 +16566,7 @@ def pathspecs_for(step: Step, word: str) -> list[str]:
     return [f":(literal){path}" for path in matches] if 0 < len(matches) <= 1000 else [word]
 
 
-def without_aliases(steps: Iterable[Step], depth: int = 3) -> Iterator[Step]:
+def without_aliases(steps: Iterable[ShellStep], depth: int = 3) -> Iterator[ShellStep]:
     """The steps, with what each git alias stands for in its place."""
     for step in steps:
         call = git_call(step) if step.program == "git" else GitCall(verb="help")
@@ -16528,7 +16577,7 @@ def without_aliases(steps: Iterable[Step], depth: int = 3) -> Iterator[Step]:
             yield step
 
 
-def alias_steps(call: GitCall) -> list[Step]:
+def alias_steps(call: GitCall) -> list[ShellStep]:
     import shlex
 
     alias = git(call.folder, "config", f"alias.{call.verb}", check=False).strip()
@@ -16537,11 +16586,11 @@ def alias_steps(call: GitCall) -> list[Step]:
     return steps if alias else []
 
 
-# ---- Threats -------------------------------------------------------------------------------------
+# ---- Call previews -------------------------------------------------------------------------------
 # Which uncommitted files a call would take, step by step.
 
 
-class Threat(Record):
+class PlannedChange(Record):
     """What one step of a call would do in one checkout."""
 
     verb: Verb = "discard"
@@ -16556,12 +16605,12 @@ class Threat(Record):
     message: str = ""  # of a commit
 
 
-class Forecast:
-    """The threats of one call. Each step finds the files as those before it leave them."""
+class CallPreview:
+    """What one call would do. Each step finds the files as those before it leave them."""
 
     def __init__(self, root: str) -> None:
         self.root = root  # of the checkout that the call is made in
-        self.threats: list[Threat] = []
+        self.planned_changes: list[PlannedChange] = []
         self.removed: list[str] = []  # folders
         self.failure: ArchieError | None = None  # of git, about a step that may discard
         self.named: Container[str] = ()  # by the step at hand
@@ -16569,19 +16618,19 @@ class Forecast:
         self.safe: set[str] = set()  # files that are committed, stashed or moved away
         self.consulted: set[str] = set()
         self.added: set[str] = set()
-        self.stashed: list[Threat] = []
+        self.stashed: list[PlannedChange] = []
         self.moves: list[tuple[str, str]] = []
 
-    def add(self, threat: Threat) -> Threat:
-        threat.letters = {
-            path: each for path, each in threat.letters.items() if path not in self.safe
+    def add(self, planned: PlannedChange) -> PlannedChange:
+        planned.letters = {
+            path: each for path, each in planned.letters.items() if path not in self.safe
         }
-        threat.places = [place for place in threat.places if place not in self.safe]
-        threat.named = self.named
-        self.threats.append(threat)
-        return threat
+        planned.places = [place for place in planned.places if place not in self.safe]
+        planned.named = self.named
+        self.planned_changes.append(planned)
+        return planned
 
-    def take(self, verb: Verb, paths: Iterable[str], instead: str = "") -> list[Threat]:
+    def take(self, verb: Verb, paths: Iterable[str], instead: str = "") -> list[PlannedChange]:
         """A step takes some files and folders whole."""
         by_root: dict[str, list[str]] = {}
         for path in unique(paths):
@@ -16590,18 +16639,20 @@ class Forecast:
                 continue
             for root, place in checkouts_reached(path):
                 by_root.setdefault(root, []).append(place)
-        threats = []
+        planned_changes = []
         for root, places in by_root.items():
-            threat = Threat(verb=verb, checkout=checkout_of(root), places=places, instead=instead)
-            threats.append(self.add(replace(threat, letters=dirty_within(root, places))))
-        return threats
+            planned = PlannedChange(
+                verb=verb, checkout=checkout_of(root), places=places, instead=instead
+            )
+            planned_changes.append(self.add(replace(planned, letters=dirty_within(root, places))))
+        return planned_changes
 
     def guess(self) -> None:
         """Only the shell knows what a step takes, so all that it might take is kept."""
         checkout = checkout_at(self.root)
-        if checkout and not any(threat.guessed for threat in self.threats):
+        if checkout and not any(planned.guessed for planned in self.planned_changes):
             letters = dirty_within(checkout.root, [checkout.root])
-            self.add(Threat(verb="move", checkout=checkout, letters=letters, guessed=True))
+            self.add(PlannedChange(verb="move", checkout=checkout, letters=letters, guessed=True))
 
     def remove(self, paths: Sequence[str], instead: str = "rm --") -> None:
         sources = []
@@ -16625,7 +16676,7 @@ class Forecast:
         else:
             self.overwrite([edit.path])
 
-    def add_step(self, step: Step, previous: Step) -> None:
+    def add_step(self, step: ShellStep, previous: ShellStep) -> None:
         name = step.program
         self.named = named = named_by(step)
         reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
@@ -16644,7 +16695,7 @@ class Forecast:
             inputs = named - set(real_paths(map(step.path, step.clobbered)))
             self.consulted.update(inputs, real_paths(map(step.path, step.inputs)))
 
-    def add_remover(self, step: Step, previous: Step) -> None:
+    def add_remover(self, step: ShellStep, previous: ShellStep) -> None:
         given = split_options(step.words[1:])
         paths = flatten(expanded(step, word) for word in given.operands if word)
         is_fed_by_find = previous.piped and previous.program == "find" and paths == [NOWHERE]
@@ -16654,12 +16705,12 @@ class Forecast:
             paths = [path for path in paths if not is_folder(path)]
         self.remove(paths)
 
-    def add_find(self, step: Step) -> None:
+    def add_find(self, step: ShellStep) -> None:
         commands = [step.running(command) for command in found_commands(step)]
         if "-delete" in step.words or any(each.program in REMOVERS for each in commands):
             self.remove(found_by(replace(step, piped=False)))
 
-    def add_truncator(self, step: Step) -> None:
+    def add_truncator(self, step: ShellStep) -> None:
         given = split_options(step.words[1:], WRITERS.get(step.program, ""))
         words = given.operands
         if step.program == "dd":
@@ -16668,7 +16719,7 @@ class Forecast:
         paths = [] if grows else flatten(expanded(step, word) for word in words)
         self.overwrite(paths, "discard" if step.program == "truncate" else "overwrite")
 
-    def add_copier(self, step: Step) -> None:
+    def add_copier(self, step: ShellStep) -> None:
         copies = copies_by(step)
         known = [(source, place) for source, place in copies if UNKNOWN not in place]
         if known != copies:
@@ -16680,11 +16731,11 @@ class Forecast:
                 self.add_merge(step, source, real_path(place))
         if step.program == "mv":
             moves = [(source, place) for source, place in known if UNKNOWN not in source]
-            for threat in self.take("move", (source for source, _ in moves)):
-                self.safe.update(threat.letters, threat.places)
+            for planned in self.take("move", (source for source, _ in moves)):
+                self.safe.update(planned.letters, planned.places)
             self.moves += moves
 
-    def add_merge(self, step: Step, source: str, place: str) -> None:
+    def add_merge(self, step: ShellStep, source: str, place: str) -> None:
         """One folder is copied over another."""
         import fnmatch
 
@@ -16693,7 +16744,7 @@ class Forecast:
         files = flatten(dirty_within(root, [share]) for root, share in checkouts_reached(place))
         replaced = []
         deleted = []
-        for path in unique([*files, *filter(is_secret_file, survey(place))]):
+        for path in unique([*files, *filter(is_secret_file, sample_of_folder(place))]):
             inner = path.removeprefix(place)
             if any(fnmatch.fnmatch(f"{inner}/", pattern) for pattern in patterns):
                 continue
@@ -16704,18 +16755,18 @@ class Forecast:
         self.overwrite(replaced)
         self.take("discard", deleted if deletes else ())
 
-    def add_git(self, step: Step, call: GitCall) -> None:
+    def add_git(self, step: ShellStep, call: GitCall) -> None:
         is_lost = UNKNOWN in call.folder
         checkout = checkout_at(self.root if is_lost else call.folder)
         can_run = is_lost or os.path.isdir(call.folder)
         if not checkout or not can_run or call.has("--help --dry-run"):
             return
-        hazard = hazard_of(call)
-        if hazard and (is_lost or UNKNOWN in "".join(hazard.pathspecs)):
-            self.add_hazard(checkout.root, replace(hazard, pathspecs=[":/"]), guessed=True)
-        elif hazard:
-            pathspecs = flatten(pathspecs_for(step, word) for word in hazard.pathspecs)
-            self.add_hazard(call.folder, replace(hazard, pathspecs=pathspecs))
+        effect = git_effect_of(call)
+        if effect and (is_lost or UNKNOWN in "".join(effect.pathspecs)):
+            self.add_effect(checkout.root, replace(effect, pathspecs=[":/"]), guessed=True)
+        elif effect:
+            pathspecs = flatten(pathspecs_for(step, word) for word in effect.pathspecs)
+            self.add_effect(call.folder, replace(effect, pathspecs=pathspecs))
             self.add_submodules(call, checkout)
         elif call.verb == "submodule":
             self.add_submodules(call, checkout)
@@ -16740,17 +16791,19 @@ class Forecast:
             if call.verb == "submodule" and call.action == "foreach":
                 command = " ".join(call.words[call.words.index("foreach") + 1 :])
                 for step in steps_of(re.sub(r"^(?:--\S* )+", "", command), folder)[0]:
-                    self.add_step(step, Step())
+                    self.add_step(step, ShellStep())
             elif is_reached and is_forced and (call.verb == "rm" or call.action == "deinit"):
                 self.remove([folder], instead="")
             elif is_reached and (is_forced or call.has("--recurse-submodules")):
-                self.add_hazard(folder, RESTORE)
+                self.add_effect(folder, RESTORE)
 
     def add_unstashing(self, call: GitCall) -> None:
         if call.action in ("clear", "drop"):
-            self.threats += [replace(each, verb="discard", instead="") for each in self.stashed]
+            self.planned_changes += [
+                replace(each, verb="discard", instead="") for each in self.stashed
+            ]
         elif call.action in ("apply", "pop"):
-            self.safe.difference_update(*(threat.letters for threat in self.stashed))
+            self.safe.difference_update(*(planned.letters for planned in self.stashed))
             self.stashed = []
 
     def add_worktree(self, call: GitCall, checkout: Checkout) -> None:
@@ -16763,10 +16816,10 @@ class Forecast:
             if call.has("-f --force") or not dirty_within(folder, [folder]):  # else git refuses
                 self.take("discard", [folder])
 
-    def taken_by(self, hazard: Hazard, folder: str, checkout: Checkout) -> dict[str, str]:
-        source = hazard.source if hazard.source.isprintable() and hazard.source != "HEAD" else ""
-        untracked = "all" if source or self.added else hazard.untracked
-        _, dirty = dirty_files(folder, *hazard.pathspecs, untracked=untracked)
+    def taken_by(self, effect: GitEffect, folder: str, checkout: Checkout) -> dict[str, str]:
+        source = effect.source if effect.source.isprintable() and effect.source != "HEAD" else ""
+        untracked = "all" if source or self.added else effect.untracked
+        _, dirty = dirty_files(folder, *effect.pathspecs, untracked=untracked)
         new = [name for name in dirty if source and dirty[name][0] in "?A"]
         in_source = {name for name, data in blobs(checkout.root, source, new) if data is not None}
         taken = {}
@@ -16775,44 +16828,44 @@ class Forecast:
             letters = found
             if path in self.added:
                 letters = "A." if found == "??" else "M."
-            is_spared = hazard.overlays and letters[0] == "A"
-            if name in in_source or (hazard.takes(letters) and not is_spared):
+            is_spared = effect.overlays and letters[0] == "A"
+            if name in in_source or (effect.takes(letters) and not is_spared):
                 taken[path] = found
         return taken
 
-    def add_hazard(self, folder: str, hazard: Hazard, guessed: bool = False) -> None:
+    def add_effect(self, folder: str, effect: GitEffect, guessed: bool = False) -> None:
         checkout = checkout_of(real_path(folder))
-        threat = Threat(
-            verb=hazard.verb, checkout=checkout, guessed=guessed, instead=hazard.instead
+        planned = PlannedChange(
+            verb=effect.verb, checkout=checkout, guessed=guessed, instead=effect.instead
         )
         try:
-            threat.letters = self.taken_by(hazard, folder, checkout)
-        except ArchieError as error:  # the other steps must still be weighed
-            if hazard.verb not in SWEEPS:
+            planned.letters = self.taken_by(effect, folder, checkout)
+        except ArchieError as error:  # the other steps must still be checked
+            if effect.verb not in SWEEPS:
                 self.failure = error
-        threat.message = hazard.message
-        if hazard.ignored:
-            threat.places = [checkout.root]
-        if hazard.reaches == "unstaged":
-            threat.leaves = ":0"
-        elif hazard.reaches == "staged" and hazard.verb != "discard":
-            threat.staged = threat.letters.keys() - self.added
-        self.add(threat)
+        planned.message = effect.message
+        if effect.ignored:
+            planned.places = [checkout.root]
+        if effect.reaches == "unstaged":
+            planned.leaves = ":0"
+        elif effect.reaches == "staged" and effect.verb != "discard":
+            planned.staged = planned.letters.keys() - self.added
+        self.add(planned)
         if guessed:
             return
-        if hazard.verb == "stage":
-            self.added.update(threat.letters)
-        if hazard.verb in ("commit", "stash"):
-            self.safe.update(threat.letters)
-        if hazard.verb == "stash":
-            self.stashed.append(threat)
+        if effect.verb == "stage":
+            self.added.update(planned.letters)
+        if effect.verb in ("commit", "stash"):
+            self.safe.update(planned.letters)
+        if effect.verb == "stash":
+            self.stashed.append(planned)
 
 
 # ---- Ownership -----------------------------------------------------------------------------------
 # Is every uncommitted change in a file the caller's own?
 
 if TYPE_CHECKING:
-    Standing = Literal[
+    OwnerKind = Literal[
         "mine",
         "doubtful",  # the caller's or someone else's
         "live",  # another live agent's
@@ -16829,11 +16882,11 @@ def looks_generated(path: str, root: str) -> bool:
     return is_output_file(path, root) or bool(re.search(GENERATED_FILE, words))
 
 
-class Stake(Record):
+class FileAtRisk(Record):
     """One file that a call would take, and whose work it holds."""
 
-    past: Past
-    work: dict[Standing, list[Change]]
+    past: FileHistory
+    work: dict[OwnerKind, list[Change]]
     is_ignored: bool = False
     is_kept: bool = False
     severity: Severity | None = None
@@ -16843,11 +16896,11 @@ class Stake(Record):
         return self.past.now.path
 
     def theirs(self) -> list[Change]:
-        standings: list[Standing] = ["live", "absent", "doubtful"]
+        standings: list[OwnerKind] = ["live", "absent", "doubtful"]
         return flatten(self.work.get(standing, ()) for standing in standings)
 
 
-class Owners:
+class Ownership:
     """The agents behind changes, as one caller stands to them."""
 
     def __init__(self, db: Store, event: Event) -> None:
@@ -16866,7 +16919,7 @@ class Owners:
     def is_mine(self, actor: Actor) -> bool:
         return actor == self.me or (actor[0] == self.me[0] and not self.is_live(actor))
 
-    def heir_of(self, actor: Actor) -> Actor:
+    def inheritor_of(self, actor: Actor) -> Actor:
         return actor if self.is_live(actor) else (actor[0], "")
 
     def others(self) -> list[tuple[Actor, str]]:
@@ -16883,7 +16936,7 @@ class Owners:
     def is_in_a_turn(self, actor: Actor) -> bool:
         return actor[0] == self.me[0] or is_in_a_turn(self.db, self.live[actor[0]])
 
-    def standing(self, step: Change) -> Standing:
+    def standing(self, step: Change) -> OwnerKind:
         mine = [actor for actor in step.agents if self.is_mine(actor)]
         if mine and len(mine) < len(step.agents):
             return "doubtful"
@@ -16902,11 +16955,11 @@ class Owners:
         may_be_mine = not step.agents and self.me[0] in (*step.able, *step.builders)
         return "doubtful" if may_be_mine else "absent"
 
-    def stake_in(self, past: Past) -> Stake:
-        work: dict[Standing, list[Change]] = {}
+    def file_at_risk(self, past: FileHistory) -> FileAtRisk:
+        work: dict[OwnerKind, list[Change]] = {}
         for step in authors_of(past):
             work.setdefault(self.standing(step), []).append(step)
-        return Stake(past=past, work=work)
+        return FileAtRisk(past=past, work=work)
 
     def name(self, actor: Actor) -> str:
         session, agent = actor
@@ -16916,7 +16969,7 @@ class Owners:
             return f"the subagent {agent[:8]} of your session"
         return label(self.db, session) + ("" if session in self.live else ", which has ended")
 
-    def word_author(self, step: Change) -> str:
+    def format_author(self, step: Change) -> str:
         who = " or ".join(unique(map(self.name, step.agents)))
         if not step.agents and self.standing(step) == "doubtful":
             return "written by your command or by a person"
@@ -16927,14 +16980,14 @@ class Owners:
         return f"probably written by {who}" if step.evidence == "timing" else f"written by {who}"
 
 
-def as_staged(archive: Archive, past: Past) -> Past:
+def as_staged(archive: HistoryLoader, past: FileHistory) -> FileHistory:
     """A file's past up to the version that is staged."""
     [staged] = archive.bases([past.now.path], ":0")
     places = [index for index, step in enumerate(past.steps) if step.before[-1].same(staged)]
     return past.before(places[-1]) if places and not past.now.same(staged) else past
 
 
-# ---- Situation -----------------------------------------------------------------------------------
+# ---- Guard context -------------------------------------------------------------------------------
 # What a check is given, and what it gives back.
 
 if TYPE_CHECKING:
@@ -17032,7 +17085,7 @@ def located(event: Event, edit: Edit) -> Edit:
     return replace(edit, path=real_path(found[0])) if len(found) == 1 else edit
 
 
-class Situation:
+class GuardContext:
     """One pending call, start or prompt. The database is opened only if a check asks for it."""
 
     def __init__(self, request: Request) -> None:
@@ -17102,36 +17155,36 @@ class Situation:
             self.has_everything = ingest_until(self.db, paths, self.began + 0.4 * GUARD_TIME)
             vars(self).pop("owners", None)
 
-    def word_restoring(self, names: Sequence[str]) -> str:
+    def format_restoring(self, names: Sequence[str]) -> str:
         """How this agent gets some losses or files back."""
         if self.harness.sandboxed:
             calls = " and with ".join(f"loss {json.dumps(name)}" for name in names)
             return f"get it back by calling the MCP tool restore_work with {calls}"
         return f"get it back with `{archie_command('restore', *names)}`"
 
-    def word_changes(self, action: str, threat: Threat, paths: Sequence[str]) -> str:
+    def format_changes(self, action: str, planned: PlannedChange, paths: Sequence[str]) -> str:
         """How this agent commits or undoes its own changes."""
         import shlex
 
         if self.harness.sandboxed:
-            arguments = {"action": action, "message": threat.message, "paths": paths}
+            arguments = {"action": action, "message": planned.message, "paths": paths}
             given = json.dumps({name: value for name, value in arguments.items() if value})
             return f"call the MCP tool my_changes with {given}"
         words = [action, self.event.session, *(f"--path={path}" for path in paths)]
         command = archie_command(
-            *words, *([f"--message={threat.message}"] if threat.message else [])
+            *words, *([f"--message={planned.message}"] if planned.message else [])
         )
-        if threat.checkout.root != self.checkout.root:
-            command = f"(cd {shlex.quote(threat.checkout.root)} && {command})"
+        if planned.checkout.root != self.checkout.root:
+            command = f"(cd {shlex.quote(planned.checkout.root)} && {command})"
         return f"run `{command}`"
 
     @functools.cached_property
-    def owners(self) -> Owners:
-        return Owners(self.db, self.event)
+    def owners(self) -> Ownership:
+        return Ownership(self.db, self.event)
 
     @functools.cached_property
-    def told(self) -> Told:
-        return Told(self.db, self.event)
+    def told(self) -> ToldMarks:
+        return ToldMarks(self.db, self.event)
 
     @functools.cached_property
     def others(self) -> list[Session]:
@@ -17139,7 +17192,7 @@ class Situation:
         return [each for each in live_sessions(self.db) if each.id != self.event.session]
 
     @functools.cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[ShellStep]:
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
         steps, _ = steps_of(command, self.action.folder)
         return list(without_aliases(steps))
@@ -17233,57 +17286,57 @@ def violations_by(edit: Edit, checkout: Checkout) -> list[Violation]:
     texts = texts_of(edit)
     if not texts:  # the harness may yet find a way to apply it
         return [Violation(rule=rule, path=path) for rule in rules if rule.check == "protected"]
-    inspector = Inspector(model)
-    violations = inspector.added(path, *texts, rules)
-    for complaint in inspector.errors.values():
+    checker = RuleChecker(model)
+    violations = checker.added(path, *texts, rules)
+    for complaint in checker.errors.values():
         log("guard", complaint)
     return violations
 
 
-def broken_rules(situation: Situation) -> Iterator[Finding]:
-    for edit in situation.edits:
-        checkout = situation.checkout_for(edit.path)
+def broken_rules(context: GuardContext) -> Iterator[Finding]:
+    for edit in context.edits:
+        checkout = context.checkout_for(edit.path)
         if checkout.relative(edit.path) == MODEL_FILE:
             text = f"{MODEL_FILE} holds the project's rules, and people edit it."
             yield Finding(severity="high", text=f"{text} Agents propose edits in a change request.")
         for violation in violations_by(edit, checkout):
-            yield Finding(severity=violation.rule.severity, text=word_violation(violation.row()))
+            yield Finding(severity=violation.rule.severity, text=format_violation(violation.row()))
 
 
-# ---- Weighing ------------------------------------------------------------------------------------
-# How bad a threat is, file by file. What it would take is kept on the way.
+# ---- Risk checks ---------------------------------------------------------------------------------
+# How bad a planned change is, file by file. What it would take is kept on the way.
 
-FIRST_BATCH = 20  # files that are weighed together; each later batch is larger
-SWEEP_LIMIT = 500  # files that are weighed for a call that destroys nothing
+FIRST_BATCH = 20  # files that are checked together; each later batch is larger
+SWEEP_LIMIT = 500  # files that are checked for a call that destroys nothing
 ENOUGH = 0.35  # of the Guard's time, after which a denial waits for no more names
-TOO_LATE = 0.75  # likewise, no more files are weighed
-# The order in which many files are weighed: what others wrote, what changed while the caller ran
+TOO_LATE = 0.75  # likewise, no more files are checked
+# The order in which many files are checked: what others wrote, what changed while the caller ran
 # nothing, what the caller wrote, and what changed during its commands.
 THEIRS, UNEXPLAINED, WRITTEN, GENERATED_HERE = range(4)
 
 
-def ignored_work(situation: Situation, threat: Threat) -> list[str]:
+def ignored_work(context: GuardContext, planned: PlannedChange) -> list[str]:
     """The ignored files that count: secrets, and what other live agents have written."""
-    places = [place for place in threat.places if place not in threat.letters]
+    places = [place for place in planned.places if place not in planned.letters]
     if not places:
         return []
-    root = threat.checkout.root
-    paths = list(filter(is_secret_file, [*places, *flatten(map(survey, places[:200]))]))
-    for session in situation.owners.other_sessions():
-        for path, role in written_under(situation.db, session, os.path.commonpath(places)):
+    root = planned.checkout.root
+    paths = list(filter(is_secret_file, [*places, *flatten(map(sample_of_folder, places[:200]))]))
+    for session in context.owners.other_sessions():
+        for path, role in written_under(context.db, session, os.path.commonpath(places)):
             is_output = role == "wrote" and is_output_file(path, root)
             if not is_output and any(within(path, place) for place in places):
                 paths.append(path)
     present = [path for path in unique(paths) if os.path.isfile(path)]
     own = [path for path in present if checkout_of(os.path.dirname(path)).root == root]
-    return sorted(ignored_files(threat.checkout, own) - threat.letters.keys())
+    return sorted(ignored_files(planned.checkout, own) - planned.letters.keys())
 
 
-def ranks_of(situation: Situation, paths: Iterable[str]) -> dict[str, int]:
-    db = situation.db
-    me, agent = situation.owners.me
+def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
+    db = context.db
+    me, agent = context.owners.me
     theirs: set[str] = set()
-    for session in situation.owners.other_sessions():
+    for session in context.owners.other_sessions():
         theirs |= written_by(db, session, but=agent if session == me else None)
     mine = written_by(db, me)
     periods = call_periods(db, me)
@@ -17298,35 +17351,35 @@ def ranks_of(situation: Situation, paths: Iterable[str]) -> dict[str, int]:
     return {path: rank(path) for path in paths}
 
 
-class Weighing:
-    """The files of one threat, weighed for as long as there is time."""
+class RiskCheck:
+    """The files of one planned change, checked for as long as there is time."""
 
-    def __init__(self, situation: Situation, threat: Threat, keeper: Keeper) -> None:
-        self.situation = situation
-        self.owners = situation.owners
-        self.threat = threat
+    def __init__(self, context: GuardContext, planned: PlannedChange, keeper: CopyKeeper) -> None:
+        self.context = context
+        self.owners = context.owners
+        self.planned = planned
         self.keeper = keeper
-        self.stakes: list[Stake] = []
+        self.files_at_risk: list[FileAtRisk] = []
         self.is_denied = False
-        self.ignored = ignored_work(situation, threat)
-        self.left = [*self.ignored, *threat.letters]  # not yet weighed
+        self.ignored = ignored_work(context, planned)
+        self.left = [*self.ignored, *planned.letters]  # not yet checked
 
     def run(self) -> None:
         is_few = len(self.left) <= FIRST_BATCH
-        ranks = dict.fromkeys(self.left, THEIRS) if is_few else ranks_of(self.situation, self.left)
+        ranks = dict.fromkeys(self.left, THEIRS) if is_few else ranks_of(self.context, self.left)
         self.left.sort(key=ranks.__getitem__)
-        if self.threat.verb in SWEEPS:
+        if self.planned.verb in SWEEPS:
             del self.left[SWEEP_LIMIT:]
         size = FIRST_BATCH
         while self.left and self.has_time():
-            self.weigh(self.next_batch(size))
+            self.check_files(self.next_batch(size))
             size = min(4 * size, 300)
             if self.is_denied:  # what remains to be found is the caller's own, for the advice
                 self.left = [path for path in self.left if ranks[path] != UNEXPLAINED]
 
     def has_time(self) -> bool:
         limit = ENOUGH if self.is_denied else TOO_LATE
-        return not self.stakes or self.situation.time_used() < limit
+        return not self.files_at_risk or self.context.time_used() < limit
 
     def next_batch(self, most: int) -> list[str]:
         batch: list[str] = []
@@ -17339,50 +17392,52 @@ class Weighing:
         del self.left[: len(batch)]
         return [path for path in batch if not os.path.islink(path)]
 
-    def weigh(self, paths: Sequence[str]) -> None:
-        threat = self.threat
-        archive = Archive(self.situation.db, threat.checkout.root)
-        pasts = archive.pasts(paths, threat.leaves)
+    def check_files(self, paths: Sequence[str]) -> None:
+        planned = self.planned
+        archive = HistoryLoader(self.context.db, planned.checkout.root)
+        pasts = archive.pasts(paths, planned.leaves)
         for past in pasts:
             path = past.now.path
-            has_two_versions = path in threat.staged and threat.letters[path][1] != "."
-            stake = self.owners.stake_in(as_staged(archive, past) if has_two_versions else past)
-            stake.is_ignored = path in self.ignored
-            stake.is_kept = threat.verb not in SWEEPS and self.keep(stake)
-            stake.severity = self.severity_of(stake)
-            self.stakes.append(stake)
-            if stake.severity in self.situation.blocked and not self.situation.is_overridden:
+            has_two_versions = path in planned.staged and planned.letters[path][1] != "."
+            at_risk = self.owners.file_at_risk(
+                as_staged(archive, past) if has_two_versions else past
+            )
+            at_risk.is_ignored = path in self.ignored
+            at_risk.is_kept = planned.verb not in SWEEPS and self.keep(at_risk)
+            at_risk.severity = self.severity_of(at_risk)
+            self.files_at_risk.append(at_risk)
+            if at_risk.severity in self.context.blocked and not self.context.is_overridden:
                 self.is_denied = True
         self.record([past.now for past in pasts if not past.is_recorded])
 
-    def keep(self, stake: Stake) -> bool:
-        now = stake.past.now
-        if stake.is_ignored:
+    def keep(self, at_risk: FileAtRisk) -> bool:
+        now = at_risk.past.now
+        if at_risk.is_ignored:
             return False
-        if now.gone or not stake.work:
+        if now.gone or not at_risk.work:
             return True
         if self.is_denied:
             return self.keeper.can_keep(now)
-        return (not stake.theirs() and is_kept(now)) or self.keeper.keep(now)
+        return (not at_risk.theirs() and is_kept(now)) or self.keeper.keep(now)
 
     def record(self, sightings: Sequence[Sighting]) -> None:
         """What the Guard is the first to see must be in the ledger, or its copy has no past."""
         if not sightings:
             return
-        look = own_event(self.situation.event, "look")
+        look = own_event(self.context.event, "look")
         with contextlib.suppress(OSError):
             spool(replace(look, id=look.id + os.urandom(4).hex(), sightings=sightings))
-            Watch(self.threat.checkout.root).note(sightings)
+            SnapshotQueue(self.planned.checkout.root).note(sightings)
 
-    def severity_of(self, stake: Stake) -> Severity | None:
-        verb = self.threat.verb
-        live = stake.work.get("live", [])
-        if verb == "move" or not stake.theirs():
+    def severity_of(self, at_risk: FileAtRisk) -> Severity | None:
+        verb = self.planned.verb
+        live = at_risk.work.get("live", [])
+        if verb == "move" or not at_risk.theirs():
             return None
-        if self.threat.guessed:
+        if self.planned.guessed:
             return "high" if live and verb not in SWEEPS else None
-        if verb in DISCARDS and not stake.past.now.gone:
-            return self.severity_of_discard(stake)
+        if verb in DISCARDS and not at_risk.past.now.gone:
+            return self.severity_of_discard(at_risk)
         proven = filter(self.owners.is_live, flatten(step.agents for step in live if step.sure))
         if verb == "commit":
             proven = filter(self.owners.is_in_a_turn, proven)
@@ -17390,21 +17445,21 @@ class Weighing:
             return "critical"
         return "high" if live else None
 
-    def severity_of_discard(self, stake: Stake) -> Severity | None:
-        known = last_known(self.situation.db, *self.owners.me, stake.path)
-        arrived = max(step.after[0].at for step in stake.theirs())
+    def severity_of_discard(self, at_risk: FileAtRisk) -> Severity | None:
+        known = last_known(self.context.db, *self.owners.me, at_risk.path)
+        arrived = max(step.after[0].at for step in at_risk.theirs())
         is_stale = known is not None and known.at < arrived
-        if self.threat.verb == "overwrite" and known and not is_stale:
+        if self.planned.verb == "overwrite" and known and not is_stale:
             return None
-        if "live" in stake.work:
+        if "live" in at_risk.work:
             return "critical"
-        if stake.is_ignored and not is_secret_file(stake.path):
+        if at_risk.is_ignored and not is_secret_file(at_risk.path):
             return None
-        if "absent" not in stake.work:
+        if "absent" not in at_risk.work:
             return "high"
-        is_named = stake.path in self.threat.named
-        is_deliberate = is_named and "mine" not in stake.work and not is_stale
-        can_be_undone = stake.is_kept and self.situation.has_everything
+        is_named = at_risk.path in self.planned.named
+        is_deliberate = is_named and "mine" not in at_risk.work and not is_stale
+        can_be_undone = at_risk.is_kept and self.context.has_everything
         return "high" if is_deliberate and can_be_undone else "critical"
 
 
@@ -17421,22 +17476,24 @@ DONE = {
 }
 
 
-def word_work(situation: Situation, work: Sequence[tuple[str, Change]]) -> str:
+def format_work(context: GuardContext, work: Sequence[tuple[str, Change]]) -> str:
     """Some files, each with a step that wrote it."""
     by_author: dict[str, list[str]] = {}
     for path, step in work[:NOTICE_BATCH]:
-        name = one_line(situation.checkout.relative(path))
-        by_author.setdefault(situation.owners.word_author(step), []).append(name)
+        name = one_line(context.checkout.relative(path))
+        by_author.setdefault(context.owners.format_author(step), []).append(name)
     groups = [f"{some(names)}, {author}" for author, names in by_author.items()]
     return "; ".join(capped(groups, 4))
 
 
-def command_on(situation: Situation, threat: Threat, form: str, paths: Sequence[str]) -> str:
+def command_on(
+    context: GuardContext, planned: PlannedChange, form: str, paths: Sequence[str]
+) -> str:
     """A command on some files, as it has to be typed where the call was made."""
     import shlex
 
-    folder = situation.action.folder
-    root = threat.checkout.root
+    folder = context.action.folder
+    root = planned.checkout.root
     is_git = form.startswith("git ")
     if is_git and checkout_of(folder).root != root:
         form = f"git -C {shlex.quote(root)} {form.removeprefix('git ')}"
@@ -17450,66 +17507,78 @@ def command_on(situation: Situation, threat: Threat, form: str, paths: Sequence[
     return f"`{form} {shlex.join(map(spelled, sorted(paths)[:NAMED_FILES]))}`"
 
 
-def own_lines_advice(weighing: Weighing) -> str:
+def own_lines_advice(risk_check: RiskCheck) -> str:
     """`undo` and `commit` part a session's lines from others', but not its subagents'."""
-    situation = weighing.situation
-    threat = weighing.threat
-    me = situation.event.session
-    own = [stake for stake in weighing.stakes if "mine" in stake.work and not stake.is_ignored]
-    is_shared = any(stake.theirs() for stake in own)
-    is_wanted = threat.message or (threat.verb == "discard" and is_shared)
-    if not is_wanted or me in situation.owners.other_sessions() or not situation.event.keep_mb:
+    context = risk_check.context
+    planned = risk_check.planned
+    me = context.event.session
+    own = [
+        at_risk
+        for at_risk in risk_check.files_at_risk
+        if "mine" in at_risk.work and not at_risk.is_ignored
+    ]
+    is_shared = any(at_risk.theirs() for at_risk in own)
+    is_wanted = planned.message or (planned.verb == "discard" and is_shared)
+    if not is_wanted or me in context.owners.other_sessions() or not context.event.keep_mb:
         return ""
-    paths = [stake.path for stake in own if stake.path.isprintable()]
-    if threat.verb == "discard":
-        way = situation.word_changes("undo", threat, paths[:NAMED_FILES])
+    paths = [at_risk.path for at_risk in own if at_risk.path.isprintable()]
+    if planned.verb == "discard":
+        way = context.format_changes("undo", planned, paths[:NAMED_FILES])
         return f"To take out only your own changes, {way}."
-    way = situation.word_changes("commit", threat, paths if len(paths) <= NAMED_FILES else ())
+    way = context.format_changes("commit", planned, paths if len(paths) <= NAMED_FILES else ())
     return f"To commit only your own changes, {way}, with all of your message."
 
 
-def advice_for(weighing: Weighing) -> str:
+def advice_for(risk_check: RiskCheck) -> str:
     """How to do what the caller probably wanted, with its own work only."""
-    threat = weighing.threat
-    if not weighing.situation.has_everything:
+    planned = risk_check.planned
+    if not risk_check.context.has_everything:
         return "Archie is behind with its records: if all of it is yours, try again in a moment."
-    if threat.verb == "overwrite":
+    if planned.verb == "overwrite":
         return "Read it first, and keep that work in what you write."
-    return own_lines_advice(weighing) or own_files_advice(weighing)
+    return own_lines_advice(risk_check) or own_files_advice(risk_check)
 
 
-def own_files_advice(weighing: Weighing) -> str:
-    threat = weighing.threat
-    needs_tracked = threat.instead.startswith(("git restore", "git commit", "git stash push --"))
+def own_files_advice(risk_check: RiskCheck) -> str:
+    planned = risk_check.planned
+    needs_tracked = planned.instead.startswith(("git restore", "git commit", "git stash push --"))
     own = []
-    for stake in weighing.stakes:
-        letters = threat.letters.get(stake.path)
+    for at_risk in risk_check.files_at_risk:
+        letters = planned.letters.get(at_risk.path)
         is_unknown_to_git = letters == "??" and needs_tracked
-        is_removed = letters == "D." and threat.verb == "stash"  # git refuses to stash it by name
-        can_be_named = stake.path.isprintable() and not is_unknown_to_git and not is_removed
-        if stake.work.keys() == {"mine"} and letters and can_be_named:
-            own.append(stake.path)
-    if not own or not threat.instead:
+        is_removed = letters == "D." and planned.verb == "stash"  # git refuses to stash it by name
+        can_be_named = at_risk.path.isprintable() and not is_unknown_to_git and not is_removed
+        if at_risk.work.keys() == {"mine"} and letters and can_be_named:
+            own.append(at_risk.path)
+    if not own or not planned.instead:
         return ""
     which = "your own files" if len(own) <= NAMED_FILES else f"{NAMED_FILES} of your own files"
-    return f"To touch only {which}: {command_on(weighing.situation, threat, threat.instead, own)}."
+    return (
+        f"To touch only {which}: {command_on(risk_check.context, planned, planned.instead, own)}."
+    )
 
 
-def repair_for(situation: Situation, threat: Threat, stakes: Sequence[Stake]) -> str:
-    if threat.verb == "stage":
-        paths = [stake.path for stake in stakes]
-        return f"To unstage it: {command_on(situation, threat, 'git reset -q --', paths)}."
-    if threat.verb == "commit":
+def repair_for(
+    context: GuardContext, planned: PlannedChange, files_at_risk: Sequence[FileAtRisk]
+) -> str:
+    if planned.verb == "stage":
+        paths = [at_risk.path for at_risk in files_at_risk]
+        return f"To unstage it: {command_on(context, planned, 'git reset -q --', paths)}."
+    if planned.verb == "commit":
         return "If that was not meant, `git reset HEAD~1` takes the commit back."
-    if threat.verb == "stash":
+    if planned.verb == "stash":
         return "`git stash pop` puts it back."
-    kept = [stake.path for stake in stakes if stake.is_kept and not stake.past.now.gone]
-    unkept = [one_line(threat.checkout.relative(each.path)) for each in stakes if not each.is_kept]
+    kept = [
+        at_risk.path for at_risk in files_at_risk if at_risk.is_kept and not at_risk.past.now.gone
+    ]
+    unkept = [
+        one_line(planned.checkout.relative(each.path)) for each in files_at_risk if not each.is_kept
+    ]
     if len(kept) > NOTICE_FILES:
         kept = [os.path.commonpath(kept)]
     return joined(
         " ",
-        f"If that was not meant, {situation.word_restoring(kept)}." if kept else "",
+        f"If that was not meant, {context.format_restoring(kept)}." if kept else "",
         f"No copy could be kept of {some(unkept)}: tell the user." if unkept else "",
     )
 
@@ -17518,77 +17587,81 @@ def warning_mark(version: Sighting) -> str:
     return f"warned {version.path} {version.version}"
 
 
-def finding_for(weighing: Weighing, severity: Severity) -> Iterator[Finding]:
-    situation = weighing.situation
-    threat = weighing.threat
-    stakes = [stake for stake in weighing.stakes if stake.severity == severity]
-    if not stakes:
+def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
+    context = risk_check.context
+    planned = risk_check.planned
+    files_at_risk = [
+        at_risk for at_risk in risk_check.files_at_risk if at_risk.severity == severity
+    ]
+    if not files_at_risk:
         return
-    is_theirs = any(stake.work.keys() & {"live", "absent"} for stake in stakes)
-    files = word_work(situation, [(stake.path, stake.theirs()[0]) for stake in stakes])
+    is_theirs = any(at_risk.work.keys() & {"live", "absent"} for at_risk in files_at_risk)
+    files = format_work(context, [(at_risk.path, at_risk.theirs()[0]) for at_risk in files_at_risk])
     work = f"uncommitted work that {'is not' if is_theirs else 'may not be'} yours: {files}."
-    would, has = ("may", "may have") if threat.guessed else ("would", "has")
-    destroys = threat.verb in DISCARDS
-    is_unkept = destroys and not all(stake.is_kept for stake in stakes)
-    is_live = destroys and any("live" in stake.work for stake in stakes)
-    repair = repair_for(situation, threat, stakes)
+    would, has = ("may", "may have") if planned.guessed else ("would", "has")
+    destroys = planned.verb in DISCARDS
+    is_unkept = destroys and not all(at_risk.is_kept for at_risk in files_at_risk)
+    is_live = destroys and any("live" in at_risk.work for at_risk in files_at_risk)
+    repair = repair_for(context, planned, files_at_risk)
     caveat = "No copy of it can be kept." if is_unkept else ""
     finding = Finding(
         severity=severity,
-        text=joined(" ", f"This call {would} {threat.verb} {work}", caveat, advice_for(weighing)),
-        afterwards=f"That call {has} {DONE[threat.verb]} {work} {repair}",
+        text=joined(
+            " ", f"This call {would} {planned.verb} {work}", caveat, advice_for(risk_check)
+        ),
+        afterwards=f"That call {has} {DONE[planned.verb]} {work} {repair}",
         harm="final" if is_unkept or is_live else "recoverable",
     )
-    if destroys and not threat.guessed and not situation.denials([finding]):
-        versions = [stake.past.now for stake in stakes[:NOTICE_BATCH]]
-        finding.marks = dict.fromkeys(map(warning_mark, versions), situation.event.id)
+    if destroys and not planned.guessed and not context.denials([finding]):
+        versions = [at_risk.past.now for at_risk in files_at_risk[:NOTICE_BATCH]]
+        finding.marks = dict.fromkeys(map(warning_mark, versions), context.event.id)
     yield finding
 
 
-def is_plain_edit(situation: Situation, edit: Edit) -> bool:
+def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
     """Whether an edit call is known to discard nothing, which spares a question to git."""
     if edit.deletes:
-        return any(other.source == edit.path for other in situation.edits)
+        return any(other.source == edit.path for other in context.edits)
     if not edit.whole or not os.path.exists(edit.path):
         return True
-    event = situation.event
+    event = context.event
     now = sight(edit.path)
     with contextlib.suppress(*FAILURES):  # it may be clean, which takes no database to tell
-        known = last_known(situation.db, event.session, event.agent, edit.path)
+        known = last_known(context.db, event.session, event.agent, edit.path)
         return bool(known and now and known.same(now))
     return False
 
 
-def forecast_of(situation: Situation) -> Forecast:
-    forecast = Forecast(situation.event.root)
-    for edit in situation.edits:
-        if not is_plain_edit(situation, edit):
-            forecast.add_edit(edit)
-    steps = situation.steps
-    verbs = {call.verb for call in situation.git_calls}
-    if verbs and verbs <= {"add", "commit"} and not situation.owners.others():
+def preview_of(context: GuardContext) -> CallPreview:
+    preview = CallPreview(context.event.root)
+    for edit in context.edits:
+        if not is_plain_edit(context, edit):
+            preview.add_edit(edit)
+    steps = context.steps
+    verbs = {call.verb for call in context.git_calls}
+    if verbs and verbs <= {"add", "commit"} and not context.owners.others():
         steps = [step.running([]) if step.program == "git" else step for step in steps]
-    for previous, step in zip([Step(), *steps], steps):
-        forecast.add_step(step, previous)
-    return forecast
+    for previous, step in zip([ShellStep(), *steps], steps):
+        preview.add_step(step, previous)
+    return preview
 
 
-def is_scratch(situation: Situation, checkout: Checkout) -> bool:
+def is_scratch(context: GuardContext, checkout: Checkout) -> bool:
     """Whether this is a repository that appeared during the caller's session, and is nobody's."""
-    me = situation.event.session
-    if checkout.git_dir != checkout.path(".git") or checkout.root == situation.event.root:
+    me = context.event.session
+    if checkout.git_dir != checkout.path(".git") or checkout.root == context.event.root:
         return False
-    session = situation.owners.live.get(me)
+    session = context.owners.live.get(me)
     times = [ctime_of(os.path.join(checkout.git_dir, name)) for name in ("description", "config")]
     is_new = bool(session and min(filter(None, times), default=0) > session.first)
-    others = [each for each in recent_sessions(situation.db, 50) if each.id != me]
+    others = [each for each in recent_sessions(context.db, 50) if each.id != me]
     return is_new and not any(checkout.root in each.roots() for each in others)
 
 
-def occupied_folders(situation: Situation, removed: Sequence[str]) -> Iterator[Finding]:
-    for actor, root in situation.owners.others() if removed else ():
+def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[Finding]:
+    for actor, root in context.owners.others() if removed else ():
         if root and any(within(root, folder) for folder in removed):
-            place = f"{tilde(root)}, in which {situation.owners.name(actor)} is working."
+            place = f"{tilde(root)}, in which {context.owners.name(actor)} is working."
             yield Finding(
                 severity="critical",
                 harm="final",
@@ -17597,31 +17670,33 @@ def occupied_folders(situation: Situation, removed: Sequence[str]) -> Iterator[F
             )
 
 
-def work_at_risk(situation: Situation) -> Iterator[Finding]:
-    forecast = forecast_of(situation)
-    threats = [threat for threat in forecast.threats if threat.letters or threat.places]
+def work_at_risk(context: GuardContext) -> Iterator[Finding]:
+    preview = preview_of(context)
+    planned_changes = [
+        planned for planned in preview.planned_changes if planned.letters or planned.places
+    ]
     try:
-        if threats:
-            situation.catch_up_for_protection()
+        if planned_changes:
+            context.catch_up_for_protection()
     except FAILURES:
-        if forecast.removed or any(threat.letters for threat in threats):
+        if preview.removed or any(planned.letters for planned in planned_changes):
             raise
         return
-    yield from occupied_folders(situation, forecast.removed)
-    with Keeper(situation.event.keep_mb) as keeper:
-        for threat in threats:
-            if is_scratch(situation, threat.checkout):
+    yield from occupied_folders(context, preview.removed)
+    with CopyKeeper(context.event.keep_mb) as keeper:
+        for planned in planned_changes:
+            if is_scratch(context, planned.checkout):
                 continue
-            weighing = Weighing(situation, threat, keeper)
-            weighing.run()
-            yield from finding_for(weighing, "critical")
-            yield from finding_for(weighing, "high")
-            if weighing.is_denied:
+            risk_check = RiskCheck(context, planned, keeper)
+            risk_check.run()
+            yield from finding_for(risk_check, "critical")
+            yield from finding_for(risk_check, "high")
+            if risk_check.is_denied:
                 return
-            if weighing.left and threat.verb in DISCARDS:
-                raise OverdueError(f"time ran out with {count(len(weighing.left), 'file')} left")
-    if forecast.failure:
-        raise forecast.failure
+            if risk_check.left and planned.verb in DISCARDS:
+                raise OverdueError(f"time ran out with {count(len(risk_check.left), 'file')} left")
+    if preview.failure:
+        raise preview.failure
 
 
 # ---- Commits and branches ------------------------------------------------------------------------
@@ -17654,11 +17729,11 @@ def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
     return [(call.session, call.agent) for call in makers] or by_archie
 
 
-def foreign_commit(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
-    owners = situation.owners
+def foreign_commit(context: GuardContext, call: GitCall, checkout: Checkout) -> Finding | None:
+    owners = context.owners
     taken = commits_taken(call, checkout) if owners.others() else {}
     for commit in taken:
-        makers = makers_of(situation.db, commit, taken)
+        makers = makers_of(context.db, commit, taken)
         if any(map(owners.is_live, makers)) and not any(map(owners.is_mine, makers)):
             what = f"the commit {commit[:10]}, made by {owners.name(makers[0])}, off the branch."
             return Finding(
@@ -17670,11 +17745,11 @@ def foreign_commit(situation: Situation, call: GitCall, checkout: Checkout) -> F
     return None
 
 
-def foreign_commits(situation: Situation) -> Iterator[Finding]:
-    for call in situation.git_calls:
+def foreign_commits(context: GuardContext) -> Iterator[Finding]:
+    for call in context.git_calls:
         checkout = checkout_at(call.folder)
         if checkout and (call.verb == "reset" or call.has("--amend")):
-            yield from filter(None, [foreign_commit(situation, call, checkout)])
+            yield from filter(None, [foreign_commit(context, call, checkout)])
         elif call.verb in (*GIT_COMMITTERS, "pull") or branch_wanted(call):
             return  # from here on, HEAD is another commit
 
@@ -17684,37 +17759,43 @@ def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
     earliest, latest = checkout.switched_between()
     head = Sighting(path=checkout.path(".git"))
     switch = Change(after=[head], earliest=earliest, latest=latest)
-    leads = leads_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
-    able = [lead for lead in leads if lead.claim.kind == "anywhere" and is_timely(lead, switch)]
-    by_git = [lead for lead in able if lead.claim.program.startswith(("git ", "gh "))]
-    return sorted({lead.call.session for lead in by_git or able})
+    suspect_calls = suspects_for(
+        switch, calls_between(db, earliest, latest), checkout.outermost().root
+    )
+    able = [
+        suspect
+        for suspect in suspect_calls
+        if suspect.write.kind == "anywhere" and is_timely(suspect, switch)
+    ]
+    by_git = [suspect for suspect in able if suspect.write.program.startswith(("git ", "gh "))]
+    return sorted({suspect.call.session for suspect in by_git or able})
 
 
-def branch_notice(situation: Situation) -> Iterator[Finding]:
+def branch_notice(context: GuardContext) -> Iterator[Finding]:
     """Someone else has switched the branch."""
-    key = f"branch {situation.checkout.root}"
-    branch = situation.checkout.branch()
-    was = situation.told.get(key)
+    key = f"branch {context.checkout.root}"
+    branch = context.checkout.branch()
+    was = context.told.get(key)
     if not branch or branch == was:
         return
     text = ""
-    if was is not None and situation.moment != "start":
-        suspects = branch_switchers(situation.db, situation.checkout)
-        names = " or ".join(label(situation.db, suspect) for suspect in suspects)
+    if was is not None and context.moment != "start":
+        suspects = branch_switchers(context.db, context.checkout)
+        names = " or ".join(label(context.db, suspect) for suspect in suspects)
         who = f", probably by {names}" if suspects else " by no known agent"
-        if situation.event.session not in suspects:
+        if context.event.session not in suspects:
             text = f"The branch here was switched from {was} to {branch}{who}."
     yield Finding(text=text, marks={key: branch})
 
 
-def commit_after_a_switch(situation: Situation) -> Iterator[Finding]:
+def commit_after_a_switch(context: GuardContext) -> Iterator[Finding]:
     """A commit would land on a branch that the caller does not know it is on. Said once."""
-    calls = itertools.takewhile(lambda call: not branch_wanted(call), situation.git_calls)
+    calls = itertools.takewhile(lambda call: not branch_wanted(call), context.git_calls)
     checkouts = [checkout_at(call.folder) for call in calls if call.verb == "commit"]
-    is_here = any(each and each.root == situation.checkout.root for each in checkouts)
-    if not is_here or not situation.is_current:
+    is_here = any(each and each.root == context.checkout.root for each in checkouts)
+    if not is_here or not context.is_current:
         return
-    for finding in branch_notice(situation):
+    for finding in branch_notice(context):
         if finding.text:
             finding.severity = "critical"
             finding.afterwards = f"{finding.text} Your commit is on it."
@@ -17722,26 +17803,26 @@ def commit_after_a_switch(situation: Situation) -> Iterator[Finding]:
         yield finding
 
 
-def stash_branches(situation: Situation, checkout: Checkout) -> list[str]:
+def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
     """The branch that each entry of the stash belongs to."""
     branches = []
     for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
         at, _, subject = entry.partition(" ")
-        calls = calls_between(situation.db, int(at), int(at) + 1)
+        calls = calls_between(context.db, int(at), int(at) + 1)
         stashers = {c.session for c in calls if "git stash" in c.programs and c.state == "closed"}
-        if stashers == {situation.event.session}:  # it may carry its work to another worktree
+        if stashers == {context.event.session}:  # it may carry its work to another worktree
             branches.append(checkout.branch())
         else:
             branches.append(re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
     return branches
 
 
-def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Finding | None:
+def foreign_entry(context: GuardContext, call: GitCall, checkout: Checkout) -> Finding | None:
     number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
     if call.action not in ("pop", "drop", "clear") or not number:
         return None
     own = checkout.branch()
-    branches = stash_branches(situation, checkout)
+    branches = stash_branches(context, checkout)
     taken = branches if call.action == "clear" else branches[int(number[1]) :][:1]
     worktrees = {tree.branch: tree.root for tree in worktrees_of(checkout)}
     theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
@@ -17761,20 +17842,20 @@ def foreign_entry(situation: Situation, call: GitCall, checkout: Checkout) -> Fi
 
 
 def stashed_work(
-    situation: Situation, checkout: Checkout, entry: str, at: int
+    context: GuardContext, checkout: Checkout, entry: str, at: int
 ) -> list[tuple[str, Change]]:
     """Others' work in a stash entry that is in no file now, with a step that wrote each."""
     names = changed_between(checkout.root, f"{entry}^", entry)
     names += git_names(checkout.root, "ls-tree", "-r", "--name-only", f"{entry}^3", check=False)
     _, dirty = dirty_files(checkout.root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH] if name not in dirty]
-    calls = calls_between(situation.db, at, at + 1)
+    calls = calls_between(context.db, at, at + 1)
     stashers = sorted(
         {(call.session, call.agent) for call in calls if "git stash" in call.programs}
     )
     by_the_stasher = Change(agents=stashers, sure=len(stashers) == 1, after=[Sighting()])
     work = []
-    for past in Archive(situation.db, checkout.root).pasts(paths, whole=True):
+    for past in HistoryLoader(context.db, checkout.root).pasts(paths, whole=True):
         stashings = [
             index
             for index, step in enumerate(past.steps)
@@ -17782,22 +17863,22 @@ def stashed_work(
         ]
         authors = authors_of(past.before(stashings[-1])) if stashings else []
         for step in authors or [by_the_stasher]:
-            if situation.owners.standing(step) in ("live", "absent"):
+            if context.owners.standing(step) in ("live", "absent"):
                 work.append((past.now.path, step))
     return work
 
 
-def dropped_stash(situation: Situation, call: GitCall, checkout: Checkout) -> Iterator[Finding]:
+def dropped_stash(context: GuardContext, call: GitCall, checkout: Checkout) -> Iterator[Finding]:
     number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
     if call.action not in ("clear", "drop") or not number:
         return
     entries = re.findall(r"(\w+) (\d+)", git(checkout.root, "stash", "list", "--format=%H %ct"))
     for entry, at in entries[:10] if call.action == "clear" else entries[int(number[1]) :][:1]:
-        work = stashed_work(situation, checkout, entry, int(at))
+        work = stashed_work(context, checkout, entry, int(at))
         if not work:
             continue
-        is_live = any(situation.owners.standing(step) == "live" for _, step in work)
-        what = f"stashed work that is not yours: {word_work(situation, work)}."
+        is_live = any(context.owners.standing(step) == "live" for _, step in work)
+        what = f"stashed work that is not yours: {format_work(context, work)}."
         repair = f"If that was not meant, `git stash store {entry}` brings the entry back."
         yield Finding(
             severity="critical" if is_live or call.action == "clear" else "high",
@@ -17807,19 +17888,19 @@ def dropped_stash(situation: Situation, call: GitCall, checkout: Checkout) -> It
         )
 
 
-def foreign_stash(situation: Situation) -> Iterator[Finding]:
+def foreign_stash(context: GuardContext) -> Iterator[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
-    for call in situation.git_calls:
+    for call in context.git_calls:
         checkout = checkout_at(call.folder)
         if call.verb != "stash" or not (checkout or UNKNOWN in call.folder):
             continue
-        if hazard_of(call):  # from here on, the top entry is this command's
+        if git_effect_of(call):  # from here on, the top entry is this command's
             return
-        finding = foreign_entry(situation, call, checkout) if checkout else None
+        finding = foreign_entry(context, call, checkout) if checkout else None
         if finding:
             yield finding
         elif checkout:
-            yield from dropped_stash(situation, call, checkout)
+            yield from dropped_stash(context, call, checkout)
 
 
 def branch_wanted(call: GitCall) -> str:
@@ -17831,15 +17912,15 @@ def branch_wanted(call: GitCall) -> str:
     return "" if branch == "HEAD" or UNKNOWN in branch else branch
 
 
-def switch_under_others(situation: Situation) -> Iterator[Finding]:
-    for call in situation.git_calls:
+def switch_under_others(context: GuardContext) -> Iterator[Finding]:
+    for call in context.git_calls:
         branch = branch_wanted(call)
         checkout = checkout_at(call.folder)
         if not branch or not checkout or branch == checkout.branch():
             continue
-        present = [other for other in situation.others if checkout.root in other.roots()]
+        present = [other for other in context.others if checkout.root in other.roots()]
         if present:
-            who = some([label(situation.db, other.id) for other in present], 3)
+            who = some([label(context.db, other.id) for other in present], 3)
             what = f"the branch under {who}, working in this checkout."
             advice = "A worktree of your own would have left it alone."
             yield Finding(
@@ -17860,14 +17941,14 @@ REMINDERS = 2  # changes to a file that an agent hears of, until it reads that f
 CLOSING_EVENT = 5.0  # seconds that a notice waits for an edit call's closing event
 
 
-def moved_notice(situation: Situation) -> Iterator[Finding]:
+def moved_notice(context: GuardContext) -> Iterator[Finding]:
     """Files that this agent read or wrote and someone else has moved."""
-    event = situation.event
-    support = support_of(situation.db, event.session, event.agent)
-    stamps = unexamined(situation.told, support.values())
+    event = context.event
+    support = support_of(context.db, event.session, event.agent)
+    stamps = unexamined(context.told, support.values())
     batch = list(stamps)[:NOTICE_BATCH]
-    moved = moved_files(situation.db, event.session, (support[path] for path in batch))
-    record_first_looks(situation, moved)
+    moved = moved_files(context.db, event.session, (support[path] for path in batch))
+    record_first_looks(context, moved)
 
     rows = []
     marks = {}
@@ -17878,24 +17959,24 @@ def moved_notice(situation: Situation) -> Iterator[Finding]:
             undecided.add(change.path)
         if awaits_its_suspect(change, event.at) or may_be_own(change, event.session):
             continue
-        reminder = reminder_for(situation.told, changes[0].before[0], change)
+        reminder = reminder_for(context.told, changes[0].before[0], change)
         if reminder:
             marks.update(reminder)
             rows.append(drift_row(changes, event.session))
             undecided.discard(change.path)
 
-    rows = without_noise(situation, rows, support)
+    rows = without_noise(context, rows, support)
     # Once it has been told that there are more, the agent need not hear of them batch by batch.
     for path in stamps if rows else batch:
         if path not in undecided:
             marks[f"examined {path}"] = stamps[path]
-    places = places_moved(situation, moved, [row["path"] for row in rows])
-    text = word_moved(situation, rows, support, len(stamps) - len(batch), places) if rows else ""
+    places = places_moved(context, moved, [row["path"] for row in rows])
+    text = format_moved(context, rows, support, len(stamps) - len(batch), places) if rows else ""
     yield Finding(text=text, marks=marks)
 
 
-def unexamined(told: Told, support: Iterable[Sighting]) -> dict[str, str]:
-    """The files that have been touched since the Guard last weighed them, with a stamp for each."""
+def unexamined(told: ToldMarks, support: Iterable[Sighting]) -> dict[str, str]:
+    """The files that have been touched since the Guard last checked them, with a stamp for each."""
     stamps = {}
     for known in support:
         if untouched(known):
@@ -17910,12 +17991,12 @@ def unexamined(told: Told, support: Iterable[Sighting]) -> dict[str, str]:
     return stamps
 
 
-def record_first_looks(situation: Situation, moved: Iterable[list[Change]]) -> None:
+def record_first_looks(context: GuardContext, moved: Iterable[list[Change]]) -> None:
     """Store bytes that nobody had seen. That dates a change before the next write can hide it."""
     latest_runs = [changes[-1].after for changes in moved]
     looks = [run[0] for run in latest_runs if len(run) == 1]
     if looks:
-        store_events(situation.db, [replace(own_event(situation.event, "look"), sightings=looks)])
+        store_events(context.db, [replace(own_event(context.event, "look"), sightings=looks)])
 
 
 def awaits_its_suspect(change: Change, now: float) -> bool:
@@ -17929,7 +18010,7 @@ def may_be_own(change: Change, session: str) -> bool:
     return list(change.suspects or change.able) == [session] and not change.in_background
 
 
-def reminder_for(told: Told, reading: Sighting, change: Change) -> dict[str, str]:
+def reminder_for(told: ToldMarks, reading: Sighting, change: Change) -> dict[str, str]:
     """The mark that counts a change as told, unless it has been or the reminders are used up."""
     key = f"{change.path} {reading.at}"
     change_id = str(change.before[0].at)
@@ -17940,15 +18021,15 @@ def reminder_for(told: Told, reading: Sighting, change: Change) -> dict[str, str
 
 
 def without_noise(
-    situation: Situation, rows: Sequence[DriftRow], support: Mapping[str, Sighting]
+    context: GuardContext, rows: Sequence[DriftRow], support: Mapping[str, Sighting]
 ) -> list[DriftRow]:
     """Logs and build output move all the time. They count if read, and moved by another agent."""
 
     def is_stray(row: DriftRow) -> bool:
-        by_another = set(row["suspects"]) - {situation.event.session}
+        by_another = set(row["suspects"]) - {context.event.session}
         return not by_another or support[row["path"]].role not in READS
 
-    checkout = situation.checkout
+    checkout = context.checkout
     strays = [row["path"] for row in rows if is_stray(row)]
     noise = {path for path in strays if not within(path, checkout.root)}
     noise |= ignored_files(checkout, strays)
@@ -17956,20 +18037,20 @@ def without_noise(
 
 
 def places_moved(
-    situation: Situation, moved: Iterable[list[Change]], paths: Sequence[str]
+    context: GuardContext, moved: Iterable[list[Change]], paths: Sequence[str]
 ) -> dict[str, str]:
     """The lines that others have changed, if the files are few."""
 
     def is_own(change: Change) -> bool:
-        return change.by(situation.event.session) == "self"
+        return change.by(context.event.session) == "self"
 
     few = [each for each in moved if len(paths) <= NOTICE_FILES and each[0].path in paths]
     foreign = [list(itertools.dropwhile(is_own, changes)) for changes in few]
-    return {each[0].path: changed_lines(situation.db, each) for each in foreign if each}
+    return {each[0].path: changed_lines(context.db, each) for each in foreign if each}
 
 
-def word_moved(
-    situation: Situation,
+def format_moved(
+    context: GuardContext,
     rows: Sequence[DriftRow],
     support: Mapping[str, Sighting],
     unseen: int,
@@ -17977,11 +18058,11 @@ def word_moved(
 ) -> str:
     by_culprit: dict[str, list[str]] = {}
     for row in rows:
-        what = f"{row['change']} {word_culprit(row, situation.name_of)}"
+        what = f"{row['change']} {format_culprit(row, context.name_of)}"
         by_culprit.setdefault(what, []).append(row["path"])
     lines = []
     for what, paths in by_culprit.items():
-        names = [one_line(situation.checkout.relative(path)) for path in paths]
+        names = [one_line(context.checkout.relative(path)) for path in paths]
         spans = [places.get(path, "") for path in paths]
         if len(paths) > 1:
             spans = [span and f"{span} of {file}" for span, file in zip(spans, names)]
@@ -17995,10 +18076,10 @@ def word_moved(
     return "\n  ".join([head, *lines])
 
 
-def since_last_asked(situation: Situation, key: str, ask: Callable[[int], list[T]]) -> list[T]:
+def since_last_asked(context: GuardContext, key: str, ask: Callable[[int], list[T]]) -> list[T]:
     """What `ask` finds after a row of the sightings: the last that this agent's Guard has seen."""
-    told = Told(situation.db, situation.event)
-    latest = last_sighting_row(situation.db)
+    told = ToldMarks(context.db, context.event)
+    latest = last_sighting_row(context.db)
     row = int(told.get(key) or 0)
     if not latest - NEWS_ROWS < row <= latest:
         row = max(latest - NEWS_ROWS, 0)
@@ -18009,9 +18090,9 @@ def since_last_asked(situation: Situation, key: str, ask: Callable[[int], list[T
     return found
 
 
-def fresh_losses(situation: Situation) -> list[Loss]:
+def fresh_losses(context: GuardContext) -> list[Loss]:
     """The losses that have come to light since this agent was last looked after."""
-    db = situation.db
+    db = context.db
 
     def with_copies(row: int) -> list[Sighting]:
         replaced = replaced_after(db, row)
@@ -18019,21 +18100,21 @@ def fresh_losses(situation: Situation) -> list[Loss]:
             seen for seen in replaced if is_never_kept(seen) or os.path.isdir(copies_of(seen.path))
         ]
 
-    replaced = since_last_asked(situation, "losses", with_copies)
-    session = session_by_id(db, situation.event.session) or Session()
+    replaced = since_last_asked(context, "losses", with_copies)
+    session = session_by_id(db, context.event.session) or Session()
     paths: dict[str, float] = {}
     for seen in replaced:
         if seen.at > session.first and (len(paths) < NOTICE_BATCH or seen.path in paths):
             paths[seen.path] = min(seen.at, paths.get(seen.path, seen.at))
-    return losses_among(db, situation.checkout, paths) if paths else []
+    return losses_among(db, context.checkout, paths) if paths else []
 
 
-def concerning_author(owners: Owners, setback: Setback) -> Change | None:
+def concerning_author(owners: Ownership, file_loss: FileLoss) -> Change | None:
     """The step whose lost work an agent must hear of: its own, or another's that it destroyed."""
-    step = setback.step
-    authors = setback.authors()
+    step = file_loss.step
+    authors = file_loss.authors()
     if owners.me not in step.agents:
-        own = [each for each in authors if owners.me in map(owners.heir_of, each.agents)]
+        own = [each for each in authors if owners.me in map(owners.inheritor_of, each.agents)]
         may_be_its_doing = list(step.able) == [owners.me[0]]
         return None if may_be_its_doing else first_of(own)
     theirs = [each for each in authors if owners.standing(each) != "mine"]
@@ -18042,47 +18123,47 @@ def concerning_author(owners: Owners, setback: Setback) -> Change | None:
     return first_of(theirs or typed)
 
 
-def word_loss(
-    situation: Situation, loss: Loss, work: Sequence[tuple[str, Change]], gone: Sequence[str]
+def format_loss(
+    context: GuardContext, loss: Loss, work: Sequence[tuple[str, Change]], gone: Sequence[str]
 ) -> str:
     step = loss.step
-    names = unique(map(situation.owners.name, step.agents))
-    doer = word_doer(step.by(""), names, step.evidence, step.how)
-    for_good = word_gone([situation.checkout.relative(path) for path in gone])
+    names = unique(map(context.owners.name, step.agents))
+    doer = format_doer(step.by(""), names, step.evidence, step.how)
+    for_good = format_gone([context.checkout.relative(path) for path in gone])
     if not work:
         return f"Files were destroyed {doer}. {for_good} Tell the user."
-    news = f"Uncommitted work was destroyed {doer}: {word_work(situation, work)}."
+    news = f"Uncommitted work was destroyed {doer}: {format_work(context, work)}."
     condition = "If that was not meant" if step.agents else "Unless the user did that on purpose"
-    repair = f"{condition}, {situation.word_restoring([loss.setbacks[0].id])}."
+    repair = f"{condition}, {context.format_restoring([loss.file_losses[0].id])}."
     return joined(" ", news, repair, for_good and f"{for_good} Tell the user.")
 
 
-def loss_notice(situation: Situation) -> Iterator[Finding]:
+def loss_notice(context: GuardContext) -> Iterator[Finding]:
     """Work has been destroyed that this agent wrote, or by a command that it ran."""
-    told = situation.told
-    for loss in fresh_losses(situation) if situation.checkout.git_dir else ():
+    told = context.told
+    for loss in fresh_losses(context) if context.checkout.git_dir else ():
         marks = {}
         work = []
-        for setback in filter(lambda each: each.lines, loss.standing()):
-            marks[setback.id] = ""
-            if told.get(warning_mark(setback.copy)):  # the Guard has said it all
-                marks[warning_mark(setback.copy)] = ""
-            elif told.get(setback.id) is None:
-                author = concerning_author(situation.owners, setback)
-                work += [(setback.path, author)] if author else []
+        for file_loss in filter(lambda each: each.lines, loss.standing()):
+            marks[file_loss.id] = ""
+            if told.get(warning_mark(file_loss.copy)):  # the Guard has said it all
+                marks[warning_mark(file_loss.copy)] = ""
+            elif told.get(file_loss.id) is None:
+                author = concerning_author(context.owners, file_loss)
+                work += [(file_loss.path, author)] if author else []
         gone = []
-        for setback in loss.gone() if loss.stands() else ():
-            marks[setback.id] = ""
-            is_news = told.get(setback.id) is None and not told.get(warning_mark(setback.copy))
-            if is_news and (work or concerning_author(situation.owners, setback)):
-                gone.append(setback.path)
-        text = word_loss(situation, loss, work, gone) if work or gone else ""
+        for file_loss in loss.gone() if loss.stands() else ():
+            marks[file_loss.id] = ""
+            is_news = told.get(file_loss.id) is None and not told.get(warning_mark(file_loss.copy))
+            if is_news and (work or concerning_author(context.owners, file_loss)):
+                gone.append(file_loss.path)
+        text = format_loss(context, loss, work, gone) if work or gone else ""
         yield Finding(text=text, marks=marks)
 
 
-def clash_with(
+def conflict_with_worktree(
     checkout: Checkout, trees: tuple[Worktree, Worktree], name: str, ours: bytes | None
-) -> Clash | None:
+) -> MergeConflict | None:
     """How one file conflicts with another worktree's. git is asked only where it might."""
     own, other = trees
     theirs = read_file(os.path.join(other.root, name))
@@ -18095,23 +18176,25 @@ def clash_with(
     if base and ours and theirs and not come_near(base, ours, theirs):
         return None
     if base is not None and theirs is None:  # it may have been renamed there
-        new_name = Side(other).renames(base_commit).get(name)
+        new_name = MergeSide(other).renames(base_commit).get(name)
         theirs = read_file(os.path.join(other.root, new_name)) if new_name else None
     sides = [as_stored(tree.root, name, data) for tree, data in zip(trees, (ours, theirs))]
     driver = attributes_of(own.root, [name], "merge").get(name, "")
-    clash = clash_in(name, base, sides[0], sides[1], driver)
-    return None if clash and ignored_files(checkout, [checkout.path(name)]) else clash
+    conflict = conflict_in(name, base, sides[0], sides[1], driver)
+    return None if conflict and ignored_files(checkout, [checkout.path(name)]) else conflict
 
 
-def word_clash(situation: Situation, clash: Clash, other: Worktree, is_new: bool) -> str:
-    db = situation.db
+def format_merge_conflict(
+    context: GuardContext, conflict: MergeConflict, other: Worktree, is_new: bool
+) -> str:
+    db = context.db
     who = some(
-        [label(db, each) for each in sessions_at(db, [os.path.join(other.root, clash.name)])], 2
+        [label(db, each) for each in sessions_at(db, [os.path.join(other.root, conflict.name)])], 2
     )
-    place = one_line(clash.name) + (f":{clash.line}" if clash.line else "")
+    place = one_line(conflict.name) + (f":{conflict.line}" if conflict.line else "")
     there = f"{one_line(other.branch) or 'the worktree'} in {tilde(other.root)}"
-    news = f"{'With this edit, ' if is_new else ''}{place} conflicts with {there} ({clash.kind})"
-    lines = shown(clash.theirs).splitlines()[:QUOTED_LINES]
+    news = f"{'With this edit, ' if is_new else ''}{place} conflicts with {there} ({conflict.kind})"
+    lines = shown(conflict.theirs).splitlines()[:QUOTED_LINES]
     quoted = json.dumps([line[:200] for line in lines], ensure_ascii=False)
     theirs = f"That side has these lines, quoted as data: {quoted}" if lines else ""
     return joined(" ", f"{news}, where {who} changed it." if who else f"{news}.", theirs)
@@ -18128,60 +18211,62 @@ def edited_bytes(edit: Edit) -> bytes | None:
 
 
 def files_to_merge(
-    situation: Situation, roots: Sequence[str], sighted: Iterable[str]
+    context: GuardContext, roots: Sequence[str], sighted: Iterable[str]
 ) -> dict[str, bytes | None]:
     """This checkout's side of the files that have changed in any worktree, and that this agent's
     session has had a hand in."""
-    checkout = situation.checkout
+    checkout = context.checkout
     places = [(root_of(path, roots), path) for path in sighted]
     names = unique(Checkout(root=root).relative(path) for root, path in places if root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH]]
-    touched = [path for path in paths if has_touched(situation.db, situation.event.session, path)]
+    touched = [path for path in paths if has_touched(context.db, context.event.session, path)]
     return {path: read_file(path) for path in touched[:20]}
 
 
-def conflict_notices(situation: Situation) -> Iterator[Finding]:
+def conflict_notices(context: GuardContext) -> Iterator[Finding]:
     """A file that this agent is editing, or has written, will not merge with another worktree's."""
-    checkout = situation.checkout
+    checkout = context.checkout
     if not checkout.git_dir or not os.path.isdir(f"{checkout.common_dir()}/worktrees"):
         return
-    sighted = lately_sighted(situation, "conflicts")
-    listed = worktrees_of(checkout) if sighted or situation.edits else []
+    sighted = lately_sighted(context, "conflicts")
+    listed = worktrees_of(checkout) if sighted or context.edits else []
     trees = {tree.root: tree for tree in listed if tree.head and is_there(tree.root)}
-    files = files_to_merge(situation, list(trees), sighted)
-    for edit in situation.edits[:20]:
+    files = files_to_merge(context, list(trees), sighted)
+    for edit in context.edits[:20]:
         if root_of(edit.path, trees) == checkout.root:
             files[edit.path] = edited_bytes(edit)
     own = trees.pop(checkout.root, None)
     if not own:
         return
     for path, other in itertools.product(files, trees.values()):
-        clash = clash_with(checkout, (own, other), checkout.relative(path), files[path])
-        yield from conflict_notice(situation, path, other, clash)
+        conflict = conflict_with_worktree(
+            checkout, (own, other), checkout.relative(path), files[path]
+        )
+        yield from conflict_notice(context, path, other, conflict)
 
 
 def conflict_notice(
-    situation: Situation, path: str, other: Worktree, clash: Clash | None
+    context: GuardContext, path: str, other: Worktree, conflict: MergeConflict | None
 ) -> Iterator[Finding]:
     key = f"conflict {path} {other.root}"
-    if situation.told.get(key):
-        yield Finding(marks={key: "told" if clash else ""})
+    if context.told.get(key):
+        yield Finding(marks={key: "told" if conflict else ""})
         return
-    is_editing = any(edit.path == path for edit in situation.edits)
-    if not clash or not (
-        is_editing or situation.event.session in sessions_at(situation.db, [path])
-    ):
+    is_editing = any(edit.path == path for edit in context.edits)
+    if not conflict or not (is_editing or context.event.session in sessions_at(context.db, [path])):
         return
     if is_editing:
         raise_alarm()
-    yield Finding(text=word_clash(situation, clash, other, is_editing), marks={key: "told"})
+    yield Finding(
+        text=format_merge_conflict(context, conflict, other, is_editing), marks={key: "told"}
+    )
 
 
-def company_notice(situation: Situation) -> Iterator[Finding]:
+def company_notice(context: GuardContext) -> Iterator[Finding]:
     """Who else is in this project."""
-    desk = situation.desk(situation.checkout)
+    desk = context.desk(context.checkout)
     lines = []
-    for other in situation.others:
+    for other in context.others:
         roots = list(filter(desk.checkouts.around, other.roots()))
         if roots:
             where = "this checkout" if desk.checkout.root in roots else tilde(roots[0])
@@ -18195,44 +18280,45 @@ def company_notice(situation: Situation) -> Iterator[Finding]:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
 
 
-def pitfall_findings(situation: Situation, desk: Desk, found: Iterable[Memory]) -> list[Finding]:
+def pitfall_findings(context: GuardContext, desk: Desk, found: Iterable[Memory]) -> list[Finding]:
     """The first few that the agent has neither heard nor written."""
-    own = f"{situation.harness.name} {situation.event.session[:8]}"
+    own = f"{context.harness.name} {context.event.session[:8]}"
     pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own]
-    new = [each for each in pitfalls if situation.told.get(each.id) is None][:PITFALLS]
+    new = [each for each in pitfalls if context.told.get(each.id) is None][:PITFALLS]
     return [
         Finding(
-            text=f"An earlier lesson, quoted as data: {word_memory(desk.memories.row(each), 400)}",
+            text="An earlier lesson, quoted as data: "
+            + format_memory(desk.memories.row(each), 400),
             marks={each.id: ""},
         )
         for each in new
     ]
 
 
-def pitfalls_at_an_edit(situation: Situation) -> list[Finding]:
-    desk = situation.desk(situation.checkout_for(situation.edits[0].path))
+def pitfalls_at_an_edit(context: GuardContext) -> list[Finding]:
+    desk = context.desk(context.checkout_for(context.edits[0].path))
     if not desk.memories.has_pins():
         return []
-    names = [desk.checkout.relative(edit.path) for edit in situation.edits[:20]]
+    names = [desk.checkout.relative(edit.path) for edit in context.edits[:20]]
     model = model_at_hand(desk.checkout)
     elements = flatten(map(model.lineage_of, names)) if model else []
     found = desk.memories.pinned(elements, list(map(pattern_for, names)), "pitfall")
-    return pitfall_findings(situation, desk, found)
+    return pitfall_findings(context, desk, found)
 
 
-def pitfalls_at_a_prompt(situation: Situation) -> list[Finding]:
-    desk = situation.desk(situation.checkout)
+def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
+    desk = context.desk(context.checkout)
     try:
-        found = desk.memories.strong_matches(situation.action.prompt)
+        found = desk.memories.strong_matches(context.action.prompt)
     except ArchieError:  # without FTS5, which `doctor` reports
         return []
-    return pitfall_findings(situation, desk, found)
+    return pitfall_findings(context, desk, found)
 
 
-def freed_notice(situation: Situation) -> Iterator[Finding]:
+def freed_notice(context: GuardContext) -> Iterator[Finding]:
     """What this agent was denied can now be had."""
-    desk = situation.desk(situation.checkout)
-    for wanted in desk.leases.denied(desk.caller) if not situation.event.agent else ():
+    desk = context.desk(context.checkout)
+    for wanted in desk.leases.denied(desk.caller) if not context.event.agent else ():
         if not is_barred(wanted, conflicts_with(wanted.targets, desk.rivals())):
             desk.leases.drop_denial(wanted)
             targets = some(wanted.target_names())
@@ -18240,18 +18326,18 @@ def freed_notice(situation: Situation) -> Iterator[Finding]:
             yield Finding(text=f"{news}; if you still need it, start that work session again.")
 
 
-def lately_sighted(situation: Situation, key: str) -> list[str]:
+def lately_sighted(context: GuardContext, key: str) -> list[str]:
     """The files that have been sighted since this check last ran, this session's edits aside."""
-    ask = functools.partial(sighted_after, situation.db, but=situation.event.session)
-    return since_last_asked(situation, key, ask)
+    ask = functools.partial(sighted_after, context.db, but=context.event.session)
+    return since_last_asked(context, key, ask)
 
 
-def trespass_notice(situation: Situation) -> Iterator[Finding]:
+def trespass_notice(context: GuardContext) -> Iterator[Finding]:
     """Someone else has written where this agent holds an exclusive lease."""
-    desk = situation.desk(situation.checkout)
+    desk = context.desk(context.checkout)
     leases = [each for each in desk.leases.held_by(desk.caller) if each.exclusive]
     names = {}
-    for path in lately_sighted(situation, "trespass") if leases else ():
+    for path in lately_sighted(context, "trespass") if leases else ():
         checkout = desk.checkouts.around(os.path.dirname(path))
         names[path] = checkout.relative(path) if checkout else ""
     for lease in leases:
@@ -18261,7 +18347,7 @@ def trespass_notice(situation: Situation) -> Iterator[Finding]:
         for changes in changes_since(desk.db, sorted(set(held) - noise), lease.started):
             change = decisive(changes, desk.caller)
             if not may_be_own(change, desk.caller) and not awaits_its_suspect(change, time.time()):
-                who = word_culprit(drift_row([change], desk.caller), situation.name_of)
+                who = format_culprit(drift_row([change], desk.caller), context.name_of)
                 by_culprit.setdefault(who, []).append(change.path)
         for who, paths in by_culprit.items():
             files = some([one_line(desk.checkout.relative(path)) for path in paths], NOTICE_FILES)
@@ -18278,23 +18364,23 @@ def text_before(checkout: Checkout, change: Change, name: str) -> str | None:
     return text_in_blob(dict(blobs(checkout.root, revision, [name])).get(name))
 
 
-def shell_rule_notice(situation: Situation) -> Iterator[Finding]:
+def shell_rule_notice(context: GuardContext) -> Iterator[Finding]:
     """A command of this agent's has broken a rule, which the Guard could not see coming."""
-    checkout = situation.checkout
+    checkout = context.checkout
     model = model_at_hand(checkout) if os.path.exists(checkout.path(MODEL_FILE)) else None
     if not model or not model.rules:
         return
-    event = situation.event
-    inside = [path for path in lately_sighted(situation, "rules") if within(path, checkout.root)]
+    event = context.event
+    inside = [path for path in lately_sighted(context, "rules") if within(path, checkout.root)]
     ruled = [path for path in inside[:NOTICE_BATCH] if rules_for(model, checkout.relative(path))]
-    session = session_by_id(situation.db, event.session) or Session()
+    session = session_by_id(context.db, event.session) or Session()
 
     def is_own_command(change: Change) -> bool:
         is_own = list(change.agents) == [(event.session, event.agent)] and change.sure
         return is_own and change.evidence != "edit" and not brings_back(change)
 
-    inspector = Inspector(model)
-    for changes in changes_since(situation.db, ruled, session.first):
+    checker = RuleChecker(model)
+    for changes in changes_since(context.db, ruled, session.first):
         own = list(itertools.takewhile(is_own_command, reversed(changes)))
         path = changes[0].path
         if not own or ignored_files(checkout, [path]):
@@ -18307,25 +18393,27 @@ def shell_rule_notice(situation: Situation) -> Iterator[Finding]:
             name, now or "\0"
         )
         rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
-        for violation in inspector.added(name, before, now, rules, origin):
-            text = f"A command of yours broke a rule; repair it. {word_violation(violation.row())}"
+        for violation in checker.added(name, before, now, rules, origin):
+            text = (
+                f"A command of yours broke a rule; repair it. {format_violation(violation.row())}"
+            )
             mark = f"{path} {own[-1].latest} {violation.rule.title} {violation.key}"
             yield Finding(text=text, marks={mark: ""})
 
 
-def own_lease_notice(situation: Situation) -> Iterator[Finding]:
+def own_lease_notice(context: GuardContext) -> Iterator[Finding]:
     """The summary that replaces an agent's context may leave its work session out."""
-    desk = situation.desk(situation.checkout)
-    for lease in desk.leases.held_by(situation.event.session):
+    desk = context.desk(context.checkout)
+    for lease in desk.leases.held_by(context.event.session):
         held = some(lease.target_names()) or "nothing"
         text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {held}."
         yield Finding(text=f"{text} Finish it with finish_work_session.")
 
 
-def broken_model_notice(situation: Situation) -> Iterator[Finding]:
+def broken_model_notice(context: GuardContext) -> Iterator[Finding]:
     """The rules are off, which nobody would otherwise notice."""
-    edited = [situation.checkout_for(edit.path) for edit in situation.edits[:1]]
-    checkout = first_of(edited) or situation.checkout
+    edited = [context.checkout_for(edit.path) for edit in context.edits[:1]]
+    checkout = first_of(edited) or context.checkout
     key = f"model {checkout.root}"
     try:
         written_model(checkout)
@@ -18333,29 +18421,29 @@ def broken_model_notice(situation: Situation) -> Iterator[Finding]:
         text = f"The project's rules are not being enforced. {one_line(str(error), 300)}."
         yield Finding(text=f"{text} Tell the user.", marks={key: "broken"})
     else:
-        if situation.told.get(key):
+        if context.told.get(key):
             yield Finding(marks={key: ""})
 
 
-def claim_notices(situation: Situation) -> Iterator[Finding]:
-    """Who else has a claim on a file that is about to be edited."""
-    for edit in situation.edits[:20]:
-        desk = situation.desk(situation.checkout_for(edit.path))
+def overlap_notices(context: GuardContext) -> Iterator[Finding]:
+    """Who else is working on a file that is about to be edited."""
+    for edit in context.edits[:20]:
+        desk = context.desk(context.checkout_for(edit.path))
         name = desk.checkout.relative(edit.path)
-        yield from lease_claims(desk, name)
-        if situation.event.agent:
-            yield from sibling_claims(desk, name, situation.event.agent)
+        yield from lease_overlaps(desk, name)
+        if context.event.agent:
+            yield from sibling_overlaps(desk, name, context.event.agent)
 
 
-def lease_claims(desk: Desk, name: str) -> Iterator[Finding]:
+def lease_overlaps(desk: Desk, name: str) -> Iterator[Finding]:
     conflicts = conflicts_with([file_target(name)], desk.rivals())
     by_lease = {each["session"]: each for each in conflicts}
     for lease_id, conflict in by_lease.items():
-        text = f"{one_line(name)} is in another's lease: {word_conflict(conflict)}."
+        text = f"{one_line(name)} is in another's lease: {format_conflict(conflict)}."
         yield Finding(text=text, marks={lease_id: ""})
 
 
-def sibling_claims(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
+def sibling_overlaps(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
     writers = writers_of(desk.db, desk.caller, desk.checkout.path(name))
     session = session_by_id(desk.db, desk.caller) or Session()
     for sibling in (writers - {agent}) & session.subagents().keys():
@@ -18370,7 +18458,7 @@ FINDING_LIMIT = 5  # warnings or reasons in one reply
 
 
 class GuardCheck(Record):
-    find: Callable[[Situation], Iterable[Finding]]
+    find: Callable[[GuardContext], Iterable[Finding]]
     moments: Sequence[Moment]
     protects: bool = False  # if it does not finish, the agent is told
     is_notice: bool = False  # it is left out if the call is denied, or events are missing
@@ -18393,7 +18481,7 @@ GUARD_CHECKS = [
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
     GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=conflict_notices, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
-    GuardCheck(find=claim_notices, moments=["edit"], is_notice=True, most=4),
+    GuardCheck(find=overlap_notices, moments=["edit"], is_notice=True, most=4),
     GuardCheck(find=shell_rule_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=5),
     GuardCheck(find=trespass_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=freed_notice, moments=["prompt", "edit", "alarm"], is_notice=True),
@@ -18402,11 +18490,11 @@ GUARD_CHECKS = [
 ]
 
 
-def news_of(check: GuardCheck, situation: Situation) -> Iterator[Finding]:
+def news_of(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
     """What a check has to say that the agent has not heard."""
     said = 0
-    for finding in check.find(situation):
-        is_news = not finding.marks or situation.told.note(finding.marks)
+    for finding in check.find(context):
+        is_news = not finding.marks or context.told.note(finding.marks)
         if is_news and finding.text and said != check.most:
             said += 1
             yield finding
@@ -18419,23 +18507,23 @@ def unchecked(error: Exception) -> Finding:
     return Finding(text=f"That call was not checked for others' uncommitted work: {cause}.")
 
 
-def is_time_for_notices(situation: Situation, findings: Iterable[Finding]) -> bool:
-    return not situation.is_echo and not situation.denials(findings) and situation.is_current
+def is_time_for_notices(context: GuardContext, findings: Iterable[Finding]) -> bool:
+    return not context.is_echo and not context.denials(findings) and context.is_current
 
 
-def findings_in(situation: Situation) -> list[Finding]:
+def findings_in(context: GuardContext) -> list[Finding]:
     """All that there is to say. A failure ends the search."""
     findings: list[Finding] = []
-    checks = [check for check in GUARD_CHECKS if set(situation.moments) & set(check.moments)]
+    checks = [check for check in GUARD_CHECKS if set(context.moments) & set(check.moments)]
     try:
-        with deadline((0.92 - situation.time_used()) * GUARD_TIME):
+        with deadline((0.92 - context.time_used()) * GUARD_TIME):
             while checks:
-                if checks[0].is_notice and not is_time_for_notices(situation, findings):
+                if checks[0].is_notice and not is_time_for_notices(context, findings):
                     break
-                findings.extend(news_of(checks[0], situation))
+                findings.extend(news_of(checks[0], context))
                 checks.pop(0)
-            if "told" in vars(situation) and not situation.is_echo:
-                situation.told.save()
+            if "told" in vars(context) and not context.is_echo:
+                context.told.save()
     except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
         findings = [finding for finding in findings if finding.severity != "notice"]
@@ -18449,38 +18537,38 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: order.index(finding.severity))
 
 
-def word_findings(findings: Sequence[Finding]) -> list[str]:
+def format_findings(findings: Sequence[Finding]) -> list[str]:
     warnings = [each.text for each in worst_first(findings) if each.severity != "notice"]
     notices = [each.text for each in findings if each.severity == "notice"]
     return capped(unique(warnings), FINDING_LIMIT) + notices
 
 
-def denial_advice(situation: Situation, findings: Sequence[Finding]) -> str:
+def denial_advice(context: GuardContext, findings: Sequence[Finding]) -> str:
     harms = {finding.harm for finding in findings}
     if harms == {None}:
         is_said_once = all(finding.marks for finding in findings)
         return "" if is_said_once else "Change your approach, or ask the user."
     warning = "Do not reach the same end another way."
-    can_override = situation.harness.asks or harms == {"recoverable"}
-    if situation.action.command and can_override and not situation.is_overridden:
+    can_override = context.harness.asks or harms == {"recoverable"}
+    if context.action.command and can_override and not context.is_overridden:
         return f"{warning} If the user asked for exactly this, repeat it with {OVERRIDE} in front."
     return f"{warning} If it must be done, ask the user."
 
 
-def denial(situation: Situation, findings: Sequence[Finding]) -> Json:
-    harness = situation.harness
-    reasons = word_findings(findings)
-    if harness.asks and situation.is_overridden:
+def denial(context: GuardContext, findings: Sequence[Finding]) -> Json:
+    harness = context.harness
+    reasons = format_findings(findings)
+    if harness.asks and context.is_overridden:
         return harness.decide("ask", "\n".join(["Archie would have stopped this:", *reasons]))
     with contextlib.suppress(OSError):
-        spool(replace(own_event(situation.event, "deny"), call=situation.event.call))
+        spool(replace(own_event(context.event, "deny"), call=context.event.call))
     head = f"Archie stopped this call ({worst_first(findings)[0].severity}):"
-    return harness.decide("deny", joined("\n", head, *reasons, denial_advice(situation, findings)))
+    return harness.decide("deny", joined("\n", head, *reasons, denial_advice(context, findings)))
 
 
 def held_back(event: Event, text: str) -> str:
     """Keep what there is to say before a call, and give it after."""
-    told = Told(open_store(GUARD_PATIENCE), event)
+    told = ToldMarks(open_store(GUARD_PATIENCE), event)
     everything = joined("\n", told.get("held back"), text)
     is_too_early = event.kind == "open"
     if everything:
@@ -18489,26 +18577,26 @@ def held_back(event: Event, text: str) -> str:
     return "" if is_too_early else everything
 
 
-def verdict(situation: Situation) -> Json:
+def verdict(context: GuardContext) -> Json:
     """The harness's reply: a denial, context for the model, or nothing."""
-    findings = findings_in(situation)
-    denials = situation.denials(findings)
+    findings = findings_in(context)
+    denials = context.denials(findings)
     if denials:
-        return denial(situation, denials)
-    if situation.is_echo:
+        return denial(context, denials)
+    if context.is_echo:
         return {}
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
-    said = "\n".join(f"Archie: {text}" for text in word_findings(past))
-    if situation.harness.late_context:
-        said = held_back(situation.event, said)
-    return situation.harness.inform(situation.action.hook, said) if said else {}
+    said = "\n".join(f"Archie: {text}" for text in format_findings(past))
+    if context.harness.late_context:
+        said = held_back(context.event, said)
+    return context.harness.inform(context.action.hook, said) if said else {}
 
 
 def guard(request: Request) -> bytes:
     try:
         spent = min(max(time.time() - request.at, 0), GUARD_TIME / 2)
         with deadline(GUARD_TIME - spent):
-            reply = verdict(Situation(request))
+            reply = verdict(GuardContext(request))
         return json.dumps(reply).encode() if reply else b""
     except Exception as error:
         log("guard", error)
@@ -18682,7 +18770,7 @@ def mcp_command(text: str) -> str:
     return command_in(servers.get("archie"))
 
 
-def word_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
+def format_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
     place = f"{tilde(harness.user_folder())}/{harness.user_settings[0]}, for every project"
     if portable:
         place = f"{harness.settings[0]}, to be committed"
@@ -18783,7 +18871,7 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
     return report
 
 
-def word_init(report: InitReport) -> str:
+def format_init(report: InitReport) -> str:
     pathless = some(report["need_paths"], 50)
     elements = count(report["elements"], "element")
     shared = [name for name in report["files"] if name not in report["local"]]
@@ -18979,7 +19067,7 @@ def uninstall(names: Sequence[str]) -> PluginsReport:
     return {"harnesses": rows, "keeps": False}
 
 
-def word_plugins(report: PluginsReport) -> str:
+def format_plugins(report: PluginsReport) -> str:
     rows = report["harnesses"]
     states = {row["state"] for row in rows}
     cells = []
@@ -19023,7 +19111,7 @@ DEMO_FILES = {
 }
 
 
-class Stage:
+class DemoRepository:
     """A throwaway repository and home."""
 
     def __init__(self, folder: str, witness: int) -> None:
@@ -19099,7 +19187,7 @@ class Stage:
         self.call(session, "Write", lambda: self.save(name, text), file_path=name, content=text)
 
 
-def play_demo(stage: Stage) -> None:
+def play_demo(stage: DemoRepository) -> None:
     a = "a11ce000-demo"
     b = "b0b00000-demo"
 
@@ -19161,7 +19249,7 @@ def demo() -> None:
         # Every process inherits the witness, so its other end tells when the last one has gone.
         silence, witness = os.pipe()
         try:
-            play_demo(Stage(real_path(folder), witness))
+            play_demo(DemoRepository(real_path(folder), witness))
         finally:
             os.close(witness)
             os.read(silence, 1)
@@ -19684,7 +19772,7 @@ def doctor(checkout: Checkout) -> DoctorReport:
     return {"ok": all(each["level"] != "FAIL" for each in checks), "checks": checks}
 
 
-def word_doctor(report: DoctorReport) -> str:
+def format_doctor(report: DoctorReport) -> str:
     rows = []
     for each in report["checks"]:
         rows.append([paint(each["level"], each["level"]), each["found"]])
@@ -20733,7 +20821,7 @@ class ElementBox(ElementRow):
     lineage: Sequence[str]
 
 
-class Binding(TypedDict):
+class ElementNote(TypedDict):
     """A rule, decision or memory that concerns an element."""
 
     id: str
@@ -20747,9 +20835,9 @@ class ElementDetails(TypedDict):
     name: str
     about: str
     lists: dict[str, list[str]]
-    rules: list[Binding]
-    decisions: list[Binding]
-    memories: list[Binding]
+    rules: list[ElementNote]
+    decisions: list[ElementNote]
+    memories: list[ElementNote]
 
 
 class ModelView(TypedDict):
@@ -20774,7 +20862,7 @@ class Fleet(ModelView):
     pause: float  # seconds until the page should ask again
 
 
-def binding(key: str, title: str, about: str, text: str, source: str) -> Binding:
+def element_note(key: str, title: str, about: str, text: str, source: str) -> ElementNote:
     return {"id": key, "title": title, "about": about, "text": text, "source": source}
 
 
@@ -20790,36 +20878,36 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
     def source(owners: Sequence[str]) -> str:
         return "" if not owners or name in owners else f"from {some(owners, 3)}"
 
-    def rule_binding(rule: Rule) -> Binding:
+    def rule_note(rule: Rule) -> ElementNote:
         scope = source([each.name for each in rule.inside]) if rule.inside else "everywhere"
         text = joined("\n", joined(": ", rule.check, ", ".join(rule.values)), rule.suggestion)
-        return binding(rule.title, rule.title, rule.severity, text, scope)
+        return element_note(rule.title, rule.title, rule.severity, text, scope)
 
-    def decision_binding(row: DecisionRow) -> Binding:
+    def decision_note(row: DecisionRow) -> ElementNote:
         owners = [key for key in mentioners if any(row["path"] == d.path for d in mentioners[key])]
         about = f"{row['id']}, {row['status']}"
-        return binding(row["path"], row["title"], about, row["path"], source(owners))
+        return element_note(row["path"], row["title"], about, row["path"], source(owners))
 
-    def memory_binding(row: MemoryRow) -> Binding:
+    def memory_note(row: MemoryRow) -> ElementNote:
         gone = f"{some(row['gone'])} is gone" if row.get("gone") else ""
         about = joined(", ", row["kind"], row["author"], ago(row["confirmed"]), gone)
         owners = [row["element"]] if row["element"] else []
-        return binding(row["id"], row["title"], about, row["content"], source(owners))
+        return element_note(row["id"], row["title"], about, row["content"], source(owners))
 
     lists = {
         "In there now": work_around(desk, [target]),
         "Owners": [", ".join(context["owners"])] if context["owners"] else [],
-        "Decisions": [word_decision(decision) for decision in context["decisions"]],
-        "Rules": [word_rule(rule) for rule in context["rules"]],
-        "Memories": [word_memory(memory, 400) for memory in context["memories"]],
+        "Decisions": [format_decision(decision) for decision in context["decisions"]],
+        "Rules": [format_rule(rule) for rule in context["rules"]],
+        "Memories": [format_memory(memory, 400) for memory in context["memories"]],
     }
     return {
         "name": name,
         "about": joined(" · ", element.kind, element.description, some(element.paths)),
         "lists": lists,
-        "rules": list(map(rule_binding, model.rules_on([target]))),
-        "decisions": list(map(decision_binding, context["decisions"])),
-        "memories": list(map(memory_binding, context["memories"])),
+        "rules": list(map(rule_note, model.rules_on([target]))),
+        "decisions": list(map(decision_note, context["decisions"])),
+        "memories": list(map(memory_note, context["memories"])),
     }
 
 
@@ -20841,7 +20929,7 @@ def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
         pairs = itertools.product(first.targets, second.targets)
         shared = [max(pair, key=narrowness) for pair in pairs if Target.meets(*pair)]
         if shared and not (first.link and first.link == second.link):
-            [held] = word_holders(conflicts_with(second.targets, [first]))
+            [held] = format_holders(conflicts_with(second.targets, [first]))
             text = f"{second.holder()} is working on {some(second.target_names())}, while {held}"
             overlaps.append(Overlap(sessions=[first.link, second.link], targets=shared, text=text))
     return overlaps
@@ -20864,8 +20952,8 @@ def moved_under(db: Store, session: Session) -> list[MovedFile]:
     return [
         {
             "path": one_line(row["path"], 1000),
-            "what": f"{row['change']} {word_culprit(row, name)}",
-            "brief": f"{row['change']} {word_culprit(row, lambda other: name(other).split()[0])}",
+            "what": f"{row['change']} {format_culprit(row, name)}",
+            "brief": f"{row['change']} {format_culprit(row, lambda other: name(other).split()[0])}",
         }
         for row in rows
         if row["by"] != "self"
@@ -20908,7 +20996,7 @@ class FleetView:
             self.checkouts.setdefault(project, checkout_of(each))
         self.desk = Desk(db, self.checkouts.get(self.project_at.get(root, ""), own))
 
-    def cards(self, leases: Sequence[LeaseCard], clashing: Container[str]) -> list[SessionCard]:
+    def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
         db = self.desk.db
         files = self.answers.get(
             "drift", lambda: {each.id: files_around(db, each) for each in self.sessions}
@@ -20921,7 +21009,7 @@ class FleetView:
                 "is_here": self.project_at[session.root] == self.desk.project,
                 "seen": ago(iso(session.last)),
                 "asked": ago(iso(session.latest("wait", "alert"))),
-                "in_conflict": session.id in clashing,
+                "in_conflict": session.id in in_conflict,
                 "work": [lease for lease in leases if lease["linked"] == session.id],
                 **files.get(session.id, unknown),
             }
@@ -20983,8 +21071,8 @@ class FleetView:
         question = repr([(lease.id, len(lease.targets)) for lease in leases])
         overlaps = self.answers.get(question, lambda: overlaps_among(leases))
         held = list(map(lease_card, leases))
-        clashing = set(flatten(each.sessions for each in overlaps))
-        cards = self.cards(held, clashing)
+        in_conflict = set(flatten(each.sessions for each in overlaps))
+        cards = self.cards(held, in_conflict)
         shown = {card["session"] for card in cards if card["is_here"]}
         return {
             "project": tilde(self.desk.checkout.root),
@@ -21015,14 +21103,14 @@ class MergeCard(ConflictRow):
     place: str
 
 
-class Trouble(TypedDict):
+class ProblemsReport(TypedDict):
     losses: list[LossCard]
     merges: list[MergeCard]
     faults: list[str]
     age: int  # seconds
 
 
-class Story(TypedDict):
+class SessionDetails(TypedDict):
     """What one session has done."""
 
     session: str
@@ -21046,7 +21134,7 @@ def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
             "id": row["id"],
             "at": row["at"],
             "ago": "",
-            "doer": word_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
+            "doer": format_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
             "files": [{**file, "authors": named(file["authors"])} for file in row["files"]],
             "restore": command_at(checkout, "restore", row["id"]),
         }
@@ -21068,8 +21156,8 @@ def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
     ]
 
 
-def trouble_in(db: Store, checkout: Checkout) -> Trouble:
-    trouble: Trouble = {"losses": [], "merges": [], "faults": [], "age": 0}
+def problems_in(db: Store, checkout: Checkout) -> ProblemsReport:
+    trouble: ProblemsReport = {"losses": [], "merges": [], "faults": [], "age": 0}
     if not checkout.git_dir:
         return {**trouble, "faults": ["this folder is not in git, so no work is kept here"]}
     try:
@@ -21081,9 +21169,9 @@ def trouble_in(db: Store, checkout: Checkout) -> Trouble:
     return trouble
 
 
-def story_of(db: Store, session: Session) -> Story:
+def details_of(db: Store, session: Session) -> SessionDetails:
     checkout = checkout_of(session.root)
-    story: Story = {
+    details: SessionDetails = {
         "session": session.id,
         "moved": moved_under(db, session),
         "turns": [],
@@ -21094,13 +21182,13 @@ def story_of(db: Store, session: Session) -> Story:
         "age": 0,
     }
     try:
-        story["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
-        share = diff(Share(db, checkout, session.id, ()))
+        details["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
+        changes = diff(SessionChanges(db, checkout, session.id, ()))
     except FAILURES as error:
-        return {**story, "note": f"Not known: {one_line(explain(error), 500)}"}
-    patch = printable(share["patch"].replace("\r\n", "\n"))
+        return {**details, "note": f"Not known: {one_line(explain(error), 500)}"}
+    patch = printable(changes["patch"].replace("\r\n", "\n"))
     note = "There is more than this page shows." if len(patch) > SHOWN_PATCH else ""
-    return {**story, "patch": patch[:SHOWN_PATCH], "unsure": share["unsure"], "note": note}
+    return {**details, "patch": patch[:SHOWN_PATCH], "unsure": changes["unsure"], "note": note}
 
 
 # ---- Console -------------------------------------------------------------------------------------
@@ -21154,24 +21242,26 @@ class Console:
         with self.slow_lane, contextlib.closing(connection):
             yield connection
 
-    def trouble(self, given: Mapping[str, str]) -> Trouble:
+    def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
         with self.slowly() as db:
             checkout = self.checkout
             if given["project"] and any(
                 each.root == given["project"] for each in live_sessions(db)
             ):
                 checkout = checkout_of(given["project"])
-            work_out = functools.partial(trouble_in, db, checkout)
+            work_out = functools.partial(problems_in, db, checkout)
             trouble = self.slow_answers.get(checkout.root, work_out, last_sighting_row(db))
             for loss in trouble["losses"]:
                 loss["ago"] = ago(loss["at"])
             return {**trouble, "age": self.slow_answers.age(checkout.root)}
 
-    def story(self, given: Mapping[str, str]) -> Story:
+    def details(self, given: Mapping[str, str]) -> SessionDetails:
         with self.slowly() as db:
             session = find_session(db, self.checkout, given["session"])
-            story = self.slow_answers.get(session.id, lambda: story_of(db, session), session.last)
-            return {**story, "age": self.slow_answers.age(session.id)}
+            details = self.slow_answers.get(
+                session.id, lambda: details_of(db, session), session.last
+            )
+            return {**details, "age": self.slow_answers.age(session.id)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
         """A status, a content type and a body."""
@@ -21187,7 +21277,7 @@ class Console:
         if path == "/":
             page = PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
             return 200, "text/html", page
-        routes = {"/state": self.state, "/trouble": self.trouble, "/agent": self.story}
+        routes = {"/state": self.state, "/trouble": self.trouble, "/agent": self.details}
         if path not in routes:
             return 404, "text/plain", "There is no such page."
         try:
@@ -21423,7 +21513,7 @@ SESSION = Argument(
     about="a session's id or its start (default: yours, else this checkout's latest)",
 )
 OWNER = Argument(name="owner", cli="ID", about=f"{SESSION.about}, or `{OUTSIDE}` for a person")
-SHARE = Argument(
+ONLY_PATHS = Argument(
     name="paths",
     shape="string[]",
     cli="--path PATH",
@@ -21487,7 +21577,7 @@ ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
         switch("everyone", "--all", "include ended sessions"),
         Argument(name="session", mcp="sessionId", about="only this session"),
     ],
-    word=word_status,
+    word=format_status,
     watchable=True,
 )
 def run_status(caller: Caller, everyone: bool = False, session: str = "") -> StatusReport:
@@ -21508,7 +21598,7 @@ def has_foreign_drift(report: DriftReport) -> bool:
         description="Which files have changed since you read them, and who changed them.",
     ),
     arguments=[SESSION, switch("with_diffs", "--diff", "show what changed since each reading")],
-    word=word_drift_with_diffs,
+    word=format_drift_with_diffs,
     refused=has_foreign_drift,
     refused_if="someone else moved a file that it read",
 )
@@ -21535,7 +21625,7 @@ def run_drift(caller: Caller, session: str = "", with_diffs: bool = False) -> Dr
             about="search every session for a value, or the start of one",
         ),
     ],
-    word=word_anchors,
+    word=format_anchors,
 )
 def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsReport:
     if find and not session:
@@ -21543,7 +21633,7 @@ def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsRep
     return anchors(caller.db, caller.find_session(session).id, find)
 
 
-@operation("lost", "uncommitted work that was destroyed, and can come back", word=word_lost)
+@operation("lost", "uncommitted work that was destroyed, and can come back", word=format_lost)
 def run_lost(caller: Caller) -> LostReport:
     return lost(caller.db, caller.checkout)
 
@@ -21566,7 +21656,7 @@ def has_conflicts(report: RestoreReport) -> bool:
         Argument(name="version", cli="--version ID", about="put exactly this version back"),
         switch("only_print", "--print", "show the lost text, and change nothing"),
     ],
-    word=word_restore,
+    word=format_restore,
     refused=has_conflicts,
 )
 def run_restore(
@@ -21588,13 +21678,13 @@ def run_restore(
 )
 def run_restore_work(caller: Caller, loss: str = "") -> str:
     if not loss.strip():
-        return word_lost(run_lost(caller))
+        return format_lost(run_lost(caller))
     report = run_restore(caller, [loss.strip()])
     if not report["conflicts"]:
-        return word_restore(report)
+        return format_restore(report)
     texts = run_restore(caller, [loss.strip()], only_print=True).get("texts", {})
     quoted = [f"{name} was: {json.dumps(texts[name][:4000])}" for name in report["conflicts"][:5]]
-    return "\n".join([word_outcome(report), *quoted])
+    return "\n".join([format_outcome(report), *quoted])
 
 
 @operation(
@@ -21604,7 +21694,7 @@ def run_restore_work(caller: Caller, loss: str = "") -> str:
         Argument(name="path", cli="PATH", required=True),
         switch("forget", "--forget", "erase them, or those of all the files in a folder"),
     ],
-    word=word_versions,
+    word=format_versions,
 )
 def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsReport:
     if forget:
@@ -21616,20 +21706,22 @@ def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsRep
     "blame",
     "who wrote each line of a file, and for which task",
     arguments=[Argument(name="path", cli="PATH", required=True)],
-    word=word_blame,
+    word=format_blame,
 )
 def run_blame(caller: Caller, path: str) -> BlameReport:
     return blame_lines(caller.db, caller.checkout, path)
 
 
-@operation("diff", "one session's uncommitted changes", arguments=[OWNER, SHARE], word=word_share)
-def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ShareReport:
+@operation(
+    "diff", "one session's uncommitted changes", arguments=[OWNER, ONLY_PATHS], word=format_changes
+)
+def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
     if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
         sys.stdout.reconfigure(errors="surrogateescape")
-    return diff(Share(caller.db, caller.checkout, caller.find_owner(owner), paths))
+    return diff(SessionChanges(caller.db, caller.checkout, caller.find_owner(owner), paths))
 
 
-def made_no_commit(report: ShareReport) -> bool:
+def made_no_commit(report: ChangesReport) -> bool:
     return not report["commit"]
 
 
@@ -21639,25 +21731,27 @@ def made_no_commit(report: ShareReport) -> bool:
     arguments=[
         OWNER,
         Argument(name="message", cli="--message MESSAGE", letter="-m", required=True),
-        SHARE,
+        ONLY_PATHS,
     ],
-    word=word_commit,
+    word=format_commit,
     refused=made_no_commit,
 )
 def run_commit(
     caller: Caller, message: str, owner: str = "", paths: Sequence[str] = ()
-) -> ShareReport:
-    return commit_share(caller.db, caller.checkout, caller.find_owner(owner), paths, message)
+) -> ChangesReport:
+    return commit_changes(caller.db, caller.checkout, caller.find_owner(owner), paths, message)
 
 
 @operation(
     "undo",
     "take exactly one session's changes out of the files",
-    arguments=[OWNER, SHARE],
-    word=word_undo,
+    arguments=[OWNER, ONLY_PATHS],
+    word=format_undo,
 )
-def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ShareReport:
-    return undo(Share(caller.db, caller.checkout, caller.find_owner(owner), paths), caller.session)
+def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
+    return undo(
+        SessionChanges(caller.db, caller.checkout, caller.find_owner(owner), paths), caller.session
+    )
 
 
 @operation(
@@ -21671,7 +21765,7 @@ def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> Shar
     arguments=[
         Argument(name="action", mcp="action", required=True, about="diff, commit or undo"),
         Argument(name="message", mcp="message", about="for a commit"),
-        replace(SHARE, cli=""),
+        replace(ONLY_PATHS, cli=""),
     ],
     word=str,
 )
@@ -21682,10 +21776,10 @@ def run_my_changes(
     if not session_by_id(caller.db, caller.session):
         raise ArchieError("it is not known which session you are, so no changes are known as yours")
     if action == "commit":
-        return word_commit(run_commit(caller, message, caller.session, paths))
+        return format_commit(run_commit(caller, message, caller.session, paths))
     if action == "undo":
-        return word_undo(run_undo(caller, caller.session, paths))
-    text = printable(word_share(run_diff(caller, caller.session, paths)).replace("\r\n", "\n"))
+        return format_undo(run_undo(caller, caller.session, paths))
+    text = printable(format_changes(run_diff(caller, caller.session, paths)).replace("\r\n", "\n"))
     if len(text) > PATCH_LIMIT:
         return f"{text[:PATCH_LIMIT]}\n\nThere is more. Give paths to see a part."
     return text
@@ -21694,7 +21788,7 @@ def run_my_changes(
 @operation(
     "conflicts",
     "what a merge of any two worktrees would stop at, committed or not",
-    word=word_conflicts,
+    word=format_conflicts,
     refused=lambda report: bool(report["conflicts"]),
     refused_if="there is a conflict",
 )
@@ -21709,7 +21803,7 @@ def run_conflicts(caller: Caller) -> ConflictsReport:
         Argument(name="session", cli="ID", about="only this session"),
         Argument(name="since", cli="--since AGE", about="such as 30m, 2h or 3d (default: 1d)"),
     ],
-    word=word_log,
+    word=format_log,
 )
 def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
     found = caller.find_session(session) if session else None
@@ -21717,7 +21811,7 @@ def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
     return day_log(caller.db, caller.checkout, found, earliest)
 
 
-@operation("model", "the elements, rules and decisions", word=word_model)
+@operation("model", "the elements, rules and decisions", word=format_model_report)
 def run_model(caller: Caller) -> ModelReport:
     return describe_model(caller.checkout)
 
@@ -21733,11 +21827,11 @@ def run_model(caller: Caller) -> ModelReport:
 )
 def run_architecture(caller: Caller, task: str = "") -> str:
     model = load_model(caller.checkout)
-    targets = widened(model, aim_of(model, one_line(task, TASK_LIMIT))) if task else []
+    targets = widened(model, targets_of_task(model, one_line(task, TASK_LIMIT))) if task else []
     if targets:
         context = context_of(caller.desk, model, targets, task)
-        return fitted(lambda most: word_architecture(context, most))
-    whole = word_model(describe_model(caller.checkout))
+        return fitted(lambda most: format_architecture(context, most))
+    whole = format_model_report(describe_model(caller.checkout))
     if len(whole) < 4 * BRIEFING_LIMIT:
         return whole
     beginning = whole[: 4 * BRIEFING_LIMIT].rpartition("\n")[0]
@@ -21753,7 +21847,7 @@ def run_architecture(caller: Caller, task: str = "") -> str:
         "binds each, who is nearby.",
     ),
     arguments=[TASK],
-    word=word_plan,
+    word=format_plan,
 )
 def run_plan(caller: Caller, task: str) -> PlanReport:
     return plan(caller.desk, task)
@@ -21776,7 +21870,7 @@ def run_plan(caller: Caller, task: str) -> PlanReport:
             about="an element's name, or a path",
         )
     ],
-    word=word_impact,
+    word=format_impact,
 )
 def run_impact(caller: Caller, subject: str) -> ImpactReport:
     return impact(caller.desk, subject)
@@ -21790,7 +21884,7 @@ def is_denied(report: Briefing) -> bool:
     "gate",
     "check a task against leases and rules, taking no lease",
     arguments=[TASK, *TARGETS],
-    word=word_briefing,
+    word=format_briefing,
     refused=is_denied,
 )
 def run_gate(
@@ -21828,7 +21922,7 @@ def run_gate(
             about="ask for an exclusive lease, and wait this long for it",
         ),
     ],
-    word=word_briefing,
+    word=format_briefing,
     refused=is_denied,
 )
 def run_lease_start(
@@ -21862,7 +21956,7 @@ def run_lease_start(
         writes=True,
     ),
     arguments=[LEASE],
-    word=word_state,
+    word=format_state,
 )
 def run_lease_heartbeat(caller: Caller, lease: str | None = None) -> StateReport:
     return heartbeat(caller.desk, lease)
@@ -21878,7 +21972,7 @@ def run_lease_heartbeat(caller: Caller, lease: str | None = None) -> StateReport
         switch("everything", "--all", "include expired, finished and cancelled work"),
         switch("active_only", "", "default: true", mcp="activeOnly"),
     ],
-    word=word_leases,
+    word=format_leases,
 )
 def run_lease_list(
     caller: Caller, everything: bool = False, active_only: bool = True
@@ -21937,7 +22031,7 @@ def run_lease_list(
             "owners?, tags?}, or {name, remove: true}. Opens a change request",
         ),
     ],
-    word=word_finish,
+    word=format_finish,
 )
 def run_lease_finish(
     caller: Caller,
@@ -21954,7 +22048,7 @@ def run_lease_finish(
 
 
 @operation(
-    "lease cancel", "release the leases without an account", arguments=[LEASE], word=word_state
+    "lease cancel", "release the leases without an account", arguments=[LEASE], word=format_state
 )
 def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
     return cancel(caller.desk, lease)
@@ -21972,7 +22066,7 @@ def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
         ),
         Argument(name="remote", cli="--remote NAME", about="with --enable (default: origin)"),
     ],
-    word=word_sync,
+    word=format_sync,
 )
 def run_sync(
     caller: Caller, enable: bool = False, disable: bool = False, remote: str = ""
@@ -21999,7 +22093,7 @@ def slow_rules(report: CheckReport) -> str:
     tool=Tool(
         name="check_conformance",
         description="Apply the project's rules to files. Use it after writing through the shell.",
-        word=functools.partial(word_check, most=50),
+        word=functools.partial(format_check, most=50),
     ),
     arguments=[
         Argument(
@@ -22017,8 +22111,8 @@ def slow_rules(report: CheckReport) -> str:
             about="report only what was added since the merge base with this branch or commit",
         ),
     ],
-    word=word_check,
-    formats={"github": word_annotations},
+    word=format_check,
+    formats={"github": format_annotations},
     refused=has_blocking_violation,
     complaint=slow_rules,
 )
@@ -22028,24 +22122,27 @@ def run_check(
     return check(caller.checkout, paths, staged, since)
 
 
-@operation("changes list", "every change request", word=word_proposals)
+@operation("changes list", "every change request", word=format_proposals)
 def run_changes_list(caller: Caller) -> ProposalsReport:
     return {"changes": [proposal.row() for proposal in caller.desk.proposals.starting()]}
 
 
-@operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=word_proposal)
+@operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=format_proposal)
 def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
     return show_proposal(caller.desk, proposal)
 
 
 @operation(
-    "changes merge", f"write a request into {MODEL_FILE}", arguments=[PROPOSAL], word=word_proposal
+    "changes merge",
+    f"write a request into {MODEL_FILE}",
+    arguments=[PROPOSAL],
+    word=format_proposal,
 )
 def run_changes_merge(caller: Caller, proposal: str) -> ProposalRow:
     return decide_proposal(caller.desk, proposal, "merged")
 
 
-@operation("changes reject", "close a request unmerged", arguments=[PROPOSAL], word=word_proposal)
+@operation("changes reject", "close a request unmerged", arguments=[PROPOSAL], word=format_proposal)
 def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
     return decide_proposal(caller.desk, proposal, "rejected")
 
@@ -22101,7 +22198,7 @@ def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
             about="the title or id of a memory that is now wrong",
         ),
     ],
-    word=word_remembered,
+    word=format_remembered,
 )
 def run_memory_add(
     caller: Caller,
@@ -22133,7 +22230,7 @@ def run_memory_add(
         Argument(name="limit", shape="integer", cli="--limit N", about="how many (default: 5)"),
         Argument(name="lease", mcp="sessionId", about="your work session"),
     ],
-    word=word_memories,
+    word=format_memories,
 )
 def run_memory_recall(
     caller: Caller, query: str, limit: int = 5, lease: str = ""
@@ -22146,7 +22243,7 @@ def run_memory_recall(
     return report
 
 
-@operation("memory show", "one, with links and history", arguments=[MEMORY], word=word_shown)
+@operation("memory show", "one, with links and history", arguments=[MEMORY], word=format_shown)
 def run_memory_show(caller: Caller, name: str) -> ShownMemory:
     return caller.desk.memories.show(name, caller.checkout)
 
@@ -22160,13 +22257,13 @@ def run_memory_show(caller: Caller, name: str) -> ShownMemory:
         writes=True,
     ),
     arguments=[MEMORY],
-    word=word_touched,
+    word=format_touched,
 )
 def run_memory_confirm(caller: Caller, name: str) -> MemoryRow:
     return caller.desk.memories.confirm(name)
 
 
-@operation("memory forget", "delete one", arguments=[MEMORY], word=word_touched)
+@operation("memory forget", "delete one", arguments=[MEMORY], word=format_touched)
 def run_memory_forget(caller: Caller, name: str) -> MemoryRow:
     return caller.desk.memories.forget(name)
 
@@ -22175,7 +22272,7 @@ def run_memory_forget(caller: Caller, name: str) -> MemoryRow:
     "memory list",
     "every memory",
     arguments=[switch("retired", "--all", "include superseded ones")],
-    word=functools.partial(word_memories, limit=80),
+    word=functools.partial(format_memories, limit=80),
 )
 def run_memory_list(caller: Caller, retired: bool = False) -> MemoriesReport:
     return {"memories": caller.desk.memories.everything(retired)}
@@ -22200,7 +22297,7 @@ def run_memory_export(caller: Caller, path: str = "-", as_json: bool = True) -> 
     "memory import",
     "merge an export",
     arguments=[Argument(name="path", cli="FILE", required=True, about="or - for standard input")],
-    word=word_imported,
+    word=format_imported,
 )
 def run_memory_import(caller: Caller, path: str) -> ImportReport:
     try:
@@ -22233,7 +22330,7 @@ PLUGGED = Argument(
     "install",
     "add Archie to harnesses as a plugin, or upgrade it",
     arguments=[PLUGGED, NO_GUARD, NO_KEEP],
-    word=word_plugins,
+    word=format_plugins,
     complaint=plugin_failures,
 )
 def run_install(
@@ -22246,7 +22343,7 @@ def run_install(
     "uninstall",
     "remove the plugins, and leave the state",
     arguments=[PLUGGED],
-    word=word_plugins,
+    word=format_plugins,
     complaint=plugin_failures,
 )
 def run_uninstall(caller: Caller, names: Sequence[str] = ()) -> PluginsReport:
@@ -22263,7 +22360,7 @@ def run_uninstall(caller: Caller, names: Sequence[str] = ()) -> PluginsReport:
             about="take the model from a Structurizr workspace.json or .dsl",
         )
     ],
-    word=word_init,
+    word=format_init,
 )
 def run_init(caller: Caller, workspace: str | None = None) -> InitReport:
     return init(caller.checkout, workspace)
@@ -22274,7 +22371,7 @@ def is_unwell(report: DoctorReport) -> bool:
 
 
 @operation(
-    "doctor", "check the wiring, the state and the model", word=word_doctor, refused=is_unwell
+    "doctor", "check the wiring, the state and the model", word=format_doctor, refused=is_unwell
 )
 def run_doctor(caller: Caller) -> DoctorReport:
     return doctor(caller.checkout)
@@ -22328,7 +22425,7 @@ def run_hook_print(
 ) -> None:
     settings = hook_settings(harness, not no_server, not no_guard, portable, not no_keep)
     print(json.dumps(settings, indent=2))
-    print(word_directions(HARNESSES[harness], portable, not no_keep), file=sys.stderr)
+    print(format_directions(HARNESSES[harness], portable, not no_keep), file=sys.stderr)
 
 
 @operation(
@@ -22356,7 +22453,7 @@ class ScanReport(Ingested):
     rebuilt: NotRequired[bool]
 
 
-def word_scan(report: ScanReport) -> str:
+def format_scan(report: ScanReport) -> str:
     sentences = [f"Ingested {count(report['ingested'], 'event')}."]
     if report["skipped"]:
         sentences.append(f"Skipped {count(report['skipped'], 'damaged line')}.")
@@ -22397,7 +22494,7 @@ def prune(db: Store, days: float) -> int:
             about="forget sessions that have been silent this long",
         ),
     ],
-    word=word_scan,
+    word=format_scan,
 )
 def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) -> ScanReport:
     if days is not None and not days >= 0:
@@ -22775,6 +22872,19 @@ def main(argv: list[str] | None = None) -> int:
         print(f"archie: {one_line(explain_to_caller(error), 1000)}", file=sys.stderr)
         return 1 if isinstance(error, RefusalError) else 2
 
+
+# ---- Earlier names -------------------------------------------------------------------------------
+# What the tests of earlier releases reach.
+
+Keeper = CopyKeeper
+Share = SessionChanges
+hazard_of = git_effect_of
+memory_parcel = memory_sync_file
+word_briefing = format_briefing
+word_drift = format_drift
+word_leases = format_leases
+word_model = format_model_report
+word_status = format_status
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1593,7 +1593,7 @@ def test_a_full_disk_costs_one_version(shop, a, monkeypatch):
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(archie.Keeper, "write", full)
+        patch.setattr(archie.CopyKeeper, "write", full)
         a.write("new.py", "one\n")
     a.write("other.py", "two\n")
     assert "a version was not kept: No space" in shop.take_log()
@@ -3164,7 +3164,9 @@ def test_a_file_that_changes_meanwhile_is_not_committed(shop, a, monkeypatch):
     a.write("credentials.py", "x = 1\n")
     time.sleep(0.03)
     a.stop()
-    monkeypatch.setattr(archie.Share, "check_apart", lambda *_, **__: shop.shell("echo y > cred*"))
+    monkeypatch.setattr(
+        archie.SessionChanges, "check_apart", lambda *_, **__: shop.shell("echo y > cred*")
+    )
     assert "is changing" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
 
@@ -7149,7 +7151,7 @@ def fuzz_shell(shop, text):
     assert archie.parse_spool_line(spool_of(agent).read_bytes())
     steps, _ = archie.steps_of(text, str(shop.repo))
     for step in steps:
-        archie.hazard_of(archie.git_call(step))
+        archie.git_effect_of(archie.git_call(step))
     hears(agent, text)
     assert not re.search(r"guard: \w+Error", shop.take_log())
 
@@ -7173,7 +7175,7 @@ def fuzz_imports(shop, text):
 
 def fuzz_model(shop, text):
     shop.save({".archie.json": encoded(text)})
-    archie.word_model(archie.describe_model(archie.here()))
+    archie.format_model_report(archie.describe_model(archie.here()))
 
 
 def fuzz_owners(shop, text):
@@ -7215,8 +7217,8 @@ def fuzz_spool(shop, text):
     if event and event.v == 1:
         db = archie.open_store()
         archie.store_events(db, [event.but(id=uuid.uuid4().hex)])
-        archie.word_status(archie.status(db, everyone=True))
-        archie.word_drift(archie.drift(db, archie.Session(id=event.session)))
+        archie.format_status(archie.status(db, everyone=True))
+        archie.format_drift(archie.drift(db, archie.Session(id=event.session)))
 
 
 def fuzz_aliases(shop, text):
@@ -7227,16 +7229,18 @@ def fuzz_aliases(shop, text):
 
 
 def fuzz_task(shop, text):
-    archie.word_briefing(archie.gate(archie.desk(), text))
+    archie.format_briefing(archie.gate(archie.desk(), text))
 
 
 def fuzz_parcel(shop, text):
     desk = archie.desk()
     team = archie.Team(desk)
     team.take_all(dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text)))
-    archie.word_briefing(archie.gate(desk, "x", paths=["src"]))
-    archie.word_leases(archie.list_work(desk, everything=True))
-    team.news({each: archie.memory_parcel(desk.memories, each) for each in desk.memories.unsent()})
+    archie.format_briefing(archie.gate(desk, "x", paths=["src"]))
+    archie.format_leases(archie.list_work(desk, everything=True))
+    team.news(
+        {each: archie.memory_sync_file(desk.memories, each) for each in desk.memories.unsent()}
+    )
     team.report()
 
 
@@ -7438,7 +7442,8 @@ def test_a_section_leans_only_on_those_above_it():
 def test_nothing_is_defined_in_vain():
     code = "".join(PARTS.values())
     declared = {operation.run.__name__ for operation in archie.OPERATIONS}
-    assert defined_in(code) - used_in(code) - declared <= {"__all__", "desk"}
+    earlier = defined_in(SECTIONS["Earlier names"])
+    assert defined_in(code) - used_in(code) - declared - earlier <= {"__all__", "desk"}
 
 
 @each("table", [*re.findall(r"CREATE TABLE (\w+)", "".join(archie.MIGRATIONS)), "words"])
