@@ -29,12 +29,15 @@ Words, each with one meaning:
     finding    Something that the Guard has to say. A notice is one that never stops a call
     operation  Something that a person or an agent can ask for. Its answer is a report
 
-The file is ten parts. Each has a banner of `=` that gives its job and the parts that it uses, and
+The file is in parts. Each has a banner of `=` that gives its job and the parts that it uses, and
 is made of sections under banners of `-`. Code leans only on what is above it.
 
     Doorstep     Hand stdin to the server and leave
-    Basics       Errors, records, the home folder, sightings
-    Capture      A payload becomes an event; copies and snapshots. A hook leaves here
+    Basics       Errors, records, the home folder, sightings and events
+    Git          The one way to run git, and what is asked of it
+    Shell        A command line becomes what it reads, writes and discards
+    Harnesses    Each harness's payloads, replies and settings
+    Recording    A payload becomes an event; copies and snapshots. A hook leaves here
     Common       Deadlines, the database, wording, checking input, matching by meaning
     Ledger       Events in; sessions, calls and who moved what out
     Uncommitted  Whose lines, what was lost and getting it back; conflicts; turns
@@ -101,8 +104,9 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"ARCHIE_KEEP_MB",
 )
 # A command that has none of these words, and no `>`, plainly discards nothing.
-RISKY_WORDS = b"cp dd delete git ln mv rm rsync shred tee truncate unlink".split()
+RISKY_WORDS = b"cp dd delete git install ln mv rm rsync shred sort tee truncate unlink".split()
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
+INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
 PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
 PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
 
@@ -231,8 +235,12 @@ def may_discard(command: bytes) -> bool:
     if b">" in command or b"\\u00" in command:
         return True
     words = command.translate(bytes.maketrans(PUNCTUATION, b" " * len(PUNCTUATION))).split()
-    for word, following in zip(words, [*words[1:], b""]):
-        if word in RISKY_WORDS and not (word == b"git" and following in PLAIN_GIT):
+    has_output_option = any(word[:1] == b"-" and b"o" in word for word in command.split())
+    for previous, word, following in zip([b"", *words], words, [*words[1:], b""]):
+        is_plain_git = word == b"git" and following in PLAIN_GIT
+        is_a_subcommand = word == b"install" and previous in INSTALLERS
+        only_prints = word == b"sort" and not has_output_option
+        if word in RISKY_WORDS and not (is_plain_git or is_a_subcommand or only_prints):
             return True
     return False
 
@@ -314,7 +322,7 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 
 
 # ==== Basics ======================================================================================
-# Errors, records, the home folder, sightings.
+# Errors, records, the home folder, sightings and events.
 # Uses: nothing
 
 import fcntl
@@ -824,9 +832,162 @@ def untouched(seen: Sighting) -> bool:
     return had_settled and not seen.gone and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
 
 
-# ==== Capture =====================================================================================
-# A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
-# Uses: Doorstep, Basics
+# ---- Events --------------------------------------------------------------------------------------
+# A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
+
+# An older copy drops a line that has a field unknown to it, so a new field needs a new format.
+EVENT_FORMAT = 3
+SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
+
+if TYPE_CHECKING:
+    EventKind = Literal[
+        "start",  # of a session
+        "compact",  # its context has been summarised
+        "prompt",
+        "stop",  # the end of a turn
+        "end",  # of a session
+        "open",  # a call is about to run
+        "close",  # it has run
+        "done",  # it went on in the background, and is over
+        "wait",  # a call needs the user's answer
+        "alert",  # so does some agent of the session: it does not say which
+        "idle",
+        "leave",  # a subagent has finished
+        "other",
+        "snapshot",  # Archie's own: the state of the checkout
+        "look",  # Archie's own: files that it saw
+        "deny",  # Archie's own: the Guard stopped a call
+    ]
+
+
+if TYPE_CHECKING:
+    WriteKind = Literal[
+        "named",  # it is known to write this path
+        "likely",  # a formatter's operand, or a path that a script spells out
+        "anywhere",  # it may write any file in this checkout
+        "checker",  # it writes only what tests and builds write there
+        "edit",  # an edit call that has yet to close
+    ]
+    When = Literal["throughout", "first", "between", "last"]  # a quick step, among the slow ones
+
+
+class PossibleWrite(Record):
+    """Where a program in a call can have written, and when."""
+
+    path: str = ""  # a file, folder or glob
+    kind: WriteKind = "named"
+    program: str = ""
+    when: When = "throughout"
+    suffixes: str = ""  # of the only files that it writes in a folder
+
+
+class WriteScope(Record):
+    """What an event and a call both say about where a call can write."""
+
+    shell: bool = False  # a command, or a tool that may write like one
+    programs: Sequence[str] = ()
+    claims: Sequence[PossibleWrite] = ()
+    # Format 1 has these in place of claims: paths and checkouts, and the program that writes each.
+    writes: Mapping[str, str] = {}
+    anywhere: Mapping[str, str] = {}
+
+    def possible_writes(self) -> Sequence[PossibleWrite]:
+        if self.claims:
+            return self.claims
+        kind: WriteKind = "named" if self.shell else "edit"
+        named = [PossibleWrite(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
+        roaming = [
+            PossibleWrite(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere
+        ]
+        return named + roaming
+
+    @classmethod
+    def load(cls: type[R], fields: Json) -> R:
+        nested = {"claims": PossibleWrite, "sightings": Sighting}
+        for name in nested.keys() & fields.keys():
+            fields[name] = [nested[name](**each) for each in fields[name]]
+        return cls(**fields)
+
+
+class Event(WriteScope):
+    """Something that happened in a session."""
+
+    v: int = EVENT_FORMAT
+    id: str = ""
+    session: str = ""
+    agent: str = ""
+    harness: str = ""
+    pid: int = 0
+    born: str = ""  # when that process started
+    namespace: str = ""  # of that id
+    pane: str = ""
+    kind: EventKind = "other"
+    at: float = 0.0
+    cwd: str = ""
+    root: str = ""
+    prompt: str = ""
+    tool: str = ""
+    call: str = ""
+    duration: float = 0.0
+    background: bool = False
+    failed: bool = False
+    anchors: Sequence[str] = ()  # "kind value"
+    made: Sequence[str] = ()  # those that the call created, and did not only print
+    sightings: Sequence[Sighting] = ()
+    keep_mb: float = 0.0  # the room for copies, if its hook has asked for them
+    head: str = ""  # a snapshot's commit, or the one that a call made
+    after: str = ""  # the kind of event that a snapshot follows
+
+
+def own_event(cause: Event, kind: EventKind) -> Event:
+    """An event that Archie adds to a session because of another."""
+    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at)
+
+
+class Swap(Record):
+    """One replacement in a file's text."""
+
+    old: str = ""
+    new: str = ""
+    everywhere: bool = False
+
+
+class Edit(Record):
+    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
+
+    path: str = ""
+    content: str | None = None  # the whole new text
+    swaps: Sequence[Swap] = ()
+    hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
+    cell: Json | None = None  # a notebook edit
+    before: str | None = None  # the text that it started from, where a closing payload quotes it
+    source: str = ""  # the file that a patch moves here
+    whole: bool = False  # it writes all of the file, whatever is there
+    creates: bool = False
+    deletes: bool = False
+    forgiving: bool = False  # the harness will search for the file, and ignore indentation
+
+
+class Action(Record):
+    """What a call does, in no harness's terms."""
+
+    hook: str = ""  # the harness's name for the event
+    prompt: str = ""
+    command: str = ""
+    folder: str = ""  # where the command started
+    follows_cd: bool = False  # the event's folder is where the command ended
+    reads: Sequence[str] = ()
+    is_search: bool = False  # it shows only matching lines of them
+    quoted: str | None = None  # the text that was read, if the payload has all of it
+    edits: Sequence[Edit] = ()
+    arguments: Mapping[str, object] = {}  # of another server's MCP tool
+    output: object = None
+    failed: bool = False
+
+
+# ==== Git =========================================================================================
+# The one way to run git, and what is asked of it.
+# Uses: Basics
 
 # ---- Checkout ------------------------------------------------------------------------------------
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
@@ -1240,7 +1401,11 @@ def files_changed_since(checkout: Checkout, since: float) -> list[str]:
     return sorted(changed)
 
 
-# ---- Shell ---------------------------------------------------------------------------------------
+# ==== Shell =======================================================================================
+# A command line becomes what it reads, writes and discards: one table for the hook and the Guard.
+# Uses: Basics, Git
+
+# ---- Parsing -------------------------------------------------------------------------------------
 # A command line, split into the simple commands that it runs.
 
 UNKNOWN = "\0"  # stands for a part of a word or folder that only the running shell knew
@@ -1798,8 +1963,139 @@ def git_call(step: ShellStep) -> GitCall:
     return GitCall(verb=verb, folder=folder, settings=settings, words=words, **vars(own))
 
 
+# ---- Git effects ---------------------------------------------------------------------------------
+# Which dirty files a git command touches, by its words alone.
+
+if TYPE_CHECKING:
+    Verb = Literal["discard", "overwrite", "stash", "stage", "commit", "move"]
+
+DISCARDS = ("discard", "overwrite")
+SWEEPS = ("stage", "commit")
+
+
+class GitEffect(Record):
+    verb: Verb = "discard"
+    pathspecs: Sequence[str] = (":/",)
+    untracked: Literal["no", "all"] = "no"  # which it takes, in the words of `git status`
+    reaches: Literal["any", "staged", "unstaged"] = "any"
+    ignored: bool = False  # it takes ignored files too
+    source: str = ""  # the commit that it takes files from. They overwrite untracked ones
+    overlays: bool = False  # it leaves alone the files which that commit lacks
+    instead: str = ""  # the form that takes named files
+    message: str = ""
+
+    def takes(self, letters: str) -> bool:
+        """Whether it touches a file that has these letters: for the index, then the disk."""
+        if letters == "??":
+            return self.untracked == "all"
+        if self.reaches == "staged":
+            return letters[0] != "."
+        return self.reaches == "any" or letters[1] != "."
+
+
+RESTORE = GitEffect(instead="git restore --staged --worktree --")
+
+
+def stash_effect(call: GitCall) -> GitEffect | None:
+    has_only_paths = not call.operands or call.dashes == 0
+    if call.action not in ("push", "save") and not has_only_paths:
+        return None
+    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
+    if call.has("-u -a --include-untracked --all"):
+        effect = GitEffect(
+            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
+        )
+        return replace(effect, ignored=call.has("-a --all") and not call.pathspecs())
+    return GitEffect(verb="stash", reaches=reaches, instead="git stash push --")
+
+
+def forced_effect(call: GitCall) -> GitEffect | None:
+    is_forced = call.has("-f --force --discard-changes")
+    if not is_forced or call.only_reads():
+        return None
+    return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
+
+
+def checkout_effect(call: GitCall) -> GitEffect | None:
+    paths = call.pathspecs()
+    if not paths or call.only_reads():
+        return forced_effect(call) if call.verb == "checkout" else None
+    if len(paths) < len(call.operands):
+        return replace(RESTORE, source=call.action, overlays=not call.has("--no-overlay"))
+    if call.has("-s --source -S --staged"):
+        return replace(RESTORE, source=call.options.get("-s") or call.options.get("--source", ""))
+    return GitEffect(reaches="unstaged", instead="git restore --")
+
+
+def abort_effect(call: GitCall) -> GitEffect | None:
+    if call.verb == "reset" and call.has("--hard"):
+        return replace(RESTORE, source=call.action)
+    if call.verb in ("am", "rebase"):
+        return GitEffect() if call.has("--abort --skip") else None
+    return GitEffect(reaches="staged") if call.has("--abort --skip --merge") else None
+
+
+def plumbing_effect(call: GitCall) -> GitEffect | None:
+    if call.verb == "read-tree":
+        return replace(RESTORE, source=call.action) if call.has("-u") else None
+    takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
+    if not takes_files or call.has("--prefix --temp"):
+        return None
+    return GitEffect(reaches="unstaged", instead="git restore --")
+
+
+def add_effect(call: GitCall) -> GitEffect | None:
+    adds_something = call.operands or call.has("-A -u --all --update")
+    if not adds_something or call.has("-n -i"):
+        return None
+    effect = GitEffect(verb="stage", reaches="unstaged", instead="git add --")
+    if not call.has("-u --update"):
+        effect.untracked = "all"
+    return effect
+
+
+def commit_effect(call: GitCall) -> GitEffect:
+    import shlex
+
+    message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
+    is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
+    if not is_sayable:
+        message = "Say what changed"
+    effect = GitEffect(
+        verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
+    )
+    if call.has("--amend"):
+        effect = GitEffect(verb="commit")
+    if not call.operands and not call.has("-a --all"):
+        effect.reaches = "staged"
+    return effect
+
+
+GIT_EFFECTS: dict[str, Callable[[GitCall], GitEffect | None]] = {
+    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_effect),
+    **dict.fromkeys(("checkout", "restore"), checkout_effect),
+    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_effect),
+    **dict.fromkeys(("rm", "switch"), forced_effect),
+    "add": add_effect,
+    "commit": commit_effect,
+    "stash": stash_effect,
+}
+
+
+def git_effect_of(call: GitCall) -> GitEffect | None:
+    if call.verb not in GIT_EFFECTS or call.has("--help --dry-run -p --patch"):
+        return None
+    if call.has("--pathspec-from-file"):
+        call = replace(call, operands=[UNKNOWN], dashes=0)
+    effect = GIT_EFFECTS[call.verb](call)
+    return effect and replace(effect, pathspecs=call.pathspecs() or [":/"])
+
+
 # ---- Known programs ------------------------------------------------------------------------------
 # Data: what the usual programs do to files. A name may include subcommands, joined by "/".
+
+if TYPE_CHECKING:
+    FileAction = Literal["read", "edit", "overwrite", "empty", "remove", "copy", "move"]
 
 HARMLESS = frozenset(  # the shell's own, and small tools. They write nothing and go unnamed
     """: [ [[ alias apply_patch base64 basename break cal case cd cksum clear cmp column comm
@@ -1923,19 +2219,26 @@ READERS = {  # programs that show the files they name, and their options that ta
     "jq": "-f",
     "rg": SEARCH_OPTIONS + " -g -t -T -r --glob --type",
     "sed": "-e -f --expression --file",
-    "sort": "-k -t -o",
+    "sort": "-k -t -o --output",
     "tail": "-n -c",
     "yq": "-o -p",
 }
-WRITERS = {  # likewise, those that write them
-    **dict.fromkeys(("rm", "tee", "unlink"), ""),
-    **dict.fromkeys(("cp", "ln", "mv"), "-t -S"),
-    "install": "-t -m -o -g",
-    "perl": "-e -E -M -I",
-    "touch": "-r -t -d",
-    "truncate": "-s -r",
+COPYING_OPTIONS = "-t -S --target-directory --suffix"
+WRITERS: dict[str, tuple[FileAction, str]] = {  # what each does to its files, and such options
+    **dict.fromkeys(("rm", "unlink"), ("remove", "")),
+    "shred": ("remove", "-n -s"),
+    "truncate": ("empty", "-s -r"),
+    "dd": ("overwrite", ""),
+    "tee": ("overwrite", ""),
+    "cp": ("copy", COPYING_OPTIONS),
+    "install": ("copy", f"{COPYING_OPTIONS} -m -o -g"),
+    "ln": ("copy", COPYING_OPTIONS),
+    "rsync": ("copy", "-e -f --exclude --include --filter"),
+    "mv": ("move", COPYING_OPTIONS),
+    "touch": ("edit", "-r -t -d"),
+    "perl": ("edit", "-e -E -M -I"),
 }
-COPIERS = ("cp", "install", "ln", "mv")
+COPIERS = [name for name, (action, _) in WRITERS.items() if action in ("copy", "move")]
 LINK_WRITERS = ("ln", "mv", "rm", "unlink", "git mv", "git rm")  # of a link, not of its target
 SEARCHERS = ("egrep", "fgrep", "grep", "rg")
 EDITORS = ("awk", "perl", "sed", "yq")  # with a flag, they rewrite files that exist
@@ -1976,6 +2279,9 @@ class FileTool(Arguments):
     name: str = ""
     script: str = ""
     backup: str = ""  # the suffix of the copy that an edit in place leaves
+    action: FileAction = "read"
+    targets: Sequence[str] = ()  # what it does that to. Of a copy or a move, the one destination
+    sources: Sequence[str] = ()  # what it copies or moves
 
     def edits_in_place(self) -> bool:
         if self.name == "awk":
@@ -1992,6 +2298,14 @@ class FileTool(Arguments):
 
     def shows_no_text(self) -> bool:
         return self.name in SEARCHERS and self.has("-q -l -L --quiet")
+
+    def copies_contents(self, source: str) -> bool:
+        """Whether a source stands for what is in a folder, and not for the folder."""
+        return os.path.basename(source) == "." or (self.name == "rsync" and source.endswith("/"))
+
+    def spares_what_is_there(self) -> bool:
+        is_gentle = self.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
+        return is_gentle or (self.name == "ln" and not self.has("-f --force"))
 
 
 def without_backup(step: ShellStep, name: str) -> tuple[list[str], str]:
@@ -2013,19 +2327,47 @@ def without_backup(step: ShellStep, name: str) -> tuple[list[str], str]:
     return words, suffix
 
 
-def file_tool(step: ShellStep, name: str) -> FileTool:
-    tool = FileTool(name=name)
+def file_tool(step: ShellStep) -> FileTool | None:
+    """What a step does to the files that it names, if its program is one that is known to."""
+    name = common_name(step)
+    if name not in READERS and name not in WRITERS:
+        return None
+    action, valued = WRITERS.get(name) or ("read", READERS[name])
+    tool = FileTool(name=name, action=action)
     words = step.words[1:]
     if name in ("sed", "perl"):
         words, tool.backup = without_backup(step, name)
-    given = split_options(words, READERS.get(name) or WRITERS.get(name, ""))
+    given = split_options(words, valued)
     tool.options = given.options
     tool.operands = given.operands
     inline = {"jq": "", "perl": "-e -E", "yq": ""}.get(name, "-e")
     script_is_an_option = given.has(f"{inline} -f --file --regexp --expression")
     if name in SCRIPTED and given.operands and not script_is_an_option:
         tool.script, *tool.operands = given.operands
+    find_targets(tool)
     return tool
+
+
+def find_targets(tool: FileTool) -> None:
+    operands = tool.operands
+    only_grows = tool.has("-a --append") or tool.options.get("-s", "").startswith(("+", ">"))
+    if tool.edits_in_place() or (tool.name in ("tee", "truncate") and only_grows):
+        tool.action = "edit"
+    if tool.name == "sort" and tool.has("-o --output"):
+        tool.targets = [tool.options.get("-o") or tool.options.get("--output", "")]
+        tool.action = "edit" if tool.targets[0] in operands else "overwrite"
+    elif tool.name == "dd":
+        tool.targets = [word.removeprefix("of=") for word in operands if word.startswith("of=")]
+    elif tool.name in COPIERS:
+        folder = (
+            ""
+            if tool.name == "rsync"
+            else tool.options.get("-t") or tool.options.get("--target-directory")
+        )
+        tool.targets = [folder] if folder else operands[-1:]
+        tool.sources = operands if folder else operands[:-1]
+    elif tool.action != "read":
+        tool.targets = operands
 
 
 def destinations(step: ShellStep, sources: Sequence[str], target: str) -> list[str]:
@@ -2090,6 +2432,13 @@ def launched(step: ShellStep) -> ShellStep | None:
         if is_known and tool.program not in CHECKING_TASKS:
             return tool
     return None
+
+
+def unlaunched(step: ShellStep) -> ShellStep:
+    """The program that a step runs in the end, as in `uv run python -m pytest`."""
+    for _ in range(3):
+        step = launched(step) or step
+    return step
 
 
 def name_words(name: str) -> set[str]:
@@ -2217,39 +2566,20 @@ def is_quick(step: ShellStep) -> bool:
     """Whether a step is over in a moment."""
     if step.program == "git":
         return git_call(step).verb not in GIT_SLOW
-    if step.program == "perl":
-        return file_tool(step, "perl").edits_in_place()
+    tool = file_tool(step)
+    if tool and tool.name in ("perl", "rsync"):
+        return tool.edits_in_place()
     follows = step.program == "tail" and split_options(step.words[1:]).has("-f -F --follow")
-    is_small = any(common_name(step) in each for each in (HARMLESS, READERS, WRITERS))
+    is_small = bool(tool) or common_name(step) in HARMLESS
     return is_small and step.program not in WAITERS and not follows
 
 
 # ---- Effects -------------------------------------------------------------------------------------
 # What a command line reads and writes. What is not known "may write anything".
 
-if TYPE_CHECKING:
-    WriteKind = Literal[
-        "named",  # it is known to write this path
-        "likely",  # a formatter's operand, or a path that a script spells out
-        "anywhere",  # it may write any file in this checkout
-        "checker",  # it writes only what tests and builds write there
-        "edit",  # an edit call that has yet to close
-    ]
-    When = Literal["throughout", "first", "between", "last"]  # a quick step, among the slow ones
-
 OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
 PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
 CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
-
-
-class PossibleWrite(Record):
-    """Where a program in a call can have written, and when."""
-
-    path: str = ""  # a file, folder or glob
-    kind: WriteKind = "named"
-    program: str = ""
-    when: When = "throughout"
-    suffixes: str = ""  # of the only files that it writes in a folder
 
 
 def is_plain_word(word: str) -> bool:
@@ -2349,20 +2679,16 @@ class Effects:
             self.programs.append(self.current.program)
 
     def add_program(self, step: ShellStep) -> None:
-        for _ in range(3):  # as in `uv run python -m pytest`
-            step = launched(step) or step
+        step = unlaunched(step)
         name = common_name(step)
         first = first_of(step.words[1:]) or ""
         if name == "git":
             self.add_git(git_call(step))
             return
         self.enter(name, first if name in WITH_SUBCOMMANDS else "")
-        if name in READERS or name in WRITERS:
-            self.add_file_tool(step, file_tool(step, name))
-        elif name == "dd":
-            self.add_writes(
-                step.folder, [word[3:] for word in step.words if word.startswith("of=")]
-            )
+        tool = file_tool(step)
+        if tool:
+            self.add_file_tool(step, tool)
         elif name in ("fd", "find"):
             self.add_find(step)
         elif name not in HARMLESS:
@@ -2429,19 +2755,18 @@ class Effects:
 
     def add_file_tool(self, step: ShellStep, tool: FileTool) -> None:
         if tool.edits_in_place():
-            self.add_writes(step.folder, tool.operands)
-            if tool.backup:
-                self.add_writes(step.folder, [file + tool.backup for file in tool.operands])
+            backups = [file + tool.backup for file in tool.targets if tool.backup]
+            self.add_writes(step.folder, [*tool.targets, *backups])
         elif tool.name == "perl":
             self.add_unknown(step)
         elif tool.may_write_elsewhere():
             self.add_write("anywhere", step.folder)
-        elif tool.name in READERS:
-            self.add_reader(step, tool)
-        elif tool.name in COPIERS and tool.operands:
+        elif tool.name in COPIERS and tool.targets:
             self.add_copier(step, tool)
         else:
-            self.add_writes(step.folder, tool.operands)
+            if tool.name in READERS:
+                self.add_reader(step, tool)
+            self.add_writes(step.folder, tool.targets)
 
     def add_reader(self, step: ShellStep, tool: FileTool) -> None:
         if tool.searches_folders():
@@ -2451,21 +2776,15 @@ class Effects:
             self.add_reads(step.folder, [*tool.operands, *step.inputs])
             shown = self.glimpses if tool.name in (*SEARCHERS, "head", "tail") else self.viewed
             shown += self.reads[known:]
-        if tool.name == "sort":
-            self.add_writes(step.folder, [tool.options.get("-o", "")])
 
     def add_copier(self, step: ShellStep, tool: FileTool) -> None:
-        sources = list(tool.operands)
-        target = tool.options.get("-t") or sources.pop()
-        if tool.has("-T"):
-            self.add_writes(step.folder, [target])
-        else:
-            places = destinations(step, sources, target)
-            self.add_writes(step.folder, places)
-            if tool.name == "mv":
-                self.moves.update(zip(map(step.path, sources), map(step.path, places)))
-        if tool.name == "mv":
-            self.add_writes(step.folder, sources)
+        places = tool.targets
+        if not tool.has("-T") and not any(map(tool.copies_contents, tool.sources)):
+            places = destinations(step, tool.sources, tool.targets[0])
+        self.add_writes(step.folder, places)
+        if tool.action == "move":
+            self.moves.update(zip(map(step.path, tool.sources), map(step.path, places)))
+            self.add_writes(step.folder, tool.sources)
 
 
 def place_of(path: str) -> str:
@@ -2497,136 +2816,9 @@ def expand(paths: Iterable[str]) -> list[str]:
     return unique(map(real_path, found[:SHELL_PATHS]))
 
 
-# ---- Events --------------------------------------------------------------------------------------
-# A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
-
-# An older copy drops a line that has a field unknown to it, so a new field needs a new format.
-EVENT_FORMAT = 3
-SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
-
-if TYPE_CHECKING:
-    EventKind = Literal[
-        "start",  # of a session
-        "compact",  # its context has been summarised
-        "prompt",
-        "stop",  # the end of a turn
-        "end",  # of a session
-        "open",  # a call is about to run
-        "close",  # it has run
-        "done",  # it went on in the background, and is over
-        "wait",  # a call needs the user's answer
-        "alert",  # so does some agent of the session: it does not say which
-        "idle",
-        "leave",  # a subagent has finished
-        "other",
-        "snapshot",  # Archie's own: the state of the checkout
-        "look",  # Archie's own: files that it saw
-        "deny",  # Archie's own: the Guard stopped a call
-    ]
-
-
-class WriteScope(Record):
-    """What an event and a call both say about where a call can write."""
-
-    shell: bool = False  # a command, or a tool that may write like one
-    programs: Sequence[str] = ()
-    claims: Sequence[PossibleWrite] = ()
-    # Format 1 has these in place of claims: paths and checkouts, and the program that writes each.
-    writes: Mapping[str, str] = {}
-    anywhere: Mapping[str, str] = {}
-
-    def possible_writes(self) -> Sequence[PossibleWrite]:
-        if self.claims:
-            return self.claims
-        kind: WriteKind = "named" if self.shell else "edit"
-        named = [PossibleWrite(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
-        roaming = [
-            PossibleWrite(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere
-        ]
-        return named + roaming
-
-    @classmethod
-    def load(cls: type[R], fields: Json) -> R:
-        nested = {"claims": PossibleWrite, "sightings": Sighting}
-        for name in nested.keys() & fields.keys():
-            fields[name] = [nested[name](**each) for each in fields[name]]
-        return cls(**fields)
-
-
-class Event(WriteScope):
-    """Something that happened in a session."""
-
-    v: int = EVENT_FORMAT
-    id: str = ""
-    session: str = ""
-    agent: str = ""
-    harness: str = ""
-    pid: int = 0
-    born: str = ""  # when that process started
-    namespace: str = ""  # of that id
-    pane: str = ""
-    kind: EventKind = "other"
-    at: float = 0.0
-    cwd: str = ""
-    root: str = ""
-    prompt: str = ""
-    tool: str = ""
-    call: str = ""
-    duration: float = 0.0
-    background: bool = False
-    failed: bool = False
-    anchors: Sequence[str] = ()  # "kind value"
-    made: Sequence[str] = ()  # those that the call created, and did not only print
-    sightings: Sequence[Sighting] = ()
-    keep_mb: float = 0.0  # the room for copies, if its hook has asked for them
-    head: str = ""  # a snapshot's commit, or the one that a call made
-    after: str = ""  # the kind of event that a snapshot follows
-
-
-def own_event(cause: Event, kind: EventKind) -> Event:
-    """An event that Archie adds to a session because of another."""
-    return Event(id=f"{cause.id}.{kind}", session=cause.session, kind=kind, at=cause.at)
-
-
-class Swap(Record):
-    """One replacement in a file's text."""
-
-    old: str = ""
-    new: str = ""
-    everywhere: bool = False
-
-
-class Edit(Record):
-    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
-
-    path: str = ""
-    content: str | None = None  # the whole new text
-    swaps: Sequence[Swap] = ()
-    hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
-    cell: Json | None = None  # a notebook edit
-    before: str | None = None  # the text that it started from, where a closing payload quotes it
-    source: str = ""  # the file that a patch moves here
-    whole: bool = False  # it writes all of the file, whatever is there
-    creates: bool = False
-    deletes: bool = False
-    forgiving: bool = False  # the harness will search for the file, and ignore indentation
-
-
-class Action(Record):
-    """What a call does, in no harness's terms."""
-
-    hook: str = ""  # the harness's name for the event
-    prompt: str = ""
-    command: str = ""
-    folder: str = ""  # where the command started
-    reads: Sequence[str] = ()
-    is_search: bool = False  # it shows only matching lines of them
-    quoted: str | None = None  # the text that was read, if the payload has all of it
-    edits: Sequence[Edit] = ()
-    arguments: Mapping[str, object] = {}  # of another server's MCP tool
-    output: object = None
-    failed: bool = False
-
+# ==== Harnesses ===================================================================================
+# Each harness's payloads, replies and settings.
+# Uses: Basics
 
 # ---- Edits ---------------------------------------------------------------------------------------
 # What a text will be after an edit.
@@ -2712,7 +2904,7 @@ def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
     return "".join(f"{line}\n" for line in lines)
 
 
-# ---- Harnesses -----------------------------------------------------------------------------------
+# ---- Known harnesses -----------------------------------------------------------------------------
 # All that differs between harnesses. No code below this section knows one by name.
 
 GIT_ROOT = "$(git rev-parse --show-toplevel 2>/dev/null || pwd)"
@@ -2935,8 +3127,7 @@ class Claude(Harness):
         action.output = payload.get("error") or streams
         goes_on = field(given, "run_in_background", bool) or field(result, "backgroundTaskId", str)
         event.background = bool(goes_on or event.tool == "Monitor") and not action.failed
-        if event.kind == "close":
-            action.folder = starting_folder(action.command, event.cwd, action.failed)
+        action.follows_cd = event.kind == "close"
 
     def path_in(self, given: Json) -> str:
         return field(given, "file_path", str) or field(given, "notebook_path", str)
@@ -3238,6 +3429,10 @@ PROJECT_VARIABLES = "|".join(  # as a command line spells them
     if harness.project_variable
 )
 
+
+# ==== Recording ===================================================================================
+# A payload becomes an event, with the evidence that can only be taken now. A hook leaves here.
+# Uses: Doorstep, Basics, Git, Shell, Harnesses
 
 # ---- Secrets -------------------------------------------------------------------------------------
 # A best effort at keeping credentials out of the state.
@@ -3552,6 +3747,8 @@ def parse_request(request: Request) -> tuple[Event, Action]:
             action.reads = local_paths(event, action.arguments)
     action.hook = payload["hook_event_name"]
     action.prompt = field(payload, "prompt", str)[:2000]
+    if action.follows_cd:
+        action.folder = starting_folder(action.command, event.cwd, action.failed)
     action.folder = action.folder or event.cwd
     action.reads = [real(path) for path in action.reads if path]
     action.edits = [edit for edit in action.edits if edit.path]
@@ -5640,7 +5837,7 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 
 # ==== Ledger ======================================================================================
 # Events in; sessions, calls and who moved what out.
-# Uses: Doorstep, Basics, Capture, Common
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common
 
 # ---- Sessions and calls --------------------------------------------------------------------------
 # What events add up to, whatever order they come in.
@@ -6575,7 +6772,7 @@ def editors_of(change: Change) -> list[Actor]:
 
 
 def reaches(write: PossibleWrite, path: str, root: str) -> bool:
-    """Whether a possible write covers a file. One on a checkout stops at the checkouts inside it."""
+    """Whether a write may hit a file. One in a checkout stops at the checkouts inside it."""
     if write.kind in ("anywhere", "checker"):
         return write.path == root if root else within(path, write.path)
     if write.suffixes and path != write.path and not path.endswith(tuple(write.suffixes.split())):
@@ -6635,7 +6832,7 @@ def is_conclusive(suspect: SuspectCall, change: Change) -> bool:
 
 
 def best_suspects(change: Change, suspect_calls: Sequence[SuspectCall]) -> list[SuspectCall]:
-    """The suspects of the best rank. Unless one of those is conclusive, the next rank counts too."""
+    """The suspects of the best rank. Unless one is conclusive, the next rank counts too."""
     best: list[SuspectCall] = []
     for rank in (1, 2, 3):
         best += [suspect for suspect in suspect_calls if rank_of(suspect, change) == rank]
@@ -7277,7 +7474,7 @@ def format_anchors(report: AnchorsReport) -> str:
 
 # ==== Uncommitted =================================================================================
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
-# Uses: Basics, Capture, Common, Ledger
+# Uses: Basics, Git, Shell, Recording, Common, Ledger
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -10984,7 +11181,7 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 
 # ==== Project =====================================================================================
 # What a checkout is made of: patterns, imports, the model, decisions, rules.
-# Uses: Doorstep, Basics, Capture, Common
+# Uses: Doorstep, Basics, Git, Common
 
 # ---- Patterns ------------------------------------------------------------------------------------
 # `*` stays inside a folder, `**` crosses folders, and a folder covers what is in it. A pattern in
@@ -13385,7 +13582,7 @@ def format_annotations(report: CheckReport) -> str:
 
 # ==== Work ========================================================================================
 # What agents declare and leave behind: memory, leases, the team, the gate, plans, proposals.
-# Uses: Basics, Capture, Common, Ledger, Project
+# Uses: Basics, Git, Harnesses, Recording, Common, Ledger, Project
 
 # ---- Lessons -------------------------------------------------------------------------------------
 # A memory, and whether two of them state the same fact. Pure.
@@ -16207,7 +16404,8 @@ def format_proposals(report: ProposalsReport) -> str:
 # ==== Guard =======================================================================================
 # Decide on one pending call: deny it, tell the agent something, or keep quiet. On any failure the
 # call goes ahead. The Guard leaves here.
-# Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Uncommitted, Project,
+#   Work
 
 # ---- Told marks ----------------------------------------------------------------------------------
 # The owner of `told`: what each agent has heard, so that it hears a thing once.
@@ -16247,140 +16445,11 @@ def forget_told(db: Store, sessions: Iterable[str]) -> None:
         db.write("DELETE FROM told WHERE session = ?", session)
 
 
-# ---- Git effects ---------------------------------------------------------------------------------
-# Which dirty files a git command touches, by its words alone.
-
-if TYPE_CHECKING:
-    Verb = Literal["discard", "overwrite", "stash", "stage", "commit", "move"]
-
-DISCARDS = ("discard", "overwrite")
-SWEEPS = ("stage", "commit")
-
-
-class GitEffect(Record):
-    verb: Verb = "discard"
-    pathspecs: Sequence[str] = (":/",)
-    untracked: Literal["no", "all"] = "no"  # which it takes, in the words of `git status`
-    reaches: Literal["any", "staged", "unstaged"] = "any"
-    ignored: bool = False  # it takes ignored files too
-    source: str = ""  # the commit that it takes files from. They overwrite untracked ones
-    overlays: bool = False  # it leaves alone the files which that commit lacks
-    instead: str = ""  # the form that takes named files
-    message: str = ""
-
-    def takes(self, letters: str) -> bool:
-        """Whether it touches a file that has these letters: for the index, then the disk."""
-        if letters == "??":
-            return self.untracked == "all"
-        if self.reaches == "staged":
-            return letters[0] != "."
-        return self.reaches == "any" or letters[1] != "."
-
-
-RESTORE = GitEffect(instead="git restore --staged --worktree --")
-
-
-def stash_effect(call: GitCall) -> GitEffect | None:
-    has_only_paths = not call.operands or call.dashes == 0
-    if call.action not in ("push", "save") and not has_only_paths:
-        return None
-    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
-    if call.has("-u -a --include-untracked --all"):
-        effect = GitEffect(
-            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
-        )
-        return replace(effect, ignored=call.has("-a --all") and not call.pathspecs())
-    return GitEffect(verb="stash", reaches=reaches, instead="git stash push --")
-
-
-def forced_effect(call: GitCall) -> GitEffect | None:
-    is_forced = call.has("-f --force --discard-changes")
-    if not is_forced or call.only_reads():
-        return None
-    return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
-
-
-def checkout_effect(call: GitCall) -> GitEffect | None:
-    paths = call.pathspecs()
-    if not paths or call.only_reads():
-        return forced_effect(call) if call.verb == "checkout" else None
-    if len(paths) < len(call.operands):
-        return replace(RESTORE, source=call.action, overlays=not call.has("--no-overlay"))
-    if call.has("-s --source -S --staged"):
-        return replace(RESTORE, source=call.options.get("-s") or call.options.get("--source", ""))
-    return GitEffect(reaches="unstaged", instead="git restore --")
-
-
-def abort_effect(call: GitCall) -> GitEffect | None:
-    if call.verb == "reset" and call.has("--hard"):
-        return replace(RESTORE, source=call.action)
-    if call.verb in ("am", "rebase"):
-        return GitEffect() if call.has("--abort --skip") else None
-    return GitEffect(reaches="staged") if call.has("--abort --skip --merge") else None
-
-
-def plumbing_effect(call: GitCall) -> GitEffect | None:
-    if call.verb == "read-tree":
-        return replace(RESTORE, source=call.action) if call.has("-u") else None
-    takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
-    if not takes_files or call.has("--prefix --temp"):
-        return None
-    return GitEffect(reaches="unstaged", instead="git restore --")
-
-
-def add_effect(call: GitCall) -> GitEffect | None:
-    adds_something = call.operands or call.has("-A -u --all --update")
-    if not adds_something or call.has("-n -i"):
-        return None
-    effect = GitEffect(verb="stage", reaches="unstaged", instead="git add --")
-    if not call.has("-u --update"):
-        effect.untracked = "all"
-    return effect
-
-
-def commit_effect(call: GitCall) -> GitEffect:
-    import shlex
-
-    message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
-    is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
-    if not is_sayable:
-        message = "Say what changed"
-    effect = GitEffect(
-        verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
-    )
-    if call.has("--amend"):
-        effect = GitEffect(verb="commit")
-    if not call.operands and not call.has("-a --all"):
-        effect.reaches = "staged"
-    return effect
-
-
-GIT_EFFECTS: dict[str, Callable[[GitCall], GitEffect | None]] = {
-    **dict.fromkeys(("am", "cherry-pick", "merge", "rebase", "reset", "revert"), abort_effect),
-    **dict.fromkeys(("checkout", "restore"), checkout_effect),
-    **dict.fromkeys(("checkout-index", "read-tree"), plumbing_effect),
-    **dict.fromkeys(("rm", "switch"), forced_effect),
-    "add": add_effect,
-    "commit": commit_effect,
-    "stash": stash_effect,
-}
-
-
-def git_effect_of(call: GitCall) -> GitEffect | None:
-    if call.verb not in GIT_EFFECTS or call.has("--help --dry-run -p --patch"):
-        return None
-    if call.has("--pathspec-from-file"):
-        call = replace(call, operands=[UNKNOWN], dashes=0)
-    effect = GIT_EFFECTS[call.verb](call)
-    return effect and replace(effect, pathspecs=call.pathspecs() or [":/"])
-
-
 # ---- Paths of a step -----------------------------------------------------------------------------
 # Which paths a step's words stand for. Where git or `find` can tell, they are asked.
 
 SAMPLE_LIMIT = 3000  # entries looked at in a folder that is to be removed
 GENERATED = FOREIGN | CACHES | frozenset(".cache .git .next .nuxt build coverage env out".split())
-REMOVERS = ("rm", "shred", "unlink")
 HARMLESS_SETTINGS = ("clean.requireforce", "core.excludesfile")  # others may run programs
 GIT_VERBS = (
     GIT_HARMLESS | GIT_SLOW | GIT_EFFECTS.keys() | {"apply", "clean", "init", "mv", "worktree"}
@@ -16459,6 +16528,11 @@ def named_by(step: ShellStep) -> set[str]:
     return set(real_paths(path_from(folder, word.removeprefix("of=")) for word in words))
 
 
+def removes_files(step: ShellStep) -> bool:
+    tool = file_tool(unlaunched(step))
+    return bool(tool and tool.action == "remove")
+
+
 def listing_words(step: ShellStep) -> list[str] | None:
     """The arguments with which `find` prints what it would remove, and does nothing else."""
     words: list[str] = []
@@ -16466,7 +16540,7 @@ def listing_words(step: ShellStep) -> list[str] | None:
     for word in rest:
         if word in ("-exec", "-execdir"):
             command = list(itertools.takewhile(lambda each: each not in (";", "+"), rest))
-            removes = step.running(command).program in REMOVERS
+            removes = removes_files(step.running(command))
             words.append("-print0" if removes else "-true")
         elif word == "-delete":
             words += ["-depth", "!", "-type", "d", "-print0"]
@@ -16523,23 +16597,18 @@ def cleaned_by(call: GitCall) -> list[str]:
     return [in_real_folder(path_from(call.folder, unquoted(name))) for name in names]
 
 
-def copies_by(step: ShellStep) -> list[tuple[str, str]]:
+def copies_by(step: ShellStep, tool: FileTool) -> list[tuple[str, str]]:
     """What `cp`, `mv`, `rsync` and the like would put where, in place of what is there."""
-    name = step.program
-    given = split_options(step.words[1:], WRITERS.get(name, "-e -f --exclude --include --filter"))
-    sources = list(given.operands)
-    target = given.options.get("-t") or (sources.pop() if sources else "")
-    is_gentle = given.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
-    if not target or is_gentle or (name == "ln" and not given.has("-f --force")):
+    if not tool.targets or tool.spares_what_is_there():
         return []
-    place = expanded(step, target)[0]
-    takes_them_in = UNKNOWN not in place and os.path.isdir(place) and not given.has("-T")
+    place = expanded(step, tool.targets[0])[0]
+    takes_them_in = os.path.isdir(place) and not tool.has("-T")
     copies = []
-    for word in sources:
-        is_contents = os.path.basename(word) == "." or (name == "rsync" and word.endswith("/"))
+    for word in tool.sources:
+        goes_inside = takes_them_in and not tool.copies_contents(word)
         for source in expanded(step, word):
             inside = os.path.join(place, os.path.basename(source))
-            copies.append((source, inside if takes_them_in and not is_contents else place))
+            copies.append((source, inside if goes_inside else place))
     return copies
 
 
@@ -16678,49 +16747,41 @@ class CallPreview:
 
     def add_step(self, step: ShellStep, previous: ShellStep) -> None:
         name = step.program
+        tool = file_tool(step)
         self.named = named = named_by(step)
         reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
         self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
         if name == "git":
             self.add_git(step, git_call(with_message_of(previous, step)))
-        elif name in REMOVERS:
-            self.add_remover(step, previous)
         elif name == "find":
             self.add_find(step)
-        elif name in (*COPIERS, "rsync"):
-            self.add_copier(step)
-        elif name in ("dd", "tee", "truncate"):
-            self.add_truncator(step)
+        elif tool and tool.action == "remove":
+            self.add_remover(step, tool, previous)
+        elif tool and tool.action in ("copy", "move"):
+            self.add_copier(step, tool)
+        elif tool and tool.action in ("empty", "overwrite"):
+            paths = flatten(expanded(step, word) for word in tool.targets)
+            self.overwrite(paths, "discard" if tool.action == "empty" else "overwrite")
         elif (step.outputs or step.piped) and name not in HARMLESS:
             inputs = named - set(real_paths(map(step.path, step.clobbered)))
             self.consulted.update(inputs, real_paths(map(step.path, step.inputs)))
 
-    def add_remover(self, step: ShellStep, previous: ShellStep) -> None:
-        given = split_options(step.words[1:])
-        paths = flatten(expanded(step, word) for word in given.operands if word)
+    def add_remover(self, step: ShellStep, tool: FileTool, previous: ShellStep) -> None:
+        paths = flatten(expanded(step, word) for word in tool.targets if word)
         is_fed_by_find = previous.piped and previous.program == "find" and paths == [NOWHERE]
         if is_fed_by_find:
             paths = found_by(previous)
-        if not given.has("-r -R --recursive"):
+        if not tool.has("-r -R --recursive"):
             paths = [path for path in paths if not is_folder(path)]
         self.remove(paths)
 
     def add_find(self, step: ShellStep) -> None:
         commands = [step.running(command) for command in found_commands(step)]
-        if "-delete" in step.words or any(each.program in REMOVERS for each in commands):
+        if "-delete" in step.words or any(map(removes_files, commands)):
             self.remove(found_by(replace(step, piped=False)))
 
-    def add_truncator(self, step: ShellStep) -> None:
-        given = split_options(step.words[1:], WRITERS.get(step.program, ""))
-        words = given.operands
-        if step.program == "dd":
-            words = [word.removeprefix("of=") for word in words if word.startswith("of=")]
-        grows = given.has("-a --append") or given.options.get("-s", "").startswith(("+", ">"))
-        paths = [] if grows else flatten(expanded(step, word) for word in words)
-        self.overwrite(paths, "discard" if step.program == "truncate" else "overwrite")
-
-    def add_copier(self, step: ShellStep) -> None:
-        copies = copies_by(step)
+    def add_copier(self, step: ShellStep, tool: FileTool) -> None:
+        copies = copies_by(step, tool)
         known = [(source, place) for source, place in copies if UNKNOWN not in place]
         if known != copies:
             self.guess()
@@ -16729,7 +16790,7 @@ class CallPreview:
         for source, place in known:
             if os.path.isdir(place) and UNKNOWN not in source:
                 self.add_merge(step, source, real_path(place))
-        if step.program == "mv":
+        if tool.action == "move":
             moves = [(source, place) for source, place in known if UNKNOWN not in source]
             for planned in self.take("move", (source for source, _ in moves)):
                 self.safe.update(planned.letters, planned.places)
@@ -16777,7 +16838,7 @@ class CallPreview:
         elif call.verb == "worktree" and call.action == "remove":
             self.add_worktree(call, checkout)
         elif call.verb == "mv" and call.has("-f --force"):
-            self.add_copier(replace(step, words=["mv", *call.operands], folder=call.folder))
+            self.add_step(replace(step, words=["mv", *call.operands], folder=call.folder), step)
         elif call.verb == "apply" and call.has("-R --reverse"):
             self.guess()
 
@@ -17195,7 +17256,7 @@ class GuardContext:
     def steps(self) -> list[ShellStep]:
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
         steps, _ = steps_of(command, self.action.folder)
-        return list(without_aliases(steps))
+        return list(without_aliases(map(unlaunched, steps)))
 
     @functools.cached_property
     def git_calls(self) -> list[GitCall]:
@@ -18609,7 +18670,8 @@ if REQUEST:
 
 # ==== Doors =======================================================================================
 # The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
-# Uses: Doorstep, Basics, Capture, Common, Ledger, Uncommitted, Project, Work, Guard
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Uncommitted, Project,
+#   Work, Guard
 
 import select
 import socket

@@ -545,7 +545,7 @@ def test_the_released_console_routes_answer(modelled, a, run_as, fetch):
     assert set(INTERFACE["console"].split()) <= keys_in(state)
 
 
-# ---- Doorstep ------------------------------------------------------------------------------------
+# ==== Doorstep ====================================================================================
 
 
 def test_a_request_survives_the_wire_unless_cut_short_or_from_another_version():
@@ -618,7 +618,7 @@ def test_the_plain_script_is_a_hook_too(world):
     assert column(world.ask("status")["sessions"], "state") == ["waiting"]
 
 
-# ---- Basics --------------------------------------------------------------------------------------
+# ==== Basics ======================================================================================
 
 
 def test_text_hashes_ignore_bom_and_crlf_and_digests_do_not(shop):
@@ -721,7 +721,7 @@ def test_where_case_counts_two_spellings_are_two_files(shop):
         assert archie.real_path(f"{shop.repo}/{name}") == f"{shop.repo}/{name}"
 
 
-# ---- Shell ---------------------------------------------------------------------------------------
+# ==== Shell =======================================================================================
 
 
 def in_root(names):
@@ -960,7 +960,7 @@ def test_when_in_a_chain_a_file_is_written(command, when):
     assert [claim.when for claim in claims if claim.kind == "named"] == [when]
 
 
-# ---- Harnesses -----------------------------------------------------------------------------------
+# ==== Harnesses ===================================================================================
 
 PATCH = """*** Begin Patch
 *** Add File: new.py
@@ -1295,6 +1295,8 @@ def test_copilots_permission_request_is_a_wait_only_before_a_quick_call(shop, to
     assert column(shop.sessions(), "state") == [state]
 
 
+# ==== Git =========================================================================================
+
 # ---- Checkout ------------------------------------------------------------------------------------
 
 
@@ -1340,6 +1342,8 @@ def test_no_waiting_hook_walks_the_tree_or_runs_git(shop, monkeypatch):
             request = request_of(agent, "hook", json.dumps(agent.payload(name, **call)).encode())
             assert not archie.take_evidence(*archie.parse_request(request)).sightings
 
+
+# ==== Recording ===================================================================================
 
 # ---- Evidence and spool --------------------------------------------------------------------------
 
@@ -1706,6 +1710,8 @@ def test_the_room_is_enforced_unasked(world, server):
     wait_for(lambda: any(path.name == newest for path in copies(world)), "the last copy")
     wait_for(lambda: len(copies(world)) <= 4, "a trim")
 
+
+# ==== Ledger ======================================================================================
 
 # ---- Database and ingest -------------------------------------------------------------------------
 
@@ -2315,6 +2321,8 @@ def test_a_quiet_commit_has_its_maker(shop, a):
     [anchor] = shop.ask("anchors", "--find", shop.shell("git rev-parse HEAD")[:8])["anchors"]
     assert (anchor["session"], anchor["made"]) == (a.id, True)
 
+
+# ==== Uncommitted =================================================================================
 
 # ---- Losses --------------------------------------------------------------------------------------
 
@@ -3350,7 +3358,7 @@ def test_a_hook_that_commits_the_selection_itself_leaves_no_revert_staged(shared
         ("commit-msg", "exit 1", "commit-msg hook failed: it gave no reason"),
         ("pre-commit", "git rev-parse HEAD > .git/MERGE_HEAD", "merge is in progress"),
         ("pre-commit", "sed -i s/^B..=/B\\ =/ src/b.py; git add src/b.py", "nothing to commit"),
-        ("pre-commit", f"{sys.executable} {ARCHIE} commit -m again", "hook of another"),
+        ("pre-commit", "python3 ../archie.py commit -m again", "hook of another"),
         (
             "pre-commit",
             "git ls-files -s src/b.py | sed 's/ 0\\t/ 2\\t/' | git update-index --index-info",
@@ -3360,6 +3368,7 @@ def test_a_hook_that_commits_the_selection_itself_leaves_no_revert_staged(shared
     ],
 )
 def test_other_ways_in_which_hooks_end_a_commit(shop, a, name, hook, said):
+    shutil.copy(ARCHIE, shop.root)
     a.edit("src/b.py", "B =", "B  =")
     set_hook(shop, name, hook)
     assert said in shop.refusal("commit", a.id, "-m", "x", code=1)
@@ -3711,6 +3720,8 @@ def test_the_log_is_of_this_project_only(shop, a):
     assert column(shop.ask("log")["turns"], "session") == [a.id]
 
 
+# ==== Common ======================================================================================
+
 # ---- Words ---------------------------------------------------------------------------------------
 
 
@@ -3736,6 +3747,8 @@ def test_identifiers_and_accents():
     words = archie.words_of("parseHTTPHeader café_id")
     assert words == ["parse", "http", "header", "cafe", "id", "parsehttpheader"]
 
+
+# ==== Project =====================================================================================
 
 # ---- Patterns ------------------------------------------------------------------------------------
 
@@ -4319,6 +4332,72 @@ def test_annotations_keep_users_text_as_text(shop):
         "::[low] a, b: 5%25 (matches BAD). %250A::x"
     ]
 
+
+# ---- Structurizr ---------------------------------------------------------------------------------
+
+DSL = """\ufeffWorkspace "Shop" {
+  !identifiers hierarchical
+  /* person "No"
+  */
+  model {
+    user = Person "User" "" "External"
+    group "Ours" {
+      shop = softwareSystem Shop {
+        api = container "API" "Serves \\"it\\"" \\
+            "Go" {
+          -> db "Reads"
+          tags "edge"
+          properties {
+            container "No"
+          }
+        }
+        !include parts
+      }
+    }
+    # -> no
+    user -> SHOP.api
+    user -> ghost
+    !script x.groovy
+  }
+}
+"""
+WORKSPACE = """{"model": {
+  "people": [{"id": "5", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "1"}]}],
+  "softwareSystems": [
+    {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": [
+      {"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]}]},
+    {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]}}"""
+
+
+def test_a_structurizr_dsl_becomes_the_model(shop):
+    shop.save({"w.dsl": DSL.replace("\n", "\r\n"), "parts/db.dsl": "db = container DB\n"})
+    report = shop.ask("init", "--from", "w.dsl")
+    assert report["skipped"] == [
+        "w.dsl:13: properties",
+        "w.dsl:23: !script",
+        'w.dsl:22: a relationship with unknown "ghost"',
+    ]
+    assert report["need_paths"] == ["API", "DB"]
+    assert uses_in(shop) == {"User": ["API"], "Shop": [], "API": ["DB"], "DB": []}
+    api = shop.ask("model")["elements"][2]
+    assert {"parent": "Shop", "technology": "Go", "tags": ["edge"]}.items() <= api.items()
+    assert api["description"] == 'Serves "it"'
+    assert set(shop.ask("init", "--from", "w.dsl")["files"].values()) == {"unchanged"}
+
+
+def test_a_structurizr_json_becomes_the_model(shop):
+    shop.save({"w.json": WORKSPACE})
+    shop.ask("init", "--from", "w.json")
+    assert uses_in(shop) == {"U": ["A"], "A": [], "A/DB": ["B/db"], "B": [], "B/db": []}
+
+
+def test_a_workspace_neither_overwrites_a_model_nor_includes_itself(modelled):
+    modelled.save({"other.dsl": "person P", "loop.dsl": "!include loop.dsl"})
+    assert "never overwrites" in modelled.refusal("init", "--from", "other.dsl")
+    assert "includes go more than" in modelled.refusal("init", "--from", "loop.dsl")
+
+
+# ==== Work ========================================================================================
 
 # ---- Memory --------------------------------------------------------------------------------------
 
@@ -5391,6 +5470,8 @@ def test_the_server_exchanges_while_an_agent_is_live(shop, machine, script, monk
     assert "It is 80." in on_remote(shop, f"grep . {TEAM_REF}")
 
 
+# ==== Guard =======================================================================================
+
 # ---- Protection ----------------------------------------------------------------------------------
 
 
@@ -5411,6 +5492,31 @@ def hears(agent, command):
 def reaches_the_guard(command):
     feed = json.dumps(tool_call("Bash", {"command": command})).encode()
     return archie.may_discard(archie.peek(feed, b"command"))
+
+
+@each(
+    "command",
+    [
+        "install src/a.py src/b.py",
+        "uv run rm src/b.py",
+        "sort -o src/b.py src/a.py",
+        "sort src/a.py --output=src/b.py",
+        "npx shred -n 1 src/b.py",
+        "rsync docs/notes.md src/b.py",
+        "cp --target-directory=src ../b.py",
+    ],
+)
+def test_the_guard_and_the_hook_read_a_command_alike(dirty, a, command):
+    dirty.save({"../b.py": ""})
+    assert reaches_the_guard(command)
+    assert hears(a, command).startswith("deny")
+    assert archie.Effects(command, str(dirty.repo)).writes == [f"{dirty.repo}/src/b.py"]
+
+
+def test_the_doorstep_knows_every_program_that_discards():
+    discarding = [name for name, (action, _) in archie.WRITERS.items() if action != "edit"]
+    assert all(reaches_the_guard(f"{name} x y") for name in discarding)
+    assert not reaches_the_guard("npm install && pip install x && ls | sort -u")
 
 
 def test_git_may_not_destroy_anothers_work(dirty, a, b):
@@ -6302,7 +6408,7 @@ def test_a_protected_file_counts_when_a_command_changes_it_and_not_when_git_rest
     assert "docs/notes.md:1: [critical]" in a.prompted()
 
 
-# ---- Guard ---------------------------------------------------------------------------------------
+# ---- Verdict -------------------------------------------------------------------------------------
 
 
 def test_a_denial_says_what_and_what_instead(modelled, a):
@@ -6452,69 +6558,7 @@ def test_a_denied_command_is_no_suspect(world, server):
     assert editor.blamed() == {"docs/notes.md": OUTSIDE}
 
 
-# ---- Structurizr ---------------------------------------------------------------------------------
-
-DSL = """\ufeffWorkspace "Shop" {
-  !identifiers hierarchical
-  /* person "No"
-  */
-  model {
-    user = Person "User" "" "External"
-    group "Ours" {
-      shop = softwareSystem Shop {
-        api = container "API" "Serves \\"it\\"" \\
-            "Go" {
-          -> db "Reads"
-          tags "edge"
-          properties {
-            container "No"
-          }
-        }
-        !include parts
-      }
-    }
-    # -> no
-    user -> SHOP.api
-    user -> ghost
-    !script x.groovy
-  }
-}
-"""
-WORKSPACE = """{"model": {
-  "people": [{"id": "5", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "1"}]}],
-  "softwareSystems": [
-    {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": [
-      {"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]}]},
-    {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]}}"""
-
-
-def test_a_structurizr_dsl_becomes_the_model(shop):
-    shop.save({"w.dsl": DSL.replace("\n", "\r\n"), "parts/db.dsl": "db = container DB\n"})
-    report = shop.ask("init", "--from", "w.dsl")
-    assert report["skipped"] == [
-        "w.dsl:13: properties",
-        "w.dsl:23: !script",
-        'w.dsl:22: a relationship with unknown "ghost"',
-    ]
-    assert report["need_paths"] == ["API", "DB"]
-    assert uses_in(shop) == {"User": ["API"], "Shop": [], "API": ["DB"], "DB": []}
-    api = shop.ask("model")["elements"][2]
-    assert {"parent": "Shop", "technology": "Go", "tags": ["edge"]}.items() <= api.items()
-    assert api["description"] == 'Serves "it"'
-    assert set(shop.ask("init", "--from", "w.dsl")["files"].values()) == {"unchanged"}
-
-
-def test_a_structurizr_json_becomes_the_model(shop):
-    shop.save({"w.json": WORKSPACE})
-    shop.ask("init", "--from", "w.json")
-    assert uses_in(shop) == {"U": ["A"], "A": [], "A/DB": ["B/db"], "B": [], "B/db": []}
-
-
-def test_a_workspace_neither_overwrites_a_model_nor_includes_itself(modelled):
-    modelled.save({"other.dsl": "person P", "loop.dsl": "!include loop.dsl"})
-    assert "never overwrites" in modelled.refusal("init", "--from", "other.dsl")
-    assert "includes go more than" in modelled.refusal("init", "--from", "loop.dsl")
-
+# ==== Doors =======================================================================================
 
 # ---- Setup ---------------------------------------------------------------------------------------
 
@@ -7117,6 +7161,8 @@ def test_a_lease_that_no_session_opened_has_no_drift(shop, a):
     assert "no agent's session opened" in shop.refusal("drift", shop.lease("--path", "src"))
 
 
+# ==== The whole file ==============================================================================
+
 # ---- Fuzzing -------------------------------------------------------------------------------------
 
 FUZZ_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))
@@ -7372,11 +7418,14 @@ def test_an_odd_payload_neither_crashes_the_guard_nor_goes_unrecorded(modelled, 
 ALLOWED_USES = {  # each with all that those may use
     "Doorstep": [],
     "Basics": ["Doorstep"],
-    "Capture": ["Basics"],
+    "Git": ["Basics"],
+    "Shell": ["Git"],
+    "Harnesses": ["Basics"],
+    "Recording": ["Shell", "Harnesses"],
     "Common": ["Basics"],
-    "Ledger": ["Capture", "Common"],
+    "Ledger": ["Recording", "Common"],
     "Uncommitted": ["Ledger"],
-    "Project": ["Capture", "Common"],
+    "Project": ["Git", "Common"],
     "Work": ["Ledger", "Project"],
     "Guard": ["Uncommitted", "Work"],
     "Doors": ["Guard"],
@@ -7456,7 +7505,7 @@ def test_a_table_has_one_owner(table):
 def test_only_the_harnesses_section_knows_a_harness_by_name():
     names = "(?i)" + "|".join(archie.KNOWN_HARNESSES)
     knowing = [name for name, code in SECTIONS.items() if re.search(names, code)]
-    assert knowing == ["Doorstep", "Harnesses", "Thesaurus", "Console page"]
+    assert knowing == ["Doorstep", "Known harnesses", "Thesaurus", "Console page"]
     assert set(re.findall(names, SECTIONS["Thesaurus"] + SECTIONS["Console page"])) == {"cursor"}
 
 
