@@ -347,6 +347,7 @@ if TYPE_CHECKING:
         Sequence,
     )
     from dataclasses import replace
+    from subprocess import Popen
     from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, TypeVar, dataclass_transform
 
     Json = dict[str, Any]
@@ -701,6 +702,7 @@ class Sighting(Record):
     twin: str = ""  # the other end of a rename
     executable: bool = False
     mode: int = 0  # as `stat` gives it. If the file is gone, that of a folder in its place
+    heads: str = ""  # see `Checkout.heads`
     data: bytes = b""  # only the process that looked has them
     # The rest comes from the event, and is filled in by the ledger.
     session: str = ""
@@ -724,6 +726,10 @@ class Sighting(Record):
         if self.text and other.text:
             return self.text == other.text
         return bool(self.ctime) and (self.ctime, self.size) == (other.ctime, other.size)
+
+
+def bytes_of(seen: Sighting | None) -> bytes | None:
+    return seen.data if seen and not seen.gone else None
 
 
 def version_of(data: bytes) -> str:
@@ -993,6 +999,8 @@ class Action(Record):
 # What asks git or walks a tree. Finding a checkout, its branch and its project takes no process.
 
 MODEL_FILE = ".archie.json"
+UNBORN = "0" * 40  # stands for HEAD before the first commit
+GIT_TIME = 300  # seconds after which a command counts as hanging
 WALK_LIMIT = 50_000  # files looked at outside git
 FOREIGN = frozenset(
     "__pycache__ dist node_modules site-packages target third_party vendor venv".split()
@@ -1039,6 +1047,30 @@ class Checkout(Record):
         """The git folder that all worktrees share."""
         link = read_text(f"{self.git_dir}/commondir").strip()
         return os.path.normpath(os.path.join(self.git_dir, link))
+
+    def heads(self) -> str:
+        """HEAD's commit, and then any that a merge, rebase or cherry-pick is bringing in."""
+        is_rebasing = any(
+            os.path.isdir(f"{self.git_dir}/rebase-{way}") for way in ("merge", "apply")
+        )
+        names = ["HEAD", "MERGE_HEAD", "REBASE_HEAD" if is_rebasing else "CHERRY_PICK_HEAD"]
+        head, *others = map(self.commit_of, names)
+        return " ".join([head or UNBORN, *filter(None, others)])
+
+    def commit_of(self, ref: str) -> str:
+        """Read from git's files where it can be, as a hook has no time for a process."""
+        if os.path.isdir(f"{self.git_dir}/reftable"):
+            return commit_at(self.root, ref)
+        target = read_text(f"{self.git_dir}/{ref}", 1000).partition("\n")[0]
+        if not target.startswith("ref: "):
+            return target if target.isalnum() else ""
+        branch = target.removeprefix("ref: ")
+        common = self.common_dir()
+        commit = read_text(f"{common}/{branch}").strip()
+        if not commit:
+            packed, found, _ = read_text(f"{common}/packed-refs", 1 << 30).partition(f" {branch}\n")
+            commit = packed.rpartition("\n")[2] if found else ""
+        return commit if commit.isalnum() else ""
 
     def hash_digits(self) -> int:
         """The length of its commit ids."""
@@ -1123,6 +1155,24 @@ def git_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
 
 
+def start_git(
+    folder: str, *args: str, index: str = "", variables: Mapping[str, str] | None = None
+) -> Popen[bytes]:
+    """It takes no lock, and ignores the repository that a git hook names."""
+    from subprocess import PIPE, Popen
+
+    env = git_environment()
+    env.update(variables or {}, LC_ALL="C")
+    if index:
+        env["GIT_INDEX_FILE"] = index
+    command = ["git", "--no-optional-locks", "-c", "lfs.fetchexclude=*", "-C", folder, *args]
+    try:
+        return Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env)
+    except OSError as error:
+        cause = f"git did not run in {folder} ({type(error).__name__})"
+        raise ArchieError(f"{cause}; check that it works there") from error
+
+
 def run_git(
     folder: str,
     *args: str,
@@ -1131,22 +1181,19 @@ def run_git(
     index: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> bytes:
-    """What git prints. It takes no lock, and ignores the repository that a git hook names."""
-    import subprocess
+    """What git prints."""
+    from subprocess import TimeoutExpired
 
-    env = git_environment()
-    env.update(variables or {}, LC_ALL="C")
-    if index:
-        env["GIT_INDEX_FILE"] = index
-    command = ["git", "--no-optional-locks", "-C", folder, *args]
-    try:
-        done = subprocess.run(command, input=feed, capture_output=True, env=env, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        cause = f"git did not run in {folder} ({type(error).__name__})"
-        raise ArchieError(f"{cause}; check that it works there") from error
-    if done.returncode and check:
-        raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(done.stderr))}")
-    return done.stdout
+    with start_git(folder, *args, index=index, variables=variables) as process:
+        try:
+            output, complaint = process.communicate(feed, timeout=GIT_TIME)
+        except TimeoutExpired:
+            raise ArchieError(f"git hangs in {folder}; check that it works there") from None
+        finally:
+            process.kill()
+    if process.returncode and check:
+        raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(complaint))}")
+    return output
 
 
 def git(folder: str, *args: str, check: bool = True, index: str = "") -> str:
@@ -1165,6 +1212,10 @@ def git_version() -> list[int]:
 
 def git_setting(root: str, name: str, *flags: str) -> str:
     return git(root, "config", *flags, name, check=False).strip()
+
+
+def commit_at(root: str, revision: str) -> str:
+    return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
 
 
 def git_status(
@@ -1200,33 +1251,60 @@ def changed_between(root: str, old: str, new: str) -> list[str]:
     return git_names(root, "diff-tree", "-r", "--name-only", "--no-renames", old, new)
 
 
-def git_objects(
-    root: str, specs: Sequence[str], index: str = "", variables: Mapping[str, str] | None = None
-) -> Iterator[bytes | None]:
-    """The bytes of each blob, or None where there is none."""
-    for start in range(0, len(specs), 200):
-        batch = specs[start : start + 200]
-        feed = os.fsencode("".join(f"{spec}\n" for spec in batch))
-        output = run_git(root, "cat-file", "--batch", feed=feed, index=index, variables=variables)
-        at = 0
-        for _ in batch:
-            header_end = output.index(b"\n", at)
-            kind, size = output[at:header_end].split()[-2:]
-            at = header_end + 1
-            if not size.isdigit():  # "missing"
-                yield None
-                continue
-            data = output[at : at + int(size)]
-            at += len(data) + 1
-            yield data if kind == b"blob" else None
+def renamed_between(root: str, old: str, new: str) -> dict[str, str]:
+    """The new name of each file that has another in a later commit."""
+    flags = ("-r", "-M", "--name-status", "--diff-filter=R")
+    fields = git_names(root, "diff-tree", *flags, old, new, check=False)  # one may be gone
+    return dict(zip(fields[1::3], fields[2::3]))
+
+
+class ObjectReader:
+    """One `git cat-file`, which answers for as long as this object lives."""
+
+    def __init__(
+        self, root: str, index: str = "", variables: Mapping[str, str] | None = None
+    ) -> None:
+        self.root = root
+        self.index = index
+        self.variables = variables
+        self.process: Popen[bytes] | None = None
+
+    def read(self, spec: str, kind: bytes = b"blob") -> tuple[str, bytes | None]:
+        """An object's id and bytes, if there is one of that kind by that name."""
+        if "\n" in spec:  # it cannot be asked for
+            return "", None
+        self.process = self.process or start_git(
+            self.root, "cat-file", "--batch", index=self.index, variables=self.variables
+        )
+        assert self.process.stdin and self.process.stdout
+        self.process.stdin.write(os.fsencode(spec) + b"\n")
+        self.process.stdin.flush()
+        header = self.process.stdout.readline().split()
+        if not header:
+            raise ArchieError(f"git failed in {self.root}: it could not read {one_line(spec)}")
+        if not header[-1].isdigit():  # "missing"
+            return "", None
+        data = self.process.stdout.read(int(header[-1]))
+        self.process.stdout.read(1)
+        return (header[0].decode(), data) if header[1] == kind else ("", None)
+
+    def is_link(self, commit: str, name: str) -> bool:
+        folder, _, last = name.rpartition("/")
+        _, tree = self.read(f"{commit}:{folder}", b"tree")
+        return b"120000 %s\0" % os.fsencode(last) in (tree or b"")
+
+    def __del__(self) -> None:
+        if self.process:
+            with self.process:
+                self.process.kill()
 
 
 def blobs(
     root: str, revision: str, names: Sequence[str], index: str = ""
 ) -> Iterator[tuple[str, bytes | None]]:
     """Each file's bytes in a commit, or for the revision "" in the index. None if it lacks one."""
-    names = [name for name in names if "\n" not in name]
-    return zip(names, git_objects(root, [f"{revision}:{name}" for name in names], index))
+    objects = ObjectReader(root, index)
+    return ((name, objects.read(f"{revision}:{name}")[1]) for name in names if "\n" not in name)
 
 
 def hook_index() -> str:
@@ -1245,6 +1323,11 @@ def staged_files(checkout: Checkout) -> list[str]:
 def empty_tree(checkout: Checkout) -> str:
     """What a first commit is compared with. Its id depends on the repository's hash."""
     return git(checkout.root, "hash-object", "-t", "tree", os.devnull).strip()
+
+
+def pathspecs_of(paths: Collection[str]) -> list[str]:
+    """What narrows a question to git down to some files. With many, the answer is filtered."""
+    return [f":(literal){path}" for path in paths] if len(paths) <= 100 else []
 
 
 def fork_point(checkout: Checkout, revision: str) -> str:
@@ -4012,6 +4095,21 @@ def describe_tool_call(event: Event, action: Action) -> None:
     event.claims = claims
 
 
+def note_heads(sightings: Iterable[Sighting], made: Container[str] = ()) -> None:
+    """Note where HEAD is. If the call has `made` that commit, it wrote on top of the one before."""
+    by_folder: dict[str, str] = {}
+    by_git_dir = {"": ""}
+    for seen in sightings:
+        folder = os.path.dirname(seen.path)
+        if folder not in by_folder:
+            checkout = checkout_of(folder)
+            if checkout.git_dir not in by_git_dir:
+                heads = checkout.heads()
+                by_git_dir[checkout.git_dir] = f"{heads}~ {heads}" if heads in made else heads
+            by_folder[folder] = by_git_dir[checkout.git_dir]
+        seen.heads = by_folder[folder]
+
+
 def take_evidence(event: Event, action: Action) -> Event:
     command = action.command if event.kind in ("open", "close") else ""
     effects = Effects(command, action.folder)
@@ -4036,6 +4134,7 @@ def take_evidence(event: Event, action: Action) -> Event:
             add_anchors(event, action, effects)
     elif event.kind == "start" and event.pane:
         event.anchors = [f"pane_id {event.pane}"]
+    note_heads(event.sightings, [event.head])
     return event
 
 
@@ -4071,6 +4170,7 @@ def spool(event: Event) -> None:
 KEEP_LIMIT = 4 << 20  # bytes in one file
 KEEP_DAYS = 14
 CROWD_SIZE = 500  # untracked files in one top folder
+SCAN_EVERY = 100  # copies of one file, after which a scan stores its history
 BLOCK = 4096  # bytes. The file `tally` has one byte for each block that the copies take
 SECRET_FILE = (
     r"(?i)\.env(?:\..*)?|.*\.(?:pem|key|p12|pfx)|id_(?:rsa|dsa|ecdsa|ed25519).*|credentials.*"
@@ -4156,6 +4256,7 @@ class CopyKeeper:
         self.room = megabytes * (1 << 20)
         self.blocks = 0  # that it has added
         self.fault: OSError | None = None
+        self.wants_scan = False
 
     def __enter__(self) -> CopyKeeper:
         return self
@@ -4165,7 +4266,7 @@ class CopyKeeper:
             if self.blocks:
                 with open(open_private(home("tally"), os.O_APPEND), "ab") as tally:
                     tally.write(b"." * self.blocks)
-                self.trim_if_due()
+                self.scan_if_due()
         except OSError as error:
             self.fault = error
         if self.fault:
@@ -4201,13 +4302,16 @@ class CopyKeeper:
             self.blocks += 1
         replace_file(copy_path(seen), packed, 0o600)
         self.blocks += blocks_for(len(packed))
+        if len(os.listdir(copies_of(seen.path))) % SCAN_EVERY == 0:
+            self.wants_scan = True
 
-    def trim_if_due(self) -> None:
-        """Start a scan when the room is used up, and once a day. It inherits the lock."""
+    def scan_if_due(self) -> None:
+        """Start a scan if one is wanted, if the room is used up, and daily. It gets the lock."""
         with open(open_private(home("trim.lock")), "rb") as file:
             lock = file.fileno()
             is_old = abs(time.time() - os.fstat(lock).st_mtime) > 86400
-            if (is_old or tallied() > self.room) and try_lock(lock, fcntl.LOCK_EX):
+            is_due = is_old or self.wants_scan or tallied() > self.room
+            if is_due and try_lock(lock, fcntl.LOCK_EX):
                 os.utime(lock)
                 os.set_inheritable(lock, True)
                 start_archie("scan", ARCHIE_KEEP_MB=f"{self.megabytes:.3f}")
@@ -4319,8 +4423,9 @@ class Snapshot:
         self.news: list[Sighting] = []
         self.moved: set[str] | None = None  # see `moved_by_head`
 
-    def take(self, keeper: CopyKeeper, is_thorough: bool) -> None:
-        """A thorough one also renews the copies of the files that have not changed."""
+    def take(self, keeper: CopyKeeper, is_thorough: bool, made: Container[str]) -> None:
+        """A thorough one also renews the copies of the files that have not changed. `made` are
+        the commits of the calls that it follows."""
         settled = set() if is_thorough else set(self.last.sightings)
         for name in self.names:
             path = self.checkout.path(name)
@@ -4337,11 +4442,14 @@ class Snapshot:
         ignored = ignored_files(self.checkout, sorted(filter(os.path.lexists, tidied)))
         for path in sorted(tidied - ignored):
             self.add_clean(path)
+        if self.last.head not in ("", self.head) and self.head:
+            self.add_committed(is_own=self.head in made)
         self.pair_renames()
         if is_thorough:
             odd = unusual_modes(self.checkout)
             clean = [seen for seen in odd if self.checkout.relative(seen.path) not in self.letters]
             self.news += [replace(seen, role="clean") for seen in clean if seen.ctime < self.began]
+        note_heads([*self.news, *self.dirty], made)
 
     def look_at(self, path: str, keeper: CopyKeeper) -> list[Sighting]:
         """Keep a file, and note whether it is news. Nothing, if it cannot be looked at."""
@@ -4386,6 +4494,16 @@ class Snapshot:
         else:
             self.watched.append(now)
         self.news.append(now)
+
+    def add_committed(self, is_own: bool) -> None:
+        """Files that were renamed and committed unseen, and those of a commit that a call made."""
+        renames = renamed_between(self.checkout.root, self.last.head, self.head)
+        names = [*flatten(renames.items()), *(self.moved_by_head() if is_own else ())]
+        sighted = {seen.path for seen in [*self.news, *self.dirty]}
+        for path in unique(map(self.checkout.path, names[:LOOK_SIZE])):
+            if path not in sighted:
+                self.add_clean(path)
+        pair_ends(self.news, [list(map(self.checkout.path, pair)) for pair in renames.items()])
 
     def pair_renames(self) -> None:
         """Bytes that have left one path and come to a new one have been renamed."""
@@ -4470,7 +4588,9 @@ class SnapshotQueue:
         room = max(cause.keep_mb for cause in causes)
         begins = any(cause.kind == "start" for cause in causes)
         with CopyKeeper(room) as keeper:
-            snapshot.take(keeper, is_thorough=bool(room) and (begins or not last.keep_mb))
+            snapshot.take(
+                keeper, bool(room) and (begins or not last.keep_mb), [each.head for each in causes]
+            )
             for event in snapshot.events(causes):
                 spool(event)
         follows_a_command = any(cause.shell for cause in causes)
@@ -4696,7 +4816,10 @@ MIGRATIONS = [
     CREATE TABLE exchanges (project TEXT PRIMARY KEY, body TEXT)
     """,
     """
-    ALTER TABLE sightings ADD COLUMN mode INTEGER DEFAULT 0
+    ALTER TABLE sightings ADD COLUMN mode INTEGER DEFAULT 0;
+    ALTER TABLE sightings ADD COLUMN heads TEXT DEFAULT '';
+    CREATE INDEX sightings_by_time ON sightings (at) WHERE role != 'read';
+    CREATE INDEX deletions ON sightings (at) WHERE gone
     """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
@@ -6097,7 +6220,7 @@ BATCH = 500  # events in one transaction
 LONG_CALL = 600  # seconds, as in the index `long_calls`, which bounds the scan for shorter ones
 IS_WRITE = "role IN ('edit', 'create', 'wrote')"  # to the letter as in `writes_by_session`
 SIGHTING_FIELDS = """path role at gone ctime size digest text session agent call whole twin
-    executable glimpse mode""".split()
+    executable glimpse mode heads""".split()
 NEXT_EVENT = """
     CASE WHEN s.role IN ('edit', 'create') THEN (
         SELECT min(e.at) FROM events e
@@ -6153,7 +6276,7 @@ def derive_sightings(db: Store, event: Event) -> None:
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
         how = (event.call, seen.whole, os.fsencode(seen.twin), seen.executable, seen.glimpse)
         row = db.execute(
-            insert, (path, seen.role, seen.at, *state, *who, *how, seen.mode)
+            insert, (path, seen.role, seen.at, *state, *who, *how, seen.mode, seen.heads)
         ).lastrowid
         if seen.role in (*READS, "edit", "wrote"):
             is_read = seen.role in READS
@@ -6259,6 +6382,19 @@ def task_at(db: Store, session: str, at: float) -> str:
     return first_of(filter(says_something, prompts)) or ""
 
 
+def prompt_times(db: Store, session: str) -> list[float]:
+    """When each of a session's turns began. They count from 1."""
+    return db.column(
+        "SELECT at FROM events WHERE session = ? AND kind = 'prompt' ORDER BY at", session
+    )
+
+
+def snapshot_heads(db: Store, session: str) -> list[tuple[float, str, str]]:
+    """The time, checkout and commit of each of a session's snapshots."""
+    sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at"
+    return [(each.at, each.root, each.head or UNBORN) for each in db.records(Event, sql, session)]
+
+
 def short_id(db: Store, session: str) -> str:
     """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
@@ -6313,9 +6449,40 @@ def latest_sightings(db: Store, path: str, most: int) -> list[Sighting]:
     return sightings_where(db, clause, os.fsencode(path), most)[::-1]
 
 
-def count_sightings(db: Store, path: str, most: int) -> int:
-    sql = "SELECT count(*) FROM (SELECT 1 FROM sightings WHERE path = ? LIMIT ?)"
-    return int(db.value(sql, os.fsencode(path), most))
+def trail_from(db: Store, path: str, since: float) -> list[Sighting]:
+    """A file's sightings from a time on, oldest first."""
+    clause = "WHERE s.path = ? AND s.at >= ? ORDER BY s.at"
+    return sightings_where(db, clause, os.fsencode(path), since)
+
+
+def count_before(db: Store, path: str, at: float) -> int:
+    sql = "SELECT count(*) FROM sightings WHERE path = ? AND at < ?"
+    return int(db.value(sql, os.fsencode(path), at))
+
+
+def sighted_between(db: Store, earliest: float, latest: float) -> list[Sighting]:
+    return sightings_where(db, "WHERE s.role != 'read' AND s.at BETWEEN ? AND ?", earliest, latest)
+
+
+def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
+    sql = (
+        "SELECT DISTINCT path FROM sightings INDEXED BY deletions WHERE gone AND at BETWEEN ? AND ?"
+    )
+    return list(map(os.fsdecode, db.column(sql, earliest, latest)))
+
+
+def busiest_files(db: Store) -> list[str]:
+    """Those that are sighted most often among the latest sightings."""
+    sql = """
+        SELECT path FROM sightings NOT INDEXED WHERE id > ? AND role != 'read'
+        GROUP BY path HAVING count(*) > 20 ORDER BY count(*) DESC LIMIT 50"""
+    return list(map(os.fsdecode, db.column(sql, last_sighting_row(db) - 20_000)))
+
+
+def has_writers(db: Store, path: str) -> bool:
+    """Whether a file has been sighted dirty, or as a call's target."""
+    sql = "SELECT 1 FROM sightings WHERE path = ? AND role NOT IN ('read', 'clean') LIMIT 1"
+    return bool(db.value(sql, os.fsencode(path)))
 
 
 def latest_with_mode(db: Store, path: str, mask: int, bits: int) -> Sighting | None:
@@ -6330,7 +6497,7 @@ def changed_under(db: Store, folder: str) -> list[str]:
         SELECT path, max(ctime),
             max(gone) OR min(digest) != max(digest) OR min(size) != max(size)
             OR min(mode) != max(mode)
-        FROM sightings WHERE path > ? AND path < ? AND role != 'read' GROUP BY path"""
+        FROM sightings WHERE path > ? AND path < ? AND +role != 'read' GROUP BY path"""
     rows = db.rows(sql, os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0"))  # "0" follows "/"
     return [
         os.fsdecode(path) for path, ctime, differs in rows if differs or ctime_of(path) != ctime
@@ -6652,28 +6819,14 @@ if TYPE_CHECKING:
     Actor = tuple[str, str]  # a session, and one of its agents
 
 
-class Change(Record):
-    """One step from some bytes to others, and who took it."""
+class Transition(Record):
+    """A file goes from some bytes to others."""
 
     before: Sequence[Sighting] = ()  # the run of sightings of the old bytes
     after: Sequence[Sighting] = ()
     earliest: float = 0.0
     latest: float = 0.0
-    is_bridge: bool = False  # it stands for several, between which no version is known
-    pops: bool = False  # nobody is known to have made it, and it brings back what was put away
-    undoes: bool = False  # it leads back to the bytes from before the last change
-    evidence: Evidence = "none"
-    suspects: Sequence[str] = ()
-    agents: Sequence[Actor] = ()  # those of their agents that it was
-    call: float = 0.0  # when the call of a single suspect began
-    cosmetic: bool = False  # it was a formatter's
-    sure: bool = False  # that the one suspect did it
-    how: str = ""  # the programs that were running, or "formatter"
-    unsettled: bool = False  # a suspect's call has yet to close
-    in_background: bool = False  # all the suspects' calls were
-    nearby: Sequence[str] = ()  # sessions whose commands ran then, and are no suspects
-    able: Sequence[str] = ()  # those of them that would be, if the change had a time
-    builders: Sequence[str] = ()  # those of them that were building, which may generate source
+    undoes: bool = False  # it leads back to the bytes from before the last one
 
     @property
     def path(self) -> str:
@@ -6684,6 +6837,29 @@ class Change(Record):
         """Whether it has a time of its own, and not only a period."""
         return self.earliest == self.latest
 
+
+class Attribution(Record):
+    """Who made a change, and how that is known."""
+
+    evidence: Evidence = "none"
+    suspects: Sequence[str] = ()
+    agents: Sequence[Actor] = ()  # those of their agents that it was
+    sure: bool = False  # that the one suspect did it
+    how: str = ""  # the programs that were running, or "formatter"
+    call: float = 0.0  # when the call of a single suspect began
+    cosmetic: bool = False  # it was a formatter's
+    is_restore: bool = False  # Archie made it, on request
+    unsettled: bool = False  # a suspect's call has yet to close
+    in_background: bool = False  # all the suspects' calls were
+    # Where there is no suspect
+    nearby: Sequence[str] = ()  # sessions whose commands ran then
+    able: Sequence[str] = ()  # those of them that would be suspects, if the change had a time
+    builders: Sequence[str] = ()  # those of them that were building, which may generate source
+
+    @classmethod
+    def load(cls, fields: Json) -> Attribution:
+        return cls(**{**fields, "agents": list(map(tuple, fields.get("agents", ())))})
+
     def by(self, session: str) -> Culprit:
         """Who did it, as one session sees it."""
         if list(self.suspects) == [session] and (self.sure or self.how == "formatter"):
@@ -6691,6 +6867,14 @@ class Change(Record):
         if self.sure:
             return "session"
         return "ambiguous" if self.suspects else "outside"
+
+
+class Change(Transition, Attribution):
+    """A transition, and who made it."""
+
+    def attribution(self) -> Attribution:
+        names = vars(self).keys() & Attribution.__annotations__.keys()
+        return Attribution(**{name: getattr(self, name) for name in sorted(names)})
 
 
 class SuspectCall(Record):
@@ -6704,8 +6888,8 @@ def first_ctime(run: Iterable[Sighting]) -> float:
     return first_of(seen.ctime for seen in run if seen.ctime) or 0.0
 
 
-def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Change]:
-    """The steps in a file's history, not yet blamed on anyone."""
+def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Transition]:
+    """A file's history, not yet blamed on anyone."""
 
     def order(seen: Sighting) -> tuple[float, str, str, str, str]:
         return seen.at, seen.role, seen.session, seen.digest, seen.text
@@ -6724,7 +6908,7 @@ def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> 
     return changes
 
 
-def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Change:
+def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Transition:
     latest = after[0].at
     earliest = min(before[-1].at, latest)
     ctime = first_ctime(after)
@@ -6732,7 +6916,7 @@ def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Cha
     # A ctime outside the period is a later touch's, or a file's whose folder was moved into place.
     if ctime and earliest - resolution <= ctime <= latest + SLACK:
         earliest = latest = ctime
-    return Change(before=before, after=after, earliest=earliest, latest=latest)
+    return Transition(before=before, after=after, earliest=earliest, latest=latest)
 
 
 @functools.lru_cache(maxsize=256)
@@ -6759,7 +6943,7 @@ def is_target(target: str, path: str, program: str = "") -> bool:
     return bool(glob_expression(target, program.startswith("git ")).fullmatch(path))
 
 
-def editors_of(change: Change) -> list[Actor]:
+def editors_of(change: Transition) -> list[Actor]:
     """The agents whose edit call left the new bytes, and did not merely find them there."""
     ctime = first_ctime(change.after)
     found_so = {seen.session for seen in change.after if seen.role == "before"}
@@ -6780,7 +6964,7 @@ def reaches(write: PossibleWrite, path: str, root: str) -> bool:
     return is_target(write.path, path, write.program)
 
 
-def suspects_for(change: Change, calls: Iterable[Call], root: str) -> Iterator[SuspectCall]:
+def suspects_for(change: Transition, calls: Iterable[Call], root: str) -> Iterator[SuspectCall]:
     """The calls that were running when a file changed, and may have written it."""
     for call in calls:
         if call.start <= change.latest and call.stop >= change.earliest:
@@ -6789,12 +6973,12 @@ def suspects_for(change: Change, calls: Iterable[Call], root: str) -> Iterator[S
                     yield SuspectCall(call=call, write=write)
 
 
-def is_timely(suspect: SuspectCall, change: Change) -> bool:
+def is_timely(suspect: SuspectCall, change: Transition) -> bool:
     start, stop = suspect.call.period(suspect.write)
     return start <= change.latest and stop >= change.earliest
 
 
-def is_checkers_file(change: Change, is_tracked: Callable[[str], bool]) -> bool:
+def is_checkers_file(change: Transition, is_tracked: Callable[[str], bool]) -> bool:
     """Whether tests and builds write such a file. One that an agent has edited is source."""
     if re.search(CHECKERS_WRITE, change.path):
         return True
@@ -6802,7 +6986,7 @@ def is_checkers_file(change: Change, is_tracked: Callable[[str], bool]) -> bool:
     return not was_edited and not is_tracked(change.path)
 
 
-def rank_of(suspect: SuspectCall, change: Change) -> int:
+def rank_of(suspect: SuspectCall, change: Transition) -> int:
     """How good a suspect it is: 1 is the best."""
     write = suspect.write
     if write.kind == "named":
@@ -6816,7 +7000,7 @@ def must_have_hit(suspect: SuspectCall, path: str) -> bool:
     return write.kind == "named" and (write.path == path or write.program in MOVERS)
 
 
-def is_conclusive(suspect: SuspectCall, change: Change) -> bool:
+def is_conclusive(suspect: SuspectCall, change: Transition) -> bool:
     """Whether a suspect's step is known to have run at that time, and to be over."""
     call = suspect.call
     own = [seen for seen in change.after if seen.session == call.session]
@@ -6831,7 +7015,7 @@ def is_conclusive(suspect: SuspectCall, change: Change) -> bool:
     return call.state == "closed" and not is_late_for_it
 
 
-def best_suspects(change: Change, suspect_calls: Sequence[SuspectCall]) -> list[SuspectCall]:
+def best_suspects(change: Transition, suspect_calls: Sequence[SuspectCall]) -> list[SuspectCall]:
     """The suspects of the best rank. Unless one is conclusive, the next rank counts too."""
     best: list[SuspectCall] = []
     for rank in (1, 2, 3):
@@ -6876,7 +7060,7 @@ def formatted_edit(change: Change) -> Sighting | None:
     return None
 
 
-def restoring_sighting(change: Change) -> Sighting | None:
+def restoring_sighting(change: Transition) -> Sighting | None:
     ctime = first_ctime(change.after)
     return first_of(seen for seen in change.after if seen.role == "restore" and seen.ctime == ctime)
 
@@ -6887,12 +7071,13 @@ def by_one(change: Change, seen: Sighting, evidence: Evidence, how: str) -> Chan
 
 
 def blame(
-    change: Change,
+    transition: Transition,
     calls: Iterable[Call],
     root: str,
     is_tracked: Callable[[str], bool] = lambda path: True,
 ) -> Change:
     """Weigh the evidence for a change, strongest first. `root` is the file's git checkout."""
+    change = Change(**vars(transition))
     editors = editors_of(change)
     if editors:
         sessions = unique(session for session, _ in editors)
@@ -6901,7 +7086,7 @@ def blame(
 
     restored = restoring_sighting(change)
     if restored:
-        change = replace(change, call=float(restored.call))  # see `FileWriter`
+        change = replace(change, call=float(restored.call), is_restore=True)  # see `FileWriter`
         by_it = replace(by_one(change, restored, "command", "archie"), sure=True)
         return by_it if restored.session else change
 
@@ -6952,7 +7137,7 @@ class CallPeriods:
             goes_further = not self.furthest or stop > self.furthest[-1][0]
             self.furthest.append((stop, call) if goes_further else self.furthest[-1])
 
-    def during(self, change: Change) -> Call | None:
+    def during(self, change: Transition) -> Call | None:
         begun = bisect.bisect_right(self.starts, change.latest)
         if not begun:
             return None
@@ -6978,7 +7163,7 @@ class CallIndex:
         for (path, *_), periods in alike.items():
             self.by_place.setdefault(place_of(str(path)), []).append(CallPeriods(periods))
 
-    def around(self, change: Change) -> list[Call]:
+    def around(self, change: Transition) -> list[Call]:
         """One call for each kind of write that may have hit a file then, with only that write."""
         places = [change.path]
         while places[-1] != os.path.dirname(places[-1]):
@@ -7003,15 +7188,16 @@ NO_SESSIONS = (
 )
 
 
-def label(db: Store, session_id: str) -> str:
-    """A session's short id, and what a person can recognise it by."""
+def label(db: Store, session_id: str, at: float = 0.0) -> str:
+    """A session's short id, and what a person can recognise it by: its task now, or `at` a time."""
     session = session_by_id(db, session_id)
     if not session:
         return session_id[:8]
     branch = checkout_of(session.root).branch()
     pane = session.pane and f"pane {session.pane}"
-    prompt = session.prompt and quote(session.prompt, 60)
-    return f"{short_id(db, session_id)} ({joined(', ', session.harness, branch, pane, prompt)})"
+    task = task_at(db, session_id, at) if at else session.prompt
+    about = joined(", ", session.harness, branch, pane, task and quote(task, 60))
+    return f"{short_id(db, session_id)} ({about})"
 
 
 def calling_session(db: Store) -> str:
@@ -7205,14 +7391,14 @@ def across_clock_change(first: Sighting, last: Sighting) -> Sighting:
     return replace(first, at=changed - 1)
 
 
-def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Change]:
+def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Transition]:
     first = across_clock_change(first, last)
     trail = trail_of(db, first.path, first.at)
     between = [seen for seen in trail if seen.at <= last.at or 0 < seen.ctime == last.ctime]
     return changes_in(first, between, last)
 
 
-def periods_of(changes: Iterable[Change]) -> list[tuple[float, float]]:
+def periods_of(changes: Iterable[Transition]) -> list[tuple[float, float]]:
     """A few periods that hold all these changes."""
     periods: list[tuple[float, float]] = []
     for earliest, latest in sorted((change.earliest, change.latest) for change in changes):
@@ -7229,8 +7415,8 @@ def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[lis
     return with_blame(db, [unblamed_history(db, first, last) for first, last in pairs])
 
 
-def with_blame(db: Store, steps: Sequence[Sequence[Change]]) -> list[list[Change]]:
-    unexplained = [change for change in flatten(steps) if not editors_of(change)]
+def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Change]]:
+    unexplained = [change for change in flatten(files) if not editors_of(change)]
     activity = CallIndex(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
     checkout_around = functools.cache(checkout_of)
     tracked_in = functools.cache(tracked_files)
@@ -7242,12 +7428,12 @@ def with_blame(db: Store, steps: Sequence[Sequence[Change]]) -> list[list[Change
             return FOREIGN.isdisjoint(name.split("/")) and not name.startswith("build/")
         return name in tracked_in(checkout.root)
 
-    def blamed(change: Change) -> Change:
+    def blamed(change: Transition) -> Change:
         checkout = checkout_around(os.path.dirname(change.path)).outermost()
         root = checkout.root if checkout.git_dir else ""
         return blame(change, activity.around(change), root, is_tracked)
 
-    return [list(map(blamed, changes)) for changes in steps]
+    return [list(map(blamed, changes)) for changes in files]
 
 
 def has_moved(changes: Sequence[Change], session: str) -> bool:
@@ -7479,6 +7665,9 @@ def format_anchors(report: AnchorsReport) -> str:
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
 
+COMPARISON_DEPTH = 20
+SMALL_COMPARISON = 2500  # old lines times new ones, up to which every pairing is tried
+
 
 class Hunk(Record):
     """Some lines of an old text, and those that take their place in a new one."""
@@ -7491,6 +7680,10 @@ class Hunk(Record):
         old = slice(outer.old.start + self.old.start, outer.old.start + self.old.stop)
         new = slice(outer.new.start + self.new.start, outer.new.start + self.new.stop)
         return Hunk(old=old, new=new)
+
+
+def hunk_of(old_start: int, old_stop: int, new_start: int, new_stop: int) -> Hunk:
+    return Hunk(old=slice(old_start, old_stop), new=slice(new_start, new_stop))
 
 
 def is_binary(data: bytes) -> bool:
@@ -7514,6 +7707,11 @@ def without_layout(data: bytes) -> bytes:
     return data.translate(None, b" \t\r\n\f\"',;()")
 
 
+def is_same_text(a: bytes | None, b: bytes | None) -> bool:
+    """Whether two files differ at most in their layout."""
+    return a == b if a is None or b is None else without_layout(a) == without_layout(b)
+
+
 def has_markers(data: bytes) -> bool:
     """Whether git has left a conflict in a text."""
     return b"<<<<<<< " in data and b"\n>>>>>>> " in data
@@ -7524,33 +7722,134 @@ def shared_start(old: Iterable[bytes], new: Iterable[bytes]) -> int | None:
     return first_of(itertools.compress(itertools.count(), map(bytes.__ne__, old, new)))
 
 
-def hunks_between(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
-    from difflib import SequenceMatcher
+def anchors_between(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
+    """The places of lines that each text has once, as many as are in the same order in both."""
+    once = {text for text, times in Counter(old).items() if times == 1}
+    once.difference_update(text for text, times in Counter(new).items() if times > 1)
+    new_places = dict(zip(new, itertools.count()))
+    once.intersection_update(new_places)
+    pairs = [(place, new_places[text]) for place, text in enumerate(old) if text in once]
+    order = [place for _, place in pairs]
+    return pairs if order == sorted(order) else [pairs[each] for each in longest_rise(order)]
 
+
+def longest_rise(numbers: Sequence[int]) -> list[int]:
+    """The places of the most numbers that are in rising order."""
+    lowest_ends: list[int] = []  # of a rise of each length
+    lengths = []
+    for number in numbers:
+        length = bisect.bisect_left(lowest_ends, number)
+        lowest_ends[length : length + 1] = [number]
+        lengths.append(length)
+    places: list[int] = []
+    for place in reversed(range(len(numbers))):
+        if lengths[place] == len(lowest_ends) - 1 - len(places):
+            places.append(place)
+    return places[::-1]
+
+
+def best_pairs(
+    old: Sequence[bytes], new: Sequence[bytes], worths: Sequence[float]
+) -> list[tuple[int, int]]:
+    """As many matching lines as there can be, and of those the old ones that are worth most."""
+    best: list[tuple[float, list[tuple[int, int]]]] = [(0, [])] * (len(new) + 1)
+    for old_place, text in enumerate(old):
+        above = list(best)
+        for new_place, other in enumerate(new):
+            choices = [above[new_place + 1], best[new_place]]
+            if text == other:
+                score, pairs = above[new_place]
+                choices.append((score + 1000 + worths[old_place], [*pairs, (old_place, new_place)]))
+            best[new_place + 1] = max(choices, key=lambda choice: choice[0])
+    return best[-1][1]
+
+
+class Comparison:
+    """Finds hunks as patience diff does: between the lines that occur once, again and again.
+
+    Where several old lines could be the one that stays, `worth` picks by their places.
+    """
+
+    def __init__(
+        self, old: Sequence[bytes], new: Sequence[bytes], worth: Callable[[int], float] | None
+    ) -> None:
+        self.old = old
+        self.new = new
+        self.worth = worth
+        self.hunks: list[Hunk] = []
+
+    def compare(self, start: int, stop: int, first: int, last: int, depth: int = 0) -> None:
+        """Compare `old[start:stop]` with `new[first:last]`."""
+        old = self.old[start:stop]
+        new = self.new[first:last]
+        if old == new:
+            return
+        if depth and set(old).isdisjoint(new):
+            self.hunks.append(hunk_of(start, stop, first, last))
+            return
+        pairs = self.pairs_in(old, new, start, is_deep=depth > COMPARISON_DEPTH)
+        if not pairs:
+            self.hunks.append(hunk_of(start, stop, first, last))
+            return
+        old_done = 0
+        new_done = 0
+        for old_place, new_place in [*pairs, (len(old), len(new))]:
+            if old_place > old_done or new_place > new_done:
+                self.compare(
+                    start + old_done,
+                    start + old_place,
+                    first + new_done,
+                    first + new_place,
+                    depth + 1,
+                )
+            old_done = old_place + 1
+            new_done = new_place + 1
+
+    def pairs_in(
+        self, old: Sequence[bytes], new: Sequence[bytes], start: int, is_deep: bool
+    ) -> list[tuple[int, int]]:
+        pairs = [] if is_deep else anchors_between(old, new)
+        if pairs:
+            return pairs
+        if self.worth and len(old) * len(new) <= SMALL_COMPARISON:
+            return best_pairs(old, new, [self.worth(start + place) for place in range(len(old))])
+        head, tail = shared_ends(old, new)
+        if head or tail:
+            ending = zip(range(len(old) - tail, len(old)), range(len(new) - tail, len(new)))
+            return [*zip(range(head), range(head)), *ending]
+        from difflib import SequenceMatcher
+
+        blocks = SequenceMatcher(None, old, new).get_matching_blocks()
+        return flatten(zip(range(a, a + size), range(b, b + size)) for a, b, size in blocks)
+
+
+def shared_ends(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int]:
+    """How many lines two texts start with alike, and how many of the rest they end with."""
     shorter = min(len(old), len(new))
     head = shared_start(old, new)
     head = shorter if head is None else head
     tail = shared_start(reversed(old), reversed(new))
-    tail = min(shorter if tail is None else tail, shorter - head)
-    matcher = SequenceMatcher(None, old[head : len(old) - tail], new[head : len(new) - tail])
-    opcodes = matcher.get_opcodes()
-    hunks = []
-    for verb, start, end, first, last in opcodes:
-        hunk = Hunk(old=slice(head + start, head + end), new=slice(head + first, head + last))
-        if verb == "replace" and len(opcodes) > 1:  # in a long text, it passes over common lines
-            hunks += [each.inside(hunk) for each in hunks_between(old[hunk.old], new[hunk.new])]
-        elif verb != "equal":
-            hunks.append(hunk)
-    return hunks
+    return head, min(shorter if tail is None else tail, shorter - head)
 
 
-def matches_between(old: Sequence[bytes], new: Sequence[bytes]) -> dict[int, int]:
+def hunks_between(
+    old: Sequence[bytes], new: Sequence[bytes], worth: Callable[[int], float] | None = None
+) -> list[Hunk]:
+    head, tail = (0, 0) if worth else shared_ends(old, new)
+    comparison = Comparison(old, new, worth)
+    comparison.compare(head, len(old) - tail, head, len(new) - tail)
+    return comparison.hunks
+
+
+def matches_between(
+    old: Sequence[bytes], new: Sequence[bytes], worth: Callable[[int], float] | None = None
+) -> dict[int, int]:
     """For each new line that was there before, its old place."""
     matches: dict[int, int] = {}
     old_at = 0
     new_at = 0
     ending = Hunk(old=slice(len(old), len(old)), new=slice(len(new), len(new)))
-    for hunk in [*hunks_between(old, new), ending]:
+    for hunk in [*hunks_between(old, new, worth), ending]:
         matches.update(zip(range(new_at, hunk.new.start), range(old_at, hunk.old.start)))
         old_at = hunk.old.stop
         new_at = hunk.new.stop
@@ -7562,6 +7861,24 @@ def collide(a: slice, b: slice) -> bool:
     return bool(a == b or (a.start < b.stop and b.start < a.stop))
 
 
+def merged_lines(
+    base: Sequence[bytes], ours: Sequence[bytes], theirs: Sequence[bytes]
+) -> list[bytes] | None:
+    """A text with the changes that lead to two others. None if they conflict."""
+    changes = [(hunk.old, ours[hunk.new]) for hunk in hunks_between(base, ours)]
+    for hunk in hunks_between(base, theirs):
+        if (hunk.old, theirs[hunk.new]) not in changes:
+            changes.append((hunk.old, theirs[hunk.new]))
+    changes.sort(key=lambda change: (change[0].start, change[0].stop))
+    places = [place for place, _ in changes]
+    if any(map(collide, places, places[1:])):
+        return None
+    lines = list(base)
+    for place, replacement in reversed(changes):
+        lines[place] = replacement
+    return lines
+
+
 def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
     """`current`, with the changes that lead from `base` to `other`. None if they conflict."""
     start, ours, theirs = map(lines_of, (base, current, other))
@@ -7569,19 +7886,10 @@ def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
         return other
     if ours == theirs:
         return current
-    if any(map(is_binary, (base, current, other))):
-        return None
-    changes = [(hunk.old, ours[hunk.new]) for hunk in hunks_between(start, ours)]
-    for hunk in hunks_between(start, theirs):
-        if (hunk.old, theirs[hunk.new]) not in changes:
-            changes.append((hunk.old, theirs[hunk.new]))
-    changes.sort(key=lambda change: (change[0].start, change[0].stop))
-    places = [place for place, _ in changes]
-    if any(map(collide, places, places[1:])):
-        return None
-    for place, lines in reversed(changes):
-        start[place] = lines
-    return written_like(current, start)
+    lines = (
+        None if any(map(is_binary, (base, current, other))) else merged_lines(start, ours, theirs)
+    )
+    return None if lines is None else written_like(current, lines)
 
 
 def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
@@ -7599,738 +7907,662 @@ def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
     return b"".join(pieces)
 
 
-# ---- Histories -----------------------------------------------------------------------------------
-# A file's changes up to now, each with who made it and the bytes that it left.
+def ended_like(data: bytes, model: bytes) -> bytes:
+    """A text with a line end after its last line only if `model` has one."""
+    if not model.endswith(b"\n"):
+        return data.removesuffix(b"\n").removesuffix(b"\r") if data.endswith(b"\n") else data
+    if data.endswith(b"\n"):
+        return data
+    return data + (b"\r\n" if b"\r\n" in data else b"\n")
 
-SHORT_TRAIL = 200  # sightings of one file that usually reach back far enough
-LONG_TRAIL = 20_000
-RENAME_DEPTH = 3  # renames that are followed back
+
+# ---- Scratch git ---------------------------------------------------------------------------------
+# Where git turns files into blobs and patches, without a change to the repository.
+
+PLAIN_MODE = "100644"
+EXECUTABLE_MODE = "100755"
+LINK_MODE = "120000"
+REPOSITORY_MODE = "160000"
+
+
+class Entry(Record):
+    """A file in a commit or an index. One that is not there has no blob."""
+
+    name: str
+    mode: str = ""
+    blob: str = ""
+
+    def same(self, other: Entry) -> bool:
+        return (self.mode, self.blob) == (other.mode, other.blob)
+
+
+def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
+    """Entries as `git update-index` takes them."""
+    nothing = "0" * checkout.hash_digits()
+    lines = [f"{each.mode or 0} {each.blob or nothing}\t{each.name}\0" for each in entries]
+    return os.fsencode("".join(lines))
+
+
+def entries_in(
+    root: str, names: Collection[str] | None, commit: str | None, index: str = ""
+) -> dict[str, Entry]:
+    """Some files, or for None all, as a commit has them, or for None the index."""
+    listing = ("ls-files", "--stage") if commit is None else ("ls-tree", "-r", commit)
+    entries = {name: Entry(name=name) for name in names or ()}
+    if commit == "" or (names is not None and not names):
+        return entries
+    for line in git_names(root, *listing, "--", *pathspecs_of(names or ()), index=index):
+        about, _, name = line.partition("\t")
+        if names is None or name in entries:
+            words = about.split()
+            entries[name] = Entry(name=name, mode=words[0], blob=words[1 if commit is None else 2])
+    return entries
+
+
+def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, str]:
+    """For each file that has any of these attributes, the value of one."""
+    feed = os.fsencode("".join(f"{name}\0" for name in names))
+    words = os.fsdecode(run_git(root, "check-attr", "-z", "--stdin", *wanted, feed=feed)).split(
+        "\0"
+    )
+    return {name: value for name, value in zip(words[::3], words[2::3]) if value != "unspecified"}
+
+
+def read_file(path: str) -> bytes | None:
+    """A file's bytes, or where a link leads, as git has it."""
+    if os.path.islink(path):
+        return os.fsencode(os.readlink(path))
+    if not os.path.isfile(path):
+        return None
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def checked_out(root: str, entry: Entry) -> bytes | None:
+    """An entry as git would write it to the disk."""
+    if entry.mode == LINK_MODE:
+        return LINK + run_git(root, "cat-file", "blob", entry.blob)
+    return (
+        run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
+        if entry.blob
+        else None
+    )
+
+
+class ScratchGit:
+    """Runs git on a checkout. With a folder, what git stores goes there."""
+
+    def __init__(self, checkout: Checkout, folder: str = "") -> None:
+        self.checkout = checkout
+        self.folder = folder
+        self.variables = {}
+        if folder:
+            objects = json.dumps(f"{checkout.common_dir()}/objects", ensure_ascii=False)
+            self.variables["GIT_OBJECT_DIRECTORY"] = folder
+            self.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = objects
+
+    def run(self, *args: str, feed: bytes = b"", index: str = "") -> bytes:
+        settings = ("-c", "core.safecrlf=false", "-c", "core.splitIndex=false")
+        root = self.checkout.root
+        return run_git(root, *settings, *args, feed=feed, index=index, variables=self.variables)
+
+    def entry(self, name: str, mode: str, data: bytes | None) -> Entry:
+        """A file as `git add` would store it, with its filters and line ends."""
+        if data is None:
+            return Entry(name=name)
+        is_link = data.startswith(LINK)
+        filters = "--no-filters" if is_link else f"--path={name}"
+        blob = self.run("hash-object", "-w", "--stdin", filters, feed=data.removeprefix(LINK))
+        return Entry(name=name, mode=LINK_MODE if is_link else mode, blob=blob.decode().strip())
+
+    def blobs_of(self, names: Sequence[str]) -> dict[str, str]:
+        """Likewise for files as they are on the disk, which git reads by itself."""
+        found: dict[str, str] = {}
+        for start in range(0, len(names), 200):
+            batch = names[start : start + 200]
+            found.update(zip(batch, self.run("hash-object", "-w", "--", *batch).decode().split()))
+        return found
+
+    def stored(self, name: str, data: bytes) -> bytes:
+        return self.run("cat-file", "blob", self.entry(name, PLAIN_MODE, data).blob)
+
+    def round_trip(self, name: str, data: bytes) -> bytes:
+        """A file as it would come back from a commit."""
+        blob = self.entry(name, PLAIN_MODE, data).blob
+        return self.run("cat-file", "--filters", f"--path={name}", blob)
+
+    def tree(self, entries: Iterable[Entry]) -> str:
+        index = os.path.join(self.folder, f"index-{os.urandom(4).hex()}")
+        feed = index_info((entry for entry in entries if entry.blob), self.checkout)
+        self.run("update-index", "-z", "--index-info", feed=feed, index=index)
+        return self.run("write-tree", index=index).decode().strip()
+
+    def patch(self, old: Iterable[Entry], new: Iterable[Entry]) -> str:
+        trees = self.tree(old), self.tree(new)
+        return os.fsdecode(self.run("diff-tree", "-r", "-p", "--binary", "--no-renames", *trees))
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(dir=make_home("cache")) as folder:
+        yield folder
+
+
+# ---- Line histories ------------------------------------------------------------------------------
+# Pure: a file's versions replayed, so that each line knows who wrote it and who took it out.
+# Nothing here knows what is committed now.
+
 OUTSIDE = "outside"  # the owner of what no session wrote
-CHANGED_BLOB = r":\d+ \d+ (\w+) (\w+) [AMDT]\0([^\0]*)\0"
 FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
+# Two lines that no file has, so that these facts get authors as lines do.
+EXISTS = b"\n\n"  # the first of any file that is there
+UNENDED = b"\n"  # the last of one without a final line end
+OPAQUE = b"\0"  # starts the one line that stands for a binary or large file, and names its version
 
 
-def copy_among(run: Sequence[Sighting]) -> Sighting | None:
-    """The sighting of a run whose bytes are kept, with them. A payload's text is second best."""
-    exact_first = sorted(run, key=lambda seen: not seen.digest)
-    for seen in {seen.version: seen for seen in exact_first}.values():
-        data = read_copy(seen)
-        if data is not None:
-            looks = [each for each in run if each.ctime] or [seen]
-            return replace(seen, data=data, executable=looks[-1].executable, mode=looks[-1].mode)
-    return None
+def history_lines(data: bytes | None) -> list[bytes]:
+    if data is None:
+        return []
+    if is_binary(data):
+        return [EXISTS, OPAQUE + version_of(data).encode()]
+    is_unended = data.removeprefix(BOM) and not data.endswith(b"\n")
+    return [EXISTS, *lines_of(data), *([UNENDED] if is_unended else [])]
 
 
-class FileHistory(Record):
-    base: Sighting  # as HEAD has it
-    now: Sighting
-    steps: Sequence[Change] = ()
-    origins: Mapping[Change, Sequence[Change]] = {}  # for a rename, the steps under the old name
-    # What a commit holds is not copied, so where it matters git fills the gaps: the file in recent
-    # commits, oldest first, each at its commit's time.
-    commits: Sequence[Sighting] = ()
-    is_recorded: bool = False  # `now` is in the ledger
-
-    def is_clean(self, run: Sequence[Sighting]) -> bool:
-        """Whether these bytes were committed. The latest may have been taken out of HEAD again."""
-        roles = [seen.role for seen in run if seen.role != "read"]
-        if run[-1] is self.now:
-            return roles[:1] == ["clean"] or self.now.same(self.base)
-        return "clean" in roles or run[-1].same(self.base) or self.is_only_a_commits(run)
-
-    def is_only_a_commits(self, run: Sequence[Sighting]) -> bool:
-        """Whether a commit has these bytes, and they were never seen uncommitted."""
-        is_committed = not run[-1].gone and any(map(run[-1].same, self.commits))
-        return is_committed and not any(map(is_kept, run))
-
-    def content(self, run: Sequence[Sighting]) -> bytes | None:
-        at_hand = first_of(seen for seen in reversed(run) if seen.gone or seen.has_data())
-        found = at_hand or copy_among(run)
-        found = found or first_of(filter(run[-1].same, [self.base, *self.commits]))
-        if not found and run[-1] is self.now:
-            disk = sight_entry(self.now.path)
-            found = disk if disk and disk.has_data() and disk.same(self.now) else None
-        return found.data if found else None
-
-    def start_of(self, step: Change) -> bytes | None:
-        """What a step changed. A clean file may have followed HEAD while nobody looked."""
-        last = step.before[-1]
-        was_just_seen = last.call and last.role != "wrote" and last.at > step.latest - 1
-        is_guess = self.is_clean(step.before) and step.path == self.now.path and not was_just_seen
-        for commit in reversed(self.commits) if is_guess and not brings_back(step) else ():
-            if commit.at + 1 <= step.latest or self.came_just_before(commit, step):
-                return commit.data
-        return self.content(step.before)
-
-    def came_just_before(self, commit: Sighting, step: Change) -> bool:
-        """git's times are whole seconds. Within one, a step builds on the commits before it."""
-        if commit.at > step.latest or commit.same(step.after[0]):
-            return False
-        earlier = self.commits[max(self.commits.index(commit) - 1, 0)]
-        news = set(lines_of(commit.data)) - set(lines_of(earlier.data))
-        is_built_on = news <= set(lines_of(self.content(step.after) or b""))
-        return is_built_on and (bool(news) or commit.same(step.before[-1]))
-
-    def find_pops(self) -> None:
-        """Most of the lines that a person's `git stash pop` adds have been in the file before."""
-        shelving: Change | None = None
-        for step in self.steps:
-            was_clean = self.is_clean(step.before)
-            is_clean = self.is_clean(step.after)
-            if is_clean and not was_clean:
-                shelving = step
-            elif shelving and was_clean and not is_clean and not step.agents:
-                runs = (shelving.before, step.before, step.after)
-                shelved, start, end = (self.content(run) or self.base.data for run in runs)
-                new = set(lines_of(end)) - set(lines_of(start)) - {b""}
-                step.pops = 2 * len(new.intersection(lines_of(shelved))) > len(new)
-
-    def is_plain(self) -> bool:
-        """Whether all that is uncommitted is plainly the work of one agent, or of none."""
-        pending = self.pending()
-        is_of_one = len({tuple(step.agents) for step in pending}) <= 1
-        return is_of_one and not any(map(brings_back, pending))
-
-    def before(self, index: int) -> FileHistory:
-        """The past as it was before one of its steps."""
-        return replace(self, steps=self.steps[:index], now=self.steps[index].before[-1])
-
-    def thread(self) -> list[Change]:
-        """The steps that led here, without detours, such as a stash and its pop."""
-        steps: list[Change] = []
-        led_to: dict[str, list[Change]] = {}
-        for step in self.steps:
-            version = step.after[-1].text or step.after[-1].version  # none for a deletion
-            could_return = step.evidence != "edit" and (version or brings_back(step))
-            came_back = could_return and version in led_to
-            is_detour = came_back and not self.is_clean(step.after)
-            steps = led_to[version] if is_detour else [*self.origins.get(step, steps), step]
-            led_to[version] = steps
-        return steps
-
-    def pending(self) -> list[Change]:
-        """The steps of the thread since the file was last clean."""
-        steps = self.thread()
-        cleanings = [index for index, step in enumerate(steps) if self.is_clean(step.after)]
-        return steps[cleanings[-1] + 1 :] if cleanings else steps
+def is_from_git(who: Attribution) -> bool:
+    return all(re.match(FROM_GIT, program) for program in who.how.split(", "))
 
 
-def brings_back(step: Change) -> bool:
-    """Whether a step's lines come from git or from a copy."""
-    return bool(step.pops or re.search(FROM_GIT, step.how) or restoring_sighting(step))
+def brings_back(who: Attribution) -> bool:
+    """Whether a change's lines are known to come from git or from a copy."""
+    return who.is_restore or bool(re.search(FROM_GIT, who.how))
 
 
-def is_from_git(step: Change) -> bool:
-    return all(re.match(FROM_GIT, program) for program in step.how.split(", "))
-
-
-def owner_of(step: Change) -> str:
-    """The session whose work a step is; or OUTSIDE; or "" if that is not sure."""
-    if not step.suspects or is_from_git(step):
+def owner_of(who: Attribution) -> str:
+    """The session whose work a change is; or OUTSIDE; or "" if that is not sure."""
+    if not who.suspects or is_from_git(who):
         return OUTSIDE
-    session = step.suspects[0]
-    is_under_way = step.unsettled and step.evidence == "command" and len(step.suspects) == 1
-    return session if step.by(session) == "self" or is_under_way else ""
+    session = who.suspects[0]
+    is_under_way = who.unsettled and who.evidence == "command" and len(who.suspects) == 1
+    return session if who.by(session) == "self" or is_under_way else ""
 
 
-def lately(past: FileHistory) -> FileHistory | None:
-    """The past since the file was clean for the last time but one, if it reaches back so far."""
-    leavings = [
-        index
-        for index, step in enumerate(past.steps)
-        if index and past.is_clean(step.before) and not past.is_clean(step.after)
+class Revision(Record):
+    """One change of a file, as its history remembers it."""
+
+    who: Attribution
+    owner: str = ""
+    turn: int = 0  # of the owner's session
+    at: float = 0.0
+    sighted: float = 0.0
+    version: str = ""  # that it left
+    head: str = ""  # a hash of the file as HEAD had it then
+    added: int = 0  # lines. Those that come and go within a turn are in neither count
+    removed: int = 0
+    parts: Sequence[Revision] = ()  # if it stands for several, between which no version is known
+
+    def is_in_turn_of(self, other: Revision | None) -> bool:
+        return bool(other and (other.owner, other.turn) == (self.owner, self.turn))
+
+
+BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file has followed HEAD
+
+
+class Line:
+    """One line that a file has, or has had."""
+
+    __slots__ = ("added", "author", "cut_by", "fate", "heir", "removed", "text")
+
+    def __init__(self, text: bytes, added: Revision, author: Revision | None) -> None:
+        self.text = text
+        self.added = added  # who gave it this form: its author, unless it has been formatted
+        self.author = author  # who wrote its words. Nobody, if git brought them
+        self.removed: Revision | None = None
+        self.fate: Fate = "deleted"  # once it is removed
+        self.heir: Revision | None = None  # the author of what a formatter has made of it
+        self.cut_by: Revision | None = None  # who had removed it, before it came back
+
+    def returned(self, text: bytes, revision: Revision) -> Line:
+        """This line, back in the file."""
+        line = Line(text, self.added if text == self.text else revision, self.author)
+        line.fate = self.fate
+        line.heir = self.heir
+        line.cut_by = None if self.fate == "shelved" else self.removed
+        return line
+
+
+if TYPE_CHECKING:
+    Fate = Literal[
+        "deleted",
+        "replaced",  # by other lines
+        "formatted",  # it lives on in another layout
+        "shelved",  # by a stash, a checkout or an undo, and so by nobody's edit
     ]
-    return replace(past, steps=past.steps[leavings[-2] :]) if len(leavings) > 1 else None
 
 
-def pathspecs_of(paths: Collection[str]) -> list[str]:
-    """What narrows a question to git down to some files. With many, the answer is filtered."""
-    return [f":(literal){path}" for path in paths] if len(paths) <= 100 else []
+class Replacement(Record):
+    """What one hunk of a change has done."""
+
+    old: Sequence[Line]
+    new: Sequence[Line]
+    returned: Container[Line] = ()  # those of the new that the file has had before
 
 
-class HistoryLoader:
-    """Where the pasts of one checkout's files are looked up."""
+class Move(Record):
+    source: str  # the path that a file had
+    revision: Revision
 
-    def __init__(self, db: Store, root: str, repository: str = "") -> None:
-        self.db = db
-        self.checkout = Checkout(root=root)
-        self.repository = repository or root  # where git is asked, should the checkout have gone
 
-    def bases(self, paths: Sequence[str], revision: str) -> list[Sighting]:
-        names = [self.checkout.relative(path) for path in paths]
-        found = committed(self.repository, revision, names, 0)
-        missing = Sighting(gone=True)
-        return [replace(found.get(name, missing), path=path) for name, path in zip(names, paths)]
+def has_words(text: bytes) -> bool:
+    """Whether a line can be told from others. Blank lines and closing brackets cannot."""
+    return len(without_layout(text).strip(b"{}[]")) > 0
 
-    def pasts(
-        self, paths: Sequence[str], revision: str = "HEAD", whole: bool = False
-    ) -> list[FileHistory]:
-        """Unless `whole`, each goes back only as far as it takes to tell whose the file is."""
-        bases = self.bases(paths, revision)
-        return self.blamed(
-            self.unblamed(each, LONG_TRAIL) if whole else self.recent(each) for each in bases
-        )
 
-    def blamed(self, found: Iterable[FileHistory | None]) -> list[FileHistory]:
-        pasts = list(filter(None, found))
-        for past, steps in zip(pasts, with_blame(self.db, [past.steps for past in pasts])):
-            past.steps = steps
-            past.find_pops()
-            self.follow_renames(past, RENAME_DEPTH)
-        tangled = [past for past in pasts if not past.commits and not past.is_plain()]
-        for past, commits in zip(tangled, self.commits([past.now.path for past in tangled])):
-            past.commits = commits
-        return pasts
+def only_respaces(old: Iterable[bytes], new: Iterable[bytes]) -> bool:
+    """Whether lines differ only in white space, quotes and trailing commas."""
 
-    def chronicles(self, paths: Sequence[str]) -> list[FileHistory]:
-        """Pasts that reach back over commits, for as long as copies last."""
-        pairs = zip(self.bases(paths, "HEAD"), self.commits(paths))
-        return self.blamed(self.unblamed(base, LONG_TRAIL, commits) for base, commits in pairs)
+    def words(lines: Iterable[bytes]) -> bytes:
+        text = squeezed(b"".join(lines)).replace(b"'", b'"')
+        return re.sub(rb",(?=[\])}]|$)", b"", text)
 
-    def commits(self, paths: Sequence[str]) -> list[list[Sighting]]:
-        """Each file in the recent commits that changed it, and before them."""
-        names = [self.checkout.relative(path) for path in paths]
-        flags = "-1000 --first-parent -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
-        since = f"--since={iso(time.time() - KEEP_DAYS * 86400)}"
-        arguments = ["log", *flags.split(), since, "--", *pathspecs_of(names)]
-        listed = git(self.repository, *arguments, check=False) if names else ""
-        wanted: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
-        for second, entry in reversed(re.findall(r"\x01(\d+)([^\x01]*)", listed)):
-            for old, new, name in re.findall(CHANGED_BLOB, entry):
-                if name in wanted:
-                    wanted[name] = [*(wanted[name] or [(0, old)]), (int(second), new)]
-        contents = git_objects(self.repository, [blob for _, blob in flatten(wanted.values())])
-        return [
-            [as_committed_at(path, next(contents), at) for at, _ in wanted[name]]
-            for name, path in zip(names, paths)
+    return words(old) == words(new)
+
+
+def layout_pieces(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
+    """A hunk in the smallest pieces that hold the same words, and the rest between them."""
+    old_words = list(map(without_layout, old))
+    new_words = list(map(without_layout, new))
+    pieces = []
+    for new_place, old_place in matches_between(old_words, new_words).items():
+        pieces.append(hunk_of(old_place, old_place + 1, new_place, new_place + 1))
+    for rest in hunks_between(old_words, new_words):
+        pieces += [
+            each.inside(rest) for each in rewrapped(old_words[rest.old], new_words[rest.new])
         ]
-
-    def unblamed(
-        self, base: Sighting, most: int, commits: Sequence[Sighting] = ()
-    ) -> FileHistory | None:
-        """It starts from the first of some commits, or else from `base`."""
-        trail = latest_sightings(self.db, base.path, most)
-        trail = [seen for seen in trail if not is_ahead(seen.at)]
-        is_recorded = bool(trail) and untouched(trail[-1]) and not is_behind_a_link(base.path)
-        now = trail[-1] if is_recorded else sight_dated(base.path)
-        if not now:
-            return None
-        now = replace(now, role="seen", whole=False, at=max(time.time(), now.at))
-        # What was only ever read was most likely a commit's, or a snapshot would have sighted it.
-        known = {seen.version for seen in [*trail, now] if seen.role != "read"}
-        trail = [seen for seen in trail if seen.version in known or seen.same(base)]
-        oldest = first_of(trail) or now
-        began = min(oldest.ctime or oldest.at, oldest.at)
-        first = replace(first_of(commits) or base, at=began - 1, role="clean")
-        steps = changes_in(first, trail, now)
-        return FileHistory(
-            base=base, now=now, steps=steps, commits=commits, is_recorded=is_recorded
-        )
-
-    def recent(self, base: Sighting) -> FileHistory | None:
-        past = self.unblamed(base, SHORT_TRAIL)
-        is_cut_short = count_sightings(self.db, base.path, SHORT_TRAIL) == SHORT_TRAIL
-        if past and is_cut_short and not lately(past):
-            past = self.unblamed(base, LONG_TRAIL)
-        return past and (lately(past) or past)
-
-    def follow_renames(self, past: FileHistory, depth: int) -> None:
-        """The work in a file that was renamed while dirty began under its old name."""
-        origins = {}
-        for step in past.steps if depth else ():
-            old_name = renamed_from(step)
-            if not old_name or not within(old_name, self.checkout.root):
-                continue
-            [base] = self.bases([old_name], "HEAD")
-            source = self.unblamed(base, LONG_TRAIL) or FileHistory(base=base, now=base)
-            leavings = [
-                index
-                for index, each in enumerate(source.steps)
-                if any(seen.gone and seen.twin == step.path for seen in each.after)
-            ]
-            if leavings:
-                source = source.before(leavings[-1])
-                [source.steps] = with_blame(self.db, [source.steps])
-                self.follow_renames(source, depth - 1)
-                origins[step] = source.pending()
-        past.origins = origins
+    return sorted(pieces, key=lambda piece: (piece.old.start, piece.new.start, piece.old.stop))
 
 
-def renamed_from(step: Change) -> str:
-    """The path from which a step moved its file here."""
-    return first_of(seen.twin for seen in step.after if seen.twin and not seen.gone) or ""
-
-
-# ---- Lines ---------------------------------------------------------------------------------------
-# Pure: a file's versions replayed, so that each line has the steps that brought it and took it.
-
-NOBODY = Change()  # stands for a step that Archie did not see
-UNSEEN_COMMIT = Change(how="git pull")  # likewise, one by which HEAD moved
-COMMIT_GUESSES = 50_000  # ways in which the owners' steps may have been committed
-
-
-class Line(Record):
-    text: bytes = b""
-    added: Change | None = None  # whose uncommitted line it is; None once it is committed
-    removed: Change | None = None
-    author: Change | None = None  # who wrote it, which neither a commit nor a formatter changes
-    rewritten: bool = False  # what removed it put other lines in its place
-    void: bool = False  # it has left no trace, or lives on as another line
-
-    def outlives(self, owner: str) -> bool:
-        """Whether it is there once an owner's changes are undone."""
-        if self.void or (self.added and owner_of(self.added) == owner):
-            return False
-        if not self.removed:
-            return True
-        was_discarded = self.added is not None and brings_back(self.removed)
-        return owner_of(self.removed) == owner and not was_discarded
-
-    def is_withdrawn(self) -> bool:
-        """Whether it is one owner's uncommitted line that another has simply deleted."""
-        if not self.added or not self.removed or self.rewritten:
-            return False
-        return owner_of(self.added) != owner_of(self.removed) or brings_back(self.removed)
-
-
-def reformatted_hunks(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
-    """The smallest hunks, with each line that has only been tidied in one of its own."""
-
-    def letters(lines: Sequence[bytes]) -> list[bytes]:
-        return [re.sub(rb"""[\s"',;]""", b"", line) for line in lines]
-
-    hunks = hunks_between(letters(old), letters(new))
-    for place, old_place in matches_between(letters(old), letters(new)).items():
-        if new[place] != old[old_place]:
-            hunks.append(Hunk(old=slice(old_place, old_place + 1), new=slice(place, place + 1)))
-    return sorted(hunks, key=lambda hunk: (hunk.old.start, hunk.new.start))
+def rewrapped(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[Hunk]:
+    """Cut two texts wherever both end a line after the same words."""
+    new_ends = {end: place for place, end in enumerate(itertools.accumulate(map(len, new)), 1)}
+    agreed = len(os.path.commonprefix([b"".join(old), b"".join(new)]))
+    old_done = 0
+    new_done = 0
+    for place, end in enumerate(itertools.accumulate(map(len, old)), 1):
+        if end <= agreed and new_ends.get(end, 0) > new_done:
+            yield hunk_of(old_done, place, new_done, new_ends[end])
+            old_done = place
+            new_done = new_ends[end]
+    if old_done < len(old) or new_done < len(new):
+        yield hunk_of(old_done, len(old), new_done, len(new))
 
 
 class LineHistory:
-    """A file's lines, and between them those that it has had since it was clean."""
+    """A file's lines, and between them those that it has had."""
 
-    def __init__(self, texts: Sequence[bytes]) -> None:
-        self.texts = texts
-        self.lines = [Line(text=text) for text in texts]
-        self.exiled: dict[bytes, list[Line]] = {}  # those that regain their authors if they return
-        self.cut_by: dict[bytes, Change] = {}  # likewise, who removed a committed line
-
-    def apply(self, step: Change, texts: Sequence[bytes]) -> None:
-        if restoring_sighting(step) and self.undo(step, texts):
-            return
-        hunks = hunks_between(self.texts, texts)
-        is_cosmetic = step.cosmetic or all(self.only_spaces(hunk, texts) for hunk in hunks)
-        if is_cosmetic:
-            hunks = reformatted_hunks(self.texts, texts)
-        places = self.places()
-        woven: list[Line] = []
-        done = 0
-        for hunk in hunks:
-            start = max(places[hunk.old.start - 1] + 1, done)
-            gap = self.lines[start : places[hunk.old.stop]]
-            reweave = self.reformatted if is_cosmetic else self.replaced
-            woven += self.lines[done:start] + reweave(gap, texts[hunk.new], step)
-            done = places[hunk.old.stop]
-        self.lines = woven + self.lines[done:]
-        self.texts = texts
-
-    def undo(self, step: Change, texts: Sequence[bytes]) -> bool:
-        """If a step takes one owner's changes out, lines that are alike need no guess."""
-        for owner in unique(map(owner_of, self.steps())):
-            left = {line for line in self.lines if line.outlives(owner)}
-            if [line.text for line in self.lines if line in left] != texts:
-                continue
-            for line in self.lines:
-                if line in left:
-                    line.removed = None
-                elif not line.removed:
-                    self.remove(line, step, is_return=True)
-            self.texts = texts
-            return True
-        return False
-
-    def only_spaces(self, hunk: Hunk, texts: Sequence[bytes]) -> bool:
-        return squeezed(b"".join(self.texts[hunk.old])) == squeezed(b"".join(texts[hunk.new]))
-
-    def reformatted(self, gap: list[Line], texts: Sequence[bytes], step: Change) -> list[Line]:
-        """New lines go to whoever's uncommitted lines they were made from."""
-        old = [line for line in gap if not line.removed]
-        heir = first_of(line for line in old if line.added) or first_of(old)
-        if not heir:
-            return self.replaced(gap, texts, step)
-        for line in old:
-            line.void = bool(line.added)
-        woven = self.replaced(gap, texts, heir.added or step)
-        for line in woven:
-            if line.added and not line.removed:
-                line.author = heir.author
-        return woven
-
-    def replaced(self, gap: list[Line], texts: Sequence[bytes], step: Change) -> list[Line]:
-        """The lines of a stretch once `texts` have taken the place of those that stood in it."""
-        is_return = brings_back(step)
-        places = [place for place, line in enumerate(gap) if self.may_revive(line, step)]
-        revivals = matches_between([gap[place].text for place in places], texts) if places else {}
-        for line in gap:
-            if not line.removed:
-                line.rewritten = len(texts) > len(revivals) and not is_return
-                self.remove(line, step, is_return)
-        woven: list[Line] = []
-        fresh: list[Line] = []
-        done = 0
-        for index, text in enumerate(texts):
-            if index not in revivals:
-                fresh.append(self.new_line(text, step, is_return))
-                continue
-            place = places[revivals[index]]
-            gap[place].removed = None
-            woven += [*gap[done:place], *fresh, gap[place]]
-            fresh = []
-            done = place + 1
-        return woven + gap[done:] + fresh
-
-    def may_revive(self, line: Line, step: Change) -> bool:
-        """Whether this step would undo a committed line's removal by writing it here again."""
-        if line.added or not line.removed:
-            return False
-        return bool(line.text.strip()) or brings_back(step) or line.removed.agents == step.agents
-
-    def remove(self, line: Line, step: Change, is_return: bool) -> None:
-        line.removed = step
-        if line.added or line.author:
-            self.exiled.setdefault(line.text, []).append(line)
-        if line.added:
-            return
-        if is_return:
-            line.removed = self.cut_by.get(line.text, step)
-        else:
-            self.cut_by[line.text] = step
-
-    def new_line(self, text: bytes, step: Change, is_return: bool) -> Line:
-        """A line that comes back regains its author. What git brings has none."""
-        if not is_return:
-            return Line(text=text, added=step, author=step)
-        exiles = [line for line in self.exiled.get(text, ()) if line.removed and not line.void]
-        if not exiles:
-            is_written = not is_from_git(step) and not restoring_sighting(step)
-            return Line(text=text, added=step, author=step if is_written else None)
-        exile = next(line for line in exiles if line.removed is exiles[-1].removed)
-        exile.void = bool(exile.added)
-        self.exiled[text].remove(exile)
-        return Line(text=text, added=exile.added or step, author=exile.author)
-
-    def commit(self) -> None:
-        """The file is clean."""
-        self.lines = [line for line in self.lines if not line.removed]
-        for line in self.lines:
-            line.added = None
-
-    def rename(self, step: Change) -> None:
-        """Under its new name, no line of the file is committed."""
-        for line in self.lines:
-            if not line.added:
-                line.added = step
-                line.rewritten = True
-
-    def places(self) -> list[int]:
-        """Where each standing line is; then the places after the last, and before the first."""
-        places = [place for place, line in enumerate(self.lines) if not line.removed]
-        return [*places, len(self.lines), -1]
+    def __init__(self) -> None:
+        self.lines: list[Line] = []
+        self.texts: list[bytes] = []  # of those that stand
+        self.revisions: list[Revision] = []
+        self.moves: list[Move] = []
 
     def standing(self) -> list[Line]:
         return [line for line in self.lines if not line.removed]
 
-    def steps(self) -> list[Change]:
-        """Those that are not committed, oldest first."""
-        adding = [line.added for line in self.lines if line.added]
-        removing = [line.removed for line in self.lines if line.removed]
-        return sorted(unique(adding + removing), key=lambda step: step.latest)
+    def fallen(self) -> list[Line]:
+        return [line for line in self.lines if line.removed]
 
-    def visible_steps(self) -> list[Change]:
-        """Those that a commit would show: they add or remove a line, or another builds on them."""
-        steps = []
-        for line in self.lines:
-            if not line.added or not line.removed:
-                steps.append(line.added or line.removed)
-            elif line.rewritten and owner_of(line.added) != owner_of(line.removed):
-                steps += [line.added, line.removed]
-        return [step for step in steps if step]
+    def explains(self, texts: Iterable[bytes]) -> bool:
+        """Whether it has had all of these lines."""
+        had = {line.text for line in self.lines}
+        return all(text in had for text in texts if has_words(text))
 
-    def after(self, applied: Container[Change], keeping: Container[Change] = ()) -> list[Line]:
-        """The lines that only some steps leave. A withdrawn one counts if `keeping` added it."""
-        lines = []
-        for line in self.lines:
-            is_there = (not line.added or line.added in applied) and line.removed not in applied
-            if is_there and (not line.is_withdrawn() or line.added in keeping):
-                lines.append(line)
-        return lines
-
-    def applied_in(self, texts: Sequence[bytes]) -> tuple[set[Change], list[Line]] | None:
-        """The steps that lead to a text, if that is each owner's up to some point; and its lines.
-
-        The sum of a text's hashed lines changes by a known amount with each step, so that most
-        guesses are ruled out by an addition.
-        """
-        by_owner: dict[str, list[Change]] = {}
-        for step in self.steps():
-            by_owner.setdefault(owner_of(step), []).append(step)
-        wanted = sum(map(hash, texts)) - sum(
-            hash(each.text) for each in self.lines if not each.added
-        )
-        for with_withdrawn in (False, True):
-            weights: Counter[Change | None] = Counter()
-            for line in self.lines:
-                if with_withdrawn or not line.is_withdrawn():
-                    weights[line.added] += hash(line.text)
-                    weights[line.removed] -= hash(line.text)
-            choices = [prefixes(steps, weights) for steps in by_owner.values()]
-            for guess in itertools.islice(itertools.product(*choices), COMMIT_GUESSES):
-                if sum(weight for weight, _ in guess) != wanted:
-                    continue
-                applied = set(flatten(steps for _, steps in guess))
-                lines = self.after(applied, applied if with_withdrawn else ())
-                if [line.text for line in lines] == texts:
-                    return applied, lines
-        return None
-
-    def rebase(self, head: Sequence[bytes], unseen: Change) -> None:
-        """Take `head` for what is committed. Differences that no step explains go to `unseen`."""
-        self.lines = [line for line in self.lines if not line.void]
-        if [line.text for line in self.lines if not line.added] == head:
-            return
-        found = self.applied_in(head)
-        if not found:
-            self.rebase_by_difference(head, unseen)
-            return
-        applied, lines = found
-        in_head = set(lines)
-        self.lines = [
-            each
-            for each in self.lines
-            if each in in_head
-            or (each.added and each.added not in applied and each.removed not in applied)
-        ]
-        for line in lines:
-            line.added = None
-
-    def rebase_by_difference(self, head: Sequence[bytes], unseen: Change) -> None:
-        places = self.places()
-        woven: list[Line] = []
-        done = 0
-        for hunk in hunks_between(self.texts, head):
-            start = places[hunk.old.start - 1] + 1
-            gap = self.lines[start : places[hunk.old.stop]]
-            woven += as_committed(self.lines[done:start]) + rebased(gap, head[hunk.new], unseen)
-            done = places[hunk.old.stop]
-        self.lines = woven + as_committed(self.lines[done:])
-
-    def stakeholders(self, lines: Iterable[Line]) -> list[Change]:
-        """The steps whose work some lines are, with those whose lines they built on."""
-        steps = [
-            line.added or line.removed for line in lines if bool(line.added) != bool(line.removed)
-        ]
-        found = dict.fromkeys(step for step in steps if step and step is not NOBODY)
-        gone = [(line.added, line.removed) for line in self.lines if line.added and line.removed]
-        for added, removed in sorted(gone, key=lambda steps: -steps[1].latest):
-            if removed in found and not brings_back(removed):
-                found[added] = None
-        return list(found)
-
-
-def prefixes(
-    steps: Sequence[Change], weights: Mapping[Change | None, int]
-) -> list[tuple[int, Sequence[Change]]]:
-    """Each beginning of some steps, with the sum of its weights."""
-    sums = itertools.accumulate((weights[step] for step in steps), initial=0)
-    return [(total, steps[:length]) for length, total in enumerate(sums)]
-
-
-def as_committed(lines: Iterable[Line]) -> list[Line]:
-    return [replace(line, added=None) for line in lines if not line.removed]
-
-
-def rebased(gap: Sequence[Line], texts: Sequence[bytes], unseen: Change) -> list[Line]:
-    """A stretch in which the commit has `texts`, and the file has other lines."""
-    standing = [replace(line, added=line.added or unseen) for line in gap if not line.removed]
-    if standing:  # they are what replaced the commit's lines
-        unseen = standing[0].added or unseen
-    removers = {line.text: line.removed for line in gap if line.removed}
-    woven = [Line(text=text, removed=removers.get(text, unseen)) for text in texts]
-    builders = {line.added for line in standing}
-    built_on = [line for line in gap if line.added and line.removed in builders]
-    return woven + [line for line in built_on if line.text not in texts] + standing
-
-
-def bridged(
-    steps: Sequence[Change], content: Callable[[Sequence[Sighting]], bytes | None]
-) -> Iterator[tuple[Change, bytes]]:
-    """Each step with the bytes that it left. Where those are missing, the next takes it in."""
-    skipped: list[Change] = []
-    for step in steps:
-        data = content(step.after)
-        if data is None:
-            skipped.append(step)
-            continue
-        own = [each for each in skipped if not is_from_git(each)]
-        if all(each.agents == step.agents for each in own):
-            yield step, data
+    def continue_from(self, source: LineHistory, move: Move) -> None:
+        """The file has come from another path. The lines that it had here may yet come back."""
+        own = self.lines
+        self.lines = source.lines + own[1:]
+        self.texts = source.texts
+        if own and brings_back(move.revision.who):  # an earlier move is taken back, or made again
+            self.lines[0] = own[0].returned(EXISTS, move.revision)
         else:
-            suspects = unique(flatten(each.suspects for each in [*own, step]))
-            yield (
-                replace(
-                    step, suspects=suspects, sure=False, cosmetic=False, how="", is_bridge=True
-                ),
-                data,
+            self.moves = [*source.moves, move]
+
+
+class Rewrite:
+    """Applies one change to a history. `committed` is the file as HEAD had it at the time."""
+
+    def __init__(
+        self,
+        history: LineHistory,
+        revision: Revision,
+        texts: list[bytes],
+        committed: Sequence[bytes],
+        is_undo: bool = False,
+    ) -> None:
+        self.history = history
+        self.revision = revision
+        self.who = who = revision.who
+        self.texts = texts
+        self.committed = committed
+        self.is_revert = is_undo or (texts == committed and who.evidence != "edit")
+        self.is_return = brings_back(who) or self.is_revert
+        self.is_typed = who.evidence == "edit" or (
+            who.evidence == "command" and who.how not in ("cp", "mv")
+        )
+        self.standing = history.standing()
+        places = [place for place, line in enumerate(history.lines) if not line.removed]
+        self.places = [*places, len(history.lines), -1]  # then after the last, and before the first
+        self.hunks = hunks_between(history.texts, texts, self.staying() if self.is_return else None)
+        self.is_layout = not self.is_return and (
+            who.cosmetic or all(map(self.is_relaid, self.hunks))
+        )
+        self.returning: dict[int, Line] = {}  # by their place in the new text
+
+    def staying(self) -> Callable[[int], float]:
+        """Of lines that are alike, the one that stays is not by an owner whose other lines go."""
+        texts = set(self.texts)
+        leaving = {line.added.owner for line in self.standing if line.text not in texts}
+        worths = [
+            (line.added is BY_GIT) + (line.added.owner not in leaving) for line in self.standing
+        ]
+        return worths.__getitem__
+
+    def is_relaid(self, hunk: Hunk) -> bool:
+        old = self.history.texts[hunk.old]
+        new = self.texts[hunk.new]
+        return (
+            only_respaces(old, new) if self.is_typed else is_same_text(b"".join(old), b"".join(new))
+        )
+
+    def gap(self, hunk: Hunk) -> slice:
+        """Where in the history a hunk's lines are, with the fallen ones around them."""
+        return slice(self.places[hunk.old.start - 1] + 1, self.places[hunk.old.stop])
+
+    def apply(self) -> list[Replacement]:
+        is_only_layout = all(map(self.is_relaid, self.hunks))
+        if self.is_return or not (self.is_typed or is_only_layout):
+            self.find_returning()
+        lines = self.history.lines
+        woven: list[Line] = []
+        replacements = []
+        done = 0
+        for piece in flatten(map(self.pieces_of, self.hunks)):
+            replacement = self.replace(piece)
+            replacements.append(replacement)
+            gap = self.gap(piece)
+            start = max(gap.start, done)
+            woven += lines[done:start] + self.interleave(
+                lines[start : gap.stop], piece, replacement
             )
-        skipped = []
+            done = gap.stop
+        self.history.lines = woven + lines[done:]
+        self.history.texts = self.texts
+        self.forget({*self.returning.values(), *self.traceless(replacements)})
+        self.follow_reordering(replacements)
+        return replacements
+
+    def forget(self, lines: Container[Line]) -> None:
+        if lines:
+            self.history.lines = [line for line in self.history.lines if line not in lines]
+
+    def traceless(self, replacements: Iterable[Replacement]) -> list[Line]:
+        """What git has brought and has taken again is nobody's concern."""
+        old = flatten(each.old for each in replacements)
+        return [line for line in old if line.removed is BY_GIT and not line.author]
+
+    def find_returning(self) -> None:
+        """Lines that the file has had regain their authors, if they come back together."""
+        for hunk in self.hunks:
+            fallen = [line for line in self.history.lines[self.gap(hunk)] if line.removed]
+            for place, line in fallen_matches(fallen, self.texts[hunk.new]).items():
+                self.returning[hunk.new.start + place] = line
+        arriving = flatten(range(hunk.new.start, hunk.new.stop) for hunk in self.hunks)
+        self.find_elsewhere([place for place in arriving if place not in self.returning])
+        if self.is_return:
+            return
+        leaving = flatten(self.standing[hunk.old] for hunk in self.hunks)
+        signs = [place in self.returning for place in arriving if has_words(self.texts[place])]
+        signs += [True for line in leaving if line.cut_by and has_words(line.text)]
+        self.is_return = 2 * sum(signs) > len(signs)
+        if not self.is_return:  # what was put away can come back among new lines
+            shelves = {
+                line.removed
+                for line in self.returning.values()
+                if line.fate == "shelved" and has_words(line.text)
+            }
+            self.returning = {
+                place: line for place, line in self.returning.items() if line.removed in shelves
+            }
+
+    def find_elsewhere(self, places: Sequence[int]) -> None:
+        """Look among the lines that fell together with one that is wanted, the latest first."""
+        waiting: dict[bytes, list[int]] = {}
+        for place in places:
+            waiting.setdefault(without_layout(self.texts[place]), []).append(place)
+        taken = set(self.returning.values())
+        fallen = [line for line in self.history.fallen() if line not in taken] if waiting else []
+
+        def is_wanted(line: Line) -> bool:
+            found = waiting.get(without_layout(line.text))
+            return bool(found and (line.fate == "shelved" or self.texts[found[0]] == line.text))
+
+        telling = [line for line in [*taken, *filter(is_wanted, fallen)] if has_words(line.text)]
+        removals = {line.removed for line in telling}
+        fallen = [line for line in fallen if line.removed in removals]
+        for line in sorted(fallen, key=lambda line: -removal_time(line)):
+            if is_wanted(line):
+                self.returning[waiting[without_layout(line.text)].pop(0)] = line
+
+    def pieces_of(self, hunk: Hunk) -> list[Hunk]:
+        """An agent that changes words and layout in one edit has written all that it changed."""
+        has_returns = any(place in self.returning for place in range(hunk.new.start, hunk.new.stop))
+        if has_returns or (self.is_typed and not self.is_layout and not self.is_return):
+            return [hunk]
+        pieces = layout_pieces(self.history.texts[hunk.old], self.texts[hunk.new])
+        return [piece.inside(hunk) for piece in pieces]
+
+    def replace(self, piece: Hunk) -> Replacement:
+        old = self.standing[piece.old]
+        texts = self.texts[piece.new]
+        places = range(piece.new.start, piece.new.stop)
+        has_returns = any(place in self.returning for place in places)
+        keeps_words = self.is_layout or (not self.is_typed and self.is_relaid(piece))
+        if old and texts and keeps_words and not has_returns:
+            return self.format(old, texts)
+        author = (
+            None if brings_back(self.who) and "git stash" not in self.who.how else self.revision
+        )
+        if not old and self.is_layout and not self.is_typed and not any(map(has_words, texts)):
+            author = (
+                self.author_among(self.standing[max(piece.old.start - 1, 1) : piece.old.start + 1])
+                or author
+            )
+        new = []
+        for place, text in zip(places, texts):
+            former = self.returning.get(place)
+            new.append(
+                former.returned(text, self.revision)
+                if former
+                else Line(text, self.revision, author)
+            )
+        for line in old:
+            self.remove(line, is_replaced=any(text not in (EXISTS, UNENDED) for text in texts))
+        returned = {line for place, line in zip(places, new) if place in self.returning}
+        return Replacement(old=old, new=new, returned=returned)
+
+    def format(self, old: Sequence[Line], texts: Sequence[bytes]) -> Replacement:
+        heir = self.author_among(old)
+        for line in old:
+            line.removed = self.revision
+            line.fate = "formatted"
+            line.heir = heir
+        return Replacement(old=old, new=[Line(text, self.revision, heir) for text in texts])
+
+    @functools.cached_property
+    def in_head(self) -> set[bytes]:
+        return set(self.committed)
+
+    def author_among(self, lines: Sequence[Line]) -> Revision | None:
+        """Whose a line is that has been made of several: the latest one's that is uncommitted."""
+        written = [(line.text not in self.in_head, line.author) for line in lines if line.author]
+        return max(written, key=lambda each: (each[0], each[1].at))[1] if written else None
+
+    def remove(self, line: Line, is_replaced: bool) -> None:
+        if self.is_return and line.cut_by and not self.is_revert:  # as when a stash is popped
+            line.removed = line.cut_by
+            return
+        line.removed = self.revision
+        if self.is_return:
+            line.fate = "shelved"
+        else:
+            line.fate = "replaced" if is_replaced and line.text != UNENDED else "deleted"
+
+    def interleave(self, gap: list[Line], piece: Hunk, replacement: Replacement) -> list[Line]:
+        """New lines follow those that they replace. One that returns takes its old place."""
+        spots = {line: spot for spot, line in enumerate(gap)}
+        woven: list[Line] = []
+        waiting: list[Line] = []
+        done = 0
+        for place, line in enumerate(replacement.new, piece.new.start):
+            waiting.append(line)
+            spot = spots.get(self.returning[place], -1) if place in self.returning else -1
+            if spot >= done:
+                woven += gap[done:spot] + waiting
+                waiting = []
+                done = spot
+        end = max(spots[replacement.old[-1]] + 1, done) if replacement.old else len(gap)
+        return woven + gap[done:end] + waiting + gap[end:]
+
+    def follow_reordering(self, replacements: Sequence[Replacement]) -> None:
+        """A line that a formatter has only moved, as when it sorts imports, keeps its author."""
+        if not self.who.cosmetic:
+            return
+        old = flatten(each.old for each in replacements if not each.new)
+        left = {without_layout(line.text): line for line in old if has_words(line.text)}
+        for line in flatten(each.new for each in replacements if not each.old):
+            former = left.pop(without_layout(line.text), None)
+            if former:
+                line.author = former.heir = former.author
+                former.fate = "formatted"
 
 
-def weave_of(past: FileHistory, whole: bool = False) -> LineHistory | None:
-    """A file's uncommitted steps replayed, or all of them. None if its bytes are too many."""
-
-    def content(run: Sequence[Sighting]) -> bytes | None:
-        data = past.content(run)
-        return past.base.data if data is None and past.is_clean(run) else data
-
-    steps = past.pending()
-    if whole or any(map(brings_back, steps)):
-        steps = past.thread()
-    if not steps or content(steps[-1].after) is None:
-        return None
-    weave = LineHistory(lines_of(content(steps[0].before) or b""))
-    is_clean = past.is_clean(steps[0].before)
-    for step, data in bridged(steps, content):
-        start = past.start_of(step) if is_clean else None
-        if start is not None:
-            weave.apply(UNSEEN_COMMIT, lines_of(start))
-            weave.commit()
-        if past.origins.get(step):
-            weave.rename(step)
-        is_clean = past.is_clean(step.after)
-        is_unseen = is_clean and not step.agents and not any(map(is_kept, step.after))
-        weave.apply(UNSEEN_COMMIT if is_unseen else step, lines_of(data))
-        if is_clean:
-            weave.commit()
-    weave.rebase(lines_of(past.base.data), NOBODY)
-    return weave
+def removal_time(line: Line) -> float:
+    return line.removed.at if line.removed else 0.0
 
 
-def authors_of(past: FileHistory, among: Container[bytes] | None = None) -> list[Change]:
-    """The steps whose uncommitted work a file holds; or only those of some squeezed lines."""
-    pending = past.pending()
-    weave = None if past.is_plain() else weave_of(past)
-    if not weave or any(step.is_bridge for step in weave.steps()):
-        return pending
-    lines = [line for line in weave.lines if among is None or squeezed(line.text) in among]
-    return weave.stakeholders(lines)
+def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, Line]:
+    """For each of some texts, the fallen line that had it: in order, and the latest to fall."""
+    if not fallen or not texts:
+        return {}
+    if len(fallen) == 1 and len(texts) == 1:  # by far the commonest case
+        return {0: fallen[0]} if fallen[0].text == texts[0] else {}
+    times = sorted(set(map(removal_time, fallen)))
+
+    def lateness(place: int) -> float:
+        return bisect.bisect(times, removal_time(fallen[place])) / len(times)
+
+    matches = matches_between([line.text for line in fallen], texts, lateness)
+    return {place: fallen[former] for place, former in matches.items()}
 
 
-# ---- Losses --------------------------------------------------------------------------------------
-# Steps after which uncommitted lines are in no file, commit or stash.
+# ---- Lost lines ----------------------------------------------------------------------------------
+# Pure: which of the lines that a change took were lost, and not edited. This is settled once.
 
 OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
-ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
-LOGGED_BLOB = r":\d+ \d+ \w+ (\w+) ([AMT])\0([^\0]*)\0"
 OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+MARKER = rb"(?:<{7}|\|{7}|>{7})(?: .*)?|={7}"  # of a conflict
+
+
+class FileLoss(Record):
+    """One file's part in a loss."""
+
+    id: str
+    revision: Revision  # that caused it
+    copy: Sighting  # the last version that was known before it
+    left: Sighting
+    since: float  # when the file first held what was replaced
+    lines: list[Line]  # that have not come back to the file
+    authors: Sequence[Revision]  # of all that it took
+    base: str = ""  # see `merge_base_of`
+    is_undone: bool = False  # Archie replaced it on request, and has not put it back
+    is_gone: bool = False  # there is no copy
+
+    @property
+    def path(self) -> str:
+        return self.left.path
+
+    def writers(self) -> list[Revision]:
+        return unique(line.author for line in self.lines if line.author) or list(self.authors)
+
+    def discount(self, found: Counter[bytes]) -> None:
+        """So many of each line, by its `substance`, are not lost."""
+        found = found.copy()
+        still_lost = []
+        for line in self.lines:
+            found[substance_of(line.text)] -= 1
+            if found[substance_of(line.text)] < 0:
+                still_lost.append(line)
+        self.lines = still_lost
+
+    def follow(self, change: Change, arrived: Counter[bytes]) -> None:
+        """Take a later change of the file into account."""
+        had_lines = bool(self.lines)
+        self.discount(arrived)
+        after = change.after[0]
+        is_restored = change.is_restore and not after.whole and not self.lines
+        if after.same(self.copy) or is_restored or (had_lines and not self.lines):
+            self.is_undone = False
+        if after.size:
+            self.is_gone = False
 
 
 def is_output_file(path: str, root: str) -> bool:
     return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
-class FileLoss(Record):
-    """One file's part in a loss."""
-
-    past: FileHistory  # before it
-    step: Change
-    copy: Sighting  # the last version that was kept before it, with its bytes
-    left: bytes  # what that is to be compared with, to tell the work that was lost
-    lines: Counter[bytes]  # squeezed; those that are nowhere now
-    is_undone: bool = False  # Archie replaced it on request, and has not put it back
-    is_gone: bool = False  # there is no copy, so `copy` has no bytes
-
-    @property
-    def path(self) -> str:
-        return self.step.path
-
-    @property
-    def id(self) -> str:
-        return "l-" + digest_of(f"{self.path} {self.copy.version} {self.step.before[0].at}", 8)
-
-    def authors(self) -> list[Change]:
-        return authors_of(self.past, self.lines) or self.past.pending()
-
-    def discount(self, other: bytes) -> None:
-        """The lines that another version of the file has are not lost."""
-        self.lines &= substance(self.copy.data) - substance(other)
-
-    def is_empty_and_gone(self) -> bool:
-        return not self.is_gone and not self.copy.data.strip() and not os.path.lexists(self.path)
+def substance_of(line: bytes) -> bytes:
+    """What a line is known by, whatever its layout."""
+    return without_layout(line) or squeezed(line)
 
 
-class Loss(Record):
-    file_losses: list[FileLoss]  # oldest first, and also those that have come back
-
-    @property
-    def step(self) -> Change:
-        return self.file_losses[0].step
-
-    def standing(self) -> list[FileLoss]:
-        """The files that are still lost. An empty one is, only along with others."""
-        if not any(each.lines or each.is_undone for each in self.file_losses):
-            return []
-        return [
-            each
-            for each in self.file_losses
-            if each.lines or each.is_undone or each.is_empty_and_gone()
-        ]
-
-    def gone(self) -> list[FileLoss]:
-        """The files that went without a copy."""
-        return [each for each in self.file_losses if each.is_gone]
-
-    def stands(self) -> bool:
-        return bool(self.standing()) or any(is_never_kept(each.copy) for each in self.gone())
-
-    def open(self) -> list[FileLoss]:
-        return self.standing() + self.gone() if self.stands() else []
+def substance(lines: Iterable[bytes]) -> Counter[bytes]:
+    return Counter(filter(None, map(substance_of, lines)))
 
 
-def squeezed_lines(data: bytes) -> list[bytes]:
-    return list(filter(None, map(squeezed, lines_of(data))))
+def distance(a: Iterable[bytes], b: Iterable[bytes]) -> int:
+    """The number of lines that only one of two texts has."""
+    difference = Counter(a)
+    difference.subtract(b)
+    return sum(map(abs, difference.values()))
 
 
-def substance(data: bytes) -> Counter[bytes]:
-    """A text's lines, whatever their order and spacing."""
-    return Counter(squeezed_lines(data))
+def doers_of(who: Attribution) -> list[object]:
+    return list(who.agents or who.builders)
 
 
-def doers_of(step: Change) -> Sequence[object]:
-    return step.agents or step.builders
-
-
-def is_only_an_edit(past: FileHistory, step: Change) -> bool:
-    """Whether a step is known to have changed the file on purpose. `past` is what came before."""
-    is_whole = any(seen.whole for seen in step.after)
-    pending = past.pending()
+def is_on_purpose(change: Change, authors: Iterable[Revision], is_revert: bool, root: str) -> bool:
+    """Whether a change is known to be an edit, of lines by some authors."""
     # Output that its own commands made, and one of them makes anew or clears away
-    is_own_output = bool(doers_of(step)) and all(
-        doers_of(each) == doers_of(step) and each.evidence != "edit" for each in pending
+    is_own_output = bool(doers_of(change)) and all(
+        doers_of(each.who) == doers_of(change) and each.who.evidence != "edit" for each in authors
     )
-    if step.after[0].gone:
-        is_cleared = is_own_output and is_output_file(step.path, checkout_of(step.path).root)
-        return is_cleared or any(seen.twin for seen in step.after)
-    readings = [seen for seen in step.before if seen.role in (*READS, "edit") and not seen.glimpse]
-    knowers = [(seen.session, seen.agent) for seen in readings]
-    knew = any(actor in knowers for actor in step.agents)
-    if step.evidence == "edit":
-        return knew or not is_whole
-    if step.how in EDITORS or (step.cosmetic and step.how != "formatter"):
+    if change.after[0].gone:
+        is_cleared = is_own_output and is_output_file(change.path, root)
+        return is_cleared or any(seen.twin for seen in change.after)
+    readings = [
+        seen for seen in change.before if seen.role in (*READS, "edit") and not seen.glimpse
+    ]
+    knew = any((seen.session, seen.agent) in change.agents for seen in readings)
+    if change.evidence == "edit":
+        return knew or not any(seen.whole for seen in change.after)
+    if change.how in EDITORS or (change.cosmetic and change.how != "formatter"):
         return True
-    if past.is_clean(step.after) or brings_back(step):
+    if is_revert or brings_back(change):
         return False
-    return is_own_output or (knew and step.how in OVERWRITERS)
+    return is_own_output or (knew and change.how in OVERWRITERS)
 
 
 def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
@@ -8341,237 +8573,1274 @@ def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
     return sum(ratios) >= RESEMBLANCE * len(ratios)
 
 
-def edited_lines(file_loss: FileLoss) -> Counter[bytes]:
+def is_retyped(replacement: Replacement, rewrite: Rewrite, is_by_hand: bool) -> bool:
     """Nobody knows what a script or a person had read. For them, a line that gives way to a new
-    one like it has only been edited; and so has whatever a person changes by hand."""
-    past = file_loss.past
-    old = squeezed_lines(file_loss.copy.data)
-    new = squeezed_lines(file_loss.left)
-    is_by_hand = not file_loss.step.agents and not set(old).isdisjoint(new)
-    if is_by_hand and not any(each.agents for each in past.pending()):
-        return Counter(old)
-    earlier = [past.content(each.before) or b"" for each in past.pending()[-5:]]
-    familiar = set(flatten(map(squeezed_lines, [past.base.data, *earlier])))
-    edited: Counter[bytes] = Counter()
-    for hunk in hunks_between(old, new):
-        novel = [line for line in new[hunk.new] if line not in familiar]
-        matters = novel and file_loss.lines.keys() & old[hunk.old]
-        is_retyped = is_by_hand and novel == new[hunk.new]
-        if matters and (is_retyped or resembles(old[hunk.old], novel)):
-            edited.update(old[hunk.old])
-    return edited
+    one like it has only been edited; and so has whatever a person types over."""
+    old = [squeezed(line.text) for line in replacement.old if squeezed(line.text)]
+    new = [line for line in replacement.new if squeezed(line.text)]
+    fresh = [line for line in new if line not in replacement.returned]
+    novel = [squeezed(line.text) for line in fresh if line.text not in rewrite.in_head]
+    return bool(novel) and ((is_by_hand and len(novel) == len(new)) or resembles(old, novel))
 
 
-def undoing_at(past: FileHistory, index: int) -> FileLoss | None:
-    """What `undo` or `restore --version` replaced counts as lost, even if that was no line."""
-    step, *later = past.steps[index:]
-    was = step.before[-1]
-    copy = was if was.gone else copy_among(step.before)
-    if not copy or not step.after[0].whole:
+def work_taken(replacements: Iterable[Replacement], held: Sequence[Container[bytes]]) -> list[Line]:
+    """The lines that someone wrote and a change took, less those that some texts hold."""
+    taken = flatten(each.old for each in replacements)
+    written = [line for line in taken if line.author and line.fate != "formatted"]
+    return [line for line in written if not any(line.text in texts for texts in held)]
+
+
+def lines_lost(
+    change: Change, rewrite: Rewrite, replacements: Sequence[Replacement], taken: Sequence[Line]
+) -> list[Line]:
+    """Of the uncommitted lines that a change took, those that it did not edit or move."""
+    is_total = rewrite.is_revert or change.after[0].gone
+    is_blunt = change.evidence in ("edit", "command") and change.how != "mv"
+    lost = [line for line in taken if squeezed(line.text) and not re.fullmatch(MARKER, line.text)]
+    if lost and not (is_total or is_blunt or brings_back(change)):
+        keeps_some = sum(len(each.new) for each in replacements) < len(rewrite.texts) - 1
+        is_by_hand = keeps_some and (not change.agents or change.how == "formatter")
+        if is_by_hand and not any(line.author.who.agents for line in lost if line.author):
+            return []
+        hit = [each for each in replacements if not set(each.old).isdisjoint(lost)]
+        edited = set(flatten(each.old for each in hit if is_retyped(each, rewrite, is_by_hand)))
+        lost = [line for line in lost if line not in edited]
+    return lost
+
+
+def merge_base_of(rewrite: Rewrite, replacements: Sequence[Replacement]) -> str:
+    """What the lost text is to be compared with, unless that is just what the loss left.
+
+    Work that the loss only brought back is no part of it. So the lines that pre-commit hid stay
+    when the edit that it dropped is restored.
+    """
+    new = flatten([line for line in each.new if line in each.returned] for each in replacements)
+    unhidden = {
+        line for line in new if line.fate != "replaced" and line.text not in rewrite.in_head
+    }
+    if not unhidden or rewrite.is_revert:
+        return ""
+    old = flatten(each.old for each in replacements)
+    cut_again = {line for line in old if line.cut_by and line.removed is line.cut_by}
+    lines = rewrite.history.lines
+    texts = [
+        line.text for line in lines if line in cut_again or not (line.removed or line in unhidden)
+    ]
+    return file_of(texts, b"").decode("latin-1")
+
+
+def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
+    """The bytes of a history's lines, with the line ends and the BOM of a model."""
+    lines = [text for text in texts if text not in (EXISTS, UNENDED)]
+    data = written_like(b"" if is_binary(model) else model, lines)
+    return ended_like(data, b"" if UNENDED in texts or not lines else b"\n")
+
+
+# ---- Stored histories ----------------------------------------------------------------------------
+# A history is stored as far as it is settled, so that an answer replays only the latest changes.
+# That of /a/b.py is in `histories/a/b.py/`. It holds text, so it lasts only as copies do.
+
+HISTORY_FORMAT = 1
+HISTORY_FILE = ".history"
+REVISION_FIELDS = ("turn", "at", "sighted", "version", "head", "added", "removed")
+
+
+class FileHistory(LineHistory):
+    """All that the replay of one file's sightings has found."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.path = path
+        self.losses: list[FileLoss] = []
+        self.last = Sighting(path=path, gone=True)  # the version that its lines are
+        self.since = 0.0  # when that was first sighted
+        self.sightings = 0  # before then
+
+
+def histories_of(path: str) -> str:
+    return home("histories") + path
+
+
+def pack_history(history: FileHistory) -> Json:
+    """Columns of numbers, which load several times as fast as objects."""
+    numbers: dict[Revision | None, int] = {None: 0, BY_GIT: 1}
+    revisions: list[Revision] = []
+    attributions: dict[str, int] = {}
+
+    def number(revision: Revision | None) -> int:
+        if revision and revision not in numbers:
+            for part in revision.parts:
+                number(part)
+            numbers[revision] = len(numbers)
+            revisions.append(revision)
+        return numbers[revision]
+
+    def columns(lines: Sequence[Line]) -> list[Sequence[object]]:
+        links = [
+            [number(getattr(line, name)) for line in lines]
+            for name in ("added", "author", "removed", "heir", "cut_by")
+        ]
+        return [
+            [line.text.decode("latin-1") for line in lines],
+            [line.fate for line in lines],
+            *links,
+        ]
+
+    def loss_entry(loss: FileLoss) -> Json:
+        links = {"revision": number(loss.revision), "authors": list(map(number, loss.authors))}
+        sightings = {"copy": loss.copy.dumps(), "left": loss.left.dumps()}
+        return {**vars(loss), **links, **sightings, "lines": columns(loss.lines)}
+
+    expiry = time.time() - KEEP_DAYS * 86400
+    return {
+        "format": HISTORY_FORMAT,
+        "last": history.last.dumps(),
+        "since": history.since,
+        "sightings": history.sightings,
+        "own": [number(each) for each in history.revisions if each.at > expiry],
+        "lines": columns([line for line in history.lines if not 0 < removal_time(line) < expiry]),
+        "moves": [(move.source, number(move.revision)) for move in history.moves],
+        "losses": [loss_entry(loss) for loss in history.losses if loss.revision.at > expiry],
+        "who": [attributions.setdefault(each.who.dumps(), len(attributions)) for each in revisions],
+        "attributions": list(attributions),
+        "revisions": [[getattr(each, name) for each in revisions] for name in REVISION_FIELDS],
+        "parts": [
+            (numbers[each], [numbers[part] for part in each.parts])
+            for each in revisions
+            if each.parts
+        ],
+    }
+
+
+def unpack_history(path: str, packed: Json) -> FileHistory:
+    attributions = [Attribution.load(json.loads(each)) for each in packed["attributions"]]
+    owners = list(map(owner_of, attributions))
+    revisions: list[Any] = [None, BY_GIT]
+    for who, turn, at, sighted, version, head, added, removed in zip(
+        packed["who"], *packed["revisions"]
+    ):
+        revision = Revision(
+            who=attributions[who],
+            owner=owners[who],
+            turn=turn,
+            at=at,
+            sighted=sighted,
+            version=version,
+            head=head,
+            added=added,
+            removed=removed,
+        )
+        revisions.append(revision)
+    for whole, parts in packed["parts"]:
+        revisions[whole].parts = [revisions[part] for part in parts]
+
+    def lines_in(columns: Sequence[Sequence[Any]]) -> list[Line]:
+        lines = []
+        for text, fate, added, author, removed, heir, cut_by in zip(*columns):
+            line = Line(text.encode("latin-1"), revisions[added], revisions[author])
+            if removed or cut_by:
+                line.fate = fate
+                line.removed = revisions[removed]
+                line.heir = revisions[heir]
+                line.cut_by = revisions[cut_by]
+            lines.append(line)
+        return lines
+
+    history = FileHistory(path)
+    history.last = Sighting.load(json.loads(packed["last"]))
+    history.since = packed["since"]
+    history.sightings = packed["sightings"]
+    history.revisions = [revisions[each] for each in packed["own"]]
+    history.lines = lines_in(packed["lines"])
+    history.texts = [line.text for line in history.standing()]
+    history.moves = [
+        Move(source=source, revision=revisions[each]) for source, each in packed["moves"]
+    ]
+    for entry in packed["losses"]:
+        entry["revision"] = revisions[entry["revision"]]
+        entry["authors"] = [revisions[each] for each in entry["authors"]]
+        entry["copy"] = Sighting.load(json.loads(entry["copy"]))
+        entry["left"] = Sighting.load(json.loads(entry["left"]))
+        history.losses.append(FileLoss(**{**entry, "lines": lines_in(entry["lines"])}))
+    return history
+
+
+def store_history(history: FileHistory) -> None:
+    """A fault costs only time: the next answer replays more."""
+    import zlib
+
+    if not os.path.isdir(copies_of(history.path)) or is_secret_file(history.path):
+        return
+    packed = json.dumps(pack_history(history), separators=(",", ":")).encode()
+    with contextlib.suppress(OSError):
+        folder = make_home("histories", *history.path.split("/")[1:])
+        replace_file(f"{folder}/{HISTORY_FILE}", zlib.compress(packed, 1), 0o600)
+
+
+def stored_history(path: str) -> FileHistory | None:
+    import zlib
+
+    try:
+        with open(f"{histories_of(path)}/{HISTORY_FILE}", "rb") as file:
+            packed = json.loads(zlib.decompress(file.read()))
+    except (OSError, zlib.error):
         return None
-    left = past.content(step.after) or b""
-    file_loss = FileLoss(past=past.before(index), step=step, copy=copy, left=left, lines=Counter())
-    restorings = filter(None, map(restoring_sighting, later))
-    is_restored = not all(seen.whole for seen in restorings)
-    if not is_restored and not any(each.after[0].same(was) for each in later):
-        file_loss.lines = substance(copy.data) - substance(left)
-        file_loss.is_undone = True
-    return file_loss
+    return unpack_history(path, packed) if packed["format"] == HISTORY_FORMAT else None
 
 
-def gone_at(past: FileHistory, index: int) -> FileLoss | None:
-    """A file of which there is no copy was deleted, emptied or reverted, and is not back."""
-    step, *later = past.steps[index:]
-    left = step.after[0]
-    is_emptied = left.gone or left.has_data() and not left.size or past.is_clean(step.after)
-    if not is_emptied or any(each.after[0].size for each in later):
+# ---- Replay --------------------------------------------------------------------------------------
+# From a file's sightings to its history. What a commit holds is not copied, so each sighting names
+# the commit that HEAD was at, and git has the rest.
+
+STORE_AFTER = 4  # changes beyond the stored history, from which it is worth storing again
+SETTLING_TIME = 5.0  # seconds in which a call's late event may still explain a change
+SAME_MOMENT = 3.0  # seconds between the sightings of the two ends of a move
+MOVE_DEPTH = 8  # moves that are followed back
+MOVE_CANDIDATES = 30
+CONVERTING = ("filter", "ident", "working-tree-encoding")  # attributes that change more than ends
+
+
+def copy_among(run: Sequence[Sighting]) -> Sighting | None:
+    """The sighting of a run whose bytes are kept, with them. A payload's text is second best."""
+    exact_first = sorted(run, key=lambda seen: not seen.digest)
+    for seen in {seen.version: seen for seen in exact_first}.values():
+        data = read_copy(seen)
+        if data is not None:
+            return replace(seen, data=data)
+    return None
+
+
+def renamed_from(change: Transition) -> str:
+    """The path from which a change is known to have moved its file here."""
+    return first_of(seen.twin for seen in change.after if seen.twin and not seen.gone) or ""
+
+
+def as_last_seen(run: Sequence[Sighting], version: Sighting) -> Sighting:
+    """A version with the mode and the commits that it was last sighted with."""
+    look = first_of(seen for seen in reversed(run) if seen.ctime) or run[-1]
+    return replace(
+        version, mode=look.mode, executable=look.executable, heads=run[-1].heads, data=b""
+    )
+
+
+def as_one_revision(revisions: Sequence[Revision]) -> Revision:
+    """One revision for several, of which only the last left a known version."""
+    parts = [each for each in revisions if not is_from_git(each.who)] or revisions[-1:]
+    if all(list(each.who.agents) == list(parts[-1].who.agents) for each in parts):
+        return replace(parts[-1], version=revisions[-1].version, head=revisions[-1].head)
+    suspects = unique(flatten(each.who.suspects for each in parts))
+    who = Attribution(evidence=parts[-1].who.evidence, suspects=suspects)
+    return replace(revisions[-1], who=who, owner="", turn=0, parts=parts)
+
+
+class Replay:
+    """Brings one file's history up to date."""
+
+    def __init__(self, loader: HistoryLoader, path: str, until: float = math.inf) -> None:
+        """With `until`, it stops before the deletion that was sighted about then."""
+        self.loader = loader
+        self.path = path
+        self.stored = stored_history(path)
+        self.trail = self.sightings_after_stored(until)
+        latest = self.trail[-1] if self.trail else Sighting()
+        self.is_recorded = untouched(latest) and not is_behind_a_link(path)
+        now = replace(latest, whole=False, twin="") if self.is_recorded else sight_dated(path)
+        self.now = replace(now or Sighting(path=path), role="seen", at=max(time.time(), latest.at))
+        self.now.heads = loader.heads
+        self.exists = now is not None  # else it is no file, and not a missing one either
+        self.history = self.stored or FileHistory(path)
+        self.changes: Sequence[Transition] = self.transitions(until) if now else []
+        self.skipped: list[tuple[Change, Revision]] = []  # their versions are not known
+
+    def sightings_after_stored(self, until: float) -> list[Sighting]:
+        """A stored history is given up if a sighting has since come in that belongs before it."""
+        db = self.loader.db
+        stored = self.stored
+        trail = trail_from(db, self.path, stored.since) if stored else []
+        if stored and trail and trail[0].at == stored.since and stored.since < until - SAME_MOMENT:
+            is_whole = count_before(db, self.path, stored.since) <= stored.sightings
+            if is_whole and trail[0].same(stored.last):
+                return [seen for seen in trail if not is_ahead(seen.at)]
+        self.stored = None
+        return [seen for seen in trail_from(db, self.path, 0) if not is_ahead(seen.at)]
+
+    def transitions(self, until: float) -> Sequence[Transition]:
+        # What was only ever read was most likely a commit's, or a snapshot would have sighted it.
+        known = {seen.version for seen in [*self.trail, self.now] if seen.role != "read"}
+        trail = [seen for seen in self.trail if seen.version in known]
+        if self.stored:
+            first = self.trail[0]
+            trail = [seen for seen in trail if seen is not first]
+        else:
+            first = self.beginning(first_of(trail) or self.now)
+        found = changes_in(first, trail, self.now)
+        if until == math.inf:
+            return found
+        for index in reversed(range(len(found))):
+            was_there_first = found[index].before[0].at < until
+            left = found[index].after[0]
+            if left.gone and was_there_first and left.at <= until + SAME_MOMENT:
+                return found[:index]
+        self.history = FileHistory(self.path)
+        return []
+
+    def beginning(self, oldest: Sighting) -> Sighting:
+        """A history starts from the file as HEAD had it when it was first sighted."""
+        heads = self.loader.heads_of(oldest)
+        has_been_moved_here = oldest.twin and not oldest.gone
+        data = None if has_been_moved_here else self.loader.blob(heads[0], self.path)
+        first = as_committed_at(self.path, data, min(oldest.ctime or oldest.at, oldest.at) - 1)
+        first.role = "clean"
+        first.heads = " ".join(heads)
+        self.history.texts = history_lines(data)
+        self.history.lines = [Line(text, BY_GIT, None) for text in self.history.texts]
+        self.history.last = first
+        return first
+
+    def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
+        settled = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
+        for number, change in enumerate(changes, 1):
+            is_late = time.monotonic() > self.loader.give_up
+            self.add(
+                change,
+                None if is_late and change is not changes[-1] else self.content(change),
+                depth,
+            )
+            is_due = number == settled or (
+                number < settled and time.monotonic() > self.loader.give_up
+            )
+            if is_due and number >= STORE_AFTER and not self.skipped:
+                self.history.since = change.after[0].at
+                self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
+                store_history(self.history)
+        return self.history
+
+    def content(self, change: Change) -> tuple[Sighting, list[bytes]] | None:
+        """The version that a change left, and its lines."""
+        run = change.after
+        seen = run[0]
+        if seen.gone:
+            return seen, []
+        if seen.size > KEEP_LIMIT and not (run[-1] is self.now and seen.size <= HASH_LIMIT):
+            return seen, [EXISTS, OPAQUE + (seen.version or repr(seen.ctime)).encode()]
+        found = self.loader.version_among(run)
+        if not found and run[-1] is self.now:
+            disk = sight_entry(self.path)
+            found = disk if disk and disk.has_data() and disk.same(self.now) else None
+        return (found, history_lines(found.data)) if found else None
+
+    def add(self, change: Change, content: tuple[Sighting, list[bytes]] | None, depth: int) -> None:
+        history = self.history
+        heads = self.loader.heads_of(change.after[0])
+        committed = self.loader.lines_in(heads[0], self.path)
+        revision = self.loader.revision_for(
+            change, content[0] if content else change.after[0], committed
+        )
+        self.note_if_gone(change, revision, committed)
+        self.skipped.append((change, revision))
+        if not content:
+            return
+        version, texts = content
+        whole = (
+            as_one_revision([each for _, each in self.skipped])
+            if len(self.skipped) > 1
+            else revision
+        )
+        former = self.loader.heads_of(change.before[-1])
+        if not self.follow_move(change, whole, texts, depth):
+            self.follow_head(change, texts, self.loader.lines_in(former[0], self.path), committed)
+        is_undo = change.is_restore and change.after[0].whole
+        rewrite = Rewrite(history, whole, texts, committed, is_undo)
+        replacements = rewrite.apply()
+        count_lines(whole, replacements)
+        arrived = substance(line.text for line in flatten(each.new for each in replacements))
+        for loss in history.losses:
+            if loss.revision is not revision:
+                loss.follow(change, arrived)
+        self.note_loss(rewrite, replacements, [*former, *heads])
+        history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
+        history.last = as_last_seen(change.after, version)
+        self.skipped = []
+
+    def follow_head(
+        self, change: Change, texts: list[bytes], former: list[bytes], committed: list[bytes]
+    ) -> None:
+        """If HEAD has moved, git may have changed the file unseen before this change did."""
+        before = self.history.texts
+        if former == committed or change.before[-1].role == "before":
+            return
+        followed = merged_lines(former, before, committed)
+        if followed is None and set(before).issubset([*former, *committed]):
+            followed = committed
+        is_own_doing = change.evidence in ("edit", "command") and not brings_back(change)
+        if followed is None or (followed == texts and is_own_doing):
+            return
+        if distance(followed, texts) < distance(before, texts):
+            Rewrite(self.history, BY_GIT, followed, committed).apply()
+
+    def follow_move(
+        self, change: Change, revision: Revision, texts: list[bytes], depth: int
+    ) -> bool:
+        """A file that appears may have had another path, and its lines their authors there."""
+        history = self.history
+        if history.texts or not texts or not depth:
+            return False
+        source = renamed_from(change)
+        committed = self.loader.lines_in(self.loader.heads_of(change.after[0])[0], self.path)
+        is_back = bool(history.lines) and history.explains(texts)
+        if is_back or (not source and (change.evidence == "edit" or texts == committed)):
+            return False
+        at = change.after[0].at
+        source = source or self.loader.likeliest_source(
+            self.path, texts, at, change.after[0] is self.now
+        )
+        earlier = self.loader.history_until(source, at, depth - 1, texts) if source else None
+        if not earlier or not earlier.texts:
+            return False
+        history.continue_from(earlier, Move(source=source, revision=revision))
+        return True
+
+    def loss_by(self, change: Change, revision: Revision, copy: Sighting) -> FileLoss:
+        since = change.before[0].at
+        if change.how == "formatter":  # it only came soon after an edit
+            revision = replace(revision, who=Attribution(), owner=OUTSIDE)
+        return FileLoss(
+            id="l-" + digest_of(f"{self.path} {copy.version} {since}", 8),
+            revision=revision,
+            copy=as_last_seen(change.before, copy) if copy.same(change.before[-1]) else copy,
+            left=replace(change.after[0], heads=" ".join(self.loader.heads_of(change.after[0]))),
+            since=since,
+            lines=[],
+            authors=[],
+        )
+
+    def note_if_gone(self, change: Change, revision: Revision, committed: list[bytes]) -> None:
+        """An uncommitted file of which there is no copy has been deleted, emptied or reverted."""
+        was = change.before[-1]
+        left = change.after[0]
+        is_unkept = is_never_kept(was) or (self.skipped and not is_kept(self.history.last))
+        if was.gone or not is_unkept or any(seen.role == "clean" for seen in change.before):
+            return
+        is_reverted = left.role == "clean" and bool(committed)
+        if not (left.gone or is_reverted or left.version == digest_of("")):
+            return
+        authors = [each for _, each in self.skipped] or self.history.revisions[-1:]
+        if authors and not is_on_purpose(change, authors, is_reverted, self.loader.checkout.root):
+            self.history.losses.append(
+                replace(self.loss_by(change, revision, was), is_gone=True, authors=authors)
+            )
+
+    def note_loss(
+        self, rewrite: Rewrite, replacements: Sequence[Replacement], commits: Sequence[str]
+    ) -> None:
+        history = self.history
+        last_change, _ = self.skipped[-1]
+        is_undo = last_change.is_restore and last_change.after[0].whole
+        is_partial_edit = last_change.evidence == "edit" and not any(
+            seen.whole or seen.gone for seen in last_change.after
+        )
+        if (last_change.is_restore and not is_undo) or (is_partial_edit and len(self.skipped) == 1):
+            return
+        held = [self.loader.line_set(commit, self.path) for commit in unique(commits)]
+        taken = work_taken(replacements, held)
+        authors = unique(line.author for line in taken if line.author)
+        root = self.loader.checkout.root
+        causes = [
+            each
+            for each in self.skipped
+            if is_undo or not is_on_purpose(each[0], authors, rewrite.is_revert, root)
+        ]
+        if not causes or not (is_undo or (taken and is_kept(history.last))):
+            return
+        change, revision = causes[-1] if is_undo else causes[0]
+        loss = self.loss_by(change, revision, change.before[-1] if is_undo else history.last)
+        loss.authors = authors or history.revisions[-1:]
+        loss.is_undone = is_undo
+        loss.lines = lines_lost(change, rewrite, replacements, taken)
+        loss.discount(substance(line.text for line in flatten(each.new for each in replacements)))
+        loss.base = merge_base_of(rewrite, replacements)
+        if loss.lines or is_undo or change.after[0].gone:
+            history.losses.append(loss)
+
+
+def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None:
+    old = [
+        line
+        for line in flatten(each.old for each in replacements)
+        if line.text not in (EXISTS, UNENDED)
+    ]
+    new = [
+        line
+        for line in flatten(each.new for each in replacements)
+        if line.text not in (EXISTS, UNENDED)
+    ]
+    own = sum(revision.is_in_turn_of(line.added) for line in old)
+    revision.added = len(new) - own
+    revision.removed = len(old) - own
+
+
+class HistoryLoader:
+    """Where the histories of one checkout's files are looked up."""
+
+    def __init__(
+        self, db: Store, root: str, repository: str = "", give_up: float = math.inf
+    ) -> None:
+        """git is asked in `repository`, should the checkout have gone. After `give_up`, the
+        changes that are left count as one, by all who made them."""
+        self.db = db
+        self.checkout = Checkout(root=root)
+        self.repository = repository or root
+        self.give_up = give_up
+        self.heads = checkout_of(self.repository).heads()
+        self.objects = ObjectReader(self.repository)
+        self.converted: set[str] = set()  # the files that git does not store as they are
+        self.blobs: dict[tuple[str, str], bytes | None] = {}
+        self.lines = functools.lru_cache(16)(history_lines)
+        self.prompts = functools.cache(functools.partial(prompt_times, db))
+        self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
+        self.is_current = not spool_files()
+
+    def ask_for_attributes(self, paths: Iterable[str]) -> None:
+        found = attributes_of(self.repository, map(self.checkout.relative, paths), *CONVERTING)
+        self.converted.update(map(self.checkout.path, found))
+
+    def replays(self, paths: Sequence[str]) -> Iterator[Replay]:
+        """Each of some files, with its history up to now."""
+        for start in range(0, len(paths), 200):
+            batch = paths[start : start + 200]
+            self.ask_for_attributes(batch)
+            self.blobs = {}
+            replays = [each for each in (Replay(self, path) for path in batch) if each.exists]
+            for replay, changes in zip(
+                replays, with_blame(self.db, [each.changes for each in replays])
+            ):
+                replay.run(changes)
+                yield replay
+
+    def histories(self, paths: Sequence[str]) -> Iterator[FileHistory]:
+        return (replay.history for replay in self.replays(paths))
+
+    def history_until(
+        self, path: str, at: float, depth: int = MOVE_DEPTH, moved: list[bytes] | None = None
+    ) -> FileHistory:
+        """A file's history up to its deletion. If that version is unknown, it is the `moved` one."""
+        replay = Replay(self, path, until=at)
+        replay.run(with_blame(self.db, [replay.changes])[0], depth)
+        if replay.skipped and moved:
+            last, _ = replay.skipped.pop()
+            replay.add(last, (last.after[0], moved), depth)
+        return replay.history
+
+    def heads_of(self, seen: Sighting) -> list[str]:
+        """The commit that HEAD was at, and perhaps one that was being merged or had been made."""
+        if seen.heads:
+            return seen.heads.split()
+        # Earlier releases noted HEAD only at the end of each turn.
+        known = [
+            head
+            for at, root, head in self.old_heads(seen.session)
+            if root == self.checkout.root and at <= seen.at
+        ]
+        return [*known[-1:], self.heads.split()[0]]
+
+    def blob(self, commit: str, path: str) -> bytes | None:
+        """A file as a commit has it, and as git would write it."""
+        if (commit, path) not in self.blobs:
+            name = self.checkout.relative(path)
+            blob, data = self.objects.read(f"{commit}:{name}")
+            if data and b"\n" not in data and self.objects.is_link(commit, name):
+                data = LINK + data
+            elif data is not None and path in self.converted:
+                data = checked_out(self.repository, Entry(name=name, blob=blob))
+            self.blobs[commit, path] = data
+        return self.blobs[commit, path]
+
+    def lines_in(self, commit: str, path: str) -> list[bytes]:
+        return self.lines(self.blob(commit, path))
+
+    def line_set(self, commit: str, path: str) -> set[bytes]:
+        return set(self.lines_in(commit, path))
+
+    def version_among(self, run: Sequence[Sighting]) -> Sighting | None:
+        """A run's version with its bytes: at hand, from a copy, or from git."""
+        found = first_of(seen for seen in reversed(run) if seen.has_data()) or copy_among(run)
+        if found:
+            return found
+        for commit in unique(flatten(map(self.heads_of, (run[0], run[-1])))):
+            data = self.blob(commit, run[0].path)
+            is_said_to_be = run[0].role == "clean" and commit == self.heads_of(run[0])[-1]
+            if data is not None and (is_said_to_be or as_committed_at("", data, 0).same(run[-1])):
+                return replace(run[-1], data=data)
         return None
-    was = step.before[-1]
-    if not is_never_kept(was) and ignored_files(checkout_of(step.path), [step.path]):
+
+    def revision_for(
+        self, change: Change, version: Sighting, committed: Sequence[bytes]
+    ) -> Revision:
+        owner = owner_of(change)
+        turn = bisect.bisect(self.prompts(owner), change.latest + CLOCK_TICK)
+        revision = Revision(who=change.attribution(), owner=owner, turn=turn, at=change.latest)
+        revision.sighted = change.after[0].at
+        revision.version = version.version
+        revision.head = hash_of_lines(committed)
+        return revision
+
+    def is_settled(self, change: Change) -> bool:
+        """Whether no event that is still to come can put a change down to someone else."""
+        is_old = time.time() - change.after[0].at > SETTLING_TIME
+        is_certain = change.evidence == "edit" or change.is_restore
+        return is_certain or (self.is_current and is_old and not change.unsettled)
+
+    @functools.cached_property
+    def missing(self) -> list[str]:
+        """The files that are gone now, whether or not that has been sighted."""
+        _, dirty = git_status(self.repository, untracked="no")
+        deleted = [self.checkout.path(name) for name in dirty if "D" in dirty[name]]
+        known = changed_under(self.db, self.checkout.root)
+        return [path for path in unique(deleted + known) if not os.path.lexists(path)]
+
+    def likeliest_source(
+        self, path: str, texts: Sequence[bytes], at: float, is_unsighted: bool
+    ) -> str:
+        """Of the files that went when one appeared, the one that had most of its lines."""
+        gone = (
+            self.missing
+            if is_unsighted
+            else deleted_between(self.db, at - SAME_MOMENT, at + SAME_MOMENT)
+        )
+        others = [each for each in gone if each != path and within(each, self.checkout.root)]
+        namesakes = [each for each in others if os.path.basename(each) == os.path.basename(path)]
+        namesakes.sort(key=lambda each: -len(os.path.commonprefix([each[::-1], path[::-1]])))
+        wanted = substance(texts)
+        scores = {}
+        for source in namesakes[:3] or others[:MOVE_CANDIDATES]:
+            had = substance(self.history_until(source, at, depth=0).texts)
+            shared = sum((wanted & had).values())
+            if 2 * shared >= max(sum(wanted.values()), sum(had.values())) and (shared or namesakes):
+                scores[source] = shared
+        return max(scores, key=scores.__getitem__, default="")
+
+
+def hash_of_lines(lines: Iterable[bytes]) -> str:
+    return hex(binascii.crc32(b"\n".join(lines)))
+
+
+# ---- Whose lines ---------------------------------------------------------------------------------
+# git says which lines are uncommitted, and the history says whose they are. `join` puts the two
+# together, and all that asks whose work something is reads its answer.
+
+NOBODY = Revision(who=Attribution(), owner=OUTSIDE)  # took a line out that the file never had
+
+if TYPE_CHECKING:
+    Selection = Callable[[Revision], bool]
+
+
+class Difference:
+    """A line that is not the same in a base and on the disk, or that is in neither any more."""
+
+    __slots__ = ("added", "is_replaced", "number", "place", "removed", "text")
+
+    def __init__(self, text: bytes, place: int, number: int, added: Revision | None) -> None:
+        self.text = text
+        self.place = place  # in the base: its own, or that of the line which follows it
+        self.number = number  # likewise on the disk
+        self.added = added  # None if the base has it
+        self.removed: Revision | None = None  # None if the disk has it
+        self.is_replaced = False  # then whoever removed it has built on it
+
+    def is_withdrawn(self) -> bool:
+        """Whether it was never committed, and has simply been deleted."""
+        return bool(self.added and self.removed and not self.is_replaced)
+
+
+class Gap(Record):
+    """What lies between two lines that both the base and the disk have."""
+
+    lines: Sequence[Line]  # of the history
+    base: range
+    number: int  # of its first line on the disk
+    in_base: Mapping[int, Line] = {}  # by place, the fallen lines that are the base's
+
+
+def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list[Gap]:
+    standing = history.standing()
+    texts = set(base)
+    uncommitted = {line.added for line in standing if line.text not in texts}
+
+    def likelihood(place: int) -> float:
+        """Of lines that are alike, the base has the one by whoever's other lines it has."""
+        added = standing[place].added
+        return (added is BY_GIT) + (added not in uncommitted) + (added.head != head)
+
+    places = {old: new for new, old in matches_between(history.texts, base, likelihood).items()}
+    gaps = []
+    lines: list[Line] = []
+    number = 0
+    start = 0
+    done = 0
+    for line in history.lines:
+        place = -1 if line.removed else places.get(number, -1)
+        number += not line.removed
+        if place < 0:
+            lines.append(line)
+            continue
+        if lines or place > done:
+            gaps.append(Gap(lines=lines, base=range(done, place), number=start))
+            lines = []
+        start = number
+        done = place + 1
+    return [*gaps, Gap(lines=lines, base=range(done, len(base)), number=start)]
+
+
+def join(history: LineHistory, base: Sequence[bytes]) -> list[Difference]:
+    """How a file differs from a base, line by line, and by whom."""
+    head = hash_of_lines(base)
+    gaps = gaps_between(history, base, head)
+    for gap in gaps:
+        fallen = [line for line in gap.lines if line.removed]
+        found = fallen_matches(fallen, base[gap.base.start : gap.base.stop])
+        gap.in_base = {gap.base[place]: line for place, line in found.items()}
+    strays = stray_lines(history, gaps, base)
+    in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
+    committed = {line.author for line in in_base if line.fate == "formatted"}
+    joiner = GapJoiner(base, head, strays, {*committed, None})
+    return flatten(map(joiner.differences, gaps))
+
+
+def stray_lines(
+    history: LineHistory, gaps: Sequence[Gap], base: Sequence[bytes]
+) -> dict[int, Line]:
+    """The base's lines that fell somewhere other than where git's comparison misses them."""
+    missed = flatten([place for place in gap.base if place not in gap.in_base] for gap in gaps)
+    if not missed:
+        return {}
+    taken = set(flatten(gap.in_base.values() for gap in gaps))
+    by_text: dict[bytes, list[Line]] = {}
+    for line in sorted(history.fallen(), key=removal_time):
+        if line not in taken:
+            by_text.setdefault(line.text, []).append(line)
+    return {place: by_text[base[place]].pop() for place in missed if by_text.get(base[place])}
+
+
+class GapJoiner:
+    """`committed` are the authors whose lines the base has in an earlier layout."""
+
+    def __init__(
+        self,
+        base: Sequence[bytes],
+        head: str,
+        strays: Mapping[int, Line],
+        committed: Container[Revision | None],
+    ) -> None:
+        self.base = base
+        self.head = head
+        self.strays = strays
+        self.misplaced = set(strays.values())
+        self.committed = committed
+
+    def adder(self, line: Line, gap: Gap) -> Revision:
+        """An uncommitted line's new layout is its author's; a committed one's, the formatter's."""
+        if not line.author or line.author is line.added or line.author in self.committed:
+            return line.added
+        has_company = has_words(line.text) or any(each.added is line.author for each in gap.lines)
+        return line.author if has_company else line.added
+
+    def remover(self, line: Line) -> Revision:
+        is_inherited = line.fate == "formatted" and line.heir not in self.committed
+        return (line.heir if is_inherited else line.removed) or NOBODY
+
+    def differences(self, gap: Gap) -> list[Difference]:
+        places = {line: place for place, line in gap.in_base.items()}
+        built_on = self.built_on(gap, places)
+        found: list[Difference] = []
+        place = gap.base.start
+        number = gap.number
+        for line in gap.lines:
+            if line in places:
+                found += [
+                    self.removal(each, number, gap) for each in range(place, places[line] + 1)
+                ]
+                place = places[line] + 1
+            elif not line.removed:
+                found.append(Difference(line.text, place, number, self.adder(line, gap)))
+                number += 1
+            elif line in built_on or self.is_withdrawn(line):
+                found.append(Difference(line.text, place, number, self.adder(line, gap)))
+                found[-1].removed = self.remover(line)
+                found[-1].is_replaced = line in built_on
+        return found + [self.removal(each, number, gap) for each in range(place, gap.base.stop)]
+
+    def removal(self, place: int, number: int, gap: Gap) -> Difference:
+        line = gap.in_base.get(place) or self.strays.get(place)
+        difference = Difference(self.base[place], place, number, None)
+        difference.removed = self.remover(line) if line else NOBODY
+        return difference
+
+    def is_withdrawn(self, line: Line) -> bool:
+        """Whether it is an uncommitted line that has been deleted since the base was committed."""
+        is_recent = line.removed and line.removed.head == self.head
+        return bool(is_recent and line.fate == "deleted" and line not in self.misplaced)
+
+    def built_on(self, gap: Gap, in_base: Container[Line]) -> set[Line]:
+        """The uncommitted lines that have been replaced on the way to those that stand."""
+        replaced = [
+            line
+            for line in gap.lines
+            if line.removed
+            and line.fate in ("replaced", "formatted")
+            and line not in in_base
+            and line not in self.misplaced
+        ]
+        if not replaced:
+            return set()
+        pending = {line.added for line in gap.lines if not line.removed or self.is_withdrawn(line)}
+        found = set()
+        for line in sorted(replaced, key=removal_time, reverse=True):
+            if line.removed in pending and line.added is not BY_GIT:
+                found.add(line)
+                pending.add(line.added)
+        return found
+
+
+class DirtyFile:
+    """One file against a base, which is HEAD's or the index's, and the owners of its changes."""
+
+    def __init__(self, replay: Replay, entry: Entry, data: bytes | None) -> None:
+        self.history = replay.history
+        self.now = replay.now
+        self.is_recorded = replay.is_recorded
+        self.name = replay.loader.checkout.relative(replay.path)
+        self.entry = entry  # of the base: under an earlier name, if the file has been moved
+        self.base = data
+        self.is_converted = replay.path in replay.loader.converted
+        self.moves: Sequence[Move] = ()  # that the base lacks
+        self.mode_change: Revision | None = None
+        self.base_lines = history_lines(data)
+        self.differences = join(self.history, self.base_lines)
+
+    def revisions(self) -> list[Revision]:
+        """Those that a commit would show: they add or remove a line, or another builds on them."""
+        if self.now.gone:  # its deletion takes all in
+            return [
+                each.removed for each in self.differences[:1] if each.removed and not each.added
+            ]
+        found = [move.revision for move in self.moves[:1] if self.entry.blob]
+        for each in self.differences:
+            if each.text == EXISTS and len(self.history.texts) > 1:
+                continue  # any of its lines brings the file along
+            if not each.added or not each.removed:
+                found.append(each.added or each.removed or NOBODY)
+            elif each.is_replaced:
+                found += [each.added, each.removed]
+        return unique(found)
+
+    def work(self, held: Container[bytes] = ()) -> list[Revision]:
+        """Whose work would be lost with it. What git itself wrote is nobody's: a merge's conflict
+        markers, and the lines that it is bringing from a commit which has `held`."""
+        found = []
+        for each in self.differences:
+            if each.added and not each.is_withdrawn():
+                is_gits = each.text in held or (
+                    each.text[:1] in b"<|=>" and re.fullmatch(MARKER, each.text)
+                )
+                found.append(NOBODY if is_gits else each.added)
+            elif not each.added and (not held or each.text in held):
+                found.append(each.removed or NOBODY)
+        parts = flatten(each.parts or [each] for each in unique(found) if each is not NOBODY)
+        return [
+            each
+            for each in parts
+            if not each.who.how or not is_from_git(each.who) or "stash" in each.who.how
+        ]
+
+    def texts(self, is_kept: Callable[[Difference], bool]) -> list[bytes]:
+        """The base's lines, with just those of the differences that are to be kept."""
+        texts: list[bytes] = []
+        done = 0
+        for each in self.differences:
+            texts += self.base_lines[done : each.place]
+            done = max(done, each.place + (not each.added))
+            if is_kept(each):
+                texts.append(each.text)
+        return texts + self.base_lines[done:]
+
+    def with_only(self, selects: Selection) -> bytes | None:
+        """The base with some of the changes."""
+
+        def is_kept(each: Difference) -> bool:
+            is_added = not each.added or (selects(each.added) and not each.is_withdrawn())
+            return is_added and not (each.removed and selects(each.removed))
+
+        if self.now.gone:
+            return None if any(map(selects, self.revisions())) else self.base
+        return self.bytes_for(self.texts(is_kept))
+
+    def without(self, selects: Selection) -> bytes | None:
+        """The file on the disk without some of the changes."""
+
+        def is_kept(each: Difference) -> bool:
+            is_added = not each.added or not selects(each.added)
+            return is_added and (not each.removed or selects(each.removed))
+
+        texts = self.texts(is_kept)
+        was_made_for_its_lines = self.base is None and self.history.lines[0].added.added
+        return None if texts == [EXISTS] and was_made_for_its_lines else self.bytes_for(texts)
+
+    @functools.cached_property
+    def disk(self) -> bytes | None:
+        now = self.now if self.now.has_data() or self.now.gone else sight_entry(self.now.path)
+        if not now or not now.same(self.now):
+            raise RefusalError(f"{one_line(self.name)} is changing; try again")
+        return bytes_of(now)
+
+    def check_unchanged(self) -> None:
+        if not untouched(self.now) and not self.now.same(sight_entry(self.now.path) or Sighting()):
+            raise RefusalError(f"{one_line(self.name)} is changing; try again")
+
+    def bytes_for(self, texts: Sequence[bytes]) -> bytes | None:
+        if texts == self.base_lines:
+            return self.base
+        if texts in ([], [UNENDED]):
+            return None
+        if texts == self.history.texts and self.now.size <= HASH_LIMIT:
+            return self.disk
+        opaque = [text for text in texts if text.startswith(OPAQUE)]
+        if not opaque:
+            return file_of(texts, self.disk or self.last_copy() or self.base or b"")
+        paths = [self.now.path, *(move.source for move in self.history.moves)]
+        for path in paths if len(set(texts) - {EXISTS}) == 1 else ():
+            data = read_copy(Sighting(path=path, digest=opaque[0][1:].decode()))
+            if data is not None:
+                return data
+        raise RefusalError(
+            f"the changes in {one_line(self.name)} cannot be parted, as it is no text"
+        )
+
+    def last_copy(self) -> bytes | None:
+        versions = [each.version for each in self.history.revisions if each.version]
+        return read_copy(Sighting(path=self.now.path, digest=versions[-1])) if versions else None
+
+    def entanglement(self, selects: Selection, as_later: bool) -> tuple[int, Revision] | None:
+        """A line at which selected changes and another have built on each other, and that other."""
+        for each in self.differences:
+            if each.added and each.removed and each.is_replaced:
+                own, other = (each.removed, each.added) if as_later else (each.added, each.removed)
+                if selects(own) and not selects(other):
+                    return max(each.number, 1), other
         return None
-    before = past.before(index)
-    return FileLoss(past=before, step=step, copy=was, left=b"", lines=Counter(), is_gone=True)
+
+    def against(self, data: bytes | None) -> DirtyFile:
+        """The same file against another base."""
+        import copy
+
+        other = copy.copy(self)
+        other.base = data
+        other.base_lines = history_lines(data)
+        other.differences = join(self.history, other.base_lines)
+        return other
 
 
-def file_loss_at(past: FileHistory, index: int) -> FileLoss | None:
-    """What one step threw away, less what has come back to the file since."""
-    step = past.steps[index]
-    if restoring_sighting(step):
-        return undoing_at(past, index)
-    takes_all = any(seen.whole or seen.gone for seen in step.after)
-    is_partial_edit = step.evidence == "edit" and not takes_all
-    if is_partial_edit or step.before[0].gone or past.is_clean(step.before):
-        return None
-    before = past.before(index)
-    copies = (copy_among(each.after) for each in reversed(before.pending()))
-    if is_only_an_edit(before, step):
-        return None
-    copy = None if is_never_kept(step.before[-1]) else first_of(filter(None, copies))
-    if not copy:
-        return gone_at(past, index)
-    if step.how == "formatter":  # it only came soon after an edit
-        step = replace(step, evidence="none", suspects=(), agents=(), how="", cosmetic=False)
-
-    is_total = step.after[0].gone or past.is_clean(step.after)
-    later = (past.content(each.after) for each in past.steps[index:])
-    left = next(later)
-    if left is None:
-        left = past.base.data if is_total else first_of(filter(None, later)) or b""
-    file_loss = FileLoss(past=before, step=step, copy=copy, left=left, lines=substance(copy.data))
-    file_loss.discount(left)
-    file_loss.discount(past.base.data)
-    is_blunt = step.evidence in ("edit", "command") and step.how != "mv"
-    if file_loss.lines and not (is_total or is_blunt or brings_back(step)):
-        file_loss.lines -= edited_lines(file_loss)
-    if not file_loss.lines and not is_total:
-        return None
-    for data in filter(None, itertools.takewhile(lambda _: file_loss.lines, later)):
-        file_loss.discount(data)
-    return file_loss
+def borrow_authors(history: FileHistory, donor: FileHistory) -> None:
+    """Lines that have come from another worktree keep the authors that they have there."""
+    theirs = donor.standing()
+    ours = history.standing()
+    pairs = [
+        (ours[new], theirs[old]) for new, old in matches_between(donor.texts, history.texts).items()
+    ]
+    pairs = [(line, twin) for line, twin in pairs if twin.author and twin.author.who.agents]
+    matched = {line for line, _ in pairs}
+    typed = {
+        line.author for line in ours if line.author and line not in matched and has_words(line.text)
+    }
+    pairs = [
+        (line, twin)
+        for line, twin in pairs
+        if not line.author or (line.author.owner == OUTSIDE and line.author not in typed)
+    ]
+    arrived = {twin.author for line, twin in pairs if has_words(line.text)}
+    bringers = {line.added for line, twin in pairs if twin.author in arrived}
+    for line, twin in pairs:
+        if twin.author and twin.author in arrived:
+            line.added = line.author = twin.author
+    removers = {line.text: line.removed for line in donor.fallen() if line.fate != "shelved"}
+    for line in history.fallen():
+        if line.removed and (line.removed in bringers or is_from_git(line.removed.who)):
+            line.removed = removers.get(line.text) or line.removed
 
 
-def former_heads(repository: str, since: float) -> Iterator[tuple[str, float]]:
-    """The last few commits that HEAD has been at since a time, and when it left each."""
-    reflog = git(repository, "log", "-g", "-8", "--date=unix", "--format=%H %gd", check=False)
-    left_at = time.time()
-    for commit, came_at in re.findall(r"(\w+) .*\{(\d+)\}", reflog):
-        if left_at >= since:
-            yield commit, left_at
-        left_at = int(came_at)
+class WorkingTree:
+    """One checkout's files against a commit, or for ":0" against the index."""
+
+    def __init__(
+        self, db: Store, checkout: Checkout, revision: str = "HEAD", give_up: float = math.inf
+    ) -> None:
+        self.db = db
+        self.checkout = checkout
+        self.loader = HistoryLoader(db, checkout.root, give_up=give_up)
+        head = self.loader.heads.split()[0]
+        self.commit = head if revision == "HEAD" else revision
+        self.is_for_blame = False  # then committed lines need their authors too
+
+    def entries(self, names: Collection[str]) -> dict[str, Entry]:
+        commit = "" if self.commit == UNBORN else self.commit
+        return entries_in(self.checkout.root, names, None if commit == ":0" else commit)
+
+    def files(self, names: Sequence[str]) -> Iterator[DirtyFile]:
+        entries = self.entries(names)
+        paths = [
+            self.checkout.path(name) for name in names if entries[name].mode != REPOSITORY_MODE
+        ]
+        for replay in self.loader.replays(paths):
+            self.borrow(replay.history)
+            entry = entries[self.checkout.relative(replay.path)]
+            moves = [] if entry.blob or replay.now.gone else replay.history.moves
+            for index in reversed(range(len(moves))):
+                origin = self.origin_of(moves[index])
+                if origin.blob:
+                    entry = origin
+                    moves = [self.as_deleted(moves[index]), *moves[index + 1 :]]
+                    break
+            file = DirtyFile(replay, entry, self.base_of(entry, replay.now))
+            file.moves = moves
+            yield file
+
+    def origin_of(self, move: Move) -> Entry:
+        name = self.checkout.relative(move.source)
+        blob, _ = self.loader.objects.read(f"{self.commit}:{name}")
+        return self.all_entries.get(name, Entry(name=name)) if blob else Entry(name=name)
+
+    @functools.cached_property
+    def all_entries(self) -> dict[str, Entry]:
+        return entries_in(self.checkout.root, None, None if self.commit == ":0" else self.commit)
+
+    def as_deleted(self, move: Move) -> Move:
+        """A move belongs to whoever took the old name away, as that stays so through a stash."""
+        replay = Replay(self.loader, move.source)
+        history = replay.run(with_blame(self.db, [replay.changes])[0])
+        deleter = history.lines[0].removed if history.lines else None
+        return replace(move, revision=deleter or move.revision)
+
+    def base_of(self, entry: Entry, now: Sighting) -> bytes | None:
+        """A file as git would write it, with what its filters keep git from seeing on the disk."""
+        if not entry.blob:
+            return None
+        if entry.mode == LINK_MODE:
+            return checked_out(self.checkout.root, entry)
+        base = self.loader.blob(self.commit, self.checkout.path(entry.name))
+        disk = sight_entry(now.path) if now.path in self.loader.converted else None
+        if base is None or not disk or not disk.data or is_binary(disk.data):
+            return base
+        with scratch_folder() as folder:
+            visible = ScratchGit(self.checkout, folder).round_trip(entry.name, disk.data)
+        return three_way(visible, disk.data, base) or base
+
+    @functools.cached_property
+    def siblings(self) -> list[str]:
+        roots = watched_checkouts(self.checkout.project())
+        return [root for root in roots if root != self.checkout.root]
+
+    def borrow(self, history: FileHistory) -> None:
+        name = self.checkout.relative(history.path)
+        roots = [root for root in self.siblings if has_writers(self.db, os.path.join(root, name))]
+        if not roots:
+            return
+        committed = set() if self.is_for_blame else self.loader.line_set(self.commit, history.path)
+        is_unowned = any(
+            line.added.owner == OUTSIDE and line.text not in committed
+            for line in history.standing()
+        )
+        lacks_lines = any(
+            line.removed and is_from_git(line.removed.who) and line.text in committed
+            for line in history.lines
+        )
+        for root in roots if is_unowned or lacks_lines else ():
+            loader = HistoryLoader(
+                self.db, root, root if is_there(root) else self.checkout.root, self.loader.give_up
+            )
+            path = os.path.join(root, name)
+            donor = (
+                first_of(loader.histories([path]))
+                if os.path.lexists(path)
+                else loader.history_until(path, time.time())
+            )
+            if donor:
+                borrow_authors(history, donor)
+
+    def merging(self, file: DirtyFile) -> Container[bytes]:
+        """The file's lines in the commit that a merge, rebase or cherry-pick is bringing in."""
+        others = self.loader.heads.split()[1:]
+        return self.loader.line_set(others[0], file.now.path) if others else ()
+
+
+# ---- Losses --------------------------------------------------------------------------------------
+# Changes after which uncommitted lines are in no file, commit or stash.
+
+ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
+LOGGED_BLOB = r":\d+ \d+ \w+ (\w+) ([AMT])\0([^\0]*)\0"
+AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
+
+
+class Loss(Record):
+    files: list[FileLoss]  # oldest first, and also those that have come back
+
+    @property
+    def id(self) -> str:
+        return self.files[0].id
+
+    @property
+    def revision(self) -> Revision:
+        return self.files[0].revision
+
+    def standing(self) -> list[FileLoss]:
+        """The files that are still lost. An empty one is, only along with others."""
+
+        def is_lost(file: FileLoss) -> bool:
+            return bool(file.lines) or file.is_undone
+
+        def is_empty_and_missing(file: FileLoss) -> bool:
+            return file.copy.version == digest_of("") and not os.path.lexists(file.path)
+
+        if not any(map(is_lost, self.files)):
+            return []
+        return [file for file in self.files if is_lost(file) or is_empty_and_missing(file)]
+
+    def gone(self) -> list[FileLoss]:
+        """The files that went without a copy. Only a secret or a large one is a loss by itself."""
+        gone = [file for file in self.files if file.is_gone]
+        return gone if self.standing() or any(is_never_kept(file.copy) for file in gone) else []
+
+    def outstanding(self) -> list[FileLoss]:
+        return self.standing() + self.gone()
 
 
 def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str, float]]:
     """What commits and stashes have taken in: each blob, git's letter, its file and its time."""
-    flags = "--all --reflog -200 -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
-    listed = git(repository, "log", *flags.split(), f"--since={iso(since)}", check=False)
+    git_dir = checkout_of(repository).git_dir
+    autostashes = [read_text(f"{git_dir}/{name}").strip() for name in AUTOSTASHES]
+    stashes = git(repository, "stash", "list", "--format=%H").split()
+    tips = ["--branches", "--tags", "--reflog", "HEAD", *stashes, *filter(None, autostashes)]
+    flags = "--ignore-missing -200 -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
+    listed = git(repository, "log", *flags.split(), f"--since={iso(since)}", *tips, "--")
     for second, entry in re.findall(r"\x01(\d+)([^\x01]*)", listed):
         for blob, letter, name in re.findall(LOGGED_BLOB, entry):
             yield blob, letter, name, int(second) + 1
 
 
+def substance_in(data: bytes | None) -> Counter[bytes]:
+    return substance(history_lines(data))
+
+
 class SurvivingLines:
-    """The commits, stashes and other files in which the lines of some setbacks may still be."""
+    """The commits, stashes and other files in which the lines of some losses may still be."""
 
-    def __init__(self, archive: HistoryLoader, file_losses: Sequence[FileLoss]) -> None:
-        self.archive = archive
-        self.versions: dict[str, list[tuple[float, bytes]]] = {}  # each with when git last had it
-        self.added: set[frozenset[bytes]] = set()  # the lines of other files that git has taken in
-        self.contents: dict[str, frozenset[bytes]] = {}
-        since = min(each.step.before[0].at for each in file_losses) - 1
-        self.ask_git({archive.checkout.relative(each.path) for each in file_losses}, since)
-
-    def ask_git(self, names: set[str], since: float) -> None:
-        repository = self.archive.repository
-        logged = list(recent_blobs(repository, since))
-        wanted = [(blob, name, at) for blob, _, name, at in logged if name in names]
-        for commit, at in former_heads(repository, since):
-            wanted += [(f"{commit}:{name}", name, at) for name in names if "\n" not in name]
-        contents = git_objects(repository, [spec for spec, _, _ in wanted])
-        for (_, name, at), data in zip(wanted, contents):
-            self.versions.setdefault(name, []).append((at, data or b""))
-        others = [blob for blob, letter, name, _ in logged if letter == "A" and name not in names]
-        for data in git_objects(repository, others[:200]):
-            self.added.add(frozenset(squeezed_lines(data or b"")))
+    def __init__(self, loader: HistoryLoader, since: float) -> None:
+        self.loader = loader
+        self.logged = list(recent_blobs(loader.repository, since))
+        self.lines_of_blob = functools.cache(
+            lambda blob: substance_in(loader.objects.read(blob)[1])
+        )
+        self.lines_of_file = functools.cache(
+            lambda path: substance_in(bytes_of(sight(path, KEEP_LIMIT)))
+        )
 
     @functools.cached_property
     def files(self) -> dict[str, os.stat_result]:
-        _, dirty = dirty_files(self.archive.repository)
+        _, dirty = dirty_files(self.loader.repository)
         found = {}
-        for name in dirty:
-            path = os.path.join(self.archive.repository, name)
+        for name in dirty.keys() - crowd_among(dirty):
+            path = os.path.join(self.loader.repository, name)
             with contextlib.suppress(OSError):
                 found[path] = os.stat(path)
         return found
 
-    def lines_in(self, path: str) -> frozenset[bytes]:
-        if path not in self.contents:
-            seen = sight(path, KEEP_LIMIT)
-            self.contents[path] = frozenset(squeezed_lines(seen.data if seen else b""))
-        return self.contents[path]
+    def versions_in_git(self, loss: FileLoss) -> list[str]:
+        name = self.loader.checkout.relative(loss.path)
+        return [blob for blob, _, each, at in self.logged if each == name and at >= loss.since - 1]
 
-    def has_a_copy(self, file_loss: FileLoss) -> bool:
-        step = file_loss.step
-        size = len(file_loss.copy.data)
+    def copies(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
+        """The lines of the files that may be a copy of the lost one."""
+        revision = loss.revision
         twins = [path for path, found in self.files.items() if found.st_size == size]
-        for session in step.suspects:  # it may have been moved out of git's sight
-            writes = writes_of(self.archive.db, session, step.earliest)
-            twins += [path for at, path in writes if abs(at - step.after[0].at) < 1]
-        lines = frozenset(squeezed_lines(file_loss.copy.data))
-        return lines in self.added or lines in map(self.lines_in, twins[:200])
+        for session in revision.who.suspects:  # it may have been moved out of git's sight
+            writes = writes_of(self.loader.db, session, loss.since)
+            twins += [path for at, path in writes if abs(at - revision.sighted) < 1]
+        yield from map(self.lines_of_file, twins[:200])
+        added = [
+            blob for blob, letter, _, at in self.logged if letter == "A" and at >= loss.since - 1
+        ]
+        yield from map(self.lines_of_blob, added[:200])
 
-    def has_moved(self, file_loss: FileLoss) -> bool:
-        """Whether its lines are in the files that changed along with it."""
-        began = file_loss.step.call or file_loss.step.latest - ONE_CHANGE
-        ended = file_loss.step.latest + ONE_CHANGE
-        along = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
-        moved = flatten(self.lines_in(path) for path in along[:50] if path != file_loss.path)
-        return set(moved).issuperset(file_loss.lines)
+    def moved_along(self, loss: FileLoss) -> Iterator[Counter[bytes]]:
+        """The lines of the files that changed together with the lost one, as they were then."""
+        revision = loss.revision
+        began = revision.who.call or revision.at - ONE_CHANGE
+        ended = revision.at + ONE_CHANGE
+        name = os.path.basename(loss.path)
+        around = sighted_between(
+            self.loader.db, revision.sighted - SAME_MOMENT, revision.sighted + SAME_MOMENT
+        )
+        along = [seen for seen in around if began <= seen.ctime <= ended and seen.path != loss.path]
+        along.sort(key=lambda seen: os.path.basename(seen.path) != name)
+        yield from (substance_in(read_copy(seen)) for seen in along[:50])
+        unsighted = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
+        yield from (self.lines_of_file(path) for path in unsighted[:50] if path != loss.path)
 
-    def account_for(self, file_loss: FileLoss) -> None:
-        """Take what is held elsewhere out of a setback."""
-        step = file_loss.step
-        if file_loss.is_gone:
-            name = self.archive.checkout.relative(file_loss.path)
-            is_in_git = any(
-                at >= step.before[0].at - 1 and file_loss.copy.size == len(data)
-                for at, data in self.versions.get(name, [])
+    def has_moved(self, loss: FileLoss) -> bool:
+        missing = set(substance(line.text for line in loss.lines))
+        for lines in self.moved_along(loss):
+            missing -= lines.keys()
+            if not missing:
+                return True
+        return False
+
+    def account_for(self, loss: FileLoss) -> None:
+        """Take what is held elsewhere out of a loss."""
+        if loss.is_gone:
+            twins = [found for found in self.files.values() if found.st_size == loss.copy.size]
+            is_moved = any(found.st_ctime >= loss.copy.at for found in twins)
+            is_ignored = not is_secret_file(loss.path) and ignored_files(
+                checkout_of(self.loader.repository), [loss.path]
             )
-            is_moved = any(
-                each.st_size == file_loss.copy.size and each.st_ctime >= step.before[-1].at
-                for each in self.files.values()
-            )
-            file_loss.is_gone = not is_in_git and not is_moved
+            loss.is_gone = not (is_moved or is_ignored or self.versions_in_git(loss))
             return
-        found = self.versions.get(self.archive.checkout.relative(file_loss.path), [])
-        held = [data for at, data in found if at >= step.before[0].at - 1]
-        for data in held:
-            file_loss.discount(data)
-        if file_loss.lines and (self.has_a_copy(file_loss) or self.has_moved(file_loss)):
-            file_loss.lines = Counter()
-        if not step.after[0].gone and file_loss.past.is_clean(step.after):
-            # HEAD may have moved too. The work is what set the file apart from the nearest commit.
-            nearness = functools.partial(distance, file_loss.copy.data)
-            file_loss.left = min([file_loss.left, *filter(None, held)], key=nearness)
+        data = read_copy(loss.copy)
+        if data is None:
+            loss.lines = []
+            return
+        whole = substance_in(data)
+        for blob in self.versions_in_git(loss):
+            lost = substance(line.text for line in loss.lines)
+            loss.discount(lost - (whole - self.lines_of_blob(blob)))
+        if loss.lines and (whole in self.copies(loss, len(data)) or self.has_moved(loss)):
+            loss.lines = []
 
 
-def distance(a: bytes, b: bytes) -> int:
-    """The number of lines that only one of two texts has."""
-    difference = substance(a)
-    difference.subtract(substance(b))
-    return sum(map(abs, difference.values()))
-
-
-def file_losss_in(archive: HistoryLoader, paths: Mapping[str, float]) -> list[FileLoss]:
+def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[FileLoss]:
     """What has been thrown away in some files, each since a time."""
-    file_losses: list[FileLoss] = []
-    names = list(paths)
-    for start in range(0, len(names), 200):
-        for past in archive.pasts(names[start : start + 200], whole=True):
-            since = paths[past.now.path]
-            recent = [index for index, step in enumerate(past.steps) if step.after[0].at >= since]
-            file_losses += filter(None, (file_loss_at(past, index) for index in recent))
-    suspect = [each for each in file_losses if each.is_gone or (each.lines and not each.is_undone)]
-    if suspect:
-        elsewhere = SurvivingLines(archive, suspect)
-        for file_loss in suspect:
-            elsewhere.account_for(file_loss)
-    return file_losses
+    losses = []
+    for history in loader.histories(list(paths)):
+        losses += [each for each in history.losses if each.revision.sighted >= paths[history.path]]
+    doubtful = [each for each in losses if each.is_gone or (each.lines and not each.is_undone)]
+    if doubtful:
+        surviving = SurvivingLines(loader, min(each.since for each in doubtful) - 1)
+        for loss in doubtful:
+            surviving.account_for(loss)
+    return losses
 
 
-def grouped(file_losses: Iterable[FileLoss]) -> list[Loss]:
+def grouped(files: Iterable[FileLoss]) -> list[Loss]:
     """The losses, newest first."""
     losses: list[Loss] = []
     latest: dict[tuple[object, ...], Loss] = {}
-    for file_loss in sorted(file_losses, key=lambda each: (each.step.latest, each.path)):
-        step = file_loss.step
-        cause = (*step.suspects, step.call)
+    for file in sorted(files, key=lambda each: (each.revision.at, each.path)):
+        who = file.revision.who
+        cause = (*who.suspects, who.call)
         loss = latest.get(cause)
         if not loss or (
-            not step.call and step.latest > loss.file_losses[-1].step.latest + ONE_CHANGE
+            not who.call and file.revision.at > loss.files[-1].revision.at + ONE_CHANGE
         ):
-            loss = latest[cause] = Loss(file_losses=[])
+            loss = latest[cause] = Loss(files=[])
             losses.append(loss)
-        loss.file_losses.append(file_loss)
+        loss.files.append(file)
     return losses[::-1]
 
 
@@ -8591,24 +9860,45 @@ def in_git(checkout: Checkout) -> Checkout:
     return checkout
 
 
+def loaders_for(
+    db: Store, checkout: Checkout, paths: Iterable[str]
+) -> Iterator[tuple[HistoryLoader, list[str]]]:
+    """Some files by the checkout that they are in, as far as that is one of this project's."""
+    roots = watched_checkouts(None)
+    by_root: dict[str, list[str]] = {}
+    for path in paths:
+        by_root.setdefault(root_of(path, roots), []).append(path)
+    for root in watched_checkouts(checkout.project()):
+        if root in by_root:
+            yield HistoryLoader(db, root, root if is_there(root) else checkout.root), by_root[root]
+
+
 def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> list[Loss]:
     """The losses in some files of a project, each since a time."""
-    roots = watched_checkouts(checkout.project())
-    file_losses = []
-    for root in roots:
-        own = {path: since for path, since in paths.items() if root_of(path, roots) == root}
-        file_losses += file_losss_in(
-            HistoryLoader(db, root, root if is_there(root) else checkout.root), own
-        )
-    return grouped(file_losses)
+    files = []
+    for loader, own in loaders_for(db, checkout, paths):
+        files += file_losses_in(loader, {path: paths[path] for path in own})
+    return grouped(files)
 
 
 def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
-    """All of a project's losses, and the steps that would be if their lines were not elsewhere."""
+    """All of a project's losses, and those that would be if their lines were not elsewhere."""
     paths = flatten(
         changed_under(db, root) for root in watched_checkouts(in_git(checkout).project())
     )
     return losses_among(db, checkout, dict.fromkeys(paths, time.time() - KEEP_DAYS * 86400))
+
+
+def store_histories(db: Store) -> None:
+    """Replay the files that change most, so that the Guard does not have to."""
+    by_checkout: dict[str, list[str]] = {}
+    for path in busiest_files(db):
+        checkout = checkout_of(os.path.dirname(path))
+        if checkout.git_dir and os.path.isdir(copies_of(path)):
+            by_checkout.setdefault(checkout.root, []).append(path)
+    for root, paths in by_checkout.items():
+        with contextlib.suppress(ArchieError):
+            list(HistoryLoader(db, root).histories(paths))
 
 
 class LostFile(TypedDict):
@@ -8633,26 +9923,28 @@ class LostReport(TypedDict):
     names: dict[str, str]
 
 
-def sessions_behind(steps: Iterable[Change]) -> list[str]:
-    return unique(flatten(step.suspects or [OUTSIDE] for step in steps))
+def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
+    parts = flatten(each.parts or [each] for each in revisions)
+    return unique(flatten(each.who.suspects or [OUTSIDE] for each in parts))
 
 
 def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
     files: list[LostFile] = [
         {
             "path": checkout.relative(each.path),
-            "lines": sum(each.lines.values()),
-            "authors": sessions_behind(each.authors()),
+            "lines": len(each.lines),
+            "authors": sessions_behind(each.writers()),
         }
         for each in loss.standing()
     ]
+    who = loss.revision.who
     return {
-        "id": loss.file_losses[0].id,
-        "at": iso(loss.step.latest),
-        "by": loss.step.by(""),
-        "sessions": list(loss.step.suspects),
-        "how": loss.step.how,
-        "evidence": loss.step.evidence,
+        "id": loss.id,
+        "at": iso(loss.revision.at),
+        "by": who.by(""),
+        "sessions": list(who.suspects),
+        "how": who.how,
+        "evidence": who.evidence,
         "files": sorted(files, key=lambda file: file["path"]),
         "gone": sorted(checkout.relative(each.path) for each in loss.gone()),
     }
@@ -8662,11 +9954,20 @@ def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
     return {each: label(db, each) for each in unique(sessions) if each != OUTSIDE}
 
 
+def names_behind(db: Store, revisions: Iterable[Revision]) -> dict[str, str]:
+    """Each session, with the task that it made the first of some revisions for."""
+    times: dict[str, float] = {}
+    for revision in revisions:
+        for session in revision.who.suspects:
+            times.setdefault(session, revision.at)
+    return {session: label(db, session, at) for session, at in times.items()}
+
+
 def lost(db: Store, checkout: Checkout) -> LostReport:
-    rows = [loss_row(loss, checkout) for loss in losses_of(db, checkout) if loss.stands()]
-    files = flatten(row["files"] for row in rows)
-    sessions = flatten([*(row["sessions"] for row in rows), *(file["authors"] for file in files)])
-    return {"lost": rows, "names": names_for(db, sessions)}
+    losses = list(filter(Loss.outstanding, losses_of(db, checkout)))
+    writers = flatten(file.writers() for file in flatten(map(Loss.standing, losses)))
+    names = names_behind(db, [*writers, *(loss.revision for loss in losses)])
+    return {"lost": [loss_row(loss, checkout) for loss in losses], "names": names}
 
 
 def format_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str = "") -> str:
@@ -8731,10 +10032,6 @@ def room_for_copies() -> float:
 def own_keeper() -> CopyKeeper:
     """For a command that was asked to change files. It keeps what it replaces in any case."""
     return CopyKeeper(max(room_for_copies(), KEEP_MB))
-
-
-def bytes_of(seen: Sighting | None) -> bytes | None:
-    return seen.data if seen and not seen.gone else None
 
 
 class FileWrite(Record):
@@ -8912,6 +10209,7 @@ def give_to_folders_owner(path: str) -> None:
 
 def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
     """Put what one of Archie's commands has seen or done into the ledger."""
+    note_heads(sightings)
     for start in range(0, len(sightings), LOOK_SIZE):
         event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
         spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
@@ -8940,12 +10238,12 @@ class FileWriter:
             raise RefusalError("no copy can be kept of what is there now; move that aside")
         return now
 
-    def permissions_for(self, was: Sighting, executable: bool, like: int = 0) -> int:
-        """Those that a file has, or else last had, or else that a file `like` it has."""
+    def permissions_for(self, was: Sighting, executable: bool) -> int:
+        """Those that a file has, or else last had."""
         mask = FILE_TYPE | stat.S_IXUSR
         wanted = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
         earlier = latest_with_mode(self.db, was.path, mask, wanted) or Sighting()
-        for mode in (was.mode, earlier.mode, like):
+        for mode in (was.mode, earlier.mode):
             if mode & mask == wanted:
                 return stat.S_IMODE(mode)
         plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
@@ -9076,6 +10374,13 @@ def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | No
         data = three_way(wanted.base, current, copy.data)
     if data is None or (copy.gone and data):
         raise RefusalError("it has changed in the same lines since")
+    if (
+        wanted.base is not None
+        and not is_archies
+        and has_markers(data)
+        and not has_markers(current or b"")
+    ):
+        raise RefusalError("the lost text has the conflict markers of a merge that is over")
     permissions = restored_permissions(writer, wanted, now)
     return FileWrite(was=now, data=None if copy.gone else data, permissions=permissions)
 
@@ -9100,9 +10405,9 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
         "conflicts": sorted(map(checkout.relative, reasons)),
         "reasons": {checkout.relative(path): reasons[path] for path in reasons},
     }
-    in_head = {wanted.path: substance(wanted.committed) for wanted in to_restore}
+    in_head = {wanted.path: substance_in(wanted.committed) for wanted in to_restore}
     for write in plan if not replaces_a_version else ():
-        taken_out = substance(write.was.data) - substance(write.data or b"") - in_head[write.path]
+        taken_out = substance_in(write.was.data) - substance_in(write.data) - in_head[write.path]
         if taken_out:
             name = checkout.relative(write.path)
             report.setdefault("removed", {})[name] = sum(taken_out.values())
@@ -9120,6 +10425,7 @@ class VersionRow(TypedDict):
     sessions: list[str]
     evidence: Evidence
     size: int
+    prompt: str  # that it was written for
 
 
 class VersionsReport(TypedDict):
@@ -9151,18 +10457,16 @@ def kept_path(checkout: Checkout, given: str) -> str:
     return first_of(found) or paths[0]
 
 
-def file_losss_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[FileLoss]:
+def file_losses_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[FileLoss]:
     """What a loss's id, or a path, asks for."""
     is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
     if is_id:
-        found = [
-            loss for loss in losses if any(each.id.startswith(name) for each in loss.file_losses)
-        ]
+        found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.files)]
         several = f"several losses start with {name}"
         none = f"no loss has the id {name}; `lost` lists them"
-        return the_one(found, several, lambda loss: loss.file_losses[0].id, lambda: none).open()
+        return the_one(found, several, lambda loss: loss.id, lambda: none).outstanding()
     path = kept_path(checkout, name)
-    for candidates in [*(loss.open() for loss in losses), *(loss.file_losses for loss in losses)]:
+    for candidates in [*(loss.outstanding() for loss in losses), *(loss.files for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
         if inside:
             return inside
@@ -9170,51 +10474,55 @@ def file_losss_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> l
     raise ArchieError(f"{cause}; `versions` lists what is kept of a file")
 
 
-def latest_file_losss(losses: Sequence[Loss], checkout: Checkout) -> list[FileLoss]:
+def latest_file_losses(losses: Sequence[Loss], checkout: Checkout) -> list[FileLoss]:
     """This checkout's share of the latest loss in it. That includes worktrees removed from it."""
     roots = list(filter(is_there, watched_checkouts(checkout.project())))
     for loss in losses:
-        inside = [each for each in loss.open() if root_of(each.path, roots) == checkout.root]
+        inside = [each for each in loss.outstanding() if root_of(each.path, roots) == checkout.root]
         if not all(each.is_gone for each in inside):
             return inside
     return []
 
 
-def merge_base_of(file_loss: FileLoss) -> bytes:
-    """What the lost text is compared with: the file as the loss left it, less the work that the
-    loss only brought back. So pre-commit's hidden lines stay when what it dropped is restored."""
-    past = file_loss.past
-    base = file_loss.left
-    for step in reversed(past.steps[-20:] if not restoring_sighting(file_loss.step) else ()):
-        shown = past.content(step.before)
-        hidden = past.content(step.after)
-        if shown is None or hidden is None:
-            continue
-        brought_nothing = not substance(hidden) - substance(shown) - substance(past.base.data)
-        was_a_retreat = distance(hidden, past.base.data) < distance(shown, past.base.data)
-        without = three_way(shown, base, hidden) if brought_nothing and was_a_retreat else None
-        copy = file_loss.copy.data
-        if without is not None and distance(without, copy) < distance(base, copy):
-            base = without
-    return base
+def text_left_by(loss: FileLoss, loader: HistoryLoader, lost_text: bytes) -> bytes:
+    """What is compared with the lost text, to tell the work that was lost."""
+    if loss.base or loss.left.gone:
+        return loss.base.encode("latin-1")
+    left = loader.version_among([loss.left])
+    committed = loader.blob(loader.heads_of(loss.left)[0], loss.path)
+    if loss.is_undone or (left and history_lines(left.data) != history_lines(committed)):
+        return left.data if left else committed or b""
+    # It was reverted, and HEAD may have moved too. The work is what set it apart from a commit.
+    commits = [committed, loader.blob(loader.heads_of(loss.copy)[0], loss.path)]
+    return min(
+        (each or b"" for each in commits),
+        key=lambda each: distance(lines_of(each), lines_of(lost_text)),
+    )
+
+
+def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
+    data = b"" if loss.copy.gone else read_copy(loss.copy)
+    if loss.is_gone or data is None:
+        return FileToRestore(path=loss.path, copy=loss.copy, is_gone=True)
+    return FileToRestore(
+        path=loss.path,
+        copy=replace(loss.copy, data=data),
+        base=text_left_by(loss, loader, data),
+        left=loss.left,
+        committed=loader.blob(loader.heads_of(loss.left)[0], loss.path) or b"",
+    )
 
 
 def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> list[FileToRestore]:
     losses = losses_of(db, checkout)
-    named = flatten(file_losss_named(losses, checkout, name) for name in names)
-    file_losses = unique(named) if names else latest_file_losss(losses, checkout)
-    file_losses.sort(key=lambda each: each.step.latest, reverse=True)
-    return [
-        FileToRestore(
-            copy=each.copy,
-            path=each.path,
-            base=merge_base_of(each),
-            left=each.step.after[0],
-            committed=each.past.base.data,
-            is_gone=each.is_gone,
-        )
-        for each in file_losses
-    ]
+    named = flatten(file_losses_named(losses, checkout, name) for name in names)
+    files = unique(named) if names else latest_file_losses(losses, checkout)
+    files.sort(key=lambda each: each.revision.at, reverse=True)
+    loaders = {}
+    for loader, paths in loaders_for(db, checkout, [each.path for each in files]):
+        loader.ask_for_attributes(paths)
+        loaders.update(dict.fromkeys(paths, loader))
+    return [file_to_restore(each, loaders[each.path]) for each in files]
 
 
 def version_to_restore(
@@ -9239,7 +10547,7 @@ def version_to_restore(
     data = read_copy(copy)
     if data is None:
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
-    trail = latest_sightings(db, copy.path, LONG_TRAIL)
+    trail = trail_from(db, copy.path, 0)
     looks = [seen for seen in trail if seen.version == copy.version] or [copy]
     return FileToRestore(path=copy.path, copy=replace(looks[-1], data=data))
 
@@ -9301,35 +10609,48 @@ def format_restore(report: RestoreReport) -> str:
     return joined("\n", format_outcome(report), advice)
 
 
+def loader_around(db: Store, path: str) -> HistoryLoader | None:
+    checkout = checkout_of(os.path.dirname(path))
+    return HistoryLoader(db, checkout.root) if checkout.git_dir else None
+
+
+def prompt_of(db: Store, revision: Revision) -> str:
+    return task_at(db, revision.owner, revision.at) if revision.turn else ""
+
+
 def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     path = kept_path(checkout, given)
-    if os.path.isdir(path):
-        raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
-    around = checkout_of(os.path.dirname(path))
-    pasts = HistoryLoader(db, around.root).pasts([path], whole=True) if around.git_dir else []
-    rows: dict[str, VersionRow] = {}
-    for step in flatten(past.steps for past in pasts):
-        copy = copy_among(step.after)
-        if copy:
-            rows.pop(copy.version, None)
-            rows[copy.version] = {
-                "id": copy.version,
-                "at": iso(step.latest),
-                "by": step.by(""),
-                "sessions": list(step.suspects),
-                "evidence": step.evidence,
-                "size": len(copy.data),
+    loader = loader_around(db, path)
+    history = first_of(loader.histories([path])) if loader else None
+    latest: dict[str, Revision] = {}
+    for revision in reversed(history.revisions if history else []):
+        latest.setdefault(revision.version, revision)
+    rows: list[VersionRow] = []
+    for version, revision in latest.items():
+        data = read_copy(Sighting(path=path, digest=version))
+        if data is not None:
+            row: VersionRow = {
+                "id": version,
+                "at": iso(revision.at),
+                "by": revision.who.by(""),
+                "sessions": list(revision.who.suspects),
+                "evidence": revision.who.evidence,
+                "size": len(data),
+                "prompt": prompt_of(db, revision),
             }
-    newest_first = list(rows.values())[::-1]
-    sessions = flatten(row["sessions"] for row in newest_first)
-    return {"versions": newest_first, "names": names_for(db, sessions)}
+            rows.append(row)
+    if not rows and is_folder(path):
+        raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
+    return {"versions": rows, "names": names_behind(db, latest.values())}
 
 
 def format_versions(report: VersionsReport) -> str:
     def cells(row: VersionRow) -> list[str]:
-        who = [report["names"][each] for each in row["sessions"]]
-        doer = format_doer(row["by"], who, row["evidence"])
-        return [paint(row["id"], "heading"), ago(row["at"]), count(row["size"], "byte"), doer]
+        doer = format_doer(
+            row["by"], short_names(row["sessions"], report["names"]), row["evidence"]
+        )
+        about = [ago(row["at"]), count(row["size"], "byte"), doer]
+        return [paint(row["id"], "heading"), *about, row["prompt"] and quote(row["prompt"], 60)]
 
     if "forgotten" in report:
         return f"Erased {count(report['forgotten'], 'version')}."
@@ -9340,29 +10661,12 @@ def format_versions(report: VersionsReport) -> str:
 # What has changed in a file since a session read it.
 
 
-def archive_around(db: Store, path: str) -> HistoryLoader | None:
-    checkout = checkout_of(os.path.dirname(path))
-    return HistoryLoader(db, checkout.root) if checkout.git_dir else None
-
-
-def held_by_git(archive: HistoryLoader, seen: Sighting) -> Iterator[Sighting]:
-    """The file in the commits that are likeliest to have a sighted version, cheapest first."""
-    yield from archive.bases([seen.path], "HEAD")
-    yield from archive.commits([seen.path])[0]
-    for commit, _ in former_heads(archive.repository, seen.at):
-        yield from archive.bases([seen.path], commit)
-
-
 def text_once_at(db: Store, run: Sequence[Sighting]) -> bytes | None:
     """The bytes of a run of sightings, from a copy or from git."""
-    seen = run[-1]
-    copy = None if seen.gone else copy_among(run)
-    archive = archive_around(db, seen.path)
-    if seen.gone or copy:
-        return (copy or seen).data
-    if not archive:
-        return None
-    return first_of(each.data for each in held_by_git(archive, seen) if each.same(seen))
+    if run[-1].gone:
+        return b""
+    loader = loader_around(db, run[-1].path)
+    return bytes_of(loader.version_among(run) if loader else None)
 
 
 def texts_around(db: Store, changes: Sequence[Change]) -> tuple[bytes, bytes] | None:
@@ -9427,6 +10731,8 @@ class BlameRow(TypedDict):
     evidence: Evidence
     at: str
     prompt: str
+    turn: int
+    subagent: str
     committed: bool
     text: list[str]
 
@@ -9437,39 +10743,57 @@ class BlameReport(TypedDict):
     names: dict[str, str]
 
 
-def blame_row(db: Store, step: Change, start: int, lines: Sequence[Line]) -> BlameRow:
-    is_sure = bool(step.suspects and owner_of(step))
-    return {
-        "start": start,
-        "end": start + len(lines) - 1,
-        "by": "session" if is_sure else step.by(""),
-        "sessions": list(step.suspects),
-        "evidence": step.evidence,
-        "at": iso(step.latest),
-        "prompt": task_at(db, step.suspects[0], step.latest) if is_sure else "",
-        "committed": not lines[0].added,
-        "text": [shown(line.text) for line in lines],
-    }
+def subagent_of(revision: Revision) -> str:
+    agents = revision.who.agents
+    return agents[0][1] if len(agents) == 1 else ""
 
 
 def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
     path = real_path(kept_path(checkout, given))
-    archive = archive_around(db, path)
-    if not os.path.isfile(path) or not archive:
+    around = checkout_of(os.path.dirname(path))
+    if not os.path.isfile(path) or not around.git_dir:
         raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
     report: BlameReport = {"path": checkout.relative(path), "lines": [], "names": {}}
-    if ignored_files(checkout_of(archive.repository), [path]):
+    tree = WorkingTree(db, around)
+    tree.is_for_blame = True
+    file = None if ignored_files(around, [path]) else first_of(tree.files([around.relative(path)]))
+    if not file:
         return report
-    weaves = [weave_of(past, whole=True) for past in archive.chronicles([path])]
-    lines = flatten(weave.standing() for weave in weaves if weave)
-    start = 1
-    for (step, _), group in itertools.groupby(lines, lambda line: (line.author, not line.added)):
+    uncommitted = {each.number for each in file.differences if not each.removed}
+    lines = [
+        (number, line)
+        for number, line in enumerate(file.history.standing())
+        if line.text not in (EXISTS, UNENDED)
+    ]
+    prompts: dict[tuple[str, int], str] = {}
+    for (author, is_new), group in itertools.groupby(
+        lines, lambda each: (each[1].author, each[0] in uncommitted)
+    ):
+        if not author:
+            continue
         run = list(group)
-        if step:
-            report["lines"].append(blame_row(db, step, start, run))
-        start += len(run)
+        if (author.owner, author.turn) not in prompts:
+            prompts[author.owner, author.turn] = prompt_of(db, author)
+        row: BlameRow = {
+            "start": run[0][0],
+            "end": run[-1][0],
+            "by": "session" if author.owner not in ("", OUTSIDE) else author.who.by(""),
+            "sessions": list(author.who.suspects),
+            "evidence": author.who.evidence,
+            "at": iso(author.at),
+            "prompt": prompts[author.owner, author.turn],
+            "turn": author.turn,
+            "subagent": subagent_of(author),
+            "committed": not is_new,
+            "text": [shown_line(line.text) for _, line in run],
+        }
+        report["lines"].append(row)
     report["names"] = names_for(db, flatten(row["sessions"] for row in report["lines"]))
     return report
+
+
+def shown_line(text: bytes) -> str:
+    return "(no text)" if text.startswith(OPAQUE) else printable(text.decode(errors="replace"))
 
 
 def format_blame(report: BlameReport) -> str:
@@ -9487,136 +10811,6 @@ def format_blame(report: BlameReport) -> str:
     return table(rows)
 
 
-# ---- Scratch git ---------------------------------------------------------------------------------
-# Where git turns files into blobs and patches, without a change to the repository.
-
-PLAIN_MODE = "100644"
-EXECUTABLE_MODE = "100755"
-LINK_MODE = "120000"
-CONVERTING = ("filter", "ident", "working-tree-encoding")  # attributes that change more than ends
-
-
-class Entry(Record):
-    """A file in a commit or an index. One that is not there has no blob."""
-
-    name: str
-    mode: str = ""
-    blob: str = ""
-
-    def same(self, other: Entry) -> bool:
-        return (self.mode, self.blob) == (other.mode, other.blob)
-
-
-def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
-    """Entries as `git update-index` takes them."""
-    nothing = "0" * checkout.hash_digits()
-    lines = [f"{each.mode or 0} {each.blob or nothing}\t{each.name}\0" for each in entries]
-    return os.fsencode("".join(lines))
-
-
-def entries_in(
-    root: str, names: Collection[str], commit: str | None, index: str = ""
-) -> dict[str, Entry]:
-    """Some files as a commit has them, or for None the index."""
-    listing = ("ls-files", "--stage") if commit is None else ("ls-tree", "-r", commit)
-    pathspecs = pathspecs_of(names)
-    entries = {name: Entry(name=name) for name in names}
-    for line in (
-        git_names(root, *listing, "--", *pathspecs, index=index) if commit != "" and names else ()
-    ):
-        about, _, name = line.partition("\t")
-        if name in entries:
-            words = about.split()
-            entries[name] = Entry(name=name, mode=words[0], blob=words[1 if commit is None else 2])
-    return entries
-
-
-def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, str]:
-    """For each file that has any of these attributes, the value of one."""
-    feed = os.fsencode("".join(f"{name}\0" for name in names))
-    words = os.fsdecode(run_git(root, "check-attr", "-z", "--stdin", *wanted, feed=feed)).split(
-        "\0"
-    )
-    return {name: value for name, value in zip(words[::3], words[2::3]) if value != "unspecified"}
-
-
-def read_file(path: str) -> bytes | None:
-    """A file's bytes, or where a link leads, as git has it."""
-    if os.path.islink(path):
-        return os.fsencode(os.readlink(path))
-    if not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        return file.read()
-
-
-def checked_out(root: str, entry: Entry) -> bytes | None:
-    """An entry as git would write it to the disk."""
-    if entry.mode == LINK_MODE:
-        return LINK + run_git(root, "cat-file", "blob", entry.blob)
-    return (
-        run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
-        if entry.blob
-        else None
-    )
-
-
-class ScratchGit:
-    """Runs git on a checkout. With a folder, what git stores goes there."""
-
-    def __init__(self, checkout: Checkout, folder: str = "") -> None:
-        self.checkout = checkout
-        self.folder = folder
-        self.variables = {}
-        if folder:
-            objects = json.dumps(f"{checkout.common_dir()}/objects", ensure_ascii=False)
-            self.variables["GIT_OBJECT_DIRECTORY"] = folder
-            self.variables["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = objects
-
-    def run(self, *args: str, feed: bytes = b"", index: str = "") -> bytes:
-        settings = ("-c", "core.safecrlf=false", "-c", "core.splitIndex=false")
-        root = self.checkout.root
-        return run_git(root, *settings, *args, feed=feed, index=index, variables=self.variables)
-
-    def entry(self, name: str, mode: str, data: bytes | None) -> Entry:
-        """A file as `git add` would store it, with its filters and line ends."""
-        if data is None:
-            return Entry(name=name)
-        is_link = data.startswith(LINK)
-        filters = "--no-filters" if is_link else f"--path={name}"
-        blob = self.run("hash-object", "-w", "--stdin", filters, feed=data.removeprefix(LINK))
-        return Entry(name=name, mode=LINK_MODE if is_link else mode, blob=blob.decode().strip())
-
-    def blobs_of(self, names: Sequence[str]) -> dict[str, str]:
-        """Likewise for files as they are on the disk, which git reads by itself."""
-        found: dict[str, str] = {}
-        for start in range(0, len(names), 200):
-            batch = names[start : start + 200]
-            found.update(zip(batch, self.run("hash-object", "-w", "--", *batch).decode().split()))
-        return found
-
-    def stored(self, name: str, data: bytes) -> bytes:
-        return self.run("cat-file", "blob", self.entry(name, PLAIN_MODE, data).blob)
-
-    def tree(self, entries: Iterable[Entry]) -> str:
-        index = os.path.join(self.folder, f"index-{os.urandom(4).hex()}")
-        feed = index_info((entry for entry in entries if entry.blob), self.checkout)
-        self.run("update-index", "-z", "--index-info", feed=feed, index=index)
-        return self.run("write-tree", index=index).decode().strip()
-
-    def patch(self, old: Iterable[Entry], new: Iterable[Entry]) -> str:
-        trees = self.tree(old), self.tree(new)
-        return os.fsdecode(self.run("diff-tree", "-r", "-p", "--binary", "--no-renames", *trees))
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[str]:
-    import tempfile
-
-    with tempfile.TemporaryDirectory(dir=make_home("cache")) as folder:
-        yield folder
-
-
 # ---- Session changes -----------------------------------------------------------------------------
 # One owner's part in the uncommitted changes. An owner is a session, or OUTSIDE.
 
@@ -9625,6 +10819,8 @@ class ChangesReport(TypedDict):
     session: str
     files: list[str]
     unsure: list[str]
+    elsewhere: list[str]  # other checkouts in which it has changes
+    others: list[str]  # if it has none here, those who do
     names: dict[str, str]
     patch: NotRequired[str]
     large: NotRequired[list[str]]  # files that the patch leaves out
@@ -9632,161 +10828,49 @@ class ChangesReport(TypedDict):
     note: NotRequired[str]
 
 
-def ended_like(data: bytes, model: bytes) -> bytes:
-    """A text with a line end after its last line only if `model` has one."""
-    if not model.endswith(b"\n"):
-        return data.removesuffix(b"\n").removesuffix(b"\r") if data.endswith(b"\n") else data
-    if data.endswith(b"\n"):
-        return data
-    return data + (b"\r\n" if b"\r\n" in data else b"\n")
-
-
-def composed(lines: Sequence[Line], model: bytes) -> bytes:
-    if len(lines) == 1 and is_binary(lines[0].text):
-        return lines[0].text
-    return written_like(b"" if is_binary(model) else model, [line.text for line in lines])
-
-
-def mode_step(db: Store, now: Sighting) -> Change:
-    """The step that gave a file the executable bit that it has, or took it away."""
-    trail = latest_sightings(db, now.path, LONG_TRAIL)
-    looks = [seen for seen in [*trail, now] if seen.ctime and not seen.gone]
+def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
+    """What gave a file the executable bit that it has, or took it away."""
+    looks = [
+        seen for seen in [*trail_from(tree.db, now.path, 0), now] if seen.ctime and not seen.gone
+    ]
     by_mode = itertools.groupby(looks, lambda seen: bool(seen.executable))
     flips = [next(run) for is_executable, run in by_mode if is_executable == now.executable]
     unrestored = [seen for seen in flips if seen.role != "restore"]
     first = (unrestored or flips)[-1]
-    step = Change(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
-    return with_blame(db, [[step]])[0][0]
+    transition = Transition(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
+    return tree.loader.revision_for(with_blame(tree.db, [[transition]])[0][0], now, [])
 
 
-class DirtyFile:
-    """One dirty file, and the owners of its changes."""
-
-    def __init__(self, past: FileHistory, head: Entry) -> None:
-        self.past = past
-        self.head = head
-        self.name = head.name
-        self.mode_owner: str | None = None  # if its mode has changed
-        self.weave: LineHistory | None = None
-        pending = past.pending()
-        owners = set(map(owner_of, pending))
-        if not past.now.gone and (len(owners) > 1 or any(map(brings_back, pending))):
-            self.weave = weave_of(past)
-        steps = self.weave.visible_steps() if self.weave else []
-        self.owners = set(map(owner_of, steps or pending[-1:]))  # of its bytes
-        if len(owners) > 1 and not self.weave and not past.now.gone:
-            self.owners = {""}
-        if not self.owners and not past.now.same(past.base):
-            self.owners = {OUTSIDE}
-
-    @functools.cached_property
-    def disk(self) -> bytes | None:
-        now = self.past.now
-        data = None if now.gone else self.past.content([now])
-        if data is None and not now.gone:
-            self.check_unchanged()
-            raise RefusalError(f"{one_line(self.name)} is too large to be kept; move it aside")
-        return data
-
-    def check_unchanged(self) -> None:
-        now = self.past.now
-        if not untouched(now) and not now.same(sight_entry(now.path) or Sighting()):
-            raise RefusalError(f"{one_line(self.name)} is changing; try again")
-
-    def is_wholly(self, owner: str) -> bool:
-        """Whether it is a file that an owner's commit takes as it is on the disk."""
-        now = self.past.now
-        return self.owners == {owner} and not now.gone and not stat.S_ISLNK(now.mode)
-
-    def disk_mode(self) -> str:
-        return EXECUTABLE_MODE if self.past.now.executable else PLAIN_MODE
-
-    def mode_with(self, owner: str) -> str:
-        takes_heads = self.mode_owner != owner and self.head.mode in (PLAIN_MODE, EXECUTABLE_MODE)
-        return self.head.mode if takes_heads else self.disk_mode()
-
-    def mode_without(self, owner: str) -> str:
-        takes_heads = self.mode_owner == owner or not stat.S_ISREG(self.past.now.mode)
-        return self.head.mode if takes_heads else self.disk_mode()
-
-    def mover(self) -> str | None:
-        """Who brought the file to this path, if others have lines in it. Those go with the move."""
-        moves = filter(is_a_move, self.past.pending())
-        is_shared = not self.head.blob and len(self.owners) > 1
-        return first_of(map(owner_of, moves)) if is_shared else None
-
-    def entanglement(self, owner: str, as_later: bool) -> tuple[int, str] | None:
-        """A line at which this owner and another have built on each other, and that other.
-
-        It is line 0 where one has renamed the file, and the other has lines in it.
-        """
-        if not self.weave:
-            return None
-        mover = self.mover()
-        if mover is not None and (mover != owner) == as_later:
-            return 0, mover if as_later else min(self.owners - {owner})
-        number = 1
-        for line in self.weave.lines:
-            if line.added and line.removed and line.rewritten:
-                earlier, later = owner_of(line.added), owner_of(line.removed)
-                if earlier != later and owner == (later if as_later else earlier):
-                    return number, earlier if as_later else later
-            number += not line.removed
-        return None
-
-    def with_only(self, owner: str, staged: Container[Change] = ()) -> bytes | None:
-        """HEAD's file with this owner's changes, and those of some other steps."""
-        if owner not in self.owners:
-            return self.past.base.data
-        if not self.weave or self.owners == {owner}:
-            return self.disk
-        applied = {step for step in self.weave.steps() if owner_of(step) == owner or step in staged}
-        lines = self.weave.after(applied, keeping=staged)
-        data = composed(lines, self.past.base.data or self.disk or b"")
-        ends_the_file = lines and lines[-1].added and lines[-1:] == self.weave.standing()[-1:]
-        return ended_like(data, self.disk or b"") if ends_the_file else data
-
-    def without(self, owner: str, root: str) -> bytes | None:
-        """The file on the disk without this owner's changes."""
-        heads = checked_out(root, self.head)
-        if owner not in self.owners:
-            return self.disk
-        if self.past.now.gone:
-            last = copy_among(self.past.steps[-1].before) if self.past.steps else None
-            before = DirtyFile(self.past.before(-1), self.head) if last else None
-            return before.without(owner, root) if before and before.owners else heads
-        if not self.weave:
-            return heads
-        lines = [line for line in self.weave.lines if line.outlives(owner)]
-        if [line.text for line in lines] == lines_of(heads or b""):
-            return heads
-        data = composed(lines, self.disk or b"")
-        has_a_new_end = lines[-1:] != self.weave.standing()[-1:]
-        if heads and lines and has_a_new_end and not lines[-1].added:
-            return ended_like(data, heads)
-        return data
-
-    def would_unstage(self, owner: str, staged: bytes) -> bool:
-        """Whether the index has lines that are nowhere else, and that this owner never handled."""
-        own = [step for step in self.past.pending() if owner_of(step) == owner]
-        handled = [self.past.content(run) for step in own for run in (step.before, step.after)]
-        texts = [*handled, self.past.base.data, self.disk, self.to_stage(owner, staged)]
-        return bool(set(lines_of(staged)).difference(*(lines_of(each or b"") for each in texts)))
-
-    def to_stage(self, owner: str, staged: bytes) -> bytes | None:
-        """What the index is to hold after this owner's commit, so that others' stay staged."""
-        if not self.weave or self.owners == {owner}:
-            return self.with_only(owner) if owner in self.owners else staged
-        found = self.weave.applied_in(lines_of(staged))
-        if found:
-            steps, _ = found
-            return self.with_only(owner, steps)
-        own = self.with_only(owner) or b""
-        return three_way(self.past.base.data, staged, own) or own
+def mode_on_disk(file: DirtyFile) -> str:
+    return EXECUTABLE_MODE if file.now.executable else PLAIN_MODE
 
 
-def is_a_move(step: Change) -> bool:
-    return step.before[-1].gone and bool(renamed_from(step) or step.how in ("mv", "git mv"))
+def has_another_mode(file: DirtyFile) -> bool:
+    is_a_file_in_both = file.entry.mode in (PLAIN_MODE, EXECUTABLE_MODE) and stat.S_ISREG(
+        file.now.mode
+    )
+    return is_a_file_in_both and file.entry.mode != mode_on_disk(file)
+
+
+def all_revisions(file: DirtyFile) -> list[Revision]:
+    """Those of its lines, its mode and its name, and those that only deleted uncommitted lines."""
+    others = [file.mode_change, *(move.revision for move in file.moves)]
+    if not file.now.gone:
+        others += [each.removed for each in file.differences if each.is_withdrawn()]
+    return unique([*file.revisions(), *filter(None, others)])
+
+
+def is_vacant(path: str) -> bool:
+    seen = sight_entry(path)
+    return bool(seen and seen.gone)
+
+
+class PlannedEntry(Record):
+    """One file of a commit or a patch."""
+
+    file: DirtyFile
+    old: Entry
+    new: Entry
 
 
 class SessionChanges:
@@ -9796,6 +10880,7 @@ class SessionChanges:
         self.db = db
         self.checkout = in_git(checkout)
         self.owner = owner
+        self.paths = paths
         self.head, dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
         for given in paths:
             path = os.path.normpath(checkout.path(given))
@@ -9804,13 +10889,24 @@ class SessionChanges:
                 raise ArchieError(f"there is no {quote(given)} in {checkout.root}; check that path")
         anothers = crowd_among(dirty) if owner != OUTSIDE else set()
         anothers -= self.perhaps_written(anothers)
-        wanted = dirty.keys() - anothers
-        heads = entries_in(checkout.root, wanted, self.head)
-        settled = [name for name in wanted if "U" not in dirty[name] and dirty[name] != "AA"]
-        names = [name for name in settled if self.is_plain(heads[name])]
-        files = self.dirty_files_for([heads[name] for name in sorted(names)])
-        self.files = [each for each in files if owner in (*each.owners, each.mode_owner)]
-        self.unsure = [each.name for each in files if self.is_in_doubt(each)]
+        settled = [name for name in dirty if "U" not in dirty[name] and dirty[name] != "AA"]
+        self.tree = WorkingTree(db, checkout)
+        self.everyones = list(self.tree.files(sorted(set(settled) - anothers)))
+        changed_modes = list(filter(has_another_mode, self.everyones))
+        if changed_modes and git_setting(checkout.root, "core.fileMode", "--bool") != "false":
+            for file in changed_modes:
+                file.mode_change = mode_change_of(self.tree, file.now)
+        self.files = [
+            file for file in self.everyones if any(map(self.selects, all_revisions(file)))
+        ]
+        self.unsure = [
+            file.name
+            for file in self.everyones
+            if any(not each.owner for each in all_revisions(file))
+        ]
+
+    def selects(self, revision: Revision) -> bool:
+        return revision.owner == self.owner
 
     def pathspec(self, given: str) -> str:
         path = os.path.normpath(self.checkout.path(given))
@@ -9846,117 +10942,225 @@ class SessionChanges:
             )
         return found
 
-    def is_plain(self, entry: Entry) -> bool:
-        """Whether it is a file or a link, and no other repository."""
-        is_repository = entry.name.endswith("/") or entry.mode == "160000"
-        return not is_repository
-
-    def is_in_doubt(self, file: DirtyFile) -> bool:
-        """Whether it has changes that may be this owner's, or anyone's."""
-        return "" in (*file.owners, file.mode_owner)
-
-    def dirty_files_for(self, heads: Sequence[Entry]) -> list[DirtyFile]:
-        root = self.checkout.root
-        archive = HistoryLoader(self.db, root)
-        by_path = {self.checkout.path(entry.name): entry for entry in heads}
-        converted = attributes_of(root, [entry.name for entry in heads], *CONVERTING)
-        trusts_modes = git_setting(root, "core.fileMode", "--bool") != "false"
-        bases = archive.bases(list(by_path), self.head or "HEAD")
-        for index, entry in enumerate(heads):
-            if entry.mode == LINK_MODE or (entry.blob and entry.name in converted):
-                bases[index] = as_committed_at(bases[index].path, checked_out(root, entry), 0)
-        pasts = archive.blamed(map(archive.recent, bases))
-        files = [DirtyFile(past, by_path[past.now.path]) for past in pasts]
-        for file in files:
-            now = file.past.now
-            has_a_link = file.head.mode == LINK_MODE or stat.S_ISLNK(now.mode)
-            is_in_both = file.head.blob and not now.gone and not has_a_link
-            if trusts_modes and is_in_both and file.head.mode != file.disk_mode():
-                file.mode_owner = owner_of(mode_step(self.db, file.past.now))
-        return files
+    def name_of(self, revision: Revision) -> str:
+        is_known = revision.owner not in ("", OUTSIDE)
+        return label(self.db, revision.owner, revision.at) if is_known else "no known agent"
 
     def check_apart(self, as_later: bool) -> None:
         """Refuse where the owner's changes cannot be committed, or undone, without another's."""
         for file in self.files:
-            found = file.entanglement(self.owner, as_later)
+            other = self.tied_by_a_move(file, as_later)
+            if other:
+                cause = f"{one_line(file.name)} ties a rename to changes by {self.name_of(other)}"
+                raise RefusalError(f"{cause}; {'commit' if as_later else 'undo'} those first")
+            found = file.entanglement(self.selects, as_later)
             if not found:
                 continue
-            line, other = found
-            who = label(self.db, other) if other not in ("", OUTSIDE) else "no known agent"
-            if not line:
-                cause = f"{one_line(file.name)} ties a rename to changes by {who}"
-                raise RefusalError(f"{cause}; {'commit' if as_later else 'undo'} those first")
-            place = f"{one_line(file.name)}:{line}"
+            place = f"{one_line(file.name)}:{found[0]}"
+            who = self.name_of(found[1])
             if as_later:
                 cause = f"{place} builds on an uncommitted change by {who}"
                 raise RefusalError(f"{cause}; commit that first, or both together with git")
             raise RefusalError(f"{place} has since been changed by {who}; undo that first")
 
-    def entries(
-        self, scratch_git: ScratchGit, files: Sequence[DirtyFile]
-    ) -> list[tuple[DirtyFile, Entry]]:
+    def tied_by_a_move(self, file: DirtyFile, as_later: bool) -> Revision | None:
+        if not file.moves or not file.entry.blob:
+            return None
+        first = file.moves[0].revision
+        if as_later:
+            return (
+                first
+                if not self.selects(first) and any(map(self.selects, file.revisions()))
+                else None
+            )
+        if not self.selects(first):
+            return None
+        is_taken = not is_vacant(file.moves[0].source)
+        others = all_revisions(file) if is_taken else [move.revision for move in file.moves]
+        return first_of(each for each in others if not self.selects(each))
+
+    def is_whole(self, file: DirtyFile) -> bool:
+        """Whether a commit takes a file as it is on the disk."""
+        revisions = file.revisions()
+        return stat.S_ISREG(file.now.mode) and bool(revisions) and all(map(self.selects, revisions))
+
+    def has_mode_of(self, file: DirtyFile) -> bool:
+        return bool(file.mode_change and self.selects(file.mode_change))
+
+    def old_entry(self, file: DirtyFile) -> Entry:
+        """Changes to a file that someone else has moved apply to it under its old name."""
+        is_moved_by_another = file.moves and not self.selects(file.moves[0].revision)
+        is_in_place = not file.moves or (is_moved_by_another and is_vacant(file.moves[0].source))
+        return file.entry if is_in_place and file.entry.blob else Entry(name=file.name)
+
+    def entries(self, scratch_git: ScratchGit, files: Sequence[DirtyFile]) -> list[PlannedEntry]:
         """Those of its files that a commit of these changes alters, as it leaves them."""
-        whole = scratch_git.blobs_of([file.name for file in files if file.is_wholly(self.owner)])
+        whole = scratch_git.blobs_of([file.name for file in files if self.is_whole(file)])
         found = []
         for file in files:
-            entry = replace(file.head, mode=file.mode_with(self.owner))
+            old = self.old_entry(file)
+            keeps_mode = file.entry.mode in (PLAIN_MODE, EXECUTABLE_MODE) and not self.has_mode_of(
+                file
+            )
+            mode = file.entry.mode if keeps_mode else mode_on_disk(file)
             if file.name in whole:
                 file.check_unchanged()
-                entry.blob = whole[file.name]
-            elif self.owner in file.owners:
-                entry = scratch_git.entry(file.name, entry.mode, file.with_only(self.owner))
-            if not entry.same(file.head):
-                found.append((file, entry))
+                new = replace(old, mode=mode, blob=whole[file.name])
+            elif any(map(self.selects, file.revisions())):
+                new = scratch_git.entry(old.name, mode, file.with_only(self.selects))
+            else:
+                new = replace(old, mode=mode) if self.has_mode_of(file) and old.blob else old
+            if not new.same(old):
+                found.append(PlannedEntry(file=file, old=old, new=new))
         return found
 
-    def report(self, files: Iterable[DirtyFile]) -> ChangesReport:
-        return {
+    def to_stage(self, file: DirtyFile, staged: bytes | None) -> bytes | None:
+        """What the index is to hold after these changes' commit, so that others' stay staged."""
+        withdrawn = [each for each in file.differences if each.is_withdrawn()]
+        theirs = {each.text for each in withdrawn if each.added and not self.selects(each.added)}
+        beyond = file.against(staged)
+        beyond.differences = [
+            each for each in beyond.differences if each.added or each.text not in theirs
+        ]
+        return beyond.with_only(self.selects)
+
+    def elsewhere(self) -> list[str]:
+        """The other worktrees, submodules and repositories in which the owner has changes."""
+        session = session_by_id(self.db, self.owner)
+        if not session or (self.paths and self.files):
+            return []
+        folders = {os.path.dirname(path) for path in written_by(self.db, self.owner)}
+        roots = {*session.roots(), *(checkout_of(folder).root for folder in folders)}
+        if not self.files:  # its scripts may have been anywhere
+            roots.update(watched_checkouts(self.checkout.project()))
+            roots.update(
+                root for root in watched_checkouts(None) if within(root, self.checkout.root)
+            )
+        others = [
+            checkout_of(root) for root in sorted(roots - {self.checkout.root}) if is_there(root)
+        ]
+        return [
+            each.root for each in others if SessionChanges(self.db, each, self.owner, ()).shown()
+        ]
+
+    def shown(self) -> list[DirtyFile]:
+        """The files in which git sees its changes."""
+        return [
+            file
+            for file in self.files
+            if any(map(self.selects, file.revisions())) or self.has_mode_of(file)
+        ]
+
+    def report(self, names: Iterable[str]) -> ChangesReport:
+        report: ChangesReport = {
             "session": self.owner,
-            "files": sorted(file.name for file in files),
+            "files": sorted(set(names)),
             "unsure": self.unsure,
-            "names": names_for(self.db, [self.owner]),
+            "elsewhere": self.elsewhere(),
+            "others": [],
+            "names": {},
         }
+        if not report["files"]:
+            owners = (each.owner for each in flatten(file.revisions() for file in self.everyones))
+            report["others"] = [each for each in unique(owners) if each not in ("", self.owner)]
+        report["names"] = names_for(self.db, [self.owner, *report["others"]])
+        return report
 
 
 def diff(changes: SessionChanges) -> ChangesReport:
-    large = [file for file in changes.files if file.past.now.size > HASH_LIMIT]
+    large = [file for file in changes.shown() if file.now.size > HASH_LIMIT]
     with scratch_folder() as folder:
         scratch_git = ScratchGit(changes.checkout, folder)
-        changed = changes.entries(
+        planned = changes.entries(
             scratch_git, [each for each in changes.files if each not in large]
         )
-        patch = scratch_git.patch([file.head for file, _ in changed], [new for _, new in changed])
-    report = changes.report([*(file for file, _ in changed), *large])
+        patch = scratch_git.patch([each.old for each in planned], [each.new for each in planned])
+    report = changes.report(file.name for file in [*(each.file for each in planned), *large])
     report["patch"] = patch
     report["large"] = [file.name for file in large]
     return report
 
 
-def format_owner(report: ChangesReport) -> str:
-    return report["names"].get(report["session"], "a person or an unknown program")
+def has_changes_elsewhere(report: ChangesReport) -> bool:
+    return bool(report["elsewhere"])
 
 
-def format_unsure(names: Sequence[str]) -> str:
-    files = format_files(names)
-    return f"Left out, as it is not known who made them: changes in {files}." if names else ""
+def format_owner(report: ChangesReport, owner: str = "") -> str:
+    return report["names"].get(owner or report["session"], "a person or an unknown program")
+
+
+def format_remarks(report: ChangesReport) -> str:
+    """What a report of changes leaves out."""
+    unsure = format_files(report["unsure"])
+    places = some(list(map(tilde, report["elsewhere"])))
+    more = "also has" if report["files"] else "has its"
+    return joined(
+        "\n",
+        unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
+        places and f"It {more} uncommitted changes in {places}; run this there.",
+    )
+
+
+def format_no_changes(report: ChangesReport, result: str = "") -> str:
+    nothing = "Nothing in this checkout is" if report["elsewhere"] else "No uncommitted changes"
+    others = some([format_owner(report, owner) for owner in report["others"]])
+    return joined(
+        "\n",
+        f"{nothing} by {format_owner(report)}{result}.",
+        format_remarks(report),
+        others and f"There are some here by {others}.",
+    )
 
 
 def format_changes(report: ChangesReport) -> str:
     """Off a terminal, the patch is exact. `git apply` passes over the lines before it."""
     if not report["files"]:
-        return joined(
-            "\n",
-            f"No uncommitted changes by {format_owner(report)}.",
-            format_unsure(report["unsure"]),
-        )
+        return format_no_changes(report)
     head = paint(f"Uncommitted changes by {format_owner(report)}", "commit")
     patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
     large = format_files(report["large"])
     too_large = large and f"Not shown, being over {HASH_LIMIT >> 20} MB: {large}."
-    return joined("\n", head, format_unsure(report["unsure"]), too_large, patch.removesuffix("\n"))
+    return joined("\n", head, format_remarks(report), too_large, patch.removesuffix("\n"))
 
 
 # ---- Undoing -------------------------------------------------------------------------------------
+
+
+def as_planned_from(writer: FileWriter, expected: Sighting) -> Sighting:
+    """A file on the disk, which must be the one that its owners were worked out from."""
+    try:
+        now = writer.look(expected.path)
+        if not now.same(expected):
+            raise RefusalError("it is changing; try again")
+    except RefusalError as error:
+        name = one_line(writer.checkout.relative(expected.path))
+        raise RefusalError(f"nothing was undone; {name}: {error}") from None
+    return now
+
+
+def path_without(changes: SessionChanges, file: DirtyFile) -> str:
+    """Where a file is once the selected moves have been taken back."""
+    taken_back = list(
+        itertools.takewhile(lambda move: changes.selects(move.revision), reversed(file.moves))
+    )
+    return taken_back[-1].source if taken_back else file.now.path
+
+
+def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> list[FileWrite]:
+    now = as_planned_from(writer, file.now)
+    data = file.without(changes.selects)
+    if data is file.base and not file.is_converted:  # with the line ends that git gives it
+        data = checked_out(changes.checkout.root, file.entry)
+    takes_heads_mode = file.entry.blob and (changes.has_mode_of(file) or not stat.S_ISREG(now.mode))
+    is_executable = file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else now.executable
+    write = FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
+    path = path_without(changes, file)
+    if path == now.path:
+        return [write]
+    removal = replace(write, data=None)
+    if not is_vacant(path):  # what is there now is a file with changes of its own
+        return [removal] if file.entry.blob else [write]
+    return [removal, replace(write, was=writer.look(path))]
 
 
 def undo(changes: SessionChanges, session: str) -> ChangesReport:
@@ -9965,38 +11169,20 @@ def undo(changes: SessionChanges, session: str) -> ChangesReport:
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper)
-        found = {file: as_planned_from(writer, file) for file in changes.files}
-        modes = {now.data: now.mode for now in found.values()}  # of what may only have been moved
-        writes = {}
-        for file, now in found.items():
-            data = file.without(changes.owner, checkout.root)
-            is_executable = file.mode_without(changes.owner) == EXECUTABLE_MODE
-            permissions = writer.permissions_for(now, is_executable, modes.get(data or b"", 0))
-            write = FileWrite(was=now, data=data, permissions=permissions)
-            if changes_anything(write):
-                writes[file] = write
-        for path, reason in obstacles_to(list(writes.values()), checkout).items():
+        moved_last = sorted(changes.files, key=lambda file: bool(file.moves))
+        planned = flatten(undoing_of(changes, file, writer) for file in moved_last)
+        writes = list(filter(changes_anything, {write.path: write for write in planned}.values()))
+        for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
-        writer.write(list(writes.values()), is_a_loss=True)
-    return changes.report(writes)
-
-
-def as_planned_from(writer: FileWriter, file: DirtyFile) -> Sighting:
-    """A file on the disk, which must be the one that its owners were worked out from."""
-    try:
-        now = writer.look(file.past.now.path)
-        if not now.same(file.past.now):
-            raise RefusalError("it is changing; try again")
-    except RefusalError as error:
-        raise RefusalError(f"nothing was undone; {one_line(file.name)}: {error}") from None
-    return now
+        writer.write(writes, is_a_loss=True)
+    return changes.report(checkout.relative(write.path) for write in writes)
 
 
 def format_undo(report: ChangesReport) -> str:
-    files = format_files(report["files"])
-    done = f"Undid the changes by {format_owner(report)} in {files}. A restore brings them back."
-    nothing = f"No uncommitted changes by {format_owner(report)}."
-    return joined("\n", done if files else nothing, format_unsure(report["unsure"]))
+    if not report["files"]:
+        return format_no_changes(report)
+    done = f"Undid the changes by {format_owner(report)} in {format_files(report['files'])}."
+    return joined("\n", f"{done} A restore brings them back.", format_remarks(report))
 
 
 # ---- Commit hooks --------------------------------------------------------------------------------
@@ -10056,11 +11242,6 @@ def differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, byte
         found.update(("-", line) for line in before[hunk.old])
         found.update(("+", line) for line in after[hunk.new])
     return found
-
-
-def is_same_text(a: bytes | None, b: bytes | None) -> bool:
-    """Whether two files differ at most in their layout."""
-    return a == b if a is None or b is None else without_layout(a) == without_layout(b)
 
 
 def leaves_out_the_rest(
@@ -10202,10 +11383,6 @@ COMMIT_ATTEMPTS = 3
 MESSAGE_SIZE = 100_000
 
 
-def commit_at(root: str, revision: str) -> str:
-    return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
-
-
 def check_unhindered(checkout: Checkout) -> None:
     for name, what in UNFINISHED.items():
         if os.path.exists(os.path.join(checkout.git_dir, name)):
@@ -10260,8 +11437,7 @@ class CommitAttempt:
         self.message = os.path.join(folder, "COMMIT_EDITMSG")
         self.scratch_git = ScratchGit(changes.checkout)
         self.planned = {
-            file.name: (file, entry)
-            for file, entry in changes.entries(self.scratch_git, changes.files)
+            each.new.name: each for each in changes.entries(self.scratch_git, changes.files)
         }
         self.hooks = CommitHooks(self.root, folder)
         self.by_hooks: dict[str, Entry] = {}  # the entries that they have changed
@@ -10274,7 +11450,7 @@ class CommitAttempt:
         """Make the commit, unless HEAD moves meanwhile."""
         self.check_index()
         self.prepare(message)
-        entries = [entry for _, entry in self.planned.values()]
+        entries = [each.new for each in self.planned.values()]
         watch = (
             FilesUnderHooks(writer, self.changes.head, entries) if self.hooks.installed else None
         )
@@ -10289,12 +11465,11 @@ class CommitAttempt:
             self.commit = run_to_the_end(lambda: self.move_branch(commit))
 
     def check_index(self) -> None:
-        staged = entries_in(self.root, self.planned, None)
-        for name, (file, _) in self.planned.items():
-            entry = staged[name]
-            if entry.same(file.head):
-                continue
-            if file.would_unstage(self.changes.owner, checked_out(self.root, entry) or b""):
+        """Lines that only the index has ever held cannot be told from the selected ones."""
+        for name, entry in entries_in(self.root, self.planned, None).items():
+            planned = self.planned[name]
+            staged = [] if entry.same(planned.old) else history_lines(checked_out(self.root, entry))
+            if not planned.file.history.explains(set(staged).difference(planned.file.base_lines)):
                 cause = f"{one_line(name)} has staged lines that are not on the disk"
                 raise RefusalError(
                     f"{cause}, and are someone else's; commit or unstage those first"
@@ -10305,7 +11480,7 @@ class CommitAttempt:
         copy_index(self.checkout, self.index)
         start = ("--reset", self.changes.head) if self.changes.head else ("--empty",)
         self.scratch_git.run("read-tree", *start, index=self.index)
-        stage_in(self.index, self.checkout, (entry for _, entry in self.planned.values()))
+        stage_in(self.index, self.checkout, (each.new for each in self.planned.values()))
         self.tree = self.planned_tree = self.write_tree()
 
     def write_tree(self) -> str:
@@ -10355,12 +11530,10 @@ class CommitAttempt:
 
     def is_unstaged(self, entry: Entry) -> bool:
         """Whether a hook has taken a file's selected changes out, and not by formatting it."""
-        if entry.name not in self.planned:
+        planned = self.planned.get(entry.name)
+        if not planned or not entry.same(planned.old):
             return False
-        file, planned = self.planned[entry.name]
-        return entry.same(file.head) and not is_same_text(
-            checked_out(self.root, planned), checked_out(self.root, entry)
-        )
+        return not is_same_text(checked_out(self.root, planned.new), checked_out(self.root, entry))
 
     def follow_commit_of_hook(self, head: str) -> bool:
         """If a hook has committed Archie's index, the real one would now undo that commit."""
@@ -10430,8 +11603,8 @@ class CommitAttempt:
             return made
         if made.name not in self.planned:
             return staged
-        file, planned = self.planned[made.name]
-        data = file.to_stage(self.changes.owner, checked_out(self.root, staged) or b"")
+        planned = self.planned[made.name].new
+        data = self.changes.to_stage(self.planned[made.name].file, checked_out(self.root, staged))
         if not made.same(planned):
             texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
             data = three_way(texts[0], texts[1], data or b"")
@@ -10456,9 +11629,8 @@ class CommitAttempt:
         self.notes.append(capitalised(one_line(failure, 800)))
 
     def report(self) -> ChangesReport:
-        report = self.changes.report([])
+        report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
         report["commit"] = self.commit or None
-        report["files"] = changed_between(self.root, self.changes.head, self.commit)
         report["note"] = joined(" ", *self.notes)
         return report
 
@@ -10522,12 +11694,12 @@ def note_commit(owner: str, commit: str) -> None:
 
 
 def format_commit(report: ChangesReport) -> str:
-    done = f"No uncommitted changes by {format_owner(report)}, so no commit was made."
-    if report["commit"]:
-        commit = paint(report["commit"][:10], "commit")
-        files = format_files(report["files"])
-        done = f"Committed {commit}, with the changes by {format_owner(report)} in {files}."
-    return joined("\n", done, report["note"], format_unsure(report["unsure"]))
+    if not report["commit"]:
+        return format_no_changes(report, ", so no commit was made")
+    commit = paint(report["commit"][:10], "commit")
+    files = format_files(report["files"])
+    done = f"Committed {commit}, with the changes by {format_owner(report)} in {files}."
+    return joined("\n", done, report["note"], format_remarks(report))
 
 
 # ---- Conflicts -----------------------------------------------------------------------------------
@@ -10833,15 +12005,19 @@ class TrialMerge:
                 yield MergeConflict(name=place, kind="add/add")
 
 
-def sessions_at(db: Store, paths: Sequence[str]) -> list[str]:
-    """The sessions that wrote some files, in each one's latest uncommitted stretch."""
-    sessions = []
-    for path in paths:
-        archive = archive_around(db, path)
-        for past in archive.pasts([path]) if archive else ():
-            steps = past.pending() or past.steps[-1:]
-            sessions += flatten(step.suspects for step in steps if not is_from_git(step))
-    return unique(sessions)
+def sessions_at(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]:
+    """The sessions that wrote some lines of a file; or else its uncommitted ones, or it last."""
+    checkout = checkout_of(os.path.dirname(path))
+    file = first_of(WorkingTree(db, checkout).files([checkout.relative(path)]))
+    if not file:
+        return []
+    lines = [
+        line for line in file.history.standing() if line.text in texts and has_words(line.text)
+    ]
+    authors = (
+        [line.author for line in lines if line.author] or file.work() or file.history.revisions[-1:]
+    )
+    return unique(flatten(each.who.suspects for each in authors if not is_from_git(each.who)))
 
 
 def first_lines(data: bytes) -> str:
@@ -10857,20 +12033,21 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
     trees.sort(key=lambda tree: tree.root != checkout.root)
     with ThreadPoolExecutor(4) as pool:  # each waits for `git status`
         sides = list(pool.map(MergeSide, trees if len(trees) > 1 else []))
-    authors = functools.cache(lambda path: sessions_at(db, [path]))
+    authors = functools.cache(functools.partial(sessions_at, db))
     rows: list[ConflictRow] = []
     for pair in itertools.combinations(sides, 2):
         base = merge_base(checkout.common_dir(), *sorted(side.tree.head for side in pair))
         conflicts = TrialMerge(*pair, base).conflicts() if base else ()
         for conflict in {conflict.name: conflict for conflict in conflicts}.values():
             paths = [os.path.join(side.tree.root, conflict.name) for side in pair]
+            texts = [tuple(lines_of(side)) for side in (conflict.ours, conflict.theirs)]
             row: ConflictRow = {
                 "path": conflict.name,
                 "kind": conflict.kind,
                 "line": conflict.line,
                 "checkouts": [side.tree.root for side in pair],
                 "branches": [side.tree.branch or "detached HEAD" for side in pair],
-                "sessions": unique(flatten(map(authors, paths))),
+                "sessions": unique(flatten(map(authors, paths, texts))),
             }
             if with_sides:
                 row["sides"] = [first_lines(conflict.ours), first_lines(conflict.theirs)]
@@ -10933,11 +12110,11 @@ class Turn(Record):
     prompt: str = ""
     events: list[Event]
 
-    def has(self, step: Change) -> bool:
-        return owner_of(step) == self.session.id and self.spans(step)
+    def has(self, revision: Revision) -> bool:
+        return revision.owner == self.session.id and self.spans(revision)
 
-    def spans(self, step: Change) -> bool:
-        return self.started <= step.latest + CLOCK_TICK < self.until
+    def spans(self, revision: Revision) -> bool:
+        return self.started <= revision.at + CLOCK_TICK < self.until
 
     def commits(self) -> list[str]:
         """Those that git announced, and the last of each call, which is known in full."""
@@ -10975,27 +12152,18 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
-def turn_file(past: FileHistory, turn: Turn, name: str) -> TurnFile | None:
-    """What a turn did to a file. Its steps that follow each other count as one."""
-    row: TurnFile = {"path": name, "added": 0, "removed": 0}
-    is_touched = False
-    for is_own, group in itertools.groupby(past.steps, turn.has):
-        steps = list(group)
-        if not is_own or steps[0].before[-1].same(steps[-1].after[-1]):
-            continue
-        is_touched = True
-        old = past.start_of(steps[0])
-        new = past.content(steps[-1].after)
-        if old is None or new is None:
-            continue
-        for hunk in hunks_between(lines_of(old), lines_of(new)):
-            row["added"] += hunk.new.stop - hunk.new.start
-            row["removed"] += hunk.old.stop - hunk.old.start
-    return row if is_touched else None
+def turn_file(revisions: Sequence[Revision], before: str, name: str) -> TurnFile | None:
+    """What a turn's revisions did to a file whose version had been `before`."""
+    row: TurnFile = {
+        "path": name,
+        "added": sum(each.added for each in revisions),
+        "removed": sum(each.removed for each in revisions),
+    }
+    return row if revisions[-1].version != before or not before else None
 
 
 def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> TurnRow:
-    own = [loss for loss in losses if turn.session.id in loss.step.suspects]
+    own = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
     return {
         "session": turn.session.id,
         "started": iso(turn.started),
@@ -11005,7 +12173,7 @@ def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> T
         "commits": turn.commits(),
         "failed": sum(event.failed for event in turn.events),
         "denied": sum(event.kind == "deny" for event in turn.events),
-        "lost": [loss.file_losses[0].id for loss in own if turn.spans(loss.step)],
+        "lost": [loss.id for loss in own if turn.spans(loss.revision)],
     }
 
 
@@ -11013,17 +12181,26 @@ def files_of_turns(
     db: Store, checkout: Checkout, turns: Sequence[Turn]
 ) -> dict[Turn, list[TurnFile]]:
     files: dict[Turn, list[TurnFile]] = {turn: [] for turn in turns}
-    roots = watched_checkouts(checkout.project())
-    paths = sighted_since(db, min(turn.started for turn in turns))
-    for root in roots:
-        repository = root if is_there(root) else checkout.root
-        own = [path for path in paths if root_of(path, roots) == root]
-        own = sorted(set(own) - ignored_files(checkout_of(repository), own))
-        for past in HistoryLoader(db, root, repository).chronicles(own):
-            owners = set(map(owner_of, past.steps))
-            name = Checkout(root=root).relative(past.now.path)
-            for turn in filter(lambda turn: turn.session.id in owners, turns):
-                files[turn] += filter(None, [turn_file(past, turn, name)])
+    starts = [turn.started for turn in turns]
+
+    def turn_of(revision: Revision) -> Turn | None:
+        begun = bisect.bisect(starts, revision.at + CLOCK_TICK) if revision.who.suspects else 0
+        return first_of(
+            turns[index] for index in reversed(range(begun)) if turns[index].has(revision)
+        )
+
+    for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
+        ignored = ignored_files(checkout_of(loader.repository), paths)
+        for history in loader.histories(sorted(set(paths) - ignored)):
+            name = loader.checkout.relative(history.path)
+            by_turn: dict[Turn | None, list[int]] = {}
+            for index, revision in enumerate(history.revisions):
+                by_turn.setdefault(turn_of(revision), []).append(index)
+            for turn, indexes in by_turn.items():
+                before = history.revisions[indexes[0] - 1].version if indexes[0] else ""
+                row = turn_file([history.revisions[index] for index in indexes], before, name)
+                if turn and row:
+                    files[turn].append(row)
     return files
 
 
@@ -11040,7 +12217,7 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     turns = flatten(turns_of(db, each, since) for each in sessions)
     turns.sort(key=lambda turn: turn.started)
     files = files_of_turns(db, checkout, turns) if turns else {}
-    losses = list(filter(Loss.stands, losses_of(db, checkout) if checkout.git_dir else ()))
+    losses = list(filter(Loss.outstanding, losses_of(db, checkout) if checkout.git_dir else ()))
     rows = [turn_row(turn, files[turn], losses) for turn in turns]
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
 
@@ -11080,7 +12257,7 @@ def format_log(report: LogReport) -> str:
 # Which copies go, when they are old or there are too many.
 
 TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
-SUPERSEDED, ON_THE_DISK, ONLY_COPY = range(3)  # the order in which copies go
+SUPERSEDED, STORED_HISTORY, ON_THE_DISK, ONLY_COPY = range(4)  # the order in which copies go
 
 
 class Copy(Record):
@@ -11097,7 +12274,7 @@ class Copy(Record):
 
 def all_copies() -> list[Copy]:
     copies = []
-    for folder, _, names in os.walk(home("versions")):
+    for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 found = os.stat(os.path.join(folder, name))
@@ -11115,14 +12292,16 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
     for checkout in {each.project(): each for each in checkouts}.values():
         with contextlib.suppress(ArchieError):  # its files' newest copies stay all the same
             for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
-                for seen in (file_loss.copy, *file_loss.step.after):
-                    needed[copy_path(seen)] = file_loss.step.latest
+                for seen in (file_loss.copy, file_loss.left):
+                    needed[copy_path(seen)] = file_loss.revision.at
     return needed
 
 
 def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
     """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
-    for path, copy in {copy.path: copy for copy in copies}.items():
+    for copy in copies:
+        copy.worth = STORED_HISTORY if copy.file.endswith(f"/{HISTORY_FILE}") else SUPERSEDED
+    for path, copy in {copy.path: copy for copy in copies if copy.worth != STORED_HISTORY}.items():
         last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
         now = last if untouched(last) else sight_entry(path) or Sighting()
         if copy_path(now) == copy.file:
@@ -11173,8 +12352,10 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 
     path = kept_path(checkout, given)
     erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
-    if os.path.isdir(copies_of(path)):
-        shutil.rmtree(copies_of(path))
+    folders = list(filter(os.path.isdir, [copies_of(path), histories_of(path)]))
+    for folder in folders:
+        shutil.rmtree(folder)
+    if folders:
         trim(db, math.inf)
     return {"versions": [], "names": {}, "forgotten": erased}
 
@@ -14894,9 +16075,9 @@ class Remote:
             if kind == b"blob" and int(size) <= min(SYNC_FILE_LIMIT, room):
                 small[name] = ids[name]
                 room -= int(size)
-        contents = git_objects(self.checkout.root, list(small.values()), variables=self.variables)
+        objects = ObjectReader(self.checkout.root, variables=self.variables)
         unread = {name: b"" if blob.strip("0") else None for name, blob in ids.items()}
-        return {**unread, **dict(zip(small, contents))}
+        return {**unread, **{name: objects.read(blob)[1] for name, blob in small.items()}}
 
     def commit(self, parent: str, files: Mapping[str, str | None]) -> str:
         """A commit that changes some files of another. Each says how long its chain is."""
@@ -16946,19 +18127,19 @@ def looks_generated(path: str, root: str) -> bool:
 class FileAtRisk(Record):
     """One file that a call would take, and whose work it holds."""
 
-    past: FileHistory
-    work: dict[OwnerKind, list[Change]]
+    now: Sighting
+    work: dict[OwnerKind, list[Revision]]
     is_ignored: bool = False
     is_kept: bool = False
     severity: Severity | None = None
 
     @property
     def path(self) -> str:
-        return self.past.now.path
+        return self.now.path
 
-    def theirs(self) -> list[Change]:
-        standings: list[OwnerKind] = ["live", "absent", "doubtful"]
-        return flatten(self.work.get(standing, ()) for standing in standings)
+    def theirs(self) -> list[Revision]:
+        kinds: list[OwnerKind] = ["live", "absent", "doubtful"]
+        return flatten(self.work.get(kind, ()) for kind in kinds)
 
 
 class Ownership:
@@ -16997,55 +18178,52 @@ class Ownership:
     def is_in_a_turn(self, actor: Actor) -> bool:
         return actor[0] == self.me[0] or is_in_a_turn(self.db, self.live[actor[0]])
 
-    def standing(self, step: Change) -> OwnerKind:
-        mine = [actor for actor in step.agents if self.is_mine(actor)]
-        if mine and len(mine) < len(step.agents):
+    def kind_of(self, who: Attribution, path: str) -> OwnerKind:
+        mine = [actor for actor in who.agents if self.is_mine(actor)]
+        if mine and len(mine) < len(who.agents):
             return "doubtful"
         if mine:  # what runs in the background for hours must not own every new file
-            is_a_guess = step.in_background and step.evidence == "timing"
-            is_output = is_output_file(step.path, self.root)
-            return "doubtful" if is_a_guess and not is_output else "mine"
-        if any(map(self.is_live, step.agents)):
+            is_a_guess = who.in_background and who.evidence == "timing"
+            return "doubtful" if is_a_guess and not is_output_file(path, self.root) else "mine"
+        if any(map(self.is_live, who.agents)):
             return "live"
-        if (
-            not step.agents
-            and list(step.builders) == [self.me[0]]
-            and looks_generated(step.path, self.root)
-        ):
+        if who.agents:
+            return "absent"
+        if list(who.builders) == [self.me[0]] and looks_generated(path, self.root):
             return "mine"
-        may_be_mine = not step.agents and self.me[0] in (*step.able, *step.builders)
-        return "doubtful" if may_be_mine else "absent"
+        return "doubtful" if self.me[0] in (*who.able, *who.builders) else "absent"
 
-    def file_at_risk(self, past: FileHistory) -> FileAtRisk:
-        work: dict[OwnerKind, list[Change]] = {}
-        for step in authors_of(past):
-            work.setdefault(self.standing(step), []).append(step)
-        return FileAtRisk(past=past, work=work)
+    def file_at_risk(self, now: Sighting, revisions: Iterable[Revision]) -> FileAtRisk:
+        kind_of = functools.cache(self.kind_of)
+        work: dict[OwnerKind, list[Revision]] = {}
+        for revision in revisions:
+            work.setdefault(kind_of(revision.who, now.path), []).append(revision)
+        return FileAtRisk(now=now, work=work)
 
-    def name(self, actor: Actor) -> str:
+    def name(self, actor: Actor, at: float = 0.0) -> str:
         session, agent = actor
         if self.is_mine(actor):
             return "you"
         if session == self.me[0]:
             return f"the subagent {agent[:8]} of your session"
-        return label(self.db, session) + ("" if session in self.live else ", which has ended")
+        return label(self.db, session, at) + ("" if session in self.live else ", which has ended")
 
-    def format_author(self, step: Change) -> str:
-        who = " or ".join(unique(map(self.name, step.agents)))
-        if not step.agents and self.standing(step) == "doubtful":
+    def format_author(self, revision: Revision, path: str) -> str:
+        who = revision.who
+        names = " or ".join(unique(self.name(actor, revision.at) for actor in who.agents))
+        if not who.agents and self.kind_of(who, path) == "doubtful":
             return "written by your command or by a person"
-        if not step.agents:
+        if not who.agents:
             return "written by no known agent, so perhaps by a person"
-        if not step.sure:
-            return f"written by {who} or by a person"
-        return f"probably written by {who}" if step.evidence == "timing" else f"written by {who}"
+        if not who.sure:
+            return f"written by {names} or by a person"
+        return f"probably written by {names}" if who.evidence == "timing" else f"written by {names}"
 
 
-def as_staged(archive: HistoryLoader, past: FileHistory) -> FileHistory:
-    """A file's past up to the version that is staged."""
-    [staged] = archive.bases([past.now.path], ":0")
-    places = [index for index, step in enumerate(past.steps) if step.before[-1].same(staged)]
-    return past.before(places[-1]) if places and not past.now.same(staged) else past
+def keep_only_staged(file: DirtyFile, staged: Container[bytes]) -> None:
+    """Leave out the differences that the index does not have."""
+    telling = [each for each in file.differences if has_words(each.text)]
+    file.differences = [each for each in telling if (each.text in staged) == bool(each.added)]
 
 
 # ---- Guard context -------------------------------------------------------------------------------
@@ -17423,6 +18601,8 @@ class RiskCheck:
         self.files_at_risk: list[FileAtRisk] = []
         self.is_denied = False
         self.ignored = ignored_work(context, planned)
+        give_up = context.began + ENOUGH * GUARD_TIME
+        self.tree = WorkingTree(context.db, planned.checkout, planned.leaves, give_up)
         self.left = [*self.ignored, *planned.letters]  # not yet checked
 
     def run(self) -> None:
@@ -17455,24 +18635,24 @@ class RiskCheck:
 
     def check_files(self, paths: Sequence[str]) -> None:
         planned = self.planned
-        archive = HistoryLoader(self.context.db, planned.checkout.root)
-        pasts = archive.pasts(paths, planned.leaves)
-        for past in pasts:
-            path = past.now.path
-            has_two_versions = path in planned.staged and planned.letters[path][1] != "."
-            at_risk = self.owners.file_at_risk(
-                as_staged(archive, past) if has_two_versions else past
-            )
+        unrecorded = []
+        for file in self.tree.files(list(map(planned.checkout.relative, paths))):
+            path = file.now.path
+            if path in planned.staged and planned.letters[path][1] != ".":
+                keep_only_staged(file, self.tree.loader.line_set(":0", path))
+            at_risk = self.owners.file_at_risk(file.now, file.work(self.tree.merging(file)))
             at_risk.is_ignored = path in self.ignored
             at_risk.is_kept = planned.verb not in SWEEPS and self.keep(at_risk)
             at_risk.severity = self.severity_of(at_risk)
             self.files_at_risk.append(at_risk)
             if at_risk.severity in self.context.blocked and not self.context.is_overridden:
                 self.is_denied = True
-        self.record([past.now for past in pasts if not past.is_recorded])
+            if not file.is_recorded:
+                unrecorded.append(file.now)
+        self.record(unrecorded)
 
     def keep(self, at_risk: FileAtRisk) -> bool:
-        now = at_risk.past.now
+        now = at_risk.now
         if at_risk.is_ignored:
             return False
         if now.gone or not at_risk.work:
@@ -17482,7 +18662,7 @@ class RiskCheck:
         return (not at_risk.theirs() and is_kept(now)) or self.keeper.keep(now)
 
     def record(self, sightings: Sequence[Sighting]) -> None:
-        """What the Guard is the first to see must be in the ledger, or its copy has no past."""
+        """What the Guard is the first to see must be in the ledger, or its copy has no history."""
         if not sightings:
             return
         look = own_event(self.context.event, "look")
@@ -17497,9 +18677,11 @@ class RiskCheck:
             return None
         if self.planned.guessed:
             return "high" if live and verb not in SWEEPS else None
-        if verb in DISCARDS and not at_risk.past.now.gone:
+        if verb in DISCARDS and not at_risk.now.gone:
             return self.severity_of_discard(at_risk)
-        proven = filter(self.owners.is_live, flatten(step.agents for step in live if step.sure))
+        proven = filter(
+            self.owners.is_live, flatten(each.who.agents for each in live if each.who.sure)
+        )
         if verb == "commit":
             proven = filter(self.owners.is_in_a_turn, proven)
         if verb != "stage" and any(proven):
@@ -17508,7 +18690,7 @@ class RiskCheck:
 
     def severity_of_discard(self, at_risk: FileAtRisk) -> Severity | None:
         known = last_known(self.context.db, *self.owners.me, at_risk.path)
-        arrived = max(step.after[0].at for step in at_risk.theirs())
+        arrived = max(each.sighted for each in at_risk.theirs())
         is_stale = known is not None and known.at < arrived
         if self.planned.verb == "overwrite" and known and not is_stale:
             return None
@@ -17537,12 +18719,12 @@ DONE = {
 }
 
 
-def format_work(context: GuardContext, work: Sequence[tuple[str, Change]]) -> str:
-    """Some files, each with a step that wrote it."""
+def format_work(context: GuardContext, work: Sequence[tuple[str, Revision]]) -> str:
+    """Some files, each with a revision that wrote it."""
     by_author: dict[str, list[str]] = {}
-    for path, step in work[:NOTICE_BATCH]:
+    for path, revision in work[:NOTICE_BATCH]:
         name = one_line(context.checkout.relative(path))
-        by_author.setdefault(context.owners.format_author(step), []).append(name)
+        by_author.setdefault(context.owners.format_author(revision, path), []).append(name)
     groups = [f"{some(names)}, {author}" for author, names in by_author.items()]
     return "; ".join(capped(groups, 4))
 
@@ -17629,9 +18811,7 @@ def repair_for(
         return "If that was not meant, `git reset HEAD~1` takes the commit back."
     if planned.verb == "stash":
         return "`git stash pop` puts it back."
-    kept = [
-        at_risk.path for at_risk in files_at_risk if at_risk.is_kept and not at_risk.past.now.gone
-    ]
+    kept = [at_risk.path for at_risk in files_at_risk if at_risk.is_kept and not at_risk.now.gone]
     unkept = [
         one_line(planned.checkout.relative(each.path)) for each in files_at_risk if not each.is_kept
     ]
@@ -17674,7 +18854,7 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
         harm="final" if is_unkept or is_live else "recoverable",
     )
     if destroys and not planned.guessed and not context.denials([finding]):
-        versions = [at_risk.past.now for at_risk in files_at_risk[:NOTICE_BATCH]]
+        versions = [at_risk.now for at_risk in files_at_risk[:NOTICE_BATCH]]
         finding.marks = dict.fromkeys(map(warning_mark, versions), context.event.id)
     yield finding
 
@@ -17819,7 +18999,7 @@ def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
     """The sessions that may have made the latest switch."""
     earliest, latest = checkout.switched_between()
     head = Sighting(path=checkout.path(".git"))
-    switch = Change(after=[head], earliest=earliest, latest=latest)
+    switch = Transition(after=[head], earliest=earliest, latest=latest)
     suspect_calls = suspects_for(
         switch, calls_between(db, earliest, latest), checkout.outermost().root
     )
@@ -17904,8 +19084,8 @@ def foreign_entry(context: GuardContext, call: GitCall, checkout: Checkout) -> F
 
 def stashed_work(
     context: GuardContext, checkout: Checkout, entry: str, at: int
-) -> list[tuple[str, Change]]:
-    """Others' work in a stash entry that is in no file now, with a step that wrote each."""
+) -> list[tuple[str, Revision]]:
+    """Others' work in a stash entry that is in no file now, with a revision that wrote each."""
     names = changed_between(checkout.root, f"{entry}^", entry)
     names += git_names(checkout.root, "ls-tree", "-r", "--name-only", f"{entry}^3", check=False)
     _, dirty = dirty_files(checkout.root)
@@ -17914,18 +19094,17 @@ def stashed_work(
     stashers = sorted(
         {(call.session, call.agent) for call in calls if "git stash" in call.programs}
     )
-    by_the_stasher = Change(agents=stashers, sure=len(stashers) == 1, after=[Sighting()])
+    by_the_stasher = Revision(who=Attribution(agents=stashers, sure=len(stashers) == 1))
+    loader = HistoryLoader(context.db, checkout.root)
     work = []
-    for past in HistoryLoader(context.db, checkout.root).pasts(paths, whole=True):
-        stashings = [
-            index
-            for index, step in enumerate(past.steps)
-            if step.earliest - 2 <= at <= step.latest + 1 and past.is_clean(step.after)
-        ]
-        authors = authors_of(past.before(stashings[-1])) if stashings else []
-        for step in authors or [by_the_stasher]:
-            if context.owners.standing(step) in ("live", "absent"):
-                work.append((past.now.path, step))
+    for history in loader.histories(paths):
+        path = history.path
+        stashed = loader.line_set(entry, path) or loader.line_set(f"{entry}^3", path)
+        stashed = stashed - loader.line_set(f"{entry}^", path) - set(history.texts)
+        authors = [line.author for line in history.fallen() if line.author and line.text in stashed]
+        for revision in unique(authors) or [by_the_stasher]:
+            if context.owners.kind_of(revision.who, path) in ("live", "absent"):
+                work.append((path, revision))
     return work
 
 
@@ -17938,7 +19117,7 @@ def dropped_stash(context: GuardContext, call: GitCall, checkout: Checkout) -> I
         work = stashed_work(context, checkout, entry, int(at))
         if not work:
             continue
-        is_live = any(context.owners.standing(step) == "live" for _, step in work)
+        is_live = any(context.owners.kind_of(each.who, path) == "live" for path, each in work)
         what = f"stashed work that is not yours: {format_work(context, work)}."
         repair = f"If that was not meant, `git stash store {entry}` brings the entry back."
         yield Finding(
@@ -18170,32 +19349,34 @@ def fresh_losses(context: GuardContext) -> list[Loss]:
     return losses_among(db, context.checkout, paths) if paths else []
 
 
-def concerning_author(owners: Ownership, file_loss: FileLoss) -> Change | None:
-    """The step whose lost work an agent must hear of: its own, or another's that it destroyed."""
-    step = file_loss.step
-    authors = file_loss.authors()
-    if owners.me not in step.agents:
-        own = [each for each in authors if owners.me in map(owners.inheritor_of, each.agents)]
-        may_be_its_doing = list(step.able) == [owners.me[0]]
+def concerning_author(owners: Ownership, loss: FileLoss) -> Revision | None:
+    """Lost work that an agent must hear of: its own, or another's that it destroyed."""
+    culprit = loss.revision.who
+    authors = flatten(each.parts or [each] for each in loss.writers())
+    if owners.me not in culprit.agents:
+        own = [each for each in authors if owners.me in map(owners.inheritor_of, each.who.agents)]
+        may_be_its_doing = list(culprit.able) == [owners.me[0]]
         return None if may_be_its_doing else first_of(own)
-    theirs = [each for each in authors if owners.standing(each) != "mine"]
-    by_a_script = step.evidence == "timing" and not brings_back(step) and step.how != "find"
-    typed = [each for each in authors if each.evidence == "edit" and by_a_script]
+    theirs = [each for each in authors if owners.kind_of(each.who, loss.path) != "mine"]
+    by_a_script = (
+        culprit.evidence == "timing" and not brings_back(culprit) and culprit.how != "find"
+    )
+    typed = [each for each in authors if each.who.evidence == "edit" and by_a_script]
     return first_of(theirs or typed)
 
 
 def format_loss(
-    context: GuardContext, loss: Loss, work: Sequence[tuple[str, Change]], gone: Sequence[str]
+    context: GuardContext, loss: Loss, work: Sequence[tuple[str, Revision]], gone: Sequence[str]
 ) -> str:
-    step = loss.step
-    names = unique(map(context.owners.name, step.agents))
-    doer = format_doer(step.by(""), names, step.evidence, step.how)
+    who = loss.revision.who
+    names = unique(context.owners.name(actor, loss.revision.at) for actor in who.agents)
+    doer = format_doer(who.by(""), names, who.evidence, who.how)
     for_good = format_gone([context.checkout.relative(path) for path in gone])
     if not work:
         return f"Files were destroyed {doer}. {for_good} Tell the user."
     news = f"Uncommitted work was destroyed {doer}: {format_work(context, work)}."
-    condition = "If that was not meant" if step.agents else "Unless the user did that on purpose"
-    repair = f"{condition}, {context.format_restoring([loss.file_losses[0].id])}."
+    condition = "If that was not meant" if who.agents else "Unless the user did that on purpose"
+    repair = f"{condition}, {context.format_restoring([loss.id])}."
     return joined(" ", news, repair, for_good and f"{for_good} Tell the user.")
 
 
@@ -18213,7 +19394,7 @@ def loss_notice(context: GuardContext) -> Iterator[Finding]:
                 author = concerning_author(context.owners, file_loss)
                 work += [(file_loss.path, author)] if author else []
         gone = []
-        for file_loss in loss.gone() if loss.stands() else ():
+        for file_loss in loss.gone():
             marks[file_loss.id] = ""
             is_news = told.get(file_loss.id) is None and not told.get(warning_mark(file_loss.copy))
             if is_news and (work or concerning_author(context.owners, file_loss)):
@@ -18250,7 +19431,13 @@ def format_merge_conflict(
 ) -> str:
     db = context.db
     who = some(
-        [label(db, each) for each in sessions_at(db, [os.path.join(other.root, conflict.name)])], 2
+        [
+            label(db, each)
+            for each in sessions_at(
+                db, os.path.join(other.root, conflict.name), lines_of(conflict.theirs)
+            )
+        ],
+        2,
     )
     place = one_line(conflict.name) + (f":{conflict.line}" if conflict.line else "")
     there = f"{one_line(other.branch) or 'the worktree'} in {tilde(other.root)}"
@@ -18314,7 +19501,7 @@ def conflict_notice(
         yield Finding(marks={key: "told" if conflict else ""})
         return
     is_editing = any(edit.path == path for edit in context.edits)
-    if not conflict or not (is_editing or context.event.session in sessions_at(context.db, [path])):
+    if not conflict or not (is_editing or context.event.session in sessions_at(context.db, path)):
         return
     if is_editing:
         raise_alarm()
@@ -21775,7 +22962,11 @@ def run_blame(caller: Caller, path: str) -> BlameReport:
 
 
 @operation(
-    "diff", "one session's uncommitted changes", arguments=[OWNER, ONLY_PATHS], word=format_changes
+    "diff",
+    "one session's uncommitted changes",
+    arguments=[OWNER, ONLY_PATHS],
+    word=format_changes,
+    refused=has_changes_elsewhere,
 )
 def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
     if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
@@ -21809,6 +23000,7 @@ def run_commit(
     "take exactly one session's changes out of the files",
     arguments=[OWNER, ONLY_PATHS],
     word=format_undo,
+    refused=has_changes_elsewhere,
 )
 def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
     return undo(
@@ -22573,6 +23765,7 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
     if afresh:
         rebuild(db)
         report["rebuilt"] = True
+    store_histories(db)
     trim(db, room_for_copies())
     return report
 
