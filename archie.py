@@ -4515,6 +4515,8 @@ class Snapshot:
                 source = left.pop(seen.digest)
                 source.twin = seen.path
                 seen.twin = source.path
+                if seen.ctime == self.known[source.path].ctime:  # it came with its folder
+                    seen.ctime = source.ctime
 
     def replacements(self) -> list[Sighting]:
         """The news of files that were known, and are not as they were."""
@@ -8113,7 +8115,7 @@ BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file 
 class Line:
     """One line that a file has, or has had."""
 
-    __slots__ = ("added", "author", "cut_by", "fate", "heir", "removed", "text")
+    __slots__ = ("added", "author", "cut_by", "cut_fate", "fate", "heir", "removed", "text")
 
     def __init__(self, text: bytes, added: Revision, author: Revision | None) -> None:
         self.text = text
@@ -8123,13 +8125,16 @@ class Line:
         self.fate: Fate = "deleted"  # once it is removed
         self.heir: Revision | None = None  # the author of what a formatter has made of it
         self.cut_by: Revision | None = None  # who had removed it, before it came back
+        self.cut_fate: Fate = "deleted"  # and how
 
     def returned(self, text: bytes, revision: Revision) -> Line:
         """This line, back in the file."""
         line = Line(text, self.added if text == self.text else revision, self.author)
         line.fate = self.fate
         line.heir = self.heir
-        line.cut_by = None if self.fate == "shelved" else self.removed
+        was_shelved = self.fate == "shelved"
+        line.cut_by = self.cut_by if was_shelved else self.removed
+        line.cut_fate = self.cut_fate if was_shelved else self.fate
         return line
 
 
@@ -8412,6 +8417,7 @@ class Rewrite:
     def remove(self, line: Line, is_replaced: bool) -> None:
         if self.is_return and line.cut_by and not self.is_revert:  # as when a stash is popped
             line.removed = line.cut_by
+            line.fate = line.cut_fate
             return
         line.removed = self.revision
         if self.is_return:
@@ -8465,6 +8471,33 @@ def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, 
 
     matches = matches_between([line.text for line in fallen], texts, lateness)
     return {place: fallen[former] for place, former in matches.items()}
+
+
+def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> None:
+    """Lines that a change has brought from another worktree keep their authors from there."""
+    ours = history.standing()
+    theirs = donor.standing()
+    brought = [line for line in ours if line.added is bringer]
+    written = {
+        line for line in theirs if line.author and line.author.who.agents and line.author.at < at
+    }
+    telling = {line.text for line in written if has_words(line.text)}
+    if telling.isdisjoint(line.text for line in brought):
+        return
+    matches = matches_between(donor.texts, history.texts)
+    twins = {ours[new]: theirs[old] for new, old in matches.items() if theirs[old] in written}
+    if any(line.author and line not in twins and has_words(line.text) for line in brought):
+        return  # someone has typed lines, and some of them happen to be the same
+    arrived = {twins[line].author for line in brought if line in twins and line.text in telling}
+    for line in brought:
+        author = twins[line].author if line in twins else None
+        if author and author in arrived:
+            line.added = line.author = author
+    removals = {line.text: line for line in donor.fallen() if line.fate != "shelved"}
+    for line in history.fallen():
+        if line.removed is bringer and line.text in removals:
+            line.removed = removals[line.text].removed
+            line.fate = removals[line.text].fate
 
 
 # ---- Lost lines ----------------------------------------------------------------------------------
@@ -8683,6 +8716,7 @@ def pack_history(history: FileHistory) -> Json:
         return [
             [line.text.decode("latin-1") for line in lines],
             [line.fate for line in lines],
+            [line.cut_fate for line in lines],
             *links,
         ]
 
@@ -8736,10 +8770,11 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
 
     def lines_in(columns: Sequence[Sequence[Any]]) -> list[Line]:
         lines = []
-        for text, fate, added, author, removed, heir, cut_by in zip(*columns):
+        for text, fate, cut_fate, added, author, removed, heir, cut_by in zip(*columns):
             line = Line(text.encode("latin-1"), revisions[added], revisions[author])
             if removed or cut_by:
                 line.fate = fate
+                line.cut_fate = cut_fate
                 line.removed = revisions[removed]
                 line.heir = revisions[heir]
                 line.cut_by = revisions[cut_by]
@@ -8895,6 +8930,7 @@ class Replay:
         self.history.texts = history_lines(data)
         self.history.lines = [Line(text, BY_GIT, None) for text in self.history.texts]
         self.history.last = first
+        self.borrow(BY_GIT, oldest.at)
         return first
 
     def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
@@ -8909,7 +8945,7 @@ class Replay:
             is_due = number == settled or (
                 number < settled and time.monotonic() > self.loader.give_up
             )
-            if is_due and number >= STORE_AFTER and not self.skipped:
+            if is_due and number >= STORE_AFTER and not self.skipped and not self.loader.is_donor:
                 self.history.since = change.after[0].at
                 self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
                 store_history(self.history)
@@ -8953,6 +8989,8 @@ class Replay:
         rewrite = Rewrite(history, whole, texts, committed, is_undo)
         replacements = rewrite.apply()
         count_lines(whole, replacements)
+        if whole.owner == OUTSIDE and not change.is_restore:
+            self.borrow(whole, whole.sighted)
         arrived = substance(line.text for line in flatten(each.new for each in replacements))
         for loss in history.losses:
             if loss.revision is not revision:
@@ -8977,6 +9015,15 @@ class Replay:
             return
         if distance(followed, texts) < distance(before, texts):
             Rewrite(self.history, BY_GIT, followed, committed).apply()
+            self.borrow(BY_GIT, change.after[0].at)
+
+    @functools.cached_property
+    def donors(self) -> list[FileHistory]:
+        return self.loader.in_other_worktrees(self.path)
+
+    def borrow(self, bringer: Revision, at: float) -> None:
+        for donor in self.donors:
+            borrow_authors(self.history, bringer, donor, at)
 
     def follow_move(
         self, change: Change, revision: Revision, texts: list[bytes], depth: int
@@ -9099,6 +9146,7 @@ class HistoryLoader:
         self.prompts = functools.cache(functools.partial(prompt_times, db))
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
         self.is_current = not spool_files()
+        self.is_donor = False  # it serves another worktree's loader, and asks no further ones
 
     def ask_for_attributes(self, paths: Iterable[str]) -> None:
         found = attributes_of(self.repository, map(self.checkout.relative, paths), *CONVERTING)
@@ -9123,13 +9171,40 @@ class HistoryLoader:
     def history_until(
         self, path: str, at: float, depth: int = MOVE_DEPTH, moved: list[bytes] | None = None
     ) -> FileHistory:
-        """A file's history up to its deletion. If that version is unknown, it is the `moved` one."""
+        """A file's history up to its deletion. If that version is unknown, it is `moved`."""
         replay = Replay(self, path, until=at)
         replay.run(with_blame(self.db, [replay.changes])[0], depth)
         if replay.skipped and moved:
             last, _ = replay.skipped.pop()
             replay.add(last, (last.after[0], moved), depth)
         return replay.history
+
+    @functools.cached_property
+    def siblings(self) -> list[HistoryLoader]:
+        """A loader for each of the project's other checkouts."""
+        roots = [] if self.is_donor else watched_checkouts(checkout_of(self.repository).project())
+        loaders = []
+        for root in filter(self.checkout.root.__ne__, roots):
+            loaders.append(
+                HistoryLoader(
+                    self.db, root, root if is_there(root) else self.repository, self.give_up
+                )
+            )
+            loaders[-1].is_donor = True
+        return loaders
+
+    def in_other_worktrees(self, path: str) -> list[FileHistory]:
+        """The histories of the files with this one's name that have been written elsewhere."""
+        found: list[FileHistory] = []
+        for loader in self.siblings:
+            twin = loader.checkout.path(self.checkout.relative(path))
+            if not has_writers(self.db, twin):
+                continue
+            if os.path.lexists(twin):
+                found += loader.histories([twin])
+            else:
+                found.append(loader.history_until(twin, time.time()))
+        return found
 
     def heads_of(self, seen: Sighting) -> list[str]:
         """The commit that HEAD was at, and perhaps one that was being merged or had been made."""
@@ -9301,7 +9376,7 @@ def join(history: LineHistory, base: Sequence[bytes]) -> list[Difference]:
         gap.in_base = {gap.base[place]: line for place, line in found.items()}
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
-    committed = {line.author for line in in_base if line.fate == "formatted"}
+    committed = {line.author for line in in_base}
     joiner = GapJoiner(base, head, strays, {*committed, None})
     return flatten(map(joiner.differences, gaps))
 
@@ -9322,7 +9397,7 @@ def stray_lines(
 
 
 class GapJoiner:
-    """`committed` are the authors whose lines the base has in an earlier layout."""
+    """`committed` are the authors of the base's lines that have fallen."""
 
     def __init__(
         self,
@@ -9539,34 +9614,6 @@ class DirtyFile:
         return other
 
 
-def borrow_authors(history: FileHistory, donor: FileHistory) -> None:
-    """Lines that have come from another worktree keep the authors that they have there."""
-    theirs = donor.standing()
-    ours = history.standing()
-    pairs = [
-        (ours[new], theirs[old]) for new, old in matches_between(donor.texts, history.texts).items()
-    ]
-    pairs = [(line, twin) for line, twin in pairs if twin.author and twin.author.who.agents]
-    matched = {line for line, _ in pairs}
-    typed = {
-        line.author for line in ours if line.author and line not in matched and has_words(line.text)
-    }
-    pairs = [
-        (line, twin)
-        for line, twin in pairs
-        if not line.author or (line.author.owner == OUTSIDE and line.author not in typed)
-    ]
-    arrived = {twin.author for line, twin in pairs if has_words(line.text)}
-    bringers = {line.added for line, twin in pairs if twin.author in arrived}
-    for line, twin in pairs:
-        if twin.author and twin.author in arrived:
-            line.added = line.author = twin.author
-    removers = {line.text: line.removed for line in donor.fallen() if line.fate != "shelved"}
-    for line in history.fallen():
-        if line.removed and (line.removed in bringers or is_from_git(line.removed.who)):
-            line.removed = removers.get(line.text) or line.removed
-
-
 class WorkingTree:
     """One checkout's files against a commit, or for ":0" against the index."""
 
@@ -9578,7 +9625,6 @@ class WorkingTree:
         self.loader = HistoryLoader(db, checkout.root, give_up=give_up)
         head = self.loader.heads.split()[0]
         self.commit = head if revision == "HEAD" else revision
-        self.is_for_blame = False  # then committed lines need their authors too
 
     def entries(self, names: Collection[str]) -> dict[str, Entry]:
         commit = "" if self.commit == UNBORN else self.commit
@@ -9590,7 +9636,6 @@ class WorkingTree:
             self.checkout.path(name) for name in names if entries[name].mode != REPOSITORY_MODE
         ]
         for replay in self.loader.replays(paths):
-            self.borrow(replay.history)
             entry = entries[self.checkout.relative(replay.path)]
             moves = [] if entry.blob or replay.now.gone else replay.history.moves
             for index in reversed(range(len(moves))):
@@ -9632,38 +9677,6 @@ class WorkingTree:
         with scratch_folder() as folder:
             visible = ScratchGit(self.checkout, folder).round_trip(entry.name, disk.data)
         return three_way(visible, disk.data, base) or base
-
-    @functools.cached_property
-    def siblings(self) -> list[str]:
-        roots = watched_checkouts(self.checkout.project())
-        return [root for root in roots if root != self.checkout.root]
-
-    def borrow(self, history: FileHistory) -> None:
-        name = self.checkout.relative(history.path)
-        roots = [root for root in self.siblings if has_writers(self.db, os.path.join(root, name))]
-        if not roots:
-            return
-        committed = set() if self.is_for_blame else self.loader.line_set(self.commit, history.path)
-        is_unowned = any(
-            line.added.owner == OUTSIDE and line.text not in committed
-            for line in history.standing()
-        )
-        lacks_lines = any(
-            line.removed and is_from_git(line.removed.who) and line.text in committed
-            for line in history.lines
-        )
-        for root in roots if is_unowned or lacks_lines else ():
-            loader = HistoryLoader(
-                self.db, root, root if is_there(root) else self.checkout.root, self.loader.give_up
-            )
-            path = os.path.join(root, name)
-            donor = (
-                first_of(loader.histories([path]))
-                if os.path.lexists(path)
-                else loader.history_until(path, time.time())
-            )
-            if donor:
-                borrow_authors(history, donor)
 
     def merging(self, file: DirtyFile) -> Container[bytes]:
         """The file's lines in the commit that a merge, rebase or cherry-pick is bringing in."""
@@ -10755,7 +10768,6 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
         raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
     report: BlameReport = {"path": checkout.relative(path), "lines": [], "names": {}}
     tree = WorkingTree(db, around)
-    tree.is_for_blame = True
     file = None if ignored_files(around, [path]) else first_of(tree.files([around.relative(path)]))
     if not file:
         return report

@@ -1,6 +1,6 @@
 """Archie's tests.
 
-Both sites come from .ci/rig/world.py and take the same `Agent`. A `Shop` runs Archie in this
+Both sites come from .ci/rig and take the same `Agent`. A `Shop` runs Archie in this
 process, for speed. A `World` runs the hook commands that Archie prints.
 
 Archie swallows errors and logs them, so a test fails if it leaves a log that it has not taken.
@@ -12,7 +12,6 @@ import fcntl
 import http.client
 import http.server
 import inspect
-import io
 import itertools
 import json
 import os
@@ -37,7 +36,8 @@ import archie
 import scenarios
 from archie import Call, Sighting
 from crowd import running_console
-from world import FILES, PATIENCE, Agent, Site, World, git_daemon, tool_call, wait_for
+from local import LocalSite, record, request_of
+from world import FILES, PATIENCE, Agent, World, git_daemon, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
@@ -81,29 +81,9 @@ MODEL = {
 }
 
 
-class Shop(Site):
-    """A site where Archie runs in this process. Its Guard speaks only when it is asked."""
-
-    keeps = True
-
-    def run(self, *args):
-        """A command's exit code, and all that it printed."""
-        output = io.StringIO()
-        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            try:
-                code = archie.main(list(args))
-            except SystemExit as leaving:  # after --help
-                code = leaving.code
-        return code, output.getvalue()
-
+class Shop(LocalSite):
     def exit_code(self, *args):
         return self.run(*args)[0]
-
-    def say(self, *args):
-        return self.run(*args)[1]
-
-    def ask(self, *args):
-        return json.JSONDecoder().raw_decode(self.say(*args, "--json"))[0]
 
     def refusal(self, *args, code=2):
         """The one line with which a command fails."""
@@ -111,13 +91,6 @@ class Shop(Site):
         assert got == code, text
         assert text.count("\n") == 1
         return text
-
-    def run_hooks(self, agent, payload, only_guard=False):
-        feed = json.dumps(payload).encode()
-        if only_guard:
-            return [archie.guard(request_of(agent, "guard", feed)).decode()]
-        record(request_of(agent, "hook", feed))
-        return []
 
     def sessions(self):
         return self.ask("status", "--all")["sessions"]
@@ -138,18 +111,6 @@ class Shop(Site):
     def set_rule(self, severity="critical", **rule):
         rules = [{"title": "R", "severity": severity, **rule}]
         self.save({".archie.json": {**MODEL, "rules": rules}})
-
-
-def request_of(agent, verb, feed):
-    env = {name.encode(): value.encode() for name, value in agent.variables().items()}
-    return archie.Request(verb, agent.harness, time.time(), env, feed, agent.world.keeps)
-
-
-def record(request):
-    """What a hook does when no server answers, except that errors are raised."""
-    event = archie.take_evidence(*archie.parse_request(request))
-    archie.spool(event)
-    archie.follow_up(event)
 
 
 def column(rows, key):

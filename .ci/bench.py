@@ -31,6 +31,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import archie
+import local
 import losses
 from crowd import crowded_world, folders, running_console
 from world import Agent, Json, World, git_daemon, tool_call, wait_for
@@ -633,9 +634,7 @@ def record(world: World, session: str, event: str, **fields: object) -> None:
     os.environ["ARCHIE_HOME"] = str(world.state)
     feed = json.dumps(Agent(world, id=session).payload(event, **fields)).encode()
     request = archie.Request("hook", "claude", time.time(), {}, feed, keeps=True)
-    captured = archie.take_evidence(*archie.parse_request(request))
-    archie.spool(captured)
-    archie.follow_up(captured)
+    local.record(request)
 
 
 def compare_blame(lines: int, versions: int) -> None:
@@ -702,6 +701,70 @@ def bench_lines() -> None:
         compare_blame(lines, versions)
     for size in (3000, 30_000):
         compare_conflicts(size)
+
+
+@contextlib.contextmanager
+def shared_file(edits: int) -> Iterator[World]:
+    """A file of 3,000 lines that two agents and a person have edited in turns."""
+    text = [f"value_{number} = compute({number})\n" for number in range(3000)]
+    chance = random.Random(edits)
+    with World(ARCHIE, server=False, guard=True, files={"f.py": "".join(text)}) as world:
+        for number in range(edits):
+            who = "abp"[number % 3]
+            place = 3 * chance.randrange(1000) + number % 3  # nobody builds on another's line
+            text[place] = f"{who}{number} = {number}\n"
+            if who == "p":
+                for session in "ab":
+                    record(world, session, "UserPromptSubmit", prompt=f"Task {number}")
+                world.tick()
+            world.save({"f.py": "".join(text)})
+            if who == "p":
+                record(world, "a", "Stop")
+            else:
+                record(world, who, "PostToolUse", **tool_call("Edit", {"file_path": "f.py"}))
+            world.tick()
+        time.sleep(archie.SETTLING_TIME)
+        world.archie("scan")
+        world.archie("serve", "--detach")
+        yield world
+
+
+def state_size(world: World) -> int:
+    return sum(path.stat().st_size for path in world.state.rglob("*") if path.is_file())
+
+
+def bench_edits() -> None:
+    def guard(world: World) -> Job:
+        def job() -> None:
+            said = Agent(world, id="a").guard("Bash", command="git checkout -- .")
+            assert said.startswith("deny"), said
+
+        return job
+
+    with shared_file(2000) as many, shared_file(200) as tenth, shared_file(20) as few:
+        report("the state after 2,000 edits against 200", state_size(many) / state_size(tenth), 10)
+        compare(
+            "log after 2,000 edits against 200", command(many, "log"), 10, command(tenth, "log"), 5
+        )
+        title = "of a 3,000-line file after 2,000 edits against 20"
+        compare(f"guard on `git checkout -- .` {title}", guard(many), 1.5, guard(few), 20)
+        for args in (["blame", "f.py"], ["diff", "a"]):
+            compare(f"{args[0]} {title}", command(many, *args), 1.5, command(few, *args), 10)
+
+        def restore() -> None:
+            for world in (many, few):
+                world.archie("restore")
+
+        undo = [command(world, "undo", "a") for world in (many, few)]
+        times = []
+        for _ in range(WARM_UP + 5):
+            times.append(list(map(seconds_for, undo)))
+            restore()
+        after_many, after_few = map(statistics.median, zip(*times[WARM_UP:]))
+        report(f"undo {title}", after_many / after_few, 1.5)
+        edit = tool_call("Edit", {"file_path": "f.py"})
+        after_an_edit = hook(many, "hook", "PostToolUse", "a", **edit)
+        compare("hook after one more edit of it, with the server", after_an_edit, 1.5, rounds=30)
 
 
 def spool_day(world: World, commands: int) -> None:
@@ -935,6 +998,7 @@ GROUPS = {
     "room": bench_room,
     "clutter": bench_clutter,
     "lines": bench_lines,
+    "edits": bench_edits,
     "team": bench_team,
     "console": bench_console,
     "rival": bench_rival,

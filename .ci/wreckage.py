@@ -8,20 +8,19 @@ for good, a readable command may not take a live agent's, and one that takes not
 
 from __future__ import annotations
 
-import json
 import os
 import random
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import archie
-from world import Agent, Json, Site
+from local import LocalSite
+from world import Agent
 
 TRACKED = ["top.py", "app/a.py", "app/b.py", "app/deep/c.py", "docs/guide.md", "docs/a b é.md"]
 NEW = ["notes.md", "app/new.py", "app/deep/[id].py", "fresh/x.py", "fresh/in/y.md", "docs/draft.md"]
@@ -67,23 +66,10 @@ sed -i s/work/labour/ {file}
 """.strip().split("\n")
 
 
-class Yard(Site):
-    """A site where Archie runs in this process."""
-
+class Yard(LocalSite):
     def __init__(self, root: Path) -> None:
         super().__init__(root, root / "home", {name: f"# {name}\nbase = 1\n" for name in TRACKED})
         self.edits: set[tuple[Agent, str]] = set()  # each with the text that it left
-
-    def run_hooks(self, agent: Agent, payload: Json, only_guard: bool = False) -> list[str]:
-        env = {name.encode(): value.encode() for name, value in agent.variables().items()}
-        feed = json.dumps(payload).encode()
-        request = archie.Request("hook", "claude", time.time(), env, feed, keeps=True)
-        if only_guard:
-            return [archie.guard(request).decode()]
-        event = archie.take_evidence(*archie.parse_request(request))
-        archie.spool(event)
-        archie.follow_up(event)
-        return []
 
 
 def add_work(yard: Yard, chance: random.Random, agent: Agent | None, name: str, line: str) -> None:

@@ -56,6 +56,7 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
 class Site:
     """A repository and a home folder. A subclass says how Archie is run there."""
 
+    keeps = True  # whether its hooks ask for copies
     reports_durations = False  # whether a call's closing payload says how long it took
 
     def __init__(self, root: Path, home: Path, files: Mapping[str, str] | None = None) -> None:
