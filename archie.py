@@ -390,6 +390,13 @@ class Record:
         """The record that `dumps` wrote. One that holds other records loads them too."""
         return cls(**fields)
 
+    @classmethod
+    def of(cls: type[R], fields: Json) -> R:
+        """A record that takes a dict for its own, which is faster where there are thousands."""
+        record = object.__new__(cls)
+        record.__dict__ = fields
+        return record
+
     def dumps(self) -> str:
         """JSON without bytes, and without false values: a field's default must be false too."""
 
@@ -4693,6 +4700,7 @@ import binascii
 import bisect
 import contextlib
 import functools
+import gc
 import itertools
 import math
 import signal
@@ -4736,6 +4744,11 @@ def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
             return False
         time.sleep(0.002)
     return True
+
+
+def spare_the_collector() -> None:
+    """A history is thousands of small objects, and searching them for cycles only takes time."""
+    gc.set_threshold(100_000)
 
 
 # ---- Database ------------------------------------------------------------------------------------
@@ -5033,7 +5046,7 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
     """Rows of painted or plain cells in columns. A column that is all empty takes no room."""
 
     def width_of(cell: str) -> int:
-        return len(re.sub(r"\033\[\d+m", "", cell))
+        return len(re.sub(r"\033\[\d+m", "", cell) if "\033" in cell else cell)
 
     widths = [max(map(width_of, column)) for column in zip(*rows)]
     lines = []
@@ -6377,11 +6390,12 @@ def events_since(db: Store, session: str, since: float) -> list[Event]:
 
 def task_at(db: Store, session: str, at: float) -> str:
     """The latest prompt before a time that says something."""
-    sql = """
-        SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at <= ?
-        ORDER BY at DESC LIMIT 20"""
-    prompts = (event.prompt for event in db.records(Event, sql, session, at + CLOCK_TICK))
-    return first_of(filter(says_something, prompts)) or ""
+    sql = (
+        "SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at <= ? ORDER BY at DESC"
+    )
+    with contextlib.closing(db.execute(sql, (session, at + CLOCK_TICK))) as bodies:
+        prompts = (json.loads(body).get("prompt", "") for (body,) in bodies)
+        return first_of(filter(says_something, prompts)) or ""
 
 
 def prompt_times(db: Store, session: str) -> list[float]:
@@ -8115,17 +8129,27 @@ BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file 
 class Line:
     """One line that a file has, or has had."""
 
-    __slots__ = ("added", "author", "cut_by", "cut_fate", "fate", "heir", "removed", "text")
+    __slots__ = ("text", "added", "author", "removed", "fate", "heir", "cut_by", "cut_fate")
 
-    def __init__(self, text: bytes, added: Revision, author: Revision | None) -> None:
+    def __init__(
+        self,
+        text: bytes,
+        added: Revision,
+        author: Revision | None,
+        removed: Revision | None = None,
+        fate: Fate = "deleted",
+        heir: Revision | None = None,
+        cut_by: Revision | None = None,
+        cut_fate: Fate = "deleted",
+    ) -> None:
         self.text = text
         self.added = added  # who gave it this form: its author, unless it has been formatted
         self.author = author  # who wrote its words. Nobody, if git brought them
-        self.removed: Revision | None = None
-        self.fate: Fate = "deleted"  # once it is removed
-        self.heir: Revision | None = None  # the author of what a formatter has made of it
-        self.cut_by: Revision | None = None  # who had removed it, before it came back
-        self.cut_fate: Fate = "deleted"  # and how
+        self.removed = removed
+        self.fate = fate  # once it is removed
+        self.heir = heir  # the author of what a formatter has made of it
+        self.cut_by = cut_by  # who had removed it, before it came back
+        self.cut_fate = cut_fate  # and how
 
     def returned(self, text: bytes, revision: Revision) -> Line:
         """This line, back in the file."""
@@ -8427,7 +8451,7 @@ class Rewrite:
 
     def interleave(self, gap: list[Line], piece: Hunk, replacement: Replacement) -> list[Line]:
         """New lines follow those that they replace. One that returns takes its old place."""
-        spots = {line: spot for spot, line in enumerate(gap)}
+        spots = dict(zip(gap, itertools.count()))
         woven: list[Line] = []
         waiting: list[Line] = []
         done = 0
@@ -8460,10 +8484,10 @@ def removal_time(line: Line) -> float:
 
 def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, Line]:
     """For each of some texts, the fallen line that had it: in order, and the latest to fall."""
-    if not fallen or not texts:
-        return {}
-    if len(fallen) == 1 and len(texts) == 1:  # by far the commonest case
-        return {0: fallen[0]} if fallen[0].text == texts[0] else {}
+    wanted = set(texts)
+    fallen = [line for line in fallen if line.text in wanted]
+    if not fallen or [line.text for line in fallen] == texts:  # by far the commonest cases
+        return dict(enumerate(fallen))
     times = sorted(set(map(removal_time, fallen)))
 
     def lateness(place: int) -> float:
@@ -8675,7 +8699,8 @@ def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
 
 HISTORY_FORMAT = 1
 HISTORY_FILE = ".history"
-REVISION_FIELDS = ("turn", "at", "sighted", "version", "head", "added", "removed")
+LINE_VALUES = ("text", "fate", "cut_fate")
+LINE_REVISIONS = ("added", "author", "removed", "heir", "cut_by")
 
 
 class FileHistory(LineHistory):
@@ -8695,7 +8720,7 @@ def histories_of(path: str) -> str:
 
 
 def pack_history(history: FileHistory) -> Json:
-    """Columns of numbers, which load several times as fast as objects."""
+    """Columns of plain values, which load several times as fast as objects."""
     numbers: dict[Revision | None, int] = {None: 0, BY_GIT: 1}
     revisions: list[Revision] = []
     attributions: dict[str, int] = {}
@@ -8708,22 +8733,21 @@ def pack_history(history: FileHistory) -> Json:
             revisions.append(revision)
         return numbers[revision]
 
-    def columns(lines: Sequence[Line]) -> list[Sequence[object]]:
-        links = [
-            [number(getattr(line, name)) for line in lines]
-            for name in ("added", "author", "removed", "heir", "cut_by")
-        ]
-        return [
-            [line.text.decode("latin-1") for line in lines],
-            [line.fate for line in lines],
-            [line.cut_fate for line in lines],
-            *links,
-        ]
+    def columns(lines: Sequence[Line]) -> Json:
+        packed: Json = {name: [getattr(line, name) for line in lines] for name in LINE_VALUES}
+        for name in LINE_REVISIONS:
+            packed[name] = [number(getattr(line, name)) for line in lines]
+        return packed
 
     def loss_entry(loss: FileLoss) -> Json:
         links = {"revision": number(loss.revision), "authors": list(map(number, loss.authors))}
         sightings = {"copy": loss.copy.dumps(), "left": loss.left.dumps()}
         return {**vars(loss), **links, **sightings, "lines": columns(loss.lines)}
+
+    def fields_of(revision: Revision) -> Json:
+        who = attributions.setdefault(revision.who.dumps(), len(attributions))
+        parts = {"parts": list(map(number, revision.parts))} if revision.parts else {}
+        return {**vars(revision), "who": who, **parts}
 
     expiry = time.time() - KEEP_DAYS * 86400
     return {
@@ -8735,51 +8759,24 @@ def pack_history(history: FileHistory) -> Json:
         "lines": columns([line for line in history.lines if not 0 < removal_time(line) < expiry]),
         "moves": [(move.source, number(move.revision)) for move in history.moves],
         "losses": [loss_entry(loss) for loss in history.losses if loss.revision.at > expiry],
-        "who": [attributions.setdefault(each.who.dumps(), len(attributions)) for each in revisions],
+        "revisions": list(map(fields_of, revisions)),
         "attributions": list(attributions),
-        "revisions": [[getattr(each, name) for each in revisions] for name in REVISION_FIELDS],
-        "parts": [
-            (numbers[each], [numbers[part] for part in each.parts])
-            for each in revisions
-            if each.parts
-        ],
     }
 
 
 def unpack_history(path: str, packed: Json) -> FileHistory:
     attributions = [Attribution.load(json.loads(each)) for each in packed["attributions"]]
-    owners = list(map(owner_of, attributions))
     revisions: list[Any] = [None, BY_GIT]
-    for who, turn, at, sighted, version, head, added, removed in zip(
-        packed["who"], *packed["revisions"]
-    ):
-        revision = Revision(
-            who=attributions[who],
-            owner=owners[who],
-            turn=turn,
-            at=at,
-            sighted=sighted,
-            version=version,
-            head=head,
-            added=added,
-            removed=removed,
-        )
-        revisions.append(revision)
-    for whole, parts in packed["parts"]:
-        revisions[whole].parts = [revisions[part] for part in parts]
+    for fields in packed["revisions"]:
+        fields["who"] = attributions[fields["who"]]
+        if "parts" in fields:
+            fields["parts"] = [revisions[part] for part in fields["parts"]]
+        revisions.append(Revision.of(fields))
 
-    def lines_in(columns: Sequence[Sequence[Any]]) -> list[Line]:
-        lines = []
-        for text, fate, cut_fate, added, author, removed, heir, cut_by in zip(*columns):
-            line = Line(text.encode("latin-1"), revisions[added], revisions[author])
-            if removed or cut_by:
-                line.fate = fate
-                line.cut_fate = cut_fate
-                line.removed = revisions[removed]
-                line.heir = revisions[heir]
-                line.cut_by = revisions[cut_by]
-            lines.append(line)
-        return lines
+    def lines_in(columns: Json) -> list[Line]:
+        for name in LINE_REVISIONS:
+            columns[name] = map(revisions.__getitem__, columns[name])
+        return list(map(Line, *(columns[name] for name in Line.__slots__)))
 
     history = FileHistory(path)
     history.last = Sighting.load(json.loads(packed["last"]))
@@ -8802,22 +8799,24 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
 
 def store_history(history: FileHistory) -> None:
     """A fault costs only time: the next answer replays more."""
+    import marshal
     import zlib
 
     if not os.path.isdir(copies_of(history.path)) or is_secret_file(history.path):
         return
-    packed = json.dumps(pack_history(history), separators=(",", ":")).encode()
+    packed = marshal.dumps(pack_history(history), 4)  # the format that every Python 3 reads
     with contextlib.suppress(OSError):
         folder = make_home("histories", *history.path.split("/")[1:])
         replace_file(f"{folder}/{HISTORY_FILE}", zlib.compress(packed, 1), 0o600)
 
 
 def stored_history(path: str) -> FileHistory | None:
+    import marshal
     import zlib
 
     try:
         with open(f"{histories_of(path)}/{HISTORY_FILE}", "rb") as file:
-            packed = json.loads(zlib.decompress(file.read()))
+            packed = marshal.loads(zlib.decompress(file.read()))
     except (OSError, zlib.error):
         return None
     return unpack_history(path, packed) if packed["format"] == HISTORY_FORMAT else None
@@ -8936,16 +8935,10 @@ class Replay:
     def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
         settled = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
         for number, change in enumerate(changes, 1):
-            is_late = time.monotonic() > self.loader.give_up
-            self.add(
-                change,
-                None if is_late and change is not changes[-1] else self.content(change),
-                depth,
-            )
-            is_due = number == settled or (
-                number < settled and time.monotonic() > self.loader.give_up
-            )
-            if is_due and number >= STORE_AFTER and not self.skipped and not self.loader.is_donor:
+            is_late = len(changes) - number > STORE_AFTER and time.monotonic() > self.loader.give_up
+            self.loader.has_given_up |= is_late
+            self.add(change, None if is_late else self.content(change), depth)
+            if STORE_AFTER <= number == settled and not self.skipped and not self.loader.is_donor:
                 self.history.since = change.after[0].at
                 self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
                 store_history(self.history)
@@ -8969,8 +8962,9 @@ class Replay:
         history = self.history
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
+        head = self.loader.hash_of(self.loader.blob(heads[0], self.path))
         revision = self.loader.revision_for(
-            change, content[0] if content else change.after[0], committed
+            change, content[0] if content else change.after[0], head
         )
         self.note_if_gone(change, revision, committed)
         self.skipped.append((change, revision))
@@ -9138,11 +9132,13 @@ class HistoryLoader:
         self.checkout = Checkout(root=root)
         self.repository = repository or root
         self.give_up = give_up
+        self.has_given_up = False
         self.heads = checkout_of(self.repository).heads()
         self.objects = ObjectReader(self.repository)
         self.converted: set[str] = set()  # the files that git does not store as they are
         self.blobs: dict[tuple[str, str], bytes | None] = {}
         self.lines = functools.lru_cache(16)(history_lines)
+        self.hash_of = functools.lru_cache(16)(lambda data: hash_of_lines(history_lines(data)))
         self.prompts = functools.cache(functools.partial(prompt_times, db))
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
         self.is_current = not spool_files()
@@ -9248,15 +9244,13 @@ class HistoryLoader:
                 return replace(run[-1], data=data)
         return None
 
-    def revision_for(
-        self, change: Change, version: Sighting, committed: Sequence[bytes]
-    ) -> Revision:
+    def revision_for(self, change: Change, version: Sighting, head: str = "") -> Revision:
         owner = owner_of(change)
         turn = bisect.bisect(self.prompts(owner), change.latest + CLOCK_TICK)
         revision = Revision(who=change.attribution(), owner=owner, turn=turn, at=change.latest)
         revision.sighted = change.after[0].at
         revision.version = version.version
-        revision.head = hash_of_lines(committed)
+        revision.head = head
         return revision
 
     def is_settled(self, change: Change) -> bool:
@@ -10850,7 +10844,7 @@ def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
     unrestored = [seen for seen in flips if seen.role != "restore"]
     first = (unrestored or flips)[-1]
     transition = Transition(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
-    return tree.loader.revision_for(with_blame(tree.db, [[transition]])[0][0], now, [])
+    return tree.loader.revision_for(with_blame(tree.db, [[transition]])[0][0], now)
 
 
 def mode_on_disk(file: DirtyFile) -> str:
@@ -18264,6 +18258,16 @@ class Finding(Record):
     marks: Mapping[str, str] = {}  # with any, it is given only if one of them is news to the agent
 
 
+def ask_for_a_scan() -> bool:
+    """Start one in the background, unless that was done in the last minute."""
+    marker = os.path.join(make_home("cache"), "scan-started")
+    if os.path.exists(marker) and abs(time.time() - os.path.getmtime(marker)) <= 60:
+        return False
+    replace_file(marker, "", 0o600)
+    start_archie("scan")
+    return True
+
+
 def catch_up(db: Store) -> bool:
     """Ingest what there is time for, and leave a backlog to a scan. False if there is one."""
     files = spool_files()
@@ -18276,11 +18280,8 @@ def catch_up(db: Store) -> bool:
     ingest(db, smallest)
     if total <= GUARD_BACKLOG:
         return True
-    marker = os.path.join(make_home("cache"), "scan-started")
-    if not os.path.exists(marker) or abs(time.time() - os.path.getmtime(marker)) > 60:
-        replace_file(marker, "", 0o600)
+    if ask_for_a_scan():
         log("guard", "notices wait until a scan has ingested the spool's backlog")
-        start_archie("scan")
     return False
 
 
@@ -18613,7 +18614,7 @@ class RiskCheck:
         self.files_at_risk: list[FileAtRisk] = []
         self.is_denied = False
         self.ignored = ignored_work(context, planned)
-        give_up = context.began + ENOUGH * GUARD_TIME
+        give_up = context.began + GUARD_TIME / 4
         self.tree = WorkingTree(context.db, planned.checkout, planned.leaves, give_up)
         self.left = [*self.ignored, *planned.letters]  # not yet checked
 
@@ -18662,6 +18663,8 @@ class RiskCheck:
             if not file.is_recorded:
                 unrecorded.append(file.now)
         self.record(unrecorded)
+        if self.tree.loader.has_given_up:
+            ask_for_a_scan()
 
     def keep(self, at_risk: FileAtRisk) -> bool:
         now = at_risk.now
@@ -19853,6 +19856,7 @@ def verdict(context: GuardContext) -> Json:
 
 
 def guard(request: Request) -> bytes:
+    spare_the_collector()
     try:
         spent = min(max(time.time() - request.at, 0), GUARD_TIME / 2)
         with deadline(GUARD_TIME - spent):
@@ -24126,6 +24130,7 @@ def main(argv: list[str] | None = None) -> int:
         leave(guard(request))
     if request:
         run_hook(request, then_serve="--serve" in argv)
+    spare_the_collector()
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

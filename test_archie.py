@@ -7480,8 +7480,8 @@ def test_an_operations_arguments_are_its_functions_parameters(operation):
 def test_no_field_of_a_record_defaults_to_true():
     """It could not be stored as false."""
     classes = [value for value in vars(archie).values() if isinstance(value, type)]
-    for record in [each for each in classes if issubclass(each, archie.Record)]:
-        assert not [name for name, default in vars(record).items() if default is True], record
+    for kind in [each for each in classes if issubclass(each, archie.Record)]:
+        assert not [name for name, default in vars(kind).items() if default is True], kind
 
 
 def test_archie_imports_only_the_standard_library():

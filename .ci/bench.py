@@ -704,14 +704,13 @@ def bench_lines() -> None:
 
 
 @contextlib.contextmanager
-def shared_file(edits: int) -> Iterator[World]:
-    """A file of 3,000 lines that two agents and a person have edited in turns."""
+def shared_file(edits: int, places: int = 6) -> Iterator[World]:
+    """A file of 3,000 lines. Two agents and a person have each edited some places in turns."""
     text = [f"value_{number} = compute({number})\n" for number in range(3000)]
-    chance = random.Random(edits)
     with World(ARCHIE, server=False, guard=True, files={"f.py": "".join(text)}) as world:
         for number in range(edits):
             who = "abp"[number % 3]
-            place = 3 * chance.randrange(1000) + number % 3  # nobody builds on another's line
+            place = 3000 // places * (number // 3 % places) + number % 3  # each has its own
             text[place] = f"{who}{number} = {number}\n"
             if who == "p":
                 for session in "ab":
