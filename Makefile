@@ -27,6 +27,7 @@ stress: $(VENV)/.test
 	$(PYTHON) .ci/rig/losses.py archie.py
 	$(PYTHON) .ci/rig/losses.py archie.py server
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/git_day.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # Breaks each condition in the code that writes files or refs, and expects a test to notice.

@@ -22,6 +22,8 @@ Words, each with one meaning:
     support    The sightings that a session's knowledge rests on: its latest reading of each file
     drift      The changes to files since a session's support
     step       One simple command of a command line
+    history    A file's lines, each with the revision that wrote it or took it out
+    revision   A change as a history remembers it: who made it, and in which turn
     loss       One call, or outside change, after which uncommitted lines are nowhere
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
@@ -4629,10 +4631,6 @@ def snapshot_roots(event: Event) -> list[str]:
     return unique(checkout.root for checkout in checkouts if checkout.git_dir)
 
 
-def wants_snapshot(event: Event) -> bool:
-    return bool(snapshot_roots(event))
-
-
 def take_snapshot(event: Event) -> None:
     watches = [SnapshotQueue(root) for root in snapshot_roots(event)]
     for watch in watches:
@@ -4664,7 +4662,7 @@ def keep_sighted(event: Event) -> None:
 
 
 def needs_follow_up(event: Event) -> bool:
-    return any(seen.role != "read" for seen in event.sightings) or wants_snapshot(event)
+    return any(seen.role != "read" for seen in event.sightings) or bool(snapshot_roots(event))
 
 
 def follow_up(event: Event) -> None:
@@ -11087,10 +11085,6 @@ def diff(changes: SessionChanges) -> ChangesReport:
     return report
 
 
-def has_changes_elsewhere(report: ChangesReport) -> bool:
-    return bool(report["elsewhere"])
-
-
 def format_owner(report: ChangesReport, owner: str = "") -> str:
     return report["names"].get(owner or report["session"], "a person or an unknown program")
 
@@ -13508,7 +13502,7 @@ def cache_file(checkout: Checkout, name: str) -> str:
 def surveyed(
     checkout: Checkout,
     what: str,
-    sample_of_folder: Callable[[Checkout, list[str]], Json],
+    survey: Callable[[Checkout, list[str]], object],
     fresh: bool,
 ) -> str:
     """A survey of the checkout's files as JSON, reused while its outline is the same."""
@@ -13517,7 +13511,7 @@ def surveyed(
     shape = digest_of(f"{VERSION} {outline(checkout)}")
     if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
         return result
-    result = json.dumps(sample_of_folder(checkout, list_files(checkout)))
+    result = json.dumps(survey(checkout, list_files(checkout)))
     replace_file(path, f"{shape}\n{result}", 0o600)
     return result
 
@@ -14128,7 +14122,11 @@ def declared_adr_folders(checkout: Checkout, path: str) -> list[str]:
     return [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in named]
 
 
-def find_adrs(checkout: Checkout, files: Sequence[str]) -> Json:
+class AdrFolders(TypedDict):
+    folders: list[str]
+
+
+def find_adrs(checkout: Checkout, files: Sequence[str]) -> AdrFolders:
     """The folders that hold ADRs."""
     declared = flatten(declared_adr_folders(checkout, path) for path in files)
     folders = set()
@@ -16212,11 +16210,33 @@ def take_memory(memories: Memories, sync_file: Json) -> None:
         memories.bury(spare.id, kept.id)
 
 
-def lease_entry(lease: Lease) -> Json:
-    def target_entry(target: Target) -> Json:
-        lists = {"lineage": target.lineage, "patterns": target.patterns}
-        masked = {key: list(map(mask_tokens, values)) for key, values in lists.items()}
-        return {"name": mask_tokens(target.name), **masked}
+class SharedTarget(TypedDict):
+    name: str
+    lineage: list[str]
+    patterns: list[str]
+
+
+class SharedLease(TypedDict):
+    id: str
+    agent: str
+    task: str
+    summary: str
+    targets: list[SharedTarget]
+    state: str
+    gate: str
+    exclusive: bool
+    guessed: bool
+    started: int
+    heartbeat: int
+
+
+def lease_entry(lease: Lease) -> SharedLease:
+    def target_entry(target: Target) -> SharedTarget:
+        return {
+            "name": mask_tokens(target.name),
+            "lineage": list(map(mask_tokens, target.lineage)),
+            "patterns": list(map(mask_tokens, target.patterns)),
+        }
 
     return {
         "id": lease.id,
@@ -16510,7 +16530,7 @@ class Team:
         ]
         return field(first_of(entries), "heartbeat", int)
 
-    def own_leases(self) -> list[Json]:
+    def own_leases(self) -> list[SharedLease]:
         """As many as fit of those that were opened in a clone that shares."""
         shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
         leases = [lease for lease in self.desk.leases.recent_own() if shares(lease.root)]
@@ -17543,10 +17563,6 @@ def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
     return {**proposal.row(), "diff": "\n".join(diff), "mergeable": mergeable}
 
 
-def show_proposal(desk: Desk, prefix: str) -> ProposalRow:
-    return proposal_in_full(desk.checkout, desk.proposals.one(prefix))
-
-
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
     if is_an_agent_calling():
         cause = "only a person merges or rejects a change request"
@@ -18561,6 +18577,7 @@ def broken_rules(context: GuardContext) -> Iterator[Finding]:
 FIRST_BATCH = 20  # files that are checked together; each later batch is larger
 SWEEP_LIMIT = 500  # files that are checked for a call that destroys nothing
 ENOUGH = 0.35  # of the Guard's time, after which a denial waits for no more names
+REPLAY_TIME = 0.25  # likewise, a file's remaining changes count as one
 TOO_LATE = 0.75  # likewise, no more files are checked
 # The order in which many files are checked: what others wrote, what changed while the caller ran
 # nothing, what the caller wrote, and what changed during its commands.
@@ -18614,7 +18631,7 @@ class RiskCheck:
         self.files_at_risk: list[FileAtRisk] = []
         self.is_denied = False
         self.ignored = ignored_work(context, planned)
-        give_up = context.began + GUARD_TIME / 4
+        give_up = context.began + REPLAY_TIME * GUARD_TIME
         self.tree = WorkingTree(context.db, planned.checkout, planned.leaves, give_up)
         self.left = [*self.ignored, *planned.letters]  # not yet checked
 
@@ -22656,22 +22673,23 @@ def desk() -> Desk:
 
 
 class Argument(Record):
-    """One input of an operation. Its default is that of the function's parameter.
+    """How one of an operation's parameters is offered. Its signature says the rest.
 
     The command line keeps the names `operation`, `wants_json`, `wording`, `watch` and `exit_code`.
     """
 
     name: str  # the parameter
-    shape: Shape = "string"
     about: str = ""
     cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
     letter: str = ""  # a short flag for the same
     mcp: str = ""  # its name there; "" if only the command line has it
-    required: bool = False
     required_by_tool: bool = False
     convert: Callable[[str], str] = str  # what the command line does to a string
     choices: Sequence[str] | None = None
     is_alternative: bool = False  # it excludes the others that say so
+    # From the signature
+    shape: Shape = "string"
+    required: bool = False
 
 
 class Tool(Record):
@@ -22703,11 +22721,30 @@ class Operation(Record):
 
 
 OPERATIONS: list[Operation] = []
+SHAPE_OF_TYPE: dict[str, Shape] = {
+    "str": "string",
+    "bool": "boolean",
+    "int": "integer",
+    "float": "number",
+    "Sequence[str]": "string[]",
+    "Sequence[object]": "object[]",
+}
 
 
 def prints_itself(report: None) -> str:
     """The `word` of a command that has no report."""
     return ""
+
+
+def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) -> list[Argument]:
+    """Each argument with its parameter's type, and required if that has no default."""
+    _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
+    required = names[: len(names) - len(run.__defaults__ or ())]
+    found = []
+    for argument in arguments:
+        shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
+        found.append(replace(argument, shape=shape, required=argument.name in required))
+    return found
 
 
 def operation(
@@ -22731,7 +22768,7 @@ def operation(
             command=command,
             summary=summary,
             tool=tool,
-            arguments=arguments,
+            arguments=with_signature(run, arguments),
             word=word,
             refused=refused,
             refused_if=refused_if,
@@ -22780,7 +22817,6 @@ SESSION = Argument(
 OWNER = Argument(name="owner", cli="ID", about=f"{SESSION.about}, or `{OUTSIDE}` for a person")
 ONLY_PATHS = Argument(
     name="paths",
-    shape="string[]",
     cli="--path PATH",
     mcp="paths",
     convert=as_meant,
@@ -22799,20 +22835,17 @@ TASK = Argument(
     name="task",
     cli="TASK",
     mcp="task",
-    required=True,
     about="what you are about to do, in a sentence",
 )
 TARGETS = [
     Argument(
         name="elements",
-        shape="string[]",
         cli="--element ELEMENT",
         mcp="elements",
         about="elements of the model (default: named in the task, or else files are guessed)",
     ),
     Argument(
         name="paths",
-        shape="string[]",
         cli="--path PATH",
         mcp="paths",
         convert=as_meant,
@@ -22825,10 +22858,8 @@ TARGETS = [
         "exclusive",
     ),
 ]
-MEMORY = Argument(
-    name="name", cli="TITLE_OR_ID", mcp="memory", required=True, about="its title or id"
-)
-PROPOSAL = Argument(name="proposal", cli="ID", required=True)
+MEMORY = Argument(name="name", cli="TITLE_OR_ID", mcp="memory", about="its title or id")
+PROPOSAL = Argument(name="proposal", cli="ID")
 ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
 
 
@@ -22914,7 +22945,6 @@ def has_conflicts(report: RestoreReport) -> bool:
     arguments=[
         Argument(
             name="names",
-            shape="string[]",
             cli="LOSS_OR_PATH",
             about="default: this checkout's latest loss",
         ),
@@ -22956,7 +22986,7 @@ def run_restore_work(caller: Caller, loss: str = "") -> str:
     "versions",
     "the uncommitted versions that are kept of a file",
     arguments=[
-        Argument(name="path", cli="PATH", required=True),
+        Argument(name="path", cli="PATH"),
         switch("forget", "--forget", "erase them, or those of all the files in a folder"),
     ],
     word=format_versions,
@@ -22970,7 +23000,7 @@ def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsRep
 @operation(
     "blame",
     "who wrote each line of a file, and for which task",
-    arguments=[Argument(name="path", cli="PATH", required=True)],
+    arguments=[Argument(name="path", cli="PATH")],
     word=format_blame,
 )
 def run_blame(caller: Caller, path: str) -> BlameReport:
@@ -22982,7 +23012,7 @@ def run_blame(caller: Caller, path: str) -> BlameReport:
     "one session's uncommitted changes",
     arguments=[OWNER, ONLY_PATHS],
     word=format_changes,
-    refused=has_changes_elsewhere,
+    refused=lambda report: bool(report["elsewhere"]),
 )
 def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
     if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
@@ -22990,20 +23020,16 @@ def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> Chan
     return diff(SessionChanges(caller.db, caller.checkout, caller.find_owner(owner), paths))
 
 
-def made_no_commit(report: ChangesReport) -> bool:
-    return not report["commit"]
-
-
 @operation(
     "commit",
     "commit exactly one session's changes",
     arguments=[
         OWNER,
-        Argument(name="message", cli="--message MESSAGE", letter="-m", required=True),
+        Argument(name="message", cli="--message MESSAGE", letter="-m"),
         ONLY_PATHS,
     ],
     word=format_commit,
-    refused=made_no_commit,
+    refused=lambda report: not report["commit"],
 )
 def run_commit(
     caller: Caller, message: str, owner: str = "", paths: Sequence[str] = ()
@@ -23016,7 +23042,7 @@ def run_commit(
     "take exactly one session's changes out of the files",
     arguments=[OWNER, ONLY_PATHS],
     word=format_undo,
-    refused=has_changes_elsewhere,
+    refused=lambda report: bool(report["elsewhere"]),
 )
 def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
     return undo(
@@ -23033,7 +23059,7 @@ def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> Chan
         changes_files=True,
     ),
     arguments=[
-        Argument(name="action", mcp="action", required=True, about="diff, commit or undo"),
+        Argument(name="action", mcp="action", about="diff, commit or undo"),
         Argument(name="message", mcp="message", about="for a commit"),
         replace(ONLY_PATHS, cli=""),
     ],
@@ -23135,7 +23161,6 @@ def run_plan(caller: Caller, task: str) -> PlanReport:
             name="subject",
             cli="ELEMENT_OR_PATH",
             mcp="element",
-            required=True,
             convert=as_meant,
             about="an element's name, or a path",
         )
@@ -23187,7 +23212,6 @@ def run_gate(
         *TARGETS,
         Argument(
             name="wait",
-            shape="number",
             cli="--wait SECONDS",
             about="ask for an exclusive lease, and wait this long for it",
         ),
@@ -23264,26 +23288,22 @@ def run_lease_list(
             name="summary",
             cli="--summary SUMMARY",
             mcp="summary",
-            required=True,
             about="what was done, and what was not",
         ),
         Argument(
             name="decisions",
-            shape="string[]",
             cli="--decision DECISION",
             mcp="decisions",
             about="what was decided",
         ),
         Argument(
             name="follow_ups",
-            shape="string[]",
             cli="--follow-up FOLLOW_UP",
             mcp="followUps",
             about="what is left to do",
         ),
         Argument(
             name="used",
-            shape="string[]",
             mcp="usedMemories",
             about="titles or ids of the memories that helped",
         ),
@@ -23295,7 +23315,6 @@ def run_lease_list(
         ),
         Argument(
             name="elements",
-            shape="object[]",
             mcp="modelChanges",
             about="elements to add or change: {name, kind?, parent?, description?, paths?, uses?, "
             "owners?, tags?}, or {name, remove: true}. Opens a change request",
@@ -23353,10 +23372,6 @@ def has_blocking_violation(report: CheckReport) -> bool:
     return any(violation["severity"] in blocked for violation in report["violations"])
 
 
-def slow_rules(report: CheckReport) -> str:
-    return "; ".join(report["errors"])
-
-
 @operation(
     "check",
     "apply the rules to files, for CI and pre-commit",
@@ -23368,7 +23383,6 @@ def slow_rules(report: CheckReport) -> str:
     arguments=[
         Argument(
             name="paths",
-            shape="string[]",
             cli="PATH",
             mcp="paths",
             convert=from_current_folder,
@@ -23384,7 +23398,7 @@ def slow_rules(report: CheckReport) -> str:
     word=format_check,
     formats={"github": format_annotations},
     refused=has_blocking_violation,
-    complaint=slow_rules,
+    complaint=lambda report: "; ".join(report["errors"]),
 )
 def run_check(
     caller: Caller, paths: Sequence[str] = (), staged: bool = False, since: str | None = None
@@ -23399,7 +23413,7 @@ def run_changes_list(caller: Caller) -> ProposalsReport:
 
 @operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=format_proposal)
 def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
-    return show_proposal(caller.desk, proposal)
+    return proposal_in_full(caller.checkout, caller.desk.proposals.one(proposal))
 
 
 @operation(
@@ -23431,14 +23445,12 @@ def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
             name="title",
             cli="TITLE",
             mcp="title",
-            required=True,
             about=f"up to {TITLE_LIMIT} characters",
         ),
         Argument(
             name="content",
             cli="CONTENT",
             mcp="content",
-            required=True,
             about=f"up to {CONTENT_LIMIT} characters; may link to [[Another title]], [[Element]] "
             "or [[ADR-3]]",
         ),
@@ -23496,8 +23508,8 @@ def run_memory_add(
         "code.",
     ),
     arguments=[
-        Argument(name="query", cli="QUERY", mcp="query", required=True),
-        Argument(name="limit", shape="integer", cli="--limit N", about="how many (default: 5)"),
+        Argument(name="query", cli="QUERY", mcp="query"),
+        Argument(name="limit", cli="--limit N", about="how many (default: 5)"),
         Argument(name="lease", mcp="sessionId", about="your work session"),
     ],
     word=format_memories,
@@ -23566,7 +23578,7 @@ def run_memory_export(caller: Caller, path: str = "-", as_json: bool = True) -> 
 @operation(
     "memory import",
     "merge an export",
-    arguments=[Argument(name="path", cli="FILE", required=True, about="or - for standard input")],
+    arguments=[Argument(name="path", cli="FILE", about="or - for standard input")],
     word=format_imported,
 )
 def run_memory_import(caller: Caller, path: str) -> ImportReport:
@@ -23590,7 +23602,6 @@ NO_GUARD = switch("no_guard", "--no-guard", "only record: deny nothing and tell 
 NO_KEEP = switch("no_keep", "--no-keep", "keep no copies of uncommitted files")
 PLUGGED = Argument(
     name="names",
-    shape="string[]",
     cli="HARNESS",
     about=f"{', '.join(HARNESSES)} (default: all that are found)",
 )
@@ -23636,12 +23647,11 @@ def run_init(caller: Caller, workspace: str | None = None) -> InitReport:
     return init(caller.checkout, workspace)
 
 
-def is_unwell(report: DoctorReport) -> bool:
-    return not report["ok"]
-
-
 @operation(
-    "doctor", "check the wiring, the state and the model", word=format_doctor, refused=is_unwell
+    "doctor",
+    "check the wiring, the state and the model",
+    word=format_doctor,
+    refused=lambda report: not report["ok"],
 )
 def run_doctor(caller: Caller) -> DoctorReport:
     return doctor(caller.checkout)
@@ -23653,7 +23663,6 @@ def run_doctor(caller: Caller) -> DoctorReport:
     arguments=[
         Argument(
             name="port",
-            shape="integer",
             cli="--port PORT",
             about="on 127.0.0.1 (default: the last one, or any that is free)",
         )
@@ -23671,7 +23680,6 @@ def run_console(caller: Caller, port: int = 0) -> None:
         Argument(
             name="harness",
             cli="HARNESS",
-            required=True,
             convert=str.lower,
             choices=list(HARNESSES),
             about=", ".join(HARNESSES),
@@ -23759,7 +23767,6 @@ def prune(db: Store, days: float) -> int:
         switch("afresh", "--rebuild", "redo everything that is derived from events"),
         Argument(
             name="days",
-            shape="number",
             cli="--prune DAYS",
             about="forget sessions that have been silent this long",
         ),
@@ -24150,6 +24157,7 @@ def main(argv: list[str] | None = None) -> int:
 
 Keeper = CopyKeeper
 Share = SessionChanges
+wants_snapshot = snapshot_roots
 hazard_of = git_effect_of
 memory_parcel = memory_sync_file
 word_briefing = format_briefing

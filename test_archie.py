@@ -33,6 +33,7 @@ from pathlib import Path
 import pytest
 
 import archie
+import git_day
 import scenarios
 from archie import Call, Sighting
 from crowd import running_console
@@ -246,10 +247,12 @@ def fetch(shop):
 
 
 # ---- Release -------------------------------------------------------------------------------------
-# What users of 0.1.0 still have. Later versions may add to it, and reword anything.
+# What users of 0.1.0 and 0.2.0 still have. Later versions may add to it, and reword anything.
 
 RELEASED = Path(__file__).parent / ".ci/released/0.1.0"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+SECOND = RELEASED.with_name("0.2.0")
+SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
 RECORDED_AT = 1798255800  # a minute after its last event
 ALICE = "a11ce000-0001"
 BOB = "b0b00000-0002"
@@ -261,18 +264,18 @@ WRITE_CALLS = {
 }
 
 
-def released_settings(world, name):
+def released_settings(world, name, release=RELEASED):
     """Settings as they were pasted, with archie.py vendored where they expect it."""
     vendored = shutil.copy(world.archie_path, world.repo)
-    text = (RELEASED / f"settings/{name}.json").read_text()
+    text = (release / f"settings/{name}.json").read_text()
     text = text.replace("@PYTHON@", shlex.quote(sys.executable))
     return json.loads(text.replace("@SCRIPT@", shlex.quote(vendored)))
 
 
-@each("form", ["plain", "portable"])
+@each(("release", "form"), [(RELEASED, "plain"), (RELEASED, "portable"), (SECOND, "plain")])
 @each("harness", WRITE_CALLS)
-def test_released_hooks_record_and_deny(world, harness, form):
-    world.hooks = released_settings(world, f"{harness}-{form}")["hooks"]
+def test_released_hooks_record_and_deny(world, harness, release, form):
+    world.hooks = released_settings(world, f"{harness}-{form}", release)["hooks"]
     world.save({".archie.json": PROTECT_ALL})
     agent = Agent(world, harness=harness)
     opening = agent.event_name("PreToolUse")
@@ -440,8 +443,48 @@ def test_released_commands_keep_their_exit_codes_and_keys(old_shop):
             assert set(step["keys"].split()) <= keys_in(report), step["command"]
 
 
+def holds(value, earlier):
+    """Whether a report says all that an earlier release's did. Names may be worded anew."""
+    if isinstance(earlier, dict):
+        return all(holds(value[key], earlier[key]) for key in earlier if key != "names")
+    if isinstance(earlier, list):
+        return len(value) == len(earlier) and all(map(holds, value, earlier))
+    return value == earlier or str(earlier).startswith("l-")  # a loss's id hashes its path
+
+
+def test_a_home_of_the_second_release_gives_the_same_lines_and_losses(shop, later):
+    def relocated(path):
+        return path.read_text().replace("/tmp/shop", str(shop.root))
+
+    shop.shell(f"git fast-import --quiet --force < {SECOND}/repo.fast-export; git reset -q --hard")
+    shop.shell(f"git apply {SECOND}/uncommitted.patch")
+    shutil.copytree(SECOND / "versions", f"{shop.state}/versions{shop.repo}")
+    shop.shell(f"find {shop.state} -type f -exec touch {{}} +")
+    archie.SnapshotQueue(str(shop.repo))
+    with contextlib.closing(sqlite3.connect(shop.state / "archie.db")) as database:
+        database.executescript(relocated(SECOND / "archie.sql"))
+    for path in (SECOND / "spool").iterdir():
+        shop.save({shop.state / "spool" / path.name: relocated(path)})
+    answers = json.loads((SECOND / "answers.json").read_text())
+    later((answers["at"] - time.time()) / 60)
+
+    for command, earlier in answers["reports"].items():
+        assert holds(shop.ask(*command.split()), earlier), command
+    assert shop.ask("restore")["restored"] == ["docs/draft.md", "docs/notes.md"]
+    assert text_in(shop, "docs/notes.md") == "# Notes\nBy hand.\n"
+
+
+def test_the_second_releases_team_ref_is_read(shop, machine, later):
+    later((json.loads((SECOND / "answers.json").read_text())["at"] - time.time()) / 60)
+    on_remote(shop, f"fast-import --quiet < {SECOND}/team.fast-export")
+    teammate = machine()
+    teammate.ask("sync")
+    assert column(teammate.ask("lease", "list")["sessions"], "agent") == ["carol"]
+    assert column(teammate.ask("memory", "list")["memories"], "title") == ["Port"]
+
+
 def test_released_flags_are_all_there(shop):
-    for command, flags in INTERFACE["flags"].items():
+    for command, flags in [*INTERFACE["flags"].items(), *SECOND_INTERFACE["flags"].items()]:
         code, text = shop.run(*command.split(), "--help")
         assert code == 0, command
         assert set(flags.split()) <= set(re.findall(r"--[\w-]+", text)), command
@@ -453,9 +496,8 @@ def type_of(shape):
     return shape["type"]
 
 
-@each("name", INTERFACE["tools"])
-def test_a_released_tool_keeps_its_arguments(name):
-    released = INTERFACE["tools"][name]
+@each(("name", "released"), [*INTERFACE["tools"].items(), *SECOND_INTERFACE["tools"].items()])
+def test_a_released_tool_keeps_its_arguments(name, released):
     [tool] = [tool for tool in rpc("tools/list")["result"]["tools"] if tool["name"] == name]
     schema = tool["inputSchema"]
     arguments = {key: type_of(shape) for key, shape in schema["properties"].items()}
@@ -2707,6 +2749,224 @@ def test_drift_shows_the_change_and_the_notice_gives_its_lines(shop, a, b):
     assert "(lines 2, 6)" in a.prompted()
     assert "-    return 10\n+    yield 10" in shop.say("drift", a.id, "--diff")
     assert "yield" not in shop.say("drift", a.id)
+
+
+# ---- Whose lines ---------------------------------------------------------------------------------
+
+
+def added_by(shop, owner):
+    return re.findall(r"(?m)^\+(?!\+).*", shop.ask("diff", owner)["patch"])
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+def test_a_day_of_git_work_leaves_every_line_its_author(seed):
+    assert git_day.one_day(seed).faults == []
+
+
+def test_a_commit_that_is_reset_is_its_authors_again(shop, a, b):
+    a.bash("echo A >> src/b.py && git commit -qam a")
+    b.edit("src/b.py", "B = 1", "B = 2")
+    a.bash("git reset -q HEAD~1")
+    assert (added_by(shop, a.id), added_by(shop, b.id)) == (["+A"], ["+B = 2"])
+    assert re.match(f"deny.*written by {a.id[:8]}", hears(b, "git checkout -- src/b.py"))
+    shop.run("undo", b.id)
+    assert text_in(shop, "src/b.py") == "B = 1\nA\n"
+
+
+def test_a_package_is_renamed_and_formatted_in_one_call(shop, a):
+    a.edit("src/a.py", "return 10", "return 'ten'")
+    a.bash("""git mv src lib; sed -i "s/'/\\"/g" lib/*.py""")
+    assert shop.ask("diff", "outside")["files"] == []
+    assert shop.ask("lost")["lost"] == []
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert shop.shell("git status --short") == ""
+
+
+@each(
+    "formatted",
+    [
+        'B = 1\nA = ["a", "b"]\nC = ["c"]\n',
+        "B = 1\nA = [\n    'a',\n    'b',\n]\n\n\nC = ['c']\n",
+        "B = 1;\nA = (['a', 'b']);\nC = ['c'];\n",
+    ],
+)
+def test_a_persons_formatter_takes_no_lines(shop, a, b, formatted):
+    a.edit("src/b.py", "1\n", "1\nA = ['a', 'b']\n")
+    b.bash("echo \"C = ['c']\" >> src/b.py")
+    a.stop()
+    shop.save({"../next": formatted})
+    shop.outside("cp ../next src/b.py")
+    assert not re.search("[AC]", "".join(added_by(shop, "outside")))
+    shop.run("undo", a.id)
+    assert re.findall("[abcABC]", text_in(shop, "src/b.py")) == ["B", "C", "c"]
+
+
+def test_a_formatter_that_sorts_lines_takes_none(shop, a, b):
+    shop.save({"../bin/isort": "#!/bin/sh\nsort -o src/b.py src/b.py"})
+    shop.shell("chmod +x ../bin/isort")
+    shop.env["PATH"] += f":{shop.root}/bin"
+    a.edit("src/b.py", "1\n", "1\nC = 1\nD = 1\nA = 1\n")
+    b.bash("isort src")
+    assert (added_by(shop, a.id), added_by(shop, b.id)) == (["+A = 1", "+C = 1", "+D = 1"], [])
+
+
+def test_lines_keep_their_authors_through_undo_and_restore(shared, a, b):
+    for _ in range(3):
+        shared.run("undo", b.id)
+        shared.run("restore")
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+    assert added_by(shared, b.id) == ["+    log()", "+    flush()"]
+
+
+def test_a_move_is_undone_with_the_lines_that_others_have_in_the_file(shared, a, b):
+    mover = shared.agent()
+    mover.bash("mv src/a.py src/c.py")
+    b.edit("src/c.py", "10", "20")
+    after = text_in(shared, "src/c.py")
+    assert shared.ask("undo", mover.id)["files"] == ["src/a.py", "src/c.py"]
+    assert text_in(shared, "src/a.py") == after
+    assert authors(shared, "src/a.py", a=a, b=b) == {**SHARED, 8: "b"}
+
+
+def test_who_wrote_a_lost_line_never_changes(shared, a, b):
+    shared.run("commit", b.id, "-m", "b")
+    shared.run("commit", "outside", "-m", "p")
+    shared.outside("git checkout src/a.py")
+    expected = [{"path": "src/a.py", "lines": 1, "authors": [a.id]}]
+    assert column(shared.ask("lost")["lost"], "files") == [expected]
+    b.bash("echo more >> src/a.py; git commit -qam more")
+    assert column(shared.ask("lost")["lost"], "files") == [expected]
+
+
+@pytest.fixture
+def forked(shop, a):
+    """`other` and `main` have changed one line in two ways."""
+    shop.shell("git switch -qc other; echo B = 2 > src/b.py; echo N > new; git add -A")
+    shop.shell("git commit -qm other; git switch -q main; echo B = 3 > src/b.py")
+    shop.outside("GIT_COMMITTER_DATE=2020-01-01T00:00Z git commit -qam main")
+    return shop
+
+
+@each("how", ["merge", "rebase", "cherry-pick"])
+def test_what_git_wrote_in_a_conflict_is_nobodys_work(forked, a, how):
+    forked.outside(f"git {how} other || true")
+    a.stop()
+    assert hears(a, "git checkout --theirs .") == ""
+    assert hears(a, f"git {how} --abort") == ""
+    a.bash(f"git {how} --abort")
+    assert losses(forked) == []
+
+
+def test_markers_are_not_restored_after_a_merge_is_over(forked, a, b):
+    forked.outside("git merge other || true")
+    b.edit("src/b.py", "B = 2", "B = half_settled()")
+    assert hears(a, "git merge --abort").startswith("deny")
+    a.bash("git merge --abort")
+    assert "conflict markers" in forked.say("restore")
+    assert text_in(forked, "src/b.py") == "B = 3\n"
+
+
+def test_a_paused_autostash_is_no_loss(forked, a):
+    a.edit("src/a.py", "10", "20")
+    a.stop()
+    forked.outside("git rebase --autostash other || true")
+    a.stop()
+    assert "20" not in text_in(forked, "src/a.py")
+    assert losses(forked) == []
+
+
+def test_another_tools_private_ref_does_not_hold_lost_work(at_risk, a):
+    at_risk.outside("git update-ref refs/jj/keep/1 $(git stash create); git checkout src")
+    assert losses(at_risk) == [["src/b.py"]]
+
+
+@each(
+    "place",
+    [
+        "git worktree add -q sub",
+        "git clone -q . sub",
+        "git -c protocol.file.allow=always submodule add -q ./ sub",
+    ],
+)
+@each("command", [["diff"], ["undo"], ["commit", "-m", "x"]])
+def test_work_that_is_elsewhere_is_pointed_to(shop, a, place, command):
+    shop.shell(place)
+    a.edit("sub/src/b.py", "1", "2")
+    code, said = shop.run(*command, a.id)
+    assert (code, "No uncommitted" in said) == (1, False)
+    assert "repo/sub; run this there" in said
+
+
+def test_no_changes_names_those_who_have_some(shared, a, b):
+    said = shared.say("diff", shared.agent().id)
+    assert re.match(f"No uncommitted.*\n.*{a.id[:8]}.*{b.id[:8]}.*a person", said)
+
+
+def test_what_a_clean_filter_hides_is_nobodys_work(shop, a):
+    shop.shell("git config filter.strip.clean 'sed /^out/d'; git config filter.strip.smudge cat")
+    shop.save({".gitattributes": "n filter=strip\n", "n": "one\nout 1\ntwo\nthree\n"})
+    shop.outside("git add -A; git commit -qm n")
+    a.edit("n", "three", "four")
+    assert hears(a, "git checkout n") == ""
+    assert (added_by(shop, a.id), added_by(shop, "outside")) == (["+four"], [])
+    shop.run("undo", a.id)
+    assert text_in(shop, "n") == "one\nout 1\ntwo\nthree\n"
+
+
+def test_the_prompt_that_is_quoted_is_the_one_that_the_lines_were_written_for(shared, a, b):
+    b.fire("UserPromptSubmit", prompt="Something else")
+    for said in (hears(a, "git checkout ."), shared.say("versions", "src/a.py")):
+        assert ("Add logging" in said, "Something else" in said) == (True, False)
+    child = b.subagent()
+    child.edit("src/a.py", "10", "20")
+    rows = shared.ask("blame", "src/a.py")["lines"][1:3]
+    assert column(rows, "turn") == [2, 3]
+    assert column(rows, "subagent") == ["", child.extra["agent_id"]]
+
+
+@pytest.fixture
+def much_edited(shop, a, b):
+    for number in range(12):
+        (a, b)[number % 2].edit("src/b.py", "B = 1\n", f"B = 1\nx{number} = 0\n")
+    return shop
+
+
+def histories(shop):
+    return list(shop.state.glob("histories/**/.history"))
+
+
+def test_a_stored_history_answers_without_the_old_copies(much_edited, a, b):
+    before = much_edited.ask("blame", "src/b.py")
+    for path in sorted(copies(much_edited), key=os.path.getmtime)[:-2]:
+        path.unlink()
+    assert much_edited.ask("blame", "src/b.py") == before
+    much_edited.run("versions", "--forget", ".")
+    assert histories(much_edited) == []
+
+
+def test_a_damaged_history_is_replayed_again(much_edited):
+    before = much_edited.ask("blame", "src/b.py")
+    histories(much_edited)[0].write_bytes(b"junk")
+    assert much_edited.ask("blame", "src/b.py") == before
+
+
+def test_events_that_come_late_correct_a_stored_history(much_edited, a, b, later):
+    held_back = much_edited.state / f"spool/{b.id}.jsonl"
+    events = held_back.read_bytes()
+    held_back.unlink()
+    later(1)
+    assert b.id not in much_edited.say("blame", "src/b.py", "--json")
+    assert histories(much_edited)
+    held_back.write_bytes(events)
+    assert len(added_by(much_edited, b.id)) == 6
+
+
+def test_with_no_time_to_replay_the_guard_still_denies(much_edited, a, b, monkeypatch):
+    started = []
+    monkeypatch.setattr(archie, "start_archie", lambda *args: started.append(args))
+    monkeypatch.setattr(archie, "REPLAY_TIME", 0)
+    assert re.match(f"deny.*written by {b.id[:8]}", hears(a, "git checkout -- ."))
+    assert started == [("scan",)]
 
 
 # ---- Session changes -----------------------------------------------------------------------------
