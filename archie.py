@@ -106,9 +106,12 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"ARCHIE_KEEP_MB",
 )
 # A command that has none of these words, and no `>`, plainly discards nothing.
-RISKY_WORDS = b"cp dd delete git install ln mv rm rsync shred sort tee truncate unlink".split()
+RISKY_WORDS = (
+    b"cp dd delete git install ln mv Remove rm rsync shred sort tee truncate unlink".split()
+)
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
 INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
+SILENT_REPLY = bytearray()  # what the harness that is calling takes for "go ahead"
 PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
 PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
 
@@ -213,7 +216,7 @@ def peek(payload: bytes, key: bytes) -> bytes:
 def leave(reply: bytes = b"") -> None:
     """Exit 0 at once: tidying the interpreter up would only keep the agent waiting."""
     try:
-        posix.write(1, reply)
+        posix.write(1, reply or SILENT_REPLY)
     finally:
         posix._exit(0)
 
@@ -237,9 +240,12 @@ def may_discard(command: bytes) -> bool:
     if b">" in command or b"\\u00" in command:
         return True
     words = command.translate(bytes.maketrans(PUNCTUATION, b" " * len(PUNCTUATION))).split()
-    has_output_option = any(word[:1] == b"-" and b"o" in word for word in command.split())
+    letters = b"".join(word for word in command.split() if word.startswith(b"-"))
+    has_output_option = b"o" in letters
+    is_forced = any(letter in letters for letter in b"fCDM")
     for previous, word, following in zip([b"", *words], words, [*words[1:], b""]):
         is_plain_git = word == b"git" and following in PLAIN_GIT
+        is_plain_git = is_plain_git and not (following == b"branch" and is_forced)
         is_a_subcommand = word == b"install" and previous in INSTALLERS
         only_prints = word == b"sort" and not has_output_option
         if word in RISKY_WORDS and not (is_plain_git or is_a_subcommand or only_prints):
@@ -260,9 +266,10 @@ def is_alarmed(payload: bytes) -> bool:
 
 def needs_no_guard(request: Request) -> bool:
     payload = request.payload
-    if request.harness == "cursor":
+    tool = peek(payload, b"tool_name")
+    if request.harness == "cursor" and tool != b"Shell":
         return True
-    if peek(payload, b"tool_name") not in (b"Bash", b"Monitor", b"run_shell_command"):
+    if tool not in (b"Bash", b"Monitor", b"Shell", b"run_shell_command"):
         return False
     return not may_discard(peek(payload, b"command")) and not is_alarmed(payload)
 
@@ -273,10 +280,10 @@ def doorstep(argv: list[str]) -> Request | None:
         return None
     request = read_request(argv)
     if peek(request.payload, b"cursor_version"):
-        # Cursor runs Claude Code's hooks, and takes silence for a denial.
+        # Cursor runs Claude Code's hooks, and may take silence for a denial.
         request.harness = "cursor"
         is_asking = peek(request.payload, b"hook_event_name") == b"preToolUse"
-        posix.write(1, b'{"permission": "allow"}' if is_asking else b"{}")
+        SILENT_REPLY[:] = b'{"permission": "allow"}' if is_asking else b"{}"
     if request.verb == "guard" and needs_no_guard(request):
         leave()
     reply = hand_over(request)
@@ -863,6 +870,7 @@ if TYPE_CHECKING:
         "end",  # of a session
         "open",  # a call is about to run
         "close",  # it has run
+        "refused",  # it never ran
         "done",  # it went on in the background, and is over
         "wait",  # a call needs the user's answer
         "alert",  # so does some agent of the session: it does not say which
@@ -946,6 +954,7 @@ class Event(WriteScope):
     duration: float = 0.0
     background: bool = False
     failed: bool = False
+    interrupted: bool = False  # by the user, which also ends the turn
     anchors: Sequence[str] = ()  # "kind value"
     made: Sequence[str] = ()  # those that the call created, and did not only print
     sightings: Sequence[Sighting] = ()
@@ -990,6 +999,7 @@ class Action(Record):
     prompt: str = ""
     command: str = ""
     folder: str = ""  # where the command started
+    is_implied: bool = False  # the call is no command, but does what this one would
     follows_cd: bool = False  # the event's folder is where the command ended
     reads: Sequence[str] = ()
     is_search: bool = False  # it shows only matching lines of them
@@ -1015,6 +1025,18 @@ FOREIGN = frozenset(
     "__pycache__ dist node_modules site-packages target third_party vendor venv".split()
 )
 GIT_LOCATORS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_COMMON_DIR", "GIT_INDEX_FILE", "GIT_PREFIX")
+# What would change git's answers, or have it do more than answer.
+GIT_MEDDLERS = """GIT_LITERAL_PATHSPECS GIT_GLOB_PATHSPECS GIT_NOGLOB_PATHSPECS GIT_ICASE_PATHSPECS
+    GIT_DIFF_OPTS GIT_EXTERNAL_DIFF""".split()
+GIT_VARIABLES = {
+    "LC_ALL": "C",
+    "GIT_OPTIONAL_LOCKS": "0",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_ALLOW_PROTOCOL": "none",  # for a git that does not know the last
+}
+GIT_SETTINGS = """color.ui=false color.diff=false diff.relative=false gc.auto=0 lfs.fetchexclude=*
+    log.follow=false log.showSignature=false maintenance.auto=false
+    submodule.recurse=false""".split()
 ORIGIN_URL = r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)'
 REMOTE_URL = r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)"
 
@@ -1086,6 +1108,10 @@ class Checkout(Record):
         config = read_text(f"{self.common_dir()}/config") if self.git_dir else ""
         return 64 if re.search(r"(?i)objectformat\s*=\s*sha256", config) else 40
 
+    def is_partial(self) -> bool:
+        config = read_text(f"{self.common_dir()}/config") if self.git_dir else ""
+        return bool(re.search(r"(?im)^\s*(?:promisor|partialclone)\s*=", config))
+
     def has_commit_hooks(self) -> bool:
         """Whether a commit here may run something that rewrites files."""
         common = self.common_dir()
@@ -1097,7 +1123,12 @@ class Checkout(Record):
     def commit_made_since(self, since: float) -> str:
         """HEAD's commit, if it was made here no earlier than that."""
         reflog = os.path.join(self.git_dir, "logs", "HEAD")
-        if not self.git_dir or not os.path.isfile(reflog) or os.path.getmtime(reflog) < since:
+        if not self.git_dir or not self.commit_of("HEAD"):
+            return ""
+        if not os.path.isfile(reflog):  # it keeps none, or keeps it in a reftable
+            commit, second = git(self.root, "log", "-1", "--format=%H %ct").split()
+            return commit if int(second) >= int(since) else ""
+        if os.path.getmtime(reflog) < since:
             return ""
         with open(reflog, "rb") as file:
             file.seek(max(os.path.getsize(reflog) - 4096, 0))
@@ -1114,7 +1145,9 @@ class Checkout(Record):
             at = os.path.getctime(os.path.join(self.git_dir, "HEAD"))
             return at, at
         flags = ("-1", "--grep-reflog=checkout: moving", "--date=unix", "--format=%gd")
-        second = re.search(r"\d+", git(self.root, "reflog", *flags, check=False))
+        second = re.search(
+            r"\d+", git(self.root, "reflog", *flags) if self.commit_of("HEAD") else ""
+        )
         return (float(second[0]), float(second[0]) + 1) if second else (0.0, 0.0)
 
     def project(self, hops: int = 3) -> str:
@@ -1161,20 +1194,21 @@ def is_there(root: str) -> bool:
 
 
 def git_environment() -> dict[str, str]:
+    """Without the repository that a git hook names."""
     return {name: value for name, value in os.environ.items() if name not in GIT_LOCATORS}
 
 
 def start_git(
     folder: str, *args: str, index: str = "", variables: Mapping[str, str] | None = None
 ) -> Popen[bytes]:
-    """It takes no lock, and ignores the repository that a git hook names."""
+    """Whatever the user's settings, it takes no lock, fetches nothing and checks no signature."""
     from subprocess import PIPE, Popen
 
-    env = git_environment()
-    env.update(variables or {}, LC_ALL="C")
+    env = {name: value for name, value in git_environment().items() if name not in GIT_MEDDLERS}
+    env.update({**GIT_VARIABLES, **(variables or {})})
     if index:
         env["GIT_INDEX_FILE"] = index
-    command = ["git", "--no-optional-locks", "-c", "lfs.fetchexclude=*", "-C", folder, *args]
+    command = ["git", *flatten(("-c", each) for each in GIT_SETTINGS), "-C", folder, *args]
     try:
         return Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=env)
     except OSError as error:
@@ -1190,7 +1224,7 @@ def run_git(
     index: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> bytes:
-    """What git prints."""
+    """What git prints. Without `check` it may exit 1, which is its "no". It may never fail."""
     from subprocess import TimeoutExpired
 
     with start_git(folder, *args, index=index, variables=variables) as process:
@@ -1200,7 +1234,7 @@ def run_git(
             raise ArchieError(f"git hangs in {folder}; check that it works there") from None
         finally:
             process.kill()
-    if process.returncode and check:
+    if process.returncode not in (0, 0 if check else 1):
         raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(complaint))}")
     return output
 
@@ -1263,8 +1297,12 @@ def changed_between(root: str, old: str, new: str) -> list[str]:
 def renamed_between(root: str, old: str, new: str) -> dict[str, str]:
     """The new name of each file that has another in a later commit."""
     flags = ("-r", "-M", "--name-status", "--diff-filter=R")
-    fields = git_names(root, "diff-tree", *flags, old, new, check=False)  # one may be gone
+    fields = git_names(root, "diff-tree", *flags, old, new)
     return dict(zip(fields[1::3], fields[2::3]))
+
+
+class UnfetchedError(ArchieError):
+    """An object is not in a partial clone."""
 
 
 class ObjectReader:
@@ -1277,6 +1315,7 @@ class ObjectReader:
         self.index = index
         self.variables = variables
         self.process: Popen[bytes] | None = None
+        self.is_partial = checkout_of(root).is_partial()
 
     def read(self, spec: str, kind: bytes = b"blob") -> tuple[str, bytes | None]:
         """An object's id and bytes, if there is one of that kind by that name."""
@@ -1289,9 +1328,10 @@ class ObjectReader:
         self.process.stdin.write(os.fsencode(spec) + b"\n")
         self.process.stdin.flush()
         header = self.process.stdout.readline().split()
-        if not header:
-            raise ArchieError(f"git failed in {self.root}: it could not read {one_line(spec)}")
-        if not header[-1].isdigit():  # "missing"
+        if not header:  # some versions die of an object that a partial clone lacks
+            self.close()
+        if not header or not header[-1].isdigit():
+            self.check_absent(spec, has_died=not header)
             return "", None
         data = self.process.stdout.read(int(header[-1]))
         self.process.stdout.read(1)
@@ -1302,10 +1342,22 @@ class ObjectReader:
         _, tree = self.read(f"{commit}:{folder}", b"tree")
         return b"120000 %s\0" % os.fsencode(last) in (tree or b"")
 
-    def __del__(self) -> None:
+    def check_absent(self, spec: str, has_died: bool) -> None:
+        """git also calls an object "missing" that it would have to fetch."""
+        if self.is_partial:
+            if ":" not in spec or commit_at(self.root, spec):
+                cause = f"this partial clone lacks {one_line(spec)}, and Archie never fetches"
+                raise UnfetchedError(f"{cause}; `git show` it once to have it here")
+        elif has_died:
+            raise ArchieError(f"git failed in {self.root}: it could not read {one_line(spec)}")
+
+    def close(self) -> None:
         if self.process:
-            with self.process:
-                self.process.kill()
+            self.process.kill()
+            self.process.communicate()
+            self.process = None
+
+    __del__ = close
 
 
 def blobs(
@@ -1430,8 +1482,10 @@ def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str
 
 
 def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
-    # git gives up on all of them at the first that lies behind a link.
-    inside = [path for path in paths if within(path, checkout.root) and not is_behind_a_link(path)]
+    # git gives up on all of them at the first that lies behind a link, or in a submodule.
+    folders = {os.path.dirname(path) for path in paths} if checkout.git_dir else ()
+    own = {each for each in folders if checkout_of(each).root == checkout.root}
+    inside = [path for path in paths if os.path.dirname(path) in own and not is_behind_a_link(path)]
     if not inside:
         return set()
     feed = os.fsencode("".join(f"{path}\0" for path in inside))
@@ -1440,7 +1494,7 @@ def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
 
 
 def tracked_files(root: str) -> set[str]:
-    return set(git_names(root, "ls-files", check=False))
+    return set(git_names(root, "ls-files"))
 
 
 def is_own_folder(name: str) -> bool:
@@ -1483,10 +1537,10 @@ def files_changed_since(checkout: Checkout, since: float) -> list[str]:
     """The files that are dirty, or that have been written and committed since a time."""
     if not checkout.git_dir:
         return list_files(checkout)
-    _, dirty = git_status(checkout.root)
+    head, dirty = git_status(checkout.root)
     changed = set(dirty)
     flags = (f"--since={iso(since)}", "--name-only", "--format=")
-    for name in git_names(checkout.root, "log", *flags, check=False):
+    for name in git_names(checkout.root, "log", *flags, "--no-renames") if head else ():
         path = checkout.path(name)
         if os.path.isfile(path) and os.path.getctime(path) >= since:
             changed.add(name)
@@ -1951,12 +2005,16 @@ def starting_folder(command: str, end: str, failed: bool) -> str:
 # ---- Git commands --------------------------------------------------------------------------------
 
 GIT_OPTIONS = {  # that take a value
+    "branch": "-u --set-upstream-to",
     "checkout": "-b -B --orphan",
     "clean": "-e --exclude",
     "commit": "-m -F -c -C --message --file --author --date --fixup",
+    "rebase": "-s -x -X --exec --onto --strategy",
     "restore": "-s --source",
     "stash": "-m --message",
-    "switch": "-c -C --orphan",
+    "switch": "-c -C --create --force-create --orphan",
+    "update-ref": "-m",
+    "worktree": "-b -B --reason",
 }
 GIT_HARMLESS = frozenset(
     """add blame branch cat-file check-attr check-ignore cherry config count-objects describe diff
@@ -2183,6 +2241,50 @@ def git_effect_of(call: GitCall) -> GitEffect | None:
     return effect and replace(effect, pathspecs=call.pathspecs() or [":/"])
 
 
+class BranchMove(Record):
+    """Where a command would leave a branch, in revisions as git spells them."""
+
+    branch: str = "HEAD"
+    tips: Sequence[str] = ()  # whose commits it would hold then
+    replayed_after: str = ""  # the commits since this one would be made again on top
+
+
+def branch_move_of(call: GitCall) -> BranchMove | None:
+    """Of a command that can do more than add commits to a branch."""
+    first, second, *_ = [*call.operands, "", ""]
+    forced = first_of(
+        call.options[name] for name in ("-B", "-C", "--force-create") if call.has(name)
+    )
+    if call.has("--help --dry-run -p --patch"):
+        return None
+    if call.verb == "commit" and call.has("--amend"):
+        return BranchMove(tips=["HEAD^@"])
+    if call.verb == "reset" and first and not second and call.dashes != 0:
+        return BranchMove(tips=[first])
+    if call.verb in ("checkout", "switch") and forced:
+        return BranchMove(branch=forced, tips=[first or "HEAD"])
+    if call.verb == "worktree" and forced:
+        return BranchMove(branch=forced, tips=call.operands[2:] or ["HEAD"])
+    if call.verb == "rebase" and call.has("--onto"):
+        upstream = first or "@{upstream}"
+        return BranchMove(
+            branch=second or "HEAD", tips=[call.options["--onto"]], replayed_after=upstream
+        )
+    if call.verb == "update-ref" and first:
+        return BranchMove(branch=first, tips=[] if call.has("-d") else [second])
+    return forced_branch_move(call, first, second) if call.verb == "branch" and first else None
+
+
+def forced_branch_move(call: GitCall, first: str, second: str) -> BranchMove | None:
+    if not call.has("-f --force -D -M -C"):
+        return None
+    if call.has("-d -D --delete"):
+        return BranchMove(branch=first)
+    if call.has("-m -M -c -C --move --copy"):
+        return BranchMove(branch=second or first, tips=[first if second else "HEAD"])
+    return BranchMove(branch=first, tips=[second or "HEAD"])
+
+
 # ---- Known programs ------------------------------------------------------------------------------
 # Data: what the usual programs do to files. A name may include subcommands, joined by "/".
 
@@ -2317,7 +2419,7 @@ READERS = {  # programs that show the files they name, and their options that ta
 }
 COPYING_OPTIONS = "-t -S --target-directory --suffix"
 WRITERS: dict[str, tuple[FileAction, str]] = {  # what each does to its files, and such options
-    **dict.fromkeys(("rm", "unlink"), ("remove", "")),
+    **dict.fromkeys(("rm", "unlink", "Remove-Item"), ("remove", "")),
     "shred": ("remove", "-n -s"),
     "truncate": ("empty", "-s -r"),
     "dd": ("overwrite", ""),
@@ -3157,12 +3259,14 @@ class Claude(Harness):
     kinds = {
         **COMMON_KINDS,
         "PostToolUseFailure": "close",
+        "PermissionDenied": "refused",
         "StopFailure": "stop",
         "PreCompact": "other",  # it shows which session the next compaction continues
         "Notification": "alert",
         "InstructionsLoaded": "other",
     }
-    guarded = "^(Bash|Edit|Monitor|MultiEdit|NotebookEdit|Write|mcp__.*)$"
+    # Cursor splits this at each bar, so the two at its ends are tools that Cursor does not have.
+    guarded = "^(Monitor|Bash|Edit|ExitWorktree|MultiEdit|NotebookEdit|PowerShell|Write|mcp__.*)$"
     asks = True
     # When it exits it kills its async hooks, so it must wait for those that mark a turn.
     awaited = ("SessionStart", "UserPromptSubmit", "Stop", "SessionEnd")
@@ -3188,6 +3292,7 @@ class Claude(Harness):
         result = payload.get("tool_response")
         prompt = field(payload, "prompt", str)
         action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
+        event.interrupted = field(payload, "is_interrupt", bool)
         if payload["hook_event_name"] == "InstructionsLoaded":
             action.reads = [field(payload, "file_path", str)]
         elif event.kind == "prompt" and prompt.lstrip().startswith("<task-notification>"):
@@ -3196,8 +3301,12 @@ class Claude(Harness):
             event.kind = "done"
             event.call = call[1] if call and not is_progress else ""
             event.prompt = ""
-        elif event.tool in ("Bash", "Monitor"):
+        elif event.tool in ("Bash", "Monitor", "PowerShell"):
             self.adapt_command(payload, event, action)
+        elif event.tool == "ExitWorktree" and given.get("action") == "remove":
+            force = "--force" if given.get("discard_changes") else ""
+            action.command = f'git worktree remove {force} "$(git rev-parse --show-toplevel)"'
+            action.is_implied = True
         elif event.tool == "Read":
             action.reads = [self.path_in(given)]
             action.quoted = self.whole_text(field(result, "file", dict))
@@ -3251,7 +3360,7 @@ class Codex(Harness):
     title = "Codex"
     session_variable = "CODEX_SESSION_ID"
     marker_variables = ("CODEX_THREAD_ID",)
-    kinds = COMMON_KINDS
+    kinds = {**COMMON_KINDS, "Interrupt": "stop"}
     guarded = "^(Bash|apply_patch|mcp__.*)$"
     folder = ".codex"
     folder_variable = "CODEX_HOME"
@@ -3351,6 +3460,9 @@ class Gemini(Harness):
             event.background = field(given, "is_background", bool)
         elif event.tool == "read_file":
             action.reads = [path]
+        elif event.tool == "read_many_files":
+            named = field(given, "include", list) + field(given, "paths", list)
+            action.reads = [each for each in named if isinstance(each, str)]
         elif event.tool in ("write_file", "replace"):
             action.edits = [self.edit_of(event, given, result.get("returnDisplay"))]
         elif event.tool.startswith("mcp_"):
@@ -3389,7 +3501,7 @@ class Copilot(Harness):
         "PostToolUseFailure": "close",
         "Notification": "alert",
     }
-    guarded = "^(Bash|Edit|Write|.+-.+)$"
+    guarded = "^(Bash|Edit|Write|write_bash|.+-.+)$"
     asks = True
     folder = ".copilot"
     folder_variable = "COPILOT_HOME"
@@ -3442,6 +3554,8 @@ class Copilot(Harness):
             ending = output.rstrip().rpartition("\n")[2]
             action.failed = action.failed or bool(re.search(r"exit code [1-9]\d*>$", ending))
             event.background = bool(re.match("<.*(?:background|still running)", ending))
+        elif event.tool == "write_bash":  # what is typed into a running shell
+            action.command = field(given, "input", str).replace("{enter}", "\n")
         elif event.tool == "Read":
             action.reads = [field(given, "path", str)]
         elif event.tool in ("Edit", "Write"):
@@ -3465,7 +3579,7 @@ class Copilot(Harness):
 
 
 class Cursor(Harness):
-    """It runs Claude Code's hooks. The Doorstep detects it, and keeps the Guard out of its way."""
+    """It runs Claude Code's hooks. The Doorstep detects it, and guards only its shell."""
 
     name = "cursor"
     title = "Cursor"
@@ -3488,6 +3602,12 @@ class Cursor(Harness):
             "cwd": payload.get("cwd") or first_of(field(payload, "workspace_roots", list)),
             "duration_ms": payload.get("duration"),
         }
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        return {**super().decide(decision, reason), "permission": decision, "agent_message": reason}
+
+    def inform(self, hook: str, text: str) -> Json:
+        return {**super().inform("PreToolUse", text), "permission": "allow"}
 
     def adapt(self, payload: Json, event: Event) -> Action:
         hook = payload["hook_event_name"]
@@ -4038,7 +4158,7 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
         action = replace(action, edits=(), reads=())
     edited = [edit.path for edit in action.edits]
     targets = files_it_may_write(event, "named", "likely")
-    reads = [*action.reads, *expand(effects.reads)]
+    reads = expand([*action.reads, *effects.reads])
     disk = sight_all(edited + targets + reads)
 
     sightings = []
@@ -4452,7 +4572,10 @@ class Snapshot:
         for path in sorted(tidied - ignored):
             self.add_clean(path)
         if self.last.head not in ("", self.head) and self.head:
-            self.add_committed(is_own=self.head in made)
+            try:
+                self.add_committed(is_own=self.head in made)
+            except ArchieError as error:  # the old commit may be gone, or only partly here
+                log("snapshot", error)
         self.pair_renames()
         if is_thorough:
             odd = unusual_modes(self.checkout)
@@ -4832,7 +4955,8 @@ MIGRATIONS = [
     ALTER TABLE sightings ADD COLUMN mode INTEGER DEFAULT 0;
     ALTER TABLE sightings ADD COLUMN heads TEXT DEFAULT '';
     CREATE INDEX sightings_by_time ON sightings (at) WHERE role != 'read';
-    CREATE INDEX deletions ON sightings (at) WHERE gone
+    CREATE INDEX deletions ON sightings (at) WHERE gone;
+    UPDATE memories SET indexed = 0
     """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
@@ -5771,6 +5895,8 @@ PLENTY = 100  # with this many close matches for a word, its looser kin are not 
 def without_suffix(word: str) -> str:
     if word.endswith(("ies", "ied")) and len(word) > 4:
         return word[:-3] + "y"
+    if word.endswith("ie") and len(word) > 3:  # so that "cookie" meets "cookies"
+        return word[:-2] + "y"
     if word.endswith("s") and not word.endswith(("ss", "us", "sis")) and len(word) > 3:
         return word[:-1]
     if word.endswith("eed"):
@@ -6085,6 +6211,8 @@ class Session(Record):
             self.prompt = event.prompt
             self.prompted = event.at
         self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
+        if event.interrupted and not event.agent:
+            self.times = {**self.times, "idle": max(event.at, self.latest("idle"))}
         self.first = min(self.first, event.at)
         self.events += 1
         self.add_to_agent(event)
@@ -6099,11 +6227,13 @@ class Session(Record):
 
     def is_waiting(self) -> bool:
         """Whether any of its agents needs the user. Only that agent's own progress ends a wait."""
-        answered = self.main.latest("close", "prompt", "done", "stop", "idle", "start")
+        answered = self.main.latest("close", "refused", "prompt", "done", "stop", "idle", "start")
         alerted = self.main.latest("alert")
         for name, agent in self.agents.items():
             waited = agent.latest("wait", "alert") if name else agent.latest("wait")
-            moved_on = max(agent.latest("close", "leave"), self.main.latest("prompt", "start"))
+            moved_on = max(
+                agent.latest("close", "refused", "leave"), self.main.latest("prompt", "start")
+            )
             if waited > (moved_on if name else answered):
                 return True
             if name and waited <= alerted <= waited + ALERT_DELAY:  # the alert was this agent's
@@ -6179,7 +6309,7 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
     opened = events.get("open")
     closed = events.get("close")
     first = opened or closed  # the opening event knows the folder that a command started in
-    never_ran = "deny" in events and not closed
+    never_ran = ("deny" in events or "refused" in events) and not closed
     if not first or never_ran or (closed and not first.shell):
         return None
     call = Call(
@@ -9216,7 +9346,10 @@ class HistoryLoader:
         """A file as a commit has it, and as git would write it."""
         if (commit, path) not in self.blobs:
             name = self.checkout.relative(path)
-            blob, data = self.objects.read(f"{commit}:{name}")
+            try:
+                blob, data = self.objects.read(f"{commit}:{name}")
+            except UnfetchedError:  # it was never checked out, so no file here has come from it
+                blob, data = "", None
             if data and b"\n" not in data and self.objects.is_link(commit, name):
                 data = LINK + data
             elif data is not None and path in self.converted:
@@ -9724,6 +9857,8 @@ def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str,
     stashes = git(repository, "stash", "list", "--format=%H").split()
     tips = ["--branches", "--tags", "--reflog", "HEAD", *stashes, *filter(None, autostashes)]
     flags = "--ignore-missing -200 -m -z --root --raw --no-abbrev --no-renames --format=%x01%ct"
+    if checkout_of(repository).is_partial():  # the blobs of fetched commits are not here
+        tips += ["--not", "--remotes"]
     listed = git(repository, "log", *flags.split(), f"--since={iso(since)}", *tips, "--")
     for second, entry in re.findall(r"\x01(\d+)([^\x01]*)", listed):
         for blob, letter, name in re.findall(LOGGED_BLOB, entry):
@@ -11485,7 +11620,9 @@ class CommitAttempt:
 
     def write_tree(self) -> str:
         """What Archie's index holds. Nothing, if a hook has left conflicts in it."""
-        return git(self.root, "write-tree", check=False, index=self.index).strip()
+        if git(self.root, "ls-files", "--unmerged", index=self.index):
+            return ""
+        return git(self.root, "write-tree", index=self.index).strip()
 
     @contextlib.contextmanager
     def watching(self, watch: FilesUnderHooks) -> Iterator[None]:
@@ -11740,6 +11877,10 @@ class Worktree(Record):
     head: str  # "" before its first commit
     branch: str
 
+    @functools.cached_property
+    def heads(self) -> list[str]:
+        return [self.head, *checkout_of(self.root).heads().split()[1:]]
+
 
 def worktrees_of(checkout: Checkout) -> list[Worktree]:
     listed = git(checkout.root, "worktree", "list", "--porcelain")
@@ -11750,14 +11891,22 @@ def worktrees_of(checkout: Checkout) -> list[Worktree]:
     ]
 
 
+def merge_base(ours: Worktree, theirs: Worktree) -> str:
+    """What two worktrees have in common. A merge that one is settling counts as made."""
+    if ours.heads == theirs.heads:
+        return ours.head
+    plain, merging = sorted([ours, theirs], key=lambda tree: (len(tree.heads), tree.head))
+    return common_ancestor(ours.root, plain.head, *merging.heads)
+
+
 @functools.lru_cache(maxsize=1024)
-def merge_base(common_dir: str, a: str, b: str) -> str:
-    return a if a == b else git(common_dir, "merge-base", a, b, check=False).strip()
+def common_ancestor(root: str, *commits: str) -> str:
+    return git(root, "merge-base", *commits, check=False).strip()
 
 
 @functools.lru_cache(maxsize=64)
-def text_in_commit(common_dir: str, commit: str, name: str) -> bytes | None:
-    return dict(blobs(common_dir, commit, [name])).get(name)
+def text_in_commit(root: str, commit: str, name: str) -> bytes | None:
+    return dict(blobs(root, commit, [name])).get(name)
 
 
 def raw_lines(data: bytes) -> list[bytes]:
@@ -11934,7 +12083,6 @@ class TrialMerge:
     def __init__(self, ours: MergeSide, theirs: MergeSide, base: str) -> None:
         self.sides = (ours, theirs)
         self.base = base
-        self.common_dir = checkout_of(ours.tree.root).common_dir()
         self.shared = ours.changed(base) & theirs.changed(base)
         self.renames = [side.renames(base) if self.may_matter(side) else {} for side in self.sides]
 
@@ -11969,7 +12117,7 @@ class TrialMerge:
         elif new_names and None in (ours, theirs):
             yield MergeConflict(name=new_names[0], kind="modify/delete")
         else:
-            base = text_in_commit(self.common_dir, self.base, name)
+            base = text_in_commit(self.sides[0].tree.root, self.base, name)
             place = first_of(new_names) or name
             conflict = conflict_in(place, base, ours, theirs, self.sides[0].driver(place))
             yield from filter(None, [conflict or self.mode_conflict(name, base)])
@@ -12014,9 +12162,9 @@ def sessions_at(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]
     lines = [
         line for line in file.history.standing() if line.text in texts and has_words(line.text)
     ]
-    authors = (
-        [line.author for line in lines if line.author] or file.work() or file.history.revisions[-1:]
-    )
+    authors = [line.author for line in lines if line.author]
+    if not lines:
+        authors = file.work() or file.history.revisions[-1:]
     return unique(flatten(each.who.suspects for each in authors if not is_from_git(each.who)))
 
 
@@ -12036,7 +12184,7 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
     authors = functools.cache(functools.partial(sessions_at, db))
     rows: list[ConflictRow] = []
     for pair in itertools.combinations(sides, 2):
-        base = merge_base(checkout.common_dir(), *sorted(side.tree.head for side in pair))
+        base = merge_base(pair[0].tree, pair[1].tree)
         conflicts = TrialMerge(*pair, base).conflicts() if base else ()
         for conflict in {conflict.name: conflict for conflict in conflicts}.values():
             paths = [os.path.join(side.tree.root, conflict.name) for side in pair]
@@ -13628,8 +13776,10 @@ class Corpus:
     def read_history(self) -> dict[str, dict[str, float]]:
         """The terms of each file's subjects. The files of a commit share its one vote."""
         flags = f"-{HISTORY} -z --no-merges --no-renames --name-only --format=%x01%s".split()
-        offline = {"GIT_NO_LAZY_FETCH": "1"}
-        listed = run_git(self.checkout.root, "log", *flags, check=False, variables=offline)
+        try:
+            listed = run_git(self.checkout.root, "log", *flags)
+        except ArchieError:  # it has no commits, or not their trees. The other signals remain
+            return {}
         subjects: dict[str, dict[str, float]] = {}
         for age, entry in enumerate(os.fsdecode(listed).split("\x01")[1:]):
             subject, _, names = entry.partition("\0")
@@ -17862,6 +18012,43 @@ def alias_steps(call: GitCall) -> list[ShellStep]:
 # Which uncommitted files a call would take, step by step.
 
 
+def setting_for(call: GitCall, name: str, *flags: str) -> str:
+    """One of git's settings, as a command would find it."""
+    given = [each for each in call.settings if each.lower().partition("=")[0] == name.lower()]
+    prefix = flatten(("-c", each) for each in given)
+    # Archie's own settings are given on the command line too, and would hide the user's.
+    listed = git(
+        call.folder, *prefix, "config", "--show-scope", "--get-all", *flags, name, check=False
+    )
+    values = [line.split("\t") for line in listed.splitlines()]
+    return ([""] + [value for scope, value in values if given or scope != "command"])[-1]
+
+
+def stashes_first(call: GitCall) -> bool:
+    """Whether a command puts the dirty files away, and then tries to bring them back."""
+    is_under_way = call.has("--abort --continue --edit-todo --quit --show-current-patch --skip")
+    if call.verb not in ("merge", "pull", "rebase") or is_under_way or call.has("--no-autostash"):
+        return False
+    way = call.verb
+    if way == "pull":
+        by_default = setting_for(call, "pull.rebase") not in ("", "false") and not call.has(
+            "--no-rebase"
+        )
+        way = "rebase" if call.has("-r --rebase") or by_default else "merge"
+    settings = unique([f"{call.verb}.autoStash", f"{way}.autoStash"])
+    chosen = first_of(filter(None, (setting_for(call, each, "--bool") for each in settings)))
+    return call.has("--autostash") or chosen == "true"
+
+
+def recurses(call: GitCall) -> bool:
+    """Whether a command that replaces files does so in submodules too."""
+    if call.verb not in ("checkout", "read-tree", "reset", "restore", "switch"):
+        return False
+    if call.has("--recurse-submodules --no-recurse-submodules"):
+        return call.has("--recurse-submodules")
+    return setting_for(call, "submodule.recurse", "--bool") == "true"
+
+
 class PlannedChange(Record):
     """What one step of a call would do in one checkout."""
 
@@ -18026,7 +18213,10 @@ class CallPreview:
         if not checkout or not can_run or call.has("--help --dry-run"):
             return
         effect = git_effect_of(call)
-        if effect and (is_lost or UNKNOWN in "".join(effect.pathspecs)):
+        if not effect and not is_lost and stashes_first(call):
+            letters = self.taken_by(GitEffect(verb="stash"), checkout.root, checkout)
+            self.add(PlannedChange(verb="stash", checkout=checkout, letters=letters))
+        elif effect and (is_lost or UNKNOWN in "".join(effect.pathspecs)):
             self.add_effect(checkout.root, replace(effect, pathspecs=[":/"]), guessed=True)
         elif effect:
             pathspecs = flatten(pathspecs_for(step, word) for word in effect.pathspecs)
@@ -18058,8 +18248,11 @@ class CallPreview:
                     self.add_step(step, ShellStep())
             elif is_reached and is_forced and (call.verb == "rm" or call.action == "deinit"):
                 self.remove([folder], instead="")
-            elif is_reached and (is_forced or call.has("--recurse-submodules")):
+            elif is_reached and (is_forced or recurses(call)):
                 self.add_effect(folder, RESTORE)
+                deeper = GitCall(verb="reset", folder=folder, options={"--recurse-submodules": ""})
+                if not is_forced or call.has("--recursive"):
+                    self.add_submodules(deeper, checkout_of(folder))
 
     def add_unstashing(self, call: GitCall) -> None:
         if call.action in ("clear", "drop"):
@@ -18358,7 +18551,7 @@ class GuardContext:
 
     def __init__(self, request: Request) -> None:
         self.event, self.action = parse_request(request)
-        self.harness = HARNESSES[self.event.harness]
+        self.harness = KNOWN_HARNESSES[self.event.harness]
         self.blocked = blocking(request.setting)
         self.checkout = checkout_of(self.event.cwd)
         self.desks: dict[str, Desk] = {}
@@ -18932,11 +19125,14 @@ def is_scratch(context: GuardContext, checkout: Checkout) -> bool:
 
 
 def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[Finding]:
+    """What uncommitted work they hold is checked file by file."""
     for actor, root in context.owners.others() if removed else ():
         if root and any(within(root, folder) for folder in removed):
-            place = f"{tilde(root)}, in which {context.owners.name(actor)} is working."
+            is_busy = context.owners.is_in_a_turn(actor)
+            doing = "is working" if is_busy else "is idle, and may go on"
+            place = f"{tilde(root)}, in which {context.owners.name(actor)} {doing}."
             yield Finding(
-                severity="critical",
+                severity="critical" if is_busy else "high",
                 harm="final",
                 text=f"This call would remove {place}",
                 afterwards=f"That call has removed {place} Tell the user.",
@@ -18978,18 +19174,20 @@ def work_at_risk(context: GuardContext) -> Iterator[Finding]:
 STASH_ENTRY = r"(?:stash@\{)?(\d{1,6})\}?"
 
 
-def commits_taken(call: GitCall, checkout: Checkout) -> dict[str, int]:
-    """The commits that a call would leave on no branch, and when each was made."""
-    names_a_commit = len(call.operands) == 1 and call.dashes != 0 and UNKNOWN not in call.action
-    if call.verb == "commit" and not call.has("--dry-run"):
-        taken = "HEAD^!"
-    elif call.verb == "reset" and names_a_commit and not call.has("-p --patch"):
-        taken = f"{call.action}..HEAD"
-    else:
+def commits_taken(move: BranchMove, checkout: Checkout) -> dict[str, int]:
+    """The commits that a move would leave on no branch, and when each was made."""
+    name = checkout.branch() if move.branch == "HEAD" else move.branch.removeprefix("refs/heads/")
+    revisions = [move.branch, *move.tips, move.replayed_after]
+    if any(UNKNOWN in each or each.startswith("-") for each in revisions):
         return {}
-    flags = ("-30", "--no-show-signature", "--format=%H %ct")
-    elsewhere = ("--not", f"--exclude={checkout.branch()}", "--branches", "--")
-    listed = git(checkout.root, "log", *flags, taken, *elsewhere, check=False)
+    old = commit_at(checkout.root, "HEAD" if move.branch == "HEAD" else f"refs/heads/{name}")
+    named = [each.removesuffix("^@") for each in (*move.tips, move.replayed_after) if each]
+    if not old or not all(commit_at(checkout.root, f"{each}^{{commit}}") for each in named):
+        return {}  # the branch is new, or git will refuse, or a word is a path
+    if move.replayed_after:
+        old = common_ancestor(checkout.root, old, commit_at(checkout.root, move.replayed_after))
+    elsewhere = ("--not", *move.tips, f"--exclude={name}", "--branches", "--")
+    listed = git(checkout.root, "log", "-30", "--format=%H %ct", old, *elsewhere) if old else ""
     return {commit: int(at) for commit, at in re.findall(r"(\w+) (\d+)", listed)}
 
 
@@ -19002,9 +19200,9 @@ def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
     return [(call.session, call.agent) for call in makers] or by_archie
 
 
-def foreign_commit(context: GuardContext, call: GitCall, checkout: Checkout) -> Finding | None:
+def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) -> Finding | None:
     owners = context.owners
-    taken = commits_taken(call, checkout) if owners.others() else {}
+    taken = commits_taken(move, checkout) if owners.others() else {}
     for commit in taken:
         makers = makers_of(context.db, commit, taken)
         if any(map(owners.is_live, makers)) and not any(map(owners.is_mine, makers)):
@@ -19019,12 +19217,14 @@ def foreign_commit(context: GuardContext, call: GitCall, checkout: Checkout) -> 
 
 
 def foreign_commits(context: GuardContext) -> Iterator[Finding]:
+    has_head_moved = False  # by an earlier step, so that it is not known where to
     for call in context.git_calls:
         checkout = checkout_at(call.folder)
-        if checkout and (call.verb == "reset" or call.has("--amend")):
-            yield from filter(None, [foreign_commit(context, call, checkout)])
+        move = branch_move_of(call)
+        if checkout and move and not (has_head_moved and move.branch == "HEAD"):
+            yield from filter(None, [foreign_commit(context, move, checkout)])
         elif call.verb in (*GIT_COMMITTERS, "pull") or branch_wanted(call):
-            return  # from here on, HEAD is another commit
+            has_head_moved = True
 
 
 def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
@@ -19082,8 +19282,11 @@ def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
     for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
         at, _, subject = entry.partition(" ")
         calls = calls_between(context.db, int(at), int(at) + 1)
-        stashers = {c.session for c in calls if "git stash" in c.programs and c.state == "closed"}
-        if stashers == {context.event.session}:  # it may carry its work to another worktree
+        stashings = [
+            call for call in calls if "git stash" in call.programs and call.state == "closed"
+        ]
+        is_own = [context.owners.is_mine((call.session, call.agent)) for call in stashings]
+        if is_own and all(is_own):  # it may carry its work to another worktree
             branches.append(checkout.branch())
         else:
             branches.append(re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
@@ -19119,7 +19322,7 @@ def stashed_work(
 ) -> list[tuple[str, Revision]]:
     """Others' work in a stash entry that is in no file now, with a revision that wrote each."""
     names = changed_between(checkout.root, f"{entry}^", entry)
-    names += git_names(checkout.root, "ls-tree", "-r", "--name-only", f"{entry}^3", check=False)
+    names += changed_between(checkout.root, "", commit_at(checkout.root, f"{entry}^3"))
     _, dirty = dirty_files(checkout.root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH] if name not in dirty]
     calls = calls_between(context.db, at, at + 1)
@@ -19441,10 +19644,10 @@ def conflict_with_worktree(
     """How one file conflicts with another worktree's. git is asked only where it might."""
     own, other = trees
     theirs = read_file(os.path.join(other.root, name))
-    base_commit = merge_base(checkout.common_dir(), *sorted([own.head, other.head]))
+    base_commit = merge_base(own, other)
     if theirs == ours or not base_commit:
         return None
-    base = text_in_commit(checkout.common_dir(), base_commit, name)
+    base = text_in_commit(own.root, base_commit, name)
     if base is not None and theirs is not None and plain_text(base) == plain_text(theirs):
         return None
     if base and ours and theirs and not come_near(base, ours, theirs):
@@ -19830,7 +20033,8 @@ def denial_advice(context: GuardContext, findings: Sequence[Finding]) -> str:
         return "" if is_said_once else "Change your approach, or ask the user."
     warning = "Do not reach the same end another way."
     can_override = context.harness.asks or harms == {"recoverable"}
-    if context.action.command and can_override and not context.is_overridden:
+    is_a_command = context.action.command and not context.action.is_implied
+    if is_a_command and can_override and not context.is_overridden:
         return f"{warning} If the user asked for exactly this, repeat it with {OVERRIDE} in front."
     return f"{warning} If it must be done, ask the user."
 
@@ -20825,14 +21029,53 @@ def explain_to_caller(error: Exception) -> str:
     return explain(error, first_of(sandboxes) or "")
 
 
-def wired_commands(path: str) -> list[str]:
-    """The hook commands in a settings file that run Archie."""
-    settings = parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path))
-    hooks = field(settings, "hooks", dict)
-    groups = flatten(field(hooks, hook, list) for hook in hooks)
-    commands = map(command_in, flatten(field(group, "hooks", list) for group in groups))
+class WiredHook(Record):
+    event: str
+    matcher: str
+    command: str
+
+    def verb(self) -> str:
+        return "guard" if " guard" in self.command else "hook"
+
+
+def hooks_in(settings: object) -> list[WiredHook]:
+    """The hooks in some settings that run Archie."""
     runs_archie = r"(?i)(?:archie|/plugin/start\.py).* (?:hook|guard)\b"
-    return [command for command in commands if re.search(runs_archie, command)]
+    hooks = field(settings, "hooks", dict)
+    found = []
+    for event in hooks:
+        for group in field(hooks, event, list):
+            matcher = field(group, "matcher", str)
+            commands = map(command_in, field(group, "hooks", list))
+            found += [WiredHook(event=event, matcher=matcher, command=each) for each in commands]
+    return [hook for hook in found if re.search(runs_archie, hook.command)]
+
+
+def wired_hooks(path: str) -> list[WiredHook]:
+    return hooks_in(parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path)))
+
+
+def wired_commands(path: str) -> list[str]:
+    return [hook.command for hook in wired_hooks(path)]
+
+
+def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
+    """The events and tools for which today's settings would run Archie, and these do not."""
+    has_guard = any(hook.verb() == "guard" for hook in wired)
+    missing = []
+    for wanted in hooks_in(hooks_for(harness, "archie", True, has_guard, True)):
+        alike = [
+            each for each in wired if (each.event, each.verb()) == (wanted.event, wanted.verb())
+        ]
+        if not alike:
+            missing.append(
+                wanted.event if wanted.verb() == "hook" else f"the Guard at {wanted.event}"
+            )
+        elif all(each.matcher for each in alike):
+            known = re.findall(r"\w{3,}", " ".join(each.matcher for each in alike))
+            tools = re.findall(r"\w{3,}", wanted.matcher)
+            missing += [f"the Guard for {tool}" for tool in tools if tool not in known]
+    return unique(missing)
 
 
 def missing_parts(command: str, checkout: Checkout) -> list[str]:
@@ -20893,6 +21136,9 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
             how = "by its plugin" if is_plugin else f"in {tilde(path)}"
             has_guard = any(" guard" in command for command in commands)
             yield "ok", f"{harness.title} is wired {how}{'' if has_guard else ', unguarded'}", ""
+    missing = missing_hooks(harness, flatten(map(wired_hooks, wiring))) if wiring else []
+    if missing:
+        yield "note", f"{harness.title}'s settings lack {some(missing)}", f"{again} to add them"
 
 
 def check_harnesses(checkout: Checkout) -> Checkup:

@@ -6377,6 +6377,253 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
     assert hears(a, "git -C /not/a/repo stash; git stash pop").startswith("deny")
 
 
+# ---- Set-ups -------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def partial_clone(shop, monkeypatch):
+    """With 8 recent commits on b.py that it has no blobs of, and a remote that notes each visit."""
+    shop.shell("for n in {1..8}; do echo $n >> src/b.py; git commit -qam $n; done")
+    shop.shell("git config uploadpack.allowFilter true; mv ../repo ../origin")
+    command = ["git", "clone", "-q", "--filter=blob:none", f"file://{shop.root}/origin", shop.repo]
+    subprocess.run(command, check=True, cwd=shop.root)
+    monkeypatch.chdir(shop.repo)
+    shop.shell(f"git config remote.origin.uploadpack 'touch {shop.root}/fetched; git upload-pack'")
+    yield shop
+    assert not (shop.root / "fetched").exists()
+
+
+def test_a_partial_clone_is_guarded_without_a_fetch(partial_clone):
+    a, b = partial_clone.agent(), partial_clone.agent()
+    b.edit("src/b.py", "B = 1", "B = 2")
+    a.edit("src/b.py", "8", "9")
+    assert hears(a, "git reset --hard").startswith("deny")
+    assert authors(partial_clone, "src/b.py", a=a, b=b) == {1: "b", 9: "a"}
+    scripted(a, "git reset -q --hard")
+    assert partial_clone.ask("restore")["restored"] == ["src/b.py"]
+
+
+def test_what_a_partial_clone_lacks_is_never_taken_for_absent(partial_clone):
+    with pytest.raises(archie.UnfetchedError):
+        dict(archie.blobs(str(partial_clone.repo), "HEAD~3", ["src/b.py"]))
+    assert dict(archie.blobs(str(partial_clone.repo), "HEAD~3", ["none"])) == {"none": None}
+
+
+def test_no_signature_is_checked(shop, a, b):
+    signer = (
+        "#!/bin/sh\necho \"$@\" >> ../signer; cat >/dev/null; echo '\n[GNUPG:] SIG_CREATED ' >&2"
+    )
+    shop.save({"../gpg": f"{signer}; echo -----BEGIN PGP SIGNATURE-----\n"})
+    shop.shell("chmod +x ../gpg; git config gpg.program ../gpg; git config log.showSignature true")
+    b.bash("echo x >> src/b.py; git commit -q -S -am signed")
+    b.edit("src/a.py", "10", "20")
+    assert "made by" in hears(a, "git reset HEAD~1")
+    a.bash("git checkout src")
+    assert losses(shop) == [["src/a.py"]]
+    assert "verify" not in shop.shell("cat ../signer")
+
+
+@each("command", ["git reset --hard", "git checkout .", "git restore ."])
+def test_submodule_recurse_reaches_work_in_a_submodule(shop, a, b, command):
+    shop.shell("git -c protocol.file.allow=always submodule add -q ./ sub; git commit -qm sub")
+    b.edit("sub/src/b.py", "1", "2")
+    assert hears(a, command) == ""
+    shop.shell("git config submodule.recurse true")
+    assert hears(a, command).startswith("deny")
+    assert hears(a, f"{command} --no-recurse-submodules") == ""
+    assert hears(a, command.replace("git", "git -c submodule.recurse=no")) == ""
+
+
+@each("variable", ["GIT_LITERAL_PATHSPECS", "GIT_GLOB_PATHSPECS", "GIT_ICASE_PATHSPECS"])
+def test_the_users_pathspec_variables_change_no_answer(dirty, a, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    for command in ("git reset --hard", "rm src/b.py"):
+        assert hears(a, command).startswith("deny")
+
+
+def test_conflicts_are_found_where_bare_repositories_are_unsafe(shop):
+    shop.shell("git config --global safe.bareRepository explicit; git worktree add -q ../tree")
+    shop.shell("for d in . ../tree; do echo $d > $d/src/b.py; git -C $d commit -qam x; done")
+    assert shop.exit_code("conflicts", "--exit-code") == 1
+
+
+def test_a_git_that_fails_has_not_found_nothing(shop):
+    shop.shell("git worktree add -q ../tree; git commit -q --allow-empty -m x")
+    shop.shell("rm -f $(git rev-parse HEAD | sed 's,..,.git/objects/&/,')")
+    assert "git failed" in shop.refusal("conflicts")
+
+
+@each(
+    "command",
+    [
+        "git reset --hard HEAD~1",
+        "git checkout -B main HEAD~1",
+        "git switch -C main HEAD~1",
+        "git switch --force-create main old",
+        "git rebase --onto HEAD~1 HEAD",
+        "git rebase --onto old main main",
+        "git update-ref refs/heads/main HEAD~1",
+        "git update-ref -m why HEAD old",
+        "git switch -q old && git branch -f main old",
+        "git switch -q old && git branch -D main",
+        "git branch -M old main",
+    ],
+)
+@each("keeps_a_reflog", [True, False])
+def test_a_branch_is_judged_by_where_it_would_end_up(shop, a, b, command, keeps_a_reflog):
+    shop.shell("git branch old")
+    if not keeps_a_reflog:
+        shop.shell("git config core.logAllRefUpdates false; rm -r .git/logs")
+    b.bash("echo x >> src/b.py; git commit -qam b")
+    assert reaches_the_guard(command.rpartition("&& ")[2])
+    assert re.match(f"(?s)deny.*made by {b.id[:8]}", hears(a, command))
+
+
+def test_a_branch_that_keeps_anothers_commit_may_move(shop, a, b):
+    shop.shell("git branch old")
+    b.bash("echo x >> src/b.py; git commit -qam b")
+    for command in (
+        "git checkout -B main",
+        "git rebase --onto old old",
+        "git rebase old",
+        "git branch -f old main",
+        "git branch -D old",
+        "git update-ref refs/heads/new HEAD~1",
+        "git reset src/b.py",
+        "git reset nonsense",
+    ):
+        assert hears(a, command) == "", command
+
+
+@each(
+    ("setting", "command", "stashes"),
+    [
+        ("rebase.autoStash", "git rebase main", True),
+        ("rebase.autoStash", "git pull --rebase", True),
+        ("rebase.autoStash", "git pull", False),
+        ("rebase.autoStash", "git rebase --no-autostash main", False),
+        ("merge.autoStash", "git merge main", True),
+        ("other.autoStash", "git pull --autostash", True),
+        ("other.autoStash", "git -c rebase.autostash=1 rebase main", True),
+        ("other.autoStash", "git rebase main", False),
+    ],
+)
+def test_an_autostash_is_a_stash(dirty, a, setting, command, stashes):
+    dirty.shell(f"git config {setting} true")
+    assert bool(re.match("(?s)deny.*would stash", hears(a, command))) == stashes
+
+
+def test_a_subagent_may_not_pop_its_siblings_stash(shop, a):
+    shop.shell("git worktree add -q ../one; git worktree add -q ../two")
+    first, second = (a.subagent(shop.root / name) for name in ("one", "two"))
+    first.bash("echo x >> src/b.py; git stash -q")
+    assert hears(second, "git stash pop").startswith("deny")
+    assert hears(first, "git stash pop") == ""
+
+
+def test_leaving_a_worktree_by_removing_it_is_guarded(shop, a, b):
+    shop.shell("git worktree add -q ../tree")
+    inside = shop.agent(shop.root / "tree/src")
+    b.edit("../tree/src/b.py", "1", "2")
+    said = inside.guard("ExitWorktree", action="remove", discard_changes=True)
+    assert (said.startswith("deny"), archie.OVERRIDE in said) == (True, False)
+    assert inside.guard("ExitWorktree", action="keep") == ""
+
+
+def test_a_clean_worktree_whose_agent_is_idle_may_be_removed(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    inside = shop.agent(shop.root / "tree")
+    assert re.match("(?s)deny.*is working", hears(a, "git worktree remove ../tree"))
+    inside.stop()
+    assert re.match("context.*is idle", hears(a, "git worktree remove ../tree"))
+
+
+def test_powershell_is_recorded_and_guarded(dirty, a, b):
+    assert a.guard("PowerShell", command="Remove-Item -Recurse src").startswith("deny")
+    a.read("docs/notes.md")
+    write = {"command": "Set-Content docs/notes.md x"}
+    b.tool("PowerShell", write, lambda: dirty.outside("echo x > docs/notes.md"))
+    assert a.blamed()["docs/notes.md"] == ("session", [b.id], "timing")
+
+
+@each(
+    ("harness", "ending", "fields"),
+    [
+        ("claude", "PermissionDenied", {}),
+        ("claude", "PostToolUseFailure", {"is_interrupt": True}),
+        ("codex", "Interrupt", {}),
+    ],
+)
+def test_a_call_that_is_refused_or_interrupted_is_over(shop, a, harness, ending, fields):
+    a.read("src/b.py")
+    other = shop.agent(harness=harness)
+    call = tool_call("Bash", {"command": "./generate"})
+    other.fire("PreToolUse", **call)
+    other.fire(ending, **call, **fields)
+    shop.outside("echo x >> src/b.py")
+    assert a.blamed() == {"src/b.py": OUTSIDE}
+    [row] = [row for row in shop.sessions() if row["session"] == other.id]
+    assert (row["tool"], row["state"]) == (
+        None,
+        "working" if ending == "PermissionDenied" else "idle",
+    )
+
+
+def test_tools_that_only_the_documentation_has_are_recorded(shop, a):
+    gemini = Agent(shop, harness="gemini")
+    gemini.fire("AfterTool", tool_name="read_many_files", tool_input={"include": ["src/*.py"]})
+    typed = {"input": "echo x >> src/b.py{enter}"}
+    copilot = Agent(shop)
+    copilot_call(copilot, "write_bash", typed, lambda: shop.outside("echo x >> src/b.py"))
+    assert gemini.blamed() == {"src/b.py": ("session", [copilot.id], "command")}
+
+
+def test_cursors_shell_is_matched_and_guarded(world):
+    assert "Bash" in world.hooks["PreToolUse"][1]["matcher"].split("|")
+    world.agent().edit("src/b.py", "1", "2")
+
+    def reply(command):
+        call = {"tool_name": "Shell", "tool_input": {"command": command}, "cwd": str(world.repo)}
+        call.update(conversation_id="c1", cursor_version="3", hook_event_name="preToolUse")
+        return json.loads(printed(world, call, "PreToolUse", 1))["permission"]
+
+    assert list(map(reply, ["git reset --hard", "git add src/a.py", "ls"])) == [
+        "deny",
+        "allow",
+        "allow",
+    ]
+
+
+def test_doctor_says_what_pasted_settings_lack(shop):
+    old = json.loads(
+        (SECOND / "settings/claude-plain.json").read_text().replace("@SCRIPT@", str(ARCHIE))
+    )
+    shop.save({".claude/settings.json": old})
+    assert re.search("settings lack.*ExitWorktree.*\n?.*archie install claude", shop.say("doctor"))
+    shop.save({".claude/settings.local.json": archie.hook_settings("claude")})
+    assert "lack" not in shop.say("doctor")
+
+
+def test_settling_a_merge_is_no_conflict_with_what_is_merged(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    shop.shell("for d in . ../tree; do echo $d > $d/src/b.py; git -C $d commit -qam x; done")
+    a.bash("git merge tree || true")
+    a.read("src/b.py")
+    assert a.guard("Write", file_path=str(shop.repo / "src/b.py"), content="both\n") == ""
+
+
+def test_a_conflict_names_only_those_who_wrote_its_lines(shop, a, b):
+    shop.shell("git worktree add -q ../tree; sed -i s/10/30/ ../tree/src/a.py")
+    a.edit("src/a.py", "10", "20")
+    b.edit("src/a.py", "def a", "def z")
+    assert column(shop.ask("conflicts")["conflicts"], "sessions") == [[a.id]]
+
+
+def test_a_plural_finds_a_name_in_the_singular(shop):
+    shop.save({"src/jar.py": "class CookieJar:\n    pass\n"})
+    assert shop.ask("gate", "Expire cookies")["likely"][0] == "src/jar.py"
+
+
 # ---- Notices -------------------------------------------------------------------------------------
 
 
