@@ -8,7 +8,7 @@ export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test lint bench stress mutate e2e
+.PHONY: test lint bench stress gits mutate e2e
 
 test: $(VENV)/.test
 	$(PYTEST) -n 4
@@ -28,7 +28,19 @@ stress: $(VENV)/.test
 	$(PYTHON) .ci/rig/losses.py archie.py server
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/git_day.py
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
+
+# The tests that use git most, and the matrix of set-ups, on the oldest git and on the newest.
+gits: $(VENV)/.test $(TOOLS)/git-2.30 $(TOOLS)/git-newest
+	for git in $(TOOLS)/git-2.30 $(TOOLS)/git-newest; do \
+		export PATH="$$git/bin:$$PATH"; \
+		PART=git,uncommitted,guard,team $(PYTEST) -n 4 || exit; \
+		PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py || exit; \
+	done
+
+$(TOOLS)/git-%:
+	micromamba create -qy -p $@ -c conda-forge $(if $(filter newest,$*),git,git=$*)
 
 # Breaks each condition in the code that writes files or refs, and expects a test to notice.
 mutate: $(VENV)/.test

@@ -7985,6 +7985,55 @@ def hunks_between(
     return comparison.hunks
 
 
+def cost_of_cut(lines: Sequence[bytes], place: int) -> int:
+    """How unlikely it is that a block of code starts at a line."""
+    line = lines[place] if place < len(lines) else b"end of file"
+    follows_a_gap = not place or not lines[place - 1].strip()
+    if not has_words(line):
+        return 100
+    return 4 * (len(line) - len(line.lstrip())) + (not follows_a_gap)
+
+
+def room_to_slide(lines: Sequence[bytes], block: slice, step: int, most: int) -> int:
+    """How far a block can move up (-1) or down (1), and leave the same text without it."""
+    start, stop = (block.start, block.stop) if step > 0 else (block.start - 1, block.stop - 1)
+    room = 0
+    while room < most and lines[start + step * room] == lines[stop + step * room]:
+        room += 1
+    return room
+
+
+def slid_to_blocks(
+    old: Sequence[bytes],
+    new: Sequence[bytes],
+    hunks: Sequence[Hunk],
+    is_bound: Callable[[int], bool] = lambda place: False,
+) -> list[Hunk]:
+    """Where blocks begin or end alike (`try:`, a decorator, `}`), one that was added or removed
+    fits in several places. Take the one that cuts through least. `is_bound` says whether an old
+    line belongs with the one before it."""
+    placed: list[Hunk] = []
+    ends = [hunk.old.start - 1 for hunk in hunks[1:]] + [len(old)]
+    for hunk, end in zip(hunks, ends):
+        is_addition = hunk.old.start == hunk.old.stop
+        is_removal = hunk.new.start == hunk.new.stop
+        if not is_addition and not is_removal:
+            placed.append(hunk)
+            continue
+        lines, block = (new, hunk.new) if is_addition else (old, hunk.old)
+        start = placed[-1].old.stop + 1 if placed else 0
+        up = room_to_slide(lines, block, -1, hunk.old.start - start)
+        down = room_to_slide(lines, block, 1, end - hunk.old.stop)
+        costs = {}
+        for by in range(-up, down + 1):
+            bonds = is_bound(hunk.old.start + by) + is_bound(hunk.old.stop + by)
+            cuts = cost_of_cut(lines, block.start + by) + cost_of_cut(lines, block.stop + by)
+            costs[by] = (bonds, cuts)
+        by = min(costs, key=costs.__getitem__)
+        placed.append(hunk.inside(hunk_of(by, by, by, by)))
+    return placed
+
+
 def matches_between(
     old: Sequence[bytes], new: Sequence[bytes], worth: Callable[[int], float] | None = None
 ) -> dict[int, int]:
@@ -8009,8 +8058,9 @@ def merged_lines(
     base: Sequence[bytes], ours: Sequence[bytes], theirs: Sequence[bytes]
 ) -> list[bytes] | None:
     """A text with the changes that lead to two others. None if they conflict."""
-    changes = [(hunk.old, ours[hunk.new]) for hunk in hunks_between(base, ours)]
-    for hunk in hunks_between(base, theirs):
+    hunks = [slid_to_blocks(base, side, hunks_between(base, side)) for side in (ours, theirs)]
+    changes = [(hunk.old, ours[hunk.new]) for hunk in hunks[0]]
+    for hunk in hunks[1]:
         if (hunk.old, theirs[hunk.new]) not in changes:
             changes.append((hunk.old, theirs[hunk.new]))
     changes.sort(key=lambda change: (change[0].start, change[0].stop))
@@ -8200,6 +8250,7 @@ def scratch_folder() -> Iterator[str]:
 
 OUTSIDE = "outside"  # the owner of what no session wrote
 FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
+IMPORT = rb"\s*(?:import|from|use|using|require|#include)\b"
 # Two lines that no file has, so that these facts get authors as lines do.
 EXISTS = b"\n\n"  # the first of any file that is there
 UNENDED = b"\n"  # the last of one without a final line end
@@ -8412,6 +8463,8 @@ class Rewrite:
         places = [place for place, line in enumerate(history.lines) if not line.removed]
         self.places = [*places, len(history.lines), -1]  # then after the last, and before the first
         self.hunks = hunks_between(history.texts, texts, self.staying() if self.is_return else None)
+        if self.is_typed and not self.is_return:
+            self.hunks = slid_to_blocks(history.texts, texts, self.hunks, self.is_bound)
         self.is_layout = not self.is_return and (
             who.cosmetic or all(map(self.is_relaid, self.hunks))
         )
@@ -8425,6 +8478,14 @@ class Rewrite:
             (line.added is BY_GIT) + (line.added.owner not in leaving) for line in self.standing
         ]
         return worths.__getitem__
+
+    def is_bound(self, place: int) -> bool:
+        """Whether a line and the one before it were written together, and are not committed."""
+        if not 0 < place < len(self.standing):
+            return False
+        added = self.standing[place].added
+        is_together = added is self.standing[place - 1].added
+        return is_together and added.head == self.revision.head and added is not BY_GIT
 
     def is_relaid(self, hunk: Hunk) -> bool:
         old = self.history.texts[hunk.old]
@@ -8595,13 +8656,15 @@ class Rewrite:
 
     def follow_reordering(self, replacements: Sequence[Replacement]) -> None:
         """A line that a formatter has only moved, as when it sorts imports, keeps its author."""
-        if not self.who.cosmetic:
+        old = [line for line in flatten(each.old for each in replacements) if has_words(line.text)]
+        new = [line for line in flatten(each.new for each in replacements) if has_words(line.text)]
+        is_sorting = not self.is_typed and all(re.match(IMPORT, line.text) for line in old + new)
+        if not self.who.cosmetic and not is_sorting:
             return
-        old = flatten(each.old for each in replacements if not each.new)
-        left = {without_layout(line.text): line for line in old if has_words(line.text)}
-        for line in flatten(each.new for each in replacements if not each.old):
+        left = {without_layout(line.text): line for line in old}
+        for line in new:
             former = left.pop(without_layout(line.text), None)
-            if former:
+            if former and not self.is_return:
                 line.author = former.heir = former.author
                 former.fate = "formatted"
 
@@ -9461,6 +9524,24 @@ class Gap(Record):
     in_base: Mapping[int, Line] = {}  # by place, the fallen lines that are the base's
 
 
+def places_by_history(history: LineHistory, base: Sequence[bytes], head: str) -> dict[int, int]:
+    """The base's place for each standing line that is older than it, if the history has it all.
+
+    Where a comparison could pair lines in several ways, this is the way that it happened.
+    """
+    places = {}
+    texts: list[bytes] = []
+    number = 0
+    for line in history.lines:
+        is_older = line.added.head != head
+        if is_older and not line.removed:
+            places[number] = len(texts)
+        if is_older and (not line.removed or line.removed.head == head):
+            texts.append(line.text)
+        number += not line.removed
+    return places if texts == base else {}
+
+
 def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list[Gap]:
     standing = history.standing()
     texts = set(base)
@@ -9472,6 +9553,7 @@ def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list
         return (added is BY_GIT) + (added not in uncommitted) + (added.head != head)
 
     places = {old: new for new, old in matches_between(history.texts, base, likelihood).items()}
+    places = max(places_by_history(history, base, head), places, key=len)
     gaps = []
     lines: list[Line] = []
     number = 0
@@ -9503,7 +9585,19 @@ def join(history: LineHistory, base: Sequence[bytes]) -> list[Difference]:
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
     joiner = GapJoiner(base, head, strays, {*committed, None})
-    return flatten(map(joiner.differences, gaps))
+    differences = flatten(map(joiner.differences, gaps))
+    tie_moved_lines(differences)
+    return differences
+
+
+def tie_moved_lines(differences: Sequence[Difference]) -> None:
+    """Whoever moves another's uncommitted line, by deleting and retyping it, has built on it."""
+    withdrawn = [each for each in differences if each.is_withdrawn() and has_words(each.text)]
+    standing = [each for each in differences if not each.removed] if withdrawn else []
+    adders = {squeezed(each.text): each.added for each in standing}
+    for each in withdrawn:
+        if each.removed and not each.removed.is_in_turn_of(each.added):
+            each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
 
 
 def stray_lines(
@@ -11635,7 +11729,7 @@ class CommitAttempt:
             watch.credit(self.changes.owner, {*self.planned, *self.by_hooks}.difference(hidden))
             if hidden:
                 self.notes.append(
-                    f"A hook left changes in {format_files(hidden)} put away; they are back."
+                    f"A hook had put away the changes in {format_files(hidden)}; they are back."
                 )
 
     def run_hook(self, watch: FilesUnderHooks, name: str, *args: str) -> None:
@@ -11764,6 +11858,9 @@ class CommitAttempt:
         except FAILURES as error:
             failure = explain(error)
         self.notes.append(capitalised(one_line(failure, 800)))
+        head = commit_at(self.root, "HEAD")
+        if head != self.commit:
+            self.notes.append(f"The post-commit hook has since moved HEAD to {head[:10]}.")
 
     def report(self) -> ChangesReport:
         report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
@@ -11794,7 +11891,7 @@ def attempt_commit(
         if attempt.planned:
             attempt.run(message, writer)
     except ArchieError as error:
-        raise RefusalError(joined(" ", *attempt.notes, f"no commit was made: {error}")) from None
+        raise RefusalError(joined(". ", f"no commit was made: {error}", *attempt.notes)) from None
     return attempt
 
 
@@ -15215,7 +15312,8 @@ def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
         insert = "INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)"
         text = stems_of(f"{memory.content} {memory.element}")
         db.write(insert, row, stems_of(memory.title), text, digest_of(project))
-    db.write("UPDATE memories SET indexed = 1 WHERE row = ?", row)
+    done = "UPDATE memories SET indexed = 1, fingerprint = ? WHERE row = ?"
+    db.write(done, memory.fingerprint(), row)  # an earlier release may have stemmed otherwise
 
 
 class Memories:
@@ -17972,6 +18070,19 @@ def is_replaced_by(source: str, path: str) -> bool:
     return not (old and new and old.digest and old.same(new))
 
 
+def as_restore(previous: ShellStep, step: ShellStep) -> ShellStep:
+    """`git diff PATHS | git apply -R` does what `git restore PATHS` does."""
+    if not previous.piped or previous.program != "git":
+        return step
+    source = git_call(previous)
+    call = git_call(step)
+    is_reversal = call.verb == "apply" and call.has("-R --reverse")
+    if source.verb != "diff" or not is_reversal or call.has("--cached --check --stat"):
+        return step
+    paths = [word for word in source.operands if os.path.lexists(path_from(source.folder, word))]
+    return previous.running(["git", "-C", source.folder, "restore", "--", *(paths or [":/"])])
+
+
 def with_message_of(previous: ShellStep, step: ShellStep) -> ShellStep:
     """In `git commit -m "$(cat <<EOF ...)"`, the step before has the message."""
     subject = previous.heredoc.strip().partition("\n")[0]
@@ -18142,7 +18253,7 @@ class CallPreview:
         reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
         self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
         if name == "git":
-            self.add_git(step, git_call(with_message_of(previous, step)))
+            self.add_git(step, git_call(with_message_of(previous, as_restore(previous, step))))
         elif name == "find":
             self.add_find(step)
         elif tool and tool.action == "remove":

@@ -2773,6 +2773,56 @@ def test_a_commit_that_is_reset_is_its_authors_again(shop, a, b):
     assert text_in(shop, "src/b.py") == "B = 1\nA\n"
 
 
+@each(
+    "block",
+    [
+        "    try:\n        X()\n    except X:\n        pass\n",
+        "@skip\ndef test_X():\n    assert X\n\n\n",
+        "/**\n * X\n */\nfunction X() {\n  X1();\n}\n\n",
+        '[[bin]]\nname = "X"\n',
+        "X()\nflush()\n",
+    ],
+)
+@each("is_above", [True, False])
+def test_neighbouring_blocks_that_look_alike_come_apart_whole(shop, a, b, block, is_above):
+    first, second = block.replace("X", "a"), block.replace("X", "b")
+    shop.outside("printf 'top\\n\\nbottom\\n' > m; git add m; git commit -qm m")
+    a.edit("m", "bottom", f"{first}bottom")
+    b.edit("m", first, second + first if is_above else first + second)
+    assert shop.exit_code("undo", a.id) == 0
+    assert text_in(shop, "m") == f"top\n\n{second}bottom\n"
+
+
+def test_a_decorator_stays_with_its_function_when_a_deleted_one_comes_back(shop, a, b):
+    one, two, three = (f"@x\ndef f{number}():\n    return {number}\n\n\n" for number in "123")
+    shop.save({"m.py": one + two + three})
+    shop.outside("git add m.py; git commit -qm m")
+    a.edit("m.py", two, "")
+    b.edit("m.py", three, f"@admin\n{three}")
+    shop.run("undo", a.id)
+    assert text_in(shop, "m.py") == f"{one}{two}@admin\n{three}"
+
+
+def test_moving_anothers_line_builds_on_it(shop, a, b):
+    a.edit("src/a.py", "    return 10\n", "    flush()\n    return 10\n")
+    function = "def b():\n    flush()\n    return 10\n"
+    b.edit("src/a.py", f"\n\n{function}", "")
+    b.edit("src/a.py", "def a", f"{function}\n\ndef a")
+    assert "builds on" in shop.refusal("commit", b.id, "-m", "x", code=1)
+    assert added_by(shop, a.id) == ["+    flush()"]
+
+
+def test_imports_that_a_person_sorts_keep_their_authors(shop, a, b):
+    shop.outside("printf 'import os\\nimport sys\\n' > m.py; git add m.py; git commit -qm m")
+    a.edit("m.py", "sys\n", "sys\nimport json\n")
+    b.edit("m.py", "import os", "import time\nimport os")
+    b.stop()
+    shop.outside("sort -o m.py m.py")
+    assert authors(shop, "m.py", a=a, b=b) == {1: "a", 4: "b"}
+    assert shop.exit_code("undo", a.id) == 0
+    assert text_in(shop, "m.py") == "import os\nimport sys\nimport time\n"
+
+
 def test_a_package_is_renamed_and_formatted_in_one_call(shop, a):
     a.edit("src/a.py", "return 10", "return 'ten'")
     a.bash("""git mv src lib; sed -i "s/'/\\"/g" lib/*.py""")
@@ -3157,6 +3207,29 @@ def test_an_undo_gives_the_tree_from_before_and_a_restore_the_one_from_after(sho
         assert entries_of(shop.repo) == after
 
 
+def test_a_file_that_is_as_planned_already_is_not_written(shop, a):
+    a.bash("echo x >> src/b.py; rm docs/notes.md; ln -s a.py src/link")
+    for name, permissions in ("src/b.py", 0o644), ("docs/notes.md", 0o600), ("src/link", 0o600):
+        was = archie.sight_entry(str(shop.repo / name))
+        write = archie.FileWrite(was=was, data=archie.bytes_of(was), permissions=permissions)
+        assert not archie.changes_anything(write), name
+
+
+def test_the_state_of_a_file_after_a_failure_is_named(shop):
+    write = archie.FileWrite(was=archie.sight_entry(str(shop.repo / "src/b.py")), data=b"new\n")
+    for text, state in ("B = 1\n", "as it was"), ("new\n", "as planned"), ("ne", "damaged"):
+        shop.save({"src/b.py": text})
+        assert write.state() == state
+
+
+def test_a_hook_that_amends_the_commit_is_named(shop, a):
+    shop.save({".git/hooks/post-commit": "#!/bin/sh\nrm $0; git commit -q --amend -m other\n"})
+    shop.shell("chmod +x .git/hooks/post-commit")
+    a.edit("src/b.py", "1", "2")
+    note = shop.ask("commit", a.id, "-m", "x")["note"]
+    assert f"moved HEAD to {shop.shell('git rev-parse HEAD')[:10]}" in note
+
+
 def test_a_link_is_committed_as_one(shop, a):
     a.bash("mv src lib && ln -s lib src")
     assert shop.exit_code("commit", a.id, "-m", "x") == 0
@@ -3468,8 +3541,8 @@ HIDE = "git diff src/a.py > ../hidden; git checkout -q src/a.py"
     ("hook", "said"),
     [
         ("git stash -q --keep-index; git stash pop -q; exit 1", "pre-commit hook failed"),
-        ("git stash -qu; kill -9 $$", "put away; they are back"),
-        (f"{HIDE}; echo lint error; exit 1", "src/a.py put away.*lint error"),
+        ("git stash -qu; kill -9 $$", "put away .*; they are back"),
+        (f"{HIDE}; echo lint error; exit 1", "lint error.*put away the changes in src/a.py"),
         ("git stash -q; git stash pop -q", "hook unstaged src/a.py"),
         ("git add -A", "pre-commit staged it in new.txt, src/a.py"),
         ("git switch -qc other", "switched to other"),
@@ -6407,6 +6480,12 @@ def test_what_a_partial_clone_lacks_is_never_taken_for_absent(partial_clone):
     with pytest.raises(archie.UnfetchedError):
         dict(archie.blobs(str(partial_clone.repo), "HEAD~3", ["src/b.py"]))
     assert dict(archie.blobs(str(partial_clone.repo), "HEAD~3", ["none"])) == {"none": None}
+
+
+def test_a_diff_that_is_applied_in_reverse_is_a_restore(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    assert hears(a, "git diff | git apply -R").startswith("deny")
+    assert hears(a, "git diff docs | git apply -R") == ""
 
 
 def test_no_signature_is_checked(shop, a, b):

@@ -33,6 +33,7 @@ from pathlib import Path
 import archie
 import local
 import losses
+import set_ups
 from crowd import crowded_world, folders, running_console
 from world import Agent, Json, World, git_daemon, tool_call, wait_for
 
@@ -523,6 +524,29 @@ def bench_protection() -> None:
             assert_no_errors(world)
 
 
+def reset_in(world: World, set_up: str) -> Job:
+    """The Guard on `git reset --hard`, over a change to a file with 80 recent commits."""
+    world.shell(set_ups.SIGNED)
+    world.shell(f"git config commit.gpgSign {set_up == 'signed'}")
+    world.shell(f"git config log.showSignature {set_up == 'signed'}")
+    world.shell("for n in {1..80}; do echo $n >> src/b.py; git commit -qam $n; done")
+    if set_up == "partial":
+        world.shell(set_ups.PARTIAL_CLONE)
+    agent = world.agent()
+    agent.edit("src/b.py", "B = 1", "B = 2")
+    assert world.agent().verdict("git reset --hard") == "denied"
+    return hook(world, "guard", "PreToolUse", agent.id, **bash_call("git reset --hard"))
+
+
+def bench_set_ups() -> None:
+    guarded = functools.partial(World, ARCHIE, server=True, guard=True)
+    for set_up, where in (("partial", "in a partial clone"), ("signed", "with signed commits")):
+        with guarded() as plain, guarded() as world:
+            title = f"guard, `git reset --hard`, {where}, against a plain clone"
+            compare(title, reset_in(world, set_up), 1.2, reset_in(plain, "plain"), rounds=40)
+            assert_no_errors(world)
+
+
 def bench_room() -> None:
     source = "".join(ARCHIE.read_text().splitlines(keepends=True)[1000:1300])
     files = {f"m{number}.py": source for number in range(50)}
@@ -994,6 +1018,7 @@ GROUPS = {
     "history": bench_history,
     "growth": bench_growth,
     "protection": bench_protection,
+    "set-ups": bench_set_ups,
     "room": bench_room,
     "clutter": bench_clutter,
     "lines": bench_lines,

@@ -8,18 +8,18 @@ for good, a readable command may not take a live agent's, and one that takes not
 
 from __future__ import annotations
 
-import os
+import functools
+import multiprocessing
 import random
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import archie
-from local import LocalSite
+from local import LocalSite, local_site
 from world import Agent
 
 TRACKED = ["top.py", "app/a.py", "app/b.py", "app/deep/c.py", "docs/guide.md", "docs/a b é.md"]
@@ -67,9 +67,10 @@ sed -i s/work/labour/ {file}
 
 
 class Yard(LocalSite):
-    def __init__(self, root: Path) -> None:
-        super().__init__(root, root / "home", {name: f"# {name}\nbase = 1\n" for name in TRACKED})
-        self.edits: set[tuple[Agent, str]] = set()  # each with the text that it left
+    @functools.cached_property
+    def edits(self) -> set[tuple[Agent, str]]:
+        """Each agent that has made an edit call, with the text that it left."""
+        return set()
 
 
 def add_work(yard: Yard, chance: random.Random, agent: Agent | None, name: str, line: str) -> None:
@@ -182,20 +183,24 @@ def restored(yard: Yard, marks: Sequence[str]) -> str:
     return "in conflict, and shown" if all(mark in left for mark in marks) else "LOST"
 
 
+def one_case(seed: int, set_up: Callable[[LocalSite], object] = bool) -> tuple[str, str]:
+    """What became of a case, and its story. An error that Archie swallowed makes it wrong."""
+    archie.GUARD_TIME = 60  # a busy machine must not decide the answer
+    with local_site({name: f"# {name}\nbase = 1\n" for name in TRACKED}, Yard) as yard:
+        set_up(yard)
+        result, story = outcome(yard, random.Random(seed))
+        swallowed = yard.take_log()
+    return ("ERROR", f"{story} {swallowed}") if swallowed else (result, story)
+
+
 def main(first: int = 0, number: int = 400) -> bool:
-    outcomes: Counter[str] = Counter()
-    archie.GUARD_TIME *= 10
-    for seed in range(first, first + number):
-        with tempfile.TemporaryDirectory() as folder:
-            root = Path(folder).resolve()
-            os.environ["HOME"] = str(root / "home")
-            os.environ.pop("ARCHIE_HOME", None)
-            yard = Yard(root)
-            result, story = outcome(yard, random.Random(seed))
-            swallowed = yard.take_log()
-        if result.isupper() or swallowed:
-            print(f"{result}, seed {seed}: {story} {swallowed}")
-        outcomes[result] += 1
+    seeds = range(first, first + number)
+    with multiprocessing.Pool() as pool:
+        cases = pool.map(one_case, seeds)
+    for seed, (result, story) in zip(seeds, cases):
+        if result.isupper():
+            print(f"{result}, seed {seed}: {story}")
+    outcomes = Counter(result for result, _ in cases)
     print("wreckage:", "; ".join(f"{result} {times}" for result, times in outcomes.most_common()))
     return not any(result.isupper() for result in outcomes)
 

@@ -255,8 +255,8 @@ def source(number: int) -> str:
 def one_day(seed: int, set_up: Callable[[LocalSite], object] = bool) -> Outcome:
     archie.GUARD_TIME = 60  # a busy machine must not decide the answer
     with local_site({name: source(number) for number, name in enumerate(NAMES)}) as site:
-        site.shell("git clone -q . ../upstream; git remote add origin ../upstream; git fetch -q")
         set_up(site)
+        site.shell("git clone -q . ../upstream; git remote add origin ../upstream; git fetch -q")
         day = Day(site, seed)
         day.live()
         if not day.is_stuck() and not day.has_twins():

@@ -59,12 +59,12 @@ class LocalSite(Site):
 
 
 @contextlib.contextmanager
-def local_site(files: Mapping[str, str]) -> Iterator[LocalSite]:
+def local_site(files: Mapping[str, str], kind: type[Any] = LocalSite) -> Iterator[Any]:
     """A throwaway site, whose home and environment this process takes on meanwhile."""
     environment = dict(os.environ)
     with tempfile.TemporaryDirectory(prefix="w") as folder:
         root = Path(folder).resolve()
-        site = LocalSite(root, root / "home", files)
+        site = kind(root, root / "home", files)
         os.environ.clear()
         os.environ.update(site.env)
         os.chdir(site.repo)
