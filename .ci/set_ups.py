@@ -24,7 +24,7 @@ PARTIAL_CLONE = """
 git ls-files -z | xargs -0 sed -i '$a old'; git commit -qam old; git revert -n HEAD
 git commit -qm new; git config uploadpack.allowFilter true
 git clone -q --filter=blob:none -o lazy "file://$PWD" ../clone
-rm -rf .git; mv ../clone/.git .; git config remote.lazy.url ../gone
+cp -a . ../upstream; rm -rf .git; mv ../clone/.git .; git config remote.lazy.url ../gone
 """
 SIGNED = """
 printf '#!/bin/sh\\ncat >/dev/null; echo >&2; echo "[GNUPG:] SIG_CREATED " >&2

@@ -256,7 +256,8 @@ def one_day(seed: int, set_up: Callable[[LocalSite], object] = bool) -> Outcome:
     archie.GUARD_TIME = 60  # a busy machine must not decide the answer
     with local_site({name: source(number) for number, name in enumerate(NAMES)}) as site:
         set_up(site)
-        site.shell("git clone -q . ../upstream; git remote add origin ../upstream; git fetch -q")
+        site.shell("[ -d ../upstream ] || git clone -q . ../upstream")
+        site.shell("git remote add origin ../upstream; git fetch -q")
         day = Day(site, seed)
         day.live()
         if not day.is_stuck() and not day.has_twins():
