@@ -28,6 +28,7 @@ stress: $(VENV)/.test
 	$(PYTHON) .ci/rig/losses.py archie.py server
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/git_day.py
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/turn_day.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 

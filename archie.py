@@ -111,6 +111,7 @@ RISKY_WORDS = (
 )
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
 INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
+FAILURE_SIGNS = (b"Error", b"error", b"ERROR", b"FAIL", b"failed", b"exit code 1", b"panic")
 SILENT_REPLY = bytearray()  # what the harness that is calling takes for "go ahead"
 PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
 PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
@@ -264,14 +265,23 @@ def is_alarmed(payload: bytes) -> bool:
     return has_rung and not posix.access(alarm_mark(payload), posix.F_OK)
 
 
+def may_have_failed(payload: bytes) -> bool:
+    """Whether the payload of a call that has run shows any sign of a failure."""
+    return any(sign in payload for sign in FAILURE_SIGNS)
+
+
 def needs_no_guard(request: Request) -> bool:
     payload = request.payload
     tool = peek(payload, b"tool_name")
     if request.harness == "cursor" and tool != b"Shell":
         return True
-    if tool not in (b"Bash", b"Monitor", b"Shell", b"run_shell_command"):
+    if tool not in (b"Bash", b"Monitor", b"Shell", b"run_shell_command") or is_alarmed(payload):
         return False
-    return not may_discard(peek(payload, b"command")) and not is_alarmed(payload)
+    event = peek(payload, b"hook_event_name").lower()
+    if event.startswith((b"post", b"after")) and may_have_failed(payload):
+        return False
+    # Gemini is told of a risky command only after it has run.
+    return event.startswith(b"post") or not may_discard(peek(payload, b"command"))
 
 
 def doorstep(argv: list[str]) -> Request | None:
@@ -3180,6 +3190,8 @@ class Harness:
     # Its hooks
     kinds: Mapping[str, EventKind] = {}  # its events, and what Archie calls them
     guarded = ""  # the matcher for the tools that the Guard sees
+    shell = "^Bash$"  # and for those whose results it sees
+    answered = "Stop"  # the event at which the person reads on
     asks = False  # it can put a call to the user
     late_context = False  # it drops context before a call, so warnings wait until after it
     awaited: Sequence[str] = ()  # if it can run hooks async, those that it must wait for
@@ -3237,6 +3249,11 @@ class Harness:
 
     def inform(self, hook: str, text: str) -> Json:
         return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
+
+    def printed(self, reply: Json, for_person: str) -> str:
+        """A reply as the Guard prints it, with a line that only the person sees."""
+        whole = {**reply, "systemMessage": for_person} if for_person else reply
+        return json.dumps(whole) if whole else ""
 
     def is_calling(self) -> bool:
         """Whether this process runs under one of its agents."""
@@ -3424,6 +3441,7 @@ class Gemini(Harness):
         "Notification": "alert",
     }
     guarded = "^(replace|run_shell_command|write_file|mcp_.*)$"
+    answered = "AfterAgent"
     late_context = True
     timeout = 3000
     folder = ".gemini"
@@ -3577,11 +3595,16 @@ class Copilot(Harness):
     def inform(self, hook: str, text: str) -> Json:
         return {**super().inform(hook, text), "additionalContext": text}
 
+    def printed(self, reply: Json, for_person: str) -> str:
+        progress = json.dumps({"type": "progress", "message": for_person}) if for_person else ""
+        return f"{progress}\n{super().printed(reply, '')}".strip()
+
 
 class Cursor(Harness):
     """It runs Claude Code's hooks. The Doorstep detects it, and guards only its shell."""
 
     name = "cursor"
+    answered = ""  # it has no way to show a line
     title = "Cursor"
     session_variable = "CURSOR_CONVERSATION_ID"
     kinds = {
@@ -3608,6 +3631,9 @@ class Cursor(Harness):
 
     def inform(self, hook: str, text: str) -> Json:
         return {**super().inform("PreToolUse", text), "permission": "allow"}
+
+    def printed(self, reply: Json, for_person: str) -> str:
+        return super().printed(reply, "")
 
     def adapt(self, payload: Json, event: Event) -> Action:
         hook = payload["hook_event_name"]
@@ -4468,6 +4494,7 @@ def uncommitted_among(checkout: Checkout, sightings: Sequence[Sighting]) -> list
 
 DIRTY_LIMIT = 5000  # files in the snapshot of a turn
 WATCH_LIMIT = 20_000  # dirty files that are watched at all
+SNAPSHOT_AGE = 5.0  # seconds after which any call is followed by another
 LOOK_SIZE = 500  # sightings in one event
 CLOCK_TICK = 0.012  # seconds by which a file's time may lag the clock's
 
@@ -4675,6 +4702,14 @@ class Snapshot:
                 yield replace(snapshot, after=cause.kind, sightings=self.dirty)
 
 
+def last_snapshot_file(root: str) -> str:
+    return home("checkouts", digest_of(root), "last")
+
+
+def last_snapshot(root: str) -> Event:
+    return own_line(read_text(last_snapshot_file(root), 4 * HASH_LIMIT)) or Event()
+
+
 class SnapshotQueue:
     """A checkout's folder in the state. However many ask, one process takes its snapshots.
 
@@ -4716,7 +4751,7 @@ class SnapshotQueue:
     def take(self, causes: Sequence[Event]) -> None:
         if not causes or not is_there(self.root):
             return
-        last = own_line(read_text(self.file("last"), 4 * HASH_LIMIT)) or Event()
+        last = last_snapshot(self.root)
         noted = flatten(event.sightings for event in take_events(self.file("noted")))
         snapshot = Snapshot(self.root, last, noted)
         room = max(cause.keep_mb for cause in causes)
@@ -4732,7 +4767,7 @@ class SnapshotQueue:
             raise_alarm()
         watched = [*snapshot.dirty, *snapshot.watched]
         state = Event(at=snapshot.began, head=snapshot.head, keep_mb=room, sightings=watched)
-        replace_file(self.file("last"), state.dumps(), 0o600)
+        replace_file(last_snapshot_file(self.root), state.dumps(), 0o600)
 
 
 def watched_checkouts(project: str | None) -> list[str]:
@@ -4743,6 +4778,10 @@ def watched_checkouts(project: str | None) -> list[str]:
     return [about["root"] for about in abouts if project in (None, about["project"])]
 
 
+def is_due_a_snapshot(root: str) -> bool:
+    return 0 < ctime_of(last_snapshot_file(root)) < time.time() - SNAPSHOT_AGE
+
+
 def snapshot_roots(event: Event) -> list[str]:
     """The git checkouts that an event calls for a snapshot of."""
     places = []
@@ -4750,6 +4789,8 @@ def snapshot_roots(event: Event) -> list[str]:
         places = [event.root]
     if event.kind == "close" and event.shell:
         places += [place_of(write.path) for write in event.claims]
+    if event.kind == "close" and is_due_a_snapshot(event.root):  # a person may have saved a file
+        places.append(event.root)
     checkouts = map(checkout_of, unique(places)[:20])
     return unique(checkout.root for checkout in checkouts if checkout.git_dir)
 
@@ -4784,12 +4825,19 @@ def keep_sighted(event: Event) -> None:
                 keeper.keep(seen)
 
 
+def runs_a_checker(writes: Iterable[PossibleWrite]) -> bool:
+    return any(write.kind == "checker" for write in writes)
+
+
 def needs_follow_up(event: Event) -> bool:
     return any(seen.role != "read" for seen in event.sightings) or bool(snapshot_roots(event))
 
 
 def follow_up(event: Event) -> None:
-    if any(seen.role == "wrote" for seen in event.sightings) and has_rules(event.root):
+    may_break_a_rule = any(seen.role == "wrote" for seen in event.sightings) and has_rules(
+        event.root
+    )
+    if may_break_a_rule or (event.failed and runs_a_checker(event.claims)):
         raise_alarm()
     keep_sighted(event)
     take_snapshot(event)
@@ -4956,7 +5004,10 @@ MIGRATIONS = [
     ALTER TABLE sightings ADD COLUMN heads TEXT DEFAULT '';
     CREATE INDEX sightings_by_time ON sightings (at) WHERE role != 'read';
     CREATE INDEX deletions ON sightings (at) WHERE gone;
-    UPDATE memories SET indexed = 0
+    UPDATE memories SET indexed = 0;
+    CREATE TABLE loss_marks (
+        project TEXT, kind TEXT, subject BLOB, value REAL,
+        PRIMARY KEY (project, kind, subject)) WITHOUT ROWID
     """,
 ]
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
@@ -5256,13 +5307,16 @@ def ago(stamp: str) -> str:
 # Each complaint is one line that names the cause.
 
 if TYPE_CHECKING:
-    Shape = Literal["string", "boolean", "integer", "number", "list", "string[]", "object[]"]
+    Shape = Literal[
+        "string", "boolean", "integer", "integer|string", "number", "list", "string[]", "object[]"
+    ]
     Choice = TypeVar("Choice", bound=str)
 
-SHAPES: dict[Shape, tuple[type, type]] = {  # the type of a value, and of its items
+SHAPES: dict[Shape, tuple[Any, type]] = {  # the types of a value, and that of its items
     "string": (str, object),
     "boolean": (bool, object),
     "integer": (int, object),
+    "integer|string": ((int, str), object),
     "number": (float, object),
     "list": (list, object),
     "string[]": (list, str),
@@ -6533,6 +6587,25 @@ def prompt_times(db: Store, session: str) -> list[float]:
     )
 
 
+def prompt_at(db: Store, session: str, at: float) -> str:
+    sql = "SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at = ?"
+    return first_of(event.prompt for event in db.records(Event, sql, session, at)) or ""
+
+
+def subagents_of(db: Store, session: str) -> list[str]:
+    """Those that have made a call, however long ago."""
+    sql = """
+        SELECT DISTINCT json_extract(body, '$.agent') FROM events
+        WHERE session = ? AND kind IN ('open', 'close')"""
+    return list(filter(None, db.column(sql, session)))
+
+
+def latest_closings(db: Store, session: str, agent: str) -> list[Event]:
+    """An agent's latest calls that have ended, the latest first."""
+    sql = "SELECT body FROM events WHERE session = ? AND kind = 'close' ORDER BY at DESC LIMIT 200"
+    return [event for event in db.records(Event, sql, session) if event.agent == agent]
+
+
 def snapshot_heads(db: Store, session: str) -> list[tuple[float, str, str]]:
     """The time, checkout and commit of each of a session's snapshots."""
     sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at"
@@ -6670,6 +6743,15 @@ def sighted_since(db: Store, since: float) -> list[str]:
     """The files that have been sighted since a time, other than by reading."""
     sql = "SELECT DISTINCT path FROM sightings WHERE at >= ? AND role != 'read'"
     return list(map(os.fsdecode, db.column(sql, since)))
+
+
+def changed_since(db: Store, folder: str, since: float) -> set[str]:
+    """The files in a folder that are known to have changed since a time."""
+    sql = """
+        SELECT DISTINCT path FROM sightings INDEXED BY sightings_by_time
+        WHERE at >= ?1 AND role != 'read' AND (ctime >= ?1 OR gone OR twin != x'')"""
+    paths = map(os.fsdecode, db.column(sql, since))
+    return {path for path in paths if within(path, folder)}
 
 
 def sighted_after(db: Store, row: int, but: str) -> list[str]:
@@ -7430,10 +7512,12 @@ class StatusRow(TypedDict):
     prompt: str
     last_seen: str
     events: int
+    subagents: list[str]  # that have not finished
 
 
 class StatusReport(TypedDict):
     sessions: list[StatusRow]
+    lost: list[str]  # the standing losses of the project that it is asked in
 
 
 def state_of(session: Session, running: Sequence[Call]) -> State:
@@ -7467,12 +7551,13 @@ def status_row(db: Store, session: Session) -> StatusRow:
         "prompt": session.prompt,
         "last_seen": iso(session.last),
         "events": session.events,
+        "subagents": list(session.subagents()) if session.live() else [],
     }
 
 
 def status(db: Store, everyone: bool = False) -> StatusReport:
     sessions = recent_sessions(db) if everyone else live_sessions(db)
-    return {"sessions": [status_row(db, session) for session in sessions]}
+    return {"sessions": [status_row(db, session) for session in sessions], "lost": []}
 
 
 def format_status(report: StatusReport) -> str:
@@ -7483,18 +7568,20 @@ def format_status(report: StatusReport) -> str:
             row["harness"],
             paint(row["state"], row["state"]),
             one_line(doing, 30),
+            count(len(row["subagents"]), "subagent") if row["subagents"] else "",
             ago(row["last_seen"]),
             joined(" on ", tilde(row["cwd"]), row["branch"]),
             row["pane"] and f"pane {row['pane']}",
             row["prompt"] and quote(row["prompt"], 60),
         ]
 
-    if not report["sessions"]:
-        return (
-            "No live sessions. `archie status --all` lists ended ones; "
-            "`archie install` or `archie hook print` wires an agent up."
-        )
-    return table([cells(row) for row in report["sessions"]])
+    nobody = (
+        "No live sessions. `archie status --all` lists ended ones; "
+        "`archie install` or `archie hook print` wires an agent up."
+    )
+    alarm = f"Uncommitted work was lost here: {some(report['lost'])}."
+    losses = f"{paint(alarm, 'deny')} `archie lost` says whose." if report["lost"] else ""
+    return joined("\n", table([cells(row) for row in report["sessions"]]) or nobody, losses)
 
 
 # ---- Drift ---------------------------------------------------------------------------------------
@@ -7849,6 +7936,11 @@ def squeezed(line: bytes) -> bytes:
 def without_layout(data: bytes) -> bytes:
     """What is left of a text whichever way a formatter sets it."""
     return data.translate(None, b" \t\r\n\f\"',;()")
+
+
+def has_words(text: bytes) -> bool:
+    """Whether a line can be told from others. Blank lines and closing brackets cannot."""
+    return len(without_layout(text).strip(b"{}[]")) > 0
 
 
 def is_same_text(a: bytes | None, b: bytes | None) -> bool:
@@ -8296,6 +8388,7 @@ class Revision(Record):
     head: str = ""  # a hash of the file as HEAD had it then
     added: int = 0  # lines. Those that come and go within a turn are in neither count
     removed: int = 0
+    is_return: bool = False  # it brought back lines that the file had had
     parts: Sequence[Revision] = ()  # if it stands for several, between which no version is known
 
     def is_in_turn_of(self, other: Revision | None) -> bool:
@@ -8361,11 +8454,6 @@ class Replacement(Record):
 class Move(Record):
     source: str  # the path that a file had
     revision: Revision
-
-
-def has_words(text: bytes) -> bool:
-    """Whether a line can be told from others. Blank lines and closing brackets cannot."""
-    return len(without_layout(text).strip(b"{}[]")) > 0
 
 
 def only_respaces(old: Iterable[bytes], new: Iterable[bytes]) -> bool:
@@ -9153,7 +9241,7 @@ class Replay:
         history = self.history
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
-        head = self.loader.hash_of(self.loader.blob(heads[0], self.path))
+        head = self.head_hash(heads[0])
         revision = self.loader.revision_for(
             change, content[0] if content else change.after[0], head
         )
@@ -9170,10 +9258,12 @@ class Replay:
         former = self.loader.heads_of(change.before[-1])
         if not self.follow_move(change, whole, texts, depth):
             self.follow_head(change, texts, self.loader.lines_in(former[0], self.path), committed)
+        whole.head = self.head_hash(heads[0])
         is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed, is_undo)
         replacements = rewrite.apply()
         count_lines(whole, replacements)
+        whole.is_return = rewrite.is_return
         if whole.owner == OUTSIDE and not change.is_restore:
             self.borrow(whole, whole.sighted)
         arrived = substance(line.text for line in flatten(each.new for each in replacements))
@@ -9184,6 +9274,12 @@ class Replay:
         history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
         history.last = as_last_seen(change.after, version)
         self.skipped = []
+
+    def head_hash(self, commit: str) -> str:
+        """Of the file as a commit has it, under the latest of its names that is there."""
+        paths = [self.path, *(move.source for move in reversed(self.history.moves))]
+        blobs = (self.loader.blob(commit, path) for path in paths)
+        return self.loader.hash_of(first_of(blob for blob in blobs if blob is not None))
 
     def follow_head(
         self, change: Change, texts: list[bytes], former: list[bytes], committed: list[bytes]
@@ -9573,9 +9669,9 @@ def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list
     return [*gaps, Gap(lines=lines, base=range(done, len(base)), number=start)]
 
 
-def join(history: LineHistory, base: Sequence[bytes]) -> list[Difference]:
-    """How a file differs from a base, line by line, and by whom."""
-    head = hash_of_lines(base)
+def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Difference]:
+    """How a file differs from a base, line by line, and by whom. `head` is the `hash_of_lines` of
+    the commit's version that the base is, or rests on."""
     gaps = gaps_between(history, base, head)
     for gap in gaps:
         fallen = [line for line in gap.lines if line.removed]
@@ -9709,7 +9805,10 @@ class DirtyFile:
         self.moves: Sequence[Move] = ()  # that the base lacks
         self.mode_change: Revision | None = None
         self.base_lines = history_lines(data)
-        self.differences = join(self.history, self.base_lines)
+        self.head = hash_of_lines(self.base_lines)
+        self.differences = join(self.history, self.base_lines, self.head)
+        self.is_rewound = False  # its base is an uncommitted version
+        self.obstacle = ""  # why its changes cannot be parted
 
     def revisions(self) -> list[Revision]:
         """Those that a commit would show: they add or remove a line, or another builds on them."""
@@ -9822,14 +9921,16 @@ class DirtyFile:
                     return max(each.number, 1), other
         return None
 
-    def against(self, data: bytes | None) -> DirtyFile:
+    def against(self, data: bytes | None, is_rewound: bool = False) -> DirtyFile:
         """The same file against another base."""
         import copy
 
         other = copy.copy(self)
         other.base = data
         other.base_lines = history_lines(data)
-        other.differences = join(self.history, other.base_lines)
+        other.head = self.head if is_rewound else hash_of_lines(other.base_lines)
+        other.differences = join(self.history, other.base_lines, other.head)
+        other.is_rewound = is_rewound
         return other
 
 
@@ -10053,6 +10154,11 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
     losses = []
     for history in loader.histories(list(paths)):
         losses += [each for each in history.losses if each.revision.sighted >= paths[history.path]]
+    for loss in losses:
+        if loss.is_undone and loss.left.gone:  # a rename that is taken back leaves its lines
+            twins = [each for each in losses if each.revision.who.call == loss.revision.who.call]
+            for twin in twins:
+                loss.discount(substance_in(read_copy(twin.left) if twin.copy.gone else None))
     doubtful = [each for each in losses if each.is_gone or (each.lines and not each.is_undone)]
     if doubtful:
         surviving = SurvivingLines(loader, min(each.since for each in doubtful) - 1)
@@ -10135,6 +10241,159 @@ def store_histories(db: Store) -> None:
             list(HistoryLoader(db, root).histories(paths))
 
 
+# ---- Standing losses -----------------------------------------------------------------------------
+
+# The owner of `loss_marks`. A loss stands until it is restored or dismissed, unless it was meant.
+
+NEWS_ROWS = 5000  # of the latest sightings, in which one call looks for losses and conflicts
+
+if TYPE_CHECKING:
+    MarkKind = Literal[
+        "meant",  # the Guard took a call that discards this version for deliberate
+        "announced",  # it showed the person that a call discards this version
+        "dismissed",  # a file's loss, like the next two
+        "shown",  # to the person
+        "expiring",  # and also that its copy will soon go
+        "standing",  # a path, and since when it has had a standing loss
+        "examined",  # the row of the sightings up to which those are known
+    ]
+
+
+class LossMarks:
+    """What people and the Guard have said about one project's losses."""
+
+    def __init__(self, db: Store, checkout: Checkout) -> None:
+        self.db = db
+        self.project = checkout.project()
+
+    def get(self, kind: MarkKind, subject: str) -> float:
+        sql = "SELECT value FROM loss_marks WHERE project = ? AND kind = ? AND subject = ?"
+        return float(self.db.value(sql, self.project, kind, os.fsencode(subject)) or 0)
+
+    def all(self, kind: MarkKind) -> dict[str, float]:
+        sql = "SELECT subject, value FROM loss_marks WHERE project = ? AND kind = ?"
+        return {os.fsdecode(name): value for name, value in self.db.rows(sql, self.project, kind)}
+
+    def put(self, kind: MarkKind, values: Mapping[str, float]) -> None:
+        sql = "INSERT OR REPLACE INTO loss_marks VALUES (?, ?, ?, ?)"
+        for subject, value in values.items():
+            self.db.write(sql, self.project, kind, os.fsencode(subject), value)
+
+    def note(self, kind: MarkKind, subjects: Iterable[str]) -> None:
+        with self.db.transaction():
+            self.put(kind, dict.fromkeys(subjects, time.time()))
+
+    def set_standing(self, paths: Mapping[str, float], row: int) -> None:
+        """Only a shortcut for the next look, so it does not matter if it cannot be written."""
+        sql = "DELETE FROM loss_marks WHERE project = ? AND kind = 'standing'"
+        with contextlib.suppress(*FAILURES), self.db.transaction():
+            self.db.write(sql, self.project)
+            self.put("standing", paths)
+            self.put("examined", {"": row})
+
+    def covers(self, kind: MarkKind, loss: FileLoss) -> bool:
+        """Whether the Guard marked the call that caused a loss."""
+        subjects = [discard_mark(each, loss.copy) for each in loss.revision.who.suspects]
+        return any(
+            loss.since - SAME_MOMENT <= self.get(kind, each) <= loss.revision.sighted
+            for each in subjects
+        )
+
+    def is_deliberate(self, loss: Loss) -> bool:
+        files = loss.outstanding()
+        return all(is_own_doing(file) or self.covers("meant", file) for file in files)
+
+    def is_dismissed(self, loss: Loss) -> bool:
+        return all(self.get("dismissed", file.id) > file.revision.at for file in loss.outstanding())
+
+    def stands(self, loss: Loss) -> bool:
+        return not self.is_deliberate(loss) and not self.is_dismissed(loss)
+
+
+def forget_loss_marks(db: Store) -> None:
+    """Those that are older than any loss."""
+    sql = "DELETE FROM loss_marks WHERE kind != 'examined' AND value < ?"
+    db.write(sql, time.time() - 2 * KEEP_DAYS * 86400)
+
+
+def discard_mark(session: str, version: Sighting) -> str:
+    return f"{session} {version.path} {version.version}"
+
+
+def is_by_a_script(who: Attribution) -> bool:
+    return who.evidence == "timing" and not brings_back(who) and who.how != "find"
+
+
+def is_own_doing(loss: FileLoss) -> bool:
+    """Whether Archie was asked to take the lines, or their own author did, and knew it."""
+    culprit = loss.revision.who
+    if culprit.is_restore:
+        return True
+    authors = flatten(each.parts or [each] for each in loss.writers())
+    if not culprit.agents:
+        return not culprit.able and not any(each.who.agents for each in authors)
+    [(session, agent), *others] = culprit.agents
+    own = {(session, agent), (session, "")}
+
+    def is_own(author: Revision) -> bool:
+        is_inherited = not agent and author.owner == session
+        is_mishap = author.who.evidence == "edit" and is_by_a_script(culprit)
+        return (is_inherited or own >= set(author.who.agents) > set()) and not is_mishap
+
+    return not others and all(map(is_own, authors))
+
+
+def may_be_lost(replaced: Sighting) -> bool:
+    return is_never_kept(replaced) or os.path.isdir(copies_of(replaced.path))
+
+
+def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
+    """The files that were dirty at the last snapshot, and have changed since any sighting."""
+    touched = [seen for seen in last_snapshot(checkout.root).sightings if not untouched(seen)]
+    latest = flatten(latest_sightings(db, seen.path, 1) for seen in touched)
+    return [seen for seen in latest if not seen.gone and not untouched(seen)]
+
+
+def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> list[Loss]:
+    """Only the files are replayed that had one, or that have been replaced since the last look."""
+    marks = LossMarks(db, checkout)
+    latest = last_sighting_row(db)
+    row = int(marks.get("examined", ""))
+    if not latest - NEWS_ROWS < row <= latest:
+        row = max(latest - NEWS_ROWS, 0)
+        if row and not is_hurried:
+            return remembered(marks, losses_of(db, checkout), latest)
+    known = marks.all("standing")
+    replaced = replaced_after(db, row) + changed_unseen(db, checkout)
+    news = unique(seen.path for seen in replaced if may_be_lost(seen))
+    if not news and not known and latest < row + NEWS_ROWS / 20:
+        return []
+    if is_hurried and len(news) > NEWS_ROWS / 20:  # the rest is left to a command
+        news = news[: NEWS_ROWS // 20]
+        latest = row
+    expiry = time.time() - KEEP_DAYS * 86400
+    losses = losses_among(db, checkout, dict.fromkeys([*known, *news], expiry))
+    return remembered(marks, losses, latest)
+
+
+def remembered(marks: LossMarks, losses: Iterable[Loss], row: int) -> list[Loss]:
+    standing = [loss for loss in losses if loss.outstanding() and marks.stands(loss)]
+    paths = {file.path: file.revision.at for file in flatten(loss.files for loss in standing)}
+    if (paths, row) != (marks.all("standing"), marks.get("examined", "")):
+        marks.set_standing(paths, row)
+    return standing
+
+
+def loss_called(losses: Iterable[Loss], name: str) -> Loss:
+    found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.files)]
+    several = f"several losses start with {quote(name)}"
+    none = f"no loss has the id {quote(name)}; `lost` lists them"
+    return the_one(found, several, lambda loss: loss.id, lambda: none)
+
+
+# ---- Listing losses ------------------------------------------------------------------------------
+
+
 class LostFile(TypedDict):
     path: str
     lines: int
@@ -10148,6 +10407,8 @@ class LossRow(TypedDict):
     sessions: list[str]
     how: str
     evidence: Evidence
+    deliberate: bool
+    dismissed: bool
     files: list[LostFile]
     gone: list[str]  # files that went with it, and of which there is no copy
 
@@ -10155,6 +10416,7 @@ class LossRow(TypedDict):
 class LostReport(TypedDict):
     lost: list[LossRow]
     names: dict[str, str]
+    dismissed: NotRequired[list[str]]  # just now
 
 
 def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
@@ -10162,7 +10424,7 @@ def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
     return unique(flatten(each.who.suspects or [OUTSIDE] for each in parts))
 
 
-def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
+def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
     files: list[LostFile] = [
         {
             "path": checkout.relative(each.path),
@@ -10177,8 +10439,10 @@ def loss_row(loss: Loss, checkout: Checkout) -> LossRow:
         "at": iso(loss.revision.at),
         "by": who.by(""),
         "sessions": list(who.suspects),
-        "how": who.how,
+        "how": who.how or ("archie" if who.is_restore else ""),
         "evidence": who.evidence,
+        "deliberate": marks.is_deliberate(loss),
+        "dismissed": marks.is_dismissed(loss),
         "files": sorted(files, key=lambda file: file["path"]),
         "gone": sorted(checkout.relative(each.path) for each in loss.gone()),
     }
@@ -10197,17 +10461,29 @@ def names_behind(db: Store, revisions: Iterable[Revision]) -> dict[str, str]:
     return {session: label(db, session, at) for session, at in times.items()}
 
 
-def lost(db: Store, checkout: Checkout) -> LostReport:
+def lost(
+    db: Store, checkout: Checkout, everything: bool = False, dismiss: Sequence[str] = ()
+) -> LostReport:
+    marks = LossMarks(db, in_git(checkout))
     losses = list(filter(Loss.outstanding, losses_of(db, checkout)))
+    dismissed = [loss_called(losses, one_line(name).lower() or "?") for name in dismiss]
+    if dismissed:
+        marks.note("dismissed", (file.id for file in flatten(loss.files for loss in dismissed)))
+    losses = [loss for loss in losses if everything or not marks.is_dismissed(loss)]
     writers = flatten(file.writers() for file in flatten(map(Loss.standing, losses)))
-    names = names_behind(db, [*writers, *(loss.revision for loss in losses)])
-    return {"lost": [loss_row(loss, checkout) for loss in losses], "names": names}
+    report: LostReport = {
+        "lost": [loss_row(loss, checkout, marks) for loss in losses],
+        "names": names_behind(db, [*writers, *(loss.revision for loss in losses)]),
+    }
+    if dismissed:
+        report["dismissed"] = [loss.id for loss in dismissed]
+    return report
 
 
 def format_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: str = "") -> str:
     """Who took a step, given the names of its suspects."""
     if by == "outside":
-        return "by no known agent"
+        return "with `archie`" if how == "archie" else "by no known agent"
     who = " or ".join(sessions)
     means = {"": "", ">": ", with a shell redirect"}.get(
         how, f", with `{how.replace(', ', '` and `')}`"
@@ -10234,8 +10510,13 @@ def format_lost(report: LostReport) -> str:
 
     def cells(file: LostFile) -> list[str]:
         authors = " and ".join(short_names(file["authors"], names))
-        return [one_line(file["path"]), count(file["lines"], "line"), f"written by {authors}"]
+        lines = (
+            [count(file["lines"], "line"), f"written by {authors}"] if file["lines"] else ["", ""]
+        )
+        return [one_line(file["path"]), *lines]
 
+    if "dismissed" in report:
+        return f"Dismissed {some(report['dismissed'])}. It can still be restored; --all lists it."
     if not report["lost"]:
         return "Nothing is known to be lost in this project."
     lines = []
@@ -10243,14 +10524,22 @@ def format_lost(report: LostReport) -> str:
         doer = format_doer(
             row["by"], short_names(row["sessions"], names), row["evidence"], row["how"]
         )
-        lines.append(f"{paint(row['id'], 'heading')}  {ago(row['at'])}, {doer}")
+        remark = "dismissed" if row["dismissed"] else "on purpose" if row["deliberate"] else ""
+        colour = "faint" if remark else "heading"
+        lines.append(f"{paint(row['id'], colour)}  {joined(', ', ago(row['at']), remark, doer)}")
         lines += capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 10)
         if row["gone"]:
             lines.append(f"  {format_gone(row['gone'])}")
     if len(report["lost"]) > 20:
         lines.append(f"and {len(report['lost']) - 20} older ones")
     legend = [paint(name, "faint") for name in names.values()]
-    return "\n".join([*lines, *legend, "To get one back, restore it by its id."])
+    return "\n".join(
+        [
+            *lines,
+            *legend,
+            "To get one back, restore it by its id. --dismiss takes one off this list.",
+        ]
+    )
 
 
 # ---- Writing files -------------------------------------------------------------------------------
@@ -10483,6 +10772,11 @@ class FileWriter:
         plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
         return plain | (plain & 0o444) >> 2 if executable else plain
 
+    def was_executable(self, was: Sighting) -> bool:
+        """Whether a file is, or if it has gone, was."""
+        last = latest_with_mode(self.db, was.path, FILE_TYPE, stat.S_IFREG) if was.gone else was
+        return bool(last and last.executable)
+
     def last_seen_as_folder(self, path: str) -> Sighting | None:
         return latest_with_mode(self.db, path, FILE_TYPE, stat.S_IFDIR)
 
@@ -10695,10 +10989,7 @@ def file_losses_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> 
     """What a loss's id, or a path, asks for."""
     is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
     if is_id:
-        found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.files)]
-        several = f"several losses start with {name}"
-        none = f"no loss has the id {name}; `lost` lists them"
-        return the_one(found, several, lambda loss: loss.id, lambda: none).outstanding()
+        return loss_called(losses, name).outstanding()
     path = kept_path(checkout, name)
     for candidates in [*(loss.outstanding() for loss in losses), *(loss.files for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
@@ -11044,8 +11335,179 @@ def format_blame(report: BlameReport) -> str:
     return table(rows)
 
 
+# ---- Selecting turns -----------------------------------------------------------------------------
+
+# Some of a session's turns, and the files as they were before them.
+
+
+class Selector(Record):
+    """A part of an owner's changes. With no field set, all of them."""
+
+    turn: int | None = None
+    onwards: bool = False  # the later turns too
+    is_last: bool = False  # the latest turn that has uncommitted changes
+    subagent: str = ""  # the start of its id
+
+    def has_turn(self, turn: int) -> bool:
+        if self.turn is None:
+            return True
+        return turn >= self.turn if self.onwards else turn == self.turn
+
+    def has(self, revision: Revision) -> bool:
+        if self.turn is not None and revision.who.is_restore:  # an undo is not undone by another
+            return False
+        agents = [agent for _, agent in revision.who.agents]
+        is_subagents = bool(agents) and all(each.startswith(self.subagent) for each in agents)
+        return self.has_turn(revision.turn) and (is_subagents or not self.subagent)
+
+
+ALL_CHANGES = Selector()
+
+
+class Prompt(TypedDict):
+    turn: int
+    prompt: str
+
+
+def check_selector(db: Store, owner: str, selector: Selector) -> None:
+    if selector is ALL_CHANGES:
+        return
+    if owner == OUTSIDE:
+        raise ArchieError("a person's changes have no turns or subagents; select them by --path")
+    turns = len(prompt_times(db, owner))
+    if selector.turn is not None and not 1 <= selector.turn <= turns:
+        cause = f"{label(db, owner)} has had {count(turns, 'turn')}, and no turn {selector.turn}"
+        raise ArchieError(f"{cause}; `log` numbers them")
+    if selector.subagent:
+        known = subagents_of(db, owner)
+        found = [each for each in known if each.startswith(selector.subagent)]
+        none = f"no subagent of {label(db, owner)} starts with {quote(selector.subagent)}"
+        choices = f"name one of {some(known)}" if known else "it has had none"
+        the_one(found, "several subagents start so", str, lambda: f"{none}; {choices}")
+
+
+def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    moves = file.history.moves if file.moves else ()
+    earlier = [loader.history_until(move.source, move.revision.sighted) for move in moves]
+    revisions = flatten(history.revisions for history in [*earlier, file.history])
+    return sorted(revisions, key=lambda revision: revision.sighted)
+
+
+def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    """The revisions that lead to a file as it is, less those that git or an undo has taken back."""
+    earlier: dict[Revision, Revision | None] = {}
+    by_version: dict[str, Revision | None] = {version_of(file.base) if file.base else "": None}
+    latest = None
+    for revision in revisions_under_any_name(loader, file):
+        if brings_back(revision.who) and revision.version in by_version:
+            latest = by_version[revision.version]
+        else:
+            earlier[revision] = latest
+            latest = by_version[revision.version] = revision
+    found = []
+    while latest:
+        found.append(latest)
+        latest = earlier[latest]
+    return found[::-1]
+
+
+def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
+    """The version that a revision left, if there is a copy of it under any of the file's names."""
+    if file.base is not None and revision.version == version_of(file.base):
+        return file.base
+    paths = [file.now.path, *(move.source for move in file.history.moves)]
+    copies = (read_copy(Sighting(path=path, digest=revision.version)) for path in paths)
+    return first_of(copy for copy in copies if copy is not None)
+
+
+def rewound(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> DirtyFile:
+    """A file against what it was before some revisions, even if that was never committed.
+
+    It stays against HEAD where that version is unknown, or the file has been committed since.
+    """
+    revisions = revisions_in_effect(loader, file)
+    start = first_of(index for index, each in enumerate(revisions) if selects(each))
+    if start is None:
+        return file
+    since = revisions[start:]
+    previous = revisions[start - 1] if start else None
+    is_moved_and_gone = file.now.gone and bool(file.history.moves)
+    heads = {each.head for each in [*since, previous or since[0]]}
+    if heads != {file.head} and not (is_moved_and_gone and len(heads) == 1):
+        return file
+    data = file.base
+    if previous:
+        data = text_left_after(previous, file)
+        if data is None and previous.version:
+            return file
+    before = file.against(data, is_rewound=data is not file.base)
+    attribute_returns(before, since, selects)
+    if is_moved_and_gone and selects(since[-1]) and not all(map(selects, since)):
+        cause = f"{one_line(file.name)} was renamed, changed by someone else and deleted"
+        before.obstacle = f"{cause}; restore it first"
+    return before
+
+
+def attribute_returns(file: DirtyFile, since: Sequence[Revision], selects: Selection) -> None:
+    """A line that comes back keeps its author, so its return is not known as anyone's change."""
+    if all(map(selects, since)):
+        file.differences = [each for each in file.differences if not each.added or not each.removed]
+        for each in file.differences:
+            each.added = each.added and since[-1]
+            each.removed = each.removed and since[-1]
+        return
+    returners = [each for each in since if each.is_return]
+    after_anothers = itertools.dropwhile(selects, since)
+    may_have_reverted_it = any(each.is_return and selects(each) for each in after_anothers)
+    is_mixed = any(map(selects, returners)) and any(map(selects, all_revisions(file)))
+    if len(returners) == 1 and selects(returners[0]) and not may_have_reverted_it:
+        for each in file.differences:
+            if each.added and not each.removed and each.added.sighted < since[0].sighted:
+                each.added = returners[0]
+    elif is_mixed or may_have_reverted_it:
+        cause = f"lines have come and gone in {one_line(file.name)} since, and cannot be parted"
+        file.obstacle = f"{cause}; `versions` lists what can be put back"
+
+
+def all_revisions(file: DirtyFile) -> list[Revision]:
+    """Those of its lines, its mode and its name, and those that only deleted uncommitted lines."""
+    others = [file.mode_change, *(move.revision for move in file.moves)]
+    if not file.now.gone:
+        others += [each.removed for each in file.differences if each.is_withdrawn()]
+    return unique([*file.revisions(), *filter(None, others)])
+
+
+def visible_revisions(file: DirtyFile) -> list[Revision]:
+    """Those of which git sees something."""
+    return [*file.revisions(), *filter(None, [file.mode_change])]
+
+
+def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> list[str]:
+    """A file's commits since the first selected change that is no longer uncommitted."""
+    uncommitted = {each.removed or each.added for each in file.differences}
+    lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
+    made = {line.removed or line.added for line in lines} - uncommitted
+    held = [each for each in made if selects(each) and each.head != file.head]
+    if not held:
+        return []
+    first = min(held, key=lambda each: each.at)
+    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
+    commits = git(loader.repository, "log", "-20", "--format=%H", *scope).split()
+
+    def is_later(commit: str) -> bool:
+        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
+
+    return list(itertools.takewhile(is_later, commits))[::-1]
+
+
 # ---- Session changes -----------------------------------------------------------------------------
 # One owner's part in the uncommitted changes. An owner is a session, or OUTSIDE.
+
+
+class FileStat(TypedDict):
+    path: str
+    added: int
+    removed: int
 
 
 class ChangesReport(TypedDict):
@@ -11055,7 +11517,10 @@ class ChangesReport(TypedDict):
     elsewhere: list[str]  # other checkouts in which it has changes
     others: list[str]  # if it has none here, those who do
     names: dict[str, str]
+    prompts: list[Prompt]  # of the turns that were selected
+    committed: list[str]  # the commits that hold a part of those
     patch: NotRequired[str]
+    stat: NotRequired[list[FileStat]]
     large: NotRequired[list[str]]  # files that the patch leaves out
     commit: NotRequired[str | None]
     note: NotRequired[str]
@@ -11085,14 +11550,6 @@ def has_another_mode(file: DirtyFile) -> bool:
     return is_a_file_in_both and file.entry.mode != mode_on_disk(file)
 
 
-def all_revisions(file: DirtyFile) -> list[Revision]:
-    """Those of its lines, its mode and its name, and those that only deleted uncommitted lines."""
-    others = [file.mode_change, *(move.revision for move in file.moves)]
-    if not file.now.gone:
-        others += [each.removed for each in file.differences if each.is_withdrawn()]
-    return unique([*file.revisions(), *filter(None, others)])
-
-
 def is_vacant(path: str) -> bool:
     seen = sight_entry(path)
     return bool(seen and seen.gone)
@@ -11109,37 +11566,124 @@ class PlannedEntry(Record):
 class SessionChanges:
     """The dirty files of a checkout in which an owner has a part."""
 
-    def __init__(self, db: Store, checkout: Checkout, owner: str, paths: Sequence[str]) -> None:
+    def __init__(
+        self,
+        db: Store,
+        checkout: Checkout,
+        owner: str,
+        paths: Sequence[str] = (),
+        selector: Selector = ALL_CHANGES,
+    ) -> None:
         self.db = db
         self.checkout = in_git(checkout)
         self.owner = owner
         self.paths = paths
-        self.head, dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
-        for given in paths:
-            path = os.path.normpath(checkout.path(given))
-            is_deleted = any(within(checkout.path(name), path) for name in dirty)
-            if not is_deleted and not os.path.lexists(path) and "*" not in given:
-                raise ArchieError(f"there is no {quote(given)} in {checkout.root}; check that path")
-        anothers = crowd_among(dirty) if owner != OUTSIDE else set()
-        anothers -= self.perhaps_written(anothers)
-        settled = [name for name in dirty if "U" not in dirty[name] and dirty[name] != "AA"]
+        self.selector = selector
+        check_selector(db, owner, selector)
+        self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
+        self.check_paths()
         self.tree = WorkingTree(db, checkout)
-        self.everyones = list(self.tree.files(sorted(set(settled) - anothers)))
-        changed_modes = list(filter(has_another_mode, self.everyones))
-        if changed_modes and git_setting(checkout.root, "core.fileMode", "--bool") != "false":
-            for file in changed_modes:
-                file.mode_change = mode_change_of(self.tree, file.now)
-        self.files = [
-            file for file in self.everyones if any(map(self.selects, all_revisions(file)))
-        ]
-        self.unsure = [
-            file.name
-            for file in self.everyones
-            if any(not each.owner for each in all_revisions(file))
-        ]
+        self.loaded: dict[str, DirtyFile] = {}
+        if selector.is_last:
+            self.select_last_turn()
+        self.in_reach = self.files_in_reach()
+        self.files = self.selected(self.in_reach)
 
     def selects(self, revision: Revision) -> bool:
-        return revision.owner == self.owner
+        return revision.owner == self.owner and self.selector.has(revision)
+
+    def selected(self, files: Iterable[DirtyFile]) -> list[DirtyFile]:
+        return [file for file in files if any(map(self.selects, all_revisions(file)))]
+
+    def check_paths(self) -> None:
+        for given in self.paths:
+            path = os.path.normpath(self.checkout.path(given))
+            is_deleted = any(within(self.checkout.path(name), path) for name in self.dirty)
+            is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copies_of(path))
+            if not is_known and "*" not in given:
+                cause = f"there is no {quote(given)} in {self.checkout.root}"
+                raise ArchieError(f"{cause}; check that path")
+
+    def load(self, names: Collection[str]) -> list[DirtyFile]:
+        """Some files with their owners, less those that a merge has left in conflict."""
+        letters = {name: self.dirty.get(name, "") for name in set(names) - self.loaded.keys()}
+        settled = [name for name in letters if "U" not in letters[name] and letters[name] != "AA"]
+        files = list(self.tree.files(sorted(settled))) if settled else []
+        changed_modes = list(filter(has_another_mode, files))
+        if changed_modes and git_setting(self.checkout.root, "core.fileMode", "--bool") != "false":
+            for file in changed_modes:
+                file.mode_change = mode_change_of(self.tree, file.now)
+        self.loaded.update({file.name: file for file in files})
+        return [self.loaded[name] for name in sorted(names) if name in self.loaded]
+
+    @functools.cached_property
+    def dirty_names(self) -> set[str]:
+        """The dirty files, less a crowd of untracked ones that the owner has had no hand in."""
+        anothers = crowd_among(self.dirty) if self.owner != OUTSIDE else set()
+        return self.dirty.keys() - (anothers - self.perhaps_written(anothers))
+
+    @functools.cached_property
+    def turn_starts(self) -> list[float]:
+        return prompt_times(self.db, self.owner)
+
+    def files_in_reach(self) -> list[DirtyFile]:
+        """Where the selected changes can be. A turn's may have left a file clean, or gone."""
+        if not self.selector.turn:
+            return self.load(self.dirty_names)
+        checkout = self.checkout
+        since = self.turn_starts[self.selector.turn - 1] - SLACK
+        places = [os.path.normpath(checkout.path(given)) for given in self.paths]
+        changed = changed_since(self.db, checkout.root, since)
+        tidied = [
+            path
+            for path in changed
+            if checkout.relative(path) not in self.dirty
+            and any(is_target(place, path) for place in places or [checkout.root])
+            and checkout_of(os.path.dirname(path)).root == checkout.root
+            and not within(path, checkout.path(".git"))
+        ]
+        names = set(map(checkout.relative, set(tidied) - ignored_files(checkout, tidied)))
+        for name in self.dirty_names:
+            if checkout.path(name) in changed or not 0 < ctime_of(checkout.path(name)) < since:
+                names.add(name)
+        return self.load(names)
+
+    def to_undo(self) -> list[DirtyFile]:
+        """Its files, each against what an undo goes back to."""
+        if not self.selector.turn:
+            return self.files
+        files = [rewound(self.tree.loader, file, self.selects) for file in self.in_reach]
+        return unique([*self.selected(files), *(file for file in files if file.obstacle)])
+
+    def select_last_turn(self) -> None:
+        """Going back turn by turn, so that a long session costs no more than a short one."""
+        wanted = self.selector
+        turn = len(self.turn_starts)
+        reach = 1
+        while turn:
+            earliest = max(turn - reach + 1, 1)
+            self.selector = replace(wanted, turn=earliest, onwards=True)
+            self.in_reach = self.files_in_reach()
+            revisions = flatten(
+                [*file.history.revisions, *all_revisions(file)] for file in self.in_reach
+            )
+            turns = {each.turn for each in revisions if self.selects(each) and each.turn <= turn}
+            for each in sorted(turns, reverse=True):
+                self.selector = replace(wanted, turn=each)
+                if self.to_undo():
+                    return
+            turn = earliest - 1
+            reach *= 4
+        self.selector = replace(wanted, turn=0)
+
+    def prompts(self) -> list[Prompt]:
+        turn = self.selector.turn
+        starts = enumerate(self.turn_starts, 1) if turn else ()
+        return [
+            {"turn": number, "prompt": prompt_at(self.db, self.owner, at)}
+            for number, at in starts
+            if self.selector.has_turn(number)
+        ]
 
     def pathspec(self, given: str) -> str:
         path = os.path.normpath(self.checkout.path(given))
@@ -11177,15 +11721,26 @@ class SessionChanges:
 
     def name_of(self, revision: Revision) -> str:
         is_known = revision.owner not in ("", OUTSIDE)
+        if revision.owner == self.owner:
+            return f"its turn {revision.turn}" if self.selector.turn else "another of its agents"
         return label(self.db, revision.owner, revision.at) if is_known else "no known agent"
 
-    def check_apart(self, as_later: bool) -> None:
+    def remedy_for(self, later: Revision) -> str:
+        """How to undo the selected changes, on which another has built."""
+        if later.owner == self.owner and self.selector.turn:
+            return f"undo that too, with --from {self.selector.turn}"
+        return "undo that first" + (f", as `{OUTSIDE}`" if later.owner == OUTSIDE else "")
+
+    def check_apart(self, files: Iterable[DirtyFile], as_later: bool) -> None:
         """Refuse where the owner's changes cannot be committed, or undone, without another's."""
-        for file in self.files:
+        for file in files:
+            if file.obstacle:
+                raise RefusalError(file.obstacle)
             other = self.tied_by_a_move(file, as_later)
             if other:
                 cause = f"{one_line(file.name)} ties a rename to changes by {self.name_of(other)}"
-                raise RefusalError(f"{cause}; {'commit' if as_later else 'undo'} those first")
+                remedy = "commit those first" if as_later else self.remedy_for(other)
+                raise RefusalError(f"{cause}; {remedy}")
             found = file.entanglement(self.selects, as_later)
             if not found:
                 continue
@@ -11194,7 +11749,9 @@ class SessionChanges:
             if as_later:
                 cause = f"{place} builds on an uncommitted change by {who}"
                 raise RefusalError(f"{cause}; commit that first, or both together with git")
-            raise RefusalError(f"{place} has since been changed by {who}; undo that first")
+            raise RefusalError(
+                f"{place} has since been changed by {who}; {self.remedy_for(found[1])}"
+            )
 
     def tied_by_a_move(self, file: DirtyFile, as_later: bool) -> Revision | None:
         if not file.moves or not file.entry.blob:
@@ -11272,32 +11829,59 @@ class SessionChanges:
         others = [
             checkout_of(root) for root in sorted(roots - {self.checkout.root}) if is_there(root)
         ]
-        return [
-            each.root for each in others if SessionChanges(self.db, each, self.owner, ()).shown()
-        ]
+        selector = self.selector if self.selector.turn != 0 else ALL_CHANGES
+        same = functools.partial(SessionChanges, self.db, owner=self.owner)
+        selector = replace(selector, is_last=False) if selector.is_last else selector
+        return [each.root for each in others if same(each, selector=selector).shown()]
 
     def shown(self) -> list[DirtyFile]:
         """The files in which git sees its changes."""
-        return [
-            file
-            for file in self.files
-            if any(map(self.selects, file.revisions())) or self.has_mode_of(file)
-        ]
+        return [file for file in self.files if any(map(self.selects, visible_revisions(file)))]
 
     def report(self, names: Iterable[str]) -> ChangesReport:
+        unsure = [
+            file for file in self.in_reach if not all(each.owner for each in all_revisions(file))
+        ]
+        is_by_turn = bool(self.selector.turn)
         report: ChangesReport = {
             "session": self.owner,
             "files": sorted(set(names)),
-            "unsure": self.unsure,
+            "unsure": [file.name for file in unsure],
             "elsewhere": self.elsewhere(),
             "others": [],
             "names": {},
+            "prompts": self.prompts(),
+            "committed": self.commits() if is_by_turn else [],
         }
         if not report["files"]:
-            owners = (each.owner for each in flatten(file.revisions() for file in self.everyones))
-            report["others"] = [each for each in unique(owners) if each not in ("", self.owner)]
+            revisions = flatten(file.revisions() for file in self.load(self.dirty_names))
+            owners = unique(each.owner for each in revisions)
+            report["others"] = [each for each in owners if each not in ("", self.owner)]
         report["names"] = names_for(self.db, [self.owner, *report["others"]])
         return report
+
+    def commits(self) -> list[str]:
+        loader = self.tree.loader
+        files = self.in_reach[:50]
+        return unique(flatten(commits_holding(loader, file, self.selects) for file in files))
+
+
+def stat_of(file: DirtyFile, selects: Selection) -> FileStat:
+    lines = [each for each in file.differences if each.text not in (EXISTS, UNENDED)]
+    added = [each.added for each in lines if each.added and not each.removed]
+    removed = [each.removed for each in lines if each.removed and not each.added]
+    return {
+        "path": file.name,
+        "added": sum(map(selects, added)),
+        "removed": len(removed) if file.now.gone else sum(map(selects, removed)),
+    }
+
+
+def diff_stat(changes: SessionChanges) -> ChangesReport:
+    files = changes.shown()
+    report = changes.report(file.name for file in files)
+    report["stat"] = [stat_of(file, changes.selects) for file in files]
+    return report
 
 
 def diff(changes: SessionChanges) -> ChangesReport:
@@ -11314,6 +11898,19 @@ def diff(changes: SessionChanges) -> ChangesReport:
     return report
 
 
+def format_stat(files: Sequence[FileStat]) -> str:
+    def cells(file: FileStat) -> list[str]:
+        added = paint(f"+{file['added']}", "added")
+        return [one_line(file["path"]), added, paint(f"-{file['removed']}", "removed")]
+
+    return table([cells(file) for file in files], "  ")
+
+
+def format_prompts(report: ChangesReport) -> str:
+    lines = [f"  turn {each['turn']}: {quote(each['prompt'], 100)}" for each in report["prompts"]]
+    return "\n".join(capped(lines, 10))
+
+
 def format_owner(report: ChangesReport, owner: str = "") -> str:
     return report["names"].get(owner or report["session"], "a person or an unknown program")
 
@@ -11323,8 +11920,12 @@ def format_remarks(report: ChangesReport) -> str:
     unsure = format_files(report["unsure"])
     places = some(list(map(tilde, report["elsewhere"])))
     more = "also has" if report["files"] else "has its"
+    commits = some([each[:10] for each in report["committed"]])
+    which = "A part of that" if report["files"] else "That"
     return joined(
         "\n",
+        format_prompts(report),
+        commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
         places and f"It {more} uncommitted changes in {places}; run this there.",
     )
@@ -11335,7 +11936,7 @@ def format_no_changes(report: ChangesReport, result: str = "") -> str:
     others = some([format_owner(report, owner) for owner in report["others"]])
     return joined(
         "\n",
-        f"{nothing} by {format_owner(report)}{result}.",
+        f"{nothing} by {format_owner(report)}{' in:' if report['prompts'] else f'{result}.'}",
         format_remarks(report),
         others and f"There are some here by {others}.",
     )
@@ -11346,6 +11947,8 @@ def format_changes(report: ChangesReport) -> str:
     if not report["files"]:
         return format_no_changes(report)
     head = paint(f"Uncommitted changes by {format_owner(report)}", "commit")
+    if "stat" in report:
+        return joined("\n", head, format_remarks(report), format_stat(report["stat"]))
     patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
     large = format_files(report["large"])
     too_large = large and f"Not shown, being over {HASH_LIMIT >> 20} MB: {large}."
@@ -11378,10 +11981,13 @@ def path_without(changes: SessionChanges, file: DirtyFile) -> str:
 def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> list[FileWrite]:
     now = as_planned_from(writer, file.now)
     data = file.without(changes.selects)
-    if data is file.base and not file.is_converted:  # with the line ends that git gives it
+    is_heads = data is file.base and not file.is_rewound
+    if is_heads and not file.is_converted:  # with the line ends that git gives it
         data = checked_out(changes.checkout.root, file.entry)
     takes_heads_mode = file.entry.blob and (changes.has_mode_of(file) or not stat.S_ISREG(now.mode))
-    is_executable = file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else now.executable
+    is_executable = (
+        file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
+    )
     write = FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
     path = path_without(changes, file)
     if path == now.path:
@@ -11394,11 +12000,12 @@ def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> 
 
 def undo(changes: SessionChanges, session: str) -> ChangesReport:
     """Everything is worked out, kept and checked before any file is changed."""
-    changes.check_apart(as_later=False)
+    files = changes.to_undo()
+    changes.check_apart(files, as_later=False)
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper)
-        moved_last = sorted(changes.files, key=lambda file: bool(file.moves))
+        moved_last = sorted(files, key=lambda file: bool(file.moves))
         planned = flatten(undoing_of(changes, file, writer) for file in moved_last)
         writes = list(filter(changes_anything, {write.path: write for write in planned}.values()))
         for path, reason in obstacles_to(writes, checkout).items():
@@ -11411,7 +12018,7 @@ def format_undo(report: ChangesReport) -> str:
     if not report["files"]:
         return format_no_changes(report)
     done = f"Undid the changes by {format_owner(report)} in {format_files(report['files'])}."
-    return joined("\n", f"{done} A restore brings them back.", format_remarks(report))
+    return joined("\n", done, format_remarks(report), "A restore brings them back.")
 
 
 # ---- Commit hooks --------------------------------------------------------------------------------
@@ -11865,6 +12472,7 @@ class CommitAttempt:
     def report(self) -> ChangesReport:
         report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
         report["commit"] = self.commit or None
+        report["committed"] = [] if self.commit else report["committed"]
         report["note"] = joined(" ", *self.notes)
         return report
 
@@ -11885,7 +12493,7 @@ def turn_to_commit(checkout: Checkout) -> Iterator[None]:
 def attempt_commit(
     changes: SessionChanges, folder: str, message: str, writer: FileWriter
 ) -> CommitAttempt:
-    changes.check_apart(as_later=True)
+    changes.check_apart(changes.files, as_later=True)
     attempt = CommitAttempt(changes, folder)
     try:
         if attempt.planned:
@@ -11896,7 +12504,12 @@ def attempt_commit(
 
 
 def commit_changes(
-    db: Store, checkout: Checkout, owner: str, paths: Sequence[str], message: str
+    db: Store,
+    checkout: Checkout,
+    owner: str,
+    paths: Sequence[str],
+    message: str,
+    selector: Selector = ALL_CHANGES,
 ) -> ChangesReport:
     message = message.replace("\0", "")
     check_length(message, MESSAGE_SIZE, "message")
@@ -11907,7 +12520,7 @@ def commit_changes(
                 check_unhindered(checkout)
                 ingest(db, spool_files())
                 attempt = attempt_commit(
-                    SessionChanges(db, checkout, owner, paths), folder, message, writer
+                    SessionChanges(db, checkout, owner, paths, selector), folder, message, writer
                 )
                 if attempt.commit or not attempt.planned:
                     break
@@ -12318,28 +12931,95 @@ def format_conflicts(report: ConflictsReport) -> str:
     return "\n".join(lines)
 
 
+# ---- Everyone's changes --------------------------------------------------------------------------
+
+# Who has uncommitted work in a project, in any of its checkouts.
+
+
+class OwnerRow(TypedDict):
+    session: str  # or "outside"
+    checkout: str
+    files: list[str]
+    added: int
+    removed: int
+    turns: list[int]
+
+
+class OwnersReport(TypedDict):
+    owners: list[OwnerRow]
+    unsure: list[str]
+    names: dict[str, str]
+
+
+def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
+    def is_its(revision: Revision) -> bool:
+        return revision.owner == owner
+
+    own = [file for file in files if any(map(is_its, visible_revisions(file)))]
+    stats = [stat_of(file, is_its) for file in own]
+    revisions = filter(is_its, flatten(map(visible_revisions, own)))
+    return {
+        "session": owner,
+        "checkout": root,
+        "files": [file.name for file in own],
+        "added": sum(each["added"] for each in stats),
+        "removed": sum(each["removed"] for each in stats),
+        "turns": sorted({each.turn for each in revisions if each.turn}),
+    }
+
+
+def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
+    worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
+    roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
+    report: OwnersReport = {"owners": [], "unsure": [], "names": {}}
+    for root in filter(is_there, roots):
+        files = SessionChanges(db, checkout_of(root), OUTSIDE).in_reach
+        revisions = sorted(flatten(map(visible_revisions, files)), key=lambda each: -each.at)
+        owners = unique(each.owner for each in revisions if each.owner)
+        report["owners"] += [owner_row(owner, root, files) for owner in owners]
+        report["unsure"] += [
+            checkout.relative(os.path.join(root, name))
+            for name in owner_row("", root, files)["files"]
+        ]
+    report["names"] = names_for(db, (row["session"] for row in report["owners"]))
+    return report
+
+
+def format_owners(report: OwnersReport) -> str:
+    has_several = len({row["checkout"] for row in report["owners"]}) > 1
+
+    def cells(row: OwnerRow) -> list[str]:
+        return [
+            report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
+            paint(f"+{row['added']}", "added"),
+            paint(f"-{row['removed']}", "removed"),
+            some(list(map(one_line, row["files"])), 3),
+            f"in {tilde(row['checkout'])}" if has_several else "",
+        ]
+
+    unsure = format_files(report["unsure"])
+    remark = unsure and f"It is not known who made some of the changes in {unsure}."
+    rows = table([cells(row) for row in report["owners"]])
+    return joined("\n", rows, remark) or "Nobody has uncommitted changes in this project."
+
+
 # ---- Turns ---------------------------------------------------------------------------------------
 # What happened, from each prompt to its answer.
 
 UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
-class TurnFile(TypedDict):
-    path: str
-    added: int
-    removed: int
-
-
 class TurnRow(TypedDict):
     session: str
+    turn: int  # counts its prompts. Work that it took up unprompted has the number of the last
     started: str
     ended: str | None
     prompt: str
-    files: list[TurnFile]
+    files: list[FileStat]
     commits: list[str]
     failed: int  # calls
     denied: int
-    lost: list[str]  # the losses that it caused, and that have not come back
+    lost: list[str]  # the losses that it caused, and that still stand
 
 
 class LogReport(TypedDict):
@@ -12349,6 +13029,7 @@ class LogReport(TypedDict):
 
 class Turn(Record):
     session: Session
+    number: int
     started: float
     ended: float = 0.0
     until: float = math.inf  # when its session's next turn began
@@ -12379,13 +13060,16 @@ def duration_in(text: str) -> float:
 
 def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     turns: list[Turn] = []
+    prompts = prompt_times(db, session.id)
     for event in events_since(db, session.id, since - UNITS["d"]):
         is_over = not turns or 0 < turns[-1].ended < event.at - STRAGGLER
         if event.kind == "prompt" or (is_over and event.kind in ("open", "close", "deny")):
             if turns:
                 turns[-1].until = event.at
             began = event.at - event.duration
-            turns.append(Turn(session=session, started=began, prompt=event.prompt, events=[]))
+            number = bisect.bisect(prompts, event.at)
+            turn = Turn(session=session, number=number, started=began, events=[])
+            turns.append(replace(turn, prompt=event.prompt))
         if turns and event.kind in ("stop", "end") and not turns[-1].ended:
             turns[-1].ended = event.at
         if turns:
@@ -12397,9 +13081,9 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
-def turn_file(revisions: Sequence[Revision], before: str, name: str) -> TurnFile | None:
+def turn_file(revisions: Sequence[Revision], before: str, name: str) -> FileStat | None:
     """What a turn's revisions did to a file whose version had been `before`."""
-    row: TurnFile = {
+    row: FileStat = {
         "path": name,
         "added": sum(each.added for each in revisions),
         "removed": sum(each.removed for each in revisions),
@@ -12407,10 +13091,11 @@ def turn_file(revisions: Sequence[Revision], before: str, name: str) -> TurnFile
     return row if revisions[-1].version != before or not before else None
 
 
-def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> TurnRow:
+def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> TurnRow:
     own = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
     return {
         "session": turn.session.id,
+        "turn": turn.number,
         "started": iso(turn.started),
         "ended": iso(turn.ended) if turn.ended else None,
         "prompt": turn.prompt,
@@ -12424,8 +13109,8 @@ def turn_row(turn: Turn, files: Sequence[TurnFile], losses: Sequence[Loss]) -> T
 
 def files_of_turns(
     db: Store, checkout: Checkout, turns: Sequence[Turn]
-) -> dict[Turn, list[TurnFile]]:
-    files: dict[Turn, list[TurnFile]] = {turn: [] for turn in turns}
+) -> dict[Turn, list[FileStat]]:
+    files: dict[Turn, list[FileStat]] = {turn: [] for turn in turns}
     starts = [turn.started for turn in turns]
 
     def turn_of(revision: Revision) -> Turn | None:
@@ -12462,16 +13147,12 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     turns = flatten(turns_of(db, each, since) for each in sessions)
     turns.sort(key=lambda turn: turn.started)
     files = files_of_turns(db, checkout, turns) if turns else {}
-    losses = list(filter(Loss.outstanding, losses_of(db, checkout) if checkout.git_dir else ()))
+    losses = standing_losses(db, checkout) if checkout.git_dir else []
     rows = [turn_row(turn, files[turn], losses) for turn in turns]
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
 
 
 def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
-    def cells(file: TurnFile) -> list[str]:
-        added = paint(f"+{file['added']}", "added")
-        return [one_line(file["path"]), added, paint(f"-{file['removed']}", "removed")]
-
     started = seconds_of(row["started"])
     took = f"{seconds_of(row['ended']) - started:.0f}s" if row["ended"] else "running"
     when = time.strftime("%a %H:%M", time.localtime(started))
@@ -12486,8 +13167,8 @@ def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
         events.append(paint(f"{count(row['denied'], 'call')} stopped", "warn"))
     if row["lost"]:
         events.append(paint(f"lost {some(row['lost'])}", "deny"))
-    head = joined("  ", when, paint(who, "commit"), prompt, took)
-    files = capped(table([cells(file) for file in row["files"]], "  ").splitlines(), 15)
+    head = joined("  ", when, paint(who, "commit"), f"turn {row['turn']}", prompt, took)
+    files = capped(format_stat(row["files"]).splitlines(), 15)
     return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
 
 
@@ -18441,6 +19122,9 @@ if TYPE_CHECKING:
     ]
 
 GENERATED_FILE = r"(?i)generated|do not edit|[/_.](?:gen|version|pb2?|min|bundle|d\.ts)\b"
+SUCCESSION_TIME = (
+    1.0  # seconds by which the end of a cleared session may follow the next one's start
+)
 SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 
 
@@ -18457,6 +19141,8 @@ class FileAtRisk(Record):
     work: dict[OwnerKind, list[Revision]]
     is_ignored: bool = False
     is_kept: bool = False
+    is_left_behind: bool = False  # it holds only predecessors' work, of which there is a copy
+    is_deliberate: bool = False  # to discard it
     severity: Severity | None = None
 
     @property
@@ -18476,6 +19162,7 @@ class Ownership:
         self.me = (event.session, event.agent)
         self.root = event.root
         self.live = {session.id: session for session in live_sessions(db)}
+        self.session = functools.cache(functools.partial(session_by_id, db))
 
     def is_live(self, actor: Actor) -> bool:
         session = self.live.get(actor[0])
@@ -18503,6 +19190,20 @@ class Ownership:
 
     def is_in_a_turn(self, actor: Actor) -> bool:
         return actor[0] == self.me[0] or is_in_a_turn(self.db, self.live[actor[0]])
+
+    def is_predecessors(self, revision: Revision, root: str) -> bool:
+        """Whether it is surely by a session that ended in a checkout before the caller began."""
+        caller = self.live.get(self.me[0])
+        author = None if revision.owner in self.live else self.session(revision.owner)
+        if not caller or not author or author.root != root:
+            return False
+        began = max(caller.first, caller.latest("start"))
+        worked = author.latest("prompt", "open", "close", "stop")
+        return worked <= began and author.last <= began + SUCCESSION_TIME
+
+    def busy_others(self) -> list[Actor]:
+        """The other agents that are in the middle of a turn."""
+        return [actor for actor, _ in self.others() if self.is_in_a_turn(actor)]
 
     def kind_of(self, who: Attribution, path: str) -> OwnerKind:
         mine = [actor for actor in who.agents if self.is_mine(actor)]
@@ -18556,7 +19257,7 @@ def keep_only_staged(file: DirtyFile, staged: Container[bytes]) -> None:
 # What a check is given, and what it gives back.
 
 if TYPE_CHECKING:
-    Moment = Literal["start", "compact", "prompt", "edit", "command", "alarm"]
+    Moment = Literal["start", "compact", "prompt", "edit", "command", "result", "stop", "alarm"]
 
 GUARD_BACKLOG = 512 << 10  # spooled bytes that the Guard will ingest itself
 GUARD_PATIENCE = 0.2  # seconds that it waits for the database
@@ -18570,12 +19271,20 @@ EDITING_WORDS = frozenset(
 CHECKOUT_SPELLINGS = rf"\$\(git rev-parse --show-toplevel\)|{PROJECT_VARIABLES}"
 
 
+class LossMark(Record):
+    checkout: Checkout
+    kind: MarkKind
+    subjects: Sequence[str]
+
+
 class Finding(Record):
     text: str = ""  # without one, it only leaves its marks
     afterwards: str = ""  # the text for a model that reads it once the call has run
     severity: Severity | Literal["notice"] = "notice"
     harm: Literal["recoverable", "final"] | None = None  # to others' work, if that is its subject
     marks: Mapping[str, str] = {}  # with any, it is given only if one of them is news to the agent
+    for_person: str = ""  # the line that the person is shown, unless the call is stopped
+    loss_marks: Sequence[LossMark] = ()  # likewise, what is then noted
 
 
 def ask_for_a_scan() -> bool:
@@ -18674,7 +19383,10 @@ class GuardContext:
         self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
         self.has_everything = False  # the ledger has, for `catch_up_for_protection` has seen to it
         self.is_echo = first_arrival(request) != request.at  # it may deny, and says nothing else
-        self.was_alarmed = is_alarmed(request.payload) and not self.is_echo
+        # An alarm is for the model's next step, so what ends a call or a turn leaves it ringing.
+        endings = ("stop",) if self.harness.late_context else ("stop", "close")
+        is_listening = not self.is_echo and self.event.kind not in endings
+        self.was_alarmed = is_listening and is_alarmed(request.payload)
         # Where warnings wait until after a call, the Doorstep must let that event in too.
         if self.was_alarmed and not (self.harness.late_context and self.event.kind == "open"):
             with contextlib.suppress(OSError):
@@ -18683,20 +19395,19 @@ class GuardContext:
     @property
     def moment(self) -> Moment | None:
         kind = self.event.kind
-        if kind == "start" or kind == "compact" or kind == "prompt":
+        if kind == "start" or kind == "compact" or kind == "prompt" or kind == "stop":
             return kind
         if self.edits:
             return "edit"
-        return "command" if self.action.command and kind != "close" else None
+        if not self.action.command:
+            return None
+        return "result" if kind == "close" else "command"
 
     @property
     def moments(self) -> list[Moment | None]:
-        """A command is also the moment to look for losses, if a snapshot has raised the alarm."""
-        return (
-            [self.moment, "alarm"]
-            if self.moment == "command" and self.was_alarmed
-            else [self.moment]
-        )
+        """A call is also the moment to look for losses, if a snapshot has raised the alarm."""
+        is_call = self.moment in ("command", "edit")
+        return [self.moment, "alarm"] if is_call and self.was_alarmed else [self.moment]
 
     @functools.cached_property
     def ledger(self) -> tuple[Store, bool]:
@@ -18977,15 +19688,46 @@ class RiskCheck:
             at_risk = self.owners.file_at_risk(file.now, file.work(self.tree.merging(file)))
             at_risk.is_ignored = path in self.ignored
             at_risk.is_kept = planned.verb not in SWEEPS and self.keep(at_risk)
-            at_risk.severity = self.severity_of(at_risk)
+            at_risk.is_left_behind = self.is_left_behind(at_risk)
             self.files_at_risk.append(at_risk)
-            if at_risk.severity in self.context.blocked and not self.context.is_overridden:
-                self.is_denied = True
+            if not at_risk.is_left_behind:
+                self.judge(at_risk)
             if not file.is_recorded:
                 unrecorded.append(file.now)
         self.record(unrecorded)
         if self.tree.loader.has_given_up:
             ask_for_a_scan()
+
+    def judge(self, at_risk: FileAtRisk) -> None:
+        at_risk.severity = self.severity_of(at_risk)
+        if at_risk.severity in self.context.blocked and not self.context.is_overridden:
+            self.is_denied = True
+
+    def is_left_behind(self, at_risk: FileAtRisk) -> bool:
+        planned = self.planned
+        is_known = planned.verb in DISCARDS and not planned.guessed and self.context.has_everything
+        if not is_known or not at_risk.is_kept or at_risk.work.keys() != {"absent"}:
+            return False
+        root = planned.checkout.root
+        is_theirs = all(self.owners.is_predecessors(each, root) for each in at_risk.theirs())
+        return is_theirs and not at_risk.now.gone and self.severity_of(at_risk) is not None
+
+    def reaches_further(self) -> bool:
+        """Whether it may discard any work but what predecessors have left behind."""
+
+        def counts(at_risk: FileAtRisk) -> bool:
+            is_own = "mine" in at_risk.work and not at_risk.is_ignored and not at_risk.now.gone
+            return is_own or bool(at_risk.severity)
+
+        destroys = self.planned.verb in DISCARDS
+        return destroys and (bool(self.left) or any(map(counts, self.files_at_risk)))
+
+    def judge_the_rest(self) -> None:
+        """Predecessors' work that is not alone in a call's reach counts as anyone else's."""
+        for at_risk in self.files_at_risk:
+            if at_risk.is_left_behind:
+                at_risk.is_left_behind = False
+                self.judge(at_risk)
 
     def keep(self, at_risk: FileAtRisk) -> bool:
         now = at_risk.now
@@ -19037,9 +19779,10 @@ class RiskCheck:
         if "absent" not in at_risk.work:
             return "high"
         is_named = at_risk.path in self.planned.named
-        is_deliberate = is_named and "mine" not in at_risk.work and not is_stale
+        has_one_author = len({each.owner for each in flatten(at_risk.work.values())}) == 1
         can_be_undone = at_risk.is_kept and self.context.has_everything
-        return "high" if is_deliberate and can_be_undone else "critical"
+        at_risk.is_deliberate = is_named and has_one_author and not is_stale and can_be_undone
+        return "high" if at_risk.is_deliberate else "critical"
 
 
 # ---- Protection ----------------------------------------------------------------------------------
@@ -19192,7 +19935,57 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
     if destroys and not planned.guessed and not context.denials([finding]):
         versions = [at_risk.now for at_risk in files_at_risk[:NOTICE_BATCH]]
         finding.marks = dict.fromkeys(map(warning_mark, versions), context.event.id)
+    if destroys and not planned.guessed:
+        announce(finding, risk_check, files_at_risk)
     yield finding
+
+
+def format_for_person(context: GuardContext, work: Iterable[tuple[str, Revision]]) -> str:
+    """Whose work in which files, as briefly as the person can place it."""
+    paths, revisions = zip(*work)
+    names = [one_line(context.checkout.relative(path)) for path in unique(paths)]
+    sessions = [each for each in sessions_behind(revisions) if each != OUTSIDE]
+    authors = [label(context.db, each) for each in sessions[:2]]
+    authors += ["others"] * (len(sessions) > 2)
+    authors += ["you"] * (OUTSIDE in sessions_behind(revisions))
+    return f"uncommitted work by {' and '.join(authors)} in {some(names, 3)}"
+
+
+def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk]) -> None:
+    """Have the person told that a call goes ahead over others' work, and how that comes back."""
+    context = risk_check.context
+    checkout = risk_check.planned.checkout
+    work = format_for_person(context, [(each.path, each.theirs()[0]) for each in files])
+    kept = [each.path for each in files if each.is_kept and not each.now.gone]
+    places = [os.path.commonpath(kept)] if len(kept) > 3 else kept
+    finding.for_person = joined(
+        " ",
+        f"This call discards {work}.",
+        "Not all of it could be kept." if not all(each.is_kept for each in files) else "",
+        f"To get it back: {archie_command('restore', *places)}" if kept else "",
+    )
+    meant = [
+        each for each in files if each.is_deliberate or each.is_left_behind or context.is_overridden
+    ]
+    marked: dict[MarkKind, Sequence[FileAtRisk]] = {"announced": files, "meant": meant}
+    finding.loss_marks = [
+        LossMark(
+            checkout=checkout,
+            kind=kind,
+            subjects=[discard_mark(context.event.session, each.now) for each in marked[kind]],
+        )
+        for kind in marked
+    ]
+
+
+def findings_for(risk_check: RiskCheck) -> Iterator[Finding]:
+    yield from finding_for(risk_check, "critical")
+    yield from finding_for(risk_check, "high")
+    left_behind = [each for each in risk_check.files_at_risk if each.is_left_behind]
+    if left_behind:
+        finding = Finding()
+        announce(finding, risk_check, left_behind)
+        yield finding
 
 
 def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
@@ -19250,6 +20043,10 @@ def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[
             )
 
 
+def is_cut_short(risk_check: RiskCheck) -> bool:
+    return risk_check.is_denied or bool(risk_check.left and risk_check.planned.verb in DISCARDS)
+
+
 def work_at_risk(context: GuardContext) -> Iterator[Finding]:
     preview = preview_of(context)
     planned_changes = [
@@ -19263,20 +20060,191 @@ def work_at_risk(context: GuardContext) -> Iterator[Finding]:
             raise
         return
     yield from occupied_folders(context, preview.removed)
+    checks: list[RiskCheck] = []
     with CopyKeeper(context.event.keep_mb) as keeper:
         for planned in planned_changes:
-            if is_scratch(context, planned.checkout):
-                continue
-            risk_check = RiskCheck(context, planned, keeper)
-            risk_check.run()
-            yield from finding_for(risk_check, "critical")
-            yield from finding_for(risk_check, "high")
-            if risk_check.is_denied:
-                return
-            if risk_check.left and planned.verb in DISCARDS:
-                raise OverdueError(f"time ran out with {count(len(risk_check.left), 'file')} left")
+            if not is_scratch(context, planned.checkout) and not any(map(is_cut_short, checks)):
+                checks.append(RiskCheck(context, planned, keeper))
+                checks[-1].run()
+    roots = [check.planned.checkout.root for check in checks]
+    takes_a_checkout = any(within(*pair) for pair in itertools.product(roots, preview.removed))
+    if takes_a_checkout or preview.failure or any(map(RiskCheck.reaches_further, checks)):
+        for check in checks:
+            check.judge_the_rest()
+    yield from flatten(map(findings_for, checks))
+    if any(check.is_denied for check in checks):
+        return
+    if any(map(is_cut_short, checks)):
+        raise OverdueError(f"time ran out with {count(len(checks[-1].left), 'file')} left")
     if preview.failure:
         raise preview.failure
+
+
+# ---- Unfinished work -----------------------------------------------------------------------------
+
+# What an agent should know of another's work while that one is in the middle of a turn.
+
+
+def edited_bytes(edit: Edit) -> bytes | None:
+    """What an edit will leave. If that cannot be told, what is there."""
+    now = read_file(edit.path)
+    texts = None if edit.cell or (now and not text_hash(now)) else texts_of(edit)
+    if not texts or texts[1] is None:
+        return None if texts else now
+    new = texts[1].encode(errors="replace")
+    return ended_like(written_like(now, lines_of(new)), new) if now and new else new
+
+
+def lines_changed_by(edit: Edit, file: DirtyFile) -> set[int]:
+    """The places of the lines that an edit changes or removes, other than in their layout."""
+    old = file.history.texts
+    new = history_lines(edited_bytes(edit))
+    places = flatten(range(hunk.old.start, hunk.old.stop) for hunk in hunks_between(old, new))
+    leaving = substance(old) - substance(new)
+    return {
+        place for place in places if has_words(old[place]) and leaving[substance_of(old[place])]
+    }
+
+
+def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
+    for edit in context.edits[:20]:
+        checkout = checkout_of(os.path.dirname(edit.path))
+        if edit.deletes or not checkout.git_dir or not is_plain_edit(context, edit):
+            continue
+        sessions = context.owners.other_sessions()
+        if not any(has_touched(context.db, session, edit.path) for session in sessions):
+            continue
+        busy = set(context.owners.busy_others())
+        tree = WorkingTree(context.db, checkout, give_up=context.began + REPLAY_TIME * GUARD_TIME)
+        for file in tree.files([checkout.relative(edit.path)]) if busy else ():
+            places = lines_changed_by(edit, file)
+            hit = [
+                (each.number, each.added)
+                for each in file.differences
+                if each.added and not each.removed and each.number in places
+            ]
+            theirs = [
+                (line, each) for line, each in hit if each.owner and busy & {*each.who.agents}
+            ]
+            if theirs:
+                yield unfinished_line_finding(context, file.name, *theirs[0])
+
+
+def unfinished_line_finding(
+    context: GuardContext, name: str, line: int, revision: Revision
+) -> Finding:
+    author = context.owners.name(revision.who.agents[0], revision.at)
+    what = f"{one_line(name)}:{line}, which {author} wrote and has not committed."
+    state = "That agent is still at work."
+    return Finding(
+        severity="high",
+        harm="recoverable",
+        text=f"This edit would change {what} {state} Leave its lines to it.",
+        afterwards=f"That edit has changed {what} {state} Put its lines back, unless your task "
+        "needs them changed; then tell the user.",
+    )
+
+
+def latest_failure(context: GuardContext) -> tuple[Event, str] | None:
+    """The call that has just ended, if it shows a failure, with its output; or else this agent's
+    latest checker, if that failed."""
+    event = context.event
+    if context.moment == "result":
+        output = text_of(context.action.output)[-100_000:]
+        claims = Effects(context.action.command, context.action.folder).claims
+        has_signs = context.action.failed or may_have_failed(output.encode(errors="replace"))
+        ended = replace(event, claims=claims, failed=context.action.failed)
+        return (ended, output) if has_signs else None
+    closings = latest_closings(context.db, *context.owners.me)
+    latest = first_of(each for each in closings if runs_a_checker(each.claims))
+    return (latest, "") if latest and latest.failed else None
+
+
+def changes_by_others(context: GuardContext, failure: Event) -> dict[Actor, list[str]]:
+    """The files that busy agents have changed here since this one's checkers last passed."""
+    db = context.db
+    owners = context.owners
+    closings = [each for each in latest_closings(db, *owners.me) if each.call != failure.call]
+    passes = [each for each in closings if runs_a_checker(each.claims) and not each.failed]
+    passed = passes[0].at - passes[0].duration if passes else 0.0
+    starts = {
+        actor: max(passed, owners.live[actor[0]].latest("prompt", "start"))
+        for actor in owners.busy_others()
+    }
+    if not starts:
+        return {}
+    root = context.checkout.root
+    since = min(starts.values())
+    paths = [path for path in changed_since(db, root, since) if not is_output_file(path, root)]
+    inside = [path for path in paths if checkout_of(os.path.dirname(path)).root == root]
+    sources = sorted(set(inside) - ignored_files(context.checkout, inside))[:NOTICE_BATCH]
+    found: dict[Actor, list[str]] = {}
+    for change in flatten(changes_since(db, sources, since)):
+        actor = change.agents[0] if len(change.agents) == 1 else None
+        if actor in starts and starts[actor] <= change.latest <= failure.at:
+            found.setdefault(actor, []).append(context.checkout.relative(change.path))
+    return found
+
+
+def anothers_failure(context: GuardContext) -> Iterator[Finding]:
+    """A failure may be due to what another agent has only half made."""
+    found = latest_failure(context) if context.owners.others() else None
+    if not found:
+        return
+    failure, output = found
+    is_a_checker = runs_a_checker(failure.claims)
+    for actor, names in changes_by_others(context, failure).items():
+        is_named = any(os.path.basename(name) in output for name in names)
+        if is_a_checker + failure.failed + is_named < 2:
+            continue
+        files = some(list(map(one_line, unique(names))), NOTICE_FILES)
+        turn = context.owners.live[actor[0]].latest("prompt")
+        yield Finding(
+            text=f"That failure may not be yours: {context.owners.name(actor)} is in the middle of "
+            f"changing {files}. Neither mend nor revert that work; run it again later.",
+            marks={f"failure {actor}": repr(turn)},
+        )
+
+
+# ---- Telling the person --------------------------------------------------------------------------
+
+# Agents do not pass news on. Each of these lines is shown once, in the harness's own window.
+
+LAST_DAYS = 2  # before the copy of lost work goes, the person is reminded
+
+
+def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str:
+    who = loss.revision.who
+    names = [label(context.db, each, loss.revision.at) for each in who.suspects]
+    doer = format_doer(who.by(""), names, who.evidence, who.how)
+    work = [(file.path, author) for file in loss.standing() for author in file.writers()]
+    gone = format_gone([context.checkout.relative(file.path) for file in loss.gone()])
+    if not work:
+        return f"Files were destroyed {doer}. {gone}"
+    lost_work = capitalised(format_for_person(context, work))
+    news = f"{lost_work} was destroyed {doer}."
+    if is_expiring:
+        news = f"{lost_work} was destroyed {ago(iso(loss.revision.at))}, and its copy will soon go."
+    return joined(" ", news, gone, f"To get it back: {archie_command('restore', loss.id)}")
+
+
+def losses_for_person(context: GuardContext) -> Iterator[Finding]:
+    checkout = context.checkout
+    if not checkout.git_dir or not context.harness.answered:
+        return
+    marks = LossMarks(context.db, checkout)
+    roots = functools.cache(lambda: list(filter(is_there, watched_checkouts(marks.project))))
+    for loss in standing_losses(context.db, checkout, is_hurried=True):
+        files = loss.outstanding()
+        is_expiring = loss.revision.at < time.time() - (KEEP_DAYS - LAST_DAYS) * 86400
+        kind: MarkKind = "expiring" if is_expiring and loss.standing() else "shown"
+        unheard = [file for file in files if marks.get(kind, file.id) < file.revision.at]
+        news = [file for file in unheard if is_expiring or not marks.covers("announced", file)]
+        is_here = any(root_of(file.path, roots()) in (checkout.root, "") for file in news)
+        is_under_way = loss.revision.who.unsettled and context.moment not in ("result", "stop")
+        if is_here and not is_under_way:
+            mark = LossMark(checkout=checkout, kind=kind, subjects=[file.id for file in files])
+            yield Finding(for_person=loss_for_person(context, loss, is_expiring), loss_marks=[mark])
 
 
 # ---- Commits and branches ------------------------------------------------------------------------
@@ -19520,7 +20488,6 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
 # ---- Notices -------------------------------------------------------------------------------------
 # What an agent would want to know unasked.
 
-NEWS_ROWS = 5000  # of the latest sightings, in which one call looks for losses and conflicts
 QUOTED_LINES = 8  # of the other side of a conflict
 PITFALLS = 2  # at one edit or prompt
 REMINDERS = 2  # changes to a file that an agent hears of, until it reads that file again
@@ -19682,9 +20649,7 @@ def fresh_losses(context: GuardContext) -> list[Loss]:
 
     def with_copies(row: int) -> list[Sighting]:
         replaced = replaced_after(db, row)
-        return [
-            seen for seen in replaced if is_never_kept(seen) or os.path.isdir(copies_of(seen.path))
-        ]
+        return list(filter(may_be_lost, replaced))
 
     replaced = since_last_asked(context, "losses", with_copies)
     session = session_by_id(db, context.event.session) or Session()
@@ -19704,10 +20669,7 @@ def concerning_author(owners: Ownership, loss: FileLoss) -> Revision | None:
         may_be_its_doing = list(culprit.able) == [owners.me[0]]
         return None if may_be_its_doing else first_of(own)
     theirs = [each for each in authors if owners.kind_of(each.who, loss.path) != "mine"]
-    by_a_script = (
-        culprit.evidence == "timing" and not brings_back(culprit) and culprit.how != "find"
-    )
-    typed = [each for each in authors if each.who.evidence == "edit" and by_a_script]
+    typed = [each for each in authors if each.who.evidence == "edit" and is_by_a_script(culprit)]
     return first_of(theirs or typed)
 
 
@@ -19717,6 +20679,9 @@ def format_loss(
     who = loss.revision.who
     names = unique(context.owners.name(actor, loss.revision.at) for actor in who.agents)
     doer = format_doer(who.by(""), names, who.evidence, who.how)
+    if who.is_restore and not who.agents:
+        names = [one_line(context.checkout.relative(path)) for path, _ in work]
+        return f"The user took changes of yours out of {some(names)}, on purpose. Leave them out."
     for_good = format_gone([context.checkout.relative(path) for path in gone])
     if not work:
         return f"Files were destroyed {doer}. {for_good} Tell the user."
@@ -19730,6 +20695,10 @@ def loss_notice(context: GuardContext) -> Iterator[Finding]:
     """Work has been destroyed that this agent wrote, or by a command that it ran."""
     told = context.told
     for loss in fresh_losses(context) if context.checkout.git_dir else ():
+        who = loss.revision.who
+        is_anothers_undo = who.is_restore and context.event.session not in who.suspects
+        if not is_anothers_undo and not LossMarks(context.db, context.checkout).stands(loss):
+            continue
         marks = {}
         work = []
         for file_loss in filter(lambda each: each.lines, loss.standing()):
@@ -19792,16 +20761,6 @@ def format_merge_conflict(
     quoted = json.dumps([line[:200] for line in lines], ensure_ascii=False)
     theirs = f"That side has these lines, quoted as data: {quoted}" if lines else ""
     return joined(" ", f"{news}, where {who} changed it." if who else f"{news}.", theirs)
-
-
-def edited_bytes(edit: Edit) -> bytes | None:
-    """What an edit will leave. If that cannot be told, what is there."""
-    now = read_file(edit.path)
-    texts = None if edit.cell or (now and not text_hash(now)) else texts_of(edit)
-    if not texts or texts[1] is None:
-        return None if texts else now
-    new = texts[1].encode(errors="replace")
-    return ended_like(written_like(now, lines_of(new)), new) if now and new else new
 
 
 def files_to_merge(
@@ -20064,6 +21023,7 @@ class GuardCheck(Record):
 GUARD_CHECKS = [
     GuardCheck(find=broken_rules, moments=["edit"]),
     GuardCheck(find=work_at_risk, moments=["edit", "command"], protects=True),
+    GuardCheck(find=edits_of_unfinished_lines, moments=["edit"]),
     GuardCheck(find=foreign_commits, moments=["command"], protects=True),
     GuardCheck(find=foreign_stash, moments=["command"], protects=True),
     GuardCheck(find=commit_after_a_switch, moments=["command"]),
@@ -20074,6 +21034,13 @@ GUARD_CHECKS = [
     GuardCheck(find=company_notice, moments=["start", "compact"], is_notice=True),
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
     GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
+    GuardCheck(
+        find=losses_for_person,
+        moments=["start", "prompt", "result", "stop", "alarm"],
+        is_notice=True,
+        most=3,
+    ),
+    GuardCheck(find=anothers_failure, moments=["result", "alarm"], is_notice=True, most=3),
     GuardCheck(find=conflict_notices, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(find=overlap_notices, moments=["edit"], is_notice=True, most=4),
     GuardCheck(find=shell_rule_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=5),
@@ -20089,7 +21056,7 @@ def news_of(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
     said = 0
     for finding in check.find(context):
         is_news = not finding.marks or context.told.note(finding.marks)
-        if is_news and finding.text and said != check.most:
+        if is_news and (finding.text or finding.for_person) and said != check.most:
             said += 1
             yield finding
 
@@ -20098,7 +21065,11 @@ def unchecked(error: Exception) -> Finding:
     cause = (
         "it ran out of time" if isinstance(error, OverdueError) else one_line(explain(error), 200)
     )
-    return Finding(text=f"That call was not checked for others' uncommitted work: {cause}.")
+    return Finding(
+        text=f"That call was not checked for others' uncommitted work: {cause}.",
+        for_person=f"This call may discard uncommitted work, and was not checked: {cause}. "
+        f"To see whether any was lost: {archie_command('lost')}",
+    )
 
 
 def is_time_for_notices(context: GuardContext, findings: Iterable[Finding]) -> bool:
@@ -20120,7 +21091,7 @@ def findings_in(context: GuardContext) -> list[Finding]:
                 context.told.save()
     except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
-        findings = [finding for finding in findings if finding.severity != "notice"]
+        findings = [each for each in findings if each.severity != "notice" or not each.text]
         if checks and checks[0].protects:
             findings.append(unchecked(error))
     return findings
@@ -20133,7 +21104,7 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
 
 def format_findings(findings: Sequence[Finding]) -> list[str]:
     warnings = [each.text for each in worst_first(findings) if each.severity != "notice"]
-    notices = [each.text for each in findings if each.severity == "notice"]
+    notices = [each.text for each in findings if each.severity == "notice" and each.text]
     return capped(unique(warnings), FINDING_LIMIT) + notices
 
 
@@ -20148,6 +21119,14 @@ def denial_advice(context: GuardContext, findings: Sequence[Finding]) -> str:
     if is_a_command and can_override and not context.is_overridden:
         return f"{warning} If the user asked for exactly this, repeat it with {OVERRIDE} in front."
     return f"{warning} If it must be done, ask the user."
+
+
+def note_loss_marks(context: GuardContext, findings: Iterable[Finding]) -> None:
+    try:
+        for mark in flatten(finding.loss_marks for finding in findings):
+            LossMarks(context.db, mark.checkout).note(mark.kind, mark.subjects)
+    except FAILURES as error:  # at worst, the person hears it again
+        log("guard", explain(error))
 
 
 def denial(context: GuardContext, findings: Sequence[Finding]) -> Json:
@@ -20172,19 +21151,27 @@ def held_back(event: Event, text: str) -> str:
     return "" if is_too_early else everything
 
 
-def verdict(context: GuardContext) -> Json:
-    """The harness's reply: a denial, context for the model, or nothing."""
-    findings = findings_in(context)
-    denials = context.denials(findings)
-    if denials:
-        return denial(context, denials)
-    if context.is_echo:
-        return {}
+def context_for_model(context: GuardContext, findings: Sequence[Finding]) -> Json:
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
     said = "\n".join(f"Archie: {text}" for text in format_findings(past))
-    if context.harness.late_context:
+    if context.harness.late_context and context.moment != "stop":
         said = held_back(context.event, said)
     return context.harness.inform(context.action.hook, said) if said else {}
+
+
+def verdict(context: GuardContext) -> str:
+    """The harness's reply: a denial; or context for the model and a line for the person."""
+    findings = findings_in(context)
+    denials = context.denials(findings)
+    is_put_to_the_person = context.harness.asks and context.is_overridden
+    if not context.is_echo and (is_put_to_the_person or not denials):
+        note_loss_marks(context, findings)
+    if denials:
+        return context.harness.printed(denial(context, denials), "")
+    if context.is_echo:
+        return ""
+    lines = unique(f"Archie: {each.for_person}" for each in findings if each.for_person)
+    return context.harness.printed(context_for_model(context, findings), "\n".join(lines))
 
 
 def guard(request: Request) -> bytes:
@@ -20192,8 +21179,7 @@ def guard(request: Request) -> bytes:
     try:
         spent = min(max(time.time() - request.at, 0), GUARD_TIME / 2)
         with deadline(GUARD_TIME - spent):
-            reply = verdict(GuardContext(request))
-        return json.dumps(reply).encode() if reply else b""
+            return verdict(GuardContext(request)).encode()
     except Exception as error:
         log("guard", error)
         return b""
@@ -20243,18 +21229,22 @@ BEGIN = "<!-- archie:begin -->"
 END = "<!-- archie:end -->"
 INSTRUCTIONS = """## Working beside other agents
 
-Other agents may be working in this project now. Use the `archie` MCP server's tools:
+Archie tells you when others are working in this project. Only then, or where the project has an
+`.archie.json`, declare your work with the `archie` MCP server's tools:
 
 1. For non-trivial work, call `plan_work` first.
 2. Before your first edit, call `start_work_session` with the task and, if you know them, the paths.
 3. On `warn`, address every reason. On `deny`, tell the user, and do not work around it.
 4. On a long task, call `heartbeat_work_session`: leases lapse after 30 minutes.
-5. In unfamiliar code, call `recall`. When you learn what the code cannot show, call `remember`.
-6. End with `finish_work_session` and an honest summary: what was done, and what was not.
+5. End with `finish_work_session` and an honest summary: what was done, and what was not.
 
-`session_drift` tells you which files have changed since you read them, and who changed them.
+Otherwise, just work. In unfamiliar code, `recall` has what earlier agents learned; when you learn
+what the code cannot show, call `remember`. `session_drift` tells you which files have changed since
+you read them, and who changed them.
+
 Others' uncommitted work may be in the files that you change. To see, commit or undo only your own
-lines, call `my_changes`. If work has been destroyed, `restore_work` brings it back."""
+lines, or one prompt's, call `my_changes`. If work has been destroyed, `restore_work` brings it
+back."""
 
 
 class InitReport(TypedDict):
@@ -20321,10 +21311,12 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
         flags = " --serve" if server and begins_a_turn else ""
         waits = hook in harness.awaited or not harness.awaited
         hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
-        if guard and begins_a_turn:
+        if guard and (begins_a_turn or hook == harness.answered):
             hooks[hook].append(group(f"guard {harness.name}"))
-        elif guard and (kind == "open" or (kind == "close" and harness.late_context)):
-            hooks[hook].append({"matcher": harness.guarded, **group(f"guard {harness.name}")})
+        elif guard and kind in ("open", "close"):
+            sees_all = kind == "open" or harness.late_context
+            matcher = harness.guarded if sees_all else harness.shell
+            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}")})
     return {"hooks": hooks}
 
 
@@ -20767,6 +21759,9 @@ class DemoRepository:
         text = said.get("permissionDecisionReason") or said.get("additionalContext")
         if text:
             print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
+        for_person = field(json.loads(reply or "{}"), "systemMessage", str)
+        if for_person:
+            print(paint("You are shown:", "heading"), for_person, "", sep="\n")
         return "permissionDecision" not in said
 
     def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
@@ -20833,6 +21828,11 @@ def play_demo(stage: DemoRepository) -> None:
     stage.show("commit -m 'Allow refunds'", a)
     stage.show(f"diff {b[:8]}")
 
+    stage.scene("One prompt can be taken back, even what it did through the shell.")
+    stage.fire(b, "UserPromptSubmit", prompt="Try a shorter timeout")
+    stage.bash(b, "echo 'TIMEOUT = 1' >> api/routes.py && echo 'import api' > trial.py")
+    stage.show(f"undo {b[:8]} --last")
+    stage.show("diff --all")
     stage.scene("What one agent learns, the next can find in other words.")
     lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"
     stage.show(f"memory add {lesson} --kind pitfall", a)
@@ -23023,6 +24023,20 @@ class Caller:
             raise ArchieError("it is not known which session you are; give its id")
         return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
 
+    def changes(self, name: str, paths: Sequence[str], selector: Selector) -> SessionChanges:
+        """A person's "last prompt" may have gone to the session before `/clear`."""
+        changes_by = functools.partial(
+            SessionChanges, self.db, self.checkout, paths=paths, selector=selector
+        )
+        changes = changes_by(self.find_owner(name))
+        is_left_open = selector.is_last and not name and not self.session
+        if not is_left_open or changes.selector.turn or changes.elsewhere():
+            return changes
+        recent = recent_sessions(self.db, 50)
+        ended = [each for each in recent if each.root == self.checkout.root and not each.live()]
+        earlier = (changes_by(each.id) for each in ended[:5])
+        return first_of(each for each in earlier if each.selector.turn) or changes
+
 
 def desk() -> Desk:
     """The desk of whoever runs this process."""
@@ -23082,6 +24096,7 @@ SHAPE_OF_TYPE: dict[str, Shape] = {
     "str": "string",
     "bool": "boolean",
     "int": "integer",
+    "int | str": "integer|string",
     "float": "number",
     "Sequence[str]": "string[]",
     "Sequence[object]": "object[]",
@@ -23179,6 +24194,12 @@ ONLY_PATHS = Argument(
     convert=as_meant,
     about="only in these files or folders, from the checkout's root",
 )
+SELECTORS = [
+    Argument(name="turn", cli="--turn N", about="only this turn, as `log` numbers them"),
+    Argument(name="start", cli="--from N", about="only this turn and the later ones"),
+    switch("is_last", "--last", "only the latest turn that has uncommitted changes"),
+    Argument(name="subagent", cli="--subagent ID", about="only this subagent's changes"),
+]
 WAIT_STEP = 0.5  # seconds between two requests for a lease; ten times that if they go to a remote
 PATCH_LIMIT = 40_000  # characters that a tool shows
 LEASE = Argument(
@@ -23234,9 +24255,12 @@ ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
     watchable=True,
 )
 def run_status(caller: Caller, everyone: bool = False, session: str = "") -> StatusReport:
+    report = status(caller.db, everyone)
     if session:
-        return {"sessions": [status_row(caller.db, caller.find_session(session))]}
-    return status(caller.db, everyone)
+        report["sessions"] = [status_row(caller.db, caller.find_session(session))]
+    with contextlib.suppress(ArchieError):  # it also answers outside git, or in a deleted folder
+        report["lost"] = [loss.id for loss in standing_losses(caller.db, in_git(caller.checkout))]
+    return report
 
 
 def has_foreign_drift(report: DriftReport) -> bool:
@@ -23286,9 +24310,17 @@ def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsRep
     return anchors(caller.db, caller.find_session(session).id, find)
 
 
-@operation("lost", "uncommitted work that was destroyed, and can come back", word=format_lost)
-def run_lost(caller: Caller) -> LostReport:
-    return lost(caller.db, caller.checkout)
+@operation(
+    "lost",
+    "uncommitted work that was destroyed, and can come back",
+    arguments=[
+        Argument(name="dismiss", cli="--dismiss LOSS", about="stop listing and announcing it"),
+        switch("everything", "--all", "include those that have been dismissed"),
+    ],
+    word=format_lost,
+)
+def run_lost(caller: Caller, dismiss: Sequence[str] = (), everything: bool = False) -> LostReport:
+    return lost(caller.db, caller.checkout, everything, dismiss)
 
 
 def has_conflicts(report: RestoreReport) -> bool:
@@ -23364,47 +24396,114 @@ def run_blame(caller: Caller, path: str) -> BlameReport:
     return blame_lines(caller.db, caller.checkout, path)
 
 
+def selector_of(turn: int | None, start: int | None, is_last: bool, subagent: str) -> Selector:
+    given = (turn is not None) + (start is not None) + is_last
+    if given > 1:
+        raise ArchieError("give only one of --turn, --from and --last")
+    if not given and not subagent:
+        return ALL_CHANGES
+    first = turn if start is None else start
+    onwards = start is not None
+    return Selector(turn=first, onwards=onwards, is_last=is_last, subagent=one_line(subagent))
+
+
+def is_out_of_reach(report: ChangesReport) -> bool:
+    """Whether changes that were asked for are in another checkout, or all committed."""
+    return bool(report["elsewhere"] or (report["committed"] and not report["files"]))
+
+
+def format_diff(report: Any) -> str:
+    return format_changes(report) if "session" in report else format_owners(report)
+
+
 @operation(
     "diff",
-    "one session's uncommitted changes",
-    arguments=[OWNER, ONLY_PATHS],
-    word=format_changes,
-    refused=lambda report: bool(report["elsewhere"]),
+    "one session's uncommitted changes, or who has any",
+    arguments=[
+        OWNER,
+        ONLY_PATHS,
+        *SELECTORS,
+        switch("only_stat", "--stat", "count the lines of each file"),
+        switch("everyones", "--all", "list everyone who has uncommitted work in the project"),
+    ],
+    word=format_diff,
+    refused=lambda report: bool(report.get("elsewhere")),
 )
-def run_diff(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
+def run_diff(
+    caller: Caller,
+    owner: str = "",
+    paths: Sequence[str] = (),
+    turn: int | None = None,
+    start: int | None = None,
+    is_last: bool = False,
+    subagent: str = "",
+    only_stat: bool = False,
+    everyones: bool = False,
+) -> ChangesReport | OwnersReport:
+    selector = selector_of(turn, start, is_last, subagent)
+    if everyones and (owner or paths or selector is not ALL_CHANGES):
+        raise ArchieError("--all lists everyone's changes, and takes no ID, path or selector")
+    if everyones:
+        return everyones_changes(caller.db, caller.checkout)
     if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
         sys.stdout.reconfigure(errors="surrogateescape")
-    return diff(SessionChanges(caller.db, caller.checkout, caller.find_owner(owner), paths))
+    changes = caller.changes(owner, paths, selector)
+    return diff_stat(changes) if only_stat else diff(changes)
 
 
 @operation(
     "commit",
-    "commit exactly one session's changes",
+    "commit exactly one session's changes, or one prompt's",
     arguments=[
         OWNER,
         Argument(name="message", cli="--message MESSAGE", letter="-m"),
         ONLY_PATHS,
+        *SELECTORS,
     ],
     word=format_commit,
     refused=lambda report: not report["commit"],
 )
 def run_commit(
-    caller: Caller, message: str, owner: str = "", paths: Sequence[str] = ()
+    caller: Caller,
+    message: str,
+    owner: str = "",
+    paths: Sequence[str] = (),
+    turn: int | None = None,
+    start: int | None = None,
+    is_last: bool = False,
+    subagent: str = "",
 ) -> ChangesReport:
-    return commit_changes(caller.db, caller.checkout, caller.find_owner(owner), paths, message)
+    selector = selector_of(turn, start, is_last, subagent)
+    found = caller.changes(owner, paths, selector).owner if is_last else caller.find_owner(owner)
+    return commit_changes(caller.db, caller.checkout, found, paths, message, selector)
 
 
 @operation(
     "undo",
-    "take exactly one session's changes out of the files",
-    arguments=[OWNER, ONLY_PATHS],
+    "take exactly one session's changes out of the files, or one prompt's",
+    arguments=[OWNER, ONLY_PATHS, *SELECTORS],
     word=format_undo,
-    refused=lambda report: bool(report["elsewhere"]),
+    refused=is_out_of_reach,
 )
-def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> ChangesReport:
-    return undo(
-        SessionChanges(caller.db, caller.checkout, caller.find_owner(owner), paths), caller.session
-    )
+def run_undo(
+    caller: Caller,
+    owner: str = "",
+    paths: Sequence[str] = (),
+    turn: int | None = None,
+    start: int | None = None,
+    is_last: bool = False,
+    subagent: str = "",
+) -> ChangesReport:
+    selector = selector_of(turn, start, is_last, subagent)
+    return undo(caller.changes(owner, paths, selector), caller.session)
+
+
+def selector_in(turn: str) -> Selector:
+    """What a model means by a turn."""
+    word = turn.strip().lower()
+    if word not in ("", "last") and not re.fullmatch(r"[0-9]{1,9}", word):
+        raise ArchieError(f"turn takes a number or `last`, not {quote(turn)}")
+    return selector_of(int(word) if word.isdecimal() else None, None, word == "last", "")
 
 
 @operation(
@@ -23419,20 +24518,25 @@ def run_undo(caller: Caller, owner: str = "", paths: Sequence[str] = ()) -> Chan
         Argument(name="action", mcp="action", about="diff, commit or undo"),
         Argument(name="message", mcp="message", about="for a commit"),
         replace(ONLY_PATHS, cli=""),
+        Argument(name="turn", mcp="turn", about="only one prompt's: its number, or `last`"),
     ],
     word=str,
 )
 def run_my_changes(
-    caller: Caller, action: str, message: str = "", paths: Sequence[str] = ()
+    caller: Caller, action: str, message: str = "", paths: Sequence[str] = (), turn: int | str = ""
 ) -> str:
     action = one_of(action, ["diff", "commit", "undo"], "action")
-    if not session_by_id(caller.db, caller.session):
+    selector = selector_in(str(turn))
+    session = caller.session
+    if not session_by_id(caller.db, session):
         raise ArchieError("it is not known which session you are, so no changes are known as yours")
     if action == "commit":
-        return format_commit(run_commit(caller, message, caller.session, paths))
+        report = commit_changes(caller.db, caller.checkout, session, paths, message, selector)
+        return format_commit(report)
+    changes = caller.changes(session, paths, selector)
     if action == "undo":
-        return format_undo(run_undo(caller, caller.session, paths))
-    text = printable(format_changes(run_diff(caller, caller.session, paths)).replace("\r\n", "\n"))
+        return format_undo(undo(changes, session))
+    text = printable(format_changes(diff(changes)).replace("\r\n", "\n"))
     if len(text) > PATCH_LIMIT:
         return f"{text[:PATCH_LIMIT]}\n\nThere is more. Give paths to see a part."
     return text
@@ -23554,8 +24658,9 @@ def run_gate(
     "pass the gate and lease the task's targets",
     tool=Tool(
         name="start_work_session",
-        description="Call before your first edit. Leases the targets and returns a briefing with a "
-        "verdict. On warn, address every reason. On deny, tell the user and do not work around it.",
+        description="Where others work too, call before your first edit. Leases the targets and "
+        "returns a briefing with a verdict. On warn, address every reason. On deny, tell the user "
+        "and do not work around it.",
         writes=True,
     ),
     arguments=[
@@ -24112,6 +25217,7 @@ def prune(db: Store, days: float) -> int:
     with db.transaction():
         forgotten = forget_sessions(db, time.time() - days * 86400)
         forget_told(db, forgotten)
+        forget_loss_marks(db)
     forget_aliases(set(forgotten))
     db.compact()
     return len(forgotten)
@@ -24158,7 +25264,8 @@ STATELESS_VERSION = "2026-07-28"  # it has no `initialize`: each request names i
 MCP_META = "io.modelcontextprotocol/"
 MCP_SERVER = {"name": "archie", "version": VERSION}
 MCP_INSTRUCTIONS = (
-    "Other agents may share this checkout. Call start_work_session before your first edit."
+    "If you have been told that others are working in this project, or it has an .archie.json, "
+    "call start_work_session before your first edit. Otherwise none of these tools is required."
 )
 MESSAGE_LIMIT = 4 << 20
 IGNORED_ARGUMENT = "projectId"  # agents that know other tools of this kind send it
@@ -24169,6 +25276,7 @@ BY_A_MODEL = Dialect(
     shapes={
         "string": "a string",
         "boolean": "a boolean",
+        "integer|string": "a number or a string",
         "string[]": "an array of strings",
         "object[]": "an array of objects",
     },
@@ -24219,6 +25327,8 @@ def argument_schema(argument: Argument) -> Json:
     schema: Json = {"type": argument.shape}
     if argument.shape.endswith("[]"):
         schema = {"type": "array", "items": {"type": argument.shape.removesuffix("[]")}}
+    if argument.shape == "integer|string":  # not every harness takes a choice of types
+        schema = {"type": "string"}
     if argument.about:
         schema["description"] = capitalised(argument.about)
     return schema

@@ -9,6 +9,7 @@ Archie swallows errors and logs them, so a test fails if it leaves a log that it
 import ast
 import contextlib
 import fcntl
+import functools
 import http.client
 import http.server
 import inspect
@@ -35,10 +36,11 @@ import pytest
 import archie
 import git_day
 import scenarios
+import turn_day
 from archie import Call, Sighting
 from crowd import running_console
 from local import LocalSite, record, request_of
-from world import FILES, PATIENCE, Agent, World, git_daemon, tool_call, wait_for
+from world import FILES, PATIENCE, Agent, World, git_daemon, read_reply, tool_call, wait_for
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
@@ -48,6 +50,7 @@ pytest_plugins = ["parts"]
 
 # A busy machine can miss these limits, so tests run with each a hundred times as long.
 TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "REMOTE_TIME", "RULE_TIME", "STRAGGLER")
+TIME_LIMITS += ("SNAPSHOT_AGE",)
 SHIPPED_LIMITS = {name: getattr(archie, name) for name in TIME_LIMITS}
 HARNESS_VARIABLES = "CLAUDE|CODEX|COPILOT|CURSOR|GEMINI"
 DAY = 24 * 60  # minutes
@@ -1827,7 +1830,7 @@ def test_order_and_duplication_of_events_change_no_answer(shop, monkeypatch):
     def answers():
         drifts = [shop.ask("drift", agent.id) for agent in agents]
         anchors = [shop.ask("anchors", agent.id) for agent in agents]
-        return [shop.ask("status"), drifts, anchors]
+        return [shop.ask("status")["sessions"], drifts, anchors]
 
     expected = answers()
     assert len(set(re.findall(r'"by": "\w+"', json.dumps(expected)))) > 1
@@ -3075,7 +3078,9 @@ def test_an_undo_takes_only_ones_own_lines(shared, a, b):
     assert shared.ask("undo", a.id)["files"] == ["src/a.py"]
     assert changed_in(shared, "git diff") == ["+    log()", "+    flush()", "+# A person"]
     assert shared.ask("diff", a.id)["files"] == []
-    assert "destroyed" in a.prompted()
+    said = a.prompted()
+    assert "The user took changes of yours out of src/a.py" in said
+    assert "restore" not in said
     shared.run("restore")
     assert authors(shared, "src/a.py", a=a, b=b) == SHARED
 
@@ -3160,6 +3165,148 @@ def test_a_subagent_is_not_offered_its_siblings_lines(shop, a):
     first.edit("src/a.py", "return 1\n", "return 2\n")
     second.edit("src/a.py", "10", "20")
     assert re.fullmatch("deny[^`]*", hears(first, "git restore src/a.py"))
+
+
+# ---- Selecting turns -----------------------------------------------------------------------------
+
+
+def prompt(agent, text="Next"):
+    agent.stop()
+    agent.fire("UserPromptSubmit", prompt=text)
+
+
+def cleared(agent):
+    """The session that follows `/clear`."""
+    agent.stop()
+    agent.fire("SessionEnd", reason="clear")
+    return agent.world.agent()
+
+
+@pytest.fixture
+def three_turns(shop, a):
+    a.edit("src/b.py", "B = 1\n", "B = 1\nONE = 1\n")
+    prompt(a, "Use the shell")
+    a.bash("echo 'TWO = 2' >> src/b.py; echo new > new.txt; rm docs/notes.md")
+    prompt(a, "Change it")
+    a.edit("src/b.py", "TWO = 2", "TWO = 22")
+    a.stop()
+    shop.outside("sed -i '1i # mine' src/b.py")
+    return shop
+
+
+def test_prompts_are_taken_back_one_by_one_and_a_persons_line_stays(three_turns):
+    assert 'turn 3: "Change it"' in three_turns.say("undo", "--last")
+    assert text_in(three_turns, "src/b.py") == "# mine\nB = 1\nONE = 1\nTWO = 2\n"
+    assert three_turns.ask("undo", "--last")["prompts"] == [{"turn": 2, "prompt": "Use the shell"}]
+    assert text_in(three_turns, "src/b.py") == "# mine\nB = 1\nONE = 1\n"
+    assert three_turns.shell("git status --short") == " M src/b.py\n"
+    assert three_turns.ask("status")["lost"] == []
+
+
+def test_a_turn_that_a_later_one_built_on_is_undone_only_with_it(three_turns):
+    assert re.search("its turn 3.*--from 2", three_turns.refusal("undo", "--turn", "2", code=1))
+    assert three_turns.ask("undo", "--from", "2")["files"] == [
+        "docs/notes.md",
+        "new.txt",
+        "src/b.py",
+    ]
+    assert text_in(three_turns, "src/b.py") == "# mine\nB = 1\nONE = 1\n"
+
+
+def test_one_turn_is_shown_counted_and_committed(three_turns, a):
+    assert column(three_turns.ask("log")["turns"], "turn") == [1, 2, 3]
+    stat = three_turns.ask("diff", "--turn", "1", "--stat")["stat"]
+    assert stat == [{"path": "src/b.py", "added": 1, "removed": 0}]
+    assert "builds on" in three_turns.refusal("commit", "--last", "-m", "x", code=1)
+    commit = three_turns.ask("commit", "--turn", "1", "-m", "x")["commit"]
+    assert three_turns.shell("git show HEAD:src/b.py") == "B = 1\nONE = 1\n"
+    code, said = three_turns.run("undo", "--turn", "1")
+    assert code == 1
+    assert f"has been committed, in {commit[:10]}" in said
+
+
+@each(
+    "second",
+    [
+        "rm made.sh",
+        "sed -i /ONE/d src/b.py",
+        "printf 'B = 1\\n' > src/b.py",
+        "mv made.sh moved.sh",
+        "git mv src lib",
+        "chmod +x src/b.py",
+    ],
+)
+@each("has_company", [False, True])
+def test_an_undone_turn_leaves_the_uncommitted_work_before_it(shop, a, second, has_company):
+    a.bash("echo ONE >> src/b.py; echo made > made.sh; chmod +x made.sh")
+    prompt(a)
+    before = entries_of(shop.repo)
+    a.bash(second)
+    a.stop()
+    if has_company:
+        shop.outside("sed -i '1i # mine' */b.py")
+        mode, text = before["src/b.py"]
+        before["src/b.py"] = mode, b"# mine\n" + text
+    assert shop.ask("undo", "--last")["prompts"][0]["turn"] == 2
+    assert entries_of(shop.repo) == before
+
+
+def test_the_last_prompt_is_found_after_a_clear(three_turns, a, run_as):
+    successor = cleared(a)
+    assert three_turns.ask("undo", "--last")["session"] == a.id
+    run_as(successor)
+    assert three_turns.ask("undo", "--last")["others"][0] in (a.id, "outside")
+    assert "TWO" in text_in(three_turns, "src/b.py")
+
+
+def test_an_agent_takes_its_own_turns_back(three_turns, a, run_as):
+    prompt(a, "Undo that, and the one before")
+    run_as(a)
+    assert "+ONE" in use("my_changes", action="diff", turn=1)
+    assert "turn 3" in use("my_changes", action="undo", turn="last")
+    assert "turn 2" in use("my_changes", action="undo", turn="last")
+    assert text_in(three_turns, "src/b.py") == "# mine\nB = 1\nONE = 1\n"
+    assert use("my_changes", action="undo", turn="first").startswith("Error: turn takes")
+
+
+def test_one_subagents_changes_are_selected(shop, a):
+    first, second = a.subagent(), a.subagent()
+    first.edit("src/a.py", "return 1\n", "return 2\n")
+    second.edit("src/a.py", "10", "20")
+    assert shop.sessions()[0]["subagents"] == [each.extra["agent_id"] for each in (first, second)]
+    shop.run("undo", "--subagent", first.extra["agent_id"][:8])
+    assert changed_in(shop, "git diff") == ["-    return 10", "+    return 20"]
+
+
+@each(
+    ("flags", "cause"),
+    [
+        ("--turn 4", "has had 3 turns"),
+        ("--from 0", "no turn 0"),
+        ("--turn 1 --last", "only one of"),
+        ("outside --last", "no turns"),
+        ("--subagent x", "it has had none"),
+    ],
+)
+def test_a_selector_that_names_nothing_is_refused(three_turns, flags, cause):
+    assert cause in three_turns.refusal("undo", *flags.split())
+
+
+def test_everyone_with_uncommitted_work_is_listed(three_turns, a):
+    three_turns.shell("git worktree add -q ../tree")
+    b = three_turns.agent(three_turns.root / "tree")
+    b.edit("src/b.py", "1", "2")
+    keys = ("session", "files", "added", "removed")
+    assert [[row[key] for key in keys] for row in three_turns.ask("diff", "--all")["owners"]] == [
+        ["outside", ["src/b.py"], 1, 0],
+        [a.id, ["docs/notes.md", "new.txt", "src/b.py"], 3, 1],
+        [b.id, ["src/b.py"], 1, 1],
+    ]
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+def test_undoing_turns_leaves_what_a_day_without_them_would(seed):
+    assert turn_day.one_day(seed) in ("undone", "refused")
 
 
 # ---- Writing files -------------------------------------------------------------------------------
@@ -6269,7 +6416,7 @@ def test_another_servers_tools_are_guarded_like_the_harnesses_own(modelled, dirt
     assert tool("create_or_update_file", path="src/b.py", content="", owner="o", repo="r") == ""
     assert tool("read_file", path="src/b.py") == tool("run_tests", path="src") == ""
     a.tool("mcp__fs__read_file", {"path": "src/b.py"})
-    assert tool("write_file", path="src/b.py", content="") == ""
+    assert tool("write_file", path="src/b.py", content="") == "context"  # b is in a turn
     for harness in archie.HARNESSES.values():
         tool = "fs-write_file" if harness.name == "copilot" else "mcp__fs__write_file"
         assert re.fullmatch(harness.guarded, tool)
@@ -6448,6 +6595,175 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
     ):
         assert hears(a, command) == "", command
     assert hears(a, "git -C /not/a/repo stash; git stash pop").startswith("deny")
+
+
+# ---- Telling the person --------------------------------------------------------------------------
+
+
+def shown_at(agent, event, **fields):
+    """The line that the person sees at an event, and what the model is told."""
+    [printed] = agent.world.run_hooks(agent, agent.payload(event, **fields), only_guard=True)
+    return json.loads(printed or "{}").get("systemMessage", ""), read_reply(printed)[1]
+
+
+def shown_before(agent, command):
+    return shown_at(agent, "PreToolUse", **tool_call("Bash", {"command": command}))
+
+
+@pytest.fixture
+def successor(shop, a):
+    a.edit("src/b.py", "1", "2")
+    a.write("scratch_1.py", "print(1)\n")
+    return cleared(a)
+
+
+@each("command", ["rm scratch_*", "rm scratch_1.py", "git reset --hard; git clean -fd"])
+def test_a_predecessors_work_goes_with_one_line_to_the_person(shop, successor, command):
+    before = entries_of(shop.repo)
+    line, told = shown_before(successor, command)
+    assert told == ""
+    successor.bash(command)
+    assert successor.prompted() == shown_at(successor, "Stop")[0] == ""
+    assert column(shop.ask("lost")["lost"], "deliberate") == [True]
+    assert shop.ask("status")["lost"] == []
+    for way_back in re.findall("To get it back: (.*)", line):
+        shop.shell(way_back)
+    assert entries_of(shop.repo) == before
+
+
+@each("spoiler", ["person", "person's line", "own", "unkept", "alongside"])
+def test_the_rule_for_predecessors_holds_only_for_their_work_alone(shop, successor, spoiler):
+    if spoiler == "person":
+        shop.outside("echo mine > notes.txt")
+    elif spoiler == "person's line":
+        shop.outside("echo mine >> scratch_1.py")
+    elif spoiler == "own":
+        successor.edit("src/a.py", "10", "20")
+    elif spoiler == "unkept":
+        successor.write(".env", "KEY=1\n")
+        successor = cleared(successor)
+    else:
+        other = shop.agent()
+        other.write("other.py", "O = 1\n")
+        other.fire("SessionEnd")
+    assert hears(successor, "git reset --hard; git clean -fd").startswith("deny")
+
+
+def test_a_predecessors_worktree_is_not_removed_under_that_rule(shop):
+    shop.shell("git worktree add -q ../tree")
+    first = shop.agent(shop.root / "tree")
+    first.write("new.py", "N = 1\n")
+    first.fire("SessionEnd")
+    assert hears(shop.agent(), "git worktree remove --force ../tree").startswith("deny")
+
+
+def test_a_named_file_with_two_authors_is_not_discarded(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    b.fire("SessionEnd")
+    shop.outside("echo mine >> src/b.py")
+    assert hears(a, "git restore src/b.py").startswith("deny")
+
+
+def test_a_loss_is_shown_once_stands_until_dismissed_and_is_recalled_before_it_goes(shop, later):
+    shop.save({"notes.md": "mine\n", ".env": "KEY=1\n"})
+    a = shop.agent()
+    scripted(a, "rm notes.md .env")
+    line, _ = shown_at(a, "Stop")
+    [loss] = shop.ask("status")["lost"]
+    assert re.search(f"by you in notes.md was destroyed.*for good.*env.*restore {loss}$", line)
+    assert shown_at(a, "Stop")[0] == shown_at(shop.agent(), "SessionStart")[0] == ""
+    later(13 * DAY)
+    assert "will soon go" in shown_at(a, "Stop")[0]
+    assert shown_at(a, "Stop")[0] == ""
+    shop.run("lost", "--dismiss", loss)
+    assert shop.ask("status")["lost"] == shop.ask("lost")["lost"] == []
+    assert column(shop.ask("lost", "--all")["lost"], "dismissed") == [True]
+    assert "no loss has" in shop.refusal("lost", "--dismiss", "l-x")
+    assert shop.ask("restore", loss)["restored"] == ["notes.md"]
+
+
+def test_a_loss_that_no_snapshot_has_seen_is_in_the_status(shop, a):
+    a.edit("src/b.py", "1", "2")
+    a.stop()
+    assert shop.ask("status")["lost"] == []
+    shop.outside("git checkout -q .")
+    assert "work was lost" in shop.say("status")
+
+
+def test_discarding_ones_own_work_and_an_approved_call_are_deliberate(shop, a, b):
+    a.edit("src/a.py", "10", "20")
+    a.bash("git checkout -q src/a.py")
+    b.edit("src/b.py", "1", "2")
+    command = "ARCHIE_GUARD_BLOCK=off git checkout -q ."
+    assert hears(a, command).startswith("ask")
+    a.bash(command)
+    assert column(shop.ask("lost")["lost"], "deliberate") == [True, True]
+    assert shown_at(a, "Stop")[0] == ""
+
+
+def test_the_person_hears_of_a_call_that_was_not_checked(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    shop.save({".git/index": "damaged"})
+    assert "was not checked" in shown_before(a, "git reset --hard")[0]
+    assert shop.take_log()
+
+
+def test_copilot_shows_the_line_as_progress():
+    printed = archie.HARNESSES["copilot"].printed({"a": 1}, "Line").splitlines()
+    assert list(map(json.loads, printed)) == [{"type": "progress", "message": "Line"}, {"a": 1}]
+
+
+def test_a_file_saved_before_any_call_is_kept_once_the_last_snapshot_is_old(shop, a, later):
+    shop.outside("echo mine > notes.md")
+    later(10)
+    a.read("src/a.py")
+    assert len(shop.ask("versions", "notes.md")["versions"]) == 1
+
+
+# ---- Unfinished work -----------------------------------------------------------------------------
+
+
+def told_after(agent, command, event="PostToolUseFailure", **outcome):
+    return shown_at(agent, event, **tool_call("Bash", {"command": command}), **outcome)[1]
+
+
+def test_a_failure_may_be_a_busy_agents_and_that_is_said_once_a_turn(shop, a, b):
+    b.edit("src/b.py", "1", "missing()")
+    assert told_after(a, "ls none", error="Exit code 2") == ""
+    said = told_after(a, "pytest", error="Exit code 1")
+    assert re.search(f"not be yours: {b.id[:8]}.*src/b.py. Neither mend nor revert", said)
+    assert told_after(a, "pytest", error="Exit code 1") == ""
+    prompt(b)
+    b.edit("src/b.py", "missing", "lacking")
+    piped = {"tool_response": {"stdout": "src/b.py:1: NameError"}}
+    assert "not be yours" in told_after(a, "pytest | tail", "PostToolUse", **piped)
+
+
+@each("since", ["passed", "stopped"])
+def test_a_failure_is_ones_own_if_no_busy_agent_has_changed_anything_since(shop, a, b, since):
+    b.edit("src/b.py", "1", "2")
+    if since == "passed":
+        a.tool("Bash", {"command": "pytest"})
+    else:
+        b.stop()
+    assert told_after(a, "pytest", error="Exit code 1") == ""
+
+
+def test_with_older_settings_the_next_call_hears_of_the_failure(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    a.fire("PostToolUseFailure", **tool_call("Bash", {"command": "pytest"}), error="Exit code 1")
+    assert "not be yours" in hears(a, "ls")
+
+
+def test_an_edit_of_a_busy_agents_line_is_warned_of(shop, a, b):
+    b.edit("src/a.py", "return 10", "return half_made()")
+    edit = functools.partial(a.guard, "Edit", file_path="src/a.py")
+    assert edit(old_string="def a()", new_string="def c()") == ""
+    assert re.search(
+        f"src/a.py:6, which {b.id[:8]}", edit(old_string="half_made()", new_string="1")
+    )
+    b.stop()
+    assert edit(old_string="half_made()", new_string="1") == ""
 
 
 # ---- Set-ups -------------------------------------------------------------------------------------

@@ -790,6 +790,46 @@ def bench_edits() -> None:
         compare("hook after one more edit of it, with the server", after_an_edit, 1.5, rounds=30)
 
 
+@contextlib.contextmanager
+def long_session(prompts: int) -> Iterator[World]:
+    """Each prompt has added a line to one of ten files, and none is committed."""
+    with World(ARCHIE, server=False, guard=True, files=large_checkout()) as world:
+        for number in range(prompts):
+            record(world, "a", "UserPromptSubmit", prompt=f"Task {number}")
+            name = f"p0/c0/f{number % 10}.py"
+            world.tick()
+            world.save({name: f"{(world.repo / name).read_text()}x{number} = 1\n"})
+            record(world, "a", "PostToolUse", **tool_call("Edit", {"file_path": name}))
+        time.sleep(archie.SETTLING_TIME)
+        world.archie("serve", "--detach")
+        yield world
+
+
+def bench_turns() -> None:
+    with long_session(300) as many, long_session(3) as few:
+        times = []
+        for _ in range(WARM_UP + 5):
+            times.append(
+                [seconds_for(command(each, "undo", "a", "--last")) for each in (many, few)]
+            )
+            for world in (many, few):
+                assert world.ask("restore")["restored"]
+        after_many, after_few = map(statistics.median, zip(*times[WARM_UP:]))
+        report("undo --last after 300 prompts against 3, 30,000 files", after_many / after_few, 1.5)
+        failure = {**bash_call("pytest"), "error": "Exit code 1"}
+        jobs = {
+            "guard at a stop": hook(many, "guard", "Stop", "a"),
+            "guard after a call": hook(many, "guard", "PostToolUse", "a", **bash_call("pytest")),
+            "guard after a failed call": hook(many, "guard", "PostToolUseFailure", "a", **failure),
+            "hook after a read": hook(
+                many, "hook", "PostToolUse", "a", **read_call(many, "p0/c0/f0.py")
+            ),
+        }
+        for name, job in jobs.items():
+            compare(f"{name}, 30,000 files, with the server", job, 1.5, rounds=300)
+        assert_no_errors(many)
+
+
 def spool_day(world: World, commands: int) -> None:
     """Four live agents that have been running commands, each of which may write anywhere."""
     spool = world.state / "spool"
@@ -1023,6 +1063,7 @@ GROUPS = {
     "clutter": bench_clutter,
     "lines": bench_lines,
     "edits": bench_edits,
+    "turns": bench_turns,
     "team": bench_team,
     "console": bench_console,
     "rival": bench_rival,

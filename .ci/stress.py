@@ -362,6 +362,41 @@ def trial_oversized_input(world: World) -> str:
     return "2 GB of input is refused within 10 s and 400 MB"
 
 
+# Each is a session's prompts, and then the person types /clear.
+LONE_WEEK = [
+    ["echo 'A = 1' >> src/a.py; echo 1 > try1.py; echo 2 > try2.py", "python3 try1.py > run.log"],
+    ["rm try*.py run.log", "git stash -q", "git status", "git stash pop -q"],
+    ["git reset -q --hard", "echo \"S = 's'\" >> src/b.py; mkdir tmp; echo x > tmp/x"],
+    ["""sed -i "s/'/\\"/g" src/*.py""", "rm -r tmp", "git commit -qam strings"],
+    ["git switch -qc topic; sed -i s/1/2/ src/b.py; git commit -qam two; git switch -q main"],
+    ["sed -i s/1/3/ src/b.py; git commit -qam three", "git merge topic"],
+    ["git merge --abort", "git merge topic", "git checkout --theirs src/b.py; git commit -qam m"],
+    ["python3 tools/gen.py; echo draft > docs/draft.md", "git checkout -q .; git clean -fdq"],
+    ["python3 tools/gen.py; echo draft > docs/draft.md"],
+    ["git reset -q --hard && git clean -fdq"],
+]
+
+
+def trial_lone_week(world: World) -> str:
+    told = []
+    for day, commands in enumerate(LONE_WEEK):
+        agent = world.agent()
+        for command in commands:
+            agent.read("src/a.py")
+            agent.bash(command)
+            agent.stop()
+            agent.fire("UserPromptSubmit", prompt="And now the next thing.")
+        agent.write(f"docs/day{day}.md", f"Day {day}\n")
+        agent.bash(f"git add docs/day{day}.md; git commit -qm notes docs/day{day}.md")
+        agent.stop()
+        agent.fire("SessionEnd", reason="clear")
+        told += agent.told
+    assert not told, told
+    assert not world.ask("status")["lost"], world.archie("lost").stdout
+    assert not world.take_log()
+    return f"{len(LONE_WEEK)} sessions in a row: no denial, no notice and no standing loss"
+
+
 if __name__ == "__main__":
     trials = [name.removeprefix("trial_") for name in globals() if name.startswith("trial_")]
     for name in sys.argv[1:] or trials:

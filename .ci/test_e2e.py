@@ -39,14 +39,18 @@ def world():
         yield world
 
 
-def play(world, harness, *steps, mcp=None, pasted=True):
-    """One headless session. Returns the model's requests, each as text."""
+def run_harness(world, harness, steps, pasted=True, **options):
     hooks = json.loads(world.archie("hook", "print", harness).stdout)["hooks"] if pasted else {}
-    rig = RIGS[harness]
-    binary = shutil.which(harness)
-    run = rig.run(list(steps), binary=binary, cwd=world.repo, home=world.home, hooks=hooks, mcp=mcp)
+    place = {"binary": shutil.which(harness), "cwd": world.repo, "home": world.home}
+    run = RIGS[harness].run(list(steps), **place, hooks=hooks, **options)
     assert run["returncode"] == 0, run["stderr"][-2000:]
-    return [json.dumps(request, ensure_ascii=False) for request in run["requests"]]
+    return run
+
+
+def play(world, harness, *steps, **options):
+    """One headless session. Returns the model's requests, each as text."""
+    requests = run_harness(world, harness, steps, **options)["requests"]
+    return [json.dumps(request, ensure_ascii=False) for request in requests]
 
 
 def tool(name, **arguments):
@@ -106,7 +110,7 @@ def test_drift_names_the_session_that_ran_sed(world):
     play(world, "claude", read(world, "claude", "src/a.py"), sed)
     reader, writer = sessions(world, "claude")
     assert Agent(world, id=reader).blamed() == {"src/a.py": ("session", [writer], "command")}
-    assert world.ask("status") == {"sessions": []}
+    assert world.ask("status") == {"sessions": [], "lost": []}
     assert world.archie("serve", "--stop").stdout == "Stopped.\n"
     assert world.take_log() == ""
 
@@ -281,6 +285,30 @@ def test_a_lone_agents_day_in_claude_code_is_silent(world):
     assert "Archie" not in requests[-1]
     assert world.shell("git status --short; git log --format=%s") == "better\ntopic\nstart\n"
     assert world.take_log() == ""
+
+
+@pytest.mark.parametrize("harness", ["claude", "codex", "gemini"])
+def test_two_prompts_are_taken_back_and_the_persons_line_stays(world, harness):
+    play(world, harness, create(world, harness, "one.py", "ONE = 1"))
+    play(world, harness, shell(harness, "echo TWO | tee two.py >> one.py"), resumes=True)
+    play(world, harness, create(world, harness, "three.py", "THREE = 3"), resumes=True)
+    world.outside("echo mine >> one.py")
+    for turn in (3, 2):
+        assert world.ask("undo", "--last")["prompts"][0]["turn"] == turn
+    assert world.shell("git status --short; cat one.py") == "?? one.py\nONE = 1\nmine\n"
+    assert world.take_log() == ""
+
+
+def test_the_person_is_shown_a_loss_once_with_a_command_that_works(world):
+    world.save({"notes.md": "mine\n", "../tidy.sh": "rm notes.md\n"})
+    is_kept = between(lambda: wait_for(lambda: any(world.state.glob("versions/**/notes.md/*")), ""))
+    steps = [is_kept, shell("claude", "sh ../tidy.sh"), shell("claude", "ls")]
+    run = run_harness(world, "claude", steps, flags=["--output-format=stream-json", "--verbose"])
+    lines = [line for line in run["stdout"].splitlines() if "To get it back: " in line]
+    [command] = re.findall(r"To get it back: (.*? restore l-\w+)", "\n".join(lines))
+    assert "To get it back: " not in json.dumps(run["requests"])
+    world.shell(command)
+    assert (world.repo / "notes.md").read_text() == "mine\n"
 
 
 def last_match(pattern, request):

@@ -69,6 +69,7 @@ def run(
     hooks: Json,
     mcp: Json | None = None,
     flags: Sequence[str] = (),
+    resumes: bool = False,
 ) -> Json:
     """Play `steps` through one headless run."""
     (home / ".claude").mkdir(parents=True, exist_ok=True)
@@ -77,6 +78,7 @@ def run(
     tools = ["Bash", "Read", "Edit", "Write", "NotebookEdit", "Glob", "Grep", "Agent"]
     tools += [f"mcp__{name}" for name in [*(mcp or {}), "plugin_archie_archie"]]
     command = [binary, "-p", "Do the scripted task.", "--output-format", "json", *flags]
+    command += ["--continue"] * resumes
     command += ["--settings", str(settings)]
     command += ["--permission-mode", "acceptEdits", "--allowedTools", ",".join(tools)]
     command += ["--mcp-config", json.dumps({"mcpServers": mcp or {}})]

@@ -64,7 +64,14 @@ def toml(value: Any) -> str:
 
 
 def run(
-    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+    steps: list[Json],
+    *,
+    binary: str,
+    cwd: Path,
+    home: Path,
+    hooks: Json,
+    mcp: Json | None = None,
+    resumes: bool = False,
 ) -> Json:
     """Play `steps` through one headless run. Runs that share `home` share one hooks.json.
 
@@ -96,4 +103,5 @@ def run(
     lines = (f"{key} = {toml(value)}\n" for key, value in config.items())
     (home / ".codex" / f"{profile}.config.toml").write_text("".join(lines))
     command = [binary, "exec", "--profile", profile, "--json", "--dangerously-bypass-hook-trust"]
+    command += ["resume", "--last"] * resumes
     return model.drive([*command, "Do the scripted task."], cwd, home, {"OPENAI_API_KEY": "dummy"})

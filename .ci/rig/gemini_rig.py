@@ -31,7 +31,14 @@ class GenerateModel(ScriptedModel):
 
 
 def run(
-    steps: list[Json], *, binary: str, cwd: Path, home: Path, hooks: Json, mcp: Json | None = None
+    steps: list[Json],
+    *,
+    binary: str,
+    cwd: Path,
+    home: Path,
+    hooks: Json,
+    mcp: Json | None = None,
+    resumes: bool = False,
 ) -> Json:
     """Play `steps` through one headless run. Runs that share `home` share one settings.json."""
     settings = {
@@ -44,6 +51,7 @@ def run(
     (home / ".gemini").mkdir(parents=True, exist_ok=True)
     (home / ".gemini" / "settings.json").write_text(json.dumps(settings))
     command = [binary, "-p", "Do the scripted task.", "--model", MODEL, "--approval-mode", "yolo"]
+    command += ["--resume", "latest"] * resumes
     model = GenerateModel(steps)
     env = {
         "GEMINI_API_KEY": "dummy",

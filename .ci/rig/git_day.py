@@ -227,7 +227,8 @@ class Day:
         lost = self.site.ask("lost")["lost"]
         self.judge("lost", not lost, f"nothing is lost, yet {lost}")
         name, lines = self.chance.choice(list(self.files().items()))
-        held = tokens(self.git("log", "-p", "--reflog", "--branches"))
+        own = self.git("log", "-p", "--no-color", "--reflog", "--branches", "^origin/main")
+        held = tokens(own) | tokens(self.git("grep", "--no-color", "-h", "", "origin/main"))
         destroyed = tokens(lines) - held
         self.site.save({"../wipe.sh": f"rm {name}"})
         self.run("b", "sh ../wipe.sh")
@@ -257,7 +258,7 @@ def one_day(seed: int, set_up: Callable[[LocalSite], object] = bool) -> Outcome:
     with local_site({name: source(number) for number, name in enumerate(NAMES)}) as site:
         set_up(site)
         site.shell("[ -d ../upstream ] || git clone -q . ../upstream")
-        site.shell("git remote add origin ../upstream; git fetch -q")
+        site.shell("git remote add origin ../upstream; git fetch -q origin")
         day = Day(site, seed)
         day.live()
         if not day.is_stuck() and not day.has_twins():
