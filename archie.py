@@ -959,11 +959,13 @@ class Event(WriteScope):
     cwd: str = ""
     root: str = ""
     prompt: str = ""
+    goes_on: bool = False  # the prompt has further lines
     tool: str = ""
     call: str = ""
     duration: float = 0.0
     background: bool = False
     failed: bool = False
+    check_failed: bool = False  # a checker's did, by its exit code or by what it printed
     interrupted: bool = False  # by the user, which also ends the turn
     anchors: Sequence[str] = ()  # "kind value"
     made: Sequence[str] = ()  # those that the call created, and did not only print
@@ -3952,7 +3954,8 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
     if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
         event.duration = max(milliseconds, 1) / 1000
     if event.kind == "prompt":
-        first_line = field(payload, "prompt", str).strip()[:1000].partition("\n")[0]
+        first_line, _, rest = field(payload, "prompt", str).strip()[:1000].partition("\n")
+        event.goes_on = bool(rest)
         event.prompt = one_line(mask(first_line), 120)
     # An echo gets the same id, and so counts once. A payload with a call's id never comes again.
     moment = b"" if event.call else repr(first_arrival(request)).encode()
@@ -4088,6 +4091,7 @@ def opens_a_pull_request(event: Event, action: Action, effects: Effects) -> bool
 # ---- Evidence ------------------------------------------------------------------------------------
 # Taken when the event happens, by one function, whether the server or the hook itself runs it.
 
+FAILED_VERDICTS = ("FAILED", "FAIL\n", "FAIL\t", " failed", " failing", "error TS", "error[E")
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
 # Text from a payload is dated just before the disk's last change, in ticks before its ctime:
 # what was read 4, what an edit started from 3 or 1, what it left 2 if another write followed.
@@ -4265,6 +4269,18 @@ def note_heads(sightings: Iterable[Sighting], made: Container[str] = ()) -> None
         seen.heads = by_folder[folder]
 
 
+def runs_a_checker(writes: Iterable[PossibleWrite]) -> bool:
+    return any(write.kind == "checker" for write in writes)
+
+
+def has_check_failed(action: Action, writes: Iterable[PossibleWrite]) -> bool:
+    """A pipe hides the exit code, and not every harness gives it."""
+    if not runs_a_checker(writes):
+        return False
+    ending = text_of(action.output)[-2000:].replace(" 0 failed", "")
+    return action.failed or any(verdict in ending for verdict in FAILED_VERDICTS)
+
+
 def take_evidence(event: Event, action: Action) -> Event:
     command = action.command if event.kind in ("open", "close") else ""
     effects = Effects(command, action.folder)
@@ -4280,6 +4296,7 @@ def take_evidence(event: Event, action: Action) -> Event:
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.failed = action.failed
+        event.check_failed = has_check_failed(action, event.claims)
         event.sightings = closing_sightings(event, action, effects)
         if "commit" in effects.makes:
             began = event.at - (event.duration or 60) - SLACK
@@ -4770,12 +4787,17 @@ class SnapshotQueue:
         replace_file(last_snapshot_file(self.root), state.dumps(), 0o600)
 
 
-def watched_checkouts(project: str | None) -> list[str]:
-    """The roots, of a project or of all, in which files have been sighted. Some may be gone."""
+def watched_projects() -> dict[str, str]:
+    """The project of each root in which files have been sighted. Some may be gone."""
     folder = make_home("checkouts")
     texts = [read_text(os.path.join(folder, name, "about")) for name in os.listdir(folder)]
     abouts = [json.loads(text) for text in texts if text.endswith("}")]
-    return [about["root"] for about in abouts if project in (None, about["project"])]
+    return {about["root"]: about["project"] for about in abouts}
+
+
+def watched_checkouts(project: str | None) -> list[str]:
+    """Those roots, of a project or of all."""
+    return [root for root, own in watched_projects().items() if project in (None, own)]
 
 
 def is_due_a_snapshot(root: str) -> bool:
@@ -4825,10 +4847,6 @@ def keep_sighted(event: Event) -> None:
                 keeper.keep(seen)
 
 
-def runs_a_checker(writes: Iterable[PossibleWrite]) -> bool:
-    return any(write.kind == "checker" for write in writes)
-
-
 def needs_follow_up(event: Event) -> bool:
     return any(seen.role != "read" for seen in event.sightings) or bool(snapshot_roots(event))
 
@@ -4837,7 +4855,7 @@ def follow_up(event: Event) -> None:
     may_break_a_rule = any(seen.role == "wrote" for seen in event.sightings) and has_rules(
         event.root
     )
-    if may_break_a_rule or (event.failed and runs_a_checker(event.claims)):
+    if may_break_a_rule or event.check_failed:
         raise_alarm()
     keep_sighted(event)
     take_snapshot(event)
@@ -6213,6 +6231,7 @@ class Session(Record):
     cwd: str = ""  # of its main agent, like the next
     root: str = ""
     prompt: str = ""  # the latest that says something: its task
+    prompt_goes_on: bool = False
     prompted: float = 0.0  # when that came
     first: float = math.inf
     last: float = 0.0
@@ -6263,6 +6282,7 @@ class Session(Record):
             self.root = event.root
         if event.kind == "prompt" and event.at >= self.prompted and says_something(event.prompt):
             self.prompt = event.prompt
+            self.prompt_goes_on = event.goes_on
             self.prompted = event.at
         self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
         if event.interrupted and not event.agent:
@@ -8323,9 +8343,15 @@ class ScratchGit:
         self.run("update-index", "-z", "--index-info", feed=feed, index=index)
         return self.run("write-tree", index=index).decode().strip()
 
-    def patch(self, old: Iterable[Entry], new: Iterable[Entry]) -> str:
+    def patch(
+        self, old: Iterable[Entry], new: Iterable[Entry], is_for_reading: bool = False
+    ) -> str:
+        """One for reading has a line for each binary file, and names as they are spelt."""
         trees = self.tree(old), self.tree(new)
-        return os.fsdecode(self.run("diff-tree", "-r", "-p", "--binary", "--no-renames", *trees))
+        command = ["diff-tree", "--binary"]
+        if is_for_reading:
+            command = ["-c", "core.quotePath=false", "diff-tree"]
+        return os.fsdecode(self.run(*command, "-r", "-p", "--no-renames", *trees))
 
 
 @contextlib.contextmanager
@@ -9358,6 +9384,13 @@ class Replay:
                 replace(self.loss_by(change, revision, was), is_gone=True, authors=authors)
             )
 
+    def reopen_loss(self, left: Sighting, taken: list[Line]) -> None:
+        """An undo may have brought lost lines back. If it is restored, they are lost again."""
+        for loss in reversed(self.history.losses if taken else ()):
+            if not loss.revision.who.is_restore and not loss.lines and loss.left.same(left):
+                loss.lines = taken
+                return
+
     def note_loss(
         self, rewrite: Rewrite, replacements: Sequence[Replacement], commits: Sequence[str]
     ) -> None:
@@ -9367,10 +9400,13 @@ class Replay:
         is_partial_edit = last_change.evidence == "edit" and not any(
             seen.whole or seen.gone for seen in last_change.after
         )
-        if (last_change.is_restore and not is_undo) or (is_partial_edit and len(self.skipped) == 1):
+        if is_partial_edit and len(self.skipped) == 1:
             return
         held = [self.loader.line_set(commit, self.path) for commit in unique(commits)]
         taken = work_taken(replacements, held)
+        if last_change.is_restore and not is_undo:
+            self.reopen_loss(last_change.after[0], taken)
+            return
         authors = unique(line.author for line in taken if line.author)
         root = self.loader.checkout.root
         causes = [
@@ -10274,6 +10310,10 @@ class LossMarks:
         sql = "SELECT subject, value FROM loss_marks WHERE project = ? AND kind = ?"
         return {os.fsdecode(name): value for name, value in self.db.rows(sql, self.project, kind)}
 
+    def last_dismissal(self) -> float:
+        sql = "SELECT max(value) FROM loss_marks WHERE project = ? AND kind = 'dismissed'"
+        return float(self.db.value(sql, self.project) or 0)
+
     def put(self, kind: MarkKind, values: Mapping[str, float]) -> None:
         sql = "INSERT OR REPLACE INTO loss_marks VALUES (?, ?, ?, ?)"
         for subject, value in values.items():
@@ -10308,6 +10348,11 @@ class LossMarks:
 
     def stands(self, loss: Loss) -> bool:
         return not self.is_deliberate(loss) and not self.is_dismissed(loss)
+
+
+def projects_with_losses(db: Store) -> list[str]:
+    """As of the last look at each."""
+    return db.column("SELECT DISTINCT project FROM loss_marks WHERE kind = 'standing'")
 
 
 def forget_loss_marks(db: Store) -> None:
@@ -11377,7 +11422,7 @@ def check_selector(db: Store, owner: str, selector: Selector) -> None:
     turns = len(prompt_times(db, owner))
     if selector.turn is not None and not 1 <= selector.turn <= turns:
         cause = f"{label(db, owner)} has had {count(turns, 'turn')}, and no turn {selector.turn}"
-        raise ArchieError(f"{cause}; `log` numbers them")
+        raise ArchieError(f"{cause}; `log` gives each session's ID and turns")
     if selector.subagent:
         known = subagents_of(db, owner)
         found = [each for each in known if each.startswith(selector.subagent)]
@@ -11729,7 +11774,7 @@ class SessionChanges:
         """How to undo the selected changes, on which another has built."""
         if later.owner == self.owner and self.selector.turn:
             return f"undo that too, with --from {self.selector.turn}"
-        return "undo that first" + (f", as `{OUTSIDE}`" if later.owner == OUTSIDE else "")
+        return "change that back by hand first" if later.owner == OUTSIDE else "undo that first"
 
     def check_apart(self, files: Iterable[DirtyFile], as_later: bool) -> None:
         """Refuse where the owner's changes cannot be committed, or undone, without another's."""
@@ -11858,6 +11903,9 @@ class SessionChanges:
             owners = unique(each.owner for each in revisions)
             report["others"] = [each for each in owners if each not in ("", self.owner)]
         report["names"] = names_for(self.db, [self.owner, *report["others"]])
+        if self.selector.turn:  # its task may have changed since
+            began = self.turn_starts[self.selector.turn - 1]
+            report["names"][self.owner] = label(self.db, self.owner, began)
         return report
 
     def commits(self) -> list[str]:
@@ -11884,14 +11932,15 @@ def diff_stat(changes: SessionChanges) -> ChangesReport:
     return report
 
 
-def diff(changes: SessionChanges) -> ChangesReport:
+def diff(changes: SessionChanges, is_for_reading: bool = False) -> ChangesReport:
     large = [file for file in changes.shown() if file.now.size > HASH_LIMIT]
     with scratch_folder() as folder:
         scratch_git = ScratchGit(changes.checkout, folder)
         planned = changes.entries(
             scratch_git, [each for each in changes.files if each not in large]
         )
-        patch = scratch_git.patch([each.old for each in planned], [each.new for each in planned])
+        old = [each.old for each in planned]
+        patch = scratch_git.patch(old, [each.new for each in planned], is_for_reading)
     report = changes.report(file.name for file in [*(each.file for each in planned), *large])
     report["patch"] = patch
     report["large"] = [file.name for file in large]
@@ -12011,14 +12060,21 @@ def undo(changes: SessionChanges, session: str) -> ChangesReport:
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         writer.write(writes, is_a_loss=True)
-    return changes.report(checkout.relative(write.path) for write in writes)
+    report = changes.report(checkout.relative(write.path) for write in writes)
+    staged = [name for name in report["files"] if changes.dirty.get(name, ".")[0] not in ".?"]
+    if staged:
+        report["note"] = (
+            f"What was staged in {format_files(staged)} still is; `git reset` unstages."
+        )
+    return report
 
 
 def format_undo(report: ChangesReport) -> str:
     if not report["files"]:
         return format_no_changes(report)
     done = f"Undid the changes by {format_owner(report)} in {format_files(report['files'])}."
-    return joined("\n", done, format_remarks(report), "A restore brings them back.")
+    remarks = [format_remarks(report), report.get("note")]
+    return joined("\n", done, *remarks, "A restore brings them back.")
 
 
 # ---- Commit hooks --------------------------------------------------------------------------------
@@ -12564,6 +12620,12 @@ class MergeConflict(Record):
     line: int | None = None  # on the first side
     ours: bytes = b""  # its lines there
     theirs: bytes = b""  # the second side's
+    further: Sequence[MergeConflict] = ()  # places in the same file
+
+
+class ConflictPlace(TypedDict):
+    line: int | None
+    sides: list[str]
 
 
 class ConflictRow(TypedDict):
@@ -12574,6 +12636,8 @@ class ConflictRow(TypedDict):
     branches: list[str]
     sessions: list[str]
     sides: NotRequired[list[str]]  # the first lines that each has there
+    further: NotRequired[list[ConflictPlace]]
+    deleted: NotRequired[list[bool]]  # on each side
 
 
 class ConflictsReport(TypedDict):
@@ -12696,6 +12760,7 @@ def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeCo
         return None
     our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
     our_lines, their_lines = map(raw_lines, (ours, theirs))
+    found = []
     for stretch in stretches([*our_hunks, *their_hunks]):
         here = outcome_of(stretch, our_hunks)
         there = outcome_of(stretch, their_hunks)
@@ -12703,10 +12768,10 @@ def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeCo
             agreed = len(os.path.commonprefix([our_lines[here], their_lines[there]]))
             line = max(min(here.start + agreed + 1, len(our_lines)), 1)
             sides = b"".join(our_lines[here]), b"".join(their_lines[there])
-            return MergeConflict(
-                name=name, kind="content", line=line, ours=sides[0], theirs=sides[1]
+            found.append(
+                MergeConflict(name=name, kind="content", line=line, ours=sides[0], theirs=sides[1])
             )
-    return None
+    return replace(found[0], further=found[1:]) if found else None
 
 
 def conflict_in(
@@ -12883,6 +12948,10 @@ def first_lines(data: bytes) -> str:
     return "\n".join(capped([printable(line[:300]) for line in lines], 30))
 
 
+def sides_of(conflict: MergeConflict) -> list[str]:
+    return [first_lines(conflict.ours), first_lines(conflict.theirs)]
+
+
 def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> ConflictsReport:
     from concurrent.futures import ThreadPoolExecutor
 
@@ -12908,7 +12977,10 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
                 "sessions": unique(flatten(map(authors, paths, texts))),
             }
             if with_sides:
-                row["sides"] = [first_lines(conflict.ours), first_lines(conflict.theirs)]
+                row["sides"] = sides_of(conflict)
+                further = conflict.further[:50]
+                row["further"] = [{"line": each.line, "sides": sides_of(each)} for each in further]
+                row["deleted"] = [not os.path.lexists(path) for path in paths]
             rows.append(row)
     names = names_for(db, flatten(row["sessions"] for row in rows))
     return {"conflicts": rows, "worktrees": len(present), "names": names}
@@ -13015,6 +13087,7 @@ class TurnRow(TypedDict):
     started: str
     ended: str | None
     prompt: str
+    goes_on: bool  # the prompt has further lines
     files: list[FileStat]
     commits: list[str]
     failed: int  # calls
@@ -13099,6 +13172,7 @@ def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> T
         "started": iso(turn.started),
         "ended": iso(turn.ended) if turn.ended else None,
         "prompt": turn.prompt,
+        "goes_on": turn.events[0].goes_on,
         "files": sorted(files, key=lambda file: file["path"]),
         "commits": turn.commits(),
         "failed": sum(event.failed for event in turn.events),
@@ -16756,6 +16830,17 @@ class ProposalRow(TypedDict):
     opened_at: str
     diff: NotRequired[str]  # when one is shown
     mergeable: NotRequired[bool]
+    obstacle: NotRequired[str]  # if it is not
+    checkout: NotRequired[str]  # that it is merged into
+    creates: NotRequired[bool]  # the model's file, from the model that is derived from the code
+
+
+def entries_by_name(text: str) -> dict[str, Json]:
+    """The elements in the text of a sound model, as they are written."""
+    document = parse_json(text, MODEL_FILE) if text else {}
+    listed = first_of(document[key] for key in document if key.lower() == "elements") or ()
+    entries = [checked_fields(entry, ELEMENT_KEYS) for entry in listed]
+    return {one_line(entry["name"]).casefold(): entry for entry in entries}
 
 
 class Proposal(Record):
@@ -16766,10 +16851,42 @@ class Proposal(Record):
     summary: str = ""
     opened: float = 0.0
     before: str = ""  # the text of the model that it was opened on, if there was one
+    derived: str = ""  # if there was none, what the code implied apart from this work
     after: str = ""
+    root: str = ""  # of the checkout that it was opened in
 
-    def is_mergeable(self, checkout: Checkout) -> bool:
-        return (model_text(checkout) or "") == self.before
+    def checkout(self, otherwise: Checkout) -> Checkout:
+        return Checkout(root=self.root) if self.root else otherwise
+
+    def edits(self) -> dict[str, tuple[Json | None, Json | None]]:
+        """Each element that it touches, as it was and as it is to be."""
+        old = entries_by_name(self.before or self.derived)
+        new = entries_by_name(self.after)
+        pairs = {name: (old.get(name), new.get(name)) for name in unique([*new, *old])}
+        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+    def merged(self, checkout: Checkout) -> str:
+        """The text of a checkout's model with these edits. Refuses if they no longer fit."""
+        if not os.path.isdir(checkout.root):
+            raise RefusalError(f"{tilde(checkout.root)}, where {self.id} was opened, has gone")
+        model = written_model(checkout)
+        if not model and self.before:
+            raise RefusalError(f"{MODEL_FILE} has been deleted since {self.id} was opened")
+        if not model:
+            return self.after
+        entries = entries_by_name(format_model(model.document))
+        cause = f"{MODEL_FILE} has changed since {self.id} was opened"
+        for name, (old, new) in self.edits().items():
+            was_derived_so = not self.before and entries.get(name) == new
+            if entries.get(name) != old and not was_derived_so:
+                raise RefusalError(f"{cause}, in the element {quote(name)}")
+            entries[name] = new or {}
+        document = {**model.document, "elements": list(filter(None, entries.values()))}
+        try:
+            Model(checkout, document)
+        except ArchieError as error:
+            raise RefusalError(f"{cause}, and would be broken ({error})") from None
+        return format_model(document)
 
     def row(self) -> ProposalRow:
         return {
@@ -18371,6 +18488,35 @@ def git_author(checkout: Checkout) -> str:
     return one_line(f"{name} <{email}>" if name and email else name)
 
 
+def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
+    """The source files that have changed since a lease began, less those that are others' work."""
+    checkout = desk.checkout
+    changed = files_changed_since(checkout, lease.started)
+    names = [name for name in changed if is_source(name) and is_modelled(name)]
+    writers: dict[str, set[str]] = {}
+    paths = list(map(checkout.path, names[:SAMPLE]))
+    for change in flatten(changes_since(desk.db, paths, lease.started - 86400)):
+        writers.setdefault(checkout.relative(change.path), set()).update(change.suspects)
+    rivals = [each for each in desk.leases.active() if each.id != lease.id]
+
+    def is_own(name: str) -> bool:
+        if lease.link and writers.get(name):
+            return lease.link in writers[name]
+        return lease.holds(name) or not any(rival.holds(name) for rival in rivals)
+
+    return list(filter(is_own, names))
+
+
+def derived_without(model: Model, entries: Sequence[Json], sources: Sequence[str]) -> str:
+    """A derived model, less the elements that have no files but these."""
+    others = set(list_files(model.checkout)).difference(sources)
+    older = set(flatten(map(model.lineage_of, filter(is_source, others))))
+    by_name = {one_line(entry["name"]).casefold(): dict(entry) for entry in entries}
+    for name in set(flatten(map(model.lineage_of, sources))) - older:
+        remove_entry(by_name, name.casefold())
+    return format_model({**model.document, "elements": list(by_name.values())})
+
+
 def draft_proposal(
     desk: Desk, lease: Lease, proposed: Sequence[object]
 ) -> tuple[Proposal | None, str]:
@@ -18385,8 +18531,7 @@ def draft_proposal(
     if not author:
         return None, "No change request: git has no author here. Set user.name and user.email."
 
-    changed = files_changed_since(checkout, lease.started)
-    sources = [path for path in changed if is_source(path) and is_modelled(path)]
+    sources = sources_written_under(desk, lease)
     add_new_folders(with_proposed, entries, sources)
     add_new_uses(Model(checkout, document), entries, sources)
     before = model_text(checkout)
@@ -18399,7 +18544,9 @@ def draft_proposal(
         agent=lease.agent,
         opened=desk.now,
         before=before or "",
+        derived=derived_without(model, current, sources) if before is None else "",
         after=format_model(document),
+        root=checkout.root,
     )
     review = f"A person reviews it with `archie changes show {proposal.id}`."
     return proposal, f"Opened change request {proposal.id}. {review}"
@@ -18478,18 +18625,21 @@ def format_finish(report: FinishReport) -> str:
 
 
 def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
-    from difflib import unified_diff
-
-    def lines_of(text: str) -> list[str]:
-        return [line.rstrip(",") for line in text.splitlines()]
-
-    old = []
-    if proposal.before:
-        old = lines_of(format_model(parse_model(checkout.root, proposal.before).document))
-    new = lines_of(proposal.after)
-    diff = unified_diff(old, new, MODEL_FILE, f"{MODEL_FILE} (proposed)", n=1, lineterm="")
-    mergeable = proposal.is_mergeable(checkout)
-    return {**proposal.row(), "diff": "\n".join(diff), "mergeable": mergeable}
+    """Its diff has a line for each element that it touches."""
+    lines = [f"--- {MODEL_FILE}", f"+++ {MODEL_FILE} (proposed)"]
+    for pair in proposal.edits().values():
+        signed = [(sign, entry) for sign, entry in zip("-+", pair) if entry]
+        lines += [f"{sign}    {json.dumps(entry, ensure_ascii=False)}" for sign, entry in signed]
+    home_checkout = proposal.checkout(checkout)
+    row = proposal.row()
+    row["diff"] = "\n".join(lines)
+    row["checkout"] = home_checkout.root
+    row["creates"] = not os.path.exists(home_checkout.path(MODEL_FILE))
+    try:
+        proposal.merged(home_checkout)
+    except ArchieError as error:
+        return {**row, "mergeable": False, "obstacle": str(error)}
+    return {**row, "mergeable": True}
 
 
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
@@ -18500,26 +18650,36 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
         proposal = desk.proposals.one(prefix)
         if proposal.state != "open":
             raise RefusalError(f"{proposal.id} is already {proposal.state}")
-        if state == "merged" and not proposal.is_mergeable(desk.checkout):
-            cause = f"{MODEL_FILE} has changed since {proposal.id} was opened"
-            raise RefusalError(f"{cause}; apply it by hand, or reject it")
+        checkout = proposal.checkout(desk.checkout)
+        try:
+            text = proposal.merged(checkout) if state == "merged" else ""
+        except RefusalError as error:
+            raise RefusalError(f"{error}; apply it by hand, or reject it") from None
         proposal.state = state
         desk.proposals.save(proposal)
-        if state == "merged":
-            replace_file(desk.checkout.path(MODEL_FILE), proposal.after)
-    return proposal.row()
+        if text:
+            replace_file(checkout.path(MODEL_FILE), text)
+    return {**proposal.row(), "checkout": checkout.root}
 
 
 def format_prospects(proposal: ProposalRow) -> str:
     reject = f"`archie changes reject {proposal['id']}` closes it."
-    if proposal["mergeable"]:
-        return f"It can be merged: `archie changes merge {proposal['id']}`. {reject}"
-    return f"{MODEL_FILE} has changed since, so this cannot be merged: apply it by hand. {reject}"
+    if not proposal["mergeable"]:
+        return f"This cannot be merged: {proposal['obstacle']}. Apply it by hand. {reject}"
+    return joined(
+        " ",
+        f"It can be merged into {tilde(proposal['checkout'])}:",
+        f"`archie changes merge {proposal['id']}`.",
+        f"That writes {MODEL_FILE}, with the rest as it was derived." * proposal["creates"],
+        reject,
+    )
 
 
 def format_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
+    if proposal["state"] == "merged" and "checkout" in proposal:
+        state = state.replace(",", f" into {tilde(proposal['checkout'])},", 1)
     return paragraphs(
         f"{state}, by {authors}: {quote(proposal['summary'])}",
         coloured(proposal.get("diff", "")),
@@ -20153,11 +20313,12 @@ def latest_failure(context: GuardContext) -> tuple[Event, str] | None:
         output = text_of(context.action.output)[-100_000:]
         claims = Effects(context.action.command, context.action.folder).claims
         has_signs = context.action.failed or may_have_failed(output.encode(errors="replace"))
-        ended = replace(event, claims=claims, failed=context.action.failed)
+        failed = context.action.failed or has_check_failed(context.action, claims)
+        ended = replace(event, claims=claims, failed=failed)
         return (ended, output) if has_signs else None
     closings = latest_closings(context.db, *context.owners.me)
     latest = first_of(each for each in closings if runs_a_checker(each.claims))
-    return (latest, "") if latest and latest.failed else None
+    return (replace(latest, failed=True), "") if latest and latest.check_failed else None
 
 
 def changes_by_others(context: GuardContext, failure: Event) -> dict[Actor, list[str]]:
@@ -20165,7 +20326,7 @@ def changes_by_others(context: GuardContext, failure: Event) -> dict[Actor, list
     db = context.db
     owners = context.owners
     closings = [each for each in latest_closings(db, *owners.me) if each.call != failure.call]
-    passes = [each for each in closings if runs_a_checker(each.claims) and not each.failed]
+    passes = [each for each in closings if runs_a_checker(each.claims) and not each.check_failed]
     passed = passes[0].at - passes[0].duration if passes else 0.0
     starts = {
         actor: max(passed, owners.live[actor[0]].latest("prompt", "start"))
@@ -20195,7 +20356,9 @@ def anothers_failure(context: GuardContext) -> Iterator[Finding]:
     is_a_checker = runs_a_checker(failure.claims)
     for actor, names in changes_by_others(context, failure).items():
         is_named = any(os.path.basename(name) in output for name in names)
-        if is_a_checker + failure.failed + is_named < 2:
+        has_code = not all(name.lower().endswith((".md", ".rst")) for name in names)
+        is_likely = is_a_checker and failure.failed and has_code
+        if not is_likely and not (is_named and (is_a_checker or failure.failed)):
             continue
         files = some(list(map(one_line, unique(names))), NOTICE_FILES)
         turn = context.owners.live[actor[0]].latest("prompt")
@@ -20279,11 +20442,25 @@ def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
     return [(call.session, call.agent) for call in makers] or by_archie
 
 
+def first_makers_of(db: Store, root: str, commit: str) -> list[Actor]:
+    """A rebase or a cherry-pick makes a commit anew, with its author's time and its subject."""
+
+    def identity(name: str) -> str:
+        return git(root, "log", "--ignore-missing", "--no-walk", "--format=%at %s", name, "--")
+
+    own = identity(commit)
+    at = int(own.split()[0])
+    calls = [call for call in calls_between(db, at, at + 1) if call.commit not in ("", commit)]
+    originals = [call for call in calls if "git commit" in call.programs]
+    return [(call.session, call.agent) for call in originals if identity(call.commit) == own]
+
+
 def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) -> Finding | None:
     owners = context.owners
     taken = commits_taken(move, checkout) if owners.others() else {}
     for commit in taken:
-        makers = makers_of(context.db, commit, taken)
+        makers = first_makers_of(context.db, checkout.root, commit)
+        makers = makers or makers_of(context.db, commit, taken)
         if any(map(owners.is_live, makers)) and not any(map(owners.is_mine, makers)):
             what = f"the commit {commit[:10]}, made by {owners.name(makers[0])}, off the branch."
             return Finding(
@@ -22422,7 +22599,8 @@ def format_doctor(report: DoctorReport) -> str:
 
 # ---- Console page --------------------------------------------------------------------------------
 # It answers in this order: who is waiting for me; what was lost or will conflict; what each agent
-# is doing; the model. It loads nothing from elsewhere, and shows users' text as text nodes only.
+# is doing; what is there to review; the model. It loads nothing from elsewhere, and shows users'
+# text as text nodes only.
 
 PAGE_STYLE = """
 :root {
@@ -22459,7 +22637,7 @@ PAGE_STYLE = """
 
 /* The page */
 * { box-sizing: border-box }
-html { overflow-y: scroll; scroll-padding: 70px 0 }
+html { overflow-y: scroll; scroll-padding: calc(var(--header, 60px) + 10px) 0 70px }
 body {
   margin: 0;
   background: var(--page);
@@ -22538,6 +22716,8 @@ nav { margin: 10px 0 }
 }
 .card > span, .box span { display: block }
 .card > .row { display: flex }
+.card > .clamped { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 2 }
+.card > .clamped { overflow: hidden }
 .card .last { margin-left: auto }
 .card.urgent { background: var(--glow); border-color: var(--amber) }
 .card.bad { border-left: 4px solid var(--red) }
@@ -22565,21 +22745,25 @@ pre { white-space: pre-wrap }
 .crowd .layer { gap: 10px }
 .box {
   position: relative;
+  z-index: 2;  /* an arrow that finds no way round passes behind */
   display: flex;
   flex-direction: column;
-  width: 156px;
+  width: min-content;
+  min-width: 156px;
+  max-width: 100%;
+  overflow-wrap: break-word;
   background: var(--tint);
   border: 2px solid var(--blue);
   border-radius: 8px;
 }
-.box button { padding: 5px 9px; background: none; border: 0; border-radius: 6px }
+.box button { max-width: 100%; padding: 5px 9px; background: none; border: 0; border-radius: 6px }
 .box > :first-child { flex: 1 }
 .box .open { border-top: 1px solid var(--line); border-radius: 0; color: var(--blue) }
 .box.person { border-radius: 20px 20px 8px 8px }
 .box.outside { background: var(--page); border: 2px dashed var(--faint) }
 .box.leased { background: var(--glow); border-color: var(--amber) }
 .box.contested { background: var(--blush); border-color: var(--red) }
-.crowd:has(.near) .box:not(.near) { opacity: .45 }
+.crowd:has(.near) .box:not(.near) { background: var(--page); border-color: var(--line) }
 .box.chosen { box-shadow: 0 0 0 3px var(--ink) }
 svg { position: absolute; inset: 0; width: 100%; height: 100%; overflow: visible }
 svg { z-index: 1; pointer-events: none }
@@ -22600,9 +22784,11 @@ const STATES = {
 
 const token = new URLSearchParams(location.search).get("token");
 let place = placeInAddress();  // the project, the diagram's level, and what is selected
-let fleet = null;  // the answers of /state, /trouble and /agent
+let fleet = null;  // the answers of /state, /trouble, /agent, /work and /review
 let trouble = null;
 let story = null;
+let uncommitted = null;
+let review = null;
 let fault = "";  // why the page is not live
 let search = "";
 let copied = "";
@@ -22619,6 +22805,8 @@ const span = (style, ...children) => node("span", {class: style}, children);
 const div = (style, ...children) => node("div", {class: style}, children);
 const note = (...children) => node("p", {class: "faint"}, children);
 const bold = text => node("b", {}, text);
+const promptOf = asked => asked.prompt && asked.prompt + (asked.goes_on ? " […]" : "");
+const sizesOf = file => [span("added", ` +${file.added}`), span("removed", ` -${file.removed}`)];
 
 // An attribute that is false is left out, and so is a child that is false or empty.
 function node(tag, attributes, ...children) {
@@ -22715,10 +22903,11 @@ function draw() {
   drawConnection();
   if (!fleet) return;
   show("projects", fleet.projects.length > 1 && fleet.projects.map(projectButton));
-  show("errors", fleet.error && brokenModel());
+  show("errors", fleet.next_step && nextStep(), fleet.error && brokenModel());
   show("waiting", waitingPart());
   show("trouble", troublePart());
   show("fleet", agentsPart());
+  show("work", workPart());
   drawModel();
   show("details", detailsPart());
   byId("details").classList.toggle("empty", !place.open);
@@ -22732,17 +22921,24 @@ function drawConnection() {
   const tally = fault ? "(not live) " : waiting ? `(${waiting} waiting) ` : "";
   document.title = `${tally}Archie`;
   document.body.classList.toggle("stale", Boolean(fault));
-  const status = fault ? span("down", `Not live: ${fault}`) : span("live", fleet && "live");
+  const unheard = fleet?.next_step && span("warn", "no agent heard yet");
+  const life = unheard || span("live", fleet && "live");
+  const status = fault ? span("down", `Not live: ${fault}`) : life;
   show("link", status);
   show("project", fleet?.project);
+  const height = document.querySelector("header").offsetHeight;
+  document.documentElement.style.setProperty("--header", `${height}px`);
 }
 
 function projectButton(project) {
   const current = {"aria-current": project.root === fleet.root && "page"};
   const waiting = project.waiting > 0 && span("waiting", ` · ${project.waiting} waiting`);
   const agents = span("faint", ` ${count(project.agents, "agent")}`);
-  return button("project", project.root, current, project.name, agents, waiting);
+  const lost = trouble?.troubled.includes(project.root) && span("conflict", " · work lost");
+  return button("project", project.root, current, project.name, agents, waiting, lost);
 }
+
+const nextStep = () => div("card error", bold("Nothing has been recorded. "), fleet.next_step);
 
 function brokenModel() {
   const news = bold("Error: the model cannot be read, so no rule is being enforced.");
@@ -22764,14 +22960,15 @@ function waitingPart() {
 function changeCard(change) {
   const state = change.mergeable ? "can be merged" : "can no longer be merged";
   const head = span("row", bold(`Change request ${change.id}`), span("faint", state));
-  return card("change", change.id, "", head, span("", change.summary));
+  return card("change", change.id, "", head, span("clamped", change.summary));
 }
 
 function changeDetails(change) {
-  const outdated = "The model has changed since, so apply this by hand, or reject it.";
+  const outdated = `It cannot be: ${change.obstacle}. Apply it by hand, or reject it.`;
   return [
     node("h2", {}, `Change request ${change.id}`),
-    note(`By ${change.author} with ${change.agent}`),
+    note(`By ${change.author} with ${change.agent}, for ${change.checkout}`),
+    change.creates && note("Merging it writes .archie.json, with the rest as it was derived."),
     node("p", {class: "prose"}, change.summary),
     patch(change.diff),
     topic("To merge it", change.mergeable ? [command(change.merge)] : [], note(outdated)),
@@ -22783,23 +22980,37 @@ function changeDetails(change) {
 
 function troublePart() {
   if (!trouble) return note("Looking…");
-  const isCalm = !trouble.losses.length && !trouble.merges.length && !fleet.conflicts.length;
-  const clash = text => div("item", span("conflict", "Leases overlap: "), text);
+  const accidents = trouble.losses.filter(loss => !loss.deliberate);
+  const deliberate = trouble.losses.filter(loss => loss.deliberate);
+  const isCalm = !accidents.length && !trouble.merges.length && !fleet.clashes.length;
   return [
     isCalm && !trouble.faults.length && note("None is known in this project."),
     trouble.faults.map(text => div("card error", `Could not be checked: ${text}`)),
-    shortList("losses", trouble.losses.map(lossCard)),
+    shortList("losses", accidents.map(lossCard)),
     shortList("merge conflicts", trouble.merges.map(mergeCard)),
-    shortList("lease conflicts", fleet.conflicts.map(clash)),
-    trouble.age > 10 && note(`Checked ${trouble.age}s ago.`),
+    shortList("lease conflicts", fleet.clashes.map(clashCard)),
+    shortTopic("Discarded on purpose", "discards", deliberate.map(lossCard)),
   ];
+}
+
+function clashCard(clash) {
+  const head = span("conflict", `Leases overlap on ${clash.name}`);
+  const parts = [head, span("", clash.holders.join(", "))];
+  if (!elementNamed(clash.name)) return div("card", parts);
+  return button("reveal", clash.name, {class: "card"}, parts);
 }
 
 function lossCard(loss) {
   const lines = loss.files.reduce((sum, file) => sum + file.lines, 0);
-  const where = loss.files.length === 1 ? loss.files[0].path : count(loss.files.length, "file");
-  const head = span("row", bold(`Lost: ${count(lines, "line")} in ${where}`), when(loss.ago));
-  return card("loss", loss.id, "bad", head, span("faint", `Destroyed ${loss.doer}`));
+  const paths = [...loss.files.map(file => file.path), ...loss.gone];
+  const where = paths.length === 1 ? paths[0] : count(paths.length, "file");
+  const what = lines ? `${count(lines, "line")} in ${where}` : where;
+  const title = `${loss.deliberate ? "Discarded" : "Lost"}: ${what}`;
+  const head = span("row", bold(title), when(loss.ago));
+  const authors = unique(loss.files.flatMap(file => file.authors)).join(" and ");
+  const whose = authors && span("clamped", `Written by ${authors}`);
+  const doer = span("faint", `${loss.deliberate ? "Taken out" : "Destroyed"} ${loss.doer}`);
+  return card("loss", loss.id, loss.deliberate ? "" : "bad", head, whose, doer);
 }
 
 function lossDetails(loss) {
@@ -22807,12 +23018,15 @@ function lossDetails(loss) {
     const about = `${count(file.lines, "line")}, written by ${file.authors.join(" and ")}`;
     return div("item", node("code", {}, file.path), note(about));
   };
+  const isKept = loss.files.length > 0;
   return [
     node("h2", {}, `Loss ${loss.id}`),
-    note(`Destroyed ${loss.ago} ${loss.doer}`),
-    topic("To get it back", [command(loss.restore)]),
-    topic("To see the text first", [command(`${loss.restore} --print`)]),
+    note(`${loss.deliberate ? "Taken out on purpose" : "Destroyed"} ${loss.ago} ${loss.doer}`),
+    isKept && topic("To get it back", [command(loss.restore)]),
+    isKept && topic("To see the text first", [command(`${loss.restore} --print`)]),
+    topic("To dismiss it", [command(loss.dismiss)]),
     topic("Files", loss.files.map(item)),
+    topic("Gone for good, as no copy was kept", loss.gone.map(path => div("item", path))),
   ];
 }
 
@@ -22822,15 +23036,17 @@ function mergeCard(merge) {
 }
 
 function mergeDetails(merge) {
+  const absence = index => merge.deleted[index] ? "The file is deleted." : "It has no lines there.";
   const side = (lines, index) => [
-    node("h3", {}, merge.branches[index]),
-    note(merge.checkouts[index]),
-    lines ? node("pre", {}, lines) : note("No lines to show on this side."),
+    note(`${merge.branches[index]}, in ${merge.checkouts[index]}`),
+    lines ? node("pre", {}, lines) : node("p", {}, absence(index)),
   ];
+  const heading = line => node("h3", {}, line ? `Line ${line}` : "The file");
+  const placeItem = at => [heading(at.line), at.sides.map(side)];
   return [
     node("h2", {}, merge.place),
     note(`A merge of these two worktrees would stop here (${merge.kind}).`),
-    merge.sides.map(side),
+    [merge, ...merge.further].map(placeItem),
     topic("Changed by", merge.sessions.map(name => div("item", name))),
   ];
 }
@@ -22859,7 +23075,7 @@ function agentsPart() {
 
 function agentCard(agent) {
   const isWaiting = agent.state === "waiting";
-  const doing = present([agent.tool, agent.programs.join(", ")]).join(": ");
+  const doing = callOf(agent);
   const where = dotted(agent.harness, !agent.is_here && agent.place, agent.branch, paneOf(agent));
   const head = span(
     "row",
@@ -22875,10 +23091,11 @@ function agentCard(agent) {
     agent.work.map(leaseSummary),
     movedSummary(agent.moved),
   ];
-  const task = agent.prompt && span("", agent.prompt);
+  const task = agent.prompt && span("", promptOf(agent));
   return card("agent", agent.session, isWaiting ? "urgent" : "", head, task, !isWaiting && lines);
 }
 
+const callOf = agent => present([agent.tool, agent.programs.join(", ")]).join(": ");
 const paneOf = agent => agent.pane && `pane ${agent.pane}`;
 
 function heldBy(lease) {
@@ -22888,7 +23105,7 @@ function heldBy(lease) {
 
 function leaseSummary(lease) {
   const more = lease.reasons.length > 1 && ` (and ${lease.reasons.length - 1} more)`;
-  const warning = lease.gate === "warn" && span("warn", `Warned: ${lease.reasons[0]}`, more);
+  const warning = lease.reasons.length > 0 && span("warn", `Warned: ${lease.reasons[0]}`, more);
   return [span("faint", heldBy(lease)), warning];
 }
 
@@ -22916,7 +23133,8 @@ function movedSummary(moved) {
 function agentDetails(agent) {
   return [
     node("h2", {}, `${agent.short} `, span(agent.state, agent.state)),
-    node("p", {}, agent.prompt),
+    node("p", {}, promptOf(agent)),
+    agent.state === "waiting" && agent.tool && node("p", {}, "It asks about ", bold(callOf(agent))),
     note(dotted(agent.harness, agent.place, agent.branch, paneOf(agent))),
     note(STATES[agent.state]),
     topic("Leases", agent.work.map(lease => div("item", leaseLines(lease)))),
@@ -22927,13 +23145,14 @@ function agentDetails(agent) {
 function storyDetails() {
   const unsure = `Whose these changes are is not sure: ${story.unsure.join(", ")}`;
   const movedItem = file => div("item", node("code", {}, file.path), note(file.what));
+  const work = workOf(story.session);
   const changes = [
-    story.patch ? patch(story.patch) : note(story.note || "None."),
+    work.map(each => workCard(each, `own ${each.id}`)),
+    story.patch ? patch(story.patch) : !work.length && note(story.note || "None."),
     story.patch && story.note && note(story.note),
     story.unsure.length > 0 && note(unsure),
   ];
   return [
-    story.age > 5 && note(`As it was ${story.age}s ago.`),
     shortTopic("Moved under it", "files", story.moved.map(movedItem), note("Nothing.")),
     shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), note("None.")),
     topic("Its uncommitted changes", [changes]),
@@ -22942,11 +23161,9 @@ function storyDetails() {
 }
 
 function turnItem(turn) {
-  const fileLine = file => {
-    const sizes = [span("added", ` +${file.added}`), span("removed", ` -${file.removed}`)];
-    return div("", node("code", {}, file.path), sizes);
-  };
+  const fileLine = file => div("", node("code", {}, file.path), sizesOf(file));
   const events = dotted(
+    `turn ${turn.turn}`,
     new Date(turn.started).toLocaleTimeString(),
     !turn.ended && "running",
     turn.commits.map(commit => `committed ${commit.slice(0, 10)}`),
@@ -22954,12 +23171,55 @@ function turnItem(turn) {
     turn.denied > 0 && `${count(turn.denied, "call")} stopped`,
     turn.lost.map(loss => `caused loss ${loss}`),
   );
-  return div("item", bold(turn.prompt), note(events), turn.files.map(fileLine));
+  return div("item", bold(promptOf(turn)), note(events), turn.files.map(fileLine));
+}
+
+// ---- Uncommitted work, to keep or drop
+
+const workOf = session => uncommitted?.work.filter(each => each.session === session) ?? [];
+
+function workPart() {
+  if (!uncommitted) return note("Looking…");
+  const unsure = uncommitted.unsure.join(", ");
+  const cards = uncommitted.work.map(each => workCard(each));
+  return [
+    cards.length ? shortList("authors", cards) : !unsure && note("There is none."),
+    unsure && note(`It is not known who made some of the changes in ${unsure}.`),
+  ];
+}
+
+function workCard(work, id = "") {
+  const more = work.files.length > 2 && ` and ${count(work.files.length - 2, "other file")}`;
+  const where = work.checkout !== fleet.root && `in ${work.place}`;
+  const head = span("row", bold(work.name), work.has_ended && span("idle", "ended"), sizesOf(work));
+  const files = span("faint", work.files.slice(0, 2).join(", "), more, where && ` ${where}`);
+  const element = card("work", work.id, "", head, files);
+  element.id = id || element.id;
+  return element;
+}
+
+function workDetails(work) {
+  const head = [node("h2", {}, work.name), note(dotted(work.has_ended && "Ended", work.place))];
+  if (review?.id !== work.id) return [head, note("Looking…")];
+  const turnWithCommands = turn => {
+    const label = node("summary", {}, "Commit or undo this turn");
+    const commands = [turn.commit, turn.undo].map(command);
+    return div("", turnItem(turn), node("details", {id: `turn ${turn.started}`}, label, commands));
+  };
+  return [
+    head,
+    topic("To commit it all", [command(review.commit)]),
+    topic("To undo it all", [command(review.undo)]),
+    shortTopic("By turn", "turns", review.turns.map(turnWithCommands)),
+    topic("Changes", [[review.patch && patch(review.patch), review.note && note(review.note)]]),
+  ];
 }
 
 // ---- The model, one level at a time
 
 const elementNamed = name => fleet.elements.find(element => element.name === name);
+const marksOn = name => Object.hasOwn(fleet.marks, name) ? fleet.marks[name] : [];
+const holdersOf = element => unique(element.lineage.flatMap(marksOn));  // a lease covers its parts
 const partsOf = name => fleet.elements.filter(element => element.parent === name);
 
 // The boxes of the current level, and who uses whom among them. A use by or of a part counts for
@@ -22984,7 +23244,8 @@ function currentLevel() {
 
 function searchResults() {
   const matches = element => {
-    const text = [element.name, element.description, ...element.paths].join(" ");
+    const words = [element.name, element.description, element.technology, holdersOf(element)];
+    const text = present([words, element.paths, element.owners, element.tags]).join(" ");
     const holdsIt = element.paths.some(path => search.startsWith(path));
     return holdsIt || text.toLowerCase().includes(search.toLowerCase());
   };
@@ -23010,7 +23271,7 @@ function layersOf({names, uses}) {
 function box(element, isOutside, isNear) {
   const isWithin = name => elementNamed(name)?.lineage.includes(element.name);
   const marks = new Map(Object.entries(fleet.marks).filter(([name]) => isWithin(name)));
-  const holders = marks.get(element.name) ?? [];
+  const holders = holdersOf(element);
   const heldParts = marks.size - Number(marks.has(element.name));
   const isContested = fleet.contested.some(isWithin);
   const key = `element:${element.name}`;
@@ -23018,7 +23279,7 @@ function box(element, isOutside, isNear) {
     "box",
     element.kind,
     isOutside && "outside",
-    marks.size > 0 && "leased",
+    marks.size + holders.length > 0 && "leased",
     isContested && "contested",
     isNear && "near",
     place.open === key && "chosen",
@@ -23123,15 +23384,19 @@ function arrow([user, used], names, isNear) {
 
 function elementDetails(element) {
   const details = fleet.details?.name === element.name && fleet.details;
-  const users = fleet.elements.filter(other => other.uses.includes(element.name));
+  const isInside = name => elementNamed(name)?.lineage.includes(element.name);
+  const family = fleet.elements.filter(other => isInside(other.name));
+  const uses = unique(family.flatMap(part => part.uses)).filter(name => !isInside(name));
+  const users = fleet.elements.filter(other => !isInside(other.name) && other.uses.some(isInside));
   const names = list => list.length ? [node("p", {}, list.join(", "))] : [];
   const item = text => div("item", text);
   return [
     node("h2", {}, element.name),
     note(dotted(element.kind, element.parent && `in ${element.parent}`, element.paths)),
     node("p", {}, element.description),
+    note(dotted(element.technology, element.tags)),
     fleet.contested.includes(element.name) && span("conflict", "Leases conflict here."),
-    topic("Uses", names(element.uses)),
+    topic("Uses", names(uses)),
     topic("Used by", names(users.map(user => user.name))),
     !details ? note("Looking…") : [
       shortTopic("In there now", "holders", details.lists["In there now"].map(item)),
@@ -23158,11 +23423,22 @@ const DETAILS = new Map([
   ["change", [changeDetails, id => fleet.changes.find(change => change.id === id)]],
   ["loss", [lossDetails, id => trouble?.losses.find(loss => loss.id === id)]],
   ["merge", [mergeDetails, id => trouble?.merges.find(merge => merge.id === id)]],
+  ["work", [workDetails, id => uncommitted?.work.find(work => work.id === id)]],
   ["element", [elementDetails, elementNamed]],
 ]);
 
 function selected(kind) {
   return place.open.startsWith(`${kind}:`) ? place.open.slice(kind.length + 1) : "";
+}
+
+function describe(kind, id) {
+  const [detailsOf, find] = DETAILS.get(kind);
+  const subject = find(id);
+  if (subject) return detailsOf(subject);
+  if (kind === "agent" && workOf(id).length) return workDetails(workOf(id)[0]);  // it has ended
+  if (kind === "element" && fleet.error) return brokenModel();
+  const isKnown = trouble && uncommitted;
+  return node("h2", {}, isKnown ? "That has been settled, or has gone." : "Looking…");
 }
 
 function detailsPart() {
@@ -23171,10 +23447,7 @@ function detailsPart() {
     const keys = "Enter or Space selects, and again moves here. Escape closes.";
     return [node("h2", {}, "Details"), note("Select a card or a box."), note(keys)];
   }
-  const [describe, find] = DETAILS.get(kind);
-  const subject = find(selected(kind));
-  const absence = node("h2", {}, trouble ? "That has been settled, or has gone." : "Looking…");
-  const body = node("div", {id: `about ${place.open}`}, subject ? describe(subject) : absence);
+  const body = node("div", {id: `about ${place.open}`}, describe(kind, selected(kind)));
   return [button("close", "", {class: "small close"}, "Close"), body];
 }
 
@@ -23213,6 +23486,14 @@ const ACTIONS = {
     }
     go({open: key});
     byId("details").scrollTop = 0;
+    if (getComputedStyle(byId("details")).left === "0px") {  // it is a sheet, over the page
+      byId(`select ${key}`)?.scrollIntoView({block: "nearest"});
+    }
+  },
+  reveal(name) {
+    search = byId("search").value = "";
+    go({level: elementNamed(name).parent, open: `element:${name}`}, true);
+    byId(`select element:${name}`).focus();
   },
   close() {
     const opener = byId(`select ${place.open}`);
@@ -23225,7 +23506,7 @@ const ACTIONS = {
   },
   level: openLevel,
   project(root) {
-    trouble = null;
+    trouble = uncommitted = null;
     go({project: root, level: "", open: ""}, true);
   },
   expand(name) {
@@ -23248,9 +23529,13 @@ addEventListener("click", event => {
 addEventListener("keydown", event => {
   if (event.key === "Escape" && place.open) ACTIONS.close();
 });
-addEventListener("hashchange", () => go(placeInAddress()));
+addEventListener("popstate", () => {
+  search = byId("search").value = "";
+  go(placeInAddress());
+});
 addEventListener("resize", draw);
 byId("search").addEventListener("input", event => {
+  if (!search) history.pushState(null, "", location.href);  // so that Back leaves the results
   search = event.target.value.trim();
   draw();
 });
@@ -23310,7 +23595,17 @@ async function askForStory() {
   return 2;
 }
 
-const POLLERS = [askForFleet, askForTrouble, askForStory].map(step => new Poller(step));
+async function askForWork() {
+  const asked = place.project;
+  const answer = await ask("/work");
+  if (asked === place.project) uncommitted = answer;
+  const hasEnded = !fleet?.agents.some(agent => agent.session === selected("agent"));
+  const work = selected("work") || (hasEnded && workOf(selected("agent"))[0]?.id);
+  if (work) review = await ask("/review", {work});
+  return 2;
+}
+
+const POLLERS = [askForFleet, askForTrouble, askForStory, askForWork].map(step => new Poller(step));
 """
 
 PAGE = """<!doctype html>
@@ -23325,6 +23620,7 @@ PAGE = """<!doctype html>
   <span id="project" class="faint"></span>
   <span class="row">
     <button class="small" data-action="jump" data-value="agents">Agents</button>
+    <button class="small" data-action="jump" data-value="review">Work</button>
     <button class="small" data-action="jump" data-value="model">Model</button>
     <span id="link" role="status"></span>
   </span>
@@ -23338,6 +23634,8 @@ PAGE = """<!doctype html>
   <div id="trouble"></div>
   <h2 id="agents" tabindex="-1">Agents</h2>
   <div id="fleet"></div>
+  <h2 id="review" tabindex="-1">Uncommitted work</h2>
+  <div id="work"></div>
   <h2 id="model" tabindex="-1">Model</h2>
   <div class="row">
     <input id="search" type="search" placeholder="Find an element" aria-label="Find an element">
@@ -23364,6 +23662,8 @@ PAGE = """<!doctype html>
 REST = 160  # times its own cost, for which an answer is reused: under 1% of a core for each
 BURST = 2  # rests that may be taken later, to show news at once
 CHEAP = 0.004  # seconds; an answer that costs less is always fresh
+STALE = 3.0  # seconds after which an answer gives way to news, whatever it costs
+UNCHANGED = 60.0  # seconds for which one stands while there is no news
 SHOWN_PATCH = 200_000  # characters
 
 
@@ -23375,6 +23675,10 @@ def cpu_time() -> float:
     return time.thread_time() + children.ru_utime + children.ru_stime
 
 
+class Stamp(str):
+    """News that misses nothing: while it is the same, so are a project's work and its problems."""
+
+
 class Answer(Record):
     value: Any
     at: float
@@ -23383,8 +23687,11 @@ class Answer(Record):
     rested: float  # when all the work on this question will have been made up for
 
     def stands(self, now: float, news: object) -> bool:
-        advance = BURST * REST * self.cost if news != self.news else 0
-        return self.cost > CHEAP and now < self.rested - advance
+        if news != self.news:
+            return now < min(self.rested - BURST * REST * self.cost, self.at + STALE)
+        if isinstance(news, Stamp):
+            return now < self.at + UNCHANGED
+        return self.cost > CHEAP and now < self.rested
 
 
 class Answers:
@@ -23404,7 +23711,8 @@ class Answers:
             before = cpu_time()
             value = work_out()
             cost = cpu_time() - before
-            rested = max(now, old.rested if old else 0) + (REST * cost if cost > CHEAP else 0)
+            owed = min(old.rested - now, UNCHANGED) if old else 0
+            rested = now + max(owed, 0) + (REST * cost if cost > CHEAP else 0)
             answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
             recent = {key: each for key, each in self.known.items() if each.rested > now - 60}
             self.known = {**recent, question: answer}
@@ -23441,6 +23749,7 @@ class SessionCard(StatusRow, SessionFiles):
     seen: str
     asked: str
     in_conflict: bool
+    goes_on: bool  # its prompt has further lines
     work: list[LeaseCard]
 
 
@@ -23479,7 +23788,15 @@ class ElementDetails(TypedDict):
     memories: list[ElementNote]
 
 
+class Clash(TypedDict):
+    """An element, or a path outside the model, on which leases conflict."""
+
+    name: str
+    holders: list[str]
+
+
 class ModelView(TypedDict):
+    clashes: list[Clash]
     elements: list[ElementBox]
     marks: dict[str, list[str]]  # the holders of leases on each element
     contested: list[str]  # the elements in which leases conflict
@@ -23498,6 +23815,7 @@ class Fleet(ModelView):
     changes: list[ChangeCard]
     drift_age: int  # seconds
     team: str  # what is wrong with sharing
+    next_step: str  # while no agent has ever been heard from
     pause: float  # seconds until the page should ask again
 
 
@@ -23519,13 +23837,17 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
 
     def rule_note(rule: Rule) -> ElementNote:
         scope = source([each.name for each in rule.inside]) if rule.inside else "everywhere"
-        text = joined("\n", joined(": ", rule.check, ", ".join(rule.values)), rule.suggestion)
+        check = joined(": ", rule.check, ", ".join(rule.values))
+        description = checked_fields(dict(rule.source), RULE_KEYS).get("description")
+        text = joined("\n", description, check, rule.suggestion)
         return element_note(rule.title, rule.title, rule.severity, text, scope)
 
     def decision_note(row: DecisionRow) -> ElementNote:
         owners = [key for key in mentioners if any(row["path"] == d.path for d in mentioners[key])]
         about = f"{row['id']}, {row['status']}"
-        return element_note(row["path"], row["title"], about, row["path"], source(owners))
+        written = read_text(desk.checkout.path(row["path"]), 20_000).replace("\r\n", "\n")
+        text = paragraphs(row["path"], printable(written))
+        return element_note(row["path"], row["title"], about, text, source(owners))
 
     def memory_note(row: MemoryRow) -> ElementNote:
         gone = f"{some(row['gone'])} is gone" if row.get("gone") else ""
@@ -23555,6 +23877,7 @@ class Overlap(Record):
 
     sessions: Sequence[str]
     targets: Sequence[Target]  # by which they do; of each pair, the narrower
+    holders: Sequence[str]
     text: str
 
 
@@ -23570,14 +23893,74 @@ def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
         if shared and not (first.link and first.link == second.link):
             [held] = format_holders(conflicts_with(second.targets, [first]))
             text = f"{second.holder()} is working on {some(second.target_names())}, while {held}"
-            overlaps.append(Overlap(sessions=[first.link, second.link], targets=shared, text=text))
+            sessions = [first.link, second.link]
+            holders = [first.agent, second.agent]
+            overlaps.append(Overlap(sessions=sessions, targets=shared, holders=holders, text=text))
     return overlaps
 
 
-def lease_card(lease: Lease) -> LeaseCard:
+def clashes_of(overlaps: Iterable[Overlap], model: Model | None) -> list[Clash]:
+    @functools.cache
+    def names_of(target: Target) -> list[str]:
+        return [each.name for each in model.elements_in([target])] if model else []
+
+    holders: dict[str, list[str]] = {}
+    for overlap in overlaps:
+        for target in overlap.targets:
+            for name in names_of(target) or [target.name]:
+                holders.setdefault(name, []).extend(overlap.holders)
+    return [{"name": name, "holders": unique(holders[name])} for name in holders]
+
+
+def lease_card(lease: Lease, active: Container[str]) -> LeaseCard:
+    """A warning of another lease lasts only as long as that does."""
+
+    def holds(reason: str) -> bool:
+        return all(each in active for each in re.findall(r'" \((w-\w+)[^)]*\) holds ', reason))
+
     unknown = "the reasons stay on its machine" if lease.origin else "the reasons were not kept"
-    reasons = list(lease.reasons or [unknown]) if lease.gate == "warn" else []
+    reasons = list(filter(holds, lease.reasons or [unknown])) if lease.gate == "warn" else []
     return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
+
+
+def next_step_in(checkout: Checkout) -> str:
+    try:
+        is_wired = any(wiring_of(harness, checkout) for harness in HARNESSES.values())
+    except ArchieError:
+        return "A harness's settings cannot be read. Run `archie doctor`."
+    if is_wired:
+        return "Start a new agent session. If it does not show here, run `archie doctor`."
+    return "No harness runs Archie yet. Run `archie install`, and start an agent."
+
+
+class Projects:
+    """Those that the page can show. Each is known by one checkout, which outlasts its agents."""
+
+    def __init__(self, db: Store, own: Checkout, live: Sequence[Session]) -> None:
+        watched = watched_projects()
+        yesterday = time.time() - UNITS["d"]
+        recent = [each for each in recent_sessions(db, 50) if each.last > yesterday]
+        with_losses = set(projects_with_losses(db))
+        roots = [own.root, *(each.root for each in [*live, *recent])]
+        roots += [root for root in watched if watched[root] in with_losses]
+        self.at = {
+            root: checkout_of(root).project() if os.path.isdir(root) else watched.get(root, "")
+            for root in unique(roots)
+        }
+        self.own = own
+        self.checkouts = {self.at[own.root]: own}
+        self.known = known = {**watched, **self.at}
+        present = [
+            root for root in known if known[root] in self.at.values() and os.path.isdir(root)
+        ]
+        for root in sorted(present, key=lambda root: (not os.path.isdir(f"{root}/.git"), root)):
+            self.checkouts.setdefault(known[root], checkout_of(root))
+
+    def checkout_for(self, root: str) -> Checkout:
+        """The one that stands for the project of a root, if that is known."""
+        if root in self.known and self.known[root] not in self.checkouts and os.path.isdir(root):
+            self.checkouts[self.known[root]] = checkout_of(root)
+        return self.checkouts.get(self.known.get(root, ""), self.own)
 
 
 def moved_under(db: Store, session: Session) -> list[MovedFile]:
@@ -23628,17 +24011,17 @@ class FleetView:
     def __init__(self, db: Store, own: Checkout, root: str, answers: Answers) -> None:
         self.answers = answers
         self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
-        roots = unique([own.root, *(session.root for session in self.sessions)])
-        self.project_at = {each: checkout_of(each).project() for each in roots}
-        self.checkouts: dict[str, Checkout] = {}  # the first of each project
-        for each, project in self.project_at.items():
-            self.checkouts.setdefault(project, checkout_of(each))
-        self.desk = Desk(db, self.checkouts.get(self.project_at.get(root, ""), own))
+        projects = Projects(db, own, self.sessions)
+        self.desk = Desk(db, projects.checkout_for(root))
+        self.project_at = projects.at
+        self.checkouts = projects.checkouts
 
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
         db = self.desk.db
         files = self.answers.get(
-            "drift", lambda: {each.id: files_around(db, each) for each in self.sessions}
+            "drift",
+            lambda: {each.id: files_around(db, each) for each in self.sessions},
+            last_sighting_row(db),
         )
         unknown = SessionFiles(drift=[], moved=[], written=[])
         cards: list[SessionCard] = [
@@ -23649,6 +24032,7 @@ class FleetView:
                 "seen": ago(iso(session.last)),
                 "asked": ago(iso(session.latest("wait", "alert"))),
                 "in_conflict": session.id in in_conflict,
+                "goes_on": session.prompt_goes_on,
                 "work": [lease for lease in leases if lease["linked"] == session.id],
                 **files.get(session.id, unknown),
             }
@@ -23686,11 +24070,17 @@ class FleetView:
         ]
 
     def model(self, leases: Sequence[Lease], overlaps: Sequence[Overlap], name: str) -> ModelView:
-        view: ModelView = {"elements": [], "marks": {}, "contested": [], "details": None}
+        view: ModelView = {
+            "elements": [],
+            "marks": {},
+            "contested": [],
+            "clashes": [],
+            "details": None,
+        }
         try:
             model = load_model(self.desk.checkout)
         except ArchieError as error:
-            return {**view, "error": str(error)}
+            return {**view, "clashes": clashes_of(overlaps, None), "error": str(error)}
         for element in model.elements.values():
             lineage = model.targets[element.name].lineage
             view["elements"].append({**element.row(), "lineage": lineage})
@@ -23698,18 +24088,22 @@ class FleetView:
             for element in model.elements_in(lease.targets):
                 view["marks"].setdefault(element.name, []).append(lease.agent)
         view["source"] = model.source
-        shared = flatten(overlap.targets for overlap in overlaps)
-        view["contested"] = [element.name for element in model.elements_in(shared)]
+        view["clashes"] = clashes_of(overlaps, model)
+        view["contested"] = [
+            each["name"] for each in view["clashes"] if each["name"] in model.targets
+        ]
         if name in model.targets:
             work_out = functools.partial(element_details, self.desk, model, name)
-            view["details"] = self.answers.get(f"{self.desk.checkout.root} {name}", work_out)
+            news = [model, *(lease.id for lease in leases)]
+            view["details"] = self.answers.get(f"{self.desk.checkout.root} {name}", work_out, news)
         return view
 
     def report(self, selected: str) -> Fleet:
         leases = self.desk.leases.active()
         question = repr([(lease.id, len(lease.targets)) for lease in leases])
         overlaps = self.answers.get(question, lambda: overlaps_among(leases))
-        held = list(map(lease_card, leases))
+        active = {lease.id for lease in leases}
+        held = [lease_card(lease, active) for lease in leases]
         in_conflict = set(flatten(each.sessions for each in overlaps))
         cards = self.cards(held, in_conflict)
         shown = {card["session"] for card in cards if card["is_here"]}
@@ -23723,6 +24117,9 @@ class FleetView:
             "changes": self.changes(),
             "drift_age": self.answers.age("drift"),
             "team": Team(self.desk).last_warning(),
+            "next_step": ""
+            if recent_sessions(self.desk.db, 1)
+            else next_step_in(self.desk.checkout),
             "pause": 1.0,
             **self.model(leases, overlaps, selected),
         }
@@ -23733,8 +24130,11 @@ class LossCard(TypedDict):
     at: str
     ago: str
     doer: str
+    deliberate: bool
     files: list[LostFile]
-    restore: str
+    gone: list[str]
+    restore: str  # commands
+    dismiss: str
 
 
 class MergeCard(ConflictRow):
@@ -23746,6 +24146,7 @@ class ProblemsReport(TypedDict):
     losses: list[LossCard]
     merges: list[MergeCard]
     faults: list[str]
+    troubled: list[str]  # the roots of the projects that have a standing loss
     age: int  # seconds
 
 
@@ -23775,7 +24176,10 @@ def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
             "ago": "",
             "doer": format_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
             "files": [{**file, "authors": named(file["authors"])} for file in row["files"]],
+            "deliberate": row["deliberate"],
+            "gone": row["gone"],
             "restore": command_at(checkout, "restore", row["id"]),
+            "dismiss": command_at(checkout, "lost", "--dismiss", row["id"]),
         }
         for row in report["lost"]
     ]
@@ -23796,16 +24200,26 @@ def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
 
 
 def problems_in(db: Store, checkout: Checkout) -> ProblemsReport:
-    trouble: ProblemsReport = {"losses": [], "merges": [], "faults": [], "age": 0}
+    trouble: ProblemsReport = {"losses": [], "merges": [], "faults": [], "troubled": [], "age": 0}
     if not checkout.git_dir:
         return {**trouble, "faults": ["this folder is not in git, so no work is kept here"]}
     try:
         trouble["losses"] = loss_cards(db, checkout)
         if os.path.isdir(f"{checkout.common_dir()}/worktrees"):
             trouble["merges"] = merge_cards(db, checkout)
+        if not os.path.exists(checkout.path(MODEL_FILE)):
+            load_model(checkout, fresh=True)  # /state draws what this has derived
     except FAILURES as error:
         trouble["faults"].append(one_line(explain(error), 500))
     return trouble
+
+
+def shown_patch(changes: ChangesReport) -> tuple[str, str]:
+    """As much of a patch as the page shows, and a note on the rest."""
+    patch = printable(changes["patch"].replace("\r\n", "\n"))
+    large = changes["large"] and f"Too large to show: {format_files(changes['large'])}."
+    more = "There is more than this page shows." if len(patch) > SHOWN_PATCH else ""
+    return patch[:SHOWN_PATCH], joined(" ", large or "", more)
 
 
 def details_of(db: Store, session: Session) -> SessionDetails:
@@ -23822,12 +24236,96 @@ def details_of(db: Store, session: Session) -> SessionDetails:
     }
     try:
         details["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
-        changes = diff(SessionChanges(db, checkout, session.id, ()))
+        changes = diff(SessionChanges(db, checkout, session.id), is_for_reading=True)
     except FAILURES as error:
         return {**details, "note": f"Not known: {one_line(explain(error), 500)}"}
-    patch = printable(changes["patch"].replace("\r\n", "\n"))
-    note = "There is more than this page shows." if len(patch) > SHOWN_PATCH else ""
-    return {**details, "patch": patch[:SHOWN_PATCH], "unsure": changes["unsure"], "note": note}
+    patch, note = shown_patch(changes)
+    return {**details, "patch": patch, "unsure": changes["unsure"], "note": note}
+
+
+# ---- Console reviews -----------------------------------------------------------------------------
+
+# Uncommitted work, for a person to keep or drop. The page only offers the commands.
+
+
+class WorkCard(OwnerRow):
+    id: str
+    name: str
+    place: str
+    has_ended: bool
+
+
+class WorkList(TypedDict):
+    work: list[WorkCard]
+    unsure: list[str]
+
+
+class Commands(TypedDict):
+    commit: str
+    undo: str
+
+
+class ReviewedTurn(TurnRow, Commands):
+    pass
+
+
+class Review(Commands):
+    """One owner's uncommitted work in one checkout."""
+
+    id: str
+    turns: list[ReviewedTurn]
+    patch: str
+    note: str
+
+
+def files_stamp(checkout: Checkout) -> str:
+    """What differs whenever a project's dirty files do."""
+    stamps: list[object] = []
+    for tree in worktrees_of(checkout) if checkout.git_dir else ():
+        dirty = git_status(tree.root)[1] if is_there(tree.root) else {}
+        stamps += [tree.head, dirty, [ctime_of(f"{tree.root}/{name}") for name in dirty]]
+    return digest_of(ascii(stamps))
+
+
+def work_list(db: Store, checkout: Checkout) -> WorkList:
+    if not checkout.git_dir:
+        return {"work": [], "unsure": []}
+    report = everyones_changes(db, checkout)
+    live = {session.id for session in live_sessions(db)}
+    cards: list[WorkCard] = [
+        {
+            **row,
+            "id": f"{row['session']} {row['checkout']}",
+            "name": report["names"].get(row["session"], "You, or an unknown program"),
+            "place": tilde(row["checkout"]),
+            "has_ended": row["session"] not in (OUTSIDE, *live),
+        }
+        for row in report["owners"]
+    ]
+    return {"work": cards, "unsure": report["unsure"]}
+
+
+def review_of(db: Store, card: WorkCard) -> Review:
+    checkout = checkout_of(card["checkout"])
+    session = session_by_id(db, card["session"])
+
+    def commands(prompt: str, *selector: str) -> Commands:
+        message = f"--message={prompt or 'Work in progress'}"
+        return {
+            "commit": command_at(checkout, "commit", card["session"], *selector, message),
+            "undo": command_at(checkout, "undo", card["session"], *selector),
+        }
+
+    rows = day_log(db, checkout, session, session.first)["turns"] if session else []
+    turns: list[ReviewedTurn] = [
+        {**row, **commands(row["prompt"], "--turn", str(row["turn"]))}
+        for row in reversed(rows)
+        if row["turn"] in card["turns"] and row["files"]
+    ]
+    changes = diff(SessionChanges(db, checkout, card["session"]), is_for_reading=True)
+    patch, note = shown_patch(changes)
+    whole = commands(session.prompt if session else "")
+    return {"id": card["id"], "turns": turns, "patch": patch, "note": note, **whole}
 
 
 # ---- Console -------------------------------------------------------------------------------------
@@ -23881,25 +24379,58 @@ class Console:
         with self.slow_lane, contextlib.closing(connection):
             yield connection
 
+    def stamp(self, db: Store, checkout: Checkout) -> Stamp:
+        """In a large checkout git is asked less often. What a call records shows at once."""
+        row = last_sighting_row(db)
+        work_out = functools.partial(files_stamp, checkout)
+        files = self.slow_answers.get(f"files {checkout.root}", work_out, checkout.heads())
+        live = sorted(session.id for session in live_sessions(db))
+        return Stamp(f"{row} {files} {live} {LossMarks(db, checkout).last_dismissal()}")
+
     def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
         with self.slowly() as db:
-            checkout = self.checkout
-            if given["project"] and any(
-                each.root == given["project"] for each in live_sessions(db)
-            ):
-                checkout = checkout_of(given["project"])
+            projects = Projects(db, self.checkout, live_sessions(db))
+            checkout = projects.checkout_for(given["project"])
             work_out = functools.partial(problems_in, db, checkout)
-            trouble = self.slow_answers.get(checkout.root, work_out, last_sighting_row(db))
+            trouble = self.slow_answers.get(checkout.root, work_out, self.stamp(db, checkout))
             for loss in trouble["losses"]:
                 loss["ago"] = ago(loss["at"])
-            return {**trouble, "age": self.slow_answers.age(checkout.root)}
+            others = [each for each in projects.checkouts.values() if each.root != checkout.root]
+            troubled = [each.root for each in others if self.has_losses(db, each)]
+            troubled += [checkout.root] * any(not each["deliberate"] for each in trouble["losses"])
+            return {**trouble, "troubled": troubled, "age": self.slow_answers.age(checkout.root)}
+
+    def has_losses(self, db: Store, checkout: Checkout) -> bool:
+        work_out = functools.partial(standing_losses, db, checkout)
+        with contextlib.suppress(*FAILURES):  # its own page says what is wrong
+            question = f"losses {checkout.root}"
+            news = last_sighting_row(db)
+            return bool(checkout.git_dir and self.slow_answers.get(question, work_out, news))
+        return False
+
+    def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
+        checkout = Projects(db, self.checkout, live_sessions(db)).checkout_for(root)
+        stamp = self.stamp(db, checkout)
+        work_out = functools.partial(work_list, db, checkout)
+        return self.slow_answers.get(f"work {checkout.root}", work_out, stamp), stamp
+
+    def work(self, given: Mapping[str, str]) -> WorkList:
+        with self.slowly() as db:
+            return self.listed_work(db, given["project"])[0]
+
+    def review(self, given: Mapping[str, str]) -> Review | None:
+        with self.slowly() as db:
+            listed, stamp = self.listed_work(db, given["project"])
+            card = first_of(each for each in listed["work"] if each["id"] == given["work"])
+            if not card:
+                return None
+            return self.slow_answers.get(card["id"], functools.partial(review_of, db, card), stamp)
 
     def details(self, given: Mapping[str, str]) -> SessionDetails:
         with self.slowly() as db:
             session = find_session(db, self.checkout, given["session"])
-            details = self.slow_answers.get(
-                session.id, lambda: details_of(db, session), session.last
-            )
+            stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root))}")
+            details = self.slow_answers.get(session.id, lambda: details_of(db, session), stamp)
             return {**details, "age": self.slow_answers.age(session.id)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
@@ -23908,7 +24439,8 @@ class Console:
         from urllib.parse import parse_qsl
 
         path, _, query = target.partition("?")
-        given = {"token": "", "project": "", "element": "", "session": "", **dict(parse_qsl(query))}
+        given = dict.fromkeys(("token", "project", "element", "session", "work"), "")
+        given.update(parse_qsl(query))
         # Any site can make its name resolve to loopback, but it cannot make a browser send this.
         is_own_host = host in (f"127.0.0.1:{port}", f"localhost:{port}")
         if not is_own_host or not compare_digest(given["token"].encode(), self.token.encode()):
@@ -23916,7 +24448,13 @@ class Console:
         if path == "/":
             page = PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
             return 200, "text/html", page
-        routes = {"/state": self.state, "/trouble": self.trouble, "/agent": self.details}
+        routes = {
+            "/state": self.state,
+            "/trouble": self.trouble,
+            "/agent": self.details,
+            "/work": self.work,
+            "/review": self.review,
+        }
         if path not in routes:
             return 404, "text/plain", "There is no such page."
         try:
@@ -24536,7 +25074,7 @@ def run_my_changes(
     changes = caller.changes(session, paths, selector)
     if action == "undo":
         return format_undo(undo(changes, session))
-    text = printable(format_changes(diff(changes)).replace("\r\n", "\n"))
+    text = printable(format_changes(diff(changes, is_for_reading=True)).replace("\r\n", "\n"))
     if len(text) > PATCH_LIMIT:
         return f"{text[:PATCH_LIMIT]}\n\nThere is more. Give paths to see a part."
     return text

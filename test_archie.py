@@ -3251,6 +3251,23 @@ def test_an_undone_turn_leaves_the_uncommitted_work_before_it(shop, a, second, h
     assert entries_of(shop.repo) == before
 
 
+def test_a_loss_stands_again_if_the_undo_that_mended_it_is_restored(shop):
+    shop.save({"idea.txt": "mine\n"})
+    scripted(shop.agent(), "rm idea.txt")
+    [loss] = shop.ask("status")["lost"]
+    shop.run("undo", "--last")
+    assert shop.ask("status")["lost"] == []
+    shop.run("restore")
+    assert shop.ask("status")["lost"] == [loss]
+    shop.run("restore", "idea.txt")
+    assert text_in(shop, "idea.txt") == "mine\n"
+
+
+def test_an_undo_says_what_stays_staged(shop, a):
+    a.bash("git mv src/b.py src/c.py")
+    assert "staged in src/b.py, src/c.py still is" in shop.say("undo", "--last")
+
+
 def test_the_last_prompt_is_found_after_a_clear(three_turns, a, run_as):
     successor = cleared(a)
     assert three_turns.ask("undo", "--last")["session"] == a.id
@@ -5433,6 +5450,44 @@ def test_a_person_merges_what_the_code_implies(modelled):
     assert "already matches" in request_change(modelled)["note"]
 
 
+def request_for_folder(shop, agent, run_as, folder):
+    run_as(agent)
+    work = shop.lease("--path", folder)
+    agent.write(f"{folder}/m.py", "M = 1\n")
+    finishing = ("lease", "finish", work, "--summary", folder, "--change-request")
+    return lambda: (run_as(agent), shop.ask(*finishing)["change_request"])[1]
+
+
+@each("has_a_model", [True, False])
+def test_each_request_holds_its_own_element_and_all_can_be_merged(
+    modelled, run_as, monkeypatch, has_a_model
+):
+    if not has_a_model:
+        modelled.shell("git rm -q .archie.json; git commit -qm derived")
+    folders = ["tides", "moon", "wind"]
+    finishers = [request_for_folder(modelled, modelled.agent(), run_as, each) for each in folders]
+    requests = [finish() for finish in finishers]
+    monkeypatch.delenv("CLAUDE_CODE_SESSION_ID")
+    for folder, request in zip(folders, requests):
+        diff = modelled.ask("changes", "show", request)["diff"]
+        assert re.findall('"name": "(.*?)"', diff) == [folder]
+        assert modelled.exit_code("changes", "merge", request) == 0
+    assert set(folders) <= uses_in(modelled).keys()
+
+
+def test_a_request_is_merged_where_it_was_opened(modelled, run_as, monkeypatch):
+    modelled.shell("git worktree add -q ../tree")
+    tree = modelled.root / "tree"
+    monkeypatch.chdir(tree)
+    request = request_for_folder(modelled, modelled.agent(tree), run_as, "tides")()
+    monkeypatch.delenv("CLAUDE_CODE_SESSION_ID")
+    monkeypatch.chdir(modelled.repo)
+    modelled.set_rule(protected=True)
+    assert modelled.ask("changes", "merge", request)["checkout"] == str(tree)
+    assert "tides" in (tree / ".archie.json").read_text()
+    assert "tides" not in uses_in(modelled)
+
+
 def test_a_rejected_request_changes_nothing(modelled):
     request = request_change(modelled)["change_request"]
     assert modelled.ask("changes", "reject", request)["state"] == "rejected"
@@ -6749,6 +6804,12 @@ def test_a_failure_is_ones_own_if_no_busy_agent_has_changed_anything_since(shop,
     assert told_after(a, "pytest", error="Exit code 1") == ""
 
 
+def test_a_piped_run_that_fails_is_no_pass(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    a.tool("Bash", {"command": "pytest | tail"}, lambda: {"stdout": "1 failed in 1s"})
+    assert "not be yours" in told_after(a, "pytest", error="Exit code 1")
+
+
 def test_with_older_settings_the_next_call_hears_of_the_failure(shop, a, b):
     b.edit("src/b.py", "1", "2")
     a.fire("PostToolUseFailure", **tool_call("Bash", {"command": "pytest"}), error="Exit code 1")
@@ -6802,6 +6863,13 @@ def test_a_diff_that_is_applied_in_reverse_is_a_restore(shop, a, b):
     b.edit("src/b.py", "1", "2")
     assert hears(a, "git diff | git apply -R").startswith("deny")
     assert hears(a, "git diff docs | git apply -R") == ""
+
+
+def test_a_commit_stays_its_makers_when_another_rebases_it(shop, a, b):
+    shop.shell("git switch -qc side; git commit -qm side --allow-empty; git switch -q main")
+    b.bash("echo x >> src/b.py; git commit -qam theirs")
+    a.bash("git rebase -q side")
+    assert f"made by {b.id[:8]}" in hears(a, "git reset --hard HEAD~")
 
 
 def test_no_signature_is_checked(shop, a, b):

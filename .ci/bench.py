@@ -1019,6 +1019,17 @@ def cpu_seconds(pid: int) -> float:
     return sum(map(int, fields[11:15])) / os.sysconf("SC_CLK_TCK")
 
 
+def polls_until_shown(world: World, ask: Callable[[str], Json]) -> int:
+    """For a file that a person saves, of which no hook tells. The page asks every two seconds."""
+    ask("work")
+    world.save({"saved.txt": "x\n"})
+    for polls in itertools.count(1):
+        time.sleep(2)
+        if "saved.txt" in json.dumps(ask("work")):
+            return polls
+    raise AssertionError
+
+
 def bench_console() -> None:
     """The page's requests, with one agent open, while the agents go on editing."""
     with crowded_world(ARCHIE, 40) as (world, agents), running_console(world) as (process, url):
@@ -1032,6 +1043,13 @@ def bench_console() -> None:
         assert len(ask("state")["agents"]) > 40
         assert ask("trouble")["losses"]
         assert ask("agent")["patch"]
+        report("console, polls until a change shows", polls_until_shown(world, ask), 3, "")
+        for _ in range(2):  # the first works the answers out
+            before = cpu_seconds(process.pid)
+            for route in ["state", "state", "trouble", "agent", "work"] * 20:
+                ask(route)
+        cost = 1000 * (cpu_seconds(process.pid) - before) / 20
+        report("console, two seconds' polls with nothing new", cost, None, "ms")
         began = time.monotonic()
         before = cpu_seconds(process.pid)
         for beat in range(60):
@@ -1039,6 +1057,7 @@ def bench_console() -> None:
             if beat % 2:
                 ask("trouble")
                 ask("agent")
+                ask("work")
             due = time.monotonic() + pause
             agents[beat % 30].write(f"{folders()[beat % 30]}/m.py", f"RATE = {beat}\n")
             time.sleep(max(due - time.monotonic(), 0))

@@ -57,7 +57,8 @@ SET_UPS = [
     SetUp("no reflog", commands="git config core.logAllRefUpdates false; rm -r .git/logs"),
     SetUp("strictness", "safe.bareRepository=explicit submodule.recurse=true"),
     SetUp("autostash", "rebase.autoStash=true merge.autoStash=true merge.conflictStyle=diff3"),
-    SetUp("indexes", "core.splitIndex=true core.untrackedCache=true feature.manyFiles=true"),
+    SetUp("a split index", "core.splitIndex=true"),
+    SetUp("many files", "feature.manyFiles=true"),
     SetUp(
         "output",
         "color.ui=always diff.noprefix=true diff.relative=true diff.external=false "

@@ -1,5 +1,6 @@
 """The console in Chromium and Firefox. Run by `make e2e`."""
 
+import functools
 import json
 import re
 import shutil
@@ -14,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import claude_rig
 from crowd import ask_permission, crowded_world, running_console
-from world import World, wait_for
+from world import Agent, World, wait_for
 
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
 BROWSERS = {
@@ -51,6 +52,8 @@ def page(browser):
 def world():
     with World(ARCHIE, server=False, steady=True) as world:
         world.save({".archie.json": {"elements": ELEMENTS}})
+        world.shell("git add -A; git commit -qm model")
+        Agent(world).fire("SessionEnd")  # so that something has been heard
         yield world
         assert world.take_log() == ""
 
@@ -205,6 +208,151 @@ def test_in_a_narrow_window_the_details_hide_no_focus(crowd, page):
         assert 0 <= top < page.locator("#details").bounding_box()["y"]
 
 
+def open_card(page, part, text):
+    page.locator(f"#{part} .card", has_text=text).first.click()
+    return page.locator("#details")
+
+
+def test_a_fresh_home_says_what_to_do(page):
+    with World(ARCHIE, server=False) as world, running_console(world) as (_, address):
+        page.goto(address)
+        expect(page.locator("#errors")).to_contain_text("archie install")
+        expect(page.locator("#link")).to_have_text("no agent heard yet")
+
+
+def test_an_ended_agents_work_is_reviewed_and_dropped_by_the_turn(world, page, console):
+    agent = world.agent()
+    agent.bash("head -c 200000 /dev/urandom > image.png; echo 'É = 1' > été.py")
+    agent.stop()
+    agent.fire("UserPromptSubmit", prompt="Raise B\nand say why")
+    agent.edit("src/b.py", "1", "2")
+    details = open_card(page, "fleet", "Raise B […]")
+    agent.fire("SessionEnd")
+    expect(details).to_contain_text(re.compile(r"Ended.*Binary files.*\+B = 2.*b/été.py", re.S))
+    assert details.evaluate("node => node.scrollHeight") < 3000
+    world.shell(details.locator("code", has_text=re.compile("undo .* --turn 2")).text_content())
+    expect(details).not_to_contain_text("+B = 2", timeout=10_000)
+    expect(page.locator("#trouble .card:not(.bad)")).to_contain_text("Discarded: 1 line")
+    world.shell(details.locator("code", has_text=" commit ").first.text_content())
+    expect(page.locator("#work")).to_have_text("There is none.", timeout=10_000)
+
+
+def test_work_and_conflicts_in_a_worktree_are_shown_in_full_until_settled(world, page, console):
+    world.shell("git worktree add -q ../tree; sed -i s/return/yield/ src/a.py; rm src/b.py")
+    agent = world.agent()
+    agent.subagent(world.root / "tree").bash("sed -i s/return/raise/ src/a.py; echo >> src/b.py")
+    details = open_card(page, "fleet", agent.id[:8])
+    expect(details.locator(".card")).to_contain_text("/tree")
+    expect(page.locator("#work")).to_contain_text("You, or an unknown program")
+    expect(open_card(page, "trouble", "a.py")).to_contain_text(re.compile("Line 2.*Line 6", re.S))
+    expect(open_card(page, "trouble", "b.py")).to_contain_text("The file is deleted.")
+    world.shell("git checkout -q .")
+    expect(page.locator("#trouble")).not_to_contain_text("Will conflict", timeout=10_000)
+    world.agent(world.root / "tree")
+    world.shell("git worktree remove -f ../tree")
+    page.reload()
+    expect(page.locator("#fleet .card")).to_have_count(2)
+    expect(page.locator("#projects")).to_be_empty()
+
+
+def test_a_project_outlasts_its_agents_and_flags_its_loss(world, page, console):
+    world.shell("git init -q ../other")
+    agent = world.agent(world.root / "other")
+    agent.write("plan.md", "Plan\n")
+    agent.stop()
+    world.outside("rm ../other/plan.md")
+    page.locator("#projects").get_by_text("work lost").click()
+    agent.fire("SessionEnd")
+    expect(page.locator("#fleet")).to_contain_text("No agent is running")
+    details = open_card(page, "trouble", f"Written by {agent.id[:8]}")
+    world.shell(details.locator("code", has_text="--dismiss").text_content())
+    expect(page.locator("#projects")).not_to_contain_text("work lost", timeout=10_000)
+    expect(page.locator("#project")).to_contain_text("other")
+
+
+def test_a_derived_model_follows_the_code(world, page, console):
+    world.shell("git rm -q .archie.json; git commit -qm derived")
+    expect(page.locator("#legend")).to_contain_text("Derived")
+    world.shell("echo 'from src import b' >> tools/gen.py")
+    expect(page.locator("#arrows path")).to_have_count(1, timeout=10_000)
+
+
+def test_leases_cover_parts_and_a_panel_says_all_that_is_known(world, page, console):
+    elements = [
+        {"name": "Shop", "kind": "container", "paths": ["src/"], "technology": "Flask"},
+        {"name": "Cart", "parent": "Shop", "paths": ["src/a.py"], "uses": ["Docs"]},
+        {"name": "Docs", "paths": ["docs/"], "owners": ["@writers"]},
+    ]
+    rule = {"title": "Calm", "severity": "low", "protected": True, "description": "Because."}
+    world.save({".archie.json": {"elements": elements, "rules": [rule]}})
+    world.save({"adr/1.md": "# Keep the Shop small\n\nIt is cheaper.\n"})
+    first = world.ask("lease", "start", "x", "--element", "Shop", "--agent", "ada")["session"]
+    world.archie("lease", "start", "x", "--element", "Cart", "--agent", "bob")
+    box(page, "Shop").click()
+    details = page.locator("#details")
+    expect(details).to_contain_text(re.compile("Flask.*UsesDocs.*Because.*cheaper", re.S))
+    open_card(page, "trouble", "Leases overlap on Cart")
+    expect(box(page, "Cart")).to_contain_text("bobada")
+    for word, found in ("@writers", "Docs"), ("flask", "Shop"), ("bob", "Cart"):
+        page.locator("#search").fill(word)
+        expect(page.locator(".box b")).to_have_text([found])
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("")
+    expect(page.locator("#fleet")).to_contain_text(first)
+    world.archie("lease", "cancel", first)
+    expect(page.locator("#fleet")).not_to_contain_text(first)
+    box(page, "Docs").click()
+    world.save({".archie.json": " " * (5 << 20)})
+    expect(details).to_contain_text("larger than 4 MB")
+
+
+def test_at_400_px_nothing_covers_what_the_reader_went_to(crowd, page):
+    page.set_viewport_size({"width": 400, "height": 700})
+    page.goto(crowd[2])
+    page.locator("#work .card").first.wait_for()
+    page.locator("header").get_by_text("Agents").click()
+    header = page.locator("header").bounding_box()
+    assert page.locator("#agents").bounding_box()["y"] >= header["height"]
+    box(page, "Shop").click()
+    chosen = box(page, "Shop").bounding_box()
+    assert chosen["y"] + chosen["height"] <= page.locator("#details").bounding_box()["y"]
+
+
+def test_real_agents_in_worktrees_hold_leases_end_and_leave_requests(world, page, console):
+    server = {"archie": {"command": sys.executable, "args": [str(ARCHIE), "mcp"]}}
+    hooks = json.loads(world.archie("hook", "print", "claude").stdout)["hooks"]
+
+    def finish(request):
+        lease = re.findall(r"w-[0-9a-f]+", json.dumps(request["messages"]))[-1]
+        account = {"sessionId": lease, "summary": "Done", "createChangeRequest": True}
+        return {"tool": "mcp__archie__finish_work_session", "input": account}
+
+    for name in ("tides", "moon"):
+        world.shell(f"git worktree add -q ../{name}")
+        seen = world.root / f"seen-{name}"
+        steps = [
+            {"tool": "mcp__archie__start_work_session", "input": {"task": name, "paths": [name]}},
+            {"tool": "Bash", "input": {"command": f"mkdir {name}; echo M=1 > {name}/m.py"}},
+            {"call": functools.partial(wait_for, seen.exists, "the page")},
+            {"choose": finish},
+        ]
+        place = {"binary": shutil.which("claude"), "cwd": world.root / name, "home": world.home}
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(claude_rig.run, steps, **place, hooks=hooks, mcp=server)
+            try:
+                expect(page.locator("#fleet")).to_contain_text(f"holds {name}")
+            finally:
+                seen.touch()
+        expect(page.locator("#work .card", has_text=f"{name}/m.py")).to_contain_text("ended")
+    expect(page.locator("#waiting .card", has_text="can be merged")).to_have_count(2)
+    for row in world.ask("changes", "list")["changes"]:
+        world.ask("changes", "merge", row["id"])
+    assert world.shell("grep -lE 'tides|moon' ../*/.archie.json").split() == [
+        "../moon/.archie.json",
+        "../tides/.archie.json",
+    ]
+
+
 USER = """
 import json, os, sys, time
 for line in sys.stdin:
@@ -270,7 +418,7 @@ def test_claude_code_waits_at_a_permission_prompt_while_a_sibling_works(world, p
             wait_for(lambda: turns["SIBLING"] == 3, "the sibling")
             assert sibling_is_done.exists()
             page.reload()
-            expect(page.locator("#waiting .urgent")).to_contain_text("Bash: touch")
+            expect(open_card(page, "waiting", "Bash: touch")).to_contain_text("about Bash: touch")
             assert not (world.repo / "asked").exists()
         finally:
             shown.touch()
