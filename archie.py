@@ -48,9 +48,19 @@ is made of sections under banners of `-`. Code leans only on what is above it.
     Guard        Decide on one pending call. The Guard leaves here
     Doors        Set-up, demo, server, doctor, console, MCP, the command line
 
+One tool call takes this way through them:
+
+    before  The Doorstep lets a plainly harmless command go. Otherwise Harnesses make the payload
+            an Action, Shell says what it would discard, Uncommitted whose lines those are, and the
+            Guard denies it, or keeps a copy and lets it run
+    after   The Doorstep hands the payload over. Recording sights its files, stores the Event, and
+            then keeps copies and takes a snapshot, for which no harness waits
+    later   The Ledger puts each change down to a call. Uncommitted replays those into lines with
+            authors, and Doors word the answer
+
 To add a harness, subclass `Harness` and list it in `KNOWN_HARNESSES`. To add a notice or a denial,
 write a function and list it in `GUARD_CHECKS`. To add a command or an MCP tool, write a function
-under `@operation`.
+under `@operation`; a command also goes into `PURPOSES` and `EXAMPLES`.
 
 A hook runs the file from the top and leaves as early as it can, so imports stand where they are
 first needed.
@@ -104,6 +114,7 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"ARCHIE_GUARD_BLOCK",
     b"ARCHYL_GUARD_BLOCK",
     b"ARCHIE_KEEP_MB",
+    b"PATH",
 )
 # A command that has none of these words, and no `>`, plainly discards nothing.
 RISKY_WORDS = (
@@ -4739,9 +4750,9 @@ class SnapshotQueue:
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = make_home("checkouts", digest_of(root))
-        if not os.path.exists(self.file("about")):
-            about = {"root": root, "project": checkout_of(root).project()}
-            replace_file(self.file("about"), json.dumps(about), 0o600)
+        about = json.dumps({"root": root, "project": checkout_of(root).project()})
+        if read_text(self.file("about")) != about:
+            replace_file(self.file("about"), about, 0o600)
 
     def file(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -4792,7 +4803,9 @@ def watched_projects() -> dict[str, str]:
     folder = make_home("checkouts")
     texts = [read_text(os.path.join(folder, name, "about")) for name in os.listdir(folder)]
     abouts = [json.loads(text) for text in texts if text.endswith("}")]
-    return {about["root"]: about["project"] for about in abouts}
+    projects = {about["root"]: about["project"] for about in abouts}
+    local = [root for root in projects if projects[root].startswith("/") and is_there(root)]
+    return projects | {root: checkout_of(root).project() for root in local}  # it may gain an origin
 
 
 def watched_checkouts(project: str | None) -> list[str]:
@@ -7911,7 +7924,7 @@ def format_anchors(report: AnchorsReport) -> str:
 
 # ==== Uncommitted =================================================================================
 # Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
-# Uses: Basics, Git, Shell, Recording, Common, Ledger
+# Uses: Doorstep, Basics, Git, Shell, Recording, Common, Ledger
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -10990,6 +11003,8 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
 # ---- Restoring -----------------------------------------------------------------------------------
 # Which loss or version is meant.
 
+LAUNCHER_MARK = "# Written by `archie install`, version"
+
 
 class VersionRow(TypedDict):
     id: str
@@ -11007,13 +11022,17 @@ class VersionsReport(TypedDict):
     forgotten: NotRequired[int]
 
 
-def archie_command(*words: str) -> str:
-    """A command line that runs this copy of Archie on this state, from any folder."""
+def archie_command(*words: str, search_path: str | None = None) -> str:
+    """A command line that runs Archie on this state, from any folder, in a shell with that PATH."""
     import shlex
+    import shutil
 
     is_elsewhere = home() != os.path.expanduser("~/.agentworth")
     setting = f"ARCHIE_HOME={shlex.quote(home())} " if is_elsewhere else ""
-    return setting + shlex.join([sys.executable, SCRIPT, *words])
+    found = shutil.which("archie", path=search_path)
+    is_short = found and f"{LAUNCHER_MARK} {VERSION}" in read_text(found, 200)
+    is_whole = is_short and os.path.exists(home("plugin", "start.py"))
+    return setting + shlex.join([*(["archie"] if is_whole else [sys.executable, SCRIPT]), *words])
 
 
 def kept_path(checkout: Checkout, given: str) -> str:
@@ -19533,6 +19552,7 @@ class GuardContext:
         self.event, self.action = parse_request(request)
         self.harness = KNOWN_HARNESSES[self.event.harness]
         self.blocked = blocking(request.setting)
+        self.command = functools.partial(archie_command, search_path=request.setting("PATH"))
         self.checkout = checkout_of(self.event.cwd)
         self.desks: dict[str, Desk] = {}
         self.edits: list[Edit] = []
@@ -19603,7 +19623,7 @@ class GuardContext:
         if self.harness.sandboxed:
             calls = " and with ".join(f"loss {json.dumps(name)}" for name in names)
             return f"get it back by calling the MCP tool restore_work with {calls}"
-        return f"get it back with `{archie_command('restore', *names)}`"
+        return f"get it back with `{self.command('restore', *names)}`"
 
     def format_changes(self, action: str, planned: PlannedChange, paths: Sequence[str]) -> str:
         """How this agent commits or undoes its own changes."""
@@ -19614,7 +19634,7 @@ class GuardContext:
             given = json.dumps({name: value for name, value in arguments.items() if value})
             return f"call the MCP tool my_changes with {given}"
         words = [action, self.event.session, *(f"--path={path}" for path in paths)]
-        command = archie_command(
+        command = self.command(
             *words, *([f"--message={planned.message}"] if planned.message else [])
         )
         if planned.checkout.root != self.checkout.root:
@@ -20122,7 +20142,7 @@ def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk
         " ",
         f"This call discards {work}.",
         "Not all of it could be kept." if not all(each.is_kept for each in files) else "",
-        f"To get it back: {archie_command('restore', *places)}" if kept else "",
+        f"To get it back: {context.command('restore', *places)}" if kept else "",
     )
     meant = [
         each for each in files if each.is_deliberate or each.is_left_behind or context.is_overridden
@@ -20388,7 +20408,7 @@ def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str
     news = f"{lost_work} was destroyed {doer}."
     if is_expiring:
         news = f"{lost_work} was destroyed {ago(iso(loss.revision.at))}, and its copy will soon go."
-    return joined(" ", news, gone, f"To get it back: {archie_command('restore', loss.id)}")
+    return joined(" ", news, gone, f"To get it back: {context.command('restore', loss.id)}")
 
 
 def losses_for_person(context: GuardContext) -> Iterator[Finding]:
@@ -21238,14 +21258,14 @@ def news_of(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
             yield finding
 
 
-def unchecked(error: Exception) -> Finding:
+def unchecked(context: GuardContext, error: Exception) -> Finding:
     cause = (
         "it ran out of time" if isinstance(error, OverdueError) else one_line(explain(error), 200)
     )
     return Finding(
         text=f"That call was not checked for others' uncommitted work: {cause}.",
         for_person=f"This call may discard uncommitted work, and was not checked: {cause}. "
-        f"To see whether any was lost: {archie_command('lost')}",
+        f"To see whether any was lost: {context.command('lost')}",
     )
 
 
@@ -21270,7 +21290,7 @@ def findings_in(context: GuardContext) -> list[Finding]:
         log("guard", explain(error))
         findings = [each for each in findings if each.severity != "notice" or not each.text]
         if checks and checks[0].protects:
-            findings.append(unchecked(error))
+            findings.append(unchecked(context, error))
     return findings
 
 
@@ -21372,8 +21392,10 @@ if REQUEST:
 #   Work, Guard
 
 import select
-import socket
-import socketserver
+
+if TYPE_CHECKING:
+    import socket
+    import socketserver
 
 # ---- Setup ---------------------------------------------------------------------------------------
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
@@ -21701,6 +21723,7 @@ class PluginRow(TypedDict):
 class PluginsReport(TypedDict):
     harnesses: list[PluginRow]
     keeps: bool
+    command: NotRequired[str]  # what there is to say of the launcher
 
 
 def plugin_copy() -> str:
@@ -21721,6 +21744,38 @@ def place_copy() -> None:
     if read_verbatim(plugin_copy()) != source:  # else its server can stay
         replace_file(plugin_copy(), source, 0o700)
     replace_file(home("plugin", "start.py"), STARTER, 0o600)
+
+
+def launcher_path() -> str:
+    return os.path.expanduser("~/.local/bin/archie")
+
+
+def is_launcher(path: str) -> bool:
+    return LAUNCHER_MARK in read_text(path, 200)
+
+
+def place_launcher() -> str:
+    """Give the person an `archie` command, and say how that stands."""
+    import shlex
+    import shutil
+
+    path = launcher_path()
+    if os.path.lexists(path) and (os.path.islink(path) or not is_launcher(path)):
+        return f"{tilde(path)} is there already, and was left as it is."
+    start = with_fallback("exec", local_launcher(shlex.quote(home("plugin", "start.py"))))
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_file(path, f'#!/bin/sh\n{LAUNCHER_MARK} {VERSION}\n{start} "$@"\n', 0o755)
+    except OSError as error:
+        return f"{tilde(path)} could not be written ({error.strerror}); run archie.py itself."
+    folders = map(real_path, os.environ.get("PATH", "").split(os.pathsep))
+    if real_path(os.path.dirname(path)) not in folders:
+        remedy = 'export PATH="$HOME/.local/bin:$PATH"'
+        return f"The `archie` command is in ~/.local/bin, which is not on your PATH: {remedy}"
+    first = shutil.which("archie") or path
+    if real_path(first) != real_path(path):
+        return f"The `archie` command is {tilde(first)}, which comes before {tilde(path)}."
+    return "The `archie` command is ready."
 
 
 def write_plugin(harness: Harness, guard: bool, keep: bool) -> None:
@@ -21820,7 +21875,8 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
         cause = f"none of {some(list(HARNESSES))} is on the PATH"
         raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
     place_copy()
-    return {"harnesses": [install_plugin(each, guard, keep) for each in harnesses], "keeps": keep}
+    rows = [install_plugin(each, guard, keep) for each in harnesses]
+    return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
 
 
 def uninstall(names: Sequence[str]) -> PluginsReport:
@@ -21830,6 +21886,8 @@ def uninstall(names: Sequence[str]) -> PluginsReport:
     rows = [remove_plugin(harness) for harness in harnesses]
     if not any(map(is_plugged_in, HARNESSES.values())):
         shutil.rmtree(home("plugin"), ignore_errors=True)  # its server then leaves
+        if is_launcher(launcher_path()) and home("plugin") in read_text(launcher_path()):
+            os.unlink(launcher_path())
     return {"harnesses": rows, "keeps": False}
 
 
@@ -21843,7 +21901,7 @@ def format_plugins(report: PluginsReport) -> str:
     if states & {"installed", "upgraded"}:
         keeping = KEEPING if report["keeps"] else "No versions of uncommitted files will be kept."
         place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
-        return paragraphs(table(cells), f"{keeping}\n{place}")
+        return paragraphs(table(cells), joined("\n", keeping, place, report.get("command")))
     state = f"What Archie has recorded stays in {tilde(home())}." if "removed" in states else ""
     return paragraphs(table(cells), state) or "No plugin is installed."
 
@@ -22111,6 +22169,8 @@ def server_answers() -> bool:
 
 def stop_server() -> bool:
     """A server leaves when its socket has gone. No signal: here, its id may be another's."""
+    import socket
+
     server = running_server()
     if not server:
         return False
@@ -22162,12 +22222,12 @@ def still_running(children: Iterable[int]) -> list[int]:
     return [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
 
 
-class Server(socketserver.UnixStreamServer):
+class Server:
     """The first process only keeps enough workers. They inherit its socket, but not its lock."""
 
-    request_queue_size = 128
-
     def __init__(self, lock: int) -> None:
+        import socket
+
         self.path = home("archie.sock")
         self.lock = lock
         self.used = time.monotonic()
@@ -22177,7 +22237,9 @@ class Server(socketserver.UnixStreamServer):
         self.script = script_stamp()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
-        super().__init__(self.path, socketserver.BaseRequestHandler)
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.bind(self.path)
+        self.socket.listen(128)
         self.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
         self.inode = os.stat(self.path).st_ino
 
@@ -22187,22 +22249,22 @@ class Server(socketserver.UnixStreamServer):
     def is_outdated(self) -> bool:
         return script_stamp() != self.script
 
-    def verify_request(self, request: Any, client_address: object) -> bool:
-        """Old code answers nobody while it makes way. The hook does the work itself."""
-        return not self.is_outdated()
-
     def is_called(self, seconds: float) -> bool:
-        readable, _, _ = select.select([self], [], [], seconds)
+        readable, _, _ = select.select([self.socket], [], [], seconds)
         if readable:
             self.used = time.monotonic()
         return bool(readable)
 
-    def finish_request(self, request: Any, client_address: object) -> None:
-        request.setblocking(True)  # on macOS it inherits the listener's mode
+    def handle_request(self) -> None:
+        """Old code answers nobody while it makes way. The hook does the work itself."""
         try:
-            serve_request(request)
-        except (ConnectionError, OverdueError):
-            pass  # the hook gave up, and has spooled the event
+            client, _ = self.socket.accept()
+            with client:
+                client.setblocking(True)  # on macOS it inherits the listener's mode
+                if not self.is_outdated():
+                    serve_request(client)
+        except (BlockingIOError, ConnectionError, OverdueError):
+            pass  # another worker has it; or the hook gave up, and has spooled the event
         except Exception as error:
             log("serve", error)
 
@@ -22274,7 +22336,8 @@ def serve(announce: Callable[[], object]) -> bool:
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()} {VERSION}".encode())
     os.umask(0o077)
-    with Server(lock) as server:
+    server = Server(lock)
+    with server.socket:
         try:
             announce()
             server.supervise()
@@ -22405,6 +22468,8 @@ def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
 
 
 def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
+    import shutil
+
     again = f"run `archie install {harness.name}`"
     wiring = wiring_of(harness, checkout)
     has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
@@ -22412,7 +22477,7 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
         remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
         yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
         return
-    if not wiring:
+    if not wiring and shutil.which(harness.name):
         yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
     for path, commands in wiring.items():
         is_plugin = within(path, home("plugin"))
@@ -22517,8 +22582,7 @@ def check_server(checkout: Checkout) -> Checkup:
         yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
     else:
         clear_the_way()
-        remedy = "the next session starts it, or `archie serve --detach`"
-        yield "note", "no server is running, so hooks spool", remedy
+        yield "ok", "no server is running, so hooks spool until the next session starts it", ""
 
 
 def check_model(checkout: Checkout) -> Checkup:
@@ -22589,12 +22653,19 @@ def doctor(checkout: Checkout) -> DoctorReport:
 
 
 def format_doctor(report: DoctorReport) -> str:
-    rows = []
-    for each in report["checks"]:
-        rows.append([paint(each["level"], each["level"]), each["found"]])
-        if each["remedy"]:
-            rows.append(["", paint(f"-> {one_line(each['remedy'], 500)}", "faint")])
-    return table(rows)
+    def cells(row: DoctorRow) -> list[list[str]]:
+        remedy = [["", f"-> {one_line(row['remedy'], 500)}"]] if row["remedy"] else []
+        return [[paint(row["level"], row["level"]), row["found"]], *remedy]
+
+    checks = report["checks"]
+    failures = [row for row in checks if row["level"] == "FAIL"]
+    notes = [row for row in checks if row["level"] == "note"]
+    sound = [row["found"] for row in checks if row["level"] == "ok"]
+    return paragraphs(
+        "" if failures else "Nothing is broken." if notes else "All is well.",
+        table(flatten(map(cells, failures + notes))),
+        paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else "",
+    )
 
 
 # ---- Console page --------------------------------------------------------------------------------
@@ -23268,20 +23339,22 @@ function layersOf({names, uses}) {
   return [...layers, loners].filter(layer => layer.length);
 }
 
-function box(element, isOutside, isNear) {
+// `relation` says how it stands to the selected box, where there are too many for all the arrows.
+function box(element, isOutside, relation) {
   const isWithin = name => elementNamed(name)?.lineage.includes(element.name);
   const marks = new Map(Object.entries(fleet.marks).filter(([name]) => isWithin(name)));
   const holders = holdersOf(element);
   const heldParts = marks.size - Number(marks.has(element.name));
   const isContested = fleet.contested.some(isWithin);
   const key = `element:${element.name}`;
+  const where = (search || isOutside) && element.parent && ` in ${element.parent}`;
   const styles = present([
     "box",
     element.kind,
     isOutside && "outside",
     marks.size + holders.length > 0 && "leased",
     isContested && "contested",
-    isNear && "near",
+    (relation || place.open === key) && "near",
     place.open === key && "chosen",
   ]);
   const face = button(
@@ -23289,7 +23362,7 @@ function box(element, isOutside, isNear) {
     key,
     {"class": false, "aria-pressed": String(place.open === key)},
     bold(element.name),
-    span("faint", element.kind, (search || isOutside) && element.parent && ` in ${element.parent}`),
+    relation ? span("", relation) : span("faint", element.kind, where),
     isContested && span("conflict", "leases conflict"),
     holders.slice(0, SHORT_LIST).map(name => span("warn", name)),
     holders.length > SHORT_LIST && span("warn", `and ${holders.length - SHORT_LIST} more`),
@@ -23310,20 +23383,24 @@ function drawModel() {
   };
   const chosen = selected("element");
   const arrows = level.uses.filter(pair => !isCrowded || pair.includes(chosen));
-  const isNear = name => isCrowded && arrows.flat().includes(name);
-  const boxNamed = name => box(elementNamed(name), level.outside.includes(name), isNear(name));
+  const has = (user, used) => arrows.some(pair => pair[0] === user && pair[1] === used);
+  const relation = name => {
+    return isCrowded && dotted(has(chosen, name) && "is used", has(name, chosen) && "uses it");
+  };
+  const boxNamed = name => box(elementNamed(name), level.outside.includes(name), relation(name));
   const layers = isCrowded ? [level.names] : layersOf(level);
   show("crumbs", ["", ...level.above.toReversed()].map(crumb));
   show("legend", legendFor(level, isCrowded));
   show("boxes", layers.map(names => div("layer", names.map(boxNamed))));
   byId("diagram").classList.toggle("crowd", isCrowded);
-  update(byId("arrows"), arrows.map(pair => arrow(pair, level.names, pair.includes(chosen))));
+  const drawn = arrows.map(pair => arrow(pair, level.names, pair.includes(chosen), isCrowded));
+  update(byId("arrows"), present(drawn));
 }
 
 function legendFor(level, isCrowded) {
   if (search) return `${count(level.names.length, "element")} found.`;
   if (!level.names.length) return fleet.error ? "The model cannot be read." : "It has no elements.";
-  const arrows = isCrowded ? "Select a box to see its arrows." : "An arrow points at what is used.";
+  const arrows = isCrowded ? "Select a box to see its uses." : "An arrow points at what is used.";
   const dashes = " Dashed boxes lie outside this level.";
   const derived = fleet.source === "derived" && "Derived from the code. ";
   return [derived, level.uses.length > 0 && arrows, level.outside.length > 0 && dashes];
@@ -23370,11 +23447,12 @@ function obstaclesOn([start, middle, end], areas) {
   return hits;
 }
 
-function arrow([user, used], names, isNear) {
+function arrow([user, used], names, isNear, needsAClearWay) {
   const areas = names.map(areaOf);
   const bends = [0, 70, -70, 140, -140, 240, -240, 340, -340];
   const curves = bends.map(bend => curveBetween(areaOf(user), areaOf(used), bend));
   const costs = curves.map(curve => obstaclesOn(curve, areas));
+  if (needsAClearWay && !costs.includes(0)) return null;
   const [start, middle, end] = curves[costs.indexOf(Math.min(...costs))];
   const path = document.createElementNS(byId("arrows").namespaceURI, "path");
   path.setAttribute("d", `M${start.x} ${start.y}Q${middle.x} ${middle.y} ${end.x} ${end.y}`);
@@ -24464,6 +24542,7 @@ class Console:
 
 
 def listener_for(console: Console, port: int) -> socketserver.TCPServer:
+    import socketserver
     from http.server import BaseHTTPRequestHandler
 
     class Handler(BaseHTTPRequestHandler):
@@ -24710,7 +24789,6 @@ def as_meant(path: str) -> str:
 
 
 # ---- Operations ----------------------------------------------------------------------------------
-# In the order of `archie --help`.
 
 GROUPS = {  # of commands
     "lease": "declare work, keep it alive, finish it",
@@ -26021,14 +26099,132 @@ def run_mcp(caller: Caller) -> None:
             print(json.dumps(reply, separators=(",", ":")), flush=True)
 
 
+# ---- Help ----------------------------------------------------------------------------------------
+
+# The commands by what a person wants to do, the everyday ones first, and examples of each.
+
+DESCRIPTION = "Archie knows whose each uncommitted line is, and keeps coding agents from losing it."
+PURPOSES = {
+    "Keep, undo or get back work": "undo restore lost diff commit versions",
+    "See what happened": "status log blame console drift conflicts anchors",
+    "Set up": "install doctor demo init uninstall",
+    "Coordinate": "lease gate plan memory sync",
+    "The model and its rules": "model check impact changes",
+    "Plumbing": "hook guard serve scan mcp",
+}
+EXAMPLES = f"""
+undo --last
+undo a11ce000 --from 3 --path src/
+restore
+restore notes.md --print
+lost
+lost --dismiss l-3f2a
+diff --last
+diff --all
+commit a11ce000 -m "Add refunds"
+commit --last -m "Round the totals"
+versions src/billing.py
+status
+status --all
+log --since 2h
+blame src/billing.py
+console --port 8123
+drift a11ce000 --diff
+conflicts --exit-code
+anchors --find 9fceb02
+install
+install {DEFAULT_HARNESS.name} --no-keep
+doctor
+demo
+init
+uninstall {DEFAULT_HARNESS.name}
+lease start "Add refunds" --path src/
+lease heartbeat
+lease list --all
+lease finish --summary "Refunds work, untested against the bank"
+lease cancel
+gate "Add refunds" --path src/ --exclusive
+plan "Add refunds to billing"
+memory add "Partner calls are throttled" "100 a minute." --kind pitfall
+memory recall "rate limiting"
+memory show "Partner calls are throttled"
+memory confirm "Partner calls are throttled"
+memory list
+memory export memory.jsonl
+memory import memory.jsonl
+memory forget "Partner calls are throttled"
+sync --enable
+sync
+model
+check
+check --since origin/main --format github
+impact src/billing.py
+changes list
+changes show c-1a2b
+changes merge c-1a2b
+changes reject c-1a2b
+hook print {DEFAULT_HARNESS.name}
+hook print {DEFAULT_HARNESS.name} --portable
+guard {DEFAULT_HARNESS.name} < payload.json
+serve --stop
+scan --prune 30
+mcp
+""".strip().split("\n")
+GUARD_SUMMARY = "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this"
+
+
+def summaries() -> dict[str, str]:
+    """Of each word that may follow `archie`."""
+    found = {each.command: each.summary for each in OPERATIONS if " " not in each.command}
+    return {**found, **GROUPS, "guard": GUARD_SUMMARY}
+
+
+def format_help() -> str:
+    about = summaries()
+    groups = [
+        "\n".join(
+            [paint(purpose, "heading"), *(f"  {name:<11}{about[name]}" for name in names.split())]
+        )
+        for purpose, names in PURPOSES.items()
+    ]
+    ending = "`archie COMMAND --help` has the flags and examples. Every report takes --json."
+    return paragraphs("usage: archie [--version] COMMAND ...", DESCRIPTION, *groups, ending)
+
+
+def format_examples(command: str) -> str:
+    own = [f"  archie {each}" for each in EXAMPLES if f"{each} ".startswith(f"{command} ")]
+    return "\n".join(["examples:", *own[:2]])
+
+
+def overview(caller: Caller) -> str:
+    """Where things stand, and what to do next."""
+    ending = "`archie --help` lists the commands."
+    if not recent_sessions(caller.db, 1):
+        start = f"Nothing has been recorded. {next_step_in(caller.checkout)}"
+        return joined("\n", start, f"`archie demo` shows what it does, and {ending}")
+    report = run_status(caller)
+    owners = everyones_changes(caller.db, caller.checkout) if caller.checkout.git_dir else None
+    if report["lost"]:
+        step = "`archie restore` brings the latest loss back."
+    elif owners and any(row["turns"] for row in owners["owners"]):
+        step = (
+            "`archie diff --last` shows the last prompt's, and `archie undo --last` takes it back."
+        )
+    else:
+        step = "`archie log` shows what has happened."
+    return paragraphs(
+        format_status(report) if report["sessions"] or report["lost"] else "No agent is running.",
+        f"Uncommitted work:\n{format_owners(owners)}" if owners and owners["owners"] else "",
+        f"{step}\n{ending}",
+    )
+
+
 # ---- Command line --------------------------------------------------------------------------------
 # The operations as commands. The exit code is 0 for an answer, 1 for a refusal, 2 for an error.
 
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
-DESCRIPTION = "Keeps coding agents on one machine from tripping over each other."
-GUARD_SUMMARY = "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this"
 LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
 
 
@@ -26073,34 +26269,57 @@ def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
         holder.add_argument(*flags, default=None, **argparse_options(argument))
 
 
-def build_parser() -> ArgumentParser:
+def build_parser(first: str) -> ArgumentParser:
+    """For the command, or the group of commands, that starts with one word."""
     import argparse
 
     class Parser(argparse.ArgumentParser):
         def error(self, message: str) -> Any:
             raise ArchieError(f"{message}; see `{self.prog} --help`")
 
-    def add_command(group: str, name: str, summary: str) -> ArgumentParser:
-        description = f"{capitalised(summary)}."
-        return groups[group].add_parser(name, help=summary, description=description)
+    def about(command: str, summary: str) -> Json:
+        return {
+            "prog": f"archie {command}",
+            "description": f"{capitalised(summary)}.",
+            "epilog": format_examples(command),
+            "formatter_class": functools.partial(argparse.RawDescriptionHelpFormatter, width=80),
+        }
 
-    def add_group(parser: ArgumentParser) -> argparse._SubParsersAction[ArgumentParser]:
-        return parser.add_subparsers(metavar="COMMAND", required=True)
-
-    top = Parser(prog="archie", description=DESCRIPTION)
-    top.add_argument("--version", action="version", version=f"archie {VERSION}")
-    groups = {"": add_group(top)}
+    top = Parser(**about(first, summaries()[first]))
+    group = top.add_subparsers(metavar="COMMAND", required=True) if first in GROUPS else None
     for each in OPERATIONS:
-        if not each.command:
+        word, _, second = each.command.partition(" ")
+        if word != first:
             continue
-        group, _, name = each.command.rpartition(" ")
-        if group not in groups:
-            groups[group] = add_group(add_command("", group, GROUPS.get(group, group)))
-        parser = add_command(group, name, each.summary)
+        parser = top
+        if group:
+            parser = group.add_parser(
+                second, help=each.summary, **about(each.command, each.summary)
+            )
         parser.set_defaults(operation=each)
         add_arguments(parser, each)
-    add_command("", "guard", GUARD_SUMMARY)  # for its help alone: the Doorstep runs it
     return top
+
+
+def check_command(argv: Sequence[str]) -> None:
+    """A misspelt command is answered with the nearest."""
+    known = [name for name in summaries() if name]
+    if argv[0] in GROUPS and argv[1:] and not argv[1].startswith("-"):
+        known = [each.command for each in OPERATIONS if each.command.startswith(f"{argv[0]} ")]
+        argv = [" ".join(argv[:2])]
+    if argv[0] not in known:
+        close = nearest(argv[0], known)
+        hint = f"did you mean `archie {close[0]}`?" if close else "`archie --help` lists them"
+        raise ArchieError(f"there is no command {quote(argv[0])}; {hint}")
+
+
+def plain_answer(argv: Sequence[str]) -> str:
+    """To a command line that names no command."""
+    if not argv:
+        return overview(Caller())
+    if argv[0] == "--version":
+        return f"archie {VERSION}"
+    return format_help() if argv[0] in ("-h", "--help", "help") else ""
 
 
 def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_json: bool) -> None:
@@ -26112,12 +26331,17 @@ def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_j
 
 
 def run_command(argv: list[str]) -> int:
-    if argv == ["mcp"]:  # a harness is waiting, so spare it the building of the parser
+    if argv == ["mcp"]:  # a harness is waiting, so spare it the loading of a parser
         run_mcp(Caller())
         return 0
     if argv[:2] in LONG_SPELLINGS:
         argv = argv[1:]
-    parsed = vars(build_parser().parse_args(argv or ["--help"]))
+    answer = plain_answer(argv)
+    if answer:
+        print(answer, flush=True)
+        return 0
+    check_command(argv)
+    parsed = vars(build_parser(argv[0]).parse_args(argv[1:]))
     given = {name: value for name, value in parsed.items() if value is not None}
     operation: Operation = given.pop("operation")
     wants_json = given.pop("wants_json", False)

@@ -6737,6 +6737,12 @@ def test_a_loss_is_shown_once_stands_until_dismissed_and_is_recalled_before_it_g
     assert shop.ask("restore", loss)["restored"] == ["notes.md"]
 
 
+def test_a_loss_outlasts_the_adding_of_an_origin(shop, a):
+    a.write("new.py", "N = 1\n")
+    shop.outside("rm new.py; git remote add origin https://example.com/shop")
+    assert losses(shop) == [["new.py"]]
+
+
 def test_a_loss_that_no_snapshot_has_seen_is_in_the_status(shop, a):
     a.edit("src/b.py", "1", "2")
     a.stop()
@@ -7642,6 +7648,28 @@ def plugin_hooks(world):
     return json.loads((world.state / "plugin/claude/hooks/hooks.json").read_text())["hooks"]
 
 
+def test_install_gives_a_command_that_advice_uses_and_uninstall_removes(plugged):
+    launcher = plugged.home / ".local/bin/archie"
+    assert "not on your PATH" in plugged.archie("install").stdout
+    plugged.env["PATH"] += f":{launcher.parent}"
+    assert "command is ready" in plugged.archie("install").stdout
+    a, b = plugged.agent(), plugged.agent()
+    a.edit("src/a.py", "10", "20")
+    b.edit("src/a.py", "def a", "def c")
+    plugged.shell(re.search("`(archie undo .*?)`", hears(a, "git checkout src/a.py"))[1])
+    assert "return 10" in text_in(plugged, "src/a.py")
+    plugged.shell("archie uninstall")
+    assert not launcher.exists()
+
+
+def test_anothers_archie_command_is_never_replaced_or_removed(plugged):
+    launcher = plugged.home / ".local/bin/archie"
+    launcher.write_text("#!/bin/sh\n")
+    assert "left as it is" in plugged.archie("install").stdout
+    plugged.archie("uninstall")
+    assert launcher.read_text() == "#!/bin/sh\n"
+
+
 def test_a_plugin_records_and_guards_from_a_copy_in_the_home_that_it_lies_in(plugged):
     calls = (plugged.home / "calls").read_text()
     assert calls == f"plugin install archie --marketplace {plugged.state}/plugin/claude\n"
@@ -8080,6 +8108,51 @@ def test_a_slow_answer_is_reused_for_a_while_and_news_may_jump_the_queue(monkeyp
 @each("line", ["nonsense", "status --nope", "scan --prune -1", "hook print vim"])
 def test_a_wrong_command_line_gets_one_line(shop, line):
     assert shop.refusal(*line.split()).startswith("archie: ")
+
+
+@each(("typed", "meant"), [("udno", "undo"), ("lease strat", "lease start"), ("stauts", "status")])
+def test_a_misspelt_command_gets_the_nearest(shop, typed, meant):
+    assert f"did you mean `archie {meant}`?" in shop.refusal(*typed.split())
+
+
+def test_the_help_lists_each_command_once_and_each_has_examples(shop):
+    commands = [operation.command for operation in archie.OPERATIONS if operation.command]
+    listed = re.findall(r"(?m)^  (\w+) ", shop.say("--help"))
+    assert sorted(listed) == sorted({"guard", *(command.split()[0] for command in commands)})
+    for command in commands:
+        assert f"examples:\n  archie {command}" in shop.say(*command.split(), "--help")
+
+
+@each("example", [each for each in archie.EXAMPLES if each.split()[0] not in ("console", "demo")])
+def test_an_example_runs(modelled, script, example):
+    """`console` and `demo` have tests of their own, and `install` finds stand-ins."""
+    agent = modelled.agent(id="a11ce000")
+    for number in range(3):
+        agent.write("src/billing.py", f"TOTAL = {number}\n")
+        prompt(agent)
+    modelled.outside("echo mine > notes.md; git clone -q --bare . ../origin")
+    agent.stop()
+    scripted(agent, "rm notes.md")
+    modelled.shell("git remote add origin ../origin; git fetch -q; touch memory.jsonl")
+    modelled.remember("Partner calls are throttled", "100 a minute.")
+    ids = {"l-3f2a": modelled.ask("status")["lost"][0]}
+    ids["c-1a2b"] = request_change(modelled)["change_request"]
+    modelled.lease("--path", "docs")
+    modelled.save({"payload.json": PING, "../bin/claude": "#!/bin/sh\n"})
+    if example == "sync":
+        modelled.run("sync", "--enable")
+    line = re.sub("|".join(ids), lambda found: ids[found[0]], example)
+    start = f"chmod +x ../bin/*; PATH=$PWD/../bin:/bin:$(dirname $(which git)) {sys.executable}"
+    code = modelled.shell(f"exec </dev/null; {start} {script} {line} >&2; echo $?")
+    is_refused = example in ("doctor", 'commit --last -m "Round the totals"')  # unwired; built on
+    assert int(code) == is_refused
+
+
+def test_the_bare_command_says_where_things_stand(shop):
+    assert "Run `archie install`" in shop.say()
+    agent = shop.agent()
+    agent.edit("src/b.py", "1", "2")
+    assert re.search("working.*Uncommitted work.*src/b.py.*undo --last", shop.say(), re.S)
 
 
 def test_a_deleted_current_folder_is_named(shop, monkeypatch):

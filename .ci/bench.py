@@ -793,10 +793,12 @@ def bench_edits() -> None:
 @contextlib.contextmanager
 def long_session(prompts: int) -> Iterator[World]:
     """Each prompt has added a line to one of ten files, and none is committed."""
-    with World(ARCHIE, server=False, guard=True, files=large_checkout()) as world:
+    files = large_checkout()
+    names = list(files)[:10]
+    with World(ARCHIE, server=False, guard=True, files=files) as world:
         for number in range(prompts):
             record(world, "a", "UserPromptSubmit", prompt=f"Task {number}")
-            name = f"p0/c0/f{number % 10}.py"
+            name = names[number % 10]
             world.tick()
             world.save({name: f"{(world.repo / name).read_text()}x{number} = 1\n"})
             record(world, "a", "PostToolUse", **tool_call("Edit", {"file_path": name}))
@@ -828,6 +830,20 @@ def bench_turns() -> None:
         for name, job in jobs.items():
             compare(f"{name}, 30,000 files, with the server", job, 1.5, rounds=300)
         assert_no_errors(many)
+
+
+def bench_launcher() -> None:
+    with World(ARCHIE, server=False) as world:
+        world.agent().edit("src/b.py", "1", "2")
+        world.save({"../bin/codex": "#!/bin/sh\n"})
+        world.shell(
+            f"chmod +x ../bin/codex; PATH=$PWD/../bin:$PATH {PYTHON} {ARCHIE} install codex"
+        )
+        status = ratio_of(functools.partial(world.shell, "git status"), baseline, rounds=20)
+        for line, target in (("status", 8), ("--help", 6), ("diff --stat", 8 + 1.5 * status)):
+            argv = [str(world.home / ".local/bin/archie"), *line.split()]
+            job = functools.partial(subprocess.check_output, argv, cwd=world.repo, env=world.env)
+            compare(f"archie {line}, through the launcher", job, round(target, 1), rounds=30)
 
 
 def spool_day(world: World, commands: int) -> None:
@@ -1083,6 +1099,7 @@ GROUPS = {
     "lines": bench_lines,
     "edits": bench_edits,
     "turns": bench_turns,
+    "launcher": bench_launcher,
     "team": bench_team,
     "console": bench_console,
     "rival": bench_rival,
