@@ -26170,6 +26170,161 @@ serve --stop
 scan --prune 30
 mcp
 """.strip().split("\n")
+# What a command's own help says beyond its summary. Each part starts with the command's name.
+REFERENCE = """
+# undo
+--last, --turn and --from put back what stood before those prompts, even if that was uncommitted
+itself. What a prompt did with git's own commands (checkout, reset, stash, commit) stays, and so
+does the index. Where a later change has built on the selected ones, undo that first. All files
+change or none; each keeps its mode, owner and hard links, and none is written through a link.
+# restore
+It merges, so later edits stay, and says if it takes out lines that the loss had brought. A file
+that conflicts is left alone, with exit 1. It keeps what it replaces.
+# lost
+A loss is one call, or one outside change, after which uncommitted lines are in no file, commit or
+stash. One that was asked for (an undo, an approved call, one's own work) raises no alarm. Any
+other stays in `status` until it is restored or dismissed. Work that was committed and then reset
+away is git's to give back: see `git reflog`.
+# diff
+The patch applies to HEAD; a file over 8 MB is only named. If the work is in another worktree or a
+submodule, it says where and exits 1. Lines whose author is not sure are left out, and their files
+named. Lines keep their authors through formatters, renames, stashes, resets, rebases and merges
+from other worktrees. What git wrote, such as conflict markers, is nobody's. Moving a line within
+its file counts as changing it; one that is retyped in another file is the typist's.
+# commit
+An ordinary commit: hooks, signing and filters apply. No file changes, and what others have staged
+stays staged. If a hook fails, or stages lines that were not selected, there is no commit; what a
+hook stashes and does not bring back is put back. Exit 0 means that the commit was made. Where one
+session changed another's uncommitted line, commit the earlier first.
+# versions
+A copy is kept after each edit, before a discard, and in the background at each prompt, each answer,
+each command that may write, and any other call five seconds after the last look. When the room
+runs out, superseded copies go first, then those of files still on the disk, and lost work last.
+Files marked --assume-unchanged, and work that is only in git's index, are not kept.
+# blame
+`?` marks a guess. Lines that Archie saw nobody write are left out.
+# drift
+Each row says how it is known:
+  edit     that session's edit call left these bytes
+  command  it ran a command known to write that path: a redirect, sed -i, rm, a git pathspec
+  timing   just then it ran a formatter on that path, or a command that may write anywhere
+  none     no agent is known to have written it: `outside`
+With several suspects, or one that is in the background or unfinished, the answer is `ambiguous`.
+Known test runners, linters, builders and dev servers are suspects only for untracked files,
+lockfiles and snapshots. A rewrite within three seconds of an edit is taken for that session's
+formatter. A deletion is dated by its folder's last change. In JSON, `exafference` is what else
+changed between the session's last two answers; it is left out above 5,000 dirty files.
+# conflicts
+It runs no custom merge driver, and takes one merge base where there are several.
+# console
+The page is read-only, listens on 127.0.0.1, and keeps its address across restarts.
+# install
+It writes a copy of archie.py and a plugin for each harness (hooks, MCP tools and a skill) into
+~/.agentworth/plugin, runs the harness's own plugin command, and writes ~/.local/bin/archie unless
+something else has that name. Run it again from a newer file to upgrade.
+# init
+It writes .archie.json, .mcp.json, and a block in each harness's instruction file. --from reads a
+Structurizr workspace.
+# lease
+Targets are given, or named in the task, or else guessed: the few files whose paths, definitions,
+text and past commit subjects match it best (of 1,000 commits and 50 MB of source). A guess grows by
+the files that the agent edits, and never denies or is exclusive. Leases are advisory, and shared by
+a project's worktrees and clones. One lapses 30 minutes after its last heartbeat, or when its agent
+exits; edits inside it and running commands count as heartbeats. An agent that was denied is told
+when the target is free, and an exclusive holder when someone else writes there.
+# gate
+  allow  nothing below applies
+  warn   a critical or high rule, another's lease, or another's undeclared edit of the last 30
+         minutes touches a target
+  deny   --exclusive was asked for, and another holds a conflicting lease that is no guess
+# memory
+[[Name]] links to another memory, an element or a decision record. Briefings carry the memories that
+are pinned to their targets. A pitfall also comes unasked, once: at an edit there, or a prompt that
+is plainly about it. Restating a fact confirms it; a changed number or a "not" makes a new one, and
+--supersedes retires the old until the new is forgotten. Rank halves every 45 days without a
+confirmation, favours pitfalls, and sinks what is often served and never used. Recall uses stems and
+an English thesaurus of software terms, so it misses paraphrases in your domain's own words. A
+memory holds 8,000 characters, and an import 64 MB.
+# sync
+Whoever can read the repository can read refs/archie/team. It holds work sessions (agent name, git
+user name, host name, task, targets, gate, state, heartbeat, summary) and the project's memories,
+with what looks like a credential masked. It never holds events, prompts, paths read, anchors, file
+contents or change requests. A forgotten memory stays in its history for up to 50 pushes.
+
+`gate` fetches, and `lease start`, `finish` and `cancel` also push; of machines that ask for one
+exclusive lease at once, one wins. The server exchanges every minute while an agent is live, with
+your git credentials and no prompt. If the remote fails, the local answer stands, with a warning,
+within five seconds; until the next exchange two machines can both hold an exclusive lease. A
+teammate's lease may last five minutes longer, to allow for clocks. A deleted ref is filled again.
+All machines take turns at one ref, which suits up to about 20 busy ones.
+# model
+Without .archie.json, elements are derived from packages, folders, modules and imports. CODEOWNERS
+and decision records (as in docs/adr) are read too. An element has a name, and perhaps a kind,
+parent, description, technology, paths, uses, owners and tags. The kinds are C4's: a person uses a
+system, made of containers (an app, a database), made of components. In paths, * stays inside a
+folder, ** crosses folders, and a folder covers what is in it. A model may have 4 MB, 5,000 elements
+and 20 levels. Outside git, each folder is a project, unless a .archie.json above marks the root.
+
+A rule has a title, a severity (critical, high, medium, low), perhaps `in` and `except` (elements or
+paths), a suggestion and a description, and one of:
+  forbid_import      modules and their submodules: Python, JavaScript, TypeScript, Go, Rust, Java
+  forbid_dependency  elements that imports may not lead to
+  forbid_pattern     regular expressions that a file's text may not match
+  require_pattern    or must match
+  file_name          regular expressions, one of which a file's name must match
+  protected          true: no agent edits these files
+# check
+What the Guard would stop fails the check. --since follows renames, so old violations do not fail a
+pull request; in CI, fetch the whole history. A protected file counts if it differs from that base,
+or else from HEAD. The rules on the disk are used, so have changes to .archie.json reviewed. In
+.pre-commit-config.yaml, as a hook of `repo: local`:
+  {id: archie, name: archie, entry: python3 archie.py check --staged --since HEAD,
+   language: system, pass_filenames: false, always_run: true, verbose: true}
+# changes
+A request holds the edits to the model that one agent's finished work implies. Only a person merges
+it, into the checkout where it was opened, and only if the elements that it touches are unchanged.
+# hook
+A hook never fails a call. It hands its event to the server, or else to a spool of files that the
+next command reads. A payload may have 32 MB; beyond 8 MB of files, an event goes by size and ctime;
+20,000 dirty files are watched. Having both a plugin and pasted settings is harmless.
+
+A container on a Linux host, with Python and git, can join that machine. Give it settings from
+`hook print --portable --no-server`, the checkout at its own path, and your state:
+  docker run --user "$(id -u)" -v "$PWD:$PWD" -w "$PWD" -v ~/.agentworth:/archie \\
+    -e ARCHIE_HOME=/archie IMAGE
+Do not share the state with a virtual machine, such as Docker Desktop's: SQLite needs one kernel.
+# guard
+A call discards a file if it reverts, deletes or replaces it: git, rm, find -delete, truncate,
+rsync --delete, >, cp, mv, tee, or a tool that writes whole files. Writing over what the agent has
+read is an edit; grep, head and tail do not count as reading. Subagents are others to each other
+until they finish. A call that would
+  discard only the agent's own work, or ignored files                         is let be
+  discard only what sessions left that ended here before this one began       is shown to you
+  discard one absent author's work, in a file that it names                   high
+  discard what the agent or someone else may have written                     high
+  discard any other work of others, or any that cannot be kept                critical
+  stash a live agent's work, drop its stash, or pop another worktree's        critical
+  take a live agent's commit off its branch                                   critical
+  commit a live agent's lines, or remove its worktree                         critical; high if idle
+  commit on a branch that someone else switched to                            is stopped once
+  edit a busy agent's uncommitted line, stage its work or switch its branch   high
+  edit .archie.json                                                           high
+  add a violation of a rule                                                   that rule's severity
+ARCHIE_GUARD_BLOCK (or ARCHYL_GUARD_BLOCK) sets what is stopped: critical, high or off. On an error,
+or after a second, a call goes ahead, and you and the agent are told that it was not checked.
+# serve
+The hooks start it, and it leaves after an idle hour. Copies of different versions can share the
+state: an older one keeps spooling, and a newer one takes over the server.
+# scan
+--prune gives the space back. Leases and memories stay.
+# mcp
+Protocol revisions 2024-11-05 to 2026-07-28; a message may have 4 MB. The tools:
+  what happened    agent_status, session_drift, session_anchors
+  own work         my_changes, restore_work
+  the project      get_architecture, plan_work, impact_of, check_conformance
+  declared work    start_, heartbeat_ and finish_work_session, list_work_sessions
+  lessons          remember, recall, confirm_memory
+"""
 GUARD_SUMMARY = "decide on one pending call from stdin (`guard [HARNESS]`); harnesses run this"
 
 
@@ -26189,6 +26344,10 @@ def format_help() -> str:
     ]
     ending = "`archie COMMAND --help` has the flags and examples. Every report takes --json."
     return paragraphs("usage: archie [--version] COMMAND ...", DESCRIPTION, *groups, ending)
+
+
+def reference_for(command: str) -> str:
+    return REFERENCE.partition(f"\n# {command}\n")[2].partition("\n# ")[0].strip("\n")
 
 
 def format_examples(command: str) -> str:
@@ -26280,9 +26439,9 @@ def build_parser(first: str) -> ArgumentParser:
     def about(command: str, summary: str) -> Json:
         return {
             "prog": f"archie {command}",
-            "description": f"{capitalised(summary)}.",
+            "description": paragraphs(f"{capitalised(summary)}.", reference_for(command)),
             "epilog": format_examples(command),
-            "formatter_class": functools.partial(argparse.RawDescriptionHelpFormatter, width=80),
+            "formatter_class": functools.partial(argparse.RawDescriptionHelpFormatter, width=100),
         }
 
     top = Parser(**about(first, summaries()[first]))

@@ -8148,6 +8148,11 @@ def test_an_example_runs(modelled, script, example):
     assert int(code) == is_refused
 
 
+def test_each_part_of_the_reference_is_in_its_commands_help(shop):
+    for command, line in re.findall(r"(?m)^# (.+)\n(.+)", archie.REFERENCE):
+        assert line in shop.say(command, "--help")
+
+
 def test_the_bare_command_says_where_things_stand(shop):
     assert "Run `archie install`" in shop.say()
     agent = shop.agent()

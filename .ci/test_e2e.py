@@ -311,6 +311,26 @@ def test_the_person_is_shown_a_loss_once_with_a_command_that_works(world):
     assert (world.repo / "notes.md").read_text() == "mine\n"
 
 
+def test_a_newcomer_gets_by_with_the_readmes_commands(world):
+    readme = (ARCHIE.parent / "README.md").read_text()
+
+    def run(command):
+        assert f"\n{command} " in readme
+        return world.shell(f'PATH="$HOME/.local/bin:$PATH"; {command}')
+
+    shutil.copy(ARCHIE, world.repo)
+    run("python3 archie.py install")
+    run("archie doctor")
+    for name in ("one.py", "two.py"):
+        play(world, "claude", shell("claude", f"echo N = 1 > {name}"), pasted=False)
+    assert "+++ b/two.py" in run("archie diff --last")
+    run("archie undo --last")
+    assert world.shell("ls one.py t*.py || true") == "one.py\n"
+    run("archie restore")
+    assert world.shell("cat two.py") == "N = 1\n"
+    assert "undo --last" in run("archie")
+
+
 def last_match(pattern, request):
     return re.findall(pattern, json.dumps(request))[-1]
 
