@@ -16875,7 +16875,15 @@ class Proposal(Record):
     root: str = ""  # of the checkout that it was opened in
 
     def checkout(self, otherwise: Checkout) -> Checkout:
-        return Checkout(root=self.root) if self.root else otherwise
+        """Where it was opened. If that has gone, another that its code has been merged into."""
+        if not self.root:
+            return otherwise
+        added = [new for old, new in self.edits().values() if new and not old]
+        paths = flatten(entry.get("paths", ()) for entry in added)
+        has_its_code = paths and all(os.path.exists(otherwise.path(path)) for path in paths)
+        return (
+            otherwise if has_its_code and not os.path.isdir(self.root) else Checkout(root=self.root)
+        )
 
     def edits(self) -> dict[str, tuple[Json | None, Json | None]]:
         """Each element that it touches, as it was and as it is to be."""
@@ -18697,12 +18705,16 @@ def format_prospects(proposal: ProposalRow) -> str:
 def format_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
-    if proposal["state"] == "merged" and "checkout" in proposal:
+    is_just_merged = (
+        proposal["state"] == "merged" and "checkout" in proposal and "diff" not in proposal
+    )
+    if is_just_merged:
         state = state.replace(",", f" into {tilde(proposal['checkout'])},", 1)
     return paragraphs(
         f"{state}, by {authors}: {quote(proposal['summary'])}",
         coloured(proposal.get("diff", "")),
         format_prospects(proposal) if proposal["state"] == "open" and "diff" in proposal else "",
+        f"Commit {MODEL_FILE} there." if is_just_merged else "",
     )
 
 
@@ -22477,7 +22489,11 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
         remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
         yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
         return
-    if not wiring and shutil.which(harness.name):
+    if has_files and not harness.has_plugin() and not folders_using(harness):
+        found = f"{harness.title}'s plugin is written, but {tilde(harness.user_folder())} lacks it"
+        remedy = f"enable it there, or paste what `archie hook print {harness.name}` prints"
+        yield "note", found, remedy
+    elif not wiring and shutil.which(harness.name):
         yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
     for path, commands in wiring.items():
         is_plugin = within(path, home("plugin"))
@@ -23279,10 +23295,11 @@ function workDetails(work) {
   };
   return [
     head,
+    review.note && node("p", {class: "warn"}, review.note),
     topic("To commit it all", [command(review.commit)]),
     topic("To undo it all", [command(review.undo)]),
     shortTopic("By turn", "turns", review.turns.map(turnWithCommands)),
-    topic("Changes", [[review.patch && patch(review.patch), review.note && note(review.note)]]),
+    topic("Changes", present([review.patch && patch(review.patch)])),
   ];
 }
 
@@ -24383,6 +24400,10 @@ def work_list(db: Store, checkout: Checkout) -> WorkList:
     return {"work": cards, "unsure": report["unsure"]}
 
 
+def has_work_in(loss: Loss, owner: str) -> bool:
+    return owner in sessions_behind(flatten(file.writers() for file in loss.standing()))
+
+
 def review_of(db: Store, card: WorkCard) -> Review:
     checkout = checkout_of(card["checkout"])
     session = session_by_id(db, card["session"])
@@ -24402,6 +24423,13 @@ def review_of(db: Store, card: WorkCard) -> Review:
     ]
     changes = diff(SessionChanges(db, checkout, card["session"]), is_for_reading=True)
     patch, note = shown_patch(changes)
+    losses = [
+        loss.id for loss in standing_losses(db, checkout) if has_work_in(loss, card["session"])
+    ]
+    if losses:
+        note = joined(
+            " ", note, f"More of its work has been lost, and is not here: {some(losses)}."
+        )
     whole = commands(session.prompt if session else "")
     return {"id": card["id"], "turns": turns, "patch": patch, "note": note, **whole}
 
@@ -26371,9 +26399,11 @@ def overview(caller: Caller) -> str:
         )
     else:
         step = "`archie log` shows what has happened."
+    requests = [each.id for each in caller.desk.proposals.starting() if each.state == "open"]
     return paragraphs(
         format_status(report) if report["sessions"] or report["lost"] else "No agent is running.",
         f"Uncommitted work:\n{format_owners(owners)}" if owners and owners["owners"] else "",
+        f"Waiting for you, in `archie changes show`: {some(requests)}." if requests else "",
         f"{step}\n{ending}",
     )
 
@@ -26463,8 +26493,10 @@ def build_parser(first: str) -> ArgumentParser:
 def check_command(argv: Sequence[str]) -> None:
     """A misspelt command is answered with the nearest."""
     known = [name for name in summaries() if name]
-    if argv[0] in GROUPS and argv[1:] and not argv[1].startswith("-"):
+    if argv[0] in GROUPS and not "".join(argv[1:2]).startswith("-"):
         known = [each.command for each in OPERATIONS if each.command.startswith(f"{argv[0]} ")]
+        if not argv[1:]:
+            raise ArchieError(f"{argv[0]} needs another word; use one of {', '.join(known)}")
         argv = [" ".join(argv[:2])]
     if argv[0] not in known:
         close = nearest(argv[0], known)
@@ -26478,7 +26510,7 @@ def plain_answer(argv: Sequence[str]) -> str:
         return overview(Caller())
     if argv[0] == "--version":
         return f"archie {VERSION}"
-    return format_help() if argv[0] in ("-h", "--help", "help") else ""
+    return format_help() if argv[0] in ("-h", "--help") else ""
 
 
 def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_json: bool) -> None:
@@ -26495,6 +26527,8 @@ def run_command(argv: list[str]) -> int:
         return 0
     if argv[:2] in LONG_SPELLINGS:
         argv = argv[1:]
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:], "--help"]
     answer = plain_answer(argv)
     if answer:
         print(answer, flush=True)

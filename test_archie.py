@@ -5488,6 +5488,22 @@ def test_a_request_is_merged_where_it_was_opened(modelled, run_as, monkeypatch):
     assert "tides" not in uses_in(modelled)
 
 
+def test_a_request_follows_its_code_once_its_worktree_has_gone(modelled, run_as, monkeypatch):
+    modelled.shell("git worktree add -q ../tree")
+    monkeypatch.chdir(modelled.root / "tree")
+    request = request_for_folder(
+        modelled, modelled.agent(modelled.root / "tree"), run_as, "tides"
+    )()
+    monkeypatch.delenv("CLAUDE_CODE_SESSION_ID")
+    monkeypatch.chdir(modelled.repo)
+    modelled.shell("cd ../tree; git add -A; git commit -qm tides; git worktree remove .")
+    assert "has gone" in modelled.refusal("changes", "merge", request, code=1)
+    assert request in modelled.say()
+    modelled.shell("git merge -q tree")
+    assert modelled.exit_code("changes", "merge", request) == 0
+    assert "tides" in uses_in(modelled)
+
+
 def test_a_rejected_request_changes_nothing(modelled):
     request = request_change(modelled)["change_request"]
     assert modelled.ask("changes", "reject", request)["state"] == "rejected"
