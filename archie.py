@@ -10294,6 +10294,7 @@ def store_histories(db: Store) -> None:
 
 # The owner of `loss_marks`. A loss stands until it is restored or dismissed, unless it was meant.
 
+REMINDER_AGE = (KEEP_DAYS - 2) * 86400  # of lost work, when the person hears that its copy will go
 NEWS_ROWS = 5000  # of the latest sightings, in which one call looks for losses and conflicts
 
 if TYPE_CHECKING:
@@ -10303,6 +10304,7 @@ if TYPE_CHECKING:
         "dismissed",  # a file's loss, like the next two
         "shown",  # to the person
         "expiring",  # and also that its copy will soon go
+        "heard",  # a path: the person knows of its losses until then
         "standing",  # a path, and since when it has had a standing loss
         "examined",  # the row of the sightings up to which those are known
     ]
@@ -10351,6 +10353,11 @@ class LossMarks:
             loss.since - SAME_MOMENT <= self.get(kind, each) <= loss.revision.sighted
             for each in subjects
         )
+
+    def is_heard(self, path: str, lost_at: float) -> bool:
+        """Whether the person has been told all that is due of a file's loss."""
+        due = lost_at + REMINDER_AGE if time.time() > lost_at + REMINDER_AGE else lost_at
+        return self.get("heard", path) > due
 
     def is_deliberate(self, loss: Loss) -> bool:
         files = loss.outstanding()
@@ -10407,13 +10414,20 @@ def may_be_lost(replaced: Sighting) -> bool:
 
 def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
     """The files that were dirty at the last snapshot, and have changed since any sighting."""
-    touched = [seen for seen in last_snapshot(checkout.root).sightings if not untouched(seen)]
+
+    def is_outdated(seen: Sighting) -> bool:
+        return not seen.gone and ctime_of(seen.path) != seen.ctime
+
+    touched = filter(is_outdated, last_snapshot(checkout.root).sightings)
     latest = flatten(latest_sightings(db, seen.path, 1) for seen in touched)
-    return [seen for seen in latest if not seen.gone and not untouched(seen)]
+    return list(filter(is_outdated, latest))
 
 
 def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> list[Loss]:
-    """Only the files are replayed that had one, or that have been replaced since the last look."""
+    """Only the files are replayed that had one, or that have been replaced since the last look.
+
+    In a hurry, none is found unless there may be news for the person.
+    """
     marks = LossMarks(db, checkout)
     latest = last_sighting_row(db)
     row = int(marks.get("examined", ""))
@@ -10424,7 +10438,8 @@ def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> 
     known = marks.all("standing")
     replaced = replaced_after(db, row) + changed_unseen(db, checkout)
     news = unique(seen.path for seen in replaced if may_be_lost(seen))
-    if not news and not known and latest < row + NEWS_ROWS / 20:
+    has_nothing_due = not known or (is_hurried and all(map(marks.is_heard, known, known.values())))
+    if not news and has_nothing_due and latest < row + NEWS_ROWS / 20:
         return []
     if is_hurried and len(news) > NEWS_ROWS / 20:  # the rest is left to a command
         news = news[: NEWS_ROWS // 20]
@@ -20405,8 +20420,6 @@ def anothers_failure(context: GuardContext) -> Iterator[Finding]:
 
 # Agents do not pass news on. Each of these lines is shown once, in the harness's own window.
 
-LAST_DAYS = 2  # before the copy of lost work goes, the person is reminded
-
 
 def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str:
     who = loss.revision.who
@@ -20431,7 +20444,7 @@ def losses_for_person(context: GuardContext) -> Iterator[Finding]:
     roots = functools.cache(lambda: list(filter(is_there, watched_checkouts(marks.project))))
     for loss in standing_losses(context.db, checkout, is_hurried=True):
         files = loss.outstanding()
-        is_expiring = loss.revision.at < time.time() - (KEEP_DAYS - LAST_DAYS) * 86400
+        is_expiring = loss.revision.at < time.time() - REMINDER_AGE
         kind: MarkKind = "expiring" if is_expiring and loss.standing() else "shown"
         unheard = [file for file in files if marks.get(kind, file.id) < file.revision.at]
         news = [file for file in unheard if is_expiring or not marks.covers("announced", file)]
@@ -20440,6 +20453,8 @@ def losses_for_person(context: GuardContext) -> Iterator[Finding]:
         if is_here and not is_under_way:
             mark = LossMark(checkout=checkout, kind=kind, subjects=[file.id for file in files])
             yield Finding(for_person=loss_for_person(context, loss, is_expiring), loss_marks=[mark])
+        elif not news:
+            marks.note("heard", (file.path for file in loss.files))
 
 
 # ---- Commits and branches ------------------------------------------------------------------------
