@@ -22907,6 +22907,7 @@ const span = (style, ...children) => node("span", {class: style}, children);
 const div = (style, ...children) => node("div", {class: style}, children);
 const note = (...children) => node("p", {class: "faint"}, children);
 const bold = text => node("b", {}, text);
+const ageOf = answer => answer.age > 5 && note(`As it was ${answer.age}s ago.`);
 const promptOf = asked => asked.prompt && asked.prompt + (asked.goes_on ? " […]" : "");
 const sizesOf = file => [span("added", ` +${file.added}`), span("removed", ` -${file.removed}`)];
 
@@ -23092,6 +23093,7 @@ function troublePart() {
     shortList("merge conflicts", trouble.merges.map(mergeCard)),
     shortList("lease conflicts", fleet.clashes.map(clashCard)),
     shortTopic("Discarded on purpose", "discards", deliberate.map(lossCard)),
+    ageOf(trouble),
   ];
 }
 
@@ -23255,6 +23257,7 @@ function storyDetails() {
     story.unsure.length > 0 && note(unsure),
   ];
   return [
+    ageOf(story),
     shortTopic("Moved under it", "files", story.moved.map(movedItem), note("Nothing.")),
     shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), note("None.")),
     topic("Its uncommitted changes", [changes]),
@@ -23287,6 +23290,7 @@ function workPart() {
   return [
     cards.length ? shortList("authors", cards) : !unsure && note("There is none."),
     unsure && note(`It is not known who made some of the changes in ${unsure}.`),
+    ageOf(uncommitted),
   ];
 }
 
@@ -23772,8 +23776,9 @@ PAGE = """<!doctype html>
 REST = 160  # times its own cost, for which an answer is reused: under 1% of a core for each
 BURST = 2  # rests that may be taken later, to show news at once
 CHEAP = 0.004  # seconds; an answer that costs less is always fresh
-STALE = 3.0  # seconds after which an answer gives way to news, whatever it costs
-UNCHANGED = 60.0  # seconds for which one stands while there is no news
+STALE = 3.0  # seconds after which an answer gives way to news, even without a rest
+HURRIED = 100  # or so many times its cost, if that is longer
+UNCHANGED = 300.0  # seconds for which one stands while there is no news
 SHOWN_PATCH = 200_000  # characters
 
 
@@ -23798,7 +23803,9 @@ class Answer(Record):
 
     def stands(self, now: float, news: object) -> bool:
         if news != self.news:
-            return now < min(self.rested - BURST * REST * self.cost, self.at + STALE)
+            return now < min(
+                self.rested - BURST * REST * self.cost, self.at + max(STALE, HURRIED * self.cost)
+            )
         if isinstance(news, Stamp):
             return now < self.at + UNCHANGED
         return self.cost > CHEAP and now < self.rested
@@ -23810,8 +23817,10 @@ class Answers:
     def __init__(self) -> None:
         self.known: dict[str, Answer] = {}
 
-    def age(self, question: str) -> int:
-        return int(time.monotonic() - self.known[question].at)
+    def age(self, question: str, stamp: Stamp | None = None) -> int:
+        """For how many seconds an answer may have been out of date."""
+        answer = self.known[question]
+        return 0 if stamp and stamp == answer.news else int(time.monotonic() - answer.at)
 
     def get(self, question: str, work_out: Callable[[], T], news: object = None) -> T:
         """`news` is anything that differs when the answer may."""
@@ -23821,10 +23830,12 @@ class Answers:
             before = cpu_time()
             value = work_out()
             cost = cpu_time() - before
-            owed = min(old.rested - now, UNCHANGED) if old else 0
+            owed = min(old.rested - now, 60) if old else 0
             rested = now + max(owed, 0) + (REST * cost if cost > CHEAP else 0)
             answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
-            recent = {key: each for key, each in self.known.items() if each.rested > now - 60}
+            recent = {
+                key: each for key, each in self.known.items() if each.rested > now - UNCHANGED
+            }
             self.known = {**recent, question: answer}
         result: T = self.known[question].value
         return result
@@ -24121,7 +24132,8 @@ class FleetView:
     def __init__(self, db: Store, own: Checkout, root: str, answers: Answers) -> None:
         self.answers = answers
         self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
-        projects = Projects(db, own, self.sessions)
+        stamp = Stamp([time.monotonic() // 10, root, *(each.root for each in self.sessions)])
+        projects = answers.get("projects", lambda: Projects(db, own, self.sessions), stamp)
         self.desk = Desk(db, projects.checkout_for(root))
         self.project_at = projects.at
         self.checkouts = projects.checkouts
@@ -24129,9 +24141,7 @@ class FleetView:
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
         db = self.desk.db
         files = self.answers.get(
-            "drift",
-            lambda: {each.id: files_around(db, each) for each in self.sessions},
-            last_sighting_row(db),
+            "drift", lambda: {each.id: files_around(db, each) for each in self.sessions}
         )
         unknown = SessionFiles(drift=[], moved=[], written=[])
         cards: list[SessionCard] = [
@@ -24169,9 +24179,16 @@ class FleetView:
 
     def changes(self) -> list[ChangeCard]:
         desk = self.desk
+
+        def in_full(proposal: Proposal) -> ProposalRow:
+            places = [desk.checkout.root, proposal.root]
+            stamp = Stamp([ctime_of(os.path.join(root, MODEL_FILE)) for root in places])
+            work_out = functools.partial(proposal_in_full, desk.checkout, proposal)
+            return self.answers.get(proposal.id, work_out, stamp)
+
         return [
             {
-                **proposal_in_full(desk.checkout, each),
+                **in_full(each),
                 "merge": command_at(desk.checkout, "changes", "merge", each.id),
                 "reject": command_at(desk.checkout, "changes", "reject", each.id),
             }
@@ -24368,6 +24385,7 @@ class WorkCard(OwnerRow):
 class WorkList(TypedDict):
     work: list[WorkCard]
     unsure: list[str]
+    age: int  # seconds
 
 
 class Commands(TypedDict):
@@ -24399,7 +24417,7 @@ def files_stamp(checkout: Checkout) -> str:
 
 def work_list(db: Store, checkout: Checkout) -> WorkList:
     if not checkout.git_dir:
-        return {"work": [], "unsure": []}
+        return {"work": [], "unsure": [], "age": 0}
     report = everyones_changes(db, checkout)
     live = {session.id for session in live_sessions(db)}
     cards: list[WorkCard] = [
@@ -24412,7 +24430,7 @@ def work_list(db: Store, checkout: Checkout) -> WorkList:
         }
         for row in report["owners"]
     ]
-    return {"work": cards, "unsure": report["unsure"]}
+    return {"work": cards, "unsure": report["unsure"], "age": 0}
 
 
 def has_work_in(loss: Loss, owner: str) -> bool:
@@ -24500,26 +24518,37 @@ class Console:
         with self.slow_lane, contextlib.closing(connection):
             yield connection
 
+    def company(self, db: Store) -> tuple[list[Session], Projects]:
+        """The live sessions and the projects. The page's slow questions come together."""
+
+        def work_out() -> tuple[list[Session], Projects]:
+            live = live_sessions(db)
+            return live, Projects(db, self.checkout, live)
+
+        return self.slow_answers.get("company", work_out, Stamp(time.monotonic() // 2))
+
     def stamp(self, db: Store, checkout: Checkout) -> Stamp:
         """In a large checkout git is asked less often. What a call records shows at once."""
         row = last_sighting_row(db)
         work_out = functools.partial(files_stamp, checkout)
         files = self.slow_answers.get(f"files {checkout.root}", work_out, checkout.heads())
-        live = sorted(session.id for session in live_sessions(db))
+        live = sorted(session.id for session in self.company(db)[0])
         return Stamp(f"{row} {files} {live} {LossMarks(db, checkout).last_dismissal()}")
 
     def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
         with self.slowly() as db:
-            projects = Projects(db, self.checkout, live_sessions(db))
+            _, projects = self.company(db)
             checkout = projects.checkout_for(given["project"])
             work_out = functools.partial(problems_in, db, checkout)
-            trouble = self.slow_answers.get(checkout.root, work_out, self.stamp(db, checkout))
+            stamp = self.stamp(db, checkout)
+            trouble = self.slow_answers.get(checkout.root, work_out, stamp)
             for loss in trouble["losses"]:
                 loss["ago"] = ago(loss["at"])
             others = [each for each in projects.checkouts.values() if each.root != checkout.root]
             troubled = [each.root for each in others if self.has_losses(db, each)]
             troubled += [checkout.root] * any(not each["deliberate"] for each in trouble["losses"])
-            return {**trouble, "troubled": troubled, "age": self.slow_answers.age(checkout.root)}
+            age = self.slow_answers.age(checkout.root, stamp)
+            return {**trouble, "troubled": troubled, "age": age}
 
     def has_losses(self, db: Store, checkout: Checkout) -> bool:
         work_out = functools.partial(standing_losses, db, checkout)
@@ -24530,10 +24559,12 @@ class Console:
         return False
 
     def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
-        checkout = Projects(db, self.checkout, live_sessions(db)).checkout_for(root)
+        checkout = self.company(db)[1].checkout_for(root)
         stamp = self.stamp(db, checkout)
         work_out = functools.partial(work_list, db, checkout)
-        return self.slow_answers.get(f"work {checkout.root}", work_out, stamp), stamp
+        question = f"work {checkout.root}"
+        listed = self.slow_answers.get(question, work_out, stamp)
+        return {**listed, "age": self.slow_answers.age(question, stamp)}, stamp
 
     def work(self, given: Mapping[str, str]) -> WorkList:
         with self.slowly() as db:
@@ -24552,7 +24583,7 @@ class Console:
             session = find_session(db, self.checkout, given["session"])
             stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root))}")
             details = self.slow_answers.get(session.id, lambda: details_of(db, session), stamp)
-            return {**details, "age": self.slow_answers.age(session.id)}
+            return {**details, "age": self.slow_answers.age(session.id, stamp)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
         """A status, a content type and a body."""
