@@ -3379,6 +3379,28 @@ def test_a_file_that_is_as_planned_already_is_not_written(shop, a):
         assert not archie.changes_anything(write), name
 
 
+def test_only_a_removal_clears_the_way_and_nothing_stands_in_a_removals(shop):
+    def write(name, data):
+        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
+
+    obstacles = functools.partial(archie.obstacles_to, checkout=archie.checkout_of(str(shop.repo)))
+    inside = write("src/b.py/x", b"x")
+    assert obstacles([write("src/b.py", b"b"), inside]) == {inside.path: "src/b.py is a file now"}
+    assert obstacles([write("src/b.py", None), inside]) == {}
+    assert obstacles([write("src/b.py/x", None)]) == {}
+
+
+def test_a_read_only_file_is_writable_only_while_it_is_written(shop, monkeypatch):
+    """Root may write it anyway, so this looks at the mode."""
+    shop.shell("chmod 444 src/b.py")
+    modes = []
+    real_open = os.open
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", lambda *args: modes.append(os.stat(args[0])) or real_open(*args))
+        archie.overwrite("src/b.py", b"new", 0o444)
+    assert [each.st_mode & 0o777 for each in (*modes, os.stat("src/b.py"))] == [0o644, 0o444]
+
+
 def test_the_state_of_a_file_after_a_failure_is_named(shop):
     write = archie.FileWrite(was=archie.sight_entry(str(shop.repo / "src/b.py")), data=b"new\n")
     for text, state in ("B = 1\n", "as it was"), ("new\n", "as planned"), ("ne", "damaged"):
