@@ -19613,7 +19613,7 @@ class GuardContext:
     @property
     def moments(self) -> list[Moment | None]:
         """A call is also the moment to look for losses, if a snapshot has raised the alarm."""
-        is_call = self.moment in ("command", "edit")
+        is_call = self.moment in ("command", "edit", "result")
         return [self.moment, "alarm"] if is_call and self.was_alarmed else [self.moment]
 
     @functools.cached_property

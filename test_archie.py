@@ -6807,6 +6807,16 @@ def test_the_person_hears_of_a_call_that_was_not_checked(shop, a, b):
     assert shop.take_log()
 
 
+def test_gemini_hears_of_a_loss_that_comes_to_light_during_its_call(shop):
+    gemini = shop.agent(harness="gemini")
+    shop.agent().write("new.py", "N = 1\n")
+    call = tool_call("run_shell_command", {"command": "sh tidy.sh"})
+    gemini.fire("BeforeTool", **call)
+    shop.shell("rm new.py")
+    gemini.fire("AfterTool", **call)
+    assert "was destroyed" in shown_at(gemini, "AfterTool", **call)[1]
+
+
 def test_copilot_shows_the_line_as_progress():
     printed = archie.HARNESSES["copilot"].printed({"a": 1}, "Line").splitlines()
     assert list(map(json.loads, printed)) == [{"type": "progress", "message": "Line"}, {"a": 1}]
