@@ -8501,8 +8501,13 @@ SECTIONS = pieces("(?:====|----)")
 
 
 def defined_in(code):
+    """From Python 3.12 on, a comprehension's variables are among the symbols of its scope."""
     symbols = symtable.symtable(code, "archie.py", "exec").get_symbols()
-    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+    tree = ast.parse(code)
+    loops = [node for node in ast.walk(tree) if isinstance(node, ast.comprehension)]
+    variables = {getattr(node, "id", "") for loop in loops for node in ast.walk(loop.target)}
+    variables -= {getattr(node, "name", "") for node in tree.body}
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned()} - variables
 
 
 def used_in(code):
