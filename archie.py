@@ -9948,14 +9948,19 @@ class DirtyFile:
         opaque = [text for text in texts if text.startswith(OPAQUE)]
         if not opaque:
             return file_of(texts, self.disk or self.last_copy() or self.base or b"")
-        paths = [self.now.path, *(move.source for move in self.history.moves)]
-        for path in paths if len(set(texts) - {EXISTS}) == 1 else ():
-            data = read_copy(Sighting(path=path, digest=opaque[0][1:].decode()))
-            if data is not None:
-                return data
+        is_one_version = len(set(texts) - {EXISTS}) == 1
+        data = self.copy_of(opaque[0][1:].decode()) if is_one_version else None
+        if data is not None:
+            return data
         raise RefusalError(
             f"the changes in {one_line(self.name)} cannot be parted, as it is no text"
         )
+
+    def copy_of(self, version: str) -> bytes | None:
+        """A version's bytes, if they are kept under any of the file's names."""
+        paths = [self.now.path, *(move.source for move in self.history.moves)]
+        copies = (read_copy(Sighting(path=path, digest=version)) for path in paths)
+        return first_of(copy for copy in copies if copy is not None)
 
     def last_copy(self) -> bytes | None:
         versions = [each.version for each in self.history.revisions if each.version]
@@ -11491,12 +11496,8 @@ def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision
 
 
 def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
-    """The version that a revision left, if there is a copy of it under any of the file's names."""
-    if file.base is not None and revision.version == version_of(file.base):
-        return file.base
-    paths = [file.now.path, *(move.source for move in file.history.moves)]
-    copies = (read_copy(Sighting(path=path, digest=revision.version)) for path in paths)
-    return first_of(copy for copy in copies if copy is not None)
+    is_base = file.base is not None and revision.version == version_of(file.base)
+    return file.base if is_base else file.copy_of(revision.version)
 
 
 def rewound(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> DirtyFile:
