@@ -4773,7 +4773,11 @@ class SnapshotQueue:
                     return
                 time.sleep(min(took, 1.0))  # busy agents leave it half of one core at most
                 began = time.monotonic()
-                self.take(take_events(self.file("wanted")))
+                try:
+                    self.take(take_events(self.file("wanted")))
+                except ArchieError:
+                    if is_there(self.root):  # else it was removed while git looked
+                        raise
                 took = time.monotonic() - began
 
     def take(self, causes: Sequence[Event]) -> None:
@@ -4856,7 +4860,12 @@ def keep_sighted(event: Event) -> None:
             is_from_a_command = event.shell and event.kind == "close"
             SnapshotQueue(root).note([] if is_from_a_command else sightings)
             new = [seen for seen in sightings if keeper.can_keep(seen) and not is_kept(seen)]
-            for seen in uncommitted_among(checkout_of(root), new):
+            try:
+                new = uncommitted_among(checkout_of(root), new)
+            except ArchieError:
+                if is_there(root):  # a worktree that has been removed meanwhile is no fault
+                    raise
+            for seen in new:
                 keeper.keep(seen)
 
 

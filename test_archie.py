@@ -1487,6 +1487,17 @@ def test_each_edit_and_command_leaves_a_version_with_its_author(shop, a, b):
     assert exposed(shop.state) == []
 
 
+@each("moment", [(archie, "uncommitted_among"), (archie, "dirty_files")])
+def test_a_worktree_may_go_while_it_is_looked_at(shop, monkeypatch, moment):
+    shop.shell("git worktree add -q ../tree")
+    agent = shop.agent(shop.root / "tree")
+    before_calling(monkeypatch, *moment, lambda: shop.shell("rm -rf ../tree"))
+    agent.write("new.py", "one\n")
+    agent.stop()
+    assert not (shop.root / "tree").exists()
+    assert [path.parent.name for path in copies(shop)] == ["new.py"]
+
+
 def test_what_an_edit_started_from_is_kept(shop, a):
     shop.outside("echo 'MINE = 1' >> src/b.py")
     a.edit("src/b.py", "B", "C")
