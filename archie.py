@@ -22276,6 +22276,7 @@ class Server:
             os.unlink(self.path)
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.bind(self.path)
+        os.chmod(self.path, 0o600)  # the umask stays the user's: snapshots go by it
         self.socket.listen(128)
         self.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
         self.inode = os.stat(self.path).st_ino
@@ -22372,7 +22373,6 @@ def serve(announce: Callable[[], object]) -> bool:
         return False
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()} {VERSION}".encode())
-    os.umask(0o077)
     server = Server(lock)
     with server.socket:
         try:

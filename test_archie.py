@@ -7861,6 +7861,16 @@ def test_the_server_takes_its_settings_from_each_hook(world):
     assert exposed(world.state) == []
 
 
+def test_with_the_server_a_private_file_comes_back_private(world):
+    world.shell("chmod 600 src/b.py")
+    world.archie("serve", "--detach")
+    agent = world.agent()
+    agent.bash("rm -r src")
+    agent.stop()
+    assert world.archie("undo", agent.id).returncode == 0
+    assert world.shell("stat -c %a src/a.py src/b.py") == "644\n600\n"
+
+
 def test_a_long_home_still_spools(world):
     world.env["ARCHIE_HOME"] = str(world.home / ("x" * 120))
     assert "too long" in world.archie("serve", "--detach").stderr
