@@ -8566,12 +8566,19 @@ class LineHistory:
     def continue_from(self, source: LineHistory, move: Move) -> None:
         """The file has come from another path. The lines that it had here may yet come back."""
         own = self.lines
-        self.lines = source.lines + own[1:]
+        self.lines = source.lines + [line for line in own if line.text != EXISTS]
         self.texts = source.texts
-        if own and brings_back(move.revision.who):  # an earlier move is taken back, or made again
-            self.lines[0] = own[0].returned(EXISTS, move.revision)
-        else:
+        if not own or not brings_back(move.revision.who):
             self.moves = [*source.moves, move]
+            return
+        # An earlier move is taken back, or made again, and so is what was cut here.
+        if own[0].text == EXISTS:
+            self.lines[0] = own[0].returned(EXISTS, move.revision)
+        cuts = {line.text: line for line in own if line.fate != "shelved"}
+        for line in source.standing():
+            if line.text in cuts:
+                line.cut_by = cuts[line.text].removed
+                line.cut_fate = cuts[line.text].fate
 
 
 class Rewrite:
@@ -8764,7 +8771,9 @@ class Rewrite:
         return max(written, key=lambda each: (each[0], each[1].at))[1] if written else None
 
     def remove(self, line: Line, is_replaced: bool) -> None:
-        if self.is_return and line.cut_by and not self.is_revert:  # as when a stash is popped
+        # As when a stash is popped, or HEAD comes back to the commit that holds the cut
+        is_cut_again = self.is_return and (not self.is_revert or self.revision is BY_GIT)
+        if line.cut_by and is_cut_again:
             line.removed = line.cut_by
             line.fate = line.cut_fate
             return
@@ -8873,6 +8882,7 @@ class FileLoss(Record):
     base: str = ""  # see `merge_base_of`
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
+    is_back_by_undo: bool = False  # its lines have come back only through an undo
 
     @property
     def path(self) -> str:
@@ -8897,7 +8907,10 @@ class FileLoss(Record):
         self.discount(arrived)
         after = change.after[0]
         is_restored = change.is_restore and not after.whole and not self.lines
-        if after.same(self.copy) or is_restored or (had_lines and not self.lines):
+        has_come_back = had_lines and not self.lines
+        if has_come_back:
+            self.is_back_by_undo = change.is_restore and after.whole
+        if after.same(self.copy) or is_restored or has_come_back:
             self.is_undone = False
         if after.size:
             self.is_gone = False
@@ -8916,11 +8929,15 @@ def substance(lines: Iterable[bytes]) -> Counter[bytes]:
     return Counter(filter(None, map(substance_of, lines)))
 
 
-def distance(a: Iterable[bytes], b: Iterable[bytes]) -> int:
-    """The number of lines that only one of two texts has."""
+def distance(a: Sequence[bytes], b: Sequence[bytes]) -> tuple[int, int]:
+    """The number of lines that only one of two texts has: whatever their layout, and exactly."""
     difference = Counter(a)
     difference.subtract(b)
-    return sum(map(abs, difference.values()))
+    in_words: Counter[bytes] = Counter()
+    for line, surplus in difference.items():
+        if surplus:
+            in_words[substance_of(line)] += surplus
+    return sum(map(abs, in_words.values())), sum(map(abs, difference.values()))
 
 
 def doers_of(who: Attribution) -> list[object]:
@@ -9201,6 +9218,7 @@ class Replay:
         """With `until`, it stops before the deletion that was sighted about then."""
         self.loader = loader
         self.path = path
+        self.donors_for = functools.cache(loader.in_other_worktrees)
         self.stored = stored_history(path)
         self.trail = self.sightings_after_stored(until)
         latest = self.trail[-1] if self.trail else Sighting()
@@ -9323,10 +9341,13 @@ class Replay:
         history.last = as_last_seen(change.after, version)
         self.skipped = []
 
+    def paths(self) -> list[str]:
+        """Those that the file has had, the latest first."""
+        return unique([self.path, *(move.source for move in reversed(self.history.moves))])
+
     def head_hash(self, commit: str) -> str:
         """Of the file as a commit has it, under the latest of its names that is there."""
-        paths = [self.path, *(move.source for move in reversed(self.history.moves))]
-        blobs = (self.loader.blob(commit, path) for path in paths)
+        blobs = (self.loader.blob(commit, path) for path in self.paths())
         return self.loader.hash_of(first_of(blob for blob in blobs if blob is not None))
 
     def follow_head(
@@ -9346,13 +9367,10 @@ class Replay:
             Rewrite(self.history, BY_GIT, followed, committed).apply()
             self.borrow(BY_GIT, change.after[0].at)
 
-    @functools.cached_property
-    def donors(self) -> list[FileHistory]:
-        return self.loader.in_other_worktrees(self.path)
-
     def borrow(self, bringer: Revision, at: float) -> None:
-        for donor in self.donors:
-            borrow_authors(self.history, bringer, donor, at)
+        for path in self.paths():
+            for donor in self.donors_for(path):
+                borrow_authors(self.history, bringer, donor, at)
 
     def follow_move(
         self, change: Change, revision: Revision, texts: list[bytes], depth: int
@@ -9409,7 +9427,8 @@ class Replay:
     def reopen_loss(self, left: Sighting, taken: list[Line]) -> None:
         """An undo may have brought lost lines back. If it is restored, they are lost again."""
         for loss in reversed(self.history.losses if taken else ()):
-            if not loss.revision.who.is_restore and not loss.lines and loss.left.same(left):
+            was_mended = loss.is_back_by_undo and not loss.lines
+            if was_mended and not loss.revision.who.is_restore and loss.left.same(left):
                 loss.lines = taken
                 return
 

@@ -2892,6 +2892,68 @@ def test_a_move_is_undone_with_the_lines_that_others_have_in_the_file(shared, a,
     assert authors(shared, "src/a.py", a=a, b=b) == {**SHARED, 8: "b"}
 
 
+def commit_in_a_worktree(shop, line):
+    """The agent that adds a line to a.py, on the branch `side`."""
+    shop.shell("git worktree add -q -b side ../side")
+    agent = shop.agent(shop.root / "side")
+    agent.edit("src/a.py", "return 10\n", f"return 10\n{line}\n")
+    agent.bash("git commit -qam side")
+    return agent
+
+
+def test_a_line_from_a_worktree_keeps_its_author_in_a_file_renamed_here(shop, a):
+    side = commit_in_a_worktree(shop, "W = 1")
+    a.bash("git mv src/a.py src/c.py")
+    a.bash("git cherry-pick -n side")
+    assert authors(shop, "src/c.py", side=side) == {7: "side"}
+
+
+def test_a_merged_line_keeps_its_author_if_it_is_first_seen_formatted(shop, a):
+    a.edit("src/a.py", "return 1\n", "return 'one'\n")
+    a.bash("git commit -qam a")
+    side = commit_in_a_worktree(shop, "W = 'w'")
+    shop.outside("git merge -q --no-edit side")
+    formatter = shop.agent()
+    formatter.bash("""sed -i "s/'/\\"/g" s*/*.py""")
+    assert authors(shop, "src/a.py", a=a, side=side, formatter=formatter) == {2: "a", 7: "side"}
+
+
+def test_a_deletion_in_a_renamed_file_keeps_its_author_through_a_stash_and_a_pull(shop, a, b):
+    a.bash("git mv src/a.py src/c.py")
+    b.edit("src/c.py", "def b():\n", "")
+    a.bash("git stash -q")
+    shop.outside("sed -i '1i import os' src/a.py; git commit -qam pulled")
+    a.stop()
+    a.bash("git stash pop -q")
+    shop.run("undo", b.id)
+    assert text_in(shop, "src/c.py") == "import os\n" + FILES["src/a.py"]
+
+
+def test_a_committed_rename_keeps_all_its_authors_through_a_look_at_an_old_commit(shop, a, b):
+    a.bash("git mv src lib; git commit -qm moved")
+    b.edit("lib/a.py", "return 10\n", "return 10\nB = 1\n")
+    for _ in range(2):
+        for command in ("stash -q", "switch -q --detach HEAD~", "switch -q -", "stash pop -q"):
+            shop.outside(f"git {command}")
+            a.stop()
+    shop.outside("git reset -q --soft HEAD~")
+    assert authors(shop, "lib/a.py", b=b) == {7: "b"}
+    assert shop.ask("diff", "outside")["files"] == []
+
+
+def test_an_undo_and_its_restore_do_not_revive_a_loss_that_git_has_mended(shop, a, b):
+    b.write("new.py", "one = 1\n")
+    b.stop()
+    for command in ("git stash -uq", "git stash pop -q"):
+        shop.outside(command)
+        b.stop()
+    time.sleep(archie.ONE_CHANGE)
+    a.bash("mv new.py moved.py")
+    b.edit("moved.py", "1\n", "1\ntwo = 2\n")
+    assert (shop.exit_code("undo", a.id), shop.exit_code("restore")) == (0, 0)
+    assert shop.ask("lost")["lost"] == []
+
+
 def test_who_wrote_a_lost_line_never_changes(shared, a, b):
     shared.run("commit", b.id, "-m", "b")
     shared.run("commit", "outside", "-m", "p")

@@ -56,6 +56,24 @@ MOVES = {  # " | " parts one command from the next
     "squash": "git merge -q --squash side{number}",
     "cherry-pick": "git cherry-pick side{number}",
     "cherry-pick without a commit": "git cherry-pick -n side{number}",
+    "merge and tidy up": "git merge -q --no-edit side{number} | "
+    "git worktree remove ../side{number}",
+    "merge without a commit": "git stash -uq | git merge -q --no-ff --no-commit side{number} | "
+    "git merge --abort | git stash pop -q",
+    "mail a patch": "git stash -uq | git format-patch -1 --stdout side{number} > ../patch | "
+    "git am -q ../patch | git stash pop -q",
+    "pull with a merge": "git pull -q --no-rebase --no-edit --autostash origin main",
+    "unstage": "git restore --staged .",
+    "apply a stash": "git stash -uq | git stash apply -q | git stash drop -q",
+    "stash one file": "git stash push -uq {file} | git stash pop -q",
+    "stash to a branch": "git stash -uq | git stash branch saved{number}",
+    "fix up": "git diff --quiet origin/main HEAD || git commit -qa --fixup HEAD | "
+    "GIT_SEQUENCE_EDITOR=: git rebase -qi --autosquash --autostash origin/main",
+    "commit and look back": "git add -A && git commit -qm all --allow-empty | "
+    "git checkout -q HEAD~1 | git checkout -q -",
+    "reset and recover": "git add -A && git commit -qm all --allow-empty | "
+    "git reset -q --hard HEAD~1 | git reset -q --hard ORIG_HEAD",
+    "set aside as a patch": "git diff > ../patch | git apply -R ../patch | git apply ../patch",
 }
 
 
@@ -268,10 +286,15 @@ def one_day(seed: int, set_up: Callable[[LocalSite], object] = bool) -> Outcome:
 
 
 def main(first: int = 0, number: int = 200) -> int:
-    seeds = range(first, first + number)
+    """Play until so many days have been judged."""
+    days: list[Outcome] = []
+    missing = number
     with multiprocessing.Pool() as pool:
-        days = pool.map(one_day, seeds, chunksize=1)
-    for seed, day in zip(seeds, days):
+        while missing and len(days) < 2 * number:
+            start = first + len(days)
+            days += pool.map(one_day, range(start, start + missing), chunksize=1)
+            missing = number - sum(bool(day.answers) for day in days)
+    for seed, day in enumerate(days, first):
         if day.faults:
             print(f"day {seed}", *day.story, *(f"WRONG {each}" for each in day.faults), sep="\n  ")
     answers: Counter[str] = sum((day.answers for day in days), Counter())
@@ -282,7 +305,7 @@ def main(first: int = 0, number: int = 200) -> int:
     print(
         f"{len(days) - len(judged)} more ended in a conflict or half a rename, and were not judged"
     )
-    return int(any(day.faults for day in days) or not judged)
+    return int(any(day.faults for day in days) or missing > 0)
 
 
 if __name__ == "__main__":
