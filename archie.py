@@ -5055,6 +5055,7 @@ FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; any
 
 class Store(sqlite3.Connection):
     patience = 0.0  # seconds that a write waits for its turn
+    memo: dict[str, Any] | None = None  # what a reader that asks again and again has worked out
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self.execute(sql, values).fetchall()
@@ -9484,6 +9485,19 @@ def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None
     revision.removed = len(old) - own
 
 
+class ReplayedFile(Record):
+    """A file as it is now, and its history."""
+
+    history: FileHistory
+    now: Sighting
+    name: str
+    is_recorded: bool  # the ledger has a sighting of it as it is
+    is_converted: bool  # git does not store it as it is
+
+    def still_holds(self, heads: str) -> bool:
+        return self.now.heads == heads and untouched(self.now)
+
+
 class HistoryLoader:
     """Where the histories of one checkout's files are looked up."""
 
@@ -9512,21 +9526,41 @@ class HistoryLoader:
         found = attributes_of(self.repository, map(self.checkout.relative, paths), *CONVERTING)
         self.converted.update(map(self.checkout.path, found))
 
-    def replays(self, paths: Sequence[str]) -> Iterator[Replay]:
+    def replayed(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
         """Each of some files, with its history up to now."""
+        memo = {} if self.is_donor else self.db.memo or {}
         for start in range(0, len(paths), 200):
             batch = paths[start : start + 200]
-            self.ask_for_attributes(batch)
-            self.blobs = {}
-            replays = [each for each in (Replay(self, path) for path in batch) if each.exists]
-            for replay, changes in zip(
-                replays, with_blame(self.db, [each.changes for each in replays])
-            ):
-                replay.run(changes)
-                yield replay
+            found = {
+                path: memo[path]
+                for path in batch
+                if path in memo and memo[path].still_holds(self.heads)
+            }
+            self.converted.update(path for path in found if found[path].is_converted)
+            yield from found.values()
+            yield from self.replay_all([path for path in batch if path not in found])
+
+    def replay_all(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
+        if paths and not self.is_donor:  # which has been told
+            self.ask_for_attributes(paths)
+        self.blobs = {}
+        replays = [each for each in (Replay(self, path) for path in paths) if each.exists]
+        blamed = with_blame(self.db, [each.changes for each in replays])
+        for replay, changes in zip(replays, blamed):
+            file = ReplayedFile(
+                history=replay.run(changes),
+                now=replay.now,
+                name=self.checkout.relative(replay.path),
+                is_recorded=replay.is_recorded,
+                is_converted=replay.path in self.converted,
+            )
+            is_final = all(map(self.is_settled, changes))
+            if is_final and self.db.memo is not None and not self.is_donor:
+                self.db.memo[replay.path] = file
+            yield file
 
     def histories(self, paths: Sequence[str]) -> Iterator[FileHistory]:
-        return (replay.history for replay in self.replays(paths))
+        return (file.history for file in self.replayed(paths))
 
     def history_until(
         self, path: str, at: float, depth: int = MOVE_DEPTH, moved: list[bytes] | None = None
@@ -9560,6 +9594,8 @@ class HistoryLoader:
             twin = loader.checkout.path(self.checkout.relative(path))
             if not has_writers(self.db, twin):
                 continue
+            if path in self.converted:
+                loader.converted.add(twin)
             if os.path.lexists(twin):
                 found += loader.histories([twin])
             else:
@@ -9871,14 +9907,14 @@ class GapJoiner:
 class DirtyFile:
     """One file against a base, which is HEAD's or the index's, and the owners of its changes."""
 
-    def __init__(self, replay: Replay, entry: Entry, data: bytes | None) -> None:
+    def __init__(self, replay: ReplayedFile, entry: Entry, data: bytes | None) -> None:
         self.history = replay.history
         self.now = replay.now
         self.is_recorded = replay.is_recorded
-        self.name = replay.loader.checkout.relative(replay.path)
+        self.name = replay.name
         self.entry = entry  # of the base: under an earlier name, if the file has been moved
         self.base = data
-        self.is_converted = replay.path in replay.loader.converted
+        self.is_converted = replay.is_converted
         self.moves: Sequence[Move] = ()  # that the base lacks
         self.mode_change: Revision | None = None
         self.base_lines = history_lines(data)
@@ -10037,8 +10073,8 @@ class WorkingTree:
         paths = [
             self.checkout.path(name) for name in names if entries[name].mode != REPOSITORY_MODE
         ]
-        for replay in self.loader.replays(paths):
-            entry = entries[self.checkout.relative(replay.path)]
+        for replay in self.loader.replayed(paths):
+            entry = entries[replay.name]
             moves = [] if entry.blob or replay.now.gone else replay.history.moves
             for index in reversed(range(len(moves))):
                 origin = self.origin_of(moves[index])
@@ -10235,7 +10271,8 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
     """What has been thrown away in some files, each since a time."""
     losses = []
     for history in loader.histories(list(paths)):
-        losses += [each for each in history.losses if each.revision.sighted >= paths[history.path]]
+        since = paths[history.path]
+        losses += [replace(each) for each in history.losses if each.revision.sighted >= since]
     for loss in losses:
         if loss.is_undone and loss.left.gone:  # a rename that is taken back leaves its lines
             twins = [each for each in losses if each.revision.who.call == loss.revision.who.call]
@@ -23859,7 +23896,7 @@ class Answers:
             before = cpu_time()
             value = work_out()
             cost = cpu_time() - before
-            owed = min(old.rested - now, 60) if old else 0
+            owed = min(old.rested - now, 2 * BURST * REST * cost) if old else 0
             rested = now + max(owed, 0) + (REST * cost if cost > CHEAP else 0)
             answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
             recent = {
@@ -24545,6 +24582,9 @@ class Console:
             open_store()
         connection = sqlite3.connect(home("archie.db"), isolation_level=None, factory=Store)
         with self.slow_lane, contextlib.closing(connection):
+            # An edit then costs the replay of one file, and not of all that are dirty.
+            period = Stamp(time.monotonic() // UNCHANGED)
+            connection.memo = self.slow_answers.get("replays", dict, period)
             yield connection
 
     def company(self, db: Store) -> tuple[list[Session], Projects]:

@@ -8222,6 +8222,42 @@ def test_the_consoles_commands_work_from_anywhere(shop, a, fetch):
     assert shop.shell("cat n/new.py; ls .archie.json") == "N = 1\n.archie.json\n"
 
 
+def test_the_console_replays_only_the_files_that_have_changed(shop, a, b, monkeypatch):
+    monkeypatch.setattr(archie, "cpu_time", float)  # so that no answer has to rest
+    console = archie.Console(archie.here(), "")
+
+    def work():
+        cards = console.work({"project": ""})["work"]
+        return {card["session"]: (card["files"], card["added"]) for card in cards}
+
+    a.edit("src/a.py", "10", "20")
+    b.edit("src/b.py", "1", "2")
+    time.sleep(0.03)
+    console.state({"project": "", "element": ""})
+    assert work() == {a.id: (["src/a.py"], 1), b.id: (["src/b.py"], 1)}
+    replayed = []
+    run = archie.Replay.run
+    monkeypatch.setattr(archie.Replay, "run", lambda *x: replayed.append(x[0].path) or run(*x))
+    b.edit("src/b.py", "2", "2\nC = 3")
+    console.state({"project": "", "element": ""})
+    assert work() == {a.id: (["src/a.py"], 1), b.id: (["src/b.py"], 2)}
+    assert replayed == [str(shop.repo / "src/b.py")]
+    shop.run("commit", a.id, "-m", "x")
+    assert list(work()) == [b.id]
+
+
+@each("cost", [0.01, 0.5, 5])
+def test_however_slow_an_answer_is_it_takes_a_hundredth_of_a_core(monkeypatch, cost):
+    clock = itertools.count(0, cost)
+    monkeypatch.setattr(archie, "cpu_time", lambda: next(clock))
+    answers = archie.Answers()
+    works = itertools.count(1)
+    for second in range(10_000):
+        monkeypatch.setattr(time, "monotonic", lambda now=second: now)
+        answers.get("q", lambda: next(works), news=second)
+    assert 0.002 < next(works) * cost / 10_000 < 0.013
+
+
 def test_a_slow_answer_is_reused_for_a_while_and_news_may_jump_the_queue(monkeypatch):
     clock = itertools.count(0, 0.125)
     monkeypatch.setattr(archie, "cpu_time", lambda: next(clock))

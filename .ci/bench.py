@@ -22,11 +22,12 @@ import sqlite3
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -41,6 +42,7 @@ Job = Callable[[], object]
 
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
 PYTHON = os.path.realpath(sys.executable)
+RELEASE = "c9c7fa4"  # 0.2.0, which the console is compared with
 WARM_UP = 2  # rounds that are not counted
 RANDOM = random.Random(0)
 KNOWN_WORDS = sorted(set(re.findall("[a-z]{4,}", archie.THESAURUS)))
@@ -1046,34 +1048,57 @@ def polls_until_shown(world: World, ask: Callable[[str], Json]) -> int:
     raise AssertionError
 
 
+def asker(url: str, agent: Agent) -> Callable[[str], Json]:
+    """Asks a console's routes as its page does, with one agent open."""
+    origin, _, query = url.partition("/?")
+    client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def ask(route: str) -> Json:
+        with client.open(f"{origin}/{route}?{query}&session={agent.id}") as reply:
+            return dict(json.load(reply))
+
+    return ask
+
+
+def idle_cost(archie_path: Path, routes: Sequence[str]) -> float:
+    """The console's seconds of CPU for a minute's polls with nothing new, at 30 agents."""
+    with crowded_world(archie_path, 30) as (world, agents), running_console(world) as running:
+        process, url = running
+        ask = asker(url, agents[0])
+        for route in routes:  # works the answers out
+            ask(route)
+        before = cpu_seconds(process.pid)
+        for _ in range(30):
+            for route in ["state", "state", *routes[1:]]:
+                ask(route)
+            time.sleep(2)
+        return cpu_seconds(process.pid) - before
+
+
+def bench_idle_console() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        released = Path(folder, "archie.py")
+        released.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:archie.py"]))
+        before = idle_cost(released, ["state", "trouble", "agent"])
+    now = idle_cost(ARCHIE, ["state", "trouble", "agent", "work"])
+    report("console, polls with nothing new, against 0.2.0", now / before, 1)
+
+
 def bench_console() -> None:
     """The page's requests, with one agent open, while the agents go on editing."""
     with crowded_world(ARCHIE, 40) as (world, agents), running_console(world) as (process, url):
-        origin, _, query = url.partition("/?")
-        client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-        def ask(route: str) -> Json:
-            with client.open(f"{origin}/{route}?{query}&session={agents[0].id}") as reply:
-                return dict(json.load(reply))
-
+        ask = asker(url, agents[0])
         assert len(ask("state")["agents"]) > 40
         assert ask("trouble")["losses"]
         assert ask("agent")["patch"]
         report("console, polls until a change shows", polls_until_shown(world, ask), 3, "")
-        for _ in range(2):  # the first works the answers out
-            before = cpu_seconds(process.pid)
-            for route in ["state", "state", "trouble", "agent", "work"] * 20:
-                ask(route)
-        cost = 1000 * (cpu_seconds(process.pid) - before) / 20
-        report("console, two seconds' polls with nothing new", cost, None, "ms")
         began = time.monotonic()
         before = cpu_seconds(process.pid)
+        ages = []
         for beat in range(60):
             pause = ask("state")["pause"]
             if beat % 2:
-                ask("trouble")
-                ask("agent")
-                ask("work")
+                ages += [ask(route)["age"] for route in ("trouble", "agent", "work")]
             due = time.monotonic() + pause
             agents[beat % 30].write(f"{folders()[beat % 30]}/m.py", f"RATE = {beat}\n")
             time.sleep(max(due - time.monotonic(), 0))
@@ -1081,6 +1106,7 @@ def bench_console() -> None:
         report(
             "console, 40 agents, 20 leases and 100 elements: share of a core", 100 * share, 5, "%"
         )
+        report("console, meanwhile: its oldest answer", max(ages), None, "s")
 
 
 GROUPS = {
@@ -1102,6 +1128,7 @@ GROUPS = {
     "launcher": bench_launcher,
     "team": bench_team,
     "console": bench_console,
+    "idle-console": bench_idle_console,
     "rival": bench_rival,
 }
 
