@@ -63,7 +63,7 @@ write a function and list it in `GUARD_CHECKS`. To add a command or an MCP tool,
 under `@operation`; a command also goes into `PURPOSES` and `EXAMPLES`.
 
 A hook runs the file from the top and leaves as early as it can, so imports stand where they are
-first needed.
+first needed. A command loads only the parts that it uses; see `STRETCHES`.
 
 Copyright (c) 2026 The Archie authors. MIT licence.
 """
@@ -126,6 +126,26 @@ FAILURE_SIGNS = (b"Error", b"error", b"ERROR", b"FAIL", b"failed", b"exit code 1
 SILENT_REPLY = bytearray()  # what the harness that is calling takes for "go ahead"
 PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
 PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
+
+# The printed commands and the launcher load the rest of this file in stretches, and only those
+# that they use. Each starts at a banner, and has the commands that do without it.
+LINE_COMMANDS = (
+    "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
+)
+PROJECT_COMMANDS = "changes check gate impact lease memory model plan sync".split()
+STRETCHES: dict[str, list[str]] = {
+    "==== Basics": [],
+    "==== Common": [],
+    "==== Uncommitted": PROJECT_COMMANDS,
+    "==== Project": LINE_COMMANDS,
+    "==== Guard": LINE_COMMANDS + PROJECT_COMMANDS,
+    "==== Doors": [],
+    "---- Setup": LINE_COMMANDS + PROJECT_COMMANDS,
+    "---- Operations on lines": PROJECT_COMMANDS,
+    "---- Operations on the project": LINE_COMMANDS,
+    "---- Operations on Archie": LINE_COMMANDS + PROJECT_COMMANDS,
+    "---- Help": [],
+}
 
 
 def pid_namespace() -> str:
@@ -320,35 +340,36 @@ def library_cache(cache: str) -> str | None:
     return None if posix.access(sample, posix.F_OK) else cache
 
 
-def load_parts(cache: str, first: str, until: str = "") -> None:
-    """Run a stretch of this file from bytecode of its own. Loading all of it would slow a hook.
-
-    The printed command (see LOADER) runs the Doorstep alone. Three stretches follow: all that a
-    hook needs, all that the Guard needs, and the rest. They are found by the banners of Basics,
-    Common and Doors, which must stay as they are.
-    """
+def load_stretch(cache: str, first: str, until: str) -> None:
+    """Run the code between two banners, from bytecode of its own."""
     from _frozen_importlib_external import SourceFileLoader
 
     def compile_stretch(source: bytes, path: str, *_: object) -> object:
-        banner = b"\n# ==== %s ="
-        start = source.index(banner % first.encode())
-        end = source.index(banner % until.encode()) if until else None
+        start = source.index(f"\n# {first} ".encode())
+        end = source.index(f"\n# {until} ".encode()) if until else None
         lines_above = b"\n" * source.count(b"\n", 0, start)
         return compile(lines_above + source[start:end], path, "exec", optimize=2)
 
     loader = SourceFileLoader("", __file__)
     vars(loader)["source_to_code"] = compile_stretch
-    sys.pycache_prefix = f"{cache}/{first}"
+    sys.pycache_prefix = f"{cache}/{first.partition(' ')[2]}"
     code = loader.get_code("")
     sys.pycache_prefix = library_cache(cache)
     exec(code or "", globals())
 
 
+def stretches_for(argv: list[str]) -> list[tuple[str, str]]:
+    """Those that a command line uses, each from one banner to another."""
+    names_a_lease = any(word.startswith("w-") for word in argv)  # it can stand for a session
+    command = argv[0] if argv and not names_a_lease else ""
+    ends = [*list(STRETCHES)[1:], ""]
+    return [(first, end) for first, end in zip(STRETCHES, ends) if command not in STRETCHES[first]]
+
+
 REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
 if "BYTECODE" in globals():  # the printed command loads this part alone; see LOADER
-    load_parts(globals()["BYTECODE"], "Basics", until="Common")
-    load_parts(globals()["BYTECODE"], "Common", until="Doors")
-    load_parts(globals()["BYTECODE"], "Doors")
+    for stretch in stretches_for(sys.argv[1:]):
+        load_stretch(globals()["BYTECODE"], *stretch)
 
 
 # ==== Basics ======================================================================================
@@ -21490,6 +21511,215 @@ if TYPE_CHECKING:
     import socket
     import socketserver
 
+# ---- Declaring operations ------------------------------------------------------------------------
+# An operation is declared once, and the command line and MCP both read that.
+
+
+def explain_to_caller(error: Exception) -> str:
+    """Like `explain`, knowing that a harness's sandbox may be the cause."""
+    sandboxes = [each.title for each in HARNESSES.values() if each.sandboxed and each.is_calling()]
+    return explain(error, first_of(sandboxes) or "")
+
+
+def here() -> Checkout:
+    try:
+        return checkout_of(real_path(os.getcwd()))
+    except FileNotFoundError:
+        raise ArchieError("the current folder has been deleted; change to another") from None
+
+
+class Caller:
+    """Who asks for an operation, and from where. Nothing is opened before it is needed."""
+
+    @functools.cached_property
+    def db(self) -> Store:
+        return current_store()
+
+    @functools.cached_property
+    def session(self) -> str:
+        return calling_session(self.db)
+
+    @functools.cached_property
+    def checkout(self) -> Checkout:
+        return here()
+
+    @functools.cached_property
+    def desk(self) -> Desk:
+        return Desk(self.db, self.checkout, self.session)
+
+    def find_session(self, prefix: str = "") -> Session:
+        """A session by the start of its id, or of its lease's. Without one, the caller's own."""
+        if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
+            lease = self.desk.find_lease(prefix)
+            if not lease.link:
+                raise ArchieError(f"no agent's session opened {lease.id}; name a session instead")
+            prefix = lease.link
+        own = None if prefix else session_by_id(self.db, self.session)
+        return own or find_session(self.db, self.checkout, prefix)
+
+    def find_owner(self, name: str) -> str:
+        """An agent that Archie cannot place must not be taken for this checkout's latest."""
+        if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
+            raise ArchieError("it is not known which session you are; give its id")
+        return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
+
+    def changes(self, name: str, paths: Sequence[str], selector: Selector) -> SessionChanges:
+        """A person's "last prompt" may have gone to the session before `/clear`."""
+        changes_by = functools.partial(
+            SessionChanges, self.db, self.checkout, paths=paths, selector=selector
+        )
+        changes = changes_by(self.find_owner(name))
+        is_left_open = selector.is_last and not name and not self.session
+        if not is_left_open or changes.selector.turn or changes.elsewhere():
+            return changes
+        recent = recent_sessions(self.db, 50)
+        ended = [each for each in recent if each.root == self.checkout.root and not each.live()]
+        earlier = (changes_by(each.id) for each in ended[:5])
+        return first_of(each for each in earlier if each.selector.turn) or changes
+
+
+def desk() -> Desk:
+    """The desk of whoever runs this process."""
+    return Caller().desk
+
+
+class Argument(Record):
+    """How one of an operation's parameters is offered. Its signature says the rest.
+
+    The command line keeps the names `operation`, `wants_json`, `wording`, `watch` and `exit_code`.
+    """
+
+    name: str  # the parameter
+    about: str = ""
+    cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
+    letter: str = ""  # a short flag for the same
+    mcp: str = ""  # its name there; "" if only the command line has it
+    required_by_tool: bool = False
+    convert: Callable[[str], str] = str  # what the command line does to a string
+    choices: Sequence[str] | None = None
+    is_alternative: bool = False  # it excludes the others that say so
+    # From the signature
+    shape: Shape = "string"
+    required: bool = False
+
+
+class Tool(Record):
+    """How MCP offers an operation."""
+
+    name: str
+    description: str
+    writes: bool = False
+    changes_files: bool = False
+    word: Callable[[Any], str] | None = None  # where an agent needs fewer words than a person
+
+
+class Operation(Record):
+    run: Callable[..., object]  # from a Caller and the arguments to a report
+    command: str  # such as "lease start"; "" if it is only a tool
+    summary: str
+    tool: Tool | None
+    arguments: Sequence[Argument]
+    word: Callable[[Any], str]
+    refused: Callable[[Any], bool] | None  # whether a report means exit code 1
+    refused_if: str  # when that is, if it needs --exit-code
+    complaint: Callable[[Any], str] | None  # what makes a report an error all the same
+    watchable: bool
+    formats: Mapping[str, Callable[[Any], str]]  # other wordings, which --format picks
+
+    @property
+    def has_report(self) -> bool:
+        return self.word is not prints_itself
+
+
+OPERATIONS: list[Operation] = []
+SHAPE_OF_TYPE: dict[str, Shape] = {
+    "str": "string",
+    "bool": "boolean",
+    "int": "integer",
+    "int | str": "integer|string",
+    "float": "number",
+    "Sequence[str]": "string[]",
+    "Sequence[object]": "object[]",
+}
+
+
+def prints_itself(report: None) -> str:
+    """The `word` of a command that has no report."""
+    return ""
+
+
+def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) -> list[Argument]:
+    """Each argument with its parameter's type, and required if that has no default."""
+    _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
+    required = names[: len(names) - len(run.__defaults__ or ())]
+    found = []
+    for argument in arguments:
+        shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
+        found.append(replace(argument, shape=shape, required=argument.name in required))
+    return found
+
+
+def raise_complaint(operation: Operation, report: object) -> None:
+    complaint = operation.complaint(report) if operation.complaint else ""
+    if complaint:
+        raise ArchieError(complaint)
+
+
+def operation(
+    command: str = "",
+    summary: str = "",
+    *,
+    tool: Tool | None = None,
+    arguments: Sequence[Argument] = (),
+    word: Callable[[T], str],
+    refused: Callable[[T], bool] | None = None,
+    refused_if: str = "",
+    complaint: Callable[[T], str] | None = None,
+    watchable: bool = False,
+    formats: Mapping[str, Callable[[T], str]] | None = None,
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Offer a function as a command, a tool or both. mypy holds its report and words together."""
+
+    def declare(run: Callable[..., T]) -> Callable[..., T]:
+        declared = Operation(
+            run=run,
+            command=command,
+            summary=summary,
+            tool=tool,
+            arguments=with_signature(run, arguments),
+            word=word,
+            refused=refused,
+            refused_if=refused_if,
+            complaint=complaint,
+            watchable=watchable,
+            formats=formats or {},
+        )
+        OPERATIONS.append(declared)
+        return run
+
+    return declare
+
+
+def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
+    return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
+
+
+def from_current_folder(path: str) -> str:
+    here()  # it says so if that folder has gone
+    return os.path.abspath(path)
+
+
+def as_meant(path: str) -> str:
+    """Paths start at the checkout's root, unless one can only mean the current folder's file."""
+    is_local = path.startswith(("./", "../")) or os.path.lexists(path)
+    if is_local and not os.path.lexists(here().path(path)):
+        return os.path.abspath(path)
+    return path
+
+
+ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
+
+
 # ---- Setup ---------------------------------------------------------------------------------------
 # What wires Archie into a harness and a repository. Hook settings are printed, never written.
 
@@ -22465,12 +22695,6 @@ class DoctorRow(TypedDict):
 class DoctorReport(TypedDict):
     ok: bool
     checks: list[DoctorRow]
-
-
-def explain_to_caller(error: Exception) -> str:
-    """Like `explain`, knowing that a harness's sandbox may be the cause."""
-    sandboxes = [each.title for each in HARNESSES.values() if each.sandboxed and each.is_calling()]
-    return explain(error, first_of(sandboxes) or "")
 
 
 class WiredHook(Record):
@@ -24737,208 +24961,10 @@ def serve_console(checkout: Checkout, port: int) -> None:
         listener.serve_forever()
 
 
-# ---- Declaring operations ------------------------------------------------------------------------
-# An operation is declared once, and the command line and MCP both read that.
+# ---- Operations on lines -------------------------------------------------------------------------
+# What has happened, and whose the uncommitted lines are.
 
-
-def here() -> Checkout:
-    try:
-        return checkout_of(real_path(os.getcwd()))
-    except FileNotFoundError:
-        raise ArchieError("the current folder has been deleted; change to another") from None
-
-
-class Caller:
-    """Who asks for an operation, and from where. Nothing is opened before it is needed."""
-
-    @functools.cached_property
-    def db(self) -> Store:
-        return current_store()
-
-    @functools.cached_property
-    def session(self) -> str:
-        return calling_session(self.db)
-
-    @functools.cached_property
-    def checkout(self) -> Checkout:
-        return here()
-
-    @functools.cached_property
-    def desk(self) -> Desk:
-        return Desk(self.db, self.checkout, self.session)
-
-    def find_session(self, prefix: str = "") -> Session:
-        """A session by the start of its id, or of its lease's. Without one, the caller's own."""
-        if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
-            lease = self.desk.find_lease(prefix)
-            if not lease.link:
-                raise ArchieError(f"no agent's session opened {lease.id}; name a session instead")
-            prefix = lease.link
-        own = None if prefix else session_by_id(self.db, self.session)
-        return own or find_session(self.db, self.checkout, prefix)
-
-    def find_owner(self, name: str) -> str:
-        """An agent that Archie cannot place must not be taken for this checkout's latest."""
-        if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
-            raise ArchieError("it is not known which session you are; give its id")
-        return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
-
-    def changes(self, name: str, paths: Sequence[str], selector: Selector) -> SessionChanges:
-        """A person's "last prompt" may have gone to the session before `/clear`."""
-        changes_by = functools.partial(
-            SessionChanges, self.db, self.checkout, paths=paths, selector=selector
-        )
-        changes = changes_by(self.find_owner(name))
-        is_left_open = selector.is_last and not name and not self.session
-        if not is_left_open or changes.selector.turn or changes.elsewhere():
-            return changes
-        recent = recent_sessions(self.db, 50)
-        ended = [each for each in recent if each.root == self.checkout.root and not each.live()]
-        earlier = (changes_by(each.id) for each in ended[:5])
-        return first_of(each for each in earlier if each.selector.turn) or changes
-
-
-def desk() -> Desk:
-    """The desk of whoever runs this process."""
-    return Caller().desk
-
-
-class Argument(Record):
-    """How one of an operation's parameters is offered. Its signature says the rest.
-
-    The command line keeps the names `operation`, `wants_json`, `wording`, `watch` and `exit_code`.
-    """
-
-    name: str  # the parameter
-    about: str = ""
-    cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
-    letter: str = ""  # a short flag for the same
-    mcp: str = ""  # its name there; "" if only the command line has it
-    required_by_tool: bool = False
-    convert: Callable[[str], str] = str  # what the command line does to a string
-    choices: Sequence[str] | None = None
-    is_alternative: bool = False  # it excludes the others that say so
-    # From the signature
-    shape: Shape = "string"
-    required: bool = False
-
-
-class Tool(Record):
-    """How MCP offers an operation."""
-
-    name: str
-    description: str
-    writes: bool = False
-    changes_files: bool = False
-    word: Callable[[Any], str] | None = None  # where an agent needs fewer words than a person
-
-
-class Operation(Record):
-    run: Callable[..., object]  # from a Caller and the arguments to a report
-    command: str  # such as "lease start"; "" if it is only a tool
-    summary: str
-    tool: Tool | None
-    arguments: Sequence[Argument]
-    word: Callable[[Any], str]
-    refused: Callable[[Any], bool] | None  # whether a report means exit code 1
-    refused_if: str  # when that is, if it needs --exit-code
-    complaint: Callable[[Any], str] | None  # what makes a report an error all the same
-    watchable: bool
-    formats: Mapping[str, Callable[[Any], str]]  # other wordings, which --format picks
-
-    @property
-    def has_report(self) -> bool:
-        return self.word is not prints_itself
-
-
-OPERATIONS: list[Operation] = []
-SHAPE_OF_TYPE: dict[str, Shape] = {
-    "str": "string",
-    "bool": "boolean",
-    "int": "integer",
-    "int | str": "integer|string",
-    "float": "number",
-    "Sequence[str]": "string[]",
-    "Sequence[object]": "object[]",
-}
-
-
-def prints_itself(report: None) -> str:
-    """The `word` of a command that has no report."""
-    return ""
-
-
-def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) -> list[Argument]:
-    """Each argument with its parameter's type, and required if that has no default."""
-    _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
-    required = names[: len(names) - len(run.__defaults__ or ())]
-    found = []
-    for argument in arguments:
-        shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
-        found.append(replace(argument, shape=shape, required=argument.name in required))
-    return found
-
-
-def operation(
-    command: str = "",
-    summary: str = "",
-    *,
-    tool: Tool | None = None,
-    arguments: Sequence[Argument] = (),
-    word: Callable[[T], str],
-    refused: Callable[[T], bool] | None = None,
-    refused_if: str = "",
-    complaint: Callable[[T], str] | None = None,
-    watchable: bool = False,
-    formats: Mapping[str, Callable[[T], str]] | None = None,
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Offer a function as a command, a tool or both. mypy holds its report and words together."""
-
-    def declare(run: Callable[..., T]) -> Callable[..., T]:
-        declared = Operation(
-            run=run,
-            command=command,
-            summary=summary,
-            tool=tool,
-            arguments=with_signature(run, arguments),
-            word=word,
-            refused=refused,
-            refused_if=refused_if,
-            complaint=complaint,
-            watchable=watchable,
-            formats=formats or {},
-        )
-        OPERATIONS.append(declared)
-        return run
-
-    return declare
-
-
-def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
-    return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
-
-
-def from_current_folder(path: str) -> str:
-    here()  # it says so if that folder has gone
-    return os.path.abspath(path)
-
-
-def as_meant(path: str) -> str:
-    """Paths start at the checkout's root, unless one can only mean the current folder's file."""
-    is_local = path.startswith(("./", "../")) or os.path.lexists(path)
-    if is_local and not os.path.lexists(here().path(path)):
-        return os.path.abspath(path)
-    return path
-
-
-# ---- Operations ----------------------------------------------------------------------------------
-
-GROUPS = {  # of commands
-    "lease": "declare work, keep it alive, finish it",
-    "changes": "review what agents propose for the model",
-    "memory": "what agents have learned in this project",
-    "hook": "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)",
-}
+PATCH_LIMIT = 40_000  # characters that a tool shows
 SESSION = Argument(
     name="session",
     cli="ID",
@@ -24959,45 +24985,6 @@ SELECTORS = [
     switch("is_last", "--last", "only the latest turn that has uncommitted changes"),
     Argument(name="subagent", cli="--subagent ID", about="only this subagent's changes"),
 ]
-WAIT_STEP = 0.5  # seconds between two requests for a lease; ten times that if they go to a remote
-PATCH_LIMIT = 40_000  # characters that a tool shows
-LEASE = Argument(
-    name="lease",
-    cli="ID",
-    mcp="sessionId",
-    required_by_tool=True,
-    about="the work session, w-...; the command line defaults to your only one",
-)
-TASK = Argument(
-    name="task",
-    cli="TASK",
-    mcp="task",
-    about="what you are about to do, in a sentence",
-)
-TARGETS = [
-    Argument(
-        name="elements",
-        cli="--element ELEMENT",
-        mcp="elements",
-        about="elements of the model (default: named in the task, or else files are guessed)",
-    ),
-    Argument(
-        name="paths",
-        cli="--path PATH",
-        mcp="paths",
-        convert=as_meant,
-        about="files, folders or globs, from the checkout's root",
-    ),
-    switch(
-        "exclusive",
-        "--exclusive",
-        "be denied if anyone else holds a conflicting lease",
-        "exclusive",
-    ),
-]
-MEMORY = Argument(name="name", cli="TITLE_OR_ID", mcp="memory", about="its title or id")
-PROPOSAL = Argument(name="proposal", cli="ID")
-ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
 
 
 @operation(
@@ -25325,6 +25312,48 @@ def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
     found = caller.find_session(session) if session else None
     earliest = found.first if found and not since else time.time() - duration_in(since or "1d")
     return day_log(caller.db, caller.checkout, found, earliest)
+
+
+# ---- Operations on the project -------------------------------------------------------------------
+# The model and its rules, declared work, and memory.
+
+WAIT_STEP = 0.5  # seconds between two requests for a lease; ten times that if they go to a remote
+LEASE = Argument(
+    name="lease",
+    cli="ID",
+    mcp="sessionId",
+    required_by_tool=True,
+    about="the work session, w-...; the command line defaults to your only one",
+)
+TASK = Argument(
+    name="task",
+    cli="TASK",
+    mcp="task",
+    about="what you are about to do, in a sentence",
+)
+TARGETS = [
+    Argument(
+        name="elements",
+        cli="--element ELEMENT",
+        mcp="elements",
+        about="elements of the model (default: named in the task, or else files are guessed)",
+    ),
+    Argument(
+        name="paths",
+        cli="--path PATH",
+        mcp="paths",
+        convert=as_meant,
+        about="files, folders or globs, from the checkout's root",
+    ),
+    switch(
+        "exclusive",
+        "--exclusive",
+        "be denied if anyone else holds a conflicting lease",
+        "exclusive",
+    ),
+]
+MEMORY = Argument(name="name", cli="TITLE_OR_ID", mcp="memory", about="its title or id")
+PROPOSAL = Argument(name="proposal", cli="ID")
 
 
 @operation("model", "the elements, rules and decisions", word=format_model_report)
@@ -25814,6 +25843,10 @@ def run_memory_import(caller: Caller, path: str) -> ImportReport:
     return report
 
 
+# ---- Operations on Archie ------------------------------------------------------------------------
+# Setting it up, and looking after it.
+
+
 @operation("demo", "watch two stand-in agents in a temporary repository", word=prints_itself)
 def run_demo(caller: Caller) -> None:
     demo()
@@ -26128,12 +26161,6 @@ def checked_arguments(operation: Operation, given: object) -> Json:
     return {arguments[name].name: value for name, value in fields.items()}
 
 
-def raise_complaint(operation: Operation, report: object) -> None:
-    complaint = operation.complaint(report) if operation.complaint else ""
-    if complaint:
-        raise ArchieError(complaint)
-
-
 def call_tool(params: Json) -> Json:
     name = field(params, "name", str)
     if name not in tools():
@@ -26242,11 +26269,32 @@ def run_mcp(caller: Caller) -> None:
             print(json.dumps(reply, separators=(",", ":")), flush=True)
 
 
+# ---- Earlier names -------------------------------------------------------------------------------
+# What the tests of earlier releases reach.
+
+Keeper = CopyKeeper
+Share = SessionChanges
+wants_snapshot = snapshot_roots
+hazard_of = git_effect_of
+memory_parcel = memory_sync_file
+word_briefing = format_briefing
+word_drift = format_drift
+word_leases = format_leases
+word_model = format_model_report
+word_status = format_status
+
+
 # ---- Help ----------------------------------------------------------------------------------------
 
 # The commands by what a person wants to do, the everyday ones first, and examples of each.
 
 DESCRIPTION = "Archie knows whose each uncommitted line is, and keeps coding agents from losing it."
+GROUPS = {  # of commands
+    "lease": "declare work, keep it alive, finish it",
+    "changes": "review what agents propose for the model",
+    "memory": "what agents have learned in this project",
+    "hook": "record one event from stdin (`hook [HARNESS]`), or print settings (`hook print`)",
+}
 PURPOSES = {
     "Keep, undo or get back work": "undo restore lost diff commit versions",
     "See what happened": "status log blame console drift conflicts anchors",
@@ -26688,20 +26736,6 @@ def main(argv: list[str] | None = None) -> int:
         print(f"archie: {one_line(explain_to_caller(error), 1000)}", file=sys.stderr)
         return 1 if isinstance(error, RefusalError) else 2
 
-
-# ---- Earlier names -------------------------------------------------------------------------------
-# What the tests of earlier releases reach.
-
-Keeper = CopyKeeper
-Share = SessionChanges
-wants_snapshot = snapshot_roots
-hazard_of = git_effect_of
-memory_parcel = memory_sync_file
-word_briefing = format_briefing
-word_drift = format_drift
-word_leases = format_leases
-word_model = format_model_report
-word_status = format_status
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -8309,8 +8309,9 @@ def test_an_example_runs(modelled, script, example):
     if example == "sync":
         modelled.run("sync", "--enable")
     line = re.sub("|".join(ids), lambda found: ids[found[0]], example)
-    start = f"chmod +x ../bin/*; PATH=$PWD/../bin:/bin:$(dirname $(which git)) {sys.executable}"
-    code = modelled.shell(f"exec </dev/null; {start} {script} {line} >&2; echo $?")
+    start = "chmod +x ../bin/*; PATH=$PWD/../bin:/bin:$(dirname $(which git))"
+    launcher = archie.launcher().replace(str(ARCHIE), str(script))  # it loads only some stretches
+    code = modelled.shell(f"exec </dev/null; {start}; {launcher} {line} >&2; echo $?")
     is_refused = example in ("doctor", 'commit --last -m "Round the totals"')  # unwired; built on
     assert int(code) == is_refused
 
@@ -8667,6 +8668,32 @@ def test_a_section_leans_only_on_those_above_it():
         assert not used_in(code) & below, name
         assert not defined_in(code) & below, name
         below |= defined_in(code)
+
+
+@each(
+    ("commands", "out_of_reach"),
+    [
+        (archie.LINE_COMMANDS, {"Desk"}),  # for a lease's id, which loads everything
+        (archie.PROJECT_COMMANDS, {"OUTSIDE", "SessionChanges", "everyones_changes", "run_status"}),
+    ],
+)
+def test_a_command_does_without_the_stretches_that_it_skips(commands, out_of_reach):
+    source = ARCHIE.read_text()
+
+    def code_for(argv):
+        pieces = []
+        for first, until in archie.stretches_for(argv):
+            piece = source[source.index(f"\n# {first} ") :]
+            pieces.append(piece.partition(f"\n# {until} ")[0] if until else piece)
+        return "".join(pieces)
+
+    loaded = code_for(commands[:1])
+    skipped = defined_in(code_for(["drift", "w-1"])) - defined_in(loaded)
+    of_other_commands = {"guard", "run_mcp", "next_step_in", "format_owners", "Selector"}
+    assert "Console" in skipped
+    assert used_in(loaded) & skipped <= out_of_reach | of_other_commands
+    declared = [each for each in archie.OPERATIONS if each.run.__name__ not in skipped]
+    assert {each.command.partition(" ")[0] for each in declared} - {""} == set(commands)
 
 
 def test_nothing_is_defined_in_vain():
