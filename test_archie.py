@@ -22,6 +22,7 @@ import shlex
 import shutil
 import socket
 import sqlite3
+import stat
 import subprocess
 import symtable
 import sys
@@ -3421,6 +3422,7 @@ def entries_of(folder):
         ["rm src/b.py; mkdir -m 700 src/b.py", "echo x > src/b.py/x.py"],
         ["rm -r docs; echo x > docs"],
         ["rm docs/notes.md"],
+        ["rm -r docs"],
         ["rm src/b.py; ln -s a.py src/b.py"],
         ["rm link; echo x > link"],
         ["ln -sfn tools link"],
@@ -3479,6 +3481,122 @@ def test_the_state_of_a_file_after_a_failure_is_named(shop):
     for text, state in ("B = 1\n", "as it was"), ("new\n", "as planned"), ("ne", "damaged"):
         shop.save({"src/b.py": text})
         assert write.state() == state
+
+
+@pytest.fixture
+def writer(shop):
+    with archie.own_keeper() as keeper:
+        yield archie.FileWriter(archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper)
+
+
+def seen_with(mode, data=b""):
+    """A sighting of a file that Archie knows nothing else about. Without a mode, it is gone."""
+    is_executable = stat.S_ISREG(mode) and bool(mode & 0o100)
+    return archie.Sighting(path="/x", mode=mode, gone=not mode, executable=is_executable, data=data)
+
+
+@each(
+    ("copy", "left", "now", "permissions"),
+    [
+        (0o100600, 0o100644, 0o100644, 0o600),
+        (0o100600, 0o100644, 0o100660, 0o660),  # given since the loss
+        (0o100600, 0o100644, 0, 0o600),
+        (0o100600, 0, 0o100644, 0o600),
+        (0o100600, None, 0, 0o600),  # a version, not a loss
+        (0o100600, None, 0o100664, 0o664),
+        (0o100700, None, 0o100640, 0o750),
+        (0o100600, None, 0o100750, 0o640),
+        (0o100600, None, 0o120777, 0o644),
+        (0, None, 0, 0o644),  # 0.2.0 stored no modes
+    ],
+)
+def test_the_mode_of_what_is_put_back(writer, monkeypatch, copy, left, now, permissions):
+    monkeypatch.setattr(archie, "umask", lambda: 0o022)
+    left = None if left is None else seen_with(left)
+    wanted = archie.FileToRestore(path="/x", copy=seen_with(copy), left=left)
+    assert archie.restored_permissions(writer, wanted, seen_with(now)) == permissions
+
+
+def test_a_file_that_is_gone_was_executable_if_it_was_last_seen_so(shop, a, writer):
+    a.bash("echo x > run; chmod +x run")
+    a.bash("rm run")
+    shop.ask("status")
+    gone = archie.sight_entry(str(shop.repo / "run"))
+    assert writer.was_executable(gone)
+    assert not writer.was_executable(archie.replace(gone, gone=False))
+    assert not writer.was_executable(seen_with(0))
+
+
+MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
+
+
+@each(
+    ("base", "role", "now", "is_refused"),
+    [
+        (b"", "seen", b"", True),
+        (None, "seen", b"", False),  # that very version was asked for
+        (b"", "restore", b"", False),  # an undo took them out
+        (MARKERS, "seen", MARKERS, False),
+    ],
+)
+def test_conflict_markers_come_back_only_if_they_are_meant(
+    shop, writer, base, role, now, is_refused
+):
+    shop.save({"x": now})
+    copy = seen_with(0o100644, MARKERS)
+    left = archie.Sighting(role=role)
+    wanted = archie.FileToRestore(path=str(shop.repo / "x"), copy=copy, base=base, left=left)
+    reasons = archie.put_back(writer, [wanted])["reasons"]
+    assert ("conflict markers" in reasons.get("x", "")) == is_refused
+    assert (shop.repo / "x").read_bytes() == (now if is_refused else MARKERS)
+
+
+def test_an_earlier_link_can_replace_a_link(shop, a):
+    a.bash("ln -s a.py src/link")
+    [version] = column(shop.ask("versions", "src/link")["versions"], "id")
+    a.bash("ln -sfn b.py src/link")
+    assert shop.exit_code("restore", "src/link", "--version", version) == 0
+    assert os.readlink(shop.repo / "src/link") == "a.py"
+
+
+def test_a_file_too_large_to_keep_is_replaced_only_if_git_has_it(shop, a):
+    a.write("data", "small\n")
+    [version] = column(shop.ask("versions", "data")["versions"], "id")
+    shop.save({"data": "large\n" * 1_000_000})
+    assert "no copy can be kept" in shop.say("restore", "data", "--version", version)
+    shop.shell("git add data; git commit -qm large; cp data ../data")
+    assert not archie.is_committed(archie.sight_entry(str(shop.root / "data")))
+    assert shop.say("restore", "data", "--version", version) == "Restored data\n"
+
+
+def test_what_is_restored_and_then_destroyed_at_once_is_lost_again(shop, a):
+    a.write("new.py", "x = 1\n")
+    shop.run("undo", a.id)
+    a.stop()
+    shop.run("restore")
+    shop.outside("git clean -qf")
+    a.stop()
+    assert shop.say("restore") == "Restored new.py\n"
+
+
+def test_only_the_folders_above_a_removed_file_can_go(shop, writer):
+    def write(name, data):
+        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
+
+    writes = [write("src/x/y.py", None), write("docs/z", b"z")]
+    assert writer.spare_folders(writes, True) == [str(shop.repo / "src/x"), str(shop.repo / "src")]
+    assert writer.spare_folders(writes, False) == []
+
+
+def test_a_failure_names_its_cause_and_only_archies_damage(shop, writer):
+    was = [archie.sight_entry(str(shop.repo / name)) for name in ("src/a.py", "src/b.py")]
+    transaction = archie.FileTransaction([archie.FileWrite(was=each, data=b"") for each in was], {})
+    transaction.current = was[1].path
+    shop.save({"src/a.py": "half", "src/b.py": "saved just now"})
+    said = writer.format_failure(transaction, archie.RefusalError("it is changing"))
+    assert "as it was: src/b.py; damaged: src/a.py." in said
+    said = writer.format_failure(transaction, OSError(28, "No space"))
+    assert said.startswith("src/b.py: No space, and not all")
 
 
 def test_a_hook_that_amends_the_commit_is_named(shop, a):
