@@ -10946,8 +10946,6 @@ class FileWriter:
 
     def write(self, writes: Sequence[FileWrite], is_a_loss: bool) -> None:
         """Carry out a plan that has no obstacles. `is_a_loss` lets `restore` take it back."""
-        if not writes:
-            return
         for write in writes:
             if write.data is not None:
                 new = Sighting(path=write.path, digest=version_of(write.data), data=write.data)
