@@ -22980,11 +22980,11 @@ def format_doctor(report: DoctorReport) -> str:
     failures = [row for row in checks if row["level"] == "FAIL"]
     notes = [row for row in checks if row["level"] == "note"]
     sound = [row["found"] for row in checks if row["level"] == "ok"]
-    return paragraphs(
-        "" if failures else "Nothing is broken." if notes else "All is well.",
-        table(flatten(map(cells, failures + notes))),
-        paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else "",
-    )
+    checked = paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else ""
+    if not failures and not notes:
+        return f"All is well. {checked}"
+    verdict = "" if failures else "Nothing is broken."
+    return paragraphs(verdict, table(flatten(map(cells, failures + notes))), checked)
 
 
 # ---- Console page --------------------------------------------------------------------------------
