@@ -18627,8 +18627,8 @@ def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
     rivals = [each for each in desk.leases.active() if each.id != lease.id]
 
     def is_own(name: str) -> bool:
-        if lease.link and writers.get(name):
-            return lease.link in writers[name]
+        if lease.link:
+            return lease.link in writers[name] if writers.get(name) else lease.holds(name)
         return lease.holds(name) or not any(rival.holds(name) for rival in rivals)
 
     return list(filter(is_own, names))
@@ -18663,7 +18663,8 @@ def draft_proposal(
     add_new_uses(Model(checkout, document), entries, sources)
     before = model_text(checkout)
     if before is not None and entries == current:
-        return None, "No change request: the model already matches the code."
+        cause = "the model already matches this work's folders, and its imports of elements"
+        return None, f"No change request: {cause}."
 
     proposal = Proposal(
         id=f"c-{os.urandom(3).hex()}",

@@ -5717,6 +5717,14 @@ def test_a_request_follows_its_code_once_its_worktree_has_gone(modelled, run_as,
     assert "tides" in uses_in(modelled)
 
 
+def test_a_request_leaves_out_a_folder_that_the_person_has_added(modelled, a, run_as):
+    finish = request_for_folder(modelled, a, run_as, "tides")
+    modelled.outside("mkdir scratch; echo import db > scratch/x.py")
+    a.stop()
+    proposed = modelled.ask("changes", "show", finish())["diff"]
+    assert re.findall(r'"name": "(\w+)"', proposed) == ["tides"]
+
+
 def test_a_rejected_request_changes_nothing(modelled):
     request = request_change(modelled)["change_request"]
     assert modelled.ask("changes", "reject", request)["state"] == "rejected"
