@@ -12267,6 +12267,12 @@ def leaves_out_the_rest(
     return are_unstaged or (is_same_text(planned, staged) and not is_same_text(planned, before))
 
 
+def has_been_given_gits_mode(was: Sighting, now: Sighting) -> bool:
+    """git writes a stashed file anew, and so opens a private one to everyone."""
+    gits = stat.S_IFREG | (0o777 if was.executable else 0o666) & ~umask()
+    return stat.S_ISREG(was.mode) and was.mode != now.mode == gits
+
+
 class FilesUnderHooks:
     """The dirty files as they were before any hook ran, and what has become of them."""
 
@@ -12324,11 +12330,11 @@ class FilesUnderHooks:
         return swept
 
     def changed(self) -> dict[str, Sighting]:
-        """The watched files that are not as they were, as they are."""
+        """The watched files that have been written, as they are."""
         found = {
             name: sight_entry(was.path) for name, was in self.before.items() if not untouched(was)
         }
-        return {name: now for name, now in found.items() if now and not now.same(self.before[name])}
+        return {name: now for name, now in found.items() if now}
 
     def unhidden(self, name: str, now: Sighting, head: Entry) -> bytes | None:
         """What a file is to hold. If a hook has put its changes away and left it so, those."""
@@ -12347,7 +12353,7 @@ class FilesUnderHooks:
         return after
 
     def put_back(self) -> list[str]:
-        """Bring back what hooks have hidden, and name those files."""
+        """Bring back what hooks have hidden, and name those files. Modes come back too."""
         changed = self.changed()
         writers = self.written_by_agents(changed)
         heads = entries_in(self.checkout.root, changed, self.head)
@@ -12355,14 +12361,16 @@ class FilesUnderHooks:
         for name, now in changed.items():
             was = self.before[name]
             is_known = all(seen.gone or seen.has_data() for seen in (was, now))
-            if is_known and not writers[name]:
-                data = self.unhidden(name, now, heads[name])
+            if not is_known or writers[name]:
+                continue
+            data = bytes_of(was) if now.same(was) else self.unhidden(name, now, heads[name])
+            if data != bytes_of(now) or has_been_given_gits_mode(was, now):
                 writes.append(FileWrite(was=now, data=data, permissions=stat.S_IMODE(was.mode)))
-        writes = [write for write in writes if write.data != bytes_of(write.was)]
         obstacles = obstacles_to(writes, self.checkout)
         writes = [write for write in writes if write.path not in obstacles]
         self.writer.write(writes, is_a_loss=False)
-        return [self.checkout.relative(write.path) for write in writes]
+        hidden = [write for write in writes if write.data != bytes_of(write.was)]
+        return [self.checkout.relative(write.path) for write in hidden]
 
     def credit(self, owner: str, names: Iterable[str]) -> None:
         """Record what the hooks have made of some files, so that their lines keep their authors."""

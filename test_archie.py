@@ -3967,6 +3967,23 @@ def test_what_an_agent_takes_back_while_the_hook_runs_stays_out(shared, a, b, mo
     assert text_in(shared, "src/b.py") == "B = 1\n"
 
 
+@each("hook", ["git stash -qku; exit 1", "git stash -qku; git stash pop -q", f"{HIDE}; {FORMAT}"])
+def test_files_that_a_hook_has_stashed_keep_their_modes(shared, a, b, hook):
+    b.bash("echo x > run; chmod 750 run")
+    shared.shell("chmod 600 src/a.py")
+    set_hook(shared, "pre-commit", hook)
+    shared.run("commit", a.id, "-m", "x")
+    assert shared.shell("stat -c %a run src/a.py") == "750\n600\n"
+
+
+@each(("was", "given"), [("600", "640"), ("644", "755"), ("755", "644")])
+def test_a_mode_that_a_hook_sets_on_purpose_stays(shared, a, was, given):
+    shared.shell(f"echo x > run; chmod {was} run")
+    set_hook(shared, "pre-commit", f"chmod {given} run")
+    shared.run("commit", a.id, "-m", "x")
+    assert shared.shell("stat -c %a run") == f"{given}\n"
+
+
 def test_a_lone_agents_commit_holds_the_formatted_text(shop, a):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     set_hook(shop, "pre-commit", "sed -i 's/return 2$/return int(2)/' src/a.py; git add src/a.py")
