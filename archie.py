@@ -1453,7 +1453,7 @@ def fork_point(checkout: Checkout, revision: str) -> str:
         raise ArchieError(f"{cause}; {remedy} on actions/checkout")
     if commit:
         raise ArchieError(f"{name} shares no history with HEAD; name the branch that this one left")
-    raise ArchieError(f"{name} is no commit here; fetch it, or name one such as origin/main")
+    raise ArchieError(f"{name} is no commit here; fetch it, or name a branch that is")
 
 
 def origins_in(root: str, base: str, index: str, *flags: str) -> dict[str, str]:
@@ -6752,6 +6752,13 @@ def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
     return list(map(os.fsdecode, db.column(sql, earliest, latest)))
 
 
+def renames_onto(db: Store, path: str) -> list[Sighting]:
+    """The sightings of a path just after another file has been renamed to it."""
+    return sightings_where(
+        db, "WHERE s.path = ? AND s.twin != x'' AND NOT s.gone", os.fsencode(path)
+    )
+
+
 def busiest_files(db: Store) -> list[str]:
     """Those that are sighted most often among the latest sightings."""
     sql = """
@@ -7539,6 +7546,8 @@ def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
         recent = [describe(session) for session in recent_sessions(db, 6)]
         if not recent:
             return NO_SESSIONS
+        if wanted.lower() == "outside":
+            return f"`outside` is for diff, commit and undo only; name one of {some(recent)}"
         if wanted:
             return f"no session starts with {quote(wanted)}; name one of {some(recent)}"
         return f"no session has run in this checkout; name one of {some(recent)}"
@@ -8461,6 +8470,10 @@ class Revision(Record):
     is_return: bool = False  # it brought back lines that the file had had
     parts: Sequence[Revision] = ()  # if it stands for several, between which no version is known
 
+    def by_the_clock(self) -> float:
+        """When it was made, to compare with a prompt's time. A file's own time lags a little."""
+        return min(self.at + CLOCK_TICK, self.sighted)
+
     def is_in_turn_of(self, other: Revision | None) -> bool:
         return bool(other and (other.owner, other.turn) == (self.owner, self.turn))
 
@@ -8856,9 +8869,9 @@ def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, 
 
 
 def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> None:
-    """Lines that a change has brought from another worktree keep their authors from there."""
+    """Lines that a change has brought from another worktree, or its stash, keep their authors."""
     ours = history.standing()
-    theirs = donor.standing()
+    theirs = [line for line in donor.lines if not line.removed or line.fate == "shelved"]
     brought = [line for line in ours if line.added is bringer]
     written = {
         line for line in theirs if line.author and line.author.who.agents and line.author.at < at
@@ -8866,9 +8879,10 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
     telling = {line.text for line in written if has_words(line.text)}
     if telling.isdisjoint(line.text for line in brought):
         return
-    matches = matches_between(donor.texts, history.texts)
+    matches = matches_between([line.text for line in theirs], history.texts)
     twins = {ours[new]: theirs[old] for new, old in matches.items() if theirs[old] in written}
-    if any(line.author and line not in twins and has_words(line.text) for line in brought):
+    matched = {ours[new] for new, old in matches.items() if theirs[old].author}
+    if any(line.author and line not in matched and has_words(line.text) for line in brought):
         return  # someone has typed lines, and some of them happen to be the same
     arrived = {twins[line].author for line in brought if line in twins and line.text in telling}
     for line in brought:
@@ -8889,6 +8903,7 @@ OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
 OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
 MARKER = rb"(?:<{7}|\|{7}|>{7})(?: .*)?|={7}"  # of a conflict
+ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 
 
 class FileLoss(Record):
@@ -8905,10 +8920,14 @@ class FileLoss(Record):
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
     is_back_by_undo: bool = False  # its lines have come back only through an undo
+    had_a_twin: bool = False  # another file was the same already, and still is
 
     @property
     def path(self) -> str:
         return self.left.path
+
+    def began(self) -> float:
+        return self.revision.who.call or self.revision.at - ONE_CHANGE
 
     def writers(self) -> list[Revision]:
         return unique(line.author for line in self.lines if line.author) or list(self.authors)
@@ -9670,9 +9689,9 @@ class HistoryLoader:
 
     def revision_for(self, change: Change, version: Sighting, head: str = "") -> Revision:
         owner = owner_of(change)
-        turn = bisect.bisect(self.prompts(owner), change.latest + CLOCK_TICK)
-        revision = Revision(who=change.attribution(), owner=owner, turn=turn, at=change.latest)
+        revision = Revision(who=change.attribution(), owner=owner, at=change.latest)
         revision.sighted = change.after[0].at
+        revision.turn = bisect.bisect(self.prompts(owner), revision.by_the_clock())
         revision.version = version.version
         revision.head = head
         return revision
@@ -10146,7 +10165,6 @@ class WorkingTree:
 # ---- Losses --------------------------------------------------------------------------------------
 # Changes after which uncommitted lines are in no file, commit or stash.
 
-ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 LOGGED_BLOB = r":\d+ \d+ \w+ (\w+) ([AMT])\0([^\0]*)\0"
 AUTOSTASHES = ("MERGE_AUTOSTASH", "rebase-merge/autostash", "rebase-apply/autostash")
 
@@ -10163,7 +10181,7 @@ class Loss(Record):
         return self.files[0].revision
 
     def standing(self) -> list[FileLoss]:
-        """The files that are still lost. An empty one is, only along with others."""
+        """The files that are still lost. An empty one or a twin is, only along with others."""
 
         def is_lost(file: FileLoss) -> bool:
             return bool(file.lines) or file.is_undone
@@ -10171,7 +10189,7 @@ class Loss(Record):
         def is_empty_and_missing(file: FileLoss) -> bool:
             return file.copy.version == digest_of("") and not os.path.lexists(file.path)
 
-        if not any(map(is_lost, self.files)):
+        if all(file.had_a_twin for file in filter(is_lost, self.files)):
             return []
         return [file for file in self.files if is_lost(file) or is_empty_and_missing(file)]
 
@@ -10243,10 +10261,27 @@ class SurvivingLines:
         ]
         yield from map(self.lines_of_blob, added[:200])
 
+    def older_twins(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
+        """The lines of the files of its size that have not been touched since before the loss."""
+        twins = [
+            path
+            for path, found in self.files.items()
+            if found.st_size == size and found.st_ctime < loss.began()
+        ]
+        return map(self.lines_of_file, twins[:200])
+
+    def is_in_another_worktree(self, loss: FileLoss, whole: Counter[bytes]) -> bool:
+        """Whether the lost lines have since turned up there, as after popping a stash."""
+        written = substance(line.text for line in loss.lines) & whole
+        name = self.loader.checkout.relative(loss.path)
+        namesakes = [each.checkout.path(name) for each in self.loader.siblings if written]
+        changed = [path for path in namesakes if ctime_of(path) >= loss.began()]
+        return any(not written - self.lines_of_file(path) for path in changed)
+
     def moved_along(self, loss: FileLoss) -> Iterator[Counter[bytes]]:
         """The lines of the files that changed together with the lost one, as they were then."""
         revision = loss.revision
-        began = revision.who.call or revision.at - ONE_CHANGE
+        began = loss.began()
         ended = revision.at + ONE_CHANGE
         name = os.path.basename(loss.path)
         around = sighted_between(
@@ -10284,7 +10319,13 @@ class SurvivingLines:
         for blob in self.versions_in_git(loss):
             lost = substance(line.text for line in loss.lines)
             loss.discount(lost - (whole - self.lines_of_blob(blob)))
-        if loss.lines and (whole in self.copies(loss, len(data)) or self.has_moved(loss)):
+        if not loss.lines:
+            return
+        if self.has_moved(loss) or self.is_in_another_worktree(loss, whole):
+            loss.lines = []
+        elif whole in self.older_twins(loss, len(data)):
+            loss.had_a_twin = True
+        elif whole in self.copies(loss, len(data)):
             loss.lines = []
 
 
@@ -11815,9 +11856,18 @@ class SessionChanges:
     def to_undo(self) -> list[DirtyFile]:
         """Its files, each against what an undo goes back to."""
         if not self.selector.turn:
-            return self.files
+            return unique([*self.files, *flatten(map(self.moved_over, self.files))])
         files = [rewound(self.tree.loader, file, self.selects) for file in self.in_reach]
         return unique([*self.selected(files), *(file for file in files if file.obstacle)])
+
+    def moved_over(self, file: DirtyFile) -> list[DirtyFile]:
+        """The files that the owner has renamed over another. git may never have known of them."""
+        own = {each.sighted for each in all_revisions(file) if self.selects(each)}
+        sources = {seen.twin for seen in renames_onto(self.db, file.now.path) if seen.at in own}
+        sources -= {move.source for move in file.moves}
+        gone = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
+        files = self.load(list(map(self.checkout.relative, gone)))
+        return self.selected(rewound(self.tree.loader, each, self.selects) for each in files)
 
     def select_last_turn(self) -> None:
         """Going back turn by turn, so that a long session costs no more than a short one."""
@@ -12044,10 +12094,21 @@ def stat_of(file: DirtyFile, selects: Selection) -> FileStat:
     }
 
 
+def stats_of(files: Sequence[DirtyFile], selects: Selection) -> list[FileStat]:
+    """A file that has been renamed has not lost its lines."""
+    old_names = {file.entry.name for file in files if file.moves and file.entry.blob}
+    return [
+        {"path": file.name, "added": 0, "removed": 0}
+        if file.now.gone and file.name in old_names
+        else stat_of(file, selects)
+        for file in files
+    ]
+
+
 def diff_stat(changes: SessionChanges) -> ChangesReport:
     files = changes.shown()
     report = changes.report(file.name for file in files)
-    report["stat"] = [stat_of(file, changes.selects) for file in files]
+    report["stat"] = stats_of(files, changes.selects)
     return report
 
 
@@ -12146,7 +12207,8 @@ def path_without(changes: SessionChanges, file: DirtyFile) -> str:
     return taken_back[-1].source if taken_back else file.now.path
 
 
-def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> list[FileWrite]:
+def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> FileWrite:
+    """A file without the selected changes, under the name that it has now."""
     now = as_planned_from(writer, file.now)
     data = file.without(changes.selects)
     is_heads = data is file.base and not file.is_rewound
@@ -12156,14 +12218,29 @@ def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> 
     is_executable = (
         file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
     )
-    write = FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
-    path = path_without(changes, file)
-    if path == now.path:
-        return [write]
-    removal = replace(write, data=None)
-    if not is_vacant(path):  # what is there now is a file with changes of its own
-        return [removal] if file.entry.blob else [write]
-    return [removal, replace(write, was=writer.look(path))]
+    return FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
+
+
+def plan_undo(
+    changes: SessionChanges, files: Sequence[DirtyFile], writer: FileWriter
+) -> list[FileWrite]:
+    """A renamed file gets its old name back, unless another file is to stay under that."""
+    plan: dict[str, FileWrite] = {}
+    by_old_name: dict[str, FileWrite] = {}
+    for file in files:
+        write = plan[file.now.path] = undoing_of(changes, file, writer)
+        path = path_without(changes, file)
+        if path != write.path:
+            by_old_name[path] = write
+            plan[write.path] = replace(write, data=None)
+    for path, write in by_old_name.items():
+        gives_way = path in plan and plan[path].data in (None, write.data)
+        if not gives_way and not is_vacant(path):
+            old, new = (one_line(changes.checkout.relative(each)) for each in (path, write.path))
+            cause = f"{new} was renamed from {old}, where another file is now"
+            raise RefusalError(f"nothing was undone; {cause}; move that aside first")
+        plan[path] = replace(write, was=writer.look(path))
+    return list(filter(changes_anything, plan.values()))
 
 
 def undo(changes: SessionChanges, session: str) -> ChangesReport:
@@ -12173,9 +12250,7 @@ def undo(changes: SessionChanges, session: str) -> ChangesReport:
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper)
-        moved_last = sorted(files, key=lambda file: bool(file.moves))
-        planned = flatten(undoing_of(changes, file, writer) for file in moved_last)
-        writes = list(filter(changes_anything, {write.path: write for write in planned}.values()))
+        writes = plan_undo(changes, files, writer)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         writer.write(writes, is_a_loss=True)
@@ -13142,6 +13217,7 @@ class OwnerRow(TypedDict):
     added: int
     removed: int
     turns: list[int]
+    subagents: list[str]
 
 
 class OwnersReport(TypedDict):
@@ -13155,8 +13231,9 @@ def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
         return revision.owner == owner
 
     own = [file for file in files if any(map(is_its, visible_revisions(file)))]
-    stats = [stat_of(file, is_its) for file in own]
-    revisions = filter(is_its, flatten(map(visible_revisions, own)))
+    stats = stats_of(own, is_its)
+    revisions = list(filter(is_its, flatten(map(visible_revisions, own))))
+    agents = flatten(each.who.agents for each in revisions)
     return {
         "session": owner,
         "checkout": root,
@@ -13164,6 +13241,7 @@ def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
         "added": sum(each["added"] for each in stats),
         "removed": sum(each["removed"] for each in stats),
         "turns": sorted({each.turn for each in revisions if each.turn}),
+        "subagents": sorted({agent for _, agent in agents if agent}),
     }
 
 
@@ -13188,12 +13266,14 @@ def format_owners(report: OwnersReport) -> str:
     has_several = len({row["checkout"] for row in report["owners"]}) > 1
 
     def cells(row: OwnerRow) -> list[str]:
+        subagents = list(map(one_line, row["subagents"]))
         return [
             report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
             paint(f"+{row['added']}", "added"),
             paint(f"-{row['removed']}", "removed"),
             some(list(map(one_line, row["files"])), 3),
             f"in {tilde(row['checkout'])}" if has_several else "",
+            f"with --subagent {some(subagents, 3)}" if subagents else "",
         ]
 
     unsure = format_files(report["unsure"])
@@ -13240,7 +13320,7 @@ class Turn(Record):
         return revision.owner == self.session.id and self.spans(revision)
 
     def spans(self, revision: Revision) -> bool:
-        return self.started <= revision.at + CLOCK_TICK < self.until
+        return self.started <= revision.by_the_clock() < self.until
 
     def commits(self) -> list[str]:
         """Those that git announced, and the last of each call, which is known in full."""
@@ -13281,12 +13361,15 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
-def turn_file(revisions: Sequence[Revision], before: str, name: str) -> FileStat | None:
+def turn_file(
+    revisions: Sequence[Revision], before: str, name: str, is_renamed: bool
+) -> FileStat | None:
     """What a turn's revisions did to a file whose version had been `before`."""
+    counted = [each for each in revisions if each.version or not is_renamed]
     row: FileStat = {
         "path": name,
-        "added": sum(each.added for each in revisions),
-        "removed": sum(each.removed for each in revisions),
+        "added": sum(each.added for each in counted),
+        "removed": sum(each.removed for each in counted),
     }
     return row if revisions[-1].version != before or not before else None
 
@@ -13315,21 +13398,27 @@ def files_of_turns(
     starts = [turn.started for turn in turns]
 
     def turn_of(revision: Revision) -> Turn | None:
-        begun = bisect.bisect(starts, revision.at + CLOCK_TICK) if revision.who.suspects else 0
+        begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
         return first_of(
             turns[index] for index in reversed(range(begun)) if turns[index].has(revision)
         )
 
     for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
         ignored = ignored_files(checkout_of(loader.repository), paths)
+        by_path = {}
+        renamed: set[tuple[Turn | None, str]] = set()
         for history in loader.histories(sorted(set(paths) - ignored)):
-            name = loader.checkout.relative(history.path)
+            by_path[history.path] = history.revisions
+            renamed.update((turn_of(move.revision), move.source) for move in history.moves)
+        for path, revisions in by_path.items():
             by_turn: dict[Turn | None, list[int]] = {}
-            for index, revision in enumerate(history.revisions):
+            for index, revision in enumerate(revisions):
                 by_turn.setdefault(turn_of(revision), []).append(index)
             for turn, indexes in by_turn.items():
-                before = history.revisions[indexes[0] - 1].version if indexes[0] else ""
-                row = turn_file([history.revisions[index] for index in indexes], before, name)
+                before = revisions[indexes[0] - 1].version if indexes[0] else ""
+                own = [revisions[index] for index in indexes]
+                name = loader.checkout.relative(path)
+                row = turn_file(own, before, name, is_renamed=(turn, path) in renamed)
                 if turn and row:
                     files[turn].append(row)
     return files

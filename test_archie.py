@@ -3187,6 +3187,38 @@ def test_a_rename_ties_the_lines_that_it_carries(shared, a, b):
     assert changed_in(shared, "git show") == ["+    log()", "+    flush()"]
 
 
+def test_a_rename_counts_no_lines_as_removed(shop, a):
+    a.bash("git mv src/a.py src/c.py")
+    a.edit("src/c.py", "return 1\n", "return 2\n")
+    expected = [
+        {"path": "src/a.py", "added": 0, "removed": 0},
+        {"path": "src/c.py", "added": 1, "removed": 1},
+    ]
+    assert shop.ask("diff", "--stat")["stat"] == expected
+    assert shop.ask("log")["turns"][0]["files"] == expected
+    assert column(shop.ask("diff", "--all")["owners"], "removed") == [1]
+
+
+def test_a_stash_that_is_popped_in_another_worktree_keeps_its_authors(shared, a, b):
+    a.stop()
+    shared.outside("git stash -q; git worktree add -q ../tree; git -C ../tree stash pop -q")
+    a.stop()
+    shared.agent(shared.root / "tree").stop()
+    assert losses(shared) == []
+    os.chdir(shared.root / "tree")
+    assert authors(shared, "src/a.py", a=a, b=b) == SHARED
+
+
+def test_a_file_with_a_twin_is_lost_only_along_with_others(shop, a, b):
+    for name, text in ("x", "same"), ("y", "same"), ("w", "same"), ("z", "other"):
+        b.write(name, f"{text}\n")
+    scripted(a, "rm w")
+    assert losses(shop) == []
+    scripted(a, "rm x z")
+    assert losses(shop) == [["x", "z"]]
+    assert shop.ask("restore")["restored"] == ["x", "z"]
+
+
 def test_ambiguous_lines_are_left_out_and_listed(shared, a, b):
     b.bash("sh -c :; ./x || true", meanwhile=lambda: scripted(a, "sed -i 1iwho src/a.py"))
     report = shared.ask("diff", a.id)
@@ -3203,6 +3235,77 @@ def test_a_mode_is_the_change_of_whoever_set_it(shared, a, b):
     assert shared.shell("git diff --summary") == ""
     shared.run("restore")
     assert tree_of(shared) == before
+
+
+def test_an_undo_leaves_the_mode_that_another_has_set(shared, a, b):
+    b.bash("chmod +x src/a.py")
+    assert shared.exit_code("undo", a.id) == 0
+    assert shared.shell("stat -c %a src/a.py") == "755\n"
+
+
+def test_an_undo_brings_an_untracked_script_back_executable(shop, a):
+    a.bash("echo x > run; chmod +x run")
+    a.fire("UserPromptSubmit", prompt="Tidy up")
+    a.bash("rm run")
+    assert shop.exit_code("undo", "--last") == 0
+    assert shop.shell("stat -c %a run") == "755\n"
+
+
+def test_an_undo_gives_a_deleted_file_the_line_ends_that_git_would(shop, a):
+    shop.outside("git config core.autocrlf true; rm src/b.py; git checkout src/b.py")
+    a.bash("rm src/b.py")
+    assert shop.exit_code("undo", a.id) == 0
+    assert (shop.repo / "src/b.py").read_bytes() == b"B = 1\r\n"
+
+
+def test_an_undo_keeps_what_a_filter_hides_from_git(shop, a):
+    shop.save({".gitattributes": "*.nb filter=strip\n", "x.nb": "one\ntwo\nthree\nout: 1\n"})
+    shop.outside("git config filter.strip.clean 'grep -v out:'; git add -A; git commit -qm nb")
+    a.edit("x.nb", "one", "ONE")
+    assert shop.exit_code("undo", a.id) == 0
+    assert text_in(shop, "x.nb") == "one\ntwo\nthree\nout: 1\n"
+
+
+@each("name", ["src/a.py", "draft.py"])
+def test_undoing_a_rename_spares_the_file_that_has_taken_the_old_name(shop, a, b, name):
+    a.write("draft.py", FILES["src/a.py"].upper())
+    a.fire("UserPromptSubmit", prompt="Rename it")
+    a.bash(f"mv {name} moved.py")
+    b.write(name, "B's\n")
+    before = tree_of(shop)
+    assert "where another file is now" in shop.refusal("undo", a.id, "--last", code=1)
+    assert tree_of(shop) == before
+
+
+@each("name", ["src/a.py", "draft.py"])
+@each("successor", ["echo new > {}", "mv other.py {}"])
+def test_a_rename_is_undone_along_with_what_took_the_old_name(shop, a, name, successor):
+    a.write("draft.py", FILES["src/a.py"].upper())
+    a.write("other.py", "Something else, and of some length.\n")
+    before = tree_of(shop)
+    a.fire("UserPromptSubmit", prompt="Rename it")
+    a.bash(f"mv {name} moved.py")
+    a.bash(successor.format(name))
+    assert shop.exit_code("undo", a.id, "--last") == 0
+    assert tree_of(shop) == before
+
+
+def test_undoing_a_rename_over_a_file_gives_both_back(shop, a):
+    shop.outside("echo A draft of the person > draft.py")
+    a.stop()
+    before = tree_of(shop)
+    a.bash("mv draft.py src/a.py")
+    a.bash("sed s/1/2/ src/b.py > scratch")
+    a.bash("mv scratch src/b.py")
+    assert shop.ask("undo", a.id)["files"] == ["draft.py", "src/a.py", "src/b.py"]
+    assert tree_of(shop) == before
+
+
+def test_an_edit_just_before_a_prompt_is_of_the_turn_before(shop, a, monkeypatch):
+    monkeypatch.setattr(archie, "CLOCK_TICK", 60)
+    a.edit("src/b.py", "1", "2")
+    a.fire("UserPromptSubmit", prompt="A prompt that was queued")
+    assert shop.ask("diff", "--turn", "1")["files"] == ["src/b.py"]
 
 
 def test_the_tool_acts_for_the_calling_session_only(shared, a, b, run_as):
@@ -3367,6 +3470,7 @@ def test_one_subagents_changes_are_selected(shop, a):
     assert shop.sessions()[0]["subagents"] == [each.extra["agent_id"] for each in (first, second)]
     shop.run("undo", "--subagent", first.extra["agent_id"][:8])
     assert changed_in(shop, "git diff") == ["-    return 10", "+    return 20"]
+    assert shop.say("diff", "--all").endswith(f"with --subagent {second.extra['agent_id']}\n")
 
 
 @each(
