@@ -306,6 +306,45 @@ def test_leases_cover_parts_and_a_panel_says_all_that_is_known(world, page, cons
     expect(details).to_contain_text("larger than 4 MB")
 
 
+# For each visible text: itself, its colour, what lies behind it, and its opacity.
+PAINTED_TEXTS = """() => [...document.body.querySelectorAll("*")].flatMap(element => {
+  const own = [...element.childNodes].filter(each => each.nodeType === Node.TEXT_NODE);
+  const text = own.map(each => each.data).join("").trim();
+  const styles = [];
+  for (let at = element; at; at = at.parentElement) styles.push(getComputedStyle(at));
+  const behind = styles.map(each => each.backgroundColor).find(each => !each.startsWith("rgba"));
+  const opacity = Math.min(...styles.map(each => each.opacity));
+  return text && element.offsetHeight ? [[text, styles[0].color, behind, opacity]] : [];
+})"""
+
+
+def contrast(*colours):
+    """As WCAG 2 defines it."""
+
+    def luminance(colour):
+        channels = [int(each) / 255 for each in re.findall(r"\d+", colour)]
+        linear = [x / 12.92 if x <= 0.04045 else ((x + 0.055) / 1.055) ** 2.4 for x in channels]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    darker, lighter = sorted(map(luminance, colours))
+    return (lighter + 0.05) / (darker + 0.05)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_all_text_has_contrast_also_in_faded_boxes(crowd, page, scheme):
+    page.goto(crowd[2])
+    if scheme == "dark":  # Firefox cannot be told to prefer it
+        page.evaluate("document.styleSheets[0].cssRules[1].media.mediaText = 'all'")
+    page.locator("#work .card").first.wait_for()
+    page.locator("#search").fill("ing/")
+    box(page, "billing/api").click()
+    page.locator(".crowd:has(.near) .box:not(.near)").first.wait_for()
+    texts = page.evaluate(PAINTED_TEXTS)
+    assert {opacity for *_, opacity in texts} == {1}
+    least = min((contrast(colour, behind), text) for text, colour, behind, _ in texts)
+    assert least[0] >= 4.5, least
+
+
 def test_at_400_px_nothing_covers_what_the_reader_went_to(crowd, page):
     page.set_viewport_size({"width": 400, "height": 700})
     page.goto(crowd[2])
