@@ -51,7 +51,7 @@ mutate: $(VENV)/.test
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 \
 		.ci/test_e2e.py .ci/test_hook_managers.py .ci/test_console.py
-	$(PYTEST) .ci/test_package.py
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" $(PYTEST) .ci/test_package.py
 
 $(VENV)/.test:
 	$(PYTHON) -m venv $(VENV)

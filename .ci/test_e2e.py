@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -244,6 +245,18 @@ def test_a_hard_reset_over_another_sessions_edit_is_stopped(world):
     assert f"src/b.py, written by {sessions(world, 'claude')[0][:8]}" in told[-1]
 
 
+def test_claude_code_may_not_remove_a_worktree_over_anothers_edit(world):
+    tree = world.repo / ".claude/worktrees/trial"
+    steps = [
+        tool("ToolSearch", query="select:EnterWorktree,ExitWorktree"),
+        {"tool": "EnterWorktree", "input": {"name": "trial"}},
+        between(lambda: world.agent(tree).edit(str(tree / "src/b.py"), "1", "2")),
+        tool("ExitWorktree", action="remove", discard_changes=True),
+    ]
+    assert "Archie stopped this call" in play(world, "claude", *steps)[-1]
+    assert (tree / "src/b.py").read_text() == "B = 2\n"
+
+
 @pytest.mark.parametrize("harness", RIGS)
 def test_an_agent_alone_hears_nothing(world, harness):
     command = "python3 tools/gen.py && git stash -q && git stash pop -q && git switch -qc topic"
@@ -314,12 +327,17 @@ def test_the_person_is_shown_a_loss_once_with_a_command_that_works(world):
 def test_a_newcomer_gets_by_with_the_readmes_commands(world):
     readme = (ARCHIE.parent / "README.md").read_text()
 
-    def run(command):
-        assert f"\n{command} " in readme
-        return world.shell(f'PATH="$HOME/.local/bin:$PATH"; {command}')
+    pips_bin = os.environ.get("PIPS_BIN")  # test_package.py runs this after `pip install`
 
-    shutil.copy(ARCHIE, world.repo)
-    run("python3 archie.py install")
+    def run(command):
+        assert f"\n{command} " in readme or f"`{command}`" in readme
+        return world.shell(f'PATH="{pips_bin or "$HOME/.local/bin"}:$PATH"; {command}')
+
+    if pips_bin:
+        run("archie install")
+    else:
+        shutil.copy(ARCHIE, world.repo)
+        run("python3 archie.py install")
     run("archie doctor")
     for name in ("one.py", "two.py"):
         play(world, "claude", shell("claude", f"echo N = 1 > {name}"), pasted=False)

@@ -33,6 +33,10 @@ def test_an_installed_archie_works(tmp_path, source):
         payload = {"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)}
         run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=json.dumps(payload), env=env)
         assert len(json.loads(run("archie", "status", "--json", env=env))["sessions"]) == number
+    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ".ci/test_e2e.py"]
+    command = [".ci/rig/isolated", *tests, "-k", "newcomer"]
+    env = {**os.environ, "PIPS_BIN": f"{tmp_path}/venv/bin"}
+    subprocess.run(command, cwd=CHECKOUT, env=env, check=True)
 
 
 def test_mypy_rejects_a_misspelt_or_mistyped_field(tmp_path):
