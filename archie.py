@@ -4101,9 +4101,8 @@ def add_anchors(event: Event, action: Action, effects: Effects) -> None:
     event.anchors = find_anchors(action.output, digits)
     is_surely_its_own = event.head and event.duration and not action.failed
     is_printed = event.head[:7] in text_of(action.output) if event.head else False
-    if (is_surely_its_own or is_printed) and f"commit {event.head[:7]}" not in "".join(
-        event.anchors
-    ):
+    is_listed = f"commit {event.head[:7]}" in "".join(event.anchors)
+    if (is_surely_its_own or is_printed) and not is_listed:
         event.anchors = [*event.anchors, f"commit {event.head}"]
     kinds = [anchor.split()[0] for anchor in event.anchors]
     made = commits_made(event, action, effects) if "commit" in kinds else []
@@ -4895,9 +4894,8 @@ def needs_follow_up(event: Event) -> bool:
 
 
 def follow_up(event: Event) -> None:
-    may_break_a_rule = any(seen.role == "wrote" for seen in event.sightings) and has_rules(
-        event.root
-    )
+    has_written = any(seen.role == "wrote" for seen in event.sightings)
+    may_break_a_rule = has_written and has_rules(event.root)
     if may_break_a_rule or event.check_failed:
         raise_alarm()
     keep_sighted(event)
@@ -8294,6 +8292,9 @@ class Entry(Record):
     def same(self, other: Entry) -> bool:
         return (self.mode, self.blob) == (other.mode, other.blob)
 
+    def is_file(self) -> bool:
+        return self.mode in (PLAIN_MODE, EXECUTABLE_MODE)
+
 
 def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
     """Entries as `git update-index` takes them."""
@@ -8321,9 +8322,8 @@ def entries_in(
 def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, str]:
     """For each file that has any of these attributes, the value of one."""
     feed = os.fsencode("".join(f"{name}\0" for name in names))
-    words = os.fsdecode(run_git(root, "check-attr", "-z", "--stdin", *wanted, feed=feed)).split(
-        "\0"
-    )
+    output = run_git(root, "check-attr", "-z", "--stdin", *wanted, feed=feed)
+    words = os.fsdecode(output).split("\0")
     return {name: value for name, value in zip(words[::3], words[2::3]) if value != "unspecified"}
 
 
@@ -11664,6 +11664,7 @@ def attribute_returns(file: DirtyFile, since: Sequence[Revision], selects: Selec
     returners = [each for each in since if each.is_return]
     after_anothers = itertools.dropwhile(selects, since)
     may_have_reverted_it = any(each.is_return and selects(each) for each in after_anothers)
+    may_have_reverted_it |= has_retyped_the_base(file, since, selects)
     is_mixed = any(map(selects, returners)) and any(map(selects, all_revisions(file)))
     if len(returners) == 1 and selects(returners[0]) and not may_have_reverted_it:
         for each in file.differences:
@@ -11672,6 +11673,17 @@ def attribute_returns(file: DirtyFile, since: Sequence[Revision], selects: Selec
     elif is_mixed or may_have_reverted_it:
         cause = f"lines have come and gone in {one_line(file.name)} since, and cannot be parted"
         file.obstacle = f"{cause}; `versions` lists what can be put back"
+
+
+def has_retyped_the_base(file: DirtyFile, since: Sequence[Revision], selects: Selection) -> bool:
+    """Whether a selected change has put the base's text in place of another's later line."""
+    others = set(itertools.filterfalse(selects, since))
+    differing = {each.text for each in file.differences}
+    replaced = [line for line in file.history.fallen() if line.fate == "replaced"]
+    return any(
+        line.added in others and line.text not in differing and selects(line.removed or NOBODY)
+        for line in replaced
+    )
 
 
 def all_revisions(file: DirtyFile) -> list[Revision]:
@@ -11749,9 +11761,7 @@ def mode_on_disk(file: DirtyFile) -> str:
 
 
 def has_another_mode(file: DirtyFile) -> bool:
-    is_a_file_in_both = file.entry.mode in (PLAIN_MODE, EXECUTABLE_MODE) and stat.S_ISREG(
-        file.now.mode
-    )
+    is_a_file_in_both = file.entry.is_file() and stat.S_ISREG(file.now.mode)
     return is_a_file_in_both and file.entry.mode != mode_on_disk(file)
 
 
@@ -12003,9 +12013,7 @@ class SessionChanges:
         found = []
         for file in files:
             old = self.old_entry(file)
-            keeps_mode = file.entry.mode in (PLAIN_MODE, EXECUTABLE_MODE) and not self.has_mode_of(
-                file
-            )
+            keeps_mode = file.entry.is_file() and not self.has_mode_of(file)
             mode = file.entry.mode if keeps_mode else mode_on_disk(file)
             if file.name in whole:
                 file.check_unchanged()
@@ -19212,9 +19220,8 @@ def stashes_first(call: GitCall) -> bool:
         return False
     way = call.verb
     if way == "pull":
-        by_default = setting_for(call, "pull.rebase") not in ("", "false") and not call.has(
-            "--no-rebase"
-        )
+        is_configured = setting_for(call, "pull.rebase") not in ("", "false")
+        by_default = is_configured and not call.has("--no-rebase")
         way = "rebase" if call.has("-r --rebase") or by_default else "merge"
     settings = unique([f"{call.verb}.autoStash", f"{way}.autoStash"])
     chosen = first_of(filter(None, (setting_for(call, each, "--bool") for each in settings)))
@@ -21349,9 +21356,8 @@ def shell_rule_notice(context: GuardContext) -> Iterator[Finding]:
         origin = checkout.relative(renamed_from(own[-1]) or path)
         before = text_before(checkout, own[-1], origin)
         [(_, now)] = file_texts(checkout, [name], staged=False)
-        is_changed = origin != name or source_of(name, before or "\0") != source_of(
-            name, now or "\0"
-        )
+        has_other_code = source_of(name, before or "\0") != source_of(name, now or "\0")
+        is_changed = origin != name or has_other_code
         rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
         for violation in checker.added(name, before, now, rules, origin):
             text = (

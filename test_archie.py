@@ -3428,6 +3428,14 @@ def test_an_undone_turn_leaves_the_uncommitted_work_before_it(shop, a, second, h
     assert entries_of(shop.repo) == before
 
 
+def test_a_turn_that_typed_a_persons_change_away_is_not_half_undone(shop, a):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    a.read("src/a.py")
+    shop.outside("sed -i s/10/20/ src/a.py")
+    a.edit("src/a.py", "20", "10")
+    assert "cannot be parted" in shop.refusal("undo", "--last", code=1)
+
+
 def test_a_loss_stands_again_if_the_undo_that_mended_it_is_restored(shop):
     shop.save({"idea.txt": "mine\n"})
     scripted(shop.agent(), "rm idea.txt")
