@@ -11756,13 +11756,13 @@ def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
     return tree.loader.revision_for(with_blame(tree.db, [[transition]])[0][0], now)
 
 
-def mode_on_disk(file: DirtyFile) -> str:
-    return EXECUTABLE_MODE if file.now.executable else PLAIN_MODE
+def mode_on_disk(seen: Sighting) -> str:
+    return EXECUTABLE_MODE if seen.executable else PLAIN_MODE
 
 
 def has_another_mode(file: DirtyFile) -> bool:
     is_a_file_in_both = file.entry.is_file() and stat.S_ISREG(file.now.mode)
-    return is_a_file_in_both and file.entry.mode != mode_on_disk(file)
+    return is_a_file_in_both and file.entry.mode != mode_on_disk(file.now)
 
 
 def is_vacant(path: str) -> bool:
@@ -12014,7 +12014,7 @@ class SessionChanges:
         for file in files:
             old = self.old_entry(file)
             keeps_mode = file.entry.is_file() and not self.has_mode_of(file)
-            mode = file.entry.mode if keeps_mode else mode_on_disk(file)
+            mode = file.entry.mode if keeps_mode else mode_on_disk(file.now)
             if file.name in whole:
                 file.check_unchanged()
                 new = replace(old, mode=mode, blob=whole[file.name])
@@ -12350,6 +12350,22 @@ def leaves_out_the_rest(
     return are_unstaged or (is_same_text(planned, staged) and not is_same_text(planned, before))
 
 
+def unhidden(
+    before: bytes | None, after: bytes | None, planned: bytes | None, committed: bytes | None
+) -> bytes | None:
+    """What a file is to hold. If a hook has put its changes away and left it so, those."""
+    if after == planned:
+        return before
+    if is_same_text(before, after):  # it has only been formatted
+        return after
+    has_failed_to_pop = has_markers(after or b"") and not has_markers(before or b"")
+    if has_failed_to_pop or after == committed:
+        return before
+    if is_same_text(planned, after):
+        return three_way(planned or b"", after or b"", before or b"") or before
+    return after
+
+
 def has_been_given_gits_mode(was: Sighting, now: Sighting) -> bool:
     """git writes a stashed file anew, and so opens a private one to everyone."""
     gits = stat.S_IFREG | (0o777 if was.executable else 0o666) & ~umask()
@@ -12391,62 +12407,50 @@ class FilesUnderHooks:
 
     def swept_in(self, staged: Mapping[str, Entry], owner: str) -> list[str]:
         """Of the files that hooks have staged anew, those with changes that were not selected."""
-        root = self.checkout.root
         writers = self.written_by_agents(staged)
-        swept = []
-        for name, entry in staged.items():
-            if name in self.planned:
-                now = sight_entry(self.checkout.path(name))
-                planned = checked_out(root, self.planned[name])
-                before = bytes_of(self.before[name])
-                is_clear = leaves_out_the_rest(
-                    planned, before, checked_out(root, entry), bytes_of(now)
-                )
-                has_anothers_mode = entry.mode != self.planned[name].mode and self.before[
-                    name
-                ].executable == (entry.mode == EXECUTABLE_MODE)
-                is_clear = is_clear and not (entry.blob and has_anothers_mode)
-            else:
-                is_clear = name not in self.dirty
-            if not is_clear or writers[name] - {owner}:
-                swept.append(name)
-        return swept
+        return [
+            name
+            for name, entry in staged.items()
+            if self.holds_unselected(entry) or writers[name] - {owner}
+        ]
+
+    def holds_unselected(self, entry: Entry) -> bool:
+        """Whether a staged file has unselected changes that are older than the hooks."""
+        planned = self.planned.get(entry.name)
+        if not planned:
+            return entry.name in self.dirty
+        was = self.before[entry.name]
+        if planned.mode != entry.mode == mode_on_disk(was):
+            return True
+        root = self.checkout.root
+        now = bytes_of(sight_entry(was.path))
+        return not leaves_out_the_rest(
+            checked_out(root, planned), bytes_of(was), checked_out(root, entry), now
+        )
 
     def changed(self) -> dict[str, Sighting]:
-        """The watched files that have been written, as they are."""
-        found = {
-            name: sight_entry(was.path) for name, was in self.before.items() if not untouched(was)
-        }
-        return {name: now for name, now in found.items() if now}
-
-    def unhidden(self, name: str, now: Sighting, head: Entry) -> bytes | None:
-        """What a file is to hold. If a hook has put its changes away and left it so, those."""
-        before = bytes_of(self.before[name])
-        after = bytes_of(now)
-        planned = checked_out(self.checkout.root, self.planned.get(name, head))
-        if after == planned:
-            return before
-        if is_same_text(before, after):  # it has only been formatted
-            return after
-        has_failed_to_pop = has_markers(after or b"") and not has_markers(before or b"")
-        if has_failed_to_pop or after == checked_out(self.checkout.root, head):
-            return before
-        if planned and before and after and is_same_text(planned, after):
-            return three_way(planned, after, before) or before
-        return after
+        """The watched files that are not as they were, as they are."""
+        found = {}
+        for name, was in self.before.items():
+            now = sight_entry(was.path) or was
+            if not now.same(was) or has_been_given_gits_mode(was, now):
+                found[name] = now
+        return found
 
     def put_back(self) -> list[str]:
         """Bring back what hooks have hidden, and name those files. Modes come back too."""
         changed = self.changed()
         writers = self.written_by_agents(changed)
-        heads = entries_in(self.checkout.root, changed, self.head)
+        root = self.checkout.root
+        heads = entries_in(root, changed, self.head)
         writes = []
         for name, now in changed.items():
             was = self.before[name]
             is_known = all(seen.gone or seen.has_data() for seen in (was, now))
             if not is_known or writers[name]:
                 continue
-            data = bytes_of(was) if now.same(was) else self.unhidden(name, now, heads[name])
+            planned = checked_out(root, self.planned.get(name, heads[name]))
+            data = unhidden(bytes_of(was), bytes_of(now), planned, checked_out(root, heads[name]))
             if data != bytes_of(now) or has_been_given_gits_mode(was, now):
                 writes.append(FileWrite(was=now, data=data, permissions=stat.S_IMODE(was.mode)))
         obstacles = obstacles_to(writes, self.checkout)
@@ -12460,11 +12464,8 @@ class FilesUnderHooks:
         hooked = []
         for name in names:
             now = sight_dated(self.checkout.path(name))
-            if (
-                now
-                and now.ctime > self.began - CLOCK_TICK
-                and not now.same(self.before.get(name, Sighting()))
-            ):
+            was = self.before.get(name, Sighting())
+            if now and now.ctime > self.began - CLOCK_TICK and not now.same(was):
                 self.writer.keeper.keep(now)
                 hooked.append(replace(now, role="hooked"))
         record_sightings("" if owner == OUTSIDE else owner, hooked)

@@ -3290,6 +3290,15 @@ def test_a_rename_is_undone_along_with_what_took_the_old_name(shop, a, name, suc
     assert tree_of(shop) == before
 
 
+def test_a_persons_untracked_file_gets_its_name_back(shop, a):
+    shop.outside("echo A draft of the person > draft.py")
+    a.stop()
+    before = tree_of(shop)
+    a.bash("mv draft.py moved.py")
+    assert "note" not in shop.ask("undo", a.id)
+    assert tree_of(shop) == before
+
+
 def test_undoing_a_rename_over_a_file_gives_both_back(shop, a):
     shop.outside("echo A draft of the person > draft.py")
     a.stop()
@@ -4084,7 +4093,8 @@ def test_files_that_a_hook_has_stashed_keep_their_modes(shared, a, b, hook):
     b.bash("echo x > run; chmod 750 run")
     shared.shell("chmod 600 src/a.py")
     set_hook(shared, "pre-commit", hook)
-    shared.run("commit", a.id, "-m", "x")
+    said = shared.say("commit", a.id, "-m", "x")
+    assert ("put away" in said) == ("pop" not in hook)
     assert shared.shell("stat -c %a run src/a.py") == "750\n600\n"
 
 
@@ -4094,6 +4104,83 @@ def test_a_mode_that_a_hook_sets_on_purpose_stays(shared, a, was, given):
     set_hook(shared, "pre-commit", f"chmod {given} run")
     shared.run("commit", a.id, "-m", "x")
     assert shared.shell("stat -c %a run") == f"{given}\n"
+
+
+@each(
+    ("before", "after", "kept"),
+    [
+        (b"f(1)\n\nother\n", b"f(1)\n\nend\n", "before"),  # what was not selected is hidden
+        (b"f( 1)\n\nend\n", b"f(1)\n\nend\n", "before"),  # also if that is only layout
+        (b"f(1)\n\nother\n", b"f(0)\n\nend\n", "before"),  # all is hidden
+        (b"f(1)\n\nother\n", MARKERS, "before"),
+        (MARKERS, MARKERS + b"more\n", "after"),
+        (b"f(1)\n\nother\n", b"f( 1 )\n\nother\n", "after"),
+        (b"f(1)\n\nother\n", b"f(1)\n\nend\nmore\n", "after"),
+        (b"f(1)\n\nother\n", b"f( 1 )\n\nend\n", b"f( 1 )\n\nother\n"),
+        (b"f(2)\n\nend\n", b"f( 1 )\n\nend\n", "before"),
+    ],
+)
+def test_what_a_file_holds_after_the_hooks(before, after, kept):
+    expected = {"before": before, "after": after}.get(kept, kept)
+    assert archie.unhidden(before, after, b"f(1)\n\nend\n", b"f(0)\n\nend\n") == expected
+
+
+def test_what_a_hook_has_hidden_comes_back_only_where_that_is_safe(shop, a):
+    a.bash("echo x >> src/a.py; rm src/b.py; mkdir new; echo x > new/x; echo x > pipe")
+    shop.save({"large": "large\n" * 2_000_000})
+    hook = "git stash -qu; echo x > new; echo made > src/b.py; mkfifo pipe; exit 1"
+    set_hook(shop, "pre-commit", hook)
+    assert "put away the changes in src/a.py;" in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert shop.shell("cat new src/b.py; stat -c %a src/b.py; ls") == (
+        "x\nmade\n644\ndocs\nnew\npipe\nsrc\ntools\n"
+    )
+
+
+@each("owner", ["outside", "a session"])
+def test_hooks_are_credited_only_with_what_they_have_changed(shop, writer, monkeypatch, owner):
+    shop.outside("echo x >> src/a.py; echo x >> src/b.py")
+    time.sleep(2 * archie.CLOCK_TICK)
+    watch = archie.FilesUnderHooks(writer, shop.shell("git rev-parse HEAD").strip(), [])
+    shop.shell("echo y >> src/a.py; touch src/b.py")
+    assert list(watch.changed()) == ["src/a.py"]
+    recorded = []
+    monkeypatch.setattr(archie, "record_sightings", lambda *args: recorded.extend(args))
+    watch.credit(owner, ["src/a.py", "src/b.py", "docs/notes.md"])
+    assert recorded[0] == owner.replace("outside", "")
+    assert [seen.path for seen in recorded[1]] == [str(shop.repo / "src/a.py")]
+
+
+def test_nor_what_a_command_writes_that_began_before_the_hook(shop, a, b, monkeypatch):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    call = tool_call("Bash", {"command": "sleep 1; echo x >> src/b.py"})
+    b.fire("PreToolUse", **call)
+
+    def finish():
+        shop.shell("echo x >> src/b.py")
+        b.fire("PostToolUse", **call, tool_response={})
+
+    set_hook(shop, "pre-commit", "git add src")
+    before_calling(monkeypatch, archie.CommitHooks, "run", functools.cache(finish))
+    assert "staged it in src/b.py" in shop.refusal("commit", a.id, "-m", "x", code=1)
+
+
+def test_an_edit_that_is_reported_while_the_hook_runs_still_comes_back(shop, a, b, monkeypatch):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    set_hook(shop, "pre-commit", "git stash -q; exit 1")
+    call = tool_call("Bash", {"command": "echo x >> src/b.py"})
+    b.fire("PreToolUse", **call)
+    shop.shell("echo x >> src/b.py")
+    report = functools.partial(b.fire, "PostToolUse", **call, tool_response={})
+    before_calling(monkeypatch, archie.CommitHooks, "run", report)
+    assert shop.exit_code("commit", a.id, "-m", "x") == 1
+    assert text_in(shop, "src/b.py") == "B = 1\nx\n"
+
+
+def test_a_hook_may_make_a_selected_file_executable(shop, a):
+    a.edit("src/b.py", "1", "2")
+    set_hook(shop, "pre-commit", "chmod +x src/b.py; git add src/b.py")
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert shop.shell("git ls-tree HEAD src/b.py").startswith("100755")
 
 
 def test_a_lone_agents_commit_holds_the_formatted_text(shop, a):
@@ -4182,7 +4269,16 @@ def test_hooks_run_as_under_git_commit(shared, a, monkeypatch, version):
     script = 'echo "${0##*/} $2 $GIT_AUTHOR_NAME $(git diff --cached --name-only)" >> ../seen\n'
     shared.save({f"../hooks/{name}": script for name in archie.HOOK_NAMES})
     shared.shell("chmod +x ../hooks/p*; git config core.hooksPath ../hooks")
+    commands = []
+    start = subprocess.Popen.__init__
+
+    def spy(self, words, **options):
+        commands.append(words[:2])
+        start(self, words, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", spy)
     assert shared.exit_code("commit", a.id, "-m", "x") == 0
+    assert (["git", "hook"] in commands) == (pretended >= [2, 36])
     assert shared.shell("cat ../seen").splitlines() == [
         "pre-commit  Dev src/a.py",
         "prepare-commit-msg message Dev src/a.py",
