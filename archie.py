@@ -12610,14 +12610,14 @@ class CommitAttempt:
         """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
         failure = self.hooks.run(name, self.index, *args)
         head = commit_at(self.root, "HEAD")
-        if head != self.changes.head and self.follow_commit_of_hook(head):
+        if self.follow_commit_of_hook(head):
             raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
         if failure:
             raise RefusalError(failure)
         tree = self.write_tree()
         if not tree:
             raise RefusalError(f"the {name} hook left conflicts in the index")
-        if tree == self.tree or head != self.changes.head:
+        if tree == self.tree:
             return
         self.tree = tree
         self.by_hooks = entries_in(

@@ -4088,7 +4088,7 @@ def test_what_an_agent_takes_back_while_the_hook_runs_stays_out(shared, a, b, mo
     assert text_in(shared, "src/b.py") == "B = 1\n"
 
 
-@each("hook", ["git stash -qku; exit 1", "git stash -qku; git stash pop -q", f"{HIDE}; {FORMAT}"])
+@each("hook", ["git stash -qku; exit 1", "git stash -qu; git stash pop -q", f"{HIDE}; {FORMAT}"])
 def test_files_that_a_hook_has_stashed_keep_their_modes(shared, a, b, hook):
     b.bash("echo x > run; chmod 750 run")
     shared.shell("chmod 600 src/a.py")
@@ -4181,6 +4181,71 @@ def test_a_hook_may_make_a_selected_file_executable(shop, a):
     set_hook(shop, "pre-commit", "chmod +x src/b.py; git add src/b.py")
     assert shop.exit_code("commit", a.id, "-m", "x") == 0
     assert shop.shell("git ls-tree HEAD src/b.py").startswith("100755")
+
+
+def test_without_hooks_no_file_is_watched_or_fetched_from_git(shared, a, monkeypatch):
+    monkeypatch.setattr(archie, "FilesUnderHooks", None)
+    monkeypatch.setattr(archie, "checked_out", None)
+    assert shared.ask("commit", a.id, "-m", "x")["note"] == ""
+
+
+def test_an_edit_after_the_last_hook_that_staged_is_no_obstacle(shop, a, b, monkeypatch):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    set_hook(shop, "pre-commit", f"{FORMAT}; git add src/a.py")
+    acts = [dict, lambda: b.edit("src/a.py", "10", "20"), dict]
+    before_calling(monkeypatch, archie.CommitHooks, "run", lambda: acts.pop(0)())
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert changed_in(shop, "git diff HEAD") == ["-    return 10", "+    return 20"]
+
+
+@each(
+    ("staging", "change", "staged"),
+    [
+        ("git update-index --chmod=+x src/a.py", "sed -i s/10/20/ src/a.py", ["new mode 100755"]),
+        ("echo x >> src/a.py; git add src/a.py", "chmod +x src/a.py", ["+x"]),
+        ("git rm -q --cached src/a.py", "sed -i s/10/20/ src/a.py", []),
+    ],
+)
+def test_what_is_staged_after_a_commit(shop, a, staging, change, staged):
+    shop.outside(staging)
+    a.stop()
+    a.bash(change)
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    shown = shop.shell("git diff --cached")
+    assert re.findall(r"(?m)^(?:new mode|deleted|[-+](?![-+])).*", shown) == staged
+
+
+def test_a_hook_that_commits_everything_leaves_a_staged_hunk_staged(shop, a):
+    shop.outside("echo x >> src/b.py; git add src/b.py; echo y >> src/b.py")
+    a.edit("src/a.py", "10", "20")
+    set_hook(shop, "pre-commit", "git commit -qnam hook")
+    assert "hook made the commit" in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert shop.shell("git show :src/b.py") == "B = 1\nx\n"
+
+
+def test_a_commit_by_other_means_is_not_taken_for_the_hooks(shop, a):
+    shop.outside("echo x >> src/b.py; git commit -qam side; git tag side; git reset -q HEAD~")
+    a.edit("src/a.py", "10", "20")
+    set_hook(shop, "pre-commit", "git update-ref HEAD side")
+    assert shop.exit_code("commit", a.id, "-m", "mine") == 0
+    a.edit("src/a.py", "20", "30")
+    set_hook(shop, "pre-commit", "unset GIT_INDEX_FILE; git commit -qnam all")
+    assert shop.say("commit", a.id, "-m", "x").startswith("No uncommitted changes")
+    assert shop.shell("git log --format=%s") == "all\nmine\nside\nstart\n"
+
+
+def test_a_turn_that_is_committed_already_names_its_commit(shop, a):
+    a.edit("src/a.py", "10", "20")
+    first = shop.ask("commit", "--turn", "1", "-m", "x")
+    again = shop.ask("commit", "--turn", "1", "-m", "x")
+    assert (first["committed"], again["committed"]) == ([], [first["commit"]])
+    assert again["commit"] is None
+
+
+def test_nothing_is_put_back_on_a_branch_that_a_hook_has_switched_to(shared, a):
+    set_hook(shared, "pre-commit", "unset GIT_INDEX_FILE; git stash -q; git switch -qc other")
+    assert "switched to other" in shared.refusal("commit", a.id, "-m", "x", code=1)
+    assert shared.shell("git status -s; git stash list | wc -l") == "1\n"
 
 
 def test_a_lone_agents_commit_holds_the_formatted_text(shop, a):
@@ -4358,6 +4423,7 @@ def test_the_first_commit_of_a_repository_can_be_one_agents(shop, a, b):
     shop.shell("git checkout -q --orphan new; git rm -qrf .")
     a.write("x.py", "A\n")
     b.bash("echo B >> x.py")
+    set_hook(shop, "pre-commit", "true")
     assert shop.exit_code("commit", a.id, "-m", "first") == 0
     assert shop.shell("git show HEAD:x.py; git status -s") == "A\n M x.py\n"
 
