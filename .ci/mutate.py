@@ -87,7 +87,7 @@ def run_tests(source: bytes, *args: str) -> str:
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "--assert=plain", *args]
         env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PART": TESTS}
         try:
-            done = subprocess.run(command, cwd=copy, env=env, capture_output=True, timeout=900)
+            done = subprocess.run(command, cwd=copy, env=env, capture_output=True, timeout=400)
         except subprocess.TimeoutExpired:
             return "a hang"
     failed = re.findall(r"(?m)^(?:FAILED|ERROR) (.*?)(?: - .*)?$", done.stdout.decode())
