@@ -7609,11 +7609,12 @@ def is_in_a_turn(db: Store, session: Session) -> bool:
 
 def status_row(db: Store, session: Session) -> StatusRow:
     running = [] if session.ended() else running_calls(db, session.id)
+    state = state_of(session, running)
     return {
         "session": session.id,
         "short": short_id(db, session.id),
         "harness": session.harness,
-        "state": state_of(session, running),
+        "state": state,
         "tool": running[0].tool if running else None,
         "programs": list(running[0].programs) if running else [],
         "cwd": session.cwd,
@@ -7622,7 +7623,7 @@ def status_row(db: Store, session: Session) -> StatusRow:
         "prompt": session.prompt,
         "last_seen": iso(session.last),
         "events": session.events,
-        "subagents": list(session.subagents()) if session.live() else [],
+        "subagents": [] if state == "ended" else list(session.subagents()),
     }
 
 
@@ -24169,8 +24170,7 @@ PAGE = """<!doctype html>
 REST = 160  # times its own cost, for which an answer is reused: under 1% of a core for each
 BURST = 2  # rests that may be taken later, to show news at once
 CHEAP = 0.004  # seconds; an answer that costs less is always fresh
-STALE = 3.0  # seconds after which an answer gives way to news, even without a rest
-HURRIED = 100  # or so many times its cost, if that is longer
+STALE = 3.0  # seconds after which a cheap answer gives way to news, whatever rest is owed
 UNCHANGED = 300.0  # seconds for which one stands while there is no news
 SHOWN_PATCH = 200_000  # characters
 
@@ -24196,9 +24196,8 @@ class Answer(Record):
 
     def stands(self, now: float, news: object) -> bool:
         if news != self.news:
-            return now < min(
-                self.rested - BURST * REST * self.cost, self.at + max(STALE, HURRIED * self.cost)
-            )
+            rest = REST * self.cost
+            return now < min(self.rested - BURST * rest, self.at + max(STALE, rest))
         if isinstance(news, Stamp):
             return now < self.at + UNCHANGED
         return self.cost > CHEAP and now < self.rested
@@ -24531,6 +24530,11 @@ class FleetView:
         self.project_at = projects.at
         self.checkouts = projects.checkouts
 
+    def row_of(self, session: Session) -> StatusRow:
+        """Without an event, only its branch can change, or a call be given up."""
+        stamp = Stamp([session.events, time.monotonic() // STALE])
+        return self.answers.get(session.id, lambda: waiting_row(self.desk.db, session), stamp)
+
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
         db = self.desk.db
         files = self.answers.get(
@@ -24539,7 +24543,7 @@ class FleetView:
         unknown = SessionFiles(drift=[], moved=[], written=[])
         cards: list[SessionCard] = [
             {
-                **waiting_row(db, session),
+                **self.row_of(session),
                 "place": tilde(session.root),
                 "is_here": self.project_at[session.root] == self.desk.project,
                 "seen": ago(iso(session.last)),
@@ -24888,7 +24892,7 @@ class Console:
         self.slow_lane = threading.Lock()
         self.quick_answers = Answers()
         self.slow_answers = Answers()
-        self.costs = [0.0]  # of the last few answers to /state
+        self.costs = [0.0] * 5  # of the last few answers to /state
         self.nonce = os.urandom(16).hex()
         self.policy = (
             f"default-src 'none'; connect-src 'self'; script-src 'nonce-{self.nonce}'; "
@@ -24901,7 +24905,8 @@ class Console:
             view = FleetView(current_store(), self.checkout, given["project"], self.quick_answers)
             fleet = view.report(given["element"])
             self.costs = [*self.costs[-4:], time.thread_time() - before]
-        return {**fleet, "pause": min(max(min(self.costs) * REST / 2, 1), 5)}
+        usual = sorted(self.costs)[len(self.costs) // 2]
+        return {**fleet, "pause": min(max(usual * REST / 2, 1), 5)}
 
     @contextlib.contextmanager
     def slowly(self) -> Iterator[Store]:
