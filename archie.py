@@ -4400,7 +4400,9 @@ def dirty_files(
     """Like `git_status`, without caches and Archie's own state."""
     head, dirty = git_status(folder, *pathspecs, untracked=untracked, ignored=ignored)
     state = checkout_of(folder).relative(real_path(home())) + "/"
-    for name in list(dirty):
+    listing = "\0".join(dirty)
+    may_hold_any = any(word in listing for word in (state, *CACHES))
+    for name in list(dirty) if may_hold_any else ():
         is_no_work = name.startswith(state) or not CACHES.isdisjoint(name.split("/"))
         if is_no_work and dirty[name] in ("??", "!!"):
             del dirty[name]
@@ -6777,14 +6779,20 @@ def latest_with_mode(db: Store, path: str, mask: int, bits: int) -> Sighting | N
     return first_of(sightings_where(db, clause, os.fsencode(path), mask, bits))
 
 
+def paths_in(folder: str) -> tuple[bytes, bytes]:
+    """The two values between which the paths in a folder sort. "0" follows "/"."""
+    return os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0")
+
+
 def changed_under(db: Store, folder: str) -> list[str]:
     """The files in a folder that have been sighted unread, and not always as they are now."""
     sql = """
-        SELECT path, max(ctime),
-            max(gone) OR min(digest) != max(digest) OR min(size) != max(size)
-            OR min(mode) != max(mode)
-        FROM sightings WHERE path > ? AND path < ? AND +role != 'read' GROUP BY path"""
-    rows = db.rows(sql, os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0"))  # "0" follows "/"
+        SELECT path, max(ctime), CASE WHEN count(*) = 1 THEN gone ELSE (
+            SELECT max(gone) OR min(digest) != max(digest) OR min(size) != max(size)
+                OR min(mode) != max(mode)
+            FROM sightings WHERE path = s.path AND +role != 'read') END
+        FROM sightings s WHERE path > ? AND path < ? AND +role != 'read' GROUP BY path"""
+    rows = db.rows(sql, *paths_in(folder))
     return [
         os.fsdecode(path) for path, ctime, differs in rows if differs or ctime_of(path) != ctime
     ]
@@ -6793,11 +6801,10 @@ def changed_under(db: Store, folder: str) -> list[str]:
 def rewritten_under(db: Store, folder: str) -> list[str]:
     """The files in a folder that have been sighted with more than one content."""
     sql = """
-        SELECT path FROM sightings WHERE path > ? AND path < ?
-        GROUP BY path HAVING min(digest) != max(digest)"""
-    return list(
-        map(os.fsdecode, db.column(sql, os.fsencode(f"{folder}/"), os.fsencode(f"{folder}0")))
-    )
+        SELECT path FROM sightings s WHERE path > ? AND path < ? GROUP BY path
+        HAVING count(*) > 1
+            AND (SELECT min(digest) != max(digest) FROM sightings WHERE path = s.path)"""
+    return list(map(os.fsdecode, db.column(sql, *paths_in(folder))))
 
 
 def last_known(db: Store, session: str, agent: str, path: str) -> Sighting | None:
@@ -11927,21 +11934,21 @@ class SessionChanges:
         periods.sort()
         paths = written_by(self.db, self.owner).union(rewritten_under(self.db, root))
         found = set(map(self.checkout.relative, paths))
-        by_folder: dict[str, list[str]] = {}
-        for name in names:
-            by_folder.setdefault(name.rpartition("/")[0], []).append(name)
-        for inside in by_folder.values():
-            around = folders_above(f"{root}/{inside[0]}")
-            may_have_moved = any(
-                is_during(periods, ctime_of(each))
-                for each in around
-                if within(each, root) and each != root
-            )
-            found.update(
-                name
-                for name in inside
-                if may_have_moved or is_during(periods, ctime_of(f"{root}/{name}"))
-            )
+        if not periods:
+            return found
+
+        @functools.cache
+        def may_have_moved(folder: str) -> bool:
+            if not folder:
+                return False
+            is_touched = is_during(periods, ctime_of(f"{root}/{folder}"))
+            return is_touched or may_have_moved(folder.rpartition("/")[0])
+
+        for name in filter(names.__contains__, self.dirty):  # in git's order, which is faster
+            changed = ctime_of(f"{root}/{name}")
+            is_touched = changed >= periods[0][0] and is_during(periods, changed)
+            if is_touched or may_have_moved(name.rpartition("/")[0]):
+                found.add(name)
         return found
 
     def name_of(self, revision: Revision) -> str:

@@ -577,6 +577,9 @@ def rescue_jobs(world: World) -> dict[str, tuple[Job, Job]]:
         command(world, "undo", "a")()
 
     record(world, "a", "SessionStart")
+    script = tool_call("Bash", {"command": "./generate"})  # it may have written any file
+    record(world, "a", "PreToolUse", **script)
+    record(world, "a", "PostToolUse", **script)
     return {
         "diff ID": (command(world, "diff", "a"), edit),
         "lost": (command(world, "lost"), lose),
@@ -604,7 +607,7 @@ def bench_clutter() -> None:
         for name, (job, prepare) in rescue_jobs(crowded).items():
             tidy_job, prepare_tidy = tidy_jobs[name]
             times = []
-            for _ in range(WARM_UP + 9):
+            for _ in range(WARM_UP + 25):
                 prepare()
                 prepare_tidy()
                 times.append([seconds_for(each) for each in (job, tidy_job, status)])
