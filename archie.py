@@ -138,7 +138,7 @@ STRETCHES: dict[str, list[str]] = {
     "==== Common": [],
     "==== Uncommitted": PROJECT_COMMANDS,
     "==== Project": LINE_COMMANDS,
-    "==== Guard": LINE_COMMANDS + PROJECT_COMMANDS,
+    "==== Guard": [*LINE_COMMANDS, *PROJECT_COMMANDS, "--help"],
     "==== Doors": [],
     "---- Setup": LINE_COMMANDS + PROJECT_COMMANDS,
     "---- Operations on lines": PROJECT_COMMANDS,

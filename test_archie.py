@@ -8733,6 +8733,10 @@ def test_an_example_runs(modelled, script, example):
     assert int(code) == is_refused
 
 
+def test_the_launcher_gives_the_whole_help(shop):
+    assert shop.shell(f"{archie.launcher()} --help") == shop.say("--help")
+
+
 def test_each_part_of_the_reference_is_in_its_commands_help(shop):
     for command, line in re.findall(r"(?m)^# (.+)\n(.+)", archie.REFERENCE):
         assert line in shop.say(command, "--help")
