@@ -3697,6 +3697,8 @@ def test_what_is_restored_and_then_destroyed_at_once_is_lost_again(shop, a):
     shop.run("restore")
     shop.outside("git clean -qf")
     a.stop()
+    looks = archie.latest_sightings(archie.current_store(), str(shop.repo / "new.py"), 1)
+    assert looks[0].gone  # so the snapshot has looked for it
     assert shop.say("restore") == "Restored new.py\n"
 
 
@@ -3816,6 +3818,25 @@ def test_two_losses_of_one_file_come_back_together(shop, a, b):
         a.bash("git checkout src/a.py")
     shop.run("restore", *column(shop.ask("lost")["lost"], "id"))
     assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
+
+
+def test_a_save_between_two_losses_of_one_file_is_not_overwritten(shop, a, b, monkeypatch):
+    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
+        b.edit("src/a.py", old, new)
+        a.bash("git checkout src/a.py")
+    ids = column(shop.ask("lost")["lost"], "id")
+    saves = [{}, {"src/a.py": "saved just now\n"}]
+    before_calling(monkeypatch, archie, "write_for", lambda: shop.save(saves.pop(0)))
+    assert "it is changing" in shop.refusal("restore", *ids)
+    assert text_in(shop, "src/a.py") == "saved just now\n"
+
+
+def test_a_version_that_replaces_no_file_is_no_loss(shop, a):
+    a.write("new.py", "x = 1\n")
+    [version] = column(shop.ask("versions", "new.py")["versions"], "id")
+    a.bash("rm new.py")
+    assert shop.exit_code("restore", "new.py", "--version", version) == 0
+    assert losses(shop) == []
 
 
 @each("first", ["return 1\n    first()\n", "return first()\n"])
@@ -4164,16 +4185,20 @@ def test_nor_what_a_command_writes_that_began_before_the_hook(shop, a, b, monkey
     assert "staged it in src/b.py" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
 
-def test_an_edit_that_is_reported_while_the_hook_runs_still_comes_back(shop, a, b, monkeypatch):
-    a.edit("src/a.py", "return 1\n", "return 2\n")
-    set_hook(shop, "pre-commit", "git stash -q; exit 1")
-    call = tool_call("Bash", {"command": "echo x >> src/b.py"})
+def test_what_was_written_before_the_files_were_kept_is_not_new(shop, b, writer, monkeypatch):
+    call = tool_call("Bash", {"command": "sleep 1; echo x >> src/b.py"})
     b.fire("PreToolUse", **call)
-    shop.shell("echo x >> src/b.py")
-    report = functools.partial(b.fire, "PostToolUse", **call, tool_response={})
-    before_calling(monkeypatch, archie.CommitHooks, "run", report)
-    assert shop.exit_code("commit", a.id, "-m", "x") == 1
-    assert text_in(shop, "src/b.py") == "B = 1\nx\n"
+    pending = [call]
+
+    def finish():
+        if pending:
+            pending.clear()
+            shop.outside("echo x >> src/b.py")
+            b.fire("PostToolUse", **call, tool_response={})
+
+    before_calling(monkeypatch, archie, "git_status", finish)
+    watch = archie.FilesUnderHooks(writer, "", [])
+    assert watch.written_by_agents(["src/b.py"]) == {"src/b.py": set()}
 
 
 def test_a_hook_may_make_a_selected_file_executable(shop, a):
