@@ -4261,9 +4261,11 @@ def test_a_commit_by_other_means_is_not_taken_for_the_hooks(shop, a):
 
 def test_a_turn_that_is_committed_already_names_its_commit(shop, a):
     a.edit("src/a.py", "10", "20")
-    first = shop.ask("commit", "--turn", "1", "-m", "x")
+    a.edit("src/b.py", "1", "2")
+    first = shop.ask("commit", "--turn", "1", "--path", "src/a.py", "-m", "x")
+    second = shop.ask("commit", "--turn", "1", "-m", "x")
     again = shop.ask("commit", "--turn", "1", "-m", "x")
-    assert (first["committed"], again["committed"]) == ([], [first["commit"]])
+    assert (second["committed"], again["committed"]) == ([], [first["commit"], second["commit"]])
     assert again["commit"] is None
 
 
