@@ -1369,8 +1369,11 @@ class ObjectReader:
             self.root, "cat-file", "--batch", index=self.index, variables=self.variables
         )
         assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(os.fsencode(spec) + b"\n")
-        self.process.stdin.flush()
+        try:
+            self.process.stdin.write(os.fsencode(spec) + b"\n")
+            self.process.stdin.flush()
+        except BrokenPipeError:
+            pass  # git has died, and so it gives no answer either
         header = self.process.stdout.readline().split()
         if not header:  # some versions die of an object that a partial clone lacks
             self.close()

@@ -1488,6 +1488,15 @@ def test_each_edit_and_command_leaves_a_version_with_its_author(shop, a, b):
     assert exposed(shop.state) == []
 
 
+def test_a_git_that_has_died_before_a_question_is_a_failure_of_git(shop):
+    objects = archie.ObjectReader(str(shop.repo))
+    assert objects.read("HEAD:src/b.py")[1] == b"B = 1\n"
+    objects.process.kill()
+    objects.process.wait()
+    with pytest.raises(archie.ArchieError, match="git failed"):
+        objects.read("HEAD:src/b.py")
+
+
 @each("moment", [(archie, "uncommitted_among"), (archie, "dirty_files")])
 def test_a_worktree_may_go_while_it_is_looked_at(shop, monkeypatch, moment):
     shop.shell("git worktree add -q ../tree")
