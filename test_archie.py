@@ -5802,7 +5802,11 @@ def test_a_slow_index_is_renewed_behind_the_answer(shop, monkeypatch, later):
     shop.gate()
     shop.save({"src/zebra.py": ""})
     later(11)
-    assert shop.ask("gate", "Feed the zebra")["likely"] == []
+    jobs = []
+    with monkeypatch.context() as patch:
+        patch.setattr(archie, "detach", jobs.append)  # or it could be done before the answer
+        assert shop.ask("gate", "Feed the zebra")["likely"] == []
+    archie.detach(jobs[0])
     wait_for(lambda: shop.ask("gate", "Feed the zebra")["likely"], "the new index")
 
 
