@@ -12443,6 +12443,8 @@ class FilesUnderHooks:
         """The watched files that are not as they were, as they are."""
         found = {}
         for name, was in self.before.items():
+            if untouched(was):
+                continue
             now = sight_entry(was.path) or was
             if not now.same(was) or has_been_given_gits_mode(was, now):
                 found[name] = now

@@ -4180,6 +4180,14 @@ def test_hooks_are_credited_only_with_what_they_have_changed(shop, writer, monke
     assert [seen.path for seen in recorded[1]] == [str(shop.repo / "src/a.py")]
 
 
+def test_a_file_that_no_hook_has_touched_is_not_read_again(shop, writer, monkeypatch):
+    shop.outside("echo x >> src/a.py")
+    time.sleep(0.05)
+    watch = archie.FilesUnderHooks(writer, "", [])
+    monkeypatch.setattr(archie, "sight_entry", None)
+    assert (list(watch.before), watch.changed()) == (["src/a.py"], {})
+
+
 def test_nor_what_a_command_writes_that_began_before_the_hook(shop, a, b, monkeypatch):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     call = tool_call("Bash", {"command": "sleep 1; echo x >> src/b.py"})
