@@ -24824,18 +24824,17 @@ def files_stamp(checkout: Checkout) -> str:
     return digest_of(ascii(stamps))
 
 
-def work_list(db: Store, checkout: Checkout) -> WorkList:
+def work_list(db: Store, checkout: Checkout, live: Container[str]) -> WorkList:
     if not checkout.git_dir:
         return {"work": [], "unsure": [], "age": 0}
     report = everyones_changes(db, checkout)
-    live = {session.id for session in live_sessions(db)}
     cards: list[WorkCard] = [
         {
             **row,
             "id": f"{row['session']} {row['checkout']}",
             "name": report["names"].get(row["session"], "You, or an unknown program"),
             "place": tilde(row["checkout"]),
-            "has_ended": row["session"] not in (OUTSIDE, *live),
+            "has_ended": row["session"] != OUTSIDE and row["session"] not in live,
         }
         for row in report["owners"]
     ]
@@ -24931,29 +24930,33 @@ class Console:
             connection.memo = self.slow_answers.get("replays", dict, period)
             yield connection
 
-    def company(self, db: Store) -> tuple[list[Session], Projects]:
+    def company(self, db: Store) -> tuple[list[str], Projects]:
         """The live sessions and the projects. The page's slow questions come together."""
 
-        def work_out() -> tuple[list[Session], Projects]:
+        def work_out() -> tuple[list[str], Projects]:
             live = live_sessions(db)
-            return live, Projects(db, self.checkout, live)
+            return sorted(session.id for session in live), Projects(db, self.checkout, live)
 
         return self.slow_answers.get("company", work_out, Stamp(time.monotonic() // 2))
 
-    def stamp(self, db: Store, checkout: Checkout) -> Stamp:
-        """In a large checkout git is asked less often. What a call records shows at once."""
-        row = last_sighting_row(db)
+    def stamp(self, db: Store, checkout: Checkout, live: Sequence[str]) -> Stamp:
+        """In a large checkout git is asked less often. What a call records shows at once.
+
+        An answer must not be newer than its stamp, or it would outlast a change back. So other
+        news has git asked again, and an answer takes the live sessions from its stamp's list.
+        """
+        dismissal = LossMarks(db, checkout).last_dismissal()
+        news = f"{last_sighting_row(db)} {checkout.heads()} {live} {dismissal}"
         work_out = functools.partial(files_stamp, checkout)
-        files = self.slow_answers.get(f"files {checkout.root}", work_out, checkout.heads())
-        live = sorted(session.id for session in self.company(db)[0])
-        return Stamp(f"{row} {files} {live} {LossMarks(db, checkout).last_dismissal()}")
+        files = self.slow_answers.get(f"files {checkout.root}", work_out, news)
+        return Stamp(f"{news} {files}")
 
     def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
         with self.slowly() as db:
-            _, projects = self.company(db)
+            live, projects = self.company(db)
             checkout = projects.checkout_for(given["project"])
             work_out = functools.partial(problems_in, db, checkout)
-            stamp = self.stamp(db, checkout)
+            stamp = self.stamp(db, checkout, live)
             trouble = self.slow_answers.get(checkout.root, work_out, stamp)
             for loss in trouble["losses"]:
                 loss["ago"] = ago(loss["at"])
@@ -24972,9 +24975,10 @@ class Console:
         return False
 
     def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
-        checkout = self.company(db)[1].checkout_for(root)
-        stamp = self.stamp(db, checkout)
-        work_out = functools.partial(work_list, db, checkout)
+        live, projects = self.company(db)
+        checkout = projects.checkout_for(root)
+        stamp = self.stamp(db, checkout, live)
+        work_out = functools.partial(work_list, db, checkout, live)
         question = f"work {checkout.root}"
         listed = self.slow_answers.get(question, work_out, stamp)
         return {**listed, "age": self.slow_answers.age(question, stamp)}, stamp
@@ -24994,7 +24998,8 @@ class Console:
     def details(self, given: Mapping[str, str]) -> SessionDetails:
         with self.slowly() as db:
             session = find_session(db, self.checkout, given["session"])
-            stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root))}")
+            live, _ = self.company(db)
+            stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root), live)}")
             details = self.slow_answers.get(session.id, lambda: details_of(db, session), stamp)
             return {**details, "age": self.slow_answers.age(session.id, stamp)}
 

@@ -8711,6 +8711,44 @@ def test_the_console_replays_only_the_files_that_have_changed(shop, a, b, monkey
     assert list(work()) == [b.id]
 
 
+@pytest.fixture
+def polled(shop, monkeypatch):
+    """The work that a console lists, a given number of seconds after it was first asked."""
+    console = archie.Console(archie.here(), "")
+    clock = itertools.count(0, 0.01)
+    monkeypatch.setattr(archie, "cpu_time", lambda: next(clock))
+
+    def ask(seconds):
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", lambda: 3000.0 + seconds)
+            console.state({"project": "", "element": ""})
+            return console.work({"project": ""})["work"]
+
+    return ask
+
+
+@each("end", ["SessionEnd", "death"])
+def test_the_console_sees_the_end_of_a_session_that_lasted_one_poll(shop, polled, process, end):
+    polled(0)
+    agent = shop.agent(pid=process.pid)
+    agent.edit("src/b.py", "1", "2")
+    polled(1.9)
+    if end == "death":
+        process.communicate()
+    else:
+        agent.fire(end)
+    assert column(polled(10), "has_ended") == [True]
+
+
+def test_the_console_sees_a_file_go_that_lasted_one_poll(shop, a, polled):
+    polled(0)
+    shop.save({"brief.md": "x\n"})
+    a.read("src/a.py")
+    assert column(polled(1), "files") == [["brief.md"]]
+    (shop.repo / "brief.md").unlink()
+    assert polled(10) == []
+
+
 @each("cost", [0.01, 0.5, 5])
 def test_however_slow_an_answer_is_it_takes_a_hundredth_of_a_core(monkeypatch, cost):
     clock = itertools.count(0, cost)

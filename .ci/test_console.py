@@ -231,10 +231,10 @@ def test_an_ended_agents_work_is_reviewed_and_dropped_by_the_turn(world, page, c
     expect(details).to_contain_text(re.compile(r"Ended.*Binary files.*\+B = 2.*b/été.py", re.S))
     assert details.evaluate("node => node.scrollHeight") < 3000
     world.shell(details.locator("code", has_text=re.compile("undo .* --turn 2")).text_content())
-    expect(details).not_to_contain_text("+B = 2", timeout=10_000)
+    expect(details).not_to_contain_text("+B = 2")
     expect(page.locator("#trouble .card:not(.bad)")).to_contain_text("Discarded: 1 line")
     world.shell(details.locator("code", has_text=" commit ").first.text_content())
-    expect(page.locator("#work")).to_have_text("There is none.", timeout=10_000)
+    expect(page.locator("#work")).to_have_text("There is none.")
 
 
 def test_work_and_conflicts_in_a_worktree_are_shown_in_full_until_settled(world, page, console):
@@ -247,7 +247,7 @@ def test_work_and_conflicts_in_a_worktree_are_shown_in_full_until_settled(world,
     expect(open_card(page, "trouble", "a.py")).to_contain_text(re.compile("Line 2.*Line 6", re.S))
     expect(open_card(page, "trouble", "b.py")).to_contain_text("The file is deleted.")
     world.shell("git checkout -q .")
-    expect(page.locator("#trouble")).not_to_contain_text("Will conflict", timeout=10_000)
+    expect(page.locator("#trouble")).not_to_contain_text("Will conflict")
     world.agent(world.root / "tree")
     world.shell("git worktree remove -f ../tree")
     page.reload()
@@ -266,7 +266,7 @@ def test_a_project_outlasts_its_agents_and_flags_its_loss(world, page, console):
     expect(page.locator("#fleet")).to_contain_text("No agent is running")
     details = open_card(page, "trouble", f"Written by {agent.id[:8]}")
     world.shell(details.locator("code", has_text="--dismiss").text_content())
-    expect(page.locator("#projects")).not_to_contain_text("work lost", timeout=10_000)
+    expect(page.locator("#projects")).not_to_contain_text("work lost")
     expect(page.locator("#project")).to_contain_text("other")
 
 
@@ -274,7 +274,7 @@ def test_a_derived_model_follows_the_code(world, page, console):
     world.shell("git rm -q .archie.json; git commit -qm derived")
     expect(page.locator("#legend")).to_contain_text("Derived")
     world.shell("echo 'from src import b' >> tools/gen.py")
-    expect(page.locator("#arrows path")).to_have_count(1, timeout=10_000)
+    expect(page.locator("#arrows path")).to_have_count(1)
 
 
 def test_leases_cover_parts_and_a_panel_says_all_that_is_known(world, page, console):
