@@ -12630,7 +12630,8 @@ class CommitAttempt:
         tree = self.write_tree()
         if not tree:
             raise RefusalError(f"the {name} hook left conflicts in the index")
-        if tree == self.tree:
+        is_outdated = head != self.changes.head  # so there will be another attempt
+        if tree == self.tree or is_outdated:
             return
         self.tree = tree
         self.by_hooks = entries_in(

@@ -4054,6 +4054,14 @@ def test_a_commit_that_slips_in_is_not_undone(shared, a, monkeypatch, moment):
     assert shared.shell("git log --format=%s; git status -s") == "mine\nslip\nstart\n M src/a.py\n"
 
 
+def test_what_a_hook_stages_of_a_commit_that_slips_in_is_no_reason_to_refuse(shared, a, b):
+    b.edit("src/b.py", "1", "2")
+    slip = "(unset GIT_INDEX_FILE; git commit -qnm slip src/b.py)"
+    set_hook(shared, "pre-commit", f"{slip}; git add src/b.py")
+    assert shared.exit_code("commit", a.id, "-m", "mine") == 0
+    assert shared.shell("git log --format=%s; git status -s") == "mine\nslip\nstart\n M src/a.py\n"
+
+
 def test_a_branch_that_keeps_moving_gets_no_commit(shared, a):
     set_hook(shared, "pre-commit", SLIP)
     assert "HEAD keeps moving" in shared.refusal("commit", a.id, "-m", "mine", code=1)
