@@ -7487,6 +7487,7 @@ def decisive(changes: Sequence[Change], session: str) -> Change:
 # ---- Naming sessions -----------------------------------------------------------------------------
 # Which session is meant, and how people can tell it from the others.
 
+OUTSIDE = "outside"  # the owner of what no session wrote
 NO_SESSIONS = (
     "no session has been recorded yet; run `archie install`, or paste what `archie hook print` "
     "gives, then start an agent"
@@ -7554,7 +7555,7 @@ def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
         recent = [describe(session) for session in recent_sessions(db, 6)]
         if not recent:
             return NO_SESSIONS
-        if wanted.lower() == "outside":
+        if wanted.lower() == OUTSIDE:
             return f"`outside` is for diff, commit and undo only; name one of {some(recent)}"
         if wanted:
             return f"no session starts with {quote(wanted)}; name one of {some(recent)}"
@@ -8430,7 +8431,6 @@ def scratch_folder() -> Iterator[str]:
 # Pure: a file's versions replayed, so that each line knows who wrote it and who took it out.
 # Nothing here knows what is committed now.
 
-OUTSIDE = "outside"  # the owner of what no session wrote
 FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
 IMPORT = rb"\s*(?:import|from|use|using|require|#include)\b"
 # Two lines that no file has, so that these facts get authors as lines do.
@@ -10255,6 +10255,9 @@ class SurvivingLines:
                 found[path] = os.stat(path)
         return found
 
+    def files_of_size(self, size: int) -> list[str]:
+        return [path for path, found in self.files.items() if found.st_size == size]
+
     def versions_in_git(self, loss: FileLoss) -> list[str]:
         name = self.loader.checkout.relative(loss.path)
         return [blob for blob, _, each, at in self.logged if each == name and at >= loss.since - 1]
@@ -10262,7 +10265,7 @@ class SurvivingLines:
     def copies(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
         """The lines of the files that may be a copy of the lost one."""
         revision = loss.revision
-        twins = [path for path, found in self.files.items() if found.st_size == size]
+        twins = self.files_of_size(size)
         for session in revision.who.suspects:  # it may have been moved out of git's sight
             writes = writes_of(self.loader.db, session, loss.since)
             twins += [path for at, path in writes if abs(at - revision.sighted) < 1]
@@ -10274,11 +10277,8 @@ class SurvivingLines:
 
     def older_twins(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
         """The lines of the files of its size that have not been touched since before the loss."""
-        twins = [
-            path
-            for path, found in self.files.items()
-            if found.st_size == size and found.st_ctime < loss.began()
-        ]
+        same_size = self.files_of_size(size)
+        twins = [path for path in same_size if self.files[path].st_ctime < loss.began()]
         return map(self.lines_of_file, twins[:200])
 
     def is_in_another_worktree(self, loss: FileLoss, whole: Counter[bytes]) -> bool:
@@ -10434,7 +10434,6 @@ def store_histories(db: Store) -> None:
 
 
 # ---- Standing losses -----------------------------------------------------------------------------
-
 # The owner of `loss_marks`. A loss stands until it is restored or dismissed, unless it was meant.
 
 REMINDER_AGE = (KEEP_DAYS - 2) * 86400  # of lost work, when the person hears that its copy will go
@@ -11556,8 +11555,9 @@ def format_blame(report: BlameReport) -> str:
 
 
 # ---- Selecting turns -----------------------------------------------------------------------------
-
 # Some of a session's turns, and the files as they were before them.
+
+NO_TURN = 0  # what `is_last` comes to where no turn has uncommitted changes
 
 
 class Selector(Record):
@@ -11909,7 +11909,7 @@ class SessionChanges:
                     return
             turn = earliest - 1
             reach *= 4
-        self.selector = replace(wanted, turn=0)
+        self.selector = replace(wanted, turn=NO_TURN)
 
     def prompts(self) -> list[Prompt]:
         turn = self.selector.turn
@@ -12062,7 +12062,7 @@ class SessionChanges:
         others = [
             checkout_of(root) for root in sorted(roots - {self.checkout.root}) if is_there(root)
         ]
-        selector = self.selector if self.selector.turn != 0 else ALL_CHANGES
+        selector = self.selector if self.selector.turn != NO_TURN else ALL_CHANGES
         same = functools.partial(SessionChanges, self.db, owner=self.owner)
         selector = replace(selector, is_last=False) if selector.is_last else selector
         return [each.root for each in others if same(each, selector=selector).shown()]
@@ -13229,7 +13229,6 @@ def format_conflicts(report: ConflictsReport) -> str:
 
 
 # ---- Everyone's changes --------------------------------------------------------------------------
-
 # Who has uncommitted work in a project, in any of its checkouts.
 
 
@@ -20493,7 +20492,6 @@ def work_at_risk(context: GuardContext) -> Iterator[Finding]:
 
 
 # ---- Unfinished work -----------------------------------------------------------------------------
-
 # What an agent should know of another's work while that one is in the middle of a turn.
 
 
@@ -20622,7 +20620,6 @@ def anothers_failure(context: GuardContext) -> Iterator[Finding]:
 
 
 # ---- Telling the person --------------------------------------------------------------------------
-
 # Agents do not pass news on. Each of these lines is shown once, in the harness's own window.
 
 
@@ -24781,7 +24778,6 @@ def details_of(db: Store, session: Session) -> SessionDetails:
 
 
 # ---- Console reviews -----------------------------------------------------------------------------
-
 # Uncommitted work, for a person to keep or drop. The page only offers the commands.
 
 
@@ -25346,7 +25342,8 @@ def run_commit(
     subagent: str = "",
 ) -> ChangesReport:
     selector = selector_of(turn, start, is_last, subagent)
-    found = caller.changes(owner, paths, selector).owner if is_last else caller.find_owner(owner)
+    is_left_open = is_last and not owner
+    found = caller.changes("", paths, selector).owner if is_left_open else caller.find_owner(owner)
     return commit_changes(caller.db, caller.checkout, found, paths, message, selector)
 
 
@@ -26411,7 +26408,6 @@ word_status = format_status
 
 
 # ---- Help ----------------------------------------------------------------------------------------
-
 # The commands by what a person wants to do, the everyday ones first, and examples of each.
 
 DESCRIPTION = "Archie knows whose each uncommitted line is, and keeps coding agents from losing it."
