@@ -8928,6 +8928,7 @@ class FileLoss(Record):
     lines: list[Line]  # that have not come back to the file
     authors: Sequence[Revision]  # of all that it took
     base: str = ""  # see `merge_base_of`
+    uncut: Sequence[bytes] = ()  # the `substance` of the deleted lines that an undo has put back
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
     is_back_by_undo: bool = False  # its lines have come back only through an undo
@@ -8953,12 +8954,13 @@ class FileLoss(Record):
                 still_lost.append(line)
         self.lines = still_lost
 
-    def follow(self, change: Change, arrived: Counter[bytes]) -> None:
+    def follow(self, change: Change, arrived: Counter[bytes], left: Counter[bytes]) -> None:
         """Take a later change of the file into account."""
         had_lines = bool(self.lines)
         self.discount(arrived)
         after = change.after[0]
-        is_restored = change.is_restore and not after.whole and not self.lines
+        is_cut_again = not self.uncut or any(left[text] for text in self.uncut)
+        is_restored = change.is_restore and not after.whole and not self.lines and is_cut_again
         has_come_back = had_lines and not self.lines
         if has_come_back:
             self.is_back_by_undo = change.is_restore and after.whole
@@ -8979,6 +8981,10 @@ def substance_of(line: bytes) -> bytes:
 
 def substance(lines: Iterable[bytes]) -> Counter[bytes]:
     return Counter(filter(None, map(substance_of, lines)))
+
+
+def substance_of_runs(runs: Iterable[Iterable[Line]]) -> Counter[bytes]:
+    return substance(line.text for line in flatten(runs))
 
 
 def distance(a: Sequence[bytes], b: Sequence[bytes]) -> tuple[int, int]:
@@ -9380,14 +9386,17 @@ class Replay:
         is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed, is_undo)
         replacements = rewrite.apply()
+        if whole.who.how == "formatter" and adds_statements(replacements):
+            whole.owner = ""  # it came soon after an edit, and yet may well be a person's save
         count_lines(whole, replacements)
         whole.is_return = rewrite.is_return
         if whole.owner == OUTSIDE and not change.is_restore:
             self.borrow(whole, whole.sighted)
-        arrived = substance(line.text for line in flatten(each.new for each in replacements))
+        arrived = substance_of_runs(each.new for each in replacements)
+        left = substance_of_runs(each.old for each in replacements)
         for loss in history.losses:
             if loss.revision is not revision:
-                loss.follow(change, arrived)
+                loss.follow(change, arrived, left)
         self.note_loss(rewrite, replacements, [*former, *heads])
         history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
         history.last = as_last_seen(change.after, version)
@@ -9514,7 +9523,9 @@ class Replay:
         loss.authors = authors or history.revisions[-1:]
         loss.is_undone = is_undo
         loss.lines = lines_lost(change, rewrite, replacements, taken)
-        loss.discount(substance(line.text for line in flatten(each.new for each in replacements)))
+        arrived = substance_of_runs(each.new for each in replacements)
+        loss.discount(arrived)
+        loss.uncut = list(arrived) if is_undo and not loss.lines else []
         loss.base = merge_base_of(rewrite, replacements)
         if loss.lines or is_undo or change.after[0].gone:
             history.losses.append(loss)
@@ -10449,6 +10460,7 @@ if TYPE_CHECKING:
         "heard",  # a path: the person knows of its losses until then
         "standing",  # a path, and since when it has had a standing loss
         "examined",  # the row of the sightings up to which those are known
+        "undone",  # a session's turn, along with others
     ]
 
 
@@ -11615,20 +11627,30 @@ def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Rev
 
 def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
     """The revisions that lead to a file as it is, less those that git or an undo has taken back."""
-    earlier: dict[Revision, Revision | None] = {}
-    by_version: dict[str, Revision | None] = {version_of(file.base) if file.base else "": None}
-    latest = None
+    start = replace(BY_GIT, version=version_of(file.base) if file.base else "")
+    earlier: dict[Revision, Revision] = {}
+    by_version = {start.version: start}
+
+    def way_to(revision: Revision) -> Iterator[Revision]:
+        """From the latest back."""
+        while revision is not start:
+            yield revision
+            revision = earlier[revision]
+
+    latest = start
     for revision in revisions_under_any_name(loader, file):
-        if brings_back(revision.who) and revision.version in by_version:
-            latest = by_version[revision.version]
+        is_return = brings_back(revision.who) or revision.owner == OUTSIDE
+        if is_return and revision.version in by_version:
+            # A file may have had that version twice. What is taken back is whole turns.
+            before_turns = (
+                earlier[each] for each in way_to(latest) if not each.is_in_turn_of(earlier[each])
+            )
+            alike = first_of(each for each in before_turns if each.version == revision.version)
+            latest = by_version[revision.version] = alike or by_version[revision.version]
         else:
             earlier[revision] = latest
             latest = by_version[revision.version] = revision
-    found = []
-    while latest:
-        found.append(latest)
-        latest = earlier[latest]
-    return found[::-1]
+    return list(way_to(latest))[::-1]
 
 
 def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
@@ -11652,6 +11674,9 @@ def rewound(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> Dirty
     if heads != {file.head} and not (is_moved_and_gone and len(heads) == 1):
         return file
     data = file.base
+    was_moved_in = data is None and file.moves and file.moves[0].revision is since[0]
+    if was_moved_in and not previous:  # from where git does not look
+        previous = since[0]
     if previous:
         data = text_left_after(previous, file)
         if data is None and previous.version:
@@ -11771,9 +11796,18 @@ def mode_on_disk(seen: Sighting) -> str:
     return EXECUTABLE_MODE if seen.executable else PLAIN_MODE
 
 
-def has_another_mode(file: DirtyFile) -> bool:
-    is_a_file_in_both = file.entry.is_file() and stat.S_ISREG(file.now.mode)
-    return is_a_file_in_both and file.entry.mode != mode_on_disk(file.now)
+def has_another_mode(db: Store, file: DirtyFile) -> bool:
+    """Than in HEAD. A new file has, if it has been made executable since it was written."""
+    if not stat.S_ISREG(file.now.mode):
+        return False
+    if file.entry.blob:
+        return file.entry.is_file() and file.entry.mode != mode_on_disk(file.now)
+    plain = (FILE_TYPE | stat.S_IXUSR, stat.S_IFREG)
+    return bool(file.now.executable and latest_with_mode(db, file.now.path, *plain))
+
+
+def is_unmerged(letters: str) -> bool:
+    return "U" in letters or letters == "AA"
 
 
 def is_vacant(path: str) -> bool:
@@ -11833,9 +11867,9 @@ class SessionChanges:
     def load(self, names: Collection[str]) -> list[DirtyFile]:
         """Some files with their owners, less those that a merge has left in conflict."""
         letters = {name: self.dirty.get(name, "") for name in set(names) - self.loaded.keys()}
-        settled = [name for name in letters if "U" not in letters[name] and letters[name] != "AA"]
+        settled = [name for name in letters if not is_unmerged(letters[name])]
         files = list(self.tree.files(sorted(settled))) if settled else []
-        changed_modes = list(filter(has_another_mode, files))
+        changed_modes = [file for file in files if has_another_mode(self.db, file)]
         if changed_modes and git_setting(self.checkout.root, "core.fileMode", "--bool") != "false":
             for file in changed_modes:
                 file.mode_change = mode_change_of(self.tree, file.now)
@@ -11874,6 +11908,17 @@ class SessionChanges:
                 names.add(name)
         return self.load(names)
 
+    def unmerged(self) -> list[str]:
+        """The files in conflict that the selected turns have written. For the last, any later."""
+        names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
+        found = set()
+        for at, path in writes_of(self.db, self.owner, 0) if names else ():
+            turn = bisect.bisect(self.turn_starts, at)
+            is_later = self.selector.is_last and turn > (self.selector.turn or 0)
+            if is_later or self.selector.has_turn(turn):
+                found.add(self.checkout.relative(path))
+        return sorted(found & names)
+
     def to_undo(self) -> list[DirtyFile]:
         """Its files, each against what an undo goes back to."""
         if not self.selector.turn:
@@ -11905,11 +11950,38 @@ class SessionChanges:
             turns = {each.turn for each in revisions if self.selects(each) and each.turn <= turn}
             for each in sorted(turns, reverse=True):
                 self.selector = replace(wanted, turn=each)
-                if self.to_undo():
+                if self.to_undo() and not self.is_settled_clean_up(each):
                     return
             turn = earliest - 1
             reach *= 4
         self.selector = replace(wanted, turn=NO_TURN)
+
+    def is_settled_clean_up(self, turn: int) -> bool:
+        """Whether a turn has only taken out uncommitted work, and that is over and done with: it
+        was undone together with the turn that brought it, or all the rest has been committed."""
+        if any(map(self.selects, flatten(map(visible_revisions, self.in_reach)))):
+            return False
+        files = self.to_undo()
+        revisions = flatten(file.history.revisions for file in files)
+        made = max((each.sighted for each in revisions if self.selects(each)), default=math.inf)
+        if LossMarks(self.db, self.checkout).get("undone", f"{self.owner} {turn}") > made:
+            return True
+        visible = flatten(map(visible_revisions, self.load(self.dirty_names)))
+        if not self.head or any(each.owner == self.owner for each in visible):
+            return False
+        looks = flatten(trail_from(self.db, file.now.path, made) for file in files)
+        has_head_moved = any(seen.heads and not seen.heads.startswith(self.head) for seen in looks)
+        return has_head_moved or self.checkout.switched_between()[0] > made
+
+    def note_undone(self) -> None:
+        """Turns that cancel each other in a file leave no trace there of being undone together."""
+        selector = self.selector
+        is_several = selector.onwards or selector.turn is None
+        if is_several and not self.paths and not selector.subagent:
+            turns = filter(selector.has_turn, range(1, len(self.turn_starts) + 1))
+            marks = LossMarks(self.db, self.checkout)
+            with contextlib.suppress(*FAILURES):  # the files have been changed, and that is news
+                marks.note("undone", (f"{self.owner} {turn}" for turn in turns))
 
     def prompts(self) -> list[Prompt]:
         turn = self.selector.turn
@@ -12079,7 +12151,7 @@ class SessionChanges:
         report: ChangesReport = {
             "session": self.owner,
             "files": sorted(set(names)),
-            "unsure": [file.name for file in unsure],
+            "unsure": [file.name for file in unsure] + self.unmerged(),
             "elsewhere": self.elsewhere(),
             "others": [],
             "names": {},
@@ -12175,7 +12247,7 @@ def format_remarks(report: ChangesReport) -> str:
         format_prompts(report),
         commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
-        places and f"It {more} uncommitted changes in {places}; run this there.",
+        places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
     )
 
 
@@ -12233,7 +12305,7 @@ def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> 
     is_heads = data is file.base and not file.is_rewound
     if is_heads and not file.is_converted:  # with the line ends that git gives it
         data = checked_out(changes.checkout.root, file.entry)
-    takes_heads_mode = file.entry.blob and (changes.has_mode_of(file) or not stat.S_ISREG(now.mode))
+    takes_heads_mode = changes.has_mode_of(file) or (file.entry.blob and not stat.S_ISREG(now.mode))
     is_executable = (
         file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
     )
@@ -12253,9 +12325,14 @@ def plan_undo(
             by_old_name[path] = write
             plan[write.path] = replace(write, data=None)
     for path, write in by_old_name.items():
+        old, new = (one_line(changes.checkout.relative(each)) for each in (path, write.path))
+        if not within(path, changes.checkout.root):
+            if write.data is None:
+                continue
+            cause = f"{new} was moved here from {old}, outside the checkout"
+            raise RefusalError(f"nothing was undone; {cause}; move it back first")
         gives_way = path in plan and plan[path].data in (None, write.data)
         if not gives_way and not is_vacant(path):
-            old, new = (one_line(changes.checkout.relative(each)) for each in (path, write.path))
             cause = f"{new} was renamed from {old}, where another file is now"
             raise RefusalError(f"nothing was undone; {cause}; move that aside first")
         plan[path] = replace(write, was=writer.look(path))
@@ -12264,6 +12341,10 @@ def plan_undo(
 
 def undo(changes: SessionChanges, session: str) -> ChangesReport:
     """Everything is worked out, kept and checked before any file is changed."""
+    unmerged = format_files(changes.unmerged())
+    if unmerged:
+        cause = f"it has changed {unmerged}, which git has as in conflict"
+        raise RefusalError(f"nothing was undone; {cause}; `git add` or abort that first")
     files = changes.to_undo()
     changes.check_apart(files, as_later=False)
     checkout = changes.checkout
@@ -12273,6 +12354,7 @@ def undo(changes: SessionChanges, session: str) -> ChangesReport:
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         writer.write(writes, is_a_loss=True)
+    changes.note_undone()
     report = changes.report(checkout.relative(write.path) for write in writes)
     staged = [name for name in report["files"] if changes.dirty.get(name, ".")[0] not in ".?"]
     if staged:

@@ -3429,11 +3429,12 @@ def test_one_turn_is_shown_counted_and_committed(three_turns, a):
         "mv made.sh moved.sh",
         "git mv src lib",
         "chmod +x src/b.py",
+        "chmod +x plain.sh",
     ],
 )
 @each("has_company", [False, True])
 def test_an_undone_turn_leaves_the_uncommitted_work_before_it(shop, a, second, has_company):
-    a.bash("echo ONE >> src/b.py; echo made > made.sh; chmod +x made.sh")
+    a.bash("echo ONE >> src/b.py; echo made > made.sh; chmod +x made.sh; echo x > plain.sh")
     prompt(a)
     before = entries_of(shop.repo)
     a.bash(second)
@@ -3444,6 +3445,83 @@ def test_an_undone_turn_leaves_the_uncommitted_work_before_it(shop, a, second, h
         before["src/b.py"] = mode, b"# mine\n" + text
     assert shop.ask("undo", "--last")["prompts"][0]["turn"] == 2
     assert entries_of(shop.repo) == before
+
+
+@pytest.fixture(params=["echo debug >> src/a.py", "echo debug > scratch.txt"])
+def cleaned_up(shop, a, request):
+    """The tree before each of three turns, of which the last takes out what the second brought."""
+    trees = []
+    clean_up = "rm -f scratch.txt; sed -i /debug/d src/a.py"
+    for command in ["echo ONE >> src/b.py", request.param, clean_up]:
+        trees.append(entries_of(shop.repo))
+        a.bash(command)
+        prompt(a)
+    return trees
+
+
+def last_undone(shop):
+    return column(shop.ask("undo", "--last")["prompts"], "turn")
+
+
+def test_a_clean_up_is_undone_once_and_then_the_turns_before_it(shop, cleaned_up):
+    for turn in (3, 2, 1):
+        assert last_undone(shop) == [turn]
+        assert entries_of(shop.repo) == cleaned_up[turn - 1]
+    assert last_undone(shop) == []
+
+
+def test_a_clean_up_that_was_undone_with_its_cause_is_passed_over(shop, cleaned_up):
+    shop.run("undo", "--from", "2")
+    assert last_undone(shop) == [1]
+
+
+@each("after", ["", "; git checkout -q main"])
+def test_so_is_one_whose_work_has_been_committed(shop, cleaned_up, after):
+    shop.outside(f"git checkout -qb topic; git commit -qam x {after}")
+    shop.run("undo", "--last")
+    assert shop.shell("git status -s") == ""
+
+
+def test_but_not_while_earlier_work_is_uncommitted(shop, cleaned_up):
+    shop.outside("git commit -q --allow-empty -m x")
+    assert last_undone(shop) == [3]
+
+
+@each("second", ["sed -i /def.b/d src/a.py", "sed -i /def.b/d src/a.py; echo x >> src/b.py"])
+def test_two_undos_are_taken_back_by_two_restores(shop, a, second):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    prompt(a)
+    a.bash(second)
+    before = entries_of(shop.repo)
+    for command in ["undo --last", "undo --last", "restore", "restore"]:
+        assert shop.exit_code(*command.split()) == 0
+    assert entries_of(shop.repo) == before
+    assert losses(shop) == []
+
+
+@each("selector", [["--last"], []])
+@each("source", [".env", "build/notes", "../notes"])
+def test_a_file_that_was_moved_into_gits_sight_is_not_deleted(shop, source, selector):
+    shop.outside(f"mkdir build; echo .env >> .git/info/exclude; echo mine > {source}")
+    shop.agent().bash(f"mv {source} notes.txt")
+    if source == "../notes":
+        assert "outside the checkout" in shop.refusal("undo", *selector, code=1)
+        assert text_in(shop, "notes.txt") == "mine\n"
+    else:
+        shop.run("undo", *selector)
+        assert shop.shell(f"cat {source}; git status -s") == "mine\n"
+
+
+def test_a_turn_that_edited_a_conflict_is_not_passed_over(shop, a):
+    shop.shell("git checkout -qb topic; echo T > src/b.py; git commit -qam t; git checkout -q main")
+    shop.outside("echo M > src/b.py; git commit -qam m; git merge -q topic || true")
+    a.edit("src/a.py", "10", "20")
+    prompt(a)
+    a.read("src/b.py")
+    a.write("src/b.py", "Both\n")
+    assert "src/b.py, which git has as in conflict" in shop.refusal("undo", "--last", code=1)
+    assert shop.ask("diff")["unsure"] == ["src/b.py"]
+    assert shop.ask("undo", "--turn", "1")["files"] == ["src/a.py"]
 
 
 def test_a_turn_that_typed_a_persons_change_away_is_not_half_undone(shop, a):
