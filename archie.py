@@ -8000,6 +8000,21 @@ def hunk_of(old_start: int, old_stop: int, new_start: int, new_stop: int) -> Hun
     return Hunk(old=slice(old_start, old_stop), new=slice(new_start, new_stop))
 
 
+def hunks_around(pairs: Sequence[tuple[int, int]], old_size: int, new_size: int) -> Iterator[Hunk]:
+    """What lies between the places of the lines that two texts share."""
+    old_done = 0
+    new_done = 0
+    for old_place, new_place in [*pairs, (old_size, new_size)]:
+        if old_place > old_done or new_place > new_done:
+            yield hunk_of(old_done, old_place, new_done, new_place)
+        old_done = old_place + 1
+        new_done = new_place + 1
+
+
+def lines_removed(hunks: Iterable[Hunk]) -> int:
+    return sum(hunk.old.stop - hunk.old.start for hunk in hunks)
+
+
 def is_binary(data: bytes) -> bool:
     return b"\0" in data[:8000]
 
@@ -8110,19 +8125,9 @@ class Comparison:
         if not pairs:
             self.hunks.append(hunk_of(start, stop, first, last))
             return
-        old_done = 0
-        new_done = 0
-        for old_place, new_place in [*pairs, (len(old), len(new))]:
-            if old_place > old_done or new_place > new_done:
-                self.compare(
-                    start + old_done,
-                    start + old_place,
-                    first + new_done,
-                    first + new_place,
-                    depth + 1,
-                )
-            old_done = old_place + 1
-            new_done = new_place + 1
+        for hunk in hunks_around(pairs, len(old), len(new)):
+            rest = hunk.inside(hunk_of(start, stop, first, last))
+            self.compare(rest.old.start, rest.old.stop, rest.new.start, rest.new.stop, depth + 1)
 
     def pairs_in(
         self, old: Sequence[bytes], new: Sequence[bytes], start: int, is_deep: bool
@@ -8651,13 +8656,42 @@ class Rewrite:
         self.standing = history.standing()
         places = [place for place, line in enumerate(history.lines) if not line.removed]
         self.places = [*places, len(history.lines), -1]  # then after the last, and before the first
-        self.hunks = hunks_between(history.texts, texts, self.staying() if self.is_return else None)
-        if self.is_typed and not self.is_return:
-            self.hunks = slid_to_blocks(history.texts, texts, self.hunks, self.is_bound)
+        self.hunks = self.find_hunks()
         self.is_layout = not self.is_return and (
             who.cosmetic or all(map(self.is_relaid, self.hunks))
         )
         self.returning: dict[int, Line] = {}  # by their place in the new text
+
+    def find_hunks(self) -> list[Hunk]:
+        """Where blocks begin or end alike, one that comes back goes where it was."""
+        old = self.history.texts
+        hunks = hunks_between(old, self.texts, self.staying() if self.is_return else None)
+        may_return = self.is_return or not self.is_typed
+        as_it_was = self.hunks_of_a_return(hunks) if may_return else None
+        if as_it_was and lines_removed(as_it_was) <= lines_removed(hunks):
+            return as_it_was
+        return hunks if self.is_return else slid_to_blocks(old, self.texts, hunks, self.is_bound)
+
+    def hunks_of_a_return(self, hunks: Sequence[Hunk]) -> list[Hunk] | None:
+        """Compare with the standing lines and those that fell with the arriving ones, if any."""
+        arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
+        fallen = [line for line in self.history.lines if line.removed and line.text in arriving]
+        latest = {line.text: line.removed for line in sorted(fallen, key=removal_time)}
+        removals = {None, *latest.values()}
+        if not latest:
+            return None
+        lines = [line for line in self.history.lines if line.removed in removals]
+        staying = self.staying()
+        old_places = dict(zip(self.standing, itertools.count()))
+
+        def worth(place: int) -> float:
+            return 1 + staying(old_places[lines[place]]) if lines[place] in old_places else 0
+
+        matches = matches_between([line.text for line in lines], self.texts, worth)
+        pairs = [
+            (old_places[lines[old]], new) for new, old in matches.items() if not lines[old].removed
+        ]
+        return list(hunks_around(pairs, len(self.standing), len(self.texts)))
 
     def staying(self) -> Callable[[int], float]:
         """Of lines that are alike, the one that stays is not by an owner whose other lines go."""
@@ -8729,6 +8763,7 @@ class Rewrite:
         self.find_elsewhere([place for place in arriving if place not in self.returning])
         if self.is_return:
             return
+        self.drop_retyped()
         leaving = flatten(self.standing[hunk.old] for hunk in self.hunks)
         signs = [place in self.returning for place in arriving if has_words(self.texts[place])]
         signs += [True for line in leaving if line.cut_by and has_words(line.text)]
@@ -8742,6 +8777,20 @@ class Rewrite:
             self.returning = {
                 place: line for place, line in self.returning.items() if line.removed in shelves
             }
+
+    def drop_retyped(self) -> None:
+        """What was put away comes back together. A few of its lines have only been typed again."""
+
+        def by_shelf(lines: Iterable[Line]) -> Counter[Revision | None]:
+            shelved = [line for line in lines if line.fate == "shelved" and line.author]
+            return Counter(line.removed for line in shelved if has_words(line.text))
+
+        back = by_shelf(self.returning.values())
+        all_of_it = by_shelf(self.history.fallen() if back else ())
+        retyped = {shelf for shelf in back if 2 * back[shelf] < all_of_it[shelf]}
+        self.returning = {
+            place: line for place, line in self.returning.items() if line.removed not in retyped
+        }
 
     def find_elsewhere(self, places: Sequence[int]) -> None:
         """Look among the lines that fell together with one that is wanted, the latest first."""
@@ -9531,6 +9580,18 @@ class Replay:
             history.losses.append(loss)
 
 
+def adds_statements(replacements: Sequence[Replacement]) -> bool:
+    """Whether a change inserts more than a formatter would: layout, imports and moved lines."""
+    moved = substance_of_runs(each.old for each in replacements)
+    inserted = flatten(each.new for each in replacements if not each.old)
+    return any(
+        has_words(line.text)
+        and substance_of(line.text) not in moved
+        and not re.match(IMPORT + rb'|\s*"[^"]*"$', line.text)
+        for line in inserted
+    )
+
+
 def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None:
     old = [
         line
@@ -9763,6 +9824,7 @@ def hash_of_lines(lines: Iterable[bytes]) -> str:
 # together, and all that asks whose work something is reads its answer.
 
 NOBODY = Revision(who=Attribution(), owner=OUTSIDE)  # took a line out that the file never had
+INDENTED_LANGUAGES = (".py", ".pyi", ".yaml", ".yml")  # in which a line's depth has a meaning
 
 if TYPE_CHECKING:
     Selection = Callable[[Revision], bool]
@@ -9784,6 +9846,14 @@ class Difference:
     def is_withdrawn(self) -> bool:
         """Whether it was never committed, and has simply been deleted."""
         return bool(self.added and self.removed and not self.is_replaced)
+
+    def is_there_with_only(self, selects: Selection) -> bool:
+        is_added = not self.added or (selects(self.added) and not self.is_withdrawn())
+        return is_added and not (self.removed and selects(self.removed))
+
+    def is_there_without(self, selects: Selection) -> bool:
+        is_added = not self.added or not selects(self.added)
+        return is_added and (not self.removed or selects(self.removed))
 
 
 class Gap(Record):
@@ -9966,6 +10036,27 @@ class GapJoiner:
         return found
 
 
+def indentation(line: Difference) -> int:
+    return len(line.text) - len(line.text.lstrip())
+
+
+def misindented(run: Sequence[Difference], kept: Sequence[Difference]) -> Difference | None:
+    """Where a block has been indented anew, a line that would stand among those of the old way."""
+    old = {squeezed(each.text): each for each in run if not each.added and has_words(each.text)}
+    new = {squeezed(each.text): each for each in run if not each.removed}
+    shifted = [
+        text for text in old.keys() & new if indentation(old[text]) != indentation(new[text])
+    ]
+    if not shifted:
+        return None
+    old_depth = min(indentation(old[text]) for text in shifted)
+    new_depth = min(indentation(new[text]) for text in shifted)
+    telling = [each for each in kept if has_words(each.text)]
+    if not any(not each.added and indentation(each) >= old_depth for each in telling):
+        return None
+    return first_of(each for each in telling if not each.removed and indentation(each) >= new_depth)
+
+
 class DirtyFile:
     """One file against a base, which is HEAD's or the index's, and the owners of its changes."""
 
@@ -10033,23 +10124,13 @@ class DirtyFile:
 
     def with_only(self, selects: Selection) -> bytes | None:
         """The base with some of the changes."""
-
-        def is_kept(each: Difference) -> bool:
-            is_added = not each.added or (selects(each.added) and not each.is_withdrawn())
-            return is_added and not (each.removed and selects(each.removed))
-
         if self.now.gone:
             return None if any(map(selects, self.revisions())) else self.base
-        return self.bytes_for(self.texts(is_kept))
+        return self.bytes_for(self.texts(lambda each: each.is_there_with_only(selects)))
 
     def without(self, selects: Selection) -> bytes | None:
         """The file on the disk without some of the changes."""
-
-        def is_kept(each: Difference) -> bool:
-            is_added = not each.added or not selects(each.added)
-            return is_added and (not each.removed or selects(each.removed))
-
-        texts = self.texts(is_kept)
+        texts = self.texts(lambda each: each.is_there_without(selects))
         was_made_for_its_lines = self.base is None and self.history.lines[0].added.added
         return None if texts == [EXISTS] and was_made_for_its_lines else self.bytes_for(texts)
 
@@ -10099,7 +10180,25 @@ class DirtyFile:
                 own, other = (each.removed, each.added) if as_later else (each.added, each.removed)
                 if selects(own) and not selects(other):
                     return max(each.number, 1), other
+        is_there = Difference.is_there_with_only if as_later else Difference.is_there_without
+        for run in self.runs() if self.name.endswith(INDENTED_LANGUAGES) else ():
+            stray = misindented(run, [each for each in run if is_there(each, selects)])
+            revisions = filter(None, flatten((each.added, each.removed) for each in run))
+            another = first_of(itertools.filterfalse(selects, revisions))
+            if stray and another:
+                return max(stray.number, 1), another
         return None
+
+    def runs(self) -> list[list[Difference]]:
+        """Its differences, in groups within which no unchanged line has words."""
+        runs: list[list[Difference]] = []
+        done = 0
+        for each in self.differences:
+            if not runs or any(map(has_words, self.base_lines[done : each.place])):
+                runs.append([])
+            runs[-1].append(each)
+            done = each.place + (not each.added)
+        return runs
 
     def against(self, data: bytes | None, is_rewound: bool = False) -> DirtyFile:
         """The same file against another base."""

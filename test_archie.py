@@ -3118,6 +3118,81 @@ def changed_in(shop, command):
     return re.findall(r"(?m)^[-+](?![-+]).*", shop.shell(command))
 
 
+BLOCKS = ["function {}() {{\n  log();\n}}\n", "@test\ndef {}():\n    assert ok\n"]
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 160)) // 10))
+def test_blocks_that_begin_and_end_alike_stay_whole_after_a_return(shop, a, b, seed):
+    chance = random.Random(seed)
+    form = chance.choice(BLOCKS)
+    owners = {"a": a.id, "b": b.id, "p": "outside"}
+    names = ["x", "y"]
+
+    def text(of="abpxy"):
+        return "\n".join(form.format(name) for name in names if name[0] in of)
+
+    shop.save({"f": text()})
+    shop.shell("git add f; git commit -qm f")
+    for number, author in enumerate(chance.sample("aabbp", 4)):
+        old = text()
+        names.insert(chance.randint(0, len(names)), f"{author}{number}")
+        if author == "p":
+            shop.outside(f"printf '{text()}' > f")
+        else:
+            {"a": a, "b": b}[author].edit("f", old, text())
+        prompt(a)
+        prompt(b)
+    first, second, third = chance.sample("abp", 3)
+    if seed % 2:
+        shop.run("undo", owners[chance.choice("ab")])
+        shop.run("restore")
+    else:
+        shop.outside("git stash -q")
+        prompt(a)
+        shop.outside("git stash pop -q")
+    shop.run("commit", owners[first], "-m", "x")
+    assert shop.shell("git show HEAD:f") == text(f"xy{first}")
+    shop.run("undo", owners[second])
+    assert text_in(shop, "f") == text(f"xy{first}{third}")
+
+
+@each("command", ["undo A", "undo outside", "commit A -m x", "commit outside -m x"])
+def test_a_line_is_not_parted_from_the_block_that_has_been_indented_around_it(shop, a, command):
+    shop.save({"f.py": "def f():\n    x = 1\n\n    y = 2\n\n    z = 3\n"})
+    shop.shell("git add f.py; git commit -qm f")
+    a.edit("f.py", "2", "22")
+    a.stop()
+    shop.outside("sed -i 's/^    /        /; 1a\\    if ok:' f.py")
+    assert "f.py:" in shop.refusal(*command.replace("A", a.id).split(), code=1)
+
+
+@each(("line", "stays"), [("        log()", False), ("    log()", True)])
+def test_nor_is_a_block_unwrapped_around_anothers_line(shop, a, b, line, stays):
+    a.edit("src/a.py", "    return 1\n", "    if ok:\n        return 1\n")
+    b.edit("src/a.py", "return 1\n", f"return 1\n{line}\n")
+    assert shop.exit_code("undo", a.id) == (0 if stays else 1)
+    assert shop.exit_code("undo", b.id) == 0
+    assert "log" not in text_in(shop, "src/a.py")
+
+
+@each(("line", "is_its"), [("print(1)", False), ("import os", True), ("", True)])
+def test_a_line_added_just_after_an_edit_is_its_own_only_if_formatters_do_that(
+    shop, a, line, is_its
+):
+    a.edit("src/a.py", "10", "20")
+    shop.outside(f"sed -i '1i\\{line}' src/a.py" if line else "sed -i 2G src/a.py")
+    assert shop.ask("undo", a.id)["unsure"] == ([] if is_its else ["src/a.py"])
+    assert changed_in(shop, "git diff") == ([] if is_its else [f"+{line}"])
+
+
+def test_a_line_of_undone_work_that_a_person_types_again_is_the_persons(shop, a):
+    a.edit("src/b.py", "B = 1\n", "import os\nbad(1)\nbad(2)\nB = 1\n")
+    a.stop()
+    shop.run("undo", "--last")
+    shop.outside("sed -i '1i import os' src/b.py")
+    assert authors(shop, "src/b.py", a=a) == {1: "outside"}
+
+
 def test_a_diff_is_one_sessions_patch_on_head(shared, a, b):
     b.write("docs/new é.md", "new\n")
     b.bash("rm src/b.py")
