@@ -1081,6 +1081,13 @@ GIT_VARIABLES = {
 GIT_SETTINGS = """color.ui=false color.diff=false diff.relative=false gc.auto=0 lfs.fetchexclude=*
     log.follow=false log.showSignature=false maintenance.auto=false
     submodule.recurse=false""".split()
+UNFINISHED = {
+    "MERGE_HEAD": "merge",
+    "rebase-merge": "rebase",
+    "rebase-apply": "rebase",
+    "CHERRY_PICK_HEAD": "cherry-pick",
+    "REVERT_HEAD": "revert",
+}
 ORIGIN_URL = r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)'
 REMOTE_URL = r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)"
 
@@ -1131,6 +1138,11 @@ class Checkout(Record):
         names = ["HEAD", "MERGE_HEAD", "REBASE_HEAD" if is_rebasing else "CHERRY_PICK_HEAD"]
         head, *others = map(self.commit_of, names)
         return " ".join([head or UNBORN, *filter(None, others)])
+
+    def unfinished(self) -> str:
+        """The merge, rebase or the like that is in progress, if any."""
+        found = (name for name in UNFINISHED if os.path.exists(f"{self.git_dir}/{name}"))
+        return UNFINISHED.get(first_of(found) or "", "")
 
     def commit_of(self, ref: str) -> str:
         """Read from git's files where it can be, as a hook has no time for a process."""
@@ -1762,16 +1774,6 @@ class ShellStep(Record):
     def path(self, word: str) -> str:
         return path_from(self.folder, word)
 
-    def folder_after(self) -> str:
-        if self.program not in ("cd", "pushd", "popd"):
-            return self.folder
-        operands = split_options(self.words[1:]).operands
-        if not operands and self.program == "cd":
-            return self.path(os.path.expanduser("~"))
-        if not operands or operands[0] == "-":
-            return NOWHERE
-        return self.path(operands[0])
-
 
 def alternatives(word: str) -> list[str]:
     """The words that braces expand to."""
@@ -1809,8 +1811,12 @@ class ShellParser:
     QUOTED = r'[^"\\$`]+'
     VARIABLE = r"\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
 
-    def __init__(self, text: str, depth: int = 0, tokens: int = 0) -> None:
+    def __init__(
+        self, text: str, depth: int = 0, tokens: int = 0, is_to_come: bool = False
+    ) -> None:
+        """If the command `is_to_come`, the disk is as it will find it."""
         self.text = text
+        self.is_to_come = is_to_come
         self.at = 0
         self.depth = depth
         self.tokens = tokens
@@ -1820,6 +1826,7 @@ class ShellParser:
         ] = []  # the word that will end each, and who reads it
         self.loops = 0
         self.variables: dict[str, str] = {}
+        self.pushed: list[str] = []  # folders
 
     def take(self, pattern: str) -> re.Match[str] | None:
         match = re.compile(pattern).match(self.text, self.at)
@@ -1840,12 +1847,17 @@ class ShellParser:
                 folder = self.run(step)
             if end == "(":
                 if not self.skip_arithmetic():
-                    self.sequence(folder, nested=True)
+                    self.subshell(folder)
             elif end == "\n":
                 self.read_heredocs()
             elif not end or (end == ")" and nested):
                 self.depth -= 1
                 return folder
+
+    def subshell(self, folder: str) -> None:
+        outer = (dict(self.variables), list(self.pushed))
+        self.sequence(folder, nested=True)
+        self.variables, self.pushed = outer
 
     def command(self, folder: str) -> tuple[ShellStep, str]:
         """One simple command, and the operator that ends it."""
@@ -1982,7 +1994,7 @@ class ShellParser:
     def expansion(self, folder: str, quoted: bool) -> str:
         if self.take(r"[$<>]\("):
             if not self.skip_arithmetic():
-                self.sequence(folder, nested=True)
+                self.subshell(folder)
             return UNKNOWN
         backticks = self.take(r"`([^`]*)`?")
         if backticks:
@@ -2015,12 +2027,37 @@ class ShellParser:
             step = step.running([])
         if step.words or step.outputs or step.others or step.background:
             self.steps.append(step)
-        return step.folder_after()
+        return self.folder_after(step)
+
+    def folder_after(self, step: ShellStep) -> str:
+        if step.program not in ("cd", "pushd", "popd"):
+            return step.folder
+        operand = first_of(split_options(step.words[1:]).operands)
+        if step.program == "popd":
+            folder = self.pushed.pop() if self.pushed and not operand else NOWHERE
+        elif not operand:
+            folder = step.path(os.path.expanduser("~")) if step.program == "cd" else NOWHERE
+        else:
+            folder = step.path(self.variables.get("OLDPWD", UNKNOWN) if operand == "-" else operand)
+        if self.is_to_come and self.goes_on_without(folder):
+            return step.folder
+        if step.program == "pushd":
+            self.pushed.append(step.folder)
+        self.variables["OLDPWD"] = step.folder
+        return folder
+
+    def goes_on_without(self, folder: str) -> bool:
+        """Whether a `cd` will fail, and the rest run where it was: `cd build; rm -rf *`."""
+        may_be_made = any(each.program not in ("cd", "echo", "ls", "pwd") for each in self.steps)
+        if UNKNOWN in folder or is_glob(folder) or may_be_made or os.path.isdir(folder):
+            return False
+        may_stop = re.search(r"\b(?:exit|if|return|set -\w*e)\b", self.text)
+        return not may_stop and not self.text.endswith("&&", 0, self.at)
 
 
-def steps_of(command: str, folder: str) -> tuple[list[ShellStep], str]:
+def steps_of(command: str, folder: str, is_to_come: bool = False) -> tuple[list[ShellStep], str]:
     """A command line's steps, and the folder that it ends in."""
-    parser = ShellParser(command)
+    parser = ShellParser(command, is_to_come=is_to_come)
     try:
         end = parser.sequence(folder)
     except ValueError:
@@ -2146,6 +2183,7 @@ def spelled_out(word: str) -> str:
 def git_call(step: ShellStep) -> GitCall:
     common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
     verb, *words = common.operands or ["help"]
+    verb = "add" if verb == "stage" else verb
     words = [spelled_out(word) for word in words]
     own = split_options(words, GIT_OPTIONS.get(verb, ""))
     folder = step.folder
@@ -2213,20 +2251,30 @@ def forced_effect(call: GitCall) -> GitEffect | None:
     return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
 
 
+def restore_from(source: str) -> GitEffect:
+    if source in ("", "HEAD"):
+        return replace(RESTORE, source=source)
+    is_sayable = re.fullmatch(r"[\w./@~^-]+", source)
+    instead = f"git restore --source={source} --staged --worktree --" if is_sayable else ""
+    return GitEffect(source=source, instead=instead)
+
+
 def checkout_effect(call: GitCall) -> GitEffect | None:
     paths = call.pathspecs()
     if not paths or call.only_reads():
         return forced_effect(call) if call.verb == "checkout" else None
     if len(paths) < len(call.operands):
-        return replace(RESTORE, source=call.action, overlays=not call.has("--no-overlay"))
+        return replace(restore_from(call.action), overlays=not call.has("--no-overlay"))
     if call.has("-s --source -S --staged"):
-        return replace(RESTORE, source=call.options.get("-s") or call.options.get("--source", ""))
+        return restore_from(call.options.get("-s") or call.options.get("--source", ""))
     return GitEffect(reaches="unstaged", instead="git restore --")
 
 
 def abort_effect(call: GitCall) -> GitEffect | None:
     if call.verb == "reset" and call.has("--hard"):
         return replace(RESTORE, source=call.action)
+    if call.has("--continue"):
+        return GitEffect(verb="commit", reaches="staged")
     if call.verb in ("am", "rebase"):
         return GitEffect() if call.has("--abort --skip") else None
     return GitEffect(reaches="staged") if call.has("--abort --skip --merge") else None
@@ -8981,6 +9029,7 @@ class FileLoss(Record):
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
     is_back_by_undo: bool = False  # its lines have come back only through an undo
+    is_elsewhere: bool = False  # its lines are not lost, as another file or git has them
     had_a_twin: bool = False  # another file was the same already, and still is
 
     @property
@@ -10111,6 +10160,12 @@ class DirtyFile:
             if not each.who.how or not is_from_git(each.who) or "stash" in each.who.how
         ]
 
+    def standing_work(self) -> set[Revision]:
+        """The revisions of its new lines, and those that have taken out the base's."""
+        lines = [each for each in self.differences if each.text != EXISTS]
+        ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
+        return set(flatten(each.parts or [each] for each in ends if each))
+
     def texts(self, is_kept: Callable[[Difference], bool]) -> list[bytes]:
         """The base's lines, with just those of the differences that are to be kept."""
         texts: list[bytes] = []
@@ -10465,7 +10520,9 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
     if doubtful:
         surviving = SurvivingLines(loader, min(each.since for each in doubtful) - 1)
         for loss in doubtful:
+            had_lines = bool(loss.lines)
             surviving.account_for(loss)
+            loss.is_elsewhere = had_lines and not loss.lines
     return losses
 
 
@@ -10614,7 +10671,7 @@ class LossMarks:
 
     def is_deliberate(self, loss: Loss) -> bool:
         files = loss.outstanding()
-        return all(is_own_doing(file) or self.covers("meant", file) for file in files)
+        return all(is_own_doing(self.db, file) or self.covers("meant", file) for file in files)
 
     def is_dismissed(self, loss: Loss) -> bool:
         return all(self.get("dismissed", file.id) > file.revision.at for file in loss.outstanding())
@@ -10642,7 +10699,7 @@ def is_by_a_script(who: Attribution) -> bool:
     return who.evidence == "timing" and not brings_back(who) and who.how != "find"
 
 
-def is_own_doing(loss: FileLoss) -> bool:
+def is_own_doing(db: Store, loss: FileLoss) -> bool:
     """Whether Archie was asked to take the lines, or their own author did, and knew it."""
     culprit = loss.revision.who
     if culprit.is_restore:
@@ -10653,8 +10710,14 @@ def is_own_doing(loss: FileLoss) -> bool:
     [(session, agent), *others] = culprit.agents
     own = {(session, agent), (session, "")}
 
+    def has_finished(actor: Actor) -> bool:
+        subagent = (session_by_id(db, session) or Session()).agents.get(actor[1])
+        return not subagent or 0 < subagent.latest("leave") <= loss.revision.sighted
+
     def is_own(author: Revision) -> bool:
-        is_inherited = not agent and author.owner == session
+        is_inherited = author.owner == session and (
+            not agent or all(map(has_finished, author.who.agents))
+        )
         is_mishap = author.who.evidence == "edit" and is_by_a_script(culprit)
         return (is_inherited or own >= set(author.who.agents) > set()) and not is_mishap
 
@@ -11315,13 +11378,23 @@ def kept_path(checkout: Checkout, given: str) -> str:
     return first_of(found) or paths[0]
 
 
-def file_losses_named(losses: Sequence[Loss], checkout: Checkout, name: str) -> list[FileLoss]:
+def file_losses_named(
+    db: Store, losses: Sequence[Loss], checkout: Checkout, name: str
+) -> list[FileLoss]:
     """What a loss's id, or a path, asks for."""
+    marks = LossMarks(db, checkout)
+
+    def missed(loss: Loss) -> list[FileLoss]:
+        """The Guard offers a path's return before it knows whether the lines survive elsewhere."""
+        surviving = [each for each in loss.files if each.is_elsewhere]
+        offered = [each for each in surviving if marks.covers("announced", each)]
+        return unique(loss.outstanding() + offered)
+
     is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
     if is_id:
         return loss_called(losses, name).outstanding()
     path = kept_path(checkout, name)
-    for candidates in [*(loss.outstanding() for loss in losses), *(loss.files for loss in losses)]:
+    for candidates in [*map(missed, losses), *(loss.files for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
         if inside:
             return inside
@@ -11370,7 +11443,7 @@ def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
 
 def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> list[FileToRestore]:
     losses = losses_of(db, checkout)
-    named = flatten(file_losses_named(losses, checkout, name) for name in names)
+    named = flatten(file_losses_named(db, losses, checkout, name) for name in names)
     files = unique(named) if names else latest_file_losses(losses, checkout)
     files.sort(key=lambda each: each.revision.at, reverse=True)
     loaders = {}
@@ -12668,22 +12741,15 @@ class FilesUnderHooks:
 # ---- Committing ----------------------------------------------------------------------------------
 # A branch only moves forward: all is decided before the commit exists, and none is taken back.
 
-UNFINISHED = {
-    "MERGE_HEAD": "merge",
-    "rebase-merge": "rebase",
-    "rebase-apply": "rebase",
-    "CHERRY_PICK_HEAD": "cherry-pick",
-    "REVERT_HEAD": "revert",
-}
 INDEX_PATIENCE = 10  # seconds that another git process may hold the index
 COMMIT_ATTEMPTS = 3
 MESSAGE_SIZE = 100_000
 
 
 def check_unhindered(checkout: Checkout) -> None:
-    for name, what in UNFINISHED.items():
-        if os.path.exists(os.path.join(checkout.git_dir, name)):
-            raise RefusalError(f"a {what} is in progress here; finish or abort it first")
+    what = checkout.unfinished()
+    if what:
+        raise RefusalError(f"a {what} is in progress here; finish or abort it first")
 
 
 def copy_index(checkout: Checkout, place: str) -> None:
@@ -19211,7 +19277,8 @@ def checkouts_reached(path: str) -> Iterator[tuple[str, str]]:
     if around.git_dir:
         yield around.root, path
     markers = [each for each in sample_of_folder(path) if each.endswith("/.git")]
-    for inner in map(os.path.dirname, markers):
+    known = [each for each in submodules_of(around) if within(each, path)]  # also in `vendor/`
+    for inner in unique([*map(os.path.dirname, markers), *known]):
         if inner != around.root and checkout_of(inner).root == inner:
             yield inner, inner
 
@@ -20069,7 +20136,7 @@ class GuardContext:
     @functools.cached_property
     def steps(self) -> list[ShellStep]:
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
-        steps, _ = steps_of(command, self.action.folder)
+        steps, _ = steps_of(command, self.action.folder, self.event.kind == "open")
         return list(without_aliases(map(unlaunched, steps)))
 
     @functools.cached_property
@@ -20277,7 +20344,7 @@ class RiskCheck:
             path = file.now.path
             if path in planned.staged and planned.letters[path][1] != ".":
                 keep_only_staged(file, self.tree.loader.line_set(":0", path))
-            at_risk = self.owners.file_at_risk(file.now, file.work(self.tree.merging(file)))
+            at_risk = self.owners.file_at_risk(file.now, self.work_in(file))
             at_risk.is_ignored = path in self.ignored
             at_risk.is_kept = planned.verb not in SWEEPS and self.keep(at_risk)
             at_risk.is_left_behind = self.is_left_behind(at_risk)
@@ -20289,6 +20356,20 @@ class RiskCheck:
         self.record(unrecorded)
         if self.tree.loader.has_given_up:
             ask_for_a_scan()
+
+    def work_in(self, file: DirtyFile) -> list[Revision]:
+        """What a predecessor wrote and has since been written over is no longer at stake."""
+        root = self.planned.checkout.root
+        work = file.work(self.tree.merging(file))
+        if not work:  # a rename is guarded under the old name, but the advice needs both
+            moves = [move.revision for move in file.moves]
+            return [each for each in moves if self.owners.kind_of(each.who, root) == "mine"]
+        standing = file.standing_work()
+        if not standing:
+            return work
+        return [
+            each for each in work if each in standing or not self.owners.is_predecessors(each, root)
+        ]
 
     def judge(self, at_risk: FileAtRisk) -> None:
         at_risk.severity = self.severity_of(at_risk)
@@ -20450,6 +20531,10 @@ def advice_for(risk_check: RiskCheck) -> str:
         return "Archie is behind with its records: if all of it is yours, try again in a moment."
     if planned.verb == "overwrite":
         return "Read it first, and keep that work in what you write."
+    if planned.verb == "commit" and planned.checkout.unfinished():  # git commits all or nothing
+        paths = [each.path for each in risk_check.files_at_risk if each.severity]
+        unstaging = command_on(risk_check.context, planned, "git reset -q --", paths)
+        return f"Stage only the files that you have settled. To unstage the others: {unstaging}."
     return own_lines_advice(risk_check) or own_files_advice(risk_check)
 
 
@@ -20460,16 +20545,19 @@ def own_files_advice(risk_check: RiskCheck) -> str:
     for at_risk in risk_check.files_at_risk:
         letters = planned.letters.get(at_risk.path)
         is_unknown_to_git = letters == "??" and needs_tracked
-        is_removed = letters == "D." and planned.verb == "stash"  # git refuses to stash it by name
-        can_be_named = at_risk.path.isprintable() and not is_unknown_to_git and not is_removed
+        can_be_named = at_risk.path.isprintable() and not is_unknown_to_git
         if at_risk.work.keys() == {"mine"} and letters and can_be_named:
             own.append(at_risk.path)
     if not own or not planned.instead:
         return ""
     which = "your own files" if len(own) <= NAMED_FILES else f"{NAMED_FILES} of your own files"
-    return (
-        f"To touch only {which}: {command_on(risk_check.context, planned, planned.instead, own)}."
-    )
+    own = sorted(own)[:NAMED_FILES]
+    command = command_on(risk_check.context, planned, planned.instead, own)
+    removed = [path for path in own if planned.letters[path] == "D."]
+    if removed and planned.verb == "stash":  # git stashes by name only what the index has
+        unstaging = command_on(risk_check.context, planned, "git reset -q --", removed)
+        command = f"{unstaging.removesuffix('`')} && {command.removeprefix('`')}"
+    return f"To touch only {which}: {command}."
 
 
 def repair_for(
@@ -20478,6 +20566,8 @@ def repair_for(
     if planned.verb == "stage":
         paths = [at_risk.path for at_risk in files_at_risk]
         return f"To unstage it: {command_on(context, planned, 'git reset -q --', paths)}."
+    if planned.verb == "commit" and planned.checkout.unfinished():
+        return "If that was not meant, tell the user."
     if planned.verb == "commit":
         return "If that was not meant, `git reset HEAD~1` takes the commit back."
     if planned.verb == "stash":
@@ -20537,7 +20627,8 @@ def format_for_person(context: GuardContext, work: Iterable[tuple[str, Revision]
     paths, revisions = zip(*work)
     names = [one_line(context.checkout.relative(path)) for path in unique(paths)]
     sessions = [each for each in sessions_behind(revisions) if each != OUTSIDE]
-    authors = [label(context.db, each) for each in sessions[:2]]
+    names_of = names_behind(context.db, revisions)
+    authors = [names_of[each] for each in sessions[:2]]
     authors += ["others"] * (len(sessions) > 2)
     authors += ["you"] * (OUTSIDE in sessions_behind(revisions))
     return f"uncommitted work by {' and '.join(authors)} in {some(names, 3)}"
@@ -20844,6 +20935,7 @@ def losses_for_person(context: GuardContext) -> Iterator[Finding]:
 # What a git command would do to others' commits, stash entries and branches.
 
 STASH_ENTRY = r"(?:stash@\{)?(\d{1,6})\}?"
+STASH_DEPTH = 1000  # entries that are looked at
 
 
 def commits_taken(move: BranchMove, checkout: Checkout) -> dict[str, int]:
@@ -20979,13 +21071,12 @@ def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
     return branches
 
 
-def foreign_entry(context: GuardContext, call: GitCall, checkout: Checkout) -> Finding | None:
-    number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
-    if call.action not in ("pop", "drop", "clear") or not number:
-        return None
+def foreign_entry(
+    context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
+) -> Finding | None:
     own = checkout.branch()
     branches = stash_branches(context, checkout)
-    taken = branches if call.action == "clear" else branches[int(number[1]) :][:1]
+    taken = [branch for place, branch in enumerate(branches) if place in places]
     worktrees = {tree.branch: tree.root for tree in worktrees_of(checkout)}
     theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
     if not theirs:
@@ -21029,12 +21120,12 @@ def stashed_work(
     return work
 
 
-def dropped_stash(context: GuardContext, call: GitCall, checkout: Checkout) -> Iterator[Finding]:
-    number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
-    if call.action not in ("clear", "drop") or not number:
-        return
+def dropped_stash(
+    context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
+) -> Iterator[Finding]:
     entries = re.findall(r"(\w+) (\d+)", git(checkout.root, "stash", "list", "--format=%H %ct"))
-    for entry, at in entries[:10] if call.action == "clear" else entries[int(number[1]) :][:1]:
+    taken = [entry for place, entry in enumerate(entries) if place in places]
+    for entry, at in taken[:10]:
         work = stashed_work(context, checkout, entry, int(at))
         if not work:
             continue
@@ -21049,19 +21140,34 @@ def dropped_stash(context: GuardContext, call: GitCall, checkout: Checkout) -> I
         )
 
 
+def entries_taken(calls: Iterable[GitCall]) -> Iterator[tuple[GitCall, list[int]]]:
+    """Each step that takes entries which the stash has now, with their places in it now."""
+    stack: list[int | None] = list(range(STASH_DEPTH))
+    for call in calls:
+        if git_effect_of(call):
+            stack.insert(0, None)
+            continue
+        number = re.fullmatch(STASH_ENTRY, first_of(call.operands[1:]) or "0")
+        if call.action not in ("clear", "drop", "pop") or not number:
+            continue
+        taken = slice(None) if call.action == "clear" else slice(int(number[1]), int(number[1]) + 1)
+        places = [place for place in stack[taken] if place is not None]
+        del stack[taken]
+        if places:
+            yield call, places
+
+
 def foreign_stash(context: GuardContext) -> Iterator[Finding]:
     """Worktrees share one stash, so its top entry may well be someone else's."""
-    for call in context.git_calls:
+    stashings = [call for call in context.git_calls if call.verb == "stash"]
+    reaching = [call for call in stashings if UNKNOWN in call.folder or checkout_at(call.folder)]
+    for call, places in entries_taken(reaching):
         checkout = checkout_at(call.folder)
-        if call.verb != "stash" or not (checkout or UNKNOWN in call.folder):
-            continue
-        if git_effect_of(call):  # from here on, the top entry is this command's
-            return
-        finding = foreign_entry(context, call, checkout) if checkout else None
+        finding = foreign_entry(context, call, checkout, places) if checkout else None
         if finding:
             yield finding
-        elif checkout:
-            yield from dropped_stash(context, call, checkout)
+        elif checkout and call.action != "pop":
+            yield from dropped_stash(context, call, checkout, places)
 
 
 def branch_wanted(call: GitCall) -> str:
@@ -21073,22 +21179,37 @@ def branch_wanted(call: GitCall) -> str:
     return "" if branch == "HEAD" or UNKNOWN in branch else branch
 
 
+def is_a_deleted_path(call: GitCall, checkout: Checkout) -> bool:
+    """Whether git will take the word after `checkout` for a path, though nothing is there."""
+    if call.verb != "checkout" or call.has("-b -B --orphan") or not call.action:
+        return False
+    if call.action.startswith("-") or commit_at(checkout.root, call.action):
+        return False
+    return within(path_from(call.folder, call.action), checkout.root) and bool(
+        git_names(call.folder, "ls-files", "--", f":(literal){call.action}")
+    )
+
+
 def switch_under_others(context: GuardContext) -> Iterator[Finding]:
+    import shlex
+
     for call in context.git_calls:
         branch = branch_wanted(call)
         checkout = checkout_at(call.folder)
         if not branch or not checkout or branch == checkout.branch():
             continue
         present = [other for other in context.others if checkout.root in other.roots()]
-        if present:
+        if present and not is_a_deleted_path(call, checkout):
             who = some([label(context.db, other.id) for other in present], 3)
+            is_here = checkout.root == checkout_of(context.action.folder).root
+            back = shlex.join(["git", *([] if is_here else ["-C", checkout.root]), "switch", "-"])
             what = f"the branch under {who}, working in this checkout."
             advice = "A worktree of your own would have left it alone."
             yield Finding(
                 severity="high",
                 harm="recoverable",
                 text=f"This call would change {what} Use a worktree of your own.",
-                afterwards=f"That call has changed {what} {advice} To go back: `git switch -`.",
+                afterwards=f"That call has changed {what} {advice} To go back: `{back}`.",
             )
 
 

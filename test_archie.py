@@ -6784,6 +6784,11 @@ def test_git_may_not_destroy_anothers_work(dirty, a, b):
         "git nuke",
         "git checkout HEAD src",
         "cd docs && git stash",
+        "cd /tmp && ls && cd - && git checkout .",
+        "cd /tmp; (cd /); cd $OLDPWD; git checkout .",
+        "pushd /tmp && pushd / && popd && popd && git checkout .",
+        "cd missing; git checkout .",
+        "cd missing 2>/dev/null || true; git reset --hard",
         f"git -C {dirty.repo}/docs reset -q --hard HEAD",
         'cd "$(git rev-parse --show-toplevel)" && git reset --hard',
         "make; ls && (git stash)",
@@ -6791,6 +6796,86 @@ def test_git_may_not_destroy_anothers_work(dirty, a, b):
         said = hears(a, command)
         assert re.match(expected, said), command
         assert "new.py" not in said, command
+
+
+@each("start", ["cd new &&", "cd new || exit;", "set -e; cd new;", "mkdir new; cd new;"])
+def test_a_folder_that_is_missing_now_may_be_made_or_end_the_command(dirty, a, start):
+    assert hears(a, f"{start} rm -rf *") == ""
+
+
+def advised(agent, command):
+    """The first command that a denial offers."""
+    return re.search("^deny.*?: `(.*?)`", hears(agent, command))[1]
+
+
+def test_the_advised_stash_keeps_a_rename_together(dirty, a):
+    a.bash("git mv docs/notes.md docs/moved.md")
+    before = entries_of(dirty.repo)
+    dirty.shell(advised(a, "git stash"))
+    assert dirty.shell("git status -s") == " M src/b.py\n?? src/new.py\n"
+    dirty.shell("git stash pop")
+    assert entries_of(dirty.repo) == before
+
+
+@each("command", ["git checkout old -- src", "git restore -s old src"])
+def test_the_advised_restore_keeps_its_source(shop, a, b, command):
+    shop.shell("git branch old; echo x >> src/a.py; git commit -qam x")
+    a.edit("src/a.py", "10", "20")
+    b.edit("src/b.py", "1", "2")
+    shop.shell(advised(a, command))
+    assert (text_in(shop, "src/a.py"), text_in(shop, "src/b.py")) == (FILES["src/a.py"], "B = 2\n")
+
+
+@each("verb", ["merge", "rebase", "cherry-pick"])
+def test_going_on_after_a_conflict_is_a_commit(shop, a, b, verb):
+    shop.shell("git checkout -qb topic; echo T > src/a.py; git commit -qam t; git checkout -q main")
+    shop.outside("echo M > src/a.py; git commit -qam m")
+    a.bash(f"git {verb} topic; echo Both > src/a.py")
+    b.edit("src/b.py", "1", "2")
+    assert hears(a, f"git add src/a.py && git {verb} --continue") == ""
+    assert hears(a, f"git stage -A && git {verb} --continue").startswith("deny")
+    shop.shell("git add -A")
+    shop.shell(advised(a, "git commit -m x"))
+    assert hears(a, f"git {verb} --continue") == ""
+
+
+@each(
+    ("command", "is_denied"),
+    [
+        ("git stash pop && git stash drop", True),
+        ("git stash drop; git stash drop", True),
+        ("git stash && git stash clear", True),
+        ("git stash && git stash drop 2", True),
+        ("git stash && git stash drop 1", False),
+        ("git stash && git stash pop && git stash drop", False),
+    ],
+)
+def test_the_stash_is_followed_from_step_to_step(shop, a, b, command, is_denied):
+    b.edit("src/b.py", "1", "2")
+    b.bash("git stash -q")
+    a.edit("src/a.py", "10", "20")
+    a.bash("git stash -q")
+    a.edit("docs/notes.md", "Notes", "More")
+    assert hears(a, command).startswith("deny") == is_denied
+
+
+def test_a_submodule_is_guarded_in_a_folder_that_is_otherwise_passed_over(shop, a, b):
+    shop.shell("git -c protocol.file.allow=always submodule -q add ./ vendor/lib")
+    shop.shell("git commit -qm lib")
+    b.edit("vendor/lib/src/b.py", "1", "2")
+    assert re.match("deny.*vendor/lib/src/b.py", hears(a, "rm -rf vendor"))
+
+
+def test_checking_out_a_deleted_folder_is_no_switch(shop, a, b):
+    a.bash("rm -r docs")
+    assert hears(a, "git checkout docs") == ""
+    assert "`git switch -`" in hears(a, "git checkout -b docs")
+
+
+def test_the_way_back_from_a_switch_leads_to_its_worktree(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    shop.agent(shop.root / "tree")
+    assert f"`git -C {shop.root}/tree switch -`" in hears(a, "git -C ../tree switch -c x")
 
 
 def test_git_may_not_destroy_anothers_new_files(dirty, a):
@@ -7439,6 +7524,40 @@ def test_the_rule_for_predecessors_holds_only_for_their_work_alone(shop, success
         other.write("other.py", "O = 1\n")
         other.fire("SessionEnd")
     assert hears(successor, "git reset --hard; git clean -fd").startswith("deny")
+
+
+def test_a_predecessors_file_that_has_been_written_anew_is_the_callers(shop, successor):
+    successor.read("scratch_1.py")
+    successor.write("scratch_1.py", "import this\n")
+    assert shown_before(successor, "rm scratch_1.py") == ("", "")
+
+
+@each("has_finished", [True, False])
+def test_a_subagent_inherits_the_work_of_one_that_has_finished(shop, a, has_finished):
+    first = a.subagent()
+    first.write("trial.py", "T = 1\n")
+    if has_finished:
+        first.fire("SubagentStop")
+    a.subagent().bash("ARCHIE_GUARD_BLOCK=off; rm trial.py")
+    assert column(shop.ask("lost")["lost"], "deliberate") == [has_finished]
+
+
+def test_the_offered_restore_gives_the_text_that_the_call_took(shop, a):
+    for command in ["echo OLD >> src/b.py", "git checkout -q src", "echo NEW >> src/b.py"]:
+        shop.outside(command)
+        prompt(a)
+    command = "cp src/b.py src/b.bak && git checkout -q src/b.py"
+    line, _ = shown_before(a, command)
+    a.bash(command)
+    shop.shell(line.partition("To get it back: ")[2])
+    assert text_in(shop, "src/b.py") == "B = 1\nNEW\n"
+
+
+def test_the_line_about_a_loss_quotes_the_prompt_that_the_work_was_for(shop, a):
+    a.edit("src/b.py", "1", "2")
+    prompt(a, "Write the manual")
+    shop.outside("git checkout -q src")
+    assert re.search(r'parser."\) in src/b.py', shown_at(a, "Stop")[0])
 
 
 def test_a_predecessors_worktree_is_not_removed_under_that_rule(shop):
