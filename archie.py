@@ -2867,6 +2867,7 @@ def is_quick(step: ShellStep) -> bool:
 # What a command line reads and writes. What is not known "may write anything".
 
 OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
+STASH_TAKERS = ("branch", "clear", "drop", "pop")
 PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
 CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
 
@@ -2985,6 +2986,8 @@ class Effects:
 
     def add_git(self, call: GitCall) -> None:
         self.enter("git", call.verb)
+        if call.verb == "stash" and call.action in STASH_TAKERS:
+            self.programs[-1] += f" {call.action}"
         if call.quotes_files():
             self.quotes = True
         self.add_writes(call.folder, [call.options.get("--output", "")])
@@ -6973,6 +6976,12 @@ def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
     return [call for call in calls if call.stop >= earliest]
 
 
+def unstashings_since(db: Store, since: float) -> list[Call]:
+    """The calls that may have taken an entry off a stash, oldest first."""
+    sql = "SELECT body FROM calls WHERE stop >= ? AND body LIKE '%git stash %' ORDER BY stop"
+    return db.records(Call, sql, since)
+
+
 def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
     return db.records(Call, "SELECT body FROM calls WHERE session = ? AND stop > ?", session, since)
 
@@ -9009,7 +9018,9 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
 
 OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
-OUTPUT_FILE = r"(?i)\.(?:log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+OUTPUT_FILE = (
+    r"(?i)\.(?:coverage|log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+)
 MARKER = rb"(?:<{7}|\|{7}|>{7})(?: .*)?|={7}"  # of a conflict
 ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 
@@ -9025,11 +9036,12 @@ class FileLoss(Record):
     lines: list[Line]  # that have not come back to the file
     authors: Sequence[Revision]  # of all that it took
     base: str = ""  # see `merge_base_of`
-    uncut: Sequence[bytes] = ()  # the `substance` of the deleted lines that an undo has put back
+    uncut: Sequence[bytes] = ()  # the `substance` of deleted lines that it has put back
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
     is_back_by_undo: bool = False  # its lines have come back only through an undo
     is_elsewhere: bool = False  # its lines are not lost, as another file or git has them
+    is_abandoned: bool = False  # in a stash, by its author, who has ended
     had_a_twin: bool = False  # another file was the same already, and still is
 
     @property
@@ -9062,6 +9074,8 @@ class FileLoss(Record):
         has_come_back = had_lines and not self.lines
         if has_come_back:
             self.is_back_by_undo = change.is_restore and after.whole
+        if is_cut_again:
+            self.uncut = []
         if after.same(self.copy) or is_restored or has_come_back:
             self.is_undone = False
         if after.size:
@@ -9100,7 +9114,7 @@ def doers_of(who: Attribution) -> list[object]:
     return list(who.agents or who.builders)
 
 
-def is_on_purpose(change: Change, authors: Iterable[Revision], is_revert: bool, root: str) -> bool:
+def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, root: str) -> bool:
     """Whether a change is known to be an edit, of lines by some authors."""
     # Output that its own commands made, and one of them makes anew or clears away
     is_own_output = bool(doers_of(change)) and all(
@@ -9119,7 +9133,9 @@ def is_on_purpose(change: Change, authors: Iterable[Revision], is_revert: bool, 
         return True
     if is_revert or brings_back(change):
         return False
-    return is_own_output or (knew and change.how in OVERWRITERS)
+    is_by_programs = {change.evidence, *(each.who.evidence for each in authors)} == {"timing"}
+    is_remade = is_by_programs and is_output_file(change.path, root)
+    return is_own_output or is_remade or (knew and change.how in OVERWRITERS)
 
 
 def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
@@ -9145,6 +9161,16 @@ def work_taken(replacements: Iterable[Replacement], held: Sequence[Container[byt
     taken = flatten(each.old for each in replacements)
     written = [line for line in taken if line.author and line.fate != "formatted"]
     return [line for line in written if not any(line.text in texts for texts in held)]
+
+
+def cutters_of(
+    replacements: Iterable[Replacement], held: Sequence[Container[bytes]]
+) -> list[Revision]:
+    """Who had deleted the lines that a change brought back, if some texts all hold those."""
+    back = flatten(each.new for each in replacements if not each.old)
+    cut = [line for line in back if line.cut_fate == "deleted" and has_words(line.text)]
+    cutters = (line.cut_by for line in cut if all(line.text in texts for texts in held))
+    return unique(each for each in cutters if each and each is not BY_GIT)
 
 
 def lines_lost(
@@ -9614,18 +9640,20 @@ class Replay:
             for each in self.skipped
             if is_undo or not is_on_purpose(each[0], authors, rewrite.is_revert, root)
         ]
-        if not causes or not (is_undo or (taken and is_kept(history.last))):
+        cutters = cutters_of(replacements, held) if rewrite.is_revert and history.last.size else []
+        if not causes or not (is_undo or ((taken or cutters) and is_kept(history.last))):
             return
         change, revision = causes[-1] if is_undo else causes[0]
         loss = self.loss_by(change, revision, change.before[-1] if is_undo else history.last)
-        loss.authors = authors or history.revisions[-1:]
+        loss.authors = authors or cutters or history.revisions[-1:]
         loss.is_undone = is_undo
         loss.lines = lines_lost(change, rewrite, replacements, taken)
         arrived = substance_of_runs(each.new for each in replacements)
         loss.discount(arrived)
-        loss.uncut = list(arrived) if is_undo and not loss.lines else []
+        if not loss.lines and (is_undo or cutters):
+            loss.uncut = list(arrived)
         loss.base = merge_base_of(rewrite, replacements)
-        if loss.lines or is_undo or change.after[0].gone:
+        if loss.lines or loss.uncut or is_undo or change.after[0].gone:
             history.losses.append(loss)
 
 
@@ -10357,7 +10385,8 @@ class Loss(Record):
         return self.files[0].revision
 
     def standing(self) -> list[FileLoss]:
-        """The files that are still lost. An empty one or a twin is, only along with others."""
+        """The files that are still lost. An empty one, a twin, or one from which lines had only
+        been deleted is, only along with others."""
 
         def is_lost(file: FileLoss) -> bool:
             return bool(file.lines) or file.is_undone
@@ -10367,7 +10396,9 @@ class Loss(Record):
 
         if all(file.had_a_twin for file in filter(is_lost, self.files)):
             return []
-        return [file for file in self.files if is_lost(file) or is_empty_and_missing(file)]
+        return [
+            file for file in self.files if is_lost(file) or file.uncut or is_empty_and_missing(file)
+        ]
 
     def gone(self) -> list[FileLoss]:
         """The files that went without a copy. Only a secret or a large one is a loss by itself."""
@@ -10490,9 +10521,12 @@ class SurvivingLines:
         data = read_copy(loss.copy)
         if data is None:
             loss.lines = []
+            loss.uncut = []
             return
         whole = substance_in(data)
         for blob in self.versions_in_git(loss):
+            if self.lines_of_blob(blob) == whole:
+                loss.uncut = []
             lost = substance(line.text for line in loss.lines)
             loss.discount(lost - (whole - self.lines_of_blob(blob)))
         if not loss.lines:
@@ -10503,6 +10537,20 @@ class SurvivingLines:
             loss.had_a_twin = True
         elif whole in self.copies(loss, len(data)):
             loss.lines = []
+
+
+def blame_the_dropper(db: Store, loss: FileLoss) -> None:
+    """A stash loses nothing. Its lines were lost by whoever has since dropped the entry."""
+    stasher = loss.revision.who
+    calls = unstashings_since(db, loss.revision.at)
+    if any(call.session in stasher.suspects for call in calls):
+        return
+    actors = unique((call.session, call.agent) for call in calls)
+    dropper = Attribution(agents=actors, suspects=unique(session for session, _ in actors))
+    loss.revision = replace(loss.revision, who=replace(dropper, call=stasher.call))
+    sessions = filter(None, (session_by_id(db, each) for each in stasher.suspects))
+    is_own = all(each.owner in stasher.suspects for each in loss.writers())
+    loss.is_abandoned = is_own and not any(session.live() for session in sessions)
 
 
 def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[FileLoss]:
@@ -10516,13 +10564,19 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
             twins = [each for each in losses if each.revision.who.call == loss.revision.who.call]
             for twin in twins:
                 loss.discount(substance_in(read_copy(twin.left) if twin.copy.gone else None))
-    doubtful = [each for each in losses if each.is_gone or (each.lines and not each.is_undone)]
+    doubtful = [
+        each
+        for each in losses
+        if each.is_gone or ((each.lines or each.uncut) and not each.is_undone)
+    ]
     if doubtful:
         surviving = SurvivingLines(loader, min(each.since for each in doubtful) - 1)
         for loss in doubtful:
             had_lines = bool(loss.lines)
             surviving.account_for(loss)
             loss.is_elsewhere = had_lines and not loss.lines
+            if loss.lines and loss.revision.who.how == "git stash":
+                blame_the_dropper(loader.db, loss)
     return losses
 
 
@@ -10702,7 +10756,7 @@ def is_by_a_script(who: Attribution) -> bool:
 def is_own_doing(db: Store, loss: FileLoss) -> bool:
     """Whether Archie was asked to take the lines, or their own author did, and knew it."""
     culprit = loss.revision.who
-    if culprit.is_restore:
+    if culprit.is_restore or loss.is_abandoned:
         return True
     authors = flatten(each.parts or [each] for each in loss.writers())
     if not culprit.agents:

@@ -2413,6 +2413,55 @@ def test_what_is_a_loss(at_risk, a, script, by_an_agent):
     assert losses(at_risk) == []
 
 
+def test_deleted_lines_that_a_script_put_back_go_again_with_the_rest(shop, a, b):
+    b.edit("src/a.py", "def b():\n    return 10\n", "")
+    b.edit("src/b.py", "1", "2")
+    before = entries_of(shop.repo)
+    scripted(a, "git checkout -q .")
+    assert losses(shop) == [["src/a.py", "src/b.py"]]
+    shop.run("restore")
+    assert entries_of(shop.repo) == before
+    assert losses(shop) == []
+
+
+@each("away", ["git stash -q", "git switch -qc x; git commit -qam x; git switch -q main"])
+def test_but_not_if_git_holds_that_deletion(shop, a, b, away):
+    b.edit("src/a.py", "def b():\n    return 10\n", "")
+    b.write("new.py", "N = 1\n")
+    scripted(a, f"{away}; rm new.py")
+    assert losses(shop) == [["new.py"]]
+
+
+def test_a_deletion_alone_is_no_loss_and_yet_can_be_restored_by_its_path(shop, a):
+    a.edit("src/a.py", "def b():\n    return 10\n", "")
+    shop.outside("git checkout -q .")
+    assert losses(shop) == []
+    shop.run("restore", "src/a.py")
+    assert "def b" not in text_in(shop, "src/a.py")
+
+
+@each("has_ended", [False, True])
+@each("dropper", ["a", "b", "person"])
+def test_a_dropped_stash_is_put_down_to_whoever_dropped_it(shop, a, b, dropper, has_ended):
+    b.edit("src/b.py", "1", "2")
+    b.bash("git stash -q")
+    b.bash("git stash list")
+    agent = {"a": a, "b": b}.get(dropper)
+    drop = agent.bash if agent else shop.outside
+    drop("ARCHIE_GUARD_BLOCK=off; git stash drop -q")
+    if has_ended:
+        b.fire("SessionEnd")
+    [loss] = shop.ask("lost")["lost"]
+    assert loss["sessions"] == ([agent.id] if agent else [])
+    assert loss["deliberate"] == (agent is b or has_ended)
+
+
+def test_output_that_a_later_sessions_tests_make_anew_is_no_loss(shop, a, b):
+    scripted(a, "echo first > .coverage; echo first > data.txt")
+    scripted(b, "echo 2 > .coverage; echo 2 > data.txt")
+    assert losses(shop) == [["data.txt"]]
+
+
 @each(
     "command",
     [
