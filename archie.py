@@ -8224,11 +8224,13 @@ def hunks_between(
 
 def cost_of_cut(lines: Sequence[bytes], place: int) -> int:
     """How unlikely it is that a block of code starts at a line."""
-    line = lines[place] if place < len(lines) else b"end of file"
+    following = (lines[each] for each in range(place, min(place + 3, len(lines))))
+    line = first_of(filter(bytes.strip, following)) or b"end of file"
     follows_a_gap = not place or not lines[place - 1].strip()
+    is_in_a_gap = place < len(lines) and not lines[place].strip()
     if not has_words(line):
         return 100
-    return 4 * (len(line) - len(line.lstrip())) + (not follows_a_gap)
+    return 4 * (len(line) - len(line.lstrip())) + (not follows_a_gap) + is_in_a_gap
 
 
 def room_to_slide(lines: Sequence[bytes], block: slice, step: int, most: int) -> int:
@@ -9066,11 +9068,14 @@ class FileLoss(Record):
 
     def follow(self, change: Change, arrived: Counter[bytes], left: Counter[bytes]) -> None:
         """Take a later change of the file into account."""
+        after = change.after[0]
+        if self.is_undone and change.is_restore and after.whole:  # undos are restored in turn
+            return
         had_lines = bool(self.lines)
         self.discount(arrived)
-        after = change.after[0]
         is_cut_again = not self.uncut or any(left[text] for text in self.uncut)
-        is_restored = change.is_restore and not after.whole and not self.lines and is_cut_again
+        is_a_restore = change.is_restore and not after.whole and not after.same(self.left)
+        is_restored = is_a_restore and is_cut_again and not self.lines
         has_come_back = had_lines and not self.lines
         if has_come_back:
             self.is_back_by_undo = change.is_restore and after.whole

@@ -3167,6 +3167,11 @@ def changed_in(shop, command):
     return re.findall(r"(?m)^[-+](?![-+]).*", shop.shell(command))
 
 
+def test_a_function_that_ends_like_the_one_before_it_is_blamed_whole(shop, a):
+    a.edit("src/a.py", "return 10\n", "return 10\n\n\ndef c():\n    return 10\n")
+    assert authors(shop, "src/a.py", a=a) == dict.fromkeys([7, 8, 9, 10], "a")
+
+
 BLOCKS = ["function {}() {{\n  log();\n}}\n", "@test\ndef {}():\n    assert ok\n"]
 
 
@@ -3621,6 +3626,16 @@ def test_two_undos_are_taken_back_by_two_restores(shop, a, second):
         assert shop.exit_code(*command.split()) == 0
     assert entries_of(shop.repo) == before
     assert losses(shop) == []
+
+
+@each("text", ["n\n", ""])
+def test_so_are_undos_that_cancel_each_other_in_a_file(shop, a, text):
+    a.write("scratch.txt", text)
+    prompt(a)
+    a.bash("rm scratch.txt; echo x >> src/b.py")
+    for command in ["undo --last", "undo --last", "restore", "restore"]:
+        assert shop.exit_code(*command.split()) == 0
+    assert shop.shell("git status -s") == " M src/b.py\n"
 
 
 @each("selector", [["--last"], []])
