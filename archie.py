@@ -22623,10 +22623,22 @@ def is_plugged_in(harness: Harness) -> bool:
     return harness.has_plugin() or os.path.isdir(home("plugin", harness.name))
 
 
+def options_dropped(harness: Harness, guard: bool, keep: bool) -> str:
+    """What there is to say if a plugin is about to do what it was installed not to."""
+    hooks = read_text(home("plugin", harness.name, PLUGIN_HOOKS))
+    wanted = {
+        "--no-guard": guard and " guard" not in hooks,
+        "--no-keep": keep and " --keep" not in hooks,
+    }
+    flags = " ".join(flag for flag in wanted if wanted[flag] and hooks)
+    return flags and f"It had {flags}, and no longer has; to go back, repeat this with {flags}."
+
+
 def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
     import shutil
 
     had_it = harness.has_plugin()
+    turned_on = options_dropped(harness, guard, keep) if had_it else ""
     if harness.refuses_upgrades and is_plugged_in(harness):
         for command in harness.uninstalls:
             run_plugin_command(harness, command)
@@ -22640,7 +22652,8 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
     folders = unique([*folders_using(harness), harness.user_folder()])
     replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
-    step = joined(" ", "Start a new session.", harness.trust if harness.needs_trust else "")
+    trust = harness.trust if harness.needs_trust else ""
+    step = joined(" ", "Start a new session.", trust, turned_on)
     return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
 
 
@@ -22652,7 +22665,8 @@ def remove_plugin(harness: Harness) -> PluginRow:
     faults = [run_plugin_command(harness, command) for command in harness.uninstalls]
     if any(faults) and harness.has_plugin():
         fault = first_of(filter(None, faults))
-        return {"name": harness.name, "state": "failed", "next": f"{fault}; mend that, and repeat"}
+        remedy = f"mend that or delete the plugin from {tilde(harness.user_folder())}, and repeat"
+        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
     others = [folder for folder in folders_using(harness) if folder != harness.user_folder()]
     if others:
         step = f"It is still in {some(others)}; repeat this with {harness.title} set to use that."
@@ -22678,13 +22692,15 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
 
 
 def uninstall(names: Sequence[str]) -> PluginsReport:
+    import shlex
     import shutil
 
     harnesses = harnesses_called(names) or list(filter(is_plugged_in, HARNESSES.values()))
     rows = [remove_plugin(harness) for harness in harnesses]
     if not any(map(is_plugged_in, HARNESSES.values())):
         shutil.rmtree(home("plugin"), ignore_errors=True)  # its server then leaves
-        if is_launcher(launcher_path()) and home("plugin") in read_text(launcher_path()):
+        starts_this_one = shlex.quote(home("plugin", "start.py")) in read_text(launcher_path())
+        if is_launcher(launcher_path()) and starts_this_one:
             os.unlink(launcher_path())
     return {"harnesses": rows, "keeps": False}
 
@@ -23313,6 +23329,14 @@ def check_plugin_copy(checkout: Checkout) -> Checkup:
         yield "note", found, "run `archie install` to replace it with this one"
 
 
+def check_launcher(checkout: Checkout) -> Checkup:
+    import shutil
+
+    has_a_command = os.path.lexists(launcher_path()) or shutil.which("archie")
+    if plugin_version() and not has_a_command:
+        yield "note", "there is no `archie` command", f"run `{archie_command('install')}`"
+
+
 def check_mcp_file(checkout: Checkout) -> Checkup:
     command = mcp_command(read_text(checkout.path(MCP_FILE)))
     missing = missing_parts(command, checkout) if command.strip() else []
@@ -23420,6 +23444,7 @@ def check_log(checkout: Checkout) -> Checkup:
 CHECKUPS = (
     check_harnesses,
     check_plugin_copy,
+    check_launcher,
     check_mcp_file,
     check_home,
     check_database,

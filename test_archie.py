@@ -8592,6 +8592,26 @@ def test_install_gives_a_command_that_advice_uses_and_uninstall_removes(plugged)
     assert not launcher.exists()
 
 
+def test_the_command_is_missed_by_doctor_and_removed_whatever_the_homes_name(plugged):
+    launcher = plugged.home / ".local/bin/archie"
+    plugged.archie("uninstall")
+    plugged.env["ARCHIE_HOME"] = str(plugged.root / "it's")
+    plugged.archie("install")
+    launcher.unlink()
+    plugged.shell(
+        re.search(r"(?s)no `archie` command.*?`(.*?)`", plugged.archie("doctor").stdout)[1]
+    )
+    assert launcher.exists()
+    plugged.archie("uninstall")
+    assert not launcher.exists()
+
+
+def test_an_upgrade_says_which_options_it_has_dropped(plugged):
+    assert "It had" not in plugged.archie("install", "--no-keep").stdout
+    assert "It had --no-keep, and no longer" in plugged.archie("install").stdout
+    assert "It had" not in plugged.archie("install").stdout
+
+
 def test_anothers_archie_command_is_never_replaced_or_removed(plugged):
     launcher = plugged.home / ".local/bin/archie"
     launcher.write_text("#!/bin/sh\n")
