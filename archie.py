@@ -7168,6 +7168,7 @@ FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for a
 # These affect every file of a folder that they name.
 MOVERS = ("rm", "mv", "git rm", "git mv", "git worktree")
 EDITS = ("edit", "create")
+FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
 BUILDER = r"make|build|run$|tsc|gradle|mvn|webpack|rollup|just|^(?:yarn|pnpm) (?!test|lint)"
 CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
     r"(?:[.-]lock(?:file|b|\.json|\.yaml|\.toml)?|shrinkwrap\.json|/go\.(?:work\.)?sum|"
@@ -7229,6 +7230,10 @@ class Attribution(Record):
         if self.sure:
             return "session"
         return "ambiguous" if self.suspects else "outside"
+
+
+def is_from_git(who: Attribution) -> bool:
+    return all(re.match(FROM_GIT, program) for program in who.how.split(", "))
 
 
 class Change(Transition, Attribution):
@@ -8495,7 +8500,6 @@ def scratch_folder() -> Iterator[str]:
 # Pure: a file's versions replayed, so that each line knows who wrote it and who took it out.
 # Nothing here knows what is committed now.
 
-FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
 IMPORT = rb"\s*(?:import|from|use|using|require|#include)\b"
 # Two lines that no file has, so that these facts get authors as lines do.
 EXISTS = b"\n\n"  # the first of any file that is there
@@ -8510,10 +8514,6 @@ def history_lines(data: bytes | None) -> list[bytes]:
         return [EXISTS, OPAQUE + version_of(data).encode()]
     is_unended = data.removeprefix(BOM) and not data.endswith(b"\n")
     return [EXISTS, *lines_of(data), *([UNENDED] if is_unended else [])]
-
-
-def is_from_git(who: Attribution) -> bool:
-    return all(re.match(FROM_GIT, program) for program in who.how.split(", "))
 
 
 def brings_back(who: Attribution) -> bool:
@@ -17376,6 +17376,7 @@ class ProposalRow(TypedDict):
     mergeable: NotRequired[bool]
     obstacle: NotRequired[str]  # if it is not
     checkout: NotRequired[str]  # that it is merged into
+    absent: NotRequired[list[str]]  # the folders that it adds, and that are not there
     creates: NotRequired[bool]  # the model's file, from the model that is derived from the code
 
 
@@ -17385,6 +17386,10 @@ def entries_by_name(text: str) -> dict[str, Json]:
     listed = first_of(document[key] for key in document if key.lower() == "elements") or ()
     entries = [checked_fields(entry, ELEMENT_KEYS) for entry in listed]
     return {one_line(entry["name"]).casefold(): entry for entry in entries}
+
+
+def differs_only_in_uses(entry: Json, other: Json) -> bool:
+    return {**entry, "uses": ()} == {**other, "uses": ()}
 
 
 class Proposal(Record):
@@ -17403,12 +17408,15 @@ class Proposal(Record):
         """Where it was opened. If that has gone, another that its code has been merged into."""
         if not self.root:
             return otherwise
-        added = [new for old, new in self.edits().values() if new and not old]
-        paths = flatten(entry.get("paths", ()) for entry in added)
+        paths = self.added_paths()
         has_its_code = paths and all(os.path.exists(otherwise.path(path)) for path in paths)
         return (
             otherwise if has_its_code and not os.path.isdir(self.root) else Checkout(root=self.root)
         )
+
+    def added_paths(self) -> list[str]:
+        added = [new for old, new in self.edits().values() if new and not old]
+        return flatten(entry.get("paths", ()) for entry in added)
 
     def edits(self) -> dict[str, tuple[Json | None, Json | None]]:
         """Each element that it touches, as it was and as it is to be."""
@@ -17424,16 +17432,20 @@ class Proposal(Record):
         model = written_model(checkout)
         if not model and self.before:
             raise RefusalError(f"{MODEL_FILE} has been deleted since {self.id} was opened")
-        if not model:
-            return self.after
-        entries = entries_by_name(format_model(model.document))
+        document = (model or load_model(checkout, fresh=True)).document
+        entries = entries_by_name(format_model(document))
         cause = f"{MODEL_FILE} has changed since {self.id} was opened"
         for name, (old, new) in self.edits().items():
-            was_derived_so = not self.before and entries.get(name) == new
-            if entries.get(name) != old and not was_derived_so:
+            now = entries.get(name)
+            # Where there was no model, another request has since written one from the same code.
+            if not self.before and now and new and differs_only_in_uses(now, old or new):
+                uses = unique([*now.get("uses", ()), *new.get("uses", ())])
+                entries[name] = {**new, "uses": uses} if uses else new
+            elif now == old or not model or (not self.before and now == new):
+                entries[name] = new or {}
+            else:
                 raise RefusalError(f"{cause}, in the element {quote(name)}")
-            entries[name] = new or {}
-        document = {**model.document, "elements": list(filter(None, entries.values()))}
+        document = {**document, "elements": list(filter(None, entries.values()))}
         try:
             Model(checkout, document)
         except ArchieError as error:
@@ -19017,17 +19029,21 @@ def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -
         entries.append({"name": name, "kind": "container", "paths": [f"{folder}/"]})
 
 
-def add_new_uses(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
-    """Add the uses that these files' imports show, unless an ancestor's use covers them."""
+def uses_shown_by(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, str]]:
     resolver = model.resolver()
-    by_name = dict(zip(model.targets, entries))
     for path in sources[:SAMPLE]:
         text = read_text(model.checkout.path(path), SAMPLE_SIZE)
-        for user, used in sorted(model.dependencies(resolver, path, text)):
-            declared = flatten(by_name[name].get("uses", ()) for name in model.lineages([user]))
-            known = set(map(str.casefold, declared))
-            if known.isdisjoint(map(str.casefold, model.lineages([used]))):
-                by_name[user]["uses"] = [*by_name[user].get("uses", ()), used]
+        yield from sorted(model.dependencies(resolver, path, text))
+
+
+def add_new_uses(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
+    """Add the uses that these files' imports show, unless an ancestor's use covers them."""
+    by_name = dict(zip(model.targets, entries))
+    for user, used in uses_shown_by(model, sources):
+        declared = flatten(by_name[name].get("uses", ()) for name in model.lineages([user]))
+        known = set(map(str.casefold, declared))
+        if known.isdisjoint(map(str.casefold, model.lineages([used]))):
+            by_name[user]["uses"] = [*by_name[user].get("uses", ()), used]
 
 
 def git_author(checkout: Checkout) -> str:
@@ -19048,7 +19064,8 @@ def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
     writers: dict[str, set[str]] = {}
     paths = list(map(checkout.path, names[:SAMPLE]))
     for change in flatten(changes_since(desk.db, paths, lease.started - 86400)):
-        writers.setdefault(checkout.relative(change.path), set()).update(change.suspects)
+        if not is_from_git(change):
+            writers.setdefault(checkout.relative(change.path), set()).update(change.suspects)
     rivals = [each for each in desk.leases.active() if each.id != lease.id]
 
     def is_own(name: str) -> bool:
@@ -19060,10 +19077,15 @@ def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
 
 
 def derived_without(model: Model, entries: Sequence[Json], sources: Sequence[str]) -> str:
-    """A derived model, less the elements that have no files but these."""
+    """A derived model, less these files' uses, and the elements that have no files but these."""
     others = set(list_files(model.checkout)).difference(sources)
     older = set(flatten(map(model.lineage_of, filter(is_source, others))))
     by_name = {one_line(entry["name"]).casefold(): dict(entry) for entry in entries}
+    for user, used in uses_shown_by(model, sources):
+        entry = by_name[user.casefold()]
+        entry["uses"] = [name for name in entry.get("uses", ()) if name != used]
+        if not entry["uses"]:
+            del entry["uses"]
     for name in set(flatten(map(model.lineage_of, sources))) - older:
         remove_entry(by_name, name.casefold())
     return format_model({**model.document, "elements": list(by_name.values())})
@@ -19187,12 +19209,22 @@ def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
     row = proposal.row()
     row["diff"] = "\n".join(lines)
     row["checkout"] = home_checkout.root
+    folders = [path for path in proposal.added_paths() if "*" not in path]
+    row["absent"] = [path for path in folders if not os.path.exists(home_checkout.path(path))]
     row["creates"] = not os.path.exists(home_checkout.path(MODEL_FILE))
     try:
         proposal.merged(home_checkout)
     except ArchieError as error:
         return {**row, "mergeable": False, "obstacle": str(error)}
     return {**row, "mergeable": True}
+
+
+def save_model(checkout: Checkout, text: str) -> None:
+    """With the BOM and the line ends that the file has."""
+    path = checkout.path(MODEL_FILE)
+    old = bytes_of(sight(path)) or b""
+    data = text.replace("\n", "\r\n" if b"\r\n" in old else "\n").encode()
+    replace_file(path, BOM + data if old.startswith(BOM) else data)
 
 
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
@@ -19211,11 +19243,12 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
         proposal.state = state
         desk.proposals.save(proposal)
         if text:
-            replace_file(checkout.path(MODEL_FILE), text)
+            save_model(checkout, text)
     return {**proposal.row(), "checkout": checkout.root}
 
 
 def format_prospects(proposal: ProposalRow) -> str:
+    absent = some(list(map(one_line, proposal["absent"])))
     reject = f"`archie changes reject {proposal['id']}` closes it."
     if not proposal["mergeable"]:
         return f"This cannot be merged: {proposal['obstacle']}. Apply it by hand. {reject}"
@@ -19223,7 +19256,8 @@ def format_prospects(proposal: ProposalRow) -> str:
         " ",
         f"It can be merged into {tilde(proposal['checkout'])}:",
         f"`archie changes merge {proposal['id']}`.",
-        f"That writes {MODEL_FILE}, with the rest as it was derived." * proposal["creates"],
+        f"That writes {MODEL_FILE}, with the rest as it is derived." if proposal["creates"] else "",
+        absent and f"Note that it adds {absent}, which is not there now.",
         reject,
     )
 
@@ -23861,7 +23895,8 @@ function changeDetails(change) {
   return [
     node("h2", {}, `Change request ${change.id}`),
     note(`By ${change.author} with ${change.agent}, for ${change.checkout}`),
-    change.creates && note("Merging it writes .archie.json, with the rest as it was derived."),
+    change.creates && note("Merging it writes .archie.json, with the rest as it is derived."),
+    change.absent.map(path => note(`It adds ${path}, which is not there now.`)),
     node("p", {class: "prose"}, change.summary),
     patch(change.diff),
     topic("To merge it", change.mergeable ? [command(change.merge)] : [], note(outdated)),
@@ -24974,8 +25009,10 @@ class FleetView:
         desk = self.desk
 
         def in_full(proposal: Proposal) -> ProposalRow:
-            places = [desk.checkout.root, proposal.root]
-            stamp = Stamp([ctime_of(os.path.join(root, MODEL_FILE)) for root in places])
+            roots = [desk.checkout.root, proposal.root]
+            names = [".", MODEL_FILE, *proposal.added_paths()]
+            places = itertools.product(roots, names)
+            stamp = Stamp([ctime_of(os.path.join(root, name)) for root, name in places])
             work_out = functools.partial(proposal_in_full, desk.checkout, proposal)
             return self.answers.get(proposal.id, work_out, stamp)
 
@@ -25254,7 +25291,8 @@ def review_of(db: Store, card: WorkCard) -> Review:
         note = joined(
             " ", note, f"More of its work has been lost, and is not here: {some(losses)}."
         )
-    whole = commands(session.prompt if session else "")
+    task = first_of(row["prompt"] for row in turns if says_something(row["prompt"]))
+    whole = commands(task or (session or Session()).prompt)
     return {"id": card["id"], "turns": turns, "patch": patch, "note": note, **whole}
 
 

@@ -6252,6 +6252,54 @@ def test_each_request_holds_its_own_element_and_all_can_be_merged(
     assert set(folders) <= uses_in(modelled).keys()
 
 
+@each("order", [1, -1])
+@each("has_company", [True, False])
+def test_with_no_model_a_new_import_is_merged_in_either_order(
+    shop, a, b, run_as, monkeypatch, order, has_company
+):
+    shop.save({"api/r.py": "", "db/s.py": "", **({"api/q.py": ""} if has_company else {})})
+    shop.shell("git add -A; git commit -qm x")
+    first = request_for_folder(shop, a, run_as, "tides")()
+    run_as(b)
+    work = shop.lease("--path", "api")
+    b.write("api/r.py", "from db import s\n")
+    second = shop.ask("lease", "finish", work, "--summary", "x", "--change-request")
+    monkeypatch.delenv("CLAUDE_CODE_SESSION_ID")
+    shop.shell("git mv tools bin")
+    for request in [first, second["change_request"]][::order]:
+        assert shop.exit_code("changes", "merge", request) == 0
+    assert uses_in(shop).keys() == {"api", "bin", "db", "docs", "src", "tides"}
+    assert uses_in(shop)["api"] == ["db"]
+
+
+def test_a_request_leaves_out_what_git_has_brought(modelled, a, run_as):
+    finish = request_for_folder(modelled, a, run_as, "tides")
+    modelled.shell("git worktree add -q ../up; cd ../up; mkdir mail; echo M = 1 > mail/m.py")
+    modelled.shell("cd ../up; git add -A; git commit -qm mail")
+    a.bash("git merge -q up")
+    proposed = modelled.ask("changes", "show", finish())["diff"]
+    assert re.findall(r'"name": "(\w+)"', proposed) == ["tides"]
+
+
+def test_a_request_says_when_its_folder_has_gone_and_so_does_the_console(modelled):
+    request = request_change(modelled)["change_request"]
+    console = archie.Console(archie.here(), "")
+    for absent in ([], ["billing/"]):
+        assert column(console.state({"project": "", "element": ""})["changes"], "absent") == [
+            absent
+        ]
+        modelled.shell("rm -rf billing")
+    assert "adds billing/, which is not there" in modelled.say("changes", "show", request)
+
+
+def test_a_merge_keeps_the_models_bom_and_line_ends(modelled):
+    modelled.save({".archie.json": archie.BOM + json.dumps(MODEL).encode() + b"\r\n"})
+    modelled.run("changes", "merge", request_change(modelled)["change_request"])
+    data = (modelled.repo / ".archie.json").read_bytes()
+    assert data.startswith(archie.BOM)
+    assert data.count(b"\n") == data.count(b"\r\n") > 1
+
+
 def test_a_request_is_merged_where_it_was_opened(modelled, run_as, monkeypatch):
     modelled.shell("git worktree add -q ../tree")
     tree = modelled.root / "tree"
@@ -9111,6 +9159,12 @@ def test_the_console_sees_a_file_go_that_lasted_one_poll(shop, a, polled):
     assert column(polled(1), "files") == [["brief.md"]]
     (shop.repo / "brief.md").unlink()
     assert polled(10) == []
+
+
+def test_the_offered_commit_is_named_after_a_prompt_that_changed_something(shop, a, polled):
+    a.edit("src/b.py", "1", "2")
+    prompt(a, "What time is it?")
+    assert "Work on the parser" in archie.review_of(archie.current_store(), polled(0)[0])["commit"]
 
 
 @each("cost", [0.01, 0.5, 5])
