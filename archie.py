@@ -8073,10 +8073,6 @@ def hunks_around(pairs: Sequence[tuple[int, int]], old_size: int, new_size: int)
         new_done = new_place + 1
 
 
-def lines_removed(hunks: Iterable[Hunk]) -> int:
-    return sum(hunk.old.stop - hunk.old.start for hunk in hunks)
-
-
 def is_binary(data: bytes) -> bool:
     return b"\0" in data[:8000]
 
@@ -8228,14 +8224,17 @@ def hunks_between(
 
 
 def cost_of_cut(lines: Sequence[bytes], place: int) -> int:
-    """How unlikely it is that a block of code starts at a line."""
+    """How unlikely it is that a block of code starts at a line. A block is best given the blank
+    lines before it, as the last of a file has none after it."""
     following = (lines[each] for each in range(place, min(place + 3, len(lines))))
     line = first_of(filter(bytes.strip, following)) or b"end of file"
-    follows_a_gap = not place or not lines[place - 1].strip()
-    is_in_a_gap = place < len(lines) and not lines[place].strip()
     if not has_words(line):
         return 100
-    return 4 * (len(line) - len(line.lstrip())) + (not follows_a_gap) + is_in_a_gap
+    depth = 4 * (len(line) - len(line.lstrip()))
+    if not place or not lines[place - 1].strip():
+        return depth + 1
+    starts_a_gap = place == len(lines) or not lines[place].strip()
+    return depth if starts_a_gap else depth + 2
 
 
 def room_to_slide(lines: Sequence[bytes], block: slice, step: int, most: int) -> int:
@@ -8543,6 +8542,7 @@ class Revision(Record):
     added: int = 0  # lines. Those that come and go within a turn are in neither count
     removed: int = 0
     is_return: bool = False  # it brought back lines that the file had had
+    is_undo: bool = False
     parts: Sequence[Revision] = ()  # if it stands for several, between which no version is known
 
     def by_the_clock(self) -> float:
@@ -8691,6 +8691,81 @@ class LineHistory:
                 line.cut_fate = cuts[line.text].fate
 
 
+class Alignment:
+    """Which lines of a history, standing or fallen, another version of its file is made of.
+
+    Blocks of code have lines in common, so a comparison of texts would mix them. Here a block
+    that came or went in one change counts as a whole: it is in that version if a line of its own
+    is, and it is not if one is missing.
+    """
+
+    def __init__(self, history: LineHistory, texts: Sequence[bytes], is_earlier: bool) -> None:
+        """An earlier version has the lines that edits took out, sooner than any put away since."""
+        self.is_earlier = is_earlier
+        self.lines = history.lines
+        self.texts = texts
+        self.wanted = set(texts)
+        self.missing: set[Line] = set()  # standing lines
+        self.back: set[Line] = set()  # fallen lines
+        by_change = itertools.groupby(
+            self.lines, lambda line: (line.added, line.removed, line.cut_by)
+        )
+        blocks = [list(block) for _, block in by_change]
+        only_fallen = self.wanted.difference(history.texts)
+        for block, following in zip(blocks, [*blocks[1:], []]):
+            own = {line.text for line in block if has_words(line.text)}
+            if block[0].removed:
+                if not own.isdisjoint(only_fallen) and not is_retyping(following, own):
+                    self.back.update(block)
+            elif not own <= self.wanted and (block[0].added is not BY_GIT or block[0].cut_by):
+                self.missing.update(block)
+
+    def likelihood(self, line: Line) -> float:
+        if line.removed:
+            lateness = 1 / (1 + abs(time.time() - line.removed.at))
+            is_its_kind = (line.fate == "shelved") != self.is_earlier
+            return 3 * (line in self.back) + is_its_kind + lateness
+        return (2 if line in self.missing else 6) + (line.added is BY_GIT)
+
+    def among(self, lines: Sequence[Line], places: range) -> dict[int, Line]:
+        texts = self.texts[places.start : places.stop]
+        worth = [self.likelihood(line) for line in lines].__getitem__
+        matches = matches_between([line.text for line in lines], texts, worth)
+        return {places[new]: lines[old] for new, old in matches.items()}
+
+    def as_a_return(self) -> dict[int, Line]:
+        """By their places in that version, which may have any line that the file has had."""
+        found = self.among(
+            [line for line in self.lines if line.text in self.wanted], range(len(self.texts))
+        )
+        return found if len(found) == len(self.texts) else self.by_blocks()
+
+    def by_blocks(self) -> dict[int, Line]:
+        """First the blocks that it seems to have, and between those any line that stands."""
+        likely = [
+            line
+            for line in self.lines
+            if line in self.back or not (line.removed or line in self.missing)
+        ]
+        found = self.among(likely, range(len(self.texts)))
+        spots = dict(zip(self.lines, itertools.count()))
+        pairs = [(spots[line], place) for place, line in found.items()]
+        for hunk in hunks_around(pairs, len(self.lines), len(self.texts)):
+            places = range(hunk.new.start, hunk.new.stop)
+            if places:
+                standing = [line for line in self.lines[hunk.old] if not line.removed]
+                found.update(self.among(standing, places))
+        return dict(sorted(found.items()))
+
+
+def is_retyping(block: Sequence[Line], fallen: set[bytes]) -> bool:
+    """Whether a block only brings some of the lines that fell just before it again."""
+    if not block or block[0].removed or block[0].added is BY_GIT:
+        return False
+    own = {line.text for line in block if has_words(line.text)}
+    return bool(own) and own <= fallen
+
+
 class Rewrite:
     """Applies one change to a history. `committed` is the file as HEAD had it at the time."""
 
@@ -8700,21 +8775,21 @@ class Rewrite:
         revision: Revision,
         texts: list[bytes],
         committed: Sequence[bytes],
-        is_undo: bool = False,
     ) -> None:
         self.history = history
         self.revision = revision
         self.who = who = revision.who
         self.texts = texts
         self.committed = committed
-        self.is_revert = is_undo or (texts == committed and who.evidence != "edit")
+        self.is_revert = revision.is_undo or (texts == committed and who.evidence != "edit")
         self.is_return = brings_back(who) or self.is_revert
         self.is_typed = who.evidence == "edit" or (
-            who.evidence == "command" and who.how not in ("cp", "mv")
+            who.evidence == "command" and (who.how not in ("cp", "mv") or not texts)
         )
         self.standing = history.standing()
         places = [place for place, line in enumerate(history.lines) if not line.removed]
         self.places = [*places, len(history.lines), -1]  # then after the last, and before the first
+        self.aligned: dict[int, Line] = {}  # by their place in the new text
         self.hunks = self.find_hunks()
         self.is_layout = not self.is_return and (
             who.cosmetic or all(map(self.is_relaid, self.hunks))
@@ -8722,44 +8797,24 @@ class Rewrite:
         self.returning: dict[int, Line] = {}  # by their place in the new text
 
     def find_hunks(self) -> list[Hunk]:
-        """Where blocks begin or end alike, one that comes back goes where it was."""
+        """What comes back goes where it was. What is new is cut where blocks of code are."""
         old = self.history.texts
-        hunks = hunks_between(old, self.texts, self.staying() if self.is_return else None)
-        may_return = self.is_return or not self.is_typed
-        as_it_was = self.hunks_of_a_return(hunks) if may_return else None
-        if as_it_was and lines_removed(as_it_was) <= lines_removed(hunks):
-            return as_it_was
-        return hunks if self.is_return else slid_to_blocks(old, self.texts, hunks, self.is_bound)
-
-    def hunks_of_a_return(self, hunks: Sequence[Hunk]) -> list[Hunk] | None:
-        """Compare with the standing lines and those that fell with the arriving ones, if any."""
-        arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
-        fallen = [line for line in self.history.lines if line.removed and line.text in arriving]
-        latest = {line.text: line.removed for line in sorted(fallen, key=removal_time)}
-        removals = {None, *latest.values()}
-        if not latest:
-            return None
-        lines = [line for line in self.history.lines if line.removed in removals]
-        staying = self.staying()
+        hunks = hunks_between(old, self.texts)
+        if not self.is_return and (self.is_typed or not self.may_return(hunks)):
+            return slid_to_blocks(old, self.texts, hunks, self.is_bound)
+        self.aligned = Alignment(self.history, self.texts, self.is_revert).as_a_return()
         old_places = dict(zip(self.standing, itertools.count()))
+        pairs = [(old_places[line], new) for new, line in self.aligned.items() if not line.removed]
+        return list(hunks_around(pairs, len(old), len(self.texts)))
 
-        def worth(place: int) -> float:
-            return 1 + staying(old_places[lines[place]]) if lines[place] in old_places else 0
-
-        matches = matches_between([line.text for line in lines], self.texts, worth)
-        pairs = [
-            (old_places[lines[old]], new) for new, old in matches.items() if not lines[old].removed
-        ]
-        return list(hunks_around(pairs, len(self.standing), len(self.texts)))
-
-    def staying(self) -> Callable[[int], float]:
-        """Of lines that are alike, the one that stays is not by an owner whose other lines go."""
-        texts = set(self.texts)
-        leaving = {line.added.owner for line in self.standing if line.text not in texts}
-        worths = [
-            (line.added is BY_GIT) + (line.added.owner not in leaving) for line in self.standing
-        ]
-        return worths.__getitem__
+    def may_return(self, hunks: Sequence[Hunk]) -> bool:
+        """Whether it brings a line that has fallen, or takes one that has come back."""
+        arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
+        leaving = flatten(self.standing[hunk.old] for hunk in hunks)
+        if any(line.cut_by and has_words(line.text) for line in leaving):
+            return True
+        arriving.difference_update(self.history.texts)
+        return any(line.text in arriving for line in self.history.lines)
 
     def is_bound(self, place: int) -> bool:
         """Whether a line and the one before it were written together, and are not committed."""
@@ -8816,13 +8871,13 @@ class Rewrite:
         """Lines that the file has had regain their authors, if they come back together."""
         for hunk in self.hunks:
             fallen = [line for line in self.history.lines[self.gap(hunk)] if line.removed]
-            for place, line in fallen_matches(fallen, self.texts[hunk.new]).items():
-                self.returning[hunk.new.start + place] = line
+            places = range(hunk.new.start, hunk.new.stop)
+            self.returning.update(fallen_at(places, self.texts, fallen, self.aligned))
         arriving = flatten(range(hunk.new.start, hunk.new.stop) for hunk in self.hunks)
         self.find_elsewhere([place for place in arriving if place not in self.returning])
         if self.is_return:
             return
-        self.drop_retyped()
+        self.drop_retyped(arriving)
         leaving = flatten(self.standing[hunk.old] for hunk in self.hunks)
         signs = [place in self.returning for place in arriving if has_words(self.texts[place])]
         signs += [True for line in leaving if line.cut_by and has_words(line.text)]
@@ -8837,16 +8892,24 @@ class Rewrite:
                 place: line for place, line in self.returning.items() if line.removed in shelves
             }
 
-    def drop_retyped(self) -> None:
-        """What was put away comes back together. A few of its lines have only been typed again."""
+    def drop_retyped(self, arriving: Iterable[int]) -> None:
+        """What fell together comes back together. A part of it has only been typed again, if that
+        is little of what was put away, or comes among new lines."""
 
-        def by_shelf(lines: Iterable[Line]) -> Counter[Revision | None]:
-            shelved = [line for line in lines if line.fate == "shelved" and line.author]
-            return Counter(line.removed for line in shelved if has_words(line.text))
+        def by_removal(lines: Iterable[Line]) -> Counter[tuple[Revision | None, bool]]:
+            telling = [line for line in lines if has_words(line.text)]
+            return Counter((line.removed, line.fate == "shelved") for line in telling)
 
-        back = by_shelf(self.returning.values())
-        all_of_it = by_shelf(self.history.fallen() if back else ())
-        retyped = {shelf for shelf in back if 2 * back[shelf] < all_of_it[shelf]}
+        back = by_removal(self.returning.values())
+        fallen = by_removal(self.history.fallen() if back else ())
+        new = [self.texts[place] for place in arriving if place not in self.returning]
+        retyped = set()
+        for (removal, is_shelved), number in back.items():
+            share = number / fallen[removal, is_shelved]
+            is_among_new = share < 1 and any(map(has_words, new))
+            is_retyped_part = share < 0.5 if is_shelved else is_among_new
+            if is_retyped_part:
+                retyped.add(removal)
         self.returning = {
             place: line for place, line in self.returning.items() if line.removed not in retyped
         }
@@ -8927,6 +8990,7 @@ class Rewrite:
     def remove(self, line: Line, is_replaced: bool) -> None:
         # As when a stash is popped, or HEAD comes back to the commit that holds the cut
         is_cut_again = self.is_return and (not self.is_revert or self.revision is BY_GIT)
+        is_cut_again |= self.who.is_restore and line.added is BY_GIT  # or an undo, to before it
         if line.cut_by and is_cut_again:
             line.removed = line.cut_by
             line.fate = line.cut_fate
@@ -8985,6 +9049,16 @@ def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, 
 
     matches = matches_between([line.text for line in fallen], texts, lateness)
     return {place: fallen[former] for place, former in matches.items()}
+
+
+def fallen_at(
+    places: range, texts: Sequence[bytes], fallen: Sequence[Line], aligned: Mapping[int, Line]
+) -> dict[int, Line]:
+    """The fallen lines that some of a version's lines are: as aligned, or else by their texts."""
+    if all(place in aligned for place in places):
+        return {place: aligned[place] for place in places}
+    found = fallen_matches(fallen, texts[places.start : places.stop])
+    return {places[place]: line for place, line in found.items()}
 
 
 def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> None:
@@ -9069,19 +9143,16 @@ class FileLoss(Record):
     def follow(self, change: Change, arrived: Counter[bytes], left: Counter[bytes]) -> None:
         """Take a later change of the file into account."""
         after = change.after[0]
-        if self.is_undone and change.is_restore and after.whole:  # undos are restored in turn
+        if self.is_undone and change.is_restore:  # see `Replay.follow_restore`
             return
         had_lines = bool(self.lines)
         self.discount(arrived)
-        is_cut_again = not self.uncut or any(left[text] for text in self.uncut)
-        is_a_restore = change.is_restore and not after.whole and not after.same(self.left)
-        is_restored = is_a_restore and is_cut_again and not self.lines
         has_come_back = had_lines and not self.lines
         if has_come_back:
             self.is_back_by_undo = change.is_restore and after.whole
-        if is_cut_again:
+        if any(left[text] for text in self.uncut):
             self.uncut = []
-        if after.same(self.copy) or is_restored or has_come_back:
+        if after.same(self.copy) or has_come_back:
             self.is_undone = False
         if after.size:
             self.is_gone = False
@@ -9512,8 +9583,8 @@ class Replay:
         if not self.follow_move(change, whole, texts, depth):
             self.follow_head(change, texts, self.loader.lines_in(former[0], self.path), committed)
         whole.head = self.head_hash(heads[0])
-        is_undo = change.is_restore and change.after[0].whole
-        rewrite = Rewrite(history, whole, texts, committed, is_undo)
+        whole.is_undo = change.is_restore and change.after[0].whole
+        rewrite = Rewrite(history, whole, texts, committed)
         replacements = rewrite.apply()
         if whole.who.how == "formatter" and adds_statements(replacements):
             whole.owner = ""  # it came soon after an edit, and yet may well be a person's save
@@ -9526,6 +9597,8 @@ class Replay:
         for loss in history.losses:
             if loss.revision is not revision:
                 loss.follow(change, arrived, left)
+        if change.is_restore and not whole.is_undo:
+            self.follow_restore(version, [line.text for line in rewrite.standing], texts)
         self.note_loss(rewrite, replacements, [*former, *heads])
         history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
         history.last = as_last_seen(change.after, version)
@@ -9576,7 +9649,7 @@ class Replay:
             return False
         at = change.after[0].at
         source = source or self.loader.likeliest_source(
-            self.path, texts, at, change.after[0] is self.now
+            self.path, texts, change, change.after[0] is self.now
         )
         earlier = self.loader.history_until(source, at, depth - 1, texts) if source else None
         if not earlier or not earlier.texts:
@@ -9614,6 +9687,23 @@ class Replay:
                 replace(self.loss_by(change, revision, was), is_gone=True, authors=authors)
             )
 
+    def follow_restore(self, version: Sighting, before: list[bytes], after: list[bytes]) -> None:
+        """Of the undos that wait, the latest that would have led to this has been taken back."""
+
+        def lines_in(seen: Sighting) -> list[bytes]:
+            found = None if seen.gone else self.loader.version_among([seen])
+            return history_lines(found.data) if found else []
+
+        def bare(lines: Iterable[bytes]) -> list[bytes]:
+            return [text for text in lines if text not in (EXISTS, UNENDED)]
+
+        for loss in reversed([each for each in self.history.losses if each.is_undone]):
+            texts = [bare(each) for each in (lines_in(loss.left), before, lines_in(loss.copy))]
+            if version.same(loss.copy) or merged_lines(*texts) == bare(after):
+                loss.is_undone = False
+                loss.lines = []
+                return
+
     def reopen_loss(self, left: Sighting, taken: list[Line]) -> None:
         """An undo may have brought lost lines back. If it is restored, they are lost again."""
         for loss in reversed(self.history.losses if taken else ()):
@@ -9627,7 +9717,7 @@ class Replay:
     ) -> None:
         history = self.history
         last_change, _ = self.skipped[-1]
-        is_undo = last_change.is_restore and last_change.after[0].whole
+        is_undo = rewrite.revision.is_undo
         is_partial_edit = last_change.evidence == "edit" and not any(
             seen.whole or seen.gone for seen in last_change.after
         )
@@ -9655,7 +9745,7 @@ class Replay:
         loss.lines = lines_lost(change, rewrite, replacements, taken)
         arrived = substance_of_runs(each.new for each in replacements)
         loss.discount(arrived)
-        if not loss.lines and (is_undo or cutters):
+        if cutters and not loss.lines and not is_undo:
             loss.uncut = list(arrived)
         loss.base = merge_base_of(rewrite, replacements)
         if loss.lines or loss.uncut or is_undo or change.after[0].gone:
@@ -9875,21 +9965,32 @@ class HistoryLoader:
         known = changed_under(self.db, self.checkout.root)
         return [path for path in unique(deleted + known) if not os.path.lexists(path)]
 
+    def has_gone_in_call_of(self, path: str, change: Change) -> bool:
+        """Whether a file may have been deleted by the call that made a change."""
+        trail = trail_from(self.db, path, change.call - SAME_MOMENT)
+        earlier = [seen for seen in trail if seen.at < change.call]
+        went = first_of(seen for seen in trail[len(earlier) :] if seen.gone)
+        if earlier and earlier[-1].gone:
+            return False
+        if not went:  # it has not been sighted since
+            return not os.path.lexists(path)
+        return len({went.call, change.after[0].call} - {""}) < 2
+
     def likeliest_source(
-        self, path: str, texts: Sequence[bytes], at: float, is_unsighted: bool
+        self, path: str, texts: Sequence[bytes], change: Change, is_unsighted: bool
     ) -> str:
         """Of the files that went when one appeared, the one that had most of its lines."""
-        gone = (
-            self.missing
-            if is_unsighted
-            else deleted_between(self.db, at - SAME_MOMENT, at + SAME_MOMENT)
-        )
+        at = change.after[0].at
+        around = (at - SAME_MOMENT, at + SAME_MOMENT)
+        gone = self.missing if is_unsighted else deleted_between(self.db, *around)
         others = [each for each in gone if each != path and within(each, self.checkout.root)]
         namesakes = [each for each in others if os.path.basename(each) == os.path.basename(path)]
         namesakes.sort(key=lambda each: -len(os.path.commonprefix([each[::-1], path[::-1]])))
         wanted = substance(texts)
         scores = {}
         for source in namesakes[:3] or others[:MOVE_CANDIDATES]:
+            if change.call and not self.has_gone_in_call_of(source, change):
+                continue
             had = substance(self.history_until(source, at, depth=0).texts)
             shared = sum((wanted & had).values())
             if 2 * shared >= max(sum(wanted.values()), sum(had.values())) and (shared or namesakes):
@@ -9947,43 +10048,42 @@ class Gap(Record):
     in_base: Mapping[int, Line] = {}  # by place, the fallen lines that are the base's
 
 
-def places_by_history(history: LineHistory, base: Sequence[bytes], head: str) -> dict[int, int]:
-    """The base's place for each standing line that is older than it, if the history has it all.
-
-    Where a comparison could pair lines in several ways, this is the way that it happened.
-    """
-    places = {}
-    texts: list[bytes] = []
-    number = 0
-    for line in history.lines:
-        is_older = line.added.head != head
-        if is_older and not line.removed:
-            places[number] = len(texts)
-        if is_older and (not line.removed or line.removed.head == head):
-            texts.append(line.text)
-        number += not line.removed
-    return places if texts == base else {}
+def lines_by_time(history: LineHistory, base: Sequence[bytes], head: str) -> dict[int, Line]:
+    """The base's lines by their places, if they are just those that are older than it."""
+    lines = [
+        line
+        for line in history.lines
+        if line.added.head != head and (not line.removed or line.removed.head == head)
+    ]
+    return dict(enumerate(lines)) if [line.text for line in lines] == base else {}
 
 
-def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list[Gap]:
-    standing = history.standing()
-    texts = set(base)
-    uncommitted = {line.added for line in standing if line.text not in texts}
+def lines_of_base(
+    history: LineHistory, base: Sequence[bytes], head: str, by_time: dict[int, Line]
+) -> dict[int, Line]:
+    """As it happened, unless a line that fell has been typed again. git sees no change in that."""
 
-    def likelihood(place: int) -> float:
-        """Of lines that are alike, the base has the one by whoever's other lines it has."""
-        added = standing[place].added
-        return (added is BY_GIT) + (added not in uncommitted) + (added.head != head)
+    def standing(lines: Mapping[int, Line]) -> int:
+        return sum(not line.removed for line in lines.values())
 
-    places = {old: new for new, old in matches_between(history.texts, base, likelihood).items()}
-    places = max(places_by_history(history, base, head), places, key=len)
+    fallen = {line.text for line in by_time.values() if line.removed}
+    newer = (line.text for line in history.lines if not line.removed and line.added.head == head)
+    if by_time and fallen.isdisjoint(newer):
+        return by_time
+    return max(by_time, Alignment(history, base, is_earlier=True).by_blocks(), key=standing)
+
+
+def gaps_between(
+    history: LineHistory, base: Sequence[bytes], aligned: Mapping[int, Line]
+) -> list[Gap]:
+    places = {line: place for place, line in aligned.items() if not line.removed}
     gaps = []
     lines: list[Line] = []
     number = 0
     start = 0
     done = 0
     for line in history.lines:
-        place = -1 if line.removed else places.get(number, -1)
+        place = places.get(line, -1)
         number += not line.removed
         if place < 0:
             lines.append(line)
@@ -9993,21 +10093,23 @@ def gaps_between(history: LineHistory, base: Sequence[bytes], head: str) -> list
             lines = []
         start = number
         done = place + 1
-    return [*gaps, Gap(lines=lines, base=range(done, len(base)), number=start)]
+    gaps.append(Gap(lines=lines, base=range(done, len(base)), number=start))
+    for gap in gaps:
+        fallen = [line for line in gap.lines if line.removed]
+        gap.in_base = fallen_at(gap.base, base, fallen, aligned)
+    return gaps
 
 
 def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Difference]:
     """How a file differs from a base, line by line, and by whom. `head` is the `hash_of_lines` of
     the commit's version that the base is, or rests on."""
-    gaps = gaps_between(history, base, head)
-    for gap in gaps:
-        fallen = [line for line in gap.lines if line.removed]
-        found = fallen_matches(fallen, base[gap.base.start : gap.base.stop])
-        gap.in_base = {gap.base[place]: line for place, line in found.items()}
+    by_time = lines_by_time(history, base, head)
+    gaps = gaps_between(history, base, lines_of_base(history, base, head, by_time))
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
     joiner = GapJoiner(base, head, strays, {*committed, None})
+    joiner.misplaced.update(line for line in by_time.values() if line.removed)
     differences = flatten(map(joiner.differences, gaps))
     tie_moved_lines(differences)
     return differences
@@ -10345,7 +10447,9 @@ class WorkingTree:
         return entries_in(self.checkout.root, None, None if self.commit == ":0" else self.commit)
 
     def as_deleted(self, move: Move) -> Move:
-        """A move belongs to whoever took the old name away, as that stays so through a stash."""
+        """Where git has made a move again, as in a stash, it is by whoever took the old name."""
+        if move.revision.turn and not brings_back(move.revision.who):
+            return move
         replay = Replay(self.loader, move.source)
         history = replay.run(with_blame(self.db, [replay.changes])[0])
         deleter = history.lines[0].removed if history.lines else None
@@ -11856,32 +11960,55 @@ def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Rev
     return sorted(revisions, key=lambda revision: revision.sighted)
 
 
+class VersionTree:
+    """A file's revisions as a tree. A return to a version leaves a branch, or takes one up."""
+
+    def __init__(self, base: bytes | None) -> None:
+        self.root = replace(BY_GIT, version=version_of(base) if base else "")
+        self.latest = self.root
+        self.parents: dict[Revision, Revision] = {}
+        self.by_version = {self.root.version: self.root}
+        self.left: list[Revision] = []  # the ends of the branches that it has left
+
+    def add(self, revision: Revision) -> None:
+        may_return = brings_back(revision.who) or revision.owner == OUTSIDE
+        if not may_return or revision.version not in self.by_version:
+            self.parents[revision] = self.latest
+            self.latest = revision
+        elif revision.who.is_restore and not revision.is_undo:
+            self.take_up(revision.version)
+        else:
+            self.go_back(revision.version)
+        self.by_version[revision.version] = self.latest
+
+    def go_back(self, version: str) -> None:
+        """A file may have had that version twice. What is taken back is whole turns."""
+        starts = [each for each in self.way() if not each.is_in_turn_of(self.parents[each])]
+        earlier = (self.parents[each] for each in reversed(starts))
+        self.left.append(self.latest)
+        alike = first_of(each for each in earlier if each.version == version)
+        self.latest = alike or self.by_version[version]
+
+    def take_up(self, version: str) -> None:
+        places = [place for place, each in enumerate(self.left) if each.version == version]
+        self.latest = self.left.pop(places[-1]) if places else self.by_version[version]
+
+    def way(self) -> list[Revision]:
+        """From the root to the latest."""
+        found = []
+        revision = self.latest
+        while revision is not self.root:
+            found.append(revision)
+            revision = self.parents[revision]
+        return found[::-1]
+
+
 def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
     """The revisions that lead to a file as it is, less those that git or an undo has taken back."""
-    start = replace(BY_GIT, version=version_of(file.base) if file.base else "")
-    earlier: dict[Revision, Revision] = {}
-    by_version = {start.version: start}
-
-    def way_to(revision: Revision) -> Iterator[Revision]:
-        """From the latest back."""
-        while revision is not start:
-            yield revision
-            revision = earlier[revision]
-
-    latest = start
+    tree = VersionTree(file.base)
     for revision in revisions_under_any_name(loader, file):
-        is_return = brings_back(revision.who) or revision.owner == OUTSIDE
-        if is_return and revision.version in by_version:
-            # A file may have had that version twice. What is taken back is whole turns.
-            before_turns = (
-                earlier[each] for each in way_to(latest) if not each.is_in_turn_of(earlier[each])
-            )
-            alike = first_of(each for each in before_turns if each.version == revision.version)
-            latest = by_version[revision.version] = alike or by_version[revision.version]
-        else:
-            earlier[revision] = latest
-            latest = by_version[revision.version] = revision
-    return list(way_to(latest))[::-1]
+        tree.add(revision)
+    return tree.way()
 
 
 def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
@@ -11900,6 +12027,8 @@ def rewound(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> Dirty
         return file
     since = revisions[start:]
     previous = revisions[start - 1] if start else None
+    if previous and file.base and previous.version == version_of(file.base):
+        previous = None  # it has been committed
     is_moved_and_gone = file.now.gone and bool(file.history.moves)
     heads = {each.head for each in [*since, previous or since[0]]}
     if heads != {file.head} and not (is_moved_and_gone and len(heads) == 1):
@@ -12154,8 +12283,19 @@ class SessionChanges:
         """Its files, each against what an undo goes back to."""
         if not self.selector.turn:
             return unique([*self.files, *flatten(map(self.moved_over, self.files))])
-        files = [rewound(self.tree.loader, file, self.selects) for file in self.in_reach]
+        loader = self.tree.loader
+        in_effect = [
+            file for file in self.in_reach if self.has_mode_of(file) or not self.is_taken_back(file)
+        ]
+        files = [rewound(loader, file, self.selects) for file in in_effect]
         return unique([*self.selected(files), *(file for file in files if file.obstacle)])
+
+    def is_taken_back(self, file: DirtyFile) -> bool:
+        """Whether other changes account for all of a file, so that no selected one is in it."""
+        revisions = revisions_in_effect(self.tree.loader, file)
+        is_in_doubt = any(brings_back(each.who) or not each.turn for each in revisions)
+        is_committed_since = any(each.head != file.head for each in revisions)
+        return not (is_in_doubt or is_committed_since or any(map(self.selects, revisions)))
 
     def moved_over(self, file: DirtyFile) -> list[DirtyFile]:
         """The files that the owner has renamed over another. git may never have known of them."""
@@ -12181,11 +12321,20 @@ class SessionChanges:
             turns = {each.turn for each in revisions if self.selects(each) and each.turn <= turn}
             for each in sorted(turns, reverse=True):
                 self.selector = replace(wanted, turn=each)
-                if self.to_undo() and not self.is_settled_clean_up(each):
+                has_changes = any(map(self.is_changed_by_undo, self.to_undo()))
+                if has_changes and not self.is_settled_clean_up(each):
                     return
             turn = earliest - 1
             reach *= 4
         self.selector = replace(wanted, turn=NO_TURN)
+
+    def is_changed_by_undo(self, file: DirtyFile) -> bool:
+        if file.obstacle or self.has_mode_of(file):
+            return True
+        is_moved = any(self.selects(move.revision) for move in file.moves)
+        texts = file.texts(lambda each: each.is_there_without(self.selects))
+        is_built_on = bool(file.entanglement(self.selects, as_later=False))
+        return is_moved or is_built_on or texts != file.history.texts
 
     def is_settled_clean_up(self, turn: int) -> bool:
         """Whether a turn has only taken out uncommitted work, and that is over and done with: it
@@ -12562,7 +12711,8 @@ def plan_undo(
                 continue
             cause = f"{new} was moved here from {old}, outside the checkout"
             raise RefusalError(f"nothing was undone; {cause}; move it back first")
-        gives_way = path in plan and plan[path].data in (None, write.data)
+        is_its_twin = write.data is not None and bytes_of(sight_entry(path)) == write.data
+        gives_way = plan[path].data in (None, write.data) if path in plan else is_its_twin
         if not gives_way and not is_vacant(path):
             cause = f"{new} was renamed from {old}, where another file is now"
             raise RefusalError(f"nothing was undone; {cause}; move that aside first")

@@ -3172,42 +3172,57 @@ def test_a_function_that_ends_like_the_one_before_it_is_blamed_whole(shop, a):
     assert authors(shop, "src/a.py", a=a) == dict.fromkeys([7, 8, 9, 10], "a")
 
 
-BLOCKS = ["function {}() {{\n  log();\n}}\n", "@test\ndef {}():\n    assert ok\n"]
+BLOCKS = [
+    "\nfunction {0}(x) {{\n  if (!x) {{\n    return\n  }}\n  {0}()\n}}\n",
+    "\n@test\ndef {0}():\n    set_up()\n    assert ok\n",
+]
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 160)) // 10))
-def test_blocks_that_begin_and_end_alike_stay_whole_after_a_return(shop, a, b, seed):
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+def test_blocks_with_lines_in_common_stay_whole_whoever_adds_or_deletes_them(shop, a, b, seed):
     chance = random.Random(seed)
     form = chance.choice(BLOCKS)
     owners = {"a": a.id, "b": b.id, "p": "outside"}
-    names = ["x", "y"]
+    names = ["x", "y", "z"]
+    deleters = {}
 
-    def text(of="abpxy"):
-        return "\n".join(form.format(name) for name in names if name[0] in of)
+    def blocks(of="abp"):
+        there = [
+            name for name in names if name[0] in f"xyz{of}" and deleters.get(name, "-") not in of
+        ]
+        return list(map(form.format, there))
 
-    shop.save({"f": text()})
+    def is_made_of(text, of):
+        """Two who change the same place may come in either order."""
+        return sorted(re.findall(r"(?s)\n[f@].*?\n(?=\n|\Z)|.+", text[4:])) == sorted(blocks(of))
+
+    shop.save({"f": "top\n" + "".join(blocks())})
     shop.shell("git add f; git commit -qm f")
     for number, author in enumerate(chance.sample("aabbp", 4)):
-        old = text()
-        names.insert(chance.randint(0, len(names)), f"{author}{number}")
-        if author == "p":
-            shop.outside(f"printf '{text()}' > f")
+        old = text_in(shop, "f")
+        if chance.random() < 0.4 and len(deleters) < 2:
+            deleters[chance.choice(sorted({*"xyz"} - deleters.keys()))] = author
         else:
-            {"a": a, "b": b}[author].edit("f", old, text())
+            names.insert(chance.randint(0, len(names)), f"{author}{number}")
+        new = "top\n" + "".join(blocks())
+        if author == "p":
+            shop.outside(f"printf '{new}' > f")
+        else:
+            {"a": a, "b": b}[author].edit("f", old, new)
         prompt(a)
         prompt(b)
     first, second, third = chance.sample("abp", 3)
-    if seed % 2:
+    if seed % 3 == 1:
         shop.run("undo", owners[chance.choice("ab")])
         shop.run("restore")
-    else:
+    elif seed % 3 == 2:
         shop.outside("git stash -q")
         prompt(a)
         shop.outside("git stash pop -q")
     shop.run("commit", owners[first], "-m", "x")
-    assert shop.shell("git show HEAD:f") == text(f"xy{first}")
+    assert is_made_of(shop.shell("git show HEAD:f"), first)
     shop.run("undo", owners[second])
-    assert text_in(shop, "f") == text(f"xy{first}{third}")
+    assert is_made_of(text_in(shop, "f"), first + third)
 
 
 @each("command", ["undo A", "undo outside", "commit A -m x", "commit outside -m x"])
@@ -3616,26 +3631,72 @@ def test_but_not_while_earlier_work_is_uncommitted(shop, cleaned_up):
     assert last_undone(shop) == [3]
 
 
-@each("second", ["sed -i /def.b/d src/a.py", "sed -i /def.b/d src/a.py; echo x >> src/b.py"])
-def test_two_undos_are_taken_back_by_two_restores(shop, a, second):
-    a.edit("src/a.py", "return 1\n", "return 2\n")
-    prompt(a)
-    a.bash(second)
-    before = entries_of(shop.repo)
-    for command in ["undo --last", "undo --last", "restore", "restore"]:
+@each(
+    ("first", "second"),
+    [
+        ("sed -i s/1$/2/ src/a.py", "sed -i /def.b/d src/a.py"),
+        ("sed -i s/1$/2/ src/a.py", "sed -i /def.b/d src/a.py; echo x >> src/b.py"),
+        ("sed -i '1a log()' src/a.py", "sed -i '$a log()' src/a.py"),
+        ("sed -i '1a log()' src/a.py", "sed -i /log/d src/a.py"),
+        ("sed -i '1i @test\\none()\\n' src/a.py", "sed -i '1i @test\\ntwo()\\n' src/a.py"),
+        ("echo x >> src/b.py", "sed -i '1{h;d};2G' src/a.py"),
+        ("echo x >> src/b.py", "echo y >> src/a.py\nrm src/a.py"),
+        ("echo x >> src/b.py", "echo y >> src/a.py\nmv src/a.py c.py"),
+        ("echo x >> src/b.py", "mv src/b.py c.py"),
+        ("mv src/b.py c.py", "mv c.py src/b.py"),
+        ("mv src/b.py c.py", "cp c.py d.py"),
+        ("mv src/b.py c.py", "echo 'B = 1' > src/b.py"),
+        ("echo x > x", "mv src/b.py c.py\necho 'B = 1' > src/b.py"),
+        ("cp src/b.py c.py", "mv src/b.py d.py"),
+        ("mv src/b.py c.py\nmv c.py src/b.py; echo x > x", "mv src/b.py d.py"),
+        ("rm src/b.py\necho 'B = 1' > src/b.py; echo x > x", "mv src/b.py d.py"),
+        ("echo x > scratch.txt", "rm scratch.txt; echo x >> src/b.py"),
+        ("touch scratch.txt", "rm scratch.txt; echo x >> src/b.py"),
+    ],
+)
+def test_each_undo_goes_one_prompt_back_and_each_restore_one_on(shop, a, first, second):
+    trees = [entries_of(shop.repo)]
+    for commands in (first, second):
+        for command in commands.splitlines():
+            a.bash(command)
+        prompt(a)
+        trees.append(entries_of(shop.repo))
+    for command, place in zip(["undo --last"] * 3 + ["restore"] * 2, [1, 0, 0, 1, 2]):
         assert shop.exit_code(*command.split()) == 0
-    assert entries_of(shop.repo) == before
-    assert losses(shop) == []
+        assert entries_of(shop.repo) == trees[place]
+    assert "archie" not in column(shop.ask("lost")["lost"], "how")
 
 
-@each("text", ["n\n", ""])
-def test_so_are_undos_that_cancel_each_other_in_a_file(shop, a, text):
-    a.write("scratch.txt", text)
+def test_a_prompt_that_puts_back_what_the_last_took_out_is_undone_and_redone_by_itself(shop, a):
+    trees = [entries_of(shop.repo)]
+    for old, new in [
+        ("10", "20"),
+        ("def a():\n    return 1\n", ""),
+        ("\n", "def a():\n    return 1\n\n"),
+    ]:
+        a.edit("src/a.py", old, new)
+        prompt(a)
+        trees.append(entries_of(shop.repo))
+    place = 3
+    for step in (-1, -1, 1, 1, -1, -1, -1):
+        shop.run(*(["restore"] if step > 0 else ["undo", "--last"]))
+        place += step
+        assert entries_of(shop.repo) == trees[place]
+
+
+def test_a_committed_line_that_was_deleted_and_typed_again_does_not_come_back_twice(shop, a, b):
+    a.edit("src/a.py", "def b():\n    return 10\n", "")
+    b.edit("src/a.py", "return 1\n\n\n", "return 1\n\n\ndef b():\n")
+    shop.run("undo", a.id)
+    assert text_in(shop, "src/a.py") == FILES["src/a.py"]
+
+
+def test_a_copy_of_a_file_that_has_just_come_back_is_no_rename(shop, a):
+    a.bash("rm src/b.py")
+    shop.run("undo", "--last")
     prompt(a)
-    a.bash("rm scratch.txt; echo x >> src/b.py")
-    for command in ["undo --last", "undo --last", "restore", "restore"]:
-        assert shop.exit_code(*command.split()) == 0
-    assert shop.shell("git status -s") == " M src/b.py\n"
+    a.bash("cp src/b.py c.py")
+    assert shop.ask("undo", "--last")["files"] == ["c.py"]
 
 
 @each("selector", [["--last"], []])
@@ -7667,6 +7728,7 @@ def test_the_offered_restore_gives_the_text_that_the_call_took(shop, a):
 
 def test_the_line_about_a_loss_quotes_the_prompt_that_the_work_was_for(shop, a):
     a.edit("src/b.py", "1", "2")
+    time.sleep(2 * archie.CLOCK_TICK)
     prompt(a, "Write the manual")
     shop.outside("git checkout -q src")
     assert re.search(r'parser."\) in src/b.py', shown_at(a, "Stop")[0])
