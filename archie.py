@@ -8755,6 +8755,9 @@ class Alignment:
             if places:
                 standing = [line for line in self.lines[hunk.old] if not line.removed]
                 found.update(self.among(standing, places))
+        if len(found) < len(self.texts):  # a block may have come back to another place
+            standing = [line for line in self.lines if not line.removed]
+            found = max(found, self.among(standing, range(len(self.texts))), key=len)
         return dict(sorted(found.items()))
 
 
@@ -8900,8 +8903,15 @@ class Rewrite:
             telling = [line for line in lines if has_words(line.text)]
             return Counter((line.removed, line.fate == "shelved") for line in telling)
 
+        if not self.returning:
+            return
         back = by_removal(self.returning.values())
-        fallen = by_removal(self.history.fallen() if back else ())
+        coming = set(self.returning.values())
+        staying = set(self.texts)
+        away = [
+            line for line in self.history.fallen() if line in coming or line.text not in staying
+        ]
+        fallen = by_removal(away)
         new = [self.texts[place] for place in arriving if place not in self.returning]
         retyped = set()
         for (removal, is_shelved), number in back.items():

@@ -2831,7 +2831,10 @@ def added_by(shop, owner):
     return re.findall(r"(?m)^\+(?!\+).*", shop.ask("diff", owner)["patch"])
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+RENAMED_STASHED_AND_PULLED = 49
+
+
+@each("seed", [*range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20), RENAMED_STASHED_AND_PULLED])
 def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
