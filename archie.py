@@ -10118,8 +10118,8 @@ def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Differe
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
-    joiner = GapJoiner(base, head, strays, {*committed, None})
-    joiner.misplaced.update(line for line in by_time.values() if line.removed)
+    fallen = {*strays.values(), *(line for line in by_time.values() if line.removed)}
+    joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
     tie_moved_lines(differences)
     return differences
@@ -10151,19 +10151,21 @@ def stray_lines(
 
 
 class GapJoiner:
-    """`committed` are the authors of the base's lines that have fallen."""
+    """`fallen` are lines of the base that a gap may not know for such. `committed` are the authors
+    of the base's lines that have fallen."""
 
     def __init__(
         self,
         base: Sequence[bytes],
         head: str,
         strays: Mapping[int, Line],
+        fallen: Container[Line],
         committed: Container[Revision | None],
     ) -> None:
         self.base = base
         self.head = head
         self.strays = strays
-        self.misplaced = set(strays.values())
+        self.fallen = fallen
         self.committed = committed
 
     def adder(self, line: Line, gap: Gap) -> Revision:
@@ -10207,7 +10209,7 @@ class GapJoiner:
     def is_withdrawn(self, line: Line) -> bool:
         """Whether it is an uncommitted line that has been deleted since the base was committed."""
         is_recent = line.removed and line.removed.head == self.head
-        return bool(is_recent and line.fate == "deleted" and line not in self.misplaced)
+        return bool(is_recent and line.fate == "deleted" and line not in self.fallen)
 
     def built_on(self, gap: Gap, in_base: Container[Line]) -> set[Line]:
         """The uncommitted lines that have been replaced on the way to those that stand."""
@@ -10217,7 +10219,7 @@ class GapJoiner:
             if line.removed
             and line.fate in ("replaced", "formatted")
             and line not in in_base
-            and line not in self.misplaced
+            and line not in self.fallen
         ]
         if not replaced:
             return set()
@@ -20882,8 +20884,10 @@ def format_for_person(context: GuardContext, work: Iterable[tuple[str, Revision]
     sessions = [each for each in sessions_behind(revisions) if each != OUTSIDE]
     names_of = names_behind(context.db, revisions)
     authors = [names_of[each] for each in sessions[:2]]
-    authors += ["others"] * (len(sessions) > 2)
-    authors += ["you"] * (OUTSIDE in sessions_behind(revisions))
+    if len(sessions) > 2:
+        authors.append("others")
+    if OUTSIDE in sessions_behind(revisions):
+        authors.append("you")
     return f"uncommitted work by {' and '.join(authors)} in {some(names, 3)}"
 
 
@@ -25543,7 +25547,8 @@ class Console:
                 loss["ago"] = ago(loss["at"])
             others = [each for each in projects.checkouts.values() if each.root != checkout.root]
             troubled = [each.root for each in others if self.has_losses(db, each)]
-            troubled += [checkout.root] * any(not each["deliberate"] for each in trouble["losses"])
+            if any(not each["deliberate"] for each in trouble["losses"]):
+                troubled.append(checkout.root)
             age = self.slow_answers.age(checkout.root, stamp)
             return {**trouble, "troubled": troubled, "age": age}
 
