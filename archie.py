@@ -8735,10 +8735,38 @@ class Alignment:
 
     def as_a_return(self) -> dict[int, Line]:
         """By their places in that version, which may have any line that the file has had."""
+        for lines in self.by_whole_changes():
+            if [line.text for line in lines] == self.texts:
+                return dict(enumerate(lines))
         found = self.among(
             [line for line in self.lines if line.text in self.wanted], range(len(self.texts))
         )
         return found if len(found) == len(self.texts) else self.by_blocks()
+
+    def by_whole_changes(self) -> list[list[Line]]:
+        """What that version is if changes were undone, or else redone; the likelier first.
+
+        The changes are known by the lines that it lacks, and by the unique ones that it has again.
+        """
+        counts = Counter(line.text for line in self.lines)
+        gone = [line for line in self.lines if not line.removed and line.text not in self.wanted]
+        fallen = [line for line in self.lines if line.removed and counts[line.text] == 1]
+        back = [line for line in fallen if line.text in self.wanted]
+        undone = self.without({line.added for line in gone} | {line.removed for line in back})
+        redone = self.with_again({line.cut_by for line in gone} | {line.added for line in back})
+        return [undone, redone] if self.is_earlier else [redone, undone]
+
+    def without(self, changes: Container[Revision | None]) -> list[Line]:
+        there = (line for line in self.lines if not line.removed or line.removed in changes)
+        return [line for line in there if line.added not in changes]
+
+    def with_again(self, changes: Container[Revision | None]) -> list[Line]:
+        def is_there(line: Line) -> bool:
+            if line.cut_by and line.cut_by in changes:
+                return False
+            return not line.removed or (line.fate == "shelved" and line.added in changes)
+
+        return list(filter(is_there, self.lines))
 
     def by_blocks(self) -> dict[int, Line]:
         """First the blocks that it seems to have, and between those any line that stands."""

@@ -3228,6 +3228,35 @@ def test_blocks_with_lines_in_common_stay_whole_whoever_adds_or_deletes_them(sho
     assert is_made_of(text_in(shop, "f"), first + third)
 
 
+def rewritten(lines, chance):
+    """Some lines go and some come, of which many look alike."""
+    lines = list(lines)
+    for _ in range(3):
+        place = chance.randrange(len(lines) + 1)
+        new = ["join", "sort", f"word{chance.getrandbits(30)}"]
+        lines[place : place + chance.randint(0, 2)] = chance.choices(new, k=chance.randint(0, 3))
+    lines.insert(chance.randrange(len(lines) + 1), f"word{chance.getrandbits(30)}")
+    return lines
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+def test_undos_and_restores_in_a_row_tell_lines_apart_that_look_alike(shop, seed):
+    chance = random.Random(seed)
+    agents = [shop.agent() for _ in range(3)]
+    texts = ["top\nend\n"]
+    shop.save({"f": texts[0]})
+    shop.shell("git add f; git commit -qm f")
+    lines = []
+    for agent in agents:
+        lines = rewritten(lines, chance)
+        texts.append("\n".join(["top", *lines, "end\n"]))
+        agent.edit("f", texts[-2], texts[-1])
+    stages = [3, 2, 3, 2, 1, 2, 1, 0]
+    for before, after in zip(stages, stages[1:]):
+        shop.run(*(["undo", agents[after].id] if after < before else ["restore"]))
+        assert text_in(shop, "f") == texts[after]
+
+
 @each("command", ["undo A", "undo outside", "commit A -m x", "commit outside -m x"])
 def test_a_line_is_not_parted_from_the_block_that_has_been_indented_around_it(shop, a, command):
     shop.save({"f.py": "def f():\n    x = 1\n\n    y = 2\n\n    z = 3\n"})
