@@ -12322,13 +12322,23 @@ class SessionChanges:
     def to_undo(self) -> list[DirtyFile]:
         """Its files, each against what an undo goes back to."""
         if not self.selector.turn:
-            return unique([*self.files, *flatten(map(self.moved_over, self.files))])
+            files = unique([*self.files, *flatten(map(self.moved_over, self.files))])
+            return list(map(self.untangled, files))
         loader = self.tree.loader
         in_effect = [
             file for file in self.in_reach if self.has_mode_of(file) or not self.is_taken_back(file)
         ]
         files = [rewound(loader, file, self.selects) for file in in_effect]
         return unique([*self.selected(files), *(file for file in files if file.obstacle)])
+
+    def untangled(self, file: DirtyFile) -> DirtyFile:
+        """Changes that nobody else's have followed need no parting: the file can simply go back."""
+        if not file.entanglement(self.selects, as_later=False):
+            return file
+        revisions = revisions_in_effect(self.tree.loader, file)
+        since = itertools.dropwhile(lambda each: not self.selects(each), revisions)
+        is_all_own = all(self.selects(each) and not each.is_return for each in since)
+        return rewound(self.tree.loader, file, self.selects) if is_all_own else file
 
     def is_taken_back(self, file: DirtyFile) -> bool:
         """Whether other changes account for all of a file, so that no selected one is in it."""

@@ -3257,13 +3257,46 @@ def test_undos_and_restores_in_a_row_tell_lines_apart_that_look_alike(shop, seed
         assert text_in(shop, "f") == texts[after]
 
 
-@each("command", ["undo A", "undo outside", "commit A -m x", "commit outside -m x"])
-def test_a_line_is_not_parted_from_the_block_that_has_been_indented_around_it(shop, a, command):
+INDENT = "sed -i 's/^    /        /; 1a\\    if ok:' f.py"
+
+
+@pytest.fixture
+def indented(shop, a):
+    """A person has put a block around an agent's line. Gives the text before that."""
     shop.save({"f.py": "def f():\n    x = 1\n\n    y = 2\n\n    z = 3\n"})
     shop.shell("git add f.py; git commit -qm f")
     a.edit("f.py", "2", "22")
     a.stop()
-    shop.outside("sed -i 's/^    /        /; 1a\\    if ok:' f.py")
+    before = text_in(shop, "f.py")
+    shop.outside(INDENT)
+    return before
+
+
+def test_the_latest_change_is_undone_though_it_indented_anothers_line(shop, indented):
+    shop.run("undo", "outside")
+    assert text_in(shop, "f.py") == indented
+
+
+def test_a_block_is_not_unindented_around_a_line_that_came_since(shop, b, indented):
+    b.read("f.py")
+    b.edit("f.py", "3", "33")
+    assert "f.py:" in shop.refusal("undo", "outside", code=1)
+
+
+def test_whoever_pops_anothers_lines_and_indents_them_does_not_undo_them(shop, a):
+    shop.save({"f.py": "def f():\n    x = 1\n    y = 2\n    z = 3\n"})
+    shop.shell("git add f.py; git commit -qm f")
+    a.edit("f.py", "2", "22")
+    a.bash("git stash -q")
+    for command in ["sed -i 's/f()/g()/' f.py", "git stash show -p | git apply -C1", INDENT]:
+        shop.outside(command)
+        prompt(a)
+    shop.run("undo", "outside")
+    assert "y = 22" in text_in(shop, "f.py")
+
+
+@each("command", ["undo A", "commit A -m x", "commit outside -m x"])
+def test_a_line_is_not_parted_from_the_block_indented_around_it(shop, a, indented, command):
     assert "f.py:" in shop.refusal(*command.replace("A", a.id).split(), code=1)
 
 
