@@ -12751,17 +12751,15 @@ def plan_undo(
     for file in files:
         write = plan[file.now.path] = undoing_of(changes, file, writer)
         path = path_without(changes, file)
-        if path != write.path:
+        if path != write.path and write.data is not None:
             by_old_name[path] = write
             plan[write.path] = replace(write, data=None)
     for path, write in by_old_name.items():
         old, new = (one_line(changes.checkout.relative(each)) for each in (path, write.path))
         if not within(path, changes.checkout.root):
-            if write.data is None:
-                continue
             cause = f"{new} was moved here from {old}, outside the checkout"
             raise RefusalError(f"nothing was undone; {cause}; move it back first")
-        is_its_twin = write.data is not None and bytes_of(sight_entry(path)) == write.data
+        is_its_twin = bytes_of(sight_entry(path)) == write.data
         gives_way = plan[path].data in (None, write.data) if path in plan else is_its_twin
         if not gives_way and not is_vacant(path):
             cause = f"{new} was renamed from {old}, where another file is now"

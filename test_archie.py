@@ -3777,6 +3777,25 @@ def test_a_file_that_was_moved_into_gits_sight_is_not_deleted(shop, source, sele
         assert shop.shell(f"cat {source}; git status -s") == "mine\n"
 
 
+def test_a_file_is_not_moved_back_over_one_that_git_ignores(shop):
+    shop.outside("echo local >> .git/info/exclude; echo old > local")
+    shop.agent().bash("mv local notes.txt")
+    shop.outside("echo new > local")
+    assert "where another file is now" in shop.refusal("undo", code=1)
+    assert shop.shell("cat local notes.txt") == "new\nold\n"
+
+
+@each("draft", ["draft", "../draft"])
+def test_undoing_a_draft_that_was_moved_into_place_spares_its_successor(shop, a, draft):
+    a.write(draft, "mine\n")
+    a.bash(f"mv {draft} notes.txt")
+    a.stop()
+    shop.outside(f"echo another > {draft}")
+    shop.run("undo", a.id)
+    assert shop.shell(f"cat {draft}") == "another\n"
+    assert not (shop.repo / "notes.txt").exists()
+
+
 def test_a_turn_that_edited_a_conflict_is_not_passed_over(shop, a):
     shop.shell("git checkout -qb topic; echo T > src/b.py; git commit -qam t; git checkout -q main")
     shop.outside("echo M > src/b.py; git commit -qam m; git merge -q topic || true")
