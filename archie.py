@@ -20545,8 +20545,9 @@ ENOUGH = 0.35  # of the Guard's time, after which a denial waits for no more nam
 REPLAY_TIME = 0.25  # likewise, a file's remaining changes count as one
 TOO_LATE = 0.75  # likewise, no more files are checked
 # The order in which many files are checked: what others wrote, what changed while the caller ran
-# nothing, what the caller wrote, and what changed during its commands.
-THEIRS, UNEXPLAINED, WRITTEN, GENERATED_HERE = range(4)
+# nothing, what has gone at an unknown time, what the caller wrote, and what changed during its
+# commands.
+THEIRS, UNEXPLAINED, DELETED, WRITTEN, GENERATED_HERE = range(5)
 
 
 def ignored_work(context: GuardContext, planned: PlannedChange) -> list[str]:
@@ -20580,7 +20581,10 @@ def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
             return THEIRS
         if path in mine:
             return WRITTEN
-        return GENERATED_HERE if is_during(periods, ctime_of(path)) else UNEXPLAINED
+        changed = ctime_of(path)
+        if not changed:
+            return DELETED
+        return GENERATED_HERE if is_during(periods, changed) else UNEXPLAINED
 
     return {path: rank(path) for path in paths}
 
@@ -20611,7 +20615,9 @@ class RiskCheck:
             self.check_files(self.next_batch(size))
             size = min(4 * size, 300)
             if self.is_denied:  # what remains to be found is the caller's own, for the advice
-                self.left = [path for path in self.left if ranks[path] != UNEXPLAINED]
+                self.left = [
+                    path for path in self.left if ranks[path] not in (UNEXPLAINED, DELETED)
+                ]
 
     def has_time(self) -> bool:
         limit = ENOUGH if self.is_denied else TOO_LATE

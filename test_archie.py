@@ -7686,6 +7686,16 @@ def test_others_work_is_found_first_among_many_files(shop, a, b, monkeypatch, ow
     assert "time ran out with 380 files left" in shop.take_log()
 
 
+def test_a_persons_file_is_checked_before_the_many_that_a_script_deleted(shop, a, monkeypatch):
+    shop.outside("mkdir gen; seq -f gen/%g 50 | xargs touch; git add gen; git commit -qm gen")
+    shop.outside("echo P >> src/b.py")
+    scripted(a, "rm gen/*")
+    monkeypatch.setattr(archie, "written_by", lambda *_, **__: set())  # as with a backlog
+    monkeypatch.setattr(archie, "ENOUGH", 0)
+    monkeypatch.setattr(archie, "TOO_LATE", 0)
+    assert re.match("deny.*src/b.py", hears(a, "git reset --hard"))
+
+
 def test_a_backlog_does_not_make_anothers_work_the_callers(dirty, a, b, backlog, monkeypatch):
     dirty.save({dirty.state / f"spool/{b.id}.jsonl": spool_of(b).read_text() + " " * 2**20})
     assert re.match(f"deny.*src/b.py, written by {b.id[:8]}", hears(a, "rm src/b.py"))
