@@ -11516,7 +11516,10 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
     reasons.update(obstacles)
     plan = [write for path, write in writes.items() if path not in obstacles]
     replaces_a_version = to_restore[0].base is None and not all(write.was.gone for write in plan)
-    writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
+    try:
+        writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
+    except ArchieError as error:  # a file that does not come back means exit 1, whatever the cause
+        raise RefusalError(str(error)) from None
 
     report: RestoreReport = {
         "restored": sorted(checkout.relative(write.path) for write in plan),

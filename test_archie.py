@@ -4198,7 +4198,7 @@ def test_a_save_between_two_losses_of_one_file_is_not_overwritten(shop, a, b, mo
     ids = column(shop.ask("lost")["lost"], "id")
     saves = [{}, {"src/a.py": "saved just now\n"}]
     before_calling(monkeypatch, archie, "write_for", lambda: shop.save(saves.pop(0)))
-    assert "it is changing" in shop.refusal("restore", *ids)
+    assert "it is changing" in shop.refusal("restore", *ids, code=1)
     assert text_in(shop, "src/a.py") == "saved just now\n"
 
 
@@ -4288,6 +4288,7 @@ def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
                 code, said = shop.run(*command)
             if code == 0:
                 break
+            assert code == (1 if command == ["restore"] else 2)
             assert "No space left on device; nothing was changed" in said
             assert entries_of(shop.repo) == before
         assert step > 0

@@ -322,15 +322,15 @@ def trial_restore_on_a_full_disk(world: World) -> str:
     try:
         shutil.copytree(spare, world.repo, dirs_exist_ok=True)
         done = world.archie("restore")
-        assert (done.returncode, "No space left" in done.stdout) == (1, True), done
-        assert all(path.read_bytes() in either for path, either in texts.items())
+        assert (done.returncode, "No space left" in done.stderr) == (1, True), done
+        assert all(path.read_bytes() == old for path, (old, _) in texts.items())
         assert not list(world.repo.glob("*.tmp"))
         subprocess.run(["mount", "-o", "remount,size=20m", world.repo], check=True)
         assert world.archie("restore").returncode == 0
         assert all(path.read_bytes() == lost for path, (_, lost) in texts.items())
     finally:
         subprocess.run(["umount", "--lazy", world.repo], check=True)
-    return "every file was old or new, and the rest came back once there was room"
+    return "no file was changed, and all came back once there was room"
 
 
 def cap_memory() -> None:
