@@ -6275,6 +6275,7 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # What events add up to, whatever order they come in.
 
 SILENCE = 12 * 3600  # after this long, a session whose process cannot be seen counts as ended
+SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
 QUICK_STEP = 1.0  # seconds in which the quick steps at one end of a command line are over
 ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it is about
@@ -6317,6 +6318,9 @@ class Agent(Record):
 
     def has_left(self) -> bool:
         return self.latest("leave") > self.latest("open", "wait")
+
+    def had_finished(self, at: float) -> bool:
+        return 0 < self.latest("leave") <= at or self.last + SUBAGENT_SILENCE <= at
 
 
 class Session(Record):
@@ -10913,14 +10917,15 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
     [(session, agent), *others] = culprit.agents
     own = {(session, agent), (session, "")}
 
-    def has_finished(actor: Actor) -> bool:
+    def is_at_work(actor: Actor) -> bool:
+        """Whether it is another subagent, which had not yet left its work to the session."""
+        if actor in own:
+            return False
         subagent = (session_by_id(db, session) or Session()).agents.get(actor[1])
-        return not subagent or 0 < subagent.latest("leave") <= loss.revision.sighted
+        return bool(subagent and not subagent.had_finished(loss.revision.sighted))
 
     def is_own(author: Revision) -> bool:
-        is_inherited = author.owner == session and (
-            not agent or all(map(has_finished, author.who.agents))
-        )
+        is_inherited = author.owner == session and not any(map(is_at_work, author.who.agents))
         is_mishap = author.who.evidence == "edit" and is_by_a_script(culprit)
         return (is_inherited or own >= set(author.who.agents) > set()) and not is_mishap
 
@@ -20077,7 +20082,6 @@ GENERATED_FILE = r"(?i)generated|do not edit|[/_.](?:gen|version|pb2?|min|bundle
 SUCCESSION_TIME = (
     1.0  # seconds by which the end of a cleared session may follow the next one's start
 )
-SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 
 
 def looks_generated(path: str, root: str) -> bool:

@@ -7800,14 +7800,25 @@ def test_a_predecessors_file_that_has_been_written_anew_is_the_callers(shop, suc
     assert shown_before(successor, "rm scratch_1.py") == ("", "")
 
 
+@each("heir", ["parent", "sibling"])
 @each("has_finished", [True, False])
-def test_a_subagent_inherits_the_work_of_one_that_has_finished(shop, a, has_finished):
+def test_a_subagents_work_is_inherited_once_it_has_finished(shop, a, has_finished, heir):
     first = a.subagent()
     first.write("trial.py", "T = 1\n")
     if has_finished:
         first.fire("SubagentStop")
-    a.subagent().bash("ARCHIE_GUARD_BLOCK=off; rm trial.py")
+    (a if heir == "parent" else a.subagent()).bash("ARCHIE_GUARD_BLOCK=off; rm trial.py")
     assert column(shop.ask("lost")["lost"], "deliberate") == [has_finished]
+
+
+@each("is_silent", [True, False])
+def test_a_script_that_destroys_a_running_subagents_work_is_told(shop, a, is_silent, monkeypatch):
+    a.subagent().bash("echo S >> src/b.py")
+    if is_silent:
+        monkeypatch.setattr(archie, "SUBAGENT_SILENCE", 0)
+    scripted(a, "git checkout -q src")
+    assert ("work was destroyed" in hears(a, "ls")) != is_silent
+    assert column(shop.ask("lost")["lost"], "deliberate") == [is_silent]
 
 
 def test_the_offered_restore_gives_the_text_that_the_call_took(shop, a):
