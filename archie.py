@@ -19743,16 +19743,17 @@ def without_aliases(steps: Iterable[ShellStep], depth: int = 3) -> Iterator[Shel
     for step in steps:
         call = git_call(step) if step.program == "git" else GitCall(verb="help")
         may_be_an_alias = call.verb not in GIT_VERBS and is_plain_word(call.verb)
-        if depth and may_be_an_alias and checkout_at(call.folder):
-            yield from without_aliases(alias_steps(call), depth - 1)
+        checkout = checkout_at(call.folder) if depth and may_be_an_alias else None
+        if checkout:
+            yield from without_aliases(alias_steps(call, checkout), depth - 1)
         else:
             yield step
 
 
-def alias_steps(call: GitCall) -> list[ShellStep]:
+def alias_steps(call: GitCall, checkout: Checkout) -> list[ShellStep]:
     import shlex
 
-    alias = git(call.folder, "config", f"alias.{call.verb}", check=False).strip()
+    alias = git(checkout.root, "config", f"alias.{call.verb}", check=False).strip()
     command = alias[1:] if alias.startswith("!") else f"git {alias}"
     steps, _ = steps_of(f"{command} {shlex.join(call.words)}", call.folder)
     return steps if alias else []
@@ -21491,9 +21492,10 @@ def is_a_deleted_path(call: GitCall, checkout: Checkout) -> bool:
         return False
     if call.action.startswith("-") or commit_at(checkout.root, call.action):
         return False
-    return within(path_from(call.folder, call.action), checkout.root) and bool(
-        git_names(call.folder, "ls-files", "--", f":(literal){call.action}")
-    )
+    path = path_from(call.folder, call.action)
+    if not within(path, checkout.root):
+        return False
+    return bool(git_names(checkout.root, "ls-files", "--", f":(literal){path}"))
 
 
 def switch_under_others(context: GuardContext) -> Iterator[Finding]:

@@ -7130,6 +7130,20 @@ def test_checking_out_a_deleted_folder_is_no_switch(shop, a, b):
     assert "`git switch -`" in hears(a, "git checkout -b docs")
 
 
+@each(
+    "command",
+    [
+        *("checkout .", "checkout docs", "switch x", "reset --hard", "reset --hard HEAD~1"),
+        *("restore .", "clean -fd", "rm -rf .", "mv a b", "add -A", "commit -am x", "unstage"),
+        *("stash", "stash pop", "stash drop", "rebase main", "pull", "worktree remove x"),
+    ],
+)
+def test_git_in_a_missing_folder_does_not_end_the_checks(shop, a, b, command):
+    b.edit("src/b.py", "1", "2")
+    assert "the branch under" in hears(a, f"git -C missing {command}; git switch -c new")
+    assert re.match("deny.*src/b.py", hears(a, f"git -C missing {command}; git reset --hard"))
+
+
 def test_the_way_back_from_a_switch_leads_to_its_worktree(shop, a):
     shop.shell("git worktree add -q ../tree")
     shop.agent(shop.root / "tree")
