@@ -6319,8 +6319,11 @@ class Agent(Record):
     def has_left(self) -> bool:
         return self.latest("leave") > self.latest("open", "wait")
 
+    def had_gone_silent(self, at: float) -> bool:
+        return at - self.last >= SUBAGENT_SILENCE
+
     def had_finished(self, at: float) -> bool:
-        return 0 < self.latest("leave") <= at or self.last + SUBAGENT_SILENCE <= at
+        return 0 < self.latest("leave") <= at or self.had_gone_silent(at)
 
 
 class Session(Record):
@@ -20126,7 +20129,7 @@ class Ownership:
         if not session or actor[0] != self.me[0]:  # what a subagent leaves, its session inherits
             return bool(session)
         subagent = session.subagents().get(actor[1])
-        return bool(subagent and time.time() - subagent.last < SUBAGENT_SILENCE)
+        return bool(subagent and not subagent.had_gone_silent(time.time()))
 
     def is_mine(self, actor: Actor) -> bool:
         return actor == self.me or (actor[0] == self.me[0] and not self.is_live(actor))
