@@ -10157,6 +10157,7 @@ def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Differe
     joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
     tie_moved_lines(differences)
+    tie_reworked_lines(differences)
     return differences
 
 
@@ -10168,6 +10169,24 @@ def tie_moved_lines(differences: Sequence[Difference]) -> None:
     for each in withdrawn:
         if each.removed and not each.removed.is_in_turn_of(each.added):
             each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
+
+
+def tie_reworked_lines(differences: Sequence[Difference]) -> None:
+    """A turn that changes some of another's uncommitted lines and deletes others has made one
+    rework. Its deletions alone would leave a text that nobody wrote."""
+
+    def work_of(revision: Revision) -> object:
+        """A person has no turns, so each save stands alone."""
+        return (revision.owner, revision.turn, *revision.who.agents) if revision.turn else revision
+
+    by_works: dict[tuple[object, object], list[Difference]] = {}
+    for each in differences:
+        if each.added and each.removed and work_of(each.added) != work_of(each.removed):
+            by_works.setdefault((work_of(each.added), work_of(each.removed)), []).append(each)
+    for lines in by_works.values():
+        is_rework = any(each.is_replaced for each in lines)
+        for each in lines:
+            each.is_replaced = is_rework
 
 
 def stray_lines(
@@ -10347,6 +10366,14 @@ class DirtyFile:
         lines = [each for each in self.differences if each.text != EXISTS]
         ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
         return set(flatten(each.parts or [each] for each in ends if each))
+
+    def has_withdrawn(self, selects: Selection) -> bool:
+        """Whether other changes have deleted lines that the selected ones brought."""
+        return any(
+            each.added and each.removed and selects(each.added) and not selects(each.removed)
+            for each in self.differences
+            if each.is_withdrawn() and has_words(each.text)
+        )
 
     def texts(self, is_kept: Callable[[Difference], bool]) -> list[bytes]:
         """The base's lines, with just those of the differences that are to be kept."""
@@ -13269,7 +13296,11 @@ class CommitAttempt:
         report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
         report["commit"] = self.commit or None
         report["committed"] = [] if self.commit else report["committed"]
-        report["note"] = joined(" ", *self.notes)
+        selects = self.changes.selects
+        files = [each.file for each in self.planned.values()]
+        names = format_files([file.name for file in files if file.has_withdrawn(selects)])
+        left_out = names and f"Lines that a later change has deleted are left out, in {names}."
+        report["note"] = joined(" ", *self.notes, left_out)
         return report
 
 
@@ -27151,7 +27182,8 @@ its file counts as changing it; one that is retyped in another file is the typis
 An ordinary commit: hooks, signing and filters apply. No file changes, and what others have staged
 stays staged. If a hook fails, or stages lines that were not selected, there is no commit; what a
 hook stashes and does not bring back is put back. Exit 0 means that the commit was made. Where one
-session changed another's uncommitted line, commit the earlier first.
+session changed another's uncommitted line, commit the earlier first: it goes in as it was written.
+Only lines that a later prompt or save has deleted, while changing none of the rest, are left out.
 # versions
 A copy is kept after each edit, before a discard, and in the background at each prompt, each answer,
 each command that may write, and any other call five seconds after the last look. When the room

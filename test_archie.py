@@ -2888,6 +2888,73 @@ def test_moving_anothers_line_builds_on_it(shop, a, b):
     assert added_by(shop, a.id) == ["+    flush()"]
 
 
+@pytest.fixture
+def tried(shop, a):
+    """An agent has written a block. Gives the text that it left."""
+    a.edit("src/b.py", "1\n", "1\ntry:\n    x = 1\n    y = 2\nfinally:\n    close()\n")
+    prompt(a)
+    return text_in(shop, "src/b.py")
+
+
+@each("reworker", ["another agent", "a later turn", "a person"])
+def test_a_block_that_has_been_reworked_is_committed_as_it_was_written(shop, a, b, tried, reworker):
+    if reworker == "a person":
+        shop.outside("sed -i 's/try/with lock/; /finally/,$d' src/b.py")
+    else:
+        agent = a if reworker == "a later turn" else b
+        agent.edit("src/b.py", "try", "with lock")
+        agent.edit("src/b.py", "finally:\n    close()\n", "")
+    assert shop.ask("commit", a.id, "--turn", "1", "-m", "x")["note"] == ""
+    assert shop.shell("git show HEAD:src/b.py") == tried
+    owners = {"another agent": b.id, "a later turn": a.id, "a person": "outside"}
+    shop.ask("commit", owners[reworker], "-m", "x")
+    assert shop.shell("git status --short") == ""
+
+
+@each("deleter", ["another agent", "a person"])
+def test_a_line_that_was_only_deleted_stays_out_of_a_commit_which_says_so(
+    shop, a, b, tried, deleter
+):
+    for script in "s/try/with lock/", "/finally/,$d":
+        if deleter == "a person":
+            shop.outside(f"sed -i '{script}' src/b.py")
+        else:
+            b.bash(f"sed -i '{script}' src/b.py")
+        prompt(b)
+    said = shop.say("commit", a.id, "-m", "x")
+    assert "Lines that a later change has deleted are left out, in src/b.py." in said
+    assert shop.shell("git show HEAD:src/b.py") == tried.partition("finally")[0]
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+def test_a_commit_holds_a_text_that_someone_wrote_and_never_half_a_rework(shop, a, b, seed):
+    chance = random.Random(seed)
+    lines = ["top", "middle", "end"]
+    texts = []
+
+    def save(agent=None):
+        texts.append("".join(f"{line}\n" for line in lines))
+        return agent.edit("f", *texts[-2:]) if agent else shop.save({"f": texts[-1]})
+
+    save()
+    shop.shell("git add f; git commit -qm f")
+    for block in "xy":
+        place = lines.index(chance.choice(["middle", "end"]))
+        lines[place:place] = [f"{block} {{", f"{block}1", f"{block}2", f"{block}3", "}"]
+        save(a)
+    written = texts[-1]
+    places = [place for place, line in enumerate(lines) if line not in ("top", "middle", "end")]
+    places = sorted(chance.sample(places, 3), reverse=True)
+    replacements = chance.sample([["new"], ["other", "more"], [], [], []], 3)
+    for place, new in zip(places, replacements):
+        lines[place : place + 1] = new
+        save(b)
+    shop.ask("commit", a.id, "-m", "x")
+    assert shop.shell("git show HEAD:f") == (written if any(replacements) else texts[-1])
+    shop.run("commit", b.id, "-m", "x")
+    assert shop.shell("git status --short") == ""
+
+
 def test_imports_that_a_person_sorts_keep_their_authors(shop, a, b):
     shop.outside("printf 'import os\\nimport sys\\n' > m.py; git add m.py; git commit -qm m")
     a.edit("m.py", "sys\n", "sys\nimport json\n")
