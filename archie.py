@@ -8559,6 +8559,10 @@ class Revision(Record):
     def is_in_turn_of(self, other: Revision | None) -> bool:
         return bool(other and (other.owner, other.turn) == (self.owner, self.turn))
 
+    def turn_key(self) -> object:
+        """What one agent's changes in one turn have in common. A person's save stands alone."""
+        return (self.owner, self.turn, *self.who.agents) if self.turn else self
+
 
 BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file has followed HEAD
 
@@ -8629,6 +8633,16 @@ def only_respaces(old: Iterable[bytes], new: Iterable[bytes]) -> bool:
         return re.sub(rb",(?=[\])}]|$)", b"", text)
 
     return words(old) == words(new)
+
+
+def meaningful_marks(text: bytes) -> int:
+    """How many of a text's brackets and quotes no formatter would add or take away."""
+    operator = rb"(?:[-+*/%!]|&&|\|\||\b(?:and|or|not)\b)"
+    grouping = rb"%s\s*\((?!\s*<)|\)\s*%s" % (operator, operator)  # but not around markup
+    call = rb"\w\(\)"
+    quoted_word = rb"""["']\w+["'](?!\s*:)"""  # but no key
+    code = re.sub(rb"\bclass \w+\(\)", b"", text)
+    return sum(len(re.findall(mark, code)) for mark in (grouping, call, quoted_word))
 
 
 def layout_pieces(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
@@ -8795,6 +8809,33 @@ class Alignment:
             found = max(found, self.among(standing, range(len(self.texts))), key=len)
         return dict(sorted(found.items()))
 
+    def as_a_base(self) -> dict[int, Line]:
+        """A line that stands has never moved. If it seems so, a block was pasted past it."""
+        found = self.by_blocks()
+        unexplained = {text for place, text in enumerate(self.texts) if place not in found}
+        if not unexplained:
+            return found
+        taken = set(found.values())
+        left_over = {line.text for line in self.lines if not line.removed and line not in taken}
+        if not any(map(has_words, left_over & unexplained)):
+            return found
+        pastes = self.pastes()
+        unpasted = [line for line in self.lines if line.added not in pastes]
+        return max(found, self.among(unpasted, range(len(self.texts))), key=len)
+
+    def pastes(self) -> set[Revision]:
+        """The changes that have typed a line again which an earlier one had taken out."""
+        counts = Counter(line.text for line in self.lines if not line.removed)
+        cut_at = {line.text: removal_time(line) for line in self.lines if line.removed}
+        return {
+            line.added
+            for line in self.lines
+            if not line.removed
+            and counts[line.text] == 1
+            and has_words(line.text)
+            and cut_at.get(line.text, math.inf) < line.added.at
+        }
+
 
 def is_retyping(block: Sequence[Line], fallen: set[bytes]) -> bool:
     """Whether a block only brings some of the lines that fell just before it again."""
@@ -8865,9 +8906,11 @@ class Rewrite:
     def is_relaid(self, hunk: Hunk) -> bool:
         old = self.history.texts[hunk.old]
         new = self.texts[hunk.new]
-        return (
-            only_respaces(old, new) if self.is_typed else is_same_text(b"".join(old), b"".join(new))
-        )
+        if self.is_typed:
+            return only_respaces(old, new)
+        before = b" ".join(old)
+        after = b" ".join(new)
+        return is_same_text(before, after) and meaningful_marks(before) == meaningful_marks(after)
 
     def gap(self, hunk: Hunk) -> slice:
         """Where in the history a hunk's lines are, with the fallen ones around them."""
@@ -10115,11 +10158,41 @@ def lines_of_base(
     newer = (line.text for line in history.lines if not line.removed and line.added.head == head)
     if by_time and fallen.isdisjoint(newer):
         return by_time
-    return max(by_time, Alignment(history, base, is_earlier=True).by_blocks(), key=standing)
+    return max(by_time, Alignment(history, base, is_earlier=True).as_a_base(), key=standing)
+
+
+def retyped_lines(by_time: Mapping[int, Line], aligned: Mapping[int, Line]) -> dict[Line, Line]:
+    """Each fallen line of a base that has been typed again, and the line that stands for it."""
+    return {
+        line: aligned[place]
+        for place, line in by_time.items()
+        if line.removed and not aligned.get(place, line).removed
+    }
+
+
+def in_order_of_base(
+    history: LineHistory, retyped: Mapping[Line, Line], aligned: Mapping[int, Line]
+) -> list[Line]:
+    """Where a base's line has been typed again, what had fallen after it follows the new one."""
+    if not retyped:
+        return history.lines
+    in_place = set(aligned.values())
+    followers: dict[Line, list[Line]] = {}
+    staying = []
+    leader = None
+    for line in history.lines:
+        if line in retyped or line in in_place or not line.removed:
+            leader = retyped.get(line)
+            staying.append(line)
+        elif leader and leader.added is not line.removed:
+            followers.setdefault(leader, []).append(line)
+        else:
+            staying.append(line)
+    return flatten([line, *followers.get(line, ())] for line in staying)
 
 
 def gaps_between(
-    history: LineHistory, base: Sequence[bytes], aligned: Mapping[int, Line]
+    ordered: Iterable[Line], base: Sequence[bytes], aligned: Mapping[int, Line]
 ) -> list[Gap]:
     places = {line: place for place, line in aligned.items() if not line.removed}
     gaps = []
@@ -10127,7 +10200,7 @@ def gaps_between(
     number = 0
     start = 0
     done = 0
-    for line in history.lines:
+    for line in ordered:
         place = places.get(line, -1)
         number += not line.removed
         if place < 0:
@@ -10149,7 +10222,32 @@ def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Differe
     """How a file differs from a base, line by line, and by whom. `head` is the `hash_of_lines` of
     the commit's version that the base is, or rests on."""
     by_time = lines_by_time(history, base, head)
-    gaps = gaps_between(history, base, lines_of_base(history, base, head, by_time))
+    aligned = lines_of_base(history, base, head, by_time)
+    differences = join_as_aligned(history, base, head, by_time, aligned)
+    retyped = retyped_lines(by_time, aligned)
+    reworks = reworked_lines(differences) if retyped else {}
+    # git sees no change in a line that one has removed and another typed again. If that was a part
+    # of a rework, the earlier change is not whole without it.
+    put_back = {
+        new
+        for old, new in retyped.items()
+        if old.removed and (old.removed.turn_key(), new.added.turn_key()) in reworks
+    }
+    if not put_back:
+        return differences
+    aligned = {place: line for place, line in aligned.items() if line not in put_back}
+    return join_as_aligned(history, base, head, by_time, aligned)
+
+
+def join_as_aligned(
+    history: LineHistory,
+    base: Sequence[bytes],
+    head: str,
+    by_time: Mapping[int, Line],
+    aligned: Mapping[int, Line],
+) -> list[Difference]:
+    ordered = in_order_of_base(history, retyped_lines(by_time, aligned), aligned)
+    gaps = gaps_between(ordered, base, aligned)
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
@@ -10157,7 +10255,8 @@ def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Differe
     joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
     tie_moved_lines(differences)
-    tie_reworked_lines(differences)
+    for each in flatten(reworked_lines(differences).values()):
+        each.is_replaced = True  # a rework's deletions alone would leave a text that nobody wrote
     return differences
 
 
@@ -10171,22 +10270,14 @@ def tie_moved_lines(differences: Sequence[Difference]) -> None:
             each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
 
 
-def tie_reworked_lines(differences: Sequence[Difference]) -> None:
-    """A turn that changes some of another's uncommitted lines and deletes others has made one
-    rework. Its deletions alone would leave a text that nobody wrote."""
-
-    def work_of(revision: Revision) -> object:
-        """A person has no turns, so each save stands alone."""
-        return (revision.owner, revision.turn, *revision.who.agents) if revision.turn else revision
-
-    by_works: dict[tuple[object, object], list[Difference]] = {}
+def reworked_lines(differences: Iterable[Difference]) -> dict[object, list[Difference]]:
+    """Where one turn has built on another, all the uncommitted lines that it has taken out of
+    that, by the keys of the earlier and the later."""
+    taken: dict[object, list[Difference]] = {}
     for each in differences:
-        if each.added and each.removed and work_of(each.added) != work_of(each.removed):
-            by_works.setdefault((work_of(each.added), work_of(each.removed)), []).append(each)
-    for lines in by_works.values():
-        is_rework = any(each.is_replaced for each in lines)
-        for each in lines:
-            each.is_replaced = is_rework
+        if each.added and each.removed and each.added.turn_key() != each.removed.turn_key():
+            taken.setdefault((each.added.turn_key(), each.removed.turn_key()), []).append(each)
+    return {pair: lines for pair, lines in taken.items() if any(each.is_replaced for each in lines)}
 
 
 def stray_lines(
@@ -10367,12 +10458,12 @@ class DirtyFile:
         ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
         return set(flatten(each.parts or [each] for each in ends if each))
 
-    def has_withdrawn(self, selects: Selection) -> bool:
-        """Whether other changes have deleted lines that the selected ones brought."""
-        return any(
-            each.added and each.removed and selects(each.added) and not selects(each.removed)
+    def deleted_by_others(self, selects: Selection) -> int:
+        """How many of the lines that the selected changes brought have simply been deleted."""
+        return sum(
+            selects(each.added) and not selects(each.removed)
             for each in self.differences
-            if each.is_withdrawn() and has_words(each.text)
+            if each.added and each.removed and not each.is_replaced and has_words(each.text)
         )
 
     def texts(self, is_kept: Callable[[Difference], bool]) -> list[bytes]:
@@ -12371,7 +12462,12 @@ class SessionChanges:
 
     def untangled(self, file: DirtyFile) -> DirtyFile:
         """Changes that nobody else's have followed need no parting: the file can simply go back."""
-        if not file.entanglement(self.selects, as_later=False):
+        has_cut_anothers = any(
+            line.removed and self.selects(line.removed) and not self.selects(line.added)
+            for line in file.history.lines
+            if line.added.head == file.head
+        )
+        if not has_cut_anothers and not file.entanglement(self.selects, as_later=False):
             return file
         revisions = revisions_in_effect(self.tree.loader, file)
         since = itertools.dropwhile(lambda each: not self.selects(each), revisions)
@@ -12514,7 +12610,8 @@ class SessionChanges:
             other = self.tied_by_a_move(file, as_later)
             if other:
                 cause = f"{one_line(file.name)} ties a rename to changes by {self.name_of(other)}"
-                remedy = "commit those first" if as_later else self.remedy_for(other)
+                first = "commit those first, or both together with git"
+                remedy = first if as_later else self.remedy_for(other)
                 raise RefusalError(f"{cause}; {remedy}")
             found = file.entanglement(self.selects, as_later)
             if not found:
@@ -12636,6 +12733,12 @@ class SessionChanges:
             report["names"][self.owner] = label(self.db, self.owner, began)
         return report
 
+    def note_on_deleted(self) -> str:
+        counts = {file.name: file.deleted_by_others(self.selects) for file in self.files}
+        names = format_files([name for name in counts if counts[name]])
+        lines = count(sum(counts.values()), "line")
+        return names and f"Left out, as a later change has deleted them: {lines} in {names}."
+
     def commits(self) -> list[str]:
         loader = self.tree.loader
         files = self.in_reach[:50]
@@ -12683,6 +12786,7 @@ def diff(changes: SessionChanges, is_for_reading: bool = False) -> ChangesReport
     report = changes.report(file.name for file in [*(each.file for each in planned), *large])
     report["patch"] = patch
     report["large"] = [file.name for file in large]
+    report["note"] = changes.note_on_deleted()
     return report
 
 
@@ -12740,7 +12844,8 @@ def format_changes(report: ChangesReport) -> str:
     patch = coloured(report["patch"]) if sys.stdout.isatty() else report["patch"]
     large = format_files(report["large"])
     too_large = large and f"Not shown, being over {HASH_LIMIT >> 20} MB: {large}."
-    return joined("\n", head, format_remarks(report), too_large, patch.removesuffix("\n"))
+    remarks = [format_remarks(report), report["note"], too_large]
+    return joined("\n", head, *remarks, patch.removesuffix("\n"))
 
 
 # ---- Undoing -------------------------------------------------------------------------------------
@@ -13296,11 +13401,7 @@ class CommitAttempt:
         report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
         report["commit"] = self.commit or None
         report["committed"] = [] if self.commit else report["committed"]
-        selects = self.changes.selects
-        files = [each.file for each in self.planned.values()]
-        names = format_files([file.name for file in files if file.has_withdrawn(selects)])
-        left_out = names and f"Lines that a later change has deleted are left out, in {names}."
-        report["note"] = joined(" ", *self.notes, left_out)
+        report["note"] = joined(" ", *self.notes, self.changes.note_on_deleted())
         return report
 
 
@@ -27182,8 +27283,8 @@ its file counts as changing it; one that is retyped in another file is the typis
 An ordinary commit: hooks, signing and filters apply. No file changes, and what others have staged
 stays staged. If a hook fails, or stages lines that were not selected, there is no commit; what a
 hook stashes and does not bring back is put back. Exit 0 means that the commit was made. Where one
-session changed another's uncommitted line, commit the earlier first: it goes in as it was written.
-Only lines that a later prompt or save has deleted, while changing none of the rest, are left out.
+session changed another's uncommitted line, commit the earlier first. Lines that someone has simply
+deleted stay out. A formatter's new layout, or anyone's new spacing, goes in with the lines.
 # versions
 A copy is kept after each edit, before a discard, and in the background at each prompt, each answer,
 each command that may write, and any other call five seconds after the last look. When the room

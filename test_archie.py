@@ -2921,8 +2921,9 @@ def test_a_line_that_was_only_deleted_stays_out_of_a_commit_which_says_so(
         else:
             b.bash(f"sed -i '{script}' src/b.py")
         prompt(b)
-    said = shop.say("commit", a.id, "-m", "x")
-    assert "Lines that a later change has deleted are left out, in src/b.py." in said
+    remark = "Left out, as a later change has deleted them: 2 lines in src/b.py."
+    assert remark in shop.say("diff", a.id)
+    assert remark in shop.say("commit", a.id, "-m", "x")
     assert shop.shell("git show HEAD:src/b.py") == tried.partition("finally")[0]
 
 
@@ -2953,6 +2954,105 @@ def test_a_commit_holds_a_text_that_someone_wrote_and_never_half_a_rework(shop, 
     assert shop.shell("git show HEAD:f") == (written if any(replacements) else texts[-1])
     shop.run("commit", b.id, "-m", "x")
     assert shop.shell("git status --short") == ""
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+def test_a_block_that_is_cut_and_then_pasted_has_been_moved_by_that_agent(shop, a, b, seed):
+    chance = random.Random(seed)
+    form = chance.choice(["def {0}():\n{1}    return x\n\n\n", "{0}() {{\n{1}}}\n\n"])
+    bodies = {
+        name: "".join(f"    {name}{line}\n" for line in range(chance.choice([1, 2, 9])))
+        for name in "pqrs"
+    }
+    *staying, moving = [form.format(name, bodies[name]) for name in bodies]
+    old, new = chance.sample([*staying, "end\n"], 2)
+    start = "".join(["top\n", *staying, "end\n"])
+    is_committed = seed % 2
+    shop.save({"f": start.replace(old, moving + old) if is_committed else start})
+    shop.shell("git add f; git commit -qm f")
+    a.edit("f", *(("top", "TOP") if is_committed else (old, moving + old)))
+    written = text_in(shop, "f")
+    b.edit("f", moving, "")
+    b.edit("f", new, moving + new)
+    assert shop.ask("diff", "outside")["files"] == []
+    if seed % 4 < 2:
+        shop.ask("commit", a.id, "-m", "x")
+        assert shop.shell("git show HEAD:f") == written
+        assert shop.ask("diff", "outside")["files"] == []
+    shop.ask("undo", b.id)
+    assert text_in(shop, "f") == written
+
+
+@each("wipe", ["rm f", ": > f", "sed -i '/one/,/three/d' f"])
+@each("again", ["one A1 B2 two A3 three", "one A1 A2 two A3 three", "one A1 B2 A3 three"])
+@each("command", ["undo B", "commit A -m x", "commit A -m x, undo B"])
+def test_lines_stay_in_order_when_the_committed_ones_around_them_are_typed_again(
+    shop, a, b, wipe, again, command
+):
+    def text_of(words):
+        return "".join(f"{word}\n" for word in f"top {words}".split())
+
+    shop.save({"f": text_of("one two three")})
+    shop.shell("git add f; git commit -qm f")
+    written = text_of("one A1 A2 two A3 three")
+    a.write("f", written)
+    b.bash(wipe)
+    b.write("f", text_of(again))
+    for line in command.split(", "):
+        shop.run(*({"A": a.id, "B": b.id}.get(word, word) for word in line.split()))
+    assert shop.shell("cat f" if "undo" in command else "git show HEAD:f") == written
+
+
+@each("command", ["commit A -m x", "undo B"])
+def test_a_line_that_a_rework_puts_back_does_not_stand_beside_its_replacement(shop, a, b, command):
+    a.edit("src/b.py", "B = 1\n", "B = 2\n")
+    b.edit("src/b.py", "B = 2\n", "# why\nB = 1\n")
+    shop.ask(*command.replace("A", a.id).replace("B", b.id).split())
+    assert (
+        shop.shell("cat src/b.py" if "undo" in command else "git show HEAD:src/b.py") == "B = 2\n"
+    )
+
+
+def test_an_undo_goes_back_to_a_change_that_was_deleted_and_typed_over(shop, a, b):
+    a.edit("src/b.py", "B = 1\n", "B = 2\n")
+    b.bash("sed -i d src/b.py")
+    b.bash("printf 'B = 1\\nC = 1\\n' >> src/b.py")
+    shop.ask("undo", b.id)
+    assert text_in(shop, "src/b.py") == "B = 2\n"
+
+
+def test_a_line_that_is_added_to_a_rewritten_file_is_committed_in_its_place(shop, a, b):
+    a.edit("src/a.py", "return 10", "return 11")
+    b.bash("rm src/a.py")
+    b.write("src/a.py", FILES["src/a.py"].replace("10", "12"))
+    late = shop.agent()
+    late.edit("src/a.py", "def a():\n", "def a():\n    late()\n")
+    shop.ask("commit", late.id, "-m", "x")
+    assert changed_in(shop, "git show") == ["+    late()"]
+    assert shop.shell("git show HEAD:src/a.py").startswith("def a():\n    late()\n")
+
+
+@each(
+    ("written", "saved", "author"),
+    [
+        ("x = a + b * c", "x = (a + b) * c", "outside"),
+        ("x = not a or b", "x = not (a or b)", "outside"),
+        ("if ready:", "if ready():", "outside"),
+        ("return name", 'return "name"', "outside"),
+        ("return (a + b)", "return a + b", "a"),
+        ("class A():", "class A:", "a"),
+        ("f({'a': x => 'y'})", 'f({ a: (x) => "y" });', "a"),
+        ("x = a * (b + c) - f()", "x = (\n  a * (\n    b + c\n  )\n  - f()\n)", "a"),
+        ("{shown && <Box />}", "{shown && (\n  <Box />\n)}", "a"),
+    ],
+)
+def test_a_persons_punctuation_is_theirs_if_it_changes_the_meaning(shop, a, written, saved, author):
+    a.write("m", f"{written}\n")
+    a.stop()
+    shop.pause()
+    shop.save({"m": f"{saved}\n"})
+    [lines] = shop.ask("blame", "m")["lines"]
+    assert lines["sessions"] == ([a.id] if author == "a" else [])
 
 
 def test_imports_that_a_person_sorts_keep_their_authors(shop, a, b):
