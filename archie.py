@@ -9628,12 +9628,25 @@ class Replay:
         for number, change in enumerate(changes, 1):
             is_late = len(changes) - number > STORE_AFTER and time.monotonic() > self.loader.give_up
             self.loader.has_given_up |= is_late
-            self.add(change, None if is_late else self.content(change), depth)
+            is_skipped = is_late or (
+                number < len(changes) and self.makes_way(change, changes[number])
+            )
+            self.add(change, None if is_skipped else self.content(change), depth)
             if STORE_AFTER <= number == settled and not self.skipped and not self.loader.is_donor:
                 self.history.since = change.after[0].at
                 self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
                 store_history(self.history)
         return self.history
+
+    def makes_way(self, change: Change, following: Change) -> bool:
+        """Whether an agent has deleted a file only to write it anew. That is one change."""
+        is_removal = change.after[0].gone and change.how == "rm" and bool(change.agents)
+        if not is_removal or following.evidence != "edit":
+            return False
+        first, second = (
+            self.loader.revision_for(each, each.after[0]) for each in (change, following)
+        )
+        return first.turn_key() == second.turn_key()
 
     def content(self, change: Change) -> tuple[Sighting, list[bytes]] | None:
         """The version that a change left, and its lines."""
@@ -10136,44 +10149,52 @@ class Gap(Record):
     in_base: Mapping[int, Line] = {}  # by place, the fallen lines that are the base's
 
 
-def lines_by_time(history: LineHistory, base: Sequence[bytes], head: str) -> dict[int, Line]:
-    """The base's lines by their places, if they are just those that are older than it."""
-    lines = [
-        line
-        for line in history.lines
-        if line.added.head != head and (not line.removed or line.removed.head == head)
-    ]
-    return dict(enumerate(lines)) if [line.text for line in lines] == base else {}
+def lines_by_time(
+    history: LineHistory, base: Sequence[bytes], head: str, at: float
+) -> dict[int, Line]:
+    """The base's lines by their places, if they are just those that are older than its commit, or
+    those that the file had `at` the time when it was that version."""
+
+    def is_older(revision: Revision) -> bool:
+        return revision.head != head
+
+    def is_no_later(revision: Revision) -> bool:
+        return revision.sighted <= at
+
+    for has_happened in (is_older, is_no_later) if at else (is_older,):
+        lines = [
+            line
+            for line in history.lines
+            if has_happened(line.added) and not (line.removed and has_happened(line.removed))
+        ]
+        if [line.text for line in lines] == base:
+            return dict(enumerate(lines))
+    return {}
 
 
 def lines_of_base(
-    history: LineHistory, base: Sequence[bytes], head: str, by_time: dict[int, Line]
+    history: LineHistory, base: Sequence[bytes], by_time: dict[int, Line]
 ) -> dict[int, Line]:
     """As it happened, unless a line that fell has been typed again. git sees no change in that."""
-
-    def standing(lines: Mapping[int, Line]) -> int:
-        return sum(not line.removed for line in lines.values())
-
     fallen = {line.text for line in by_time.values() if line.removed}
-    newer = (line.text for line in history.lines if not line.removed and line.added.head == head)
+    untouched = {line for line in by_time.values() if not line.removed}
+    newer = (line.text for line in history.standing() if line not in untouched)
     if by_time and fallen.isdisjoint(newer):
         return by_time
-    return max(by_time, Alignment(history, base, is_earlier=True).as_a_base(), key=standing)
+    aligned = Alignment(history, base, is_earlier=True).as_a_base()
+    standing = {line for line in aligned.values() if not line.removed}
+    return aligned if not by_time or standing > untouched else by_time
 
 
-def retyped_lines(by_time: Mapping[int, Line], aligned: Mapping[int, Line]) -> dict[Line, Line]:
-    """Each fallen line of a base that has been typed again, and the line that stands for it."""
-    return {
+def in_order_of_base(
+    history: LineHistory, by_time: Mapping[int, Line], aligned: Mapping[int, Line]
+) -> list[Line]:
+    """Where a base's line has been typed again, what had fallen after it follows the new one."""
+    retyped = {
         line: aligned[place]
         for place, line in by_time.items()
         if line.removed and not aligned.get(place, line).removed
     }
-
-
-def in_order_of_base(
-    history: LineHistory, retyped: Mapping[Line, Line], aligned: Mapping[int, Line]
-) -> list[Line]:
-    """Where a base's line has been typed again, what had fallen after it follows the new one."""
     if not retyped:
         return history.lines
     in_place = set(aligned.values())
@@ -10218,36 +10239,13 @@ def gaps_between(
     return gaps
 
 
-def join(history: LineHistory, base: Sequence[bytes], head: str) -> list[Difference]:
+def join(history: LineHistory, base: Sequence[bytes], head: str, version: str) -> list[Difference]:
     """How a file differs from a base, line by line, and by whom. `head` is the `hash_of_lines` of
     the commit's version that the base is, or rests on."""
-    by_time = lines_by_time(history, base, head)
-    aligned = lines_of_base(history, base, head, by_time)
-    differences = join_as_aligned(history, base, head, by_time, aligned)
-    retyped = retyped_lines(by_time, aligned)
-    reworks = reworked_lines(differences) if retyped else {}
-    # git sees no change in a line that one has removed and another typed again. If that was a part
-    # of a rework, the earlier change is not whole without it.
-    put_back = {
-        new
-        for old, new in retyped.items()
-        if old.removed and (old.removed.turn_key(), new.added.turn_key()) in reworks
-    }
-    if not put_back:
-        return differences
-    aligned = {place: line for place, line in aligned.items() if line not in put_back}
-    return join_as_aligned(history, base, head, by_time, aligned)
-
-
-def join_as_aligned(
-    history: LineHistory,
-    base: Sequence[bytes],
-    head: str,
-    by_time: Mapping[int, Line],
-    aligned: Mapping[int, Line],
-) -> list[Difference]:
-    ordered = in_order_of_base(history, retyped_lines(by_time, aligned), aligned)
-    gaps = gaps_between(ordered, base, aligned)
+    at = first_of(each.sighted for each in reversed(history.revisions) if each.version == version)
+    by_time = lines_by_time(history, base, head, at or 0)
+    aligned = lines_of_base(history, base, by_time)
+    gaps = gaps_between(in_order_of_base(history, by_time, aligned), base, aligned)
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
@@ -10255,8 +10253,9 @@ def join_as_aligned(
     joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
     tie_moved_lines(differences)
-    for each in flatten(reworked_lines(differences).values()):
-        each.is_replaced = True  # a rework's deletions alone would leave a text that nobody wrote
+    if history.texts:  # a file's deletion or renaming takes all in
+        tie_lines_cut_with_committed(differences)
+    tie_reworked_lines(differences)
     return differences
 
 
@@ -10270,14 +10269,29 @@ def tie_moved_lines(differences: Sequence[Difference]) -> None:
             each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
 
 
-def reworked_lines(differences: Iterable[Difference]) -> dict[object, list[Difference]]:
-    """Where one turn has built on another, all the uncommitted lines that it has taken out of
-    that, by the keys of the earlier and the later."""
+def tie_lines_cut_with_committed(differences: Iterable[Difference]) -> None:
+    """Whoever cuts a committed block that another has changed has built on that change. Without
+    its new lines, the change would only tear a hole in the block."""
+    for _, together in itertools.groupby(differences, lambda each: each.number):
+        lines = list(together)
+        cutters = {each.removed.turn_key() for each in lines if each.removed and not each.added}
+        for each in lines if len(cutters) > 1 else ():
+            if each.added and each.removed:
+                pair = {each.added.turn_key(), each.removed.turn_key()}
+                each.is_replaced |= len(pair & cutters) == 2
+
+
+def tie_reworked_lines(differences: Iterable[Difference]) -> None:
+    """A turn that changes some of another's uncommitted lines and deletes others has made one
+    rework. Its deletions alone would leave a text that nobody wrote."""
     taken: dict[object, list[Difference]] = {}
     for each in differences:
         if each.added and each.removed and each.added.turn_key() != each.removed.turn_key():
             taken.setdefault((each.added.turn_key(), each.removed.turn_key()), []).append(each)
-    return {pair: lines for pair, lines in taken.items() if any(each.is_replaced for each in lines)}
+    for lines in taken.values():
+        is_rework = any(each.is_replaced for each in lines)
+        for each in lines:
+            each.is_replaced = is_rework
 
 
 def stray_lines(
@@ -10377,6 +10391,27 @@ class GapJoiner:
         return found
 
 
+def dependences(differences: Sequence[Difference]) -> Iterator[tuple[int, Revision, Revision]]:
+    """Each line at which a change needs an earlier one: it has replaced a line of that, or stands
+    inside a block that that has moved. Its number, the earlier and the later."""
+    cut = {each.text for each in differences if not each.added}
+    moved = None  # the latest line of a moved block
+    inside: list[tuple[int, Revision]] = []
+    for each in differences:
+        if each.added and each.removed and each.is_replaced:
+            yield each.number, each.added, each.removed
+        if not each.added or each.removed:
+            continue
+        is_in_same_block = moved and moved.added is each.added and moved.place == each.place
+        if is_in_same_block and each.text in cut:
+            yield from ((number, each.added, later) for number, later in inside)
+        if is_in_same_block or (each.text in cut and has_words(each.text)):
+            moved = each
+            inside = []
+        else:
+            inside.append((each.number, each.added))
+
+
 def indentation(line: Difference) -> int:
     return len(line.text) - len(line.text.lstrip())
 
@@ -10413,7 +10448,7 @@ class DirtyFile:
         self.mode_change: Revision | None = None
         self.base_lines = history_lines(data)
         self.head = hash_of_lines(self.base_lines)
-        self.differences = join(self.history, self.base_lines, self.head)
+        self.differences = join(self.history, self.base_lines, self.head, version_of(data or b""))
         self.is_rewound = False  # its base is an uncommitted version
         self.obstacle = ""  # why its changes cannot be parted
 
@@ -10530,11 +10565,10 @@ class DirtyFile:
 
     def entanglement(self, selects: Selection, as_later: bool) -> tuple[int, Revision] | None:
         """A line at which selected changes and another have built on each other, and that other."""
-        for each in self.differences:
-            if each.added and each.removed and each.is_replaced:
-                own, other = (each.removed, each.added) if as_later else (each.added, each.removed)
-                if selects(own) and not selects(other):
-                    return max(each.number, 1), other
+        for number, earlier, later in dependences(self.differences):
+            own, other = (later, earlier) if as_later else (earlier, later)
+            if selects(own) and not selects(other):
+                return max(number, 1), other
         is_there = Difference.is_there_with_only if as_later else Difference.is_there_without
         for run in self.runs() if self.name.endswith(INDENTED_LANGUAGES) else ():
             stray = misindented(run, [each for each in run if is_there(each, selects)])
@@ -10563,7 +10597,9 @@ class DirtyFile:
         other.base = data
         other.base_lines = history_lines(data)
         other.head = self.head if is_rewound else hash_of_lines(other.base_lines)
-        other.differences = join(self.history, other.base_lines, other.head)
+        other.differences = join(
+            self.history, other.base_lines, other.head, version_of(data or b"")
+        )
         other.is_rewound = is_rewound
         return other
 
@@ -12180,6 +12216,16 @@ def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision
     return tree.way()
 
 
+def revisions_since_base(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    """Those in effect that lead from its base to the file as it is, if any are known to."""
+    revisions = revisions_in_effect(loader, file)
+    base = version_of(file.base or b"")
+    places = [place for place, each in enumerate(revisions) if each.version == base]
+    if places:
+        return revisions[places[-1] + 1 :]
+    return revisions if all(each.head == file.head for each in revisions) else []
+
+
 def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
     is_base = file.base is not None and revision.version == version_of(file.base)
     return file.base if is_base else file.copy_of(revision.version)
@@ -12462,17 +12508,29 @@ class SessionChanges:
 
     def untangled(self, file: DirtyFile) -> DirtyFile:
         """Changes that nobody else's have followed need no parting: the file can simply go back."""
-        has_cut_anothers = any(
-            line.removed and self.selects(line.removed) and not self.selects(line.added)
-            for line in file.history.lines
-            if line.added.head == file.head
-        )
-        if not has_cut_anothers and not file.entanglement(self.selects, as_later=False):
+        if file.history.moves and not file.entanglement(self.selects, as_later=False):
             return file
         revisions = revisions_in_effect(self.tree.loader, file)
         since = itertools.dropwhile(lambda each: not self.selects(each), revisions)
         is_all_own = all(self.selects(each) and not each.is_return for each in since)
         return rewound(self.tree.loader, file, self.selects) if is_all_own else file
+
+    def to_commit(self, file: DirtyFile) -> bytes | None:
+        """Changes that came before all others go in as the version that they left, unless some of
+        them have since been deleted, taken back or formatted."""
+
+        def words(data: bytes | None) -> list[bytes]:
+            return sorted(filter(has_words, history_lines(data)))
+
+        parted = file.with_only(self.selects)
+        revisions = revisions_since_base(self.tree.loader, file)
+        own = list(itertools.takewhile(self.selects, revisions))
+        is_all_first = own and not any(map(self.selects, revisions[len(own) :]))
+        written = file.copy_of(own[-1].version) if is_all_first else None
+        if written is None or parted is None or file.deleted_by_others(self.selects):
+            return parted
+        is_built_on = file.entanglement(self.selects, as_later=False)
+        return written if is_built_on or words(written) == words(parted) else parted
 
     def is_taken_back(self, file: DirtyFile) -> bool:
         """Whether other changes account for all of a file, so that no selected one is in it."""
@@ -12667,7 +12725,7 @@ class SessionChanges:
                 file.check_unchanged()
                 new = replace(old, mode=mode, blob=whole[file.name])
             elif any(map(self.selects, file.revisions())):
-                new = scratch_git.entry(old.name, mode, file.with_only(self.selects))
+                new = scratch_git.entry(old.name, mode, self.to_commit(file))
             else:
                 new = replace(old, mode=mode) if self.has_mode_of(file) and old.blob else old
             if not new.same(old):

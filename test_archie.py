@@ -3003,6 +3003,106 @@ def test_lines_stay_in_order_when_the_committed_ones_around_them_are_typed_again
     assert shop.shell("cat f" if "undo" in command else "git show HEAD:f") == written
 
 
+def functions(names):
+    """A file of functions that have most of their lines in common."""
+    form = "function {0}(x) {{\n  if (!x) {{\n    return\n  }}\n  {0}1()\n  {0}2()\n}}\n"
+    return "\n".join(["'use strict'\n", *map(form.format, names)])
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+def test_functions_that_are_shuffled_go_in_and_out_turn_by_turn(shop, a, seed):
+    chance = random.Random(seed)
+    names = list("pqrstu")
+    unmoved = chance.sample(names, 6)
+    texts = [functions(names)]
+    shop.save({"f": texts[0]})
+    shop.shell("git add f; git commit -qm f")
+    for turn in "123":
+        if chance.random() < 0.3:
+            a.bash("rm f")
+            a.write("f", texts[-1])
+        cut = [unmoved.pop() for _ in range(chance.randint(1, 2))]
+        names = [name for name in names if name not in cut]
+        a.edit("f", text_in(shop, "f"), functions(names))
+        for name in [*cut, f"new{turn}"]:
+            names.insert(chance.randint(0, len(names)), name)
+            a.edit("f", text_in(shop, "f"), functions(names))
+        texts.append(functions(names))
+        prompt(a)
+    if seed % 2:
+        for turn in (1, 2, 3):
+            shop.ask("commit", "--turn", str(turn), "-m", "x")
+            assert shop.shell("git show HEAD:f") == texts[turn]
+        return
+    for text in reversed(texts[:-1]):
+        for command in "undo --last", "restore", "undo --last":
+            shop.ask(*command.split())
+        assert text_in(shop, "f") == text
+
+
+@pytest.fixture
+def listed(shop):
+    shop.save({"f": functions("pqr")})
+    shop.shell("git add f; git commit -qm f")
+    return shop
+
+
+@each("command", ["undo A", "commit B -m x"])
+def test_a_line_inside_a_moved_block_is_not_left_behind(listed, a, b, command):
+    a.edit("f", functions("pqr"), functions("qr"))
+    a.edit("f", functions("qr"), functions("qrp"))
+    b.edit("f", "  p2()", "  log()\n  p2()")
+    line = command.replace("A", a.id).replace("B", b.id)
+    assert "f:24 " in listed.refusal(*line.split(), code=1)
+
+
+def test_a_line_beside_a_moved_block_comes_apart_from_it(listed, a, b):
+    a.edit("f", functions("pqr"), functions("qr"))
+    a.edit("f", functions("qr"), functions("qrp"))
+    b.edit("f", "  p2()\n}\n", "  p2()\n}\nlog()\n")
+    listed.ask("undo", a.id)
+    assert text_in(listed, "f") == functions("pqr") + "log()\n"
+
+
+def test_a_change_in_a_block_that_was_then_cut_tears_no_hole_in_it(listed, a, b):
+    a.edit("f", "  q1()\n", "  other()\n")
+    written = text_in(listed, "f")
+    b.edit("f", written, functions("pr"))
+    assert "has since been changed" in listed.refusal("undo", a.id, code=1)
+    listed.ask("commit", a.id, "-m", "x")
+    assert listed.shell("git show HEAD:f") == written
+
+
+def test_a_block_is_followed_past_a_later_change_that_was_committed_first(listed, a, b):
+    long = "".join(f"  long{line}()\n" for line in range(20))
+    listed.outside(f"printf '{long}' >> f; git commit -qam long")
+    a.edit("f", long, "")
+    a.edit("f", "function r", f"{long}function r")
+    b.edit("f", "strict", "loose")
+    listed.ask("commit", b.id, "-m", "x")
+    listed.ask("commit", a.id, "-m", "x")
+    assert listed.shell("git status --short") == ""
+
+
+def test_a_file_that_is_deleted_and_written_anew_keeps_its_authors(shared, a, b):
+    text = text_in(shared, "src/a.py")
+    late = shared.agent()
+    late.bash("rm src/a.py")
+    late.write("src/a.py", text.replace("    flush()\n", "    other()\n"))
+    assert authors(shared, "src/a.py", a=a, b=b, late=late) == {**SHARED, 4: "late"}
+    [loss] = shared.ask("lost")["lost"]
+    assert loss["files"] == [{"path": "src/a.py", "lines": 1, "authors": [b.id]}]
+
+
+def test_a_commit_leaves_out_what_a_person_has_changed_back(listed, a, b):
+    a.edit("f", "  p1()", "  wrong()")
+    a.edit("f", "  q1()", "  right()")
+    a.stop()
+    listed.outside("sed -i 's/wrong/p1/; s/r1/mine/' f")
+    listed.ask("commit", a.id, "-m", "x")
+    assert changed_in(listed, "git show") == ["-  q1()", "+  right()"]
+
+
 @each("command", ["commit A -m x", "undo B"])
 def test_a_line_that_a_rework_puts_back_does_not_stand_beside_its_replacement(shop, a, b, command):
     a.edit("src/b.py", "B = 1\n", "B = 2\n")
