@@ -12519,8 +12519,8 @@ class SessionChanges:
         """Changes that came before all others go in as the version that they left, unless some of
         them have since been deleted, taken back or formatted."""
 
-        def words(data: bytes | None) -> list[bytes]:
-            return sorted(filter(has_words, history_lines(data)))
+        def words(data: bytes) -> set[bytes]:
+            return set(filter(has_words, lines_of(data)))
 
         parted = file.with_only(self.selects)
         revisions = revisions_since_base(self.tree.loader, file)

@@ -3009,7 +3009,7 @@ def functions(names):
     return "\n".join(["'use strict'\n", *map(form.format, names)])
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+@each("seed", sorted({*range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10), 49, 55}))
 def test_functions_that_are_shuffled_go_in_and_out_turn_by_turn(shop, a, seed):
     chance = random.Random(seed)
     names = list("pqrstu")
@@ -3092,6 +3092,27 @@ def test_a_file_that_is_deleted_and_written_anew_keeps_its_authors(shared, a, b)
     assert authors(shared, "src/a.py", a=a, b=b, late=late) == {**SHARED, 4: "late"}
     [loss] = shared.ask("lost")["lost"]
     assert loss["files"] == [{"path": "src/a.py", "lines": 1, "authors": [b.id]}]
+
+
+def test_but_a_deletion_in_an_earlier_turn_is_that_turns(listed, a):
+    a.bash("rm f")
+    prompt(a)
+    a.write("f", functions("pq"))
+    listed.ask("undo", "--last")
+    assert not (listed.repo / "f").exists()
+
+
+@each("latest", ["own", "committed"])
+def test_an_earlier_version_is_not_committed_over_a_later_change(listed, a, b, latest):
+    a.edit("f", "p1", "first")
+    b.edit("f", "first", "second")
+    last = a if latest == "own" else listed.agent()
+    last.edit("f", "r1", "last")
+    if latest == "committed":
+        listed.ask("commit", last.id, "-m", "x")
+    listed.ask("commit", a.id, "-m", "x")
+    expected = functions("pqr").replace("p1", "first").replace("r1", "last")
+    assert listed.shell("git show HEAD:f") == expected
 
 
 def test_a_commit_leaves_out_what_a_person_has_changed_back(listed, a, b):
