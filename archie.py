@@ -8734,6 +8734,8 @@ class Alignment:
         blocks = [list(block) for _, block in by_change]
         only_fallen = self.wanted.difference(history.texts)
         for block, following in zip(blocks, [*blocks[1:], []]):
+            if block[0].removed and only_fallen.isdisjoint(line.text for line in block):
+                continue
             own = {line.text for line in block if has_words(line.text)}
             if block[0].removed:
                 if not own.isdisjoint(only_fallen) and not is_retyping(following, own):
@@ -9628,10 +9630,8 @@ class Replay:
         for number, change in enumerate(changes, 1):
             is_late = len(changes) - number > STORE_AFTER and time.monotonic() > self.loader.give_up
             self.loader.has_given_up |= is_late
-            is_skipped = is_late or (
-                number < len(changes) and self.makes_way(change, changes[number])
-            )
-            self.add(change, None if is_skipped else self.content(change), depth)
+            is_passing = number < len(changes) and self.makes_way(change, changes[number])
+            self.add(change, None if is_late or is_passing else self.content(change), depth)
             if STORE_AFTER <= number == settled and not self.skipped and not self.loader.is_donor:
                 self.history.since = change.after[0].at
                 self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
@@ -9643,10 +9643,9 @@ class Replay:
         is_removal = change.after[0].gone and change.how == "rm" and bool(change.agents)
         if not is_removal or following.evidence != "edit":
             return False
-        first, second = (
-            self.loader.revision_for(each, each.after[0]) for each in (change, following)
-        )
-        return first.turn_key() == second.turn_key()
+        removal = self.loader.revision_for(change, change.after[0])
+        writing = self.loader.revision_for(following, following.after[0])
+        return removal.turn_key() == writing.turn_key()
 
     def content(self, change: Change) -> tuple[Sighting, list[bytes]] | None:
         """The version that a change left, and its lines."""
@@ -10252,17 +10251,18 @@ def join(history: LineHistory, base: Sequence[bytes], head: str, version: str) -
     fallen = {*strays.values(), *(line for line in by_time.values() if line.removed)}
     joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
-    tie_moved_lines(differences)
-    if history.texts:  # a file's deletion or renaming takes all in
-        tie_lines_cut_with_committed(differences)
-    tie_reworked_lines(differences)
+    if any(each.is_withdrawn() for each in differences):
+        tie_moved_lines(differences)
+        if history.texts:  # a file's deletion or renaming takes all in
+            tie_lines_cut_with_committed(differences)
+        tie_reworked_lines(differences)
     return differences
 
 
 def tie_moved_lines(differences: Sequence[Difference]) -> None:
     """Whoever moves another's uncommitted line, by deleting and retyping it, has built on it."""
     withdrawn = [each for each in differences if each.is_withdrawn() and has_words(each.text)]
-    standing = [each for each in differences if not each.removed] if withdrawn else []
+    standing = [each for each in differences if not each.removed]
     adders = {squeezed(each.text): each.added for each in standing}
     for each in withdrawn:
         if each.removed and not each.removed.is_in_turn_of(each.added):
@@ -12128,9 +12128,11 @@ class Selector(Record):
     def has(self, revision: Revision) -> bool:
         if self.turn is not None and revision.who.is_restore:  # an undo is not undone by another
             return False
+        if not self.subagent:
+            return self.has_turn(revision.turn)
         agents = [agent for _, agent in revision.who.agents]
         is_subagents = bool(agents) and all(each.startswith(self.subagent) for each in agents)
-        return self.has_turn(revision.turn) and (is_subagents or not self.subagent)
+        return self.has_turn(revision.turn) and is_subagents
 
 
 ALL_CHANGES = Selector()
@@ -12427,6 +12429,10 @@ class SessionChanges:
     def selects(self, revision: Revision) -> bool:
         return revision.owner == self.owner and self.selector.has(revision)
 
+    def has_written(self, revision: Revision) -> bool:
+        """Whether a change is selected, and has not brought back what may be another's."""
+        return self.selects(revision) and not revision.is_return
+
     def selected(self, files: Iterable[DirtyFile]) -> list[DirtyFile]:
         return [file for file in files if any(map(self.selects, all_revisions(file)))]
 
@@ -12512,7 +12518,7 @@ class SessionChanges:
             return file
         revisions = revisions_in_effect(self.tree.loader, file)
         since = itertools.dropwhile(lambda each: not self.selects(each), revisions)
-        is_all_own = all(self.selects(each) and not each.is_return for each in since)
+        is_all_own = all(map(self.has_written, since))
         return rewound(self.tree.loader, file, self.selects) if is_all_own else file
 
     def to_commit(self, file: DirtyFile) -> bytes | None:
@@ -12524,7 +12530,7 @@ class SessionChanges:
 
         parted = file.with_only(self.selects)
         revisions = revisions_since_base(self.tree.loader, file)
-        own = list(itertools.takewhile(self.selects, revisions))
+        own = list(itertools.takewhile(self.has_written, revisions))
         is_all_first = own and not any(map(self.selects, revisions[len(own) :]))
         written = file.copy_of(own[-1].version) if is_all_first else None
         if written is None or parted is None or file.deleted_by_others(self.selects):

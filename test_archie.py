@@ -3098,8 +3098,9 @@ def test_but_a_deletion_in_an_earlier_turn_is_that_turns(listed, a):
     a.bash("rm f")
     prompt(a)
     a.write("f", functions("pq"))
-    listed.ask("undo", "--last")
+    assert listed.ask("undo", "--last")["prompts"] == [{"turn": 2, "prompt": "Next"}]
     assert not (listed.repo / "f").exists()
+    assert listed.ask("log")["turns"][0]["files"] == [{"path": "f", "added": 0, "removed": 25}]
 
 
 @each("latest", ["own", "committed"])
