@@ -12221,11 +12221,10 @@ def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision
 def revisions_since_base(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
     """Those in effect that lead from its base to the file as it is, if any are known to."""
     revisions = revisions_in_effect(loader, file)
+    if all(each.head == file.head for each in revisions):
+        return revisions
     base = version_of(file.base or b"")
-    places = [place for place, each in enumerate(revisions) if each.version == base]
-    if places:
-        return revisions[places[-1] + 1 :]
-    return revisions if all(each.head == file.head for each in revisions) else []
+    return list(itertools.dropwhile(lambda each: each.version != base, revisions))[1:]
 
 
 def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
@@ -12429,9 +12428,12 @@ class SessionChanges:
     def selects(self, revision: Revision) -> bool:
         return revision.owner == self.owner and self.selector.has(revision)
 
-    def has_written(self, revision: Revision) -> bool:
-        """Whether a change is selected, and has not brought back what may be another's."""
-        return self.selects(revision) and not revision.is_return
+    def is_exactly(self, revisions: Collection[Revision], file: DirtyFile) -> bool:
+        """Whether some revisions are a file's selected changes, and no more or less. One that has
+        brought lines back may hold anyone's."""
+        if not all(self.selects(each) and not each.is_return for each in revisions):
+            return False
+        return not any(map(self.selects, set(file.revisions()).difference(revisions)))
 
     def selected(self, files: Iterable[DirtyFile]) -> list[DirtyFile]:
         return [file for file in files if any(map(self.selects, all_revisions(file)))]
@@ -12517,9 +12519,9 @@ class SessionChanges:
         if file.history.moves and not file.entanglement(self.selects, as_later=False):
             return file
         revisions = revisions_in_effect(self.tree.loader, file)
-        since = itertools.dropwhile(lambda each: not self.selects(each), revisions)
-        is_all_own = all(map(self.has_written, since))
-        return rewound(self.tree.loader, file, self.selects) if is_all_own else file
+        since = list(itertools.dropwhile(lambda each: not self.selects(each), revisions))
+        is_all_last = self.is_exactly(since, file)
+        return rewound(self.tree.loader, file, self.selects) if is_all_last else file
 
     def to_commit(self, file: DirtyFile) -> bytes | None:
         """Changes that came before all others go in as the version that they left, unless some of
@@ -12530,8 +12532,8 @@ class SessionChanges:
 
         parted = file.with_only(self.selects)
         revisions = revisions_since_base(self.tree.loader, file)
-        own = list(itertools.takewhile(self.has_written, revisions))
-        is_all_first = own and not any(map(self.selects, revisions[len(own) :]))
+        own = list(filter(self.selects, revisions))
+        is_all_first = own and self.is_exactly(revisions[: len(own)], file)
         written = file.copy_of(own[-1].version) if is_all_first else None
         if written is None or parted is None or file.deleted_by_others(self.selects):
             return parted

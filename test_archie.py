@@ -2831,10 +2831,10 @@ def added_by(shop, owner):
     return re.findall(r"(?m)^\+(?!\+).*", shop.ask("diff", owner)["patch"])
 
 
-RENAMED_STASHED_AND_PULLED = 49
+HARD_DAYS = (49, 106)  # a renamed file is stashed and pulled; a file has one version twice
 
 
-@each("seed", [*range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20), RENAMED_STASHED_AND_PULLED])
+@each("seed", [*range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20), *HARD_DAYS])
 def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
