@@ -975,6 +975,11 @@ def one_change(team: list[Teammate]) -> Job:
     return job
 
 
+def plain_git(root: str, *args: str) -> None:
+    """Unlike `archie.git`, it may reach a remote."""
+    subprocess.run(["git", *args], cwd=root, check=True, capture_output=True)
+
+
 def bare_fetch_and_push(root: str) -> tuple[Job, Job]:
     """A job that fetches and pushes one small commit, and one that makes the next."""
 
@@ -983,8 +988,8 @@ def bare_fetch_and_push(root: str) -> tuple[Job, Job]:
         subprocess.run("git add small && git commit -qm more", shell=True, cwd=root, check=True)
 
     def exchange() -> None:
-        archie.git(root, "fetch", "-q", "origin")
-        archie.git(root, "push", "-q", "origin", "HEAD:refs/heads/plain")
+        plain_git(root, "fetch", "-q", "origin")
+        plain_git(root, "push", "-q", "origin", "HEAD:refs/heads/plain")
 
     archie.git(root, "config", "user.name", "Dev")
     archie.git(root, "config", "user.email", "dev@example.com")
@@ -995,7 +1000,7 @@ def bare_fetch_and_push(root: str) -> tuple[Job, Job]:
 def bench_team() -> None:
     with team_of(5, 500) as (world, team), team_of(50, 5000) as (_, large):
         first = team[0]
-        ls_remote = functools.partial(archie.git, first.checkout.root, "ls-remote", "origin")
+        ls_remote = functools.partial(plain_git, first.checkout.root, "ls-remote", "origin")
         compare("sync with nothing new, against git ls-remote", first.sync, 1.5, ls_remote)
 
         exchange, commit = bare_fetch_and_push(first.checkout.root)
