@@ -6949,6 +6949,14 @@ def has_touched(db: Store, session: str, path: str) -> bool:
     return bool(db.value(sql, os.fsencode(path), session))
 
 
+def has_seen_dirty(db: Store, session: Session, path: str) -> bool:
+    """Likewise, and not as a commit has it. The file's older sightings are not gone through."""
+    sql = """
+        SELECT 1 FROM sightings WHERE path = ? AND at >= ? AND +session = ?
+        AND role NOT IN ('read', 'clean') LIMIT 1"""
+    return bool(db.value(sql, os.fsencode(path), session.first - CLOCK_SKEW, session.id))
+
+
 def writers_of(db: Store, session: str, path: str) -> set[str]:
     """The agents of a session that have written a file."""
     sql = f"SELECT DISTINCT agent FROM sightings WHERE path = ? AND +session = ? AND {IS_WRITE}"
@@ -21301,8 +21309,8 @@ def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
         checkout = checkout_of(os.path.dirname(edit.path))
         if edit.deletes or not checkout.git_dir or not is_plain_edit(context, edit):
             continue
-        sessions = context.owners.other_sessions()
-        if not any(has_touched(context.db, session, edit.path) for session in sessions):
+        sessions = filter(None, map(context.owners.live.get, context.owners.other_sessions()))
+        if not any(has_seen_dirty(context.db, session, edit.path) for session in sessions):
             continue
         busy = set(context.owners.busy_others())
         tree = WorkingTree(context.db, checkout, give_up=context.began + REPLAY_TIME * GUARD_TIME)

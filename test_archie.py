@@ -8271,6 +8271,20 @@ def test_with_older_settings_the_next_call_hears_of_the_failure(shop, a, b):
     assert "not be yours" in hears(a, "ls")
 
 
+def test_an_edit_replays_no_file_that_the_others_have_only_seen_clean(shop, a, monkeypatch):
+    a.edit("src/b.py", "1", "2")
+    shop.shell("git commit -qam two")
+    shop.agent()
+    replayed = []
+    run = archie.Replay.run
+    monkeypatch.setattr(archie.Replay, "run", lambda *x: replayed.append(x[0].path) or run(*x))
+    swap = {"file_path": "src/b.py", "old_string": "2", "new_string": "3"}
+    a.guard("Edit", **swap)
+    replayed.clear()  # of the news that it was first told
+    a.guard("Edit", **swap)
+    assert replayed == []
+
+
 def test_an_edit_of_a_busy_agents_line_is_warned_of(shop, a, b):
     b.edit("src/a.py", "return 10", "return half_made()")
     edit = functools.partial(a.guard, "Edit", file_path="src/a.py")
