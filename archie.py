@@ -10283,7 +10283,7 @@ def tie_lines_cut_with_committed(differences: Iterable[Difference]) -> None:
     for _, together in itertools.groupby(differences, lambda each: each.number):
         lines = list(together)
         cutters = {each.removed.turn_key() for each in lines if each.removed and not each.added}
-        for each in lines if len(cutters) > 1 else ():
+        for each in lines:
             if each.added and each.removed:
                 pair = {each.added.turn_key(), each.removed.turn_key()}
                 each.is_replaced |= len(pair & cutters) == 2
@@ -10456,9 +10456,12 @@ class DirtyFile:
         self.mode_change: Revision | None = None
         self.base_lines = history_lines(data)
         self.head = hash_of_lines(self.base_lines)
-        self.differences = join(self.history, self.base_lines, self.head, version_of(data or b""))
+        self.differences = self.compare()
         self.is_rewound = False  # its base is an uncommitted version
         self.obstacle = ""  # why its changes cannot be parted
+
+    def compare(self) -> list[Difference]:
+        return join(self.history, self.base_lines, self.head, version_of(self.base or b""))
 
     def revisions(self) -> list[Revision]:
         """Those that a commit would show: they add or remove a line, or another builds on them."""
@@ -10605,9 +10608,7 @@ class DirtyFile:
         other.base = data
         other.base_lines = history_lines(data)
         other.head = self.head if is_rewound else hash_of_lines(other.base_lines)
-        other.differences = join(
-            self.history, other.base_lines, other.head, version_of(data or b"")
-        )
+        other.differences = other.compare()
         other.is_rewound = is_rewound
         return other
 
@@ -21309,7 +21310,7 @@ def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
         checkout = checkout_of(os.path.dirname(edit.path))
         if edit.deletes or not checkout.git_dir or not is_plain_edit(context, edit):
             continue
-        sessions = filter(None, map(context.owners.live.get, context.owners.other_sessions()))
+        sessions = [context.owners.live[each] for each in context.owners.other_sessions()]
         if not any(has_seen_dirty(context.db, session, edit.path) for session in sessions):
             continue
         busy = set(context.owners.busy_others())
