@@ -36,7 +36,7 @@ stress: $(VENV)/.test
 gits: $(VENV)/.test $(TOOLS)/git-2.30 $(TOOLS)/git-newest
 	for git in $(TOOLS)/git-2.30 $(TOOLS)/git-newest; do \
 		export PATH="$$git/bin:$$PATH"; \
-		PART=git,uncommitted,guard,team $(PYTEST) -n 4 || exit; \
+		PART=git,authorship,recovery,selection,conflicts,guard,team $(PYTEST) -n 4 || exit; \
 		PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py || exit; \
 	done
 

@@ -42,7 +42,10 @@ is made of sections under banners of `-`. Code leans only on what is above it.
     Recording    A payload becomes an event; copies and snapshots. A hook leaves here
     Common       Deadlines, the database, wording, checking input, matching by meaning
     Ledger       Events in; sessions, calls and who moved what out
-    Uncommitted  Whose lines, what was lost and getting it back; conflicts; turns
+    Authorship   Differences; a file's history; whose each uncommitted line is; blame
+    Recovery     Losses; the one writer of files; restore; trimming copies
+    Selection    Patches, dependences and soundness; diff, commit and undo; turns
+    Conflicts    What a merge of two worktrees would stop at
     Project      Patterns, imports, the model, decisions, rules
     Work         Memory, leases, the team, the gate, plans, proposals
     Guard        Decide on one pending call. The Guard leaves here
@@ -51,11 +54,11 @@ is made of sections under banners of `-`. Code leans only on what is above it.
 One tool call takes this way through them:
 
     before  The Doorstep lets a plainly harmless command go. Otherwise Harnesses make the payload
-            an Action, Shell says what it would discard, Uncommitted whose lines those are, and the
+            an Action, Shell says what it would discard, Authorship whose lines those are, and the
             Guard denies it, or keeps a copy and lets it run
     after   The Doorstep hands the payload over. Recording sights its files, stores the Event, and
             then keeps copies and takes a snapshot, for which no harness waits
-    later   The Ledger puts each change down to a call. Uncommitted replays those into lines with
+    later   The Ledger puts each change down to a call. Authorship replays those into lines with
             authors, and Doors word the answer
 
 To add a harness, subclass `Harness` and list it in `KNOWN_HARNESSES`. To add a notice or a denial,
@@ -136,7 +139,7 @@ PROJECT_COMMANDS = "changes check gate impact lease memory model plan sync".spli
 STRETCHES: dict[str, list[str]] = {
     "==== Basics": [],
     "==== Common": [],
-    "==== Uncommitted": PROJECT_COMMANDS,
+    "==== Authorship": PROJECT_COMMANDS,
     "==== Project": LINE_COMMANDS,
     "==== Guard": [*LINE_COMMANDS, *PROJECT_COMMANDS, "--help"],
     "==== Doors": [],
@@ -1088,6 +1091,7 @@ UNFINISHED = {
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
 }
+LISTED_WORKTREE = r"worktree (.*)\nHEAD (\w+)\n(?:branch refs/heads/(.*))?"
 ORIGIN_URL = r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)'
 REMOTE_URL = r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)"
 
@@ -1355,6 +1359,23 @@ def renamed_between(root: str, old: str, new: str) -> dict[str, str]:
     flags = ("-r", "-M", "--name-status", "--diff-filter=R")
     fields = git_names(root, "diff-tree", *flags, old, new)
     return dict(zip(fields[1::3], fields[2::3]))
+
+
+class Worktree(Record):
+    root: str
+    head: str  # "" before its first commit
+    branch: str
+    heads: Sequence[str]  # HEAD's commit, and any that a merge is bringing in
+
+
+def worktrees_of(checkout: Checkout) -> list[Worktree]:
+    listed = git(checkout.root, "worktree", "list", "--porcelain")
+    trees = []
+    for root, commit, branch in re.findall(LISTED_WORKTREE, listed):
+        head = commit if commit.strip("0") else ""
+        heads = [head, *checkout_of(root).heads().split()[1:]]
+        trees.append(Worktree(root=real_path(root), head=head, branch=branch, heads=heads))
+    return trees
 
 
 class UnfetchedError(ArchieError):
@@ -8049,9 +8070,9 @@ def format_anchors(report: AnchorsReport) -> str:
     return "\n".join(lines)
 
 
-# ==== Uncommitted =================================================================================
-# Whose lines, what was lost, and getting it back: questions put to the sightings and their copies.
-# Uses: Doorstep, Basics, Git, Shell, Recording, Common, Ledger
+# ==== Authorship ==================================================================================
+# Whose each uncommitted line is: differences, a file's history, and blame.
+# Uses: Basics, Git, Shell, Recording, Common, Ledger
 
 # ---- Differences ---------------------------------------------------------------------------------
 # Pure: texts as lines, and what differs between them. A binary file is one line.
@@ -8687,14 +8708,14 @@ class LineHistory:
 
     def __init__(self) -> None:
         self.lines: list[Line] = []
-        self.texts: list[bytes] = []  # of those that stand
+        self.texts: list[bytes] = []  # of those that are present
         self.revisions: list[Revision] = []
         self.moves: list[Move] = []
 
-    def standing(self) -> list[Line]:
+    def present(self) -> list[Line]:
         return [line for line in self.lines if not line.removed]
 
-    def fallen(self) -> list[Line]:
+    def deleted(self) -> list[Line]:
         return [line for line in self.lines if line.removed]
 
     def explains(self, texts: Iterable[bytes]) -> bool:
@@ -8714,14 +8735,14 @@ class LineHistory:
         if own[0].text == EXISTS:
             self.lines[0] = own[0].returned(EXISTS, move.revision)
         cuts = {line.text: line for line in own if line.fate != "shelved"}
-        for line in source.standing():
+        for line in source.present():
             if line.text in cuts:
                 line.cut_by = cuts[line.text].removed
                 line.cut_fate = cuts[line.text].fate
 
 
 class Alignment:
-    """Which lines of a history, standing or fallen, another version of its file is made of.
+    """Which lines of a history, present or deleted, another version of its file is made of.
 
     Blocks of code have lines in common, so a comparison of texts would mix them. Here a block
     that came or went in one change counts as a whole: it is in that version if a line of its own
@@ -8734,19 +8755,19 @@ class Alignment:
         self.lines = history.lines
         self.texts = texts
         self.wanted = set(texts)
-        self.missing: set[Line] = set()  # standing lines
-        self.back: set[Line] = set()  # fallen lines
+        self.missing: set[Line] = set()  # present lines
+        self.back: set[Line] = set()  # deleted lines
         by_change = itertools.groupby(
             self.lines, lambda line: (line.added, line.removed, line.cut_by)
         )
         blocks = [list(block) for _, block in by_change]
-        only_fallen = self.wanted.difference(history.texts)
+        only_deleted = self.wanted.difference(history.texts)
         for block, following in zip(blocks, [*blocks[1:], []]):
-            if block[0].removed and only_fallen.isdisjoint(line.text for line in block):
+            if block[0].removed and only_deleted.isdisjoint(line.text for line in block):
                 continue
             own = {line.text for line in block if has_words(line.text)}
             if block[0].removed:
-                if not own.isdisjoint(only_fallen) and not is_retyping(following, own):
+                if not own.isdisjoint(only_deleted) and not is_retyping(following, own):
                     self.back.update(block)
             elif not own <= self.wanted and (block[0].added is not BY_GIT or block[0].cut_by):
                 self.missing.update(block)
@@ -8781,8 +8802,8 @@ class Alignment:
         """
         counts = Counter(line.text for line in self.lines)
         gone = [line for line in self.lines if not line.removed and line.text not in self.wanted]
-        fallen = [line for line in self.lines if line.removed and counts[line.text] == 1]
-        back = [line for line in fallen if line.text in self.wanted]
+        deleted = [line for line in self.lines if line.removed and counts[line.text] == 1]
+        back = [line for line in deleted if line.text in self.wanted]
         undone = self.without({line.added for line in gone} | {line.removed for line in back})
         redone = self.with_again({line.cut_by for line in gone} | {line.added for line in back})
         return [undone, redone] if self.is_earlier else [redone, undone]
@@ -8800,7 +8821,7 @@ class Alignment:
         return list(filter(is_there, self.lines))
 
     def by_blocks(self) -> dict[int, Line]:
-        """First the blocks that it seems to have, and between those any line that stands."""
+        """First the blocks that it seems to have, and between those any line that is present."""
         likely = [
             line
             for line in self.lines
@@ -8812,15 +8833,15 @@ class Alignment:
         for hunk in hunks_around(pairs, len(self.lines), len(self.texts)):
             places = range(hunk.new.start, hunk.new.stop)
             if places:
-                standing = [line for line in self.lines[hunk.old] if not line.removed]
-                found.update(self.among(standing, places))
+                present = [line for line in self.lines[hunk.old] if not line.removed]
+                found.update(self.among(present, places))
         if len(found) < len(self.texts):  # a block may have come back to another place
-            standing = [line for line in self.lines if not line.removed]
-            found = max(found, self.among(standing, range(len(self.texts))), key=len)
+            present = [line for line in self.lines if not line.removed]
+            found = max(found, self.among(present, range(len(self.texts))), key=len)
         return dict(sorted(found.items()))
 
     def as_a_base(self) -> dict[int, Line]:
-        """A line that stands has never moved. If it seems so, a block was pasted past it."""
+        """Match a base to the history. If lines are left over, try without the pasted blocks."""
         found = self.by_blocks()
         unexplained = {text for place, text in enumerate(self.texts) if place not in found}
         if not unexplained:
@@ -8847,12 +8868,12 @@ class Alignment:
         }
 
 
-def is_retyping(block: Sequence[Line], fallen: set[bytes]) -> bool:
-    """Whether a block only brings some of the lines that fell just before it again."""
+def is_retyping(block: Sequence[Line], deleted: set[bytes]) -> bool:
+    """Whether a block only brings some of the deleted lines just before it again."""
     if not block or block[0].removed or block[0].added is BY_GIT:
         return False
     own = {line.text for line in block if has_words(line.text)}
-    return bool(own) and own <= fallen
+    return bool(own) and own <= deleted
 
 
 class Rewrite:
@@ -8875,7 +8896,7 @@ class Rewrite:
         self.is_typed = who.evidence == "edit" or (
             who.evidence == "command" and (who.how not in ("cp", "mv") or not texts)
         )
-        self.standing = history.standing()
+        self.present = history.present()
         places = [place for place, line in enumerate(history.lines) if not line.removed]
         self.places = [*places, len(history.lines), -1]  # then after the last, and before the first
         self.aligned: dict[int, Line] = {}  # by their place in the new text
@@ -8892,14 +8913,14 @@ class Rewrite:
         if not self.is_return and (self.is_typed or not self.may_return(hunks)):
             return slid_to_blocks(old, self.texts, hunks, self.is_bound)
         self.aligned = Alignment(self.history, self.texts, self.is_revert).as_a_return()
-        old_places = dict(zip(self.standing, itertools.count()))
+        old_places = dict(zip(self.present, itertools.count()))
         pairs = [(old_places[line], new) for new, line in self.aligned.items() if not line.removed]
         return list(hunks_around(pairs, len(old), len(self.texts)))
 
     def may_return(self, hunks: Sequence[Hunk]) -> bool:
-        """Whether it brings a line that has fallen, or takes one that has come back."""
+        """Whether it brings a line that has deleted, or takes one that has come back."""
         arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
-        leaving = flatten(self.standing[hunk.old] for hunk in hunks)
+        leaving = flatten(self.present[hunk.old] for hunk in hunks)
         if any(line.cut_by and has_words(line.text) for line in leaving):
             return True
         arriving.difference_update(self.history.texts)
@@ -8907,10 +8928,10 @@ class Rewrite:
 
     def is_bound(self, place: int) -> bool:
         """Whether a line and the one before it were written together, and are not committed."""
-        if not 0 < place < len(self.standing):
+        if not 0 < place < len(self.present):
             return False
-        added = self.standing[place].added
-        is_together = added is self.standing[place - 1].added
+        added = self.present[place].added
+        is_together = added is self.present[place - 1].added
         return is_together and added.head == self.revision.head and added is not BY_GIT
 
     def is_relaid(self, hunk: Hunk) -> bool:
@@ -8923,7 +8944,7 @@ class Rewrite:
         return is_same_text(before, after) and meaningful_marks(before) == meaningful_marks(after)
 
     def gap(self, hunk: Hunk) -> slice:
-        """Where in the history a hunk's lines are, with the fallen ones around them."""
+        """Where in the history a hunk's lines are, with the deleted ones around them."""
         return slice(self.places[hunk.old.start - 1] + 1, self.places[hunk.old.stop])
 
     def apply(self) -> list[Replacement]:
@@ -8961,15 +8982,15 @@ class Rewrite:
     def find_returning(self) -> None:
         """Lines that the file has had regain their authors, if they come back together."""
         for hunk in self.hunks:
-            fallen = [line for line in self.history.lines[self.gap(hunk)] if line.removed]
+            deleted = [line for line in self.history.lines[self.gap(hunk)] if line.removed]
             places = range(hunk.new.start, hunk.new.stop)
-            self.returning.update(fallen_at(places, self.texts, fallen, self.aligned))
+            self.returning.update(deleted_at(places, self.texts, deleted, self.aligned))
         arriving = flatten(range(hunk.new.start, hunk.new.stop) for hunk in self.hunks)
         self.find_elsewhere([place for place in arriving if place not in self.returning])
         if self.is_return:
             return
         self.drop_retyped(arriving)
-        leaving = flatten(self.standing[hunk.old] for hunk in self.hunks)
+        leaving = flatten(self.present[hunk.old] for hunk in self.hunks)
         signs = [place in self.returning for place in arriving if has_words(self.texts[place])]
         signs += [True for line in leaving if line.cut_by and has_words(line.text)]
         self.is_return = 2 * sum(signs) > len(signs)
@@ -8984,8 +9005,8 @@ class Rewrite:
             }
 
     def drop_retyped(self, arriving: Iterable[int]) -> None:
-        """What fell together comes back together. A part of it has only been typed again, if that
-        is little of what was put away, or comes among new lines."""
+        """Lines that were deleted together come back together. A part of them has only been typed
+        again, if it is little of what was put away, or comes among new lines."""
 
         def by_removal(lines: Iterable[Line]) -> Counter[tuple[Revision | None, bool]]:
             telling = [line for line in lines if has_words(line.text)]
@@ -8997,13 +9018,13 @@ class Rewrite:
         coming = set(self.returning.values())
         staying = set(self.texts)
         away = [
-            line for line in self.history.fallen() if line in coming or line.text not in staying
+            line for line in self.history.deleted() if line in coming or line.text not in staying
         ]
-        fallen = by_removal(away)
+        deleted = by_removal(away)
         new = [self.texts[place] for place in arriving if place not in self.returning]
         retyped = set()
         for (removal, is_shelved), number in back.items():
-            share = number / fallen[removal, is_shelved]
+            share = number / deleted[removal, is_shelved]
             is_among_new = share < 1 and any(map(has_words, new))
             is_retyped_part = share < 0.5 if is_shelved else is_among_new
             if is_retyped_part:
@@ -9013,21 +9034,21 @@ class Rewrite:
         }
 
     def find_elsewhere(self, places: Sequence[int]) -> None:
-        """Look among the lines that fell together with one that is wanted, the latest first."""
+        """Look among the lines that were deleted along with a wanted one, the latest first."""
         waiting: dict[bytes, list[int]] = {}
         for place in places:
             waiting.setdefault(without_layout(self.texts[place]), []).append(place)
         taken = set(self.returning.values())
-        fallen = [line for line in self.history.fallen() if line not in taken] if waiting else []
+        deleted = [line for line in self.history.deleted() if line not in taken] if waiting else []
 
         def is_wanted(line: Line) -> bool:
             found = waiting.get(without_layout(line.text))
             return bool(found and (line.fate == "shelved" or self.texts[found[0]] == line.text))
 
-        telling = [line for line in [*taken, *filter(is_wanted, fallen)] if has_words(line.text)]
+        telling = [line for line in [*taken, *filter(is_wanted, deleted)] if has_words(line.text)]
         removals = {line.removed for line in telling}
-        fallen = [line for line in fallen if line.removed in removals]
-        for line in sorted(fallen, key=lambda line: -removal_time(line)):
+        deleted = [line for line in deleted if line.removed in removals]
+        for line in sorted(deleted, key=lambda line: -removal_time(line)):
             if is_wanted(line):
                 self.returning[waiting[without_layout(line.text)].pop(0)] = line
 
@@ -9040,7 +9061,7 @@ class Rewrite:
         return [piece.inside(hunk) for piece in pieces]
 
     def replace(self, piece: Hunk) -> Replacement:
-        old = self.standing[piece.old]
+        old = self.present[piece.old]
         texts = self.texts[piece.new]
         places = range(piece.new.start, piece.new.stop)
         has_returns = any(place in self.returning for place in places)
@@ -9052,7 +9073,7 @@ class Rewrite:
         )
         if not old and self.is_layout and not self.is_typed and not any(map(has_words, texts)):
             author = (
-                self.author_among(self.standing[max(piece.old.start - 1, 1) : piece.old.start + 1])
+                self.author_among(self.present[max(piece.old.start - 1, 1) : piece.old.start + 1])
                 or author
             )
         new = []
@@ -9134,34 +9155,34 @@ def removal_time(line: Line) -> float:
     return line.removed.at if line.removed else 0.0
 
 
-def fallen_matches(fallen: Sequence[Line], texts: Sequence[bytes]) -> dict[int, Line]:
-    """For each of some texts, the fallen line that had it: in order, and the latest to fall."""
+def deleted_matches(deleted: Sequence[Line], texts: Sequence[bytes]) -> dict[int, Line]:
+    """For each of some texts, the deleted line that had it: in order, and the last to go."""
     wanted = set(texts)
-    fallen = [line for line in fallen if line.text in wanted]
-    if not fallen or [line.text for line in fallen] == texts:  # by far the commonest cases
-        return dict(enumerate(fallen))
-    times = sorted(set(map(removal_time, fallen)))
+    deleted = [line for line in deleted if line.text in wanted]
+    if not deleted or [line.text for line in deleted] == texts:  # by far the commonest cases
+        return dict(enumerate(deleted))
+    times = sorted(set(map(removal_time, deleted)))
 
     def lateness(place: int) -> float:
-        return bisect.bisect(times, removal_time(fallen[place])) / len(times)
+        return bisect.bisect(times, removal_time(deleted[place])) / len(times)
 
-    matches = matches_between([line.text for line in fallen], texts, lateness)
-    return {place: fallen[former] for place, former in matches.items()}
+    matches = matches_between([line.text for line in deleted], texts, lateness)
+    return {place: deleted[former] for place, former in matches.items()}
 
 
-def fallen_at(
-    places: range, texts: Sequence[bytes], fallen: Sequence[Line], aligned: Mapping[int, Line]
+def deleted_at(
+    places: range, texts: Sequence[bytes], deleted: Sequence[Line], aligned: Mapping[int, Line]
 ) -> dict[int, Line]:
-    """The fallen lines that some of a version's lines are: as aligned, or else by their texts."""
+    """The deleted lines that some of a version's lines are: as aligned, or else by their texts."""
     if all(place in aligned for place in places):
         return {place: aligned[place] for place in places}
-    found = fallen_matches(fallen, texts[places.start : places.stop])
+    found = deleted_matches(deleted, texts[places.start : places.stop])
     return {places[place]: line for place, line in found.items()}
 
 
 def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> None:
     """Lines that a change has brought from another worktree, or its stash, keep their authors."""
-    ours = history.standing()
+    ours = history.present()
     theirs = [line for line in donor.lines if not line.removed or line.fate == "shelved"]
     brought = [line for line in ours if line.added is bringer]
     written = {
@@ -9180,8 +9201,8 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
         author = twins[line].author if line in twins else None
         if author and author in arrived:
             line.added = line.author = author
-    removals = {line.text: line for line in donor.fallen() if line.fate != "shelved"}
-    for line in history.fallen():
+    removals = {line.text: line for line in donor.deleted() if line.fate != "shelved"}
+    for line in history.deleted():
         if line.removed is bringer and line.text in removals:
             line.removed = removals[line.text].removed
             line.fate = removals[line.text].fate
@@ -9484,7 +9505,7 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
     history.sightings = packed["sightings"]
     history.revisions = [revisions[each] for each in packed["own"]]
     history.lines = lines_in(packed["lines"])
-    history.texts = [line.text for line in history.standing()]
+    history.texts = [line.text for line in history.present()]
     history.moves = [
         Move(source=source, revision=revisions[each]) for source, each in packed["moves"]
     ]
@@ -9706,7 +9727,7 @@ class Replay:
             if loss.revision is not revision:
                 loss.follow(change, arrived, left)
         if change.is_restore and not whole.is_undo:
-            self.follow_restore(version, [line.text for line in rewrite.standing], texts)
+            self.follow_restore(version, [line.text for line in rewrite.present], texts)
         self.note_loss(rewrite, replacements, [*former, *heads])
         history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
         history.last = as_last_seen(change.after, version)
@@ -10153,7 +10174,7 @@ class Gap(Record):
     lines: Sequence[Line]  # of the history
     base: range
     number: int  # of its first line on the disk
-    in_base: Mapping[int, Line] = {}  # by place, the fallen lines that are the base's
+    in_base: Mapping[int, Line] = {}  # by place, the deleted lines that are the base's
 
 
 def lines_by_time(
@@ -10182,21 +10203,21 @@ def lines_by_time(
 def lines_of_base(
     history: LineHistory, base: Sequence[bytes], by_time: dict[int, Line]
 ) -> dict[int, Line]:
-    """As it happened, unless a line that fell has been typed again. git sees no change in that."""
-    fallen = {line.text for line in by_time.values() if line.removed}
+    """Match the base's lines to the history by time, or by text if a deleted line was retyped."""
+    deleted = {line.text for line in by_time.values() if line.removed}
     untouched = {line for line in by_time.values() if not line.removed}
-    newer = (line.text for line in history.standing() if line not in untouched)
-    if by_time and fallen.isdisjoint(newer):
+    newer = (line.text for line in history.present() if line not in untouched)
+    if by_time and deleted.isdisjoint(newer):
         return by_time
     aligned = Alignment(history, base, is_earlier=True).as_a_base()
-    standing = {line for line in aligned.values() if not line.removed}
-    return aligned if not by_time or standing > untouched else by_time
+    present = {line for line in aligned.values() if not line.removed}
+    return aligned if not by_time or present > untouched else by_time
 
 
 def in_order_of_base(
     history: LineHistory, by_time: Mapping[int, Line], aligned: Mapping[int, Line]
 ) -> list[Line]:
-    """Where a base's line has been typed again, what had fallen after it follows the new one."""
+    """Where a base's line has been typed again, what had deleted after it follows the new one."""
     retyped = {
         line: aligned[place]
         for place, line in by_time.items()
@@ -10241,8 +10262,8 @@ def gaps_between(
         done = place + 1
     gaps.append(Gap(lines=lines, base=range(done, len(base)), number=start))
     for gap in gaps:
-        fallen = [line for line in gap.lines if line.removed]
-        gap.in_base = fallen_at(gap.base, base, fallen, aligned)
+        deleted = [line for line in gap.lines if line.removed]
+        gap.in_base = deleted_at(gap.base, base, deleted, aligned)
     return gaps
 
 
@@ -10256,8 +10277,8 @@ def join(history: LineHistory, base: Sequence[bytes], head: str, version: str) -
     strays = stray_lines(history, gaps, base)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
-    fallen = {*strays.values(), *(line for line in by_time.values() if line.removed)}
-    joiner = GapJoiner(base, head, strays, fallen, {*committed, None})
+    deleted = {*strays.values(), *(line for line in by_time.values() if line.removed)}
+    joiner = GapJoiner(base, head, strays, deleted, {*committed, None})
     differences = flatten(map(joiner.differences, gaps))
     if any(each.is_withdrawn() for each in differences):
         tie_moved_lines(differences)
@@ -10270,8 +10291,8 @@ def join(history: LineHistory, base: Sequence[bytes], head: str, version: str) -
 def tie_moved_lines(differences: Sequence[Difference]) -> None:
     """Whoever moves another's uncommitted line, by deleting and retyping it, has built on it."""
     withdrawn = [each for each in differences if each.is_withdrawn() and has_words(each.text)]
-    standing = [each for each in differences if not each.removed]
-    adders = {squeezed(each.text): each.added for each in standing}
+    present = [each for each in differences if not each.removed]
+    adders = {squeezed(each.text): each.added for each in present}
     for each in withdrawn:
         if each.removed and not each.removed.is_in_turn_of(each.added):
             each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
@@ -10305,34 +10326,34 @@ def tie_reworked_lines(differences: Iterable[Difference]) -> None:
 def stray_lines(
     history: LineHistory, gaps: Sequence[Gap], base: Sequence[bytes]
 ) -> dict[int, Line]:
-    """The base's lines that fell somewhere other than where git's comparison misses them."""
+    """The base's lines that were deleted somewhere other than where git misses them."""
     missed = flatten([place for place in gap.base if place not in gap.in_base] for gap in gaps)
     if not missed:
         return {}
     taken = set(flatten(gap.in_base.values() for gap in gaps))
     by_text: dict[bytes, list[Line]] = {}
-    for line in sorted(history.fallen(), key=removal_time):
+    for line in sorted(history.deleted(), key=removal_time):
         if line not in taken:
             by_text.setdefault(line.text, []).append(line)
     return {place: by_text[base[place]].pop() for place in missed if by_text.get(base[place])}
 
 
 class GapJoiner:
-    """`fallen` are lines of the base that a gap may not know for such. `committed` are the authors
-    of the base's lines that have fallen."""
+    """`deleted` are lines of the base that a gap may not know for such. `committed` are the authors
+    of the base's lines that have deleted."""
 
     def __init__(
         self,
         base: Sequence[bytes],
         head: str,
         strays: Mapping[int, Line],
-        fallen: Container[Line],
+        deleted: Container[Line],
         committed: Container[Revision | None],
     ) -> None:
         self.base = base
         self.head = head
         self.strays = strays
-        self.fallen = fallen
+        self.deleted = deleted
         self.committed = committed
 
     def adder(self, line: Line, gap: Gap) -> Revision:
@@ -10376,17 +10397,17 @@ class GapJoiner:
     def is_withdrawn(self, line: Line) -> bool:
         """Whether it is an uncommitted line that has been deleted since the base was committed."""
         is_recent = line.removed and line.removed.head == self.head
-        return bool(is_recent and line.fate == "deleted" and line not in self.fallen)
+        return bool(is_recent and line.fate == "deleted" and line not in self.deleted)
 
     def built_on(self, gap: Gap, in_base: Container[Line]) -> set[Line]:
-        """The uncommitted lines that have been replaced on the way to those that stand."""
+        """The uncommitted lines that have been replaced on the way to the present ones."""
         replaced = [
             line
             for line in gap.lines
             if line.removed
             and line.fate in ("replaced", "formatted")
             and line not in in_base
-            and line not in self.fallen
+            and line not in self.deleted
         ]
         if not replaced:
             return set()
@@ -10498,7 +10519,7 @@ class DirtyFile:
             if not each.who.how or not is_from_git(each.who) or "stash" in each.who.how
         ]
 
-    def standing_work(self) -> set[Revision]:
+    def present_work(self) -> set[Revision]:
         """The revisions of its new lines, and those that have taken out the base's."""
         lines = [each for each in self.differences if each.text != EXISTS]
         ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
@@ -10684,6 +10705,230 @@ class WorkingTree:
         others = self.loader.heads.split()[1:]
         return self.loader.line_set(others[0], file.now.path) if others else ()
 
+
+def in_git(checkout: Checkout) -> Checkout:
+    if not checkout.git_dir:
+        raise ArchieError(f"{checkout.root} is not in a git repository; run this in one")
+    return checkout
+
+
+def kept_path(checkout: Checkout, given: str) -> str:
+    """The file or folder that a person means. It may be gone, so its copies decide."""
+    if "\0" in given:
+        raise ArchieError(f"{quote(given)} is no path")
+    spellings = [checkout.path(given)]
+    with contextlib.suppress(FileNotFoundError):
+        if within(os.getcwd(), checkout.root):
+            spellings.insert(0, os.path.abspath(given))
+    paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
+    is_dots = given.rstrip("/") in (".", "..")
+    found = (path for path in paths if is_dots or os.path.isdir(copies_of(path)))
+    return first_of(found) or paths[0]
+
+
+def loader_around(db: Store, path: str) -> HistoryLoader | None:
+    checkout = checkout_of(os.path.dirname(path))
+    return HistoryLoader(db, checkout.root) if checkout.git_dir else None
+
+
+# ---- Naming authors ------------------------------------------------------------------------------
+# The words for sessions, prompts and files that the reports on lines share.
+
+
+def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
+    parts = flatten(each.parts or [each] for each in revisions)
+    return unique(flatten(each.who.suspects or [OUTSIDE] for each in parts))
+
+
+def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
+    return {each: label(db, each) for each in unique(sessions) if each != OUTSIDE}
+
+
+def names_behind(db: Store, revisions: Iterable[Revision]) -> dict[str, str]:
+    """Each session, with the task that it made the first of some revisions for."""
+    times: dict[str, float] = {}
+    for revision in revisions:
+        for session in revision.who.suspects:
+            times.setdefault(session, revision.at)
+    return {session: label(db, session, at) for session, at in times.items()}
+
+
+def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
+    return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
+
+
+def format_files(names: Sequence[str]) -> str:
+    return some([one_line(name) for name in names], 10)
+
+
+def prompt_of(db: Store, revision: Revision) -> str:
+    return task_at(db, revision.owner, revision.at) if revision.turn else ""
+
+
+def shown(data: bytes) -> str:
+    if data.startswith(LINK):
+        return f"(a link to {one_line(os.fsdecode(data.removeprefix(LINK)))})"
+    if is_binary(data):
+        return f"({count(len(data), 'byte')} that are no text)"
+    return printable(plain_text(data).decode(errors="replace"))
+
+
+# ---- Changed lines -------------------------------------------------------------------------------
+# What has changed in a file since a session read it.
+
+
+def text_once_at(db: Store, run: Sequence[Sighting]) -> bytes | None:
+    """The bytes of a run of sightings, from a copy or from git."""
+    if run[-1].gone:
+        return b""
+    loader = loader_around(db, run[-1].path)
+    return bytes_of(loader.version_among(run) if loader else None)
+
+
+def texts_around(db: Store, changes: Sequence[Change]) -> tuple[bytes, bytes] | None:
+    """A file before some changes, and now."""
+    old = text_once_at(db, changes[0].before)
+    now = changes[-1].after[-1]
+    return (old, now.data) if old is not None and (now.gone or now.has_data()) else None
+
+
+def changed_lines(db: Store, changes: Sequence[Change]) -> str:
+    """Where some changes are in a file as it is now, such as "lines 3, 10-12"."""
+    texts = None if changes[-1].after[-1].gone else texts_around(db, changes)
+    if not texts or any(map(is_binary, texts)):
+        return ""
+    old, new = map(lines_of, texts)
+    spans = []
+    for hunk in hunks_between(old, new):
+        first = max(min(hunk.new.start + 1, len(new)), 1)
+        spans.append(f"{first}-{hunk.new.stop}" if hunk.new.stop > first else str(first))
+    noun = "line" if len(spans) == 1 and "-" not in spans[0] else "lines"
+    return f"{noun} {some(spans)}" if spans else ""
+
+
+def unified_diff(name: str, old: bytes, new: bytes) -> str:
+    import difflib
+
+    if is_binary(old) or is_binary(new):
+        return f"{name} is no text, and differs\n"
+    before, after = (
+        [f"{line.decode(errors='replace')}\n" for line in lines_of(each)] for each in (old, new)
+    )
+    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+
+
+def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
+    """Give each row of a drift what has changed since the reading."""
+    checkout = Checkout(root=session.root)
+    moved = moved_files(db, session.id, support_of(db, session.id).values())
+    by_name = {checkout.relative(changes[0].path): changes for changes in moved}
+    for row in report["drift"]:
+        texts = texts_around(db, by_name[row["path"]]) if row["path"] in by_name else None
+        row["diff"] = unified_diff(row["path"], *texts) if texts else None
+
+
+def format_drift_with_diffs(report: DriftReport) -> str:
+    diffs = []
+    for row in report["drift"]:
+        if "diff" in row:
+            missing = f"{one_line(row['path'])}: the version that it read was not kept."
+            diffs.append(missing if row["diff"] is None else coloured(row["diff"].rstrip("\n")))
+    return paragraphs(format_drift(report), *diffs)
+
+
+# ---- Blame ---------------------------------------------------------------------------------------
+
+
+class BlameRow(TypedDict):
+    start: int
+    end: int
+    by: Culprit
+    sessions: list[str]
+    evidence: Evidence
+    at: str
+    prompt: str
+    turn: int
+    subagent: str
+    committed: bool
+    text: list[str]
+
+
+class BlameReport(TypedDict):
+    path: str
+    lines: list[BlameRow]
+    names: dict[str, str]
+
+
+def subagent_of(revision: Revision) -> str:
+    agents = revision.who.agents
+    return agents[0][1] if len(agents) == 1 else ""
+
+
+def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
+    path = real_path(kept_path(checkout, given))
+    around = checkout_of(os.path.dirname(path))
+    if not os.path.isfile(path) or not around.git_dir:
+        raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
+    report: BlameReport = {"path": checkout.relative(path), "lines": [], "names": {}}
+    tree = WorkingTree(db, around)
+    file = None if ignored_files(around, [path]) else first_of(tree.files([around.relative(path)]))
+    if not file:
+        return report
+    uncommitted = {each.number for each in file.differences if not each.removed}
+    lines = [
+        (number, line)
+        for number, line in enumerate(file.history.present())
+        if line.text not in (EXISTS, UNENDED)
+    ]
+    prompts: dict[tuple[str, int], str] = {}
+    for (author, is_new), group in itertools.groupby(
+        lines, lambda each: (each[1].author, each[0] in uncommitted)
+    ):
+        if not author:
+            continue
+        run = list(group)
+        if (author.owner, author.turn) not in prompts:
+            prompts[author.owner, author.turn] = prompt_of(db, author)
+        row: BlameRow = {
+            "start": run[0][0],
+            "end": run[-1][0],
+            "by": "session" if author.owner not in ("", OUTSIDE) else author.who.by(""),
+            "sessions": list(author.who.suspects),
+            "evidence": author.who.evidence,
+            "at": iso(author.at),
+            "prompt": prompts[author.owner, author.turn],
+            "turn": author.turn,
+            "subagent": subagent_of(author),
+            "committed": not is_new,
+            "text": [shown_line(line.text) for _, line in run],
+        }
+        report["lines"].append(row)
+    report["names"] = names_for(db, flatten(row["sessions"] for row in report["lines"]))
+    return report
+
+
+def shown_line(text: bytes) -> str:
+    return "(no text)" if text.startswith(OPAQUE) else printable(text.decode(errors="replace"))
+
+
+def format_blame(report: BlameReport) -> str:
+    if not report["lines"]:
+        return f"Archie saw nobody write any line of {one_line(report['path'])}."
+    rows = []
+    for row in report["lines"]:
+        who = " or ".join(short_names(row["sessions"] or [OUTSIDE], report["names"]))
+        doubt = "?" if row["by"] == "ambiguous" or row["evidence"] == "timing" else ""
+        when = ago(row["at"]) + (", committed" if row["committed"] else "")
+        about = [paint(who + doubt, "commit"), row["prompt"] and quote(row["prompt"], 30), when]
+        for number, text in enumerate(row["text"], row["start"]):
+            rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
+            about = ["", "", ""]
+    return table(rows)
+
+
+# ==== Recovery ====================================================================================
+# What was lost, and getting it back: losses, the one writer of files, restoring, trimming copies.
+# Uses: Doorstep, Basics, Git, Recording, Common, Ledger, Authorship
 
 # ---- Losses --------------------------------------------------------------------------------------
 # Changes after which uncommitted lines are in no file, commit or stash.
@@ -10924,12 +11169,6 @@ def files_with_copies(folder: str) -> list[str]:
 def root_of(path: str, roots: Iterable[str]) -> str:
     """The innermost of some checkouts that holds a path."""
     return max((root for root in roots if within(path, root)), key=len, default="")
-
-
-def in_git(checkout: Checkout) -> Checkout:
-    if not checkout.git_dir:
-        raise ArchieError(f"{checkout.root} is not in a git repository; run this in one")
-    return checkout
 
 
 def loaders_for(
@@ -11182,11 +11421,6 @@ class LostReport(TypedDict):
     dismissed: NotRequired[list[str]]  # just now
 
 
-def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
-    parts = flatten(each.parts or [each] for each in revisions)
-    return unique(flatten(each.who.suspects or [OUTSIDE] for each in parts))
-
-
 def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
     files: list[LostFile] = [
         {
@@ -11209,19 +11443,6 @@ def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
         "files": sorted(files, key=lambda file: file["path"]),
         "gone": sorted(checkout.relative(each.path) for each in loss.gone()),
     }
-
-
-def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
-    return {each: label(db, each) for each in unique(sessions) if each != OUTSIDE}
-
-
-def names_behind(db: Store, revisions: Iterable[Revision]) -> dict[str, str]:
-    """Each session, with the task that it made the first of some revisions for."""
-    times: dict[str, float] = {}
-    for revision in revisions:
-        for session in revision.who.suspects:
-            times.setdefault(session, revision.at)
-    return {session: label(db, session, at) for session, at in times.items()}
 
 
 def lost(
@@ -11254,14 +11475,6 @@ def format_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: s
     if by == "ambiguous":
         return f"by {who}, or by no known agent"
     return f"probably by {who}{means}" if evidence == "timing" else f"by {who}{means}"
-
-
-def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
-    return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
-
-
-def format_files(names: Sequence[str]) -> str:
-    return some([one_line(name) for name in names], 10)
 
 
 def format_gone(names: Sequence[str]) -> str:
@@ -11741,20 +11954,6 @@ def archie_command(*words: str, search_path: str | None = None) -> str:
     return setting + shlex.join([*(["archie"] if is_whole else [sys.executable, SCRIPT]), *words])
 
 
-def kept_path(checkout: Checkout, given: str) -> str:
-    """The file or folder that a person means. It may be gone, so its copies decide."""
-    if "\0" in given:
-        raise ArchieError(f"{quote(given)} is no path")
-    spellings = [checkout.path(given)]
-    with contextlib.suppress(FileNotFoundError):
-        if within(os.getcwd(), checkout.root):
-            spellings.insert(0, os.path.abspath(given))
-    paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
-    is_dots = given.rstrip("/") in (".", "..")
-    found = (path for path in paths if is_dots or os.path.isdir(copies_of(path)))
-    return first_of(found) or paths[0]
-
-
 def file_losses_named(
     db: Store, losses: Sequence[Loss], checkout: Checkout, name: str
 ) -> list[FileLoss]:
@@ -11883,14 +12082,6 @@ def restore(
     return report
 
 
-def shown(data: bytes) -> str:
-    if data.startswith(LINK):
-        return f"(a link to {one_line(os.fsdecode(data.removeprefix(LINK)))})"
-    if is_binary(data):
-        return f"({count(len(data), 'byte')} that are no text)"
-    return printable(plain_text(data).decode(errors="replace"))
-
-
 def format_outcome(report: RestoreReport) -> str:
     def format_file(name: str) -> str:
         removed = report.get("removed", {}).get(name)
@@ -11912,15 +12103,6 @@ def format_restore(report: RestoreReport) -> str:
         return "\n".join(f"==> {one_line(name)} <==\n{text}" for name, text in texts.items())
     advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
     return joined("\n", format_outcome(report), advice)
-
-
-def loader_around(db: Store, path: str) -> HistoryLoader | None:
-    checkout = checkout_of(os.path.dirname(path))
-    return HistoryLoader(db, checkout.root) if checkout.git_dir else None
-
-
-def prompt_of(db: Store, revision: Revision) -> str:
-    return task_at(db, revision.owner, revision.at) if revision.turn else ""
 
 
 def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
@@ -11962,157 +12144,116 @@ def format_versions(report: VersionsReport) -> str:
     return table([cells(row) for row in report["versions"]]) or "No version of it is kept."
 
 
-# ---- Changed lines -------------------------------------------------------------------------------
-# What has changed in a file since a session read it.
+# ---- Trimming ------------------------------------------------------------------------------------
+# Which copies go, when they are old or there are too many.
+
+TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
+SUPERSEDED, STORED_HISTORY, ON_THE_DISK, ONLY_COPY = range(4)  # the order in which copies go
 
 
-def text_once_at(db: Store, run: Sequence[Sighting]) -> bytes | None:
-    """The bytes of a run of sightings, from a copy or from git."""
-    if run[-1].gone:
-        return b""
-    loader = loader_around(db, run[-1].path)
-    return bytes_of(loader.version_among(run) if loader else None)
+class Copy(Record):
+    file: str
+    kept_at: float
+    blocks: int
+    worth: int = SUPERSEDED
+
+    @property
+    def path(self) -> str:
+        """Of the file that it is a version of."""
+        return os.path.dirname(self.file).removeprefix(home("versions"))
 
 
-def texts_around(db: Store, changes: Sequence[Change]) -> tuple[bytes, bytes] | None:
-    """A file before some changes, and now."""
-    old = text_once_at(db, changes[0].before)
-    now = changes[-1].after[-1]
-    return (old, now.data) if old is not None and (now.gone or now.has_data()) else None
+def all_copies() -> list[Copy]:
+    copies = []
+    for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                found = os.stat(os.path.join(folder, name))
+                blocks = blocks_for(found.st_size) + (name == names[0])  # one for its folder
+                copies.append(
+                    Copy(file=os.path.join(folder, name), kept_at=found.st_mtime, blocks=blocks)
+                )
+    return sorted(copies, key=lambda copy: copy.kept_at)
 
 
-def changed_lines(db: Store, changes: Sequence[Change]) -> str:
-    """Where some changes are in a file as it is now, such as "lines 3, 10-12"."""
-    texts = None if changes[-1].after[-1].gone else texts_around(db, changes)
-    if not texts or any(map(is_binary, texts)):
-        return ""
-    old, new = map(lines_of, texts)
-    spans = []
-    for hunk in hunks_between(old, new):
-        first = max(min(hunk.new.start + 1, len(new)), 1)
-        spans.append(f"{first}-{hunk.new.stop}" if hunk.new.stop > first else str(first))
-    noun = "line" if len(spans) == 1 and "-" not in spans[0] else "lines"
-    return f"{noun} {some(spans)}" if spans else ""
+def copies_of_lost_work(db: Store) -> dict[str, float]:
+    """What it takes to restore each loss, and when that was."""
+    needed = {}
+    checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
+    for checkout in {each.project(): each for each in checkouts}.values():
+        with contextlib.suppress(ArchieError):  # its files' newest copies stay all the same
+            for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
+                for seen in (file_loss.copy, file_loss.left):
+                    needed[copy_path(seen)] = file_loss.revision.at
+    return needed
 
 
-def unified_diff(name: str, old: bytes, new: bytes) -> str:
-    import difflib
-
-    if is_binary(old) or is_binary(new):
-        return f"{name} is no text, and differs\n"
-    before, after = (
-        [f"{line.decode(errors='replace')}\n" for line in lines_of(each)] for each in (old, new)
-    )
-    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
-
-
-def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
-    """Give each row of a drift what has changed since the reading."""
-    checkout = Checkout(root=session.root)
-    moved = moved_files(db, session.id, support_of(db, session.id).values())
-    by_name = {checkout.relative(changes[0].path): changes for changes in moved}
-    for row in report["drift"]:
-        texts = texts_around(db, by_name[row["path"]]) if row["path"] in by_name else None
-        row["diff"] = unified_diff(row["path"], *texts) if texts else None
+def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
+    """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
+    for copy in copies:
+        copy.worth = STORED_HISTORY if copy.file.endswith(f"/{HISTORY_FILE}") else SUPERSEDED
+    for path, copy in {copy.path: copy for copy in copies if copy.worth != STORED_HISTORY}.items():
+        last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
+        now = last if untouched(last) else sight_entry(path) or Sighting()
+        if copy_path(now) == copy.file:
+            copy.worth = ON_THE_DISK
+        elif now.gone or last.role != "clean":
+            copy.worth = ONLY_COPY
+    needed = copies_of_lost_work(db)
+    for copy in copies:
+        if copy.file in needed:
+            copy.worth = ONLY_COPY
+            copy.kept_at = max(copy.kept_at, needed[copy.file])
 
 
-def format_drift_with_diffs(report: DriftReport) -> str:
-    diffs = []
-    for row in report["drift"]:
-        if "diff" in row:
-            missing = f"{one_line(row['path'])}: the version that it read was not kept."
-            diffs.append(missing if row["diff"] is None else coloured(row["diff"].rstrip("\n")))
-    return paragraphs(format_drift(report), *diffs)
+def first_to_go(copy: Copy) -> tuple[int, float]:
+    return copy.worth, copy.kept_at if copy.worth == SUPERSEDED else -copy.blocks
 
 
-# ---- Blame ---------------------------------------------------------------------------------------
+def erase(copy: Copy) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(copy.file)
+        os.removedirs(os.path.dirname(copy.file))  # as far as they are empty
 
 
-class BlameRow(TypedDict):
-    start: int
-    end: int
-    by: Culprit
-    sessions: list[str]
-    evidence: Evidence
-    at: str
-    prompt: str
-    turn: int
-    subagent: str
-    committed: bool
-    text: list[str]
+def trim(db: Store, megabytes: float) -> None:
+    """Erase the copies that have expired, and then the least needed until the rest fit."""
+    room = megabytes * (1 << 20) / BLOCK
+    counted = tallied()
+    copies = all_copies()
+    expiry = time.time() - KEEP_DAYS * 86400
+    blocks = sum(copy.blocks for copy in copies)
+    goal = room * TRIMMED_TO if blocks > room else room
+    if blocks > room or any(copy.kept_at < expiry for copy in copies):
+        rank_copies(db, copies)
+        copies.sort(key=lambda copy: (copy.kept_at >= expiry, first_to_go(copy)))
+    for copy in copies:
+        if copy.kept_at < expiry or blocks > (room if copy.worth == ONLY_COPY else goal):
+            erase(copy)
+            blocks -= copy.blocks
+    added_meanwhile = max(tallied() - counted, 0) // BLOCK
+    if counted or blocks:
+        replace_file(home("tally"), b"." * (blocks + added_meanwhile), 0o600)
+    if added_meanwhile and tallied() > megabytes * (1 << 20):
+        trim(db, megabytes)
 
 
-class BlameReport(TypedDict):
-    path: str
-    lines: list[BlameRow]
-    names: dict[str, str]
+def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
+    import shutil
+
+    path = kept_path(checkout, given)
+    erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
+    folders = list(filter(os.path.isdir, [copies_of(path), histories_of(path)]))
+    for folder in folders:
+        shutil.rmtree(folder)
+    if folders:
+        trim(db, math.inf)
+    return {"versions": [], "names": {}, "forgotten": erased}
 
 
-def subagent_of(revision: Revision) -> str:
-    agents = revision.who.agents
-    return agents[0][1] if len(agents) == 1 else ""
-
-
-def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
-    path = real_path(kept_path(checkout, given))
-    around = checkout_of(os.path.dirname(path))
-    if not os.path.isfile(path) or not around.git_dir:
-        raise ArchieError(f"{quote(given)} is no file in a git checkout; name one")
-    report: BlameReport = {"path": checkout.relative(path), "lines": [], "names": {}}
-    tree = WorkingTree(db, around)
-    file = None if ignored_files(around, [path]) else first_of(tree.files([around.relative(path)]))
-    if not file:
-        return report
-    uncommitted = {each.number for each in file.differences if not each.removed}
-    lines = [
-        (number, line)
-        for number, line in enumerate(file.history.standing())
-        if line.text not in (EXISTS, UNENDED)
-    ]
-    prompts: dict[tuple[str, int], str] = {}
-    for (author, is_new), group in itertools.groupby(
-        lines, lambda each: (each[1].author, each[0] in uncommitted)
-    ):
-        if not author:
-            continue
-        run = list(group)
-        if (author.owner, author.turn) not in prompts:
-            prompts[author.owner, author.turn] = prompt_of(db, author)
-        row: BlameRow = {
-            "start": run[0][0],
-            "end": run[-1][0],
-            "by": "session" if author.owner not in ("", OUTSIDE) else author.who.by(""),
-            "sessions": list(author.who.suspects),
-            "evidence": author.who.evidence,
-            "at": iso(author.at),
-            "prompt": prompts[author.owner, author.turn],
-            "turn": author.turn,
-            "subagent": subagent_of(author),
-            "committed": not is_new,
-            "text": [shown_line(line.text) for _, line in run],
-        }
-        report["lines"].append(row)
-    report["names"] = names_for(db, flatten(row["sessions"] for row in report["lines"]))
-    return report
-
-
-def shown_line(text: bytes) -> str:
-    return "(no text)" if text.startswith(OPAQUE) else printable(text.decode(errors="replace"))
-
-
-def format_blame(report: BlameReport) -> str:
-    if not report["lines"]:
-        return f"Archie saw nobody write any line of {one_line(report['path'])}."
-    rows = []
-    for row in report["lines"]:
-        who = " or ".join(short_names(row["sessions"] or [OUTSIDE], report["names"]))
-        doubt = "?" if row["by"] == "ambiguous" or row["evidence"] == "timing" else ""
-        when = ago(row["at"]) + (", committed" if row["committed"] else "")
-        about = [paint(who + doubt, "commit"), row["prompt"] and quote(row["prompt"], 30), when]
-        for number, text in enumerate(row["text"], row["start"]):
-            rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
-            about = ["", "", ""]
-    return table(rows)
+# ==== Selection ===================================================================================
+# One owner's or one prompt's share of the uncommitted work: showing, committing and undoing it.
+# Uses: Basics, Git, Recording, Common, Ledger, Authorship, Recovery
 
 
 # ---- Selecting turns -----------------------------------------------------------------------------
@@ -12300,7 +12441,7 @@ def has_retyped_the_base(file: DirtyFile, since: Sequence[Revision], selects: Se
     """Whether a selected change has put the base's text in place of another's later line."""
     others = set(itertools.filterfalse(selects, since))
     differing = {each.text for each in file.differences}
-    replaced = [line for line in file.history.fallen() if line.fate == "replaced"]
+    replaced = [line for line in file.history.deleted() if line.fate == "replaced"]
     return any(
         line.added in others and line.text not in differing and selects(line.removed or NOBODY)
         for line in replaced
@@ -13552,8 +13693,272 @@ def format_commit(report: ChangesReport) -> str:
     return joined("\n", done, report["note"], format_remarks(report))
 
 
-# ---- Conflicts -----------------------------------------------------------------------------------
+# ---- Everyone's changes --------------------------------------------------------------------------
+# Who has uncommitted work in a project, in any of its checkouts.
+
+
+class OwnerRow(TypedDict):
+    session: str  # or "outside"
+    checkout: str
+    files: list[str]
+    added: int
+    removed: int
+    turns: list[int]
+    subagents: list[str]
+
+
+class OwnersReport(TypedDict):
+    owners: list[OwnerRow]
+    unsure: list[str]
+    names: dict[str, str]
+
+
+def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
+    def is_its(revision: Revision) -> bool:
+        return revision.owner == owner
+
+    own = [file for file in files if any(map(is_its, visible_revisions(file)))]
+    stats = stats_of(own, is_its)
+    revisions = list(filter(is_its, flatten(map(visible_revisions, own))))
+    agents = flatten(each.who.agents for each in revisions)
+    return {
+        "session": owner,
+        "checkout": root,
+        "files": [file.name for file in own],
+        "added": sum(each["added"] for each in stats),
+        "removed": sum(each["removed"] for each in stats),
+        "turns": sorted({each.turn for each in revisions if each.turn}),
+        "subagents": sorted({agent for _, agent in agents if agent}),
+    }
+
+
+def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
+    worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
+    roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
+    report: OwnersReport = {"owners": [], "unsure": [], "names": {}}
+    for root in filter(is_there, roots):
+        files = SessionChanges(db, checkout_of(root), OUTSIDE).in_reach
+        revisions = sorted(flatten(map(visible_revisions, files)), key=lambda each: -each.at)
+        owners = unique(each.owner for each in revisions if each.owner)
+        report["owners"] += [owner_row(owner, root, files) for owner in owners]
+        report["unsure"] += [
+            checkout.relative(os.path.join(root, name))
+            for name in owner_row("", root, files)["files"]
+        ]
+    report["names"] = names_for(db, (row["session"] for row in report["owners"]))
+    return report
+
+
+def format_owners(report: OwnersReport) -> str:
+    has_several = len({row["checkout"] for row in report["owners"]}) > 1
+
+    def cells(row: OwnerRow) -> list[str]:
+        subagents = list(map(one_line, row["subagents"]))
+        return [
+            report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
+            paint(f"+{row['added']}", "added"),
+            paint(f"-{row['removed']}", "removed"),
+            some(list(map(one_line, row["files"])), 3),
+            f"in {tilde(row['checkout'])}" if has_several else "",
+            f"with --subagent {some(subagents, 3)}" if subagents else "",
+        ]
+
+    unsure = format_files(report["unsure"])
+    remark = unsure and f"It is not known who made some of the changes in {unsure}."
+    rows = table([cells(row) for row in report["owners"]])
+    return joined("\n", rows, remark) or "Nobody has uncommitted changes in this project."
+
+
+# ---- Turns ---------------------------------------------------------------------------------------
+# What happened, from each prompt to its answer.
+
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+
+
+class TurnRow(TypedDict):
+    session: str
+    turn: int  # counts its prompts. Work that it took up unprompted has the number of the last
+    started: str
+    ended: str | None
+    prompt: str
+    goes_on: bool  # the prompt has further lines
+    files: list[FileStat]
+    commits: list[str]
+    failed: int  # calls
+    denied: int
+    lost: list[str]  # the losses that it caused, and that still stand
+
+
+class LogReport(TypedDict):
+    turns: list[TurnRow]
+    names: dict[str, str]
+
+
+class Turn(Record):
+    session: Session
+    number: int
+    started: float
+    ended: float = 0.0
+    until: float = math.inf  # when its session's next turn began
+    prompt: str = ""
+    events: list[Event]
+
+    def has(self, revision: Revision) -> bool:
+        return revision.owner == self.session.id and self.spans(revision)
+
+    def spans(self, revision: Revision) -> bool:
+        return self.started <= revision.by_the_clock() < self.until
+
+    def commits(self) -> list[str]:
+        """Those that git announced, and the last of each call, which is known in full."""
+        made = flatten(event.made for event in self.events)
+        announced = [each.split()[1] for each in made if each.startswith("commit ")]
+        heads = [event.head for event in self.events if event.head and not event.failed]
+        others = [each for each in announced if not any(head.startswith(each) for head in heads)]
+        return unique(others + heads)
+
+
+def duration_in(text: str) -> float:
+    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if not parts:
+        raise ArchieError(f"{quote(text)} is no length of time; give one such as 30m, 2h or 3d")
+    return float(parts[1]) * UNITS[parts[2]]
+
+
+def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
+    turns: list[Turn] = []
+    prompts = prompt_times(db, session.id)
+    for event in events_since(db, session.id, since - UNITS["d"]):
+        is_over = not turns or 0 < turns[-1].ended < event.at - STRAGGLER
+        if event.kind == "prompt" or (is_over and event.kind in ("open", "close", "deny")):
+            if turns:
+                turns[-1].until = event.at
+            began = event.at - event.duration
+            number = bisect.bisect(prompts, event.at)
+            turn = Turn(session=session, number=number, started=began, events=[])
+            turns.append(replace(turn, prompt=event.prompt))
+        if turns and event.kind in ("stop", "end") and not turns[-1].ended:
+            turns[-1].ended = event.at
+        if turns:
+            turns[-1].events.append(event)
+    for turn in turns:
+        was_cut_short = not turn.ended and (turn.until < math.inf or not session.live())
+        if was_cut_short:
+            turn.ended = turn.events[-1].at
+    return [turn for turn in turns if not 0 < turn.ended < since]
+
+
+def turn_file(
+    revisions: Sequence[Revision], before: str, name: str, is_renamed: bool
+) -> FileStat | None:
+    """What a turn's revisions did to a file whose version had been `before`."""
+    counted = [each for each in revisions if each.version or not is_renamed]
+    row: FileStat = {
+        "path": name,
+        "added": sum(each.added for each in counted),
+        "removed": sum(each.removed for each in counted),
+    }
+    return row if revisions[-1].version != before or not before else None
+
+
+def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> TurnRow:
+    own = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
+    return {
+        "session": turn.session.id,
+        "turn": turn.number,
+        "started": iso(turn.started),
+        "ended": iso(turn.ended) if turn.ended else None,
+        "prompt": turn.prompt,
+        "goes_on": turn.events[0].goes_on,
+        "files": sorted(files, key=lambda file: file["path"]),
+        "commits": turn.commits(),
+        "failed": sum(event.failed for event in turn.events),
+        "denied": sum(event.kind == "deny" for event in turn.events),
+        "lost": [loss.id for loss in own if turn.spans(loss.revision)],
+    }
+
+
+def files_of_turns(
+    db: Store, checkout: Checkout, turns: Sequence[Turn]
+) -> dict[Turn, list[FileStat]]:
+    files: dict[Turn, list[FileStat]] = {turn: [] for turn in turns}
+    starts = [turn.started for turn in turns]
+
+    def turn_of(revision: Revision) -> Turn | None:
+        begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
+        return first_of(
+            turns[index] for index in reversed(range(begun)) if turns[index].has(revision)
+        )
+
+    for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
+        ignored = ignored_files(checkout_of(loader.repository), paths)
+        by_path = {}
+        renamed: set[tuple[Turn | None, str]] = set()
+        for history in loader.histories(sorted(set(paths) - ignored)):
+            by_path[history.path] = history.revisions
+            renamed.update((turn_of(move.revision), move.source) for move in history.moves)
+        for path, revisions in by_path.items():
+            by_turn: dict[Turn | None, list[int]] = {}
+            for index, revision in enumerate(revisions):
+                by_turn.setdefault(turn_of(revision), []).append(index)
+            for turn, indexes in by_turn.items():
+                before = revisions[indexes[0] - 1].version if indexes[0] else ""
+                own = [revisions[index] for index in indexes]
+                name = loader.checkout.relative(path)
+                row = turn_file(own, before, name, is_renamed=(turn, path) in renamed)
+                if turn and row:
+                    files[turn].append(row)
+    return files
+
+
+def day_log(db: Store, checkout: Checkout, session: Session | None, since: float) -> LogReport:
+    project = checkout.project()
+    roots = watched_checkouts(project)
+
+    def is_here(each: Session) -> bool:
+        return each.last >= since and (
+            each.root in roots or checkout_of(each.root).project() == project
+        )
+
+    sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
+    turns = flatten(turns_of(db, each, since) for each in sessions)
+    turns.sort(key=lambda turn: turn.started)
+    files = files_of_turns(db, checkout, turns) if turns else {}
+    losses = standing_losses(db, checkout) if checkout.git_dir else []
+    rows = [turn_row(turn, files[turn], losses) for turn in turns]
+    return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
+
+
+def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
+    started = seconds_of(row["started"])
+    took = f"{seconds_of(row['ended']) - started:.0f}s" if row["ended"] else "running"
+    when = time.strftime("%a %H:%M", time.localtime(started))
+    [who] = short_names([row["session"]], names)
+    prompt = row["prompt"] and quote(row["prompt"], 100)
+    events = []
+    if row["commits"]:
+        events.append(f"committed {some([each[:10] for each in row['commits']])}")
+    if row["failed"]:
+        events.append(f"{count(row['failed'], 'call')} failed")
+    if row["denied"]:
+        events.append(paint(f"{count(row['denied'], 'call')} stopped", "warn"))
+    if row["lost"]:
+        events.append(paint(f"lost {some(row['lost'])}", "deny"))
+    head = joined("  ", when, paint(who, "commit"), f"turn {row['turn']}", prompt, took)
+    files = capped(format_stat(row["files"]).splitlines(), 15)
+    return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
+
+
+def format_log(report: LogReport) -> str:
+    if not report["turns"]:
+        return "No agent has taken a turn in this project in that time."
+    turns = [format_turn(row, report["names"]) for row in report["turns"]]
+    return paragraphs(*turns, "\n".join(paint(name, "faint") for name in report["names"].values()))
+
+
+# ==== Conflicts ===================================================================================
 # What `git merge` would stop at between two worktrees, were their files committed as they are.
+# Uses: Basics, Git, Recording, Common, Ledger, Authorship
 
 HUNK_HEADER = rb"@@ -(\d+)(,0)?\S* \+(\d+)(,0)?"
 
@@ -13591,25 +13996,6 @@ class ConflictsReport(TypedDict):
     conflicts: list[ConflictRow]
     worktrees: int
     names: dict[str, str]
-
-
-class Worktree(Record):
-    root: str
-    head: str  # "" before its first commit
-    branch: str
-
-    @functools.cached_property
-    def heads(self) -> list[str]:
-        return [self.head, *checkout_of(self.root).heads().split()[1:]]
-
-
-def worktrees_of(checkout: Checkout) -> list[Worktree]:
-    listed = git(checkout.root, "worktree", "list", "--porcelain")
-    found = re.findall(r"worktree (.*)\nHEAD (\w+)\n(?:branch refs/heads/(.*))?", listed)
-    return [
-        Worktree(root=real_path(root), head=head if head.strip("0") else "", branch=branch)
-        for root, head, branch in found
-    ]
 
 
 def merge_base(ours: Worktree, theirs: Worktree) -> str:
@@ -13881,9 +14267,7 @@ def sessions_at(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]
     file = first_of(WorkingTree(db, checkout).files([checkout.relative(path)]))
     if not file:
         return []
-    lines = [
-        line for line in file.history.standing() if line.text in texts and has_words(line.text)
-    ]
+    lines = [line for line in file.history.present() if line.text in texts and has_words(line.text)]
     authors = [line.author for line in lines if line.author]
     if not lines:
         authors = file.work() or file.history.revisions[-1:]
@@ -13948,376 +14332,6 @@ def format_conflicts(report: ConflictsReport) -> str:
         title = " and ".join(f"{one_line(branch)} in {tilde(root)}" for branch, root in pair)
         lines += [paint(title, "heading"), table([cells(row) for row in rows], "  ")]
     return "\n".join(lines)
-
-
-# ---- Everyone's changes --------------------------------------------------------------------------
-# Who has uncommitted work in a project, in any of its checkouts.
-
-
-class OwnerRow(TypedDict):
-    session: str  # or "outside"
-    checkout: str
-    files: list[str]
-    added: int
-    removed: int
-    turns: list[int]
-    subagents: list[str]
-
-
-class OwnersReport(TypedDict):
-    owners: list[OwnerRow]
-    unsure: list[str]
-    names: dict[str, str]
-
-
-def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
-    def is_its(revision: Revision) -> bool:
-        return revision.owner == owner
-
-    own = [file for file in files if any(map(is_its, visible_revisions(file)))]
-    stats = stats_of(own, is_its)
-    revisions = list(filter(is_its, flatten(map(visible_revisions, own))))
-    agents = flatten(each.who.agents for each in revisions)
-    return {
-        "session": owner,
-        "checkout": root,
-        "files": [file.name for file in own],
-        "added": sum(each["added"] for each in stats),
-        "removed": sum(each["removed"] for each in stats),
-        "turns": sorted({each.turn for each in revisions if each.turn}),
-        "subagents": sorted({agent for _, agent in agents if agent}),
-    }
-
-
-def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
-    worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
-    roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
-    report: OwnersReport = {"owners": [], "unsure": [], "names": {}}
-    for root in filter(is_there, roots):
-        files = SessionChanges(db, checkout_of(root), OUTSIDE).in_reach
-        revisions = sorted(flatten(map(visible_revisions, files)), key=lambda each: -each.at)
-        owners = unique(each.owner for each in revisions if each.owner)
-        report["owners"] += [owner_row(owner, root, files) for owner in owners]
-        report["unsure"] += [
-            checkout.relative(os.path.join(root, name))
-            for name in owner_row("", root, files)["files"]
-        ]
-    report["names"] = names_for(db, (row["session"] for row in report["owners"]))
-    return report
-
-
-def format_owners(report: OwnersReport) -> str:
-    has_several = len({row["checkout"] for row in report["owners"]}) > 1
-
-    def cells(row: OwnerRow) -> list[str]:
-        subagents = list(map(one_line, row["subagents"]))
-        return [
-            report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
-            paint(f"+{row['added']}", "added"),
-            paint(f"-{row['removed']}", "removed"),
-            some(list(map(one_line, row["files"])), 3),
-            f"in {tilde(row['checkout'])}" if has_several else "",
-            f"with --subagent {some(subagents, 3)}" if subagents else "",
-        ]
-
-    unsure = format_files(report["unsure"])
-    remark = unsure and f"It is not known who made some of the changes in {unsure}."
-    rows = table([cells(row) for row in report["owners"]])
-    return joined("\n", rows, remark) or "Nobody has uncommitted changes in this project."
-
-
-# ---- Turns ---------------------------------------------------------------------------------------
-# What happened, from each prompt to its answer.
-
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
-
-class TurnRow(TypedDict):
-    session: str
-    turn: int  # counts its prompts. Work that it took up unprompted has the number of the last
-    started: str
-    ended: str | None
-    prompt: str
-    goes_on: bool  # the prompt has further lines
-    files: list[FileStat]
-    commits: list[str]
-    failed: int  # calls
-    denied: int
-    lost: list[str]  # the losses that it caused, and that still stand
-
-
-class LogReport(TypedDict):
-    turns: list[TurnRow]
-    names: dict[str, str]
-
-
-class Turn(Record):
-    session: Session
-    number: int
-    started: float
-    ended: float = 0.0
-    until: float = math.inf  # when its session's next turn began
-    prompt: str = ""
-    events: list[Event]
-
-    def has(self, revision: Revision) -> bool:
-        return revision.owner == self.session.id and self.spans(revision)
-
-    def spans(self, revision: Revision) -> bool:
-        return self.started <= revision.by_the_clock() < self.until
-
-    def commits(self) -> list[str]:
-        """Those that git announced, and the last of each call, which is known in full."""
-        made = flatten(event.made for event in self.events)
-        announced = [each.split()[1] for each in made if each.startswith("commit ")]
-        heads = [event.head for event in self.events if event.head and not event.failed]
-        others = [each for each in announced if not any(head.startswith(each) for head in heads)]
-        return unique(others + heads)
-
-
-def duration_in(text: str) -> float:
-    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
-    if not parts:
-        raise ArchieError(f"{quote(text)} is no length of time; give one such as 30m, 2h or 3d")
-    return float(parts[1]) * UNITS[parts[2]]
-
-
-def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
-    turns: list[Turn] = []
-    prompts = prompt_times(db, session.id)
-    for event in events_since(db, session.id, since - UNITS["d"]):
-        is_over = not turns or 0 < turns[-1].ended < event.at - STRAGGLER
-        if event.kind == "prompt" or (is_over and event.kind in ("open", "close", "deny")):
-            if turns:
-                turns[-1].until = event.at
-            began = event.at - event.duration
-            number = bisect.bisect(prompts, event.at)
-            turn = Turn(session=session, number=number, started=began, events=[])
-            turns.append(replace(turn, prompt=event.prompt))
-        if turns and event.kind in ("stop", "end") and not turns[-1].ended:
-            turns[-1].ended = event.at
-        if turns:
-            turns[-1].events.append(event)
-    for turn in turns:
-        was_cut_short = not turn.ended and (turn.until < math.inf or not session.live())
-        if was_cut_short:
-            turn.ended = turn.events[-1].at
-    return [turn for turn in turns if not 0 < turn.ended < since]
-
-
-def turn_file(
-    revisions: Sequence[Revision], before: str, name: str, is_renamed: bool
-) -> FileStat | None:
-    """What a turn's revisions did to a file whose version had been `before`."""
-    counted = [each for each in revisions if each.version or not is_renamed]
-    row: FileStat = {
-        "path": name,
-        "added": sum(each.added for each in counted),
-        "removed": sum(each.removed for each in counted),
-    }
-    return row if revisions[-1].version != before or not before else None
-
-
-def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> TurnRow:
-    own = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
-    return {
-        "session": turn.session.id,
-        "turn": turn.number,
-        "started": iso(turn.started),
-        "ended": iso(turn.ended) if turn.ended else None,
-        "prompt": turn.prompt,
-        "goes_on": turn.events[0].goes_on,
-        "files": sorted(files, key=lambda file: file["path"]),
-        "commits": turn.commits(),
-        "failed": sum(event.failed for event in turn.events),
-        "denied": sum(event.kind == "deny" for event in turn.events),
-        "lost": [loss.id for loss in own if turn.spans(loss.revision)],
-    }
-
-
-def files_of_turns(
-    db: Store, checkout: Checkout, turns: Sequence[Turn]
-) -> dict[Turn, list[FileStat]]:
-    files: dict[Turn, list[FileStat]] = {turn: [] for turn in turns}
-    starts = [turn.started for turn in turns]
-
-    def turn_of(revision: Revision) -> Turn | None:
-        begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
-        return first_of(
-            turns[index] for index in reversed(range(begun)) if turns[index].has(revision)
-        )
-
-    for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
-        ignored = ignored_files(checkout_of(loader.repository), paths)
-        by_path = {}
-        renamed: set[tuple[Turn | None, str]] = set()
-        for history in loader.histories(sorted(set(paths) - ignored)):
-            by_path[history.path] = history.revisions
-            renamed.update((turn_of(move.revision), move.source) for move in history.moves)
-        for path, revisions in by_path.items():
-            by_turn: dict[Turn | None, list[int]] = {}
-            for index, revision in enumerate(revisions):
-                by_turn.setdefault(turn_of(revision), []).append(index)
-            for turn, indexes in by_turn.items():
-                before = revisions[indexes[0] - 1].version if indexes[0] else ""
-                own = [revisions[index] for index in indexes]
-                name = loader.checkout.relative(path)
-                row = turn_file(own, before, name, is_renamed=(turn, path) in renamed)
-                if turn and row:
-                    files[turn].append(row)
-    return files
-
-
-def day_log(db: Store, checkout: Checkout, session: Session | None, since: float) -> LogReport:
-    project = checkout.project()
-    roots = watched_checkouts(project)
-
-    def is_here(each: Session) -> bool:
-        return each.last >= since and (
-            each.root in roots or checkout_of(each.root).project() == project
-        )
-
-    sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
-    turns = flatten(turns_of(db, each, since) for each in sessions)
-    turns.sort(key=lambda turn: turn.started)
-    files = files_of_turns(db, checkout, turns) if turns else {}
-    losses = standing_losses(db, checkout) if checkout.git_dir else []
-    rows = [turn_row(turn, files[turn], losses) for turn in turns]
-    return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
-
-
-def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
-    started = seconds_of(row["started"])
-    took = f"{seconds_of(row['ended']) - started:.0f}s" if row["ended"] else "running"
-    when = time.strftime("%a %H:%M", time.localtime(started))
-    [who] = short_names([row["session"]], names)
-    prompt = row["prompt"] and quote(row["prompt"], 100)
-    events = []
-    if row["commits"]:
-        events.append(f"committed {some([each[:10] for each in row['commits']])}")
-    if row["failed"]:
-        events.append(f"{count(row['failed'], 'call')} failed")
-    if row["denied"]:
-        events.append(paint(f"{count(row['denied'], 'call')} stopped", "warn"))
-    if row["lost"]:
-        events.append(paint(f"lost {some(row['lost'])}", "deny"))
-    head = joined("  ", when, paint(who, "commit"), f"turn {row['turn']}", prompt, took)
-    files = capped(format_stat(row["files"]).splitlines(), 15)
-    return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
-
-
-def format_log(report: LogReport) -> str:
-    if not report["turns"]:
-        return "No agent has taken a turn in this project in that time."
-    turns = [format_turn(row, report["names"]) for row in report["turns"]]
-    return paragraphs(*turns, "\n".join(paint(name, "faint") for name in report["names"].values()))
-
-
-# ---- Trimming ------------------------------------------------------------------------------------
-# Which copies go, when they are old or there are too many.
-
-TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
-SUPERSEDED, STORED_HISTORY, ON_THE_DISK, ONLY_COPY = range(4)  # the order in which copies go
-
-
-class Copy(Record):
-    file: str
-    kept_at: float
-    blocks: int
-    worth: int = SUPERSEDED
-
-    @property
-    def path(self) -> str:
-        """Of the file that it is a version of."""
-        return os.path.dirname(self.file).removeprefix(home("versions"))
-
-
-def all_copies() -> list[Copy]:
-    copies = []
-    for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
-        for name in names:
-            with contextlib.suppress(FileNotFoundError):
-                found = os.stat(os.path.join(folder, name))
-                blocks = blocks_for(found.st_size) + (name == names[0])  # one for its folder
-                copies.append(
-                    Copy(file=os.path.join(folder, name), kept_at=found.st_mtime, blocks=blocks)
-                )
-    return sorted(copies, key=lambda copy: copy.kept_at)
-
-
-def copies_of_lost_work(db: Store) -> dict[str, float]:
-    """What it takes to restore each loss, and when that was."""
-    needed = {}
-    checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
-    for checkout in {each.project(): each for each in checkouts}.values():
-        with contextlib.suppress(ArchieError):  # its files' newest copies stay all the same
-            for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
-                for seen in (file_loss.copy, file_loss.left):
-                    needed[copy_path(seen)] = file_loss.revision.at
-    return needed
-
-
-def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
-    """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
-    for copy in copies:
-        copy.worth = STORED_HISTORY if copy.file.endswith(f"/{HISTORY_FILE}") else SUPERSEDED
-    for path, copy in {copy.path: copy for copy in copies if copy.worth != STORED_HISTORY}.items():
-        last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
-        now = last if untouched(last) else sight_entry(path) or Sighting()
-        if copy_path(now) == copy.file:
-            copy.worth = ON_THE_DISK
-        elif now.gone or last.role != "clean":
-            copy.worth = ONLY_COPY
-    needed = copies_of_lost_work(db)
-    for copy in copies:
-        if copy.file in needed:
-            copy.worth = ONLY_COPY
-            copy.kept_at = max(copy.kept_at, needed[copy.file])
-
-
-def first_to_go(copy: Copy) -> tuple[int, float]:
-    return copy.worth, copy.kept_at if copy.worth == SUPERSEDED else -copy.blocks
-
-
-def erase(copy: Copy) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(copy.file)
-        os.removedirs(os.path.dirname(copy.file))  # as far as they are empty
-
-
-def trim(db: Store, megabytes: float) -> None:
-    """Erase the copies that have expired, and then the least needed until the rest fit."""
-    room = megabytes * (1 << 20) / BLOCK
-    counted = tallied()
-    copies = all_copies()
-    expiry = time.time() - KEEP_DAYS * 86400
-    blocks = sum(copy.blocks for copy in copies)
-    goal = room * TRIMMED_TO if blocks > room else room
-    if blocks > room or any(copy.kept_at < expiry for copy in copies):
-        rank_copies(db, copies)
-        copies.sort(key=lambda copy: (copy.kept_at >= expiry, first_to_go(copy)))
-    for copy in copies:
-        if copy.kept_at < expiry or blocks > (room if copy.worth == ONLY_COPY else goal):
-            erase(copy)
-            blocks -= copy.blocks
-    added_meanwhile = max(tallied() - counted, 0) // BLOCK
-    if counted or blocks:
-        replace_file(home("tally"), b"." * (blocks + added_meanwhile), 0o600)
-    if added_meanwhile and tallied() > megabytes * (1 << 20):
-        trim(db, megabytes)
-
-
-def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
-    import shutil
-
-    path = kept_path(checkout, given)
-    erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
-    folders = list(filter(os.path.isdir, [copies_of(path), histories_of(path)]))
-    for folder in folders:
-        shutil.rmtree(folder)
-    if folders:
-        trim(db, math.inf)
-    return {"versions": [], "names": {}, "forgotten": erased}
 
 
 # ==== Project =====================================================================================
@@ -19703,8 +19717,8 @@ def format_proposals(report: ProposalsReport) -> str:
 # ==== Guard =======================================================================================
 # Decide on one pending call: deny it, tell the agent something, or keep quiet. On any failure the
 # call goes ahead. The Guard leaves here.
-# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Uncommitted, Project,
-#   Work
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Authorship, Recovery,
+#   Conflicts, Project, Work
 
 # ---- Told marks ----------------------------------------------------------------------------------
 # The owner of `told`: what each agent has heard, so that it hears a thing once.
@@ -20879,11 +20893,11 @@ class RiskCheck:
         if not work:  # a rename is guarded under the old name, but the advice needs both
             moves = [move.revision for move in file.moves]
             return [each for each in moves if self.owners.kind_of(each.who, root) == "mine"]
-        standing = file.standing_work()
-        if not standing:
+        present = file.present_work()
+        if not present:
             return work
         return [
-            each for each in work if each in standing or not self.owners.is_predecessors(each, root)
+            each for each in work if each in present or not self.owners.is_predecessors(each, root)
         ]
 
     def judge(self, at_risk: FileAtRisk) -> None:
@@ -21630,7 +21644,9 @@ def stashed_work(
         path = history.path
         stashed = loader.line_set(entry, path) or loader.line_set(f"{entry}^3", path)
         stashed = stashed - loader.line_set(f"{entry}^", path) - set(history.texts)
-        authors = [line.author for line in history.fallen() if line.author and line.text in stashed]
+        authors = [
+            line.author for line in history.deleted() if line.author and line.text in stashed
+        ]
         for revision in unique(authors) or [by_the_stasher]:
             if context.owners.kind_of(revision.who, path) in ("live", "absent"):
                 work.append((path, revision))
@@ -22436,8 +22452,8 @@ if REQUEST:
 
 # ==== Doors =======================================================================================
 # The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
-# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Uncommitted, Project,
-#   Work, Guard
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Authorship, Recovery,
+#   Selection, Conflicts, Project, Work, Guard
 
 import select
 

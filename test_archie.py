@@ -2349,374 +2349,7 @@ def test_a_quiet_commit_has_its_maker(shop, a):
     assert (anchor["session"], anchor["made"]) == (a.id, True)
 
 
-# ==== Uncommitted =================================================================================
-
-# ---- Losses --------------------------------------------------------------------------------------
-
-THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
-
-
-@pytest.fixture
-def at_risk(shop, a, b):
-    """B has added a line to b.py and created draft.md."""
-    b.write("src/b.py", THEIRS)
-    b.write("docs/draft.md", "# A draft\n\nOf some length.\n")
-    return shop
-
-
-def scripted(agent, script):
-    """Run commands where no guard can read them."""
-    agent.world.save({"../script.sh": script})
-    agent.bash("sh ../script.sh")
-
-
-def losses(shop):
-    return [column(loss["files"], "path") for loss in shop.ask("lost")["lost"]]
-
-
-def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_risk, a, b):
-    scripted(a, "git checkout -q . && git clean -fdq")
-    [loss] = at_risk.ask("lost")["lost"]
-    assert loss["id"].startswith("l-")
-    assert (loss["by"], loss["sessions"], loss["how"]) == ("session", [a.id], "sh")
-    assert loss["files"] == [
-        {"path": "docs/draft.md", "lines": 2, "authors": [b.id]},
-        {"path": "src/b.py", "lines": 1, "authors": [b.id]},
-    ]
-    assert at_risk.ask("restore", loss["id"][:6])["restored"] == ["docs/draft.md", "src/b.py"]
-    assert text_in(at_risk, "src/b.py") == THEIRS
-    assert losses(at_risk) == []
-    a.edit("src/b.py", "a day of work", "something else")
-    assert losses(at_risk) == []
-
-
-@each(
-    "script",
-    [
-        "git checkout -q src/b.py",
-        "echo generated > src/b.py",
-        ": > src/b.py",
-        "rm -r src",
-        "mv src/a.py src/b.py",
-        "git stash -q; git stash drop -q",
-    ],
-)
-@each("by_an_agent", [True, False])
-def test_what_is_a_loss(at_risk, a, script, by_an_agent):
-    if by_an_agent:
-        scripted(a, script)
-    else:
-        at_risk.outside(script)
-    assert losses(at_risk) == [["src/b.py"]]
-    assert at_risk.exit_code("restore") == 0
-    assert text_in(at_risk, "src/b.py") == THEIRS
-    assert losses(at_risk) == []
-
-
-def test_deleted_lines_that_a_script_put_back_go_again_with_the_rest(shop, a, b):
-    b.edit("src/a.py", "def b():\n    return 10\n", "")
-    b.edit("src/b.py", "1", "2")
-    before = entries_of(shop.repo)
-    scripted(a, "git checkout -q .")
-    assert losses(shop) == [["src/a.py", "src/b.py"]]
-    shop.run("restore")
-    assert entries_of(shop.repo) == before
-    assert losses(shop) == []
-
-
-@each("away", ["git stash -q", "git switch -qc x; git commit -qam x; git switch -q main"])
-def test_but_not_if_git_holds_that_deletion(shop, a, b, away):
-    b.edit("src/a.py", "def b():\n    return 10\n", "")
-    b.write("new.py", "N = 1\n")
-    scripted(a, f"{away}; rm new.py")
-    assert losses(shop) == [["new.py"]]
-
-
-def test_a_deletion_alone_is_no_loss_and_yet_can_be_restored_by_its_path(shop, a):
-    a.edit("src/a.py", "def b():\n    return 10\n", "")
-    shop.outside("git checkout -q .")
-    assert losses(shop) == []
-    shop.run("restore", "src/a.py")
-    assert "def b" not in text_in(shop, "src/a.py")
-
-
-@each("has_ended", [False, True])
-@each("dropper", ["a", "b", "person"])
-def test_a_dropped_stash_is_put_down_to_whoever_dropped_it(shop, a, b, dropper, has_ended):
-    b.edit("src/b.py", "1", "2")
-    b.bash("git stash -q")
-    b.bash("git stash list")
-    agent = {"a": a, "b": b}.get(dropper)
-    drop = agent.bash if agent else shop.outside
-    drop("ARCHIE_GUARD_BLOCK=off; git stash drop -q")
-    if has_ended:
-        b.fire("SessionEnd")
-    [loss] = shop.ask("lost")["lost"]
-    assert loss["sessions"] == ([agent.id] if agent else [])
-    assert loss["deliberate"] == (agent is b or has_ended)
-
-
-def test_output_that_a_later_sessions_tests_make_anew_is_no_loss(shop, a, b):
-    scripted(a, "echo first > .coverage; echo first > data.txt")
-    scripted(b, "echo 2 > .coverage; echo 2 > data.txt")
-    assert losses(shop) == [["data.txt"]]
-
-
-@each(
-    "command",
-    [
-        "git stash -uq",
-        "git stash -uq; git stash pop -q",
-        "git add -A; git commit -qm x",
-        "git switch -qc other; git add -A; git commit -qm x; git switch -q main",
-        "git mv src lib; mv docs/draft.md final.md",
-        "mv docs/draft.md final.md; git add -A; git commit -qm x",
-        "cp docs/draft.md copy.md; rm docs/draft.md",
-        "sed -i s/PRECIOUS/DEAR/ src/b.py",
-        """sed -i "s/'/\\"/g; s/ = /=/" src/b.py""",
-        "tail -n 1 src/b.py > src/c.py; git checkout -q src/b.py",
-    ],
-)
-@each("hidden", [True, False])
-def test_what_is_no_loss(at_risk, a, b, command, hidden):
-    if hidden:
-        scripted(a, command)
-    else:
-        a.bash(command)
-    assert losses(at_risk) == []
-    assert "destroyed" not in b.prompted()
-
-
-def test_a_line_that_gives_way_to_another_is_lost_to_a_script_but_not_to_a_person(at_risk, a):
-    at_risk.outside("sed -i 's/Of some.*/other()/' docs/draft.md")
-    scripted(a, "sed -i 's/PRECIOUS.*/other()/' src/b.py")
-    assert losses(at_risk) == [["src/b.py"]]
-
-
-def test_writing_over_a_file_is_a_loss_only_if_it_was_not_read(at_risk, a):
-    a.read("src/b.py")
-    a.write("src/b.py", "new\n")
-    a.edit("docs/draft.md", "Of some length.", "")
-    assert losses(at_risk) == []
-    at_risk.agent().write("docs/draft.md", "new\n")
-    assert losses(at_risk) == [["docs/draft.md"]]
-
-
-def test_a_renamed_file_may_be_edited_without_a_loss(at_risk, a):
-    a.bash("mv docs/draft.md final.md")
-    a.edit("final.md", "Of some length.", "Short.")
-    assert losses(at_risk) == []
-
-
-def test_a_stale_editor_loses_an_agents_lines_and_a_persons_own_editing_does_not(shop, a):
-    shop.outside("printf 'one\\ntwo\\n' > notes.md")
-    a.edit("src/a.py", "return 10", "return compute_it()")
-    a.stop()
-    shop.outside("echo one > notes.md; git show HEAD:src/a.py > src/a.py; echo '# x' >> src/a.py")
-    assert losses(shop) == [["src/a.py"]]
-    assert "Unless the user did that on purpose" in a.prompted()
-
-
-def test_a_loss_outlives_a_later_rename_of_its_file(at_risk, a):
-    at_risk.outside("git checkout src/b.py")
-    a.stop()
-    at_risk.outside("git mv src/b.py src/c.py; git commit -qm x")
-    assert losses(at_risk) == [["src/b.py"]]
-
-
-def test_losses_are_listed_by_call_newest_first(at_risk, a):
-    a.bash("rm docs/draft.md")
-    a.bash("git checkout src/b.py")
-    assert losses(at_risk) == [["src/b.py"], ["docs/draft.md"]]
-    assert at_risk.ask("restore")["restored"] == ["src/b.py"]
-    assert at_risk.ask("restore")["restored"] == ["docs/draft.md"]
-    assert at_risk.ask("restore") == {"restored": [], "conflicts": [], "reasons": {}}
-
-
-@each("is_ignored", [True, False])
-def test_a_file_that_goes_without_a_copy_is_named_with_the_loss(at_risk, a, b, is_ignored):
-    at_risk.save({".env": "KEY=1\n", "big": "x" * (archie.HASH_LIMIT + 1)})
-    at_risk.save({".git/info/exclude": ".env\n" * is_ignored})
-    a.stop()
-    scripted(a, "rm .env big docs/draft.md")
-    [loss] = at_risk.ask("lost")["lost"]
-    assert (column(loss["files"], "path"), loss["gone"]) == (["docs/draft.md"], [".env", "big"])
-    for said in (hears(a, "ls"), b.prompted(), at_risk.say("lost"), at_risk.say("restore")):
-        assert re.search("Gone for good, as no copy was kept: (.env, big|big, .env)", said)
-    assert at_risk.exit_code("restore", loss["id"]) == 1
-    at_risk.outside("echo KEY=2 > .env; echo x > big")
-    assert at_risk.ask("lost")["lost"] == []
-
-
-@each("script", ["mv .env .env.local", "git stash -uq", "echo MORE=2 >> .env"])
-def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, script):
-    shop.save({".env": "KEY=1\n"})
-    a.stop()
-    scripted(a, script)
-    assert shop.ask("lost")["lost"] == []
-
-
-def told_command(text):
-    return re.search("`([^`]* restore [^`]*)`", text)[1]
-
-
-def test_the_author_and_the_culprit_are_told_once_and_the_command_works(at_risk, a, b):
-    bystander = at_risk.agent()
-    scripted(a, "git checkout -q .")
-    said = hears(a, "ls")
-    assert f"probably by you, with `sh`: src/b.py, written by {b.id[:8]}" in said
-    assert f"by {a.id[:8]}" in b.prompted().partition("destroyed")[2]
-    assert [hears(a, "ls"), b.prompted(), bystander.prompted(), a.prompted()] == [""] * 4
-    at_risk.shell(f"cd /; cd {at_risk.repo}/docs; {told_command(said)}")
-    assert text_in(at_risk, "src/b.py") == THEIRS
-
-
-def test_an_agent_is_told_when_its_own_script_wipes_what_it_typed(shop, a):
-    a.write("mine.py", "x = 1\n")
-    a.write("scratch.py", "y = 1\n")
-    a.bash("rm scratch.py")
-    assert a.prompted() == ""
-    scripted(a, "rm mine.py")
-    assert "mine.py, written by you" in a.prompted()
-
-
-def test_codex_is_told_to_use_the_tool(at_risk, a):
-    codex = Agent(at_risk, harness="codex")
-    codex.fire("SessionStart")
-    scripted(codex, "git checkout -q .")
-    [loss] = re.findall('restore_work with loss "(.*)"', codex.prompted())
-    assert loss in use("restore_work")
-    assert use("restore_work", loss=loss) == "Restored src/b.py"
-    assert text_in(at_risk, "src/b.py") == THEIRS
-
-
-@each("server", [False, True])
-def test_a_plain_command_meets_the_guard_only_after_a_loss(world, server):
-    if server:
-        world.archie("serve", "--detach")
-    world.save({"notes.md": "A person's notes\n"})
-    agent = world.agent()
-    scripted(agent, "rm notes.md")
-    wait_for((world.state / "alarm").exists, "the alarm")
-    world.shell(told_command(hears(agent, "ls")))
-    assert text_in(world, "notes.md") == "A person's notes\n"
-    assert hears(agent, "ls") == ""
-
-
-# ---- Restoring -----------------------------------------------------------------------------------
-
-
-def test_edits_made_since_a_loss_stay(shop, a, b):
-    b.edit("src/a.py", "return 1\n", "return 2\n")
-    a.bash("git checkout src/a.py")
-    a.edit("src/a.py", "return 10", "return 20")
-    assert shop.exit_code("restore", "src/a.py") == 0
-    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
-    assert f"written by {b.id[:8]}" in hears(a, "git checkout src/a.py")
-
-
-def test_a_conflict_is_left_alone_and_its_text_can_be_shown(at_risk, a):
-    a.bash("git checkout src/b.py; rm docs/draft.md")
-    a.bash("echo 'OTHER = 1' >> src/b.py")
-    code, said = at_risk.run("restore")
-    assert (code, said.count("Restored docs/draft.md"), said.count("Left src/b.py")) == (1, 1, 1)
-    assert text_in(at_risk, "src/b.py") == "B = 1\nOTHER = 1\n"
-    assert at_risk.say("restore", "--print") == THEIRS
-    assert "a day of work" in use("restore_work", loss="src/b.py")
-
-
-def test_work_comes_back_on_top_of_the_commit_that_a_reset_went_to(shop, a, b):
-    shop.shell("git switch -qc other; sed -i s/10/30/ src/a.py; git commit -qam x; git switch -q -")
-    b.edit("src/a.py", "return 1\n", "return 2\n")
-    a.bash("git reset -q --hard other")
-    shop.run("restore")
-    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "30"]
-
-
-def test_a_version_comes_back_exactly_and_that_can_be_undone(shop, a):
-    first = b"\xef\xbb\xbfcaf\xe9\r\nno end"
-    shop.save({"odd name é.txt": first})
-    a.stop()
-    [version] = column(shop.ask("versions", "odd name é.txt")["versions"], "id")
-    shop.outside("echo 'unsighted' > odd*")
-    assert shop.exit_code("restore", "--version", version[:8]) == 0
-    assert (shop.repo / "odd name é.txt").read_bytes() == first
-    shop.run("restore")
-    assert text_in(shop, "odd name é.txt") == "unsighted\n"
-
-
-def test_folders_modes_binaries_and_empty_files_come_back(shop, a):
-    shop.save({"pkg/sub/run.sh": "echo\n", "pkg/__init__.py": "", "pkg/a.bin": b"\0\1\n\2"})
-    shop.shell("chmod +x pkg/sub/run.sh")
-    a.stop()
-    before = shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort")
-    scripted(a, "rm -r pkg")
-    shop.run("restore")
-    assert shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort") == before
-
-
-def test_the_work_of_a_removed_worktree_comes_back(shop, a):
-    shop.shell("git worktree add -q ../tree")
-    shop.agent(shop.root / "tree").write("src/new.py", "N = 1\n")
-    scripted(a, "rm -rf ../tree")
-    [loss] = shop.ask("lost")["lost"]
-    assert shop.ask("restore", loss["id"])["restored"] == [str(shop.root / "tree/src/new.py")]
-
-
-@each(
-    "link", ["rm -r docs; ln -s ../away docs", "rm docs/draft.md; ln -s ../../away/x docs/draft.md"]
-)
-def test_a_restore_never_writes_through_a_link_that_leads_out(at_risk, a, link):
-    scripted(a, f"mkdir ../away; {link}")
-    code, said = at_risk.run("restore", "docs/draft.md")
-    assert (code, "leads out of the checkout" in said) == (1, True)
-    assert list((at_risk.root / "away").iterdir()) == []
-
-
-def test_a_restore_that_cannot_keep_what_is_there_leaves_it(at_risk, a):
-    [version] = column(at_risk.ask("versions", "src/b.py")["versions"], "id")
-    at_risk.save({"src/b.py": "x" * (archie.KEEP_LIMIT + 1)})
-    assert at_risk.ask("restore", "--version", version)["conflicts"] == ["src/b.py"]
-    assert len(text_in(at_risk, "src/b.py")) > archie.KEEP_LIMIT
-
-
-def test_restore_names_what_it_cannot_find(at_risk):
-    assert "no loss has the id" in at_risk.refusal("restore", "l-123")
-    assert "nothing is known to be lost" in at_risk.refusal("restore", "nowhere.py")
-    assert "no version" in at_risk.refusal("restore", "src/b.py", "--version", "zz")
-    assert "is a folder" in at_risk.refusal("versions", "src")
-
-
-def test_lost_text_stays_text_on_a_terminal(shop, a):
-    a.write("x\033[2J.py", "\033]0;title\007\n")
-    a.bash("rm x*")
-    assert "\033" not in shop.say("lost") + shop.say("restore", "--print") + shop.say("restore")
-
-
-def random_lines(chance, lines):
-    """Some lines after a random change. Blank and repeated ones are common."""
-    at = chance.randrange(len(lines) + 1)
-    pool = ["", "", "}", "    return x", f"line {chance.random()}", f"line {chance.random()}"]
-    return [
-        *lines[:at],
-        *chance.choices(pool, k=chance.randrange(4)),
-        *lines[at + chance.randrange(3) :],
-    ]
-
-
-@each("ending", ["\n", "\r\n"])
-def test_a_three_way_merge_agrees_with_making_both_changes(ending):
-    chance = random.Random(ending)
-    middle = [f"middle {number}" for number in range(3)]
-
-    def file(top, bottom):
-        return "".join(line + ending for line in [*top, *middle, *bottom]).encode()
-
-    for _ in range(300):
-        top, bottom = ([f"{half} {number}" for number in range(5)] for half in "tb")
-        new_top, new_bottom = random_lines(chance, top), random_lines(chance, bottom)
-        merged = archie.three_way(file(top, bottom), file(new_top, bottom), file(top, new_bottom))
-        assert merged == file(new_top, new_bottom)
+# ==== Authorship ==================================================================================
 
 
 # ---- Blame ---------------------------------------------------------------------------------------
@@ -3444,6 +3077,784 @@ def test_with_no_time_to_replay_the_guard_still_denies(much_edited, a, b, monkey
     monkeypatch.setattr(archie, "REPLAY_TIME", 0)
     assert re.match(f"deny.*written by {b.id[:8]}", hears(a, "git checkout -- ."))
     assert started == [("scan",)]
+
+
+# ==== Recovery ====================================================================================
+
+# ---- Losses --------------------------------------------------------------------------------------
+
+THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
+
+
+@pytest.fixture
+def at_risk(shop, a, b):
+    """B has added a line to b.py and created draft.md."""
+    b.write("src/b.py", THEIRS)
+    b.write("docs/draft.md", "# A draft\n\nOf some length.\n")
+    return shop
+
+
+def scripted(agent, script):
+    """Run commands where no guard can read them."""
+    agent.world.save({"../script.sh": script})
+    agent.bash("sh ../script.sh")
+
+
+def losses(shop):
+    return [column(loss["files"], "path") for loss in shop.ask("lost")["lost"]]
+
+
+def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_risk, a, b):
+    scripted(a, "git checkout -q . && git clean -fdq")
+    [loss] = at_risk.ask("lost")["lost"]
+    assert loss["id"].startswith("l-")
+    assert (loss["by"], loss["sessions"], loss["how"]) == ("session", [a.id], "sh")
+    assert loss["files"] == [
+        {"path": "docs/draft.md", "lines": 2, "authors": [b.id]},
+        {"path": "src/b.py", "lines": 1, "authors": [b.id]},
+    ]
+    assert at_risk.ask("restore", loss["id"][:6])["restored"] == ["docs/draft.md", "src/b.py"]
+    assert text_in(at_risk, "src/b.py") == THEIRS
+    assert losses(at_risk) == []
+    a.edit("src/b.py", "a day of work", "something else")
+    assert losses(at_risk) == []
+
+
+@each(
+    "script",
+    [
+        "git checkout -q src/b.py",
+        "echo generated > src/b.py",
+        ": > src/b.py",
+        "rm -r src",
+        "mv src/a.py src/b.py",
+        "git stash -q; git stash drop -q",
+    ],
+)
+@each("by_an_agent", [True, False])
+def test_what_is_a_loss(at_risk, a, script, by_an_agent):
+    if by_an_agent:
+        scripted(a, script)
+    else:
+        at_risk.outside(script)
+    assert losses(at_risk) == [["src/b.py"]]
+    assert at_risk.exit_code("restore") == 0
+    assert text_in(at_risk, "src/b.py") == THEIRS
+    assert losses(at_risk) == []
+
+
+def test_deleted_lines_that_a_script_put_back_go_again_with_the_rest(shop, a, b):
+    b.edit("src/a.py", "def b():\n    return 10\n", "")
+    b.edit("src/b.py", "1", "2")
+    before = entries_of(shop.repo)
+    scripted(a, "git checkout -q .")
+    assert losses(shop) == [["src/a.py", "src/b.py"]]
+    shop.run("restore")
+    assert entries_of(shop.repo) == before
+    assert losses(shop) == []
+
+
+@each("away", ["git stash -q", "git switch -qc x; git commit -qam x; git switch -q main"])
+def test_but_not_if_git_holds_that_deletion(shop, a, b, away):
+    b.edit("src/a.py", "def b():\n    return 10\n", "")
+    b.write("new.py", "N = 1\n")
+    scripted(a, f"{away}; rm new.py")
+    assert losses(shop) == [["new.py"]]
+
+
+def test_a_deletion_alone_is_no_loss_and_yet_can_be_restored_by_its_path(shop, a):
+    a.edit("src/a.py", "def b():\n    return 10\n", "")
+    shop.outside("git checkout -q .")
+    assert losses(shop) == []
+    shop.run("restore", "src/a.py")
+    assert "def b" not in text_in(shop, "src/a.py")
+
+
+@each("has_ended", [False, True])
+@each("dropper", ["a", "b", "person"])
+def test_a_dropped_stash_is_put_down_to_whoever_dropped_it(shop, a, b, dropper, has_ended):
+    b.edit("src/b.py", "1", "2")
+    b.bash("git stash -q")
+    b.bash("git stash list")
+    agent = {"a": a, "b": b}.get(dropper)
+    drop = agent.bash if agent else shop.outside
+    drop("ARCHIE_GUARD_BLOCK=off; git stash drop -q")
+    if has_ended:
+        b.fire("SessionEnd")
+    [loss] = shop.ask("lost")["lost"]
+    assert loss["sessions"] == ([agent.id] if agent else [])
+    assert loss["deliberate"] == (agent is b or has_ended)
+
+
+def test_output_that_a_later_sessions_tests_make_anew_is_no_loss(shop, a, b):
+    scripted(a, "echo first > .coverage; echo first > data.txt")
+    scripted(b, "echo 2 > .coverage; echo 2 > data.txt")
+    assert losses(shop) == [["data.txt"]]
+
+
+@each(
+    "command",
+    [
+        "git stash -uq",
+        "git stash -uq; git stash pop -q",
+        "git add -A; git commit -qm x",
+        "git switch -qc other; git add -A; git commit -qm x; git switch -q main",
+        "git mv src lib; mv docs/draft.md final.md",
+        "mv docs/draft.md final.md; git add -A; git commit -qm x",
+        "cp docs/draft.md copy.md; rm docs/draft.md",
+        "sed -i s/PRECIOUS/DEAR/ src/b.py",
+        """sed -i "s/'/\\"/g; s/ = /=/" src/b.py""",
+        "tail -n 1 src/b.py > src/c.py; git checkout -q src/b.py",
+    ],
+)
+@each("hidden", [True, False])
+def test_what_is_no_loss(at_risk, a, b, command, hidden):
+    if hidden:
+        scripted(a, command)
+    else:
+        a.bash(command)
+    assert losses(at_risk) == []
+    assert "destroyed" not in b.prompted()
+
+
+def test_a_line_that_gives_way_to_another_is_lost_to_a_script_but_not_to_a_person(at_risk, a):
+    at_risk.outside("sed -i 's/Of some.*/other()/' docs/draft.md")
+    scripted(a, "sed -i 's/PRECIOUS.*/other()/' src/b.py")
+    assert losses(at_risk) == [["src/b.py"]]
+
+
+def test_writing_over_a_file_is_a_loss_only_if_it_was_not_read(at_risk, a):
+    a.read("src/b.py")
+    a.write("src/b.py", "new\n")
+    a.edit("docs/draft.md", "Of some length.", "")
+    assert losses(at_risk) == []
+    at_risk.agent().write("docs/draft.md", "new\n")
+    assert losses(at_risk) == [["docs/draft.md"]]
+
+
+def test_a_renamed_file_may_be_edited_without_a_loss(at_risk, a):
+    a.bash("mv docs/draft.md final.md")
+    a.edit("final.md", "Of some length.", "Short.")
+    assert losses(at_risk) == []
+
+
+def test_a_stale_editor_loses_an_agents_lines_and_a_persons_own_editing_does_not(shop, a):
+    shop.outside("printf 'one\\ntwo\\n' > notes.md")
+    a.edit("src/a.py", "return 10", "return compute_it()")
+    a.stop()
+    shop.outside("echo one > notes.md; git show HEAD:src/a.py > src/a.py; echo '# x' >> src/a.py")
+    assert losses(shop) == [["src/a.py"]]
+    assert "Unless the user did that on purpose" in a.prompted()
+
+
+def test_a_loss_outlives_a_later_rename_of_its_file(at_risk, a):
+    at_risk.outside("git checkout src/b.py")
+    a.stop()
+    at_risk.outside("git mv src/b.py src/c.py; git commit -qm x")
+    assert losses(at_risk) == [["src/b.py"]]
+
+
+def test_losses_are_listed_by_call_newest_first(at_risk, a):
+    a.bash("rm docs/draft.md")
+    a.bash("git checkout src/b.py")
+    assert losses(at_risk) == [["src/b.py"], ["docs/draft.md"]]
+    assert at_risk.ask("restore")["restored"] == ["src/b.py"]
+    assert at_risk.ask("restore")["restored"] == ["docs/draft.md"]
+    assert at_risk.ask("restore") == {"restored": [], "conflicts": [], "reasons": {}}
+
+
+@each("is_ignored", [True, False])
+def test_a_file_that_goes_without_a_copy_is_named_with_the_loss(at_risk, a, b, is_ignored):
+    at_risk.save({".env": "KEY=1\n", "big": "x" * (archie.HASH_LIMIT + 1)})
+    at_risk.save({".git/info/exclude": ".env\n" * is_ignored})
+    a.stop()
+    scripted(a, "rm .env big docs/draft.md")
+    [loss] = at_risk.ask("lost")["lost"]
+    assert (column(loss["files"], "path"), loss["gone"]) == (["docs/draft.md"], [".env", "big"])
+    for said in (hears(a, "ls"), b.prompted(), at_risk.say("lost"), at_risk.say("restore")):
+        assert re.search("Gone for good, as no copy was kept: (.env, big|big, .env)", said)
+    assert at_risk.exit_code("restore", loss["id"]) == 1
+    at_risk.outside("echo KEY=2 > .env; echo x > big")
+    assert at_risk.ask("lost")["lost"] == []
+
+
+@each("script", ["mv .env .env.local", "git stash -uq", "echo MORE=2 >> .env"])
+def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, script):
+    shop.save({".env": "KEY=1\n"})
+    a.stop()
+    scripted(a, script)
+    assert shop.ask("lost")["lost"] == []
+
+
+def told_command(text):
+    return re.search("`([^`]* restore [^`]*)`", text)[1]
+
+
+def test_the_author_and_the_culprit_are_told_once_and_the_command_works(at_risk, a, b):
+    bystander = at_risk.agent()
+    scripted(a, "git checkout -q .")
+    said = hears(a, "ls")
+    assert f"probably by you, with `sh`: src/b.py, written by {b.id[:8]}" in said
+    assert f"by {a.id[:8]}" in b.prompted().partition("destroyed")[2]
+    assert [hears(a, "ls"), b.prompted(), bystander.prompted(), a.prompted()] == [""] * 4
+    at_risk.shell(f"cd /; cd {at_risk.repo}/docs; {told_command(said)}")
+    assert text_in(at_risk, "src/b.py") == THEIRS
+
+
+def test_an_agent_is_told_when_its_own_script_wipes_what_it_typed(shop, a):
+    a.write("mine.py", "x = 1\n")
+    a.write("scratch.py", "y = 1\n")
+    a.bash("rm scratch.py")
+    assert a.prompted() == ""
+    scripted(a, "rm mine.py")
+    assert "mine.py, written by you" in a.prompted()
+
+
+def test_codex_is_told_to_use_the_tool(at_risk, a):
+    codex = Agent(at_risk, harness="codex")
+    codex.fire("SessionStart")
+    scripted(codex, "git checkout -q .")
+    [loss] = re.findall('restore_work with loss "(.*)"', codex.prompted())
+    assert loss in use("restore_work")
+    assert use("restore_work", loss=loss) == "Restored src/b.py"
+    assert text_in(at_risk, "src/b.py") == THEIRS
+
+
+@each("server", [False, True])
+def test_a_plain_command_meets_the_guard_only_after_a_loss(world, server):
+    if server:
+        world.archie("serve", "--detach")
+    world.save({"notes.md": "A person's notes\n"})
+    agent = world.agent()
+    scripted(agent, "rm notes.md")
+    wait_for((world.state / "alarm").exists, "the alarm")
+    world.shell(told_command(hears(agent, "ls")))
+    assert text_in(world, "notes.md") == "A person's notes\n"
+    assert hears(agent, "ls") == ""
+
+
+# ---- Restoring -----------------------------------------------------------------------------------
+
+
+def test_edits_made_since_a_loss_stay(shop, a, b):
+    b.edit("src/a.py", "return 1\n", "return 2\n")
+    a.bash("git checkout src/a.py")
+    a.edit("src/a.py", "return 10", "return 20")
+    assert shop.exit_code("restore", "src/a.py") == 0
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
+    assert f"written by {b.id[:8]}" in hears(a, "git checkout src/a.py")
+
+
+def test_a_conflict_is_left_alone_and_its_text_can_be_shown(at_risk, a):
+    a.bash("git checkout src/b.py; rm docs/draft.md")
+    a.bash("echo 'OTHER = 1' >> src/b.py")
+    code, said = at_risk.run("restore")
+    assert (code, said.count("Restored docs/draft.md"), said.count("Left src/b.py")) == (1, 1, 1)
+    assert text_in(at_risk, "src/b.py") == "B = 1\nOTHER = 1\n"
+    assert at_risk.say("restore", "--print") == THEIRS
+    assert "a day of work" in use("restore_work", loss="src/b.py")
+
+
+def test_work_comes_back_on_top_of_the_commit_that_a_reset_went_to(shop, a, b):
+    shop.shell("git switch -qc other; sed -i s/10/30/ src/a.py; git commit -qam x; git switch -q -")
+    b.edit("src/a.py", "return 1\n", "return 2\n")
+    a.bash("git reset -q --hard other")
+    shop.run("restore")
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "30"]
+
+
+def test_a_version_comes_back_exactly_and_that_can_be_undone(shop, a):
+    first = b"\xef\xbb\xbfcaf\xe9\r\nno end"
+    shop.save({"odd name é.txt": first})
+    a.stop()
+    [version] = column(shop.ask("versions", "odd name é.txt")["versions"], "id")
+    shop.outside("echo 'unsighted' > odd*")
+    assert shop.exit_code("restore", "--version", version[:8]) == 0
+    assert (shop.repo / "odd name é.txt").read_bytes() == first
+    shop.run("restore")
+    assert text_in(shop, "odd name é.txt") == "unsighted\n"
+
+
+def test_folders_modes_binaries_and_empty_files_come_back(shop, a):
+    shop.save({"pkg/sub/run.sh": "echo\n", "pkg/__init__.py": "", "pkg/a.bin": b"\0\1\n\2"})
+    shop.shell("chmod +x pkg/sub/run.sh")
+    a.stop()
+    before = shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort")
+    scripted(a, "rm -r pkg")
+    shop.run("restore")
+    assert shop.shell("find pkg -type f -printf '%m %p ' -exec cksum {} ';' | sort") == before
+
+
+def test_the_work_of_a_removed_worktree_comes_back(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    shop.agent(shop.root / "tree").write("src/new.py", "N = 1\n")
+    scripted(a, "rm -rf ../tree")
+    [loss] = shop.ask("lost")["lost"]
+    assert shop.ask("restore", loss["id"])["restored"] == [str(shop.root / "tree/src/new.py")]
+
+
+@each(
+    "link", ["rm -r docs; ln -s ../away docs", "rm docs/draft.md; ln -s ../../away/x docs/draft.md"]
+)
+def test_a_restore_never_writes_through_a_link_that_leads_out(at_risk, a, link):
+    scripted(a, f"mkdir ../away; {link}")
+    code, said = at_risk.run("restore", "docs/draft.md")
+    assert (code, "leads out of the checkout" in said) == (1, True)
+    assert list((at_risk.root / "away").iterdir()) == []
+
+
+def test_a_restore_that_cannot_keep_what_is_there_leaves_it(at_risk, a):
+    [version] = column(at_risk.ask("versions", "src/b.py")["versions"], "id")
+    at_risk.save({"src/b.py": "x" * (archie.KEEP_LIMIT + 1)})
+    assert at_risk.ask("restore", "--version", version)["conflicts"] == ["src/b.py"]
+    assert len(text_in(at_risk, "src/b.py")) > archie.KEEP_LIMIT
+
+
+def test_restore_names_what_it_cannot_find(at_risk):
+    assert "no loss has the id" in at_risk.refusal("restore", "l-123")
+    assert "nothing is known to be lost" in at_risk.refusal("restore", "nowhere.py")
+    assert "no version" in at_risk.refusal("restore", "src/b.py", "--version", "zz")
+    assert "is a folder" in at_risk.refusal("versions", "src")
+
+
+def test_lost_text_stays_text_on_a_terminal(shop, a):
+    a.write("x\033[2J.py", "\033]0;title\007\n")
+    a.bash("rm x*")
+    assert "\033" not in shop.say("lost") + shop.say("restore", "--print") + shop.say("restore")
+
+
+def random_lines(chance, lines):
+    """Some lines after a random change. Blank and repeated ones are common."""
+    at = chance.randrange(len(lines) + 1)
+    pool = ["", "", "}", "    return x", f"line {chance.random()}", f"line {chance.random()}"]
+    return [
+        *lines[:at],
+        *chance.choices(pool, k=chance.randrange(4)),
+        *lines[at + chance.randrange(3) :],
+    ]
+
+
+@each("ending", ["\n", "\r\n"])
+def test_a_three_way_merge_agrees_with_making_both_changes(ending):
+    chance = random.Random(ending)
+    middle = [f"middle {number}" for number in range(3)]
+
+    def file(top, bottom):
+        return "".join(line + ending for line in [*top, *middle, *bottom]).encode()
+
+    for _ in range(300):
+        top, bottom = ([f"{half} {number}" for number in range(5)] for half in "tb")
+        new_top, new_bottom = random_lines(chance, top), random_lines(chance, bottom)
+        merged = archie.three_way(file(top, bottom), file(new_top, bottom), file(top, new_bottom))
+        assert merged == file(new_top, new_bottom)
+
+
+# ---- Writing files -------------------------------------------------------------------------------
+
+
+def entries_of(folder):
+    """Each file, link and folder, with its mode and what it holds."""
+    found = {}
+    for path in folder.rglob("*"):
+        if ".git" in path.parts or path.parent.resolve() != path.parent:
+            continue
+        mode = path.lstat().st_mode
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[str(path.relative_to(folder))] = (oct(mode), content)
+    return found
+
+
+@each(
+    "commands",
+    [
+        ["mv src lib && ln -s lib src"],
+        ["rm src/b.py; mkdir -m 700 src/b.py", "echo x > src/b.py/x.py"],
+        ["rm -r docs; echo x > docs"],
+        ["rm docs/notes.md"],
+        ["rm -r docs"],
+        ["rm src/b.py; ln -s a.py src/b.py"],
+        ["rm link; echo x > link"],
+        ["ln -sfn tools link"],
+        ["mkdir -p new/sub; echo x > new/sub/x; chmod 750 new"],
+        ["chmod -x tools/gen.py"],
+        ["echo x > " + "n" * 255],
+    ],
+)
+def test_an_undo_gives_the_tree_from_before_and_a_restore_the_one_from_after(shop, commands):
+    shop.shell("chmod 600 src/b.py docs/*; chmod 744 tools/gen.py; ln -s docs link")
+    shop.outside("git add -A; git commit -qm link")
+    agent = shop.agent()
+    before = entries_of(shop.repo)
+    for command in commands:
+        agent.bash(command)
+    after = entries_of(shop.repo)
+    for _ in range(2):
+        assert shop.exit_code("undo", agent.id) == 0
+        assert entries_of(shop.repo) == before
+        assert shop.exit_code("restore") == 0
+        assert entries_of(shop.repo) == after
+
+
+def test_a_file_that_is_as_planned_already_is_not_written(shop, a):
+    a.bash("echo x >> src/b.py; rm docs/notes.md; ln -s a.py src/link")
+    for name, permissions in ("src/b.py", 0o644), ("docs/notes.md", 0o600), ("src/link", 0o600):
+        was = archie.sight_entry(str(shop.repo / name))
+        write = archie.FileWrite(was=was, data=archie.bytes_of(was), permissions=permissions)
+        assert not archie.changes_anything(write), name
+
+
+def test_only_a_removal_clears_the_way_and_nothing_stands_in_a_removals(shop):
+    def write(name, data):
+        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
+
+    obstacles = functools.partial(archie.obstacles_to, checkout=archie.checkout_of(str(shop.repo)))
+    inside = write("src/b.py/x", b"x")
+    assert obstacles([write("src/b.py", b"b"), inside]) == {inside.path: "src/b.py is a file now"}
+    assert obstacles([write("src/b.py", None), inside]) == {}
+    assert obstacles([write("src/b.py/x", None)]) == {}
+
+
+def test_a_read_only_file_is_writable_only_while_it_is_written(shop, monkeypatch):
+    """Root may write it anyway, so this looks at the mode."""
+    shop.shell("chmod 444 src/b.py")
+    modes = []
+    real_open = os.open
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", lambda *args: modes.append(os.stat(args[0])) or real_open(*args))
+        archie.overwrite("src/b.py", b"new", 0o444)
+    assert [each.st_mode & 0o777 for each in (*modes, os.stat("src/b.py"))] == [0o644, 0o444]
+
+
+def test_the_state_of_a_file_after_a_failure_is_named(shop):
+    write = archie.FileWrite(was=archie.sight_entry(str(shop.repo / "src/b.py")), data=b"new\n")
+    for text, state in ("B = 1\n", "as it was"), ("new\n", "as planned"), ("ne", "damaged"):
+        shop.save({"src/b.py": text})
+        assert write.state() == state
+
+
+@pytest.fixture
+def writer(shop):
+    with archie.own_keeper() as keeper:
+        yield archie.FileWriter(archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper)
+
+
+def seen_with(mode, data=b""):
+    """A sighting of a file that Archie knows nothing else about. Without a mode, it is gone."""
+    is_executable = stat.S_ISREG(mode) and bool(mode & 0o100)
+    return archie.Sighting(path="/x", mode=mode, gone=not mode, executable=is_executable, data=data)
+
+
+@each(
+    ("copy", "left", "now", "permissions"),
+    [
+        (0o100600, 0o100644, 0o100644, 0o600),
+        (0o100600, 0o100644, 0o100660, 0o660),  # given since the loss
+        (0o100600, 0o100644, 0, 0o600),
+        (0o100600, 0, 0o100644, 0o600),
+        (0o100600, None, 0, 0o600),  # a version, not a loss
+        (0o100600, None, 0o100664, 0o664),
+        (0o100700, None, 0o100640, 0o750),
+        (0o100600, None, 0o100750, 0o640),
+        (0o100600, None, 0o120777, 0o644),
+        (0, None, 0, 0o644),  # 0.2.0 stored no modes
+    ],
+)
+def test_the_mode_of_what_is_put_back(writer, monkeypatch, copy, left, now, permissions):
+    monkeypatch.setattr(archie, "umask", lambda: 0o022)
+    left = None if left is None else seen_with(left)
+    wanted = archie.FileToRestore(path="/x", copy=seen_with(copy), left=left)
+    assert archie.restored_permissions(writer, wanted, seen_with(now)) == permissions
+
+
+def test_a_file_that_is_gone_was_executable_if_it_was_last_seen_so(shop, a, writer):
+    a.bash("echo x > run; chmod +x run")
+    a.bash("rm run")
+    shop.ask("status")
+    gone = archie.sight_entry(str(shop.repo / "run"))
+    assert writer.was_executable(gone)
+    assert not writer.was_executable(archie.replace(gone, gone=False))
+    assert not writer.was_executable(seen_with(0))
+
+
+MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
+
+
+@each(
+    ("base", "role", "now", "is_refused"),
+    [
+        (b"", "seen", b"", True),
+        (None, "seen", b"", False),  # that very version was asked for
+        (b"", "restore", b"", False),  # an undo took them out
+        (MARKERS, "seen", MARKERS, False),
+    ],
+)
+def test_conflict_markers_come_back_only_if_they_are_meant(
+    shop, writer, base, role, now, is_refused
+):
+    shop.save({"x": now})
+    copy = seen_with(0o100644, MARKERS)
+    left = archie.Sighting(role=role)
+    wanted = archie.FileToRestore(path=str(shop.repo / "x"), copy=copy, base=base, left=left)
+    reasons = archie.put_back(writer, [wanted])["reasons"]
+    assert ("conflict markers" in reasons.get("x", "")) == is_refused
+    assert (shop.repo / "x").read_bytes() == (now if is_refused else MARKERS)
+
+
+def test_an_earlier_link_can_replace_a_link(shop, a):
+    a.bash("ln -s a.py src/link")
+    [version] = column(shop.ask("versions", "src/link")["versions"], "id")
+    a.bash("ln -sfn b.py src/link")
+    assert shop.exit_code("restore", "src/link", "--version", version) == 0
+    assert os.readlink(shop.repo / "src/link") == "a.py"
+
+
+def test_a_file_too_large_to_keep_is_replaced_only_if_git_has_it(shop, a):
+    a.write("data", "small\n")
+    [version] = column(shop.ask("versions", "data")["versions"], "id")
+    shop.save({"data": "large\n" * 1_000_000})
+    assert "no copy can be kept" in shop.say("restore", "data", "--version", version)
+    shop.shell("git add data; git commit -qm large; cp data ../data")
+    assert not archie.is_committed(archie.sight_entry(str(shop.root / "data")))
+    assert shop.say("restore", "data", "--version", version) == "Restored data\n"
+
+
+def test_what_is_restored_and_then_destroyed_at_once_is_lost_again(shop, a):
+    a.write("new.py", "x = 1\n")
+    shop.run("undo", a.id)
+    a.stop()
+    shop.run("restore")
+    shop.outside("git clean -qf")
+    a.stop()
+    looks = archie.latest_sightings(archie.current_store(), str(shop.repo / "new.py"), 1)
+    assert looks[0].gone  # so the snapshot has looked for it
+    assert shop.say("restore") == "Restored new.py\n"
+
+
+def test_only_the_folders_above_a_removed_file_can_go(shop, writer):
+    def write(name, data):
+        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
+
+    writes = [write("src/x/y.py", None), write("docs/z", b"z")]
+    assert writer.spare_folders(writes, True) == [str(shop.repo / "src/x"), str(shop.repo / "src")]
+    assert writer.spare_folders(writes, False) == []
+
+
+def test_a_failure_names_its_cause_and_only_archies_damage(shop, writer):
+    was = [archie.sight_entry(str(shop.repo / name)) for name in ("src/a.py", "src/b.py")]
+    transaction = archie.FileTransaction([archie.FileWrite(was=each, data=b"") for each in was], {})
+    transaction.current = was[1].path
+    shop.save({"src/a.py": "half", "src/b.py": "saved just now"})
+    said = writer.format_failure(transaction, archie.RefusalError("it is changing"))
+    assert "as it was: src/b.py; damaged: src/a.py." in said
+    said = writer.format_failure(transaction, OSError(28, "No space"))
+    assert said.startswith("src/b.py: No space, and not all")
+
+
+def test_a_hook_that_amends_the_commit_is_named(shop, a):
+    shop.save({".git/hooks/post-commit": "#!/bin/sh\nrm $0; git commit -q --amend -m other\n"})
+    shop.shell("chmod +x .git/hooks/post-commit")
+    a.edit("src/b.py", "1", "2")
+    note = shop.ask("commit", a.id, "-m", "x")["note"]
+    assert f"moved HEAD to {shop.shell('git rev-parse HEAD')[:10]}" in note
+
+
+def test_a_link_is_committed_as_one(shop, a):
+    a.bash("mv src lib && ln -s lib src")
+    assert shop.exit_code("commit", a.id, "-m", "x") == 0
+    assert shop.shell("git status -s; git ls-files -s src")[:6] == "120000"
+
+
+@each("mode", ["744", "444"])
+def test_a_file_keeps_its_mode_its_owner_and_its_hard_links(shop, a, mode):
+    shop.shell(f"ln src/b.py ../twin; chmod {mode} src/b.py; chown -R 12:34 src || true")
+    shop.outside("git commit -qam mode --allow-empty")
+    about = "stat -c '%a %u %g %h' src/b.py; stat -c '%u %g' src/a.py; cat ../twin"
+    before = shop.shell(about)
+    a.bash(f"chmod u+w src/b.py; echo x >> src/b.py; chmod {mode} src/b.py; rm src/a.py")
+    assert shop.exit_code("undo", a.id) == 0
+    assert shop.shell(about) == before
+
+
+def test_a_restored_file_gets_the_mode_that_it_had_unless_it_has_a_new_one(at_risk, a):
+    at_risk.outside("chmod 600 src/b.py docs/draft.md; echo x >> src/a.py")
+    a.stop()
+    a.bash("git checkout src; rm docs/draft.md")
+    at_risk.outside("chmod 660 src/a.py")
+    at_risk.run("restore")
+    assert at_risk.shell("stat -c %a src/a.py src/b.py docs/draft.md") == "660\n600\n600\n"
+
+
+@each(
+    ("upheaval", "reason"),
+    [
+        ("rm docs/draft.md; ln -s notes.md docs/draft.md", "a link is in its place"),
+        ("mv docs manual; rm manual/draft.md; ln -s manual docs", "docs is a link now"),
+        ("rm -r docs; echo x > docs", "docs is a file now"),
+        ("rm docs/draft.md; mkdir docs/draft.md; touch docs/draft.md/x", "holds docs/draft.md/x"),
+        ("rm docs/draft.md; mkfifo docs/draft.md", "other than a file"),
+    ],
+)
+def test_nothing_is_written_where_something_else_now_stands(at_risk, upheaval, reason):
+    [version] = column(at_risk.ask("versions", "docs/draft.md")["versions"], "id")
+    at_risk.outside(upheaval)
+    before = entries_of(at_risk.repo)
+    code, said = at_risk.run("restore", "docs/draft.md", "--version", version)
+    assert (code, entries_of(at_risk.repo)) == (1, before)
+    assert reason in said
+    assert "leads out" not in said
+
+
+def test_an_undo_is_refused_whole_if_anothers_file_is_in_the_way(shop, a, b):
+    a.edit("src/a.py", "10", "20")
+    a.bash("rm src/b.py; mkdir src/b.py")
+    b.write("src/b.py/x.py", "x\n")
+    before = entries_of(shop.repo)
+    assert "holds src/b.py/x.py" in shop.refusal("undo", a.id, code=1)
+    assert entries_of(shop.repo) == before
+
+
+@each("name", ["src/a.py", "new.py"])
+@each("moment", [(archie.FileWriter, "look"), (archie.FileWriter, "write")])
+def test_an_undo_leaves_all_alone_if_a_file_is_changing(shop, a, monkeypatch, moment, name):
+    a.edit("src/a.py", "10", "20")
+    a.write("new.py", "x\n")
+    before_calling(monkeypatch, *moment, lambda: shop.save({name: "saved just now\n"}))
+    code, said = shop.run("undo", a.id)
+    assert (code > 0, f"{name}: it is changing" in said, "nothing was" in said) == (True,) * 3
+    texts = {"src/a.py": FILES["src/a.py"].replace("10", "20"), "new.py": "x\n"}
+    assert {each: text_in(shop, each) for each in texts} == {**texts, name: "saved just now\n"}
+
+
+def test_a_restore_does_not_delete_a_file_that_has_been_edited_since(shop, a, b):
+    a.bash("rm src/b.py")
+    shop.run("undo", a.id)
+    b.edit("src/b.py", "1\n", "1\nC = 2\n")
+    assert shop.ask("restore")["conflicts"] == ["src/b.py"]
+    assert text_in(shop, "src/b.py") == "B = 1\nC = 2\n"
+
+
+def test_an_undo_leaves_the_folder_that_an_agent_is_in(shop, a):
+    a.write("new/x.py", "x\n")
+    shop.agent(shop.repo / "new")
+    shop.run("undo", a.id)
+    assert list((shop.repo / "new").iterdir()) == []
+
+
+def test_two_losses_of_one_file_come_back_together(shop, a, b):
+    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
+        b.edit("src/a.py", old, new)
+        a.bash("git checkout src/a.py")
+    shop.run("restore", *column(shop.ask("lost")["lost"], "id"))
+    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
+
+
+def test_a_save_between_two_losses_of_one_file_is_not_overwritten(shop, a, b, monkeypatch):
+    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
+        b.edit("src/a.py", old, new)
+        a.bash("git checkout src/a.py")
+    ids = column(shop.ask("lost")["lost"], "id")
+    saves = [{}, {"src/a.py": "saved just now\n"}]
+    before_calling(monkeypatch, archie, "write_for", lambda: shop.save(saves.pop(0)))
+    assert "it is changing" in shop.refusal("restore", *ids, code=1)
+    assert text_in(shop, "src/a.py") == "saved just now\n"
+
+
+def test_a_version_that_replaces_no_file_is_no_loss(shop, a):
+    a.write("new.py", "x = 1\n")
+    [version] = column(shop.ask("versions", "new.py")["versions"], "id")
+    a.bash("rm new.py")
+    assert shop.exit_code("restore", "new.py", "--version", version) == 0
+    assert losses(shop) == []
+
+
+@each("first", ["return 1\n    first()\n", "return first()\n"])
+def test_a_restore_keeps_the_edit_that_a_hook_had_only_hidden(shop, a, first):
+    a.edit("src/a.py", "return 1\n", first)
+    a.stop()
+    shop.outside("git diff > ../hidden; git checkout .")
+    a.edit("src/a.py", "10", "second()")
+    a.stop()
+    shop.outside("git checkout .; git apply ../hidden")
+    assert shop.say("restore") == "Restored src/a.py\n"
+    assert re.findall(r"(\w+)\(\)\n", text_in(shop, "src/a.py")) == ["first", "second"]
+
+
+def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
+    scripted(a, "echo generated > src/b.py")
+    assert "taking out 1 line that the loss had brought" in at_risk.say("restore")
+
+
+def fail_at(monkeypatch, folder, step, for_good=False):
+    """Have one of the calls that change the files in a folder fail, as on a full disk."""
+    calls = itertools.count()
+
+    def failing(original):
+        def call(*args, **options):
+            number = next(calls) if any(str(folder) in str(each) for each in args[:2]) else -1
+            if number == step or (for_good and number > step):
+                if original.__name__ == "overwrite":
+                    Path(args[0]).write_bytes(args[1][:1])
+                raise OSError(28, "No space left on device")
+            return original(*args, **options)
+
+        return call
+
+    def run(transaction):
+        for name in ("rename", "mkdir", "rmdir", "symlink"):
+            monkeypatch.setattr(os, name, failing(getattr(os, name)))
+        monkeypatch.setattr(archie, "overwrite", failing(archie.overwrite))
+        return original_run(transaction)
+
+    original_run = archie.FileTransaction.run
+    monkeypatch.setattr(archie.FileTransaction, "run", run)
+
+
+def test_what_cannot_be_put_back_either_is_named(shop, a, monkeypatch):
+    a.bash("echo 1 >> src/a.py; echo 22 >> src/b.py; echo 333 >> docs/notes.md")
+    fail_at(monkeypatch, shop.repo, 1, for_good=True)
+    said = shop.refusal("undo", a.id)
+    assert "as it was: docs/notes.md; damaged: src/a.py, src/b.py" in said
+
+
+def random_entry(chance, name):
+    """A command that makes a file, a link or a folder."""
+    kind = chance.choice(["file", "file", "link", "folder"] if name.count("/") < 2 else ["file"])
+    if kind == "link":
+        return f"ln -s {chance.choice(['x', '../y', '/nowhere'])} {name}"
+    if kind == "file":
+        mode = chance.choice(["600", "644", "744", "755", "444"])
+        return f"echo {chance.random()} > {name}; chmod {mode} {name}"
+    inside = [random_entry(chance, f"{name}/{each}") for each in chance.sample("xyz", 2)]
+    return "; ".join([f"mkdir -m {chance.choice(['700', '755'])} {name}", *inside])
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 40))
+def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
+    chance = random.Random(seed)
+    shop.shell("; ".join(random_entry(chance, name) for name in "wxy"))
+    shop.outside("git add -A; git commit -qm tree; echo more >> src/a.py")
+    agent = shop.agent()
+    for name in chance.sample("wxyz", 3):
+        agent.bash(f"rm -rf {name}; {random_entry(chance, name)}; echo {name} >> src/a.py")
+    start = entries_of(shop.repo)
+    for command in (["undo", agent.id], ["restore"]):
+        before = entries_of(shop.repo)
+        for step in itertools.count():
+            with monkeypatch.context() as patch:
+                fail_at(patch, shop.repo, step)
+                code, said = shop.run(*command)
+            if code == 0:
+                break
+            assert code == (1 if command == ["restore"] else 2)
+            assert "No space left on device; nothing was changed" in said
+            assert entries_of(shop.repo) == before
+        assert step > 0
+        if command != ["restore"]:
+            assert shop.shell("git status --short") == " M src/a.py\n"
+    assert entries_of(shop.repo) == start
+
+
+# ==== Selection ===================================================================================
 
 
 # ---- Session changes -----------------------------------------------------------------------------
@@ -4181,411 +4592,6 @@ def test_undoing_turns_leaves_what_a_day_without_them_would(seed):
     assert turn_day.one_day(seed) in ("undone", "refused")
 
 
-# ---- Writing files -------------------------------------------------------------------------------
-
-
-def entries_of(folder):
-    """Each file, link and folder, with its mode and what it holds."""
-    found = {}
-    for path in folder.rglob("*"):
-        if ".git" in path.parts or path.parent.resolve() != path.parent:
-            continue
-        mode = path.lstat().st_mode
-        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
-        found[str(path.relative_to(folder))] = (oct(mode), content)
-    return found
-
-
-@each(
-    "commands",
-    [
-        ["mv src lib && ln -s lib src"],
-        ["rm src/b.py; mkdir -m 700 src/b.py", "echo x > src/b.py/x.py"],
-        ["rm -r docs; echo x > docs"],
-        ["rm docs/notes.md"],
-        ["rm -r docs"],
-        ["rm src/b.py; ln -s a.py src/b.py"],
-        ["rm link; echo x > link"],
-        ["ln -sfn tools link"],
-        ["mkdir -p new/sub; echo x > new/sub/x; chmod 750 new"],
-        ["chmod -x tools/gen.py"],
-        ["echo x > " + "n" * 255],
-    ],
-)
-def test_an_undo_gives_the_tree_from_before_and_a_restore_the_one_from_after(shop, commands):
-    shop.shell("chmod 600 src/b.py docs/*; chmod 744 tools/gen.py; ln -s docs link")
-    shop.outside("git add -A; git commit -qm link")
-    agent = shop.agent()
-    before = entries_of(shop.repo)
-    for command in commands:
-        agent.bash(command)
-    after = entries_of(shop.repo)
-    for _ in range(2):
-        assert shop.exit_code("undo", agent.id) == 0
-        assert entries_of(shop.repo) == before
-        assert shop.exit_code("restore") == 0
-        assert entries_of(shop.repo) == after
-
-
-def test_a_file_that_is_as_planned_already_is_not_written(shop, a):
-    a.bash("echo x >> src/b.py; rm docs/notes.md; ln -s a.py src/link")
-    for name, permissions in ("src/b.py", 0o644), ("docs/notes.md", 0o600), ("src/link", 0o600):
-        was = archie.sight_entry(str(shop.repo / name))
-        write = archie.FileWrite(was=was, data=archie.bytes_of(was), permissions=permissions)
-        assert not archie.changes_anything(write), name
-
-
-def test_only_a_removal_clears_the_way_and_nothing_stands_in_a_removals(shop):
-    def write(name, data):
-        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
-
-    obstacles = functools.partial(archie.obstacles_to, checkout=archie.checkout_of(str(shop.repo)))
-    inside = write("src/b.py/x", b"x")
-    assert obstacles([write("src/b.py", b"b"), inside]) == {inside.path: "src/b.py is a file now"}
-    assert obstacles([write("src/b.py", None), inside]) == {}
-    assert obstacles([write("src/b.py/x", None)]) == {}
-
-
-def test_a_read_only_file_is_writable_only_while_it_is_written(shop, monkeypatch):
-    """Root may write it anyway, so this looks at the mode."""
-    shop.shell("chmod 444 src/b.py")
-    modes = []
-    real_open = os.open
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "open", lambda *args: modes.append(os.stat(args[0])) or real_open(*args))
-        archie.overwrite("src/b.py", b"new", 0o444)
-    assert [each.st_mode & 0o777 for each in (*modes, os.stat("src/b.py"))] == [0o644, 0o444]
-
-
-def test_the_state_of_a_file_after_a_failure_is_named(shop):
-    write = archie.FileWrite(was=archie.sight_entry(str(shop.repo / "src/b.py")), data=b"new\n")
-    for text, state in ("B = 1\n", "as it was"), ("new\n", "as planned"), ("ne", "damaged"):
-        shop.save({"src/b.py": text})
-        assert write.state() == state
-
-
-@pytest.fixture
-def writer(shop):
-    with archie.own_keeper() as keeper:
-        yield archie.FileWriter(archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper)
-
-
-def seen_with(mode, data=b""):
-    """A sighting of a file that Archie knows nothing else about. Without a mode, it is gone."""
-    is_executable = stat.S_ISREG(mode) and bool(mode & 0o100)
-    return archie.Sighting(path="/x", mode=mode, gone=not mode, executable=is_executable, data=data)
-
-
-@each(
-    ("copy", "left", "now", "permissions"),
-    [
-        (0o100600, 0o100644, 0o100644, 0o600),
-        (0o100600, 0o100644, 0o100660, 0o660),  # given since the loss
-        (0o100600, 0o100644, 0, 0o600),
-        (0o100600, 0, 0o100644, 0o600),
-        (0o100600, None, 0, 0o600),  # a version, not a loss
-        (0o100600, None, 0o100664, 0o664),
-        (0o100700, None, 0o100640, 0o750),
-        (0o100600, None, 0o100750, 0o640),
-        (0o100600, None, 0o120777, 0o644),
-        (0, None, 0, 0o644),  # 0.2.0 stored no modes
-    ],
-)
-def test_the_mode_of_what_is_put_back(writer, monkeypatch, copy, left, now, permissions):
-    monkeypatch.setattr(archie, "umask", lambda: 0o022)
-    left = None if left is None else seen_with(left)
-    wanted = archie.FileToRestore(path="/x", copy=seen_with(copy), left=left)
-    assert archie.restored_permissions(writer, wanted, seen_with(now)) == permissions
-
-
-def test_a_file_that_is_gone_was_executable_if_it_was_last_seen_so(shop, a, writer):
-    a.bash("echo x > run; chmod +x run")
-    a.bash("rm run")
-    shop.ask("status")
-    gone = archie.sight_entry(str(shop.repo / "run"))
-    assert writer.was_executable(gone)
-    assert not writer.was_executable(archie.replace(gone, gone=False))
-    assert not writer.was_executable(seen_with(0))
-
-
-MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
-
-
-@each(
-    ("base", "role", "now", "is_refused"),
-    [
-        (b"", "seen", b"", True),
-        (None, "seen", b"", False),  # that very version was asked for
-        (b"", "restore", b"", False),  # an undo took them out
-        (MARKERS, "seen", MARKERS, False),
-    ],
-)
-def test_conflict_markers_come_back_only_if_they_are_meant(
-    shop, writer, base, role, now, is_refused
-):
-    shop.save({"x": now})
-    copy = seen_with(0o100644, MARKERS)
-    left = archie.Sighting(role=role)
-    wanted = archie.FileToRestore(path=str(shop.repo / "x"), copy=copy, base=base, left=left)
-    reasons = archie.put_back(writer, [wanted])["reasons"]
-    assert ("conflict markers" in reasons.get("x", "")) == is_refused
-    assert (shop.repo / "x").read_bytes() == (now if is_refused else MARKERS)
-
-
-def test_an_earlier_link_can_replace_a_link(shop, a):
-    a.bash("ln -s a.py src/link")
-    [version] = column(shop.ask("versions", "src/link")["versions"], "id")
-    a.bash("ln -sfn b.py src/link")
-    assert shop.exit_code("restore", "src/link", "--version", version) == 0
-    assert os.readlink(shop.repo / "src/link") == "a.py"
-
-
-def test_a_file_too_large_to_keep_is_replaced_only_if_git_has_it(shop, a):
-    a.write("data", "small\n")
-    [version] = column(shop.ask("versions", "data")["versions"], "id")
-    shop.save({"data": "large\n" * 1_000_000})
-    assert "no copy can be kept" in shop.say("restore", "data", "--version", version)
-    shop.shell("git add data; git commit -qm large; cp data ../data")
-    assert not archie.is_committed(archie.sight_entry(str(shop.root / "data")))
-    assert shop.say("restore", "data", "--version", version) == "Restored data\n"
-
-
-def test_what_is_restored_and_then_destroyed_at_once_is_lost_again(shop, a):
-    a.write("new.py", "x = 1\n")
-    shop.run("undo", a.id)
-    a.stop()
-    shop.run("restore")
-    shop.outside("git clean -qf")
-    a.stop()
-    looks = archie.latest_sightings(archie.current_store(), str(shop.repo / "new.py"), 1)
-    assert looks[0].gone  # so the snapshot has looked for it
-    assert shop.say("restore") == "Restored new.py\n"
-
-
-def test_only_the_folders_above_a_removed_file_can_go(shop, writer):
-    def write(name, data):
-        return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
-
-    writes = [write("src/x/y.py", None), write("docs/z", b"z")]
-    assert writer.spare_folders(writes, True) == [str(shop.repo / "src/x"), str(shop.repo / "src")]
-    assert writer.spare_folders(writes, False) == []
-
-
-def test_a_failure_names_its_cause_and_only_archies_damage(shop, writer):
-    was = [archie.sight_entry(str(shop.repo / name)) for name in ("src/a.py", "src/b.py")]
-    transaction = archie.FileTransaction([archie.FileWrite(was=each, data=b"") for each in was], {})
-    transaction.current = was[1].path
-    shop.save({"src/a.py": "half", "src/b.py": "saved just now"})
-    said = writer.format_failure(transaction, archie.RefusalError("it is changing"))
-    assert "as it was: src/b.py; damaged: src/a.py." in said
-    said = writer.format_failure(transaction, OSError(28, "No space"))
-    assert said.startswith("src/b.py: No space, and not all")
-
-
-def test_a_hook_that_amends_the_commit_is_named(shop, a):
-    shop.save({".git/hooks/post-commit": "#!/bin/sh\nrm $0; git commit -q --amend -m other\n"})
-    shop.shell("chmod +x .git/hooks/post-commit")
-    a.edit("src/b.py", "1", "2")
-    note = shop.ask("commit", a.id, "-m", "x")["note"]
-    assert f"moved HEAD to {shop.shell('git rev-parse HEAD')[:10]}" in note
-
-
-def test_a_link_is_committed_as_one(shop, a):
-    a.bash("mv src lib && ln -s lib src")
-    assert shop.exit_code("commit", a.id, "-m", "x") == 0
-    assert shop.shell("git status -s; git ls-files -s src")[:6] == "120000"
-
-
-@each("mode", ["744", "444"])
-def test_a_file_keeps_its_mode_its_owner_and_its_hard_links(shop, a, mode):
-    shop.shell(f"ln src/b.py ../twin; chmod {mode} src/b.py; chown -R 12:34 src || true")
-    shop.outside("git commit -qam mode --allow-empty")
-    about = "stat -c '%a %u %g %h' src/b.py; stat -c '%u %g' src/a.py; cat ../twin"
-    before = shop.shell(about)
-    a.bash(f"chmod u+w src/b.py; echo x >> src/b.py; chmod {mode} src/b.py; rm src/a.py")
-    assert shop.exit_code("undo", a.id) == 0
-    assert shop.shell(about) == before
-
-
-def test_a_restored_file_gets_the_mode_that_it_had_unless_it_has_a_new_one(at_risk, a):
-    at_risk.outside("chmod 600 src/b.py docs/draft.md; echo x >> src/a.py")
-    a.stop()
-    a.bash("git checkout src; rm docs/draft.md")
-    at_risk.outside("chmod 660 src/a.py")
-    at_risk.run("restore")
-    assert at_risk.shell("stat -c %a src/a.py src/b.py docs/draft.md") == "660\n600\n600\n"
-
-
-@each(
-    ("upheaval", "reason"),
-    [
-        ("rm docs/draft.md; ln -s notes.md docs/draft.md", "a link is in its place"),
-        ("mv docs manual; rm manual/draft.md; ln -s manual docs", "docs is a link now"),
-        ("rm -r docs; echo x > docs", "docs is a file now"),
-        ("rm docs/draft.md; mkdir docs/draft.md; touch docs/draft.md/x", "holds docs/draft.md/x"),
-        ("rm docs/draft.md; mkfifo docs/draft.md", "other than a file"),
-    ],
-)
-def test_nothing_is_written_where_something_else_now_stands(at_risk, upheaval, reason):
-    [version] = column(at_risk.ask("versions", "docs/draft.md")["versions"], "id")
-    at_risk.outside(upheaval)
-    before = entries_of(at_risk.repo)
-    code, said = at_risk.run("restore", "docs/draft.md", "--version", version)
-    assert (code, entries_of(at_risk.repo)) == (1, before)
-    assert reason in said
-    assert "leads out" not in said
-
-
-def test_an_undo_is_refused_whole_if_anothers_file_is_in_the_way(shop, a, b):
-    a.edit("src/a.py", "10", "20")
-    a.bash("rm src/b.py; mkdir src/b.py")
-    b.write("src/b.py/x.py", "x\n")
-    before = entries_of(shop.repo)
-    assert "holds src/b.py/x.py" in shop.refusal("undo", a.id, code=1)
-    assert entries_of(shop.repo) == before
-
-
-@each("name", ["src/a.py", "new.py"])
-@each("moment", [(archie.FileWriter, "look"), (archie.FileWriter, "write")])
-def test_an_undo_leaves_all_alone_if_a_file_is_changing(shop, a, monkeypatch, moment, name):
-    a.edit("src/a.py", "10", "20")
-    a.write("new.py", "x\n")
-    before_calling(monkeypatch, *moment, lambda: shop.save({name: "saved just now\n"}))
-    code, said = shop.run("undo", a.id)
-    assert (code > 0, f"{name}: it is changing" in said, "nothing was" in said) == (True,) * 3
-    texts = {"src/a.py": FILES["src/a.py"].replace("10", "20"), "new.py": "x\n"}
-    assert {each: text_in(shop, each) for each in texts} == {**texts, name: "saved just now\n"}
-
-
-def test_a_restore_does_not_delete_a_file_that_has_been_edited_since(shop, a, b):
-    a.bash("rm src/b.py")
-    shop.run("undo", a.id)
-    b.edit("src/b.py", "1\n", "1\nC = 2\n")
-    assert shop.ask("restore")["conflicts"] == ["src/b.py"]
-    assert text_in(shop, "src/b.py") == "B = 1\nC = 2\n"
-
-
-def test_an_undo_leaves_the_folder_that_an_agent_is_in(shop, a):
-    a.write("new/x.py", "x\n")
-    shop.agent(shop.repo / "new")
-    shop.run("undo", a.id)
-    assert list((shop.repo / "new").iterdir()) == []
-
-
-def test_two_losses_of_one_file_come_back_together(shop, a, b):
-    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
-        b.edit("src/a.py", old, new)
-        a.bash("git checkout src/a.py")
-    shop.run("restore", *column(shop.ask("lost")["lost"], "id"))
-    assert re.findall(r"\d+", text_in(shop, "src/a.py")) == ["2", "20"]
-
-
-def test_a_save_between_two_losses_of_one_file_is_not_overwritten(shop, a, b, monkeypatch):
-    for old, new in (("return 1\n", "return 2\n"), ("10", "20")):
-        b.edit("src/a.py", old, new)
-        a.bash("git checkout src/a.py")
-    ids = column(shop.ask("lost")["lost"], "id")
-    saves = [{}, {"src/a.py": "saved just now\n"}]
-    before_calling(monkeypatch, archie, "write_for", lambda: shop.save(saves.pop(0)))
-    assert "it is changing" in shop.refusal("restore", *ids, code=1)
-    assert text_in(shop, "src/a.py") == "saved just now\n"
-
-
-def test_a_version_that_replaces_no_file_is_no_loss(shop, a):
-    a.write("new.py", "x = 1\n")
-    [version] = column(shop.ask("versions", "new.py")["versions"], "id")
-    a.bash("rm new.py")
-    assert shop.exit_code("restore", "new.py", "--version", version) == 0
-    assert losses(shop) == []
-
-
-@each("first", ["return 1\n    first()\n", "return first()\n"])
-def test_a_restore_keeps_the_edit_that_a_hook_had_only_hidden(shop, a, first):
-    a.edit("src/a.py", "return 1\n", first)
-    a.stop()
-    shop.outside("git diff > ../hidden; git checkout .")
-    a.edit("src/a.py", "10", "second()")
-    a.stop()
-    shop.outside("git checkout .; git apply ../hidden")
-    assert shop.say("restore") == "Restored src/a.py\n"
-    assert re.findall(r"(\w+)\(\)\n", text_in(shop, "src/a.py")) == ["first", "second"]
-
-
-def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
-    scripted(a, "echo generated > src/b.py")
-    assert "taking out 1 line that the loss had brought" in at_risk.say("restore")
-
-
-def fail_at(monkeypatch, folder, step, for_good=False):
-    """Have one of the calls that change the files in a folder fail, as on a full disk."""
-    calls = itertools.count()
-
-    def failing(original):
-        def call(*args, **options):
-            number = next(calls) if any(str(folder) in str(each) for each in args[:2]) else -1
-            if number == step or (for_good and number > step):
-                if original.__name__ == "overwrite":
-                    Path(args[0]).write_bytes(args[1][:1])
-                raise OSError(28, "No space left on device")
-            return original(*args, **options)
-
-        return call
-
-    def run(transaction):
-        for name in ("rename", "mkdir", "rmdir", "symlink"):
-            monkeypatch.setattr(os, name, failing(getattr(os, name)))
-        monkeypatch.setattr(archie, "overwrite", failing(archie.overwrite))
-        return original_run(transaction)
-
-    original_run = archie.FileTransaction.run
-    monkeypatch.setattr(archie.FileTransaction, "run", run)
-
-
-def test_what_cannot_be_put_back_either_is_named(shop, a, monkeypatch):
-    a.bash("echo 1 >> src/a.py; echo 22 >> src/b.py; echo 333 >> docs/notes.md")
-    fail_at(monkeypatch, shop.repo, 1, for_good=True)
-    said = shop.refusal("undo", a.id)
-    assert "as it was: docs/notes.md; damaged: src/a.py, src/b.py" in said
-
-
-def random_entry(chance, name):
-    """A command that makes a file, a link or a folder."""
-    kind = chance.choice(["file", "file", "link", "folder"] if name.count("/") < 2 else ["file"])
-    if kind == "link":
-        return f"ln -s {chance.choice(['x', '../y', '/nowhere'])} {name}"
-    if kind == "file":
-        mode = chance.choice(["600", "644", "744", "755", "444"])
-        return f"echo {chance.random()} > {name}; chmod {mode} {name}"
-    inside = [random_entry(chance, f"{name}/{each}") for each in chance.sample("xyz", 2)]
-    return "; ".join([f"mkdir -m {chance.choice(['700', '755'])} {name}", *inside])
-
-
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 40))
-def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
-    chance = random.Random(seed)
-    shop.shell("; ".join(random_entry(chance, name) for name in "wxy"))
-    shop.outside("git add -A; git commit -qm tree; echo more >> src/a.py")
-    agent = shop.agent()
-    for name in chance.sample("wxyz", 3):
-        agent.bash(f"rm -rf {name}; {random_entry(chance, name)}; echo {name} >> src/a.py")
-    start = entries_of(shop.repo)
-    for command in (["undo", agent.id], ["restore"]):
-        before = entries_of(shop.repo)
-        for step in itertools.count():
-            with monkeypatch.context() as patch:
-                fail_at(patch, shop.repo, step)
-                code, said = shop.run(*command)
-            if code == 0:
-                break
-            assert code == (1 if command == ["restore"] else 2)
-            assert "No space left on device; nothing was changed" in said
-            assert entries_of(shop.repo) == before
-        assert step > 0
-        if command != ["restore"]:
-            assert shop.shell("git status --short") == " M src/a.py\n"
-    assert entries_of(shop.repo) == start
-
-
 # ---- Committing ----------------------------------------------------------------------------------
 
 
@@ -5224,7 +5230,44 @@ def test_an_undo_and_a_restore_change_nothing(shop, style, seed):
     assert [shop.ask("diff", owner)["patch"] for owner in crowd.owners] == patches
 
 
-# ---- Conflicts -----------------------------------------------------------------------------------
+# ---- Turns ---------------------------------------------------------------------------------------
+
+
+def test_the_log_tells_each_turn(shop, a, b, later):
+    b.write("docs/draft.md", "one\ntwo\n")
+    b.stop()
+    a.edit("src/a.py", "10", "20")
+    a.edit("src/a.py", "20", "30\nmore")
+    a.bash("git commit -qam x")
+    a.bash("false")
+    a.stop()
+    a.fire("UserPromptSubmit", prompt="Tidy up")
+    assert hears(a, "git clean -f").startswith("deny")
+    scripted(a, "git clean -fq")
+    first, second, third = shop.ask("log")["turns"]
+    assert first["files"] == [{"path": "src/a.py", "added": 2, "removed": 1}]
+    assert first["commits"] == shop.shell("git rev-parse HEAD").split()
+    assert (first["session"], first["failed"], first["denied"], first["lost"]) == (a.id, 1, 0, [])
+    assert second["files"] == [{"path": "docs/draft.md", "added": 2, "removed": 0}]
+    assert (third["prompt"], third["ended"], third["denied"]) == ("Tidy up", None, 1)
+    assert third["lost"] == column(shop.ask("lost")["lost"], "id")
+    assert column(shop.ask("log", b.id)["turns"], "session") == [b.id]
+    assert re.search(
+        '"Tidy up"  running\n  docs/draft.md  \\+0  -2\n  1 call stopped', shop.say("log")
+    )
+    a.stop()
+    later(3 * 60)
+    assert shop.ask("log", "--since", "2h")["turns"] == []
+    assert "no length of time" in shop.refusal("log", "--since", "soon")
+
+
+def test_the_log_is_of_this_project_only(shop, a):
+    shop.shell("git init -q ../other")
+    shop.agent(shop.root / "other")
+    assert column(shop.ask("log")["turns"], "session") == [a.id]
+
+
+# ==== Conflicts ===================================================================================
 
 
 @pytest.fixture
@@ -5347,43 +5390,6 @@ def test_a_conflict_that_a_command_makes_is_told_too(a, tree):
     a.bash("sed -i s/1/3/ src/b.py")
     assert "src/b.py:1 conflicts with tree" in a.prompted()
     assert "src/b.py:1 conflicts with main" in tree.prompted()
-
-
-# ---- Turns ---------------------------------------------------------------------------------------
-
-
-def test_the_log_tells_each_turn(shop, a, b, later):
-    b.write("docs/draft.md", "one\ntwo\n")
-    b.stop()
-    a.edit("src/a.py", "10", "20")
-    a.edit("src/a.py", "20", "30\nmore")
-    a.bash("git commit -qam x")
-    a.bash("false")
-    a.stop()
-    a.fire("UserPromptSubmit", prompt="Tidy up")
-    assert hears(a, "git clean -f").startswith("deny")
-    scripted(a, "git clean -fq")
-    first, second, third = shop.ask("log")["turns"]
-    assert first["files"] == [{"path": "src/a.py", "added": 2, "removed": 1}]
-    assert first["commits"] == shop.shell("git rev-parse HEAD").split()
-    assert (first["session"], first["failed"], first["denied"], first["lost"]) == (a.id, 1, 0, [])
-    assert second["files"] == [{"path": "docs/draft.md", "added": 2, "removed": 0}]
-    assert (third["prompt"], third["ended"], third["denied"]) == ("Tidy up", None, 1)
-    assert third["lost"] == column(shop.ask("lost")["lost"], "id")
-    assert column(shop.ask("log", b.id)["turns"], "session") == [b.id]
-    assert re.search(
-        '"Tidy up"  running\n  docs/draft.md  \\+0  -2\n  1 call stopped', shop.say("log")
-    )
-    a.stop()
-    later(3 * 60)
-    assert shop.ask("log", "--since", "2h")["turns"] == []
-    assert "no length of time" in shop.refusal("log", "--since", "soon")
-
-
-def test_the_log_is_of_this_project_only(shop, a):
-    shop.shell("git init -q ../other")
-    shop.agent(shop.root / "other")
-    assert column(shop.ask("log")["turns"], "session") == [a.id]
 
 
 # ==== Common ======================================================================================
@@ -10011,10 +10017,13 @@ ALLOWED_USES = {  # each with all that those may use
     "Recording": ["Shell", "Harnesses"],
     "Common": ["Basics"],
     "Ledger": ["Recording", "Common"],
-    "Uncommitted": ["Ledger"],
+    "Authorship": ["Ledger"],
+    "Recovery": ["Authorship"],
+    "Selection": ["Recovery"],
+    "Conflicts": ["Authorship"],
     "Project": ["Git", "Common"],
     "Work": ["Ledger", "Project"],
-    "Guard": ["Uncommitted", "Work"],
+    "Guard": ["Selection", "Conflicts", "Work"],
     "Doors": ["Guard"],
 }
 
