@@ -24,6 +24,7 @@ Words, each with one meaning:
     step       One simple command of a command line
     history    A file's lines, each with the revision that wrote it or took it out
     revision   A change as a history remembers it: who made it, and in which turn
+    patch      The step from one version of a file to the next. A dirty file is a stack of them
     loss       One call, or outside change, after which uncommitted lines are nowhere
     element    A named piece of the project. The model is the elements and the rules on them
     lease      A declared task and its targets. Users see "work session", and `agent` for its holder
@@ -391,6 +392,7 @@ import stat
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import ast
     from collections.abc import (
         Callable,
         Collection,
@@ -5445,7 +5447,15 @@ def ago(stamp: str) -> str:
 
 if TYPE_CHECKING:
     Shape = Literal[
-        "string", "boolean", "integer", "integer|string", "number", "list", "string[]", "object[]"
+        "string",
+        "boolean",
+        "integer",
+        "integer|string",
+        "number",
+        "list",
+        "string[]",
+        "integer[]",
+        "object[]",
     ]
     Choice = TypeVar("Choice", bound=str)
 
@@ -5457,6 +5467,7 @@ SHAPES: dict[Shape, tuple[Any, type]] = {  # the types of a value, and that of i
     "number": (float, object),
     "list": (list, object),
     "string[]": (list, str),
+    "integer[]": (list, int),
     "object[]": (list, dict),
 }
 
@@ -5590,6 +5601,57 @@ def the_one(
     if len(found) > 1:
         raise ArchieError(f"{several}; name one of {some([describe(each) for each in found])}")
     return found[0]
+
+
+# ---- Source code ---------------------------------------------------------------------------------
+# A file's language, and its code without comments and strings.
+
+LANGUAGES = {
+    **dict.fromkeys(".py .pyi .ipynb".split(), "python"),
+    **dict.fromkeys(".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte".split(), "js"),
+    ".go": "go",
+    ".java": "java",
+    ".rs": "rust",
+}
+OTHER_SOURCES = tuple(".c .cc .cpp .cs .ex .h .kt .php .rb .scala .sql .swift".split())
+DOUBLE = r'"(?:[^"\\\n]|\\.)*"'
+SINGLE = r"'(?:[^'\\\n]|\\.)*'"
+TRIPLE = r'"""(?:[^\\]|\\.)*?(?:"""|\Z)'
+SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+JS_REGEX = r"(?<=[=(,:!&|?]) ?/(?![/*])(?:[^/\\\n\[]|\\.|\[[^\]\n]{0,200}\]){1,400}/"
+NOT_CODE = {
+    "python": (r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE),
+    "js": (SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX),
+    "go": (SLASHES, DOUBLE, SINGLE, r"`[^`]*`"),
+    "rust": (SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'"),
+    "java": (SLASHES, TRIPLE, DOUBLE, SINGLE),
+}
+
+
+def language_of(path: str) -> str:
+    return LANGUAGES.get(os.path.splitext(path)[1].lower(), "")
+
+
+def code_of(text: str, language: str) -> str:
+    """`text` with its comments blanked and its strings hollowed out, and the rest in its place."""
+
+    def blank(match: re.Match[str]) -> str:
+        found = match[0]
+        if found[0] in "\"'`":
+            return found[0] + "\0" * (len(found) - 2) + found[-1]
+        return " " * len(found)
+
+    return re.sub("|".join(NOT_CODE[language]), blank, text, flags=re.S)
+
+
+def string_at(text: str, span: tuple[int, int]) -> str:
+    """What stood in a string that `code_of` hollowed out."""
+    start, end = span
+    return text[start + 1 : end - 1]
+
+
+def is_code(name: str) -> bool:
+    return bool(language_of(name)) or name.endswith(OTHER_SOURCES)
 
 
 # ---- Thesaurus -----------------------------------------------------------------------------------
@@ -8396,6 +8458,7 @@ PLAIN_MODE = "100644"
 EXECUTABLE_MODE = "100755"
 LINK_MODE = "120000"
 REPOSITORY_MODE = "160000"
+LFS_POINTER = rb"version \S+/spec/v1\noid sha256:([0-9a-f]{64})\n"
 
 
 class Entry(Record):
@@ -8453,14 +8516,27 @@ def read_file(path: str) -> bytes | None:
         return file.read()
 
 
+def from_lfs(root: str, data: bytes) -> bytes:
+    """The file that a pointer of git-lfs stands for, if it is on this machine. Else the text.
+
+    The filter of git-lfs would download a missing file, so `GIT_SETTINGS` turns that filter off.
+    """
+    pointer = re.match(LFS_POINTER, data)
+    if not pointer:
+        return data
+    name = pointer[1].decode()
+    store = os.path.join(checkout_of(root).common_dir(), git_setting(root, "lfs.storage") or "lfs")
+    return read_file(f"{store}/objects/{name[:2]}/{name[2:4]}/{name}") or data
+
+
 def checked_out(root: str, entry: Entry) -> bytes | None:
     """An entry as git would write it to the disk."""
     if entry.mode == LINK_MODE:
         return LINK + run_git(root, "cat-file", "blob", entry.blob)
-    return (
-        run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
-        if entry.blob
-        else None
+    if not entry.blob:
+        return None
+    return from_lfs(
+        root, run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
     )
 
 
@@ -8504,7 +8580,9 @@ class ScratchGit:
     def round_trip(self, name: str, data: bytes) -> bytes:
         """A file as it would come back from a commit."""
         blob = self.entry(name, PLAIN_MODE, data).blob
-        return self.run("cat-file", "--filters", f"--path={name}", blob)
+        return from_lfs(
+            self.checkout.root, self.run("cat-file", "--filters", f"--path={name}", blob)
+        )
 
     def tree(self, entries: Iterable[Entry]) -> str:
         index = os.path.join(self.folder, f"index-{os.urandom(4).hex()}")
@@ -8533,7 +8611,13 @@ def scratch_folder() -> Iterator[str]:
 
 # ---- Line histories ------------------------------------------------------------------------------
 # Pure: a file's versions replayed, so that each line knows who wrote it and who took it out.
-# Nothing here knows what is committed now.
+# Nothing here knows what is committed now. If A changes `x = 1`, and B then adds a line:
+#
+#     text         added by    removed by
+#     x = 1        git         A             a deleted line, which stays in its place
+#     x = 2        A                         the present lines are the file as it is
+#     run(x)       git
+#     log(x)       B
 
 IMPORT = rb"\s*(?:import|from|use|using|require|#include)\b"
 # Two lines that no file has, so that these facts get authors as lines do.
@@ -8551,6 +8635,11 @@ def history_lines(data: bytes | None) -> list[bytes]:
     return [EXISTS, *lines_of(data), *([UNENDED] if is_unended else [])]
 
 
+def is_a_line(text: bytes) -> bool:
+    """Whether one of a history's lines is a line of the file."""
+    return text not in (EXISTS, UNENDED)
+
+
 def brings_back(who: Attribution) -> bool:
     """Whether a change's lines are known to come from git or from a copy."""
     return who.is_restore or bool(re.search(FROM_GIT, who.how))
@@ -8565,6 +8654,15 @@ def owner_of(who: Attribution) -> str:
     return session if who.by(session) == "self" or is_under_way else ""
 
 
+if TYPE_CHECKING:
+    Effect = Literal[  # of a change on the lines
+        "edit",  # all that it changed is its author's doing
+        "layout",  # it gave lines of others a new layout
+        "return",  # it brought back changes that had been put away
+        "",  # git or Archie made it, or it is not known from which version it began
+    ]
+
+
 class Revision(Record):
     """One change of a file, as its history remembers it."""
 
@@ -8577,8 +8675,12 @@ class Revision(Record):
     head: str = ""  # a hash of the file as HEAD had it then
     added: int = 0  # lines. Those that come and go within a turn are in neither count
     removed: int = 0
-    is_return: bool = False  # it brought back lines that the file had had
     is_undo: bool = False
+    is_layout: bool = False  # it changed no words
+    effect: Effect = ""
+    start: str = ""  # the version that it began from
+    start_commit: str = ""  # a commit that has that version, of which there is then no copy
+    moved_version: str = ""  # that the file had under its old name, if this renamed it
     parts: Sequence[Revision] = ()  # if it stands for several, between which no version is known
 
     def by_the_clock(self) -> float:
@@ -8594,6 +8696,11 @@ class Revision(Record):
 
 
 BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file has followed HEAD
+
+
+def with_parts(revisions: Iterable[Revision]) -> list[Revision]:
+    """Some revisions, with its parts in place of each that stands for several."""
+    return flatten(each.parts or [each] for each in revisions)
 
 
 class Line:
@@ -8718,6 +8825,19 @@ class LineHistory:
     def deleted(self) -> list[Line]:
         return [line for line in self.lines if line.removed]
 
+    def before(self, until: float) -> LineHistory:
+        """The history as it was before the changes that were sighted from some time on."""
+        if until == math.inf:
+            return self
+        earlier = LineHistory()
+        earlier.revisions = [each for each in self.revisions if each.sighted < until]
+        for line in self.lines:
+            if line.added.sighted < until:
+                is_there = not line.removed or line.removed.sighted >= until
+                earlier.lines.append(Line(line.text, line.added, line.author) if is_there else line)
+        earlier.texts = [line.text for line in earlier.present()]
+        return earlier
+
     def explains(self, texts: Iterable[bytes]) -> bool:
         """Whether it has had all of these lines."""
         had = {line.text for line in self.lines}
@@ -8839,33 +8959,6 @@ class Alignment:
             present = [line for line in self.lines if not line.removed]
             found = max(found, self.among(present, range(len(self.texts))), key=len)
         return dict(sorted(found.items()))
-
-    def as_a_base(self) -> dict[int, Line]:
-        """Match a base to the history. If lines are left over, try without the pasted blocks."""
-        found = self.by_blocks()
-        unexplained = {text for place, text in enumerate(self.texts) if place not in found}
-        if not unexplained:
-            return found
-        taken = set(found.values())
-        left_over = {line.text for line in self.lines if not line.removed and line not in taken}
-        if not any(map(has_words, left_over & unexplained)):
-            return found
-        pastes = self.pastes()
-        unpasted = [line for line in self.lines if line.added not in pastes]
-        return max(found, self.among(unpasted, range(len(self.texts))), key=len)
-
-    def pastes(self) -> set[Revision]:
-        """The changes that have typed a line again which an earlier one had taken out."""
-        counts = Counter(line.text for line in self.lines if not line.removed)
-        cut_at = {line.text: removal_time(line) for line in self.lines if line.removed}
-        return {
-            line.added
-            for line in self.lines
-            if not line.removed
-            and counts[line.text] == 1
-            and has_words(line.text)
-            and cut_at.get(line.text, math.inf) < line.added.at
-        }
 
 
 def is_retyping(block: Sequence[Line], deleted: set[bytes]) -> bool:
@@ -9143,12 +9236,28 @@ class Rewrite:
         is_sorting = not self.is_typed and all(re.match(IMPORT, line.text) for line in old + new)
         if not self.who.cosmetic and not is_sorting:
             return
+        self.is_layout |= bool(old) and sorted(line.text for line in old) == sorted(
+            line.text for line in new
+        )
         left = {without_layout(line.text): line for line in old}
         for line in new:
             former = left.pop(without_layout(line.text), None)
             if former and not self.is_return:
                 line.author = former.heir = former.author
                 former.fate = "formatted"
+
+    def effect(self, replacements: Sequence[Replacement]) -> Effect:
+        """Whether the change that has been applied is its author's patch, or moves others' work."""
+        old = flatten(each.old for each in replacements)
+        new = flatten(each.new for each in replacements)
+        returned = flatten(
+            [line for line in each.new if line in each.returned] for each in replacements
+        )
+        is_cut_again = any(line.removed is not self.revision for line in old)
+        if is_cut_again or any(line.text not in self.in_head for line in returned):
+            return "return"
+        authors = {line.author.turn_key() for line in new if line.author}
+        return "layout" if self.is_layout and authors - {self.revision.turn_key()} else "edit"
 
 
 def removal_time(line: Line) -> float:
@@ -9180,7 +9289,7 @@ def deleted_at(
     return {places[place]: line for place, line in found.items()}
 
 
-def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> None:
+def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> bool:
     """Lines that a change has brought from another worktree, or its stash, keep their authors."""
     ours = history.present()
     theirs = [line for line in donor.lines if not line.removed or line.fate == "shelved"]
@@ -9190,12 +9299,12 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
     }
     telling = {line.text for line in written if has_words(line.text)}
     if telling.isdisjoint(line.text for line in brought):
-        return
+        return False
     matches = matches_between([line.text for line in theirs], history.texts)
     twins = {ours[new]: theirs[old] for new, old in matches.items() if theirs[old] in written}
     matched = {ours[new] for new, old in matches.items() if theirs[old].author}
     if any(line.author and line not in matched and has_words(line.text) for line in brought):
-        return  # someone has typed lines, and some of them happen to be the same
+        return False  # someone has typed lines, and some of them happen to be the same
     arrived = {twins[line].author for line in brought if line in twins and line.text in telling}
     for line in brought:
         author = twins[line].author if line in twins else None
@@ -9206,6 +9315,7 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
         if line.removed is bringer and line.text in removals:
             line.removed = removals[line.text].removed
             line.fate = removals[line.text].fate
+    return True
 
 
 # ---- Lost lines ----------------------------------------------------------------------------------
@@ -9581,10 +9691,13 @@ def as_last_seen(run: Sequence[Sighting], version: Sighting) -> Sighting:
 def as_one_revision(revisions: Sequence[Revision]) -> Revision:
     """One revision for several, of which only the last left a known version."""
     parts = [each for each in revisions if not is_from_git(each.who)] or revisions[-1:]
-    if all(list(each.who.agents) == list(parts[-1].who.agents) for each in parts):
-        return replace(parts[-1], version=revisions[-1].version, head=revisions[-1].head)
+    last = replace(parts[-1], version=revisions[-1].version, head=revisions[-1].head)
+    if len({each.turn_key() for each in parts}) == 1:
+        return last
+    if all(list(each.who.agents) == list(last.who.agents) for each in parts):
+        return replace(last, parts=parts)
     suspects = unique(flatten(each.who.suspects for each in parts))
-    who = Attribution(evidence=parts[-1].who.evidence, suspects=suspects)
+    who = Attribution(evidence=last.who.evidence, suspects=suspects)
     return replace(revisions[-1], who=who, owner="", turn=0, parts=parts)
 
 
@@ -9709,8 +9822,12 @@ class Replay:
             else revision
         )
         former = self.loader.heads_of(change.before[-1])
-        if not self.follow_move(change, whole, texts, depth):
-            self.follow_head(change, texts, self.loader.lines_in(former[0], self.path), committed)
+        is_direct = self.follow_move(change, whole, texts, depth) or not self.follow_head(
+            change, texts, self.loader.lines_in(former[0], self.path), committed
+        )
+        whole.start = history.last.version
+        if history.texts and self.head_hash(former[0]) == hash_of_lines(history.texts):
+            whole.start_commit = former[0]
         whole.head = self.head_hash(heads[0])
         whole.is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed)
@@ -9718,9 +9835,13 @@ class Replay:
         if whole.who.how == "formatter" and adds_statements(replacements):
             whole.owner = ""  # it came soon after an edit, and yet may well be a person's save
         count_lines(whole, replacements)
-        whole.is_return = rewrite.is_return
-        if whole.owner == OUTSIDE and not change.is_restore:
-            self.borrow(whole, whole.sighted)
+        whole.is_layout = rewrite.is_layout
+        is_borrowed = whole.owner == OUTSIDE and not change.is_restore
+        is_borrowed = is_borrowed and self.borrow(whole, whole.sighted)
+        has_both_versions = all(seen.gone or seen.version for seen in (history.last, version))
+        is_mixed = whole.parts or is_borrowed or any(brings_back(each) for each, _ in self.skipped)
+        if is_direct and has_both_versions and not is_mixed:
+            whole.effect = rewrite.effect(replacements)
         arrived = substance_of_runs(each.new for each in replacements)
         left = substance_of_runs(each.old for each in replacements)
         for loss in history.losses:
@@ -9744,25 +9865,27 @@ class Replay:
 
     def follow_head(
         self, change: Change, texts: list[bytes], former: list[bytes], committed: list[bytes]
-    ) -> None:
-        """If HEAD has moved, git may have changed the file unseen before this change did."""
+    ) -> bool:
+        """If HEAD has moved, git may have changed the file unseen. Says whether it has."""
         before = self.history.texts
         if former == committed or change.before[-1].role == "before":
-            return
+            return False
         followed = merged_lines(former, before, committed)
         if followed is None and set(before).issubset([*former, *committed]):
             followed = committed
         is_own_doing = change.evidence in ("edit", "command") and not brings_back(change)
         if followed is None or (followed == texts and is_own_doing):
-            return
-        if distance(followed, texts) < distance(before, texts):
-            Rewrite(self.history, BY_GIT, followed, committed).apply()
-            self.borrow(BY_GIT, change.after[0].at)
+            return False
+        if distance(followed, texts) >= distance(before, texts):
+            return False
+        Rewrite(self.history, BY_GIT, followed, committed).apply()
+        self.borrow(BY_GIT, change.after[0].at)
+        return True
 
-    def borrow(self, bringer: Revision, at: float) -> None:
-        for path in self.paths():
-            for donor in self.donors_for(path):
-                borrow_authors(self.history, bringer, donor, at)
+    def borrow(self, bringer: Revision, at: float) -> bool:
+        """Give lines from other worktrees their authors. Says whether there were any."""
+        donors = flatten(map(self.donors_for, self.paths()))
+        return sum(borrow_authors(self.history, bringer, donor, at) for donor in donors) > 0
 
     def follow_move(
         self, change: Change, revision: Revision, texts: list[bytes], depth: int
@@ -9784,6 +9907,7 @@ class Replay:
         if not earlier or not earlier.texts:
             return False
         history.continue_from(earlier, Move(source=source, revision=revision))
+        revision.moved_version = earlier.last.version
         return True
 
     def loss_by(self, change: Change, revision: Revision, copy: Sighting) -> FileLoss:
@@ -10136,10 +10260,9 @@ def hash_of_lines(lines: Iterable[bytes]) -> str:
 # together, and all that asks whose work something is reads its answer.
 
 NOBODY = Revision(who=Attribution(), owner=OUTSIDE)  # took a line out that the file never had
-INDENTED_LANGUAGES = (".py", ".pyi", ".yaml", ".yml")  # in which a line's depth has a meaning
 
 if TYPE_CHECKING:
-    Selection = Callable[[Revision], bool]
+    Selects = Callable[[Revision], bool]
 
 
 class Difference:
@@ -10158,14 +10281,6 @@ class Difference:
     def is_withdrawn(self) -> bool:
         """Whether it was never committed, and has simply been deleted."""
         return bool(self.added and self.removed and not self.is_replaced)
-
-    def is_there_with_only(self, selects: Selection) -> bool:
-        is_added = not self.added or (selects(self.added) and not self.is_withdrawn())
-        return is_added and not (self.removed and selects(self.removed))
-
-    def is_there_without(self, selects: Selection) -> bool:
-        is_added = not self.added or not selects(self.added)
-        return is_added and (not self.removed or selects(self.removed))
 
 
 class Gap(Record):
@@ -10209,35 +10324,9 @@ def lines_of_base(
     newer = (line.text for line in history.present() if line not in untouched)
     if by_time and deleted.isdisjoint(newer):
         return by_time
-    aligned = Alignment(history, base, is_earlier=True).as_a_base()
+    aligned = Alignment(history, base, is_earlier=True).by_blocks()
     present = {line for line in aligned.values() if not line.removed}
     return aligned if not by_time or present > untouched else by_time
-
-
-def in_order_of_base(
-    history: LineHistory, by_time: Mapping[int, Line], aligned: Mapping[int, Line]
-) -> list[Line]:
-    """Where a base's line has been typed again, what had deleted after it follows the new one."""
-    retyped = {
-        line: aligned[place]
-        for place, line in by_time.items()
-        if line.removed and not aligned.get(place, line).removed
-    }
-    if not retyped:
-        return history.lines
-    in_place = set(aligned.values())
-    followers: dict[Line, list[Line]] = {}
-    staying = []
-    leader = None
-    for line in history.lines:
-        if line in retyped or line in in_place or not line.removed:
-            leader = retyped.get(line)
-            staying.append(line)
-        elif leader and leader.added is not line.removed:
-            followers.setdefault(leader, []).append(line)
-        else:
-            staying.append(line)
-    return flatten([line, *followers.get(line, ())] for line in staying)
 
 
 def gaps_between(
@@ -10267,60 +10356,26 @@ def gaps_between(
     return gaps
 
 
-def join(history: LineHistory, base: Sequence[bytes], head: str, version: str) -> list[Difference]:
-    """How a file differs from a base, line by line, and by whom. `head` is the `hash_of_lines` of
-    the commit's version that the base is, or rests on."""
+def join(
+    history: LineHistory, base: bytes | None, head: str, as_it_happened: bool = False
+) -> list[Difference]:
+    """How a file differs from a base, line by line, and by whom.
+
+    `head` is the `hash_of_lines` of the base. git sees no change in a line of the base that was
+    deleted and typed again, and so neither does this, unless it is asked for `as_it_happened`.
+    """
+    lines = history_lines(base)
+    version = version_of(base or b"")
     at = first_of(each.sighted for each in reversed(history.revisions) if each.version == version)
-    by_time = lines_by_time(history, base, head, at or 0)
-    aligned = lines_of_base(history, base, by_time)
-    gaps = gaps_between(in_order_of_base(history, by_time, aligned), base, aligned)
-    strays = stray_lines(history, gaps, base)
+    by_time = lines_by_time(history, lines, head, at or 0)
+    aligned = by_time if by_time and as_it_happened else lines_of_base(history, lines, by_time)
+    gaps = gaps_between(history.lines, lines, aligned)
+    strays = stray_lines(history, gaps, lines)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
     committed = {line.author for line in in_base}
     deleted = {*strays.values(), *(line for line in by_time.values() if line.removed)}
-    joiner = GapJoiner(base, head, strays, deleted, {*committed, None})
-    differences = flatten(map(joiner.differences, gaps))
-    if any(each.is_withdrawn() for each in differences):
-        tie_moved_lines(differences)
-        if history.texts:  # a file's deletion or renaming takes all in
-            tie_lines_cut_with_committed(differences)
-        tie_reworked_lines(differences)
-    return differences
-
-
-def tie_moved_lines(differences: Sequence[Difference]) -> None:
-    """Whoever moves another's uncommitted line, by deleting and retyping it, has built on it."""
-    withdrawn = [each for each in differences if each.is_withdrawn() and has_words(each.text)]
-    present = [each for each in differences if not each.removed]
-    adders = {squeezed(each.text): each.added for each in present}
-    for each in withdrawn:
-        if each.removed and not each.removed.is_in_turn_of(each.added):
-            each.is_replaced = each.removed.is_in_turn_of(adders.get(squeezed(each.text)))
-
-
-def tie_lines_cut_with_committed(differences: Iterable[Difference]) -> None:
-    """Whoever cuts a committed block that another has changed has built on that change. Without
-    its new lines, the change would only tear a hole in the block."""
-    for _, together in itertools.groupby(differences, lambda each: each.number):
-        lines = list(together)
-        cutters = {each.removed.turn_key() for each in lines if each.removed and not each.added}
-        for each in lines:
-            if each.added and each.removed:
-                pair = {each.added.turn_key(), each.removed.turn_key()}
-                each.is_replaced |= len(pair & cutters) == 2
-
-
-def tie_reworked_lines(differences: Iterable[Difference]) -> None:
-    """A turn that changes some of another's uncommitted lines and deletes others has made one
-    rework. Its deletions alone would leave a text that nobody wrote."""
-    taken: dict[object, list[Difference]] = {}
-    for each in differences:
-        if each.added and each.removed and each.added.turn_key() != each.removed.turn_key():
-            taken.setdefault((each.added.turn_key(), each.removed.turn_key()), []).append(each)
-    for lines in taken.values():
-        is_rework = any(each.is_replaced for each in lines)
-        for each in lines:
-            each.is_replaced = is_rework
+    joiner = GapJoiner(lines, head, strays, deleted, {*committed, None})
+    return flatten(map(joiner.differences, gaps))
 
 
 def stray_lines(
@@ -10358,13 +10413,16 @@ class GapJoiner:
 
     def adder(self, line: Line, gap: Gap) -> Revision:
         """An uncommitted line's new layout is its author's; a committed one's, the formatter's."""
-        if not line.author or line.author is line.added or line.author in self.committed:
+        if not line.author or line.added.effect == "edit" or line.author in self.committed:
             return line.added
         has_company = has_words(line.text) or any(each.added is line.author for each in gap.lines)
         return line.author if has_company else line.added
 
     def remover(self, line: Line) -> Revision:
-        is_inherited = line.fate == "formatted" and line.heir not in self.committed
+        is_edited = bool(line.removed and line.removed.effect == "edit")
+        is_inherited = (
+            line.fate == "formatted" and line.heir not in self.committed and not is_edited
+        )
         return (line.heir if is_inherited else line.removed) or NOBODY
 
     def differences(self, gap: Gap) -> list[Difference]:
@@ -10420,48 +10478,6 @@ class GapJoiner:
         return found
 
 
-def dependences(differences: Sequence[Difference]) -> Iterator[tuple[int, Revision, Revision]]:
-    """Each line at which a change needs an earlier one: it has replaced a line of that, or stands
-    inside a block that that has moved. Its number, the earlier and the later."""
-    cut = {each.text for each in differences if not each.added}
-    moved = None  # the latest line of a moved block
-    inside: list[tuple[int, Revision]] = []
-    for each in differences:
-        if each.added and each.removed and each.is_replaced:
-            yield each.number, each.added, each.removed
-        if not each.added or each.removed:
-            continue
-        is_in_same_block = moved and moved.added is each.added and moved.place == each.place
-        if is_in_same_block and each.text in cut:
-            yield from ((number, each.added, later) for number, later in inside)
-        if is_in_same_block or (each.text in cut and has_words(each.text)):
-            moved = each
-            inside = []
-        else:
-            inside.append((each.number, each.added))
-
-
-def indentation(line: Difference) -> int:
-    return len(line.text) - len(line.text.lstrip())
-
-
-def misindented(run: Sequence[Difference], kept: Sequence[Difference]) -> Difference | None:
-    """Where a block has been indented anew, a line that would stand among those of the old way."""
-    old = {squeezed(each.text): each for each in run if not each.added and has_words(each.text)}
-    new = {squeezed(each.text): each for each in run if not each.removed}
-    shifted = [
-        text for text in old.keys() & new if indentation(old[text]) != indentation(new[text])
-    ]
-    if not shifted:
-        return None
-    old_depth = min(indentation(old[text]) for text in shifted)
-    new_depth = min(indentation(new[text]) for text in shifted)
-    telling = [each for each in kept if has_words(each.text)]
-    if not any(not each.added and indentation(each) >= old_depth for each in telling):
-        return None
-    return first_of(each for each in telling if not each.removed and indentation(each) >= new_depth)
-
-
 class DirtyFile:
     """One file against a base, which is HEAD's or the index's, and the owners of its changes."""
 
@@ -10477,12 +10493,7 @@ class DirtyFile:
         self.mode_change: Revision | None = None
         self.base_lines = history_lines(data)
         self.head = hash_of_lines(self.base_lines)
-        self.differences = self.compare()
-        self.is_rewound = False  # its base is an uncommitted version
-        self.obstacle = ""  # why its changes cannot be parted
-
-    def compare(self) -> list[Difference]:
-        return join(self.history, self.base_lines, self.head, version_of(self.base or b""))
+        self.differences = join(self.history, data, self.head)
 
     def revisions(self) -> list[Revision]:
         """Those that a commit would show: they add or remove a line, or another builds on them."""
@@ -10512,7 +10523,7 @@ class DirtyFile:
                 found.append(NOBODY if is_gits else each.added)
             elif not each.added and (not held or each.text in held):
                 found.append(each.removed or NOBODY)
-        parts = flatten(each.parts or [each] for each in unique(found) if each is not NOBODY)
+        parts = with_parts(each for each in unique(found) if each is not NOBODY)
         return [
             each
             for each in parts
@@ -10523,38 +10534,7 @@ class DirtyFile:
         """The revisions of its new lines, and those that have taken out the base's."""
         lines = [each for each in self.differences if each.text != EXISTS]
         ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
-        return set(flatten(each.parts or [each] for each in ends if each))
-
-    def deleted_by_others(self, selects: Selection) -> int:
-        """How many of the lines that the selected changes brought have simply been deleted."""
-        return sum(
-            selects(each.added) and not selects(each.removed)
-            for each in self.differences
-            if each.added and each.removed and not each.is_replaced and has_words(each.text)
-        )
-
-    def texts(self, is_kept: Callable[[Difference], bool]) -> list[bytes]:
-        """The base's lines, with just those of the differences that are to be kept."""
-        texts: list[bytes] = []
-        done = 0
-        for each in self.differences:
-            texts += self.base_lines[done : each.place]
-            done = max(done, each.place + (not each.added))
-            if is_kept(each):
-                texts.append(each.text)
-        return texts + self.base_lines[done:]
-
-    def with_only(self, selects: Selection) -> bytes | None:
-        """The base with some of the changes."""
-        if self.now.gone:
-            return None if any(map(selects, self.revisions())) else self.base
-        return self.bytes_for(self.texts(lambda each: each.is_there_with_only(selects)))
-
-    def without(self, selects: Selection) -> bytes | None:
-        """The file on the disk without some of the changes."""
-        texts = self.texts(lambda each: each.is_there_without(selects))
-        was_made_for_its_lines = self.base is None and self.history.lines[0].added.added
-        return None if texts == [EXISTS] and was_made_for_its_lines else self.bytes_for(texts)
+        return set(with_parts(filter(None, ends)))
 
     @functools.cached_property
     def disk(self) -> bytes | None:
@@ -10567,70 +10547,24 @@ class DirtyFile:
         if not untouched(self.now) and not self.now.same(sight_entry(self.now.path) or Sighting()):
             raise RefusalError(f"{one_line(self.name)} is changing; try again")
 
-    def bytes_for(self, texts: Sequence[bytes]) -> bytes | None:
-        if texts == self.base_lines:
-            return self.base
-        if texts in ([], [UNENDED]):
-            return None
-        if texts == self.history.texts and self.now.size <= HASH_LIMIT:
-            return self.disk
-        opaque = [text for text in texts if text.startswith(OPAQUE)]
-        if not opaque:
-            return file_of(texts, self.disk or self.last_copy() or self.base or b"")
-        is_one_version = len(set(texts) - {EXISTS}) == 1
-        data = self.copy_of(opaque[0][1:].decode()) if is_one_version else None
-        if data is not None:
-            return data
-        raise RefusalError(
-            f"the changes in {one_line(self.name)} cannot be parted, as it is no text"
-        )
+    def paths(self) -> list[str]:
+        """The path that it has, and those that it has had."""
+        return [self.now.path, *(move.source for move in self.history.moves)]
 
     def copy_of(self, version: str) -> bytes | None:
         """A version's bytes, if they are kept under any of the file's names."""
-        paths = [self.now.path, *(move.source for move in self.history.moves)]
-        copies = (read_copy(Sighting(path=path, digest=version)) for path in paths)
+        copies = (read_copy(Sighting(path=path, digest=version)) for path in self.paths())
         return first_of(copy for copy in copies if copy is not None)
 
-    def last_copy(self) -> bytes | None:
-        versions = [each.version for each in self.history.revisions if each.version]
-        return read_copy(Sighting(path=self.now.path, digest=versions[-1])) if versions else None
-
-    def entanglement(self, selects: Selection, as_later: bool) -> tuple[int, Revision] | None:
-        """A line at which selected changes and another have built on each other, and that other."""
-        for number, earlier, later in dependences(self.differences):
-            own, other = (later, earlier) if as_later else (earlier, later)
-            if selects(own) and not selects(other):
-                return max(number, 1), other
-        is_there = Difference.is_there_with_only if as_later else Difference.is_there_without
-        for run in self.runs() if self.name.endswith(INDENTED_LANGUAGES) else ():
-            stray = misindented(run, [each for each in run if is_there(each, selects)])
-            revisions = filter(None, flatten((each.added, each.removed) for each in run))
-            another = first_of(itertools.filterfalse(selects, revisions))
-            if stray and another:
-                return max(stray.number, 1), another
-        return None
-
-    def runs(self) -> list[list[Difference]]:
-        """Its differences, in groups within which no unchanged line has words."""
-        runs: list[list[Difference]] = []
-        done = 0
-        for each in self.differences:
-            if not runs or any(map(has_words, self.base_lines[done : each.place])):
-                runs.append([])
-            runs[-1].append(each)
-            done = each.place + (not each.added)
-        return runs
-
-    def against(self, data: bytes | None, is_rewound: bool = False) -> DirtyFile:
+    def against(self, data: bytes | None) -> DirtyFile:
         """The same file against another base."""
         import copy
 
         other = copy.copy(self)
         other.base = data
         other.base_lines = history_lines(data)
-        other.head = self.head if is_rewound else hash_of_lines(other.base_lines)
-        other.differences = other.compare()
-        other.is_rewound = is_rewound
+        other.head = hash_of_lines(other.base_lines)
+        other.differences = join(self.history, data, other.head)
         return other
 
 
@@ -10731,13 +10665,87 @@ def loader_around(db: Store, path: str) -> HistoryLoader | None:
     return HistoryLoader(db, checkout.root) if checkout.git_dir else None
 
 
+# ---- Revisions in effect -------------------------------------------------------------------------
+# The changes that lead to a file as it is, less those that have been taken back.
+
+
+def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    moves = file.history.moves if file.moves else ()
+    earlier = [loader.history_until(move.source, move.revision.sighted) for move in moves]
+    revisions = flatten(history.revisions for history in [*earlier, file.history])
+    return sorted(revisions, key=lambda revision: revision.sighted)
+
+
+class VersionTree:
+    """A file's revisions as a tree. A return to a version leaves a branch, or takes one up."""
+
+    def __init__(self, base: bytes | None) -> None:
+        self.root = replace(BY_GIT, version=version_of(base) if base else "")
+        self.latest = self.root
+        self.parents: dict[Revision, Revision] = {}
+        self.by_version = {self.root.version: self.root}
+        self.left: list[Revision] = []  # the ends of the branches that it has left
+
+    def add(self, revision: Revision) -> None:
+        may_return = brings_back(revision.who) or revision.owner == OUTSIDE
+        if not may_return or revision.version not in self.by_version:
+            self.parents[revision] = self.latest
+            self.latest = revision
+        elif revision.who.is_restore and not revision.is_undo:
+            self.take_up(revision.version)
+        else:
+            self.go_back(revision.version)
+        self.by_version[revision.version] = self.latest
+
+    def go_back(self, version: str) -> None:
+        """A file may have had that version twice. What is taken back is whole turns."""
+        starts = [each for each in self.way() if not each.is_in_turn_of(self.parents[each])]
+        earlier = (self.parents[each] for each in reversed(starts))
+        self.left.append(self.latest)
+        alike = first_of(each for each in earlier if each.version == version)
+        self.latest = alike or self.by_version[version]
+
+    def take_up(self, version: str) -> None:
+        places = [place for place, each in enumerate(self.left) if each.version == version]
+        self.latest = self.left.pop(places[-1]) if places else self.by_version[version]
+
+    def way(self) -> list[Revision]:
+        """From the root to the latest."""
+        found = []
+        revision = self.latest
+        while revision is not self.root:
+            found.append(revision)
+            revision = self.parents[revision]
+        return found[::-1]
+
+
+def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    """The revisions that lead to a file as it is, less those that git or an undo has taken back."""
+    tree = VersionTree(file.base)
+    for revision in revisions_under_any_name(loader, file):
+        tree.add(revision)
+    return tree.way()
+
+
+def all_revisions(file: DirtyFile) -> list[Revision]:
+    """Those of its lines, its mode and its name, and those that only deleted uncommitted lines."""
+    others = [file.mode_change, *(move.revision for move in file.moves)]
+    if not file.now.gone:
+        others += [each.removed for each in file.differences if each.is_withdrawn()]
+    return unique([*file.revisions(), *filter(None, others)])
+
+
+def visible_revisions(file: DirtyFile) -> list[Revision]:
+    """Those of which git sees something."""
+    return [*file.revisions(), *filter(None, [file.mode_change])]
+
+
 # ---- Naming authors ------------------------------------------------------------------------------
 # The words for sessions, prompts and files that the reports on lines share.
 
 
 def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
-    parts = flatten(each.parts or [each] for each in revisions)
-    return unique(flatten(each.who.suspects or [OUTSIDE] for each in parts))
+    return unique(flatten(each.who.suspects or [OUTSIDE] for each in with_parts(revisions)))
 
 
 def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
@@ -11316,7 +11324,7 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
     culprit = loss.revision.who
     if culprit.is_restore or loss.is_abandoned:
         return True
-    authors = flatten(each.parts or [each] for each in loss.writers())
+    authors = with_parts(loss.writers())
     if not culprit.agents:
         return not culprit.able and not any(each.who.agents for each in authors)
     [(session, agent), *others] = culprit.agents
@@ -12148,7 +12156,8 @@ def format_versions(report: VersionsReport) -> str:
 # Which copies go, when they are old or there are too many.
 
 TRIMMED_TO = 0.8  # of the room, so that the next trim is some way off
-SUPERSEDED, STORED_HISTORY, ON_THE_DISK, ONLY_COPY = range(4)  # the order in which copies go
+# The order in which copies go. One that is `BETWEEN_PATCHES` parts two turns of a dirty file.
+SUPERSEDED, STORED_HISTORY, ON_THE_DISK, BETWEEN_PATCHES, ONLY_COPY = range(5)
 
 
 class Copy(Record):
@@ -12188,6 +12197,24 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
     return needed
 
 
+def copies_between_patches(db: Store, root: str) -> set[str]:
+    """The copies of a checkout's dirty files that lie between one uncommitted turn and the next."""
+    checkout = checkout_of(root)
+    names = [name for name in dirty_files(root)[1] if os.path.isdir(copies_of(checkout.path(name)))]
+    tree = WorkingTree(db, checkout)
+    needed: set[str] = set()
+    for file in tree.files(names):
+        since = min(
+            (each.sighted for each in all_revisions(file) if each.sighted), default=math.inf
+        )
+        way = revisions_in_effect(tree.loader, file)
+        for earlier, later in zip(way, way[1:]):
+            is_uncommitted = later.sighted >= since or later.head == file.head
+            if is_uncommitted and earlier.turn_key() != later.turn_key():
+                needed.update(f"{copies_of(path)}/{earlier.version}" for path in file.paths())
+    return needed
+
+
 def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
     """Give each copy its worth. A file's newest may be the only one, unless it is on the disk."""
     for copy in copies:
@@ -12199,15 +12226,21 @@ def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
             copy.worth = ON_THE_DISK
         elif now.gone or last.role != "clean":
             copy.worth = ONLY_COPY
+    between_patches: set[str] = set()
+    for root in filter(is_there, watched_checkouts(None)):
+        with contextlib.suppress(ArchieError):  # without them, a commit or an undo is refused
+            between_patches |= copies_between_patches(db, root)
     needed = copies_of_lost_work(db)
     for copy in copies:
+        if copy.file in between_patches:
+            copy.worth = max(copy.worth, BETWEEN_PATCHES)
         if copy.file in needed:
             copy.worth = ONLY_COPY
             copy.kept_at = max(copy.kept_at, needed[copy.file])
 
 
 def first_to_go(copy: Copy) -> tuple[int, float]:
-    return copy.worth, copy.kept_at if copy.worth == SUPERSEDED else -copy.blocks
+    return copy.worth, copy.kept_at if copy.worth in (SUPERSEDED, BETWEEN_PATCHES) else -copy.blocks
 
 
 def erase(copy: Copy) -> None:
@@ -12228,7 +12261,7 @@ def trim(db: Store, megabytes: float) -> None:
         rank_copies(db, copies)
         copies.sort(key=lambda copy: (copy.kept_at >= expiry, first_to_go(copy)))
     for copy in copies:
-        if copy.kept_at < expiry or blocks > (room if copy.worth == ONLY_COPY else goal):
+        if copy.kept_at < expiry or blocks > (room if copy.worth >= BETWEEN_PATCHES else goal):
             erase(copy)
             blocks -= copy.blocks
     added_meanwhile = max(tallied() - counted, 0) // BLOCK
@@ -12256,27 +12289,1194 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # Uses: Basics, Git, Recording, Common, Ledger, Authorship, Recovery
 
 
-# ---- Selecting turns -----------------------------------------------------------------------------
-# Some of a session's turns, and the files as they were before them.
+# ---- Patches -------------------------------------------------------------------------------------
+# Pure: a dirty file is a stack of patches above HEAD, and this takes some of them out.
+#
+#     HEAD         A's patch    B's patch    without A    without B
+#     x = 1        x = 2        x = 2        x = 1        x = 2
+#     run(x)       run(x)       run(x)       run(x)       run(x)
+#                               log(x)       log(x)
+#
+# "Without A" is what `commit B` commits and what `undo A` leaves. It is one three-way merge, from
+# the version that A left, of the way back to HEAD and the way on to B's version. "Without B" needs
+# no merge: it is the version that A left. Had B changed the line `x = 2`, the two would collide.
 
-NO_TURN = 0  # what `is_last` comes to where no turn has uncommitted changes
+DECORATOR = rb"\s*(?:@|#\[)"  # such a line belongs to the line below it
+
+if TYPE_CHECKING:
+    Text = Callable[[], bytes | None]  # reads one version of a file, which is None for no file
+
+
+class NotKeptError(RefusalError):
+    """A version of a file is needed, and there is no copy of it."""
+
+
+class Patch(Record):
+    """The step from one version of a file to the next, and who took it."""
+
+    revision: Revision
+    before: Text
+    after: Text
+
+
+class Merged(Record):
+    """A file without some patches. After a collision, it is good only for showing."""
+
+    data: bytes | None
+    collision: int = 0  # the first line at which a patch that stays needs one that has gone
+    is_renaming: bool = False  # a change has landed in a block that goes by another name
+
+
+def indentation(line: bytes) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def lines_around(lines: Sequence[bytes], place: int, depth: int) -> list[bytes]:
+    """The lines that open the blocks around a place of some indentation, the innermost first."""
+    found = []
+    while depth and place:
+        place -= 1
+        if indentation(lines[place]) < depth and has_words(lines[place]):
+            found.append(lines[place])
+            depth = indentation(lines[place])
+    return found
+
+
+def subject_of(line: bytes) -> bytes:
+    """What a line is about: `x` for `x = 1`, and `def f` for `def f(a):`."""
+    return re.split(rb"[=:(]", line, maxsplit=1)[0].strip()
+
+
+class SideChange(Record):
+    """One hunk of one side of a merge."""
+
+    side: MergeInput
+    hunk: Hunk
+    old: Sequence[bytes]
+    new: Sequence[bytes]
+
+    def is_like(self, other: SideChange) -> bool:
+        return (self.hunk.old, self.new) == (other.hunk.old, other.new)
+
+    def touches(self, other: SideChange) -> bool:
+        ours, theirs = self.hunk.old, other.hunk.old
+        return bool(ours.start <= theirs.stop and theirs.start <= ours.stop)
+
+    def is_shifted(self) -> bool:
+        """Whether it moves or indents lines."""
+        old = {line.strip() for line in self.old if has_words(line)}
+        new = {line.strip() for line in self.new if has_words(line)}
+        return not old.isdisjoint(new) or not self.side.moved.isdisjoint(old | new)
+
+    def depth(self) -> int:
+        """The indentation of its first line that has words."""
+        return indentation(first_of(filter(has_words, [*self.new, *self.old])) or b"")
+
+    def ends_in_a_decorator(self) -> bool:
+        return bool(self.new and re.match(DECORATOR, self.new[-1]))
+
+    def subjects(self) -> set[bytes]:
+        """What its new lines are about, if no other line of its side is about the same."""
+        subjects = map(subject_of, filter(has_words, self.new))
+        return {subject for subject in subjects if self.side.subjects[subject] == 1}
+
+    def order(self) -> tuple[int, int, int, bool]:
+        """Of two insertions at one place, the deeper one continues the block above."""
+        return self.hunk.old.start, self.hunk.old.stop, -self.depth(), self.ends_in_a_decorator()
+
+
+class MergeInput:
+    """One side of a three-way merge: a text, and its changes from the shared one."""
+
+    def __init__(self, shared: Sequence[bytes], lines: Sequence[bytes]) -> None:
+        self.shared = shared
+        self.lines = lines
+        hunks = slid_to_blocks(shared, lines, hunks_between(shared, lines))
+        self.changes = [
+            SideChange(side=self, hunk=hunk, old=shared[hunk.old], new=lines[hunk.new])
+            for hunk in flatten(map(self.line_by_line, hunks))
+        ]
+        self.stops = [change.hunk.old.stop for change in self.changes]
+
+    def line_by_line(self, hunk: Hunk) -> list[Hunk]:
+        """Lines that have only been given another layout are each a change of their own."""
+        old = list(map(without_layout, self.shared[hunk.old]))
+        if old != list(map(without_layout, self.lines[hunk.new])):
+            return [hunk]
+        return [hunk_of(each, each + 1, each, each + 1).inside(hunk) for each in range(len(old))]
+
+    @functools.cached_property
+    def moved(self) -> set[bytes]:
+        """The lines that occur once, and that it takes out and puts in again, stripped."""
+        taken_out = set(map(bytes.strip, flatten(change.old for change in self.changes)))
+        put_in = set(map(bytes.strip, flatten(change.new for change in self.changes)))
+        both = set(filter(has_words, taken_out & put_in))
+        counts = Counter(map(bytes.strip, self.shared if both else ()))
+        return {line for line in both if counts[line] == 1}
+
+    @functools.cached_property
+    def subjects(self) -> Counter[bytes]:
+        return Counter(map(subject_of, self.lines))
+
+    def near(self, other: SideChange) -> list[SideChange]:
+        """Its changes that overlap or touch a change of the other side."""
+        first = bisect.bisect_left(self.stops, other.hunk.old.start)
+        return list(itertools.takewhile(other.touches, itertools.islice(self.changes, first, None)))
+
+    def slide_out_of(self, other: MergeInput) -> None:
+        """An insertion may fit in several places. Take one that is not inside another's change."""
+        for number, change in enumerate(self.changes):
+            place = change.hunk.old.start
+            around = first_of(each.hunk.old for each in other.near(change) if not change.old)
+            if not around or not around.start < place < around.stop:
+                continue
+            earliest = self.stops[number - 1] if number else 0
+            following = self.changes[number + 1 : number + 2]
+            latest = following[0].hunk.old.start if following else len(self.shared)
+            up = room_to_slide(self.lines, change.hunk.new, -1, place - earliest)
+            down = room_to_slide(self.lines, change.hunk.new, 1, latest - place)
+            by = first_of(
+                each for each in (around.stop - place, around.start - place) if -up <= each <= down
+            )
+            if by:
+                change.hunk = change.hunk.inside(hunk_of(by, by, by, by))
+                change.new = self.lines[change.hunk.new]
+                self.stops[number] = change.hunk.old.stop
+
+    def has_reworded(self, old: bytes, new: bytes, inner: SideChange) -> bool:
+        """Whether it has only changed the first line of a block that holds another's change."""
+        for change in self.changes:
+            if old in change.old and new in change.new and old.strip() not in self.moved:
+                is_whole_block = change.touches(inner) and change.old[-1] != old
+                return not is_whole_block
+        return False
+
+
+def are_in_conflict(back: SideChange, onward: SideChange) -> bool:
+    """Whether a later change needs a patch's change that it overlaps or touches."""
+    if back.is_like(onward):
+        return back.is_shifted() != onward.is_shifted()
+    if back.is_shifted() or onward.is_shifted():
+        return True
+    if not back.old and not onward.old:
+        return not back.subjects().isdisjoint(onward.subjects())
+    if collide(back.hunk.old, onward.hunk.old):
+        ours, theirs = back.hunk.old, onward.hunk.old
+        is_inside = ours.start <= theirs.start and theirs.stop <= ours.stop
+        return bool(back.new or onward.new) or not is_inside  # some new lines may be gone already
+    upper, lower = sorted([back, onward], key=SideChange.order)
+    return upper.ends_in_a_decorator() and not lower.new
+
+
+class PatchSwap:
+    """The three-way merge that takes a patch out from under later changes."""
+
+    def __init__(self, before: bytes, after: bytes, later: bytes, is_layout: bool) -> None:
+        """`before` and `after` are the patch's versions. A patch of layout alone gives way."""
+        self.shared = lines_of(after)
+        self.back = MergeInput(self.shared, lines_of(before))
+        self.onward = MergeInput(self.shared, lines_of(later))
+        self.onward.slide_out_of(self.back)
+        self.back.slide_out_of(self.onward)
+        self.is_layout = is_layout
+        self.collisions: list[SideChange] = []  # of the later changes
+        self.is_renaming = False
+        self.overlapping: set[SideChange] = set()  # both sides have changed their lines
+
+    def gives_way(self, change: SideChange) -> bool:
+        """Whether a formatter's change may stay where a later change has built on it."""
+        old_depth = indentation(first_of(filter(has_words, change.old)) or b"")
+        return self.is_layout and old_depth == change.depth()
+
+    def steps_back(self) -> Iterator[SideChange]:
+        """The changes that take the patch out, less what the later changes have taken out."""
+        for change in self.back.changes:
+            near = self.onward.near(change)
+            conflicts = [each for each in near if are_in_conflict(change, each)]
+            if conflicts and self.gives_way(change):
+                continue
+            self.collisions += conflicts
+            overlaps = [each for each in near if collide(change.hunk.old, each.hunk.old)]
+            if overlaps and change.old:
+                self.overlapping.update([change, *overlaps])
+            if any(change.is_like(each) or (each.old and each in conflicts) for each in overlaps):
+                change.new = ()
+            yield change
+
+    def lines(self, is_later_first: bool) -> list[bytes]:
+        """The merged lines. Lines that come back go above later ones at their place, or below."""
+        sides = [list(self.steps_back()), self.onward.changes]
+        changes = flatten(reversed(sides) if is_later_first else sides)
+        lines: list[bytes] = []
+        places = {}
+        done = 0
+        for change in sorted(changes, key=SideChange.order):
+            lines += self.shared[done : change.hunk.old.start]
+            places[change] = len(lines)
+            lines += change.new
+            done = max(done, change.hunk.old.stop)
+        for change, place in places.items():
+            if change not in self.overlapping:
+                self.check_block(change, lines_around(lines, place, change.depth()))
+        return [*lines, *self.shared[done:]]
+
+    def check_block(self, change: SideChange, landed_in: Sequence[bytes]) -> None:
+        """A change has to land in the block that it was made in, though that may be reworded."""
+        other = self.back if change.side is self.onward else self.onward
+        made_in = lines_around(change.side.lines, change.hunk.new.start, change.depth())
+        differing = [(old, new) for old, new in zip(made_in, landed_in) if old != new]
+        is_reworded = all(other.has_reworded(old, new, change) for old, new in differing)
+        if len(made_in) != len(landed_in) or not is_reworded:
+            self.collisions.append(change)
+        self.is_renaming |= any(subject_of(old) != subject_of(new) for old, new in differing)
+
+    def first_collision(self) -> int:
+        return min((each.hunk.new.start + 1 for each in self.collisions), default=0)
+
+
+def form_of(data: bytes) -> tuple[bool, bool]:
+    """Whether a text has a BOM, and whether it has CRLF line ends."""
+    return data.startswith(BOM), b"\r\n" in data
+
+
+def without_patch(
+    before: bytes | None,
+    after: bytes | None,
+    later: bytes | None,
+    is_layout: bool = False,
+    is_later_first: bool = False,
+) -> Merged:
+    """A `later` version of a file, without the patch that led from `before` to `after`."""
+    if later == after:
+        return Merged(data=before)
+    if before in (after, later):
+        return Merged(data=later)
+    if after is None or later is None or any(map(is_binary, (before or b"", after, later))):
+        return Merged(data=later, collision=1)
+    swap = PatchSwap(before or b"", after, later, is_layout)
+    lines = swap.lines(is_later_first)
+    if before is None:  # the later changes need the file itself
+        is_emptied = not lines and not swap.collisions
+        return Merged(data=None) if is_emptied else Merged(data=later, collision=1)
+    has_new_form = bool(before) and form_of(before) != form_of(after)
+    data = written_like(before if has_new_form else later, lines)
+    has_own_ending = later.endswith(b"\n") != after.endswith(b"\n") or not before
+    ending = later if has_own_ending or lines[-1:] != swap.back.lines[-1:] else before
+    data = ended_like(data, ending) if lines else b""
+    return Merged(data=data, collision=swap.first_collision(), is_renaming=swap.is_renaming)
+
+
+def taken_out(run: Sequence[Patch], later: bytes | None) -> Merged:
+    """A later version of a file without some patches that follow each other.
+
+    They go as one patch, since they may cancel each other. If that collides, they go turn by turn.
+    If it shows a renamed block, they go one by one, as a like block may have replaced the old one.
+    """
+    is_layout = all(patch.revision.is_layout for patch in run)
+    at_once = without_patch(run[0].before(), run[-1].after(), later, is_layout)
+    kinds = [(patch.revision.turn_key(), patch.revision.is_layout) for patch in run]
+    cuts = list(range(1, len(run)))
+    if at_once.collision:
+        cuts = [place for place in cuts if kinds[place] != kinds[place - 1]]
+    if not cuts or not (at_once.collision or at_once.is_renaming):
+        return at_once
+    cut = cuts[len(cuts) // 2]
+    upper = taken_out(run[cut:], later)
+    lower = upper if upper.collision else taken_out(run[:cut], upper.data)
+    return replace(at_once, collision=lower.collision) if lower.collision else lower
+
+
+def without_patches(stack: Sequence[Patch], is_left_out: Selects) -> Merged:
+    """The file that a stack gives without some of its patches. The highest go first."""
+    grouped = itertools.groupby(stack, lambda patch: is_left_out(patch.revision))
+    runs = [(goes, list(run)) for goes, run in grouped]
+    goes, highest = runs.pop()
+    data = highest[0].before() if goes else highest[-1].after()
+    collision = 0
+    for goes, run in reversed(runs):
+        if goes:
+            merged = taken_out(run, data)
+            data = merged.data
+            collision = collision or merged.collision
+    return Merged(data=data, collision=collision)
+
+
+# ---- Stacks --------------------------------------------------------------------------------------
+# From a file's history to its stack of patches. An edit is a patch as it stands. Where HEAD has
+# moved since, it is merged onto the file as it is now. Where git or a formatter has mixed several
+# authors' lines in one step, the versions below that step are rebuilt from the lines' authors.
+
+DEEP_STACK = 100  # merges, beyond which a stack is rebuilt without the patches that were replaced
+
+
+def no_copy() -> bytes:
+    raise NotKeptError("no copy of that version is kept")
+
+
+def held(data: bytes | None) -> Text:
+    return lambda: data
+
+
+def is_missing_from(base: bytes, text: bytes, without: bytes) -> bool:
+    """Whether HEAD lacks the change that sets a text apart from that text without it."""
+    in_base, lines, earlier = map(lines_of, (base, text, without))
+    added = set(lines).difference(earlier)
+    removed = set(earlier).difference(lines)
+    if added or removed:
+        return not added.issubset(in_base) or not removed.isdisjoint(in_base)
+    pairs = itertools.product(hunks_between(lines, in_base), hunks_between(lines, earlier))
+    return any(collide(a.old, b.old) for a, b in pairs)
+
+
+def splits_a_block(history: LineHistory, differences: Iterable[Difference]) -> bool:
+    """Whether lines that were written together seem to be committed in part. Then blocks that
+    look alike have been mixed up."""
+    uncommitted = {each.number for each in differences if not each.removed}
+    lines = [each for each in enumerate(history.present()) if has_words(each[1].text)]
+    for added, block in itertools.groupby(lines, lambda each: each[1].added):
+        states = {number in uncommitted for number, _ in block}
+        if len(states) > 1 and added.effect == "edit":
+            return True
+    return False
+
+
+def fold_replaced(differences: Sequence[Difference], selects: Selects) -> None:
+    """Make one change of two, where the second has replaced all of the first and goes with it."""
+    removers: dict[Revision, set[Revision | None]] = {}
+    for each in differences:
+        if each.added:
+            removers.setdefault(each.added, set()).add(each.removed)
+    heirs: dict[Revision | None, Revision] = {}
+    for revision in sorted(removers, key=lambda each: each.sighted, reverse=True):
+        remover, *others = removers[revision]
+        if remover and not others and selects(remover) == selects(revision):
+            heirs[revision] = heirs.get(remover, remover)
+    for each in differences:
+        each.added = heirs.get(each.added, each.added)
+        each.removed = heirs.get(each.removed, each.removed)
+
+
+class StackBuilder:
+    """Makes the stack of patches that leads from one file's base to the file on the disk."""
+
+    def __init__(self, loader: HistoryLoader, file: DirtyFile, is_undo: bool) -> None:
+        self.loader = loader
+        self.file = file
+        self.is_undo = is_undo
+        self.way = revisions_in_effect(loader, file)
+        self.text_of = functools.lru_cache(64)(self.read)
+        self.commits = {
+            self.start_of(each): each.start_commit for each in self.way if each.start_commit
+        }
+        last = file.history.last
+        self.top = "" if last.gone else last.version or "too large to have a name"
+        base = file.base
+        self.base_versions = {""} if base is None else {version_of(base), text_hash(base) or "?"}
+        is_moved_and_gone = file.now.gone and file.history.moves and self.way
+        self.head = self.way[-1].head if is_moved_and_gone else file.head
+
+    @functools.cached_property
+    def base(self) -> bytes | None:
+        """What an undo writes has the line ends that git gives it."""
+        is_as_stored = not self.is_undo or self.file.is_converted
+        return (
+            self.file.base if is_as_stored else checked_out(self.loader.repository, self.file.entry)
+        )
+
+    @functools.cached_property
+    def known_versions(self) -> set[str]:
+        folders = filter(os.path.isdir, map(copies_of, self.file.paths()))
+        kept = flatten(map(os.listdir, folders))
+        return {"", self.top, *self.base_versions, *self.commits, *kept}
+
+    def read(self, version: str) -> bytes | None:
+        """A version's bytes: from the disk, from the base, from a copy, or else from a commit."""
+        file = self.file
+        if not version:
+            return None
+        if version == self.top:
+            return self.on_the_disk()
+        if version in self.base_versions:
+            return self.base
+        copy = file.copy_of(version)
+        if copy is not None:
+            return copy
+        commit = self.commits.get(version)
+        blobs = (self.loader.blob(commit, path) for path in file.paths() if commit)
+        committed = first_of(blob for blob in blobs if blob is not None)
+        return no_copy() if committed is None else committed
+
+    def on_the_disk(self) -> bytes | None:
+        return no_copy() if self.file.now.size > HASH_LIMIT else self.file.disk
+
+    def start_of(self, revision: Revision) -> str:
+        """The version that a change began from. For a rename, that is the old name's."""
+        return (self.file.moves and revision.moved_version) or revision.start
+
+    def patch_of(self, first: Revision, last: Revision) -> Patch:
+        """The patch that some edits in a row have made together."""
+        before = functools.partial(self.text_of, self.start_of(first))
+        return Patch(
+            revision=last, before=before, after=functools.partial(self.text_of, last.version)
+        )
+
+    def stack(self, selects: Selects, takes_returns: bool) -> list[Patch]:
+        """The patches, the lowest first. An undo gets only as many as it needs.
+
+        With `takes_returns`, a selected change that brought others' lines back is its own patch.
+        """
+        edits = self.edits_on_top(selects, takes_returns)
+        recent = len(list(itertools.takewhile(lambda each: each.head == self.head, edits)))
+        to_base = self.distance_to_base(edits)
+        if to_base is None:
+            depth = recent
+        elif self.is_undo:  # a turn may have wiped earlier work, and so have left the file clean
+            depth = max([to_base, *(at + 1 for at in range(recent) if selects(edits[at]))])
+        else:
+            depth = to_base
+        top = [self.patch_of(each, each) for each in reversed(edits[:depth])]
+        if len(list(itertools.groupby(map(selects, edits[:depth])))) > 2 * DEEP_STACK:
+            return self.rebuilt(math.inf, self.on_the_disk, selects)
+        if to_base is not None:
+            return top
+        return self.on_the_base(top, selects)
+
+    def distance_to_base(self, edits: Sequence[Revision]) -> int | None:
+        """How many of the latest edits have come since the file was last as its base.
+
+        It does not count if it was so in the middle of a turn, as between a cut and a paste.
+        """
+        if self.top in self.base_versions:
+            return 0
+        for depth, (revision, earlier) in enumerate(zip(edits, [*edits[1:], NOBODY]), 1):
+            is_mid_turn = revision.turn_key() == earlier.turn_key()
+            if self.start_of(revision) in self.base_versions and not is_mid_turn:
+                return depth
+        return None
+
+    def edits_on_top(self, selects: Selects, takes_returns: bool) -> list[Revision]:
+        """The latest revisions, the last first, as far as each is a patch between two versions."""
+        own_effects = ("layout", "return") if takes_returns else ("layout",)
+        edits = []
+        version = self.top
+        for revision in reversed(self.way):
+            is_its_own = self.is_undo and revision.effect in own_effects and selects(revision)
+            is_a_patch = revision.effect == "edit" or is_its_own
+            is_readable = self.start_of(revision) in self.known_versions
+            if not is_a_patch or not is_readable or revision.version != version:
+                break
+            edits.append(revision)
+            version = self.start_of(revision)
+        return edits
+
+    def on_the_base(self, top: list[Patch], selects: Selects) -> list[Patch]:
+        """Some patches that do not start at the base, with those that lead up to them."""
+        until = top[0].revision.sighted if top else math.inf
+        below = (each for each in all_revisions(self.file) + self.way if each.sighted < until)
+        if self.is_undo and not any(map(selects, with_parts(below))):
+            return top
+        text = top[0].before if top else self.on_the_disk
+        with contextlib.suppress(NotKeptError):
+            way = [each for each in self.way if each.sighted < until]
+            for is_later_first in (False, True):  # HEAD shows which order a commit has chosen
+                lower = self.merged_onto(text(), way, is_later_first)
+                if lower is not None:
+                    return lower + top
+            if top and self.file.history.before(until).texts == history_lines(text()):
+                return self.rebuilt(until, text) + top
+        return self.rebuilt(math.inf, self.on_the_disk)
+
+    def merged_onto(
+        self, text: bytes | None, way: Sequence[Revision], is_later_first: bool
+    ) -> list[Patch] | None:
+        """Take the uncommitted edits out of a text, the last first. None unless that gives HEAD."""
+        patches: list[Patch] = []
+        turns = itertools.groupby(way, lambda each: (each.turn_key(), each.head, each.effect))
+        runs = [list(run) for _, run in turns][-DEEP_STACK:]
+        while history_lines(text) != self.file.base_lines:
+            if not runs or runs[-1][0].effect == "layout":
+                return None
+            run = runs.pop()
+            patch = self.patch_of(run[0], run[-1])
+            is_readable = {self.start_of(run[0]), run[-1].version} <= self.known_versions
+            if run[0].effect != "edit" or not is_readable:
+                continue
+            earlier = without_patch(patch.before(), patch.after(), text, False, is_later_first)
+            if not earlier.collision and self.is_uncommitted(patch, text, earlier.data):
+                patches.append(replace(patch, before=held(earlier.data), after=held(text)))
+                text = earlier.data
+        return patches[::-1]
+
+    def is_uncommitted(self, patch: Patch, text: bytes | None, without: bytes | None) -> bool:
+        """Whether a text has a patch that HEAD lacks, given that text without the patch."""
+        base = self.file.base
+        if text == without:
+            return False
+        if patch.revision.head == self.head or base is None or text is None:
+            return True
+        return without is not None and is_missing_from(base, text, without)
+
+    def rebuilt(self, until: float, top: Text, folds: Selects | None = None) -> list[Patch]:
+        """One patch for each revision of the uncommitted lines that the file had before a time."""
+        file = self.file
+        history = file.history.before(until)
+        differences = join(history, file.base, file.head, as_it_happened=True)
+        if folds:
+            fold_replaced(differences, folds)
+        put_away = {line.added for line in history.deleted() if line.fate == "shelved"}
+        differences = [
+            each
+            for each in differences
+            if each.added is not each.removed
+            and not (each.is_withdrawn() and each.added in put_away)
+        ]
+        authors = flatten((each.added, each.removed) for each in differences)
+        revisions = sorted(unique(filter(None, authors)), key=lambda each: each.sighted)
+        is_mixed_up = splits_a_block(history, differences)
+        patches: list[Patch] = []
+        before = held(self.base)
+        for number, revision in enumerate(revisions, 1):
+            made = functools.partial(self.text_after, revisions[:number], differences)
+            between = no_copy if is_mixed_up else functools.cache(made)
+            after = top if number == len(revisions) else between
+            *unkept, last = revision.parts or [revision]
+            for part in unkept:
+                patches.append(Patch(revision=part, before=before, after=no_copy))
+                before = no_copy
+            patches.append(Patch(revision=last, before=before, after=after))
+            before = after
+        return patches
+
+    def text_after(
+        self, revisions: Sequence[Revision], differences: Sequence[Difference]
+    ) -> bytes | None:
+        """The base with the lines of some revisions. If that version is kept, it is the copy."""
+        made = {None, *revisions}
+        base = self.file.base_lines
+        texts: list[bytes] = []
+        done = 0
+        for each in differences:
+            texts += base[done : each.place]
+            done = max(done, each.place + (not each.added))
+            if each.added in made and not (each.removed and each.removed in made):
+                texts.append(each.text)
+        texts += base[done:]
+        opaque = [text[1:].decode() for text in texts if text.startswith(OPAQUE)]
+        copy = self.file.copy_of(first_of(opaque) or revisions[-1].version)
+        if texts == base or texts in ([], [UNENDED]):
+            return self.base if texts == base else None
+        if copy is not None and history_lines(copy) == texts:
+            return copy
+        return (
+            no_copy() if opaque else file_of(texts, copy or self.on_the_disk() or self.base or b"")
+        )
+
+
+# ---- Making texts --------------------------------------------------------------------------------
+# What one file becomes when some of its changes are committed or undone.
+
+
+class FileResult(Record):
+    """One file once some of its changes have been committed, or undone."""
+
+    file: DirtyFile
+    text: Text
+    selected: Sequence[Patch] = ()
+    later: Sequence[Patch] = ()  # the other patches above the lowest of those
+    is_whole: bool = False  # all of its patches are selected
+    has_existed: bool = False
+    obstacle: str = ""  # why there is no such text, as a clause
+
+
+class PartedFile:
+    """One file's results for different selections, each worked out once."""
+
+    def __init__(self, loader: HistoryLoader, file: DirtyFile, is_undo: bool) -> None:
+        self.file = file
+        self.is_undo = is_undo
+        self.builder = StackBuilder(loader, file, is_undo)
+        self.revisions = with_parts(unique([*self.builder.way, *all_revisions(file)]))
+        self.results: dict[tuple[bool, ...], FileResult] = {}
+
+    def result(self, selects: Selects, is_by_turn: bool = False) -> FileResult:
+        key = (is_by_turn, *map(selects, self.revisions))
+        if key not in self.results:
+            stack = self.stack(selects, is_by_turn) if any(key[1:]) else []
+            self.results[key] = self.result_from(stack, selects)
+        return self.results[key]
+
+    def stack(self, selects: Selects, is_by_turn: bool) -> list[Patch]:
+        """A file's deletion takes in all that came before it, unless the deletion is undone."""
+        file = self.file
+        if self.is_undo or not file.now.gone:
+            stack = self.builder.stack(selects, takes_returns=is_by_turn)
+            if not file.now.gone or (stack and selects(stack[-1].revision)):
+                return stack
+        before = held(self.builder.base)
+        return [Patch(revision=each, before=before, after=held(None)) for each in file.revisions()]
+
+    def result_from(self, stack: Sequence[Patch], selects: Selects) -> FileResult:
+        file = self.file
+        selected = [patch for patch in stack if selects(patch.revision)]
+        if not selected:
+            text = self.builder.on_the_disk if self.is_undo else held(file.base)
+            return FileResult(file=file, text=text, has_existed=True)
+        lowest = stack.index(selected[0])
+        later = [patch for patch in stack[lowest:] if not selects(patch.revision)]
+        result = FileResult(file=file, text=no_copy, selected=selected, later=later)
+        result.is_whole = len(selected) == len(stack)
+        if result.is_whole and not self.is_undo:
+            return replace(result, text=self.builder.on_the_disk, has_existed=True)
+        try:
+            merged = without_patches(stack, lambda each: selects(each) == self.is_undo)
+        except NotKeptError:
+            result.obstacle = f"{one_line(file.name)}, of which not every version is known,"
+            return result
+        result.text = held(merged.data)
+        is_first = selected[-1] is stack[len(selected) - 1]
+        needs_no_swap = not later if self.is_undo else is_first
+        result.has_existed = needs_no_swap and self.is_a_version(merged.data)
+        if merged.collision:
+            result.obstacle = f"{one_line(file.name)}:{merged.collision}"
+        return result
+
+    def is_a_version(self, data: bytes | None) -> bool:
+        """Whether the file has ever been so. A patch below a commit or a formatter is rebuilt."""
+        starts = [each.start for each in self.revisions]
+        known = {*starts, *self.builder.base_versions, *(each.version for each in self.revisions)}
+        return data is None or not known.isdisjoint([version_of(data), text_hash(data) or "?"])
+
+
+# ---- Outlines ------------------------------------------------------------------------------------
+# Pure: whether a text parses, and which names it defines and uses. Python and JSON are read by the
+# standard library. Other languages are read by their brackets and by the usual words for defining.
+
+IDENTIFIER = r"[A-Za-z_$][\w$]*"
+USED_NAME = rf"(?:(?<![\w.$])|(?<=\.\.\.))({IDENTIFIER})"
+MEMBER_USE = rf"({IDENTIFIER})?(?<!\.)\??\.(?=({IDENTIFIER}))"
+OWN_OBJECTS = ("self", "cls", "this")
+DEFINING_WORDS = "class|const|def|enum|fn|fun|func|function|interface|let|struct|trait|type|val|var"
+DEFINED_NAME = rf"\b(?:{DEFINING_WORDS})\b[ *]*(?:mut |\([^()\n]*\) )?({IDENTIFIER})"
+DECLARED_NAME = rf"\b(?:class|const|function|let) ({IDENTIFIER})"
+TOP_DEFINITION = (
+    r"(?m)^(?:(?:export|default|async|pub) )*(?:class|const|def|fn|func|function) (\w+)"
+)
+METHOD = (  # or a function of C, which no word announces
+    r"(?m)^[ \t]*(?!(?:catch|else|for|if|match|return|switch|while)\b)"
+    rf"(?:[\w<>\[\],*&:?.]+[ \t]+){{0,6}}\*?({IDENTIFIER})(?:<[^()\n]*>)?"
+    r"\([^()]*\)[^;{}()=\n]*\s*\{"
+)
+ASSIGNED_NAME = rf"(?m)(?:^|[(,{{<])[ \t]*({IDENTIFIER})\??[ \t]*(?::|=(?!=))|({IDENTIFIER})\s*=>"
+NAME_LISTS = (  # each word in these is bound: an import, a pattern, a function's parameters
+    r"\bimport\b([\w\s{},*$]{0,9000}?)\bfrom\b",
+    r"\b(?:import|use|using) ([\w\s.:{},*]{1,4000});",
+    r"\b(?:const|let|var|for)\s*\(?\s*([{\[(][^=;]{1,1000}?)(?:=|\bof\b|\bin\b)",
+    r"(?m)^[ \t]*(?:for |if )?([\w, ]+):=",
+)
+PARAMETERS = r"(?<!if )(?<!while )(?<!switch )\(([^()]{1,2000})\)(?::[^=;{}()]{1,200})?\s*(?:=>|\{)"
+GO_PACKAGE = r'(?m)^\s*(?:import )?"(?:[^"\n]*/)?(\w+)"\s*$'
+JS_EXPORTS = (
+    rf"\bexport (?:(?:abstract|async|const|declare) )*(?:{DEFINING_WORDS}|namespace)\b[ *]*(\w+)",
+    r"\bexport (?:type )?\{([^{}]*)\}",
+    r"\bexport (default)\b",
+    r"\bexports\.(\w+)\s*=",
+    r"\bmodule\.exports\s*=\s*\{([^{}]*)\}",
+)
+JS_BINDING = (
+    r"\b(?:import|export|const|let|var)\b([\w\s{},:*$]{0,9000}?)(?:\bfrom|=\s*require\()?\s*"
+    r"""(?:(?<=import )|(?<=from )|(?<=require\())(["']\0*["'])"""
+)
+BRACKETS = {")": "(", "]": "[", "}": "{"}
+
+
+class Import(Record):
+    """A use of another file. `module` is a path without a suffix, and may start with `.`."""
+
+    module: str
+    name: str = ""  # that it takes from there
+
+
+class Outline(Record):
+    """What one text defines and uses. The name of a member starts with a dot."""
+
+    fault: int = 0  # the line at which it stops parsing
+    definitions: Sequence[str] = ()  # of which a sound text has each once
+    bound: Collection[str] = ()  # all the names that it gives a meaning, in any scope
+    offered: Collection[str] = ()  # those that another file can use
+    free: Collection[str] = ()  # the names that it uses without having bound them
+    imports: Sequence[Import] = ()
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def json_outline(text: str) -> Outline:
+    repeated: list[str] = []
+
+    def note_keys(pairs: list[tuple[str, object]]) -> None:
+        counts = Counter(key for key, _ in pairs)
+        repeated.extend(2 * [key for key in counts if counts[key] > 1])
+
+    try:
+        json.loads(text, object_pairs_hook=note_keys)
+    except (ValueError, RecursionError) as error:
+        return Outline(fault=getattr(error, "lineno", 1))
+    return Outline(definitions=repeated)
+
+
+def bracket_fault(code: str) -> int:
+    """The line of the first bracket that has no partner, or 0."""
+    opened: list[re.Match[str]] = []
+    for match in re.finditer(r"[()\[\]{}]", code):
+        if match[0] not in BRACKETS:
+            opened.append(match)
+        elif not opened or opened.pop()[0] != BRACKETS[match[0]]:
+            return line_at(code, match.start())
+    return line_at(code, opened[-1].start()) if opened else 0
+
+
+def used_out_of_scope(code: str, otherwise_bound: Container[str]) -> set[str]:
+    """The names of JavaScript that are used outside all the blocks that declare them."""
+    declared: list[set[str]] = [set()]  # in each block that is open
+    used: list[set[str]] = [set()]
+    local = set()
+    for brace, constant, name in re.findall(rf"([{{}}])|{DECLARED_NAME}|{USED_NAME}", code):
+        if brace == "{":
+            declared.append(set())
+            used.append(set())
+        elif brace == "}" and len(used) > 1:
+            unexplained = used.pop() - declared.pop()
+            used[-1] |= unexplained
+        declared[-1].add(constant)
+        used[-1].add(name)
+        local.add(constant)
+    return {name for name in local & used[0] - declared[0] if name and name not in otherwise_bound}
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(IDENTIFIER, text))
+
+
+def words_matching(patterns: Iterable[str], code: str) -> set[str]:
+    return words_in(" ".join(flatten(re.findall(pattern, code) for pattern in patterns)))
+
+
+def js_bindings(text: str, code: str) -> Iterator[tuple[str, Import]]:
+    """Each name that an import of JavaScript binds, and what it stands for."""
+    for match in re.finditer(JS_BINDING, code):
+        module = re.sub(r"\.[cm]?[jt]sx?$|^[@~]/", "", string_at(text, match.span(2)))
+        whole, _, listed = re.sub(r"\btype\s", "", match[1]).partition("{")
+        yield "".join(re.findall(IDENTIFIER, whole)[-1:]), Import(module=module)
+        if re.match(rf"import\s+{IDENTIFIER}\s*(?:,|from)", match[0]):
+            yield "", Import(module=module, name="default")
+        for item in listed.split(","):
+            words = re.findall(IDENTIFIER, item)
+            if words:
+                yield words[-1], Import(module=module, name=words[0])
+
+
+def member_uses(code: str, modules: Mapping[str, Import]) -> tuple[set[str], list[Import]]:
+    """The members that some code uses: of objects, and of the modules that it has imported."""
+    members = set()
+    imports = []
+    for owner, member in set(re.findall(MEMBER_USE, code)):
+        imported = modules.get(owner)
+        if imported:
+            imports.append(Import(module=joined("/", imported.module, imported.name), name=member))
+        else:
+            members.add(f".{member}")
+        if owner in OWN_OBJECTS:
+            members.add(f"self.{member}")
+    return members, imports
+
+
+def with_template_names(text: str, code: str) -> str:
+    """Code of JavaScript, with the names that each template fills in, in place of the template."""
+
+    def names_in(match: re.Match[str]) -> str:
+        return " ".join(["", *re.findall(r"\$\{([\w$]+)", string_at(text, match.span())), ""])
+
+    return re.sub("`\0*`", names_in, code)
+
+
+def names_bound_in_lists(code: str) -> set[str]:
+    """What imports, patterns, parameters and assignments bind. A key of an object passes too."""
+    parameters = ",".join(["", *re.findall(PARAMETERS, code)])
+    names = words_matching(NAME_LISTS, code)
+    names.update(re.findall(rf"[,{{\[.]\s*({IDENTIFIER})", parameters))
+    return names.union(flatten(re.findall(ASSIGNED_NAME, code)))
+
+
+def own_members(methods: Collection[str], code: str) -> set[str]:
+    """The members that a file defines, each as it is used on any object and on the file's own."""
+    fields = re.findall(r"\b(?:self|this)(\.\w+)(?::.*)? = ", code)
+    return {*methods, *(f"self{name}" for name in [*methods, *fields])}
+
+
+def bracket_outline(text: str, language: str) -> Outline:
+    code = code_of(text, language or "java")
+    defined = words_matching([DEFINED_NAME, METHOD], code)
+    methods = {f".{name}" for name in defined}
+    listed = names_bound_in_lists(code)
+    bound = defined | listed | own_members(methods, code)
+    bound.update(re.findall(GO_PACKAGE, text) if language == "go" else ())
+    bindings = list(js_bindings(text, code)) if language == "js" else []
+    members, imports = member_uses(code, {name: each for name, each in bindings if name})
+    uses = with_template_names(text, code) if language == "js" else code
+    free = members.union(re.findall(USED_NAME, uses)) - bound
+    free |= used_out_of_scope(uses, listed) if language == "js" else set()
+    return Outline(
+        fault=bracket_fault(code),
+        definitions=re.findall(TOP_DEFINITION, code),
+        bound=bound,
+        offered=methods | (words_matching(JS_EXPORTS, code) if language == "js" else defined),
+        free=free,
+        imports=[each for _, each in bindings] + imports,
+    )
+
+
+def python_bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
+    """Each name that an import of Python binds, and what it stands for."""
+    import ast
+
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                name = alias.asname or alias.name.rpartition(".")[2]
+                yield name, Import(module=alias.name.replace(".", "/"))
+        elif isinstance(node, ast.ImportFrom):
+            folder = "./" + "../" * (node.level - 1) if node.level else ""
+            module = folder + (node.module or "").replace(".", "/")
+            for alias in node.names:
+                yield alias.asname or alias.name, Import(module=module, name=alias.name)
+
+
+def python_definitions(body: Sequence[ast.stmt], prefix: str = "") -> Iterator[str]:
+    """The functions and classes of a module or a class, and those of its classes."""
+    import ast
+
+    for node in body:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield prefix + node.name
+        if isinstance(node, ast.ClassDef):
+            yield from python_definitions(node.body, f"{prefix}{node.name}.")
+
+
+def names_in_annotations(nodes: Iterable[ast.AST]) -> set[str]:
+    """Python's table of symbols leaves these out, if they are quoted or never evaluated."""
+    import ast
+
+    annotations = (getattr(node, "annotation", getattr(node, "returns", None)) for node in nodes)
+    written = " ".join(ast.unparse(each) for each in annotations if each)
+    return set(re.findall(USED_NAME, re.sub(r"Literal\[[^\]]*\]", "Literal", written)))
+
+
+def python_outline(text: str) -> Outline:
+    import ast
+    import builtins
+    import symtable
+    import warnings
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+            compile(tree, "", "exec", dont_inherit=True)
+            scopes = [symtable.symtable(text, "", "exec")]
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return Outline(fault=getattr(error, "lineno", 0) or 1)
+    bound, in_module, used = set(), set(), set()
+    for scope in scopes:
+        scopes += scope.get_children()
+        for symbol in scope.get_symbols():
+            is_global = symbol.is_global() or scope is scopes[0]
+            if symbol.is_assigned() or symbol.is_imported() or symbol.is_parameter():
+                bound.add(symbol.get_name())
+                in_module.update([symbol.get_name()] if is_global else [])
+            elif is_global:
+                used.add(symbol.get_name())
+    nodes = list(ast.walk(tree))
+    bindings = list(python_bindings(nodes))
+    members, imports = member_uses(code_of(text, "python"), dict(bindings))
+    definitions = list(python_definitions(tree.body))
+    methods = {name[name.rindex(".") :] for name in definitions if "." in name}
+    free = (used - in_module) | (names_in_annotations(nodes) - bound)
+    bound |= own_members(methods, text)
+    return Outline(
+        definitions=definitions,
+        bound=bound,
+        offered=in_module | methods,
+        free=(free | members - bound).difference(vars(builtins)),
+        imports=[each for _, each in bindings] + imports,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline:
+    """A file's outline. Unless that `is_strict`, Python and JSON are read like other languages."""
+    if data is None or is_binary(data):
+        return Outline()
+    text = plain_text(data).decode(errors="replace")
+    if is_strict and name.lower().endswith((".json", ".ipynb")):
+        return json_outline(text)
+    if is_strict and language_of(name) == "python":
+        return python_outline(text)
+    if not is_code(name):
+        return Outline(fault=bracket_fault(code_of(text, "java")))
+    return bracket_outline(text, language_of(name))
+
+
+# ---- Soundness -----------------------------------------------------------------------------------
+# Pure: whether texts that never existed, alone or side by side, have a flaw that no author made.
+
+SOURCE_ROOTS = ("src", "lib")  # folders whose modules are imported without their name
+WHOLE_FILE = ""  # stands for the name that is taken from a module, if only the module is needed
+
+
+class Trial(Record):
+    """What one file is to become, beside versions of it that did exist."""
+
+    name: str
+    data: bytes | None
+    lowest: bytes | None  # before the changes that matter
+    highest: bytes | None  # after them
+    on_disk: bytes | None
+    has_existed: bool = False
+    first_left_out: float = math.inf  # when the earliest change that it lacks was made
+    last_taken: float = 0.0  # and the latest that it has
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return words_in_file(self.data)
+
+    def outlines(self) -> list[Outline]:
+        """Those of the result, and of the versions that did exist."""
+        texts = [self.data, self.lowest, self.highest, self.on_disk]
+        is_strict = not outline_of(self.name, self.data).fault
+        return [outline_of(self.name, text, is_strict) for text in texts]
+
+    def place_of(self, word: str) -> str:
+        """The file's name, and the first line that has a word."""
+        text = (self.data or b"").decode(errors="replace")
+        found = re.search(rf"(?<![\w$]){re.escape(word)}(?![\w$])", text)
+        return f"{one_line(self.name)}:{line_at(text, found.start()) if found else 1}"
+
+
+class Flaw(Record):
+    """Why some changes cannot be had without others."""
+
+    names: Sequence[str]  # of the files whose changes can mend it; the first is where it shows
+    why: str  # a clause, to which the author of the other change can be added
+    is_collision: bool = False  # no text can be made. Otherwise the text is unsound
+
+
+def words_in_file(data: bytes | None) -> set[str]:
+    return set() if data is None or is_binary(data) else words_in(data.decode(errors="replace"))
+
+
+def flaw_within(trial: Trial) -> str:
+    """What is wrong with one text that never existed, and was right in those that it came from."""
+    sources = (trial.lowest, trial.highest)
+    for is_strict in (True, False):
+        fault = outline_of(trial.name, trial.data, is_strict).fault
+        if not fault:
+            break
+        if not any(outline_of(trial.name, text, is_strict).fault for text in sources):
+            return f"{one_line(trial.name)}:{fault} would not parse"
+    result, lowest, highest, _ = trial.outlines()
+    for name in sorted(set(result.free).difference(lowest.free, highest.free)):
+        if name[0] != "." and (name in lowest.bound or name in highest.bound):
+            word = name.removeprefix("self.")
+            return f"{trial.place_of(word)} would use `{word}`, which would not be defined"
+    most = Counter(lowest.definitions) | Counter(highest.definitions)
+    for name in Counter(result.definitions) - most - Counter(set(result.definitions) - set(most)):
+        word = one_line(name.rpartition(".")[2] or name)
+        return f"{trial.place_of(word)} would define `{word}` twice"
+    return ""
+
+
+def module_of(name: str) -> str:
+    """The path by which a file is imported."""
+    module = os.path.splitext(name)[0] if is_code(name) else name
+    return re.sub(r"/(?:__init__|index)$", "", module)
+
+
+def has_modules(name: str) -> bool:
+    """Whether a file is of a language in which other files' names have to be imported."""
+    return language_of(name) in ("js", "python")
+
+
+def leads_to(importer: str, module: str, name: str) -> bool:
+    """Whether an import, in one file, means another file."""
+    folder = os.path.dirname(importer)
+    target = module_of(name)
+    if module.startswith("."):
+        return os.path.normpath(os.path.join(folder, module)) == target
+    if not f"/{target}".endswith(f"/{module}"):
+        return False
+    root = target.removesuffix(module).rstrip("/")
+    if language_of(importer) != "python":  # a single word names a package
+        return "/" in module
+    return "/" in module or within(folder, root) or os.path.basename(root) in ("", *SOURCE_ROOTS)
+
+
+def names_taken(user: str, outline: Outline, provider: str) -> set[str]:
+    """The names that a text imports from another file."""
+    names = set()
+    for each in outline.imports:
+        if leads_to(user, each.module, provider):
+            names.update([WHOLE_FILE, each.name])
+        elif leads_to(user, f"{each.module}/{each.name}", provider):
+            names.add(WHOLE_FILE)
+    return names
+
+
+def broken_import(user: Trial, provider: Trial) -> str:
+    """An import that works before and after all the changes, and not with only some of them."""
+
+    def offered_by(text: bytes | None) -> Collection[str] | None:
+        outline = outline_of(provider.name, text)
+        return () if text is None else None if outline.fault else {WHOLE_FILE, *outline.offered}
+
+    texts = (provider.data, provider.lowest, provider.on_disk)
+    now, first, last = map(offered_by, texts)
+    if now is None:
+        return ""
+    result, lowest, _, on_disk = user.outlines()
+    missing = names_taken(user.name, result, provider.name).difference(now)
+    missing &= {*(first or ()), *(last or ())}
+    for outline, offered in (lowest, first), (on_disk, last):
+        missing -= names_taken(user.name, outline, provider.name).difference(offered or ())
+    place = one_line(provider.name)
+    if WHOLE_FILE in missing:
+        stem = os.path.basename(module_of(provider.name))
+        return f"{user.place_of(stem)} would import {place}, which would not be there"
+    word = min(missing, default="")
+    return word and f"{user.place_of(word)} would use `{word}`, which {place} would not define"
+
+
+def borrowed_words(user: Trial, provider: Trial, words: Collection[str]) -> list[str]:
+    """Those of some words that a text leaves to be defined elsewhere, and another file defined.
+
+    In a language that has modules, a file can only mean what it imports, or a method of that.
+    """
+    result, lowest, *_ = user.outlines()
+    wanted = set(result.free).difference(lowest.free)
+    if has_modules(user.name):
+        is_linked = user is provider or names_taken(user.name, result, provider.name)
+        library = set(flatten(map(dir, (bytes, dict, list, set, str))))
+        wanted = {name for name in wanted if name[0] == "." and name[1:] not in library}
+        wanted = wanted if is_linked else set()
+        packages = [f"{folder[1:]}/index.js" for folder in folders_above(f"/{provider.name}")]
+        wanted.update(flatten(names_taken(user.name, result, each) for each in packages))
+    elif os.path.splitext(user.name)[1] != os.path.splitext(provider.name)[1]:
+        return []
+    now, first, _, last = provider.outlines()
+    gone = {*first.offered, *last.offered}.difference(now.bound)
+    return sorted(name.lstrip(".") for name in wanted & gone if name.lstrip(".") in words)
+
+
+class Neighbours:
+    """Some files as they are to be, arranged so that those which may use each other are found."""
+
+    def __init__(self, trials: Sequence[Trial]) -> None:
+        self.trials = trials
+        self.by_word: dict[
+            str, list[Trial]
+        ] = {}  # by their modules' names, and the words they lack
+        self.lacking: dict[Trial, set[str]] = {}
+        for trial in trials:
+            had = words_in_file(trial.lowest) | words_in_file(trial.on_disk)
+            self.lacking[trial] = had - trial.words if is_code(trial.name) else set()
+            stem = words_in(os.path.basename(module_of(trial.name)))
+            for word in {*self.lacking[trial], *stem}:
+                self.by_word.setdefault(word, []).append(trial)
+
+    def providers_for(self, user: Trial) -> list[Trial]:
+        """The files that one may use, if the two were never on the disk together as they are."""
+        found = flatten(self.by_word.get(word, ()) for word in sorted(user.words))
+        return [each for each in unique(found) if is_out_of_order([user, each])]
+
+    def is_defined(self, word: str) -> bool:
+        holders = (each for each in self.trials if word in each.words and is_code(each.name))
+        return any({word, f".{word}"} & {*each.outlines()[0].offered} for each in holders)
+
+    def has_successor(self, trial: Trial) -> bool:
+        """Whether another file is to be imported in place of one, as a package for a module."""
+        others = (each for each in self.trials if each is not trial and each.data is not None)
+        return trial.data is None and module_of(trial.name) in (
+            module_of(each.name) for each in others
+        )
+
+    def flaws_of(self, user: Trial, is_old_word: Callable[[str], bool]) -> Iterator[Flaw]:
+        for provider in self.providers_for(user):
+            names = unique([user.name, provider.name])
+            why = "" if self.has_successor(provider) else broken_import(user, provider)
+            words = user.words if provider is user else self.lacking[provider]
+            for word in [] if why else borrowed_words(user, provider, words):
+                is_imported = any(word == each.name for each in user.outlines()[0].imports)
+                is_elsewhere = not is_imported and self.is_defined(word)
+                if not is_elsewhere and not is_old_word(word):
+                    place = one_line(provider.name)
+                    why = (
+                        f"{user.place_of(word)} would use `{word}`, which {place} would not define"
+                    )
+                    break
+            if why:
+                yield Flaw(names=names, why=why)
+
+
+def is_out_of_order(trials: Sequence[Trial]) -> bool:
+    """Whether some files are to have a change, and to lack an earlier one."""
+    return min(each.first_left_out for each in trials) < max(each.last_taken for each in trials)
+
+
+def flaws_in(trials: Sequence[Trial], is_old_word: Callable[[str], bool]) -> Iterator[Flaw]:
+    """The flaws of some files as they are to be. `is_old_word` asks the files that are clean."""
+    for trial in trials:
+        why = "" if trial.has_existed else flaw_within(trial)
+        if why:
+            yield Flaw(names=[trial.name], why=why)
+    neighbours = Neighbours(trials)
+    for user in trials:
+        if is_code(user.name):
+            yield from neighbours.flaws_of(user, is_old_word)
+
+
+# ---- Choosing changes ----------------------------------------------------------------------------
+# Which changes are meant, and the files in which they can be. An owner is a session, or OUTSIDE.
+
+NO_TURN = -1  # what `is_last` comes to where no turn has uncommitted changes
 
 
 class Selector(Record):
-    """A part of an owner's changes. With no field set, all of them."""
+    """A part of one owner's changes. With no other field set, all of them."""
 
-    turn: int | None = None
-    onwards: bool = False  # the later turns too
+    owner: str = ""
+    turns: Sequence[int] = ()
+    start: int | None = None  # this turn and the later ones
     is_last: bool = False  # the latest turn that has uncommitted changes
     subagent: str = ""  # the start of its id
+    names: Sequence[str] = ()  # only in these files, whichever paths were asked for
+    sighted: float | None = None  # only the change that was first seen then
+
+    def is_by_turn(self) -> bool:
+        return bool(self.turns) or self.start is not None
+
+    def first_turn(self) -> int:
+        """The earliest turn that it names, or 0."""
+        return max(min(self.turns, default=self.start or 0), 0)
 
     def has_turn(self, turn: int) -> bool:
-        if self.turn is None:
-            return True
-        return turn >= self.turn if self.onwards else turn == self.turn
+        if self.start is not None:
+            return turn >= self.start
+        return not self.turns or turn in self.turns
 
     def has(self, revision: Revision) -> bool:
-        if self.turn is not None and revision.who.is_restore:  # an undo is not undone by another
+        if revision.owner != self.owner or self.sighted not in (None, revision.sighted):
+            return False
+        if self.is_by_turn() and revision.who.is_restore:  # an undo is not undone by another
             return False
         if not self.subagent:
             return self.has_turn(revision.turn)
@@ -12285,224 +13485,23 @@ class Selector(Record):
         return self.has_turn(revision.turn) and is_subagents
 
 
-ALL_CHANGES = Selector()
-
-
-class Prompt(TypedDict):
-    turn: int
-    prompt: str
-
-
-def check_selector(db: Store, owner: str, selector: Selector) -> None:
-    if selector is ALL_CHANGES:
+def check_selector(db: Store, selector: Selector) -> None:
+    owner = selector.owner
+    if not (selector.is_by_turn() or selector.is_last or selector.subagent):
         return
     if owner == OUTSIDE:
         raise ArchieError("a person's changes have no turns or subagents; select them by --path")
     turns = len(prompt_times(db, owner))
-    if selector.turn is not None and not 1 <= selector.turn <= turns:
-        cause = f"{label(db, owner)} has had {count(turns, 'turn')}, and no turn {selector.turn}"
-        raise ArchieError(f"{cause}; `log` gives each session's ID and turns")
+    for turn in selector.turns if selector.start is None else [selector.start]:
+        if not 1 <= turn <= turns:
+            cause = f"{label(db, owner)} has had {count(turns, 'turn')}, and no turn {turn}"
+            raise ArchieError(f"{cause}; `log` gives each session's ID and turns")
     if selector.subagent:
         known = subagents_of(db, owner)
         found = [each for each in known if each.startswith(selector.subagent)]
         none = f"no subagent of {label(db, owner)} starts with {quote(selector.subagent)}"
         choices = f"name one of {some(known)}" if known else "it has had none"
         the_one(found, "several subagents start so", str, lambda: f"{none}; {choices}")
-
-
-def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
-    moves = file.history.moves if file.moves else ()
-    earlier = [loader.history_until(move.source, move.revision.sighted) for move in moves]
-    revisions = flatten(history.revisions for history in [*earlier, file.history])
-    return sorted(revisions, key=lambda revision: revision.sighted)
-
-
-class VersionTree:
-    """A file's revisions as a tree. A return to a version leaves a branch, or takes one up."""
-
-    def __init__(self, base: bytes | None) -> None:
-        self.root = replace(BY_GIT, version=version_of(base) if base else "")
-        self.latest = self.root
-        self.parents: dict[Revision, Revision] = {}
-        self.by_version = {self.root.version: self.root}
-        self.left: list[Revision] = []  # the ends of the branches that it has left
-
-    def add(self, revision: Revision) -> None:
-        may_return = brings_back(revision.who) or revision.owner == OUTSIDE
-        if not may_return or revision.version not in self.by_version:
-            self.parents[revision] = self.latest
-            self.latest = revision
-        elif revision.who.is_restore and not revision.is_undo:
-            self.take_up(revision.version)
-        else:
-            self.go_back(revision.version)
-        self.by_version[revision.version] = self.latest
-
-    def go_back(self, version: str) -> None:
-        """A file may have had that version twice. What is taken back is whole turns."""
-        starts = [each for each in self.way() if not each.is_in_turn_of(self.parents[each])]
-        earlier = (self.parents[each] for each in reversed(starts))
-        self.left.append(self.latest)
-        alike = first_of(each for each in earlier if each.version == version)
-        self.latest = alike or self.by_version[version]
-
-    def take_up(self, version: str) -> None:
-        places = [place for place, each in enumerate(self.left) if each.version == version]
-        self.latest = self.left.pop(places[-1]) if places else self.by_version[version]
-
-    def way(self) -> list[Revision]:
-        """From the root to the latest."""
-        found = []
-        revision = self.latest
-        while revision is not self.root:
-            found.append(revision)
-            revision = self.parents[revision]
-        return found[::-1]
-
-
-def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
-    """The revisions that lead to a file as it is, less those that git or an undo has taken back."""
-    tree = VersionTree(file.base)
-    for revision in revisions_under_any_name(loader, file):
-        tree.add(revision)
-    return tree.way()
-
-
-def revisions_since_base(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
-    """Those in effect that lead from its base to the file as it is, if any are known to."""
-    revisions = revisions_in_effect(loader, file)
-    if all(each.head == file.head for each in revisions):
-        return revisions
-    base = version_of(file.base or b"")
-    return list(itertools.dropwhile(lambda each: each.version != base, revisions))[1:]
-
-
-def text_left_after(revision: Revision, file: DirtyFile) -> bytes | None:
-    is_base = file.base is not None and revision.version == version_of(file.base)
-    return file.base if is_base else file.copy_of(revision.version)
-
-
-def rewound(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> DirtyFile:
-    """A file against what it was before some revisions, even if that was never committed.
-
-    It stays against HEAD where that version is unknown, or the file has been committed since.
-    """
-    revisions = revisions_in_effect(loader, file)
-    start = first_of(index for index, each in enumerate(revisions) if selects(each))
-    if start is None:
-        return file
-    since = revisions[start:]
-    previous = revisions[start - 1] if start else None
-    if previous and file.base and previous.version == version_of(file.base):
-        previous = None  # it has been committed
-    is_moved_and_gone = file.now.gone and bool(file.history.moves)
-    heads = {each.head for each in [*since, previous or since[0]]}
-    if heads != {file.head} and not (is_moved_and_gone and len(heads) == 1):
-        return file
-    data = file.base
-    was_moved_in = data is None and file.moves and file.moves[0].revision is since[0]
-    if was_moved_in and not previous:  # from where git does not look
-        previous = since[0]
-    if previous:
-        data = text_left_after(previous, file)
-        if data is None and previous.version:
-            return file
-    before = file.against(data, is_rewound=data is not file.base)
-    attribute_returns(before, since, selects)
-    if is_moved_and_gone and selects(since[-1]) and not all(map(selects, since)):
-        cause = f"{one_line(file.name)} was renamed, changed by someone else and deleted"
-        before.obstacle = f"{cause}; restore it first"
-    return before
-
-
-def attribute_returns(file: DirtyFile, since: Sequence[Revision], selects: Selection) -> None:
-    """A line that comes back keeps its author, so its return is not known as anyone's change."""
-    if all(map(selects, since)):
-        file.differences = [each for each in file.differences if not each.added or not each.removed]
-        for each in file.differences:
-            each.added = each.added and since[-1]
-            each.removed = each.removed and since[-1]
-        return
-    returners = [each for each in since if each.is_return]
-    after_anothers = itertools.dropwhile(selects, since)
-    may_have_reverted_it = any(each.is_return and selects(each) for each in after_anothers)
-    may_have_reverted_it |= has_retyped_the_base(file, since, selects)
-    is_mixed = any(map(selects, returners)) and any(map(selects, all_revisions(file)))
-    if len(returners) == 1 and selects(returners[0]) and not may_have_reverted_it:
-        for each in file.differences:
-            if each.added and not each.removed and each.added.sighted < since[0].sighted:
-                each.added = returners[0]
-    elif is_mixed or may_have_reverted_it:
-        cause = f"lines have come and gone in {one_line(file.name)} since, and cannot be parted"
-        file.obstacle = f"{cause}; `versions` lists what can be put back"
-
-
-def has_retyped_the_base(file: DirtyFile, since: Sequence[Revision], selects: Selection) -> bool:
-    """Whether a selected change has put the base's text in place of another's later line."""
-    others = set(itertools.filterfalse(selects, since))
-    differing = {each.text for each in file.differences}
-    replaced = [line for line in file.history.deleted() if line.fate == "replaced"]
-    return any(
-        line.added in others and line.text not in differing and selects(line.removed or NOBODY)
-        for line in replaced
-    )
-
-
-def all_revisions(file: DirtyFile) -> list[Revision]:
-    """Those of its lines, its mode and its name, and those that only deleted uncommitted lines."""
-    others = [file.mode_change, *(move.revision for move in file.moves)]
-    if not file.now.gone:
-        others += [each.removed for each in file.differences if each.is_withdrawn()]
-    return unique([*file.revisions(), *filter(None, others)])
-
-
-def visible_revisions(file: DirtyFile) -> list[Revision]:
-    """Those of which git sees something."""
-    return [*file.revisions(), *filter(None, [file.mode_change])]
-
-
-def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selection) -> list[str]:
-    """A file's commits since the first selected change that is no longer uncommitted."""
-    uncommitted = {each.removed or each.added for each in file.differences}
-    lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
-    made = {line.removed or line.added for line in lines} - uncommitted
-    held = [each for each in made if selects(each) and each.head != file.head]
-    if not held:
-        return []
-    first = min(held, key=lambda each: each.at)
-    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
-    commits = git(loader.repository, "log", "-20", "--format=%H", *scope).split()
-
-    def is_later(commit: str) -> bool:
-        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
-
-    return list(itertools.takewhile(is_later, commits))[::-1]
-
-
-# ---- Session changes -----------------------------------------------------------------------------
-# One owner's part in the uncommitted changes. An owner is a session, or OUTSIDE.
-
-
-class FileStat(TypedDict):
-    path: str
-    added: int
-    removed: int
-
-
-class ChangesReport(TypedDict):
-    session: str
-    files: list[str]
-    unsure: list[str]
-    elsewhere: list[str]  # other checkouts in which it has changes
-    others: list[str]  # if it has none here, those who do
-    names: dict[str, str]
-    prompts: list[Prompt]  # of the turns that were selected
-    committed: list[str]  # the commits that hold a part of those
-    patch: NotRequired[str]
-    stat: NotRequired[list[FileStat]]
-    large: NotRequired[list[str]]  # files that the patch leaves out
-    commit: NotRequired[str | None]
-    note: NotRequired[str]
 
 
 def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
@@ -12541,52 +13540,28 @@ def is_vacant(path: str) -> bool:
     return bool(seen and seen.gone)
 
 
-class PlannedEntry(Record):
-    """One file of a commit or a patch."""
+class DirtyFiles:
+    """A checkout's uncommitted files under some paths, each loaded with its owners on demand."""
 
-    file: DirtyFile
-    old: Entry
-    new: Entry
-
-
-class SessionChanges:
-    """The dirty files of a checkout in which an owner has a part."""
-
-    def __init__(
-        self,
-        db: Store,
-        checkout: Checkout,
-        owner: str,
-        paths: Sequence[str] = (),
-        selector: Selector = ALL_CHANGES,
-    ) -> None:
+    def __init__(self, db: Store, checkout: Checkout, paths: Sequence[str] = ()) -> None:
         self.db = db
         self.checkout = in_git(checkout)
-        self.owner = owner
         self.paths = paths
-        self.selector = selector
-        check_selector(db, owner, selector)
         self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
         self.check_paths()
         self.tree = WorkingTree(db, checkout)
         self.loaded: dict[str, DirtyFile] = {}
-        if selector.is_last:
-            self.select_last_turn()
-        self.in_reach = self.files_in_reach()
-        self.files = self.selected(self.in_reach)
+        self.turn_starts = functools.cache(functools.partial(prompt_times, db))
+        self.names_for = functools.cache(self.dirty_names)
+        self.since = functools.cache(self.files_since)
+        self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
 
-    def selects(self, revision: Revision) -> bool:
-        return revision.owner == self.owner and self.selector.has(revision)
-
-    def is_exactly(self, revisions: Collection[Revision], file: DirtyFile) -> bool:
-        """Whether some revisions are a file's selected changes, and no more or less. One that has
-        brought lines back may hold anyone's."""
-        if not all(self.selects(each) and not each.is_return for each in revisions):
-            return False
-        return not any(map(self.selects, set(file.revisions()).difference(revisions)))
-
-    def selected(self, files: Iterable[DirtyFile]) -> list[DirtyFile]:
-        return [file for file in files if any(map(self.selects, all_revisions(file)))]
+    def pathspec(self, given: str) -> str:
+        path = os.path.normpath(self.checkout.path(given))
+        if "\0" in given or not within(real_path(path), self.checkout.root):
+            raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
+        is_pattern = "*" in given and not os.path.lexists(path)
+        return f":({'glob' if is_pattern else 'literal'}){path}"
 
     def check_paths(self) -> None:
         for given in self.paths:
@@ -12596,6 +13571,11 @@ class SessionChanges:
             if not is_known and "*" not in given:
                 cause = f"there is no {quote(given)} in {self.checkout.root}"
                 raise ArchieError(f"{cause}; check that path")
+
+    @functools.cached_property
+    def everywhere(self) -> dict[str, str]:
+        """git's letters for all the dirty files, whichever paths were asked for."""
+        return dirty_files(self.checkout.root)[1] if self.paths else self.dirty
 
     def load(self, names: Collection[str]) -> list[DirtyFile]:
         """Some files with their owners, less those that a merge has left in conflict."""
@@ -12609,22 +13589,23 @@ class SessionChanges:
         self.loaded.update({file.name: file for file in files})
         return [self.loaded[name] for name in sorted(names) if name in self.loaded]
 
-    @functools.cached_property
-    def dirty_names(self) -> set[str]:
-        """The dirty files, less a crowd of untracked ones that the owner has had no hand in."""
-        anothers = crowd_among(self.dirty) if self.owner != OUTSIDE else set()
-        return self.dirty.keys() - (anothers - self.perhaps_written(anothers))
+    def dirty_names(self, owner: str) -> set[str]:
+        """The dirty files, less a crowd of untracked ones that an owner has had no hand in."""
+        anothers = crowd_among(self.dirty) if owner != OUTSIDE else set()
+        return self.dirty.keys() - (anothers - self.perhaps_written(owner, anothers))
 
-    @functools.cached_property
-    def turn_starts(self) -> list[float]:
-        return prompt_times(self.db, self.owner)
+    def in_reach(self, selector: Selector) -> list[DirtyFile]:
+        """The files in which a selector's changes can be."""
+        if selector.names:
+            return self.load(selector.names)
+        return self.since(selector.owner, selector.first_turn())
 
-    def files_in_reach(self) -> list[DirtyFile]:
-        """Where the selected changes can be. A turn's may have left a file clean, or gone."""
-        if not self.selector.turn:
-            return self.load(self.dirty_names)
+    def files_since(self, owner: str, turn: int) -> list[DirtyFile]:
+        """The files that may have changed since a turn began. It may have left one clean."""
+        if not turn:
+            return self.load(self.names_for(owner))
         checkout = self.checkout
-        since = self.turn_starts[self.selector.turn - 1] - SLACK
+        since = self.turn_starts(owner)[turn - 1] - SLACK
         places = [os.path.normpath(checkout.path(given)) for given in self.paths]
         changed = changed_since(self.db, checkout.root, since)
         tidied = [
@@ -12636,158 +13617,20 @@ class SessionChanges:
             and not within(path, checkout.path(".git"))
         ]
         names = set(map(checkout.relative, set(tidied) - ignored_files(checkout, tidied)))
-        for name in self.dirty_names:
+        for name in self.names_for(owner):
             if checkout.path(name) in changed or not 0 < ctime_of(checkout.path(name)) < since:
                 names.add(name)
         return self.load(names)
 
-    def unmerged(self) -> list[str]:
-        """The files in conflict that the selected turns have written. For the last, any later."""
-        names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
-        found = set()
-        for at, path in writes_of(self.db, self.owner, 0) if names else ():
-            turn = bisect.bisect(self.turn_starts, at)
-            is_later = self.selector.is_last and turn > (self.selector.turn or 0)
-            if is_later or self.selector.has_turn(turn):
-                found.add(self.checkout.relative(path))
-        return sorted(found & names)
-
-    def to_undo(self) -> list[DirtyFile]:
-        """Its files, each against what an undo goes back to."""
-        if not self.selector.turn:
-            files = unique([*self.files, *flatten(map(self.moved_over, self.files))])
-            return list(map(self.untangled, files))
-        loader = self.tree.loader
-        in_effect = [
-            file for file in self.in_reach if self.has_mode_of(file) or not self.is_taken_back(file)
-        ]
-        files = [rewound(loader, file, self.selects) for file in in_effect]
-        return unique([*self.selected(files), *(file for file in files if file.obstacle)])
-
-    def untangled(self, file: DirtyFile) -> DirtyFile:
-        """Changes that nobody else's have followed need no parting: the file can simply go back."""
-        if file.history.moves and not file.entanglement(self.selects, as_later=False):
-            return file
-        revisions = revisions_in_effect(self.tree.loader, file)
-        since = list(itertools.dropwhile(lambda each: not self.selects(each), revisions))
-        is_all_last = self.is_exactly(since, file)
-        return rewound(self.tree.loader, file, self.selects) if is_all_last else file
-
-    def to_commit(self, file: DirtyFile) -> bytes | None:
-        """Changes that came before all others go in as the version that they left, unless some of
-        them have since been deleted, taken back or formatted."""
-
-        def words(data: bytes) -> set[bytes]:
-            return set(filter(has_words, lines_of(data)))
-
-        parted = file.with_only(self.selects)
-        revisions = revisions_since_base(self.tree.loader, file)
-        own = list(filter(self.selects, revisions))
-        is_all_first = own and self.is_exactly(revisions[: len(own)], file)
-        written = file.copy_of(own[-1].version) if is_all_first else None
-        if written is None or parted is None or file.deleted_by_others(self.selects):
-            return parted
-        is_built_on = file.entanglement(self.selects, as_later=False)
-        return written if is_built_on or words(written) == words(parted) else parted
-
-    def is_taken_back(self, file: DirtyFile) -> bool:
-        """Whether other changes account for all of a file, so that no selected one is in it."""
-        revisions = revisions_in_effect(self.tree.loader, file)
-        is_in_doubt = any(brings_back(each.who) or not each.turn for each in revisions)
-        is_committed_since = any(each.head != file.head for each in revisions)
-        return not (is_in_doubt or is_committed_since or any(map(self.selects, revisions)))
-
-    def moved_over(self, file: DirtyFile) -> list[DirtyFile]:
-        """The files that the owner has renamed over another. git may never have known of them."""
-        own = {each.sighted for each in all_revisions(file) if self.selects(each)}
-        sources = {seen.twin for seen in renames_onto(self.db, file.now.path) if seen.at in own}
-        sources -= {move.source for move in file.moves}
-        gone = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
-        files = self.load(list(map(self.checkout.relative, gone)))
-        return self.selected(rewound(self.tree.loader, each, self.selects) for each in files)
-
-    def select_last_turn(self) -> None:
-        """Going back turn by turn, so that a long session costs no more than a short one."""
-        wanted = self.selector
-        turn = len(self.turn_starts)
-        reach = 1
-        while turn:
-            earliest = max(turn - reach + 1, 1)
-            self.selector = replace(wanted, turn=earliest, onwards=True)
-            self.in_reach = self.files_in_reach()
-            revisions = flatten(
-                [*file.history.revisions, *all_revisions(file)] for file in self.in_reach
-            )
-            turns = {each.turn for each in revisions if self.selects(each) and each.turn <= turn}
-            for each in sorted(turns, reverse=True):
-                self.selector = replace(wanted, turn=each)
-                has_changes = any(map(self.is_changed_by_undo, self.to_undo()))
-                if has_changes and not self.is_settled_clean_up(each):
-                    return
-            turn = earliest - 1
-            reach *= 4
-        self.selector = replace(wanted, turn=NO_TURN)
-
-    def is_changed_by_undo(self, file: DirtyFile) -> bool:
-        if file.obstacle or self.has_mode_of(file):
-            return True
-        is_moved = any(self.selects(move.revision) for move in file.moves)
-        texts = file.texts(lambda each: each.is_there_without(self.selects))
-        is_built_on = bool(file.entanglement(self.selects, as_later=False))
-        return is_moved or is_built_on or texts != file.history.texts
-
-    def is_settled_clean_up(self, turn: int) -> bool:
-        """Whether a turn has only taken out uncommitted work, and that is over and done with: it
-        was undone together with the turn that brought it, or all the rest has been committed."""
-        if any(map(self.selects, flatten(map(visible_revisions, self.in_reach)))):
-            return False
-        files = self.to_undo()
-        revisions = flatten(file.history.revisions for file in files)
-        made = max((each.sighted for each in revisions if self.selects(each)), default=math.inf)
-        if LossMarks(self.db, self.checkout).get("undone", f"{self.owner} {turn}") > made:
-            return True
-        visible = flatten(map(visible_revisions, self.load(self.dirty_names)))
-        if not self.head or any(each.owner == self.owner for each in visible):
-            return False
-        looks = flatten(trail_from(self.db, file.now.path, made) for file in files)
-        has_head_moved = any(seen.heads and not seen.heads.startswith(self.head) for seen in looks)
-        return has_head_moved or self.checkout.switched_between()[0] > made
-
-    def note_undone(self) -> None:
-        """Turns that cancel each other in a file leave no trace there of being undone together."""
-        selector = self.selector
-        is_several = selector.onwards or selector.turn is None
-        if is_several and not self.paths and not selector.subagent:
-            turns = filter(selector.has_turn, range(1, len(self.turn_starts) + 1))
-            marks = LossMarks(self.db, self.checkout)
-            with contextlib.suppress(*FAILURES):  # the files have been changed, and that is news
-                marks.note("undone", (f"{self.owner} {turn}" for turn in turns))
-
-    def prompts(self) -> list[Prompt]:
-        turn = self.selector.turn
-        starts = enumerate(self.turn_starts, 1) if turn else ()
-        return [
-            {"turn": number, "prompt": prompt_at(self.db, self.owner, at)}
-            for number, at in starts
-            if self.selector.has_turn(number)
-        ]
-
-    def pathspec(self, given: str) -> str:
-        path = os.path.normpath(self.checkout.path(given))
-        if "\0" in given or not within(real_path(path), self.checkout.root):
-            raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
-        is_pattern = "*" in given and not os.path.lexists(path)
-        return f":({'glob' if is_pattern else 'literal'}){path}"
-
-    def perhaps_written(self, names: Collection[str]) -> set[str]:
-        """Those of very many untracked files in which the owner may have had a hand."""
+    def perhaps_written(self, owner: str, names: Collection[str]) -> set[str]:
+        """Those of very many untracked files in which an owner may have had a hand."""
         if not names:
             return set()
         root = self.checkout.root
-        periods = call_periods(self.db, self.owner)
-        periods += [(call.start, math.inf) for call in unended_calls(self.db, self.owner)]
+        periods = call_periods(self.db, owner)
+        periods += [(call.start, math.inf) for call in unended_calls(self.db, owner)]
         periods.sort()
-        paths = written_by(self.db, self.owner).union(rewritten_under(self.db, root))
+        paths = written_by(self.db, owner).union(rewritten_under(self.db, root))
         found = set(map(self.checkout.relative, paths))
         if not periods:
             return found
@@ -12806,203 +13649,704 @@ class SessionChanges:
                 found.add(name)
         return found
 
-    def name_of(self, revision: Revision) -> str:
-        is_known = revision.owner not in ("", OUTSIDE)
-        if revision.owner == self.owner:
-            return f"its turn {revision.turn}" if self.selector.turn else "another of its agents"
-        return label(self.db, revision.owner, revision.at) if is_known else "no known agent"
+    def unmerged(self, selector: Selector) -> list[str]:
+        """The files in conflict that the selected turns have written. For the last, any later."""
+        names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
+        found = set()
+        for at, path in writes_of(self.db, selector.owner, 0) if names else ():
+            turn = bisect.bisect(self.turn_starts(selector.owner), at)
+            is_later = selector.is_last and turn > selector.first_turn()
+            if is_later or selector.has_turn(turn):
+                found.add(self.checkout.relative(path))
+        return sorted(found & names)
 
-    def remedy_for(self, later: Revision) -> str:
-        """How to undo the selected changes, on which another has built."""
-        if later.owner == self.owner and self.selector.turn:
-            return f"undo that too, with --from {self.selector.turn}"
-        return "change that back by hand first" if later.owner == OUTSIDE else "undo that first"
+    def moved_over(self, file: DirtyFile, selects: Selects) -> list[DirtyFile]:
+        """The files that selected changes renamed over another. git may never have known them."""
+        own = {each.sighted for each in all_revisions(file) if selects(each)}
+        sources = {seen.twin for seen in renames_onto(self.db, file.now.path) if seen.at in own}
+        sources -= {move.source for move in file.moves}
+        gone = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
+        return self.load(list(map(self.checkout.relative, gone)))
 
-    def check_apart(self, files: Iterable[DirtyFile], as_later: bool) -> None:
-        """Refuse where the owner's changes cannot be committed, or undone, without another's."""
-        for file in files:
-            if file.obstacle:
-                raise RefusalError(file.obstacle)
-            other = self.tied_by_a_move(file, as_later)
-            if other:
-                cause = f"{one_line(file.name)} ties a rename to changes by {self.name_of(other)}"
-                first = "commit those first, or both together with git"
-                remedy = first if as_later else self.remedy_for(other)
-                raise RefusalError(f"{cause}; {remedy}")
-            found = file.entanglement(self.selects, as_later)
-            if not found:
-                continue
-            place = f"{one_line(file.name)}:{found[0]}"
-            who = self.name_of(found[1])
-            if as_later:
-                cause = f"{place} builds on an uncommitted change by {who}"
-                raise RefusalError(f"{cause}; commit that first, or both together with git")
-            raise RefusalError(
-                f"{place} has since been changed by {who}; {self.remedy_for(found[1])}"
-            )
+    def is_old_word(self, word: str) -> bool:
+        """Whether a file without uncommitted changes has a word."""
+        flags = ("-l", "-I", "-w", "-F", "--no-color", "--no-recurse-submodules", "-e", word)
+        holders = git_names(self.checkout.root, "grep", *flags, check=False)
+        return any(is_code(name) and name not in self.everywhere for name in holders)
 
-    def tied_by_a_move(self, file: DirtyFile, as_later: bool) -> Revision | None:
-        if not file.moves or not file.entry.blob:
-            return None
-        first = file.moves[0].revision
-        if as_later:
-            return (
-                first
-                if not self.selects(first) and any(map(self.selects, file.revisions()))
-                else None
-            )
-        if not self.selects(first):
-            return None
-        is_taken = not is_vacant(file.moves[0].source)
-        others = all_revisions(file) if is_taken else [move.revision for move in file.moves]
-        return first_of(each for each in others if not self.selects(each))
 
-    def is_whole(self, file: DirtyFile) -> bool:
-        """Whether a commit takes a file as it is on the disk."""
-        revisions = file.revisions()
-        return stat.S_ISREG(file.now.mode) and bool(revisions) and all(map(self.selects, revisions))
+class SelectedChanges:
+    """Some owners' changes in a checkout, to be committed or else undone."""
+
+    def __init__(self, files: DirtyFiles, selectors: Sequence[Selector], is_undo: bool) -> None:
+        self.files = files
+        self.db = files.db
+        self.checkout = files.checkout
+        self.selectors = selectors
+        self.is_undo = is_undo
+        self.reach: dict[DirtyFile, list[Selector]] = {}
+        for selector in selectors:
+            for file in files.in_reach(selector):
+                self.reach.setdefault(file, []).append(selector)
+        for file, own in list(self.reach.items()) if is_undo else ():
+            for source in files.moved_over(file, self.selects_in(file)):
+                self.reach.setdefault(source, own)
+
+    def widened(self, selectors: Iterable[Selector]) -> SelectedChanges:
+        return SelectedChanges(self.files, [*self.selectors, *selectors], self.is_undo)
+
+    def owners(self) -> list[str]:
+        return unique(selector.owner for selector in self.selectors)
+
+    def selects_in(self, file: DirtyFile) -> Selects:
+        selectors = self.reach.get(file, [])
+        if len(selectors) == 1:
+            return selectors[0].has
+        return lambda revision: any(selector.has(revision) for selector in selectors)
+
+    def parted(self, file: DirtyFile) -> PartedFile:
+        return self.files.parted(file, self.is_undo)
+
+    def result_of(self, file: DirtyFile) -> FileResult:
+        is_by_turn = any(selector.is_by_turn() for selector in self.reach.get(file, []))
+        return self.parted(file).result(self.selects_in(file), is_by_turn)
 
     def has_mode_of(self, file: DirtyFile) -> bool:
-        return bool(file.mode_change and self.selects(file.mode_change))
+        return bool(file.mode_change and self.selects_in(file)(file.mode_change))
 
-    def old_entry(self, file: DirtyFile) -> Entry:
-        """Changes to a file that someone else has moved apply to it under its old name."""
-        is_moved_by_another = file.moves and not self.selects(file.moves[0].revision)
-        is_in_place = not file.moves or (is_moved_by_another and is_vacant(file.moves[0].source))
-        return file.entry if is_in_place and file.entry.blob else Entry(name=file.name)
+    def has_move_of(self, file: DirtyFile) -> bool:
+        return any(map(self.selects_in(file), (move.revision for move in file.moves)))
 
-    def entries(self, scratch_git: ScratchGit, files: Sequence[DirtyFile]) -> list[PlannedEntry]:
-        """Those of its files that a commit of these changes alters, as it leaves them."""
-        whole = scratch_git.blobs_of([file.name for file in files if self.is_whole(file)])
-        found = []
+    def has_part_in(self, file: DirtyFile) -> bool:
+        revisions = with_parts([*file.history.revisions, *all_revisions(file)])
+        if not file.moves and not any(map(self.selects_in(file), revisions)):
+            return False
+        return (
+            self.has_mode_of(file) or self.has_move_of(file) or bool(self.result_of(file).selected)
+        )
+
+    @functools.cached_property
+    def chosen(self) -> list[DirtyFile]:
+        """The files in which it has a part."""
+        return sorted(filter(self.has_part_in, self.reach), key=lambda file: file.name)
+
+    def alters(self, file: DirtyFile) -> bool:
+        """Whether a chosen file would be other than it is: on the disk, or for a commit in HEAD."""
+        result = self.result_of(file)
+        is_renamed = self.has_move_of(file) and (self.is_undo or bool(file.entry.blob))
+        if result.obstacle or is_renamed or self.has_mode_of(file) or file.now.size > HASH_LIMIT:
+            return True
+        return result.text() != (file.disk if self.is_undo else file.base)
+
+    def is_tied_by_a_move(self, file: DirtyFile) -> bool:
+        """Whether a rename that is left as it is stands in the way, or one that is undone."""
+        if not file.moves or not file.entry.blob:
+            return False
+        selects = self.selects_in(file)
+        has_first = selects(file.moves[0].revision)
+        if not self.is_undo:
+            return not has_first and bool(self.result_of(file).selected)
+        is_taken = not is_vacant(file.moves[0].source)
+        others = all_revisions(file) if is_taken else [move.revision for move in file.moves]
+        return has_first and not all(map(selects, others))
+
+    def collisions(self, files: Iterable[DirtyFile]) -> Iterator[Flaw]:
+        """Where the selected patches of some files cannot be parted from the others."""
+        verb = "has since been changed" if self.is_undo else "builds on an uncommitted change"
         for file in files:
-            old = self.old_entry(file)
-            keeps_mode = file.entry.is_file() and not self.has_mode_of(file)
-            mode = file.entry.mode if keeps_mode else mode_on_disk(file.now)
-            if file.name in whole:
-                file.check_unchanged()
-                new = replace(old, mode=mode, blob=whole[file.name])
-            elif any(map(self.selects, file.revisions())):
-                new = scratch_git.entry(old.name, mode, self.to_commit(file))
-            else:
-                new = replace(old, mode=mode) if self.has_mode_of(file) and old.blob else old
-            if not new.same(old):
-                found.append(PlannedEntry(file=file, old=old, new=new))
-        return found
+            obstacle = self.result_of(file).obstacle
+            why = obstacle and f"{obstacle} {verb}"
+            if self.is_tied_by_a_move(file):
+                why = f"{one_line(file.name)} ties a rename to a change"
+            if why:
+                yield Flaw(names=[file.name], why=why, is_collision=True)
 
-    def to_stage(self, file: DirtyFile, staged: bytes | None) -> bytes | None:
-        """What the index is to hold after these changes' commit, so that others' stay staged."""
-        withdrawn = [each for each in file.differences if each.is_withdrawn()]
-        theirs = {each.text for each in withdrawn if each.added and not self.selects(each.added)}
-        beyond = file.against(staged)
-        beyond.differences = [
-            each for each in beyond.differences if each.added or each.text not in theirs
-        ]
-        return beyond.with_only(self.selects)
 
-    def elsewhere(self) -> list[str]:
-        """The other worktrees, submodules and repositories in which the owner has changes."""
-        session = session_by_id(self.db, self.owner)
-        if not session or (self.paths and self.files):
+# ---- Last turns ----------------------------------------------------------------------------------
+# Which turn `--last` means.
+
+
+def is_settled_clean_up(changes: SelectedChanges) -> bool:
+    """Whether a turn has only taken out uncommitted work, and that is over and done with: it
+    was undone together with the turn that brought it, or all the rest has been committed."""
+    [selector] = changes.selectors
+    files = changes.files
+    if any(map(selector.has, flatten(map(visible_revisions, changes.reach)))):
+        return False
+    revisions = flatten(file.history.revisions for file in changes.chosen)
+    made = max((each.sighted for each in revisions if selector.has(each)), default=math.inf)
+    marks = LossMarks(files.db, files.checkout)
+    if marks.get("undone", f"{selector.owner} {selector.first_turn()}") > made:
+        return True
+    visible = flatten(map(visible_revisions, files.since(selector.owner, 0)))
+    if not files.head or any(each.owner == selector.owner for each in visible):
+        return False
+    looks = flatten(trail_from(files.db, file.now.path, made) for file in changes.chosen)
+    has_head_moved = any(seen.heads and not seen.heads.startswith(files.head) for seen in looks)
+    return has_head_moved or files.checkout.switched_between()[0] > made
+
+
+def with_last_turn(files: DirtyFiles, selector: Selector) -> Selector:
+    """The latest turn that an undo would change something for.
+
+    It goes back in growing steps, so that a long session costs no more than a short one.
+    """
+    turn = len(files.turn_starts(selector.owner))
+    reach = 1
+    while turn:
+        onwards = replace(selector, start=max(turn - reach + 1, 1))
+        in_reach = files.in_reach(onwards)
+        revisions = flatten([*file.history.revisions, *all_revisions(file)] for file in in_reach)
+        turns = {each.turn for each in with_parts(revisions) if onwards.has(each)}
+        for each in sorted(turns.intersection(range(turn + 1)), reverse=True):
+            changes = SelectedChanges(files, [replace(selector, turns=[each])], is_undo=True)
+            if any(map(changes.alters, changes.chosen)) and not is_settled_clean_up(changes):
+                return changes.selectors[0]
+        turn = onwards.first_turn() - 1
+        reach *= 4
+    return replace(selector, turns=[NO_TURN])
+
+
+def select_changes(
+    files: DirtyFiles, selectors: Sequence[Selector], is_undo: bool = False
+) -> SelectedChanges:
+    """The changes that a person or an agent has asked for."""
+    for selector in selectors:
+        check_selector(files.db, selector)
+    found = [with_last_turn(files, each) if each.is_last else each for each in selectors]
+    return SelectedChanges(files, found, is_undo)
+
+
+# ---- Dependences ---------------------------------------------------------------------------------
+# What a selection needs of other changes, and the order in which that can be had.
+
+OFFERED_STEPS = 3  # commands that a refusal spells out
+
+
+class Need(TypedDict):
+    session: str  # or "outside", or "" if that is not sure
+    turn: int
+    path: str
+    why: str
+
+
+class Dependence(Record):
+    """Another change that has to go along with the selected ones."""
+
+    selector: Selector
+    revision: Revision  # the first of that change
+    flaw: Flaw  # what would be wrong without it
+
+
+def trial_of(changes: SelectedChanges, file: DirtyFile) -> Trial | None:
+    """A file as it is to be. None if it is too large to read, or has no such text."""
+    result = changes.result_of(file)
+    if result.obstacle or file.now.size > HASH_LIMIT:
+        return None
+    trial = Trial(
+        name=file.name,
+        data=result.text(),
+        lowest=None if file.moves else file.base,
+        highest=file.disk,
+        on_disk=file.disk,
+        has_existed=result.has_existed,
+    )
+    if file.moves and changes.has_move_of(file) == changes.is_undo:  # it has its old name
+        trial.data = None
+    if not result.has_existed:
+        with contextlib.suppress(NotKeptError):
+            trial.lowest = result.selected[0].before() if changes.is_undo else file.base
+            trial.highest = file.disk if changes.is_undo else result.selected[-1].after()
+    trial.first_left_out, trial.last_taken = times_of(changes, file)
+    return trial
+
+
+def times_of(changes: SelectedChanges, file: DirtyFile) -> tuple[float, float]:
+    """When the first change was made that a file is to lack, and the last that it is to have.
+
+    Changes that only `--path` has left out do not count, as that is what was asked for.
+    """
+    selects = changes.selects_in(file)
+    asked = [selector for selector in changes.selectors if not selector.names]
+    selected = [patch.revision for patch in changes.result_of(file).selected]
+    revisions = with_parts(all_revisions(file))
+    selected += filter(selects, revisions)
+    others = [
+        each
+        for each in revisions
+        if not selects(each) and not any(selector.has(each) for selector in asked)
+    ]
+    left_out, taken = (selected, others) if changes.is_undo else (others, selected)
+    first = min((each.sighted for each in left_out), default=math.inf)
+    return first, max((each.sighted for each in taken), default=0.0)
+
+
+def may_use_each_other(files: DirtyFiles, chosen: Sequence[DirtyFile]) -> Callable[[str], bool]:
+    """A quick test of another dirty file, which spares replaying those that are unrelated."""
+
+    def words_of(name: str) -> set[str]:
+        path = files.checkout.path(name)
+        in_head = files.tree.loader.blob(files.tree.commit, path) if is_code(name) else b""
+        return words_in_file(in_head) | words_in(read_text(path) if is_code(name) else "")
+
+    def import_words(name: str) -> set[str]:
+        return words_in(" ".join(module_of(name).split("/")[-2:]))
+
+    names = [file.name for file in chosen]
+    used = set(flatten(map(words_of, names)))
+    offered = set(flatten(map(import_words, names)))
+    suffixes = {
+        os.path.splitext(name)[1] for name in names if is_code(name) and not has_modules(name)
+    }
+
+    def is_related(name: str) -> bool:
+        is_used = os.path.splitext(name)[1] in suffixes or not used.isdisjoint(import_words(name))
+        return is_used or not offered.isdisjoint(words_of(name))
+
+    return is_related
+
+
+def bystanders_of(changes: SelectedChanges) -> list[DirtyFile]:
+    """The other dirty files whose names a selection may use, or that may use the selection's."""
+    files = changes.files
+    if not changes.chosen:
+        return []
+    names = files.everywhere.keys() - crowd_among(files.everywhere)
+    names = {name for name in names if not is_unmerged(files.everywhere[name])}
+    names.difference_update(file.name for file in changes.chosen)
+    if changes.is_undo:  # only a later change can have built on it
+        first = min(times_of(changes, file)[0] for file in changes.chosen) - SAME_MOMENT
+        names = {name for name in names if not 0 < ctime_of(files.checkout.path(name)) < first}
+    return (
+        files.load(list(filter(may_use_each_other(files, changes.chosen), names))) if names else []
+    )
+
+
+class DependenceFinder:
+    """Finds what a selection needs by trying it with more and with fewer of the other changes."""
+
+    def __init__(self, changes: SelectedChanges, checks_soundness: bool = True) -> None:
+        self.changes = changes
+        self.files = changes.files
+        self.checks_soundness = checks_soundness
+        self.is_old_word = functools.cache(self.files.is_old_word)
+
+    def flaws(self, changes: SelectedChanges, names: Collection[str] = ()) -> list[Flaw]:
+        """What is wrong with a selection: in all its files, or only in and between some."""
+        files = self.files.load(names) if names else changes.chosen
+        found = list(changes.collisions(files))
+        if found or not self.checks_soundness:
+            return found
+        files = files if names else [*files, *bystanders_of(changes)]
+        times = [times_of(changes, file) for file in files]
+        has_all_existed = all(changes.result_of(file).has_existed for file in files)
+        first_left_out = min((first for first, _ in times), default=math.inf)
+        if has_all_existed and all(last < first_left_out for _, last in times):
             return []
-        folders = {os.path.dirname(path) for path in written_by(self.db, self.owner)}
-        roots = {*session.roots(), *(checkout_of(folder).root for folder in folders)}
-        if not self.files:  # its scripts may have been anywhere
-            roots.update(watched_checkouts(self.checkout.project()))
-            roots.update(
-                root for root in watched_checkouts(None) if within(root, self.checkout.root)
-            )
-        others = [
-            checkout_of(root) for root in sorted(roots - {self.checkout.root}) if is_there(root)
-        ]
-        selector = self.selector if self.selector.turn != NO_TURN else ALL_CHANGES
-        same = functools.partial(SessionChanges, self.db, owner=self.owner)
-        selector = replace(selector, is_last=False) if selector.is_last else selector
-        return [each.root for each in others if same(each, selector=selector).shown()]
+        trials = [trial_of(changes, file) for file in files]
+        return list(flaws_in(list(filter(None, trials)), self.is_old_word))
 
-    def shown(self) -> list[DirtyFile]:
-        """The files in which git sees its changes."""
-        return [file for file in self.files if any(map(self.selects, visible_revisions(file)))]
+    def selector_for(self, revision: Revision, file: DirtyFile) -> Selector:
+        """A whole turn goes along, within the paths that were asked for. A save goes alone."""
+        names = unique([file.name, file.entry.name])
+        if not revision.turn or not revision.owner or revision.who.is_restore:
+            return Selector(owner=revision.owner, names=names, sighted=revision.sighted)
+        turn = Selector(owner=revision.owner, turns=[revision.turn], subagent=subagent_of(revision))
+        return replace(turn, names=names) if self.files.paths else turn
 
-    def report(self, names: Iterable[str]) -> ChangesReport:
-        unsure = [
-            file for file in self.in_reach if not all(each.owner for each in all_revisions(file))
-        ]
-        is_by_turn = bool(self.selector.turn)
-        report: ChangesReport = {
-            "session": self.owner,
-            "files": sorted(set(names)),
-            "unsure": [file.name for file in unsure] + self.unmerged(),
-            "elsewhere": self.elsewhere(),
-            "others": [],
-            "names": {},
-            "prompts": self.prompts(),
-            "committed": self.commits() if is_by_turn else [],
-        }
-        if not report["files"]:
-            revisions = flatten(file.revisions() for file in self.load(self.dirty_names))
-            owners = unique(each.owner for each in revisions)
-            report["others"] = [each for each in owners if each not in ("", self.owner)]
-        report["names"] = names_for(self.db, [self.owner, *report["others"]])
-        if self.selector.turn:  # its task may have changed since
-            began = self.turn_starts[self.selector.turn - 1]
-            report["names"][self.owner] = label(self.db, self.owner, began)
-        return report
+    def candidates(self, changes: SelectedChanges, flaw: Flaw) -> list[Dependence]:
+        """The other changes in a flaw's files, those first that others may have built on least."""
+        found: dict[str, Dependence] = {}
+        for file in self.files.load(flaw.names):
+            others = itertools.filterfalse(changes.selects_in(file), changes.parted(file).revisions)
+            for revision in others:
+                selector = self.selector_for(revision, file)
+                other = Dependence(selector=selector, revision=revision, flaw=flaw)
+                found.setdefault(selector.dumps(), other)
+        by_time = sorted(found.values(), key=lambda each: each.revision.sighted)
+        return by_time if changes.is_undo else by_time[::-1]
 
-    def note_on_deleted(self) -> str:
-        counts = {file.name: file.deleted_by_others(self.selects) for file in self.files}
-        names = format_files([name for name in counts if counts[name]])
-        lines = count(sum(counts.values()), "line")
-        return names and f"Left out, as a later change has deleted them: {lines} in {names}."
+    def cures_for(self, changes: SelectedChanges, flaw: Flaw) -> list[Dependence]:
+        """As few other changes as will mend one flaw. Each half is left out in turn."""
+        needed = self.candidates(changes, flaw)
 
-    def commits(self) -> list[str]:
-        loader = self.tree.loader
-        files = self.in_reach[:50]
-        return unique(flatten(commits_holding(loader, file, self.selects) for file in files))
+        def flaws_with(others: Iterable[Dependence]) -> list[Flaw]:
+            return self.flaws(changes.widened(each.selector for each in others), flaw.names)
+
+        def leave_out(group: Sequence[Dependence]) -> None:
+            rest = [each for each in needed if each not in group]
+            flaws = flaws_with(rest)
+            if not flaws:
+                needed[:] = rest
+            elif len(group) == 1:
+                group[0].flaw = flaws[0]
+            else:
+                leave_out(group[: len(group) // 2])
+                leave_out(group[len(group) // 2 :])
+
+        if not needed or flaws_with(needed):
+            raise RefusalError(f"{flaw.why}, which cannot be parted; use git for that file")
+        leave_out(list(needed))
+        return needed
+
+    def dependences(self) -> list[Dependence]:
+        """All that has to go along with the selection, in the order of committing or undoing."""
+        found: list[Dependence] = []
+        changes = self.changes
+        flaws = self.flaws(changes)
+        while flaws:
+            for flaw in flaws:
+                still = first_of(self.flaws(changes, flaw.names))
+                cures = self.cures_for(changes, replace(still, names=flaw.names)) if still else []
+                found += cures
+                changes = changes.widened(each.selector for each in cures) if cures else changes
+            flaws = self.flaws(changes)
+        return sorted(found, key=lambda each: each.revision.sighted, reverse=changes.is_undo)
+
+    def steps_before(self, needed: Sequence[Dependence]) -> list[Selector]:
+        """Commands' selections that, one after another, clear the way. None do in a circle."""
+        waiting = [replace(each.selector, sighted=None) for each in needed]
+        own: dict[str, Selector] = {}
+        for file in self.changes.chosen:
+            for patch in self.changes.result_of(file).selected:
+                selector = replace(self.selector_for(patch.revision, file), sighted=None)
+                own[selector.dumps()] = selector
+        spare = sorted(own.values(), key=Selector.first_turn, reverse=self.changes.is_undo)
+        steps: list[Selector] = []
+
+        def works_next(selector: Selector) -> bool:
+            changes = SelectedChanges(self.files, [*steps, selector], self.changes.is_undo)
+            return bool(selector.owner) and not self.flaws(changes)
+
+        while waiting and len(steps) <= OFFERED_STEPS:
+            step = first_of(filter(works_next, [*waiting, *spare]))
+            if not step:
+                return []
+            steps.append(step)
+            waiting = [each for each in waiting if each.dumps() != step.dumps()]
+            spare = [each for each in spare if each is not step]
+        return steps
 
 
-def stat_of(file: DirtyFile, selects: Selection) -> FileStat:
-    lines = [each for each in file.differences if each.text not in (EXISTS, UNENDED)]
-    added = [each.added for each in lines if each.added and not each.removed]
-    removed = [each.removed for each in lines if each.removed and not each.added]
+def author_of(changes: SelectedChanges, revision: Revision) -> str:
+    """Whose change a selection depends on, in words."""
+    if not revision.owner:
+        return "an author who is not known for sure"
+    if revision.owner == OUTSIDE:
+        return "no known agent"
+    if changes.owners() == [revision.owner]:
+        is_by_turn = changes.selectors[0].is_by_turn()
+        return f"its turn {revision.turn}" if is_by_turn else "another of its agents"
+    turn = f", in its turn {revision.turn}" if revision.turn else ""
+    return label(changes.db, revision.owner, revision.at) + turn
+
+
+def need_of(changes: SelectedChanges, dependence: Dependence) -> Need:
+    why = dependence.flaw.why
+    if not dependence.flaw.is_collision:
+        why += ", because of a later change" if changes.is_undo else ", for want of a change"
     return {
-        "path": file.name,
-        "added": sum(map(selects, added)),
-        "removed": len(removed) if file.now.gone else sum(map(selects, removed)),
+        "session": dependence.revision.owner,
+        "turn": dependence.revision.turn,
+        "path": dependence.flaw.names[0],
+        "why": f"{why} by {author_of(changes, dependence.revision)}",
     }
 
 
-def stats_of(files: Sequence[DirtyFile], selects: Selection) -> list[FileStat]:
-    """A file that has been renamed has not lost its lines."""
+def command_for(changes: SelectedChanges, step: Selector) -> str:
+    """The command line that commits or undoes one step."""
+    db = changes.db
+    words = ["undo" if changes.is_undo else "commit"]
+    words.append(OUTSIDE if step.owner == OUTSIDE else short_id(db, step.owner))
+    words += flatten(("--turn", str(turn)) for turn in step.turns)
+    words += ["--subagent", step.subagent] if step.subagent else []
+    words += [f"--path={name}" for name in step.names]
+    if not changes.is_undo:
+        starts = [changes.files.turn_starts(step.owner)[turn - 1] for turn in step.turns]
+        task = task_at(db, step.owner, starts[0]) if starts else ""
+        words.append(f"--message={one_line(task.replace('`', ''), 60) or 'Work in progress'}")
+    return f"`{archie_command(*words)}`"
+
+
+def way_on(finder: DependenceFinder, needed: Sequence[Dependence]) -> str:
+    """What can be done about some dependences, short of taking all together."""
+    changes = finder.changes
+    selector, *others = changes.selectors
+    are_own = all(each.revision.owner == selector.owner for each in needed) and not others
+    if changes.is_undo and are_own and selector.first_turn():
+        return f"undo the later turns too, with --from {selector.first_turn()}"
+    if changes.is_undo and not all(each.revision.turn for each in needed):
+        return "change that back by hand first"
+    steps = finder.steps_before(needed)
+    commands = ", then ".join(command_for(changes, step) for step in steps[:OFFERED_STEPS])
+    return commands and f"first run {commands}, and then this again"
+
+
+class Leeway(Record):
+    """What a caller may do about dependences."""
+
+    together: bool = False  # take along what is needed
+    anyway: bool = False  # skip the check for soundness
+    only_own: bool = False  # it is an agent's tool, which takes only that agent's work
+
+
+def standing_alone(changes: SelectedChanges, leeway: Leeway) -> tuple[SelectedChanges, list[Need]]:
+    """A selection that needs no other change, and what had to be added to it. Or else a refusal."""
+    finder = DependenceFinder(changes, checks_soundness=not leeway.anyway)
+    needed = finder.dependences()
+    needs = [need_of(changes, each) for each in needed]
+    foreign = [need for need in needs if need["session"] not in changes.owners()]
+    may_take_all = not (leeway.only_own and foreign)
+    if not needs or (leeway.together and may_take_all):
+        return changes.widened(each.selector for each in needed) if needs else changes, needs
+    if not leeway.only_own:
+        ways = [way_on(finder, needed), "add --together to take all that it depends on"]
+    elif foreign:
+        ways = ["that is not yours to take, so tell the user"]
+    else:
+        ways = ["set `together` to take that too"]
+    if not any(changes.collisions(changes.chosen)):
+        ways.append(f"{'set `anyway`' if leeway.only_own else 'add --anyway'} if it is sound")
+    nothing = "nothing was undone" if changes.is_undo else "no commit was made"
+    more = f" (and {len(needs) - 1} more; `diff` lists them)" if len(needs) > 1 else ""
+    why = (foreign or needs)[0]["why"] if leeway.only_own else needs[0]["why"]
+    raise RefusalError(f"{nothing}: {why}{more}; {joined(', or ', *ways)}")
+
+
+# ---- Showing changes -----------------------------------------------------------------------------
+# The report that `diff`, `commit` and `undo` share, and the patch.
+
+
+class FileStat(TypedDict):
+    path: str
+    added: int
+    removed: int
+
+
+class Prompt(TypedDict):
+    turn: int
+    prompt: str
+
+
+class ChangesReport(TypedDict):
+    session: str  # the first of `sessions`
+    sessions: list[str]
+    files: list[str]
+    unsure: list[str]
+    needs: list[Need]  # of other changes
+    together: bool  # those have been taken along
+    elsewhere: list[str]  # other checkouts in which it has changes
+    others: list[str]  # if it has none here, those who do
+    names: dict[str, str]
+    prompts: list[Prompt]  # of the turns that were selected
+    committed: list[str]  # the commits that hold a part of those
+    patch: NotRequired[str]
+    stat: NotRequired[list[FileStat]]
+    large: NotRequired[list[str]]  # files that the patch leaves out
+    commit: NotRequired[str | None]
+    note: NotRequired[str]
+
+
+class PlannedEntry(Record):
+    """One file of a commit or a patch."""
+
+    file: DirtyFile
+    old: Entry
+    new: Entry
+
+
+def old_entry(changes: SelectedChanges, file: DirtyFile) -> Entry:
+    """Changes to a file that someone else has moved apply to it under its old name."""
+    is_moved_by_another = file.moves and not changes.selects_in(file)(file.moves[0].revision)
+    is_in_place = not file.moves or (is_moved_by_another and is_vacant(file.moves[0].source))
+    return file.entry if is_in_place and file.entry.blob else Entry(name=file.name)
+
+
+def planned_entries(
+    changes: SelectedChanges, scratch_git: ScratchGit, files: Sequence[DirtyFile]
+) -> list[PlannedEntry]:
+    """Those of some files that a commit of a selection alters, as it leaves them."""
+    regular = [file for file in files if stat.S_ISREG(file.now.mode)]
+    whole = scratch_git.blobs_of(
+        [each.name for each in regular if changes.result_of(each).is_whole]
+    )
+    found = []
+    for file in files:
+        result = changes.result_of(file)
+        old = old_entry(changes, file)
+        keeps_mode = file.entry.is_file() and not changes.has_mode_of(file)
+        mode = file.entry.mode if keeps_mode else mode_on_disk(file.now)
+        if file.name in whole:
+            file.check_unchanged()
+            new = replace(old, mode=mode, blob=whole[file.name])
+        elif result.selected:
+            new = scratch_git.entry(old.name, mode, result.text())
+        elif old.blob or (changes.has_move_of(file) and file.entry.blob):
+            new = replace(old, mode=mode if file.entry.is_file() else file.entry.mode)
+            new.blob = file.entry.blob
+        else:
+            new = old
+        if not new.same(old):
+            found.append(PlannedEntry(file=file, old=old, new=new))
+    return found
+
+
+def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) -> list[str]:
+    """A file's commits since the first selected change that is no longer uncommitted."""
+    uncommitted = {each.removed or each.added for each in file.differences}
+    lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
+    made = {line.removed or line.added for line in lines} - uncommitted
+    held = [each for each in made if selects(each) and each.head != file.head]
+    if not held:
+        return []
+    first = min(held, key=lambda each: each.at)
+    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
+    commits = git(loader.repository, "log", "-20", "--format=%H", *scope).split()
+
+    def is_later(commit: str) -> bool:
+        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
+
+    return list(itertools.takewhile(is_later, commits))[::-1]
+
+
+def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[str]:
+    """The other worktrees, submodules and repositories in which an owner has selected changes."""
+    db = changes.db
+    checkout = changes.checkout
+    session = session_by_id(db, selector.owner)
+    if not session or (changes.files.paths and changes.chosen):
+        return []
+    folders = {os.path.dirname(path) for path in written_by(db, session.id)}
+    roots = {*session.roots(), *(checkout_of(folder).root for folder in folders)}
+    if not changes.chosen:  # its scripts may have been anywhere
+        roots.update(watched_checkouts(checkout.project()))
+        roots.update(root for root in watched_checkouts(None) if within(root, checkout.root))
+    wanted = Selector(owner=session.id) if NO_TURN in selector.turns else selector
+
+    def has_any(root: str) -> bool:
+        files = DirtyFiles(db, checkout_of(root)).in_reach(wanted)
+        return any(map(wanted.has, with_parts(flatten(map(visible_revisions, files)))))
+
+    return list(filter(has_any, filter(is_there, sorted(roots - {checkout.root}))))
+
+
+def prompts_of(files: DirtyFiles, selector: Selector) -> list[Prompt]:
+    starts = enumerate(files.turn_starts(selector.owner), 1) if selector.is_by_turn() else ()
+    return [
+        {"turn": number, "prompt": prompt_at(files.db, selector.owner, at)}
+        for number, at in starts
+        if selector.has_turn(number)
+    ]
+
+
+def changes_report(
+    changes: SelectedChanges, names: Iterable[str], added: Sequence[Need] = ()
+) -> ChangesReport:
+    """The report on a selection as it was asked for, to which some changes have been `added`."""
+    files = changes.files
+    owners = changes.owners()
+    unsure = [
+        file
+        for file in changes.reach
+        if not all(each.owner for each in with_parts(all_revisions(file)))
+    ]
+    report: ChangesReport = {
+        "session": owners[0],
+        "sessions": owners,
+        "files": sorted(set(names)),
+        "unsure": [file.name for file in unsure],
+        "needs": list(added),
+        "together": bool(added),
+        "elsewhere": [],
+        "others": [],
+        "names": {},
+        "prompts": [],
+        "committed": [],
+    }
+    if not report["files"]:
+        revisions = flatten(file.revisions() for file in files.since(owners[0], 0))
+        report["others"] = unique(
+            each.owner for each in revisions if each.owner not in ("", *owners)
+        )
+    report["names"] = names_for(changes.db, [*owners, *report["others"]])
+    for selector in changes.selectors:
+        report["unsure"] += files.unmerged(selector)
+        report["elsewhere"] = unique(report["elsewhere"] + checkouts_elsewhere(changes, selector))
+        report["prompts"] += prompts_of(files, selector)
+        if selector.first_turn():
+            began = files.turn_starts(selector.owner)[selector.first_turn() - 1]
+            report["names"][selector.owner] = label(changes.db, selector.owner, began)
+            for file in files.in_reach(selector)[:50]:
+                commits = commits_holding(files.tree.loader, file, selector.has)
+                report["committed"] = unique(report["committed"] + commits)
+    return report
+
+
+def note_on_later_changes(changes: SelectedChanges) -> str:
+    """Names the files in which someone has since changed lines that a commit has as they were."""
+    names = []
+    for file in changes.chosen:
+        result = changes.result_of(file)
+        if not result.later or result.obstacle or file.now.size > HASH_LIMIT:
+            continue
+        base, made, disk = map(substance_in, (file.base, result.text(), file.disk))
+        if made - base - (disk - base) or (base - made) & (disk - made):
+            names.append(file.name)
+    places = format_files(names)
+    return places and f"Later changes to these lines stay uncommitted, in {places}."
+
+
+def stat_of(changes: SelectedChanges, file: DirtyFile) -> FileStat:
+    result = changes.result_of(file)
+    is_on_disk = result.is_whole or result.text is no_copy
+    texts = file.history.texts if is_on_disk else history_lines(result.text())
+    old, new = ([*filter(is_a_line, each)] for each in (file.base_lines, texts))
+    hunks = hunks_between(old, new)
+    added = sum(len(new[hunk.new]) for hunk in hunks)
+    return {"path": file.name, "added": added, "removed": added + len(old) - len(new)}
+
+
+def stats_of(changes: SelectedChanges) -> list[FileStat]:
+    """The lines that a commit would add and remove. A renamed file has not lost its lines."""
+    files = list(filter(changes.alters, changes.chosen))
     old_names = {file.entry.name for file in files if file.moves and file.entry.blob}
     return [
         {"path": file.name, "added": 0, "removed": 0}
         if file.now.gone and file.name in old_names
-        else stat_of(file, selects)
+        else stat_of(changes, file)
         for file in files
     ]
 
 
-def diff_stat(changes: SessionChanges) -> ChangesReport:
-    files = changes.shown()
-    report = changes.report(file.name for file in files)
-    report["stat"] = stats_of(files, changes.selects)
+def needs_of(changes: SelectedChanges) -> list[Need]:
+    return [need_of(changes, each) for each in DependenceFinder(changes).dependences()]
+
+
+def diff_stat(changes: SelectedChanges, leeway: Leeway) -> ChangesReport:
+    shown, added = standing_alone(changes, leeway) if leeway.together else (changes, [])
+    stats = stats_of(shown)
+    report = changes_report(changes, (each["path"] for each in stats), added)
+    report["needs"] = added or needs_of(changes)
+    report["stat"] = stats
     return report
 
 
-def diff(changes: SessionChanges, is_for_reading: bool = False) -> ChangesReport:
-    large = [file for file in changes.shown() if file.now.size > HASH_LIMIT]
+def diff(changes: SelectedChanges, leeway: Leeway, is_for_reading: bool = False) -> ChangesReport:
+    shown, added = standing_alone(changes, leeway) if leeway.together else (changes, [])
+    large = [file for file in shown.chosen if file.now.size > HASH_LIMIT]
+    unkept = [file for file in shown.chosen if shown.result_of(file).text is no_copy]
     with scratch_folder() as folder:
         scratch_git = ScratchGit(changes.checkout, folder)
-        planned = changes.entries(
-            scratch_git, [each for each in changes.files if each not in large]
-        )
+        files = [file for file in shown.chosen if file not in large + unkept]
+        planned = planned_entries(shown, scratch_git, files)
         old = [each.old for each in planned]
         patch = scratch_git.patch(old, [each.new for each in planned], is_for_reading)
-    report = changes.report(file.name for file in [*(each.file for each in planned), *large])
+    altered = [*(each.file for each in planned), *large, *unkept]
+    report = changes_report(changes, (file.name for file in altered), added)
+    report["needs"] = added or needs_of(changes)
     report["patch"] = patch
     report["large"] = [file.name for file in large]
-    report["note"] = changes.note_on_deleted()
+    report["note"] = note_on_later_changes(shown)
     return report
 
 
@@ -13020,7 +14364,15 @@ def format_prompts(report: ChangesReport) -> str:
 
 
 def format_owner(report: ChangesReport, owner: str = "") -> str:
-    return report["names"].get(owner or report["session"], "a person or an unknown program")
+    owners = [owner] if owner else report["sessions"]
+    return " and ".join(
+        report["names"].get(each, "a person or an unknown program") for each in owners
+    )
+
+
+def format_needs(needs: Sequence[Need], is_together: bool) -> str:
+    title = "Taken along, as" if is_together else "It does not stand alone:"
+    return "\n".join(capped([f"{title} {need['why']}." for need in needs], 10))
 
 
 def format_remarks(report: ChangesReport) -> str:
@@ -13033,6 +14385,7 @@ def format_remarks(report: ChangesReport) -> str:
     return joined(
         "\n",
         format_prompts(report),
+        format_needs(report["needs"], report["together"]),
         commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
         places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
@@ -13079,21 +14432,17 @@ def as_planned_from(writer: FileWriter, expected: Sighting) -> Sighting:
     return now
 
 
-def path_without(changes: SessionChanges, file: DirtyFile) -> str:
+def path_without(file: DirtyFile, selects: Selects) -> str:
     """Where a file is once the selected moves have been taken back."""
-    taken_back = list(
-        itertools.takewhile(lambda move: changes.selects(move.revision), reversed(file.moves))
-    )
+    moves = reversed(file.moves)
+    taken_back = list(itertools.takewhile(lambda move: selects(move.revision), moves))
     return taken_back[-1].source if taken_back else file.now.path
 
 
-def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> FileWrite:
+def undoing_of(changes: SelectedChanges, file: DirtyFile, writer: FileWriter) -> FileWrite:
     """A file without the selected changes, under the name that it has now."""
     now = as_planned_from(writer, file.now)
-    data = file.without(changes.selects)
-    is_heads = data is file.base and not file.is_rewound
-    if is_heads and not file.is_converted:  # with the line ends that git gives it
-        data = checked_out(changes.checkout.root, file.entry)
+    data = changes.result_of(file).text()
     takes_heads_mode = changes.has_mode_of(file) or (file.entry.blob and not stat.S_ISREG(now.mode))
     is_executable = (
         file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
@@ -13101,15 +14450,13 @@ def undoing_of(changes: SessionChanges, file: DirtyFile, writer: FileWriter) -> 
     return FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
 
 
-def plan_undo(
-    changes: SessionChanges, files: Sequence[DirtyFile], writer: FileWriter
-) -> list[FileWrite]:
+def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
     """A renamed file gets its old name back, unless another file is to stay under that."""
     plan: dict[str, FileWrite] = {}
     by_old_name: dict[str, FileWrite] = {}
-    for file in files:
+    for file in changes.chosen:
         write = plan[file.now.path] = undoing_of(changes, file, writer)
-        path = path_without(changes, file)
+        path = path_without(file, changes.selects_in(file))
         if path != write.path and write.data is not None:
             by_old_name[path] = write
             plan[write.path] = replace(write, data=None)
@@ -13127,24 +14474,36 @@ def plan_undo(
     return list(filter(changes_anything, plan.values()))
 
 
-def undo(changes: SessionChanges, session: str) -> ChangesReport:
+def note_undone(changes: SelectedChanges) -> None:
+    """Turns that cancel each other in a file leave no trace there of being undone together."""
+    marks = []
+    for selector in changes.selectors:
+        is_several = len(selector.turns) != 1 or len(changes.selectors) > 1
+        if is_several and not (changes.files.paths or selector.subagent or selector.names):
+            turns = range(1, len(changes.files.turn_starts(selector.owner)) + 1)
+            marks += [f"{selector.owner} {turn}" for turn in turns if selector.has_turn(turn)]
+    with contextlib.suppress(*FAILURES):  # the files have been changed, and that is news
+        LossMarks(changes.db, changes.checkout).note("undone", marks)
+
+
+def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     """Everything is worked out, kept and checked before any file is changed."""
-    unmerged = format_files(changes.unmerged())
+    unmerged = format_files(flatten(map(asked.files.unmerged, asked.selectors)))
     if unmerged:
         cause = f"it has changed {unmerged}, which git has as in conflict"
         raise RefusalError(f"nothing was undone; {cause}; `git add` or abort that first")
-    files = changes.to_undo()
-    changes.check_apart(files, as_later=False)
+    changes, added = standing_alone(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper)
-        writes = plan_undo(changes, files, writer)
+        writes = plan_undo(changes, writer)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         writer.write(writes, is_a_loss=True)
-    changes.note_undone()
-    report = changes.report(checkout.relative(write.path) for write in writes)
-    staged = [name for name in report["files"] if changes.dirty.get(name, ".")[0] not in ".?"]
+    note_undone(changes)
+    report = changes_report(asked, (checkout.relative(write.path) for write in writes), added)
+    letters = changes.files.dirty
+    staged = [name for name in report["files"] if letters.get(name, ".")[0] not in ".?"]
     if staged:
         report["note"] = (
             f"What was staged in {format_files(staged)} still is; `git reset` unstages."
@@ -13286,13 +14645,13 @@ class FilesUnderHooks:
                 found[self.checkout.relative(change.path)].update(change.suspects)
         return found
 
-    def swept_in(self, staged: Mapping[str, Entry], owner: str) -> list[str]:
+    def swept_in(self, staged: Mapping[str, Entry], owners: Iterable[str]) -> list[str]:
         """Of the files that hooks have staged anew, those with changes that were not selected."""
         writers = self.written_by_agents(staged)
         return [
             name
             for name, entry in staged.items()
-            if self.holds_unselected(entry) or writers[name] - {owner}
+            if self.holds_unselected(entry) or writers[name].difference(owners)
         ]
 
     def holds_unselected(self, entry: Entry) -> bool:
@@ -13406,40 +14765,39 @@ def index_lock(checkout: Checkout) -> Iterator[str]:
 class CommitAttempt:
     """One attempt to commit some changes. `folder` holds its index and its message."""
 
-    def __init__(self, changes: SessionChanges, folder: str) -> None:
+    def __init__(self, changes: SelectedChanges, folder: str) -> None:
         self.changes = changes
         self.checkout = changes.checkout
         self.root = changes.checkout.root
+        self.head = changes.files.head
         self.branch = changes.checkout.branch()
         self.folder = folder
         self.index = os.path.join(folder, PRIVATE_INDEX)
         self.message = os.path.join(folder, "COMMIT_EDITMSG")
         self.scratch_git = ScratchGit(changes.checkout)
-        self.planned = {
-            each.new.name: each for each in changes.entries(self.scratch_git, changes.files)
-        }
+        entries = planned_entries(changes, self.scratch_git, changes.chosen)
+        self.planned = {each.new.name: each for each in entries}
         self.hooks = CommitHooks(self.root, folder)
         self.by_hooks: dict[str, Entry] = {}  # the entries that they have changed
         self.planned_tree = ""
         self.tree = ""  # as the hooks have left it
         self.commit = ""
         self.notes: list[str] = []
+        self.note_on_later_changes = note_on_later_changes(changes)  # before a hook changes a file
 
     def run(self, message: str, writer: FileWriter) -> None:
         """Make the commit, unless HEAD moves meanwhile."""
         self.check_index()
         self.prepare(message)
         entries = [each.new for each in self.planned.values()]
-        watch = (
-            FilesUnderHooks(writer, self.changes.head, entries) if self.hooks.installed else None
-        )
+        watch = FilesUnderHooks(writer, self.head, entries) if self.hooks.installed else None
         if watch:
             with self.watching(watch):
                 self.run_hook(watch, "pre-commit")
                 self.run_hook(watch, "prepare-commit-msg", self.message, "message")
                 self.run_hook(watch, "commit-msg", self.message)
         check_unhindered(self.checkout)
-        if commit_at(self.root, "HEAD") == self.changes.head:
+        if commit_at(self.root, "HEAD") == self.head:
             commit = self.write_commit()
             self.commit = run_to_the_end(lambda: self.move_branch(commit))
 
@@ -13457,7 +14815,7 @@ class CommitAttempt:
     def prepare(self, message: str) -> None:
         replace_file(self.message, message.rstrip("\n") + "\n")
         copy_index(self.checkout, self.index)
-        start = ("--reset", self.changes.head) if self.changes.head else ("--empty",)
+        start = ("--reset", self.head) if self.head else ("--empty",)
         self.scratch_git.run("read-tree", *start, index=self.index)
         stage_in(self.index, self.checkout, (each.new for each in self.planned.values()))
         self.tree = self.planned_tree = self.write_tree()
@@ -13476,7 +14834,9 @@ class CommitAttempt:
         finally:
             is_elsewhere = self.checkout.branch() != self.branch
             hidden = [] if is_elsewhere else watch.put_back()
-            watch.credit(self.changes.owner, {*self.planned, *self.by_hooks}.difference(hidden))
+            watch.credit(
+                self.changes.owners()[0], {*self.planned, *self.by_hooks}.difference(hidden)
+            )
             if hidden:
                 self.notes.append(
                     f"A hook had put away the changes in {format_files(hidden)}; they are back."
@@ -13493,14 +14853,14 @@ class CommitAttempt:
         tree = self.write_tree()
         if not tree:
             raise RefusalError(f"the {name} hook left conflicts in the index")
-        is_outdated = head != self.changes.head  # so there will be another attempt
+        is_outdated = head != self.head  # so there will be another attempt
         if tree == self.tree or is_outdated:
             return
         self.tree = tree
         self.by_hooks = entries_in(
             self.root, changed_between(self.root, self.planned_tree, tree), tree
         )
-        swept = watch.swept_in(self.by_hooks, self.changes.owner)
+        swept = watch.swept_in(self.by_hooks, self.changes.owners())
         if swept:
             cause = f"a hook added others' work: {name} staged it in {format_files(swept)}"
             raise RefusalError(f"{cause}; commit theirs first, or all of it with git")
@@ -13519,7 +14879,7 @@ class CommitAttempt:
 
     def follow_commit_of_hook(self, head: str) -> bool:
         """If a hook has committed Archie's index, the real one would now undo that commit."""
-        names = changed_between(self.root, self.changes.head, head)
+        names = changed_between(self.root, self.head, head)
         own = entries_in(self.root, names, None, self.index)
         staged = entries_in(self.root, names, None)
         made = entries_in(self.root, names, head).values()
@@ -13532,7 +14892,7 @@ class CommitAttempt:
         return bool(taken)
 
     def write_commit(self) -> str:
-        if not changed_between(self.root, self.changes.head, self.tree):
+        if not changed_between(self.root, self.head, self.tree):
             raise RefusalError("the hooks left nothing to commit")
         with open(self.message, "rb") as file:
             message = file.read()
@@ -13543,7 +14903,7 @@ class CommitAttempt:
         if not message:
             raise RefusalError("the message is empty")
         replace_file(self.message, message)
-        parent = ["-p", self.changes.head] if self.changes.head else []
+        parent = ["-p", self.head] if self.head else []
         signing = ["-S"] if git_setting(self.root, "commit.gpgSign", "--bool") == "true" else []
         return git(
             self.root, "commit-tree", *parent, *signing, "-F", self.message, self.tree
@@ -13551,7 +14911,7 @@ class CommitAttempt:
 
     def move_branch(self, commit: str) -> str:
         """The commit, if the branch is at it now. The index is locked until it agrees."""
-        head = self.changes.head
+        head = self.head
         made = entries_in(self.root, changed_between(self.root, head, commit), commit)
         subject = read_text(self.message).partition("\n")[0]
         try:
@@ -13572,7 +14932,7 @@ class CommitAttempt:
 
         names = [entry.name for entry in made]
         staged = entries_in(self.root, names, None)
-        old = entries_in(self.root, names, self.changes.head)
+        old = entries_in(self.root, names, self.head)
         entries = [self.entry_to_stage(each, old[each.name], staged[each.name]) for each in made]
         draft = os.path.join(self.folder, "next-index")
         copy_index(self.checkout, draft)
@@ -13586,7 +14946,7 @@ class CommitAttempt:
         if made.name not in self.planned:
             return staged
         planned = self.planned[made.name].new
-        data = self.changes.to_stage(self.planned[made.name].file, checked_out(self.root, staged))
+        data = self.on_top_of(staged, self.planned[made.name].file)
         if not made.same(planned):
             texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
             data = three_way(texts[0], texts[1], data or b"")
@@ -13596,6 +14956,16 @@ class CommitAttempt:
         return self.scratch_git.entry(
             made.name, made.mode if staged.mode == old.mode else staged.mode, data
         )
+
+    def on_top_of(self, staged: Entry, file: DirtyFile) -> bytes | None:
+        """What the index has of a file, with those of the selected changes that it lacks."""
+        beyond = file.against(checked_out(self.root, staged))
+        parted = PartedFile(self.changes.files.tree.loader, beyond, is_undo=False)
+        result = parted.result(self.changes.selects_in(file))
+        if result.obstacle:
+            cause = f"{one_line(file.name)} has staged lines that cannot be parted from these"
+            raise RefusalError(f"{cause}; commit or unstage those first")
+        return result.text()
 
     def announce(self, writer: FileWriter) -> None:
         """Run `post-commit`. The commit is made, whatever happens here."""
@@ -13613,11 +14983,11 @@ class CommitAttempt:
         if head != self.commit:
             self.notes.append(f"The post-commit hook has since moved HEAD to {head[:10]}.")
 
-    def report(self) -> ChangesReport:
-        report = self.changes.report(changed_between(self.root, self.changes.head, self.commit))
+    def report(self, asked: SelectedChanges, added: Sequence[Need]) -> ChangesReport:
+        report = changes_report(asked, changed_between(self.root, self.head, self.commit), added)
         report["commit"] = self.commit or None
         report["committed"] = [] if self.commit else report["committed"]
-        report["note"] = joined(" ", *self.notes, self.changes.note_on_deleted())
+        report["note"] = joined(" ", *self.notes, self.note_on_later_changes)
         return report
 
 
@@ -13635,9 +15005,8 @@ def turn_to_commit(checkout: Checkout) -> Iterator[None]:
 
 
 def attempt_commit(
-    changes: SessionChanges, folder: str, message: str, writer: FileWriter
+    changes: SelectedChanges, folder: str, message: str, writer: FileWriter
 ) -> CommitAttempt:
-    changes.check_apart(changes.files, as_later=True)
     attempt = CommitAttempt(changes, folder)
     try:
         if attempt.planned:
@@ -13650,11 +15019,11 @@ def attempt_commit(
 def commit_changes(
     db: Store,
     checkout: Checkout,
-    owner: str,
-    paths: Sequence[str],
+    select: Callable[[], SelectedChanges],
+    leeway: Leeway,
     message: str,
-    selector: Selector = ALL_CHANGES,
 ) -> ChangesReport:
+    """Commit what `select` gives. It is asked again whenever HEAD has moved meanwhile."""
     message = message.replace("\0", "")
     check_length(message, MESSAGE_SIZE, "message")
     with scratch_folder() as folder, own_keeper() as keeper:
@@ -13663,17 +15032,17 @@ def commit_changes(
             for _ in range(COMMIT_ATTEMPTS):
                 check_unhindered(checkout)
                 ingest(db, spool_files())
-                attempt = attempt_commit(
-                    SessionChanges(db, checkout, owner, paths, selector), folder, message, writer
-                )
+                asked = select()
+                changes, added = standing_alone(asked, leeway)
+                attempt = attempt_commit(changes, folder, message, writer)
                 if attempt.commit or not attempt.planned:
                     break
             else:
                 raise RefusalError("HEAD keeps moving, so no commit was made; try again")
         if attempt.commit:
-            note_commit(owner, attempt.commit)
+            note_commit(asked.owners()[0], attempt.commit)
             attempt.announce(writer)
-    return attempt.report()
+    return attempt.report(asked, added)
 
 
 def note_commit(owner: str, commit: str) -> None:
@@ -13705,6 +15074,7 @@ class OwnerRow(TypedDict):
     removed: int
     turns: list[int]
     subagents: list[str]
+    needs: list[Need]
 
 
 class OwnersReport(TypedDict):
@@ -13713,23 +15083,39 @@ class OwnersReport(TypedDict):
     names: dict[str, str]
 
 
-def owner_row(owner: str, root: str, files: Iterable[DirtyFile]) -> OwnerRow:
-    def is_its(revision: Revision) -> bool:
-        return revision.owner == owner
-
-    own = [file for file in files if any(map(is_its, visible_revisions(file)))]
-    stats = stats_of(own, is_its)
-    revisions = list(filter(is_its, flatten(map(visible_revisions, own))))
+def owner_row(files: DirtyFiles, owner: str) -> OwnerRow:
+    changes = SelectedChanges(files, [Selector(owner=owner)], is_undo=False)
+    stats = stats_of(changes)
+    revisions = [
+        patch.revision for file in changes.chosen for patch in changes.result_of(file).selected
+    ]
+    revisions += filter(changes.selectors[0].has, flatten(map(visible_revisions, changes.chosen)))
     agents = flatten(each.who.agents for each in revisions)
     return {
         "session": owner,
-        "checkout": root,
-        "files": [file.name for file in own],
+        "checkout": files.checkout.root,
+        "files": [each["path"] for each in stats],
         "added": sum(each["added"] for each in stats),
         "removed": sum(each["removed"] for each in stats),
         "turns": sorted({each.turn for each in revisions if each.turn}),
         "subagents": sorted({agent for _, agent in agents if agent}),
+        "needs": needs_of(changes),
     }
+
+
+def in_order_of_needs(rows: Sequence[OwnerRow]) -> list[OwnerRow]:
+    """Each owner after those whose work it needs. Owners who need each other come last."""
+    waiting = {row["session"]: row for row in rows}
+    ordered = []
+    while waiting:
+        ready = (
+            row
+            for row in waiting.values()
+            if not any(need["session"] in waiting for need in row["needs"])
+        )
+        row = first_of(ready) or next(iter(waiting.values()))
+        ordered.append(waiting.pop(row["session"]))
+    return ordered
 
 
 def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
@@ -13737,14 +15123,21 @@ def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
     roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
     report: OwnersReport = {"owners": [], "unsure": [], "names": {}}
     for root in filter(is_there, roots):
-        files = SessionChanges(db, checkout_of(root), OUTSIDE).in_reach
-        revisions = sorted(flatten(map(visible_revisions, files)), key=lambda each: -each.at)
-        owners = unique(each.owner for each in revisions if each.owner)
-        report["owners"] += [owner_row(owner, root, files) for owner in owners]
-        report["unsure"] += [
-            checkout.relative(os.path.join(root, name))
-            for name in owner_row("", root, files)["files"]
+        files = DirtyFiles(db, checkout_of(root))
+        revisions: list[Revision] = []
+        for file in files.load(files.dirty):
+            made = with_parts(all_revisions(file))
+            revisions += [
+                *made,
+                *(each for each in file.history.revisions if each.head == file.head),
+            ]
+            if not all(each.owner for each in made):
+                report["unsure"].append(checkout.relative(file.now.path))
+        revisions.sort(key=lambda each: -each.at)
+        rows = [
+            owner_row(files, owner) for owner in unique(each.owner for each in revisions) if owner
         ]
+        report["owners"] += in_order_of_needs([row for row in rows if row["files"]])
     report["names"] = names_for(db, (row["session"] for row in report["owners"]))
     return report
 
@@ -13754,12 +15147,14 @@ def format_owners(report: OwnersReport) -> str:
 
     def cells(row: OwnerRow) -> list[str]:
         subagents = list(map(one_line, row["subagents"]))
+        needed = unique(need["session"] for need in row["needs"])
         return [
             report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
             paint(f"+{row['added']}", "added"),
             paint(f"-{row['removed']}", "removed"),
             some(list(map(one_line, row["files"])), 3),
             f"in {tilde(row['checkout'])}" if has_several else "",
+            f"needs {some(short_names(needed, report['names']))}" if needed else "",
             f"with --subagent {some(subagents, 3)}" if subagents else "",
         ]
 
@@ -14444,25 +15839,6 @@ def with_parents(folders: Iterable[str]) -> list[str]:
 if TYPE_CHECKING:
     Imports = Iterator[tuple[int, str]]  # each module, after its offset in the text
 
-LANGUAGES = {
-    **dict.fromkeys(".py .pyi .ipynb".split(), "python"),
-    **dict.fromkeys(".js .jsx .mjs .cjs .ts .tsx .mts .cts .vue .svelte".split(), "js"),
-    ".go": "go",
-    ".java": "java",
-    ".rs": "rust",
-}
-DOUBLE = r'"(?:[^"\\\n]|\\.)*"'
-SINGLE = r"'(?:[^'\\\n]|\\.)*'"
-TRIPLE = r'"""(?:[^\\]|\\.)*?(?:"""|\Z)'
-SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
-JS_REGEX = r"(?<=[=(,:!&|?]) ?/(?![/*])(?:[^/\\\n\[]|\\.|\[[^\]\n]{0,200}\]){1,400}/"
-NOT_CODE = {
-    "python": (r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE),
-    "js": (SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX),
-    "go": (SLASHES, DOUBLE, SINGLE, r"`[^`]*`"),
-    "rust": (SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'"),
-    "java": (SLASHES, TRIPLE, DOUBLE, SINGLE),
-}
 PYTHON_IMPORT = (
     r"(?m)(?:^|[;:])[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?"
     r"import\b[ \t]*(\([^()]*\)|(?:[^\n;\\]|\\\n)+)"
@@ -14478,32 +15854,10 @@ RUST_USE = r"\b(?:use|extern\s+crate)\s+([\w\s:{},*]{1,4000});"
 RUST_FULL_PATH = r"(?<![\w.])(?<![\w>]::)[a-z_]\w*(?:::\w+)+"
 
 
-def language_of(path: str) -> str:
-    return LANGUAGES.get(os.path.splitext(path)[1].lower(), "")
-
-
-def code_of(text: str, language: str) -> str:
-    """`text` with its comments blanked and its strings hollowed out, and the rest in its place."""
-
-    def blank(match: re.Match[str]) -> str:
-        found = match[0]
-        if found[0] in "\"'`":
-            return found[0] + "\0" * (len(found) - 2) + found[-1]
-        return " " * len(found)
-
-    return re.sub("|".join(NOT_CODE[language]), blank, text, flags=re.S)
-
-
 def plain_json(text: str) -> str:
     """Settings files often allow comments and trailing commas. This blanks them."""
     code = re.sub(r",(?=\s*[\]}])", " ", code_of(text, "go"))
     return "".join(" " if kept == " " else char for kept, char in zip(code, text))
-
-
-def string_at(text: str, span: tuple[int, int]) -> str:
-    """What stood in a string that `code_of` hollowed out."""
-    start, end = span
-    return text[start + 1 : end - 1]
 
 
 def python_imports(text: str, code: str) -> Imports:
@@ -15274,7 +16628,6 @@ AUXILIARY = frozenset(
     """__tests__ bench benches benchmarks doc docs e2e example examples fixture fixtures sample
     samples spec template templates test testdata tests""".split()
 )
-OTHER_SOURCES = tuple(".c .cc .cpp .cs .ex .h .kt .php .rb .scala .sql .swift".split())
 TEST_MARKS = ("_test.", ".test.", ".spec.", ".config.")
 BUILD_SCRIPTS = ("setup.py", "conftest.py", "noxfile.py", "build.rs")
 VERSION_MODULE = r"/(?:_*version_*|__about__)(?:/[^/]+|\.\w+)$"  # it only holds a number
@@ -15289,9 +16642,8 @@ SURVEY_AGE = 600  # seconds for which the walk of an unchanged checkout is reuse
 def is_source(path: str) -> bool:
     """Whether this is the product's own code, and not a test or an example."""
     *folders, name = path.lower().split("/")
-    is_code = bool(language_of(name)) or name.endswith(OTHER_SOURCES)
     is_test = name.startswith("test_") or any(mark in name for mark in TEST_MARKS)
-    return is_code and not is_test and AUXILIARY.isdisjoint(folders)
+    return is_code(name) and not is_test and AUXILIARY.isdisjoint(folders)
 
 
 def is_modelled(path: str) -> bool:
@@ -21925,7 +23277,7 @@ def fresh_losses(context: GuardContext) -> list[Loss]:
 def concerning_author(owners: Ownership, loss: FileLoss) -> Revision | None:
     """Lost work that an agent must hear of: its own, or another's that it destroyed."""
     culprit = loss.revision.who
-    authors = flatten(each.parts or [each] for each in loss.writers())
+    authors = with_parts(loss.writers())
     if owners.me not in culprit.agents:
         own = [each for each in authors if owners.me in map(owners.inheritor_of, each.who.agents)]
         may_be_its_doing = list(culprit.able) == [owners.me[0]]
@@ -22513,19 +23865,25 @@ class Caller:
             raise ArchieError("it is not known which session you are; give its id")
         return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
 
-    def changes(self, name: str, paths: Sequence[str], selector: Selector) -> SessionChanges:
-        """A person's "last prompt" may have gone to the session before `/clear`."""
-        changes_by = functools.partial(
-            SessionChanges, self.db, self.checkout, paths=paths, selector=selector
-        )
-        changes = changes_by(self.find_owner(name))
-        is_left_open = selector.is_last and not name and not self.session
-        if not is_left_open or changes.selector.turn or changes.elsewhere():
+    def changes(
+        self, names: Sequence[str], paths: Sequence[str], part: Selector, is_undo: bool = False
+    ) -> SelectedChanges:
+        """One part of some owners' changes. A person's last prompt may be from before `/clear`."""
+        owners = unique(map(self.find_owner, names or [""]))
+        files = DirtyFiles(self.db, self.checkout, paths)
+
+        def changes_by(*owners: str) -> SelectedChanges:
+            return select_changes(files, [replace(part, owner=each) for each in owners], is_undo)
+
+        changes = changes_by(*owners)
+        [selector, *_] = changes.selectors
+        is_left_open = part.is_last and not names and not self.session
+        if not is_left_open or selector.first_turn() or checkouts_elsewhere(changes, selector):
             return changes
         recent = recent_sessions(self.db, 50)
         ended = [each for each in recent if each.root == self.checkout.root and not each.live()]
         earlier = (changes_by(each.id) for each in ended[:5])
-        return first_of(each for each in earlier if each.selector.turn) or changes
+        return first_of(each for each in earlier if each.selectors[0].first_turn()) or changes
 
 
 def desk() -> Desk:
@@ -22589,6 +23947,7 @@ SHAPE_OF_TYPE: dict[str, Shape] = {
     "int | str": "integer|string",
     "float": "number",
     "Sequence[str]": "string[]",
+    "Sequence[int]": "integer[]",
     "Sequence[object]": "object[]",
 }
 
@@ -25612,6 +26971,11 @@ def problems_in(db: Store, checkout: Checkout) -> ProblemsReport:
     return trouble
 
 
+def diff_for_reading(db: Store, checkout: Checkout, owner: str) -> ChangesReport:
+    changes = select_changes(DirtyFiles(db, checkout), [Selector(owner=owner)])
+    return diff(changes, Leeway(), is_for_reading=True)
+
+
 def shown_patch(changes: ChangesReport) -> tuple[str, str]:
     """As much of a patch as the page shows, and a note on the rest."""
     patch = printable(changes["patch"].replace("\r\n", "\n"))
@@ -25634,7 +26998,7 @@ def details_of(db: Store, session: Session) -> SessionDetails:
     }
     try:
         details["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
-        changes = diff(SessionChanges(db, checkout, session.id), is_for_reading=True)
+        changes = diff_for_reading(db, checkout, session.id)
     except FAILURES as error:
         return {**details, "note": f"Not known: {one_line(explain(error), 500)}"}
     patch, note = shown_patch(changes)
@@ -25723,7 +27087,7 @@ def review_of(db: Store, card: WorkCard) -> Review:
         for row in reversed(rows)
         if row["turn"] in card["turns"] and row["files"]
     ]
-    changes = diff(SessionChanges(db, checkout, card["session"]), is_for_reading=True)
+    changes = diff_for_reading(db, checkout, card["session"])
     patch, note = shown_patch(changes)
     losses = [
         loss.id for loss in standing_losses(db, checkout) if has_work_in(loss, card["session"])
@@ -25959,7 +27323,7 @@ SESSION = Argument(
     mcp="sessionId",
     about="a session's id or its start (default: yours, else this checkout's latest)",
 )
-OWNER = Argument(name="owner", cli="ID", about=f"{SESSION.about}, or `{OUTSIDE}` for a person")
+OWNERS = Argument(name="owners", cli="ID", about=f"{SESSION.about}, or `{OUTSIDE}` for a person")
 ONLY_PATHS = Argument(
     name="paths",
     cli="--path PATH",
@@ -25968,11 +27332,15 @@ ONLY_PATHS = Argument(
     about="only in these files or folders, from the checkout's root",
 )
 SELECTORS = [
-    Argument(name="turn", cli="--turn N", about="only this turn, as `log` numbers them"),
+    Argument(name="turns", cli="--turn N", about="only this turn, as `log` numbers them"),
     Argument(name="start", cli="--from N", about="only this turn and the later ones"),
     switch("is_last", "--last", "only the latest turn that has uncommitted changes"),
     Argument(name="subagent", cli="--subagent ID", about="only this subagent's changes"),
 ]
+TOGETHER = switch(
+    "together", "--together", "take along the changes that these depend on", "together"
+)
+ANYWAY = switch("anyway", "--anyway", "skip the check for syntax and undefined names", "anyway")
 
 
 @operation(
@@ -26130,15 +27498,10 @@ def run_blame(caller: Caller, path: str) -> BlameReport:
     return blame_lines(caller.db, caller.checkout, path)
 
 
-def selector_of(turn: int | None, start: int | None, is_last: bool, subagent: str) -> Selector:
-    given = (turn is not None) + (start is not None) + is_last
-    if given > 1:
+def selector_of(turns: Sequence[int], start: int | None, is_last: bool, subagent: str) -> Selector:
+    if bool(turns) + (start is not None) + is_last > 1:
         raise ArchieError("give only one of --turn, --from and --last")
-    if not given and not subagent:
-        return ALL_CHANGES
-    first = turn if start is None else start
-    onwards = start is not None
-    return Selector(turn=first, onwards=onwards, is_last=is_last, subagent=one_line(subagent))
+    return Selector(turns=turns, start=start, is_last=is_last, subagent=one_line(subagent))
 
 
 def is_out_of_reach(report: ChangesReport) -> bool:
@@ -26154,9 +27517,10 @@ def format_diff(report: Any) -> str:
     "diff",
     "one session's uncommitted changes, or who has any",
     arguments=[
-        OWNER,
+        OWNERS,
         ONLY_PATHS,
         *SELECTORS,
+        TOGETHER,
         switch("only_stat", "--stat", "count the lines of each file"),
         switch("everyones", "--all", "list everyone who has uncommitted work in the project"),
     ],
@@ -26165,34 +27529,38 @@ def format_diff(report: Any) -> str:
 )
 def run_diff(
     caller: Caller,
-    owner: str = "",
+    owners: Sequence[str] = (),
     paths: Sequence[str] = (),
-    turn: int | None = None,
+    turns: Sequence[int] = (),
     start: int | None = None,
     is_last: bool = False,
     subagent: str = "",
+    together: bool = False,
     only_stat: bool = False,
     everyones: bool = False,
 ) -> ChangesReport | OwnersReport:
-    selector = selector_of(turn, start, is_last, subagent)
-    if everyones and (owner or paths or selector is not ALL_CHANGES):
+    selector = selector_of(turns, start, is_last, subagent)
+    if everyones and (owners or paths or turns or start is not None or is_last or subagent):
         raise ArchieError("--all lists everyone's changes, and takes no ID, path or selector")
     if everyones:
         return everyones_changes(caller.db, caller.checkout)
     if hasattr(sys.stdout, "reconfigure"):  # a patch must keep the bytes that are not UTF-8
         sys.stdout.reconfigure(errors="surrogateescape")
-    changes = caller.changes(owner, paths, selector)
-    return diff_stat(changes) if only_stat else diff(changes)
+    changes = caller.changes(owners, paths, selector)
+    leeway = Leeway(together=together)
+    return diff_stat(changes, leeway) if only_stat else diff(changes, leeway)
 
 
 @operation(
     "commit",
     "commit exactly one session's changes, or one prompt's",
     arguments=[
-        OWNER,
+        OWNERS,
         Argument(name="message", cli="--message MESSAGE", letter="-m"),
         ONLY_PATHS,
         *SELECTORS,
+        TOGETHER,
+        ANYWAY,
     ],
     word=format_commit,
     refused=lambda report: not report["commit"],
@@ -26200,45 +27568,54 @@ def run_diff(
 def run_commit(
     caller: Caller,
     message: str,
-    owner: str = "",
+    owners: Sequence[str] = (),
     paths: Sequence[str] = (),
-    turn: int | None = None,
+    turns: Sequence[int] = (),
     start: int | None = None,
     is_last: bool = False,
     subagent: str = "",
+    together: bool = False,
+    anyway: bool = False,
 ) -> ChangesReport:
-    selector = selector_of(turn, start, is_last, subagent)
-    is_left_open = is_last and not owner
-    found = caller.changes("", paths, selector).owner if is_left_open else caller.find_owner(owner)
-    return commit_changes(caller.db, caller.checkout, found, paths, message, selector)
+    selector = selector_of(turns, start, is_last, subagent)
+    select = functools.partial(caller.changes, owners, paths, selector)
+    leeway = Leeway(together=together, anyway=anyway)
+    return commit_changes(caller.db, caller.checkout, select, leeway, message)
 
 
 @operation(
     "undo",
     "take exactly one session's changes out of the files, or one prompt's",
-    arguments=[OWNER, ONLY_PATHS, *SELECTORS],
+    arguments=[OWNERS, ONLY_PATHS, *SELECTORS, TOGETHER, ANYWAY],
     word=format_undo,
     refused=is_out_of_reach,
 )
 def run_undo(
     caller: Caller,
-    owner: str = "",
+    owners: Sequence[str] = (),
     paths: Sequence[str] = (),
-    turn: int | None = None,
+    turns: Sequence[int] = (),
     start: int | None = None,
     is_last: bool = False,
     subagent: str = "",
+    together: bool = False,
+    anyway: bool = False,
 ) -> ChangesReport:
-    selector = selector_of(turn, start, is_last, subagent)
-    return undo(caller.changes(owner, paths, selector), caller.session)
+    selector = selector_of(turns, start, is_last, subagent)
+    changes = caller.changes(owners, paths, selector, is_undo=True)
+    return undo(changes, Leeway(together=together, anyway=anyway), caller.session)
 
 
 def selector_in(turn: str) -> Selector:
-    """What a model means by a turn."""
+    """What a model means by a turn: a number, several with commas between them, or `last`."""
     word = turn.strip().lower()
-    if word not in ("", "last") and not re.fullmatch(r"[0-9]{1,9}", word):
-        raise ArchieError(f"turn takes a number or `last`, not {quote(turn)}")
-    return selector_of(int(word) if word.isdecimal() else None, None, word == "last", "")
+    if word in ("", "last"):
+        return Selector(is_last=word == "last")
+    if not re.fullmatch(r"[0-9]{1,9}(?:, ?[0-9]{1,9})*", word):
+        raise ArchieError(
+            f"turn takes a number, numbers such as `1,3`, or `last`, not {quote(turn)}"
+        )
+    return Selector(turns=list(map(int, word.split(","))))
 
 
 @operation(
@@ -26253,25 +27630,34 @@ def selector_in(turn: str) -> Selector:
         Argument(name="action", mcp="action", about="diff, commit or undo"),
         Argument(name="message", mcp="message", about="for a commit"),
         replace(ONLY_PATHS, cli=""),
-        Argument(name="turn", mcp="turn", about="only one prompt's: its number, or `last`"),
+        Argument(name="turn", mcp="turn", about="only some prompts': `2`, `1,3` or `last`"),
+        replace(TOGETHER, cli="", about="take along those of your turns that these depend on"),
+        replace(ANYWAY, cli=""),
     ],
     word=str,
 )
 def run_my_changes(
-    caller: Caller, action: str, message: str = "", paths: Sequence[str] = (), turn: int | str = ""
+    caller: Caller,
+    action: str,
+    message: str = "",
+    paths: Sequence[str] = (),
+    turn: int | str = "",
+    together: bool = False,
+    anyway: bool = False,
 ) -> str:
     action = one_of(action, ["diff", "commit", "undo"], "action")
     selector = selector_in(str(turn))
     session = caller.session
     if not session_by_id(caller.db, session):
         raise ArchieError("it is not known which session you are, so no changes are known as yours")
+    select = functools.partial(caller.changes, [session], paths, selector, action == "undo")
+    leeway = Leeway(together=together, anyway=anyway, only_own=True)
     if action == "commit":
-        report = commit_changes(caller.db, caller.checkout, session, paths, message, selector)
-        return format_commit(report)
-    changes = caller.changes(session, paths, selector)
+        return format_commit(commit_changes(caller.db, caller.checkout, select, leeway, message))
     if action == "undo":
-        return format_undo(undo(changes, session))
-    text = printable(format_changes(diff(changes, is_for_reading=True)).replace("\r\n", "\n"))
+        return format_undo(undo(select(), leeway, session))
+    report = diff(select(), leeway, is_for_reading=True)
+    text = printable(format_changes(report).replace("\r\n", "\n"))
     if len(text) > PATCH_LIMIT:
         return f"{text[:PATCH_LIMIT]}\n\nThere is more. Give paths to see a part."
     return text
@@ -27262,7 +28648,6 @@ def run_mcp(caller: Caller) -> None:
 # What the tests of earlier releases reach.
 
 Keeper = CopyKeeper
-Share = SessionChanges
 wants_snapshot = snapshot_roots
 hazard_of = git_effect_of
 memory_parcel = memory_sync_file
@@ -27301,7 +28686,7 @@ lost --dismiss l-3f2a
 diff --last
 diff --all
 commit a11ce000 -m "Add refunds"
-commit --last -m "Round the totals"
+commit a11ce000 --turn 1 --turn 3 --together -m "Round the totals"
 versions src/billing.py
 status
 status --all
@@ -27354,8 +28739,9 @@ REFERENCE = """
 # undo
 --last, --turn and --from put back what stood before those prompts, even if that was uncommitted
 itself. What a prompt did with git's own commands (checkout, reset, stash, commit) stays, and so
-does the index. Where a later change has built on the selected ones, undo that first. All files
-change or none; each keeps its mode, owner and hard links, and none is written through a link.
+does the index. If a later change depends on the selected ones, as `commit --help` explains, nothing
+is undone: undo that first, or add --together. All files change or none; each keeps its mode, owner
+and hard links, and none is written through a link.
 # restore
 It merges, so later edits stay, and says if it takes out lines that the loss had brought. A file
 that conflicts is left alone, with exit 1. It keeps what it replaces.
@@ -27367,19 +28753,27 @@ away is git's to give back: see `git reflog`.
 # diff
 The patch applies to HEAD; a file over 8 MB is only named. If the work is in another worktree or a
 submodule, it says where and exits 1. Lines whose author is not sure are left out, and their files
-named. Lines keep their authors through formatters, renames, stashes, resets, rebases and merges
-from other worktrees. What git wrote, such as conflict markers, is nobody's. Moving a line within
-its file counts as changing it; one that is retyped in another file is the typist's.
+named. It says what the changes need of others, and --all lists owners in an order in which they can
+be committed. Lines keep their authors through formatters, renames, stashes, resets, rebases and
+merges from other worktrees. What git wrote, such as conflict markers, is nobody's. Moving a line
+within its file counts as changing it; one that is retyped in another file is the typist's.
 # commit
 An ordinary commit: hooks, signing and filters apply. No file changes, and what others have staged
 stays staged. If a hook fails, or stages lines that were not selected, there is no commit; what a
-hook stashes and does not bring back is put back. Exit 0 means that the commit was made. Where one
-session changed another's uncommitted line, commit the earlier first. Lines that someone has simply
-deleted stay out. A formatter's new layout, or anyone's new spacing, goes in with the lines.
+hook stashes and does not bring back is put back. Exit 0 means that the commit was made.
+
+Changes go in as they were written, and it says if someone's later change to them stays behind. A
+formatter's new layout, or anyone's new spacing, goes in with the lines. One change depends on
+another if it changes that one's lines, lies in its block, or is beside lines that it moved or
+indented; or if without it a file would not parse, would define a name twice, or would use a name
+that is not defined there or in the file that it imports. Then nothing is committed, and the refusal
+gives the order that works. Python and JSON are parsed; other languages are read by their brackets
+and their words for defining. No program of the project is run. --anyway skips parsing and names.
 # versions
 A copy is kept after each edit, before a discard, and in the background at each prompt, each answer,
 each command that may write, and any other call five seconds after the last look. When the room
-runs out, superseded copies go first, then those of files still on the disk, and lost work last.
+runs out, superseded copies go first, then those of files still on the disk, then those between two
+uncommitted turns, and lost work last.
 Files marked --assume-unchanged, and work that is only in git's index, are not kept.
 # blame
 `?` marks a guess. Lines that Archie saw nobody write are left out.
@@ -27573,10 +28967,10 @@ def argparse_options(argument: Argument) -> Json:
     flag, _, placeholder = argument.cli.partition(" ")
     if argument.shape == "boolean":
         return {"dest": argument.name, "action": "store_true", "help": argument.about}
-    is_list = argument.shape == "string[]"
+    is_list = argument.shape in ("string[]", "integer[]")
     options: Json = {"help": argument.about, "choices": argument.choices, "type": argument.convert}
-    if argument.shape in ("integer", "number"):
-        options["type"], _ = SHAPES[argument.shape]
+    if argument.shape in ("integer", "integer[]", "number"):
+        options["type"] = float if argument.shape == "number" else int
     if flag.startswith("--"):
         options.update(dest=argument.name, metavar=placeholder, required=argument.required)
         if is_list:

@@ -35,6 +35,7 @@ from pathlib import Path
 import pytest
 
 import archie
+import function_day
 import git_day
 import scenarios
 import turn_day
@@ -2512,13 +2513,16 @@ def test_a_decorator_stays_with_its_function_when_a_deleted_one_comes_back(shop,
     assert text_in(shop, "m.py") == f"{one}{two}@admin\n{three}"
 
 
-def test_moving_anothers_line_builds_on_it(shop, a, b):
-    a.edit("src/a.py", "    return 10\n", "    flush()\n    return 10\n")
-    function = "def b():\n    flush()\n    return 10\n"
-    b.edit("src/a.py", f"\n\n{function}", "")
-    b.edit("src/a.py", "def a", f"{function}\n\ndef a")
-    assert "builds on" in shop.refusal("commit", b.id, "-m", "x", code=1)
-    assert added_by(shop, a.id) == ["+    flush()"]
+def test_moving_anothers_line_builds_on_it(listed, a, b):
+    a.edit("f", "  p2()", "  flush()\n  p2()")
+    moved = text_in(listed, "f").split("\n\n")[1] + "\n"
+    b.edit("f", f"{moved}\n", "")
+    b.edit("f", "  r2()\n}\n", f"  r2()\n}}\n\n{moved}")
+    assert "builds on" in listed.refusal("commit", b.id, "-m", "x", code=1)
+    assert added_by(listed, a.id) == ["+  flush()"]
+
+
+STAYS_BEHIND = "Later changes to these lines stay uncommitted, in src/b.py."
 
 
 @pytest.fixture
@@ -2537,7 +2541,7 @@ def test_a_block_that_has_been_reworked_is_committed_as_it_was_written(shop, a, 
         agent = a if reworker == "a later turn" else b
         agent.edit("src/b.py", "try", "with lock")
         agent.edit("src/b.py", "finally:\n    close()\n", "")
-    assert shop.ask("commit", a.id, "--turn", "1", "-m", "x")["note"] == ""
+    assert shop.ask("commit", a.id, "--turn", "1", "-m", "x")["note"] == STAYS_BEHIND
     assert shop.shell("git show HEAD:src/b.py") == tried
     owners = {"another agent": b.id, "a later turn": a.id, "a person": "outside"}
     shop.ask("commit", owners[reworker], "-m", "x")
@@ -2545,19 +2549,16 @@ def test_a_block_that_has_been_reworked_is_committed_as_it_was_written(shop, a, 
 
 
 @each("deleter", ["another agent", "a person"])
-def test_a_line_that_was_only_deleted_stays_out_of_a_commit_which_says_so(
-    shop, a, b, tried, deleter
-):
+def test_a_commit_has_lines_that_were_deleted_since_and_says_so(shop, a, b, tried, deleter):
     for script in "s/try/with lock/", "/finally/,$d":
         if deleter == "a person":
             shop.outside(f"sed -i '{script}' src/b.py")
         else:
             b.bash(f"sed -i '{script}' src/b.py")
         prompt(b)
-    remark = "Left out, as a later change has deleted them: 2 lines in src/b.py."
-    assert remark in shop.say("diff", a.id)
-    assert remark in shop.say("commit", a.id, "-m", "x")
-    assert shop.shell("git show HEAD:src/b.py") == tried.partition("finally")[0]
+    assert STAYS_BEHIND in shop.say("diff", a.id)
+    assert STAYS_BEHIND in shop.say("commit", a.id, "-m", "x")
+    assert shop.shell("git show HEAD:src/b.py") == tried
 
 
 @each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
@@ -2584,7 +2585,7 @@ def test_a_commit_holds_a_text_that_someone_wrote_and_never_half_a_rework(shop, 
         lines[place : place + 1] = new
         save(b)
     shop.ask("commit", a.id, "-m", "x")
-    assert shop.shell("git show HEAD:f") == (written if any(replacements) else texts[-1])
+    assert shop.shell("git show HEAD:f") == written
     shop.run("commit", b.id, "-m", "x")
     assert shop.shell("git status --short") == ""
 
@@ -2689,12 +2690,11 @@ def test_a_line_inside_a_moved_block_is_not_left_behind(listed, a, b, command):
     assert "f:24 " in listed.refusal(*line.split(), code=1)
 
 
-def test_a_line_beside_a_moved_block_comes_apart_from_it(listed, a, b):
+def test_a_line_beside_a_moved_block_depends_on_the_move(listed, a, b):
     a.edit("f", functions("pqr"), functions("qr"))
     a.edit("f", functions("qr"), functions("qrp"))
     b.edit("f", "  p2()\n}\n", "  p2()\n}\nlog()\n")
-    listed.ask("undo", a.id)
-    assert text_in(listed, "f") == functions("pqr") + "log()\n"
+    assert "has since been changed" in listed.refusal("undo", a.id, code=1)
 
 
 def test_a_change_in_a_block_that_was_then_cut_tears_no_hole_in_it(listed, a, b):
@@ -2749,13 +2749,14 @@ def test_an_earlier_version_is_not_committed_over_a_later_change(listed, a, b, l
     assert listed.shell("git show HEAD:f") == expected
 
 
-def test_a_commit_leaves_out_what_a_person_has_changed_back(listed, a, b):
+def test_a_commit_says_that_a_person_has_changed_one_of_its_lines_back(listed, a, b):
     a.edit("f", "  p1()", "  wrong()")
     a.edit("f", "  q1()", "  right()")
     a.stop()
     listed.outside("sed -i 's/wrong/p1/; s/r1/mine/' f")
-    listed.ask("commit", a.id, "-m", "x")
-    assert changed_in(listed, "git show") == ["-  q1()", "+  right()"]
+    assert "stay uncommitted, in f" in listed.say("commit", a.id, "-m", "x")
+    assert changed_in(listed, "git show") == ["-  p1()", "+  wrong()", "-  q1()", "+  right()"]
+    assert added_by(listed, "outside") == ["+  p1()", "+  mine()"]
 
 
 @each("command", ["commit A -m x", "undo B"])
@@ -3995,16 +3996,16 @@ def test_whoever_pops_anothers_lines_and_indents_them_does_not_undo_them(shop, a
     assert "y = 22" in text_in(shop, "f.py")
 
 
-@each("command", ["undo A", "commit A -m x", "commit outside -m x"])
+@each("command", ["undo A", "commit outside -m x"])
 def test_a_line_is_not_parted_from_the_block_indented_around_it(shop, a, indented, command):
     assert "f.py:" in shop.refusal(*command.replace("A", a.id).split(), code=1)
 
 
-@each(("line", "stays"), [("        log()", False), ("    log()", True)])
-def test_nor_is_a_block_unwrapped_around_anothers_line(shop, a, b, line, stays):
+@each("line", ["        log()", "    log()"])
+def test_a_block_is_not_unwrapped_around_or_beside_anothers_line(shop, a, b, line):
     a.edit("src/a.py", "    return 1\n", "    if ok:\n        return 1\n")
     b.edit("src/a.py", "return 1\n", f"return 1\n{line}\n")
-    assert shop.exit_code("undo", a.id) == (0 if stays else 1)
+    assert shop.exit_code("undo", a.id) == 1
     assert shop.exit_code("undo", b.id) == 0
     assert "log" not in text_in(shop, "src/a.py")
 
@@ -4191,7 +4192,7 @@ def test_undoing_a_rename_spares_the_file_that_has_taken_the_old_name(shop, a, b
     a.bash(f"mv {name} moved.py")
     b.write(name, "B's\n")
     before = tree_of(shop)
-    assert "where another file is now" in shop.refusal("undo", a.id, "--last", code=1)
+    assert f"changed by {b.id[:8]}" in shop.refusal("undo", a.id, "--last", code=1)
     assert tree_of(shop) == before
 
 
@@ -4452,7 +4453,8 @@ def test_a_prompt_that_puts_back_what_the_last_took_out_is_undone_and_redone_by_
 def test_a_committed_line_that_was_deleted_and_typed_again_does_not_come_back_twice(shop, a, b):
     a.edit("src/a.py", "def b():\n    return 10\n", "")
     b.edit("src/a.py", "return 1\n\n\n", "return 1\n\n\ndef b():\n")
-    shop.run("undo", a.id)
+    assert "has since been changed" in shop.refusal("undo", a.id, code=1)
+    shop.ask("undo", a.id, "--together")
     assert text_in(shop, "src/a.py") == FILES["src/a.py"]
 
 
@@ -4508,12 +4510,13 @@ def test_a_turn_that_edited_a_conflict_is_not_passed_over(shop, a):
     assert shop.ask("undo", "--turn", "1")["files"] == ["src/a.py"]
 
 
-def test_a_turn_that_typed_a_persons_change_away_is_not_half_undone(shop, a):
+def test_a_turn_that_typed_a_persons_change_away_gives_it_back_when_undone(shop, a):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     a.read("src/a.py")
     shop.outside("sed -i s/10/20/ src/a.py")
     a.edit("src/a.py", "20", "10")
-    assert "cannot be parted" in shop.refusal("undo", "--last", code=1)
+    shop.ask("undo", "--last")
+    assert text_in(shop, "src/a.py") == FILES["src/a.py"].replace("10", "20")
 
 
 def test_a_loss_stands_again_if_the_undo_that_mended_it_is_restored(shop):
@@ -4592,6 +4595,409 @@ def test_undoing_turns_leaves_what_a_day_without_them_would(seed):
     assert turn_day.one_day(seed) in ("undone", "refused")
 
 
+# ---- Patches -------------------------------------------------------------------------------------
+
+
+def lines(words):
+    """A text with a line for each word. A dot stands for a space."""
+    return "".join(f"{word.replace('.', ' ')}\n" for word in words.split()).encode()
+
+
+@each(
+    ("before", "after", "later", "without"),
+    [
+        ("a b", "A b", "A B", "a B"),  # neighbours
+        ("a", "a b", "a b c", "a c"),
+        ("a b c", "a c", "a X c", "a b X c"),
+        ("a", "a b c d", "a b d", "a"),  # one of its lines is gone already
+        ("a", "a b", "a", "a"),
+        ("f .x g .y", "f .x", "f .x .z", "f .x .z g .y"),
+        ("@d f", "f", "g f", "g @d f"),
+        ("f(a) .x .y", "f(b) .x .y", "f(b) .x .y .z", "f(a) .x .y .z"),
+        ("a", "A", "AA", None),
+        ("a", "a b c", "a b X c", None),
+        ("a b c", "a b X c", "a", None),  # its line went with the lines around it
+        ("x=1 y", "y", "x=2 y", None),
+        ("a", "a f .x", "a f .x .z", None),
+        ("f .x g .y", "f .x h .w g .y", "f .x h .w .z g .y", None),
+        ("g", "f g", "@d f g", None),
+        ("f .x", "h .y", "h .y .z", None),
+        ("a b c d", "b c d a", "b c d a X", None),  # beside a moved line
+        ("a b c d", "a X b c d", "a b c d X", None),
+        ("f .x", "f .if ..x", "f .if ..x .y", None),  # beside an indented one
+        ("p .1 .2 .3 q .1 .2 .3", "q .1 .2 .3 p .1 .2 .3", "q .1 .2 .X .3 p .1 .2 .3", None),
+    ],
+)
+def test_a_patch_comes_out_from_under_a_later_change_or_collides(before, after, later, without):
+    merged = archie.without_patch(*map(lines, (before, after, later)))
+    assert (None if merged.collision else merged.data) == (without and lines(without))
+
+
+@each(
+    ("before", "after", "later", "without"),
+    [
+        (b"a\r\nb\r\n", b"A\r\nb\r\n", b"A\r\nB\r\n", b"a\r\nB\r\n"),
+        (b"a\r\nb\r\n", b"A\nb\n", b"A\nB\n", b"a\r\nB\r\n"),
+        (archie.BOM + b"a\nb\n", b"A\nb\n", b"A\nB\n", archie.BOM + b"a\nB\n"),
+        (b"a\nb", b"a\nb\nc\n", b"A\nb\nc\n", b"A\nb"),
+        (b"a\nb", b"a\nb\nc\n", b"a\nb\nc\nd\n", b"a\nb\nd\n"),
+    ],
+)
+def test_a_patch_takes_its_line_ends_and_bom_with_it(before, after, later, without):
+    assert archie.without_patch(before, after, later).data == without
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+def test_functions_that_are_moved_wrapped_renamed_and_deleted_go_in_and_out_whole(seed):
+    assert not function_day.one_day(seed)["wrong"]
+
+
+def tracked(shop, **files):
+    """Commit some files. In a name, two underscores stand for a slash and one for a dot."""
+    shop.save({name.replace("__", "/").replace("_", "."): text for name, text in files.items()})
+    shop.outside("git add -A; git commit -qm files")
+
+
+def test_a_line_between_two_turns_lines_comes_apart_from_both(shop, a, b):
+    a.edit("src/b.py", "1\n", "1\nimport a\n")
+    prompt(a)
+    a.edit("src/b.py", "import a\n", "import a\nimport c\n")
+    b.edit("src/b.py", "import c", "import b\nimport c")
+    shop.ask("undo", a.id)
+    assert text_in(shop, "src/b.py") == "B = 1\nimport b\n"
+
+
+@each("command", ["undo A", "commit B -m x"])
+def test_a_comma_ties_two_new_dependencies_and_the_first_goes_in_as_it_was(shop, a, b, command):
+    tracked(shop, package_json='{\n  "needs": {\n    "x": "1"\n  }\n}\n')
+    scripted(a, """sed -i 's/"x": "1"/&,\\n    "a": "1"/' package.json""")
+    first = text_in(shop, "package.json")
+    scripted(b, """sed -i 's/"a": "1"/&,\\n    "b": "1"/' package.json""")
+    assert "package.json:4" in shop.refusal(*with_ids(command, a, b), code=1)
+    shop.ask("commit", a.id, "-m", "x")
+    assert shop.shell("git show HEAD:package.json") == first
+
+
+def test_a_change_passes_through_a_formatters_but_not_through_an_indentation(shop, a, b):
+    tracked(shop, m_py="x = ['a']\nif x:\n  y = 1\n")
+    a.bash("""sed -i "s/'/\\"/g; s/^  /    /" m.py""")
+    b.edit("m.py", '"a"', '"b"')
+    shop.ask("commit", b.id, "-m", "x")
+    assert changed_in(shop, "git show") == ["-x = ['a']", '+x = ["b"]']
+    b.edit("m.py", "y = 1", "y = 2")
+    assert "builds on" in shop.refusal("commit", b.id, "-m", "x", code=1)
+
+
+def test_turns_of_a_file_that_is_never_kept_go_in_only_together(shop, a):
+    a.write("credentials.py", "ONE = 1\n")
+    prompt(a)
+    a.edit("credentials.py", "1\n", "1\nTWO = 2\n")
+    for turn in "12":
+        said = shop.refusal("commit", "--turn", turn, "-m", "x", code=1)
+        assert "credentials.py, of which not every version is known" in said
+    assert shop.ask("commit", "--turn", "1", "--turn", "2", "-m", "x")["files"] == [
+        "credentials.py"
+    ]
+
+
+def test_a_file_that_git_lfs_stores_is_parted_and_comes_back_whole(shop, a, b):
+    """The filter stands in for git-lfs, which gives only pointers while Archie asks."""
+    store = "d=.git/lfs/objects/$(echo $s | cut -c1-2)/$(echo $s | cut -c3-4); mkdir -p $d"
+    pointer = "echo version https://git-lfs.github.com/spec/v1; echo oid sha256:$s"
+    clean = f"cat > ../f; s=$(sha256sum < ../f | cut -c1-64); {store}; mv ../f $d/$s; {pointer}"
+    shop.save({"../clean": clean, ".gitattributes": "*.csv filter=lfs\n"})
+    shop.shell("git config filter.lfs.clean 'sh ../clean'; git config filter.lfs.smudge cat")
+    tracked(shop, one_csv="1\n2\n3\n", two_csv="data\n")
+    a.edit("one.csv", "1", "one")
+    a.bash("rm two.csv")
+    b.edit("one.csv", "3", "three")
+    assert shop.ask("commit", b.id, "-m", "x")["files"] == ["one.csv"]
+    shop.ask("undo", a.id)
+    assert shop.shell("cat one.csv two.csv; git diff --name-only") == "1\n2\nthree\ndata\n"
+
+
+def test_a_stack_is_as_right_when_it_is_too_deep_to_merge(shop, a, b, monkeypatch):
+    monkeypatch.setattr(archie, "DEEP_STACK", 2)
+    tracked(shop, f="a0\nb0\n")
+    for number in range(4):
+        a.edit("f", f"a{number}", f"a{number + 1}")
+        b.edit("f", f"b{number}", f"b{number + 1}")
+    merges = []
+    before_calling(monkeypatch, archie, "without_patch", lambda: merges.append(1))
+    shop.ask("undo", a.id)
+    assert (text_in(shop, "f"), len(merges)) == ("a0\nb4\n", 1)
+
+
+def test_trimming_spares_the_versions_between_uncommitted_turns(shop, a, b):
+    for agent in a, b, a:
+        for _ in range(4):
+            agent.edit("src/b.py", "B = 1\n", f"B = 1\nx{uuid.uuid4().hex} = 1\n")
+    written = text_in(shop, "src/b.py").splitlines(keepends=True)
+    archie.trim(archie.current_store(), 4 * archie.BLOCK / (1 << 20))
+    assert len(copies(shop)) < 4
+    shop.ask("undo", b.id)
+    assert text_in(shop, "src/b.py") == "".join(written[:5] + written[9:])
+
+
+# ---- Soundness -----------------------------------------------------------------------------------
+
+FILLER = "".join(f"# line {number}\n" for number in range(5))
+
+
+def with_ids(command, a, b):
+    return [{"A": a.id, "B": b.id}.get(word, word) for word in command.split()]
+
+
+def build_on(shop, a, b, files, first, second):
+    """Two agents each change one file, given by its name, the old text and the new."""
+    shop.save(files)
+    shop.outside("git add -A; git commit -qm files")
+    for agent, (name, old, new) in (a, first), (b, second):
+        agent.edit(name, old, new) if old else agent.write(name, new)
+
+
+def in_one_file(suffix, top, bottom, first, second):
+    name = f"m.{suffix}"
+    text = f"{top}\n{FILLER if suffix == 'py' else FILLER.replace('#', '//')}{bottom}\n"
+    return {name: text}, (name, top, first), (name, bottom, second)
+
+
+def in_two_files(suffix, one, two, first, second):
+    names = [f"app/{stem}.{suffix}" for stem in ("util", "main")]
+    files = {name: f"{text}\n" for name, text in zip(names, (one, two)) if text}
+    return files, (names[0], one, first), (names[1], two, second)
+
+
+CLASS = "class K:\n    def a(self): ..."
+DEPENDENT = {  # by the word that the refusal names
+    "pathlib": in_one_file("py", "import os", "x = 1", "import os, pathlib", "x = pathlib.Path()"),
+    "Late": in_one_file("py", "import os", "x = 1", "from os import Late", "x: 'Late' = 1"),
+    "helper": in_one_file(
+        "py",
+        CLASS,
+        "    def z(self): ...",
+        f"{CLASS}\n    def helper(self): ...",
+        "    def z(self): self.helper()",
+    ),
+    "join": in_one_file(
+        "ts", "import { a } from 'p'", "a(1)", "import { a, join } from 'p'", "a(`${join(1)}`)"
+    ),
+    "strings": in_one_file(
+        "go",
+        'import "fmt"',
+        "func f() {}",
+        'import "fmt"\nimport "strings"',
+        "func f() { strings.Trim() }",
+    ),
+    "parse": in_two_files(
+        "py", "x = 1", "y = 1", "def parse(): ...", "from .util import parse\nparse()"
+    ),
+    "load": in_two_files(
+        "py", "x = 1", "y = 1", "def load(): ...", "import app.util\napp.util.load()"
+    ),
+    "refund": in_two_files(
+        "py",
+        CLASS,
+        "from .util import K",
+        f"{CLASS}\n    def refund(self): ...",
+        "from .util import K\nK().refund()",
+    ),
+    "app/util.py": in_two_files("py", "", "y = 1", "x = 1\n", "from app import util"),
+    "sum": in_two_files(
+        "ts", "const sum = 1", "let y", "export const sum = 1", "import { sum } from './util.js'"
+    ),
+    "total": in_two_files(
+        "js", "let x", "let y", "exports.total = 1", "const u = require('./util')\nu.total"
+    ),
+    "Round": in_two_files(
+        "go", "package a", "package a", "package a\nfunc Round() {}", "var x = Round()"
+    ),
+}
+
+
+@each("word", DEPENDENT)
+@each("command", ["commit B -m x", "undo A"])
+def test_a_name_is_not_parted_from_its_only_definition(shop, a, b, word, command):
+    build_on(shop, a, b, *DEPENDENT[word])
+    before = tree_of(shop), shop.shell("git log")
+    said = shop.refusal(*with_ids(command, a, b), code=1)
+    assert re.search(rf":\d+ would (use `{word}`|import {word})", said)
+    assert (a if "commit" in command else b).id[:8] in said
+    assert (tree_of(shop), shop.shell("git log")) == before
+    assert shop.exit_code(*with_ids(command, a, b), "--anyway") == 0
+
+
+@each(
+    ("case", "flaw"),
+    [
+        (in_one_file("py", "def f():", "    x = 1", "async def f():", "    await x"), "not parse"),
+        (in_one_file("py", "def f(): ...", "x = 1", "", "def f(): ..."), "define `f` twice"),
+        (in_one_file("ts", "function f() {}", "let x", "", "function f() {}"), "define `f` twice"),
+        (in_one_file("c", "int f() {", "int x;", "", "}"), ""),
+        (in_one_file("py", "os.sep", "import os", "", ""), "use `os`"),
+        (in_one_file("ts", "f(n)", "const n = 1", "f(1)", "g(() => { const n = 1 })"), "use `n`"),
+        (in_two_files("py", "from .main import f", "def f(): ...", "", "x = 1"), "use `f`"),
+        (
+            (
+                {"m.json": '{\n"a": 1,\n"b": 1,\n"c": 1,\n"d": 1\n}\n'},
+                ("m.json", '"a": 1,\n', ""),
+                ("m.json", '"d"', '"a": 2,\n"d"'),
+            ),
+            "define `a` twice",
+        ),
+    ],
+)
+def test_a_text_that_never_existed_has_no_flaw_that_its_sources_lack(shop, a, b, case, flaw):
+    build_on(shop, a, b, *case)
+    code, said = shop.run("commit", b.id, "-m", "x")
+    assert (code, flaw in said) == (1 if flaw else 0, True)
+
+
+def test_brackets_of_a_text_that_never_existed_have_to_pair_up():
+    texts = {"lowest": b"f(\n)\n", "highest": b"g[\n]\n", "on_disk": b""}
+    assert "m.css:2 would not parse" in archie.flaw_within(
+        archie.Trial(name="m.css", data=b"f(\n]\n", **texts)
+    )
+
+
+@each(
+    "case",
+    [
+        in_one_file("py", "def f(): ...", "def g(): ...", "def f(): y = 1", "def g(y): return y"),
+        in_one_file("py", "x = 1", "y = 1", "def load(): ...", "import json\njson.load  # load()"),
+        in_one_file("py", CLASS, "y = 1", f"{CLASS}\n    def get(self): ...", "{}.get(1)"),
+        in_one_file("py", "x = 1", "y = 1", "x = (", "y = never_defined"),
+        in_one_file("ts", "let x", "let y", "const item = 1", "function f(item) { return item }"),
+        in_two_files("py", "x = 1", "y = 1", "def parse(): ...", "def parse(): ...\nparse()"),
+        in_two_files("py", "x = 1", "y = 1", "def loads(): ...", "from json import loads"),
+        in_two_files("py", "x = 1", "y = 1", "def f(): ...", "from .util import never_defined"),
+        in_two_files("py", CLASS, "y = 1", f"{CLASS}\n    def commit(self): ...", "db.commit()"),
+        in_two_files("ts", "let x", "let y", "export function fetch() {}", "fetch('/')"),
+        in_two_files("go", "package a", "package a", "func Round() {}", "// Round\nvar x = 1"),
+    ],
+)
+@each("command", ["commit B -m x", "undo A"])
+def test_a_word_that_two_authors_merely_both_use_is_no_dependence(shop, a, b, case, command):
+    build_on(shop, a, b, *case)
+    code, said = shop.run(*with_ids(command, a, b))
+    assert code == 0, said
+
+
+def test_a_method_that_a_clean_file_knows_of_is_no_dependence(shop, a, b):
+    tracked(shop, bank_py="import stripe\nstripe.Charge().refund()\n")
+    build_on(shop, a, b, *DEPENDENT["refund"])
+    assert shop.exit_code("commit", b.id, "-m", "x") == 0
+
+
+def test_a_lone_agents_broken_code_is_committed_and_undone_as_it_is(shop, a):
+    a.write("main.py", "from util import later\ndef broken(:\n")
+    prompt(a)
+    a.write("util.py", "def later(): ...\n")
+    a.edit("main.py", "(:", "(): ...")
+    assert shop.exit_code("undo", "--last") == 0
+    shop.run("restore")
+    assert shop.exit_code("commit", "--path", "main.py", "-m", "x") == 0
+
+
+# ---- Dependences ---------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def chain(shop, a, b):
+    """A's second turn defines a function, B calls it in another file, and a third calls B's."""
+    tracked(shop, util_py="x = 1\n", main_py="y = 1\n")
+    a.write("notes.md", "Unrelated\n")
+    prompt(a, "Add a parser")
+    a.edit("util.py", "x = 1\n", "x = 1\ndef parse(): ...\n")
+    a.write("parse.md", "Goes with it\n")
+    b.edit("main.py", "y = 1\n", "from util import parse\ndef run(): parse()\n")
+    third = shop.agent()
+    third.write("cli.py", "import main\nmain.run()\n")
+    return third
+
+
+def test_a_diff_says_what_it_needs_and_owners_are_listed_in_an_order_that_works(shop, a, b, chain):
+    needs = shop.ask("diff", chain.id)["needs"]
+    assert [(need["session"], need["turn"], need["path"]) for need in needs] == [
+        (a.id, 2, "main.py"),
+        (b.id, 1, "cli.py"),
+    ]
+    assert "does not stand alone: cli.py:2 would use `run`" in shop.say("diff", chain.id)
+    owners = column(shop.ask("diff", "--all")["owners"], "session")
+    assert owners == [a.id, b.id, chain.id]
+    assert [shop.exit_code("commit", owner, "-m", "x") for owner in owners] == [0, 0, 0]
+
+
+@each("verb", ["commit", "undo"])
+def test_the_commands_that_a_refusal_offers_clear_the_way(shop, a, chain, verb):
+    command = ["commit", chain.id, "-m", "x"] if verb == "commit" else ["undo", a.id]
+    offered = re.findall("(?:run|then) `(.*?)`", shop.refusal(*command, code=1))
+    assert len(offered) == 2
+    shop.shell(" && ".join(offered))
+    assert shop.exit_code(*command) == 0
+    assert shop.shell("git status -s") == ("?? notes.md\n" if verb == "commit" else "")
+
+
+def test_together_takes_whole_turns_along_and_lists_them(shop, a, b, chain):
+    said = shop.say("commit", b.id, "--together", "-m", "x")
+    assert re.search(f"Taken along.*main.py:1.*{a.id[:8]}.*turn 2", said)
+    assert shop.shell("git status -s") == "?? cli.py\n?? notes.md\n"
+
+
+def test_together_stays_within_the_paths_and_the_files_that_are_needed(shop, a, b, chain):
+    report = shop.ask("commit", b.id, "--path", "main.py", "--together", "-m", "x")
+    assert report["files"] == ["main.py", "util.py"]
+
+
+def test_together_undoes_only_the_save_of_a_person_that_depends_on_it(shop, a):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    for script in "s/10/20/", "s/2$/3/":
+        a.stop()
+        shop.outside(f"sed -i '{script}' src/a.py")
+    assert "by hand first" in shop.refusal("undo", a.id, code=1)
+    shop.ask("undo", a.id, "--together")
+    assert changed_in(shop, "git diff") == ["-    return 10", "+    return 20"]
+
+
+def test_anyway_does_not_part_lines_that_collide(shop, a, b):
+    a.edit("src/b.py", "1", "2")
+    b.edit("src/b.py", "2", "3")
+    assert "--anyway" not in shop.refusal("commit", b.id, "--anyway", "-m", "x", code=1)
+
+
+def test_owners_who_need_each_other_are_offered_their_turns_in_order(shop, a, b):
+    for number, agent in enumerate([a, b, a], 1):
+        agent.edit("src/b.py", str(number), str(number + 1))
+        prompt(agent)
+    offered = re.findall("(?:run|then) `(.*?)`", shop.refusal("commit", a.id, "-m", "x", code=1))
+    shop.shell(" && ".join(offered))
+    shop.ask("commit", a.id, "-m", "x")
+    assert changed_in(shop, "git log -p -3 --reverse")[1::2] == ["+B = 2", "+B = 3", "+B = 4"]
+
+
+def test_several_owners_and_several_turns_are_selected_at_once(shop, a, b):
+    for name in "xyz":
+        a.write(name, "a\n")
+        prompt(a)
+    b.write("w", "b\n")
+    assert shop.ask("commit", a.id, "--turn", "1", "--turn", "3", "-m", "x")["files"] == ["x", "z"]
+    report = shop.ask("undo", a.id, b.id)
+    assert (report["sessions"], report["files"]) == ([a.id, b.id], ["w", "y"])
+
+
+def test_an_agents_tool_takes_along_only_its_own_work(shop, a, b, chain, run_as):
+    run_as(b)
+    said = use("my_changes", action="commit", message="x", together=True)
+    assert re.match(f"Error: .*{a.id[:8]}.*not yours", said)
+    assert "does not stand alone" in use("my_changes", action="diff")
+    run_as(a)
+    prompt(a)
+    a.edit("parse.md", "Goes", "Comes")
+    assert "set `together`" in use("my_changes", action="commit", message="x", turn="1,3")
+    assert "Taken along" in use("my_changes", action="commit", message="x", turn=3, together=True)
+    assert shop.shell("git show HEAD:parse.md") == "Comes with it\n"
+
+
 # ---- Committing ----------------------------------------------------------------------------------
 
 
@@ -4653,7 +5059,7 @@ def test_a_file_that_changes_meanwhile_is_not_committed(shop, a, monkeypatch):
     time.sleep(0.03)
     a.stop()
     monkeypatch.setattr(
-        archie.SessionChanges, "check_apart", lambda *_, **__: shop.shell("echo y > cred*")
+        archie, "standing_alone", lambda changes, _: shop.shell("echo y > cred*") or (changes, [])
     )
     assert "is changing" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
@@ -10081,6 +10487,9 @@ def test_a_banner_names_the_parts_that_are_used(part):
     assert others <= may_use(part)
 
 
+OF_CALLER_CHANGES = {"DirtyFiles", "SelectedChanges", "checkouts_elsewhere", "select_changes"}
+
+
 def test_a_section_leans_only_on_those_above_it():
     below = set()
     for name, code in reversed(SECTIONS.items()):
@@ -10093,7 +10502,10 @@ def test_a_section_leans_only_on_those_above_it():
     ("commands", "out_of_reach"),
     [
         (archie.LINE_COMMANDS, {"Desk"}),  # for a lease's id, which loads everything
-        (archie.PROJECT_COMMANDS, {"OUTSIDE", "SessionChanges", "everyones_changes", "run_status"}),
+        (
+            archie.PROJECT_COMMANDS,
+            {"OUTSIDE", "everyones_changes", "run_status", *OF_CALLER_CHANGES},
+        ),
     ],
 )
 def test_a_command_does_without_the_stretches_that_it_skips(commands, out_of_reach):
