@@ -12302,6 +12302,8 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 # no merge: it is the version that A left. Had B changed the line `x = 2`, the two would collide.
 
 DECORATOR = rb"\s*(?:@|#\[)"  # such a line belongs to the line below it
+CONTINUATION = rb"\s*(?:catch|elif|else|except|finally)\b"  # and such a line to the block above it
+HEADING = rb"\[.*\]$|##+ "  # it opens a block that is not indented, as in TOML and Markdown
 
 if TYPE_CHECKING:
     Text = Callable[[], bytes | None]  # reads one version of a file, which is None for no file
@@ -12369,8 +12371,14 @@ class SideChange(Record):
         return not old.isdisjoint(new) or not self.side.moved.isdisjoint(old | new)
 
     def depth(self) -> int:
-        """The indentation of its first line that has words."""
-        return indentation(first_of(filter(has_words, [*self.new, *self.old])) or b"")
+        """The indentation of its first line. An `else` counts as inside its `if`."""
+        return indentation(self.first_line()) + bool(re.match(CONTINUATION, self.first_line()))
+
+    def first_line(self) -> bytes:
+        return first_of(filter(has_words, [*self.new, *self.old])) or b""
+
+    def is_a_section(self) -> bool:
+        return bool(re.match(HEADING, self.first_line()))
 
     def ends_in_a_decorator(self) -> bool:
         return bool(self.new and re.match(DECORATOR, self.new[-1]))
@@ -12381,8 +12389,9 @@ class SideChange(Record):
         return {subject for subject in subjects if self.side.subjects[subject] == 1}
 
     def order(self) -> tuple[int, int, int, bool]:
-        """Of two insertions at one place, the deeper one continues the block above."""
-        return self.hunk.old.start, self.hunk.old.stop, -self.depth(), self.ends_in_a_decorator()
+        """Of two insertions at one place, the one that continues the block above comes first."""
+        opens_a_block = self.ends_in_a_decorator() or self.is_a_section()
+        return self.hunk.old.start, self.hunk.old.stop, -self.depth(), opens_a_block
 
 
 class MergeInput:
@@ -12465,6 +12474,9 @@ def are_in_conflict(back: SideChange, onward: SideChange) -> bool:
         is_inside = ours.start <= theirs.start and theirs.stop <= ours.stop
         return bool(back.new or onward.new) or not is_inside  # some new lines may be gone already
     upper, lower = sorted([back, onward], key=SideChange.order)
+    takes_a_heading = not upper.new and any(re.match(HEADING, line) for line in upper.old)
+    if takes_a_heading and lower.new and not lower.old and not lower.is_a_section():
+        return True
     return upper.ends_in_a_decorator() and not lower.new
 
 
@@ -12486,7 +12498,7 @@ class PatchSwap:
     def gives_way(self, change: SideChange) -> bool:
         """Whether a formatter's change may stay where a later change has built on it."""
         old_depth = indentation(first_of(filter(has_words, change.old)) or b"")
-        return self.is_layout and old_depth == change.depth()
+        return self.is_layout and old_depth == indentation(change.first_line())
 
     def steps_back(self) -> Iterator[SideChange]:
         """The changes that take the patch out, less what the later changes have taken out."""
@@ -12539,6 +12551,18 @@ def form_of(data: bytes) -> tuple[bool, bool]:
     return data.startswith(BOM), b"\r\n" in data
 
 
+def is_json(data: bytes) -> bool:
+    try:
+        return isinstance(json.loads(data), (dict, list))
+    except (ValueError, RecursionError):
+        return False
+
+
+def with_trailing_commas(data: bytes) -> bytes:
+    """JSON with a comma after each last item that has a line of its own."""
+    return re.sub(rb"(?<=[^\s\[{])(?=\r?\n\s*[\]}])", b",", data)
+
+
 def without_patch(
     before: bytes | None,
     after: bytes | None,
@@ -12553,8 +12577,13 @@ def without_patch(
         return Merged(data=later)
     if after is None or later is None or any(map(is_binary, (before or b"", after, later))):
         return Merged(data=later, collision=1)
-    swap = PatchSwap(before or b"", after, later, is_layout)
+    texts = [before or b"", after, later]
+    has_lists = all(map(is_json, texts))  # in which an item gains a comma when another follows it
+    back, shared, onward = map(with_trailing_commas, texts) if has_lists else texts
+    swap = PatchSwap(back, shared, onward, is_layout)
     lines = swap.lines(is_later_first)
+    if has_lists:
+        lines = lines_of(re.sub(rb",(?=\n\s*[\]}])", b"", b"\n".join(lines)))
     if before is None:  # the later changes need the file itself
         is_emptied = not lines and not swap.collisions
         return Merged(data=None) if is_emptied else Merged(data=later, collision=1)
@@ -12958,6 +12987,8 @@ OWN_OBJECTS = ("self", "cls", "this")
 DEFINING_WORDS = "class|const|def|enum|fn|fun|func|function|interface|let|struct|trait|type|val|var"
 DEFINED_NAME = rf"\b(?:{DEFINING_WORDS})\b[ *]*(?:mut |\([^()\n]*\) )?({IDENTIFIER})"
 DECLARED_NAME = rf"\b(?:class|const|function|let) ({IDENTIFIER})"
+CALLED_NAME = rf"{USED_NAME}(?:\.\w+)*\("
+GO_FIELD = r"(?m)^\t(\w+) +[\w.*\[\]]+\s*(?:`.*)?$"
 TOP_DEFINITION = (
     r"(?m)^(?:(?:export|default|async|pub) )*(?:class|const|def|fn|func|function) (\w+)"
 )
@@ -13103,7 +13134,7 @@ def with_template_names(text: str, code: str) -> str:
 def names_bound_in_lists(code: str) -> set[str]:
     """What imports, patterns, parameters and assignments bind. A key of an object passes too."""
     parameters = ",".join(["", *re.findall(PARAMETERS, code)])
-    names = words_matching(NAME_LISTS, code)
+    names = words_matching(NAME_LISTS, code) - {"as", "type"}
     names.update(re.findall(rf"[,{{\[.]\s*({IDENTIFIER})", parameters))
     return names.union(flatten(re.findall(ASSIGNED_NAME, code)))
 
@@ -13116,7 +13147,8 @@ def own_members(methods: Collection[str], code: str) -> set[str]:
 
 def bracket_outline(text: str, language: str) -> Outline:
     code = code_of(text, language or "java")
-    defined = words_matching([DEFINED_NAME, METHOD], code)
+    fields = [GO_FIELD] if language == "go" else []
+    defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
     methods = {f".{name}" for name in defined}
     listed = names_bound_in_lists(code)
     bound = defined | listed | own_members(methods, code)
@@ -13125,7 +13157,10 @@ def bracket_outline(text: str, language: str) -> Outline:
     members, imports = member_uses(code, {name: each for name, each in bindings if name})
     uses = with_template_names(text, code) if language == "js" else code
     free = members.union(re.findall(USED_NAME, uses)) - bound
-    free |= used_out_of_scope(uses, listed) if language == "js" else set()
+    if language == "js":
+        free |= used_out_of_scope(uses, listed)
+        types = words_matching([r"\bimport type\b([^;\0]*?)\bfrom\b"], code)
+        free |= types & words_matching([CALLED_NAME], uses)  # a type is no value
     return Outline(
         fault=bracket_fault(code),
         definitions=re.findall(TOP_DEFINITION, code),
@@ -13199,12 +13234,12 @@ def python_outline(text: str) -> Outline:
     nodes = list(ast.walk(tree))
     bindings = list(python_bindings(nodes))
     members, imports = member_uses(code_of(text, "python"), dict(bindings))
-    definitions = list(python_definitions(tree.body))
-    methods = {name[name.rindex(".") :] for name in definitions if "." in name}
+    in_classes = flatten(scope.get_symbols() for scope in scopes if scope.get_type() == "class")
+    methods = {f".{symbol.get_name()}" for symbol in in_classes if symbol.is_assigned()}
     free = (used - in_module) | (names_in_annotations(nodes) - bound)
     bound |= own_members(methods, text)
     return Outline(
-        definitions=definitions,
+        definitions=list(python_definitions(tree.body)),
         bound=bound,
         offered=in_module | methods,
         free=(free | members - bound).difference(vars(builtins)),
@@ -13257,10 +13292,11 @@ class Trial(Record):
         return [outline_of(self.name, text, is_strict) for text in texts]
 
     def place_of(self, word: str) -> str:
-        """The file's name, and the first line that has a word."""
-        text = (self.data or b"").decode(errors="replace")
-        found = re.search(rf"(?<![\w$]){re.escape(word)}(?![\w$])", text)
-        return f"{one_line(self.name)}:{line_at(text, found.start()) if found else 1}"
+        """The file's name, and a line that has a word: the first new one, if there is one."""
+        old = set(lines_of(self.lowest or b""))
+        lines = enumerate(lines_of(self.data or b""), 1)
+        found = [(line in old, number) for number, line in lines if word in words_in_file(line)]
+        return f"{one_line(self.name)}:{min(found, default=(False, 1))[1]}"
 
 
 class Flaw(Record):
@@ -13394,9 +13430,9 @@ class Neighbours:
                 self.by_word.setdefault(word, []).append(trial)
 
     def providers_for(self, user: Trial) -> list[Trial]:
-        """The files that one may use, if the two were never on the disk together as they are."""
+        """A file and those that it may use, if they were never on the disk together as they are."""
         found = flatten(self.by_word.get(word, ()) for word in sorted(user.words))
-        return [each for each in unique(found) if is_out_of_order([user, each])]
+        return [each for each in unique([user, *found]) if is_out_of_order([user, each])]
 
     def is_defined(self, word: str) -> bool:
         holders = (each for each in self.trials if word in each.words and is_code(each.name))
@@ -13828,6 +13864,7 @@ class Need(TypedDict):
     turn: int
     path: str
     why: str
+    files: list[str]  # all in which that turn, or that save, would be taken along
 
 
 class Dependence(Record):
@@ -13862,20 +13899,12 @@ def trial_of(changes: SelectedChanges, file: DirtyFile) -> Trial | None:
 
 
 def times_of(changes: SelectedChanges, file: DirtyFile) -> tuple[float, float]:
-    """When the first change was made that a file is to lack, and the last that it is to have.
-
-    Changes that only `--path` has left out do not count, as that is what was asked for.
-    """
+    """When the first change was made that a file is to lack, and the last that it is to have."""
     selects = changes.selects_in(file)
-    asked = [selector for selector in changes.selectors if not selector.names]
-    selected = [patch.revision for patch in changes.result_of(file).selected]
     revisions = with_parts(all_revisions(file))
+    selected = [patch.revision for patch in changes.result_of(file).selected]
     selected += filter(selects, revisions)
-    others = [
-        each
-        for each in revisions
-        if not selects(each) and not any(selector.has(each) for selector in asked)
-    ]
+    others = list(itertools.filterfalse(selects, revisions))
     left_out, taken = (selected, others) if changes.is_undo else (others, selected)
     first = min((each.sighted for each in left_out), default=math.inf)
     return first, max((each.sighted for each in taken), default=0.0)
@@ -13990,7 +14019,7 @@ class DependenceFinder:
         return needed
 
     def dependences(self) -> list[Dependence]:
-        """All that has to go along with the selection, in the order of committing or undoing."""
+        """All that has to go along with the selection: first what it needs itself."""
         found: list[Dependence] = []
         changes = self.changes
         flaws = self.flaws(changes)
@@ -14001,11 +14030,11 @@ class DependenceFinder:
                 found += cures
                 changes = changes.widened(each.selector for each in cures) if cures else changes
             flaws = self.flaws(changes)
-        return sorted(found, key=lambda each: each.revision.sighted, reverse=changes.is_undo)
+        return found
 
     def steps_before(self, needed: Sequence[Dependence]) -> list[Selector]:
         """Commands' selections that, one after another, clear the way. None do in a circle."""
-        waiting = [replace(each.selector, sighted=None) for each in needed]
+        waiting = [replace(each.selector, sighted=None) for each in reversed(needed)]
         own: dict[str, Selector] = {}
         for file in self.changes.chosen:
             for patch in self.changes.result_of(file).selected:
@@ -14034,10 +14063,9 @@ def author_of(changes: SelectedChanges, revision: Revision) -> str:
         return "an author who is not known for sure"
     if revision.owner == OUTSIDE:
         return "no known agent"
-    if changes.owners() == [revision.owner]:
-        is_by_turn = changes.selectors[0].is_by_turn()
-        return f"its turn {revision.turn}" if is_by_turn else "another of its agents"
     turn = f", in its turn {revision.turn}" if revision.turn else ""
+    if changes.owners() == [revision.owner]:
+        return f"the same session{turn}"
     return label(changes.db, revision.owner, revision.at) + turn
 
 
@@ -14045,11 +14073,13 @@ def need_of(changes: SelectedChanges, dependence: Dependence) -> Need:
     why = dependence.flaw.why
     if not dependence.flaw.is_collision:
         why += ", because of a later change" if changes.is_undo else ", for want of a change"
+    along = SelectedChanges(changes.files, [dependence.selector], changes.is_undo)
     return {
         "session": dependence.revision.owner,
         "turn": dependence.revision.turn,
         "path": dependence.flaw.names[0],
         "why": f"{why} by {author_of(changes, dependence.revision)}",
+        "files": [file.name for file in along.chosen],
     }
 
 
@@ -14073,7 +14103,7 @@ def way_on(finder: DependenceFinder, needed: Sequence[Dependence]) -> str:
     changes = finder.changes
     selector, *others = changes.selectors
     are_own = all(each.revision.owner == selector.owner for each in needed) and not others
-    if changes.is_undo and are_own and selector.first_turn():
+    if changes.is_undo and are_own and selector.first_turn() and not changes.files.paths:
         return f"undo the later turns too, with --from {selector.first_turn()}"
     if changes.is_undo and not all(each.revision.turn for each in needed):
         return "change that back by hand first"
@@ -14108,7 +14138,7 @@ def standing_alone(changes: SelectedChanges, leeway: Leeway) -> tuple[SelectedCh
     if not any(changes.collisions(changes.chosen)):
         ways.append(f"{'set `anyway`' if leeway.only_own else 'add --anyway'} if it is sound")
     nothing = "nothing was undone" if changes.is_undo else "no commit was made"
-    more = f" (and {len(needs) - 1} more; `diff` lists them)" if len(needs) > 1 else ""
+    more = f" (and {count(len(needs) - 1, 'more change')})" if len(needs) > 1 else ""
     why = (foreign or needs)[0]["why"] if leeway.only_own else needs[0]["why"]
     raise RefusalError(f"{nothing}: {why}{more}; {joined(', or ', *ways)}")
 
@@ -14370,9 +14400,18 @@ def format_owner(report: ChangesReport, owner: str = "") -> str:
     )
 
 
+def format_company(report: ChangesReport) -> str:
+    return ", and those that go with them," if report["together"] else ""
+
+
 def format_needs(needs: Sequence[Need], is_together: bool) -> str:
-    title = "Taken along, as" if is_together else "It does not stand alone:"
-    return "\n".join(capped([f"{title} {need['why']}." for need in needs], 10))
+    def format_need(need: Need) -> str:
+        if not is_together:
+            return f"It does not stand alone: {need['why']}."
+        what = "turn" if need["turn"] else "change"
+        return f"As {need['why']}, that {what} was taken along: {format_files(need['files'])}."
+
+    return "\n".join(capped(list(map(format_need, needs)), 10))
 
 
 def format_remarks(report: ChangesReport) -> str:
@@ -14514,7 +14553,8 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
 def format_undo(report: ChangesReport) -> str:
     if not report["files"]:
         return format_no_changes(report)
-    done = f"Undid the changes by {format_owner(report)} in {format_files(report['files'])}."
+    whose = format_owner(report) + format_company(report)
+    done = f"Undid the changes by {whose} in {format_files(report['files'])}."
     remarks = [format_remarks(report), report.get("note")]
     return joined("\n", done, *remarks, "A restore brings them back.")
 
@@ -15058,7 +15098,8 @@ def format_commit(report: ChangesReport) -> str:
         return format_no_changes(report, ", so no commit was made")
     commit = paint(report["commit"][:10], "commit")
     files = format_files(report["files"])
-    done = f"Committed {commit}, with the changes by {format_owner(report)} in {files}."
+    whose = format_owner(report) + format_company(report)
+    done = f"Committed {commit}, with the changes by {whose} in {files}."
     return joined("\n", done, report["note"], format_remarks(report))
 
 

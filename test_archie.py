@@ -4614,7 +4614,10 @@ def lines(words):
         ("f .x g .y", "f .x", "f .x .z", "f .x .z g .y"),
         ("@d f", "f", "g f", "g @d f"),
         ("f(a) .x .y", "f(b) .x .y", "f(b) .x .y .z", "f(a) .x .y .z"),
+        ("[a] x [b] y", "[a] x", "[a] x z", "[a] x z [b] y"),
         ("a", "A", "AA", None),
+        ("[a] x", "[a] x [b] y", "[a] x [b] y z", None),
+        ("for .x", "for .x if .y", "for .x if .y else .z", None),
         ("a", "a b c", "a b X c", None),
         ("a b c", "a b X c", "a", None),  # its line went with the lines around it
         ("x=1 y", "y", "x=2 y", None),
@@ -4667,15 +4670,17 @@ def test_a_line_between_two_turns_lines_comes_apart_from_both(shop, a, b):
     assert text_in(shop, "src/b.py") == "B = 1\nimport b\n"
 
 
-@each("command", ["undo A", "commit B -m x"])
-def test_a_comma_ties_two_new_dependencies_and_the_first_goes_in_as_it_was(shop, a, b, command):
-    tracked(shop, package_json='{\n  "needs": {\n    "x": "1"\n  }\n}\n')
-    scripted(a, """sed -i 's/"x": "1"/&,\\n    "a": "1"/' package.json""")
-    first = text_in(shop, "package.json")
-    scripted(b, """sed -i 's/"a": "1"/&,\\n    "b": "1"/' package.json""")
-    assert "package.json:4" in shop.refusal(*with_ids(command, a, b), code=1)
-    shop.ask("commit", a.id, "-m", "x")
-    assert shop.shell("git show HEAD:package.json") == first
+@each(("command", "keys"), [("undo A", "xb"), ("commit B -m x", "xb"), ("commit A -m x", "xa")])
+def test_two_keys_that_are_added_to_json_come_apart_with_their_commas(shop, a, b, command, keys):
+    def manifest(keys):
+        return json.dumps({"needs": dict.fromkeys(keys, "1"), "none": {}}, indent=2) + "\n"
+
+    tracked(shop, package_json=manifest("x"))
+    for agent, text in (a, manifest("xa")), (b, manifest("xab")):
+        scripted(agent, f"printf %s '{text}' > package.json")
+    shop.ask(*with_ids(command, a, b))
+    place = "cat " if "undo" in command else "git show HEAD:"
+    assert shop.shell(f"{place}package.json") == manifest(keys)
 
 
 def test_a_change_passes_through_a_formatters_but_not_through_an_indentation(shop, a, b):
@@ -4802,6 +4807,9 @@ DEPENDENT = {  # by the word that the refusal names
         f"{CLASS}\n    def refund(self): ...",
         "from .util import K\nK().refund()",
     ),
+    "BLUE": in_one_file("py", CLASS, "x = 1", f"{CLASS}\n    BLUE = 2", "x = K.BLUE"),
+    "Limit": in_one_file("go", "\tA int", "var x = 1", "\tA int\n\tLimit int", "var x = c.Limit"),
+    "z": in_one_file("ts", "import type { z } from 'z'", "let x", "import { z } from 'z'", "z.f()"),
     "app/util.py": in_two_files("py", "", "y = 1", "x = 1\n", "from app import util"),
     "sum": in_two_files(
         "ts", "const sum = 1", "let y", "export const sum = 1", "import { sum } from './util.js'"
@@ -4895,8 +4903,15 @@ def test_a_lone_agents_broken_code_is_committed_and_undone_as_it_is(shop, a):
     a.write("util.py", "def later(): ...\n")
     a.edit("main.py", "(:", "(): ...")
     assert shop.exit_code("undo", "--last") == 0
-    shop.run("restore")
-    assert shop.exit_code("commit", "--path", "main.py", "-m", "x") == 0
+    assert shop.exit_code("commit", "-m", "x") == 0
+
+
+def test_a_path_does_not_leave_out_a_file_of_the_same_agent_that_it_needs(shop, a):
+    a.write("util.py", "def parse(): ...\n")
+    a.write("main.py", "from util import parse\n")
+    said = shop.refusal("commit", "--path", "main.py", "-m", "x", code=1)
+    assert "main.py:1 would import util.py" in said
+    assert "main.py:1 would" in shop.refusal("undo", "--path", "util.py", code=1)
 
 
 # ---- Dependences ---------------------------------------------------------------------------------
@@ -4919,8 +4934,8 @@ def chain(shop, a, b):
 def test_a_diff_says_what_it_needs_and_owners_are_listed_in_an_order_that_works(shop, a, b, chain):
     needs = shop.ask("diff", chain.id)["needs"]
     assert [(need["session"], need["turn"], need["path"]) for need in needs] == [
-        (a.id, 2, "main.py"),
         (b.id, 1, "cli.py"),
+        (a.id, 2, "main.py"),
     ]
     assert "does not stand alone: cli.py:2 would use `run`" in shop.say("diff", chain.id)
     owners = column(shop.ask("diff", "--all")["owners"], "session")
@@ -4940,7 +4955,7 @@ def test_the_commands_that_a_refusal_offers_clear_the_way(shop, a, chain, verb):
 
 def test_together_takes_whole_turns_along_and_lists_them(shop, a, b, chain):
     said = shop.say("commit", b.id, "--together", "-m", "x")
-    assert re.search(f"Taken along.*main.py:1.*{a.id[:8]}.*turn 2", said)
+    assert re.search(f"main.py:1.*{a.id[:8]}.*turn 2.*taken along: parse.md, util.py", said)
     assert shop.shell("git status -s") == "?? cli.py\n?? notes.md\n"
 
 
@@ -4994,7 +5009,7 @@ def test_an_agents_tool_takes_along_only_its_own_work(shop, a, b, chain, run_as)
     prompt(a)
     a.edit("parse.md", "Goes", "Comes")
     assert "set `together`" in use("my_changes", action="commit", message="x", turn="1,3")
-    assert "Taken along" in use("my_changes", action="commit", message="x", turn=3, together=True)
+    assert "taken along" in use("my_changes", action="commit", message="x", turn=3, together=True)
     assert shop.shell("git show HEAD:parse.md") == "Comes with it\n"
 
 

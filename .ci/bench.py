@@ -42,7 +42,7 @@ Job = Callable[[], object]
 
 ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
 PYTHON = os.path.realpath(sys.executable)
-RELEASE = "c9c7fa4"  # 0.2.0, which the console is compared with
+RELEASES = {"0.2.0": "c9c7fa4", "0.3.0": "bce9a41"}  # that some costs are compared with
 WARM_UP = 2  # rounds that are not counted
 RANDOM = random.Random(0)
 KNOWN_WORDS = sorted(set(re.findall("[a-z]{4,}", archie.THESAURUS)))
@@ -115,8 +115,18 @@ def hook(world: World, verb: str, event: str, session: str = "bench", **fields: 
 
 def command(world: World, *args: str) -> Job:
     """A job that runs a command from cached bytecode, since compiling would hide what it costs."""
-    argv = ["/bin/sh", "-c", f"exec {archie.launcher()} {shlex.join(args)}"]
+    launcher = archie.launcher().replace(str(ARCHIE), str(world.archie_path))
+    argv = ["/bin/sh", "-c", f"exec {launcher} {shlex.join(args)}"]
     return lambda: subprocess.check_output(argv, cwd=world.repo, env=world.env)
+
+
+@contextlib.contextmanager
+def released(version: str) -> Iterator[Path]:
+    """The file of an earlier release."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "archie.py")
+        path.write_bytes(subprocess.check_output(["git", "show", f"{RELEASES[version]}:archie.py"]))
+        yield path
 
 
 def assert_no_errors(world: World) -> None:
@@ -837,6 +847,41 @@ def bench_turns() -> None:
         assert_no_errors(many)
 
 
+@contextlib.contextmanager
+def two_shares(archie_path: Path) -> Iterator[dict[str, Job]]:
+    """On 30,000 files, two agents share a module, and one imports a file that the other changed.
+
+    Gives the commands that take one share, and that put things back as they were.
+    """
+    functions = "".join(f"\n\ndef f{n}(x):\n    return x + {n}\n" for n in range(75))
+    files = {**large_checkout(), "main.py": f"import os\n{functions}"}
+    with World(archie_path, server=False, files=files, steady=True) as world:
+        first, second = world.agent(id="a"), world.agent(id="b")
+        for name in list(files)[:5]:
+            first.edit(name, "\n", "\n\n\ndef added(): ...\n")
+        first.edit("main.py", "x + 1\n", "x - 1\n")
+        second.edit("main.py", "import os", "import os\nfrom p0.c0 import f0 as other")
+        first.edit("main.py", "x + 70", "x - 70")
+        yield {
+            "commit": command(world, "commit", "b", "-m", "x"),
+            "after commit": lambda: world.shell("git reset -q HEAD~"),
+            "undo": command(world, "undo", "a"),
+            "after undo": command(world, "restore"),
+        }
+
+
+def bench_shares() -> None:
+    with released("0.3.0") as old, two_shares(old) as before, two_shares(ARCHIE) as now:
+        for verb in ("commit", "undo"):
+            times = []
+            for jobs in [now, before] * (WARM_UP + 9):
+                times.append(seconds_for(jobs[verb]))
+                jobs[f"after {verb}"]()
+            medians = [statistics.median(times[2 * WARM_UP + side :: 2]) for side in (0, 1)]
+            title = f"{verb} of one of two agents on 30,000 files, against 0.3.0"
+            report(title, medians[0] / medians[1], 1.2)
+
+
 def bench_launcher() -> None:
     with World(ARCHIE, server=False) as world:
         world.agent().edit("src/b.py", "1", "2")
@@ -1084,10 +1129,8 @@ def idle_cost(archie_path: Path, routes: Sequence[str]) -> float:
 
 
 def bench_idle_console() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        released = Path(folder, "archie.py")
-        released.write_bytes(subprocess.check_output(["git", "show", f"{RELEASE}:archie.py"]))
-        before = idle_cost(released, ["state", "trouble", "agent"])
+    with released("0.2.0") as old:
+        before = idle_cost(old, ["state", "trouble", "agent"])
     now = idle_cost(ARCHIE, ["state", "trouble", "agent", "work"])
     report("console, polls with nothing new, against 0.2.0", now / before, 1)
 
@@ -1133,6 +1176,7 @@ GROUPS = {
     "lines": bench_lines,
     "edits": bench_edits,
     "turns": bench_turns,
+    "shares": bench_shares,
     "launcher": bench_launcher,
     "team": bench_team,
     "console": bench_console,

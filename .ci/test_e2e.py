@@ -450,3 +450,19 @@ def test_the_official_client_lists_and_calls_every_tool(world):
     env = {**world.env, **world.agent().variables()}
     server = StdioServerParameters(**mcp_server(world)["archie"], env=env, cwd=world.repo)
     assert asyncio.run(call_every_tool(server)) == 16
+
+
+def test_three_agents_that_build_on_each_other_land_as_archie_says(world):
+    steps = [
+        "echo 'def half(x): return x / 2' >> src/b.py",
+        "printf 'from b import half\\ndef quarter(x): return half(half(x))\\n' >> src/a.py",
+        "printf 'import a\\nassert a.quarter(8) == 2\\n' > src/check.py",
+    ]
+    for command in steps:
+        play(world, "claude", shell("claude", command))
+    last = sessions(world, "claude")[0]
+    refusal = world.archie("commit", last, "-m", "Check quarters").stderr
+    world.shell(" && ".join(re.findall("(?:run|then) `(.*?)`", refusal)))
+    assert world.archie("commit", last, "-m", "Check quarters").returncode == 0
+    landed = world.shell("git log -3 --reverse --format= --name-only; git status -s").split()
+    assert landed == ["src/b.py", "src/a.py", "src/check.py"]
