@@ -30,6 +30,7 @@ stress: $(VENV)/.test
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/git_day.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/turn_day.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/function_day.py
+	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/person_day.py
 	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 

@@ -747,6 +747,7 @@ if TYPE_CHECKING:
     ]
 
 LINK = b"\0link\0"  # a symbolic link is kept as these bytes, and then where it leads
+HAS_ACL = 1 << 20  # in a sighting's mode
 
 
 class Sighting(Record):
@@ -832,10 +833,21 @@ def sight(path: str, budget: int = HASH_LIMIT) -> Sighting | None:
     return sighting_of(path, status, data)
 
 
+def has_acl(path: str, status: os.stat_result) -> bool:
+    """Whether the group's bits of a file's mode are the mask of an ACL, as they can be on Linux."""
+    gives_group_more = status.st_mode >> 3 & ~status.st_mode & 0o7
+    if sys.platform != "linux" or not gives_group_more:
+        return False
+    try:
+        return "system.posix_acl_access" in os.listxattr(path, follow_symlinks=False)
+    except OSError:
+        return False
+
+
 def sighting_of(path: str, status: os.stat_result, data: bytes | None) -> Sighting:
     at = max(time.time(), status.st_ctime)  # the clock may have been set back since
     seen = Sighting(path=path, at=at, ctime=status.st_ctime, size=status.st_size)
-    seen.mode = status.st_mode
+    seen.mode = status.st_mode | (HAS_ACL if has_acl(path, status) else 0)
     seen.executable = stat.S_ISREG(seen.mode) and bool(seen.mode & stat.S_IXUSR)
     if data is not None:
         seen.data = data
@@ -905,7 +917,7 @@ def untouched(seen: Sighting) -> bool:
 # A payload becomes one Event, which is stored, and one Action, which holds users' data and is not.
 
 # An older copy drops a line that has a field unknown to it, so a new field needs a new format.
-EVENT_FORMAT = 3
+EVENT_FORMAT = 4
 SLACK = 0.25  # seconds by which a write may precede a closing event less its duration
 
 if TYPE_CHECKING:
@@ -951,12 +963,18 @@ class PossibleWrite(Record):
     suffixes: str = ""  # of the only files that it writes in a folder
 
 
+def name_mark(path: str) -> str:
+    """Stands for a file's name. It is too short to give away a word that was a secret."""
+    return digest_of(os.path.basename(path), 4)
+
+
 class WriteScope(Record):
     """What an event and a call both say about where a call can write."""
 
     shell: bool = False  # a command, or a tool that may write like one
     programs: Sequence[str] = ()
     claims: Sequence[PossibleWrite] = ()
+    mentions: str = ""  # a `name_mark` for each file name in its scripts, their words and output
     # Format 1 has these in place of claims: paths and checkouts, and the program that writes each.
     writes: Mapping[str, str] = {}
     anywhere: Mapping[str, str] = {}
@@ -2935,6 +2953,8 @@ class Effects:
         self.committed_in = ""  # the folder of its last commit
         self.quotes = False  # its output may quote files
         self.background = False  # it leaves a process running
+        self.scripts: list[ShellStep] = []  # its programs of which it is not known what they write
+        self.lists_files = False  # its output may name files that it has only looked at
         self.current = PossibleWrite()  # the program being looked at, and when it runs
         self.fallback = folder.partition(UNKNOWN)[0]
         steps = steps_of(command, folder)[0] if command else []
@@ -2995,6 +3015,7 @@ class Effects:
         step = unlaunched(step)
         name = common_name(step)
         first = first_of(step.words[1:]) or ""
+        self.lists_files |= name in ("fd", "find", "git", "ls", "tree")
         if name == "git":
             self.add_git(git_call(step))
             return
@@ -3027,6 +3048,10 @@ class Effects:
             self.add_write("anywhere", call.folder)
         else:
             self.add_writes(call.folder, paths)
+        if call.verb == "mv" and len(paths) > 1:
+            step = ShellStep(folder=call.folder)
+            places = destinations(step, paths[:-1], paths[-1])
+            self.moves.update(zip(map(step.path, paths[:-1]), map(step.path, places)))
 
     def add_find(self, step: ShellStep) -> None:
         if any(word.startswith(("-delete", "-fprint", "-fls")) for word in step.words):
@@ -3057,6 +3082,7 @@ class Effects:
 
     def add_unknown(self, step: ShellStep) -> None:
         """It may write where it runs and where its words lead, unless it spells its files out."""
+        self.scripts.append(step)
         script = inline_script(step)[:20_000]
         spelled = spelled_paths(step, script) if script else []
         for path in spelled:
@@ -4199,6 +4225,10 @@ def opens_a_pull_request(event: Event, action: Action, effects: Effects) -> bool
 # ---- Evidence ------------------------------------------------------------------------------------
 # Taken when the event happens, by one function, whether the server or the hook itself runs it.
 
+FILE_NAME = r"(?<![\w.-])(?:[\w.-]*\.[A-Za-z0-9]{1,6}|[A-Z]{4,}|[A-Z]\w*file)(?![\w(-]|\.\w)"
+DIAGNOSTIC = r'\S+(?:::|:\d|", line \d)\S*'  # it names a file that was only read
+WRITING_SHELL = r">|\b(?:cp|mv|rm|sed|tee|touch)\b"
+MENTION_LIMIT = 300
 FAILED_VERDICTS = ("FAILED", "FAIL\n", "FAIL\t", " failed", " failing", "error TS", "error[E")
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
 # Text from a payload is dated just before the disk's last change, in ticks before its ctime:
@@ -4281,13 +4311,15 @@ def opening_sightings(event: Event) -> list[Sighting]:
 
 
 def pair_ends(sightings: Sequence[Sighting], moves: Iterable[Sequence[str]]) -> None:
-    """Mark both ends of each move of a file that has taken place."""
+    """Mark both ends of each move of a file that has taken place, and a folder's old end."""
     gone = {seen.path: seen for seen in sightings if seen.gone}
     there = {seen.path: seen for seen in sightings if not seen.gone and seen.role != "before"}
     for source, place in (move for move in moves if len(move) == 2):
         if source in gone and place in there:
             gone[source].twin = place
             there[place].twin = source
+        elif source in gone and is_folder(place):
+            gone[source].twin = place
 
 
 def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
@@ -4389,6 +4421,27 @@ def has_check_failed(action: Action, writes: Iterable[PossibleWrite]) -> bool:
     return action.failed or any(verdict in ending for verdict in FAILED_VERDICTS)
 
 
+def names_given_to(step: ShellStep) -> list[str]:
+    """The file names in a program's words, and in the script that it runs if that writes."""
+    is_interpreter = common_name(step) in (*INTERPRETERS, "bash", "sh", "zsh")
+    operands = [word for word in step.words if not word.startswith("-")][is_interpreter:]
+    script_file, *words = operands or [""]
+    script = inline_script(step) or read_text(step.path(script_file), 64 << 10)
+    is_writing = re.search(WRITING_CODE, script) or re.search(WRITING_SHELL, script)
+    return [*words, *re.findall(FILE_NAME, script if is_writing else "")]
+
+
+def marks_of_mentions(event: Event, action: Action, effects: Effects) -> str:
+    """The marks of the files that a command's scripts name. A quick command needs none."""
+    if not effects.scripts or 0 < event.duration < 1:
+        return ""
+    names = flatten(map(names_given_to, effects.scripts[:10]))
+    if not (action.failed or effects.quotes or effects.lists_files):
+        output = re.sub(DIAGNOSTIC, "", text_of(action.output)[-8000:])
+        names += re.findall(FILE_NAME, output)
+    return " ".join(map(name_mark, unique(names)[:MENTION_LIMIT]))
+
+
 def take_evidence(event: Event, action: Action) -> Event:
     command = action.command if event.kind in ("open", "close") else ""
     effects = Effects(command, action.folder)
@@ -4404,6 +4457,7 @@ def take_evidence(event: Event, action: Action) -> Event:
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.failed = action.failed
+        event.mentions = marks_of_mentions(event, action, effects)
         event.check_failed = has_check_failed(action, event.claims)
         event.sightings = closing_sightings(event, action, effects)
         if "commit" in effects.makes:
@@ -4623,6 +4677,8 @@ DIRTY_LIMIT = 5000  # files in the snapshot of a turn
 WATCH_LIMIT = 20_000  # dirty files that are watched at all
 SNAPSHOT_AGE = 5.0  # seconds after which any call is followed by another
 LOOK_SIZE = 500  # sightings in one event
+# What git gives a plain file and an executable one, with the usual umasks. A hook has its own.
+GITS_MODES = ((0o100644, 0o100664), (0o100755, 0o100775))
 CLOCK_TICK = 0.012  # seconds by which a file's time may lag the clock's
 
 
@@ -4681,8 +4737,8 @@ def unusual_modes(checkout: Checkout) -> list[Sighting]:
             by_mode.setdefault(os.lstat(path).st_mode, []).append(path)
         except OSError:
             continue
-    mask = umask()
-    usual = [stat.S_IFREG | bits & ~mask for bits in (0o666, 0o777)]
+    by_number = sorted(by_mode, key=lambda mode: len(by_mode[mode]), reverse=True)
+    usual = [first_of(mode for mode in by_number if mode in each) for each in GITS_MODES]
     odd = [paths for mode, paths in by_mode.items() if stat.S_ISREG(mode) and mode not in usual]
     odd.sort(key=len)
     return list(sight_all(flatten(odd)[:LOOK_SIZE]).values())
@@ -5313,6 +5369,37 @@ def process_from_ps(pid: int, second: int) -> Process | None:
 
 def process_by_id(pid: int) -> Process | None:
     return process_from_proc(pid) if has_proc() else process_from_ps(pid, int(time.monotonic()))
+
+
+class InterruptError(RefusalError):
+    """A command has stopped at a signal, and at a point where that does no harm."""
+
+
+class HeldSignals:
+    """Within `with`, an interrupt or a termination is only noted, and passed on to a hook."""
+
+    SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+    def __init__(self) -> None:
+        self.has_come = False
+        self.hook: Popen[Any] | None = None
+
+    def __enter__(self) -> HeldSignals:
+        self.handlers = [signal.signal(number, self.note) for number in self.SIGNALS]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in zip(self.SIGNALS, self.handlers):
+            signal.signal(number, handler)
+
+    def note(self, *_: object) -> None:
+        self.has_come = True
+        if self.hook:
+            self.hook.send_signal(signal.SIGINT)
+
+    def check(self) -> None:
+        if self.has_come:
+            raise InterruptError("it was interrupted")
 
 
 def run_to_the_end(job: Callable[[], str]) -> str:
@@ -6360,6 +6447,7 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 SILENCE = 12 * 3600  # after this long, a session whose process cannot be seen counts as ended
 SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
+LATE_HOOK = 10.0  # seconds by which a closing hook may start late. More is a wait for permission
 QUICK_STEP = 1.0  # seconds in which the quick steps at one end of a command line are over
 ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it is about
 ASSENT = frozenset(  # a prompt of only these words, numbers and letters says nothing of the task
@@ -6536,17 +6624,24 @@ class Call(WriteScope):
     start: float = 0.0
     stop: float = 0.0  # 0 while nothing has ended it
     may_have_waited: bool = False  # for permission, after `start`
+    opened: float = 0.0  # when its opening event came
+    lateness: float = 0.0  # seconds by which `start` is too late, if the closing hook was
 
     def is_running(self) -> bool:
         return self.state == "open" and self.stop == math.inf
 
+    def earliest_start(self, write: PossibleWrite) -> float:
+        """For the files that it names, it counts from its opening event."""
+        return self.start - self.lateness if write.kind == "named" else self.start
+
     def period(self, write: PossibleWrite) -> tuple[float, float]:
         """When the step that may make a write can have run."""
+        start = self.earliest_start(write)
         if write.when == "first" and not self.may_have_waited:
-            return self.start, min(self.stop, self.start + SLACK + QUICK_STEP)
+            return start, min(self.stop, self.start + SLACK + QUICK_STEP)
         if write.when == "last" and self.state == "closed":
-            return max(self.start, self.stop - SLACK - QUICK_STEP), self.stop
-        return self.start, self.stop
+            return max(start, self.stop - SLACK - QUICK_STEP - (self.start - start)), self.stop
+        return start, self.stop
 
 
 def pair_up(events: Iterable[Event]) -> list[Call]:
@@ -6606,6 +6701,9 @@ def close_call(call: Call, opened: Event | None, closed: Event) -> None:
         call.start = opened.at
     else:
         call.start = closed.at - closed.duration - SLACK
+    call.lateness = min(max(call.start - opened.at, 0), LATE_HOOK) if opened else 0.0
+    call.opened = opened.at if opened else 0.0
+    call.mentions = closed.mentions
     call.commit = closed.head
     if closed.background:
         call.state = "background"
@@ -6712,7 +6810,7 @@ def derive_calls(db: Store, session: str, call_id: str) -> None:
     select = "SELECT body FROM events WHERE call = ? AND call != '' AND +session = ?"
     db.write("DELETE FROM calls WHERE call = ? AND +session = ?", call_id, session)
     for call in pair_up(db.records(Event, select, call_id, session)):
-        row = (session, call_id, call.start, call.stop, call.dumps())
+        row = (session, call_id, call.start - call.lateness, call.stop, call.dumps())
         db.write("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", *row)
 
 
@@ -6896,6 +6994,30 @@ def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
     return list(map(os.fsdecode, db.column(sql, earliest, latest)))
 
 
+def folder_moves_between(db: Store, earliest: float, latest: float) -> dict[str, str]:
+    """The old path of each file or folder that was renamed in a period, by its new one."""
+    sql = """
+        SELECT twin, path FROM sightings INDEXED BY deletions
+        WHERE gone AND at BETWEEN ? AND ? AND role = 'wrote' AND twin != x'' ORDER BY at DESC"""
+    return {os.fsdecode(new): os.fsdecode(old) for new, old in db.rows(sql, earliest, latest)}
+
+
+def unedited_changes(db: Store, since: float, until: float) -> list[tuple[float, str]]:
+    """When each file changed in a period other than by an edit call, the earliest first."""
+    sql = """
+        SELECT ctime, path FROM sightings INDEXED BY sightings_by_time
+        WHERE at BETWEEN ? AND ? AND role != 'read' AND ctime BETWEEN ? AND ?
+        GROUP BY ctime, path HAVING NOT max(role IN ('edit', 'create', 'restore')) ORDER BY ctime"""
+    rows = db.rows(sql, since, until + LONG_CALL, since, until)  # sighted when the call is over
+    return [(ctime, os.fsdecode(path)) for ctime, path in rows]
+
+
+def first_turn_boundary(db: Store, session: str) -> float:
+    """When a session first started or stopped, upon which all its dirty files were sighted."""
+    sql = "SELECT min(at) FROM events WHERE session = ? AND kind IN ('start', 'stop')"
+    return float(db.value(sql, session) or math.inf)
+
+
 def renames_onto(db: Store, path: str) -> list[Sighting]:
     """The sightings of a path just after another file has been renamed to it."""
     return sightings_where(
@@ -6921,6 +7043,14 @@ def latest_with_mode(db: Store, path: str, mask: int, bits: int) -> Sighting | N
     """The latest sighting of a path whose mode has, of the bits in a mask, just these."""
     clause = "WHERE s.path = ? AND s.mode & ? = ? ORDER BY s.at DESC LIMIT 1"
     return first_of(sightings_where(db, clause, os.fsencode(path), mask, bits))
+
+
+def first_with_bytes(db: Store, path: str, versions: Sequence[str]) -> Sighting | None:
+    """The earliest sighting of a path with exactly the bytes of one of two versions."""
+    clause = """
+        WHERE s.path = ? AND substr(s.digest, 1, 16) IN (?, ?) AND s.role != 'wrote'
+        ORDER BY s.at LIMIT 1"""
+    return first_of(sightings_where(db, clause, os.fsencode(path), versions[0], versions[-1]))
 
 
 def paths_in(folder: str) -> tuple[bytes, bytes]:
@@ -7273,6 +7403,19 @@ CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
     r"\.tsbuildinfo|/next-env\.d\.ts|\.snap(?:\.new)?|\.ambr|\.golden)$"
     r"|[/_-]snapshots(?:__)?/"
 )
+OUTPUT_FILE = (
+    r"(?i)\.(?:coverage|log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+)
+INSTALLER = (
+    r"(?:cargo|go|npm|pip|pnpm|uv|yarn) (?:add|audit|dedupe|get|i|install|mod|remove|rm|u[np]\w*)"
+    r"|bun|bundle|composer|dotnet|pdm|pipenv|pnpm|poetry|yarn"
+)
+MANIFEST = (
+    r"/(?:(?:composer|package)\.json|(?:Cargo|pyproject)\.toml|Gemfile|Pipfile|go\.mod"
+    r"|requirements[^/]*\.txt|[^/]+\.csproj)$"
+)
+FIXER = r"check|clippy|fix|lint|^ruff$|autoflake|biome|codespell|pyupgrade|standard|typos|xo"
+CALL_EDGE = 0.9  # seconds from a call's start or end, in which scripts write and few saves fall
 
 if TYPE_CHECKING:
     Evidence = Literal["edit", "command", "timing", "none"]
@@ -7306,6 +7449,7 @@ class Attribution(Record):
     suspects: Sequence[str] = ()
     agents: Sequence[Actor] = ()  # those of their agents that it was
     sure: bool = False  # that the one suspect did it
+    is_guess: bool = False  # nothing but the time ties it to a call, so a person may have saved it
     how: str = ""  # the programs that were running, or "formatter"
     call: float = 0.0  # when the call of a single suspect began
     cosmetic: bool = False  # it was a formatter's
@@ -7432,10 +7576,9 @@ def reaches(write: PossibleWrite, path: str, root: str) -> bool:
 def suspects_for(change: Transition, calls: Iterable[Call], root: str) -> Iterator[SuspectCall]:
     """The calls that were running when a file changed, and may have written it."""
     for call in calls:
-        if call.start <= change.latest and call.stop >= change.earliest:
-            for write in call.possible_writes():
-                if reaches(write, change.path, root):
-                    yield SuspectCall(call=call, write=write)
+        for write in call.possible_writes() if call.stop >= change.earliest else ():
+            if call.earliest_start(write) <= change.latest and reaches(write, change.path, root):
+                yield SuspectCall(call=call, write=write)
 
 
 def is_timely(suspect: SuspectCall, change: Transition) -> bool:
@@ -7471,7 +7614,8 @@ def is_conclusive(suspect: SuspectCall, change: Transition) -> bool:
     own = [seen for seen in change.after if seen.session == call.session]
     only_saw = {seen.role for seen in own} == {"seen"} and any(seen.call for seen in own)
     # It found these bytes as it opened and left others, so they may well be from just before it.
-    was_found_so = only_saw and change.latest < call.start + SLACK and change.dated
+    began = min(call.start + SLACK, call.opened or math.inf)
+    was_found_so = only_saw and change.latest < began and change.dated
     if was_found_so and suspect.write.path == change.path:
         return False
     is_late_for_it = (
@@ -7495,13 +7639,56 @@ def is_formatter(write: PossibleWrite) -> bool:
     return write.kind == "likely" and not is_a_script
 
 
-def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall]) -> Change:
+def is_output_file(path: str, root: str) -> bool:
+    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
+
+
+def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
+    """Whether more than the time ties a change to a call. People save files while commands run.
+
+    What a formatter has written is tied to it by its layout, which only the replay can see.
+    """
+    call = suspect.call
+    write = suspect.write
+    path = change.path
+    began = call.start if call.may_have_waited else call.start + SLACK
+    if call.stop - began <= 2 * CALL_EDGE or write.path == path:
+        return True
+    if is_secret_file(path):
+        return False
+    is_installed = re.fullmatch(INSTALLER, write.program) and re.search(MANIFEST, path)
+    if is_installed or re.search(CHECKERS_WRITE, path) or is_output_file(path, root):
+        return True
+    if is_formatter(write) and not re.search(FIXER, write.program):
+        return True
+    if change.latest >= call.stop - CALL_EDGE:
+        return True
+    is_named = name_mark(path) in call.mentions.split()
+    return write.kind != "checker" and (is_named or change.latest <= began + CALL_EDGE)
+
+
+def has_company(change: Transition, others: Sequence[tuple[float, str]]) -> bool:
+    """Whether two other files changed along with one. A person saves one file at a time."""
+    first = bisect.bisect(others, (change.latest - 1.5, ""))
+    last = bisect.bisect(others, (change.latest + 1.5, ""))
+    suffix = os.path.splitext(change.path)[1]
+    company = set()
+    for at, path in itertools.islice(others, first, last):
+        if abs(at - change.latest) < 0.1 or (suffix and path.endswith(suffix)):
+            company.add(path)
+        if len(company - {change.path}) > 1:
+            return True
+    return False
+
+
+def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall], root: str) -> Change:
     suspects = sorted({suspect.call.session for suspect in suspect_calls})
     programs = sorted({suspect.write.program for suspect in suspect_calls if suspect.write.program})
     is_named = not change.dated or any(rank_of(suspect, change) == 1 for suspect in suspect_calls)
     return replace(
         change,
         evidence="command" if is_named else "timing",
+        is_guess=not is_named and not any(is_tied(each, change, root) for each in suspect_calls),
         suspects=suspects,
         agents=sorted({(suspect.call.session, suspect.call.agent) for suspect in suspect_calls}),
         call=suspect_calls[0].call.start if len(suspects) == 1 else 0.0,
@@ -7572,7 +7759,7 @@ def blame(
     else:  # over a long period, only what must have hit this very file counts
         suspects = [suspect for suspect in able if must_have_hit(suspect, change.path)]
     if suspects:
-        return attributed_to(change, suspects)
+        return attributed_to(change, suspects, root)
 
     edit = formatted_edit(change)
     if edit:
@@ -7902,10 +8089,18 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
             return FOREIGN.isdisjoint(name.split("/")) and not name.startswith("build/")
         return name in tracked_in(checkout.root)
 
-    def blamed(change: Transition) -> Change:
-        checkout = checkout_around(os.path.dirname(change.path)).outermost()
+    @functools.cache
+    def changed_around(minute: float, root: str) -> list[tuple[float, str]]:
+        found = unedited_changes(db, 60 * minute - 2, 60 * minute + 62)
+        return [(at, path) for at, path in found if within(path, root or "/")]
+
+    def blamed(transition: Transition) -> Change:
+        checkout = checkout_around(os.path.dirname(transition.path)).outermost()
         root = checkout.root if checkout.git_dir else ""
-        return blame(change, activity.around(change), root, is_tracked)
+        change = blame(transition, activity.around(transition), root, is_tracked)
+        if change.is_guess and not is_secret_file(change.path):
+            change.is_guess = not has_company(change, changed_around(change.latest // 60, root))
+        return change
 
     return [list(map(blamed, changes)) for changes in files]
 
@@ -8395,6 +8590,22 @@ def collide(a: slice, b: slice) -> bool:
     return bool(a == b or (a.start < b.stop and b.start < a.stop))
 
 
+def subject_of(line: bytes) -> bytes:
+    """What a line is about: `x` for `x = 1`, and `def f` for `def f(a):`."""
+    return re.split(rb"[=:(]", line, maxsplit=1)[0].strip()
+
+
+def with_changes(
+    base: Sequence[bytes], changes: Iterable[tuple[slice, Sequence[bytes]]]
+) -> list[bytes]:
+    """A text with other lines in some places, which do not overlap."""
+    lines = list(base)
+    in_order = sorted(changes, key=lambda change: (change[0].start, change[0].stop))
+    for place, replacement in reversed(in_order):
+        lines[place] = replacement
+    return lines
+
+
 def merged_lines(
     base: Sequence[bytes], ours: Sequence[bytes], theirs: Sequence[bytes]
 ) -> list[bytes] | None:
@@ -8404,14 +8615,8 @@ def merged_lines(
     for hunk in hunks[1]:
         if (hunk.old, theirs[hunk.new]) not in changes:
             changes.append((hunk.old, theirs[hunk.new]))
-    changes.sort(key=lambda change: (change[0].start, change[0].stop))
-    places = [place for place, _ in changes]
-    if any(map(collide, places, places[1:])):
-        return None
-    lines = list(base)
-    for place, replacement in reversed(changes):
-        lines[place] = replacement
-    return lines
+    places = sorted((place for place, _ in changes), key=lambda place: (place.start, place.stop))
+    return None if any(map(collide, places, places[1:])) else with_changes(base, changes)
 
 
 def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
@@ -8649,6 +8854,8 @@ def owner_of(who: Attribution) -> str:
     """The session whose work a change is; or OUTSIDE; or "" if that is not sure."""
     if not who.suspects or is_from_git(who):
         return OUTSIDE
+    if who.is_guess:
+        return ""
     session = who.suspects[0]
     is_under_way = who.unsettled and who.evidence == "command" and len(who.suspects) == 1
     return session if who.by(session) == "self" or is_under_way else ""
@@ -8668,7 +8875,7 @@ class Revision(Record):
 
     who: Attribution
     owner: str = ""
-    turn: int = 0  # of the owner's session
+    turn: int = 0  # of the owner's session, or of the only one that may be the owner
     at: float = 0.0
     sighted: float = 0.0
     version: str = ""  # that it left
@@ -8692,7 +8899,7 @@ class Revision(Record):
 
     def turn_key(self) -> object:
         """What one agent's changes in one turn have in common. A person's save stands alone."""
-        return (self.owner, self.turn, *self.who.agents) if self.turn else self
+        return (self.owner, self.turn, *self.who.agents) if self.turn and self.owner else self
 
 
 BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file has followed HEAD
@@ -9323,9 +9530,6 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
 
 OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
-OUTPUT_FILE = (
-    r"(?i)\.(?:coverage|log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
-)
 MARKER = rb"(?:<{7}|\|{7}|>{7})(?: .*)?|={7}"  # of a conflict
 ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
 
@@ -9340,7 +9544,6 @@ class FileLoss(Record):
     since: float  # when the file first held what was replaced
     lines: list[Line]  # that have not come back to the file
     authors: Sequence[Revision]  # of all that it took
-    base: str = ""  # see `merge_base_of`
     uncut: Sequence[bytes] = ()  # the `substance` of deleted lines that it has put back
     is_undone: bool = False  # Archie replaced it on request, and has not put it back
     is_gone: bool = False  # there is no copy
@@ -9387,10 +9590,6 @@ class FileLoss(Record):
             self.is_gone = False
 
 
-def is_output_file(path: str, root: str) -> bool:
-    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
-
-
 def substance_of(line: bytes) -> bytes:
     """What a line is known by, whatever its layout."""
     return without_layout(line) or squeezed(line)
@@ -9423,7 +9622,10 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
     """Whether a change is known to be an edit, of lines by some authors."""
     # Output that its own commands made, and one of them makes anew or clears away
     is_own_output = bool(doers_of(change)) and all(
-        doers_of(each.who) == doers_of(change) and each.who.evidence != "edit" for each in authors
+        doers_of(each.who) == doers_of(change)
+        and each.who.evidence != "edit"
+        and not each.who.is_guess
+        for each in authors
     )
     if change.after[0].gone:
         is_cleared = is_own_output and is_output_file(change.path, root)
@@ -9496,27 +9698,6 @@ def lines_lost(
     return lost
 
 
-def merge_base_of(rewrite: Rewrite, replacements: Sequence[Replacement]) -> str:
-    """What the lost text is to be compared with, unless that is just what the loss left.
-
-    Work that the loss only brought back is no part of it. So the lines that pre-commit hid stay
-    when the edit that it dropped is restored.
-    """
-    new = flatten([line for line in each.new if line in each.returned] for each in replacements)
-    unhidden = {
-        line for line in new if line.fate != "replaced" and line.text not in rewrite.in_head
-    }
-    if not unhidden or rewrite.is_revert:
-        return ""
-    old = flatten(each.old for each in replacements)
-    cut_again = {line for line in old if line.cut_by and line.removed is line.cut_by}
-    lines = rewrite.history.lines
-    texts = [
-        line.text for line in lines if line in cut_again or not (line.removed or line in unhidden)
-    ]
-    return file_of(texts, b"").decode("latin-1")
-
-
 def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
     """The bytes of a history's lines, with the line ends and the BOM of a model."""
     lines = [text for text in texts if text not in (EXISTS, UNENDED)]
@@ -9527,9 +9708,11 @@ def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
 # ---- Stored histories ----------------------------------------------------------------------------
 # A history is stored as far as it is settled, so that an answer replays only the latest changes.
 # That of /a/b.py is in `histories/a/b.py/`. It holds text, so it lasts only as copies do.
+# The authors of a committed version are kept longer, without the text, which its commit has.
 
 HISTORY_FORMAT = 1
 HISTORY_FILE = ".history"
+AUTHORS_FILE = ".authors"
 LINE_VALUES = ("text", "fate", "cut_fate")
 LINE_REVISIONS = ("added", "author", "removed", "heir", "cut_by")
 
@@ -9578,7 +9761,8 @@ def pack_history(history: FileHistory) -> Json:
     def fields_of(revision: Revision) -> Json:
         who = attributions.setdefault(revision.who.dumps(), len(attributions))
         parts = {"parts": list(map(number, revision.parts))} if revision.parts else {}
-        return {**vars(revision), "who": who, **parts}
+        fields = {name: value for name, value in vars(revision).items() if value}
+        return {**fields, "who": who, **parts}
 
     expiry = time.time() - KEEP_DAYS * 86400
     return {
@@ -9628,29 +9812,45 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
     return history
 
 
-def store_history(history: FileHistory) -> None:
-    """A fault costs only time: the next answer replays more."""
+def store_history(history: FileHistory, commit: str = "") -> None:
+    """Store a history, or given a commit that has its last version, only that version's authors.
+
+    A fault costs only time: the next answer replays more.
+    """
     import marshal
     import zlib
 
-    if not os.path.isdir(copies_of(history.path)) or is_secret_file(history.path):
+    if not (commit or os.path.isdir(copies_of(history.path))) or is_secret_file(history.path):
         return
-    packed = marshal.dumps(pack_history(history), 4)  # the format that every Python 3 reads
+    packed = pack_history(history)
+    if commit:
+        packed["commit"] = commit
+        packed["lines"]["text"] = []
+    data = zlib.compress(marshal.dumps(packed, 4), 1)  # the format that every Python 3 reads
     with contextlib.suppress(OSError):
         folder = make_home("histories", *history.path.split("/")[1:])
-        replace_file(f"{folder}/{HISTORY_FILE}", zlib.compress(packed, 1), 0o600)
+        replace_file(f"{folder}/{AUTHORS_FILE if commit else HISTORY_FILE}", data, 0o600)
 
 
-def stored_history(path: str) -> FileHistory | None:
+def stored_history(path: str, lines_in: Callable[[str, str], list[bytes]]) -> FileHistory | None:
+    """A file's stored history, or else its stored authors. `lines_in` reads a commit's file."""
     import marshal
     import zlib
 
-    try:
-        with open(f"{histories_of(path)}/{HISTORY_FILE}", "rb") as file:
-            packed = marshal.loads(zlib.decompress(file.read()))
-    except (OSError, zlib.error):
-        return None
-    return unpack_history(path, packed) if packed["format"] == HISTORY_FORMAT else None
+    for name in (HISTORY_FILE, AUTHORS_FILE):
+        try:
+            with open(f"{histories_of(path)}/{name}", "rb") as file:
+                packed = marshal.loads(zlib.decompress(file.read()))
+        except (OSError, zlib.error):
+            continue
+        if packed["format"] != HISTORY_FORMAT:
+            continue
+        lines = packed["lines"]
+        if "commit" in packed:
+            lines["text"] = lines_in(packed["commit"], path)
+        if len(lines["text"]) == len(lines["added"]):
+            return unpack_history(path, packed)
+    return None
 
 
 # ---- Replay --------------------------------------------------------------------------------------
@@ -9701,6 +9901,31 @@ def as_one_revision(revisions: Sequence[Revision]) -> Revision:
     return replace(revisions[-1], who=who, owner="", turn=0, parts=parts)
 
 
+def words_beyond_layout(texts: Iterable[bytes]) -> Counter[bytes]:
+    """The words and operators of some lines, less those that formatters add and take away."""
+    statements = b"\n".join(text for text in texts if not re.match(IMPORT + rb'|\s*"[^"]*"$', text))
+    words = Counter(re.findall(rb"\w+|[+<>=!&%]", statements.lower()))
+    return Counter({word: words[word] for word in words.keys() - {b"const", b"let", b"f", b"u"}})
+
+
+def is_beyond_a_formatter(who: Attribution, old: Sequence[bytes], new: Sequence[bytes]) -> bool:
+    """Whether a change that was put down to a formatter is one that no formatter makes."""
+    if not who.cosmetic or who.how in ("", "archie commit"):
+        return False
+    if not old or not new:
+        return True
+    return not re.search(FIXER, who.how) and words_beyond_layout(old) != words_beyond_layout(new)
+
+
+def unseen_history(path: str, texts: list[bytes], move: Change) -> FileHistory:
+    """The history of a file that git ignored until its folder was moved. No agent wrote it."""
+    history = FileHistory(path)
+    history.last = move.after[0]
+    written = Revision(who=Attribution(), owner=OUTSIDE, at=move.call, sighted=move.call)
+    Rewrite(history, written, texts, []).apply()
+    return history
+
+
 class Replay:
     """Brings one file's history up to date."""
 
@@ -9709,7 +9934,7 @@ class Replay:
         self.loader = loader
         self.path = path
         self.donors_for = functools.cache(loader.in_other_worktrees)
-        self.stored = stored_history(path)
+        self.stored = stored_history(path, loader.lines_in)
         self.trail = self.sightings_after_stored(until)
         latest = self.trail[-1] if self.trail else Sighting()
         self.is_recorded = untouched(latest) and not is_behind_a_link(path)
@@ -9775,10 +10000,32 @@ class Replay:
             is_passing = number < len(changes) and self.makes_way(change, changes[number])
             self.add(change, None if is_late or is_passing else self.content(change), depth)
             if STORE_AFTER <= number == settled and not self.skipped and not self.loader.is_donor:
-                self.history.since = change.after[0].at
-                self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
+                self.mark_end(change)
                 store_history(self.history)
         return self.history
+
+    def mark_end(self, change: Change) -> None:
+        """Note in the history after which change a later replay is to go on."""
+        self.history.since = change.after[0].at
+        self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
+
+    def store_before_expiry(self) -> None:
+        """Store what will not be known without the file's copies: if it is clean, the authors."""
+        [changes] = with_blame(self.loader.db, [self.changes])
+        settled = list(itertools.takewhile(self.loader.is_settled, changes))
+        recorded = [change for change in settled if change.after[0] is not self.now]
+        history = self.run(recorded)
+        if self.skipped or not (recorded or self.stored):
+            return
+        commit = self.loader.heads.split()[0]
+        is_committed = history.texts == self.loader.lines_in(commit, self.path)
+        if is_committed:
+            history.lines = history.present()
+            history.losses = []
+        if recorded:
+            self.mark_end(recorded[-1])
+        if is_committed or history.since > time.time() - KEEP_DAYS * 86400:
+            store_history(history, commit if is_committed else "")
 
     def makes_way(self, change: Change, following: Change) -> bool:
         """Whether an agent has deleted a file only to write it anew. That is one change."""
@@ -9805,6 +10052,10 @@ class Replay:
 
     def add(self, change: Change, content: tuple[Sighting, list[bytes]] | None, depth: int) -> None:
         history = self.history
+        if content and is_beyond_a_formatter(change, history.texts, content[1]):
+            change = replace(change, is_guess=True, cosmetic=False)
+        if self.may_hold_older_work(change):
+            change = replace(change, is_guess=True)
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
         head = self.head_hash(heads[0])
@@ -9825,15 +10076,13 @@ class Replay:
         is_direct = self.follow_move(change, whole, texts, depth) or not self.follow_head(
             change, texts, self.loader.lines_in(former[0], self.path), committed
         )
-        whole.start = history.last.version
+        whole.start = sys.intern(history.last.version)  # so that it is stored once
         if history.texts and self.head_hash(former[0]) == hash_of_lines(history.texts):
             whole.start_commit = former[0]
         whole.head = self.head_hash(heads[0])
         whole.is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed)
         replacements = rewrite.apply()
-        if whole.who.how == "formatter" and adds_statements(replacements):
-            whole.owner = ""  # it came soon after an edit, and yet may well be a person's save
         count_lines(whole, replacements)
         whole.is_layout = rewrite.is_layout
         is_borrowed = whole.owner == OUTSIDE and not change.is_restore
@@ -9853,6 +10102,14 @@ class Replay:
         history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
         history.last = as_last_seen(change.after, version)
         self.skipped = []
+
+    def may_hold_older_work(self, change: Change) -> bool:
+        """Whether a script's change is the first that is known of a file, whose state before it
+        was never looked at. The file may then have had a person's lines for any length of time."""
+        is_first = not self.stored and not self.history.revisions and not self.skipped
+        if not is_first or change.evidence != "timing" or len(change.before) > 1:
+            return False
+        return self.loader.watched_since(change.suspects[0]) > change.latest
 
     def paths(self) -> list[str]:
         """Those that the file has had, the latest first."""
@@ -9900,10 +10157,15 @@ class Replay:
         if is_back or (not source and (change.evidence == "edit" or texts == committed)):
             return False
         at = change.after[0].at
-        source = source or self.loader.likeliest_source(
-            self.path, texts, change, change.after[0] is self.now
+        in_old_folder = "" if source else self.loader.path_before_folder_move(change)
+        source = (
+            source
+            or in_old_folder
+            or self.loader.likeliest_source(self.path, texts, change, change.after[0] is self.now)
         )
         earlier = self.loader.history_until(source, at, depth - 1, texts) if source else None
+        if earlier and not earlier.texts and in_old_folder:
+            earlier = unseen_history(in_old_folder, texts, change)
         if not earlier or not earlier.texts:
             return False
         history.continue_from(earlier, Move(source=source, revision=revision))
@@ -10000,21 +10262,8 @@ class Replay:
         loss.discount(arrived)
         if cutters and not loss.lines and not is_undo:
             loss.uncut = list(arrived)
-        loss.base = merge_base_of(rewrite, replacements)
         if loss.lines or loss.uncut or is_undo or change.after[0].gone:
             history.losses.append(loss)
-
-
-def adds_statements(replacements: Sequence[Replacement]) -> bool:
-    """Whether a change inserts more than a formatter would: layout, imports and moved lines."""
-    moved = substance_of_runs(each.old for each in replacements)
-    inserted = flatten(each.new for each in replacements if not each.old)
-    return any(
-        has_words(line.text)
-        and substance_of(line.text) not in moved
-        and not re.match(IMPORT + rb'|\s*"[^"]*"$', line.text)
-        for line in inserted
-    )
 
 
 def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None:
@@ -10067,6 +10316,8 @@ class HistoryLoader:
         self.hash_of = functools.lru_cache(16)(lambda data: hash_of_lines(history_lines(data)))
         self.prompts = functools.cache(functools.partial(prompt_times, db))
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
+        self.watched_since = functools.cache(functools.partial(first_turn_boundary, db))
+        self.moves_since = functools.cache(lambda at: folder_moves_between(db, at, at + LONG_CALL))
         self.is_current = not spool_files()
         self.is_donor = False  # it serves another worktree's loader, and asks no further ones
 
@@ -10199,8 +10450,9 @@ class HistoryLoader:
         owner = owner_of(change)
         revision = Revision(who=change.attribution(), owner=owner, at=change.latest)
         revision.sighted = change.after[0].at
-        revision.turn = bisect.bisect(self.prompts(owner), revision.by_the_clock())
-        revision.version = version.version
+        session = change.suspects[0] if not owner and len(change.suspects) == 1 else owner
+        revision.turn = bisect.bisect(self.prompts(session), revision.by_the_clock())
+        revision.version = sys.intern(version.version)
         revision.head = head
         return revision
 
@@ -10217,6 +10469,15 @@ class HistoryLoader:
         deleted = [self.checkout.path(name) for name in dirty if "D" in dirty[name]]
         known = changed_under(self.db, self.checkout.root)
         return [path for path in unique(deleted + known) if not os.path.lexists(path)]
+
+    def path_before_folder_move(self, change: Change) -> str:
+        """Where a file was, if a call has moved its folder and left the file itself untouched."""
+        is_older = any(0 < seen.ctime < change.call for seen in change.after)
+        if not is_older or change.evidence != "command":
+            return ""
+        moves = self.moves_since(change.call)
+        folder = first_of(each for each in reversed(folders_above(change.path)) if each in moves)
+        return moves[folder] + change.path.removeprefix(folder) if folder else ""
 
     def has_gone_in_call_of(self, path: str, change: Change) -> bool:
         """Whether a file may have been deleted by the call that made a change."""
@@ -10770,7 +11031,7 @@ def format_files(names: Sequence[str]) -> str:
 
 
 def prompt_of(db: Store, revision: Revision) -> str:
-    return task_at(db, revision.owner, revision.at) if revision.turn else ""
+    return task_at(db, revision.who.suspects[0], revision.at) if revision.turn else ""
 
 
 def shown(data: bytes) -> str:
@@ -10872,6 +11133,12 @@ def subagent_of(revision: Revision) -> str:
     return agents[0][1] if len(agents) == 1 else ""
 
 
+def culprit_of(revision: Revision) -> Culprit:
+    if not revision.owner:
+        return "ambiguous"
+    return revision.who.by("") if revision.owner == OUTSIDE else "session"
+
+
 def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
     path = real_path(kept_path(checkout, given))
     around = checkout_of(os.path.dirname(path))
@@ -10888,23 +11155,23 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
         for number, line in enumerate(file.history.present())
         if line.text not in (EXISTS, UNENDED)
     ]
-    prompts: dict[tuple[str, int], str] = {}
+    prompts: dict[object, str] = {}
     for (author, is_new), group in itertools.groupby(
         lines, lambda each: (each[1].author, each[0] in uncommitted)
     ):
         if not author:
             continue
         run = list(group)
-        if (author.owner, author.turn) not in prompts:
-            prompts[author.owner, author.turn] = prompt_of(db, author)
+        if author.turn_key() not in prompts:
+            prompts[author.turn_key()] = prompt_of(db, author)
         row: BlameRow = {
             "start": run[0][0],
             "end": run[-1][0],
-            "by": "session" if author.owner not in ("", OUTSIDE) else author.who.by(""),
+            "by": culprit_of(author),
             "sessions": list(author.who.suspects),
             "evidence": author.who.evidence,
             "at": iso(author.at),
-            "prompt": prompts[author.owner, author.turn],
+            "prompt": prompts[author.turn_key()],
             "turn": author.turn,
             "subagent": subagent_of(author),
             "committed": not is_new,
@@ -10925,7 +11192,7 @@ def format_blame(report: BlameReport) -> str:
     rows = []
     for row in report["lines"]:
         who = " or ".join(short_names(row["sessions"] or [OUTSIDE], report["names"]))
-        doubt = "?" if row["by"] == "ambiguous" or row["evidence"] == "timing" else ""
+        doubt = "?" if row["by"] == "ambiguous" else ""
         when = ago(row["at"]) + (", committed" if row["committed"] else "")
         about = [paint(who + doubt, "commit"), row["prompt"] and quote(row["prompt"], 30), when]
         for number, text in enumerate(row["text"], row["start"]):
@@ -11220,6 +11487,96 @@ def store_histories(db: Store) -> None:
             list(HistoryLoader(db, root).histories(paths))
 
 
+# ---- Journals ------------------------------------------------------------------------------------
+# A command that changes files, or runs hooks, notes that while it does. If it is killed, the next
+# command finds the note, and sees to it that what is missing from the disk is listed as lost.
+
+
+def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
+    """Put what one of Archie's commands has seen or done into the ledger."""
+    note_heads(sightings)
+    for start in range(0, len(sightings), LOOK_SIZE):
+        event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
+        spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
+    for seen in sightings:
+        checkout = checkout_of(os.path.dirname(seen.path))
+        if checkout.git_dir:
+            with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
+                SnapshotQueue(checkout.root).note([seen])
+
+
+class Journal(Record):
+    """What one command is about to do in a checkout."""
+
+    command: str = ""
+    root: str = ""
+    head: str = ""
+    at: float = 0.0
+    before: Mapping[str, str] = {}  # each file's version
+    planned: Mapping[str, str] = {}  # the versions that it, or a hook that hides work, would write
+
+
+@contextlib.contextmanager
+def journalled(
+    command: str, checkout: Checkout, before: Iterable[Sighting], planned: Mapping[str, str]
+) -> Iterator[None]:
+    """Keep a journal while the body runs. Its lock tells others that the command is alive."""
+    journal = Journal(command=command, root=checkout.root, at=time.time(), planned=planned)
+    journal.head = checkout.heads().split()[0] if checkout.git_dir else UNBORN
+    journal.before = {seen.path: seen.version for seen in before}
+    draft = draft_in(make_home("journals"))
+    path = draft.removesuffix(DRAFT)
+    with open(open_private(draft), "wb", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.write(journal.dumps().encode())
+        os.fsync(file.fileno())
+        os.rename(draft, path)
+        try:
+            yield
+        finally:
+            os.unlink(path)
+
+
+def abandoned_journals() -> Iterator[Journal]:
+    """The journals of commands that were killed. Each is erased once it has been dealt with."""
+    folder = home("journals")
+    for name in os.listdir(folder) if os.path.isdir(folder) else ():
+        path = os.path.join(folder, name)
+        with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+            is_free = not name.endswith(DRAFT) and try_lock(file.fileno(), fcntl.LOCK_EX)
+            if is_free and os.fstat(file.fileno()).st_nlink:
+                yield Journal.load(json.loads(file.read()))
+                os.unlink(path)
+
+
+def left_by(journal: Journal) -> list[Sighting]:
+    """The files that are as a killed command, or a hook of it, would have left them."""
+    checkout = Checkout(root=journal.root)
+    looks = filter(None, map(sight_dated, journal.before))
+    changed = {
+        checkout.relative(now.path): now for now in looks if now.version != journal.before[now.path]
+    }
+    in_head = (
+        committed(journal.root, journal.head, list(changed), 0) if is_there(journal.root) else {}
+    )
+    return [
+        now
+        for name, now in changed.items()
+        if now.gone
+        or journal.planned.get(now.path) in (now.version, now.text)
+        or now.same(in_head.get(name, Sighting()))
+    ]
+
+
+def remove_set_aside(journal: Journal) -> None:
+    """Erase the files that a killed writer had renamed on their way out. Their copies are kept."""
+    for folder in filter(is_folder, set(map(os.path.dirname, journal.before))):
+        drafts = [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(DRAFT)]
+        for seen in filter(None, map(sight_entry, drafts)):
+            if seen.version in journal.before.values():
+                os.unlink(seen.path)
+
+
 # ---- Standing losses -----------------------------------------------------------------------------
 # The owner of `loss_marks`. A loss stands until it is restored or dismissed, unless it was meant.
 
@@ -11237,6 +11594,7 @@ if TYPE_CHECKING:
         "standing",  # a path, and since when it has had a standing loss
         "examined",  # the row of the sightings up to which those are known
         "undone",  # a session's turn, along with others
+        "cut short",  # the call of a command of Archie's that was killed
     ]
 
 
@@ -11291,6 +11649,8 @@ class LossMarks:
 
     def is_deliberate(self, loss: Loss) -> bool:
         files = loss.outstanding()
+        if loss.revision.who.is_restore and self.get("cut short", repr(loss.revision.who.call)):
+            return False
         return all(is_own_doing(self.db, file) or self.covers("meant", file) for file in files)
 
     def is_dismissed(self, loss: Loss) -> bool:
@@ -11340,7 +11700,8 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
     def is_own(author: Revision) -> bool:
         is_inherited = author.owner == session and not any(map(is_at_work, author.who.agents))
         is_mishap = author.who.evidence == "edit" and is_by_a_script(culprit)
-        return (is_inherited or own >= set(author.who.agents) > set()) and not is_mishap
+        is_its_agents = own >= set(author.who.agents) > set() and not author.who.is_guess
+        return (is_inherited or is_its_agents) and not is_mishap
 
     return not others and all(map(is_own, authors))
 
@@ -11360,11 +11721,40 @@ def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
     return list(filter(is_outdated, latest))
 
 
+def settle_journal(db: Store, journal: Journal) -> str:
+    """Record what a killed command has left as a loss, and say how things stand."""
+    checkout = checkout_of(journal.root)
+    left = left_by(journal)
+    recorded = flatten(latest_sightings(db, seen.path, 1) for seen in left)
+    is_complete = len(recorded) == len(left) and all(seen.role == "restore" for seen in recorded)
+    if not is_complete:
+        remove_set_aside(journal)
+        record_sightings(
+            "", [replace(seen, role="restore", whole=True) for seen in left], repr(journal.at)
+        )
+        LossMarks(db, checkout).note("cut short", [repr(journal.at)])
+        ingest(db, spool_files())
+    names = format_files(sorted(checkout.relative(seen.path) for seen in left))
+    head = checkout.heads().split()[0] if checkout.git_dir else UNBORN
+    state = "Its files are as they were."
+    if left:
+        doing = "It had finished with" if is_complete else "Work is missing from"
+        state = f"{doing} {names}; `lost` lists what went, and `restore` brings that back."
+    commit = f"HEAD has moved to {head[:10]}." if head != journal.head else "HEAD has not moved."
+    killed = f"An `archie {journal.command}` in {tilde(journal.root)} was killed."
+    return joined(" ", killed, commit if journal.command == "commit" else "", state)
+
+
+def settle_journals(db: Store) -> list[str]:
+    return [settle_journal(db, journal) for journal in abandoned_journals()]
+
+
 def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> list[Loss]:
     """Only the files are replayed that had one, or that have been replaced since the last look.
 
     In a hurry, none is found unless there may be news for the person.
     """
+    settle_journals(db)
     marks = LossMarks(db, checkout)
     latest = last_sighting_row(db)
     row = int(marks.get("examined", ""))
@@ -11541,6 +11931,14 @@ def own_keeper() -> CopyKeeper:
     return CopyKeeper(max(room_for_copies(), KEEP_MB))
 
 
+def permissions_like(earlier: Sighting, now: Sighting) -> int:
+    """The permissions that a file had. If its ACL has gone, the mask is not given to its group."""
+    permissions = stat.S_IMODE(earlier.mode)
+    if earlier.mode & HAS_ACL and not now.mode & HAS_ACL:
+        return permissions & (0o7707 | (permissions & 0o7) << 3)
+    return permissions
+
+
 class FileWrite(Record):
     """What one path holds, and what it is to hold."""
 
@@ -11714,27 +12112,29 @@ def give_to_folders_owner(path: str) -> None:
             os.lchown(path, folder.st_uid, folder.st_gid)
 
 
-def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
-    """Put what one of Archie's commands has seen or done into the ledger."""
-    note_heads(sightings)
-    for start in range(0, len(sightings), LOOK_SIZE):
-        event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
-        spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
-    for seen in sightings:
-        checkout = checkout_of(os.path.dirname(seen.path))
-        if checkout.git_dir:
-            with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
-                SnapshotQueue(checkout.root).note([seen])
+def sync_copies(originals: Iterable[Sighting]) -> None:
+    """See to it that the copies of some files, and the folders above those, outlast a crash."""
+    copies = [copy_path(seen) for seen in originals if is_kept(seen)]
+    folders = {each for each in flatten(map(folders_above, copies)) if within(each, home())}
+    for path in [*copies, *folders]:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(file)
+        finally:
+            os.close(file)
 
 
 class FileWriter:
     """Changes files for a session, such that each change is recorded and can be taken back."""
 
-    def __init__(self, db: Store, checkout: Checkout, session: str, keeper: CopyKeeper) -> None:
+    def __init__(
+        self, db: Store, checkout: Checkout, session: str, keeper: CopyKeeper, command: str
+    ) -> None:
         self.db = db
         self.checkout = checkout
         self.session = session
         self.keeper = keeper
+        self.command = command
 
     def look(self, path: str) -> Sighting:
         """What a path holds, with its bytes. If that is a file, there is a copy of it now."""
@@ -11750,9 +12150,9 @@ class FileWriter:
         mask = FILE_TYPE | stat.S_IXUSR
         wanted = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
         earlier = latest_with_mode(self.db, was.path, mask, wanted) or Sighting()
-        for mode in (was.mode, earlier.mode):
-            if mode & mask == wanted:
-                return stat.S_IMODE(mode)
+        for seen in (was, earlier):
+            if seen.mode & mask == wanted:
+                return permissions_like(seen, was)
         plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
         return plain | (plain & 0o444) >> 2 if executable else plain
 
@@ -11766,17 +12166,23 @@ class FileWriter:
 
     def write(self, writes: Sequence[FileWrite], is_a_loss: bool) -> None:
         """Carry out a plan that has no obstacles. `is_a_loss` lets `restore` take it back."""
+        if not writes:
+            return
+        planned = {}
         for write in writes:
             if write.data is not None:
                 new = Sighting(path=write.path, digest=version_of(write.data), data=write.data)
                 self.keeper.keep(new)
+                planned[write.path] = new.version
+        originals = [write.was for write in writes]
+        sync_copies(originals)
         folders = unique(flatten(folders_above(write.path) for write in writes))
         known = filter(None, map(self.last_seen_as_folder, folders))
         folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in known}
         spare = self.spare_folders(writes, is_a_loss)
-        run_to_the_end(
-            lambda: self.carry_out(FileTransaction(writes, folder_modes), spare, is_a_loss)
-        )
+        transaction = FileTransaction(writes, folder_modes)
+        with journalled(self.command, self.checkout, originals, planned):
+            run_to_the_end(lambda: self.carry_out(transaction, spare, is_a_loss))
         ingest(self.db, spool_files())
 
     def spare_folders(self, writes: Sequence[FileWrite], is_a_loss: bool) -> list[str]:
@@ -11847,6 +12253,7 @@ class FileToRestore(Record):
     base: bytes | None = None
     left: Sighting | None = None  # as the loss left the file
     committed: bytes = b""
+    merged: bytes | None = None  # the copy with the new lines that the loss had brought
     is_gone: bool = False  # there is nothing to put back
 
 
@@ -11866,7 +12273,7 @@ def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sightin
     if not now.gone and left and left.mode and now.mode != left.mode:
         return writer.permissions_for(now, now.executable)
     if stat.S_ISREG(copy.mode) and (now.gone or left):
-        return stat.S_IMODE(copy.mode)
+        return permissions_like(copy, now)
     return writer.permissions_for(now, copy.executable)
 
 
@@ -11881,7 +12288,7 @@ def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | No
         raise RefusalError(f"a link is in its place{target}")
     data: bytes | None = copy.data
     if wanted.base is not None and current is not None:
-        data = three_way(wanted.base, current, copy.data)
+        data = three_way(wanted.base, current, wanted.merged or copy.data)
     if data is None or (copy.gone and data):
         raise RefusalError("it has changed in the same lines since")
     if (
@@ -11909,7 +12316,8 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
     plan = [write for path, write in writes.items() if path not in obstacles]
     replaces_a_version = to_restore[0].base is None and not all(write.was.gone for write in plan)
     try:
-        writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
+        with HeldSignals():  # once files change, the person has to hear of it
+            writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
     except ArchieError as error:  # a file that does not come back means exit 1, whatever the cause
         raise RefusalError(str(error)) from None
 
@@ -11998,8 +12406,8 @@ def latest_file_losses(losses: Sequence[Loss], checkout: Checkout) -> list[FileL
 
 def text_left_by(loss: FileLoss, loader: HistoryLoader, lost_text: bytes) -> bytes:
     """What is compared with the lost text, to tell the work that was lost."""
-    if loss.base or loss.left.gone:
-        return loss.base.encode("latin-1")
+    if loss.left.gone:
+        return b""
     left = loader.version_among([loss.left])
     committed = loader.blob(loader.heads_of(loss.left)[0], loss.path)
     if loss.is_undone or (left and history_lines(left.data) != history_lines(committed)):
@@ -12012,17 +12420,50 @@ def text_left_by(loss: FileLoss, loader: HistoryLoader, lost_text: bytes) -> byt
     )
 
 
+def with_what_it_brought(
+    loss: FileLoss, lost: bytes, left: bytes, earlier: Iterable[bytes]
+) -> bytes:
+    """A lost text with the changes that the destroying write made to an earlier version.
+
+    An editor that saves a stale buffer does so. Where the two collide, the lost text wins.
+    """
+    lost_lines = substance(line.text for line in loss.lines)
+    old, new = map(lines_of, (lost, left))
+    stale = [lines for lines in map(lines_of, earlier) if lost_lines - substance(lines)]
+    start = min(stale, key=lambda each: distance(each, old)[1] + distance(each, new)[1], default=[])
+    if is_binary(lost) or is_binary(left) or not any(map(has_words, set(start).intersection(new))):
+        return lost
+    ours, theirs = (slid_to_blocks(start, each, hunks_between(start, each)) for each in (old, new))
+
+    def collides(a: Hunk, b: Hunk) -> bool:
+        are_insertions = a.old == b.old and not start[a.old]
+        if not are_insertions:
+            return collide(a.old, b.old)
+        subjects = {subject_of(line) for line in old[a.new] if has_words(line)}
+        return not subjects.isdisjoint(map(subject_of, new[b.new]))
+
+    brought = [b for b in theirs if new[b.new] and not any(collides(a, b) for a in ours)]
+    changes = [(a.old, old[a.new]) for a in ours] + [(b.old, new[b.new]) for b in brought]
+    return written_like(lost, with_changes(start, changes)) if brought else lost
+
+
 def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
     data = b"" if loss.copy.gone else read_copy(loss.copy)
     if loss.is_gone or data is None:
         return FileToRestore(path=loss.path, copy=loss.copy, is_gone=True)
-    return FileToRestore(
+    wanted = FileToRestore(
         path=loss.path,
         copy=replace(loss.copy, data=data),
         base=text_left_by(loss, loader, data),
         left=loss.left,
         committed=loader.blob(loader.heads_of(loss.left)[0], loss.path) or b"",
     )
+    if loss.lines and wanted.base and not loss.is_undone:
+        trail = trail_of(loader.db, loss.path, loss.since - 86400, loss.since)
+        versions = list({seen.version: seen for seen in trail}.values())[-50:]
+        earlier = [wanted.committed, *filter(None, map(read_copy, versions))]
+        wanted.merged = with_what_it_brought(loss, data, wanted.base, earlier)
+    return wanted
 
 
 def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> list[FileToRestore]:
@@ -12084,7 +12525,7 @@ def restore(
         }
     elif to_restore:
         with own_keeper() as keeper:
-            report = put_back(FileWriter(db, checkout, session, keeper), to_restore)
+            report = put_back(FileWriter(db, checkout, session, keeper, "restore"), to_restore)
     if to_restore != wanted:
         report["gone"] = sorted(checkout.relative(each.path) for each in wanted if each.is_gone)
     return report
@@ -12127,7 +12568,7 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
             row: VersionRow = {
                 "id": version,
                 "at": iso(revision.at),
-                "by": revision.who.by(""),
+                "by": culprit_of(revision),
                 "sessions": list(revision.who.suspects),
                 "evidence": revision.who.evidence,
                 "size": len(data),
@@ -12169,13 +12610,14 @@ class Copy(Record):
     @property
     def path(self) -> str:
         """Of the file that it is a version of."""
-        return os.path.dirname(self.file).removeprefix(home("versions"))
+        folder = os.path.dirname(self.file)
+        return folder.removeprefix(home("versions")).removeprefix(home("histories"))
 
 
 def all_copies() -> list[Copy]:
     copies = []
     for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
-        for name in names:
+        for name in set(names) - {AUTHORS_FILE}:
             with contextlib.suppress(FileNotFoundError):
                 found = os.stat(os.path.join(folder, name))
                 blocks = blocks_for(found.st_size) + (name == names[0])  # one for its folder
@@ -12249,12 +12691,35 @@ def erase(copy: Copy) -> None:
         os.removedirs(os.path.dirname(copy.file))  # as far as they are empty
 
 
+def store_authors(db: Store, paths: Iterable[str]) -> None:
+    """Before some files' copies expire, store who wrote their lines."""
+    loaders: dict[str, HistoryLoader | None] = {}
+    for path in filter(os.path.isfile, paths):
+        root = checkout_of(os.path.dirname(path)).root
+        with contextlib.suppress(ArchieError):
+            loader = loaders[root] = loaders.get(root) or loader_around(db, path)
+            if loader:
+                loader.ask_for_attributes([path])
+                Replay(loader, path).store_before_expiry()
+
+
+def forget_authors(db: Store) -> None:
+    """Erase the stored authors of the files whose sightings have been pruned."""
+    for folder, _, names in os.walk(home("histories")):
+        path = folder.removeprefix(home("histories"))
+        if AUTHORS_FILE in names and not has_writers(db, path):
+            erase(Copy(file=f"{folder}/{AUTHORS_FILE}", kept_at=0, blocks=0))
+
+
 def trim(db: Store, megabytes: float) -> None:
     """Erase the copies that have expired, and then the least needed until the rest fit."""
     room = megabytes * (1 << 20) / BLOCK
     counted = tallied()
-    copies = all_copies()
     expiry = time.time() - KEEP_DAYS * 86400
+    copies = all_copies()
+    expiring = unique(copy.path for copy in copies if copy.kept_at < expiry)
+    store_authors(db, expiring)
+    copies = all_copies() if expiring else copies
     blocks = sum(copy.blocks for copy in copies)
     goal = room * TRIMMED_TO if blocks > room else room
     if blocks > room or any(copy.kept_at < expiry for copy in copies):
@@ -12342,11 +12807,6 @@ def lines_around(lines: Sequence[bytes], place: int, depth: int) -> list[bytes]:
             found.append(lines[place])
             depth = indentation(lines[place])
     return found
-
-
-def subject_of(line: bytes) -> bytes:
-    """What a line is about: `x` for `x = 1`, and `def f` for `def f(a):`."""
-    return re.split(rb"[=:(]", line, maxsplit=1)[0].strip()
 
 
 class SideChange(Record):
@@ -12685,6 +13145,29 @@ def fold_replaced(differences: Sequence[Difference], selects: Selects) -> None:
         each.removed = heirs.get(each.removed, each.removed)
 
 
+def base_as_it_lay(loader: HistoryLoader, file: DirtyFile) -> bytes | None:
+    """A file's base with the line ends that it had on the disk, which git may convert.
+
+    If those were never seen, it gets the ends that the file has now, where git takes them for
+    the same. A deleted file gets those that git would give it.
+    """
+    stored = file.base
+    if not stored or is_binary(stored):
+        return stored
+    with_crlf = re.sub(rb"\r?\n", b"\r\n", stored)
+    forms = {version_of(each): each for each in (stored, with_crlf)}
+    seen = first_with_bytes(loader.db, loader.checkout.path(file.entry.name), list(forms))
+    if seen:
+        return forms[seen.version]
+    if file.now.gone or file.now.size > HASH_LIMIT:
+        return checked_out(loader.repository, file.entry)
+    if b"\r\n" not in (file.disk or b""):
+        return stored
+    with scratch_folder() as folder:
+        entry = ScratchGit(loader.checkout, folder).entry(file.entry.name, PLAIN_MODE, with_crlf)
+    return with_crlf if entry.blob == file.entry.blob else stored
+
+
 class StackBuilder:
     """Makes the stack of patches that leads from one file's base to the file on the disk."""
 
@@ -12706,11 +13189,8 @@ class StackBuilder:
 
     @functools.cached_property
     def base(self) -> bytes | None:
-        """What an undo writes has the line ends that git gives it."""
         is_as_stored = not self.is_undo or self.file.is_converted
-        return (
-            self.file.base if is_as_stored else checked_out(self.loader.repository, self.file.entry)
-        )
+        return self.file.base if is_as_stored else base_as_it_lay(self.loader, self.file)
 
     @functools.cached_property
     def known_versions(self) -> set[str]:
@@ -12755,7 +13235,7 @@ class StackBuilder:
         With `takes_returns`, a selected change that brought others' lines back is its own patch.
         """
         edits = self.edits_on_top(selects, takes_returns)
-        recent = len(list(itertools.takewhile(lambda each: each.head == self.head, edits)))
+        recent = len(list(itertools.takewhile(self.is_since_last_commit, edits)))
         to_base = self.distance_to_base(edits)
         if to_base is None:
             depth = recent
@@ -12769,6 +13249,11 @@ class StackBuilder:
         if to_base is not None:
             return top
         return self.on_the_base(top, selects)
+
+    def is_since_last_commit(self, revision: Revision) -> bool:
+        """Whether HEAD had the file then as it has now. A rename alone leaves its text the same."""
+        is_committed_move = revision.moved_version and self.file.entry.blob and not self.file.moves
+        return revision.head == self.head and not is_committed_move
 
     def distance_to_base(self, edits: Sequence[Revision]) -> int | None:
         """How many of the latest edits have come since the file was last as its base.
@@ -12841,7 +13326,7 @@ class StackBuilder:
         base = self.file.base
         if text == without:
             return False
-        if patch.revision.head == self.head or base is None or text is None:
+        if self.is_since_last_commit(patch.revision) or base is None or text is None:
             return True
         return without is not None and is_missing_from(base, text, without)
 
@@ -13496,6 +13981,7 @@ class Selector(Record):
     subagent: str = ""  # the start of its id
     names: Sequence[str] = ()  # only in these files, whichever paths were asked for
     sighted: float | None = None  # only the change that was first seen then
+    takes_guesses: bool = False  # also the changes that may be the owner's
 
     def is_by_turn(self) -> bool:
         return bool(self.turns) or self.start is not None
@@ -13510,7 +13996,10 @@ class Selector(Record):
         return not self.turns or turn in self.turns
 
     def has(self, revision: Revision) -> bool:
-        if revision.owner != self.owner or self.sighted not in (None, revision.sighted):
+        is_owners = revision.owner == self.owner
+        if self.takes_guesses and not revision.owner:
+            is_owners = self.owner in (OUTSIDE, *revision.who.suspects)
+        if not is_owners or self.sighted not in (None, revision.sighted):
             return False
         if self.is_by_turn() and revision.who.is_restore:  # an undo is not undone by another
             return False
@@ -13583,6 +14072,7 @@ class DirtyFiles:
         self.db = db
         self.checkout = in_git(checkout)
         self.paths = paths
+        self.places = [os.path.normpath(checkout.path(given)) for given in paths]
         self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
         self.check_paths()
         self.tree = WorkingTree(db, checkout)
@@ -13600,8 +14090,7 @@ class DirtyFiles:
         return f":({'glob' if is_pattern else 'literal'}){path}"
 
     def check_paths(self) -> None:
-        for given in self.paths:
-            path = os.path.normpath(self.checkout.path(given))
+        for given, path in zip(self.paths, self.places):
             is_deleted = any(within(self.checkout.path(name), path) for name in self.dirty)
             is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copies_of(path))
             if not is_known and "*" not in given:
@@ -13642,13 +14131,12 @@ class DirtyFiles:
             return self.load(self.names_for(owner))
         checkout = self.checkout
         since = self.turn_starts(owner)[turn - 1] - SLACK
-        places = [os.path.normpath(checkout.path(given)) for given in self.paths]
         changed = changed_since(self.db, checkout.root, since)
         tidied = [
             path
             for path in changed
             if checkout.relative(path) not in self.dirty
-            and any(is_target(place, path) for place in places or [checkout.root])
+            and any(is_target(place, path) for place in self.places or [checkout.root])
             and checkout_of(os.path.dirname(path)).root == checkout.root
             and not within(path, checkout.path(".git"))
         ]
@@ -13723,10 +14211,12 @@ class SelectedChanges:
         self.reach: dict[DirtyFile, list[Selector]] = {}
         for selector in selectors:
             for file in files.in_reach(selector):
-                self.reach.setdefault(file, []).append(selector)
-        for file, own in list(self.reach.items()) if is_undo else ():
+                is_named = file.now.path in files.places and not selector.names
+                own = replace(selector, takes_guesses=True) if is_named else selector
+                self.reach.setdefault(file, []).append(own)
+        for file, in_file in list(self.reach.items()) if is_undo else ():
             for source in files.moved_over(file, self.selects_in(file)):
-                self.reach.setdefault(source, own)
+                self.reach.setdefault(source, in_file)
 
     def widened(self, selectors: Iterable[Selector]) -> SelectedChanges:
         return SelectedChanges(self.files, [*self.selectors, *selectors], self.is_undo)
@@ -13765,6 +14255,20 @@ class SelectedChanges:
     def chosen(self) -> list[DirtyFile]:
         """The files in which it has a part."""
         return sorted(filter(self.has_part_in, self.reach), key=lambda file: file.name)
+
+    def in_doubt(self) -> list[DirtyFile]:
+        """The files with changes that may belong to the selection, and are not taken."""
+
+        def may_belong(revision: Revision, file: DirtyFile) -> bool:
+            guessing = (replace(each, takes_guesses=True) for each in self.reach[file])
+            is_left = not revision.owner and not self.selects_in(file)(revision)
+            return is_left and any(each.has(revision) for each in guessing)
+
+        return [
+            file
+            for file in self.reach
+            if any(may_belong(each, file) for each in with_parts(all_revisions(file)))
+        ]
 
     def alters(self, file: DirtyFile) -> bool:
         """Whether a chosen file would be other than it is: on the disk, or for a commit in HEAD."""
@@ -13833,10 +14337,12 @@ def with_last_turn(files: DirtyFiles, selector: Selector) -> Selector:
         onwards = replace(selector, start=max(turn - reach + 1, 1))
         in_reach = files.in_reach(onwards)
         revisions = flatten([*file.history.revisions, *all_revisions(file)] for file in in_reach)
-        turns = {each.turn for each in with_parts(revisions) if onwards.has(each)}
+        may_have = replace(onwards, takes_guesses=True).has
+        turns = {each.turn for each in with_parts(revisions) if may_have(each)}
         for each in sorted(turns.intersection(range(turn + 1)), reverse=True):
             changes = SelectedChanges(files, [replace(selector, turns=[each])], is_undo=True)
-            if any(map(changes.alters, changes.chosen)) and not is_settled_clean_up(changes):
+            has_changes = any(map(changes.alters, changes.chosen))
+            if (has_changes and not is_settled_clean_up(changes)) or changes.in_doubt():
                 return changes.selectors[0]
         turn = onwards.first_turn() - 1
         reach *= 4
@@ -13857,6 +14363,7 @@ def select_changes(
 # What a selection needs of other changes, and the order in which that can be had.
 
 OFFERED_STEPS = 3  # commands that a refusal spells out
+NAMES_IN_ADVICE = 20  # files that one command names
 
 
 class Need(TypedDict):
@@ -14076,24 +14583,27 @@ def need_of(changes: SelectedChanges, dependence: Dependence) -> Need:
     along = SelectedChanges(changes.files, [dependence.selector], changes.is_undo)
     return {
         "session": dependence.revision.owner,
-        "turn": dependence.revision.turn,
+        "turn": dependence.selector.first_turn(),
         "path": dependence.flaw.names[0],
         "why": f"{why} by {author_of(changes, dependence.revision)}",
         "files": [file.name for file in along.chosen],
     }
 
 
-def command_for(changes: SelectedChanges, step: Selector) -> str:
-    """The command line that commits or undoes one step."""
+def command_for(changes: SelectedChanges, step: Selector, names: Sequence[str] = ()) -> str:
+    """The command line that commits or undoes a selector's changes, perhaps only in some files."""
     db = changes.db
     words = ["undo" if changes.is_undo else "commit"]
     words.append(OUTSIDE if step.owner == OUTSIDE else short_id(db, step.owner))
     words += flatten(("--turn", str(turn)) for turn in step.turns)
+    words += ["--from", str(step.start)] if step.start else []
     words += ["--subagent", step.subagent] if step.subagent else []
-    words += [f"--path={name}" for name in step.names]
+    words += [f"--path={name}" for name in names or step.names]
     if not changes.is_undo:
-        starts = [changes.files.turn_starts(step.owner)[turn - 1] for turn in step.turns]
-        task = task_at(db, step.owner, starts[0]) if starts else ""
+        turn = step.first_turn()
+        task = (
+            task_at(db, step.owner, changes.files.turn_starts(step.owner)[turn - 1]) if turn else ""
+        )
         words.append(f"--message={one_line(task.replace('`', ''), 60) or 'Work in progress'}")
     return f"`{archie_command(*words)}`"
 
@@ -14105,7 +14615,7 @@ def way_on(finder: DependenceFinder, needed: Sequence[Dependence]) -> str:
     are_own = all(each.revision.owner == selector.owner for each in needed) and not others
     if changes.is_undo and are_own and selector.first_turn() and not changes.files.paths:
         return f"undo the later turns too, with --from {selector.first_turn()}"
-    if changes.is_undo and not all(each.revision.turn for each in needed):
+    if changes.is_undo and not all(each.selector.turns for each in needed):
         return "change that back by hand first"
     steps = finder.steps_before(needed)
     commands = ", then ".join(command_for(changes, step) for step in steps[:OFFERED_STEPS])
@@ -14163,6 +14673,7 @@ class ChangesReport(TypedDict):
     sessions: list[str]
     files: list[str]
     unsure: list[str]
+    advice: str  # the commands that take what has been left
     needs: list[Need]  # of other changes
     together: bool  # those have been taken along
     elsewhere: list[str]  # other checkouts in which it has changes
@@ -14275,16 +14786,12 @@ def changes_report(
     """The report on a selection as it was asked for, to which some changes have been `added`."""
     files = changes.files
     owners = changes.owners()
-    unsure = [
-        file
-        for file in changes.reach
-        if not all(each.owner for each in with_parts(all_revisions(file)))
-    ]
     report: ChangesReport = {
         "session": owners[0],
         "sessions": owners,
         "files": sorted(set(names)),
-        "unsure": [file.name for file in unsure],
+        "unsure": [file.name for file in changes.in_doubt()],
+        "advice": "",
         "needs": list(added),
         "together": bool(added),
         "elsewhere": [],
@@ -14299,6 +14806,9 @@ def changes_report(
             each.owner for each in revisions if each.owner not in ("", *owners)
         )
     report["names"] = names_for(changes.db, [*owners, *report["others"]])
+    if report["unsure"]:
+        command = command_for(changes, changes.selectors[0], report["unsure"][:NAMES_IN_ADVICE])
+        report["advice"] = f"If they do belong to it, {command} takes them."
     for selector in changes.selectors:
         report["unsure"] += files.unmerged(selector)
         report["elsewhere"] = unique(report["elsewhere"] + checkouts_elsewhere(changes, selector))
@@ -14427,6 +14937,7 @@ def format_remarks(report: ChangesReport) -> str:
         format_needs(report["needs"], report["together"]),
         commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
+        report["advice"],
         places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
     )
 
@@ -14534,13 +15045,15 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     changes, added = standing_alone(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
-        writer = FileWriter(changes.db, checkout, session, keeper)
+        writer = FileWriter(changes.db, checkout, session, keeper, "undo")
         writes = plan_undo(changes, writer)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
-        writer.write(writes, is_a_loss=True)
-    note_undone(changes)
-    report = changes_report(asked, (checkout.relative(write.path) for write in writes), added)
+        with HeldSignals():  # once files change, the person has to hear of it
+            writer.write(writes, is_a_loss=True)
+            note_undone(changes)
+            names = [checkout.relative(write.path) for write in writes]
+            report = changes_report(asked, names, added)
     letters = changes.files.dirty
     staged = [name for name in report["files"] if letters.get(name, ".")[0] not in ".?"]
     if staged:
@@ -14565,13 +15078,16 @@ def format_undo(report: ChangesReport) -> str:
 
 HOOK_NAMES = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
 PRIVATE_INDEX = "archie-index"
+HOOK_PATIENCE = 5  # seconds that an interrupted hook gets to end
 
 
 class CommitHooks:
     """Runs a checkout's hooks as `git commit` would."""
 
-    def __init__(self, root: str, folder: str) -> None:
+    def __init__(self, root: str, folder: str, signals: HeldSignals) -> None:
         self.root = root
+        self.signals = signals
+        self.has_failed = False
         self.output = os.path.join(folder, "output")
         place = git(root, "rev-parse", "--git-path", "hooks").removesuffix("\n")
         self.files = {name: os.path.join(root, place, name) for name in HOOK_NAMES}
@@ -14586,6 +15102,7 @@ class CommitHooks:
 
     def run(self, name: str, index: str, *args: str) -> str:
         """Why a hook has failed, if it has."""
+        import select
         import subprocess
 
         if name not in self.installed:
@@ -14594,15 +15111,24 @@ class CommitHooks:
         if git_version() < [2, 36]:
             command = ["sh", "-c", 'exec "$0" "$@"', self.files[name], *args]
         env = {**self.variables, "GIT_INDEX_FILE": index}
+        ending, inherited = os.pipe()
         with open(self.output, "wb") as output:  # a pipe would stay open in what it leaves running
             streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            hook = subprocess.Popen(command, cwd=self.root, env=env, **streams)
-        try:
-            hook.wait()
-        finally:
-            hook.wait()  # after an interrupt, it needs time to put back what it has stashed
+            hook = subprocess.Popen(
+                command, cwd=self.root, env=env, pass_fds=[inherited], **streams
+            )
+        os.close(inherited)
+        self.signals.hook = hook
+        hook.wait()
+        self.signals.hook = None
+        if self.signals.has_come:  # git leaves at once, while the hook puts back what it stashed
+            select.select([ending], [], [], HOOK_PATIENCE)
+        os.close(ending)
+        if self.signals.has_come:
+            return f"the {name} hook was interrupted"
         if not hook.returncode:
             return ""
+        self.has_failed = True
         said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())
         return f"the {name} hook failed: {said[-700:] or 'it gave no reason'}"
 
@@ -14655,8 +15181,9 @@ def has_been_given_gits_mode(was: Sighting, now: Sighting) -> bool:
 class FilesUnderHooks:
     """The dirty files as they were before any hook ran, and what has become of them."""
 
-    def __init__(self, writer: FileWriter, head: str, planned: Sequence[Entry]) -> None:
+    def __init__(self, writer: FileWriter, head: str, planned: Sequence[Entry], index: str) -> None:
         self.writer = writer
+        self.index = index  # that the hooks are given
         self.checkout = writer.checkout
         self.head = head
         self.planned = {entry.name: entry for entry in planned}
@@ -14664,12 +15191,46 @@ class FilesUnderHooks:
         _, self.dirty = git_status(self.checkout.root)
         names = {*self.dirty.keys() - crowd_among(self.dirty), *self.planned}
         self.before: dict[str, Sighting] = {}
+        self.restored: list[str] = []  # a hook had hidden their changes
+        self.left: list[str] = []  # they have lost their changes, and no hook is known to be why
         for seen in filter(None, map(sight_dated, map(self.checkout.path, names))):
             name = self.checkout.relative(seen.path)
             if CACHES.isdisjoint(name.split("/")):
                 writer.keeper.keep(seen)
                 self.before[name] = seen
         record_sightings(writer.session, list(self.before.values()))
+        sync_copies(self.before.values())
+        self.stamps = self.index_stamps(self.before)
+        self.stash = commit_at(self.checkout.root, "refs/stash")
+
+    def index_stamps(self, names: Collection[str]) -> dict[str, str]:
+        """The times that the hooks' index has for some files. git notes them when it writes one."""
+        command = ("ls-files", "-z", "--debug", "--", *pathspecs_of(names))
+        listed = git(self.checkout.root, *command, index=self.index)
+        return dict(re.findall(r"([^\0]*)\0  (ctime.*\n  mtime.*)\n(?:  .*\n){3}", listed))
+
+    def hidden_versions(self) -> dict[str, str]:
+        """The version that each file has while a hook hides its changes that are not selected."""
+        objects = ObjectReader(self.checkout.root)
+        texts = {
+            name: objects.read(each.blob)[1] for name, each in self.planned.items() if each.blob
+        }
+        return {
+            self.checkout.path(name): as_committed_at("", texts[name], 0).version for name in texts
+        }
+
+    def hidden_by_hooks(self, names: Collection[str]) -> set[str]:
+        """Those of some changed files that a hook's git has written. People go on working too."""
+        root = self.checkout.root
+        stamps = self.index_stamps(names)
+        found = {name for name in names if stamps.get(name) != self.stamps.get(name)}
+        stashes = git(root, "stash", "list", "--format=%H").split()
+        for stash in itertools.takewhile(self.stash.__ne__, stashes):
+            untracked = commit_at(root, f"{stash}^3")
+            found.update(
+                changed_between(root, "", untracked), changed_between(root, f"{stash}^", stash)
+            )
+        return found
 
     def written_by_agents(self, names: Iterable[str]) -> dict[str, set[str]]:
         """The sessions that have written each of some files while the hooks ran."""
@@ -14719,10 +15280,11 @@ class FilesUnderHooks:
                 found[name] = now
         return found
 
-    def put_back(self) -> list[str]:
-        """Bring back what hooks have hidden, and name those files. Modes come back too."""
+    def put_back(self) -> None:
+        """Bring back what hooks have hidden. Modes come back too."""
         changed = self.changed()
         writers = self.written_by_agents(changed)
+        by_hooks = self.hidden_by_hooks(changed) if changed else set()
         root = self.checkout.root
         heads = entries_in(root, changed, self.head)
         writes = []
@@ -14733,21 +15295,33 @@ class FilesUnderHooks:
                 continue
             planned = checked_out(root, self.planned.get(name, heads[name]))
             data = unhidden(bytes_of(was), bytes_of(now), planned, checked_out(root, heads[name]))
-            if data != bytes_of(now) or has_been_given_gits_mode(was, now):
-                writes.append(FileWrite(was=now, data=data, permissions=stat.S_IMODE(was.mode)))
+            if data != bytes_of(now) and name not in by_hooks:
+                self.left.append(name)
+            elif data != bytes_of(now) or has_been_given_gits_mode(was, now):
+                writes.append(FileWrite(was=now, data=data, permissions=permissions_like(was, now)))
         obstacles = obstacles_to(writes, self.checkout)
         writes = [write for write in writes if write.path not in obstacles]
         self.writer.write(writes, is_a_loss=False)
         hidden = [write for write in writes if write.data != bytes_of(write.was)]
-        return [self.checkout.relative(write.path) for write in hidden]
+        self.restored = [self.checkout.relative(write.path) for write in hidden]
 
-    def credit(self, owner: str, names: Iterable[str]) -> None:
-        """Record what the hooks have made of some files, so that their lines keep their authors."""
+    def is_by_a_hook(self, was: Sighting, now: Sighting, has_failed: bool) -> bool:
+        """Whether a change is of layout alone, or is a fix by a hook that then failed."""
+        old, new = lines_of(was.data), lines_of(now.data)
+        if words_beyond_layout(old) == words_beyond_layout(new):
+            return True
+        inserted = flatten(new[hunk.new] for hunk in hunks_between(old, new) if not old[hunk.old])
+        return has_failed and not now.gone and not words_beyond_layout(inserted)
+
+    def credit(self, owner: str, staged: Collection[str], has_failed: bool) -> None:
+        """Record what hooks have made of a commit's files, so that lines keep their authors."""
         hooked = []
-        for name in names:
+        for name in sorted({*self.planned, *staged}.difference(self.restored)):
             now = sight_dated(self.checkout.path(name))
             was = self.before.get(name, Sighting())
-            if now and now.ctime > self.began - CLOCK_TICK and not now.same(was):
+            if not now or now.ctime <= self.began - CLOCK_TICK or now.same(was):
+                continue
+            if name in staged or self.is_by_a_hook(was, now, has_failed):
                 self.writer.keeper.keep(now)
                 hooked.append(replace(now, role="hooked"))
         record_sightings("" if owner == OUTSIDE else owner, hooked)
@@ -14775,10 +15349,22 @@ def copy_index(checkout: Checkout, place: str) -> None:
         shutil.copy2(os.path.join(checkout.git_dir, "index"), place)
 
 
-def stage_in(index: str, checkout: Checkout, entries: Iterable[Entry]) -> None:
-    feed = index_info(entries, checkout)
-    run_git(checkout.root, "update-index", "-z", "--index-info", feed=feed, index=index)
-    git(checkout.root, "update-index", "-q", "--refresh", check=False, index=index)
+def stage_in(index: str, checkout: Checkout, entries: Sequence[Entry]) -> None:
+    """Put some entries into an index. Each keeps the flags that hide its changes from git."""
+    root = checkout.root
+    names = {entry.name for entry in entries if entry.blob}
+    listed = (
+        git_names(root, "ls-files", "-v", "--", *pathspecs_of(names), index=index) if names else []
+    )
+    flagged = [line for line in listed if line[0] in "Ssh" and line[2:] in names]
+    run_git(
+        root, "update-index", "-z", "--index-info", feed=index_info(entries, checkout), index=index
+    )
+    for flag, tags in ("--skip-worktree", "Ss"), ("--assume-unchanged", "hs"):
+        hidden = os.fsencode("".join(f"{line[2:]}\0" for line in flagged if line[0] in tags))
+        if hidden:
+            run_git(root, "update-index", flag, "-z", "--stdin", feed=hidden, index=index)
+    git(root, "update-index", "-q", "--refresh", check=False, index=index)
 
 
 @contextlib.contextmanager
@@ -14805,8 +15391,9 @@ def index_lock(checkout: Checkout) -> Iterator[str]:
 class CommitAttempt:
     """One attempt to commit some changes. `folder` holds its index and its message."""
 
-    def __init__(self, changes: SelectedChanges, folder: str) -> None:
+    def __init__(self, changes: SelectedChanges, folder: str, signals: HeldSignals) -> None:
         self.changes = changes
+        self.signals = signals
         self.checkout = changes.checkout
         self.root = changes.checkout.root
         self.head = changes.files.head
@@ -14817,7 +15404,7 @@ class CommitAttempt:
         self.scratch_git = ScratchGit(changes.checkout)
         entries = planned_entries(changes, self.scratch_git, changes.chosen)
         self.planned = {each.new.name: each for each in entries}
-        self.hooks = CommitHooks(self.root, folder)
+        self.hooks = CommitHooks(self.root, folder, signals)
         self.by_hooks: dict[str, Entry] = {}  # the entries that they have changed
         self.planned_tree = ""
         self.tree = ""  # as the hooks have left it
@@ -14829,9 +15416,10 @@ class CommitAttempt:
         """Make the commit, unless HEAD moves meanwhile."""
         self.check_index()
         self.prepare(message)
-        entries = [each.new for each in self.planned.values()]
-        watch = FilesUnderHooks(writer, self.head, entries) if self.hooks.installed else None
-        if watch:
+        self.signals.check()
+        if self.hooks.installed:
+            entries = [each.new for each in self.planned.values()]
+            watch = FilesUnderHooks(writer, self.head, entries, self.index)
             with self.watching(watch):
                 self.run_hook(watch, "pre-commit")
                 self.run_hook(watch, "prepare-commit-msg", self.message, "message")
@@ -14839,7 +15427,9 @@ class CommitAttempt:
         check_unhindered(self.checkout)
         if commit_at(self.root, "HEAD") == self.head:
             commit = self.write_commit()
-            self.commit = run_to_the_end(lambda: self.move_branch(commit))
+            self.signals.check()
+            with journalled("commit", self.checkout, [], {}):
+                self.commit = run_to_the_end(lambda: self.move_branch(commit))
 
     def check_index(self) -> None:
         """Lines that only the index has ever held cannot be told from the selected ones."""
@@ -14857,7 +15447,7 @@ class CommitAttempt:
         copy_index(self.checkout, self.index)
         start = ("--reset", self.head) if self.head else ("--empty",)
         self.scratch_git.run("read-tree", *start, index=self.index)
-        stage_in(self.index, self.checkout, (each.new for each in self.planned.values()))
+        stage_in(self.index, self.checkout, [each.new for each in self.planned.values()])
         self.tree = self.planned_tree = self.write_tree()
 
     def write_tree(self) -> str:
@@ -14869,18 +15459,22 @@ class CommitAttempt:
     @contextlib.contextmanager
     def watching(self, watch: FilesUnderHooks) -> Iterator[None]:
         """However the hooks end, what they have hidden comes back."""
-        try:
-            yield
-        finally:
-            is_elsewhere = self.checkout.branch() != self.branch
-            hidden = [] if is_elsewhere else watch.put_back()
-            watch.credit(
-                self.changes.owners()[0], {*self.planned, *self.by_hooks}.difference(hidden)
-            )
-            if hidden:
-                self.notes.append(
-                    f"A hook had put away the changes in {format_files(hidden)}; they are back."
-                )
+        with journalled("commit", self.checkout, watch.before.values(), watch.hidden_versions()):
+            try:
+                yield
+            finally:
+                self.after_hooks(watch)
+
+    def after_hooks(self, watch: FilesUnderHooks) -> None:
+        if self.checkout.branch() == self.branch:
+            watch.put_back()
+        watch.credit(self.changes.owners()[0], self.by_hooks, self.hooks.has_failed)
+        if watch.restored:
+            places = format_files(watch.restored)
+            self.notes.append(f"A hook had put away the changes in {places}; they are back.")
+        if watch.left:
+            news = f"Changes in {format_files(watch.left)} went while the hooks ran"
+            self.notes.append(f"{news}. If that was not you, `versions` lists what is kept.")
 
     def run_hook(self, watch: FilesUnderHooks, name: str, *args: str) -> None:
         """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
@@ -14888,6 +15482,7 @@ class CommitAttempt:
         head = commit_at(self.root, "HEAD")
         if self.follow_commit_of_hook(head):
             raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
+        self.signals.check()
         if failure:
             raise RefusalError(failure)
         tree = self.write_tree()
@@ -15009,13 +15604,12 @@ class CommitAttempt:
 
     def announce(self, writer: FileWriter) -> None:
         """Run `post-commit`. The commit is made, whatever happens here."""
-        if "post-commit" not in self.hooks.installed:
+        if "post-commit" not in self.hooks.installed or self.signals.has_come:
             return
+        index = os.path.join(self.checkout.git_dir, "index")
         try:
-            with self.watching(FilesUnderHooks(writer, self.commit, [])):
-                failure = self.hooks.run(
-                    "post-commit", os.path.join(self.checkout.git_dir, "index")
-                )
+            with self.watching(FilesUnderHooks(writer, self.commit, [], index)):
+                failure = self.hooks.run("post-commit", index)
         except FAILURES as error:
             failure = explain(error)
         self.notes.append(capitalised(one_line(failure, 800)))
@@ -15044,16 +15638,13 @@ def turn_to_commit(checkout: Checkout) -> Iterator[None]:
         os.close(lock)
 
 
-def attempt_commit(
-    changes: SelectedChanges, folder: str, message: str, writer: FileWriter
-) -> CommitAttempt:
-    attempt = CommitAttempt(changes, folder)
+def attempt_commit(attempt: CommitAttempt, message: str, writer: FileWriter) -> None:
     try:
         if attempt.planned:
             attempt.run(message, writer)
     except ArchieError as error:
-        raise RefusalError(joined(". ", f"no commit was made: {error}", *attempt.notes)) from None
-    return attempt
+        kind = InterruptError if attempt.signals.has_come else RefusalError
+        raise kind(joined(". ", f"no commit was made: {error}", *attempt.notes)) from None
 
 
 def commit_changes(
@@ -15066,15 +15657,17 @@ def commit_changes(
     """Commit what `select` gives. It is asked again whenever HEAD has moved meanwhile."""
     message = message.replace("\0", "")
     check_length(message, MESSAGE_SIZE, "message")
-    with scratch_folder() as folder, own_keeper() as keeper:
-        writer = FileWriter(db, checkout, "", keeper)
+    with scratch_folder() as folder, own_keeper() as keeper, contextlib.ExitStack() as stack:
+        writer = FileWriter(db, checkout, "", keeper, "commit")
         with turn_to_commit(checkout):
+            signals = stack.enter_context(HeldSignals())
             for _ in range(COMMIT_ATTEMPTS):
                 check_unhindered(checkout)
                 ingest(db, spool_files())
                 asked = select()
                 changes, added = standing_alone(asked, leeway)
-                attempt = attempt_commit(changes, folder, message, writer)
+                attempt = CommitAttempt(changes, folder, signals)
+                attempt_commit(attempt, message, writer)
                 if attempt.commit or not attempt.planned:
                     break
             else:
@@ -15082,7 +15675,7 @@ def commit_changes(
         if attempt.commit:
             note_commit(asked.owners()[0], attempt.commit)
             attempt.announce(writer)
-    return attempt.report(asked, added)
+        return attempt.report(asked, added)
 
 
 def note_commit(owner: str, commit: str) -> None:
@@ -21784,7 +22377,7 @@ class Ownership:
         if mine and len(mine) < len(who.agents):
             return "doubtful"
         if mine:  # what runs in the background for hours must not own every new file
-            is_a_guess = who.in_background and who.evidence == "timing"
+            is_a_guess = who.is_guess or (who.in_background and who.evidence == "timing")
             return "doubtful" if is_a_guess and not is_output_file(path, self.root) else "mine"
         if any(map(self.is_live, who.agents)):
             return "live"
@@ -21816,7 +22409,7 @@ class Ownership:
             return "written by your command or by a person"
         if not who.agents:
             return "written by no known agent, so perhaps by a person"
-        if not who.sure:
+        if not who.sure or who.is_guess:
             return f"written by {names} or by a person"
         return f"probably written by {names}" if who.evidence == "timing" else f"written by {names}"
 
@@ -22372,7 +22965,7 @@ class RiskCheck:
         if at_risk.is_ignored and not is_secret_file(at_risk.path):
             return None
         if "absent" not in at_risk.work:
-            return "high"
+            return "critical" if is_secret_file(at_risk.path) else "high"
         is_named = at_risk.path in self.planned.named
         has_one_author = len({each.owner for each in flatten(at_risk.work.values())}) == 1
         can_be_undone = at_risk.is_kept and self.context.has_everything
@@ -22438,7 +23031,10 @@ def own_lines_advice(risk_check: RiskCheck) -> str:
     is_wanted = planned.message or (planned.verb == "discard" and is_shared)
     if not is_wanted or me in context.owners.other_sessions() or not context.event.keep_mb:
         return ""
-    paths = [at_risk.path for at_risk in own if at_risk.path.isprintable()]
+    sure = [each for each in own if "doubtful" not in each.work]  # a path takes guesses along
+    paths = [at_risk.path for at_risk in sure if at_risk.path.isprintable()]
+    if not paths and planned.verb == "discard":
+        return ""
     if planned.verb == "discard":
         way = context.format_changes("undo", planned, paths[:NAMED_FILES])
         return f"To take out only your own changes, {way}."
@@ -24928,7 +25524,7 @@ class Server:
             os.unlink(self.path)
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.bind(self.path)
-        os.chmod(self.path, 0o600)  # the umask stays the user's: snapshots go by it
+        os.chmod(self.path, 0o600)
         self.socket.listen(128)
         self.socket.setblocking(False)  # every idle worker wakes for a request, and one gets it
         self.inode = os.stat(self.path).st_ino
@@ -27546,8 +28142,9 @@ def selector_of(turns: Sequence[int], start: int | None, is_last: bool, subagent
 
 
 def is_out_of_reach(report: ChangesReport) -> bool:
-    """Whether changes that were asked for are in another checkout, or all committed."""
-    return bool(report["elsewhere"] or (report["committed"] and not report["files"]))
+    """Whether changes that were asked for are in another checkout, all committed, or in doubt."""
+    is_left = report["committed"] or report["unsure"]
+    return bool(report["elsewhere"] or (is_left and not report["files"]))
 
 
 def format_diff(report: Any) -> str:
@@ -28456,6 +29053,7 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
     }
     if days is not None:
         report["pruned"] = prune(db, days)
+        forget_authors(db)
     if afresh:
         rebuild(db)
         report["rebuilt"] = True
@@ -28784,8 +29382,9 @@ does the index. If a later change depends on the selected ones, as `commit --hel
 is undone: undo that first, or add --together. All files change or none; each keeps its mode, owner
 and hard links, and none is written through a link.
 # restore
-It merges, so later edits stay, and says if it takes out lines that the loss had brought. A file
-that conflicts is left alone, with exit 1. It keeps what it replaces.
+It merges, so later edits stay. So do new lines that the destroying write brought, unless they
+collide with what comes back; then it says so. A file that conflicts is left alone, with exit 1. It
+keeps what it replaces.
 # lost
 A loss is one call, or one outside change, after which uncommitted lines are in no file, commit or
 stash. One that was asked for (an undo, an approved call, one's own work) raises no alarm. Any
@@ -28817,7 +29416,11 @@ runs out, superseded copies go first, then those of files still on the disk, the
 uncommitted turns, and lost work last.
 Files marked --assume-unchanged, and work that is only in git's index, are not kept.
 # blame
-`?` marks a guess. Lines that Archie saw nobody write are left out.
+`?` marks a line that may be that session's or anyone's: all that is known is that its command was
+running. A command owns a change if it was quick; if its words, its script or its output name the
+file; if such a program writes such a change (an installer its manifest, a formatter only layout);
+or if the change came within a second of its start or end, or with two other files. commit and undo
+leave the rest, unless --path names that very file. Lines that Archie saw nobody write are left out.
 # drift
 Each row says how it is known:
   edit     that session's edit call left these bytes
@@ -28970,12 +29573,18 @@ def format_examples(command: str) -> str:
     return "\n".join(["examples:", *own[:2]])
 
 
+def tell_of_killed_commands(caller: Caller) -> None:
+    for news in settle_journals(caller.db):
+        print(f"archie: {news}", file=sys.stderr)
+
+
 def overview(caller: Caller) -> str:
     """Where things stand, and what to do next."""
     ending = "`archie --help` lists the commands."
     if not recent_sessions(caller.db, 1):
         start = f"Nothing has been recorded. {next_step_in(caller.checkout)}"
         return joined("\n", start, f"`archie demo` shows what it does, and {ending}")
+    tell_of_killed_commands(caller)
     report = run_status(caller)
     owners = everyones_changes(caller.db, caller.checkout) if caller.checkout.git_dir else None
     if report["lost"]:
@@ -29130,12 +29739,21 @@ def run_command(argv: list[str]) -> int:
     if given.pop("watch", False):
         watch(lambda: operation.run(Caller(), **given), word, wants_json)
 
-    report = operation.run(Caller(), **given)
+    caller = Caller()
+    if argv[0] in LINE_COMMANDS:
+        tell_of_killed_commands(caller)
+    report = operation.run(caller, **given)
     if operation.has_report:
         print(json.dumps(report, indent=2) if wants_json else word(report))
     sys.stdout.flush()
     raise_complaint(operation, report)
     return 1 if may_refuse and operation.refused and operation.refused(report) else 0
+
+
+def exit_code_for(error: Exception) -> int:
+    if isinstance(error, InterruptError):
+        return 130
+    return 1 if isinstance(error, RefusalError) else 2
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -29158,7 +29776,7 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     except FAILURES as error:
         print(f"archie: {one_line(explain_to_caller(error), 1000)}", file=sys.stderr)
-        return 1 if isinstance(error, RefusalError) else 2
+        return exit_code_for(error)
 
 
 if __name__ == "__main__":

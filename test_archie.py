@@ -20,6 +20,7 @@ import random
 import re
 import shlex
 import shutil
+import signal
 import socket
 import sqlite3
 import stat
@@ -30,6 +31,7 @@ import threading
 import time
 import unicodedata
 import uuid
+import zlib
 from pathlib import Path
 
 import pytest
@@ -2465,7 +2467,8 @@ def added_by(shop, owner):
     return re.findall(r"(?m)^\+(?!\+).*", shop.ask("diff", owner)["patch"])
 
 
-HARD_DAYS = (49, 106)  # a renamed file is stashed and pulled; a file has one version twice
+# A renamed file is stashed and pulled; a file has one version twice; a bare rename is committed
+HARD_DAYS = (49, 106, 221)
 
 
 @each("seed", [*range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20), *HARD_DAYS])
@@ -3080,6 +3083,175 @@ def test_with_no_time_to_replay_the_guard_still_denies(much_edited, a, b, monkey
     assert started == [("scan",)]
 
 
+# ---- Guesses -------------------------------------------------------------------------------------
+
+
+SAVES = "echo mine >> src/b.py; sleep 0.12; echo mine > notes.md"
+
+
+@pytest.fixture
+def slowly(shop, a, later):
+    """Has an agent run a command that seems to take six seconds. The command does nothing, and
+    a line of shell runs some seconds into it. The agent has been at work for a minute."""
+    shop.ask("status")
+    with contextlib.closing(sqlite3.connect(shop.state / "archie.db")) as database, database:
+        database.execute("UPDATE events SET at = at - 60")
+
+    def run(command, line, second=3.0, output=""):
+        call = tool_call("Bash", {"command": command})
+        later(-second / 60)
+        a.fire("PreToolUse", **call)
+        later(second / 60)
+        shop.shell(line)
+        later((6 - second) / 60)
+        a.fire("PostToolUse", **call, tool_response={"stdout": output}, duration_ms=6000)
+        a.stop()
+
+    return run
+
+
+@each("command", ["./slow", "npm install", "make", "docker compose up", "pytest", "npx tsc"])
+def test_what_a_person_saves_during_a_slow_command_is_left_and_named(shop, a, slowly, command):
+    slowly(command, SAVES)
+    before = tree_of(shop)
+    report = shop.ask("undo", "--last")
+    assert (report["files"], "notes.md" in report["unsure"], tree_of(shop)) == ([], True, before)
+    assert shop.exit_code("commit", a.id, "-m", "x") == 1
+    assert authors(shop, "notes.md", a=a) == {1: "ambiguous"}
+
+
+def test_a_guess_is_taken_by_the_command_that_names_its_file_and_not_by_a_folder(shop, a, slowly):
+    slowly("./slow", "echo made >> src/b.py")
+    assert shop.ask("undo", "--last", "--path", "src")["files"] == []
+    [command] = re.findall("`(.*?)`", shop.say("undo", "--last"))
+    shop.shell(command)
+    assert shop.shell("git status -s") == ""
+
+
+@each("second", [0.1, 3.0, 5.9])
+def test_a_secret_is_never_a_slow_commands_on_a_guess(shop, a, slowly, second):
+    shop.save({"../slow.py": "load('.env'); open(out, 'w')"})
+    slowly("python ../slow.py", "echo KEY=1 > .env", second)
+    assert shop.ask("diff")["unsure"] == [".env"]
+    assert hears(a, "rm .env").startswith("deny")
+
+
+def test_the_guard_takes_a_guess_for_neither_the_callers_nor_a_predecessors(shop, a, slowly):
+    slowly("./slow", "echo mine > notes.md")
+    assert re.match("context.*may not be yours.*you or by a person", hears(a, "git clean -fd"))
+    assert hears(cleared(a), "git clean -fd").startswith("deny")
+
+
+@each(
+    ("command", "line", "traits"),
+    [
+        ("./slow", "echo x >> src/b.py", {"second": 0.5}),
+        ("./slow", "echo x >> src/b.py", {"second": 5.5}),
+        ("./slow src/b.py", "echo x >> src/b.py", {}),
+        ("python tools/gen.py", "echo x >> src/a.py", {}),
+        ("./slow", "echo x >> src/b.py", {"output": "Updated src/b.py."}),
+        ("./codemod", "sed -i '$a x' src/*.py docs/notes.md", {}),
+        ("npm install left-pad", "echo {} > package.json", {}),
+        ("pytest", "mkdir __snapshots__; echo x > __snapshots__/t.ambr", {}),
+        ("black .", "sed -i 's/ = /=/' src/b.py", {}),
+    ],
+)
+def test_what_more_than_the_time_ties_to_a_slow_command_is_its_own(
+    shop, slowly, command, line, traits
+):
+    slowly(command, line, **traits)
+    report = shop.ask("undo", "--last")
+    assert (bool(report["files"]), report["unsure"], shop.shell("git status -s")) == (True, [], "")
+
+
+@each(
+    ("command", "output"),
+    [
+        ("./slow", "src/b.py:1: unused name"),
+        ("./slow; git status", "modified: src/b.py"),
+        ("python src/b.py", ""),
+        ("cat src/b.py; ./slow", ""),
+    ],
+)
+def test_a_file_that_is_only_read_is_not_tied_by_its_name(shop, slowly, command, output):
+    slowly(command, "echo mine >> src/b.py", output=output)
+    assert shop.ask("diff")["unsure"] == ["src/b.py"]
+
+
+@each("unseen", ["echo \"x = 'mine'\" > new.py", "echo \"x = 'mine'\" >> src/b.py"])
+def test_a_formatter_makes_no_file_and_no_words_its_own(shop, a, unseen):
+    shop.save({"../bin/ruff": """#!/bin/sh\nsed -i "s/'/\\"/g" new.py src/b.py; true"""})
+    shop.shell("chmod +x ../bin/ruff")
+    shop.env["PATH"] = f"{shop.root}/bin:{shop.env['PATH']}"
+    shop.outside(unseen)
+    a.bash("ruff format .")
+    assert shop.ask("undo", "--last")["files"] == []
+    assert shop.shell("cat src/b.py new.py || true").count('"mine"') == 1
+
+
+@each("script", ["s/return 1$/return mine/", "s/20/21/", "1d"])
+def test_new_words_just_after_an_edit_are_not_its_formatter_hooks(shop, a, script):
+    a.edit("src/a.py", "10", "20")
+    shop.outside(f"sed -i '{script}' src/a.py")
+    saved = set(text_in(shop, "src/a.py").splitlines()) - {"    return 20"}
+    shop.run("undo", "--last")
+    assert set(text_in(shop, "src/a.py").splitlines()) - {"    return 10"} == saved
+
+
+def test_a_command_keeps_the_files_that_it_names_when_its_closing_hook_is_late(shop, a):
+    shop.reports_durations = True
+    command = "sed -i s/10/20/ src/a.py; rm src/b.py"
+    act = functools.partial(shop.shell, command)
+    a.tool("Bash", {"command": command}, act, late=lambda: time.sleep(0.6))
+    assert shop.ask("undo", "--last")["files"] == ["src/a.py", "src/b.py"]
+
+
+@each("command", ["git mv src lib", "mv src lib"])
+def test_an_ignored_file_that_came_along_with_its_folder_stays_the_persons(shop, command):
+    shop.outside("echo /src/local.yml >> .git/info/exclude; echo mine > src/local.yml")
+    agent = shop.agent()
+    before = tree_of(shop)
+    agent.bash(f"{command}; echo new > lib/new.py")
+    assert "lib/local.yml" not in shop.ask("diff", agent.id)["files"]
+    shop.ask("undo", "--last")
+    assert tree_of(shop) == before
+
+
+@each("mishap", ["a fresh database", "expired copies"])
+def test_a_persons_old_lines_do_not_become_a_scripts(shop, a, later, mishap):
+    shop.outside("echo mine >> src/b.py")
+    prompt(a)
+    shop.ask("status")
+    if mishap == "expired copies":
+        later(15 * DAY)
+        shop.run("scan")
+        later(-15 * DAY)
+    else:
+        archie.connect.cache_clear()
+        shop.shell("rm ../.agentworth/archie.db*")
+    a.fire("UserPromptSubmit", prompt="Go on")
+    scripted(a, "echo its >> src/b.py")
+    assert authors(shop, "src/b.py", a=a)[2] in ("ambiguous", "outside")
+    shop.run("undo", a.id)
+    assert "mine" in text_in(shop, "src/b.py")
+
+
+def test_committed_lines_keep_their_authors_and_prompts_when_the_copies_expire(shop, a, b, later):
+    for agent, line in (a, "one"), (b, "two"), (a, "three"):
+        prompt(agent, f"Write {line}")
+        agent.edit("src/b.py", "B = 1", f"B = 1\n{line} = 0")
+    shop.outside("git commit -qam all")
+    before = shop.ask("blame", "src/b.py")["lines"]
+    later(15 * DAY)
+    shop.run("scan")
+    assert (copies(shop), histories(shop)) == ([], [])
+    assert shop.ask("blame", "src/b.py")["lines"] == before
+    [stored] = shop.state.glob("histories/**/.authors")
+    assert b"three" not in zlib.decompress(stored.read_bytes())
+    shop.run("scan", "--prune", "1")
+    assert not stored.exists()
+
+
 # ==== Recovery ====================================================================================
 
 # ---- Losses --------------------------------------------------------------------------------------
@@ -3536,7 +3708,9 @@ def test_the_state_of_a_file_after_a_failure_is_named(shop):
 @pytest.fixture
 def writer(shop):
     with archie.own_keeper() as keeper:
-        yield archie.FileWriter(archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper)
+        yield archie.FileWriter(
+            archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper, "undo"
+        )
 
 
 def seen_with(mode, data=b""):
@@ -3780,6 +3954,19 @@ def test_a_restore_keeps_the_edit_that_a_hook_had_only_hidden(shop, a, first):
     assert re.findall(r"(\w+)\(\)\n", text_in(shop, "src/a.py")) == ["first", "second"]
 
 
+@each("is_tracked", [True, False])
+@each("saved", ["mine\n1\n2\n", "1\nmine\n2\n", "one\n2\n"])
+def test_a_restore_keeps_the_new_line_of_a_stale_buffer(shop, a, saved, is_tracked):
+    shop.outside(f"printf '1\\n2\\n' > f; {'git add f; git commit -qm f' if is_tracked else ''}")
+    a.stop()
+    a.edit("f", "2\n", "2\nagents(line)\n")
+    a.stop()
+    shop.outside(f"printf '{saved}' > f")
+    code, said = shop.run("restore", "f")
+    assert (code, said) == (0, "Restored f\n")
+    assert sorted(text_in(shop, "f").split()) == sorted([*saved.split(), "agents(line)"])
+
+
 def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
     scripted(a, "echo generated > src/b.py")
     assert "taking out 1 line that the loss had brought" in at_risk.say("restore")
@@ -3853,6 +4040,57 @@ def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
         if command != ["restore"]:
             assert shop.shell("git status --short") == " M src/a.py\n"
     assert entries_of(shop.repo) == start
+
+
+def test_a_private_file_that_a_script_deleted_comes_back_private_under_a_hooks_umask(shop):
+    shop.shell("chmod 600 src/b.py")
+    mask = os.umask(0o077)
+    try:
+        agent = shop.agent()
+        scripted(agent, "rm src/b.py")
+    finally:
+        os.umask(mask)
+    shop.ask("undo", agent.id)
+    assert shop.shell("stat -c %a src/b.py") == "600\n"
+
+
+def test_the_mask_of_an_acl_is_not_given_to_the_group(shop, a, monkeypatch):
+    monkeypatch.setattr(os, "listxattr", lambda *_, **__: ["system.posix_acl_access"])
+    shop.outside("chmod 660 src/a.py src/b.py")
+    a.bash("rm src/b.py; echo x >> src/a.py")
+    shop.ask("undo", a.id)
+    assert shop.shell("stat -c %a src/a.py src/b.py") == "660\n600\n"
+
+
+@each(
+    ("setting", "text"),
+    [
+        ("git config core.autocrlf true", b"1\n2\n"),
+        ("echo '* text=auto' > .gitattributes", b"1\r\n2\r\n"),
+    ],
+)
+@each("change", ["sed -i s/1/3/ f", "sh ../script.sh", "rm f"])
+def test_an_undo_gives_a_file_the_line_ends_that_it_had_whatever_git_would(
+    shop, setting, text, change
+):
+    shop.save({"f": text, "../script.sh": "sed -i s/1/3/ f"})
+    shop.outside(f"{setting}; git add -A; git commit -qm f")
+    shop.agent().bash(change)
+    assert shop.ask("undo")["files"] == ["f"]
+    assert (shop.repo / "f").read_bytes() == text
+
+
+def test_copies_are_synced_before_their_originals_are_overwritten(shop, a, monkeypatch):
+    a.edit("src/b.py", "1", "2")
+    synced = {}
+
+    def sync(file):
+        synced[os.fstat(file).st_ino] = text_in(shop, "src/b.py")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    [copy] = copies(shop)
+    shop.ask("undo", a.id)
+    assert [synced.get(each.stat().st_ino) for each in (copy, copy.parent)] == ["B = 2\n"] * 2
 
 
 # ==== Selection ===================================================================================
@@ -5257,12 +5495,12 @@ def test_what_a_hook_has_hidden_comes_back_only_where_that_is_safe(shop, a):
 def test_hooks_are_credited_only_with_what_they_have_changed(shop, writer, monkeypatch, owner):
     shop.outside("echo x >> src/a.py; echo x >> src/b.py")
     time.sleep(2 * archie.CLOCK_TICK)
-    watch = archie.FilesUnderHooks(writer, shop.shell("git rev-parse HEAD").strip(), [])
+    watch = archie.FilesUnderHooks(writer, shop.shell("git rev-parse HEAD").strip(), [], "")
     shop.shell("echo y >> src/a.py; touch src/b.py")
     assert list(watch.changed()) == ["src/a.py"]
     recorded = []
     monkeypatch.setattr(archie, "record_sightings", lambda *args: recorded.extend(args))
-    watch.credit(owner, ["src/a.py", "src/b.py", "docs/notes.md"])
+    watch.credit(owner, ["src/a.py", "src/b.py", "docs/notes.md"], False)
     assert recorded[0] == owner.replace("outside", "")
     assert [seen.path for seen in recorded[1]] == [str(shop.repo / "src/a.py")]
 
@@ -5270,7 +5508,7 @@ def test_hooks_are_credited_only_with_what_they_have_changed(shop, writer, monke
 def test_a_file_that_no_hook_has_touched_is_not_read_again(shop, writer, monkeypatch):
     shop.outside("echo x >> src/a.py")
     time.sleep(0.05)
-    watch = archie.FilesUnderHooks(writer, "", [])
+    watch = archie.FilesUnderHooks(writer, "", [], "")
     monkeypatch.setattr(archie, "sight_entry", None)
     assert (list(watch.before), watch.changed()) == (["src/a.py"], {})
 
@@ -5301,7 +5539,7 @@ def test_what_was_written_before_the_files_were_kept_is_not_new(shop, b, writer,
             b.fire("PostToolUse", **call, tool_response={})
 
     before_calling(monkeypatch, archie, "git_status", finish)
-    watch = archie.FilesUnderHooks(writer, "", [])
+    watch = archie.FilesUnderHooks(writer, "", [], "")
     assert watch.written_by_agents(["src/b.py"]) == {"src/b.py": set()}
 
 
@@ -5686,6 +5924,132 @@ def test_the_log_is_of_this_project_only(shop, a):
     shop.shell("git init -q ../other")
     shop.agent(shop.root / "other")
     assert column(shop.ask("log")["turns"], "session") == [a.id]
+
+
+@each("flag", ["skip-worktree", "assume-unchanged"])
+def test_a_commit_leaves_a_file_hidden_from_git_hidden(shop, a, flag):
+    shop.outside(f"git update-index --{flag} src/a.py; sed -i s/10/password/ src/a.py")
+    before = shop.shell("git ls-files -v")
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    shop.ask("commit", "--last", "-m", "x")
+    assert changed_in(shop, "git show") == ["-    return 1", "+    return 2"]
+    assert shop.shell("git ls-files -v; git status -s") == before
+
+
+def test_what_a_person_does_while_a_hook_runs_stays_as_they_did_it(shop, a):
+    shop.outside("echo 1 > old; echo 2 > draft; echo mine >> src/b.py")
+    a.edit("src/a.py", "10", "20")
+    person = "rm old; mv draft final; git checkout -q src/b.py; echo '# new' >> src/a.py"
+    set_hook(shop, "pre-commit", f"unset GIT_INDEX_FILE; {person}")
+    assert "had put away" not in shop.say("commit", a.id, "-m", "x")
+    assert shop.shell("git status -s") == " M src/a.py\n?? final\n"
+    assert shop.ask("diff", a.id)["files"] == []
+
+
+# ---- Journals ------------------------------------------------------------------------------------
+
+WAITING = "touch ../inside; while [ ! -e ../go ]; do sleep 0.02; done"
+
+
+def signalled(shop, number, *args):
+    """Run a command, and signal its process group once a hook waits. Gives what `run` does."""
+    command = [sys.executable, ARCHIE, *args]
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **streams) as process:
+        wait_for((shop.root / "inside").exists, "the hook")
+        os.killpg(process.pid, number)
+        said = process.stdout.read()
+    return process.returncode, said
+
+
+@each("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_while_a_hook_hides_work_brings_that_back_and_makes_no_commit(shared, a, number):
+    set_hook(shared, "pre-commit", f"{HIDE}; {WAITING}")
+    before = tree_of(shared)
+    code, said = signalled(shared, number, "commit", a.id, "-m", "x")
+    assert (code, tree_of(shared), shared.shell("git log --format=%s")) == (130, before, "start\n")
+    assert re.search("no commit was made.*interrupted.*they are back", said)
+
+
+@each("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_after_the_commit_was_made_does_not_hide_that(shared, a, number):
+    set_hook(shared, "post-commit", WAITING)
+    code, said = signalled(shared, number, "commit", a.id, "-m", "x")
+    assert (code, said.split()[0], "was interrupted" in said) == (0, "Committed", True)
+
+
+def test_after_a_kill_the_next_command_says_what_a_hook_had_hidden(shop, a):
+    a.edit("src/a.py", "10", "20")
+    a.stop()
+    shop.outside("echo '# mine' >> src/a.py; echo mine >> src/b.py")
+    before = tree_of(shop)
+    set_hook(shop, "pre-commit", f"git checkout -q .; {WAITING}")
+    signalled(shop, signal.SIGKILL, "commit", a.id, "-m", "x")
+    assert re.search("was killed.*not moved.*missing from src/a.py, src/b.py", shop.say("log"))
+    assert "killed" not in shop.say("log")
+    assert column(shop.ask("lost")["lost"], "deliberate") == [False]
+    shop.ask("restore")
+    assert tree_of(shop) == before
+
+
+SIGNAL_AT_STEP = """
+import itertools, os, sys, archie
+number, step, victims = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+steps, first = itertools.count(), os.getpid()
+def preceded(original):
+    def call(*args, **options):
+        if next(steps) == step:
+            open("../signalled", "w").close()
+            os.kill(first, number)
+            if victims == "all":
+                os.kill(os.getpid(), number)
+        return original(*args, **options)
+    return call
+for name in "overwrite record_sightings run_to_the_end stage_in sync_copies".split():
+    setattr(archie, name, preceded(getattr(archie, name)))
+sys.exit(archie.main(sys.argv[4:]))
+"""
+
+
+@each("command", ["commit -m x", "undo", "restore"])
+@each(
+    ("number", "victims"), [(signal.SIGINT, "one"), (signal.SIGTERM, "one"), (9, "one"), (9, "all")]
+)
+def test_a_signal_at_any_step_leaves_all_on_the_disk_or_in_lost(shop, a, command, number, victims):
+    a.bash("echo a >> src/a.py; echo b >> src/b.py; echo new > new.txt")
+    a.stop()
+    shop.outside("sed -i '1i # mine' src/b.py")
+    whole = tree_of(shop)
+    start = shop.shell("git rev-parse HEAD").strip()
+    env = {**os.environ, "PYTHONPATH": str(ARCHIE.parent), "PYTHONDONTWRITEBYTECODE": ""}
+    env.setdefault("PYTHONPYCACHEPREFIX", str(shop.root / "bytecode"))
+    for step in itertools.count():
+        if command == "restore":
+            shop.ask("undo", a.id)
+        before = tree_of(shop)
+        program = [sys.executable, "-c", SIGNAL_AT_STEP, str(int(number)), str(step), victims]
+        done = subprocess.run([*program, *command.split()], env=env, capture_output=True, text=True)
+        if not (shop.root / "signalled").exists():
+            break
+        (shop.root / "signalled").unlink()
+        wait_for(lambda: not any(is_locked(each) for each in shop.state.glob("journals/*")), "it")
+        is_committed = shop.shell("git rev-parse HEAD").strip() != start
+        has_acted = is_committed or tree_of(shop) != before
+        said = shop.say("status")
+        assert done.returncode == 0 or "was killed" in said or not has_acted, step
+        assert has_acted or done.returncode, step
+        for _ in range(3):
+            if tree_of(shop) != whole:
+                shop.run("restore")
+        assert tree_of(shop) == whole, step
+        shop.shell(f"rm -f .git/index.lock; git reset -q {start}")
+    assert step > 1
+
+
+def is_locked(path):
+    with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
+        return not archie.try_lock(file.fileno(), fcntl.LOCK_EX)
+    return False
 
 
 # ==== Conflicts ===================================================================================
@@ -10536,6 +10900,7 @@ def test_a_command_does_without_the_stretches_that_it_skips(commands, out_of_rea
     loaded = code_for(commands[:1])
     skipped = defined_in(code_for(["drift", "w-1"])) - defined_in(loaded)
     of_other_commands = {"guard", "run_mcp", "next_step_in", "format_owners", "Selector"}
+    of_other_commands.add("settle_journals")
     assert "Console" in skipped
     assert used_in(loaded) & skipped <= out_of_reach | of_other_commands
     declared = [each for each in archie.OPERATIONS if each.run.__name__ not in skipped]

@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import tempfile
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -466,3 +468,19 @@ def test_three_agents_that_build_on_each_other_land_as_archie_says(world):
     assert world.archie("commit", last, "-m", "Check quarters").returncode == 0
     landed = world.shell("git log -3 --reverse --format= --name-only; git status -s").split()
     assert landed == ["src/b.py", "src/a.py", "src/check.py"]
+
+
+def test_a_save_during_a_long_script_survives_an_undo(world):
+    world.save({"../slow.sh": "echo made >> src/a.py; touch ../started; sleep 6"})
+
+    def save():
+        wait_for((world.root / "started").exists, "the script")
+        time.sleep(3)
+        world.shell("echo mine >> src/b.py; echo mine > notes.md")
+
+    person = threading.Thread(target=save)
+    play(world, "claude", between(person.start), shell("claude", "sh ../slow.sh"))
+    person.join()
+    report = world.ask("undo", "--last")
+    assert (report["files"], report["unsure"]) == (["src/a.py"], ["notes.md", "src/b.py"])
+    assert world.shell("git status -s") == " M src/b.py\n?? notes.md\n"
