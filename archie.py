@@ -1014,7 +1014,7 @@ class Event(WriteScope):
     cwd: str = ""
     root: str = ""
     prompt: str = ""
-    goes_on: bool = False  # the prompt has further lines
+    goes_on: bool = False  # up to format 3, the prompt is a first line, and there were more
     tool: str = ""
     call: str = ""
     duration: float = 0.0
@@ -1024,6 +1024,7 @@ class Event(WriteScope):
     interrupted: bool = False  # by the user, which also ends the turn
     anchors: Sequence[str] = ()  # "kind value"
     made: Sequence[str] = ()  # those that the call created, and did not only print
+    turns: Sequence[str] = ()  # the numbers of those whose changes `archie commit` has committed
     sightings: Sequence[Sighting] = ()
     keep_mb: float = 0.0  # the room for copies, if its hook has asked for them
     head: str = ""  # a snapshot's commit, or the one that a call made
@@ -4047,12 +4048,16 @@ def kind_of(payload: Json, harness: Harness) -> EventKind:
 
 
 def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
-    """The arguments of an unknown tool that, by their names, are paths."""
-    values = [arguments[key] for key in arguments if name_words(key) & PATH_WORDS]
-    listed = flatten(value if isinstance(value, list) else [value] for value in values)
-    texts = [value for value in listed if isinstance(value, str) and value.isprintable()]
-    paths = [path for path in texts if 0 < len(path) < 1000][:SHELL_PATHS]
-    return [real_path(os.path.join(cwd, path)) for path in paths]
+    """The arguments of an unknown tool that are paths by their names, or that name a file."""
+    paths = []
+    for key, given in arguments.items():
+        for value in given if isinstance(given, list) else [given]:
+            if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) < 1000:
+                continue
+            path = os.path.join(cwd, value)
+            if name_words(key) & PATH_WORDS or ("." in value and os.path.isfile(path)):
+                paths.append(path)
+    return list(map(real_path, paths[:SHELL_PATHS]))
 
 
 def local_paths(event: Event, arguments: Mapping[str, object]) -> list[str]:
@@ -4089,9 +4094,7 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
     if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
         event.duration = max(milliseconds, 1) / 1000
     if event.kind == "prompt":
-        first_line, _, rest = field(payload, "prompt", str).strip()[:1000].partition("\n")
-        event.goes_on = bool(rest)
-        event.prompt = one_line(mask(first_line), 120)
+        event.prompt = one_line(mask(" ".join(field(payload, "prompt", str)[:1000].split())), 120)
     # An echo gets the same id, and so counts once. A payload with a call's id never comes again.
     moment = b"" if event.call else repr(first_arrival(request)).encode()
     event.id = hashlib.sha256(request.payload + moment).hexdigest()[:20]
@@ -4234,10 +4237,16 @@ JUST_READ = 2.0  # a file that changed this recently may have done so between a 
 # Text from a payload is dated just before the disk's last change, in ticks before its ctime:
 # what was read 4, what an edit started from 3 or 1, what it left 2 if another write followed.
 TICK = 1e-5
-# Another server's MCP tool may write files if its name has such a verb, and it is about files.
+# Another server's MCP tool may write the files that it is handed. If its name has such a verb, and
+# it is about files, it may write others too.
 WRITING_VERBS = frozenset(
     """append apply copy create delete edit exec execute fix format insert modify move patch
     refactor remove rename replace run save update write""".split()
+)
+READING_VERBS = frozenset(  # a tool with one of these, and no writing verb, is known only to read
+    """analyze browse cat check count describe diagnostics diff download fetch find get glob grep
+    hover info inspect lint list load look lookup ls open outline overview parse preview query read
+    references scan screenshot search show stat stats summarize tree upload validate view""".split()
 )
 FILE_WORDS = frozenset(
     """bash code command directory file files folder lines notebook patch script shell symbol
@@ -4306,7 +4315,7 @@ def files_it_may_write(event: Event, *kinds: WriteKind) -> list[str]:
 
 def opening_sightings(event: Event) -> list[Sighting]:
     """This hook may run during the write, so it blames nobody, and trusts no empty file."""
-    paths = files_it_may_write(event, "edit", "named")
+    paths = files_it_may_write(event, "edit", "named", "likely")
     return [seen for seen in sight_all(paths).values() if seen.size]
 
 
@@ -4380,15 +4389,26 @@ def describe_command(event: Event, effects: Effects) -> None:
     event.background = event.background or effects.background
 
 
+def only_reads(tool: str) -> bool:
+    words = tool_words(tool)
+    return words.isdisjoint(WRITING_VERBS) and not words.isdisjoint(READING_VERBS)
+
+
 def describe_tool_call(event: Event, action: Action) -> None:
     """Another server's tool that may write is a suspect, like a script."""
     words = tool_words(event.tool)
-    paths = [path for path in paths_given(action.arguments, event.cwd) if os.path.lexists(path)]
-    is_about_files = paths or words & FILE_WORDS or words <= WRITING_VERBS
-    if words.isdisjoint(WRITING_VERBS) or not is_about_files:
+    has_verb = not words.isdisjoint(WRITING_VERBS)
+    given = (
+        paths_given(action.arguments, event.cwd)
+        if has_verb
+        else local_paths(event, action.arguments)
+    )
+    paths = list(filter(os.path.lexists if has_verb else os.path.isfile, given))
+    is_about_files = paths or (has_verb and (words & FILE_WORDS or words <= WRITING_VERBS))
+    if only_reads(event.tool) or not is_about_files:
         return
     claims = [PossibleWrite(path=path, kind="likely", program=event.tool) for path in paths]
-    if not paths or "file" not in words:
+    if has_verb and (not paths or "file" not in words):
         claims.append(PossibleWrite(path=event.root, kind="anywhere", program=event.tool))
     event.shell = True
     event.claims = claims
@@ -4493,8 +4513,26 @@ def spool_file(session: str) -> str:
     return os.path.join(make_home("spool"), f"{file_name_for(session)}.jsonl")
 
 
+def gap_mark(root: str) -> str:
+    """An empty file, which takes no room. Its time is when a checkout last went unrecorded."""
+    return home(f"unrecorded-{digest_of(root)}")
+
+
+def mark_gap(mark: str) -> None:
+    """Note that an event was lost. After a quiet hour, that is news for the person again."""
+    os.close(open_private(mark))
+    if time.time() - os.path.getmtime(mark) > 3600:
+        os.chmod(mark, 0o600)
+    os.utime(mark)
+
+
 def spool(event: Event) -> None:
-    append_event(spool_file(event.session), event)
+    try:
+        append_event(spool_file(event.session), event)
+    except OSError:
+        if event.root:
+            mark_gap(gap_mark(event.root))
+        raise
 
 
 # ---- Copies --------------------------------------------------------------------------------------
@@ -4511,6 +4549,9 @@ SECRET_FILE = (
     r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials)"
 )
 EXAMPLE_FILE = r"(?i)\.env.*\.(?:example|sample|template|dist)"
+OUTPUT_FILE = (
+    r"(?i)\.(?:coverage|log|o|out|pid|pyc|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
+)
 CACHES = frozenset(  # nobody's work, even where git has not been told to ignore them
     ".DS_Store .mypy_cache .pytest_cache .ruff_cache .tox .venv __pycache__ node_modules".split()
 )
@@ -4519,6 +4560,10 @@ CACHES = frozenset(  # nobody's work, even where git has not been told to ignore
 def is_secret_file(path: str) -> bool:
     name = os.path.basename(path)
     return bool(re.fullmatch(SECRET_FILE, name)) and not re.fullmatch(EXAMPLE_FILE, name)
+
+
+def is_output_file(path: str, root: str) -> bool:
+    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
 def is_never_kept(seen: Sighting) -> bool:
@@ -4675,6 +4720,7 @@ def uncommitted_among(checkout: Checkout, sightings: Sequence[Sighting]) -> list
 
 DIRTY_LIMIT = 5000  # files in the snapshot of a turn
 WATCH_LIMIT = 20_000  # dirty files that are watched at all
+IGNORED_LIMIT = 200  # ignored files that are watched, though never kept
 SNAPSHOT_AGE = 5.0  # seconds after which any call is followed by another
 LOOK_SIZE = 500  # sightings in one event
 # What git gives a plain file and an executable one, with the usual umasks. A hook has its own.
@@ -4744,6 +4790,22 @@ def unusual_modes(checkout: Checkout) -> list[Sighting]:
     return list(sight_all(flatten(odd)[:LOOK_SIZE]).values())
 
 
+def ignored_to_watch(checkout: Checkout, listed: Iterable[str]) -> list[str]:
+    """The ignored files that may be someone's settings or data, and no build's or package's."""
+    paths: list[str] = []
+    for name in listed:
+        path = checkout.path(name)
+        if not FOREIGN.isdisjoint(name.split("/")) or is_output_file(path, checkout.root):
+            continue
+        if not name.endswith("/"):
+            paths.append(path)
+        elif os.access(path, os.R_OK) and not is_there(path):
+            with os.scandir(path) as entries:
+                inside = [entry for _, entry in zip(range(IGNORED_LIMIT // 4), entries)]
+            paths += [entry.path for entry in inside if entry.is_file()]
+    return [path for path in paths if not is_secret_file(path)][:IGNORED_LIMIT]
+
+
 class Snapshot:
     """One comparison of a checkout with what was last known of it."""
 
@@ -4756,9 +4818,10 @@ class Snapshot:
         self.head, listed = dirty_files(root, ignored=True)
         self.letters = {name: letters for name, letters in listed.items() if letters != "!!"}
         self.secrets = [name for name in listed if listed[name] == "!!" and is_secret_file(name)]
+        self.ignored = ignored_to_watch(self.checkout, sorted(listed.keys() - self.letters.keys()))
         self.names = in_order_of_keeping(self.checkout, self.letters)[:WATCH_LIMIT]
         self.dirty: list[Sighting] = []
-        self.watched: list[Sighting] = []  # ignored secrets, and what changed while git looked
+        self.watched: list[Sighting] = []  # ignored files, and what changed while git looked
         self.news: list[Sighting] = []
         self.moved: set[str] | None = None  # see `moved_by_head`
 
@@ -4777,7 +4840,10 @@ class Snapshot:
                 self.dirty += self.look_at(path, keeper)
         for name in self.secrets:
             self.watched += self.look_at(self.checkout.path(name), keeper)
+        for path in self.ignored:
+            self.watched += self.glance_at(path)
         tidied = self.known.keys() - map(self.checkout.path, [*self.letters, *self.secrets])
+        tidied.difference_update(self.ignored)
         ignored = ignored_files(self.checkout, sorted(filter(os.path.lexists, tidied)))
         for path in sorted(tidied - ignored):
             self.add_clean(path)
@@ -4804,6 +4870,17 @@ class Snapshot:
         if not was:
             self.news.append(self.as_arrival(now))
         elif not was.same(now) or was.ctime != now.ctime:
+            self.news.append(now)
+        return [now]
+
+    def glance_at(self, path: str) -> list[Sighting]:
+        """Note whether an ignored file has changed. Only a small one is read for that."""
+        was = self.known.get(path)
+        now = was if was and untouched(was) else sight(path, 64 << 10)
+        if not now:
+            return []
+        now.data = b""
+        if not was or not was.same(now):
             self.news.append(now)
         return [now]
 
@@ -4893,10 +4970,19 @@ def last_snapshot(root: str) -> Event:
     return own_line(read_text(last_snapshot_file(root), 4 * HASH_LIMIT)) or Event()
 
 
+def identity_of(checkout: Checkout) -> str:
+    """What stays the same when a checkout is moved: the time of a file that git writes once."""
+    for name in ("commondir", "description", "info/exclude") if checkout.git_dir else ():
+        path = os.path.join(checkout.git_dir, name)
+        if os.path.exists(path):
+            return str(os.stat(path).st_mtime_ns)
+    return ""
+
+
 class SnapshotQueue:
     """A checkout's folder in the state. However many ask, one process takes its snapshots.
 
-    about    its root and project, which outlive it
+    about    its root, project and identity, which outlive it
     wanted   the events that wait for a snapshot
     noted    the files that calls have sighted since the last
     last     what that one found
@@ -4905,7 +4991,9 @@ class SnapshotQueue:
     def __init__(self, root: str) -> None:
         self.root = root
         self.folder = make_home("checkouts", digest_of(root))
-        about = json.dumps({"root": root, "project": checkout_of(root).project()})
+        checkout = checkout_of(root)
+        facts = {"root": root, "project": checkout.project(), "identity": identity_of(checkout)}
+        about = json.dumps(facts)
         if read_text(self.file("about")) != about:
             replace_file(self.file("about"), about, 0o600)
 
@@ -4957,12 +5045,16 @@ class SnapshotQueue:
         replace_file(last_snapshot_file(self.root), state.dumps(), 0o600)
 
 
-def watched_projects() -> dict[str, str]:
-    """The project of each root in which files have been sighted. Some may be gone."""
+def watched_abouts() -> list[Json]:
+    """The `about` of each root in which files have been sighted. Some may be gone."""
     folder = make_home("checkouts")
     texts = [read_text(os.path.join(folder, name, "about")) for name in os.listdir(folder)]
-    abouts = [json.loads(text) for text in texts if text.endswith("}")]
-    projects = {about["root"]: about["project"] for about in abouts}
+    return [json.loads(text) for text in texts if text.endswith("}")]
+
+
+def watched_projects() -> dict[str, str]:
+    """The project of each of those roots."""
+    projects = {about["root"]: about["project"] for about in watched_abouts()}
     local = [root for root in projects if projects[root].startswith("/") and is_there(root)]
     return projects | {root: checkout_of(root).project() for root in local}  # it may gain an origin
 
@@ -5304,6 +5396,31 @@ def migrate(db: Store) -> None:
                 db.execute(f"PRAGMA user_version = {number}")
 
 
+def rename_folder_in(db: Store, old: str, new: str) -> None:
+    """Give all that is stored about a folder, in any table, the folder's new path."""
+    quoted = [json.dumps(path).removesuffix('"') for path in (old, new)]
+    paths = [os.fsencode(path) for path in (old, new)]
+    tables = db.column(
+        "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'"
+    )
+    with db.transaction():
+        for name in tables:
+            for column in db.column("SELECT name FROM pragma_table_info(?)", name):
+                update = f"UPDATE OR IGNORE {name} SET {column} ="
+                for end in ('"', "/") if column == "body" else ():
+                    sql = f"{update} replace(body, ?, ?) WHERE instr(body, ?)"
+                    db.write(sql, quoted[0] + end, quoted[1] + end, quoted[0] + end)
+                if column in ("path", "project", "twin"):
+                    kind = "TEXT" if column == "project" else "BLOB"
+                    inside = f"CAST({column} AS BLOB)"
+                    new_path = f"CAST(? || substr({inside}, ?) AS {kind})"
+                    sql = f"{update} {new_path} WHERE substr({inside}, 1, ?) = ?"
+                    db.write(sql, paths[1], len(paths[0]) + 1, len(paths[0]) + 1, paths[0] + b"/")
+        db.write(
+            "UPDATE memories SET indexed = 0 WHERE instr(project, ?) = 1", f"{printable(new)}/"
+        )
+
+
 def prefix_range(prefix: str) -> tuple[str, str]:
     """The bounds between which an index holds the ids that start with `prefix`."""
     return prefix, prefix + "\U0010ffff"
@@ -5529,6 +5646,34 @@ def ago(stamp: str) -> str:
     return f"{age // 1:.0f}s ago"
 
 
+def clock_time(stamp: str) -> str:
+    """A time as `restore --at` takes it. One of today goes without its date."""
+    moment = time.localtime(seconds_of(stamp))
+    is_today = moment[:3] == time.localtime(time.time())[:3]
+    return time.strftime("%H:%M:%S" if is_today else "%Y-%m-%d %H:%M:%S", moment)
+
+
+class Progress:
+    """One line on a terminal, for a command that has been running for a while."""
+
+    began = math.inf  # only a command that ends by itself sets this
+
+    @classmethod
+    def show(cls, doing: str, share: float) -> None:
+        if time.monotonic() - cls.began > 2 and sys.stderr.isatty():
+            line = f"{doing} {share:.0%}" if share < 1 else ""
+            print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
+
+    @classmethod
+    def through(cls, doing: str, items: Sequence[T]) -> Iterator[T]:
+        for done, item in enumerate(items):
+            if done % 100 == 99:
+                cls.show(doing, done / len(items))
+            yield item
+        if len(items) >= 100:
+            cls.show(doing, 1)
+
+
 # ---- Checking input ------------------------------------------------------------------------------
 # Each complaint is one line that names the cause.
 
@@ -5546,6 +5691,7 @@ if TYPE_CHECKING:
     ]
     Choice = TypeVar("Choice", bound=str)
 
+UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 SHAPES: dict[Shape, tuple[Any, type]] = {  # the types of a value, and that of its items
     "string": (str, object),
     "boolean": (bool, object),
@@ -5657,6 +5803,37 @@ def limited(text: str, limit: int, what: str) -> str:
     """Someone's text, fit to be stored and shown."""
     check_length(text, limit, what)
     return printable(text.replace("\r\n", "\n").strip())
+
+
+def duration_in(text: str) -> float:
+    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
+    if not parts:
+        raise ArchieError(f"{quote(text)} is no length of time; give one such as 30m, 2h or 3d")
+    return float(parts[1]) * UNITS[parts[2]]
+
+
+def moment_named(text: str) -> float:
+    """The time that a person means by `10:40`, `2026-12-30 10:40`, ISO 8601 or an age."""
+    from datetime import datetime, timedelta
+
+    word = text.strip().upper()
+    if re.fullmatch(r"[\d.]+ ?[SMHDW]", word):
+        return time.time() - duration_in(word)
+    now = datetime.fromtimestamp(time.time())
+    has_no_date = re.fullmatch(r"\d\d?(?::\d\d){1,2}", word)
+    spelled = f"{now.date()} {word}" if has_no_date else word.replace("Z", "+00:00")
+    spelled = re.sub(r" (?=\d:)", " 0", spelled)
+    spelled = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", spelled)
+    try:
+        moment = datetime.fromisoformat(spelled)
+        is_yesterday = has_no_date and moment > now
+        seconds = (moment - timedelta(days=1) if is_yesterday else moment).timestamp()
+    except (ValueError, OverflowError):
+        examples = "10:40, 2026-12-30 10:40 or 20m"
+        raise ArchieError(f"{quote(text)} is no time; give one such as {examples}") from None
+    if seconds > time.time():
+        raise ArchieError(f"{quote(text)} is still to come; give a time that has passed")
+    return seconds
 
 
 def nearest(name: str, names: Iterable[str]) -> list[str]:
@@ -6861,14 +7038,16 @@ def live_sessions(db: Store) -> list[Session]:
 
 
 def latest_session_in(db: Store, root: str) -> Session | None:
-    """The latest live session in a checkout, or else the latest of any."""
+    """The latest live session in a checkout, or else the latest of any, or that wrote there."""
     live = first_of(session for session in live_sessions(db) if session.root == root)
     if live:
         return live
     sql = "SELECT body FROM sessions ORDER BY ended, last DESC"
     with contextlib.closing(db.execute(sql)) as bodies:
         sessions = (Session.load(json.loads(body)) for (body,) in bodies)
-        return first_of(session for session in sessions if session.root == root)
+        ended = first_of(session for session in sessions if session.root == root)
+    looks = [] if ended else latest_looks_under(db, root, math.inf)
+    return ended or first_of(filter(None, (session_by_id(db, seen.session) for seen in looks)))
 
 
 def events_since(db: Store, session: str, since: float) -> list[Event]:
@@ -6916,6 +7095,23 @@ def snapshot_heads(db: Store, session: str) -> list[tuple[float, str, str]]:
     """The time, checkout and commit of each of a session's snapshots."""
     sql = "SELECT body FROM events WHERE session = ? AND kind = 'snapshot' ORDER BY at"
     return [(each.at, each.root, each.head or UNBORN) for each in db.records(Event, sql, session)]
+
+
+def latest_snapshot_of(db: Store, root: str, until: float) -> Event | None:
+    """The last snapshot of a checkout, at a session's start or stop, up to some time."""
+    sql = """
+        SELECT body FROM events WHERE rowid = (
+            SELECT e.rowid FROM sessions s CROSS JOIN events e ON e.session = s.id
+            WHERE e.kind = 'snapshot' AND e.at <= ? AND instr(e.body, ?)
+            ORDER BY e.at DESC LIMIT 1)"""
+    return first_of(db.records(Event, sql, until, f'"root":{json.dumps(root)}'))
+
+
+def has_calls_between(db: Store, session: str, since: float, until: float) -> bool:
+    sql = """
+        SELECT 1 FROM events
+        WHERE session = ? AND kind IN ('open', 'close') AND at BETWEEN ? AND ? LIMIT 1"""
+    return bool(db.value(sql, session, since, until))
 
 
 def short_id(db: Store, session: str) -> str:
@@ -6985,6 +7181,23 @@ def count_before(db: Store, path: str, at: float) -> int:
 
 def sighted_between(db: Store, earliest: float, latest: float) -> list[Sighting]:
     return sightings_where(db, "WHERE s.role != 'read' AND s.at BETWEEN ? AND ?", earliest, latest)
+
+
+def latest_looks_under(db: Store, folder: str, until: float) -> list[Sighting]:
+    """The last few sightings in a folder up to some time, the latest first. None is a reading."""
+    clause = """
+        INDEXED BY sightings_by_time
+        WHERE s.role != 'read' AND s.at <= ? AND s.path > ? AND s.path < ?
+        ORDER BY s.at DESC LIMIT 50"""
+    return sightings_where(db, clause, until, *paths_in(folder))
+
+
+def has_looked_under(db: Store, session: str, folder: str, since: float, until: float) -> bool:
+    """Whether a session's calls in a period, or their snapshots, saw a file in a folder."""
+    sql = """
+        SELECT 1 FROM sightings INDEXED BY sightings_by_time WHERE role != 'read'
+        AND at BETWEEN ? AND ? AND session = ? AND path > ? AND path < ? LIMIT 1"""
+    return bool(db.value(sql, since, until, session, *paths_in(folder)))
 
 
 def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
@@ -7403,9 +7616,6 @@ CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
     r"\.tsbuildinfo|/next-env\.d\.ts|\.snap(?:\.new)?|\.ambr|\.golden)$"
     r"|[/_-]snapshots(?:__)?/"
 )
-OUTPUT_FILE = (
-    r"(?i)\.(?:coverage|log|out|pid|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
-)
 INSTALLER = (
     r"(?:cargo|go|npm|pip|pnpm|uv|yarn) (?:add|audit|dedupe|get|i|install|mod|remove|rm|u[np]\w*)"
     r"|bun|bundle|composer|dotnet|pdm|pipenv|pnpm|poetry|yarn"
@@ -7637,10 +7847,6 @@ def best_suspects(change: Transition, suspect_calls: Sequence[SuspectCall]) -> l
 def is_formatter(write: PossibleWrite) -> bool:
     is_a_script = write.program in INTERPRETERS or is_mcp_tool(write.program)
     return write.kind == "likely" and not is_a_script
-
-
-def is_output_file(path: str, root: str) -> bool:
-    return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
 def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
@@ -9794,7 +10000,7 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
         return list(map(Line, *(columns[name] for name in Line.__slots__)))
 
     history = FileHistory(path)
-    history.last = Sighting.load(json.loads(packed["last"]))
+    history.last = replace(Sighting.load(json.loads(packed["last"])), path=path)
     history.since = packed["since"]
     history.sightings = packed["sightings"]
     history.revisions = [revisions[each] for each in packed["own"]]
@@ -9843,7 +10049,8 @@ def stored_history(path: str, lines_in: Callable[[str, str], list[bytes]]) -> Fi
                 packed = marshal.loads(zlib.decompress(file.read()))
         except (OSError, zlib.error):
             continue
-        if packed["format"] != HISTORY_FORMAT:
+        is_moved = json.loads(packed.get("last", "{}")).get("path") != path  # with its checkout
+        if packed["format"] != HISTORY_FORMAT or (is_moved and name == HISTORY_FILE):
             continue
         lines = packed["lines"]
         if "commit" in packed:
@@ -9984,6 +10191,8 @@ class Replay:
         has_been_moved_here = oldest.twin and not oldest.gone
         data = None if has_been_moved_here else self.loader.blob(heads[0], self.path)
         first = as_committed_at(self.path, data, min(oldest.ctime or oldest.at, oldest.at) - 1)
+        if data and self.has_other_line_ends(data, oldest):
+            first.digest = hashlib.sha256(data).hexdigest()
         first.role = "clean"
         first.heads = " ".join(heads)
         self.history.texts = history_lines(data)
@@ -9991,6 +10200,13 @@ class Replay:
         self.history.last = first
         self.borrow(BY_GIT, oldest.at)
         return first
+
+    def has_other_line_ends(self, committed: bytes, oldest: Sighting) -> bool:
+        """Whether a file was first seen with only its line ends changed, in a way that git sees."""
+        is_alike = oldest.digest and oldest.text == text_hash(committed)
+        if not is_alike or oldest.version == version_of(committed) or oldest.role == "clean":
+            return False
+        return not self.loader.converts_line_ends(self.path)
 
     def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
         settled = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
@@ -10325,10 +10541,21 @@ class HistoryLoader:
         found = attributes_of(self.repository, map(self.checkout.relative, paths), *CONVERTING)
         self.converted.update(map(self.checkout.path, found))
 
+    @functools.cached_property
+    def has_autocrlf(self) -> bool:
+        return git_setting(self.repository, "core.autocrlf").lower() not in ("", "false", "no", "0")
+
+    def converts_line_ends(self, path: str) -> bool:
+        if self.has_autocrlf or path in self.converted:
+            return True
+        found = attributes_of(self.repository, [self.checkout.relative(path)], "text", "eol")
+        return any(value != "unset" for value in found.values())
+
     def replayed(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
         """Each of some files, with its history up to now."""
         memo = {} if self.is_donor else self.db.memo or {}
         for start in range(0, len(paths), 200):
+            Progress.show("Reading histories", start / len(paths) if start else 1)
             batch = paths[start : start + 200]
             found = {
                 path: memo[path]
@@ -10338,6 +10565,7 @@ class HistoryLoader:
             self.converted.update(path for path in found if found[path].is_converted)
             yield from found.values()
             yield from self.replay_all([path for path in batch if path not in found])
+        Progress.show("", 1)
 
     def replay_all(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
         if paths and not self.is_donor:  # which has been told
@@ -11194,10 +11422,16 @@ def format_blame(report: BlameReport) -> str:
         who = " or ".join(short_names(row["sessions"] or [OUTSIDE], report["names"]))
         doubt = "?" if row["by"] == "ambiguous" else ""
         when = ago(row["at"]) + (", committed" if row["committed"] else "")
-        about = [paint(who + doubt, "commit"), row["prompt"] and quote(row["prompt"], 30), when]
+        turn = f"turn {row['turn']}" if row["turn"] else ""
+        about = [
+            paint(who + doubt, "commit"),
+            turn,
+            row["prompt"] and quote(row["prompt"], 30),
+            when,
+        ]
         for number, text in enumerate(row["text"], row["start"]):
             rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
-            about = ["", "", ""]
+            about = ["", "", "", ""]
     return table(rows)
 
 
@@ -11577,6 +11811,36 @@ def remove_set_aside(journal: Journal) -> None:
                 os.unlink(seen.path)
 
 
+# ---- Moved checkouts -----------------------------------------------------------------------------
+# All is kept by its path, so it has to follow a checkout whose folder is renamed or moved.
+
+
+def move_contents(old: str, new: str) -> None:
+    """Move the files under one folder to the same places under another, which may have some."""
+    for folder, _, names in os.walk(old, topdown=False):
+        place = new + folder.removeprefix(old)
+        for name in names:
+            make_home(*os.path.relpath(place, home()).split("/"))
+            os.replace(f"{folder}/{name}", f"{place}/{name}")
+        os.rmdir(folder)
+
+
+def follow_checkout(db: Store, checkout: Checkout) -> None:
+    """If a checkout is one that has gone from another place, bring what is known of it along."""
+    import shutil
+
+    identity = identity_of(checkout)
+    for about in watched_abouts() if identity else ():
+        old = about["root"]
+        if about.get("identity") != identity or is_there(old):
+            continue
+        rename_folder_in(db, old, checkout.root)
+        move_contents(copies_of(old), copies_of(checkout.root))
+        move_contents(histories_of(old), histories_of(checkout.root))
+        SnapshotQueue(checkout.root)
+        shutil.rmtree(os.path.dirname(last_snapshot_file(old)), ignore_errors=True)
+
+
 # ---- Standing losses -----------------------------------------------------------------------------
 # The owner of `loss_marks`. A loss stands until it is restored or dismissed, unless it was meant.
 
@@ -11593,7 +11857,8 @@ if TYPE_CHECKING:
         "heard",  # a path: the person knows of its losses until then
         "standing",  # a path, and since when it has had a standing loss
         "examined",  # the row of the sightings up to which those are known
-        "undone",  # a session's turn, along with others
+        "taken back",  # a session's turn, by an undo
+        "undone",  # likewise, along with others
         "cut short",  # the call of a command of Archie's that was killed
     ]
 
@@ -11763,7 +12028,11 @@ def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> 
         if row and not is_hurried:
             return remembered(marks, losses_of(db, checkout), latest)
     known = marks.all("standing")
-    replaced = replaced_after(db, row) + changed_unseen(db, checkout)
+    roots = [] if is_hurried else watched_checkouts(marks.project)
+    removed = [Checkout(root=root) for root in roots if not is_there(root)]
+    replaced = replaced_after(db, row) + flatten(
+        changed_unseen(db, each) for each in [checkout, *removed]
+    )
     news = unique(seen.path for seen in replaced if may_be_lost(seen))
     has_nothing_due = not known or (is_hurried and all(map(marks.is_heard, known, known.values())))
     if not news and has_nothing_due and latest < row + NEWS_ROWS / 20:
@@ -12255,6 +12524,34 @@ class FileToRestore(Record):
     committed: bytes = b""
     merged: bytes | None = None  # the copy with the new lines that the loss had brought
     is_gone: bool = False  # there is nothing to put back
+    is_exact: bool = False  # the path is to be just so again, in its kind and mode too
+
+
+class Left(TypedDict):
+    """A file that was meant to be put back, and has not been."""
+
+    path: str
+    why: str
+
+
+IGNORED = "git ignores it, so no copy is kept"
+
+
+def why_never_kept(*versions: Sighting) -> str:
+    """Why Archie has no copy of one of a file's versions, if that is by its name or size."""
+    if is_secret_file(versions[0].path):
+        return "it may hold secrets, so no copy is kept"
+    is_large = any(seen.size > KEEP_LIMIT for seen in versions)
+    return f"it is over {KEEP_LIMIT >> 20} MB, so no copy is kept" if is_large else ""
+
+
+def format_left(left: Sequence[Left]) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for each in left:
+        by_reason.setdefault(each["why"], []).append(each["path"])
+    return "\n".join(
+        f"Not put back: {format_files(names)} ({why})." for why, names in by_reason.items()
+    )
 
 
 class RestoreReport(TypedDict):
@@ -12263,6 +12560,9 @@ class RestoreReport(TypedDict):
     reasons: dict[str, str]  # for each conflict
     removed: NotRequired[dict[str, int]]  # lines that the loss had brought, and that are out again
     gone: NotRequired[list[str]]
+    outside_git: NotRequired[list[str]]  # worktrees that were removed, and are plain folders now
+    at: NotRequired[str]  # the moment that was gone back to
+    left: NotRequired[list[Left]]  # the files that are not as they were then
     texts: NotRequired[dict[str, str]]
 
 
@@ -12272,7 +12572,7 @@ def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sightin
     left = wanted.left
     if not now.gone and left and left.mode and now.mode != left.mode:
         return writer.permissions_for(now, now.executable)
-    if stat.S_ISREG(copy.mode) and (now.gone or left):
+    if stat.S_ISREG(copy.mode) and (now.gone or left or wanted.is_exact):
         return permissions_like(copy, now)
     return writer.permissions_for(now, copy.executable)
 
@@ -12283,7 +12583,7 @@ def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | No
     now = earlier.was if earlier else writer.look(wanted.path)
     current = earlier.data if earlier else bytes_of(now)
     is_archies = wanted.left and wanted.left.role == "restore"
-    if stat.S_ISLNK(now.mode) and not is_archies and not copy.data.startswith(LINK):
+    if stat.S_ISLNK(now.mode) and not (is_archies or wanted.is_exact or copy.data.startswith(LINK)):
         target = format_link_target(now.path, writer.checkout)
         raise RefusalError(f"a link is in its place{target}")
     data: bytes | None = copy.data
@@ -12315,6 +12615,7 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
     reasons.update(obstacles)
     plan = [write for path, write in writes.items() if path not in obstacles]
     replaces_a_version = to_restore[0].base is None and not all(write.was.gone for write in plan)
+    replaces_a_version |= to_restore[0].is_exact
     try:
         with HeldSignals():  # once files change, the person has to hear of it
             writer.write(list(filter(changes_anything, plan)), is_a_loss=replaces_a_version)
@@ -12326,6 +12627,10 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
         "conflicts": sorted(map(checkout.relative, reasons)),
         "reasons": {checkout.relative(path): reasons[path] for path in reasons},
     }
+    removed = [root for root in watched_checkouts(checkout.project()) if not is_there(root)]
+    folders = unique(filter(None, (root_of(write.path, removed) for write in plan)))
+    if folders:
+        report["outside_git"] = folders
     in_head = {wanted.path: substance_in(wanted.committed) for wanted in to_restore}
     for write in plan if not replaces_a_version else ():
         taken_out = substance_in(write.was.data) - substance_in(write.data) - in_head[write.path]
@@ -12478,6 +12783,11 @@ def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> li
     return [file_to_restore(each, loaders[each.path]) for each in files]
 
 
+def versions_kept_of(path: str) -> list[str]:
+    names = os.listdir(copies_of(path)) if os.path.isdir(copies_of(path)) else []
+    return [name for name in names if re.fullmatch("[0-9a-f]{16}", name)]
+
+
 def version_to_restore(
     db: Store, checkout: Checkout, names: Sequence[str], version: str
 ) -> FileToRestore:
@@ -12486,9 +12796,7 @@ def version_to_restore(
     place = kept_path(checkout, names[0]) if names else checkout.root
     found = []
     for path in files_with_copies(place):
-        versions = [
-            name for name in os.listdir(copies_of(path)) if re.fullmatch("[0-9a-f]{16}", name)
-        ]
+        versions = versions_kept_of(path)
         found += [Sighting(path=path, digest=each) for each in versions if each.startswith(version)]
 
     def describe(seen: Sighting) -> str:
@@ -12540,18 +12848,59 @@ def format_outcome(report: RestoreReport) -> str:
     lines = capped(list(map(format_file, report["restored"])), 50)
     for name, reason in report["reasons"].items():
         lines.append(f"Left {one_line(name)} alone: {reason}.")
+    for root in report.get("outside_git", []):
+        result = "that is now a plain folder with only these files"
+        lines.append(f"The worktree {tilde(root)} was removed, so {result}.")
     said = joined("\n", *lines, format_gone(report.get("gone", [])))
     return said or "Nothing is known to be lost there. `lost` lists all of the project's."
+
+
+def format_moment(report: RestoreReport) -> str:
+    when = clock_time(report["at"])
+    is_whole = not report["left"] and not report["conflicts"]
+    if report["restored"]:
+        files = format_files(report["restored"])
+        how = "The files are" if is_whole else "Only some files are"
+        outcome = f"{how} as at {when}, when Archie last saw them. Changed: {files}."
+    else:
+        outcome = f"{'The files are' if is_whole else 'All other files are'} as at {when} already."
+    conflicts: list[Left] = [{"path": name, "why": why} for name, why in report["reasons"].items()]
+    way_back = "A restore takes this back." if report["restored"] else ""
+    return joined("\n", outcome, format_left(report["left"] + conflicts), way_back)
 
 
 def format_restore(report: RestoreReport) -> str:
     texts = report.get("texts", {})
     if len(texts) == 1:
         return "".join(texts.values()).removesuffix("\n")
+    if "at" in report and not texts:
+        return format_moment(report)
     if texts:
         return "\n".join(f"==> {one_line(name)} <==\n{text}" for name, text in texts.items())
     advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
     return joined("\n", format_outcome(report), advice)
+
+
+def unlisted_versions(path: str, listed: Container[str]) -> list[VersionRow]:
+    """The copies of a file that its history does not know, as after a loss of the database."""
+    rows: list[VersionRow] = []
+    for version in versions_kept_of(path):
+        seen = Sighting(path=path, digest=version)
+        data = None if version in listed else read_copy(seen)
+        if data is not None:
+            at = iso(os.path.getmtime(copy_path(seen)))
+            rows.append(
+                {
+                    "id": version,
+                    "at": at,
+                    "size": len(data),
+                    "by": "outside",
+                    "sessions": [],
+                    "evidence": "none",
+                    "prompt": "",
+                }
+            )
+    return sorted(rows, key=lambda row: row["at"], reverse=True)
 
 
 def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
@@ -12575,6 +12924,7 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
                 "prompt": prompt_of(db, revision),
             }
             rows.append(row)
+    rows += unlisted_versions(path, {row["id"] for row in rows})
     if not rows and is_folder(path):
         raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
     return {"versions": rows, "names": names_behind(db, latest.values())}
@@ -12585,12 +12935,144 @@ def format_versions(report: VersionsReport) -> str:
         doer = format_doer(
             row["by"], short_names(row["sessions"], report["names"]), row["evidence"]
         )
-        about = [ago(row["at"]), count(row["size"], "byte"), doer]
+        about = [clock_time(row["at"]), count(row["size"], "byte"), doer]
         return [paint(row["id"], "heading"), *about, row["prompt"] and quote(row["prompt"], 60)]
 
     if "forgotten" in report:
         return f"Erased {count(report['forgotten'], 'version')}."
     return table([cells(row) for row in report["versions"]]) or "No version of it is kept."
+
+
+# ---- Going back ----------------------------------------------------------------------------------
+# A checkout's files as they were at one moment, from the sightings, their copies and git.
+
+
+class PastCheckout:
+    """A checkout as it was at a time, as far as Archie had seen it."""
+
+    def __init__(self, db: Store, checkout: Checkout, at: float) -> None:
+        """A time in whole seconds, as `log` gives it, means the stop in that second, or its end."""
+        self.db = db
+        self.checkout = checkout
+        self.loader = HistoryLoader(db, checkout.root)
+        self.until = at if at % 1 else at + 0.999
+        snapshot = latest_snapshot_of(db, checkout.root, self.until)
+        if snapshot and snapshot.after == "stop" and snapshot.at > at:
+            self.until = snapshot.at
+        looks = latest_looks_under(db, checkout.root, self.until)
+        own = (seen for seen in looks if seen.heads and self.is_own(seen.path))
+        seen = [(each.at, head_at(each)) for each in itertools.islice(own, 1)]
+        seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
+        if not seen:
+            cause = f"nothing is kept of this checkout from {clock_time(iso(max(at, 0)))} or before"
+            raise ArchieError(f"{cause}; `log` gives the times that are known")
+        self.at, self.head = max(seen)  # when it was last seen, and where HEAD was then
+
+    def is_own(self, path: str) -> bool:
+        is_gits = within(path, self.checkout.path(".git"))
+        return checkout_of(os.path.dirname(path)).root == self.checkout.root and not is_gits
+
+    def paths_in_doubt(self) -> list[str]:
+        """The files that may not be as they were."""
+        root = self.checkout.root
+        head, dirty = dirty_files(root)
+        if self.head != UNBORN and not commit_at(root, f"{self.head}^{{commit}}"):
+            raise ArchieError(f"git no longer has {self.head[:10]}, which HEAD was at then")
+        moved = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
+        paths = [*map(self.checkout.path, [*dirty, *moved]), *changed_under(self.db, root)]
+        return sorted(set(filter(self.is_own, paths)))
+
+    def run_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
+        """The sightings of the version that a file had, if it had been seen or changed by then."""
+        first, *later = [*trail_from(self.db, now.path, 0), now]
+        run: Sequence[Sighting] = [first, *itertools.takewhile(first.same, later)]
+        if min(first.at, first.ctime or first.at) > self.until:
+            run = []
+        for change in changes_in(first, later[:-1], now):
+            if change.latest <= self.until:
+                run = change.after
+                self.at = max(self.at, change.latest)
+        return run
+
+    def version_of(self, now: Sighting) -> Sighting | None:
+        """A file as it was, with its bytes if it has changed since. None if those are not kept."""
+        run = self.run_at_the_time(now)
+        last = first_of(seen for seen in reversed(run) if seen.at <= self.until) or first_of(run)
+        is_outdated = last and last.at <= self.until and last.heads and head_at(last) != self.head
+        if not last or (is_outdated and last.same(self.committed(head_at(last), now.path))):
+            return self.committed(self.head, now.path)
+        found = now if last.same(now) else last if last.gone else self.loader.version_among(run)
+        return found and replace(found, mode=last.mode, executable=last.executable)
+
+    def committed(self, commit: str, path: str) -> Sighting:
+        name = self.checkout.relative(path)
+        entry = entries_in(self.checkout.root, [name], "" if commit == UNBORN else commit)[name]
+        data = None if entry.mode == REPOSITORY_MODE else checked_out(self.checkout.root, entry)
+        return replace(as_committed_at(path, data, 0), executable=entry.mode == EXECUTABLE_MODE)
+
+
+def head_at(seen: Sighting) -> str:
+    """The commit that HEAD was at. After a call that made one, its parent is named first."""
+    first, *others = seen.heads.split()
+    return others[0] if first.endswith("~") else first
+
+
+def check_nobody_is_busy(db: Store, checkout: Checkout, caller: str) -> None:
+    for session in live_sessions(db):
+        if session.id != caller and checkout.root in session.roots() and is_in_a_turn(db, session):
+            cause = f"{label(db, session.id)} is in the middle of a turn here"
+            raise RefusalError(f"nothing was restored: {cause}; wait for it, or stop it")
+
+
+def versions_to_go_back_to(
+    past: PastCheckout, places: Sequence[str]
+) -> tuple[list[FileToRestore], list[Left]]:
+    """The files under some paths that were otherwise at the time, and those that cannot go back."""
+    checkout = past.checkout
+    paths = [path for path in past.paths_in_doubt() if root_of(path, places)]
+    ignored = ignored_files(checkout, paths)
+    past.loader.ask_for_attributes(paths)
+    wanted = []
+    left: list[Left] = []
+    for now in filter(None, map(sight_dated, Progress.through("Comparing", paths))):
+        then = past.version_of(now)
+        is_as_it_was = then and then.same(now) and bool(then.executable) == now.executable
+        is_output = now.path in ignored and is_output_file(now.path, checkout.root)
+        if is_as_it_was or is_output:
+            continue
+        why = IGNORED if now.path in ignored else ""
+        why = why or (why_never_kept(now) if not now.gone and not is_committed(now) else "")
+        if then and not why:
+            wanted.append(FileToRestore(path=now.path, copy=then, is_exact=True))
+        else:
+            why = why or why_never_kept(now) or "no copy of it as it was is kept"
+            left.append({"path": checkout.relative(now.path), "why": why})
+    return wanted, left
+
+
+def restore_moment(
+    db: Store, checkout: Checkout, session: str, at: float, names: Sequence[str], only_print: bool
+) -> RestoreReport:
+    past = PastCheckout(db, in_git(checkout), at)
+    places = [kept_path(checkout, name) for name in names] or [checkout.root]
+    for name, place in zip(names, places):
+        if not os.path.lexists(place) and not any(
+            within(each, place) for each in past.paths_in_doubt()
+        ):
+            raise ArchieError(f"there is no {quote(name)} here, nor was there; check that path")
+    wanted, left = versions_to_go_back_to(past, places)
+    report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
+    if only_print:
+        there = [each for each in wanted if not each.copy.gone]
+        report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in there}
+    elif wanted:
+        check_nobody_is_busy(db, checkout, session)
+        with own_keeper() as keeper:
+            writer = FileWriter(db, checkout, session, keeper, "restore")
+            report = put_back(writer, wanted)
+    report["at"] = iso(past.at)
+    report["left"] = left
+    return report
 
 
 # ---- Trimming ------------------------------------------------------------------------------------
@@ -13148,24 +13630,23 @@ def fold_replaced(differences: Sequence[Difference], selects: Selects) -> None:
 def base_as_it_lay(loader: HistoryLoader, file: DirtyFile) -> bytes | None:
     """A file's base with the line ends that it had on the disk, which git may convert.
 
-    If those were never seen, it gets the ends that the file has now, where git takes them for
-    the same. A deleted file gets those that git would give it.
+    If those were never seen, it gets the ends that the file has now. A deleted file gets those
+    that git would give it.
     """
     stored = file.base
     if not stored or is_binary(stored):
         return stored
+    path = loader.checkout.path(file.entry.name)
     with_crlf = re.sub(rb"\r?\n", b"\r\n", stored)
-    forms = {version_of(each): each for each in (stored, with_crlf)}
-    seen = first_with_bytes(loader.db, loader.checkout.path(file.entry.name), list(forms))
-    if seen:
-        return forms[seen.version]
-    if file.now.gone or file.now.size > HASH_LIMIT:
-        return checked_out(loader.repository, file.entry)
-    if b"\r\n" not in (file.disk or b""):
-        return stored
-    with scratch_folder() as folder:
-        entry = ScratchGit(loader.checkout, folder).entry(file.entry.name, PLAIN_MODE, with_crlf)
-    return with_crlf if entry.blob == file.entry.blob else stored
+    seen = first_with_bytes(loader.db, path, [version_of(stored), version_of(with_crlf)])
+    if not seen and (file.now.gone or file.now.size > HASH_LIMIT):
+        return (
+            checked_out(loader.repository, file.entry)
+            if loader.converts_line_ends(path)
+            else stored
+        )
+    had_crlf = seen.version != version_of(stored) if seen else b"\r\n" in (file.disk or b"")
+    return with_crlf if had_crlf and loader.converts_line_ends(path) else stored
 
 
 class StackBuilder:
@@ -13977,7 +14458,7 @@ class Selector(Record):
     owner: str = ""
     turns: Sequence[int] = ()
     start: int | None = None  # this turn and the later ones
-    is_last: bool = False  # the latest turn that has uncommitted changes
+    is_last: bool = False  # the latest turn that changed anything
     subagent: str = ""  # the start of its id
     names: Sequence[str] = ()  # only in these files, whichever paths were asked for
     sighted: float | None = None  # only the change that was first seen then
@@ -14254,7 +14735,14 @@ class SelectedChanges:
     @functools.cached_property
     def chosen(self) -> list[DirtyFile]:
         """The files in which it has a part."""
-        return sorted(filter(self.has_part_in, self.reach), key=lambda file: file.name)
+        files = sorted(filter(self.has_part_in, self.reach), key=lambda file: file.name)
+        return [file for file in files if not self.is_undo or self.can_be_put_back(file)]
+
+    def can_be_put_back(self, file: DirtyFile) -> bool:
+        """Whether there are copies of a file as it is and as it was, or else could be."""
+        result = self.result_of(file)
+        has_no_earlier_copy = result.text is no_copy and not result.later
+        return not (is_never_kept(file.now) and not file.now.gone) and not has_no_earlier_copy
 
     def in_doubt(self) -> list[DirtyFile]:
         """The files with changes that may belong to the selection, and are not taken."""
@@ -14302,8 +14790,159 @@ class SelectedChanges:
                 yield Flaw(names=[file.name], why=why, is_collision=True)
 
 
+# ---- Changes that stay ---------------------------------------------------------------------------
+# What some turns have changed, and an undo does not put back.
+
+OUTSIDE_THE_CHECKOUT = "it is outside this checkout"
+IN_DOUBT = "it is not known who changed it"
+COMMITTED = "it has been committed"
+
+
+def committed_lines(file: DirtyFile, selects: Selects) -> list[Line]:
+    """The lines that selected changes added or removed, where that is no longer uncommitted."""
+    uncommitted = set(flatten((each.added, each.removed) for each in file.differences))
+
+    def is_committed(revision: Revision | None) -> bool:
+        if not revision or revision in uncommitted:
+            return False
+        return revision.head != file.head and any(map(selects, with_parts([revision])))
+
+    lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
+    return [line for line in lines if is_committed(line.added) or is_committed(line.removed)]
+
+
+def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) -> list[str]:
+    """The commits that have brought a file's selected changes, the earliest first."""
+    lines = committed_lines(file, selects)
+    revisions = [
+        each for line in lines for each in (line.added, line.removed) if each and selects(each)
+    ]
+    if not revisions:
+        return []
+    first = min(revisions, key=lambda each: each.at)
+    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
+    commits = git(loader.repository, "log", "-50", "--format=%H", *scope).split()
+
+    def is_later(commit: str) -> bool:
+        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
+
+    added = {line.text for line in lines if selects(line.added) and has_words(line.text)}
+    removed = {line.text for line in lines if line.removed and selects(line.removed)}
+    later = list(itertools.takewhile(is_later, commits))[::-1]
+    found = []
+    for commit in later:
+        old, new = (
+            Counter(loader.lines_in(each, file.now.path)) for each in (f"{commit}~", commit)
+        )
+        if added & set(new - old) or set(filter(has_words, removed)) & set(old - new):
+            found.append(commit)
+        added -= set(new - old)
+        removed -= set(old - new)
+    return found or ([] if added else later[:1])
+
+
+def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> str:
+    """Why an undo has not taken back some changes to one file, if they matter."""
+    path = own[0].path
+    root = files.checkout.root
+    is_named = any(change.evidence != "timing" for change in own)
+    if checkout_of(os.path.dirname(path)).root != root:
+        return OUTSIDE_THE_CHECKOUT if is_named else ""
+    if is_ignored:
+        is_sure = any(owner_of(change) for change in own) and not is_output_file(path, root)
+        return IGNORED if (is_named or is_sure) and CACHES.isdisjoint(path.split("/")) else ""
+    if all(map(is_from_git, own)):
+        return f"`{own[-1].how}` changed it, which is git's to take back"
+    is_new = own[0].before[-1].gone and not is_vacant(path)
+    if is_new and files.checkout.relative(path) not in files.everywhere:
+        return COMMITTED
+    return why_never_kept(own[0].before[-1], own[-1].after[-1])
+
+
+def unkept_changes(files: DirtyFiles, selector: Selector, undone: Container[str]) -> list[Left]:
+    """The selected changes that are in no stack of patches, or that have no copies."""
+    db = files.db
+    checkout = files.checkout
+    turn = selector.first_turn()
+    session = session_by_id(db, selector.owner) or Session(first=0)
+    since = (files.turn_starts(selector.owner)[turn - 1] if turn else session.first) - SLACK
+    written = {path for _, path in writes_of(db, selector.owner, since)}
+    paths = [
+        path
+        for path in sorted(written | changed_since(db, checkout.root, since))
+        if checkout.relative(path) not in undone
+        and not within(path, checkout.path(".git"))
+        and any(is_target(place, path) for place in files.places or ["/"])
+    ]
+    ignored = ignored_files(checkout, paths)
+
+    def is_selected(change: Change) -> bool:
+        owner = first_of(change.suspects) if is_from_git(change) else None
+        is_gits = bool(owner and selector.is_by_turn())
+        who = replace(change, how="") if is_gits else change
+        return not change.is_restore and selector.has(
+            files.tree.loader.revision_for(who, change.after[0])
+        )
+
+    left: list[Left] = []
+    for changes in changes_since(db, paths, since):
+        own = list(filter(is_selected, changes))
+        if not own or own[0].before[-1].same(changes[-1].after[-1]):
+            continue
+        was_never_there = own[0].before[-1].at == 0 and own[-1].after[-1].gone
+        name = checkout.relative(own[0].path)
+        why = "" if was_never_there else why_it_stays(files, own, own[0].path in ignored)
+        may_be_committed = why in (COMMITTED, why_never_kept(own[0].after[0]))
+        if why and (turn or name in files.dirty or not may_be_committed):
+            left.append({"path": name, "why": why})
+    return left
+
+
+def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> list[Left]:
+    """All that a selection has changed, in other files than those that have been undone."""
+    files = changes.files
+    reasons = {file.name: IN_DOUBT for file in changes.in_doubt()}
+    for file in changes.reach:
+        is_by_turn = any(selector.is_by_turn() for selector in changes.reach[file])
+        if is_by_turn and committed_lines(file, changes.selects_in(file)):
+            reasons[file.name] = COMMITTED
+        elif (
+            file.name not in undone
+            and changes.has_part_in(file)
+            and not changes.can_be_put_back(file)
+        ):
+            reasons[file.name] = why_never_kept(file.now) or "no copy of it as it was is kept"
+    for selector in changes.selectors:
+        for each in (
+            unkept_changes(files, selector, undone) if NO_TURN not in selector.turns else ()
+        ):
+            reasons.setdefault(each["path"], each["why"])
+    return [{"path": name, "why": reasons[name]} for name in sorted(reasons)]
+
+
 # ---- Last turns ----------------------------------------------------------------------------------
 # Which turn `--last` means.
+
+
+def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[str]:
+    """The other worktrees, submodules and repositories in which an owner has selected changes."""
+    db = changes.db
+    checkout = changes.checkout
+    session = session_by_id(db, selector.owner)
+    if not session or (changes.files.paths and changes.chosen):
+        return []
+    folders = {os.path.dirname(path) for path in written_by(db, session.id)}
+    roots = {*session.roots(), *(checkout_of(folder).root for folder in folders)}
+    if not changes.chosen:  # its scripts may have been anywhere
+        roots.update(watched_checkouts(checkout.project()))
+        roots.update(root for root in watched_checkouts(None) if within(root, checkout.root))
+    wanted = Selector(owner=session.id) if NO_TURN in selector.turns else selector
+
+    def has_any(root: str) -> bool:
+        files = DirtyFiles(db, checkout_of(root)).in_reach(wanted)
+        return any(map(wanted.has, with_parts(flatten(map(visible_revisions, files)))))
+
+    return list(filter(has_any, filter(is_there, sorted(roots - {checkout.root}))))
 
 
 def is_settled_clean_up(changes: SelectedChanges) -> bool:
@@ -14326,36 +14965,83 @@ def is_settled_clean_up(changes: SelectedChanges) -> bool:
     return has_head_moved or files.checkout.switched_between()[0] > made
 
 
-def with_last_turn(files: DirtyFiles, selector: Selector) -> Selector:
-    """The latest turn that an undo would change something for.
+def turns_with_calls(files: DirtyFiles, parts: Iterable[Selector]) -> Iterator[Selector]:
+    """The turns of some sessions in which a call may have reached a checkout, the latest first."""
+    db = files.db
+    root = files.checkout.root
+    turns = []
+    for part in parts:
+        starts = files.turn_starts(part.owner)
+        spans = enumerate(zip(starts, [*starts[1:], math.inf]), 1)
+        turns += [(began, ended, replace(part, turns=[turn])) for turn, (began, ended) in spans]
+    is_at_home = functools.cache(lambda owner: (session_by_id(db, owner) or Session()).root == root)
+    for began, ended, selector in sorted(turns, key=lambda each: each[0], reverse=True):
+        owner = selector.owner
+        if not has_calls_between(db, owner, began, ended):
+            continue
+        if is_at_home(owner) or has_looked_under(db, owner, root, began, ended + SAME_MOMENT):
+            yield selector
 
-    It goes back in growing steps, so that a long session costs no more than a short one.
-    """
-    turn = len(files.turn_starts(selector.owner))
-    reach = 1
-    while turn:
-        onwards = replace(selector, start=max(turn - reach + 1, 1))
-        in_reach = files.in_reach(onwards)
-        revisions = flatten([*file.history.revisions, *all_revisions(file)] for file in in_reach)
-        may_have = replace(onwards, takes_guesses=True).has
-        turns = {each.turn for each in with_parts(revisions) if may_have(each)}
-        for each in sorted(turns.intersection(range(turn + 1)), reverse=True):
-            changes = SelectedChanges(files, [replace(selector, turns=[each])], is_undo=True)
-            has_changes = any(map(changes.alters, changes.chosen))
-            if (has_changes and not is_settled_clean_up(changes)) or changes.in_doubt():
-                return changes.selectors[0]
-        turn = onwards.first_turn() - 1
-        reach *= 4
-    return replace(selector, turns=[NO_TURN])
+
+def has_anything_to_undo(changes: SelectedChanges) -> bool:
+    has_changes = any(map(changes.alters, changes.chosen))
+    return has_changes and not is_settled_clean_up(changes)
+
+
+def stands_in_the_way(changes: SelectedChanges) -> bool:
+    """Whether a turn has changed something that cannot be undone, and was never taken back."""
+    [selector] = changes.selectors
+    if LossMarks(changes.db, changes.checkout).get(
+        "taken back", f"{selector.owner} {selector.first_turn()}"
+    ):
+        return False
+    is_here = any(each["why"] != OUTSIDE_THE_CHECKOUT for each in changes_that_stay(changes))
+    return is_here or bool(checkouts_elsewhere(changes, selector))
+
+
+def last_turn_among(files: DirtyFiles, turns: Iterable[Selector], is_undo: bool) -> Selector | None:
+    """The first of some turns that has uncommitted changes. An undo passes over none that has
+    changed anything, lest it take back an earlier prompt than the one that was meant."""
+
+    @functools.cache
+    def uncommitted(owner: str) -> set[int]:
+        dirty = files.since(owner, 0)
+        revisions = flatten([*file.history.revisions, *all_revisions(file)] for file in dirty)
+        return {each.turn for each in with_parts(revisions) if owner in each.who.suspects}
+
+    for number, selector in enumerate(turns):
+        if number and not is_undo and selector.first_turn() not in uncommitted(selector.owner):
+            continue
+        changes = SelectedChanges(files, [selector], is_undo=True)
+        may_commit = not is_undo and any(map(changes.has_part_in, changes.reach))
+        is_unkept = may_commit and not changes.chosen
+        if has_anything_to_undo(changes) or is_unkept:
+            return selector
+        if stands_in_the_way(changes) if is_undo else changes.in_doubt():
+            return selector
+    return None
+
+
+def sessions_to_ask(files: DirtyFiles, part: Selector) -> list[Selector]:
+    """A person's last prompt in a checkout may have gone to any session, ended or not."""
+    return [replace(part, owner=session.id) for session in recent_sessions(files.db, 200)]
 
 
 def select_changes(
-    files: DirtyFiles, selectors: Sequence[Selector], is_undo: bool = False
+    files: DirtyFiles,
+    selectors: Sequence[Selector],
+    is_undo: bool = False,
+    is_anyones: bool = False,
 ) -> SelectedChanges:
-    """The changes that a person or an agent has asked for."""
+    """The changes that were asked for. With `is_anyones`, the last turn may be any session's."""
+    found = []
     for selector in selectors:
         check_selector(files.db, selector)
-    found = [with_last_turn(files, each) if each.is_last else each for each in selectors]
+        if selector.is_last:
+            parts = sessions_to_ask(files, selector) if is_anyones else [selector]
+            last = last_turn_among(files, turns_with_calls(files, parts), is_undo)
+            selector = last or replace(selector, turns=[NO_TURN])
+        found.append(selector)
     return SelectedChanges(files, found, is_undo)
 
 
@@ -14685,6 +15371,7 @@ class ChangesReport(TypedDict):
     stat: NotRequired[list[FileStat]]
     large: NotRequired[list[str]]  # files that the patch leaves out
     commit: NotRequired[str | None]
+    left: NotRequired[list[Left]]  # by an undo
     note: NotRequired[str]
 
 
@@ -14730,45 +15417,6 @@ def planned_entries(
         if not new.same(old):
             found.append(PlannedEntry(file=file, old=old, new=new))
     return found
-
-
-def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) -> list[str]:
-    """A file's commits since the first selected change that is no longer uncommitted."""
-    uncommitted = {each.removed or each.added for each in file.differences}
-    lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
-    made = {line.removed or line.added for line in lines} - uncommitted
-    held = [each for each in made if selects(each) and each.head != file.head]
-    if not held:
-        return []
-    first = min(held, key=lambda each: each.at)
-    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
-    commits = git(loader.repository, "log", "-20", "--format=%H", *scope).split()
-
-    def is_later(commit: str) -> bool:
-        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
-
-    return list(itertools.takewhile(is_later, commits))[::-1]
-
-
-def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[str]:
-    """The other worktrees, submodules and repositories in which an owner has selected changes."""
-    db = changes.db
-    checkout = changes.checkout
-    session = session_by_id(db, selector.owner)
-    if not session or (changes.files.paths and changes.chosen):
-        return []
-    folders = {os.path.dirname(path) for path in written_by(db, session.id)}
-    roots = {*session.roots(), *(checkout_of(folder).root for folder in folders)}
-    if not changes.chosen:  # its scripts may have been anywhere
-        roots.update(watched_checkouts(checkout.project()))
-        roots.update(root for root in watched_checkouts(None) if within(root, checkout.root))
-    wanted = Selector(owner=session.id) if NO_TURN in selector.turns else selector
-
-    def has_any(root: str) -> bool:
-        files = DirtyFiles(db, checkout_of(root)).in_reach(wanted)
-        return any(map(wanted.has, with_parts(flatten(map(visible_revisions, files)))))
-
-    return list(filter(has_any, filter(is_there, sorted(roots - {checkout.root}))))
 
 
 def prompts_of(files: DirtyFiles, selector: Selector) -> list[Prompt]:
@@ -14937,6 +15585,9 @@ def format_remarks(report: ChangesReport) -> str:
         format_needs(report["needs"], report["together"]),
         commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
+        format_left(
+            [each for each in report.get("left", []) if each["why"] not in (IN_DOUBT, COMMITTED)]
+        ),
         report["advice"],
         places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
     )
@@ -15004,7 +15655,7 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
     """A renamed file gets its old name back, unless another file is to stay under that."""
     plan: dict[str, FileWrite] = {}
     by_old_name: dict[str, FileWrite] = {}
-    for file in changes.chosen:
+    for file in Progress.through("Keeping files", changes.chosen):
         write = plan[file.now.path] = undoing_of(changes, file, writer)
         path = path_without(file, changes.selects_in(file))
         if path != write.path and write.data is not None:
@@ -15025,15 +15676,48 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
 
 
 def note_undone(changes: SelectedChanges) -> None:
-    """Turns that cancel each other in a file leave no trace there of being undone together."""
+    """Note which turns have been taken back, as their files do not always show that."""
     marks = []
     for selector in changes.selectors:
-        is_several = len(selector.turns) != 1 or len(changes.selectors) > 1
-        if is_several and not (changes.files.paths or selector.subagent or selector.names):
+        if not (changes.files.paths or selector.subagent or selector.names):
             turns = range(1, len(changes.files.turn_starts(selector.owner)) + 1)
             marks += [f"{selector.owner} {turn}" for turn in turns if selector.has_turn(turn)]
     with contextlib.suppress(*FAILURES):  # the files have been changed, and that is news
-        LossMarks(changes.db, changes.checkout).note("undone", marks)
+        loss_marks = LossMarks(changes.db, changes.checkout)
+        loss_marks.note("taken back", marks)
+        loss_marks.note("undone", marks if len(marks) > 1 else [])
+
+
+def check_recorded(changes: SelectedChanges) -> None:
+    """Refuse `--last` if events have been lost since that turn began, as a later one may be."""
+    mark = gap_mark(changes.checkout.root)
+    gap = os.path.getmtime(mark) if os.path.exists(mark) else 0
+    for selector in changes.selectors:
+        turn = selector.first_turn()
+        began = changes.files.turn_starts(selector.owner)[turn - 1] if turn else 0
+        if selector.is_last and gap > began:
+            when = clock_time(iso(gap))
+            cause = f"Archie could not record at {when}, so the last prompt is not known"
+            remedy = (
+                f"{command_for(changes, selector)} undoes the last that is" if turn else "use git"
+            )
+            raise RefusalError(f"nothing was undone: {cause}; {remedy}")
+
+
+def advice_on_earlier_turn(changes: SelectedChanges) -> str:
+    """How to undo the prompt before a last one that cannot be undone."""
+    files = changes.files
+    selector = changes.selectors[0]
+    if not selector.is_last or not selector.first_turn():
+        return ""
+    turns = turns_with_calls(files, sessions_to_ask(files, selector))
+    earlier = itertools.dropwhile(lambda each: each.dumps() != selector.dumps(), turns)
+    found = last_turn_among(files, itertools.islice(earlier, 1, None), is_undo=False)
+    if not found:
+        return ""
+    [prompt] = prompts_of(files, found)
+    words = quote(prompt["prompt"], 60)
+    return f"To undo the prompt before it, {words}: {command_for(changes, found)}"
 
 
 def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
@@ -15042,6 +15726,7 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     if unmerged:
         cause = f"it has changed {unmerged}, which git has as in conflict"
         raise RefusalError(f"nothing was undone; {cause}; `git add` or abort that first")
+    check_recorded(asked)
     changes, added = standing_alone(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
@@ -15051,9 +15736,13 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         with HeldSignals():  # once files change, the person has to hear of it
             writer.write(writes, is_a_loss=True)
-            note_undone(changes)
-            names = [checkout.relative(write.path) for write in writes]
+            names = {checkout.relative(write.path) for write in writes}
             report = changes_report(asked, names, added)
+            report["left"] = changes_that_stay(changes, names)
+            if names or not report["left"]:
+                note_undone(changes)
+    if not names:
+        report["advice"] = joined("\n", report["advice"], advice_on_earlier_turn(asked))
     letters = changes.files.dirty
     staged = [name for name in report["files"] if letters.get(name, ".")[0] not in ".?"]
     if staged:
@@ -15064,6 +15753,10 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
 
 
 def format_undo(report: ChangesReport) -> str:
+    if not report["files"] and report["left"] and not report["elsewhere"]:
+        return joined(
+            "\n", f"Nothing by {format_owner(report)} was undone.", format_remarks(report)
+        )
     if not report["files"]:
         return format_no_changes(report)
     whose = format_owner(report) + format_company(report)
@@ -15673,17 +16366,21 @@ def commit_changes(
             else:
                 raise RefusalError("HEAD keeps moving, so no commit was made; try again")
         if attempt.commit:
-            note_commit(asked.owners()[0], attempt.commit)
+            note_commit(changes, attempt.commit)
             attempt.announce(writer)
         return attempt.report(asked, added)
 
 
-def note_commit(owner: str, commit: str) -> None:
+def note_commit(changes: SelectedChanges, commit: str) -> None:
+    """Record a commit for each session whose changes it holds, with the turns that made those."""
     made = [f"commit {commit}"]
-    event = Event(id=commit, session=owner, kind="look", at=time.time(), tool="commit")
-    if owner != OUTSIDE:
+    patches = flatten(changes.result_of(file).selected for file in changes.chosen)
+    revisions = [patch.revision for patch in patches]
+    for owner in set(changes.owners()) - {OUTSIDE, ""}:
+        turns = unique(str(each.turn) for each in revisions if each.owner == owner)
+        event = Event(id=f"{commit} {owner}", session=owner, kind="look", at=time.time())
         with contextlib.suppress(OSError):
-            spool(replace(event, anchors=made, made=made))
+            spool(replace(event, tool="commit", anchors=made, made=made, turns=turns))
 
 
 def format_commit(report: ChangesReport) -> str:
@@ -15801,8 +16498,6 @@ def format_owners(report: OwnersReport) -> str:
 # ---- Turns ---------------------------------------------------------------------------------------
 # What happened, from each prompt to its answer.
 
-UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
-
 
 class TurnRow(TypedDict):
     session: str
@@ -15847,13 +16542,6 @@ class Turn(Record):
         return unique(others + heads)
 
 
-def duration_in(text: str) -> float:
-    parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
-    if not parts:
-        raise ArchieError(f"{quote(text)} is no length of time; give one such as 30m, 2h or 3d")
-    return float(parts[1]) * UNITS[parts[2]]
-
-
 def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     turns: list[Turn] = []
     prompts = prompt_times(db, session.id)
@@ -15868,12 +16556,13 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
             turns.append(replace(turn, prompt=event.prompt))
         if turns and event.kind in ("stop", "end") and not turns[-1].ended:
             turns[-1].ended = event.at
-        if turns:
-            turns[-1].events.append(event)
+        committed = [turn for turn in turns if str(turn.number) in event.turns]
+        for turn in committed if event.turns else turns[-1:]:
+            turn.events.append(event)
     for turn in turns:
         was_cut_short = not turn.ended and (turn.until < math.inf or not session.live())
         if was_cut_short:
-            turn.ended = turn.events[-1].at
+            turn.ended = max(event.at for event in turn.events if not event.turns)
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
@@ -15945,9 +16634,11 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     roots = watched_checkouts(project)
 
     def is_here(each: Session) -> bool:
-        return each.last >= since and (
-            each.root in roots or checkout_of(each.root).project() == project
-        )
+        if each.last < since:
+            return False
+        is_at_home = each.root in roots or checkout_of(each.root).project() == project
+        began = max(since, each.first)
+        return is_at_home or has_looked_under(db, each.id, checkout.root, began, each.last + 60)
 
     sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
     turns = flatten(turns_of(db, each, since) for each in sessions)
@@ -15959,9 +16650,8 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
 
 
 def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
-    started = seconds_of(row["started"])
-    took = f"{seconds_of(row['ended']) - started:.0f}s" if row["ended"] else "running"
-    when = time.strftime("%a %H:%M", time.localtime(started))
+    ended = f"until {clock_time(row['ended'])[-8:]}" if row["ended"] else "running"
+    when = clock_time(row["started"])
     [who] = short_names([row["session"]], names)
     prompt = row["prompt"] and quote(row["prompt"], 100)
     events = []
@@ -15973,7 +16663,7 @@ def format_turn(row: TurnRow, names: Mapping[str, str]) -> str:
         events.append(paint(f"{count(row['denied'], 'call')} stopped", "warn"))
     if row["lost"]:
         events.append(paint(f"lost {some(row['lost'])}", "deny"))
-    head = joined("  ", when, paint(who, "commit"), f"turn {row['turn']}", prompt, took)
+    head = joined("  ", when, paint(who, "commit"), f"turn {row['turn']}", prompt, ended)
     files = capped(format_stat(row["files"]).splitlines(), 15)
     return joined("\n", head, *files, f"  {'; '.join(events)}" if events else "")
 
@@ -19216,6 +19906,11 @@ class Memories:
         for score, memory in self.ranked(limited(query, CONTENT_LIMIT, "query"), limit):
             rows.append({**self.row(memory), "score": float(f"{score:.4g}")})
         return {"memories": rows}
+
+    def follow_ups(self, since: float) -> list[Memory]:
+        """Those that finished work has left since a time, and that nothing has superseded."""
+        found = self.where("retired = 0 AND title LIKE 'follow-up:%'")
+        return [memory for memory in found if max(memory.created, memory.confirmed) >= since]
 
     def has_pins(self) -> bool:
         return bool(self.db.value("SELECT 1 FROM pins WHERE project = ? LIMIT 1", self.project))
@@ -23430,10 +24125,24 @@ def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str
     return joined(" ", news, gone, f"To get it back: {context.command('restore', loss.id)}")
 
 
+def gap_for_person(context: GuardContext) -> Iterator[Finding]:
+    """The mark's mode says whether the person has been told, as there is no room to note that."""
+    mark = gap_mark(context.event.root)
+    with contextlib.suppress(FileNotFoundError):
+        status = os.stat(mark)
+        if not status.st_mode & stat.S_IXUSR and context.harness.answered:
+            os.chmod(mark, 0o700)
+            cause = f"{tilde(home())} cannot be written; its disk may be full"
+            effect = "What agents change meanwhile cannot be undone or restored."
+            yield Finding(for_person=f"Nothing is being recorded, as {cause}. {effect}")
+
+
 def losses_for_person(context: GuardContext) -> Iterator[Finding]:
     checkout = context.checkout
     if not checkout.git_dir or not context.harness.answered:
         return
+    if context.moment == "start":
+        follow_checkout(context.db, checkout)
     marks = LossMarks(context.db, checkout)
     roots = functools.cache(lambda: list(filter(is_there, watched_checkouts(marks.project))))
     for loss in standing_losses(context.db, checkout, is_hurried=True):
@@ -24271,6 +24980,7 @@ class GuardCheck(Record):
 # Those that need no database come first, and notices last. Most commands never get this far: the
 # Doorstep's `needs_no_guard` lets them go.
 GUARD_CHECKS = [
+    GuardCheck(find=gap_for_person, moments=["start", "prompt", "edit", "stop"]),
     GuardCheck(find=broken_rules, moments=["edit"]),
     GuardCheck(find=work_at_risk, moments=["edit", "command"], protects=True),
     GuardCheck(find=edits_of_unfinished_lines, moments=["edit"]),
@@ -24505,22 +25215,12 @@ class Caller:
     def changes(
         self, names: Sequence[str], paths: Sequence[str], part: Selector, is_undo: bool = False
     ) -> SelectedChanges:
-        """One part of some owners' changes. A person's last prompt may be from before `/clear`."""
-        owners = unique(map(self.find_owner, names or [""]))
+        """One part of some owners' changes. A person's last prompt may be any session's."""
+        selectors = [
+            replace(part, owner=each) for each in unique(map(self.find_owner, names or [""]))
+        ]
         files = DirtyFiles(self.db, self.checkout, paths)
-
-        def changes_by(*owners: str) -> SelectedChanges:
-            return select_changes(files, [replace(part, owner=each) for each in owners], is_undo)
-
-        changes = changes_by(*owners)
-        [selector, *_] = changes.selectors
-        is_left_open = part.is_last and not names and not self.session
-        if not is_left_open or selector.first_turn() or checkouts_elsewhere(changes, selector):
-            return changes
-        recent = recent_sessions(self.db, 50)
-        ended = [each for each in recent if each.root == self.checkout.root and not each.live()]
-        earlier = (changes_by(each.id) for each in ended[:5])
-        return first_of(each for each in earlier if each.selectors[0].first_turn()) or changes
+        return select_changes(files, selectors, is_undo, is_anyones=not names and not self.session)
 
 
 def desk() -> Desk:
@@ -27971,7 +28671,7 @@ ONLY_PATHS = Argument(
 SELECTORS = [
     Argument(name="turns", cli="--turn N", about="only this turn, as `log` numbers them"),
     Argument(name="start", cli="--from N", about="only this turn and the later ones"),
-    switch("is_last", "--last", "only the latest turn that has uncommitted changes"),
+    switch("is_last", "--last", "only the latest prompt that changed anything"),
     Argument(name="subagent", cli="--subagent ID", about="only this subagent's changes"),
 ]
 TOGETHER = switch(
@@ -28064,7 +28764,8 @@ def run_lost(caller: Caller, dismiss: Sequence[str] = (), everything: bool = Fal
 
 def has_conflicts(report: RestoreReport) -> bool:
     is_in_vain = bool(report.get("gone")) and not report["restored"]
-    return bool(report["conflicts"]) or is_in_vain
+    is_partial = any(each["why"] != IGNORED for each in report.get("left", []))
+    return bool(report["conflicts"]) or is_in_vain or is_partial
 
 
 @operation(
@@ -28077,14 +28778,24 @@ def has_conflicts(report: RestoreReport) -> bool:
             about="default: this checkout's latest loss",
         ),
         Argument(name="version", cli="--version ID", about="put exactly this version back"),
+        Argument(name="at", cli="--at TIME", about="put the files back as they were at that time"),
         switch("only_print", "--print", "show the lost text, and change nothing"),
     ],
     word=format_restore,
     refused=has_conflicts,
 )
 def run_restore(
-    caller: Caller, names: Sequence[str] = (), version: str = "", only_print: bool = False
+    caller: Caller,
+    names: Sequence[str] = (),
+    version: str = "",
+    at: str | None = None,
+    only_print: bool = False,
 ) -> RestoreReport:
+    if at is not None and version:
+        raise ArchieError("give only one of --at and --version")
+    if at is not None:
+        moment = moment_named(at)
+        return restore_moment(caller.db, caller.checkout, caller.session, moment, names, only_print)
     return restore(caller.db, caller.checkout, caller.session, names, version, only_print)
 
 
@@ -28143,7 +28854,7 @@ def selector_of(turns: Sequence[int], start: int | None, is_last: bool, subagent
 
 def is_out_of_reach(report: ChangesReport) -> bool:
     """Whether changes that were asked for are in another checkout, all committed, or in doubt."""
-    is_left = report["committed"] or report["unsure"]
+    is_left = report["committed"] or report["unsure"] or report.get("left")
     return bool(report["elsewhere"] or (is_left and not report["files"]))
 
 
@@ -29319,7 +30030,7 @@ EXAMPLES = f"""
 undo --last
 undo a11ce000 --from 3 --path src/
 restore
-restore notes.md --print
+restore --at 10:40
 lost
 lost --dismiss l-3f2a
 diff --last
@@ -29378,13 +30089,21 @@ REFERENCE = """
 # undo
 --last, --turn and --from put back what stood before those prompts, even if that was uncommitted
 itself. What a prompt did with git's own commands (checkout, reset, stash, commit) stays, and so
-does the index. If a later change depends on the selected ones, as `commit --help` explains, nothing
-is undone: undo that first, or add --together. All files change or none; each keeps its mode, owner
-and hard links, and none is written through a link.
+does the index. Ignored, secret and large files, and files outside the checkout, are named as left.
+Without an ID, --last is the latest prompt here that changed anything, in any session. If that
+cannot be undone, nothing is, and it gives the command for the one before. If a later change depends
+on the selected ones, as `commit --help` explains, nothing is undone: undo that first, or add
+--together. All files change or none; each keeps its mode, owner and hard links, and none is written
+through a link.
 # restore
 It merges, so later edits stay. So do new lines that the destroying write brought, unless they
 collide with what comes back; then it says so. A file that conflicts is left alone, with exit 1. It
 keeps what it replaces.
+
+--at gives the files as they were at a time, whoever changed or committed them since; HEAD and the
+index stay. TIME is 10:40, 2026-12-30 10:40, ISO 8601, or an age such as 20m; `log` and `versions`
+show times. Files of which there is no copy are named, with exit 1 unless git ignores them. It is
+refused while another agent is busy here, and a plain restore takes it back.
 # lost
 A loss is one call, or one outside change, after which uncommitted lines are in no file, commit or
 stash. One that was asked for (an undo, an approved call, one's own work) raises no alarm. Any
@@ -29573,8 +30292,12 @@ def format_examples(command: str) -> str:
     return "\n".join(["examples:", *own[:2]])
 
 
-def tell_of_killed_commands(caller: Caller) -> None:
-    for news in settle_journals(caller.db):
+def catch_up_with_mishaps(caller: Caller) -> None:
+    """Follow a checkout that has been moved, and tell of a command that was killed."""
+    db = caller.db
+    with contextlib.suppress(ArchieError):  # the current folder may be gone
+        follow_checkout(db, caller.checkout)
+    for news in settle_journals(db):
         print(f"archie: {news}", file=sys.stderr)
 
 
@@ -29584,7 +30307,7 @@ def overview(caller: Caller) -> str:
     if not recent_sessions(caller.db, 1):
         start = f"Nothing has been recorded. {next_step_in(caller.checkout)}"
         return joined("\n", start, f"`archie demo` shows what it does, and {ending}")
-    tell_of_killed_commands(caller)
+    catch_up_with_mishaps(caller)
     report = run_status(caller)
     owners = everyones_changes(caller.db, caller.checkout) if caller.checkout.git_dir else None
     if report["lost"]:
@@ -29596,9 +30319,14 @@ def overview(caller: Caller) -> str:
     else:
         step = "`archie log` shows what has happened."
     requests = [each.id for each in caller.desk.proposals.starting() if each.state == "open"]
+    finished = [each for each in caller.desk.leases.everything() if each.state == "finished"]
+    last = max(finished, key=lambda lease: lease.closed, default=None)
+    follow_ups = caller.desk.memories.follow_ups(last.closed - 1) if last else []
+    open_ones = capped([f"  {quote(each.content)}" for each in follow_ups], 5)
     return paragraphs(
         format_status(report) if report["sessions"] or report["lost"] else "No agent is running.",
         f"Uncommitted work:\n{format_owners(owners)}" if owners and owners["owners"] else "",
+        "\n".join(["The last session left these follow-ups:", *open_ones]) if open_ones else "",
         f"Waiting for you, in `archie changes show`: {some(requests)}." if requests else "",
         f"{step}\n{ending}",
     )
@@ -29741,7 +30469,8 @@ def run_command(argv: list[str]) -> int:
 
     caller = Caller()
     if argv[0] in LINE_COMMANDS:
-        tell_of_killed_commands(caller)
+        Progress.began = time.monotonic()
+        catch_up_with_mishaps(caller)
     report = operation.run(caller, **given)
     if operation.has_report:
         print(json.dumps(report, indent=2) if wants_json else word(report))

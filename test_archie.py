@@ -32,6 +32,7 @@ import time
 import unicodedata
 import uuid
 import zlib
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -2394,7 +2395,7 @@ def test_each_line_has_its_author_and_task(shared, a, b):
         "edit",
         "Add logging",
     )
-    assert re.search(f'{b.id[:8]} +"Add logging".* 3 +log', shared.say("blame", "src/a.py"))
+    assert re.search(f'{b.id[:8]} +turn 2 +"Add logging".* 3 +log', shared.say("blame", "src/a.py"))
     assert "nobody" in shared.say("blame", "src/b.py")
     assert "no file" in shared.refusal("blame", "nowhere.py")
 
@@ -4093,6 +4094,125 @@ def test_copies_are_synced_before_their_originals_are_overwritten(shop, a, monke
     assert [synced.get(each.stat().st_ino) for each in (copy, copy.parent)] == ["B = 2\n"] * 2
 
 
+# ---- Going back ----------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def evening(shop, a):
+    """An agent has had two turns, with a commit and a person's word. Gives a time in between."""
+    a.bash("echo one >> src/b.py; echo draft > draft; echo K=1 > id_rsa")
+    a.stop()
+    between = datetime.fromtimestamp(time.time()).isoformat()
+    shop.outside("sed -i s/one/mine/ src/b.py")
+    a.fire("UserPromptSubmit", prompt="More")
+    a.bash("echo two >> src/a.py; rm draft; git commit -qam two; echo K=2 > id_rsa; echo x > new")
+    a.stop()
+    return between
+
+
+def test_a_moment_that_is_not_whole_says_which_files_are_not_as_they_were(shop, evening):
+    code, said = shop.run("restore", "--at", evening)
+    assert (code, "Only some files" in said, "id_rsa (it may hold secrets" in said) == (
+        1,
+        True,
+        True,
+    )
+    assert (
+        shop.shell("cat src/b.py draft id_rsa; ls")
+        == "B = 1\none\ndraft\nK=2\ndocs\ndraft\nid_rsa\nsrc\ntools\n"
+    )
+    assert column(shop.ask("lost")["lost"], "deliberate")[0] is True
+
+
+def test_only_some_paths_go_back_or_are_printed(shop, evening):
+    assert shop.say("restore", "--at", evening, "draft", "--print") == "draft\n"
+    assert shop.ask("restore", "--at", evening, "src")["restored"] == ["src/a.py", "src/b.py"]
+
+
+def test_the_times_that_log_shows_can_be_gone_back_to(shop, a):
+    a.bash("echo one >> src/b.py")
+    a.stop()
+    time.sleep(1)
+    shop.outside("echo two >> src/b.py")
+    [ended] = re.findall(r"until (\S+)", shop.say("log"))
+    assert shop.exit_code("restore", "--at", ended) == 0
+    assert text_in(shop, "src/b.py") == "B = 1\none\n"
+
+
+def test_nothing_goes_back_under_a_busy_agent(shop, evening):
+    assert "in the middle of a turn" in (
+        shop.agent() and shop.refusal("restore", "--at", evening, code=1)
+    )
+
+
+@each(
+    ("given", "cause"),
+    [
+        ("noon", "is no time"),
+        ("25:00", "is no time"),
+        ("", "is no time"),
+        ("2999-01-01 10:40", "still to come"),
+        ("2h", "nothing is kept"),
+        ("2001-01-01T00:00:00Z", "nothing is kept"),
+    ],
+)
+def test_a_time_that_cannot_be_gone_back_to_gets_one_line(shop, evening, given, cause):
+    assert cause in shop.refusal("restore", "--at", given)
+
+
+def test_a_clock_time_means_the_latest_such_time():
+    for hours in 1, 23:
+        then = time.time() - hours * 3600
+        moment = archie.moment_named(time.strftime("%H:%M", time.localtime(then)).removeprefix("0"))
+        assert 0 <= then - moment < 60
+
+
+# ---- Moved checkouts -----------------------------------------------------------------------------
+
+
+def test_what_is_known_of_a_checkout_follows_it_when_its_folder_is_renamed(shop, a):
+    a.edit("src/b.py", "1", "2")
+    shop.remember("Port", "It listens on 80.")
+    a.stop()
+    shop.repo = shop.repo.rename(shop.root / "rénamed")
+    os.chdir(shop.repo)
+    assert column(shop.ask("versions", "src/b.py")["versions"], "sessions") == [[a.id]]
+    assert (shop.recalled("port"), shop.ask("lost")["lost"]) == (["Port"], [])
+    assert shop.ask("undo", "--last")["files"] == ["src/b.py"]
+
+
+def test_a_new_repository_does_not_inherit_from_one_that_has_gone(shop, a):
+    a.edit("src/b.py", "1", "2")
+    shop.shell("git clone -q . ../second; rm -rf .git")
+    os.chdir(shop.root / "second")
+    assert shop.ask("versions", "src/b.py")["versions"] == []
+
+
+def test_copies_are_listed_without_the_database(shop, a):
+    a.edit("src/b.py", "1", "2")
+    a.edit("src/b.py", "2", "3")
+    before = set(column(shop.ask("versions", "src/b.py")["versions"], "id"))
+    archie.connect.cache_clear()
+    shop.shell("rm ../.agentworth/archie.db*")
+    assert set(column(shop.ask("versions", "src/b.py")["versions"], "id")) == before
+
+
+def test_the_overview_has_a_removed_worktrees_loss_and_the_last_follow_ups(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    away = shop.agent(shop.root / "tree")
+    away.write("new.py", "x = 1\n")
+    away.stop()
+    for text in "Old news", "Test the refunds":
+        time.sleep(1.1 * (text != "Old news"))
+        shop.run("lease", "finish", shop.lease(), "--summary", "Done", "--follow-up", text)
+    assert "loss" not in shop.say()
+    shop.outside("git worktree remove --force ../tree")
+    said = shop.say()
+    assert ("latest loss" in said, "Test the refunds" in said, "Old" in said) == (True, True, False)
+    [loss] = shop.ask("status")["lost"]
+    assert "now a plain folder" in shop.say("restore", loss)
+
+
 # ==== Selection ===================================================================================
 
 
@@ -4300,7 +4420,7 @@ def test_a_large_file_is_named_in_a_diff_and_whole_in_a_commit(shop):
     assert (report["files"], report["large"]) == (["big", "small"], ["big"])
     assert "big" not in report["patch"]
     assert "Not shown, being over 8 MB: big" in shop.say("diff", "outside")
-    assert "no copy can be kept" in shop.refusal("undo", "outside", code=1)
+    assert "Not put back: big (it is over 4 MB" in shop.say("undo", "outside")
     shop.run("commit", "outside", "-m", "x")
     assert shop.shell("git status --short") == ""
 
@@ -4831,6 +4951,184 @@ def test_everyone_with_uncommitted_work_is_listed(three_turns, a):
 @each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
 def test_undoing_turns_leaves_what_a_day_without_them_would(seed):
     assert turn_day.one_day(seed) in ("undone", "refused")
+
+
+# ---- Last turns ----------------------------------------------------------------------------------
+
+
+def test_the_last_prompt_is_the_latest_in_the_checkout_whichever_session_had_it(shop, a):
+    a.write("idle.txt", "x\n")
+    a.stop()
+    newest = shop.agent()
+    newest.write("quit.txt", "x\n")
+    asked = cleared(newest)
+    asked.read("src/a.py")
+    assert [shop.ask("undo", "--last")["files"] for _ in range(3)] == [
+        ["quit.txt"],
+        ["idle.txt"],
+        [],
+    ]
+
+
+def test_a_session_that_started_elsewhere_is_found_where_it_wrote(shop):
+    shop.shell("git init -q ../other")
+    visitor = shop.agent(shop.root / "other")
+    visitor.edit("../repo/src/b.py", "1", "2")
+    assert column(shop.ask("log")["turns"], "session") == [visitor.id]
+    assert shop.ask("undo", "--last")["files"] == ["src/b.py"]
+
+
+@each(
+    ("command", "why"),
+    [
+        ("echo x >> src/a.py; git commit -qm x src/a.py", "has been committed"),
+        ("echo x >> local.yml", "git ignores it"),
+        ("sh ../script.sh", "git ignores it"),
+        ("echo KEY=1 > id_rsa", "may hold secrets"),
+        ("git stash -q", "`git stash` changed it"),
+    ],
+)
+def test_a_last_prompt_that_cannot_be_undone_is_not_passed_over(shop, command, why):
+    shop.save({"../script.sh": "rm local.yml", "local.yml": "mine\n"})
+    shop.outside("echo local.yml >> .git/info/exclude; echo mine >> docs/notes.md")
+    agent = shop.agent()
+    agent.write("first.txt", "x\n")
+    prompt(agent)
+    agent.bash(command)
+    code, said = shop.run("undo", "--last")
+    assert (code, why in said, text_in(shop, "first.txt")) == (1, True, "x\n")
+    shop.shell(re.findall("before it.*`(.*?)`", said)[0])
+    assert not (shop.repo / "first.txt").exists()
+
+
+@each("command", ["sed -i 's/$/\\r/' src/b.py", "sh ../script.sh"])
+def test_a_prompt_that_changed_only_line_ends_is_undone(shop, a, command):
+    shop.save({"../script.sh": "sed -i 's/$/\\r/' src/b.py"})
+    a.write("first.txt", "x\n")
+    prompt(a)
+    a.bash(command)
+    assert shop.ask("undo", "--last")["files"] == ["src/b.py"]
+    assert (shop.repo / "src/b.py").read_bytes() == b"B = 1\n"
+
+
+def test_an_undo_names_all_that_it_leaves_and_the_next_goes_on_to_the_prompt_before(shop):
+    shop.save({"local.yml": "1\n", ".env": "A=1\n", "data/dev.db": b"\0", "data/log.tmp": "1"})
+    shop.outside("printf 'local.yml\\n.env\\ndata/\\n' >> .git/info/exclude")
+    agent = shop.agent()
+    agent.write("first.txt", "x\n")
+    prompt(agent)
+    for name in "local.yml", ".env", "src/b.py":
+        agent.edit(name, "1", "2")
+    scripted(agent, "rm data/dev.db; echo 2 > data/log.tmp")
+    agent.bash("rm -f nothing; echo x > ../outside")
+    report = shop.ask("undo", "--last")
+    left = [".env", str(shop.root / "outside"), "data/dev.db", "local.yml"]
+    assert (report["files"], column(report["left"], "path")) == (["src/b.py"], left)
+    assert shop.ask("undo", "--last")["files"] == ["first.txt"]
+
+
+def test_a_prompt_that_could_not_be_recorded_is_told_of_and_not_passed_over(shop, a, monkeypatch):
+    a.write("first.txt", "x\n")
+    a.stop()
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(archie, "append_event", full)
+        a.fire("UserPromptSubmit", prompt="Unrecorded")
+    told = [shop.run_hooks(a, a.payload("Stop"), only_guard=True)[0] for _ in range(2)]
+    assert ["Nothing is being recorded" in each for each in told] == [True, False]
+    assert "--turn 1` undoes the last that is" in shop.refusal("undo", "--last", code=1)
+
+
+def test_each_commit_belongs_to_the_turn_whose_changes_it_holds(shop, a):
+    for word in "one", "two", "three":
+        a.bash(f"echo {word} >> src/b.py")
+        prompt(a)
+    commits = [shop.ask("commit", "--turn", turn, "-m", "x")["commit"] for turn in "123"]
+    for turn, commit in enumerate(commits, 1):
+        assert shop.ask("undo", "--turn", str(turn))["committed"] == [commit]
+    assert column(shop.ask("log")["turns"], "commits") == [*([each] for each in commits), []]
+
+
+@each(("tool", "is_its"), [("add_cell", True), ("get_cell", False)])
+@each("argument", ["notebook_path", "notebook"])
+def test_a_tool_that_is_handed_a_file_may_write_it_unless_it_reads(shop, a, tool, is_its, argument):
+    act = functools.partial(shop.shell, "echo cell >> src/b.py")
+    a.tool(f"mcp__jupyter__{tool}", {argument: "src/b.py"}, act)
+    assert shop.ask("diff", a.id)["files"] == ["src/b.py"] * is_its
+
+
+def test_a_prompt_is_labelled_across_its_lines(shop, a):
+    prompt(a, "Here is the failure:\n\n  KeyError in parse\npassword=hunter22")
+    assert (
+        shop.ask("log")["turns"][1]["prompt"]
+        == "Here is the failure: KeyError in parse password=***"
+    )
+
+
+def random_day(shop, chance):
+    """Several sessions and a person change files, and commit. Gives the tree and time at each stop,
+    and the tree from before the last prompt."""
+    shop.outside("echo '*.local' >> .git/info/exclude; echo 1 > x.local")
+    agents = [shop.agent(), shop.agent()]
+    for agent in agents:
+        agent.stop()
+    stops = []
+    for turn in range(5):
+        if chance.random() < 0.5:
+            shop.outside(f"echo person{turn} >> docs/notes.md")
+        agent = chance.choice(agents)
+        agent.fire("UserPromptSubmit", prompt=f"Task {turn}")
+        before = tree_of(shop)
+        for step in range(chance.randint(1, 3)):
+            there = [
+                name for name in ("src/a.py", "src/b.py", "x.local", "f0") if os.path.exists(name)
+            ]
+            name = chance.choice([*there, f"f{turn}"])
+            lines = [f"echo w{turn}{step} >> {name}"] * 4 + ["git add -A; git commit -qm x || true"]
+            lines += [f"rm {name}", f"mv {name} moved{turn}{step}"] if name in there else []
+            line = chance.choice(lines)
+            scripted(agent, line) if "git" not in line and chance.random() < 0.4 else agent.bash(
+                line
+            )
+        agent.stop()
+        stops.append((time.time(), tree_of(shop)))
+        shop.tick()
+    return stops, before
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+def test_after_undoing_the_last_prompt_each_of_its_files_is_as_before_or_named(shop, seed):
+    stops, before = random_day(shop, random.Random(seed))
+    after = tree_of(shop)
+    if after == before:
+        return
+    report = shop.ask("undo", "--last")
+    left = {str(shop.repo / each["path"]) for each in report["left"]}
+    now = tree_of(shop)
+    for path in {*before, *after, *now}:
+        is_changed = before.get(path) != after.get(path)
+        assert now.get(path) == before.get(path) or (is_changed and path in left), (path, report)
+
+
+@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, seed):
+    stops, _ = random_day(shop, random.Random(seed))
+    latest = tree_of(shop)
+    state = shop.shell("git rev-parse HEAD; git ls-files -s")
+    for at, tree in stops:
+        report = shop.ask("restore", "--at", datetime.fromtimestamp(at).isoformat())
+        now = tree_of(shop)
+        differing = {path for path in {*tree, *now} if tree.get(path) != now.get(path)}
+        assert differing == {str(shop.repo / each["path"]) for each in report["left"]}
+        assert all(
+            each["why"] == archie.IGNORED or "moved" in each["path"] for each in report["left"]
+        )
+        if report["restored"]:
+            shop.ask("restore")
+        assert (tree_of(shop), shop.shell("git rev-parse HEAD; git ls-files -s")) == (latest, state)
 
 
 # ---- Patches -------------------------------------------------------------------------------------
@@ -10866,7 +11164,7 @@ def test_a_banner_names_the_parts_that_are_used(part):
     assert others <= may_use(part)
 
 
-OF_CALLER_CHANGES = {"DirtyFiles", "SelectedChanges", "checkouts_elsewhere", "select_changes"}
+OF_CALLER_CHANGES = {"DirtyFiles", "SelectedChanges", "select_changes"}
 
 
 def test_a_section_leans_only_on_those_above_it():
@@ -10900,7 +11198,7 @@ def test_a_command_does_without_the_stretches_that_it_skips(commands, out_of_rea
     loaded = code_for(commands[:1])
     skipped = defined_in(code_for(["drift", "w-1"])) - defined_in(loaded)
     of_other_commands = {"guard", "run_mcp", "next_step_in", "format_owners", "Selector"}
-    of_other_commands.add("settle_journals")
+    of_other_commands.update(["follow_checkout", "settle_journals"])
     assert "Console" in skipped
     assert used_in(loaded) & skipped <= out_of_reach | of_other_commands
     declared = [each for each in archie.OPERATIONS if each.run.__name__ not in skipped]

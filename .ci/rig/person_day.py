@@ -3,7 +3,7 @@
 usage: person_day.py [FIRST_SEED [DAYS]]
 
 An agent runs commands of 0.1 to 60 seconds, in real time, while a person saves a file at random
-moments. Every write goes to a file of its own, so the truth is known. Exits 1 if a target is missed.
+moments. Each write goes to a file of its own, so the truth is known. Exits 1 if a target is missed.
 """
 
 from __future__ import annotations
