@@ -607,8 +607,7 @@ def is_folder(path: str) -> bool:
 
 
 def is_behind_a_link(path: str) -> bool:
-    folder = os.path.dirname(path)
-    return os.path.realpath(folder) != folder
+    return any(map(os.path.islink, folders_above(path)))
 
 
 def folders_above(path: str) -> list[str]:
@@ -1414,29 +1413,44 @@ class ObjectReader:
         self.variables = variables
         self.process: Popen[bytes] | None = None
         self.is_partial = checkout_of(root).is_partial()
+        self.answers: dict[str, tuple[list[bytes], bytes]] = {}  # git's, that are yet to be read
 
     def read(self, spec: str, kind: bytes = b"blob") -> tuple[str, bytes | None]:
         """An object's id and bytes, if there is one of that kind by that name."""
         if "\n" in spec:  # it cannot be asked for
             return "", None
-        self.process = self.process or start_git(
-            self.root, "cat-file", "--batch", index=self.index, variables=self.variables
-        )
-        assert self.process.stdin and self.process.stdout
-        try:
-            self.process.stdin.write(os.fsencode(spec) + b"\n")
-            self.process.stdin.flush()
-        except BrokenPipeError:
-            pass  # git has died, and so it gives no answer either
-        header = self.process.stdout.readline().split()
-        if not header:  # some versions die of an object that a partial clone lacks
-            self.close()
+        if spec not in self.answers:
+            self.ask([spec])
+        header, data = self.answers.pop(spec)
         if not header or not header[-1].isdigit():
             self.check_absent(spec, has_died=not header)
             return "", None
-        data = self.process.stdout.read(int(header[-1]))
-        self.process.stdout.read(1)
         return (header[0].decode(), data) if header[1] == kind else ("", None)
+
+    def read_ahead(self, specs: Iterable[str]) -> None:
+        """Fetch objects that will be read soon. That is much faster than asking for each."""
+        self.answers = {}
+        wanted = [spec for spec in specs if "\n" not in spec and len(os.fsencode(spec)) < 160]
+        for start in range(0, 0 if self.is_partial else len(wanted), 100):  # these fit in a pipe
+            self.ask(wanted[start : start + 100])
+
+    def ask(self, specs: Sequence[str]) -> None:
+        process = self.process = self.process or start_git(
+            self.root, "cat-file", "--batch", index=self.index, variables=self.variables
+        )
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(os.fsencode("".join(f"{spec}\n" for spec in specs)))
+            process.stdin.flush()
+        except BrokenPipeError:
+            pass  # git has died, and so it gives no answer either
+        for spec in specs:
+            header = process.stdout.readline().split()
+            size = int(header[-1]) + 1 if header and header[-1].isdigit() else 0
+            self.answers[spec] = (header, process.stdout.read(size)[:-1])
+            if not header:  # some versions die of an object that a partial clone lacks
+                self.close()
+                return
 
     def is_link(self, commit: str, name: str) -> bool:
         folder, _, last = name.rpartition("/")
@@ -4231,6 +4245,15 @@ def opens_a_pull_request(event: Event, action: Action, effects: Effects) -> bool
 FILE_NAME = r"(?<![\w.-])(?:[\w.-]*\.[A-Za-z0-9]{1,6}|[A-Z]{4,}|[A-Z]\w*file)(?![\w(-]|\.\w)"
 DIAGNOSTIC = r'\S+(?:::|:\d|", line \d)\S*'  # it names a file that was only read
 WRITING_SHELL = r">|\b(?:cp|mv|rm|sed|tee|touch)\b"
+NEWS_OF_A_WRITE = (  # a line of output, or the part of an echoed command that names its output
+    r"(?im)^.*\b(?:creat|emit|fix|format|reformat|generat|modif|remov|delet|sav|updat|writ|wrote)"
+    r"[a-z]*[\s:].*|^.*\w(?:ed|ten)\W*$|(?:>|\s-o)\s*\S+"
+)
+CHANGES_DEPENDENCIES = (  # a bare `install` leaves the manifest alone
+    r"(?:bun|bundle|cargo|composer|dotnet|go|npm|pdm|pipenv|pnpm|poetry|uv|yarn) "
+    r"(?:add|audit|dedupe|get|mod|remove|require|rm|u[np]\w*|(?:i|install) \S+)(?: |$)"
+)
+ANY_MANIFEST = "manifest"  # among a command's mentions, this stands for its package manager's
 MENTION_LIMIT = 300
 FAILED_VERDICTS = ("FAILED", "FAIL\n", "FAIL\t", " failed", " failing", "error TS", "error[E")
 JUST_READ = 2.0  # a file that changed this recently may have done so between a read and its hook
@@ -4442,24 +4465,34 @@ def has_check_failed(action: Action, writes: Iterable[PossibleWrite]) -> bool:
 
 
 def names_given_to(step: ShellStep) -> list[str]:
-    """The file names in a program's words, and in the script that it runs if that writes."""
+    """The file names in a program's words and in its script, unless that is seen not to write."""
     is_interpreter = common_name(step) in (*INTERPRETERS, "bash", "sh", "zsh")
     operands = [word for word in step.words if not word.startswith("-")][is_interpreter:]
     script_file, *words = operands or [""]
     script = inline_script(step) or read_text(step.path(script_file), 64 << 10)
-    is_writing = re.search(WRITING_CODE, script) or re.search(WRITING_SHELL, script)
-    return [*words, *re.findall(FILE_NAME, script if is_writing else "")]
+    if re.search(WRITING_CODE, script) or re.search(WRITING_SHELL, script):
+        return [*words, *re.findall(FILE_NAME, script)]
+    return [] if script and is_interpreter else words
 
 
-def marks_of_mentions(event: Event, action: Action, effects: Effects) -> str:
-    """The marks of the files that a command's scripts name. A quick command needs none."""
-    if not effects.scripts or 0 < event.duration < 1:
+def changes_dependencies(step: ShellStep) -> bool:
+    operands = [word for word in step.words[1:] if not word.startswith("-")]
+    return bool(re.match(CHANGES_DEPENDENCIES, " ".join([common_name(step), *operands])))
+
+
+def marks_of_mentions(action: Action, effects: Effects) -> str:
+    """The marks of the files that a command's scripts name, or say that they have written."""
+    if not effects.scripts:
         return ""
     names = flatten(map(names_given_to, effects.scripts[:10]))
     if not (action.failed or effects.quotes or effects.lists_files):
-        output = re.sub(DIAGNOSTIC, "", text_of(action.output)[-8000:])
-        names += re.findall(FILE_NAME, output)
-    return " ".join(map(name_mark, unique(names)[:MENTION_LIMIT]))
+        lines = text_of(action.output)[-8000:].splitlines()
+        output = re.sub(DIAGNOSTIC, "", "\n".join(line[:300] for line in lines))
+        names += re.findall(FILE_NAME, " ".join(re.findall(NEWS_OF_A_WRITE, output)))
+    marks = list(map(name_mark, unique(names)[:MENTION_LIMIT]))
+    if any(map(changes_dependencies, effects.scripts)):
+        marks.append(ANY_MANIFEST)
+    return " ".join(marks)
 
 
 def take_evidence(event: Event, action: Action) -> Event:
@@ -4477,7 +4510,7 @@ def take_evidence(event: Event, action: Action) -> Event:
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.failed = action.failed
-        event.mentions = marks_of_mentions(event, action, effects)
+        event.mentions = marks_of_mentions(action, effects)
         event.check_failed = has_check_failed(action, event.claims)
         event.sightings = closing_sightings(event, action, effects)
         if "commit" in effects.makes:
@@ -6625,6 +6658,8 @@ SILENCE = 12 * 3600  # after this long, a session whose process cannot be seen c
 SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
 LATE_HOOK = 10.0  # seconds by which a closing hook may start late. More is a wait for permission
+LATE_FOR_A_SCRIPT = 1.0  # the same, for the files that a command does not name
+HOOK_START = 0.02  # seconds that a punctual hook takes to note the time
 QUICK_STEP = 1.0  # seconds in which the quick steps at one end of a command line are over
 ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it is about
 ASSENT = frozenset(  # a prompt of only these words, numbers and letters says nothing of the task
@@ -6808,8 +6843,13 @@ class Call(WriteScope):
         return self.state == "open" and self.stop == math.inf
 
     def earliest_start(self, write: PossibleWrite) -> float:
-        """For the files that it names, it counts from its opening event."""
-        return self.start - self.lateness if write.kind == "named" else self.start
+        """If its closing hook may have been late, a call counts from its opening event."""
+        may_be_late = write.kind == "named" or self.lateness < LATE_FOR_A_SCRIPT
+        return self.start - self.lateness if may_be_late else self.start
+
+    def likely_start(self) -> float:
+        """When the command began, if at least one of its two hooks was punctual."""
+        return max(self.start, min(self.opened, self.start + SLACK))
 
     def period(self, write: PossibleWrite) -> tuple[float, float]:
         """When the step that may make a write can have run."""
@@ -7207,22 +7247,23 @@ def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
     return list(map(os.fsdecode, db.column(sql, earliest, latest)))
 
 
-def folder_moves_between(db: Store, earliest: float, latest: float) -> dict[str, str]:
-    """The old path of each file or folder that was renamed in a period, by its new one."""
-    sql = """
-        SELECT twin, path FROM sightings INDEXED BY deletions
-        WHERE gone AND at BETWEEN ? AND ? AND role = 'wrote' AND twin != x'' ORDER BY at DESC"""
-    return {os.fsdecode(new): os.fsdecode(old) for new, old in db.rows(sql, earliest, latest)}
+def renames_since(db: Store, earliest: float) -> list[Sighting]:
+    """The sighting of the old path of each file or folder that a command has renamed."""
+    clause = """
+        INDEXED BY deletions WHERE s.gone AND s.at >= ? AND s.role = 'wrote' AND s.twin != x''
+        ORDER BY s.at"""
+    return sightings_where(db, clause, earliest)
 
 
-def unedited_changes(db: Store, since: float, until: float) -> list[tuple[float, str]]:
-    """When each file changed in a period other than by an edit call, the earliest first."""
+def unedited_changes(db: Store, since: float, until: float) -> list[tuple[float, str, bool]]:
+    """The time and path of each change in a period that no edit call made, and whether it was a
+    deletion. The earliest comes first."""
     sql = """
-        SELECT ctime, path FROM sightings INDEXED BY sightings_by_time
+        SELECT ctime, path, gone FROM sightings INDEXED BY sightings_by_time
         WHERE at BETWEEN ? AND ? AND role != 'read' AND ctime BETWEEN ? AND ?
         GROUP BY ctime, path HAVING NOT max(role IN ('edit', 'create', 'restore')) ORDER BY ctime"""
     rows = db.rows(sql, since, until + LONG_CALL, since, until)  # sighted when the call is over
-    return [(ctime, os.fsdecode(path)) for ctime, path in rows]
+    return [(ctime, os.fsdecode(path), bool(gone)) for ctime, path, gone in rows]
 
 
 def first_turn_boundary(db: Store, session: str) -> float:
@@ -7616,16 +7657,12 @@ CHECKERS_WRITE = (  # lockfiles and snapshots, besides what git does not track
     r"\.tsbuildinfo|/next-env\.d\.ts|\.snap(?:\.new)?|\.ambr|\.golden)$"
     r"|[/_-]snapshots(?:__)?/"
 )
-INSTALLER = (
-    r"(?:cargo|go|npm|pip|pnpm|uv|yarn) (?:add|audit|dedupe|get|i|install|mod|remove|rm|u[np]\w*)"
-    r"|bun|bundle|composer|dotnet|pdm|pipenv|pnpm|poetry|yarn"
-)
 MANIFEST = (
     r"/(?:(?:composer|package)\.json|(?:Cargo|pyproject)\.toml|Gemfile|Pipfile|go\.mod"
     r"|requirements[^/]*\.txt|[^/]+\.csproj)$"
 )
 FIXER = r"check|clippy|fix|lint|^ruff$|autoflake|biome|codespell|pyupgrade|standard|typos|xo"
-CALL_EDGE = 0.9  # seconds from a call's start or end, in which scripts write and few saves fall
+CALL_EDGE = 0.75  # seconds from a call's start or end, in which scripts write and few saves fall
 
 if TYPE_CHECKING:
     Evidence = Literal["edit", "command", "timing", "none"]
@@ -7641,6 +7678,7 @@ class Transition(Record):
     earliest: float = 0.0
     latest: float = 0.0
     undoes: bool = False  # it leads back to the bytes from before the last one
+    came_from: str = ""  # its old path, if its folder was moved after it was last written
 
     @property
     def path(self) -> str:
@@ -7858,31 +7896,40 @@ def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
     write = suspect.write
     path = change.path
     began = call.start if call.may_have_waited else call.start + SLACK
-    if call.stop - began <= 2 * CALL_EDGE or write.path == path:
+    is_named = write.kind != "checker" and name_mark(path) in call.mentions.split()
+    if write.path == path:
+        return True
+    if change.latest < max(call.start, call.likely_start() - HOOK_START):
+        return is_named and not is_secret_file(path)
+    if call.stop - began <= 2 * CALL_EDGE:
         return True
     if is_secret_file(path):
         return False
-    is_installed = re.fullmatch(INSTALLER, write.program) and re.search(MANIFEST, path)
-    if is_installed or re.search(CHECKERS_WRITE, path) or is_output_file(path, root):
+    is_installed = ANY_MANIFEST in call.mentions.split() and re.search(MANIFEST, path)
+    if is_named or is_installed or re.search(CHECKERS_WRITE, path) or is_output_file(path, root):
         return True
     if is_formatter(write) and not re.search(FIXER, write.program):
         return True
     if change.latest >= call.stop - CALL_EDGE:
         return True
-    is_named = name_mark(path) in call.mentions.split()
-    return write.kind != "checker" and (is_named or change.latest <= began + CALL_EDGE)
+    return write.kind != "checker" and change.latest <= began + CALL_EDGE
 
 
-def has_company(change: Transition, others: Sequence[tuple[float, str]]) -> bool:
-    """Whether two other files changed along with one. A person saves one file at a time."""
-    first = bisect.bisect(others, (change.latest - 1.5, ""))
-    last = bisect.bisect(others, (change.latest + 1.5, ""))
+def has_company(change: Transition, others: Sequence[tuple[float, str, bool]]) -> bool:
+    """Whether two other files changed along with one. A person saves one file at a time.
+
+    `others` has the time and path of each change, and whether it was a deletion. Those are counted
+    apart, so that a rename is one change.
+    """
+    first = bisect.bisect(others, (change.latest - 1.5, "", False))
+    last = bisect.bisect(others, (change.latest + 1.5, "", False))
     suffix = os.path.splitext(change.path)[1]
-    company = set()
-    for at, path in itertools.islice(others, first, last):
+    company: dict[bool, set[str]] = {False: set(), True: set()}
+    company[bool(change.after[0].gone)].add(change.path)
+    for at, path, is_gone in map(others.__getitem__, range(first, last)):
         if abs(at - change.latest) < 0.1 or (suffix and path.endswith(suffix)):
-            company.add(path)
-        if len(company - {change.path}) > 1:
+            company[is_gone].add(path)
+        if len(company[is_gone]) > 2:
             return True
     return False
 
@@ -8282,8 +8329,37 @@ def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[lis
     return with_blame(db, [unblamed_history(db, first, last) for first, last in pairs])
 
 
+def call_that_made(db: Store, move: Sighting) -> Call | None:
+    calls = calls_between(db, move.at - LATE_HOOK, move.at)
+    movers = [call for call in calls if any(write.path == move.path for write in call.claims)]
+    return max(movers, key=lambda call: call.start, default=None)
+
+
+def follow_folder_moves(db: Store, changes: Sequence[Transition]) -> None:
+    """A file that came along with its folder appeared during that move, whatever its ctime says."""
+
+    def written(change: Transition) -> float:
+        return min(seen.ctime for seen in change.after if seen.ctime)
+
+    arrivals = [each for each in changes if each.before[-1].gone and first_ctime(each.after)]
+    earliest = min(map(written, arrivals), default=0)
+    renames = {seen.twin: seen for seen in renames_since(db, earliest)} if arrivals else {}
+    mover_of = functools.cache(functools.partial(call_that_made, db))
+    for change in arrivals if renames else ():
+        move = first_of(filter(None, map(renames.get, reversed(folders_above(change.path)))))
+        if not move or not change.before[-1].at < move.at <= change.after[0].at + SLACK:
+            continue
+        call = mover_of(move)
+        is_named = call and any(write.path == change.path for write in call.claims)
+        if call and not is_named and written(change) < call.likely_start():
+            change.came_from = move.path + change.path.removeprefix(move.twin)
+            change.earliest = call.likely_start()
+            change.latest = min(call.stop, move.at)
+
+
 def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Change]]:
     unexplained = [change for change in flatten(files) if not editors_of(change)]
+    follow_folder_moves(db, unexplained)
     activity = CallIndex(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
     checkout_around = functools.cache(checkout_of)
     tracked_in = functools.cache(tracked_files)
@@ -8296,9 +8372,9 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
         return name in tracked_in(checkout.root)
 
     @functools.cache
-    def changed_around(minute: float, root: str) -> list[tuple[float, str]]:
+    def changed_around(minute: float, root: str) -> list[tuple[float, str, bool]]:
         found = unedited_changes(db, 60 * minute - 2, 60 * minute + 62)
-        return [(at, path) for at, path in found if within(path, root or "/")]
+        return [each for each in found if within(each[1], root or "/")]
 
     def blamed(transition: Transition) -> Change:
         checkout = checkout_around(os.path.dirname(transition.path)).outermost()
@@ -9886,6 +9962,14 @@ def cutters_of(
     return unique(each for each in cutters if each and each is not BY_GIT)
 
 
+def may_be_a_stale_buffer(rewrite: Rewrite, replacements: Sequence[Replacement]) -> bool:
+    """Whether a save is all of the committed file and new lines, with no other uncommitted one."""
+    new = Counter(line.text for line in flatten(each.new for each in replacements))
+    committed = Counter(rewrite.committed)
+    saved = Counter(rewrite.texts)
+    return not committed - saved and not saved - committed - new
+
+
 def lines_lost(
     change: Change, rewrite: Rewrite, replacements: Sequence[Replacement], taken: Sequence[Line]
 ) -> list[Line]:
@@ -9898,6 +9982,7 @@ def lines_lost(
         is_by_hand = keeps_some and (not change.agents or change.how == "formatter")
         if is_by_hand and not any(line.author.who.agents for line in lost if line.author):
             return []
+        is_by_hand = is_by_hand and not may_be_a_stale_buffer(rewrite, replacements)
         hit = [each for each in replacements if not set(each.old).isdisjoint(lost)]
         edited = set(flatten(each.old for each in hit if is_retyped(each, rewrite, is_by_hand)))
         lost = [line for line in lost if line not in edited]
@@ -10069,6 +10154,7 @@ SETTLING_TIME = 5.0  # seconds in which a call's late event may still explain a 
 SAME_MOMENT = 3.0  # seconds between the sightings of the two ends of a move
 MOVE_DEPTH = 8  # moves that are followed back
 MOVE_CANDIDATES = 30
+READ_AHEAD_FROM = 20  # files
 CONVERTING = ("filter", "ident", "working-tree-encoding")  # attributes that change more than ends
 
 
@@ -10115,13 +10201,22 @@ def words_beyond_layout(texts: Iterable[bytes]) -> Counter[bytes]:
     return Counter({word: words[word] for word in words.keys() - {b"const", b"let", b"f", b"u"}})
 
 
+def inserts_statements(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
+    """Whether lines with new words have come in place of none. A linter's fixes only rewrite."""
+    insertions = (hunk for hunk in hunks_between(old, new) if not any(map(squeezed, old[hunk.old])))
+    inserted = words_beyond_layout(flatten(new[hunk.new] for hunk in insertions))
+    return bool(inserted & (words_beyond_layout(new) - words_beyond_layout(old)))
+
+
 def is_beyond_a_formatter(who: Attribution, old: Sequence[bytes], new: Sequence[bytes]) -> bool:
     """Whether a change that was put down to a formatter is one that no formatter makes."""
     if not who.cosmetic or who.how in ("", "archie commit"):
         return False
     if not old or not new:
         return True
-    return not re.search(FIXER, who.how) and words_beyond_layout(old) != words_beyond_layout(new)
+    if re.search(FIXER, who.how):
+        return inserts_statements(old, new)
+    return words_beyond_layout(old) != words_beyond_layout(new)
 
 
 def unseen_history(path: str, texts: list[bytes], move: Change) -> FileHistory:
@@ -10373,7 +10468,7 @@ class Replay:
         if is_back or (not source and (change.evidence == "edit" or texts == committed)):
             return False
         at = change.after[0].at
-        in_old_folder = "" if source else self.loader.path_before_folder_move(change)
+        in_old_folder = "" if source else change.came_from
         source = (
             source
             or in_old_folder
@@ -10511,6 +10606,22 @@ class ReplayedFile(Record):
         return self.now.heads == heads and untouched(self.now)
 
 
+class GoneFiles:
+    """Files that have gone, arranged so that a new file's namesakes are found at once."""
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self.by_ending: dict[str, list[str]] = {}
+        for path in paths:
+            for folder in folders_above(path):
+                self.by_ending.setdefault(path.removeprefix(folder), []).append(path)
+
+    def with_longest_ending_of(self, path: str) -> list[str]:
+        """Up to three files of the same name, those with the same folders above it first."""
+        endings = (path.removeprefix(folder) for folder in folders_above(path))
+        return unique(flatten(self.by_ending.get(ending, [])[:3] for ending in endings))[:3]
+
+
 class HistoryLoader:
     """Where the histories of one checkout's files are looked up."""
 
@@ -10527,13 +10638,16 @@ class HistoryLoader:
         self.heads = checkout_of(self.repository).heads()
         self.objects = ObjectReader(self.repository)
         self.converted: set[str] = set()  # the files that git does not store as they are
+        self.replayed_paths: list[str] = []
+        self.before_moves: dict[tuple[str, float], list[Revision]] = {}
+        self.has_eol: dict[str, bool] = {}  # whether an attribute says how its lines end
         self.blobs: dict[tuple[str, str], bytes | None] = {}
         self.lines = functools.lru_cache(16)(history_lines)
         self.hash_of = functools.lru_cache(16)(lambda data: hash_of_lines(history_lines(data)))
         self.prompts = functools.cache(functools.partial(prompt_times, db))
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
         self.watched_since = functools.cache(functools.partial(first_turn_boundary, db))
-        self.moves_since = functools.cache(lambda at: folder_moves_between(db, at, at + LONG_CALL))
+        self.gone_around = functools.cache(self.files_gone)
         self.is_current = not spool_files()
         self.is_donor = False  # it serves another worktree's loader, and asks no further ones
 
@@ -10548,8 +10662,14 @@ class HistoryLoader:
     def converts_line_ends(self, path: str) -> bool:
         if self.has_autocrlf or path in self.converted:
             return True
-        found = attributes_of(self.repository, [self.checkout.relative(path)], "text", "eol")
-        return any(value != "unset" for value in found.values())
+        if path not in self.has_eol:  # git is asked about all the files so far, as that is faster
+            paths = {path, *self.replayed_paths} - self.has_eol.keys()
+            found = attributes_of(
+                self.repository, map(self.checkout.relative, paths), "text", "eol"
+            )
+            for each in paths:
+                self.has_eol[each] = found.get(self.checkout.relative(each), "unset") != "unset"
+        return self.has_eol[path]
 
     def replayed(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
         """Each of some files, with its history up to now."""
@@ -10567,12 +10687,20 @@ class HistoryLoader:
             yield from self.replay_all([path for path in batch if path not in found])
         Progress.show("", 1)
 
+    def read_ahead(self, paths: Sequence[str]) -> None:
+        head = self.heads.split()[0]
+        if len(paths) > READ_AHEAD_FROM:
+            self.objects.read_ahead(f"{head}:{self.checkout.relative(path)}" for path in paths)
+
     def replay_all(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
         if paths and not self.is_donor:  # which has been told
             self.ask_for_attributes(paths)
+        self.replayed_paths += paths
         self.blobs = {}
+        self.read_ahead(paths)
         replays = [each for each in (Replay(self, path) for path in paths) if each.exists]
         blamed = with_blame(self.db, [each.changes for each in replays])
+        self.read_ahead([change.came_from for change in flatten(blamed) if change.came_from])
         for replay, changes in zip(replays, blamed):
             file = ReplayedFile(
                 history=replay.run(changes),
@@ -10595,10 +10723,17 @@ class HistoryLoader:
         """A file's history up to its deletion. If that version is unknown, it is `moved`."""
         replay = Replay(self, path, until=at)
         replay.run(with_blame(self.db, [replay.changes])[0], depth)
-        if replay.skipped and moved:
+        if moved and not replay.skipped:
+            self.before_moves[path, at] = list(replay.history.revisions)
+        elif moved:
             last, _ = replay.skipped.pop()
             replay.add(last, (last.after[0], moved), depth)
         return replay.history
+
+    def revisions_until(self, path: str, at: float) -> list[Revision]:
+        """A file's revisions up to its move to another path."""
+        known = self.before_moves.get((path, at))
+        return self.history_until(path, at).revisions if known is None else known
 
     @functools.cached_property
     def siblings(self) -> list[HistoryLoader]:
@@ -10690,22 +10825,20 @@ class HistoryLoader:
         is_certain = change.evidence == "edit" or change.is_restore
         return is_certain or (self.is_current and is_old and not change.unsettled)
 
-    @functools.cached_property
+    def files_gone(self, second: int | None) -> GoneFiles:
+        """The files that were seen to go about then, or with no time all that are missing."""
+        if second is None:
+            return GoneFiles(self.missing())
+        reach = SAME_MOMENT + 0.5
+        paths = deleted_between(self.db, second - reach, second + reach)
+        return GoneFiles([path for path in paths if within(path, self.checkout.root)])
+
     def missing(self) -> list[str]:
         """The files that are gone now, whether or not that has been sighted."""
         _, dirty = git_status(self.repository, untracked="no")
         deleted = [self.checkout.path(name) for name in dirty if "D" in dirty[name]]
         known = changed_under(self.db, self.checkout.root)
         return [path for path in unique(deleted + known) if not os.path.lexists(path)]
-
-    def path_before_folder_move(self, change: Change) -> str:
-        """Where a file was, if a call has moved its folder and left the file itself untouched."""
-        is_older = any(0 < seen.ctime < change.call for seen in change.after)
-        if not is_older or change.evidence != "command":
-            return ""
-        moves = self.moves_since(change.call)
-        folder = first_of(each for each in reversed(folders_above(change.path)) if each in moves)
-        return moves[folder] + change.path.removeprefix(folder) if folder else ""
 
     def has_gone_in_call_of(self, path: str, change: Change) -> bool:
         """Whether a file may have been deleted by the call that made a change."""
@@ -10723,14 +10856,12 @@ class HistoryLoader:
     ) -> str:
         """Of the files that went when one appeared, the one that had most of its lines."""
         at = change.after[0].at
-        around = (at - SAME_MOMENT, at + SAME_MOMENT)
-        gone = self.missing if is_unsighted else deleted_between(self.db, *around)
-        others = [each for each in gone if each != path and within(each, self.checkout.root)]
-        namesakes = [each for each in others if os.path.basename(each) == os.path.basename(path)]
-        namesakes.sort(key=lambda each: -len(os.path.commonprefix([each[::-1], path[::-1]])))
+        gone = self.gone_around(None if is_unsighted else round(at))
+        namesakes = [each for each in gone.with_longest_ending_of(path) if each != path]
+        others = [each for each in gone.paths[:MOVE_CANDIDATES] if each != path]
         wanted = substance(texts)
         scores = {}
-        for source in namesakes[:3] or others[:MOVE_CANDIDATES]:
+        for source in namesakes or others:
             if change.call and not self.has_gone_in_call_of(source, change):
                 continue
             had = substance(self.history_until(source, at, depth=0).texts)
@@ -11082,7 +11213,8 @@ class WorkingTree:
             entry = entries[replay.name]
             moves = [] if entry.blob or replay.now.gone else replay.history.moves
             for index in reversed(range(len(moves))):
-                origin = self.origin_of(moves[index])
+                source = self.checkout.relative(moves[index].source)
+                origin = entries.get(source) or self.entry_of(source)
                 if origin.blob:
                     entry = origin
                     moves = [self.as_deleted(moves[index]), *moves[index + 1 :]]
@@ -11091,8 +11223,7 @@ class WorkingTree:
             file.moves = moves
             yield file
 
-    def origin_of(self, move: Move) -> Entry:
-        name = self.checkout.relative(move.source)
+    def entry_of(self, name: str) -> Entry:
         blob, _ = self.loader.objects.read(f"{self.commit}:{name}")
         return self.all_entries.get(name, Entry(name=name)) if blob else Entry(name=name)
 
@@ -11160,9 +11291,8 @@ def loader_around(db: Store, path: str) -> HistoryLoader | None:
 
 def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
     moves = file.history.moves if file.moves else ()
-    earlier = [loader.history_until(move.source, move.revision.sighted) for move in moves]
-    revisions = flatten(history.revisions for history in [*earlier, file.history])
-    return sorted(revisions, key=lambda revision: revision.sighted)
+    earlier = flatten(loader.revisions_until(move.source, move.revision.sighted) for move in moves)
+    return sorted([*earlier, *file.history.revisions], key=lambda revision: revision.sighted)
 
 
 class VersionTree:
@@ -11732,11 +11862,13 @@ def record_sightings(session: str, sightings: Sequence[Sighting], call: str = ""
     for start in range(0, len(sightings), LOOK_SIZE):
         event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
         spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
+    checkout_around = functools.cache(checkout_of)
+    by_root: dict[str, list[Sighting]] = {}
     for seen in sightings:
-        checkout = checkout_of(os.path.dirname(seen.path))
-        if checkout.git_dir:
-            with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
-                SnapshotQueue(checkout.root).note([seen])
+        by_root.setdefault(checkout_around(os.path.dirname(seen.path)).root, []).append(seen)
+    for root in filter(is_there, by_root):
+        with contextlib.suppress(OSError):  # the next snapshot finds most of it by itself
+            SnapshotQueue(root).note(by_root[root])
 
 
 class Journal(Record):
@@ -11745,6 +11877,7 @@ class Journal(Record):
     command: str = ""
     root: str = ""
     head: str = ""
+    made: str = ""  # the commit, if only its last hook is left to run
     at: float = 0.0
     before: Mapping[str, str] = {}  # each file's version
     planned: Mapping[str, str] = {}  # the versions that it, or a hook that hides work, would write
@@ -11752,10 +11885,15 @@ class Journal(Record):
 
 @contextlib.contextmanager
 def journalled(
-    command: str, checkout: Checkout, before: Iterable[Sighting], planned: Mapping[str, str]
+    command: str,
+    checkout: Checkout,
+    before: Iterable[Sighting],
+    planned: Mapping[str, str],
+    made: str = "",
 ) -> Iterator[None]:
     """Keep a journal while the body runs. Its lock tells others that the command is alive."""
     journal = Journal(command=command, root=checkout.root, at=time.time(), planned=planned)
+    journal.made = made
     journal.head = checkout.heads().split()[0] if checkout.git_dir else UNBORN
     journal.before = {seen.path: seen.version for seen in before}
     draft = draft_in(make_home("journals"))
@@ -12006,6 +12144,8 @@ def settle_journal(db: Store, journal: Journal) -> str:
         doing = "It had finished with" if is_complete else "Work is missing from"
         state = f"{doing} {names}; `lost` lists what went, and `restore` brings that back."
     commit = f"HEAD has moved to {head[:10]}." if head != journal.head else "HEAD has not moved."
+    if journal.made:
+        commit = f"It had made the commit {journal.made[:10]}."
     killed = f"An `archie {journal.command}` in {tilde(journal.root)} was killed."
     return joined(" ", killed, commit if journal.command == "commit" else "", state)
 
@@ -12188,6 +12328,7 @@ def format_lost(report: LostReport) -> str:
 # ---- Writing files -------------------------------------------------------------------------------
 # The one way in which Archie changes someone's files: all together, or not at all.
 
+SYNC_ONE_BY_ONE = 200  # files. For more, it is faster to sync the whole disk
 FILE_TYPE = 0o170000  # the bits of a mode that tell a file from a folder or a link
 
 
@@ -12214,6 +12355,7 @@ class FileWrite(Record):
     was: Sighting  # with its bytes
     data: bytes | None  # None for no file
     permissions: int = 0
+    is_in_head: bool = False  # so the new bytes need no copy
 
     @property
     def path(self) -> str:
@@ -12383,7 +12525,11 @@ def give_to_folders_owner(path: str) -> None:
 
 def sync_copies(originals: Iterable[Sighting]) -> None:
     """See to it that the copies of some files, and the folders above those, outlast a crash."""
-    copies = [copy_path(seen) for seen in originals if is_kept(seen)]
+    present = [seen for seen in originals if not seen.gone]
+    if len(present) > SYNC_ONE_BY_ONE:
+        os.sync()
+        return
+    copies = [copy_path(seen) for seen in present if is_kept(seen)]
     folders = {each for each in flatten(map(folders_above, copies)) if within(each, home())}
     for path in [*copies, *folders]:
         file = os.open(path, os.O_RDONLY)
@@ -12441,7 +12587,8 @@ class FileWriter:
         for write in writes:
             if write.data is not None:
                 new = Sighting(path=write.path, digest=version_of(write.data), data=write.data)
-                self.keeper.keep(new)
+                if not write.is_in_head:
+                    self.keeper.keep(new)
                 planned[write.path] = new.version
         originals = [write.was for write in writes]
         sync_copies(originals)
@@ -14585,7 +14732,7 @@ class DirtyFiles:
 
     def load(self, names: Collection[str]) -> list[DirtyFile]:
         """Some files with their owners, less those that a merge has left in conflict."""
-        letters = {name: self.dirty.get(name, "") for name in set(names) - self.loaded.keys()}
+        letters = {name: self.dirty.get(name, "") for name in names if name not in self.loaded}
         settled = [name for name in letters if not is_unmerged(letters[name])]
         files = list(self.tree.files(sorted(settled))) if settled else []
         changed_modes = [file for file in files if has_another_mode(self.db, file)]
@@ -14802,6 +14949,7 @@ def committed_lines(file: DirtyFile, selects: Selects) -> list[Line]:
     """The lines that selected changes added or removed, where that is no longer uncommitted."""
     uncommitted = set(flatten((each.added, each.removed) for each in file.differences))
 
+    @functools.cache
     def is_committed(revision: Revision | None) -> bool:
         if not revision or revision in uncommitted:
             return False
@@ -15648,7 +15796,10 @@ def undoing_of(changes: SelectedChanges, file: DirtyFile, writer: FileWriter) ->
     is_executable = (
         file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
     )
-    return FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
+    write = FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
+    path = path_without(file, changes.selects_in(file))
+    write.is_in_head = data == file.base and path == changes.checkout.path(file.entry.name)
+    return write
 
 
 def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
@@ -15771,6 +15922,7 @@ def format_undo(report: ChangesReport) -> str:
 
 HOOK_NAMES = ("pre-commit", "prepare-commit-msg", "commit-msg", "post-commit")
 PRIVATE_INDEX = "archie-index"
+WATCH_INTERVAL = 0.25  # seconds between looks at the files while a hook runs, at least
 HOOK_PATIENCE = 5  # seconds that an interrupted hook gets to end
 
 
@@ -15793,8 +15945,8 @@ class CommitHooks:
             zip(("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"), author)
         )
 
-    def run(self, name: str, index: str, *args: str) -> str:
-        """Why a hook has failed, if it has."""
+    def run(self, name: str, watch: FilesUnderHooks, *args: str) -> str:
+        """Run a hook while the files are watched. Says why it has failed, if it has."""
         import select
         import subprocess
 
@@ -15803,7 +15955,7 @@ class CommitHooks:
         command = ["git", "hook", "run", "--ignore-missing", name, "--", *args]
         if git_version() < [2, 36]:
             command = ["sh", "-c", 'exec "$0" "$@"', self.files[name], *args]
-        env = {**self.variables, "GIT_INDEX_FILE": index}
+        env = {**self.variables, "GIT_INDEX_FILE": watch.index}
         ending, inherited = os.pipe()
         with open(self.output, "wb") as output:  # a pipe would stay open in what it leaves running
             streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
@@ -15812,7 +15964,11 @@ class CommitHooks:
             )
         os.close(inherited)
         self.signals.hook = hook
-        hook.wait()
+        while hook.returncode is None:
+            try:
+                hook.wait(watch.interval)
+            except subprocess.TimeoutExpired:
+                watch.keep_saves()
         self.signals.hook = None
         if self.signals.has_come:  # git leaves at once, while the hook puts back what it stashed
             select.select([ending], [], [], HOOK_PATIENCE)
@@ -15895,6 +16051,37 @@ class FilesUnderHooks:
         sync_copies(self.before.values())
         self.stamps = self.index_stamps(self.before)
         self.stash = commit_at(self.checkout.root, "refs/stash")
+        self.saves: dict[str, list[Sighting]] = {}  # what each file has held while hooks ran
+        self.interval = WATCH_INTERVAL
+
+    def keep_saves(self) -> None:
+        """Keep what is saved while a hook runs. When pre-commit fails, it reverts such saves."""
+        began = time.monotonic()
+        with contextlib.suppress(*FAILURES):  # a hook may be in the middle of anything
+            _, dirty = git_status(self.checkout.root)
+            for name in dirty.keys() - crowd_among(dirty):
+                path = self.checkout.path(name)
+                known = self.saves.get(name) or [self.before.get(name, Sighting())]
+                is_saved = ctime_of(path) > max(self.began, known[-1].ctime)
+                seen = sight_entry(path) if is_saved else None
+                if seen and CACHES.isdisjoint(name.split("/")) and self.writer.keeper.keep(seen):
+                    self.saves.setdefault(name, []).append(seen)
+        self.interval = max(WATCH_INTERVAL, 4 * (time.monotonic() - began))
+
+    def vanished_saves(self) -> Iterator[Sighting]:
+        """Each file's last save under the hooks with words that the file had not and has not."""
+        root = self.checkout.root
+        heads = entries_in(root, self.saves, self.head) if self.saves else {}
+        for name, saves in sorted(self.saves.items()):
+            now = sight_entry(saves[0].path) or Sighting()
+            was = self.before.get(name, Sighting())
+            texts = [now.data, was.data, checked_out(root, heads[name]) or b""]
+            words = set(flatten(words_beyond_layout(lines_of(text)) for text in texts))
+            vanished = [
+                each for each in saves if words_beyond_layout(lines_of(each.data)).keys() - words
+            ]
+            if vanished and (heads[name].blob or was.data):  # a hook's scratch files come and go
+                yield vanished[-1]
 
     def index_stamps(self, names: Collection[str]) -> dict[str, str]:
         """The times that the hooks' index has for some files. git notes them when it writes one."""
@@ -16003,8 +16190,7 @@ class FilesUnderHooks:
         old, new = lines_of(was.data), lines_of(now.data)
         if words_beyond_layout(old) == words_beyond_layout(new):
             return True
-        inserted = flatten(new[hunk.new] for hunk in hunks_between(old, new) if not old[hunk.old])
-        return has_failed and not now.gone and not words_beyond_layout(inserted)
+        return has_failed and not now.gone and not inserts_statements(old, new)
 
     def credit(self, owner: str, staged: Collection[str], has_failed: bool) -> None:
         """Record what hooks have made of a commit's files, so that lines keep their authors."""
@@ -16152,7 +16338,8 @@ class CommitAttempt:
     @contextlib.contextmanager
     def watching(self, watch: FilesUnderHooks) -> Iterator[None]:
         """However the hooks end, what they have hidden comes back."""
-        with journalled("commit", self.checkout, watch.before.values(), watch.hidden_versions()):
+        before = watch.before.values()
+        with journalled("commit", self.checkout, before, watch.hidden_versions(), self.commit):
             try:
                 yield
             finally:
@@ -16167,11 +16354,16 @@ class CommitAttempt:
             self.notes.append(f"A hook had put away the changes in {places}; they are back.")
         if watch.left:
             news = f"Changes in {format_files(watch.left)} went while the hooks ran"
-            self.notes.append(f"{news}. If that was not you, `versions` lists what is kept.")
+            self.notes.append(f"{news}. If that was not you, `restore` brings them back.")
+        for save in watch.vanished_saves():
+            name = self.checkout.relative(save.path)
+            command = archie_command("restore", name, "--version", save.version[:8])
+            news = f"What was saved to {one_line(name)} while the hooks ran has gone again"
+            self.notes.append(f"{news}; `{command}` brings it back.")
 
     def run_hook(self, watch: FilesUnderHooks, name: str, *args: str) -> None:
         """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
-        failure = self.hooks.run(name, self.index, *args)
+        failure = self.hooks.run(name, watch, *args)
         head = commit_at(self.root, "HEAD")
         if self.follow_commit_of_hook(head):
             raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
@@ -16301,8 +16493,9 @@ class CommitAttempt:
             return
         index = os.path.join(self.checkout.git_dir, "index")
         try:
-            with self.watching(FilesUnderHooks(writer, self.commit, [], index)):
-                failure = self.hooks.run("post-commit", index)
+            watch = FilesUnderHooks(writer, self.commit, [], index)
+            with self.watching(watch):
+                failure = self.hooks.run("post-commit", watch)
         except FAILURES as error:
             failure = explain(error)
         self.notes.append(capitalised(one_line(failure, 800)))

@@ -3151,6 +3151,7 @@ def test_the_guard_takes_a_guess_for_neither_the_callers_nor_a_predecessors(shop
         ("./slow src/b.py", "echo x >> src/b.py", {}),
         ("python tools/gen.py", "echo x >> src/a.py", {}),
         ("./slow", "echo x >> src/b.py", {"output": "Updated src/b.py."}),
+        ("make", "echo x > out.txt", {"output": "echo x > out.txt"}),
         ("./codemod", "sed -i '$a x' src/*.py docs/notes.md", {}),
         ("npm install left-pad", "echo {} > package.json", {}),
         ("pytest", "mkdir __snapshots__; echo x > __snapshots__/t.ambr", {}),
@@ -3172,6 +3173,9 @@ def test_what_more_than_the_time_ties_to_a_slow_command_is_its_own(
         ("./slow; git status", "modified: src/b.py"),
         ("python src/b.py", ""),
         ("cat src/b.py; ./slow", ""),
+        ("make", "cc -c src/b.py -o b.o"),
+        ("./slow", "src/b.py ...    [100%]"),
+        ("python src/a.py src/b.py", ""),
     ],
 )
 def test_a_file_that_is_only_read_is_not_tied_by_its_name(shop, slowly, command, output):
@@ -3205,6 +3209,68 @@ def test_a_command_keeps_the_files_that_it_names_when_its_closing_hook_is_late(s
     act = functools.partial(shop.shell, command)
     a.tool("Bash", {"command": command}, act, late=lambda: time.sleep(0.6))
     assert shop.ask("undo", "--last")["files"] == ["src/a.py", "src/b.py"]
+
+
+def test_a_bare_install_does_not_write_the_manifest(shop, slowly):
+    slowly("npm install --silent", "echo {} > package.json")
+    assert shop.ask("diff")["unsure"] == ["package.json"]
+
+
+def test_a_rename_and_a_save_are_no_batch(shop, slowly):
+    slowly("./slow", "mv src/a.py src/c.py; echo mine >> src/b.py")
+    assert shop.ask("undo", "--last")["files"] == []
+
+
+def test_a_save_just_before_a_quick_command_is_left(shop, a):
+    shop.reports_durations = True
+    shop.outside("echo mine >> src/b.py; sleep 0.05")
+    a.tool("Bash", {"command": "./quick"})
+    assert shop.ask("undo", "--last")["files"] == []
+
+
+def test_a_linter_does_not_own_the_unseen_line_that_it_has_tidied(shop, a):
+    shop.outside("echo mine=1 >> src/b.py")
+    act = functools.partial(shop.shell, "sed -i 's/mine=/mine = /' src/b.py")
+    a.tool("Bash", {"command": "ruff check --fix .; ruff format ."}, act)
+    report = shop.ask("undo", "--last")
+    assert (report["files"], report["unsure"]) == ([], ["src/b.py"])
+
+
+@each(
+    ("script", "fate"), [("sed -i s/10/20/ src/a.py", "files"), ("sed -i s/10/20/ */a*", "unsure")]
+)
+def test_a_scripts_write_is_undone_or_named_when_its_closing_hook_is_late(shop, a, script, fate):
+    shop.reports_durations = True
+    shop.save({"../w.sh": script})
+    act = functools.partial(shop.shell, script)
+    a.tool("Bash", {"command": "sh ../w.sh"}, act, late=lambda: time.sleep(0.6))
+    assert shop.ask("undo", "--last")[fate] == ["src/a.py"]
+
+
+def test_a_stale_buffer_that_appends_where_an_agent_had_is_a_loss(shop, a):
+    a.edit("src/b.py", "B = 1\n", "B = 1\nprint(total(B))\n")
+    shop.outside("git show HEAD:src/b.py > ../b; echo mine = 1 >> ../b; cp ../b src/b.py")
+    assert "print(total(B))" in shop.say("restore", "--print")
+
+
+def test_a_save_that_a_failing_hook_reverts_is_kept_and_told(shop, a):
+    a.edit("src/a.py", "10", "20")
+    script = "echo mine >> src/b.py; sleep 1; git checkout -q src/b.py; exit 1"
+    shop.save({".git/hooks/pre-commit": f"#!/bin/sh\n{script}\n"})
+    shop.shell("chmod +x .git/hooks/pre-commit")
+    [command] = re.findall("`(.*?)`", shop.say("commit", a.id, "-m", "x"))
+    shop.shell(command)
+    assert text_in(shop, "src/b.py").endswith("mine\n")
+
+
+@each("pause", [0.0, 0.5])
+def test_an_ignored_file_saved_just_before_its_folder_is_moved_goes_back_with_it(shop, a, pause):
+    shop.reports_durations = True
+    shop.outside(f"echo /src/my.yml >> .git/info/exclude; echo mine > src/my.yml; sleep {pause}")
+    before = tree_of(shop)
+    a.bash("git mv src lib")
+    shop.ask("undo", "--last")
+    assert tree_of(shop) == before
 
 
 @each("command", ["git mv src lib", "mv src lib"])

@@ -882,6 +882,37 @@ def bench_shares() -> None:
             report(title, medians[0] / medians[1], 1.2)
 
 
+def childrens_cpu(job: Job) -> float:
+    """The CPU seconds of the processes that a job starts and waits for."""
+    before = os.times()
+    job()
+    after = os.times()
+    return sum(after[2:4]) - sum(before[2:4])
+
+
+def cpu_of_undo_and_stash(line: str, number: int) -> tuple[float, float]:
+    """Of `undo --last` and of `git stash -u`, after a command that has changed so many files."""
+    code = "".join(f"def f{n}(x):\n    return x + {n}\n" for n in range(20))
+    files = {f"app/p{n // 100}/m{n}.py": f"NAME = 'm{n}'\n{code}" for n in range(number)}
+    with World(ARCHIE, server=False, files=files, steady=True) as world:
+        agent = world.agent(id="a")
+        agent.bash(line)
+        agent.stop()
+        command(world, "status")()
+        undo = childrens_cpu(command(world, "undo", "--last"))
+        assert not world.shell("git status -s")
+        world.shell(line)
+        return undo, childrens_cpu(lambda: world.shell("git stash -qu"))
+
+
+def bench_sweeps() -> None:
+    for name, line in ("sed", "sed -i s/NAME/TITLE/ app/*/*.py"), ("move", "mv app lib"):
+        undo, stash = cpu_of_undo_and_stash(line, 2000)
+        report(f"undo --last of a {name} of 2,000 files against git stash -u, CPU", undo / stash, 4)
+    many, _ = cpu_of_undo_and_stash(line, 20_000)
+    report("undo --last of a move of 20,000 files against 2,000, CPU", many / undo, 12)
+
+
 def bench_launcher() -> None:
     with World(ARCHIE, server=False) as world:
         world.agent().edit("src/b.py", "1", "2")
@@ -1177,6 +1208,7 @@ GROUPS = {
     "edits": bench_edits,
     "turns": bench_turns,
     "shares": bench_shares,
+    "sweeps": bench_sweeps,
     "launcher": bench_launcher,
     "team": bench_team,
     "console": bench_console,

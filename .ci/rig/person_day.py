@@ -48,13 +48,11 @@ class Day:
             self.write(name, f"person {when}" if self.running else "person between commands")
 
     def act(self, kind: str, names: list[str], seconds: float) -> Json:
-        self.running = seconds
         moment = max(seconds - 0.2, 0) if kind == "generator" else self.chance.uniform(0, seconds)
         time.sleep(moment)
         for name in names:
             self.write(name, "script")
         time.sleep(seconds - moment)
-        self.running = 0
         return {"stdout": ""}
 
     def command(self) -> None:
@@ -65,9 +63,10 @@ class Day:
             line = "npm install left-pad"
             names = [f"app{len(self.unused)}/{name}" for name in ("package.json", "yarn.lock")]
         seconds = math.exp(self.chance.uniform(math.log(0.1), math.log(60)))
-        self.agent.tool(
-            "Bash", {"command": line}, functools.partial(self.act, kind, names, seconds)
-        )
+        act = functools.partial(self.act, kind, names, seconds)
+        self.running = seconds
+        self.agent.tool("Bash", {"command": line}, act)
+        self.running = 0
 
     def live(self) -> None:
         until = time.time() + SECONDS
