@@ -15001,7 +15001,7 @@ def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> 
         return IGNORED if (is_named or is_sure) and CACHES.isdisjoint(path.split("/")) else ""
     if all(map(is_from_git, own)):
         return f"`{own[-1].how}` changed it, which is git's to take back"
-    is_new = own[0].before[-1].gone and not is_vacant(path)
+    is_new = (own[0].before[-1].gone or renamed_from(own[0])) and not is_vacant(path)
     if is_new and files.checkout.relative(path) not in files.everywhere:
         return COMMITTED
     return why_never_kept(own[0].before[-1], own[-1].after[-1])

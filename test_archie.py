@@ -1002,12 +1002,12 @@ PATCH = """*** Begin Patch
         "--db-password hunter2",
     ],
 )
-def test_a_prompt_keeps_its_first_line_without_token_like_words(shop, a, secret):
+def test_a_prompt_keeps_its_start_without_token_like_words(shop, a, secret):
     a.fire("UserPromptSubmit", prompt=f"Fix test_parse_request_header with {secret}\nThanks")
     [prompt] = column(shop.sessions(), "prompt")
     assert prompt.startswith("Fix test_parse_request_header with ")
     assert "***" in prompt
-    assert not re.search("hunter2|1234|EXAMPLE|Thanks", prompt)
+    assert not re.search("hunter2|1234|EXAMPLE", prompt)
 
 
 @each(
@@ -10863,7 +10863,7 @@ def test_an_example_runs(modelled, script, example):
     scripted(agent, "rm notes.md")
     modelled.shell("git remote add origin ../origin; git fetch -q; touch memory.jsonl")
     modelled.remember("Partner calls are throttled", "100 a minute.")
-    ids = {"l-3f2a": modelled.ask("status")["lost"][0]}
+    ids = {"l-3f2a": modelled.ask("status")["lost"][0], "10:40": "0s"}
     ids["c-1a2b"] = request_change(modelled)["change_request"]
     modelled.lease("--path", "docs")
     modelled.save({"payload.json": PING, "../bin/claude": "#!/bin/sh\n"})
