@@ -109,6 +109,10 @@ __all__ = [
 VERSION = "0.3.0"  # also the socket protocol's: a server serves only its own version
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
+# A call that plainly discards gets so many times as long. Settings with `--patient` have a long
+# time-out, and others have three seconds.
+EXTRA_TIME = 2.4
+EXTRA_TIME_IF_PATIENT = 16
 PAYLOAD_LIMIT = 32 << 20
 PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"CLAUDE_PID",
@@ -124,6 +128,7 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
 RISKY_WORDS = (
     b"cp dd delete git install ln mv Remove rm rsync shred sort tee truncate unlink".split()
 )
+DISCARDING_WORDS = b"checkout clean delete remove reset restore rm shred truncate unlink".split()
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
 INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
 FAILURE_SIGNS = (b"Error", b"error", b"ERROR", b"FAIL", b"failed", b"exit code 1", b"panic")
@@ -204,13 +209,29 @@ class Request:
     def setting(self, name: str) -> str:
         return self.env.get(name.encode(), b"").decode(errors="replace")
 
+    def has_run(self) -> bool:
+        return peek(self.payload, b"hook_event_name").lower().startswith((b"post", b"after"))
+
+    def may_discard(self) -> bool:
+        return not self.has_run() and may_discard(peek(self.payload, b"command"))
+
+    def plainly_discards(self) -> bool:
+        words = words_of_command(peek(self.payload, b"command"))
+        return not self.has_run() and any(word in words for word in DISCARDING_WORDS)
+
+    def time_allowed(self) -> float:
+        """The seconds after which the Guard lets this call go ahead."""
+        if not self.plainly_discards():
+            return GUARD_TIME
+        return GUARD_TIME * (EXTRA_TIME_IF_PATIENT if b" --patient" in self.route else EXTRA_TIME)
+
 
 def state_folder() -> bytes:
     return posix.environ.get(b"ARCHIE_HOME") or posix.environ.get(b"HOME", b"") + b"/.agentworth"
 
 
 def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
-    """The server's reply, or None if it has not taken the request in time."""
+    """The server's reply, or None if this process has to deal with the request itself."""
     give_up = time.monotonic() + patience
     server = _socket.socket(_socket.AF_UNIX)
     is_taken = False
@@ -224,17 +245,21 @@ def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
             return None
         reply = b""
         while request.verb == "guard" and not reply.endswith(b"\n"):
-            reply += receive(server, 1 << 16, give_up + GUARD_TIME) or b"\n"
+            reply += receive(server, 1 << 16, give_up + request.time_allowed())
         return reply.strip()
     except OSError:
-        return b"" if is_taken else None
+        needs_an_answer = request.verb == "guard" and request.may_discard()
+        return b"" if is_taken and not needs_an_answer else None
     finally:
         server.close()
 
 
 def receive(server: _socket.socket, size: int, give_up: float) -> bytes:
     server.settimeout(max(give_up - time.monotonic(), 0.001))
-    return server.recv(size)
+    data = server.recv(size)
+    if not data:
+        raise ConnectionResetError
+    return data
 
 
 def peek(payload: bytes, key: bytes) -> bytes:
@@ -269,13 +294,20 @@ def read_request(argv: list[str]) -> Request:
     return Request(argv[0], harness, at, posix.environ, payload, "--keep" in argv, route)
 
 
+def words_of_command(command: bytes) -> list[bytes]:
+    """The words of a command line as JSON spells it, cut at all punctuation."""
+    for space in (b"\\n", b"\\r", b"\\t"):
+        command = command.replace(space, b" ")
+    return command.translate(bytes.maketrans(PUNCTUATION, b" " * len(PUNCTUATION))).split()
+
+
 def may_discard(command: bytes) -> bool:
     """Whether a command line, as JSON spells it, is worth parsing."""
     for harmless in (*PLAIN_REDIRECTS, b"\\n", b"\\r", b"\\t"):
         command = command.replace(harmless, b" ")
     if b">" in command or b"\\u00" in command:
         return True
-    words = command.translate(bytes.maketrans(PUNCTUATION, b" " * len(PUNCTUATION))).split()
+    words = words_of_command(command)
     letters = b"".join(word for word in command.split() if word.startswith(b"-"))
     has_output_option = b"o" in letters
     is_forced = any(letter in letters for letter in b"fCDM")
@@ -313,7 +345,7 @@ def needs_no_guard(request: Request) -> bool:
     if tool not in (b"Bash", b"Monitor", b"Shell", b"run_shell_command") or is_alarmed(payload):
         return False
     event = peek(payload, b"hook_event_name").lower()
-    if event.startswith((b"post", b"after")) and may_have_failed(payload):
+    if request.has_run() and may_have_failed(payload):
         return False
     # Gemini is told of a risky command only after it has run.
     return event.startswith(b"post") or not may_discard(peek(payload, b"command"))
@@ -3851,7 +3883,12 @@ SECRET_PLACES = (  # in a prompt, what follows the first group is a secret
     r"""((?<!\S)(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user|--auth|-a)[ =]?["']?[^\s:]*:)\S+""",
     r"(://)[^\s/]+(?=@)",
 )
-SPOKEN_SECRET = rf"(?i)(\b\w*?({SECRET_WORD})(?: (?:for|of) \S+)?( is| was| to| of)?:? )({VALUE})"
+WHAT_IT_IS_FOR = (
+    r"(?: (?:at|for|in|of|on)(?: \S+){1,6}?(?= is | was |: )"
+    r"| (?:for|of) (?!(?:an?|my|our|the) )\S+)"
+)
+SPOKEN_SECRET = rf"(?i)(\b\w*?({SECRET_WORD}){WHAT_IT_IS_FOR}?( is| was| to| of)?:? )({VALUE})"
+SENTENCE_ON_A_SECRET = rf"(?i)((?<![a-z]){SECRET_WORD}s?\b)(.*?)(?=[.!?]\s|$)"
 BASE64 = r"[A-Za-z0-9+/]{30,}"
 NO_SECRET = frozenset(  # what people say after "password" or "the key is"
     """a an and are as at auth being but by change changes check checks confirmation empty expired
@@ -3868,15 +3905,28 @@ def mask_tokens(text: str) -> str:
     return re.sub("|".join(TOKENS), MASK, text)
 
 
+def looks_like_a_value(word: str) -> bool:
+    """Whether a word of six characters or more has a digit or a symbol, and names no place."""
+    word = word.strip(".,;:!?()'\"`")
+    is_a_place = re.search(r"\w\.[a-z]{1,4}(?::\d+)?$|://|^localhost:", word)
+    return len(word) >= 6 and bool(re.search(r"\d|\w[!#$%&*@^]+\w", word)) and not is_a_place
+
+
 def mask_spoken(match: re.Match[str]) -> str:
-    """A word after "password" or "the key is" is a secret; after a bare "key", only an odd one."""
+    """The word after "password" or "the key is" is a secret."""
     lead, noun, verb, value = match.groups()
-    word = value.rstrip(".,;!?")
     is_announced = verb in (" is", " was") or noun.lower().startswith(("passw", "passph"))
-    is_odd = len(word) >= 6 and re.search(r"\d", word) and not re.search(r"\w\.[a-z]{1,4}$", word)
-    if word.lower() not in NO_SECRET and (is_announced or is_odd):
-        return lead + MASK
-    return match[0]
+    is_secret = is_announced or looks_like_a_value(value)
+    return lead + MASK if is_secret and value.rstrip(".,;!?").lower() not in NO_SECRET else match[0]
+
+
+def mask_values(match: re.Match[str]) -> str:
+    """Mask whatever looks like a value in the rest of a sentence that speaks of a secret."""
+    words = [
+        MASK if looks_like_a_value(word) and MASK not in word else word
+        for word in match[2].split(" ")
+    ]
+    return match[1] + " ".join(words)
 
 
 def mask_base64(match: re.Match[str]) -> str:
@@ -3918,6 +3968,7 @@ def mask(line: str) -> str:
     for place in SECRET_PLACES:
         line = re.sub(place, rf"\1{MASK}", line)
     line = re.sub(SPOKEN_SECRET, mask_spoken, line)
+    line = re.sub(SENTENCE_ON_A_SECRET, mask_values, line)
     line = re.sub(BASE64, mask_base64, line)
     return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
 
@@ -4578,10 +4629,18 @@ CROWD_SIZE = 500  # untracked files in one top folder
 SCAN_EVERY = 100  # copies of one file, after which a scan stores its history
 BLOCK = 4096  # bytes. The file `tally` has one byte for each block that the copies take
 SECRET_FILE = (
-    r"(?i)\.env(?:\..*)?|.*\.(?:pem|key|p12|pfx)|id_(?:rsa|dsa|ecdsa|ed25519).*|credentials.*"
-    r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials)"
+    r"(?i)(?:\.env(?:rc)?(?:[._-].*)?|env\.sh|.*\.(?:pem|key|p12|pfx|ppk|tfvars(?:\.json)?)"
+    r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[\w-]*[_-]key|credentials.*|\.?secrets(?:\..*)?"
+    r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials))(?:~|\.bak|\.old|\.orig)?"
 )
-EXAMPLE_FILE = r"(?i)\.env.*\.(?:example|sample|template|dist)"
+ENV_AS_A_WORD = r"(?i)(?<![a-z0-9])env(?![a-z0-9])"
+SOURCE_FILE = (  # with `env` in its name, such a file is no secret
+    r"(?i)\.(?:[cm]?[jt]sx?|pyi?|go|rs|rb|java|kts?|[ch](?:c|pp)?|cs|php|swift|scala|dart|lua|exs?"
+    r"|hs|ml|pl|zig|nix|sh|bash|zsh|fish|bat|ps1|mk|cmake|tf|sql|vue|svelte|s?css|html|mdx?|rst"
+    r"|snap|png|svg)$"
+)
+EXAMPLE_FILE = r"(?i)(?:^|[._-])(?:example|sample|template|dist)(?:\.(?:env|tfvars|json|ya?ml))?$"
+PRIVATE_KEY = rb"PRIVATE KEY(?: BLOCK)?-----[\s\S]{1,200}?[A-Za-z0-9+/]{32}"
 OUTPUT_FILE = (
     r"(?i)\.(?:coverage|log|o|out|pid|pyc|tmp)(?:\.\d+)?$|/(?:logs?|te?mp|build|dist|out|coverage)/"
 )
@@ -4591,8 +4650,15 @@ CACHES = frozenset(  # nobody's work, even where git has not been told to ignore
 
 
 def is_secret_file(path: str) -> bool:
+    """Whether a file is named like one that holds credentials."""
     name = os.path.basename(path)
-    return bool(re.fullmatch(SECRET_FILE, name)) and not re.fullmatch(EXAMPLE_FILE, name)
+    has_settings = re.search(ENV_AS_A_WORD, name) and not re.search(SOURCE_FILE, name)
+    is_named_so = has_settings or re.fullmatch(SECRET_FILE, name)
+    return bool(is_named_so) and not re.search(EXAMPLE_FILE, name)
+
+
+def holds_a_private_key(data: bytes) -> bool:
+    return b"PRIVATE KEY" in data and bool(re.search(PRIVATE_KEY, data))
 
 
 def is_output_file(path: str, root: str) -> bool:
@@ -4600,7 +4666,8 @@ def is_output_file(path: str, root: str) -> bool:
 
 
 def is_never_kept(seen: Sighting) -> bool:
-    return max(seen.size, len(seen.data)) > KEEP_LIMIT or is_secret_file(seen.path)
+    is_large = max(seen.size, len(seen.data)) > KEEP_LIMIT
+    return is_large or is_secret_file(seen.path) or holds_a_private_key(seen.data)
 
 
 def dirty_files(
@@ -4652,6 +4719,26 @@ def read_copy(seen: Sighting) -> bytes | None:
     return data if version_of(data) == seen.version else None
 
 
+def erase_secret_copies() -> None:
+    """Erase the copies of secrets that earlier releases have made, which knew fewer kinds."""
+    import shutil
+
+    marker = home("secrets-erased")
+    since = ctime_of(marker)
+    replace_file(marker, "", 0o600)
+    for folder, _, names in os.walk(home("versions")):
+        path = folder.removeprefix(home("versions"))
+        files = [f"{folder}/{name}" for name in names]
+        new = [file for file in files if ctime_of(file) >= since]
+        copies = {file: Sighting(path=path, digest=os.path.basename(file)) for file in new}
+        keys = [file for file in new if holds_a_private_key(read_copy(copies[file]) or b"")]
+        secrets = files if is_secret_file(path) else keys
+        for file in filter(os.path.exists, secrets):
+            os.unlink(file)
+        if secrets:
+            shutil.rmtree(home("histories") + path, ignore_errors=True)
+
+
 def blocks_for(size: int) -> int:
     return size // BLOCK + 1
 
@@ -4697,7 +4784,7 @@ class CopyKeeper:
         try:
             if read_copy(seen) is None:
                 at_hand = seen if seen.has_data() else sight_entry(seen.path)
-                if not at_hand or at_hand.version != seen.version:
+                if not at_hand or at_hand.version != seen.version or is_never_kept(at_hand):
                     return False
                 self.write(at_hand)
             elif seen.has_data():
@@ -7395,6 +7482,20 @@ def writes_of(db: Store, session: str, since: float) -> list[tuple[float, str]]:
     return [(at, os.fsdecode(path)) for at, path in db.rows(sql, session, since)]
 
 
+def latest_writes(db: Store, session: str, most: int) -> list[Sighting]:
+    """How a session left each of the files that it has written most recently."""
+    clause = f"WHERE s.session = ? AND s.{IS_WRITE} ORDER BY s.at DESC LIMIT ?"
+    found = sightings_where(db, clause, session, most)
+    return list({seen.path: seen for seen in reversed(found)}.values())
+
+
+def has_read_between(db: Store, session: str, path: str, since: float, until: float) -> bool:
+    sql = """
+        SELECT 1 FROM sightings WHERE path = ? AND +session = ? AND at BETWEEN ? AND ?
+        AND role IN ('read', 'edit', 'create') LIMIT 1"""
+    return bool(db.value(sql, os.fsencode(path), session, since, until))
+
+
 def written_by(db: Store, session: str, but: str | None = None) -> set[str]:
     """The files that a session has written; with `but`, leaving one of its agents out."""
     sql = f"SELECT DISTINCT path FROM sightings WHERE session = ? AND {IS_WRITE} AND agent IS NOT ?"
@@ -7640,6 +7741,9 @@ def current_store() -> Store:
     """The database, with everything that has been spooled in it."""
     db = open_store()
     ingest(db, spool_files())
+    if not os.path.exists(home("secrets-erased")):
+        with contextlib.suppress(OSError):  # the daily scan tries again
+            erase_secret_copies()
     return db
 
 
@@ -9936,8 +10040,7 @@ def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
 
 
 def is_retyped(replacement: Replacement, rewrite: Rewrite, is_by_hand: bool) -> bool:
-    """Nobody knows what a script or a person had read. For them, a line that gives way to a new
-    one like it has only been edited; and so has whatever a person types over."""
+    """Whether lines have given way to new ones like them, or a person has typed over them."""
     old = [squeezed(line.text) for line in replacement.old if squeezed(line.text)]
     new = [line for line in replacement.new if squeezed(line.text)]
     fresh = [line for line in new if line not in replacement.returned]
@@ -9971,9 +10074,14 @@ def may_be_a_stale_buffer(rewrite: Rewrite, replacements: Sequence[Replacement])
 
 
 def lines_lost(
-    change: Change, rewrite: Rewrite, replacements: Sequence[Replacement], taken: Sequence[Line]
+    change: Change,
+    rewrite: Rewrite,
+    replacements: Sequence[Replacement],
+    taken: Sequence[Line],
+    was_unread: Callable[[Revision | None], bool],
 ) -> list[Line]:
-    """Of the uncommitted lines that a change took, those that it did not edit or move."""
+    """Of the uncommitted lines that a change took, those that it did not edit or move. A script
+    cannot have edited the lines of a revision that its session has not read."""
     is_total = rewrite.is_revert or change.after[0].gone
     is_blunt = change.evidence in ("edit", "command") and change.how != "mv"
     lost = [line for line in taken if squeezed(line.text) and not re.fullmatch(MARKER, line.text)]
@@ -9985,7 +10093,7 @@ def lines_lost(
         is_by_hand = is_by_hand and not may_be_a_stale_buffer(rewrite, replacements)
         hit = [each for each in replacements if not set(each.old).isdisjoint(lost)]
         edited = set(flatten(each.old for each in hit if is_retyped(each, rewrite, is_by_hand)))
-        lost = [line for line in lost if line not in edited]
+        lost = [line for line in lost if line not in edited or was_unread(line.author)]
     return lost
 
 
@@ -10112,6 +10220,8 @@ def store_history(history: FileHistory, commit: str = "") -> None:
     import zlib
 
     if not (commit or os.path.isdir(copies_of(history.path))) or is_secret_file(history.path):
+        return
+    if not commit and holds_a_private_key(b"\n".join(line.text for line in history.lines)):
         return
     packed = pack_history(history)
     if commit:
@@ -10538,6 +10648,16 @@ class Replay:
                 loss.lines = taken
                 return
 
+    def was_unread(self, change: Change, written: Revision | None) -> bool:
+        """Whether a change is a script's, whose session had not read another's revision."""
+        session = owner_of(change)
+        if not written or session in ("", OUTSIDE, written.owner) or change.cosmetic:
+            return False
+        period = (written.at - SLACK, change.latest)
+        return not any(
+            has_read_between(self.loader.db, session, path, *period) for path in self.paths()
+        )
+
     def note_loss(
         self, rewrite: Rewrite, replacements: Sequence[Replacement], commits: Sequence[str]
     ) -> None:
@@ -10568,7 +10688,8 @@ class Replay:
         loss = self.loss_by(change, revision, change.before[-1] if is_undo else history.last)
         loss.authors = authors or cutters or history.revisions[-1:]
         loss.is_undone = is_undo
-        loss.lines = lines_lost(change, rewrite, replacements, taken)
+        was_unread = functools.cache(functools.partial(self.was_unread, change))
+        loss.lines = lines_lost(change, rewrite, replacements, taken, was_unread)
         arrived = substance_of_runs(each.new for each in replacements)
         loss.discount(arrived)
         if cutters and not loss.lines and not is_undo:
@@ -11711,11 +11832,18 @@ class SurvivingLines:
                 return True
         return False
 
+    def has_been_renamed(self, was: Sighting) -> bool:
+        """Whether a newer file has the bytes of one that has gone. If it was too large to be
+        hashed, the size has to do."""
+        newer = [
+            path for path in self.files_of_size(was.size) if self.files[path].st_ctime >= was.at
+        ]
+        return any(not was.version or was.same(sight(path) or Sighting()) for path in newer)
+
     def account_for(self, loss: FileLoss) -> None:
         """Take what is held elsewhere out of a loss."""
         if loss.is_gone:
-            twins = [found for found in self.files.values() if found.st_size == loss.copy.size]
-            is_moved = any(found.st_ctime >= loss.copy.at for found in twins)
+            is_moved = self.has_been_renamed(loss.copy)
             is_ignored = not is_secret_file(loss.path) and ignored_files(
                 checkout_of(self.loader.repository), [loss.path]
             )
@@ -13343,6 +13471,7 @@ def forget_authors(db: Store) -> None:
 def trim(db: Store, megabytes: float) -> None:
     """Erase the copies that have expired, and then the least needed until the rest fit."""
     room = megabytes * (1 << 20) / BLOCK
+    erase_secret_copies()
     counted = tallied()
     expiry = time.time() - KEEP_DAYS * 86400
     copies = all_copies()
@@ -13365,15 +13494,35 @@ def trim(db: Store, megabytes: float) -> None:
         trim(db, megabytes)
 
 
+def copies_under_earlier_names(db: Store, path: str) -> list[str]:
+    """The copies and stored histories that some files had before they were renamed."""
+    loader = loader_around(db, f"{path}/.")
+    found: list[str] = []
+    for history in loader.histories(unique([path, *files_with_copies(path)])) if loader else ():
+        for move in history.moves:
+            earlier = [
+                seen for seen in trail_from(db, move.source, 0) if seen.at <= move.revision.sighted
+            ]
+            found += map(copy_path, earlier)
+            found.append(f"{histories_of(move.source)}/{HISTORY_FILE}")
+    return list(filter(os.path.isfile, unique(found)))
+
+
 def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     import shutil
 
     path = kept_path(checkout, given)
+    earlier = [
+        file for file in copies_under_earlier_names(db, path) if not within(file, copies_of(path))
+    ]
     erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
+    erased += sum(not file.endswith(HISTORY_FILE) for file in earlier)
+    for file in earlier:
+        os.unlink(file)
     folders = list(filter(os.path.isdir, [copies_of(path), histories_of(path)]))
     for folder in folders:
         shutil.rmtree(folder)
-    if folders:
+    if folders or earlier:
         trim(db, math.inf)
     return {"versions": [], "names": {}, "forgotten": erased}
 
@@ -22897,6 +23046,40 @@ def recurses(call: GitCall) -> bool:
     return setting_for(call, "submodule.recurse", "--bool") == "true"
 
 
+class NewText(Record):
+    """What a step writes over a file."""
+
+    text: str
+    is_typed: bool = False  # the agent has spelled it out, and it is no other file's
+
+
+def text_printed_by(step: ShellStep) -> str | None:
+    """What `cat <<EOF`, `tee`, `echo` or `printf` would write."""
+    if step.program in ("cat", "tee") and step.heredoc:
+        return step.heredoc
+    if step.program not in ("echo", "printf"):
+        return None
+    words = [word for word in step.words[1:] if word not in ("-e", "-n", "%s\\n")]
+    return ("\n" if step.program == "printf" else " ").join(words).replace("\\n", "\n")
+
+
+def drops_lines(old: str, new: NewText) -> bool:
+    """Whether a new text lacks lines of the old. An agent may retype a few values."""
+
+    def settings_in(text: str) -> set[str]:
+        lines = set(filter(None, map(str.strip, text.splitlines())))
+        return {line for line in lines if not line.startswith("#") or "=" in line}
+
+    def key_of(line: str) -> str:
+        return re.split(r"\s*[=:]", line.lstrip("# "))[0]
+
+    before, after = settings_in(old), settings_in(new.text)
+    missing = before - after
+    keeps_keys = set(map(key_of, missing)) <= set(map(key_of, after))
+    changes_few = len(missing) <= max(len(before) // 2, 1)
+    return bool(missing) and not (new.is_typed and keeps_keys and changes_few)
+
+
 class PlannedChange(Record):
     """What one step of a call would do in one checkout."""
 
@@ -22907,6 +23090,8 @@ class PlannedChange(Record):
     named: Container[str] = ()  # the files that it names one by one
     leaves: str = "HEAD"  # the revision whose bytes are none of its business
     staged: Container[str] = ()  # the files of which it takes the staged version
+    resets_index: bool = False
+    texts: Mapping[str, NewText] = {}  # what it writes over some files, as far as that is known
     guessed: bool = False  # only the shell knows its folder or its paths
     instead: str = ""  # the form that takes named files
     message: str = ""  # of a commit
@@ -22921,6 +23106,7 @@ class CallPreview:
         self.removed: list[str] = []  # folders
         self.failure: ArchieError | None = None  # of git, about a step that may discard
         self.named: Container[str] = ()  # by the step at hand
+        self.texts: dict[str, NewText] = {}
         # What earlier steps have done
         self.safe: set[str] = set()  # files that are committed, stashed or moved away
         self.consulted: set[str] = set()
@@ -22934,6 +23120,7 @@ class CallPreview:
         }
         planned.places = [place for place in planned.places if place not in self.safe]
         planned.named = self.named
+        planned.texts = dict(self.texts)
         self.planned_changes.append(planned)
         return planned
 
@@ -22980,14 +23167,21 @@ class CallPreview:
         self.named = [edit.path]
         if edit.deletes:
             self.remove([edit.path], instead="")
-        else:
-            self.overwrite([edit.path])
+            return
+        text = read_text(edit.source) if edit.source else edit.content
+        if text is not None:
+            self.texts[edit.path] = NewText(text=text, is_typed=not edit.source)
+        self.overwrite([edit.path])
 
     def add_step(self, step: ShellStep, previous: ShellStep) -> None:
         name = step.program
         tool = file_tool(step)
         self.named = named = named_by(step)
         reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
+        printed = text_printed_by(previous if previous.piped and name == "tee" else step)
+        self.texts = {}
+        if printed is not None:
+            self.texts = dict.fromkeys(named, NewText(text=printed, is_typed=True))
         self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
         if name == "git":
             self.add_git(step, git_call(with_message_of(previous, as_restore(previous, step))))
@@ -23024,6 +23218,9 @@ class CallPreview:
         if known != copies:
             self.guess()
         over_files = [(source, place) for source, place in known if os.path.isfile(place)]
+        for source, place in over_files:
+            if is_secret_file(place) and UNKNOWN not in source:
+                self.texts[real_path(place)] = NewText(text=read_text(source))
         self.overwrite(place for source, place in over_files if is_replaced_by(source, place))
         for source, place in known:
             if os.path.isdir(place) and UNKNOWN not in source:
@@ -23149,6 +23346,7 @@ class CallPreview:
             if effect.verb not in SWEEPS:
                 self.failure = error
         planned.message = effect.message
+        planned.resets_index = effect.verb == "discard" and effect.reaches != "unstaged"
         if effect.ignored:
             planned.places = [checkout.root]
         if effect.reaches == "unstaged":
@@ -23194,10 +23392,12 @@ class FileAtRisk(Record):
 
     now: Sighting
     work: dict[OwnerKind, list[Revision]]
+    staged: Sighting | None = None  # the index's version, if some of the work is only there
     is_ignored: bool = False
     is_kept: bool = False
     is_left_behind: bool = False  # it holds only predecessors' work, of which there is a copy
     is_deliberate: bool = False  # to discard it
+    loses_lines: bool = False  # the caller has read it, and yet drops what cannot be kept
     severity: Severity | None = None
 
     @property
@@ -23207,6 +23407,13 @@ class FileAtRisk(Record):
     def theirs(self) -> list[Revision]:
         kinds: list[OwnerKind] = ["live", "absent", "doubtful"]
         return flatten(self.work.get(kind, ()) for kind in kinds)
+
+    def by_author(self) -> list[tuple[str, Revision]]:
+        """Its path with a revision by each of the other authors."""
+        firsts: dict[str, Revision] = {}
+        for revision in self.theirs():
+            firsts.setdefault(revision.owner, revision)
+        return [(self.path, revision) for revision in firsts.values()]
 
 
 class Ownership:
@@ -23385,8 +23592,12 @@ def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
     paths = local_paths(event, arguments)
     content = quote_in(arguments, "content", "contents", "file_text", "text")
     is_about_files = words & FILE_WORDS or words <= WRITING_VERBS | {"path"}
-    if not paths or not is_about_files:
+    if not paths or "archie" in name_words(event.tool) or only_reads(event.tool):
         return []
+    files = filter(os.path.isfile, paths if is_mcp_tool(event.tool) else ())
+    unknown = [Edit(path=path, swaps=[Swap(old=UNKNOWN)]) for path in files]
+    if not is_about_files:
+        return unknown
     if words & {"copy", "move", "rename"} and len(paths) == 2:
         targets = {key: arguments[key] for key in arguments if name_words(key) & TARGET_WORDS}
         target = first_of(paths_given(targets, event.cwd)) or paths[1]
@@ -23405,7 +23616,7 @@ def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
             )
         ]
     if words.isdisjoint(EDITING_WORDS):
-        return []
+        return unknown
     return [Edit(path=path, swaps=swaps_given(arguments) or [Swap(old=UNKNOWN)]) for path in paths]
 
 
@@ -23435,7 +23646,10 @@ class GuardContext:
         if self.event.kind == "open":
             edits = self.action.edits or tool_edits(self.event, self.action.arguments)
             self.edits = [located(self.event, edit) for edit in edits]
-        self.began = time.monotonic() - min(max(time.time() - request.at, 0), GUARD_TIME / 2)
+        self.time_allowed = request.time_allowed()
+        self.plainly_discards = request.plainly_discards()
+        spent = min(max(time.time() - request.at, 0), self.time_allowed - GUARD_TIME / 2)
+        self.began = time.monotonic() - spent
         self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
         self.has_everything = False  # the ledger has, for `catch_up_for_protection` has seen to it
         self.is_echo = first_arrival(request) != request.at  # it may deny, and says nothing else
@@ -23468,7 +23682,7 @@ class GuardContext:
     @functools.cached_property
     def ledger(self) -> tuple[Store, bool]:
         """The database, and whether it has every event."""
-        db = open_store(GUARD_PATIENCE)
+        db = open_store(GUARD_PATIENCE * self.time_allowed / GUARD_TIME)
         return db, catch_up(db)
 
     @property
@@ -23480,8 +23694,8 @@ class GuardContext:
         return self.ledger[1]
 
     def time_used(self) -> float:
-        """As a share of all that the Guard has."""
-        return (time.monotonic() - self.began) / GUARD_TIME
+        """The share of its time that the Guard has used."""
+        return (time.monotonic() - self.began) / self.time_allowed
 
     def catch_up_for_protection(self) -> None:
         """Work through a backlog while there is time: the caller's events first, which prove
@@ -23491,7 +23705,8 @@ class GuardContext:
             files = spool_files()
             own = spool_file(self.event.session)
             paths = sorted(files, key=lambda path: (path != own, files[path]))
-            self.has_everything = ingest_until(self.db, paths, self.began + 0.4 * GUARD_TIME)
+            until = self.began + 0.4 * self.time_allowed
+            self.has_everything = ingest_until(self.db, paths, until)
             vars(self).pop("owners", None)
 
     def format_restoring(self, names: Sequence[str]) -> str:
@@ -23642,6 +23857,27 @@ def broken_rules(context: GuardContext) -> Iterator[Finding]:
             yield Finding(severity=violation.rule.severity, text=format_violation(violation.row()))
 
 
+def is_in_another_encoding(path: str) -> bool:
+    """Whether a file is a text with bytes that an edit tool would read as U+FFFD."""
+    seen = sight(path, KEEP_LIMIT)
+    return bool(seen and seen.data and not seen.text and not is_binary(seen.data))
+
+
+def garbling_edits(context: GuardContext) -> Iterator[Finding]:
+    """Edit tools read a whole file as UTF-8, and write all of it back."""
+    for edit in context.edits:
+        keeps_the_rest = any(swap.old != UNKNOWN for swap in edit.swaps)
+        rewrites = keeps_the_rest or "\ufffd" in (edit.content or "")
+        if rewrites and is_in_another_encoding(edit.path):
+            name = one_line(context.checkout.relative(edit.path))
+            harm = f"{name} is not UTF-8, and this tool turns its other characters into U+FFFD."
+            yield Finding(
+                severity="critical",
+                text=f"{harm} Use a command that keeps bytes, such as `LC_ALL=C sed -i`.",
+                afterwards=f"{harm} Check the file, and tell the user.",
+            )
+
+
 # ---- Risk checks ---------------------------------------------------------------------------------
 # How bad a planned change is, file by file. What it would take is kept on the way.
 
@@ -23695,6 +23931,31 @@ def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
     return {path: rank(path) for path in paths}
 
 
+def record_look(context: GuardContext, checkout: Checkout, sightings: Sequence[Sighting]) -> None:
+    """What the Guard is the first to see must be in the ledger, or its copy has no history."""
+    if not sightings:
+        return
+    look = own_event(context.event, "look")
+    note_heads(sightings)
+    with contextlib.suppress(OSError):
+        spool(replace(look, id=look.id + os.urandom(4).hex(), sightings=sightings))
+        SnapshotQueue(checkout.root).note(sightings)
+
+
+def staged_at(checkout: Checkout, name: str) -> float:
+    """When the version of a file that the index has was written, or 0."""
+    listed = git(checkout.root, "ls-files", "--debug", "--", f":(literal){name}")
+    times = re.findall(r"ctime: (\d+):(\d+)", listed)
+    return sum(int(seconds) + int(nanoseconds) / 1e9 for seconds, nanoseconds in times[:1])
+
+
+def writer_of_staged(context: GuardContext, checkout: Checkout, name: str) -> Revision:
+    """The author of a staged version that was never sighted: a person, or perhaps the caller."""
+    me = context.event.session
+    is_during_a_call = is_during(call_periods(context.db, me), staged_at(checkout, name))
+    return Revision(who=Attribution(able=[me] if is_during_a_call else []), owner=OUTSIDE)
+
+
 class RiskCheck:
     """The files of one planned change, checked for as long as there is time."""
 
@@ -23726,8 +23987,9 @@ class RiskCheck:
                 ]
 
     def has_time(self) -> bool:
-        limit = ENOUGH if self.is_denied else TOO_LATE
-        return not self.files_at_risk or self.context.time_used() < limit
+        if self.is_denied:
+            return time.monotonic() < self.context.began + ENOUGH * GUARD_TIME
+        return not self.files_at_risk or self.context.time_used() < TOO_LATE
 
     def next_batch(self, most: int) -> list[str]:
         batch: list[str] = []
@@ -23747,7 +24009,10 @@ class RiskCheck:
             path = file.now.path
             if path in planned.staged and planned.letters[path][1] != ".":
                 keep_only_staged(file, self.tree.loader.line_set(":0", path))
-            at_risk = self.owners.file_at_risk(file.now, self.work_in(file))
+            staged = self.staged_version(file)
+            only_staged = self.work_only_in(staged, file) if staged else []
+            at_risk = self.owners.file_at_risk(file.now, self.work_in(file) + only_staged)
+            at_risk.staged = staged if only_staged else None
             at_risk.is_ignored = path in self.ignored
             at_risk.is_kept = planned.verb not in SWEEPS and self.keep(at_risk)
             at_risk.is_left_behind = self.is_left_behind(at_risk)
@@ -23756,7 +24021,7 @@ class RiskCheck:
                 self.judge(at_risk)
             if not file.is_recorded:
                 unrecorded.append(file.now)
-        self.record(unrecorded)
+        record_look(self.context, planned.checkout, unrecorded)
         if self.tree.loader.has_given_up:
             ask_for_a_scan()
 
@@ -23773,6 +24038,24 @@ class RiskCheck:
         return [
             each for each in work if each in present or not self.owners.is_predecessors(each, root)
         ]
+
+    def staged_version(self, file: DirtyFile) -> Sighting | None:
+        """A file as only the index has it, if the call would discard that."""
+        letters = self.planned.letters.get(file.now.path, "..")
+        if not self.planned.resets_index or letters[0] not in "AM" or letters[1] == ".":
+            return None
+        data = self.tree.loader.blob(":0", file.now.path) or b""
+        return Sighting(path=file.now.path, digest=version_of(data), data=data)
+
+    def work_only_in(self, staged: Sighting, file: DirtyFile) -> list[Revision]:
+        """The authors of the staged lines that are neither committed nor on the disk."""
+        lines = set(filter(has_words, history_lines(staged.data)))
+        lines -= {EXISTS, UNENDED, *file.base_lines, *file.history.texts}
+        known = {line.text: line.author for line in file.history.deleted() if line.text in lines}
+        work = with_parts(unique(filter(None, known.values())))
+        if lines - known.keys():
+            work.append(writer_of_staged(self.context, self.planned.checkout, file.name))
+        return work
 
     def judge(self, at_risk: FileAtRisk) -> None:
         at_risk.severity = self.severity_of(at_risk)
@@ -23807,22 +24090,13 @@ class RiskCheck:
 
     def keep(self, at_risk: FileAtRisk) -> bool:
         now = at_risk.now
-        if at_risk.is_ignored:
+        if at_risk.is_ignored or (at_risk.staged and not self.keeper.keep(at_risk.staged)):
             return False
         if now.gone or not at_risk.work:
             return True
         if self.is_denied:
             return self.keeper.can_keep(now)
         return (not at_risk.theirs() and is_kept(now)) or self.keeper.keep(now)
-
-    def record(self, sightings: Sequence[Sighting]) -> None:
-        """What the Guard is the first to see must be in the ledger, or its copy has no history."""
-        if not sightings:
-            return
-        look = own_event(self.context.event, "look")
-        with contextlib.suppress(OSError):
-            spool(replace(look, id=look.id + os.urandom(4).hex(), sightings=sightings))
-            SnapshotQueue(self.planned.checkout.root).note(sightings)
 
     def severity_of(self, at_risk: FileAtRisk) -> Severity | None:
         verb = self.planned.verb
@@ -23831,7 +24105,7 @@ class RiskCheck:
             return None
         if self.planned.guessed:
             return "high" if live and verb not in SWEEPS else None
-        if verb in DISCARDS and not at_risk.now.gone:
+        if verb in DISCARDS and (at_risk.staged or not at_risk.now.gone):
             return self.severity_of_discard(at_risk)
         proven = filter(
             self.owners.is_live, flatten(each.who.agents for each in live if each.who.sure)
@@ -23842,12 +24116,21 @@ class RiskCheck:
             return "critical"
         return "high" if live else None
 
+    def would_lose_lines(self, at_risk: FileAtRisk) -> bool:
+        """Whether writing over a file that is never kept would take lines of it for good."""
+        now = at_risk.now if at_risk.now.has_data() else sight(at_risk.path) or at_risk.now
+        if not is_never_kept(now) or (at_risk.is_ignored and not is_secret_file(now.path)):
+            return False
+        new = self.planned.texts.get(now.path)
+        return not new or drops_lines(read_text(now.path), new)
+
     def severity_of_discard(self, at_risk: FileAtRisk) -> Severity | None:
         known = last_known(self.context.db, *self.owners.me, at_risk.path)
         arrived = max(each.sighted for each in at_risk.theirs())
         is_stale = known is not None and known.at < arrived
         if self.planned.verb == "overwrite" and known and not is_stale:
-            return None
+            at_risk.loses_lines = self.would_lose_lines(at_risk)
+            return "critical" if at_risk.loses_lines else None
         if "live" in at_risk.work:
             return "critical"
         if at_risk.is_ignored and not is_secret_file(at_risk.path):
@@ -23864,6 +24147,7 @@ class RiskCheck:
 # ---- Protection ----------------------------------------------------------------------------------
 # What an agent is told about the work that its call would take, or has taken.
 
+KEPT_FIRST = 100  # files, before any is checked
 NAMED_FILES = 30  # in a command that an agent is told to run
 DONE = {
     "discard": "discarded",
@@ -23935,6 +24219,8 @@ def advice_for(risk_check: RiskCheck) -> str:
     planned = risk_check.planned
     if not risk_check.context.has_everything:
         return "Archie is behind with its records: if all of it is yours, try again in a moment."
+    if any(at_risk.loses_lines for at_risk in risk_check.files_at_risk):
+        return "Keep its other lines: edit or append only the settings that have to change."
     if planned.verb == "overwrite":
         return "Read it first, and keep that work in what you write."
     if planned.verb == "commit" and planned.checkout.unfinished():  # git commits all or nothing
@@ -23966,6 +24252,12 @@ def own_files_advice(risk_check: RiskCheck) -> str:
     return f"To touch only {which}: {command}."
 
 
+def staged_restores(context: GuardContext, files: Iterable[FileAtRisk]) -> list[str]:
+    """The commands that bring back what was only in the index."""
+    staged = [each.staged for each in files if each.staged and each.is_kept][:NOTICE_FILES]
+    return [context.command("restore", seen.path, "--version", seen.version) for seen in staged]
+
+
 def repair_for(
     context: GuardContext, planned: PlannedChange, files_at_risk: Sequence[FileAtRisk]
 ) -> str:
@@ -23987,6 +24279,10 @@ def repair_for(
     return joined(
         " ",
         f"If that was not meant, {context.format_restoring(kept)}." if kept else "",
+        *(
+            f"For what was only staged: `{each}`."
+            for each in staged_restores(context, files_at_risk)
+        ),
         f"No copy could be kept of {some(unkept)}: tell the user." if unkept else "",
     )
 
@@ -24004,14 +24300,17 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
     if not files_at_risk:
         return
     is_theirs = any(at_risk.work.keys() & {"live", "absent"} for at_risk in files_at_risk)
-    files = format_work(context, [(at_risk.path, at_risk.theirs()[0]) for at_risk in files_at_risk])
+    files = format_work(context, flatten(map(FileAtRisk.by_author, files_at_risk)))
     work = f"uncommitted work that {'is not' if is_theirs else 'may not be'} yours: {files}."
     would, has = ("may", "may have") if planned.guessed else ("would", "has")
     destroys = planned.verb in DISCARDS
     is_unkept = destroys and not all(at_risk.is_kept for at_risk in files_at_risk)
     is_live = destroys and any("live" in at_risk.work for at_risk in files_at_risk)
     repair = repair_for(context, planned, files_at_risk)
-    caveat = "No copy of it can be kept." if is_unkept else ""
+    unkept = [
+        one_line(planned.checkout.relative(each.path)) for each in files_at_risk if not each.is_kept
+    ]
+    caveat = f"No copy of {some(unkept)} can be kept." if is_unkept else ""
     finding = Finding(
         severity=severity,
         text=joined(
@@ -24036,7 +24335,7 @@ def format_for_person(context: GuardContext, work: Iterable[tuple[str, Revision]
     names_of = names_behind(context.db, revisions)
     authors = [names_of[each] for each in sessions[:2]]
     if len(sessions) > 2:
-        authors.append("others")
+        authors.append(count(len(sessions) - 2, "other session"))
     if OUTSIDE in sessions_behind(revisions):
         authors.append("you")
     return f"uncommitted work by {' and '.join(authors)} in {some(names, 3)}"
@@ -24046,7 +24345,7 @@ def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk
     """Have the person told that a call goes ahead over others' work, and how that comes back."""
     context = risk_check.context
     checkout = risk_check.planned.checkout
-    work = format_for_person(context, [(each.path, each.theirs()[0]) for each in files])
+    work = format_for_person(context, flatten(map(FileAtRisk.by_author, files)))
     kept = [each.path for each in files if each.is_kept and not each.now.gone]
     places = [os.path.commonpath(kept)] if len(kept) > 3 else kept
     finding.for_person = joined(
@@ -24054,6 +24353,7 @@ def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk
         f"This call discards {work}.",
         "Not all of it could be kept." if not all(each.is_kept for each in files) else "",
         f"To get it back: {context.command('restore', *places)}" if kept else "",
+        *(f"For what was only staged: {command}" for command in staged_restores(context, files)),
     )
     meant = [
         each for each in files if each.is_deliberate or each.is_left_behind or context.is_overridden
@@ -24089,7 +24389,7 @@ def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
     now = sight(edit.path)
     with contextlib.suppress(*FAILURES):  # it may be clean, which takes no database to tell
         known = last_known(context.db, event.session, event.agent, edit.path)
-        return bool(known and now and known.same(now))
+        return bool(known and now and known.same(now) and not is_never_kept(now))
     return False
 
 
@@ -24138,11 +24438,30 @@ def is_cut_short(risk_check: RiskCheck) -> bool:
     return risk_check.is_denied or bool(risk_check.left and risk_check.planned.verb in DISCARDS)
 
 
+def keep_first(context: GuardContext, planned: PlannedChange) -> None:
+    """Keep what a call would discard before asking whose it is, which a busy machine may not
+    get round to. It needs no database."""
+    names = {planned.checkout.relative(path): each for path, each in planned.letters.items()}
+    first = in_order_of_keeping(planned.checkout, names)[:KEPT_FIRST]
+    new = []
+    with CopyKeeper(context.event.keep_mb) as keeper:
+        for path in map(planned.checkout.path, first):
+            seen = sight(path, KEEP_LIMIT) if not os.path.islink(path) else None
+            if seen and not is_kept(seen) and keeper.keep(seen):
+                new.append(seen)
+            if time.monotonic() > context.began + REPLAY_TIME * context.time_allowed:
+                break
+    record_look(context, planned.checkout, new)
+
+
 def work_at_risk(context: GuardContext) -> Iterator[Finding]:
     preview = preview_of(context)
     planned_changes = [
         planned for planned in preview.planned_changes if planned.letters or planned.places
     ]
+    for planned in planned_changes if context.plainly_discards else ():
+        if planned.verb in DISCARDS:
+            keep_first(context, planned)
     try:
         if planned_changes:
             context.catch_up_for_protection()
@@ -24561,6 +24880,8 @@ def dropped_stash(
             harm="final" if is_live else "recoverable",
             text=f"This call would drop {what}",
             afterwards=f"That call has dropped {what} {repair}",
+            for_person=f"This call drops a stash with {format_for_person(context, work)}. "
+            f"To get it back: git stash store {entry}",
         )
 
 
@@ -24635,6 +24956,28 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
                 harm="recoverable",
                 text=f"This call would change {what} Use a worktree of your own.",
                 afterwards=f"That call has changed {what} {advice} To go back: `{back}`.",
+            )
+
+
+def writes_in_another_worktree(context: GuardContext) -> Iterator[Finding]:
+    """An absolute path easily leads out of the worktree that an agent was given."""
+    own = context.checkout
+    if not own.git_dir or not os.path.isdir(f"{own.common_dir()}/worktrees"):
+        return
+    claims = Effects(context.action.command, context.action.folder).claims
+    paths = [
+        write.path for write in claims if write.kind == "named" and write.program != "git worktree"
+    ]
+    paths += [edit.path for edit in context.edits]
+    for folder in unique(map(os.path.dirname, real_paths(paths))):
+        other = checkout_of(folder)
+        if other.git_dir and other.root != own.root and other.common_dir() == own.common_dir():
+            places = f"the worktree {tilde(other.root)}, while you work in {tilde(own.root)}."
+            yield Finding(
+                severity="high",
+                text=f"This call would write in {places} If that is meant, repeat it.",
+                afterwards=f"That call has written in {places} If that was not meant, undo it.",
+                marks={f"worktree {own.root} {other.root}": ""},
             )
 
 
@@ -24846,8 +25189,38 @@ def format_loss(
 
 def loss_notice(context: GuardContext) -> Iterator[Finding]:
     """Work has been destroyed that this agent wrote, or by a command that it ran."""
+    return news_of_losses(context, fresh_losses(context) if context.checkout.git_dir else ())
+
+
+def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
+    """A commit would lack work of the caller's whose loss it has not heard of. Said once."""
+    folders = [call.folder for call in context.git_calls if call.verb == "commit"]
+    checkout = first_of(filter(None, map(checkout_at, folders)))
+    if not checkout or not context.is_current:
+        return
+    db = context.db
+    me = context.owners.me
+    session = session_by_id(db, me[0]) or Session()
+    written = latest_writes(db, me[0], NOTICE_BATCH)
+    touched = [
+        seen.path for seen in written if within(seen.path, checkout.root) and not untouched(seen)
+    ]
+    paths = dict.fromkeys(
+        filter(lambda path: os.path.isdir(copies_of(path)), touched), session.first
+    )
+    losses = losses_among(db, checkout, paths) if paths else []
+    accidents = [loss for loss in losses if not loss.revision.who.is_restore]
+    for finding in news_of_losses(context, accidents):
+        if finding.text:
+            finding.severity = "critical"
+            finding.afterwards = f"{finding.text} Your commit lacks it."
+            finding.text += " To commit without it, repeat the call."
+        yield finding
+
+
+def news_of_losses(context: GuardContext, losses: Iterable[Loss]) -> Iterator[Finding]:
     told = context.told
-    for loss in fresh_losses(context) if context.checkout.git_dir else ():
+    for loss in losses:
         who = loss.revision.who
         is_anothers_undo = who.is_restore and context.event.session not in who.suspects
         if not is_anothers_undo and not LossMarks(context.db, context.checkout).stands(loss):
@@ -25175,11 +25548,14 @@ class GuardCheck(Record):
 GUARD_CHECKS = [
     GuardCheck(find=gap_for_person, moments=["start", "prompt", "edit", "stop"]),
     GuardCheck(find=broken_rules, moments=["edit"]),
+    GuardCheck(find=garbling_edits, moments=["edit"]),
     GuardCheck(find=work_at_risk, moments=["edit", "command"], protects=True),
     GuardCheck(find=edits_of_unfinished_lines, moments=["edit"]),
     GuardCheck(find=foreign_commits, moments=["command"], protects=True),
     GuardCheck(find=foreign_stash, moments=["command"], protects=True),
     GuardCheck(find=commit_after_a_switch, moments=["command"]),
+    GuardCheck(find=commit_after_a_loss, moments=["command"], most=3),
+    GuardCheck(find=writes_in_another_worktree, moments=["edit", "command"]),
     GuardCheck(find=switch_under_others, moments=["command"]),
     GuardCheck(find=branch_notice, moments=["start", "prompt", "edit"], is_notice=True),
     GuardCheck(find=broken_model_notice, moments=["start", "prompt", "edit"], is_notice=True),
@@ -25229,12 +25605,16 @@ def is_time_for_notices(context: GuardContext, findings: Iterable[Finding]) -> b
     return not context.is_echo and not context.denials(findings) and context.is_current
 
 
+def may_replace_a_file(edit: Edit) -> bool:
+    return (edit.whole or edit.deletes) and os.path.lexists(edit.path)
+
+
 def findings_in(context: GuardContext) -> list[Finding]:
     """All that there is to say. A failure ends the search."""
     findings: list[Finding] = []
     checks = [check for check in GUARD_CHECKS if set(context.moments) & set(check.moments)]
     try:
-        with deadline((0.92 - context.time_used()) * GUARD_TIME):
+        with deadline((0.92 - context.time_used()) * context.time_allowed):
             while checks:
                 if checks[0].is_notice and not is_time_for_notices(context, findings):
                     break
@@ -25245,7 +25625,8 @@ def findings_in(context: GuardContext) -> list[Finding]:
     except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
         findings = [each for each in findings if each.severity != "notice" or not each.text]
-        if checks and checks[0].protects:
+        may_discard = context.moment == "command" or any(map(may_replace_a_file, context.edits))
+        if may_discard and any(check.protects for check in checks):
             findings.append(unchecked(context, error))
     return findings
 
@@ -25308,13 +25689,13 @@ def context_for_model(context: GuardContext, findings: Sequence[Finding]) -> Jso
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
     said = "\n".join(f"Archie: {text}" for text in format_findings(past))
     if context.harness.late_context and context.moment != "stop":
-        said = held_back(context.event, said)
+        with contextlib.suppress(*FAILURES):  # the person's line needs no database
+            said = held_back(context.event, said)
     return context.harness.inform(context.action.hook, said) if said else {}
 
 
-def verdict(context: GuardContext) -> str:
+def verdict(context: GuardContext, findings: Sequence[Finding]) -> str:
     """The harness's reply: a denial; or context for the model and a line for the person."""
-    findings = findings_in(context)
     denials = context.denials(findings)
     is_put_to_the_person = context.harness.asks and context.is_overridden
     if not context.is_echo and (is_put_to_the_person or not denials):
@@ -25328,14 +25709,23 @@ def verdict(context: GuardContext) -> str:
 
 
 def guard(request: Request) -> bytes:
+    """The reply to a pending call. Each stage has a deadline of its own, so that a stall in one
+    does not cost the answer. After a failure there is a second try, which checks nothing."""
     spare_the_collector()
-    try:
-        spent = min(max(time.time() - request.at, 0), GUARD_TIME / 2)
-        with deadline(GUARD_TIME - spent):
-            return verdict(GuardContext(request)).encode()
-    except Exception as error:
-        log("guard", error)
-        return b""
+    findings: list[Finding] | None = None
+    failure: Exception | None = None
+    for _ in range(2 if request.may_discard() else 1):
+        try:
+            with deadline(request.time_allowed()):
+                context = GuardContext(request)
+            if findings is None:
+                findings = [unchecked(context, failure)] if failure else findings_in(context)
+            with deadline(GUARD_TIME / 2):
+                return verdict(context, findings).encode()
+        except Exception as error:
+            log("guard", error)
+            failure = error
+    return b""
 
 
 if REQUEST:
@@ -25663,7 +26053,8 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
         arguments = f"{words} --keep" if keep else words
         running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
         command = f"umask 077; {running} 2>/dev/null || true"
-        patience = {"timeout": harness.timeout} if waits else {"async": True}
+        timeout = harness.timeout * (7 if "--patient" in words else 1)
+        patience = {"timeout": timeout} if waits else {"async": True}
         return {"hooks": [{"type": "command", "command": command, **patience}]}
 
     hooks = {}
@@ -25677,7 +26068,8 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
         elif guard and kind in ("open", "close"):
             sees_all = kind == "open" or harness.late_context
             matcher = harness.guarded if sees_all else harness.shell
-            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}")})
+            flags = " --patient" if kind == "open" else ""
+            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
     return {"hooks": hooks}
 
 
@@ -30436,12 +30828,18 @@ until they finish. A call that would
   stash a live agent's work, drop its stash, or pop another worktree's        critical
   take a live agent's commit off its branch                                   critical
   commit a live agent's lines, or remove its worktree                         critical; high if idle
+  drop lines of a file that cannot be kept, such as .env, by writing it anew  critical
+  edit a file that is not UTF-8, which would garble it                        critical
   commit on a branch that someone else switched to                            is stopped once
+  commit before it has heard that work of its own was lost                    is stopped once
+  write in another worktree than the agent's own                              high, once
   edit a busy agent's uncommitted line, stage its work or switch its branch   high
   edit .archie.json                                                           high
   add a violation of a rule                                                   that rule's severity
 ARCHIE_GUARD_BLOCK (or ARCHYL_GUARD_BLOCK) sets what is stopped: critical, high or off. On an error,
 or after a second, a call goes ahead, and you and the agent are told that it was not checked.
+One that plainly discards (rm; git reset, clean, checkout or restore) has its files kept first, and
+is given 14 seconds, or 2 under settings that were printed by 0.3.0 or earlier.
 # serve
 The hooks start it, and it leaves after an idle hour. Copies of different versions can share the
 state: an older one keeps spooling, and a newer one takes over the server.

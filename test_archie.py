@@ -1022,6 +1022,8 @@ def test_a_prompt_keeps_its_start_without_token_like_words(shop, a, secret):
         "export DB_PASS='a hunter b'",
         "Authorization: Basic hunter",
         "apiKey=hunter",
+        "The password for the staging db is hunter",
+        "the token that the bot on ci uses: hunter77x, thanks",
     ],
 )
 def test_a_prompt_loses_what_it_announces_as_a_secret(shop, a, prompt):
@@ -9383,6 +9385,231 @@ def test_a_file_saved_before_any_call_is_kept_once_the_last_snapshot_is_old(shop
     later(10)
     a.read("src/a.py")
     assert len(shop.ask("versions", "notes.md")["versions"]) == 1
+
+
+# ---- Nothing goes in silence ---------------------------------------------------------------------
+
+SETTINGS = "".join(f"KEY_{number}=value{number}\n" for number in range(20))
+
+
+@pytest.fixture(params=["ignored", "untracked"])
+def settings(shop, request):
+    """An agent has read a person's `.env`."""
+    shop.save({".env": SETTINGS, ".env.example": SETTINGS.replace("value3", "")})
+    shop.shell(f"echo {'.env' if request.param == 'ignored' else 'x'} >> .git/info/exclude")
+    shop.tick()
+    agent = shop.agent()
+    agent.read(".env")
+    return agent
+
+
+@each("command", ["cp .env.example .env", "echo KEY_1=x > .env", "./dump > .env", ": | tee .env"])
+def test_a_command_that_drops_lines_of_a_secret_is_denied(settings, command):
+    assert re.match(r"deny.*No copy of \.env.*Keep its other lines", hears(settings, command))
+
+
+@each(
+    ("text", "is_denied"),
+    [
+        (SETTINGS + "NEW=1\n", False),
+        (SETTINGS.replace("value3", "other"), False),
+        (SETTINGS.replace("KEY_3=value3\n", ""), True),
+        (SETTINGS.replace("value", ""), True),
+        ("KEY_1=x\n", True),
+    ],
+)
+def test_a_secret_may_be_written_anew_to_add_or_change_a_setting(settings, text, is_denied):
+    by_tool = settings.guard("Write", file_path=".env", content=text)
+    by_shell = hears(settings, f"cat > .env <<'EOF'\n{text}EOF")
+    assert [said[:4] for said in (by_tool, by_shell)] == ["deny" if is_denied else ""] * 2
+
+
+def test_one_edit_does_not_make_a_secret_the_agents(settings):
+    settings.edit(".env", "value3", "other")
+    assert hears(settings, "cp .env.example .env").startswith("deny")
+
+
+def stall_once(monkeypatch, name):
+    """The first call of one of Archie's functions lasts beyond every deadline."""
+    function = getattr(archie, name)
+
+    def stall(*_):
+        monkeypatch.setattr(archie, name, function)
+        raise archie.OverdueError("it took too long")
+
+    monkeypatch.setattr(archie, name, stall)
+
+
+@each("stage", ["parse_request", "preview_of", "open_store"])
+def test_a_stalled_guard_tells_both_that_the_call_was_not_checked(personal, a, monkeypatch, stage):
+    stall_once(monkeypatch, stage)
+    assert all("not checked" in said for said in shown_before(a, "git clean -f"))
+    assert "too long" in personal.take_log()
+
+
+def test_a_denial_survives_a_stall_in_wording_it(personal, a, monkeypatch):
+    stall_once(monkeypatch, "denial")
+    assert hears(a, "git clean -f").startswith("deny")
+    assert "too long" in personal.take_log()
+
+
+def test_files_are_kept_before_the_guard_asks_whose_they_are(shop, a, monkeypatch):
+    shop.outside("echo mine >> src/b.py")
+    stall_once(monkeypatch, "open_store")
+    assert "not checked" in hears(a, "git reset -q --hard")
+    shop.shell("git reset -q --hard")
+    assert "mine" in shop.say("restore", "--print")
+    assert "too long" in shop.take_log()
+
+
+@each(
+    ("command", "route", "times"),
+    [("git reset --hard", b"guard --patient", 16), ("rm -r x", b"", 2.4), ("git add .", b"", 1)],
+)
+def test_only_a_call_that_plainly_discards_is_given_more_time(command, route, times):
+    payload = json.dumps({"tool_input": {"command": command}}).encode()
+    request = archie.Request("guard", "claude", 0, {}, payload, route=route)
+    assert request.time_allowed() == times * archie.GUARD_TIME
+
+
+def test_the_printed_time_out_outlasts_a_patient_guard(world):
+    [hook] = world.hooks["PreToolUse"][1]["hooks"]
+    assert " --patient" in hook["command"]
+    assert hook["timeout"] > (archie.EXTRA_TIME_IF_PATIENT + 2) * SHIPPED_LIMITS["GUARD_TIME"]
+
+
+def test_the_person_is_shown_a_dropped_stash_of_theirs(shop, a):
+    shop.outside("echo mine >> src/b.py")
+    assert hears(a, "git stash -q") == ""
+    a.bash("git stash -q")
+    line, _ = shown_before(a, "git stash drop")
+    a.bash("git stash drop")
+    shop.shell(line.partition("To get it back: ")[2] + " && git stash pop")
+    assert text_in(shop, "src/b.py").endswith("mine\n")
+
+
+def test_the_line_to_the_person_counts_every_author(shop, a):
+    agent = a
+    for number in range(4):
+        agent.bash(f"echo x{number} = 1 >> src/b.py")
+        agent = cleared(agent)
+    assert "and 2 other sessions in src/b.py" in shown_before(agent, "git checkout src/b.py")[0]
+
+
+@each("unstage", ["git show HEAD:src/b.py > src/b.py", "rm src/b.py"])
+def test_a_persons_line_that_is_only_in_the_index_is_not_swept_along(shop, a, unstage):
+    shop.outside(f"echo mine >> src/b.py; git add src/b.py; {unstage}")
+    assert re.match("deny.*src/b.py", hears(a, "git reset --hard"))
+    line, _ = shown_before(Agent(shop, harness="codex"), f"{archie.OVERRIDE} git reset --hard")
+    shop.shell("git reset -q --hard; " + line.partition("only staged: ")[2])
+    assert text_in(shop, "src/b.py").endswith("mine\n")
+
+
+def test_an_agent_may_discard_what_it_has_staged_itself(shop, a):
+    a.edit("src/b.py", "1", "2")
+    a.bash("git add -A")
+    a.edit("src/b.py", "2", "3")
+    assert hears(a, "git reset --hard") == ""
+
+
+@each("has_read", [False, True])
+def test_a_script_loses_the_line_that_its_session_has_not_read(shop, a, b, has_read):
+    a.edit("src/b.py", "B = 1", "B = 1\nTIMEOUT = 600")
+    if has_read:
+        b.read("src/b.py")
+    scripted(b, "sed -i s/600/45/ src/b.py")
+    assert len(shop.ask("lost")["lost"]) == (not has_read)
+
+
+@each(("script", "gone"), [("rm .env; echo KEY=2 > other", [".env"]), ("mv .env other.env", [])])
+def test_a_secret_has_moved_only_if_its_bytes_have(shop, script, gone):
+    shop.outside("echo KEY=1 > .env")
+    scripted(shop.agent(), script)
+    found = archie.flatten(column(shop.ask("lost")["lost"], "gone"))
+    assert list(map(os.path.basename, found)) == gone
+
+
+def test_a_commit_is_stopped_once_after_an_editor_has_dropped_the_agents_line(shop, a):
+    a.edit("src/b.py", "B = 1", "B = 1\nC = 2")
+    a.edit("src/a.py", "10", "20")
+    shop.outside("git show HEAD:src/b.py > src/b.py")
+    command = "git add src && git commit -m x"
+    assert re.match("deny.*destroyed.*src/b.py.*restore.*repeat the call", hears(a, command))
+    assert "destroyed" not in hears(a, command)
+
+
+@each("tool", ["Edit", "Bash"])
+def test_a_write_in_another_worktree_is_warned_of_once(shop, tool):
+    shop.shell("git worktree add -q ../tree")
+    agent = shop.agent(shop.root / "tree")
+    path = str(shop.repo / "src/b.py")
+    edit = {"file_path": path, "old_string": "1", "new_string": "2"}
+    arguments = edit if tool == "Edit" else {"command": f"echo x > {path}"}
+    assert re.match(
+        "context.*worktree .*repo, while you work in .*tree", agent.guard(tool, **arguments)
+    )
+    assert agent.guard(tool, **arguments) == ""
+
+
+def test_an_edit_tool_may_not_garble_a_file_in_another_encoding(shop, a):
+    (shop.repo / "old.txt").write_bytes("café\nx\n".encode("latin-1"))
+    shop.shell("git add -A; git commit -qm old")
+    assert re.match("(?s)deny.*old.txt is not UTF-8", before_editing(a, "old.txt"))
+    assert a.guard("Write", file_path="old.txt", content="caf\ufffd\n").startswith("deny")
+    assert a.guard("Write", file_path="old.txt", content="café\n") == ""
+
+
+@each(
+    ("tool", "is_denied"),
+    [
+        ("jupyter__add_cell", True),
+        ("x__frobnicate", True),
+        ("x__read_file", False),
+        ("archie__plan", False),
+    ],
+)
+def test_a_tool_is_denied_a_protected_file_unless_it_is_known_to_read(shop, a, tool, is_denied):
+    shop.save({".archie.json": PROTECT_ALL})
+    assert a.guard(f"mcp__{tool}", notebook="src/a.py").startswith("deny") == is_denied
+
+
+SECRET_NAMES = "prod.env .env-prod .env_local .env~ .envrc secrets.yml terraform.tfvars deploy_key"
+KEY_TEXT = (
+    f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'b3Bl' * 16}\n-----END OPENSSH PRIVATE KEY-----\n"
+)
+
+
+def kept_names(shop):
+    return {copy.parent.name for copy in copies(shop)}
+
+
+def save_secrets_and_their_lookalikes(shop):
+    lookalikes = {"env.ts", "test_env.py", ".env.example", "environment.yml", "keyboard"}
+    shop.save({**dict.fromkeys([*SECRET_NAMES.split(), *lookalikes], "A=1\n"), "notes": KEY_TEXT})
+    shop.agent().stop()
+    return lookalikes
+
+
+def test_no_secret_is_copied(shop):
+    assert save_secrets_and_their_lookalikes(shop) == kept_names(shop)
+
+
+def test_the_secrets_that_an_earlier_release_has_copied_are_erased(shop, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(archie, "is_never_kept", lambda seen: False)
+        lookalikes = save_secrets_and_their_lookalikes(shop)
+    assert kept_names(shop) > {"notes", "prod.env"}
+    shop.run("status")
+    assert kept_names(shop) == lookalikes
+
+
+def test_forgetting_a_file_erases_its_copies_under_earlier_names(shop, a):
+    a.write("one.txt", "hunter\n")
+    a.bash("mv one.txt two.txt")
+    a.bash("mv two.txt three.txt")
+    a.write("one.txt", "another file\n")
+    shop.run("versions", "three.txt", "--forget")
+    assert [zlib.decompress(copy.read_bytes()) for copy in copies(shop)] == [b"another file\n"]
 
 
 # ---- Unfinished work -----------------------------------------------------------------------------

@@ -377,10 +377,22 @@ LONE_WEEK = [
 ]
 
 
+def edit_settings(agent: Agent, day: int) -> None:
+    """Change and add settings in the person's `.env`, in each of the ways that agents do."""
+    agent.read(".env")
+    agent.edit(".env", f"PORT={day}", "PORT=x")
+    agent.write(".env", (agent.cwd / ".env").read_text().replace("PORT=x", "PORT=y"))
+    agent.bash(f"sed -i s/PORT=y/PORT={day + 1}/ .env; echo A{day}=1 >> .env")
+    agent.read(".env")
+    agent.bash(f"cat > .env <<'EOF'\n{(agent.cwd / '.env').read_text()}B{day}=1\nEOF")
+
+
 def trial_lone_week(world: World) -> str:
     told = []
+    world.outside("echo .env >> .git/info/exclude; printf 'KEY=secret\\nPORT=0\\n' > .env")
     for day, commands in enumerate(LONE_WEEK):
         agent = world.agent()
+        edit_settings(agent, day)
         for command in commands:
             agent.read("src/a.py")
             agent.bash(command)
