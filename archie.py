@@ -8020,22 +8020,25 @@ def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
 
 
 def has_company(change: Transition, others: Sequence[tuple[float, str, bool]]) -> bool:
-    """Whether two other files changed along with one. A person saves one file at a time.
+    """Whether two other files changed in step with one. A person saves one file at a time.
 
     `others` has the time and path of each change, and whether it was a deletion. Those are counted
     apart, so that a rename is one change.
     """
-    first = bisect.bisect(others, (change.latest - 1.5, "", False))
-    last = bisect.bisect(others, (change.latest + 1.5, "", False))
+    middle = bisect.bisect(others, (change.latest, "", False))
     suffix = os.path.splitext(change.path)[1]
-    company: dict[bool, set[str]] = {False: set(), True: set()}
-    company[bool(change.after[0].gone)].add(change.path)
-    for at, path, is_gone in map(others.__getitem__, range(first, last)):
-        if abs(at - change.latest) < 0.1 or (suffix and path.endswith(suffix)):
-            company[is_gone].add(path)
-        if len(company[is_gone]) > 2:
-            return True
-    return False
+    delays: dict[bool, list[float]] = {False: [], True: []}
+    for at, path, is_gone in others[max(middle - 20, 0) : middle + 20]:
+        reach = 1.5 if suffix and path.endswith(suffix) else 0.1
+        if path != change.path and abs(at - change.latest) < reach:
+            delays[is_gone].append(at - change.latest)
+
+    def is_in_step(times: Sequence[float]) -> bool:
+        return min(map(abs, times)) <= 0.05 + 2 * (max(times) - min(times))
+
+    alike = delays[bool(change.after[0].gone)]
+    unlike = delays[not change.after[0].gone]
+    return (len(alike) > 1 and is_in_step(alike)) or (len(unlike) > 2 and is_in_step(unlike))
 
 
 def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall], root: str) -> Change:

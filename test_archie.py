@@ -3218,6 +3218,12 @@ def test_a_bare_install_does_not_write_the_manifest(shop, slowly):
     assert shop.ask("diff")["unsure"] == ["package.json"]
 
 
+def test_a_save_soon_after_a_codemods_files_is_not_one_of_them(shop, slowly):
+    slowly("./codemod", "for n in 1 2 3; do echo x > $n.py; done; sleep 0.3; echo mine >> src/b.py")
+    report = shop.ask("undo", "--last")
+    assert (report["files"], report["unsure"]) == (["1.py", "2.py", "3.py"], ["src/b.py"])
+
+
 def test_a_rename_and_a_save_are_no_batch(shop, slowly):
     slowly("./slow", "mv src/a.py src/c.py; echo mine >> src/b.py")
     assert shop.ask("undo", "--last")["files"] == []
