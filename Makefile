@@ -8,10 +8,15 @@ export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test lint bench stress gits mutate e2e
+.PHONY: test folding lint bench stress gits mutate e2e
 
 test: $(VENV)/.test
 	$(PYTEST) -n 4
+
+# Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
+folding: PART ?= recording,guard,selection,recovery
+folding: $(VENV)/.dev
+	PART="$(PART)" $(VENV)/bin/python .ci/rig/folding_disk.py $(PYTEST) -n 4 --capture=sys
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -125,10 +125,11 @@ PASSED_ON = (  # the variables that the server needs from a hook's environment
     b"PATH",
 )
 # A command that has none of these words, and no `>`, plainly discards nothing.
-RISKY_WORDS = (
-    b"cp dd delete git install ln mv Remove rm rsync shred sort tee truncate unlink".split()
+RISKY_WORDS = b"""cp dd delete ditto gcp gdd ginstall git gln gmv grm gshred gtee gtruncate install
+    ln mv Remove rm rsync shred sort tee trash truncate unlink""".split()
+DISCARDING_WORDS = (
+    b"checkout clean delete grm remove reset restore rm shred truncate unlink".split()
 )
-DISCARDING_WORDS = b"checkout clean delete remove reset restore rm shred truncate unlink".split()
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
 INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
 FAILURE_SIGNS = (b"Error", b"error", b"ERROR", b"FAIL", b"failed", b"exit code 1", b"panic")
@@ -412,6 +413,7 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 # Errors, records, the home folder, sightings and events.
 # Uses: nothing
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -591,6 +593,16 @@ def try_lock(file: int, mode: int) -> bool:
     return True
 
 
+def is_still_at(path: str, file: int) -> bool:
+    """Whether a path still names an open file. On NFS, its count of links would not tell."""
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(file))
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return False
+        raise
+
+
 def log(where: str, error: BaseException | str) -> None:
     """Leave the cause of a swallowed error for `doctor`. Never raises."""
     is_worded = isinstance(error, (str, ArchieError))
@@ -649,9 +661,11 @@ def folders_above(path: str) -> list[str]:
 
 
 # ---- Spelling ------------------------------------------------------------------------------------
-# A Mac's disk ignores letter case and Unicode form, so many paths name one file. Archie uses one.
+# A Mac's disk ignores letter case and Unicode form, so many paths name one file. Archie uses one:
+# git's if the index has the file or its folder, and else the disk's.
 
 LISTINGS: dict[tuple[str, int], dict[str, str]] = {}  # by folder, and the time of its last change
+INDEXES: dict[tuple[str, int], tuple[bytes, bytes]] = {}  # the last that was read, likewise
 
 
 def as_nfc(name: str) -> str:
@@ -688,12 +702,64 @@ def spelled_in(folder: str, name: str) -> str:
     return as_nfc(found) if sys.platform == "darwin" else found  # as git reports it there
 
 
+def is_a_checkout_that_ignores_case(folder: str) -> bool:
+    return os.path.lexists(f"{folder}/.GIT")
+
+
+def index_of(root: str) -> tuple[bytes, bytes]:
+    """The bytes of a checkout's index, as they are and in lower case. A hook cannot run git."""
+    link = read_text(f"{root}/.git").removeprefix("gitdir:").strip()
+    try:
+        with open(os.path.join(root, link or ".git", "index"), "rb") as file:
+            key = (file.name, os.fstat(file.fileno()).st_ctime_ns)
+            if key not in INDEXES:
+                data = file.read()
+                INDEXES.clear()
+                INDEXES[key] = (data, data.lower())
+    except OSError:
+        return b"", b""
+    return INDEXES[key]
+
+
+def place_of_name(start: bytes, index: bytes) -> int:
+    """Where a name in git's index begins with some bytes, or -1. It follows its two-byte length."""
+    place = index.find(start)
+    while place > 0 and index[place - 2]:
+        place = index.find(start, place + 1)
+    return place
+
+
+def spelled_by_git(root: str, name: str) -> str:
+    """A name in a checkout, with the letter case that the index has for it or for its folder."""
+    index, lowered = index_of(root)
+    rest = os.fsencode(name)
+    starts = [rest + b"\0", *(os.fsencode(f"{each[1:]}/") for each in folders_above(f"/{name}/"))]
+    for start in sorted(starts, key=len, reverse=True):
+        if place_of_name(start, index) > 0:
+            break
+        place = place_of_name(start.lower(), lowered)
+        if place > 0:
+            return os.fsdecode(index[place : place + len(start) - 1] + rest[len(start) - 1 :])
+    return name
+
+
 def spelled_on_disk(path: str) -> str:
-    """An absolute, normal path, with as much of it as exists spelled as the disk has it."""
-    folder = ""
+    """The one spelling that Archie uses for an absolute, normal path."""
+    spelled = ""
+    root = ""  # of the innermost checkout that ignores case
     for name in path.split("/")[1:]:
-        folder = f"{folder}/{spelled_in(folder, name) if name else name}"
-    return folder
+        if is_a_checkout_that_ignores_case(spelled):
+            root = spelled
+        spelled = f"{spelled}/{spelled_in(spelled, name) if name else name}"
+    return f"{root}/{spelled_by_git(root, spelled[len(root) + 1 :])}" if root else spelled
+
+
+def leads_to_another_file(path: str) -> bool:
+    """Whether what a path opens goes by another path: through a link, or in another spelling."""
+    folder, name = os.path.split(path)
+    ignores_case = name != name.swapcase() and os.path.lexists(f"{folder}/{name.swapcase()}")
+    is_respelled = ignores_case and as_nfc(spelled_on_disk(path)) != as_nfc(path)
+    return is_respelled or is_behind_a_link(path)
 
 
 def real_path(path: str) -> str:
@@ -892,7 +958,7 @@ def sight_entry(path: str) -> Sighting | None:
     gone = Sighting(path=path, at=time.time(), gone=True)
     try:
         status = os.lstat(path)
-        if is_behind_a_link(path):
+        if leads_to_another_file(path):
             return gone
         if stat.S_ISLNK(status.st_mode):
             return sighting_of(path, status, LINK + os.fsencode(os.readlink(path)))
@@ -1226,11 +1292,10 @@ class Checkout(Record):
 
     def has_commit_hooks(self) -> bool:
         """Whether a commit here may run something that rewrites files."""
-        common = self.common_dir()
-        configs = [f"{common}/config", "~/.gitconfig", "~/.config/git/config"]
-        settings = "".join(read_text(os.path.expanduser(path)) for path in configs).lower()
-        hooks = [f"{common}/hooks/{name}" for name in ("pre-commit", "post-commit")]
-        return "hookspath" in settings or "[hook " in settings or any(map(os.path.exists, hooks))
+        try:
+            return not installed_hooks(self.root).isdisjoint(("pre-commit", "post-commit"))
+        except ArchieError:
+            return True
 
     def commit_made_since(self, since: float) -> str:
         """HEAD's commit, if it was made here no earlier than that."""
@@ -1369,8 +1434,42 @@ def git_setting(root: str, name: str, *flags: str) -> str:
     return git(root, "config", *flags, name, check=False).strip()
 
 
+def hooks_folder(root: str) -> str:
+    return os.path.join(root, git(root, "rev-parse", "--git-path", "hooks").removesuffix("\n"))
+
+
+def installed_hooks(root: str) -> set[str]:
+    """The names of the hooks that git would run, from files or from its settings."""
+    folder = hooks_folder(root)
+    names = os.listdir(folder) if os.path.isdir(folder) else []
+    executable = [name for name in names if os.access(f"{folder}/{name}", os.X_OK)]
+    return {*executable, *git_setting(root, r"^hook\..*\.event$", "--get-regexp").split()}
+
+
 def commit_at(root: str, revision: str) -> str:
     return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
+
+
+def pathspec_from_the_root(checkout: Checkout, pathspec: str) -> str:
+    """git may take an absolute path for one outside, if the root's accents are stored apart."""
+    absolute = re.fullmatch(r"(?s):\((glob|literal)\)(/.*)", pathspec)
+    if not absolute or not within(absolute[2], checkout.root):
+        return pathspec
+    name = checkout.relative(absolute[2])
+    icase = ",icase" if is_a_checkout_that_ignores_case(checkout.root) else ""
+    return ":/" if name == "." else f":(top,{absolute[1]}{icase}){name}"
+
+
+def in_folders_as_git_spells_them(root: str, dirty: Mapping[str, str]) -> dict[str, str]:
+    """git lists an untracked file as the disk spells its folder, and would add it otherwise."""
+    spellings = {"": ""}
+    respelled = {}
+    for name, letters in dirty.items():
+        folder = name[: name.rfind("/") + 1] if letters in ("??", "!!") else ""
+        if folder not in spellings:
+            spellings[folder] = spelled_by_git(root, folder)
+        respelled[spellings[folder] + name.removeprefix(folder)] = letters
+    return respelled
 
 
 def git_status(
@@ -1384,7 +1483,9 @@ def git_status(
     flags += [f"--untracked-files={untracked}", f"--ignored={'matching' if ignored else 'no'}"]
     head = ""
     dirty = {}
-    for entry in git_names(folder, "status", *flags, "--", *pathspecs):
+    checkout = checkout_of(folder)
+    from_the_root = [pathspec_from_the_root(checkout, each) for each in pathspecs]
+    for entry in git_names(folder, "status", *flags, "--", *from_the_root):
         kind = entry[0]
         if kind in "?!":
             dirty[entry[2:]] = 2 * kind
@@ -1394,6 +1495,8 @@ def git_status(
             dirty[entry.split(" ", 10)[-1]] = entry[2:4]
         elif entry.startswith("# branch.oid ") and "(initial)" not in entry:
             head = entry.split()[2]
+    if is_a_checkout_that_ignores_case(checkout.root):
+        dirty = in_folders_as_git_spells_them(checkout.root, dirty)
     return head, dirty
 
 
@@ -1635,9 +1738,9 @@ def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
     inside = [path for path in paths if os.path.dirname(path) in own and not is_behind_a_link(path)]
     if not inside:
         return set()
-    feed = os.fsencode("".join(f"{path}\0" for path in inside))
+    feed = os.fsencode("".join(f"./{checkout.relative(path)}\0" for path in inside))
     output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False)
-    return set(os.fsdecode(output).split("\0")) - {""}
+    return {checkout.path(name[2:]) for name in os.fsdecode(output).split("\0") if name}
 
 
 def tracked_files(root: str) -> set[str]:
@@ -1715,6 +1818,7 @@ KEYWORDS = frozenset("! { } do done elif else esac fi if then until while".split
 WRAPPERS = {  # programs that run another, and their options that take a value
     **dict.fromkeys("builtin command exec nocorrect noglob nohup setsid time".split(), ""),
     **dict.fromkeys(("gtimeout", "timeout"), "-k -s --kill-after --signal"),
+    "arch": "--arch -d -e",
     "caffeinate": "-t -w",
     "cross-env": "",
     "env": "-u",
@@ -1725,6 +1829,7 @@ WRAPPERS = {  # programs that run another, and their options that take a value
     "xcrun": "--sdk --toolchain",
     "xvfb-run": "-s -n --server-args",
 }
+LONG_WITH_ONE_DASH = r"-(?:arch|arm64e?|sdk|toolchain|x86_64h?)"
 TOOL_FOLDERS = ("bin", "sbin", ".bin", "shims", "gnubin")
 ENVIRONMENT = r"/(?:node_modules|\.?v?env[\w.-]*|\.tox|\.nox|\.pixi|\.local|\.cargo)/"
 KNOWN_SCRIPTS = ("archie.py", "gradlew", "manage.py", "mvnw")  # the same in every project
@@ -1783,7 +1888,7 @@ def values_of(words: Sequence[str], options: str) -> list[str]:
 
 def program_of(word: str, folder: str) -> str:
     """The name of the program that a word runs. A project's own script gets "./" in front."""
-    parent, name = os.path.split(word)
+    parent, name = os.path.split(word.removeprefix("="))  # in zsh, `=rm` is the program itself
     if not parent or name in KNOWN_SCRIPTS:
         return name
     place = os.path.normpath(os.path.join(folder, parent))
@@ -1813,8 +1918,8 @@ def unwrap(words: Sequence[str], folder: str = "/") -> Sequence[str]:
 
 
 def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
-    if wrapper == "xcrun":  # its long options may have one dash
-        words = [f"-{word}" if word in ("-sdk", "-toolchain") else word for word in words]
+    if wrapper in ("arch", "xcrun"):  # their long options may have one dash
+        words = [f"-{word}" if re.fullmatch(LONG_WITH_ONE_DASH, word) else word for word in words]
     given = split_options(words, WRAPPERS[wrapper], stop=True)
     if wrapper.endswith("timeout"):
         return given.operands[1:]
@@ -1896,6 +2001,7 @@ class ShellParser:
         r"|(?P<end>&&|\|[|&]?|[;&()\n])"
     )
     BARE = r"""[^\s;&|()<>'"\\$`]+|[^\S \t\r\n]"""
+    GLOB_GROUP = r"\(([^\s()$`;&<>]+)\)"
     QUOTED = r'[^"\\$`]+'
     VARIABLE = r"\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
 
@@ -2015,7 +2121,10 @@ class ShellParser:
         operator = written.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
-        target = self.word(step.folder).replace(WILD, "")
+        word = self.word(step.folder)
+        target = word.replace(WILD, "")
+        if WILD in word:  # zsh writes to every match
+            step.globs = [*step.globs, target]
         if "\1" in target:
             target = UNKNOWN
         copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
@@ -2053,11 +2162,26 @@ class ShellParser:
                 continue
             piece = self.piece(folder, quoted)
             if piece is None:
+                piece = self.glob_group(word)
+            if piece is None:
                 break
             word += piece
         if has_tilde and UNKNOWN not in word:
             return os.path.expanduser(word)
         return word
+
+    def glob_group(self, word: str) -> str | None:
+        """The brackets in zsh's `*.(py|js)` or `*(.)`, or in bash's `!(x)`, if they come next."""
+        group = re.compile(self.GLOB_GROUP).match(self.text, self.at)
+        if not group or not word or word.endswith("="):
+            return None
+        is_extended = word.endswith(("@", "!", "+"))
+        if not (is_extended or WILD in word or "|" in group[1]):
+            return None
+        self.at = group.end()
+        if is_extended or "|" not in group[1]:
+            return UNKNOWN if is_extended else ""
+        return with_braces_marked(f"{{{group[1].replace('|', ',')}}}") + WILD
 
     def piece(self, folder: str, quoted: bool) -> str | None:
         """The next piece of a word, or None at its end."""
@@ -2602,7 +2726,8 @@ READERS = {  # programs that show the files they name, and their options that ta
 }
 COPYING_OPTIONS = "-t -S --target-directory --suffix"
 WRITERS: dict[str, tuple[FileAction, str]] = {  # what each does to its files, and such options
-    **dict.fromkeys(("rm", "unlink", "Remove-Item"), ("remove", "")),
+    **dict.fromkeys(("rm", "trash", "unlink", "Remove-Item"), ("remove", "")),
+    "ditto": ("copy", "--arch --bom"),
     "shred": ("remove", "-n -s"),
     "truncate": ("empty", "-s -r"),
     "dd": ("overwrite", ""),
@@ -2616,15 +2741,15 @@ WRITERS: dict[str, tuple[FileAction, str]] = {  # what each does to its files, a
     "perl": ("edit", "-e -E -M -I"),
 }
 COPIERS = [name for name, (action, _) in WRITERS.items() if action in ("copy", "move")]
-LINK_WRITERS = ("ln", "mv", "rm", "unlink", "git mv", "git rm")  # of a link, not of its target
+# These write a link, and not its target.
+LINK_WRITERS = ("ln", "mv", "rm", "trash", "unlink", "git mv", "git rm")
 SEARCHERS = ("egrep", "fgrep", "grep", "rg")
 EDITORS = ("awk", "perl", "sed", "yq")  # with a flag, they rewrite files that exist
 SCRIPTED = ("jq", *EDITORS, *SEARCHERS)  # their first operand is no file
 SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S"}
 OTHER_NAMES = {
     "archie.py": "archie",
-    "gawk": "awk",
-    "gsed": "sed",
+    **{f"g{name}": name for name in "awk cp dd install ln mv rm sed shred tee truncate".split()},
     "mawk": "awk",
     "nodejs": "node",
     "pip3": "pip",
@@ -2678,7 +2803,8 @@ class FileTool(Arguments):
 
     def copies_contents(self, source: str) -> bool:
         """Whether a source stands for what is in a folder, and not for the folder."""
-        return os.path.basename(source) == "." or (self.name == "rsync" and source.endswith("/"))
+        heeds_a_slash = self.name == "rsync" or (self.name == "cp" and sys.platform != "linux")
+        return os.path.basename(source) == "." or (heeds_a_slash and source.endswith("/"))
 
     def spares_what_is_there(self) -> bool:
         is_gentle = self.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
@@ -4585,9 +4711,9 @@ def append_event(path: str, event: Event) -> None:
     while True:
         with open(open_private(path, os.O_APPEND), "ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            status = os.fstat(file.fileno())
-            if not status.st_nlink:  # it was taken while we waited for the lock
+            if not is_still_at(path, file.fileno()):  # it was taken while we waited for the lock
                 continue
+            status = os.fstat(file.fileno())
             is_torn = status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
             file.write(b"\n" + line if is_torn else line)
             return
@@ -4852,7 +4978,7 @@ def take_events(path: str) -> list[Event]:
     """Empty a file of events that only snapshots use."""
     if not os.path.exists(path):
         return []
-    with open(path, "rb") as file:
+    with open(path, "r+b") as file:  # on NFS, an exclusive lock needs the right to write
         fcntl.flock(file, fcntl.LOCK_EX)
         lines = file.readlines()
         os.unlink(path)
@@ -5278,6 +5404,7 @@ import functools
 import gc
 import itertools
 import math
+import operator
 import signal
 import sqlite3
 import unicodedata
@@ -5310,6 +5437,12 @@ def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[
         left = max(outer - (time.monotonic() - began), 0.001) if outer else 0
         signal.setitimer(signal.ITIMER_REAL, left)
         signal.signal(signal.SIGALRM, handler)
+
+
+def shared_start(first: Sequence[T], second: Sequence[T]) -> int:
+    """How many items two sequences have in common at their start."""
+    differing = itertools.compress(itertools.count(), map(operator.ne, first, second))
+    return next(differing, min(len(first), len(second)))
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
@@ -5419,15 +5552,29 @@ MIGRATIONS = [
 FAILURES = (ArchieError, OSError, sqlite3.Error)  # what `explain` explains; anything else is a bug
 
 
+@functools.lru_cache(maxsize=256)
+def without_numbers(sql: str) -> tuple[str, list[int]]:
+    """A statement with `?` for each `?2`, and the place of each one's value. Python 3.12.0 to
+    3.12.3 warn of numbered parameters."""
+    places: list[int] = []
+    for number in re.findall(r"\?(\d*)", sql):
+        places.append(int(number) - 1 if number else max(places, default=-1) + 1)
+    return re.sub(r"\?\d+", "?", sql), places
+
+
 class Store(sqlite3.Connection):
     patience = 0.0  # seconds that a write waits for its turn
     memo: dict[str, Any] | None = None  # what a reader that asks again and again has worked out
 
+    def run(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
+        plain, places = without_numbers(sql)
+        return self.execute(plain, values if plain == sql else [values[each] for each in places])
+
     def rows(self, sql: str, *values: object) -> list[Any]:
-        return self.execute(sql, values).fetchall()
+        return self.run(sql, values).fetchall()
 
     def column(self, sql: str, *values: object) -> list[Any]:
-        return [row[0] for row in self.execute(sql, values)]
+        return [row[0] for row in self.run(sql, values)]
 
     def value(self, sql: str, *values: object) -> Any:
         return first_of(self.column(sql, *values))
@@ -5438,7 +5585,7 @@ class Store(sqlite3.Connection):
     def write(self, sql: str, *values: object) -> int:
         """Run a statement, and count the rows that it changed."""
         if self.in_transaction:
-            return self.execute(sql, values).rowcount
+            return self.run(sql, values).rowcount
         with self.transaction():
             return self.write(sql, *values)
 
@@ -7245,7 +7392,7 @@ def short_id(db: Store, session: str) -> str:
     """An id's first eight characters, or as many more as it takes: time-ordered ids start alike."""
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
     twins = db.column(sql, *prefix_range(session[:8]), session)
-    shared = [len(os.path.commonprefix([session, twin])) for twin in twins]
+    shared = [shared_start(session, twin) for twin in twins]
     return session[: max([7, *shared]) + 1]
 
 
@@ -7265,7 +7412,7 @@ def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
     columns = ", ".join(f"s.{name}" for name in SIGHTING_FIELDS)
     sql = f"SELECT {columns}, {NEXT_EVENT} FROM sightings s {clause}"
     found = []
-    for *row, next_event in db.execute(sql, values):
+    for *row, next_event in db.run(sql, values):
         seen = Sighting(**dict(zip(SIGHTING_FIELDS, row)))
         seen.path = os.fsdecode(seen.path)
         seen.twin = os.fsdecode(seen.twin)
@@ -7696,12 +7843,12 @@ def read_batch(file: BinaryIO, size: int, counts: Ingested) -> list[Event]:
 def ingest_file(db: Store, path: str, counts: Ingested) -> Iterator[int]:
     """Store a spool file's events, yielding the bytes of each batch, then remove it."""
     newer_before = counts["newer"]
-    with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=1 << 16) as file:
+    with contextlib.suppress(FileNotFoundError), open(path, "r+b", buffering=1 << 16) as file:
         while True:
             fcntl.flock(file, fcntl.LOCK_EX)
-            status = os.fstat(file.fileno())
-            if not status.st_nlink:  # another process has finished it
+            if not is_still_at(path, file.fileno()):  # another process has finished it
                 return
+            status = os.fstat(file.fileno())
             if file.tell() >= status.st_size:
                 break
             fcntl.flock(file, fcntl.LOCK_UN)
@@ -7752,7 +7899,7 @@ def current_store() -> Store:
 
 FORMATTER_DELAY = 3.0  # seconds after an edit in which a rewrite is taken for a formatter hook's
 # These affect every file of a folder that they name.
-MOVERS = ("rm", "mv", "git rm", "git mv", "git worktree")
+MOVERS = ("rm", "mv", "trash", "git rm", "git mv", "git worktree")
 EDITS = ("edit", "create")
 FROM_GIT = r"git (?!apply|commit|mv|rm)"  # commands that bring lines, and write none
 BUILDER = r"make|build|run$|tsc|gradle|mvn|webpack|rollup|just|^(?:yarn|pnpm) (?!test|lint)"
@@ -8791,11 +8938,6 @@ def has_markers(data: bytes) -> bool:
     return b"<<<<<<< " in data and b"\n>>>>>>> " in data
 
 
-def shared_start(old: Iterable[bytes], new: Iterable[bytes]) -> int | None:
-    """The number of lines before the first that differs, if one does."""
-    return first_of(itertools.compress(itertools.count(), map(bytes.__ne__, old, new)))
-
-
 def anchors_between(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
     """The places of lines that each text has once, as many as are in the same order in both."""
     once = {text for text, times in Counter(old).items() if times == 1}
@@ -8891,9 +9033,7 @@ def shared_ends(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int]:
     """How many lines two texts start with alike, and how many of the rest they end with."""
     shorter = min(len(old), len(new))
     head = shared_start(old, new)
-    head = shorter if head is None else head
-    tail = shared_start(reversed(old), reversed(new))
-    return head, min(shorter if tail is None else tail, shorter - head)
+    return head, min(shared_start(old[::-1], new[::-1]), shorter - head)
 
 
 def hunks_between(
@@ -9394,7 +9534,7 @@ def layout_pieces(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
 def rewrapped(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[Hunk]:
     """Cut two texts wherever both end a line after the same words."""
     new_ends = {end: place for place, end in enumerate(itertools.accumulate(map(len, new)), 1)}
-    agreed = len(os.path.commonprefix([b"".join(old), b"".join(new)]))
+    agreed = shared_start(b"".join(old), b"".join(new))
     old_done = 0
     new_done = 0
     for place, end in enumerate(itertools.accumulate(map(len, old)), 1):
@@ -9917,7 +10057,7 @@ def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, 
 # ---- Lost lines ----------------------------------------------------------------------------------
 # Pure: which of the lines that a change took were lost, and not edited. This is settled once.
 
-OVERWRITERS = (">", "cp", "dd", "install", "ln", "mv", "rsync", "tee")
+OVERWRITERS = (">", "cp", "dd", "ditto", "install", "ln", "mv", "rsync", "tee")
 RESEMBLANCE = 0.6  # of a line to the one that replaces it, above which it has only been edited
 MARKER = rb"(?:<{7}|\|{7}|>{7})(?: .*)?|={7}"  # of a conflict
 ONE_CHANGE = 0.4  # seconds between the files of one loss, where no call ties them together
@@ -10352,7 +10492,7 @@ class Replay:
         self.stored = stored_history(path, loader.lines_in)
         self.trail = self.sightings_after_stored(until)
         latest = self.trail[-1] if self.trail else Sighting()
-        self.is_recorded = untouched(latest) and not is_behind_a_link(path)
+        self.is_recorded = untouched(latest) and not leads_to_another_file(path)
         now = replace(latest, whole=False, twin="") if self.is_recorded else sight_dated(path)
         self.now = replace(now or Sighting(path=path), role="seen", at=max(time.time(), latest.at))
         self.now.heads = loader.heads
@@ -12047,7 +12187,7 @@ def abandoned_journals() -> Iterator[Journal]:
         path = os.path.join(folder, name)
         with contextlib.suppress(FileNotFoundError), open(path, "r+b") as file:
             is_free = not name.endswith(DRAFT) and try_lock(file.fileno(), fcntl.LOCK_EX)
-            if is_free and os.fstat(file.fileno()).st_nlink:
+            if is_free and is_still_at(path, file.fileno()):
                 yield Journal.load(json.loads(file.read()))
                 os.unlink(path)
 
@@ -14852,7 +14992,7 @@ class DirtyFiles:
         self.db = db
         self.checkout = in_git(checkout)
         self.paths = paths
-        self.places = [os.path.normpath(checkout.path(given)) for given in paths]
+        self.places = [spelled_on_disk(os.path.normpath(checkout.path(given))) for given in paths]
         self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
         self.check_paths()
         self.tree = WorkingTree(db, checkout)
@@ -14863,7 +15003,7 @@ class DirtyFiles:
         self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
 
     def pathspec(self, given: str) -> str:
-        path = os.path.normpath(self.checkout.path(given))
+        path = spelled_on_disk(os.path.normpath(self.checkout.path(given)))
         if "\0" in given or not within(real_path(path), self.checkout.root):
             raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
         is_pattern = "*" in given and not os.path.lexists(path)
@@ -16086,16 +16226,24 @@ class CommitHooks:
         self.signals = signals
         self.has_failed = False
         self.output = os.path.join(folder, "output")
-        place = git(root, "rev-parse", "--git-path", "hooks").removesuffix("\n")
-        self.files = {name: os.path.join(root, place, name) for name in HOOK_NAMES}
-        configured = git_setting(root, r"^hook\..*\.event$", "--get-regexp").split()
-        executable = [name for name in HOOK_NAMES if os.access(self.files[name], os.X_OK)]
-        self.installed = {*executable, *configured}.intersection(HOOK_NAMES)
-        author = re.findall(r"(.*) <(.*)> (.*)", git(root, "var", "GIT_AUTHOR_IDENT"))[0]
-        self.variables = {**git_environment(), "GIT_EDITOR": ":"}
-        self.variables.update(
-            zip(("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_AUTHOR_DATE"), author)
+        self.installed = installed_hooks(root).intersection(HOOK_NAMES)
+        self.remarks: list[str] = []  # of hooks that passed, where no terminal has shown them
+        name, email, date = re.findall(r"(.*) <(.*)> (.*)", git(root, "var", "GIT_AUTHOR_IDENT"))[0]
+        author = {"GIT_AUTHOR_NAME": name, "GIT_AUTHOR_EMAIL": email, "GIT_AUTHOR_DATE": f"@{date}"}
+        self.variables = {**git_environment(), **author}
+
+    def git_as_the_user(self, *args: str) -> str:
+        """Run a git command that may start a hook or a signing program. Those get the user's own
+        environment, and may ask for a passphrase on the terminal."""
+        import subprocess
+
+        stdin = None if os.isatty(0) else subprocess.DEVNULL
+        done = subprocess.run(
+            ["git", *args], cwd=self.root, env=self.variables, stdin=stdin, capture_output=True
         )
+        if done.returncode:
+            raise ArchieError(f"git failed in {self.root}: {one_line(os.fsdecode(done.stderr))}")
+        return os.fsdecode(done.stdout).strip()
 
     def run(self, name: str, watch: FilesUnderHooks, *args: str) -> str:
         """Run a hook while the files are watched. Says why it has failed, if it has."""
@@ -16106,11 +16254,12 @@ class CommitHooks:
             return ""
         command = ["git", "hook", "run", "--ignore-missing", name, "--", *args]
         if git_version() < [2, 36]:
-            command = ["sh", "-c", 'exec "$0" "$@"', self.files[name], *args]
-        env = {**self.variables, "GIT_INDEX_FILE": watch.index}
+            command = ["sh", "-c", 'exec "$0" "$@"', f"{hooks_folder(self.root)}/{name}", *args]
+        env = {**self.variables, "GIT_EDITOR": ":", "GIT_INDEX_FILE": watch.index}
         ending, inherited = os.pipe()
         with open(self.output, "wb") as output:  # a pipe would stay open in what it leaves running
-            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            shown = sys.stderr if sys.stderr.isatty() else output
+            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": shown, "stderr": shown}
             hook = subprocess.Popen(
                 command, cwd=self.root, env=env, pass_fds=[inherited], **streams
             )
@@ -16127,11 +16276,13 @@ class CommitHooks:
         os.close(ending)
         if self.signals.has_come:
             return f"the {name} hook was interrupted"
+        said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())[-700:]
         if not hook.returncode:
+            self.remarks += [f"The {name} hook said: {printable(said)}"] if said else []
             return ""
         self.has_failed = True
-        said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())
-        return f"the {name} hook failed: {said[-700:] or 'it gave no reason'}"
+        silence = "see above" if sys.stderr.isatty() else "it gave no reason"
+        return f"the {name} hook failed: {said or silence}"
 
 
 def differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, bytes]]:
@@ -16431,7 +16582,7 @@ class CommitAttempt:
         self.branch = changes.checkout.branch()
         self.folder = folder
         self.index = os.path.join(folder, PRIVATE_INDEX)
-        self.message = os.path.join(folder, "COMMIT_EDITMSG")
+        self.message = os.path.join(folder, "message")
         self.scratch_git = ScratchGit(changes.checkout)
         entries = planned_entries(changes, self.scratch_git, changes.chosen)
         self.planned = {each.new.name: each for each in entries}
@@ -16453,14 +16604,39 @@ class CommitAttempt:
             watch = FilesUnderHooks(writer, self.head, entries, self.index)
             with self.watching(watch):
                 self.run_hook(watch, "pre-commit")
-                self.run_hook(watch, "prepare-commit-msg", self.message, "message")
-                self.run_hook(watch, "commit-msg", self.message)
+                self.run_message_hooks(watch)
+        else:
+            self.offer_message()
         check_unhindered(self.checkout)
         if commit_at(self.root, "HEAD") == self.head:
             commit = self.write_commit()
             self.signals.check()
             with journalled("commit", self.checkout, [], {}):
                 self.commit = run_to_the_end(lambda: self.move_branch(commit))
+
+    def offer_message(self) -> str:
+        """Put the message where hooks look for it. Gives that file's name as git does."""
+        name = git(self.root, "rev-parse", "--git-path", "COMMIT_EDITMSG").removesuffix("\n")
+        replace_file(self.checkout.path(name), self.cleaned_message(strips_comments=False))
+        return name
+
+    def run_message_hooks(self, watch: FilesUnderHooks) -> None:
+        name = self.offer_message()
+        self.run_hook(watch, "prepare-commit-msg", name, "message")
+        self.run_hook(watch, "commit-msg", name)
+        if self.hooks.installed & {"prepare-commit-msg", "commit-msg"}:
+            replace_file(self.message, read_file(self.checkout.path(name)) or b"")
+
+    @functools.cached_property
+    def cleanup(self) -> str:
+        return git_setting(self.root, "commit.cleanup")
+
+    def cleaned_message(self, strips_comments: bool) -> bytes:
+        message = read_file(self.message) or b""
+        if self.cleanup == "verbatim":
+            return message
+        flags = ["--strip-comments"] if strips_comments else []
+        return run_git(self.root, "stripspace", *flags, feed=message)
 
     def check_index(self) -> None:
         """Lines that only the index has ever held cannot be told from the selected ones."""
@@ -16566,20 +16742,14 @@ class CommitAttempt:
     def write_commit(self) -> str:
         if not changed_between(self.root, self.head, self.tree):
             raise RefusalError("the hooks left nothing to commit")
-        with open(self.message, "rb") as file:
-            message = file.read()
-        cleanup = git_setting(self.root, "commit.cleanup")
-        if cleanup != "verbatim":
-            flags = ["--strip-comments"] if cleanup == "strip" else []
-            message = run_git(self.root, "stripspace", *flags, feed=message)
+        message = self.cleaned_message(strips_comments=self.cleanup == "strip")
         if not message:
             raise RefusalError("the message is empty")
         replace_file(self.message, message)
         parent = ["-p", self.head] if self.head else []
         signing = ["-S"] if git_setting(self.root, "commit.gpgSign", "--bool") == "true" else []
-        return git(
-            self.root, "commit-tree", *parent, *signing, "-F", self.message, self.tree
-        ).strip()
+        arguments = [*parent, *signing, "-F", self.message, self.tree]
+        return self.hooks.git_as_the_user("commit-tree", *arguments)
 
     def move_branch(self, commit: str) -> str:
         """The commit, if the branch is at it now. The index is locked until it agrees."""
@@ -16591,7 +16761,8 @@ class CommitAttempt:
                 if self.checkout.branch() != self.branch:
                     raise RefusalError(f"the branch was switched to {self.checkout.branch()}")
                 self.write_index(lock, list(made.values()))
-                git(self.root, "update-ref", "-m", f"commit: {subject[:200]}", "HEAD", commit, head)
+                reason = f"commit: {subject[:200]}"
+                self.hooks.git_as_the_user("update-ref", "-m", reason, "HEAD", commit, head)
         except ArchieError:
             if commit_at(self.root, "HEAD") == head:
                 raise
@@ -16659,7 +16830,8 @@ class CommitAttempt:
         report = changes_report(asked, changed_between(self.root, self.head, self.commit), added)
         report["commit"] = self.commit or None
         report["committed"] = [] if self.commit else report["committed"]
-        report["note"] = joined(" ", *self.notes, self.note_on_later_changes)
+        notes = joined(" ", *self.notes, self.note_on_later_changes)
+        report["note"] = joined("\n", *self.hooks.remarks, notes)
         return report
 
 
@@ -16668,7 +16840,7 @@ def turn_to_commit(checkout: Checkout) -> Iterator[None]:
     """Two at once take turns. So a hook of the first must not start a second."""
     if os.path.basename(hook_index()) == PRIVATE_INDEX:
         raise RefusalError("this runs in a hook of another `archie commit`; leave it out there")
-    lock = os.open(in_git(checkout).git_dir, os.O_RDONLY)
+    lock = open_private(f"{make_home('cache')}/commit-{digest_of(in_git(checkout).git_dir)}.lock")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -17162,7 +17334,7 @@ def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeCo
         here = outcome_of(stretch, our_hunks)
         there = outcome_of(stretch, their_hunks)
         if here and there and our_lines[here] != their_lines[there]:
-            agreed = len(os.path.commonprefix([our_lines[here], their_lines[there]]))
+            agreed = shared_start(our_lines[here], their_lines[there])
             line = max(min(here.start + agreed + 1, len(our_lines)), 1)
             sides = b"".join(our_lines[here]), b"".join(their_lines[there])
             found.append(
@@ -18698,11 +18870,13 @@ class IndexState(Record):
 class FileIndex:
     """One checkout's index, built when it is first needed and renewed when files change."""
 
-    def __init__(self, checkout: Checkout) -> None:
+    def __init__(self, checkout: Checkout, in_background: bool = False) -> None:
         self.checkout = checkout
         self.path = cache_file(checkout, "files.db")
         state = self.state()
-        if not self.is_current(state):
+        if in_background:
+            self.build(waits=False)
+        elif not self.is_current(state):
             self.renew(state)
 
     def opened(self) -> contextlib.closing[Store]:
@@ -18725,7 +18899,8 @@ class FileIndex:
         if state.version != VERSION or state.cost < QUICK_BUILD:
             self.build(waits=True)
         elif abs(time.time() - state.built) > 20 * state.cost:
-            detach(lambda: self.build(waits=False))
+            # Apple's SQLite can crash in a forked child, so this takes a fresh interpreter.
+            start_archie("scan", ARCHIE_INDEX=self.checkout.root)
 
     def build(self, waits: bool) -> None:
         with open(open_private(f"{self.path}.lock"), "rb") as lock:
@@ -22945,8 +23120,9 @@ def copies_by(step: ShellStep, tool: FileTool) -> list[tuple[str, str]]:
     takes_them_in = os.path.isdir(place) and not tool.has("-T")
     copies = []
     for word in tool.sources:
-        goes_inside = takes_them_in and not tool.copies_contents(word)
         for source in expanded(step, word):
+            is_merged = tool.copies_contents(word) or (tool.name == "ditto" and is_folder(source))
+            goes_inside = takes_them_in and not is_merged
             inside = os.path.join(place, os.path.basename(source))
             copies.append((source, inside if goes_inside else place))
     return copies
@@ -23185,7 +23361,8 @@ class CallPreview:
         self.texts = {}
         if printed is not None:
             self.texts = dict.fromkeys(named, NewText(text=printed, is_typed=True))
-        self.overwrite(map(step.path, step.clobbered), "discard" if reverts else "overwrite")
+        clobbered = flatten(expanded(step, word) for word in step.clobbered)
+        self.overwrite(clobbered, "discard" if reverts else "overwrite")
         if name == "git":
             self.add_git(step, git_call(with_message_of(previous, as_restore(previous, step))))
         elif name == "find":
@@ -23206,7 +23383,7 @@ class CallPreview:
         is_fed_by_find = previous.piped and previous.program == "find" and paths == [NOWHERE]
         if is_fed_by_find:
             paths = found_by(previous)
-        if not tool.has("-r -R --recursive"):
+        if not tool.has("-r -R --recursive") and tool.name != "trash":
             paths = [path for path in paths if not is_folder(path)]
         self.remove(paths)
 
@@ -24407,6 +24584,9 @@ def preview_of(context: GuardContext) -> CallPreview:
         steps = [step.running([]) if step.program == "git" else step for step in steps]
     for previous, step in zip([ShellStep(), *steps], steps):
         preview.add_step(step, previous)
+        is_unparsed = list(step.words) == [UNKNOWN]
+        if is_unparsed or (context.plainly_discards and UNKNOWN in step.program):
+            preview.guess()
     return preview
 
 
@@ -26438,6 +26618,23 @@ def harnesses_called(names: Sequence[str]) -> list[Harness]:
     return unique(HARNESSES[one_of(name, list(HARNESSES), "harness")] for name in names)
 
 
+NETWORK_DISK = r"^(?:nfs|cifs|smb|afs|afp|ceph|gpfs|lustre|webdav)|glusterfs|sshfs"
+
+
+def check_home_is_local() -> None:
+    """Refuse a home on a network disk, where two hosts would damage the database."""
+    import shutil
+    import subprocess
+
+    program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
+    listed = subprocess.run([program or "true"], capture_output=True, check=False).stdout
+    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(listed)))
+    kind = kinds.get(root_of(real_path(home()), kinds), "")
+    if re.search(NETWORK_DISK, kind):
+        cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
+        raise RefusalError(f"{cause}; set ARCHIE_HOME to a local folder, for your harness too")
+
+
 def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
     import shutil
 
@@ -26445,6 +26642,7 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
     if not harnesses:
         cause = f"none of {some(list(HARNESSES))} is on the PATH"
         raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
+    check_home_is_local()
     place_copy()
     rows = [install_plugin(each, guard, keep) for each in harnesses]
     return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
@@ -27105,6 +27303,7 @@ def check_mcp_file(checkout: Checkout) -> Checkup:
 
 
 def check_home(checkout: Checkout) -> Checkup:
+    check_home_is_local()
     probe = os.path.join(make_home("spool"), f"probe-{os.getpid()}")
     try:
         replace_file(probe, "." * 4096, 0o600)
@@ -28331,12 +28530,17 @@ UNCHANGED = 300.0  # seconds for which one stands while there is no news
 SHOWN_PATCH = 200_000  # characters
 
 
+def thread_time() -> float:
+    """This thread's CPU seconds. Apple's Python 3.9 may know only those of the whole process."""
+    return getattr(time, "thread_time", time.process_time)()
+
+
 def cpu_time() -> float:
     """Of this thread, and of the git commands that have finished."""
     import resource
 
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.thread_time() + children.ru_utime + children.ru_stime
+    return thread_time() + children.ru_utime + children.ru_stime
 
 
 class Stamp(str):
@@ -29063,10 +29267,10 @@ class Console:
 
     def state(self, given: Mapping[str, str]) -> Fleet:
         with self.quick_lane:
-            before = time.thread_time()
+            before = thread_time()
             view = FleetView(current_store(), self.checkout, given["project"], self.quick_answers)
             fleet = view.report(given["element"])
-            self.costs = [*self.costs[-4:], time.thread_time() - before]
+            self.costs = [*self.costs[-4:], thread_time() - before]
         usual = sorted(self.costs)[len(self.costs) // 2]
         return {**fleet, "pause": min(max(usual * REST / 2, 1), 5)}
 
@@ -30343,6 +30547,9 @@ def prune(db: Store, days: float) -> int:
 def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) -> ScanReport:
     if days is not None and not days >= 0:
         raise ArchieError("--prune takes a number of days, 0 or more")
+    if os.environ.get("ARCHIE_INDEX"):  # see `FileIndex.renew`
+        FileIndex(checkout_of(os.environ["ARCHIE_INDEX"]), in_background=True)
+        return {"ingested": 0, "skipped": 0, "newer": 0}
     db = open_store()
     counts = ingest(db, spool_files(), show_progress)
     report: ScanReport = {
@@ -30554,7 +30761,9 @@ def rpc_reply(message: object) -> Json | None:
     return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 
-def mcp_reply(line: bytes) -> Json | list[Json] | None:
+def mcp_reply(
+    line: bytes, answer: Callable[[object], Json | None] = rpc_reply
+) -> Json | list[Json] | None:
     if len(line) > MESSAGE_LIMIT:
         return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
     try:
@@ -30562,22 +30771,57 @@ def mcp_reply(line: bytes) -> Json | list[Json] | None:
     except (ValueError, RecursionError):
         return rpc_error(None, -32700, "Parse error: expected one JSON message on a line")
     if isinstance(message, list) and message:  # a batch, which version 2025-03-26 allows
-        return list(filter(None, map(rpc_reply, message))) or None
-    return rpc_reply(message)
+        return list(filter(None, map(answer, message))) or None
+    return answer(message)
 
 
-def read_message() -> bytes:
-    """The next line, or as much of it as shows that it is too long."""
-    line = rest = sys.stdin.buffer.readline(MESSAGE_LIMIT + 1)
-    while rest and not rest.endswith(b"\n"):
-        rest = sys.stdin.buffer.readline(MESSAGE_LIMIT)
-    return line
+class Inbox:
+    """The lines on stdin. It reads ahead, to learn which requests have been cancelled."""
+
+    def __init__(self) -> None:
+        self.lines: list[bytes] = []
+        self.unended = b""  # of a line that is too long, only as much as shows that
+        self.has_ended = False
+        self.cancelled: list[object] = []  # the ids of requests
+
+    def read(self) -> None:
+        data = os.read(0, 1 << 20)
+        self.has_ended = not data
+        *lines, rest = (self.unended + (data or b"\n")).split(b"\n")
+        self.unended = rest[: MESSAGE_LIMIT + 1]
+        self.lines += filter(bytes.strip, lines)
+        for line in filter(lambda line: b"cancelled" in line, lines):
+            with contextlib.suppress(ValueError, RecursionError):
+                self.note_cancellations(json.loads(line))
+
+    def note_cancellations(self, parsed: object) -> None:
+        for message in parsed if isinstance(parsed, list) else [parsed]:
+            if field(message, "method", str) == "notifications/cancelled":
+                self.cancelled.append(field(message, "params", dict).get("requestId"))
+
+    def next_line(self) -> bytes:
+        while not self.lines and not self.has_ended:
+            self.read()
+        return self.lines.pop(0) if self.lines else b""
+
+    def is_cancelled(self, message: object) -> bool:
+        import select
+
+        while not self.has_ended and select.select([0], [], [], 0)[0]:
+            self.read()
+        return isinstance(message, dict) and message.get("id", []) in self.cancelled
+
+    def answer(self, message: object) -> Json | None:
+        """A cancelled request is not started, and gets no reply if it has been."""
+        reply = None if self.is_cancelled(message) else rpc_reply(message)
+        return None if self.is_cancelled(message) else reply
 
 
 @operation("mcp", "serve the MCP tools on stdin and stdout", word=prints_itself)
 def run_mcp(caller: Caller) -> None:
-    for line in iter(read_message, b""):
-        reply = mcp_reply(line) if line.strip() else None
+    inbox = Inbox()
+    for line in iter(inbox.next_line, b""):
+        reply = mcp_reply(line, inbox.answer)
         if reply:
             print(json.dumps(reply, separators=(",", ":")), flush=True)
 

@@ -9944,6 +9944,223 @@ def test_a_plural_finds_a_name_in_the_singular(shop):
     assert shop.ask("gate", "Expire cookies")["likely"][0] == "src/jar.py"
 
 
+# ---- Other systems -------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def folding(shop):
+    """The tests that need a disk which ignores case run under `make folding`."""
+    if not (shop.repo / "SRC").exists():
+        pytest.skip("this disk tells letter case apart")
+    return shop
+
+
+def names_in(folder):
+    return sorted(os.listdir(folder))
+
+
+@pytest.fixture
+def recased(folding):
+    """An agent has changed the letter case of a file in which a person has a line."""
+    folding.outside("echo mine >> src/b.py")
+    agent = folding.agent()
+    agent.bash("git mv src/b.py src/B.py")
+    agent.stop()
+    return agent
+
+
+def test_undoing_a_change_of_case_keeps_the_file_and_a_persons_line(folding, recased):
+    folding.ask("undo", "--last")
+    assert names_in(folding.repo / "src") == ["a.py", "b.py"]
+    assert text_in(folding, "src/b.py") == "B = 1\nmine\n"
+
+
+def test_committing_a_change_of_case_leaves_one_name(folding, recased):
+    folding.ask("commit", recased.id, "-m", "x")
+    assert folding.shell("git ls-tree --name-only HEAD:src").split() == ["B.py", "a.py"]
+    assert folding.shell("git show HEAD:src/B.py") == "B = 1\n"
+
+
+@each("name", ["src/b.py", "Src/b.py"])
+def test_an_edit_is_the_agents_where_the_disk_and_git_spell_a_folder_differently(folding, name):
+    folding.shell("mv src x; mv x Src")
+    agent = folding.agent()
+    agent.edit(name, "1", "2")
+    agent.write("Src/new.py", "new\n")
+    assert re.match("deny.*src/b.py.*src/new.py", hears(folding.agent(), "rm -r Src"))
+    folding.ask("commit", agent.id, "-m", "x")
+    assert folding.shell("git ls-tree --name-only HEAD:src").split() == ["a.py", "b.py", "new.py"]
+    assert folding.shell("git status -s") == ""
+
+
+def test_git_is_given_paths_from_the_root(shop, a, monkeypatch):
+    start_git = archie.start_git
+    words = []
+
+    def note(folder, *args, **options):
+        words.extend(args)
+        return start_git(folder, *args, **options)
+
+    monkeypatch.setattr(archie, "start_git", note)
+    shop.outside("echo mine >> src/b.py")
+    assert hears(a, "rm -r src; git checkout src/*.py").startswith("deny")
+    assert [word for word in words if str(shop.repo) in word] == []
+
+
+@each(
+    "command",
+    [
+        "cp -R tpl/ src",
+        "ditto tpl src",
+        "trash src",
+        "grm -r src",
+        "arch -arm64 git reset --hard",
+        "arch -arch x86_64 git reset --hard",
+        "rm src/*.(py|js)",
+        "rm src/*(.)",
+        ": > src/*.py",
+        "=rm -r src",
+    ],
+)
+def test_a_macs_commands_are_guarded(personal, a, monkeypatch, command):
+    personal.save({"tpl/b.py": "template\n"})
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert reaches_the_guard(command)
+    assert re.match("deny.*src/b.py", hears(a, command))
+
+
+@each("command", ["(" * 40 + "rm -r src" + ")" * 40, "$(which rm) -r src", "rm !(x)"])
+def test_a_risky_command_that_is_not_understood_has_the_dirty_files_kept(personal, a, command):
+    hears(a, command.replace("(" * 40, "( " * 40))
+    assert kept(personal, "notes.md") == ["My notes\n"]
+
+
+def on_a_terminal(shop, line):
+    """Run a line of shell in a pseudo-terminal. Gives what that showed."""
+    primary, secondary = os.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), secondary)
+    with subprocess.Popen(["sh", "-c", line], cwd=shop.repo, env=shop.env, **streams):
+        os.close(secondary)
+        shown = b""
+        with contextlib.suppress(OSError):
+            while data := os.read(primary, 4096):
+                shown += data
+    os.close(primary)
+    return shown.decode()
+
+
+WHAT_A_HOOK_SEES = """{
+    basename "$0"; echo "$@" | sed 's/[0-9a-f]\\{40\\}//g'; pwd
+    env | grep -E '^(GIT_(AUTHOR|ALLOW|EDITOR|OPTIONAL|NO_LAZY|CONFIG_PAR)|LC_ALL)' | sort
+    case $0 in *reference-transaction) ;; *)
+        for stream in 0 1 2; do [ -t $stream ] && echo terminal $stream; done
+        git diff --cached --name-only ;;
+    esac
+    case $0 in *-msg | *post-commit) cat .git/COMMIT_EDITMSG ;; esac
+} 3>&1 >> ../seen"""
+
+
+@each("cleanup", ["default", "strip", "verbatim"])
+def test_hooks_see_what_they_see_under_git_commit(shop, a, cleanup):
+    shop.shell(f"git config commit.cleanup {cleanup}")
+    a.edit("src/b.py", "1", "2")
+    hooks = [*archie.HOOK_NAMES, "reference-transaction"]
+    message = shlex.quote("\n\nSubject  \n\n\n# remark\nBody\n")
+    seen = []
+    for program in ("git commit -a", f"{archie.launcher()} commit {a.id}"):
+        for name in hooks:
+            set_hook(shop, name, f"echo a warning >&2; {WHAT_A_HOOK_SEES}")
+        date = "GIT_AUTHOR_DATE='2026-01-02 03:04:05 +0100'"
+        assert "a warning" in on_a_terminal(shop, f"{date} {program} -m {message}")
+        told = re.split(r"(?m)^(?=(?:pre|post|commit|reference)[a-z-]+$)", text_in(shop, "../seen"))
+        seen.append((set(told), shop.shell("git log -1 --format='%B %ad'")))
+        shop.shell("rm .git/hooks/* ../seen .git/COMMIT_EDITMSG; git reset -q HEAD~")
+    (by_git, gits_commit), (by_archie, archies_commit) = seen
+    assert (by_archie, archies_commit) == (
+        {each for each in by_git if "aborted" not in each},
+        gits_commit,
+    )
+
+
+def test_a_passing_hooks_warning_is_reported_without_a_terminal(shop, a):
+    set_hook(shop, "pre-commit", "echo careful >&2")
+    a.edit("src/b.py", "1", "2")
+    assert "The pre-commit hook said: careful" in shop.say("commit", a.id, "-m", "x")
+
+
+def test_a_signing_program_can_ask_on_the_terminal(shop, a):
+    signature = "-----BEGIN SSH SIGNATURE-----\\nx\\n-----END SSH SIGNATURE-----\\n"
+    script = f'[ -t 0 ] || exit 1; for last; do :; done; printf -- "{signature}" > "$last.sig"'
+    shop.save({"../sign": f"#!/bin/sh\n{script}"})
+    settings = (
+        f"commit.gpgSign=true gpg.format=ssh user.signingKey=key gpg.ssh.program={shop.root}/sign"
+    )
+    shop.shell(
+        "chmod +x ../sign; "
+        + "; ".join(f"git config {each.replace('=', ' ')}" for each in settings.split())
+    )
+    if archie.git_version() < [2, 34]:
+        pytest.skip("this git cannot sign with SSH")
+    a.edit("src/b.py", "1", "2")
+    assert "Committed" in on_a_terminal(shop, f"{archie.launcher()} commit {a.id} -m x")
+    assert "SSH SIGNATURE" in shop.shell("git cat-file commit HEAD")
+
+
+def test_commit_hooks_are_found_wherever_gits_settings_are(shop, monkeypatch):
+    checkout = archie.checkout_of(str(shop.repo))
+    assert not checkout.has_commit_hooks()
+    shop.save({"../xdg/git/config": "[core]\nhooksPath = ../hooks\n", "../hooks/pre-commit": ""})
+    shop.shell("chmod +x ../hooks/pre-commit")
+    monkeypatch.delenv("GIT_CONFIG_GLOBAL", raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(shop.root / "xdg"))
+    assert checkout.has_commit_hooks()
+
+
+def test_a_cancelled_call_is_not_started_and_gets_no_reply(shop, a):
+    a.edit("src/b.py", "1", "2")
+    undo = {"name": "my_changes", "arguments": {"action": "undo"}, "_meta": {"sessionId": a.id}}
+    messages = [
+        {"id": 1, "method": "tools/call", "params": undo},
+        {"method": "notifications/cancelled", "params": {"requestId": 1}},
+        {"id": 2, "method": "ping"},
+    ]
+    shop.save({"../feed": "".join(f"{json.dumps(each)}\n" for each in messages)})
+    replies = shop.shell(f"{archie.launcher()} mcp < ../feed").splitlines()
+    assert [json.loads(reply)["id"] for reply in replies] == [2]
+    assert text_in(shop, "src/b.py") == "B = 2\n"
+
+
+def test_every_exclusive_lock_is_on_a_descriptor_that_may_write(shop, a, b, monkeypatch):
+    flock = archie.fcntl.flock
+
+    def as_on_nfs(file, mode):
+        access = archie.fcntl.fcntl(file, archie.fcntl.F_GETFL) & os.O_ACCMODE
+        if mode & archie.fcntl.LOCK_EX and access == os.O_RDONLY:
+            raise OSError(9, "Bad file descriptor")
+        flock(file, mode)
+
+    monkeypatch.setattr(archie.fcntl, "flock", as_on_nfs)
+    a.edit("src/b.py", "1", "2")
+    a.stop()
+    assert hears(b, "git reset --hard").startswith("deny")
+    assert shop.ask("commit", a.id, "-m", "x")["files"] == ["src/b.py"]
+
+
+@each("listed", ["type nfs4 (rw)", "(smbfs, nodev)"])
+def test_a_home_on_a_network_disk_is_refused_with_the_remedy(shop, monkeypatch, listed):
+    mounts = f"echo 'a on / type ext4 (rw)'; echo 'host:/x on {shop.root} {listed}'"
+    shop.save({"../bin/mount": f"#!/bin/sh\n{mounts}\n"})
+    shop.shell("chmod +x ../bin/mount")
+    monkeypatch.setenv("PATH", str(shop.root / "bin"), prepend=os.pathsep)
+    monkeypatch.setenv("ARCHIE_HOME", str(shop.root / "state"))
+    assert "set ARCHIE_HOME to a local folder" in shop.refusal("install", "claude", code=1)
+    assert "network disk" in shop.say("doctor")
+
+
+def test_numbered_parameters_become_plain_ones():
+    assert archie.without_numbers("?2 ? ?1 ?2") == ("? ? ? ?", [1, 2, 0, 1])
+
+
 # ---- Notices -------------------------------------------------------------------------------------
 
 

@@ -42,7 +42,7 @@ MOVES = {  # " | " parts one command from the next
     "autostash": "git pull -q --rebase --autostash origin main",
     "interactive rebase": "GIT_SEQUENCE_EDITOR='sed -i 2,9s/^pick/fixup/' "
     "git rebase -qi --autostash origin/main",
-    "rename": "git add {file} && git mv {file} {folder}/new{number}.py",
+    "rename": "git add {file} && git mv {file} {folder}/{new name}.py",
     "plain mv": "mv {file} {folder}/new{number}.py",
     "rename the package": "git add -A && git mv {folder} tides{number}",
     "rename and commit": "git add {file} && git mv {file} {folder}/new{number}.py && "
@@ -173,6 +173,8 @@ class Day:
             self.site.shell(f"cd ../upstream && {news}")
         if "side" in line:
             self.write_in_a_worktree(number)
+        in_other_case = name.partition("/")[2].removesuffix(".py").swapcase()
+        line = line.replace("{new name}", in_other_case if number % 2 else f"new{number}")
         line = line.replace("{file}", name).replace("{folder}", name.partition("/")[0])
         for command in line.replace("{number}", str(number)).split(" | "):
             self.run(who, command)

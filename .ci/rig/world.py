@@ -92,7 +92,7 @@ class Site:
     def tick(self) -> None:
         """Wait until files are dated later than now. Their clock lags by some milliseconds."""
         now = time.time_ns()
-        with tempfile.TemporaryFile(dir=self.root) as probe:
+        with tempfile.NamedTemporaryFile(dir=self.root) as probe:
             while os.fstat(probe.fileno()).st_ctime_ns <= now:
                 time.sleep(0.001)
                 os.utime(probe.fileno())
