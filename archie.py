@@ -5036,6 +5036,19 @@ def unusual_modes(checkout: Checkout) -> list[Sighting]:
     return list(sight_all(flatten(odd)[:LOOK_SIZE]).values())
 
 
+def hidden_from_git(root: str, pathspecs: Sequence[str] = (), tags: str = "hsS") -> list[str]:
+    """The files on the disk that the index marks as `assume-unchanged` (h) or `skip-worktree`."""
+    listed = git(root, "ls-files", "-v", "-z", "--full-name", "--", *pathspecs)
+    names = re.findall(rf"\0[{tags}] ([^\0]*)", f"\0{listed}")
+    checkout = checkout_of(root)
+    return [name for name in names if os.path.isfile(checkout.path(name))]
+
+
+def hidden_mark(root: str) -> str:
+    """The file that says that a checkout has such files, so that the Guard need not always ask."""
+    return home("checkouts", digest_of(root), "hidden")
+
+
 def ignored_to_watch(checkout: Checkout, listed: Iterable[str]) -> list[str]:
     """The ignored files that may be someone's settings or data, and no build's or package's."""
     paths: list[str] = []
@@ -5283,6 +5296,9 @@ class SnapshotQueue:
             )
             for event in snapshot.events(causes):
                 spool(event)
+        begins_a_turn = any(cause.kind in ("start", "prompt") for cause in causes)
+        if begins_a_turn and hidden_from_git(self.root):
+            os.close(open_private(hidden_mark(self.root)))
         follows_a_command = any(cause.shell for cause in causes)
         if snapshot.is_alarming() or (follows_a_command and snapshot.news and has_rules(self.root)):
             raise_alarm()
@@ -7409,11 +7425,10 @@ def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
 
 def sightings_where(db: Store, clause: str, *values: object) -> list[Sighting]:
     """Sightings, selected as `s`. An edit's knows when its session was next heard from."""
-    columns = ", ".join(f"s.{name}" for name in SIGHTING_FIELDS)
-    sql = f"SELECT {columns}, {NEXT_EVENT} FROM sightings s {clause}"
+    sql = f"SELECT s.{', s.'.join(SIGHTING_FIELDS)}, {NEXT_EVENT} FROM sightings s {clause}"
     found = []
     for *row, next_event in db.run(sql, values):
-        seen = Sighting(**dict(zip(SIGHTING_FIELDS, row)))
+        seen = Sighting.of(dict(zip(SIGHTING_FIELDS, row)))
         seen.path = os.fsdecode(seen.path)
         seen.twin = os.fsdecode(seen.twin)
         seen.next_event = next_event or 0.0
@@ -15106,8 +15121,9 @@ class DirtyFiles:
 
     def moved_over(self, file: DirtyFile, selects: Selects) -> list[DirtyFile]:
         """The files that selected changes renamed over another. git may never have known them."""
-        own = {each.sighted for each in all_revisions(file) if selects(each)}
-        sources = {seen.twin for seen in renames_onto(self.db, file.now.path) if seen.at in own}
+        renames = renames_onto(self.db, file.now.path)
+        own = {each.sighted for each in all_revisions(file) if selects(each)} if renames else ()
+        sources = {seen.twin for seen in renames if seen.at in own}
         sources -= {move.source for move in file.moves}
         gone = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
         return self.load(list(map(self.checkout.relative, gone)))
@@ -15128,6 +15144,7 @@ class SelectedChanges:
         self.checkout = files.checkout
         self.selectors = selectors
         self.is_undo = is_undo
+        self.results: dict[DirtyFile, FileResult] = {}
         self.reach: dict[DirtyFile, list[Selector]] = {}
         for selector in selectors:
             for file in files.in_reach(selector):
@@ -15154,8 +15171,10 @@ class SelectedChanges:
         return self.files.parted(file, self.is_undo)
 
     def result_of(self, file: DirtyFile) -> FileResult:
-        is_by_turn = any(selector.is_by_turn() for selector in self.reach.get(file, []))
-        return self.parted(file).result(self.selects_in(file), is_by_turn)
+        if file not in self.results:
+            is_by_turn = any(selector.is_by_turn() for selector in self.reach.get(file, []))
+            self.results[file] = self.parted(file).result(self.selects_in(file), is_by_turn)
+        return self.results[file]
 
     def has_mode_of(self, file: DirtyFile) -> bool:
         return bool(file.mode_change and self.selects_in(file)(file.mode_change))
@@ -15239,16 +15258,17 @@ COMMITTED = "it has been committed"
 
 def committed_lines(file: DirtyFile, selects: Selects) -> list[Line]:
     """The lines that selected changes added or removed, where that is no longer uncommitted."""
-    uncommitted = set(flatten((each.added, each.removed) for each in file.differences))
-
-    @functools.cache
-    def is_committed(revision: Revision | None) -> bool:
-        if not revision or revision in uncommitted:
-            return False
-        return revision.head != file.head and any(map(selects, with_parts([revision])))
-
     lines = [line for line in file.history.lines if line.fate != "shelved" or not line.removed]
-    return [line for line in lines if is_committed(line.added) or is_committed(line.removed)]
+    revisions = {line.added for line in lines} | {line.removed for line in lines if line.removed}
+    committed = {
+        each
+        for each in revisions
+        if each.head != file.head and any(map(selects, with_parts([each])))
+    }
+    if not committed:
+        return []
+    committed.difference_update(flatten((each.added, each.removed) for each in file.differences))
+    return [line for line in lines if line.added in committed or line.removed in committed]
 
 
 def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) -> list[str]:
@@ -23012,9 +23032,21 @@ def submodules_of(checkout: Checkout) -> list[str]:
     return [folder for folder in map(checkout.path, names) if is_there(folder)]
 
 
+def hidden_edits(folder: str, pathspecs: Sequence[str], tags: str = "hsS") -> dict[str, str]:
+    """The changed files that git has been told to overlook, with the letters that they lack."""
+    checkout = checkout_of(real_path(folder))
+    if not os.path.exists(hidden_mark(checkout.root)):
+        return {}
+    from_the_root = [pathspec_from_the_root(checkout, each) for each in pathspecs]
+    names = hidden_from_git(folder, from_the_root, tags)[:LOOK_SIZE]
+    staged = committed(checkout.root, ":0", names, 0)
+    return {name: ".M" for name, seen in staged.items() if not seen.same(sight(seen.path) or seen)}
+
+
 def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
     """The dirty files that exist in some files and folders of a checkout, with their letters."""
     _, dirty = dirty_files(root, *pathspecs_of(places))
+    dirty.update(hidden_edits(root, pathspecs_of(places)))
     inside = {place.removeprefix(root).lstrip("/") for place in places}
     names = [name for name in dirty if inside.intersection([name, *parents(name)])]
     return {os.path.join(root, name): dirty[name] for name in names if dirty[name][1] != "D"}
@@ -23502,6 +23534,8 @@ class CallPreview:
         source = effect.source if effect.source.isprintable() and effect.source != "HEAD" else ""
         untracked = "all" if source or self.added else effect.untracked
         _, dirty = dirty_files(folder, *effect.pathspecs, untracked=untracked)
+        if effect.verb == "discard":  # git itself spares what is marked `skip-worktree`
+            dirty.update(hidden_edits(folder, effect.pathspecs, tags="h"))
         new = [name for name in dirty if source and dirty[name][0] in "?A"]
         in_source = {name for name, data in blobs(checkout.root, source, new) if data is not None}
         taken = {}
@@ -30514,12 +30548,6 @@ def format_scan(report: ScanReport) -> str:
     return " ".join(sentences)
 
 
-def show_progress(share: float) -> None:
-    if sys.stderr.isatty():
-        line = f"\rIngesting {share:4.0%}" if share < 1 else "\r\033[K"
-        print(line, end="", file=sys.stderr, flush=True)
-
-
 def prune(db: Store, days: float) -> int:
     """Forget the sessions that have been silent for `days`, give the space back, and count them."""
     with db.transaction():
@@ -30551,7 +30579,8 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
         FileIndex(checkout_of(os.environ["ARCHIE_INDEX"]), in_background=True)
         return {"ingested": 0, "skipped": 0, "newer": 0}
     db = open_store()
-    counts = ingest(db, spool_files(), show_progress)
+    Progress.began = time.monotonic()
+    counts = ingest(db, spool_files(), functools.partial(Progress.show, "Ingesting"))
     report: ScanReport = {
         "ingested": counts["ingested"],
         "skipped": counts["skipped"],

@@ -9511,6 +9511,20 @@ def test_a_persons_line_that_is_only_in_the_index_is_not_swept_along(shop, a, un
     assert text_in(shop, "src/b.py").endswith("mine\n")
 
 
+@each(
+    ("flag", "command", "is_denied"),
+    [
+        ("assume-unchanged", "git reset --hard", True),
+        ("skip-worktree", "rm -r src", True),
+        ("skip-worktree", "git reset --hard", False),
+    ],
+)
+def test_an_edit_that_is_hidden_from_git_is_guarded(shop, flag, command, is_denied):
+    shop.outside(f"git update-index --{flag} src/a.py src/b.py; echo mine >> src/b.py")
+    said = hears(shop.agent(), command)
+    assert (said.startswith("deny"), "src/a.py" in said) == (is_denied, False)
+
+
 def test_an_agent_may_discard_what_it_has_staged_itself(shop, a):
     a.edit("src/b.py", "1", "2")
     a.bash("git add -A")

@@ -27,8 +27,9 @@ from typing import NamedTuple
 PROJECT = Path(__file__).resolve().parent.parent
 SOURCE = (PROJECT / "archie.py").read_bytes()
 LINES = SOURCE.splitlines(keepends=True)
-SECTIONS = ["Writing files", "Putting back", "Undoing", "Commit hooks", "Committing"]
-TESTS = "writing files,restoring,session changes,selecting turns,committing"  # of test_archie.py
+SECTIONS = ["Writing files", "Putting back", "Going back", "Patches", "Undoing"]
+SECTIONS += ["Commit hooks", "Committing"]
+TESTS = "recovery,selection,other systems"  # parts and sections of test_archie.py
 # What a probe runs: it notes the test, and gives the condition's own value.
 PROBE = """
 def reached(number, value):
