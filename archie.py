@@ -4015,6 +4015,9 @@ WHAT_IT_IS_FOR = (
 )
 SPOKEN_SECRET = rf"(?i)(\b\w*?({SECRET_WORD}){WHAT_IT_IS_FOR}?( is| was| to| of)?:? )({VALUE})"
 SENTENCE_ON_A_SECRET = rf"(?i)((?<![a-z]){SECRET_WORD}s?\b)(.*?)(?=[.!?]\s|$)"
+BEFORE_A_SECRET = (
+    rf"(?i)(^| )(\S+)(?= (?:as|is|for) (?:(?:an?|my|our|the) )?(?:\w+ )?{SECRET_WORD}\b)"
+)
 BASE64 = r"[A-Za-z0-9+/]{30,}"
 NO_SECRET = frozenset(  # what people say after "password" or "the key is"
     """a an and are as at auth being but by change changes check checks confirmation empty expired
@@ -4047,7 +4050,7 @@ def mask_spoken(match: re.Match[str]) -> str:
 
 
 def mask_values(match: re.Match[str]) -> str:
-    """Mask whatever looks like a value in the rest of a sentence that speaks of a secret."""
+    """Mask whatever looks like a value in a part of a sentence that speaks of a secret."""
     words = [
         MASK if looks_like_a_value(word) and MASK not in word else word
         for word in match[2].split(" ")
@@ -4095,6 +4098,7 @@ def mask(line: str) -> str:
         line = re.sub(place, rf"\1{MASK}", line)
     line = re.sub(SPOKEN_SECRET, mask_spoken, line)
     line = re.sub(SENTENCE_ON_A_SECRET, mask_values, line)
+    line = re.sub(BEFORE_A_SECRET, mask_values, line)
     line = re.sub(BASE64, mask_base64, line)
     return re.sub(r"[A-Za-z0-9_+=-]{16,}", mask_random, line)
 
@@ -4238,6 +4242,12 @@ def kind_of(payload: Json, harness: Harness) -> EventKind:
     return kind
 
 
+def path_in_uri(uri: str) -> str:
+    from urllib.parse import unquote
+
+    return unquote(uri.removeprefix("file://")).replace("\0", "")
+
+
 def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
     """The arguments of an unknown tool that are paths by their names, or that name a file."""
     paths = []
@@ -4245,8 +4255,9 @@ def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
         for value in given if isinstance(given, list) else [given]:
             if not isinstance(value, str) or not value.isprintable() or not 0 < len(value) < 1000:
                 continue
-            path = os.path.join(cwd, value)
-            if name_words(key) & PATH_WORDS or ("." in value and os.path.isfile(path)):
+            is_a_uri = value.startswith("file:///")
+            path = path_in_uri(value) if is_a_uri else os.path.join(cwd, value)
+            if is_a_uri or name_words(key) & PATH_WORDS or ("." in value and os.path.isfile(path)):
                 paths.append(path)
     return list(map(real_path, paths[:SHELL_PATHS]))
 
@@ -4755,12 +4766,12 @@ CROWD_SIZE = 500  # untracked files in one top folder
 SCAN_EVERY = 100  # copies of one file, after which a scan stores its history
 BLOCK = 4096  # bytes. The file `tally` has one byte for each block that the copies take
 SECRET_FILE = (
-    r"(?i)(?:\.env(?:rc)?(?:[._-].*)?|env\.sh|.*\.(?:pem|key|p12|pfx|ppk|tfvars(?:\.json)?)"
+    r"(?i)(?:\.env(?:rc)?(?:[._-].*)?|env\.sh|.*\.(?:pem|key|p12|pfx|ppk|tfvars(?:\.json)?|tfstate(?:\.backup)?)"
     r"|id_(?:rsa|dsa|ecdsa|ed25519).*|[\w-]*[_-]key|credentials.*|\.?secrets(?:\..*)?"
-    r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials))(?:~|\.bak|\.old|\.orig)?"
+    r"|[._]netrc|\.(?:npmrc|pypirc|pgpass|git-credentials|flaskenv|dev\.vars))(?:~|\.bak|\.old|\.orig)?"
 )
-ENV_AS_A_WORD = r"(?i)(?<![a-z0-9])env(?![a-z0-9])"
-SOURCE_FILE = (  # with `env` in its name, such a file is no secret
+TELLING_WORD = r"(?i)(?<![a-z0-9])(?:env|secrets?)(?![a-z0-9])"
+SOURCE_FILE = (  # with a telling word in its name, such a file is no secret
     r"(?i)\.(?:[cm]?[jt]sx?|pyi?|go|rs|rb|java|kts?|[ch](?:c|pp)?|cs|php|swift|scala|dart|lua|exs?"
     r"|hs|ml|pl|zig|nix|sh|bash|zsh|fish|bat|ps1|mk|cmake|tf|sql|vue|svelte|s?css|html|mdx?|rst"
     r"|snap|png|svg)$"
@@ -4778,7 +4789,7 @@ CACHES = frozenset(  # nobody's work, even where git has not been told to ignore
 def is_secret_file(path: str) -> bool:
     """Whether a file is named like one that holds credentials."""
     name = os.path.basename(path)
-    has_settings = re.search(ENV_AS_A_WORD, name) and not re.search(SOURCE_FILE, name)
+    has_settings = re.search(TELLING_WORD, name) and not re.search(SOURCE_FILE, name)
     is_named_so = has_settings or re.fullmatch(SECRET_FILE, name)
     return bool(is_named_so) and not re.search(EXAMPLE_FILE, name)
 
@@ -10766,14 +10777,16 @@ class Replay:
         )
 
     def note_if_gone(self, change: Change, revision: Revision, committed: list[bytes]) -> None:
-        """An uncommitted file of which there is no copy has been deleted, emptied or reverted."""
+        """An uncommitted file of which there is no copy has been deleted, cut or reverted."""
         was = change.before[-1]
         left = change.after[0]
         is_unkept = is_never_kept(was) or (self.skipped and not is_kept(self.history.last))
         if was.gone or not is_unkept or any(seen.role == "clean" for seen in change.before):
             return
         is_reverted = left.role == "clean" and bool(committed)
-        if not (left.gone or is_reverted or left.version == digest_of("")):
+        is_a_scripts = change.evidence == "timing" and owner_of(change) not in ("", OUTSIDE)
+        is_cut = is_a_scripts and is_secret_file(was.path) and left.size < 0.8 * was.size
+        if not (left.gone or is_reverted or is_cut or left.version == digest_of("")):
             return
         authors = [each for _, each in self.skipped] or self.history.revisions[-1:]
         if authors and not is_on_purpose(change, authors, is_reverted, self.loader.checkout.root):
@@ -12911,6 +12924,10 @@ class FileWriter:
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
             found = filter(None, map(sight_dated, paths))
             left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
+            removed = {write.path for write in writes if write.data is None}
+            for seen in left:
+                if seen.path in removed:  # where case is ignored, it may be there as another name
+                    self.keeper.keep(seen)
             record_sightings(self.session, left, call)
         except FAILURES as error:
             transaction.roll_back()
@@ -13421,6 +13438,8 @@ class PastCheckout:
         run: Sequence[Sighting] = [first, *itertools.takewhile(first.same, later)]
         if min(first.at, first.ctime or first.at) > self.until:
             run = []
+        elif first.ctime <= self.until:
+            self.at = max(self.at, first.ctime)
         for change in changes_in(first, later[:-1], now):
             if change.latest <= self.until:
                 run = change.after
@@ -13471,7 +13490,7 @@ def versions_to_go_back_to(
         then = past.version_of(now)
         is_as_it_was = then and then.same(now) and bool(then.executable) == now.executable
         is_output = now.path in ignored and is_output_file(now.path, checkout.root)
-        if is_as_it_was or is_output:
+        if is_as_it_was or (is_output and not has_writers(past.db, now.path)):
             continue
         why = IGNORED if now.path in ignored else ""
         why = why or (why_never_kept(now) if not now.gone and not is_committed(now) else "")
@@ -15305,7 +15324,7 @@ def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> 
     """Why an undo has not taken back some changes to one file, if they matter."""
     path = own[0].path
     root = files.checkout.root
-    is_named = any(change.evidence != "timing" for change in own)
+    is_named = any(change.evidence != "timing" or is_mcp_tool(change.how) for change in own)
     if checkout_of(os.path.dirname(path)).root != root:
         return OUTSIDE_THE_CHECKOUT if is_named else ""
     if is_ignored:
@@ -15455,8 +15474,7 @@ def stands_in_the_way(changes: SelectedChanges) -> bool:
         "taken back", f"{selector.owner} {selector.first_turn()}"
     ):
         return False
-    is_here = any(each["why"] != OUTSIDE_THE_CHECKOUT for each in changes_that_stay(changes))
-    return is_here or bool(checkouts_elsewhere(changes, selector))
+    return bool(changes_that_stay(changes) or checkouts_elsewhere(changes, selector))
 
 
 def last_turn_among(files: DirtyFiles, turns: Iterable[Selector], is_undo: bool) -> Selector | None:
@@ -16263,6 +16281,8 @@ class CommitHooks:
         )
         if done.returncode:
             raise ArchieError(f"git failed in {self.root}: {one_line(os.fsdecode(done.stderr))}")
+        said = one_line(os.fsdecode(done.stderr), 700)
+        self.remarks += [f"While git ran: {said}"] if said else []
         return os.fsdecode(done.stdout).strip()
 
     def run(self, name: str, watch: FilesUnderHooks, *args: str) -> str:
@@ -16632,7 +16652,10 @@ class CommitAttempt:
             commit = self.write_commit()
             self.signals.check()
             with journalled("commit", self.checkout, [], {}):
-                self.commit = run_to_the_end(lambda: self.move_branch(commit))
+                outcome = run_to_the_end(
+                    lambda: json.dumps([self.move_branch(commit), self.hooks.remarks])
+                )
+            self.commit, self.hooks.remarks = json.loads(outcome)
 
     def offer_message(self) -> str:
         """Put the message where hooks look for it. Gives that file's name as git does."""
@@ -23437,6 +23460,8 @@ class CallPreview:
         for source, place in known:
             if os.path.isdir(place) and UNKNOWN not in source:
                 self.add_merge(step, source, real_path(place))
+        if tool.name == "cp":  # a secret that has been backed up may be written over
+            self.consulted.update(filter(is_secret_file, (source for source, _ in known)))
         if tool.action == "move":
             moves = [(source, place) for source, place in known if UNKNOWN not in source]
             for planned in self.take("move", (source for source, _ in moves)):
@@ -23744,6 +23769,12 @@ TARGET_WORDS = frozenset("dest destination new target to".split())
 EDITING_WORDS = frozenset(
     "append delete edit insert modify patch remove replace update write".split()
 )
+COPY_IF_MISSING = (  # `[ -f .env ] || cp .env.example .env` and its kin replace nothing
+    r"((?<!! )(?:\[|\btest) (?:"
+    r"-[ef] (\S+?)(?: \]+)?\s*(?:(?:&& echo [^;&|\n]*)?\|\||;?\s*then\s+echo [^;\n]*[;\s]+else)"
+    r"|! -[ef] (\S+?)(?: \]+)?\s*(?:&&|;?\s*then)"
+    r"))\s*cp (?:-\w+ )*\S+ (?:\2|\3)(?![^\s;&|)])"
+)
 CHECKOUT_SPELLINGS = rf"\$\(git rev-parse --show-toplevel\)|{PROJECT_VARIABLES}"
 
 
@@ -23962,6 +23993,7 @@ class GuardContext:
     @functools.cached_property
     def steps(self) -> list[ShellStep]:
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
+        command = re.sub(COPY_IF_MISSING, r"\1 :", command)
         steps, _ = steps_of(command, self.action.folder, self.event.kind == "open")
         return list(without_aliases(map(unlaunched, steps)))
 
@@ -24533,6 +24565,9 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
         afterwards=f"That call {has} {DONE[planned.verb]} {work} {repair}",
         harm="final" if is_unkept or is_live else "recoverable",
     )
+    if context.is_overridden:  # the person is asked, and gets no other line
+        restores = staged_restores(context, files_at_risk)
+        finding.text += "".join(f" For what is only staged: `{each}`." for each in restores)
     if destroys and not planned.guessed and not context.denials([finding]):
         versions = [at_risk.now for at_risk in files_at_risk[:NOTICE_BATCH]]
         finding.marks = dict.fromkeys(map(warning_mark, versions), context.event.id)
@@ -24625,13 +24660,12 @@ def preview_of(context: GuardContext) -> CallPreview:
 
 
 def is_scratch(context: GuardContext, checkout: Checkout) -> bool:
-    """Whether this is a repository that appeared during the caller's session, and is nobody's."""
+    """Whether this is a repository that one of the caller's commands made, and is nobody's."""
     me = context.event.session
     if checkout.git_dir != checkout.path(".git") or checkout.root == context.event.root:
         return False
-    session = context.owners.live.get(me)
     times = [ctime_of(os.path.join(checkout.git_dir, name)) for name in ("description", "config")]
-    is_new = bool(session and min(filter(None, times), default=0) > session.first)
+    is_new = is_during(call_periods(context.db, me), min(filter(None, times), default=0))
     others = [each for each in recent_sessions(context.db, 50) if each.id != me]
     return is_new and not any(checkout.root in each.roots() for each in others)
 
@@ -25176,6 +25210,14 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
             )
 
 
+def has_added(context: GuardContext, worktree: Checkout) -> bool:
+    """Whether one of the caller's own commands added a worktree."""
+    added = ctime_of(f"{worktree.git_dir}/commondir")
+    calls = calls_between(context.db, added, added) if added else []
+    callers = [(each.session, each.agent) for each in calls if "git worktree" in each.programs]
+    return context.owners.me in callers
+
+
 def writes_in_another_worktree(context: GuardContext) -> Iterator[Finding]:
     """An absolute path easily leads out of the worktree that an agent was given."""
     own = context.checkout
@@ -25188,7 +25230,8 @@ def writes_in_another_worktree(context: GuardContext) -> Iterator[Finding]:
     paths += [edit.path for edit in context.edits]
     for folder in unique(map(os.path.dirname, real_paths(paths))):
         other = checkout_of(folder)
-        if other.git_dir and other.root != own.root and other.common_dir() == own.common_dir():
+        is_a_sibling = other.root != own.root and other.common_dir() == own.common_dir()
+        if other.git_dir and is_a_sibling and not has_added(context, other):
             places = f"the worktree {tilde(other.root)}, while you work in {tilde(own.root)}."
             yield Finding(
                 severity="high",
@@ -31178,7 +31221,7 @@ def overview(caller: Caller) -> str:
     report = run_status(caller)
     owners = everyones_changes(caller.db, caller.checkout) if caller.checkout.git_dir else None
     if report["lost"]:
-        step = "`archie restore` brings the latest loss back."
+        step = f"`archie restore {report['lost'][0]}` brings the latest loss back."
     elif owners and any(row["turns"] for row in owners["owners"]):
         step = (
             "`archie diff --last` shows the last prompt's, and `archie undo --last` takes it back."

@@ -1023,6 +1023,7 @@ def test_a_prompt_keeps_its_start_without_token_like_words(shop, a, secret):
         "Authorization: Basic hunter",
         "apiKey=hunter",
         "The password for the staging db is hunter",
+        "Use hunter79x as the password",
         "the token that the bot on ci uses: hunter77x, thanks",
     ],
 )
@@ -1557,7 +1558,7 @@ def test_nothing_is_kept_unless_the_hook_asks(shop):
     agent = shop.agent()
     agent.write("new.py", "x\n")
     agent.stop()
-    assert "No copy of it can be kept" in hears(agent, "rm notes.md")
+    assert "No copy of notes.md can be kept" in hears(agent, "rm notes.md")
     assert not (shop.state / "versions").exists()
 
 
@@ -3457,6 +3458,8 @@ def test_output_that_a_later_sessions_tests_make_anew_is_no_loss(shop, a, b):
 )
 @each("hidden", [True, False])
 def test_what_is_no_loss(at_risk, a, b, command, hidden):
+    if "DEAR" in command:
+        a.read("src/b.py")
     if hidden:
         scripted(a, command)
     else:
@@ -4196,6 +4199,18 @@ def test_a_moment_that_is_not_whole_says_which_files_are_not_as_they_were(shop, 
         == "B = 1\none\ndraft\nK=2\ndocs\ndraft\nid_rsa\nsrc\ntools\n"
     )
     assert column(shop.ask("lost")["lost"], "deliberate")[0] is True
+
+
+def test_a_file_in_an_ignored_build_folder_is_named_if_a_call_was_handed_it(shop):
+    shop.save({"build/n.ipynb": "1", "build/dev.db": "1"})
+    agent = shop.agent()
+    before = datetime.fromtimestamp(time.time()).isoformat()
+    write = functools.partial(shop.shell, "sleep 0.1; echo 2 > build/n.ipynb")
+    agent.tool("mcp__jupyter__add_cell", {"path": "build/n.ipynb"}, write)
+    agent.bash("rm build/dev.db")
+    agent.stop()
+    for command in ("undo", "--last"), ("restore", "--at", before):
+        assert {"build/dev.db", "build/n.ipynb"} <= set(column(shop.ask(*command)["left"], "path"))
 
 
 def test_only_some_paths_go_back_or_are_printed(shop, evening):
@@ -5060,6 +5075,7 @@ def test_a_session_that_started_elsewhere_is_found_where_it_wrote(shop):
         ("sh ../script.sh", "git ignores it"),
         ("echo KEY=1 > id_rsa", "may hold secrets"),
         ("git stash -q", "`git stash` changed it"),
+        ("echo x > ../out.txt", "outside this checkout"),
     ],
 )
 def test_a_last_prompt_that_cannot_be_undone_is_not_passed_over(shop, command, why):
@@ -8897,7 +8913,7 @@ def test_a_persons_secret_does_not_become_the_callers_by_a_rename_or_a_glimpse(s
     a.bash("mv .env .env.bak")
     assert hears(a, "rm .env.bak").startswith("deny")
     a.bash("cat .env.bak")
-    assert hears(a, "echo PORT=1 > .env.bak") == ""
+    assert hears(a, "echo DB=2 > .env.bak") == ""
 
 
 def test_work_in_a_submodule_is_guarded(shop, a, b):
@@ -8939,7 +8955,7 @@ def test_what_a_lone_agents_build_generates_is_its_own_and_no_loss(shop, a):
 def test_what_cannot_be_kept_is_not_let_go(shop, a):
     shop.save({"big.bin": b"x" * (archie.KEEP_LIMIT + 1), "server.key": "x"})
     for name in ("big.bin", "server.key"):
-        assert re.match("deny.*No copy of it can be kept", hears(a, f"rm {name}"))
+        assert re.match(f"deny.*No copy of {name} can be kept", hears(a, f"rm {name}"))
 
 
 def test_what_the_caller_or_another_may_have_written_goes_with_a_warning(shop, a, b):
@@ -9430,6 +9446,36 @@ def test_a_secret_may_be_written_anew_to_add_or_change_a_setting(settings, text,
     assert [said[:4] for said in (by_tool, by_shell)] == ["deny" if is_denied else ""] * 2
 
 
+@each(
+    ("command", "is_denied"),
+    [
+        ("[ -f .env ] || cp .env.example .env", False),
+        ("if [ ! -f .env ]; then cp .env.example .env; fi", False),
+        ("test -f .env && echo there || cp .env.example .env", False),
+        ("cp .env .env.bak && cp .env.example .env", False),
+        ("[ -f .env ] && cp .env.example .env", True),
+        ("[ -f other ] || cp .env.example .env", True),
+    ],
+)
+def test_a_copy_that_cannot_lose_a_secret_goes_ahead(settings, command, is_denied):
+    assert hears(settings, command)[:4] == ("deny" if is_denied else "")
+
+
+def test_a_secret_that_a_script_has_cut_down_is_named_as_gone(shop, settings):
+    scripted(settings, "echo KEY_1=x > .env")
+    assert ".env" in shown_at(settings, "Stop")[0]
+
+
+def test_a_repository_that_a_person_makes_during_a_session_is_guarded(shop, a):
+    shop.outside("git clone -q . ../other; echo mine >> ../other/src/b.py")
+    assert hears(a, "cd ../other && git reset --hard").startswith("deny")
+
+
+def test_a_protected_file_is_known_by_its_uri(shop, a):
+    shop.save({".archie.json": PROTECT_ALL})
+    assert a.guard("mcp__x__tidy", uri=(shop.repo / "src/a.py").as_uri()).startswith("deny")
+
+
 def test_one_edit_does_not_make_a_secret_the_agents(settings):
     settings.edit(".env", "value3", "other")
     assert hears(settings, "cp .env.example .env").startswith("deny")
@@ -9594,6 +9640,7 @@ def test_a_tool_is_denied_a_protected_file_unless_it_is_known_to_read(shop, a, t
 
 
 SECRET_NAMES = "prod.env .env-prod .env_local .env~ .envrc secrets.yml terraform.tfvars deploy_key"
+SECRET_NAMES += " secret.yaml prod.secrets.yml .dev.vars .flaskenv terraform.tfstate"
 KEY_TEXT = (
     f"-----BEGIN OPENSSH PRIVATE KEY-----\n{'b3Bl' * 16}\n-----END OPENSSH PRIVATE KEY-----\n"
 )
@@ -9989,6 +10036,13 @@ def test_undoing_a_change_of_case_keeps_the_file_and_a_persons_line(folding, rec
     assert text_in(folding, "src/b.py") == "B = 1\nmine\n"
 
 
+def test_a_restore_takes_back_the_undo_of_an_edit_and_a_change_of_case(folding, a):
+    a.bash("git mv src/b.py src/B.py; echo z >> src/B.py")
+    folding.ask("undo", "--last")
+    folding.ask("restore")
+    assert text_in(folding, "src/B.py") == "B = 1\nz\n"
+
+
 def test_committing_a_change_of_case_leaves_one_name(folding, recased):
     folding.ask("commit", recased.id, "-m", "x")
     assert folding.shell("git ls-tree --name-only HEAD:src").split() == ["B.py", "a.py"]
@@ -10096,10 +10150,11 @@ def test_hooks_see_what_they_see_under_git_commit(shop, a, cleanup):
     )
 
 
-def test_a_passing_hooks_warning_is_reported_without_a_terminal(shop, a):
-    set_hook(shop, "pre-commit", "echo careful >&2")
+@each("hook", ["pre-commit", "reference-transaction"])
+def test_a_passing_hooks_warning_is_reported_without_a_terminal(shop, a, hook):
+    set_hook(shop, hook, "echo careful >&2")
     a.edit("src/b.py", "1", "2")
-    assert "The pre-commit hook said: careful" in shop.say("commit", a.id, "-m", "x")
+    assert ": careful" in shop.say("commit", a.id, "-m", "x")
 
 
 def test_a_signing_program_can_ask_on_the_terminal(shop, a):
