@@ -1540,6 +1540,8 @@ class UnfetchedError(ArchieError):
 class ObjectReader:
     """One `git cat-file`, which answers for as long as this object lives."""
 
+    running = 0  # such processes
+
     def __init__(
         self, root: str, index: str = "", variables: Mapping[str, str] | None = None
     ) -> None:
@@ -1569,10 +1571,20 @@ class ObjectReader:
         for start in range(0, 0 if self.is_partial else len(wanted), 100):  # these fit in a pipe
             self.ask(wanted[start : start + 100])
 
-    def ask(self, specs: Sequence[str]) -> None:
-        process = self.process = self.process or start_git(
+    def start(self) -> Popen[bytes]:
+        """Start git, after ending the readers that only cycles of references keep alive."""
+        import gc
+
+        if ObjectReader.running >= 12:
+            gc.collect()
+        self.process = start_git(
             self.root, "cat-file", "--batch", index=self.index, variables=self.variables
         )
+        ObjectReader.running += 1
+        return self.process
+
+    def ask(self, specs: Sequence[str]) -> None:
+        process = self.process or self.start()
         assert process.stdin and process.stdout
         try:
             process.stdin.write(os.fsencode("".join(f"{spec}\n" for spec in specs)))
@@ -1606,6 +1618,7 @@ class ObjectReader:
             self.process.kill()
             self.process.communicate()
             self.process = None
+            ObjectReader.running -= 1
 
     __del__ = close
 
@@ -10939,7 +10952,7 @@ class HistoryLoader:
         self.prompts = functools.cache(functools.partial(prompt_times, db))
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
         self.watched_since = functools.cache(functools.partial(first_turn_boundary, db))
-        self.gone_around = functools.cache(self.files_gone)
+        self.gone_around: dict[int | None, GoneFiles] = {}  # by the second
         self.is_current = not spool_files()
         self.is_donor = False  # it serves another worktree's loader, and asks no further ones
 
@@ -11148,7 +11161,8 @@ class HistoryLoader:
     ) -> str:
         """Of the files that went when one appeared, the one that had most of its lines."""
         at = change.after[0].at
-        gone = self.gone_around(None if is_unsighted else round(at))
+        second = None if is_unsighted else round(at)
+        gone = self.gone_around[second] = self.gone_around.get(second) or self.files_gone(second)
         namesakes = [each for each in gone.with_longest_ending_of(path) if each != path]
         others = [each for each in gone.paths[:MOVE_CANDIDATES] if each != path]
         wanted = substance(texts)

@@ -10226,6 +10226,13 @@ def test_a_home_on_a_network_disk_is_refused_with_the_remedy(shop, monkeypatch, 
     assert "network disk" in shop.say("doctor")
 
 
+def test_a_process_that_answers_again_and_again_leaves_few_gits_running(shop, a):
+    a.edit("src/b.py", "1", "2")
+    for _ in range(20):
+        assert shop.ask("diff", "--stat")["files"]
+    assert archie.ObjectReader.running <= 12
+
+
 def test_numbered_parameters_become_plain_ones():
     assert archie.without_numbers("?2 ? ?1 ?2") == ("? ? ? ?", [1, 2, 0, 1])
 
