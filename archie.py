@@ -5606,6 +5606,10 @@ class Store(sqlite3.Connection):
     patience = 0.0  # seconds that a write waits for its turn
     memo: dict[str, Any] | None = None  # what a reader that asks again and again has worked out
 
+    def __del__(self) -> None:
+        with contextlib.suppress(sqlite3.Error):  # it may never have opened
+            self.close()
+
     def run(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
         plain, places = without_numbers(sql)
         return self.execute(plain, values if plain == sql else [values[each] for each in places])
@@ -5963,11 +5967,12 @@ def clock_time(stamp: str) -> str:
 class Progress:
     """One line on a terminal, for a command that has been running for a while."""
 
+    DELAY = 2.0  # seconds
     began = math.inf  # only a command that ends by itself sets this
 
     @classmethod
     def show(cls, doing: str, share: float) -> None:
-        if time.monotonic() - cls.began > 2 and sys.stderr.isatty():
+        if time.monotonic() - cls.began > cls.DELAY and sys.stderr.isatty():
             line = f"{doing} {share:.0%}" if share < 1 else ""
             print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
 

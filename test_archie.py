@@ -1897,6 +1897,7 @@ def test_a_change_after_the_clock_is_set_back_is_found_and_blamed(shop, later):
 
 def test_scan_shows_progress_on_a_terminal(a, b, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr(archie.Progress, "DELAY", 0)
     assert archie.main(["scan"]) == 0
     assert "Ingesting" in capsys.readouterr().err
 
