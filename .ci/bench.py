@@ -897,7 +897,9 @@ def cpu_of_undo_and_stash(line: str, number: int) -> tuple[float, float]:
     with World(ARCHIE, server=False, files=files, steady=True) as world:
         agent = world.agent(id="a")
         agent.bash(line)
-        agent.stop()
+        agent.fire("Stop")
+        while snapshot_takers(world):
+            time.sleep(0.2)
         command(world, "status")()
         undo = childrens_cpu(command(world, "undo", "--last"))
         assert not world.shell("git status -s")

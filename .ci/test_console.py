@@ -226,7 +226,7 @@ def test_an_ended_agents_work_is_reviewed_and_dropped_by_the_turn(world, page, c
     agent.stop()
     agent.fire("UserPromptSubmit", prompt="Raise B\nand say why")
     agent.edit("src/b.py", "1", "2")
-    details = open_card(page, "fleet", "Raise B […]")
+    details = open_card(page, "fleet", "Raise B and say why")
     agent.fire("SessionEnd")
     expect(details).to_contain_text(re.compile(r"Ended.*Binary files.*\+B = 2.*b/été.py", re.S))
     assert details.evaluate("node => node.scrollHeight") < 3000
