@@ -9480,7 +9480,7 @@ BY_GIT = Revision(who=Attribution(how="git checkout"), owner=OUTSIDE)  # a file 
 
 def with_parts(revisions: Iterable[Revision]) -> list[Revision]:
     """Some revisions, with its parts in place of each that stands for several."""
-    return flatten(each.parts or [each] for each in revisions)
+    return [part for each in revisions for part in each.parts or (each,)]
 
 
 class Line:
@@ -23668,10 +23668,9 @@ class FileAtRisk(Record):
 
     def by_author(self) -> list[tuple[str, Revision]]:
         """Its path with a revision by each of the other authors."""
-        firsts: dict[str, Revision] = {}
-        for revision in self.theirs():
-            firsts.setdefault(revision.owner, revision)
-        return [(self.path, revision) for revision in firsts.values()]
+        theirs = self.theirs()
+        firsts = {revision.owner: revision for revision in reversed(theirs)}
+        return [(self.path, revision) for revision in sorted(firsts.values(), key=theirs.index)]
 
 
 class Ownership:
@@ -24297,12 +24296,12 @@ class RiskCheck:
         if not work:  # a rename is guarded under the old name, but the advice needs both
             moves = [move.revision for move in file.moves]
             return [each for each in moves if self.owners.kind_of(each.who, root) == "mine"]
-        present = file.present_work()
+        samples = {each.owner: each for each in work}.values()
+        ended = {each.owner for each in samples if self.owners.is_predecessors(each, root)}
+        present = file.present_work() if ended else ()
         if not present:
             return work
-        return [
-            each for each in work if each in present or not self.owners.is_predecessors(each, root)
-        ]
+        return [each for each in work if each.owner not in ended or each in present]
 
     def staged_version(self, file: DirtyFile) -> Sighting | None:
         """A file as only the index has it, if the call would discard that."""
@@ -24590,7 +24589,7 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
     if destroys and not planned.guessed and not context.denials([finding]):
         versions = [at_risk.now for at_risk in files_at_risk[:NOTICE_BATCH]]
         finding.marks = dict.fromkeys(map(warning_mark, versions), context.event.id)
-    if destroys and not planned.guessed:
+    if destroys and not planned.guessed and not risk_check.is_denied:
         announce(finding, risk_check, files_at_risk)
     yield finding
 
