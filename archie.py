@@ -5610,12 +5610,12 @@ class Store(sqlite3.Connection):
         with contextlib.suppress(sqlite3.Error):  # it may never have opened
             self.close()
 
-    def run(self, sql: str, values: Sequence[object]) -> sqlite3.Cursor:
+    def run(self, sql: str, values: Sequence[object]) -> Any:
         plain, places = without_numbers(sql)
         return self.execute(plain, values if plain == sql else [values[each] for each in places])
 
     def rows(self, sql: str, *values: object) -> list[Any]:
-        return self.run(sql, values).fetchall()
+        return list(self.run(sql, values))
 
     def column(self, sql: str, *values: object) -> list[Any]:
         return [row[0] for row in self.run(sql, values)]
@@ -5629,7 +5629,7 @@ class Store(sqlite3.Connection):
     def write(self, sql: str, *values: object) -> int:
         """Run a statement, and count the rows that it changed."""
         if self.in_transaction:
-            return self.run(sql, values).rowcount
+            return int(self.run(sql, values).rowcount)
         with self.transaction():
             return self.write(sql, *values)
 
@@ -13725,7 +13725,7 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 
 # ==== Selection ===================================================================================
 # One owner's or one prompt's share of the uncommitted work: showing, committing and undoing it.
-# Uses: Basics, Git, Recording, Common, Ledger, Authorship, Recovery
+# Uses: Basics, Git, Harnesses, Recording, Common, Ledger, Authorship, Recovery
 
 
 # ---- Patches -------------------------------------------------------------------------------------
@@ -21659,8 +21659,16 @@ class Team:
         if not self.name:
             return self
         path = os.path.join(make_home("cache"), f"team-{digest_of(self.project)}.lock")
-        lock = self.lock = open(open_private(path), "rb")
-        has_turn = self.wait_for_turn(lock.fileno())
+        self.lock = open(open_private(path), "rb")
+        try:
+            self.take_turn(self.lock.fileno())
+        except BaseException:
+            self.lock.close()
+            raise
+        return self
+
+    def take_turn(self, lock: int) -> None:
+        has_turn = self.wait_for_turn(lock)
         waited = time.monotonic() - self.began if self.last.fault else 0  # on the same silence
         patience = max(self.patience - waited, 0.5)
         self.remote = Remote(self.desk.checkout, self.name, patience, self.may_linger)
@@ -21668,7 +21676,6 @@ class Team:
             self.attempt(self.receive)
         else:
             self.fault = "an earlier exchange is still waiting for it"
-        return self
 
     def wait_for_turn(self, lock: int) -> bool:
         """Stay in line for as long as those ahead are getting answers."""
