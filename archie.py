@@ -6938,7 +6938,6 @@ SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finis
 CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
 LATE_HOOK = 10.0  # seconds by which a closing hook may start late. More is a wait for permission
 LATE_FOR_A_SCRIPT = 1.0  # the same, for the files that a command does not name
-HOOK_START = 0.02  # seconds that a punctual hook takes to note the time
 QUICK_STEP = 1.0  # seconds in which the quick steps at one end of a command line are over
 ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it is about
 ASSENT = frozenset(  # a prompt of only these words, numbers and letters says nothing of the task
@@ -8194,7 +8193,7 @@ def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
     is_named = write.kind != "checker" and name_mark(path) in call.mentions.split()
     if write.path == path:
         return True
-    if change.latest < max(call.start, call.likely_start() - HOOK_START):
+    if change.latest < call.likely_start():
         return is_named and not is_secret_file(path)
     if call.stop - began <= 2 * CALL_EDGE:
         return True
