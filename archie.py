@@ -9790,7 +9790,7 @@ class Rewrite:
         return list(hunks_around(pairs, len(old), len(self.texts)))
 
     def may_return(self, hunks: Sequence[Hunk]) -> bool:
-        """Whether it brings a line that has deleted, or takes one that has come back."""
+        """Whether it brings a line that was deleted, or takes one that has come back."""
         arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
         leaving = flatten(self.present[hunk.old] for hunk in hunks)
         if any(line.cut_by and has_words(line.text) for line in leaving):
@@ -10285,7 +10285,7 @@ def lines_lost(
 
 def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
     """The bytes of a history's lines, with the line ends and the BOM of a model."""
-    lines = [text for text in texts if text not in (EXISTS, UNENDED)]
+    lines = list(filter(is_a_line, texts))
     data = written_like(b"" if is_binary(model) else model, lines)
     return ended_like(data, b"" if UNENDED in texts or not lines else b"\n")
 
@@ -10819,7 +10819,7 @@ class Replay:
             return history_lines(found.data) if found else []
 
         def bare(lines: Iterable[bytes]) -> list[bytes]:
-            return [text for text in lines if text not in (EXISTS, UNENDED)]
+            return list(filter(is_a_line, lines))
 
         for loss in reversed([each for each in self.history.losses if each.is_undone]):
             texts = [bare(each) for each in (lines_in(loss.left), before, lines_in(loss.copy))]
@@ -10887,16 +10887,8 @@ class Replay:
 
 
 def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None:
-    old = [
-        line
-        for line in flatten(each.old for each in replacements)
-        if line.text not in (EXISTS, UNENDED)
-    ]
-    new = [
-        line
-        for line in flatten(each.new for each in replacements)
-        if line.text not in (EXISTS, UNENDED)
-    ]
+    old = [line for line in flatten(each.old for each in replacements) if is_a_line(line.text)]
+    new = [line for line in flatten(each.new for each in replacements) if is_a_line(line.text)]
     own = sum(revision.is_in_turn_of(line.added) for line in old)
     revision.added = len(new) - own
     revision.removed = len(old) - own
@@ -11325,7 +11317,7 @@ def stray_lines(
 
 class GapJoiner:
     """`deleted` are lines of the base that a gap may not know for such. `committed` are the authors
-    of the base's lines that have deleted."""
+    of the base's lines that have been deleted."""
 
     def __init__(
         self,
@@ -11819,9 +11811,7 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
         return report
     uncommitted = {each.number for each in file.differences if not each.removed}
     lines = [
-        (number, line)
-        for number, line in enumerate(file.history.present())
-        if line.text not in (EXISTS, UNENDED)
+        (number, line) for number, line in enumerate(file.history.present()) if is_a_line(line.text)
     ]
     prompts: dict[object, str] = {}
     for (author, is_new), group in itertools.groupby(
@@ -15045,7 +15035,7 @@ class DirtyFiles:
         self.checkout = in_git(checkout)
         self.paths = paths
         self.places = [spelled_on_disk(os.path.normpath(checkout.path(given))) for given in paths]
-        self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths))
+        self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths, self.places))
         self.check_paths()
         self.tree = WorkingTree(db, checkout)
         self.loaded: dict[str, DirtyFile] = {}
@@ -15054,8 +15044,7 @@ class DirtyFiles:
         self.since = functools.cache(self.files_since)
         self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
 
-    def pathspec(self, given: str) -> str:
-        path = spelled_on_disk(os.path.normpath(self.checkout.path(given)))
+    def pathspec(self, given: str, path: str) -> str:
         if "\0" in given or not within(real_path(path), self.checkout.root):
             raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
         is_pattern = "*" in given and not os.path.lexists(path)
