@@ -10600,13 +10600,15 @@ class Replay:
         return not self.loader.converts_line_ends(self.path)
 
     def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
+        """Add some changes to the history, following the file back through `depth` moves."""
         settled = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
+        knows_all_sources = depth == MOVE_DEPTH and not self.loader.is_donor
         for number, change in enumerate(changes, 1):
             is_late = len(changes) - number > STORE_AFTER and time.monotonic() > self.loader.give_up
             self.loader.has_given_up |= is_late
             is_passing = number < len(changes) and self.makes_way(change, changes[number])
             self.add(change, None if is_late or is_passing else self.content(change), depth)
-            if STORE_AFTER <= number == settled and not self.skipped and not self.loader.is_donor:
+            if STORE_AFTER <= number == settled and not self.skipped and knows_all_sources:
                 self.mark_end(change)
                 store_history(self.history)
         return self.history

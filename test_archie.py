@@ -2481,6 +2481,12 @@ def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
 
+@each("seed", HARD_DAYS)
+def test_a_day_of_git_work_gives_the_same_authors_from_stored_histories(seed, monkeypatch):
+    monkeypatch.setattr(archie, "SETTLING_TIME", 0)
+    assert git_day.one_day(seed).faults == []
+
+
 def test_a_commit_that_is_reset_is_its_authors_again(shop, a, b):
     a.bash("echo A >> src/b.py && git commit -qam a")
     b.edit("src/b.py", "B = 1", "B = 2")
