@@ -14,9 +14,8 @@ test: $(VENV)/.test
 	$(PYTEST) -n 4
 
 # Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
-folding: PART ?= recording,guard,selection,recovery
 folding: $(VENV)/.dev
-	PART="$(PART)" $(VENV)/bin/python .ci/rig/folding_disk.py $(PYTEST) -n 4 --capture=sys
+	PART="$(or $(PART),recording,guard,selection,recovery)" $(VENV)/bin/python .ci/rig/folding_disk.py $(PYTEST) -n 4 --capture=sys
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
