@@ -2481,16 +2481,18 @@ def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
 
-def test_a_file_that_was_weighed_as_the_source_of_another_keeps_its_own_move(shop, a, b):
+def test_a_file_that_was_weighed_as_a_source_keeps_its_own_move(shop, a, b, monkeypatch):
+    monkeypatch.setattr(archie, "SETTLING_TIME", 0)
     a.edit("src/b.py", "B = 1", "B = 1\nA")
     b.bash("mv src lib")
     for number in range(6):
         b.edit("lib/b.py", "B = 1", f"B = 1\nb{number}")
-    b.bash("rm lib/b.py")
-    loader = archie.HistoryLoader(archie.current_store(), str(shop.repo))
-    loader.history_until(f"{shop.repo}/lib/b.py", time.time(), depth=0)
-    shop.run("undo", b.id)
-    assert text_in(shop, "src/b.py") == "B = 1\nA\n"
+    b.stop()
+    shop.outside("mv lib/b.py ../aside; mkdir other; echo unrelated > other/b.py")
+    b.stop()
+    shop.ask("blame", "other/b.py")
+    shop.outside("cp ../aside lib/b.py")
+    assert shop.ask("blame", "lib/b.py")["lines"][-1]["sessions"] == [a.id]
 
 
 def test_a_commit_that_is_reset_is_its_authors_again(shop, a, b):
