@@ -563,7 +563,7 @@ def within(path: str, folder: str) -> bool:
 def home(*names: str) -> str:
     """A path in the folder that holds Archie's state."""
     folder = os.environ.get("ARCHIE_HOME") or os.path.expanduser("~/.agentworth")
-    return os.path.join(os.path.abspath(folder), *names)
+    return "/".join([os.path.abspath(folder), *names])
 
 
 def make_home(*folders: str) -> str:
@@ -802,23 +802,26 @@ def process_from_proc(pid: int) -> Process | None:
     return Process(parent=int(fields[1]), is_zombie=fields[0] == "Z", born=fields[19])
 
 
-def detach(job: Callable[[], object]) -> None:
-    """Run `job` in a process that outlives this one, and that no harness waits for."""
+def fork_session(job: Callable[[], object]) -> int:
+    """Run a job in a child that no terminal's signal reaches, and return that child's id."""
     child = os.fork()
     if child:
-        os.waitpid(child, 0)
-        return
+        return child
     try:
         os.setsid()
+        os.chdir("/")
         for stream in range(3):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        if not os.fork():
-            os.chdir("/")
-            job()
+        job()
     except Exception as error:
         log("background", error)
     finally:
         os._exit(0)
+
+
+def detach(job: Callable[[], object]) -> None:
+    """Run a job in a process that outlives this one, and that no harness waits for."""
+    os.waitpid(fork_session(lambda: os.fork() or job()), 0)
 
 
 def start_archie(*args: str, **variables: str) -> None:
@@ -1227,6 +1230,11 @@ class Checkout(Record):
         if not within(path, self.root):
             return path
         return path[len(self.root) :].lstrip("/") or "."
+
+    def holds(self, path: str) -> bool:
+        """Whether a file is in this working tree, and not in `.git` or a checkout inside it."""
+        is_gits = within(path, self.path(".git"))
+        return checkout_of(os.path.dirname(path)).root == self.root and not is_gits
 
     def outermost(self) -> Checkout:
         """The checkout that this one is a submodule of, or else itself."""
@@ -5269,6 +5277,8 @@ class SnapshotQueue:
     wanted   the events that wait for a snapshot
     noted    the files that calls have sighted since the last
     last     what that one found
+    lock     held by the process that goes on taking them
+    taking   held while one is under way
     """
 
     def __init__(self, root: str) -> None:
@@ -5299,12 +5309,18 @@ class SnapshotQueue:
                     return
                 time.sleep(min(took, 1.0))  # busy agents leave it half of one core at most
                 began = time.monotonic()
-                try:
-                    self.take(take_events(self.file("wanted")))
-                except ArchieError:
-                    if is_there(self.root):  # else it was removed while git looked
-                        raise
+                self.take_wanted()
                 took = time.monotonic() - began
+
+    def take_wanted(self) -> None:
+        """Take the snapshot that events wait for, if any. One that is under way finishes first."""
+        with open(open_private(self.file("taking")), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                self.take(take_events(self.file("wanted")))
+            except ArchieError:
+                if is_there(self.root):  # else it was removed while git looked
+                    raise
 
     def take(self, causes: Sequence[Event]) -> None:
         if not causes or not is_there(self.root):
@@ -5841,10 +5857,11 @@ def run_to_the_end(job: Callable[[], str]) -> str:
             outcome = {"error": explain(error)}
         os.write(writing, json.dumps(outcome).encode())
 
-    detach(report)
+    child = fork_session(report)
     os.close(writing)
     with open(reading) as pipe:
         outcome = json.loads(pipe.read() or "{}")
+    os.waitpid(child, 0)
     if "result" not in outcome:
         raise ArchieError(outcome.get("error", "it was cut short; see `git status` for how far"))
     return str(outcome["result"])
@@ -7804,6 +7821,7 @@ def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
 # ---- Ingest --------------------------------------------------------------------------------------
 # From the spool to the tables. No hook waits for the database.
 
+SNAPSHOT_PATIENCE = 60  # seconds that a command waits for a snapshot
 PATH_FIELDS = ("path", "cwd", "root", "twin")  # they may hold what a terminal would obey
 
 
@@ -7935,6 +7953,14 @@ def current_store() -> Store:
         with contextlib.suppress(OSError):  # the daily scan tries again
             erase_secret_copies()
     return db
+
+
+def catch_up_with_snapshots(db: Store, checkout: Checkout) -> None:
+    """Ingest a snapshot that is due or under way. Only that shows what came with a moved folder."""
+    if os.path.exists(last_snapshot_file(checkout.root)):
+        with contextlib.suppress(OSError, OverdueError), deadline(SNAPSHOT_PATIENCE):
+            SnapshotQueue(checkout.root).take_wanted()
+        ingest(db, spool_files())
 
 
 # ---- Attribution ---------------------------------------------------------------------------------
@@ -8367,10 +8393,8 @@ class CallIndex:
 
     def around(self, change: Transition) -> list[Call]:
         """One call for each kind of write that may have hit a file then, with only that write."""
-        places = [change.path]
-        while places[-1] != os.path.dirname(places[-1]):
-            places.append(os.path.dirname(places[-1]))
-        groups = flatten(self.by_place.get(place, ()) for place in places)
+        places = [change.path, *reversed(folders_above(change.path)), "/"]
+        groups = flatten(filter(None, map(self.by_place.get, places)))
         return list(filter(None, (group.during(change) for group in groups)))
 
 
@@ -12748,6 +12772,7 @@ class FileTransaction:
         self.reversals: list[Callable[[], object]] = []
         self.set_aside: list[str] = []  # files that are deleted once all has gone well
         self.made_folders: list[str] = []
+        self.ready_folders: set[str] = set()  # that it has made, or has found to be there
         self.current = ""  # the path that is being worked on
 
     def run(self) -> None:
@@ -12769,7 +12794,7 @@ class FileTransaction:
 
     def check_unchanged(self, write: FileWrite) -> None:
         self.current = write.path
-        if write.state() != "as it was":
+        if not untouched(write.was) and write.state() != "as it was":
             raise RefusalError("it is changing")
 
     def remove_file(self, path: str, beside: str) -> None:
@@ -12793,9 +12818,10 @@ class FileTransaction:
     def make_file(self, write: FileWrite) -> None:
         self.current = path = write.path
         data = write.data or b""
-        for folder in folders_above(path):
+        for folder in itertools.filterfalse(self.ready_folders.__contains__, folders_above(path)):
             if not is_folder(folder):
                 self.make_folder(folder)
+            self.ready_folders.add(folder)
         if data.startswith(LINK):
             os.symlink(data.removeprefix(LINK), path)
         else:
@@ -12873,10 +12899,10 @@ class FileWriter:
         """Those that a file has, or else last had."""
         mask = FILE_TYPE | stat.S_IXUSR
         wanted = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
-        earlier = latest_with_mode(self.db, was.path, mask, wanted) or Sighting()
-        for seen in (was, earlier):
-            if seen.mode & mask == wanted:
-                return permissions_like(seen, was)
+        has_them = was.mode & mask == wanted
+        model = was if has_them else latest_with_mode(self.db, was.path, mask, wanted)
+        if model:
+            return permissions_like(model, was)
         plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
         return plain | (plain & 0o444) >> 2 if executable else plain
 
@@ -12908,7 +12934,6 @@ class FileWriter:
         transaction = FileTransaction(writes, folder_modes)
         with journalled(self.command, self.checkout, originals, planned):
             run_to_the_end(lambda: self.carry_out(transaction, spare, is_a_loss))
-        ingest(self.db, spool_files())
 
     def spare_folders(self, writes: Sequence[FileWrite], is_a_loss: bool) -> list[str]:
         """The folders that go if they are left empty, innermost first.
@@ -13420,17 +13445,13 @@ class PastCheckout:
         if snapshot and snapshot.after == "stop" and snapshot.at > at:
             self.until = snapshot.at
         looks = latest_looks_under(db, checkout.root, self.until)
-        own = (seen for seen in looks if seen.heads and self.is_own(seen.path))
+        own = (seen for seen in looks if seen.heads and checkout.holds(seen.path))
         seen = [(each.at, head_at(each)) for each in itertools.islice(own, 1)]
         seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
         if not seen:
             cause = f"nothing is kept of this checkout from {clock_time(iso(max(at, 0)))} or before"
             raise ArchieError(f"{cause}; `log` gives the times that are known")
         self.at, self.head = max(seen)  # when it was last seen, and where HEAD was then
-
-    def is_own(self, path: str) -> bool:
-        is_gits = within(path, self.checkout.path(".git"))
-        return checkout_of(os.path.dirname(path)).root == self.checkout.root and not is_gits
 
     def paths_in_doubt(self) -> list[str]:
         """The files that may not be as they were."""
@@ -13440,7 +13461,7 @@ class PastCheckout:
             raise ArchieError(f"git no longer has {self.head[:10]}, which HEAD was at then")
         moved = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
         paths = [*map(self.checkout.path, [*dirty, *moved]), *changed_under(self.db, root)]
-        return sorted(set(filter(self.is_own, paths)))
+        return sorted(set(filter(self.checkout.holds, paths)))
 
     def run_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
         """The sightings of the version that a file had, if it had been seen or changed by then."""
@@ -14932,6 +14953,7 @@ def flaws_in(trials: Sequence[Trial], is_old_word: Callable[[str], bool]) -> Ite
 # ---- Choosing changes ----------------------------------------------------------------------------
 # Which changes are meant, and the files in which they can be. An owner is a session, or OUTSIDE.
 
+SWEEP_SIZE = 200  # files, from which a turn may be undone without a replay; see `sweep_of_turn`
 NO_TURN = -1  # what `is_last` comes to where no turn has uncommitted changes
 
 
@@ -15043,7 +15065,9 @@ class DirtyFiles:
         self.loaded: dict[str, DirtyFile] = {}
         self.turn_starts = functools.cache(functools.partial(prompt_times, db))
         self.names_for = functools.cache(self.dirty_names)
-        self.since = functools.cache(self.files_since)
+        self.names_since = functools.cache(self.names_changed_since)
+        self.since = functools.cache(lambda owner, turn: self.load(self.names_since(owner, turn)))
+        self.sweep_of = functools.cache(functools.partial(sweep_of_turn, self))
         self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
 
     def pathspec(self, given: str, path: str) -> str:
@@ -15088,10 +15112,10 @@ class DirtyFiles:
             return self.load(selector.names)
         return self.since(selector.owner, selector.first_turn())
 
-    def files_since(self, owner: str, turn: int) -> list[DirtyFile]:
-        """The files that may have changed since a turn began. It may have left one clean."""
+    def names_changed_since(self, owner: str, turn: int) -> set[str]:
+        """The files that may have changed since a turn began, which may have left some clean."""
         if not turn:
-            return self.load(self.names_for(owner))
+            return self.names_for(owner)
         checkout = self.checkout
         since = self.turn_starts(owner)[turn - 1] - SLACK
         changed = changed_since(self.db, checkout.root, since)
@@ -15100,14 +15124,16 @@ class DirtyFiles:
             for path in changed
             if checkout.relative(path) not in self.dirty
             and any(is_target(place, path) for place in self.places or [checkout.root])
-            and checkout_of(os.path.dirname(path)).root == checkout.root
-            and not within(path, checkout.path(".git"))
+            and checkout.holds(path)
         ]
         names = set(map(checkout.relative, set(tidied) - ignored_files(checkout, tidied)))
+        moved_to = {seen.twin for seen in renames_since(self.db, since)}
         for name in self.names_for(owner):
-            if checkout.path(name) in changed or not 0 < ctime_of(checkout.path(name)) < since:
+            path = checkout.path(name)
+            is_known = path in changed or not moved_to.isdisjoint(folders_above(path))
+            if is_known or not 0 < ctime_of(path) < since:
                 names.add(name)
-        return self.load(names)
+        return names
 
     def perhaps_written(self, owner: str, names: Collection[str]) -> set[str]:
         """Those of very many untracked files in which an owner may have had a hand."""
@@ -15163,6 +15189,81 @@ class DirtyFiles:
         return any(is_code(name) and name not in self.everywhere for name in holders)
 
 
+class SweptFile(Record):
+    """A file that was as in HEAD, until one command changed, deleted or moved it."""
+
+    now: Sighting
+    entry: Entry  # in HEAD
+    base: bytes | None
+    came_from: str  # its old path, if it has come with its folder
+
+
+def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[SweptFile, Change]:
+    """The dirty ones among some files, each with the one change that it has had since a time.
+
+    If any has had more, or is dirty for another reason, this returns nothing.
+    """
+    loader = files.tree.loader
+    trails: dict[str, list[Sighting]] = {}
+    for seen in sighted_between(files.db, since, math.inf):
+        trails.setdefault(seen.path, []).append(seen)
+    entries = files.tree.entries(names)
+    loader.objects.read_ahead(filter(None, (entries[name].blob for name in names)))
+    found = {}
+    for name in Progress.through("Comparing files", names):
+        path = files.checkout.path(name)
+        entry = entries[name]
+        base = loader.objects.read(entry.blob)[1] if entry.blob else None
+        trail = trails.get(path, [])
+        last = max(trail, key=lambda seen: seen.at, default=Sighting())
+        is_current = not os.path.lexists(path) if last.gone else untouched(last)
+        now = last if is_current else sight_dated(path)
+        steps = changes_in(as_committed_at(path, base, since), trail, now) if now else []
+        if not now or len(steps) != (1 if name in files.dirty else 0):
+            return {}
+        if steps:
+            found[SweptFile(now=now, entry=entry, base=base, came_from="")] = steps[0]
+    [changes] = with_blame(files.db, [list(found.values())])
+    return {
+        replace(file, came_from=change.came_from): change for file, change in zip(found, changes)
+    }
+
+
+def is_plainly_swept(file: SweptFile, by_path: Mapping[str, SweptFile]) -> bool:
+    """Whether a file is an ordinary one that has its mode, and if it is new, its text from HEAD."""
+    origin = by_path.get(file.came_from, file)
+    if file.now.gone or not origin.entry.is_file():
+        return origin.entry.is_file() and not file.now.mode
+    is_as_committed = origin.now.gone and file.now.version == version_of(origin.base or b"")
+    has_its_mode = stat.S_ISREG(file.now.mode) and mode_on_disk(file.now) == origin.entry.mode
+    return has_its_mode and (origin is file or is_as_committed) and not is_never_kept(file.now)
+
+
+def sweep_of_turn(files: DirtyFiles, owner: str, turn: int) -> list[SweptFile]:
+    """A turn's files, if it has changed very many clean ones and nothing else has happened since.
+
+    To undo such a turn is to go back to HEAD, so no history has to be replayed. In any other case
+    this returns nothing.
+    """
+    names = sorted(files.names_since(owner, turn)) if turn else []
+    if len(names) < SWEEP_SIZE or any(map(is_unmerged, files.dirty.values())):
+        return []
+    root = files.checkout.root
+    loader = files.tree.loader
+    start = latest_snapshot_of(files.db, root, files.turn_starts(owner)[turn - 1])
+    is_converted = loader.has_autocrlf or attributes_of(root, names, "text", "eol", *CONVERTING)
+    if not start or start.head != files.head or is_converted:
+        return []
+    swept = swept_files(files, names, start.at)
+    by_path = {file.now.path: file for file in swept}
+    selector = Selector(owner=owner, turns=[turn])
+    for file, change in swept.items():
+        is_its_own = selector.has(loader.revision_for(change, file.now)) and not change.cosmetic
+        if not is_its_own or not is_plainly_swept(file, by_path):
+            return []
+    return list(swept)
+
+
 class SelectedChanges:
     """Some owners' changes in a checkout, to be committed or else undone."""
 
@@ -15174,7 +15275,11 @@ class SelectedChanges:
         self.is_undo = is_undo
         self.results: dict[DirtyFile, FileResult] = {}
         self.reach: dict[DirtyFile, list[Selector]] = {}
-        for selector in selectors:
+        [first, *others] = selectors
+        is_one_turn = len(first.turns) == 1 and not (others or first.subagent or first.names)
+        may_be_a_sweep = is_undo and is_one_turn and not files.paths
+        self.sweep = files.sweep_of(first.owner, first.first_turn()) if may_be_a_sweep else []
+        for selector in () if self.sweep else selectors:
             for file in files.in_reach(selector):
                 is_named = file.now.path in files.places and not selector.names
                 own = replace(selector, takes_guesses=True) if is_named else selector
@@ -15473,7 +15578,7 @@ def turns_with_calls(files: DirtyFiles, parts: Iterable[Selector]) -> Iterator[S
 
 def has_anything_to_undo(changes: SelectedChanges) -> bool:
     has_changes = any(map(changes.alters, changes.chosen))
-    return has_changes and not is_settled_clean_up(changes)
+    return bool(changes.sweep) or (has_changes and not is_settled_clean_up(changes))
 
 
 def stands_in_the_way(changes: SelectedChanges) -> bool:
@@ -15951,7 +16056,7 @@ def changes_report(
         if selector.first_turn():
             began = files.turn_starts(selector.owner)[selector.first_turn() - 1]
             report["names"][selector.owner] = label(changes.db, selector.owner, began)
-            for file in files.in_reach(selector)[:50]:
+            for file in [] if changes.sweep else files.in_reach(selector)[:50]:
                 commits = commits_holding(files.tree.loader, file, selector.has)
                 report["committed"] = unique(report["committed"] + commits)
     return report
@@ -16165,6 +16270,18 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
     return list(filter(changes_anything, plan.values()))
 
 
+def plan_unsweeping(sweep: Sequence[SweptFile], writer: FileWriter) -> list[FileWrite]:
+    """The writes that give each swept file HEAD's version. A moved one takes its mode along."""
+    moved = {file.came_from: file.now for file in sweep}
+    writes = []
+    for file in Progress.through("Keeping files", sweep):
+        now = as_planned_from(writer, file.now)
+        model = moved.get(now.path, now)
+        permissions = writer.permissions_for(model, file.entry.mode == EXECUTABLE_MODE)
+        writes.append(FileWrite(was=now, data=file.base, permissions=permissions, is_in_head=True))
+    return writes
+
+
 def note_undone(changes: SelectedChanges) -> None:
     """Note which turns have been taken back, as their files do not always show that."""
     marks = []
@@ -16221,7 +16338,7 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper, "undo")
-        writes = plan_undo(changes, writer)
+        writes = plan_undo(changes, writer) + plan_unsweeping(changes.sweep, writer)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         with HeldSignals():  # once files change, the person has to hear of it
@@ -26077,6 +26194,7 @@ class Caller:
         selectors = [
             replace(part, owner=each) for each in unique(map(self.find_owner, names or [""]))
         ]
+        catch_up_with_snapshots(self.db, self.checkout)
         files = DirtyFiles(self.db, self.checkout, paths)
         return select_changes(files, selectors, is_undo, is_anyones=not names and not self.session)
 

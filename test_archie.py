@@ -5236,6 +5236,74 @@ def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, see
         assert (tree_of(shop), shop.shell("git rev-parse HEAD; git ls-files -s")) == (latest, state)
 
 
+# ---- Sweeps --------------------------------------------------------------------------------------
+
+
+@pytest.fixture
+def sweeps(monkeypatch):
+    """Lets any turn be a sweep. The list gets the number of files that each undo takes for one."""
+    sizes = []
+    plan = archie.plan_unsweeping
+    monkeypatch.setattr(archie, "SWEEP_SIZE", 1)
+    monkeypatch.setattr(
+        archie, "plan_unsweeping", lambda *args: sizes.append(len(args[0])) or plan(*args)
+    )
+    return sizes
+
+
+def files_and_modes(shop):
+    paths = [path for path in shop.repo.rglob("*") if path.is_file() and ".git" not in path.parts]
+    return {path: (path.read_bytes(), path.stat().st_mode) for path in paths}
+
+
+@each(
+    ("command", "size"),
+    [("mv src lib", 4), ("git mv src lib", 4), ("sed -i s/1/2/ src/*.py", 2), ("rm -r src", 2)],
+)
+def test_a_sweep_is_undone_and_restored_without_a_replay(shop, sweeps, command, size):
+    shop.shell("chmod 700 src/a.py; git commit -qam mode")
+    before = files_and_modes(shop)
+    shop.agent().bash(command)
+    after = files_and_modes(shop)
+    assert shop.exit_code("undo", "--last") == 0
+    assert (files_and_modes(shop), sweeps) == (before, [size])
+    assert shop.exit_code("restore") == 0
+    assert files_and_modes(shop) == after
+
+
+@each(
+    ("earlier", "later"),
+    [
+        ("echo mine >> src/b.py", ":"),
+        ("echo mine > src/new.py", ":"),
+        ("echo /src/own > .git/info/exclude; echo mine > src/own", ":"),
+        (":", "echo mine >> lib/b.py"),
+    ],
+)
+def test_a_turn_that_moves_a_persons_work_is_no_sweep(shop, sweeps, earlier, later):
+    shop.outside(earlier)
+    agent = shop.agent()
+    agent.bash("mv src lib")
+    agent.stop()
+    shop.outside(later)
+    assert shop.exit_code("undo", "--last") == 0
+    assert sweeps == [0]
+    assert shop.shell("cat src/*").count("mine") == 1
+
+
+@each("command", ["mv src lib", "sh ../move.sh"])
+def test_a_moved_folder_is_undone_while_its_snapshot_is_still_due(shop, monkeypatch, command):
+    shop.save({"../move.sh": "mv src lib"})
+    time.sleep(2 * archie.SLACK)
+    agent = shop.agent()
+    monkeypatch.setattr(archie.SnapshotQueue, "serve", lambda queue: None)
+    if command.startswith("mv"):
+        monkeypatch.setattr(archie.SnapshotQueue, "ask", lambda queue, cause: None)
+    agent.bash(command)
+    assert shop.exit_code("undo", "--last") == 0
+    assert shop.shell("git status -s") == ""
+
+
 # ---- Patches -------------------------------------------------------------------------------------
 
 
