@@ -1818,6 +1818,16 @@ def files_changed_since(checkout: Checkout, since: float) -> list[str]:
     return sorted(changed)
 
 
+def files_added_since(checkout: Checkout, since: float) -> set[str]:
+    """The files that HEAD lacks, or that a commit has added since a time."""
+    if not checkout.git_dir:
+        return set()
+    head, dirty = git_status(checkout.root)
+    flags = (f"--since={iso(since)}", "--name-only", "--format=", "--diff-filter=A")
+    committed = git_names(checkout.root, "log", *flags, "--min-parents=1") if head else []
+    return {*committed, *(name for name in dirty if dirty[name][0] in "A?")}
+
+
 # ==== Shell =======================================================================================
 # A command line becomes what it reads, writes and discards: one table for the hook and the Guard.
 # Uses: Basics, Git
@@ -3202,7 +3212,7 @@ class Effects:
         if not is_plain_word(name):
             return
         self.current.program = f"{name} {subcommand}" if is_plain_word(subcommand) else name
-        if name not in HARMLESS:
+        if name not in HARMLESS or name == "sleep":  # that one says what a long call is doing
             self.programs.append(self.current.program)
 
     def add_program(self, step: ShellStep) -> None:
@@ -8415,12 +8425,16 @@ NO_SESSIONS = (
 )
 
 
-def label(db: Store, session_id: str, at: float = 0.0) -> str:
-    """A session's short id, and what a person can recognise it by: its task now, or `at` a time."""
+def label(db: Store, session_id: str, at: float = 0.0, root: str = "") -> str:
+    """A session's short id, and what a person can recognise it by.
+
+    Its task is the one that it has now, or had `at` a time. Its branch is that of its own
+    checkout, or of the one at `root`.
+    """
     session = session_by_id(db, session_id)
     if not session:
         return session_id[:8]
-    branch = checkout_of(session.root).branch()
+    branch = checkout_of(root or session.root).branch()
     pane = session.pane and f"pane {session.pane}"
     task = task_at(db, session_id, at) if at else session.prompt
     about = joined(", ", session.harness, branch, pane, task and quote(task, 60))
@@ -8502,6 +8516,12 @@ if TYPE_CHECKING:
     State = Literal["working", "waiting", "idle", "ended"]
 
 
+class RunningProgram(Record):
+    pid: int
+    started: float
+    names: Sequence[str]  # its own, and that of the script that it may be the interpreter of
+
+
 class StatusRow(TypedDict):
     session: str
     short: str
@@ -8539,9 +8559,65 @@ def is_in_a_turn(db: Store, session: Session) -> bool:
     return state_of(session, running_calls(db, session.id)) in ("working", "waiting")
 
 
+@functools.lru_cache(maxsize=1)
+def running_programs(second: int) -> dict[int, list[RunningProgram]]:
+    """This machine's processes, by their parents. It is asked again when `second` differs."""
+    import subprocess
+
+    command = [
+        "ps",
+        "-A",
+        *flatten(("-o", f"{each}=") for each in ("pid", "ppid", "etime", "args")),
+    ]
+    try:
+        listed = os.fsdecode(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+    except (OSError, subprocess.CalledProcessError):
+        return {}
+    by_parent: dict[int, list[RunningProgram]] = {}
+    for pid, parent, age, words in re.findall(r"(?m)^ *(\d+) +(\d+) +(\S+) +(.*)", listed):
+        numbers = reversed(version_numbers(age))
+        seconds = sum(number * size for number, size in zip(numbers, UNITS.values()))
+        names = [os.path.basename(word) for word in words.split()[:2]]
+        program = RunningProgram(pid=int(pid), started=time.time() - seconds, names=names)
+        by_parent.setdefault(int(parent), []).append(program)
+    return by_parent
+
+
+def asking_calls(session: Session, running: Sequence[Call]) -> list[Call]:
+    """The running calls of those of a session's agents that have asked for permission."""
+    agents = session.agents.items()
+    askers = [name for name, agent in agents if agent.latest("wait") > agent.latest("close")]
+    return [call for call in running if call.agent in askers] if askers else list(running)
+
+
+def has_been_approved(session: Session, running: Sequence[Call]) -> bool:
+    """Whether the command that a session asked about is seen to run. No hook tells of approval."""
+    asking = asking_calls(session, running)
+    if len(asking) != 1 or not session.pid or session.namespace not in ("", pid_namespace()):
+        return False
+
+    def names_in(calls: Iterable[Call]) -> set[str]:
+        programs = flatten(call.programs for call in calls)
+        return {os.path.basename(program.split()[0]) for program in programs}
+
+    telling = names_in(asking) - names_in(call for call in running if call not in asking)
+    asked = max(agent.latest("wait") for agent in session.agents.values()) or asking[0].start
+    by_parent = running_programs(int(time.monotonic() / 3)) if telling else {}
+    descendants = list(by_parent.get(session.pid, ()))
+    for program in descendants:  # it grows
+        descendants += by_parent.get(program.pid, ())
+        is_new = asked - 1 <= program.started <= time.time() - 1  # and no passing hook
+        if is_new and not telling.isdisjoint(program.names):
+            return True
+    return False
+
+
 def status_row(db: Store, session: Session) -> StatusRow:
     running = [] if session.ended() else running_calls(db, session.id)
     state = state_of(session, running)
+    if state == "waiting":
+        state = "working" if has_been_approved(session, running) else state
+        running = asking_calls(session, running)  # a sibling's may be more recent
     return {
         "session": session.id,
         "short": short_id(db, session.id),
@@ -11699,13 +11775,23 @@ def names_for(db: Store, sessions: Iterable[str]) -> dict[str, str]:
     return {each: label(db, each) for each in unique(sessions) if each != OUTSIDE}
 
 
-def names_behind(db: Store, revisions: Iterable[Revision]) -> dict[str, str]:
-    """Each session, with the task that it made the first of some revisions for."""
-    times: dict[str, float] = {}
-    for revision in revisions:
+def time_of_main_work(revisions: Iterable[Revision]) -> float:
+    """A time in the turn that changed most lines by some revisions, or the earliest such turn."""
+    sizes: Counter[int] = Counter()
+    times = {}
+    for revision in sorted(set(revisions), key=lambda each: each.at):
+        sizes[revision.turn] += revision.added + revision.removed
+        times[revision.turn] = revision.at
+    return times[max(sizes, key=sizes.__getitem__)] if sizes else 0.0
+
+
+def names_behind(db: Store, revisions: Iterable[Revision], root: str = "") -> dict[str, str]:
+    """Each session, with the task for which it changed most lines in some revisions."""
+    by_session: dict[str, list[Revision]] = {}
+    for revision in with_parts(revisions):
         for session in revision.who.suspects:
-            times.setdefault(session, revision.at)
-    return {session: label(db, session, at) for session, at in times.items()}
+            by_session.setdefault(session, []).append(revision)
+    return {each: label(db, each, time_of_main_work(by_session[each]), root) for each in by_session}
 
 
 def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
@@ -12540,6 +12626,7 @@ class LostFile(TypedDict):
     path: str
     lines: int
     authors: list[str]  # sessions, and "outside"
+    names: dict[str, str]  # of those, each with the task that it wrote these lines for
 
 
 class LossRow(TypedDict):
@@ -12553,6 +12640,7 @@ class LossRow(TypedDict):
     dismissed: bool
     files: list[LostFile]
     gone: list[str]  # files that went with it, and of which there is no copy
+    names: dict[str, str]  # of its sessions, each with the task that it had then
 
 
 class LostReport(TypedDict):
@@ -12562,11 +12650,13 @@ class LostReport(TypedDict):
 
 
 def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
+    root = checkout_of(os.path.dirname(loss.files[0].path)).root
     files: list[LostFile] = [
         {
             "path": checkout.relative(each.path),
             "lines": len(each.lines),
             "authors": sessions_behind(each.writers()),
+            "names": names_behind(marks.db, each.writers(), root),
         }
         for each in loss.standing()
     ]
@@ -12582,6 +12672,7 @@ def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
         "dismissed": marks.is_dismissed(loss),
         "files": sorted(files, key=lambda file: file["path"]),
         "gone": sorted(checkout.relative(each.path) for each in loss.gone()),
+        "names": names_behind(marks.db, [loss.revision], root),
     }
 
 
@@ -12621,6 +12712,10 @@ def format_gone(names: Sequence[str]) -> str:
     return f"Gone for good, as no copy was kept: {format_files(names)}." if names else ""
 
 
+def names_in_loss(row: LossRow) -> list[str]:
+    return [*flatten(file["names"].values() for file in row["files"]), *row["names"].values()]
+
+
 def format_lost(report: LostReport) -> str:
     names = report["names"]
 
@@ -12648,7 +12743,9 @@ def format_lost(report: LostReport) -> str:
             lines.append(f"  {format_gone(row['gone'])}")
     if len(report["lost"]) > 20:
         lines.append(f"and {len(report['lost']) - 20} older ones")
-    legend = [paint(name, "faint") for name in names.values()]
+    legend = [
+        paint(name, "faint") for name in unique(flatten(map(names_in_loss, report["lost"][:20])))
+    ]
     return "\n".join(
         [
             *lines,
@@ -17085,6 +17182,8 @@ def format_commit(report: ChangesReport) -> str:
 
 class OwnerRow(TypedDict):
     session: str  # or "outside"
+    name: str
+    prompt: str  # that most of these lines were written for
     checkout: str
     files: list[str]
     added: int
@@ -17094,9 +17193,18 @@ class OwnerRow(TypedDict):
     needs: list[Need]
 
 
+class StoppedMerge(TypedDict):
+    """A merge, rebase or the like that is in progress. Files in conflict have no owners."""
+
+    checkout: str
+    what: str
+    conflicts: list[str]
+
+
 class OwnersReport(TypedDict):
     owners: list[OwnerRow]
     unsure: list[str]
+    stopped: list[StoppedMerge]
     names: dict[str, str]
 
 
@@ -17108,8 +17216,12 @@ def owner_row(files: DirtyFiles, owner: str) -> OwnerRow:
     ]
     revisions += filter(changes.selectors[0].has, flatten(map(visible_revisions, changes.chosen)))
     agents = flatten(each.who.agents for each in revisions)
+    at = time_of_main_work(revisions)
+    is_a_person = owner == OUTSIDE
     return {
         "session": owner,
+        "name": "" if is_a_person else label(files.db, owner, at, files.checkout.root),
+        "prompt": "" if is_a_person else task_at(files.db, owner, at),
         "checkout": files.checkout.root,
         "files": [each["path"] for each in stats],
         "added": sum(each["added"] for each in stats),
@@ -17138,9 +17250,15 @@ def in_order_of_needs(rows: Sequence[OwnerRow]) -> list[OwnerRow]:
 def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
     worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
     roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
-    report: OwnersReport = {"owners": [], "unsure": [], "names": {}}
+    report: OwnersReport = {"owners": [], "unsure": [], "stopped": [], "names": {}}
     for root in filter(is_there, roots):
         files = DirtyFiles(db, checkout_of(root))
+        unmerged = sorted(name for name in files.dirty if is_unmerged(files.dirty[name]))
+        what = files.checkout.unfinished()
+        if what or unmerged:
+            report["stopped"].append(
+                {"checkout": root, "what": what or "merge", "conflicts": unmerged}
+            )
         revisions: list[Revision] = []
         for file in files.load(files.dirty):
             made = with_parts(all_revisions(file))
@@ -17155,8 +17273,14 @@ def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
             owner_row(files, owner) for owner in unique(each.owner for each in revisions) if owner
         ]
         report["owners"] += in_order_of_needs([row for row in rows if row["files"]])
-    report["names"] = names_for(db, (row["session"] for row in report["owners"]))
+    report["names"] = {row["session"]: row["name"] for row in report["owners"] if row["name"]}
     return report
+
+
+def format_stopped_merge(merge: StoppedMerge) -> str:
+    conflicts = format_files(merge["conflicts"])
+    state = f"has stopped at conflicts in {conflicts}" if conflicts else "is not committed yet"
+    return f"A {merge['what']} in {tilde(merge['checkout'])} {state}."
 
 
 def format_owners(report: OwnersReport) -> str:
@@ -17166,7 +17290,7 @@ def format_owners(report: OwnersReport) -> str:
         subagents = list(map(one_line, row["subagents"]))
         needed = unique(need["session"] for need in row["needs"])
         return [
-            report["names"].get(row["session"], f"{OUTSIDE} (a person, or an unknown program)"),
+            row["name"] or f"{OUTSIDE} (a person, or an unknown program)",
             paint(f"+{row['added']}", "added"),
             paint(f"-{row['removed']}", "removed"),
             some(list(map(one_line, row["files"])), 3),
@@ -17178,7 +17302,8 @@ def format_owners(report: OwnersReport) -> str:
     unsure = format_files(report["unsure"])
     remark = unsure and f"It is not known who made some of the changes in {unsure}."
     rows = table([cells(row) for row in report["owners"]])
-    return joined("\n", rows, remark) or "Nobody has uncommitted changes in this project."
+    stopped = map(format_stopped_merge, report["stopped"])
+    return joined("\n", rows, remark, *stopped) or "Nobody has uncommitted changes in this project."
 
 
 # ---- Turns ---------------------------------------------------------------------------------------
@@ -17187,7 +17312,7 @@ def format_owners(report: OwnersReport) -> str:
 
 class TurnRow(TypedDict):
     session: str
-    turn: int  # counts its prompts. Work that it took up unprompted has the number of the last
+    turn: int  # counts its prompts
     started: str
     ended: str | None
     prompt: str
@@ -17232,8 +17357,10 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     turns: list[Turn] = []
     prompts = prompt_times(db, session.id)
     for event in events_since(db, session.id, since - UNITS["d"]):
-        is_over = not turns or 0 < turns[-1].ended < event.at - STRAGGLER
-        if event.kind == "prompt" or (is_over and event.kind in ("open", "close", "deny")):
+        is_a_call = event.kind in ("open", "close", "deny")
+        if turns and is_a_call and turns[-1].ended < event.at - STRAGGLER:
+            turns[-1].ended = 0.0  # work that it takes up unprompted belongs to its last prompt
+        if event.kind == "prompt" or (is_a_call and not turns):
             if turns:
                 turns[-1].until = event.at
             began = event.at - event.duration
@@ -17283,8 +17410,9 @@ def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> T
 
 
 def files_of_turns(
-    db: Store, checkout: Checkout, turns: Sequence[Turn]
+    db: Store, checkout: Checkout, turns: Sequence[Turn], is_only_here: bool
 ) -> dict[Turn, list[FileStat]]:
+    """The files that each turn has changed, in any checkout of a project or only in one."""
     files: dict[Turn, list[FileStat]] = {turn: [] for turn in turns}
     starts = [turn.started for turn in turns]
 
@@ -17295,6 +17423,8 @@ def files_of_turns(
         )
 
     for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
+        if is_only_here and loader.checkout.root != checkout.root:
+            continue
         ignored = ignored_files(checkout_of(loader.repository), paths)
         by_path = {}
         renamed: set[tuple[Turn | None, str]] = set()
@@ -17315,7 +17445,9 @@ def files_of_turns(
     return files
 
 
-def day_log(db: Store, checkout: Checkout, session: Session | None, since: float) -> LogReport:
+def day_log(
+    db: Store, checkout: Checkout, session: Session | None, since: float, is_only_here: bool = False
+) -> LogReport:
     project = checkout.project()
     roots = watched_checkouts(project)
 
@@ -17329,7 +17461,7 @@ def day_log(db: Store, checkout: Checkout, session: Session | None, since: float
     sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
     turns = flatten(turns_of(db, each, since) for each in sessions)
     turns.sort(key=lambda turn: turn.started)
-    files = files_of_turns(db, checkout, turns) if turns else {}
+    files = files_of_turns(db, checkout, turns, is_only_here) if turns else {}
     losses = standing_losses(db, checkout) if checkout.git_dir else []
     rows = [turn_row(turn, files[turn], losses) for turn in turns]
     return {"turns": rows, "names": names_for(db, (row["session"] for row in rows))}
@@ -17378,6 +17510,7 @@ class MergeConflict(Record):
     ours: bytes = b""  # its lines there
     theirs: bytes = b""  # the second side's
     further: Sequence[MergeConflict] = ()  # places in the same file
+    cause: str = ""  # a sentence, where no lines show it. Conflicts with one cause are one matter
 
 
 class ConflictPlace(TypedDict):
@@ -17392,6 +17525,7 @@ class ConflictRow(TypedDict):
     checkouts: list[str]
     branches: list[str]
     sessions: list[str]
+    cause: str  # where no lines show it
     sides: NotRequired[list[str]]  # the first lines that each has there
     further: NotRequired[list[ConflictPlace]]
     deleted: NotRequired[list[bool]]  # on each side
@@ -17490,10 +17624,15 @@ def outcome_of(stretch: slice, hunks: Sequence[Hunk]) -> slice | None:
     return slice(start, last.new.stop + (stretch.stop - last.old.stop))
 
 
+def binary_conflict(name: str) -> MergeConflict:
+    cause = f"Both sides have changed {one_line(name)}, which git does not merge as text."
+    return MergeConflict(name=name, kind="content", cause=cause)
+
+
 def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeConflict | None:
     """As in git, changes that touch conflict, unless they come to the same."""
     if any(map(is_binary, (base, ours, theirs))):
-        return MergeConflict(name=name, kind="content")
+        return binary_conflict(name)
     if not come_near(base, ours, theirs):
         return None
     our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
@@ -17519,12 +17658,12 @@ def conflict_in(
     if ours == theirs or base in (ours, theirs):
         return None
     if ours is None or theirs is None:
-        return MergeConflict(
-            name=name, kind="modify/delete", ours=ours or b"", theirs=theirs or b""
-        )
+        cause = f"One side has deleted {one_line(name)}, and the other has changed it."
+        ours, theirs = ours or b"", theirs or b""
+        return MergeConflict(name=name, kind="modify/delete", ours=ours, theirs=theirs, cause=cause)
     conflict = text_conflict(name, base or b"", ours, theirs)
     if driver in ("unset", "binary"):
-        conflict = conflict or MergeConflict(name=name, kind="content")
+        conflict = conflict or binary_conflict(name)
     if not conflict or driver == "union":
         return None
     return replace(conflict, kind="add/add") if base is None else conflict
@@ -17625,10 +17764,14 @@ class TrialMerge:
         names = [renames.get(name, name) for renames in self.renames]
         ours, theirs = (side.contents([each])[each] for side, each in zip(self.sides, names))
         new_names = sorted(set(names) - {name})
+        renamed = f"One side has renamed {one_line(name)} to {one_line(first_of(new_names) or '')}"
         if len(new_names) == 2:
-            yield from (MergeConflict(name=each, kind="add/add") for each in [name, *new_names])
+            cause = f"{renamed}, and the other to {one_line(new_names[1])}."
+            for each in [name, *new_names]:
+                yield MergeConflict(name=each, kind="add/add", cause=cause)
         elif new_names and None in (ours, theirs):
-            yield MergeConflict(name=new_names[0], kind="modify/delete")
+            cause = f"{renamed}, and the other has deleted it."
+            yield MergeConflict(name=new_names[0], kind="modify/delete", cause=cause)
         else:
             base = text_in_commit(self.sides[0].tree.root, self.base, name)
             place = first_of(new_names) or name
@@ -17639,13 +17782,17 @@ class TrialMerge:
         paths = [os.path.join(side.tree.root, name) for side in self.sides]
         modes = {os.stat(path).st_mode & stat.S_IXUSR for path in paths if os.path.isfile(path)}
         if base is None:
-            return MergeConflict(name=name, kind="add/add") if len(modes) == 2 else None
+            cause = f"Both sides have added {one_line(name)}, and only one as an executable."
+            return (
+                MergeConflict(name=name, kind="add/add", cause=cause) if len(modes) == 2 else None
+            )
         survivors = [side for side in self.sides if side.has(name)]
         if len(survivors) != 1 or not modes or any(name in renames for renames in self.renames):
             return None
         was = entries_in(survivors[0].tree.root, [name], self.base)[name]
         is_changed = (was.mode == EXECUTABLE_MODE) != any(modes)
-        return MergeConflict(name=name, kind="modify/delete") if is_changed else None
+        cause = f"One side has deleted {one_line(name)}, and the other has changed its mode."
+        return MergeConflict(name=name, kind="modify/delete", cause=cause) if is_changed else None
 
     def folder_conflicts(
         self, side: MergeSide, renames: Mapping[str, str]
@@ -17663,7 +17810,9 @@ class TrialMerge:
             )
             if (blockers or is_stranded) and other.has(name):
                 place = first_of(blockers) or os.path.join(moved[folder], file)
-                yield MergeConflict(name=place, kind="add/add")
+                doing = "made a file of" if blockers else "moved"
+                cause = f"One side has {doing} a folder in which the other has {one_line(name)}."
+                yield MergeConflict(name=place, kind="add/add", cause=cause)
 
 
 def sessions_at(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]:
@@ -17711,6 +17860,7 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
                 "checkouts": [side.tree.root for side in pair],
                 "branches": [side.tree.branch or "detached HEAD" for side in pair],
                 "sessions": unique(flatten(map(authors, paths, texts))),
+                "cause": conflict.cause,
             }
             if with_sides:
                 row["sides"] = sides_of(conflict)
@@ -18349,6 +18499,12 @@ def without_nested(patterns: Sequence[str]) -> list[str]:
     return [p for p in unique(patterns) if whole_folders.isdisjoint(parents(fixed_part(p)))]
 
 
+@functools.lru_cache(maxsize=64)
+def files_under(root: str, folder: str, period: int) -> list[str]:
+    """The project's files in a folder. The folder is walked again when `period` differs."""
+    return [f"{folder}/{name}" for name in list_files(Checkout(root=f"{root}/{folder}"))]
+
+
 class Model:
     """A checked model. The constructor names the place and the cause of the first fault."""
 
@@ -18520,13 +18676,22 @@ class Model:
         is_folder = os.path.isdir(self.checkout.path(place))
         return self.lineage_of(f"{place}/_" if is_folder else place)
 
+    def reaches(self, pattern: str, own: str) -> bool:
+        """Whether a pattern reaches into an element's own. One such as `**/*.sql` could match in
+        any folder, and counts only where it does."""
+        folder = fixed_part(pattern)
+        if not overlap(pattern, own) or not folder or within(fixed_part(own), folder):
+            return overlap(pattern, own)
+        files = files_under(self.checkout.root, folder, int(time.monotonic() / 10))
+        return any(covers([own], name) and covers([pattern], name) for name in files)
+
     def names_under(self, pattern: str) -> list[str]:
         """The element that holds a pattern, and those that the pattern reaches into."""
         holders = self.lineage_of(pattern.replace("*", "_"))
         names = list(holders[:1])
         if "*" in pattern:
             for name, own in self.own_patterns.items():
-                if name not in holders and any_overlap([pattern], own):
+                if name not in holders and any(self.reaches(pattern, each) for each in own):
                     names.append(name)
         return names
 
@@ -21158,6 +21323,232 @@ class Leases:
         self.db.write(sql, *self.denial_key(wanted))
 
 
+# ---- Editing JSON --------------------------------------------------------------------------------
+# Pure: changes to one value of a JSON text, which leave the rest as a person has formatted it.
+
+
+class JsonItem(Record):
+    """Where one item of an array, or one member of an object, stands in a text."""
+
+    key: str
+    start: int
+    value: int  # where its value starts
+    end: int
+
+
+def items_at(text: str, opening: int) -> list[JsonItem]:
+    """The items of the array or object whose opening bracket is at some place of a valid text."""
+
+    def skip(place: int) -> int:
+        while text[place] in ",: \t\r\n":
+            place += 1
+        return place
+
+    read = json.JSONDecoder().raw_decode
+    items = []
+    start = skip(opening + 1)
+    while text[start] not in "]}":
+        key, after_key = read(text, start) if text[opening] == "{" else ("", start)
+        _, end = read(text, skip(after_key))
+        items.append(JsonItem(key=key.lower(), start=start, value=skip(after_key), end=end))
+        start = skip(end)
+    return items
+
+
+def member_at(text: str, opening: int, key: str) -> JsonItem | None:
+    return first_of(item for item in reversed(items_at(text, opening)) if item.key == key)
+
+
+def value_of(text: str, item: JsonItem) -> Any:
+    return json.loads(text[item.value : item.end])
+
+
+def gap_before_items(text: str, opening: int) -> str:
+    """The line end and indentation before each item of an array or object, or else a space."""
+    first = first_of(items_at(text, opening))
+    gap = text[opening + 1 : first.start] if first else ""
+    return gap[gap.rindex("\n") :] if "\n" in gap else " "
+
+
+def with_item(text: str, opening: int, place: int, item: str) -> str:
+    """A text with one more item in an array or object, before the item that has some number."""
+    items = items_at(text, opening)
+    comma = "," + gap_before_items(text, opening)
+    if not items:
+        return text[: opening + 1] + item + text[opening + 1 :]
+    if place < len(items):
+        return text[: items[place].start] + item + comma + text[items[place].start :]
+    return text[: items[-1].end] + comma + item + text[items[-1].end :]
+
+
+def without_item(text: str, opening: int, unwanted: JsonItem) -> str:
+    """A text without one item of an array or object, and without the comma that went with it."""
+    items = items_at(text, opening)
+    following = first_of(item for item in items if item.start > unwanted.start)
+    if following:
+        return text[: unwanted.start] + text[following.start :]
+    start = items[-2].end if len(items) > 1 else opening + 1
+    return text[:start] + text[unwanted.end :]
+
+
+def with_member(text: str, opening: int, key: str, value: object, shift: int = 0) -> str:
+    """A text in which one member of an object has another value, or for None is gone.
+
+    A list keeps the items that stay. New items go at its end, or so many places further up.
+    """
+    member = member_at(text, opening, key)
+    written = json.dumps(value, ensure_ascii=False)
+    if not member:
+        return text if value is None else with_item(text, opening, len(text), f'"{key}": {written}')
+    if value is None:
+        return without_item(text, opening, member)
+    if text[member.value] != "[" or not isinstance(value, list):
+        return text[: member.value] + written + text[member.end :]
+    had = value_of(text, member)
+    for item in reversed(items_at(text, member.value)):
+        if value_of(text, item) not in value:
+            text = without_item(text, member.value, item)
+    for new in (each for each in value if each not in had):
+        place = max(len(items_at(text, member.value)) - shift, 0)
+        text = with_item(text, member.value, place, json.dumps(new, ensure_ascii=False))
+    return text
+
+
+# ---- Merging models ------------------------------------------------------------------------------
+# A change request's edits are merged field by field, and written so that git can merge them too.
+
+PLACES_TRIED = 40  # for a new element, where another branch has changed the file too
+RIVAL_BRANCHES = 20  # that are looked at
+
+
+def entries_by_name(text: str) -> dict[str, Json]:
+    """The elements in the text of a sound model, as they are written."""
+    document = parse_json(text, MODEL_FILE) if text else {}
+    listed = first_of(document[key] for key in document if key.lower() == "elements") or ()
+    entries = [checked_fields(entry, ELEMENT_KEYS) for entry in listed]
+    return {one_line(entry["name"]).casefold(): entry for entry in entries}
+
+
+def merged_entry(old: Json, new: Json, now: Json) -> Json:
+    """An element as it is now, with the fields that a request changes from `old` to `new`."""
+    merged = dict(now)
+    for key in unique([*new, *old]):
+        was, wanted, current = old.get(key), new.get(key), now.get(key)
+        if wanted in (was, current):
+            continue
+        if ELEMENT_KEYS[key] == "string[]":
+            dropped = set(was or ()) - set(wanted or ())
+            added = [each for each in wanted or () if each not in (was or ())]
+            merged[key] = unique([*(each for each in current or () if each not in dropped), *added])
+        elif current == was:
+            merged[key] = wanted
+        else:
+            raise RefusalError(f"in the {key} of the element {quote(now['name'])}")
+    return {key: value for key, value in merged.items() if value or now.get(key) == value}
+
+
+def format_entry_like(entry: Json, model: str) -> str:
+    """A new element on one line, or on several if the text of another element is."""
+    gap = gap_before_items(model, 0)
+    if gap == " ":
+        return json.dumps(entry, ensure_ascii=False)
+    members = [f'{gap}"{key}": {json.dumps(entry[key], ensure_ascii=False)}' for key in entry]
+    return "{" + ",".join(members) + model[items_at(model, 0)[-1].end :]
+
+
+def with_entries(text: str, entries: Mapping[str, Json], shift: int, list_shift: int) -> str:
+    """A model's text with other elements. Those that stay as they are keep their bytes.
+
+    A new element goes before the first whose name sorts after it, or `shift` places further on.
+    """
+    top = text.index("{")
+    had = entries_by_name(text)
+    elements = member_at(text, top, "elements")
+    assert elements
+    opening = elements.value
+    items = items_at(text, opening)
+    sample = text[items[0].start : items[0].end]
+    for name, item in reversed(list(zip(had, items))):
+        if name not in entries:
+            text = without_item(text, opening, item)
+            continue
+        for key in unique([*entries[name], *had[name]]):
+            if entries[name].get(key) != had[name].get(key):
+                text = with_member(text, item.start, key, entries[name].get(key), list_shift)
+    names = [name for name in had if name in entries]
+    for name in (each for each in entries if each not in had):
+        usual = len(list(itertools.takewhile(name.__gt__, names)))
+        place = (usual + shift) % (len(names) + 1)
+        text = with_item(text, opening, place, format_entry_like(entries[name], sample))
+        names.insert(place, name)
+    return text
+
+
+class RivalModel(Record):
+    """The model's text on another branch, and where that branch parted from this one."""
+
+    branch: str
+    text: str
+    base: str
+
+    def conflicts_with(self, text: str) -> bool:
+        """Whether git would stop at the model, were that branch merged with a text."""
+        import tempfile
+
+        with tempfile.TemporaryDirectory() as folder:
+            texts = {"ours": text, "base": self.base, "theirs": self.text}
+            for name, each in texts.items():
+                replace_file(f"{folder}/{name}", each)
+            with start_git(folder, "merge-file", "--quiet", *texts) as merge:
+                return merge.wait() != 0
+
+
+def rival_models(checkout: Checkout) -> list[RivalModel]:
+    """The models that other worktrees and unmerged branches have changed, as they are now."""
+    root = checkout.root
+    if not checkout.git_dir or not checkout.commit_of("HEAD"):
+        return []
+    objects = ObjectReader(root)
+
+    def text_at(commit: str) -> str:
+        return plain_text(objects.read(f"{commit}:{MODEL_FILE}")[1] or b"").decode(errors="replace")
+
+    flags = ("--no-merged=HEAD", "--sort=-committerdate", "--format=%(refname:short) %(objectname)")
+    listed = git(root, "for-each-ref", f"--count={RIVAL_BRANCHES}", *flags, "refs/heads").split()
+    tips = {branch: (tip, text_at(tip)) for branch, tip in zip(listed[::2], listed[1::2])}
+    for tree in worktrees_of(checkout):
+        if tree.root != root and tree.head and is_there(tree.root):
+            tips[tree.branch or tree.root] = (tree.head, read_text(f"{tree.root}/{MODEL_FILE}"))
+    rivals = []
+    for branch, (tip, text) in tips.items():
+        base = text_at(git(root, "merge-base", "HEAD", tip, check=False).strip() or UNBORN)
+        if text and text != base:
+            rivals.append(RivalModel(branch=branch, text=text, base=base))
+    return rivals
+
+
+def placed_for_git(checkout: Checkout, entries: Mapping[str, Json]) -> tuple[str, list[str]]:
+    """A checkout's model with other elements, and the branches that git could not merge it with.
+
+    git stops at two changes to one line or to neighbouring lines. So what is new goes where no
+    other branch has changed anything, if there is such a place.
+    """
+    text = model_text(checkout)
+    if text is None or not entries_by_name(text):
+        document = checked_fields(parse_json(text, MODEL_FILE), MODEL_KEYS) if text else {}
+        text = format_model({**model_document([]), **document, "elements": list(entries.values())})
+        return text, [each.branch for each in rival_models(checkout) if each.conflicts_with(text)]
+    rivals = [each for each in rival_models(checkout) if not each.conflicts_with(text)]
+    clashes: dict[str, list[str]] = {}
+    for shift, list_shift in itertools.product(range(PLACES_TRIED), range(4)):
+        new = with_entries(text, entries, shift, list_shift)
+        if new not in clashes:
+            clashes[new] = [each.branch for each in rivals if each.conflicts_with(new)]
+        if not clashes[new]:
+            break
+    return min(clashes.items(), key=lambda each: len(each[1]))
+
+
 # ---- Proposals -----------------------------------------------------------------------------------
 # The owner of `changes`.
 
@@ -21175,21 +21566,11 @@ class ProposalRow(TypedDict):
     diff: NotRequired[str]  # when one is shown
     mergeable: NotRequired[bool]
     obstacle: NotRequired[str]  # if it is not
+    waits: NotRequired[bool]  # the obstacle is a fault in the model, and none in the request
+    clashes: NotRequired[list[str]]  # the branches whose model git will not merge with the result
     checkout: NotRequired[str]  # that it is merged into
     absent: NotRequired[list[str]]  # the folders that it adds, and that are not there
     creates: NotRequired[bool]  # the model's file, from the model that is derived from the code
-
-
-def entries_by_name(text: str) -> dict[str, Json]:
-    """The elements in the text of a sound model, as they are written."""
-    document = parse_json(text, MODEL_FILE) if text else {}
-    listed = first_of(document[key] for key in document if key.lower() == "elements") or ()
-    entries = [checked_fields(entry, ELEMENT_KEYS) for entry in listed]
-    return {one_line(entry["name"]).casefold(): entry for entry in entries}
-
-
-def differs_only_in_uses(entry: Json, other: Json) -> bool:
-    return {**entry, "uses": ()} == {**other, "uses": ()}
 
 
 class Proposal(Record):
@@ -21202,17 +21583,12 @@ class Proposal(Record):
     before: str = ""  # the text of the model that it was opened on, if there was one
     derived: str = ""  # if there was none, what the code implied apart from this work
     after: str = ""
-    root: str = ""  # of the checkout that it was opened in
+    root: str = ""  # of the checkout that it was opened in, or has been merged into
+    decided: float = 0.0  # when it was merged or rejected
 
     def checkout(self, otherwise: Checkout) -> Checkout:
-        """Where it was opened. If that has gone, another that its code has been merged into."""
-        if not self.root:
-            return otherwise
-        paths = self.added_paths()
-        has_its_code = paths and all(os.path.exists(otherwise.path(path)) for path in paths)
-        return (
-            otherwise if has_its_code and not os.path.isdir(self.root) else Checkout(root=self.root)
-        )
+        """The checkout that it was opened in, or another once that worktree has gone."""
+        return checkout_of(self.root) if os.path.isdir(self.root) else otherwise
 
     def added_paths(self) -> list[str]:
         added = [new for old, new in self.edits().values() if new and not old]
@@ -21225,10 +21601,8 @@ class Proposal(Record):
         pairs = {name: (old.get(name), new.get(name)) for name in unique([*new, *old])}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def merged(self, checkout: Checkout) -> str:
-        """The text of a checkout's model with these edits. Refuses if they no longer fit."""
-        if not os.path.isdir(checkout.root):
-            raise RefusalError(f"{tilde(checkout.root)}, where {self.id} was opened, has gone")
+    def merged(self, checkout: Checkout) -> dict[str, Json]:
+        """The elements of a checkout's model with these edits. Refuses if they no longer fit."""
         model = written_model(checkout)
         if not model and self.before:
             raise RefusalError(f"{MODEL_FILE} has been deleted since {self.id} was opened")
@@ -21237,20 +21611,20 @@ class Proposal(Record):
         cause = f"{MODEL_FILE} has changed since {self.id} was opened"
         for name, (old, new) in self.edits().items():
             now = entries.get(name)
-            # Where there was no model, another request has since written one from the same code.
-            if not self.before and now and new and differs_only_in_uses(now, old or new):
-                uses = unique([*now.get("uses", ()), *new.get("uses", ())])
-                entries[name] = {**new, "uses": uses} if uses else new
-            elif now == old or not model or (not self.before and now == new):
-                entries[name] = new or {}
-            else:
+            if old and new and not now and model and self.before:
+                raise RefusalError(f"{cause}, and no longer has {quote(old['name'])}")
+            if not new and now not in (old, None) and model:
                 raise RefusalError(f"{cause}, in the element {quote(name)}")
-        document = {**document, "elements": list(filter(None, entries.values()))}
+            try:
+                entries[name] = merged_entry(old or {}, new, now) if new and now else new or {}
+            except RefusalError as error:
+                raise RefusalError(f"{cause}, {error}") from None
+        entries = {name: entry for name, entry in entries.items() if entry}
         try:
-            Model(checkout, document)
+            Model(checkout, {**document, "elements": list(entries.values())})
         except ArchieError as error:
             raise RefusalError(f"{cause}, and would be broken ({error})") from None
-        return format_model(document)
+        return entries
 
     def row(self) -> ProposalRow:
         return {
@@ -22836,6 +23210,27 @@ def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -
         entries.append({"name": name, "kind": "container", "paths": [f"{folder}/"]})
 
 
+def add_new_components(model: Model, entries: list[Json], new_sources: Sequence[str]) -> None:
+    """Add the components that new files make, inside elements whose parts the model lists."""
+    checkout = model.checkout
+    files = list(filter(is_modelled, list_files(checkout))) if new_sources else []
+    derived = Model(checkout, model_document(derive_elements(checkout, files)))
+    older = set(flatten(map(derived.lineage_of, set(files).difference(new_sources))))
+    wholes = {element.parent for element in model.elements.values()}
+    parents_by_name = {}
+    for path in new_sources:
+        holder = first_of(model.lineage_of(path))
+        new = [name for name in derived.lineage_of(path) if name not in older]
+        if new and holder in wholes and derived.element(new[-1]).parent:
+            parents_by_name[new[-1]] = holder
+    for name, parent in parents_by_name.items():
+        entry = {**derived.element(name).entry(), "parent": parent}
+        if any(each["name"].casefold() == name.casefold() for each in entries):
+            entry["name"] = f"{parent}/{name}"
+        if not set(derived.own_patterns[name]) <= set(model.own_patterns[str(parent)]):
+            entries.append(entry)
+
+
 def uses_shown_by(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, str]]:
     resolver = model.resolver()
     for path in sources[:SAMPLE]:
@@ -22913,7 +23308,9 @@ def draft_proposal(
         return None, "No change request: git has no author here. Set user.name and user.email."
 
     sources = sources_written_under(desk, lease)
+    added = files_added_since(checkout, lease.started)
     add_new_folders(with_proposed, entries, sources)
+    add_new_components(with_proposed, entries, [name for name in sources if name in added])
     add_new_uses(Model(checkout, document), entries, sources)
     before = model_text(checkout)
     if before is not None and entries == current:
@@ -23022,7 +23419,8 @@ def proposal_in_full(checkout: Checkout, proposal: Proposal) -> ProposalRow:
     try:
         proposal.merged(home_checkout)
     except ArchieError as error:
-        return {**row, "mergeable": False, "obstacle": str(error)}
+        waits = not isinstance(error, RefusalError)
+        return {**row, "mergeable": False, "obstacle": str(error), "waits": waits}
     return {**row, "mergeable": True}
 
 
@@ -23044,19 +23442,25 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
             raise RefusalError(f"{proposal.id} is already {proposal.state}")
         checkout = proposal.checkout(desk.checkout)
         try:
-            text = proposal.merged(checkout) if state == "merged" else ""
+            entries = proposal.merged(checkout) if state == "merged" else None
         except RefusalError as error:
             raise RefusalError(f"{error}; apply it by hand, or reject it") from None
+        text, clashes = ("", []) if entries is None else placed_for_git(checkout, entries)
+        proposal.root = checkout.root
+        proposal.decided = desk.now
         proposal.state = state
         desk.proposals.save(proposal)
         if text:
             save_model(checkout, text)
-    return {**proposal.row(), "checkout": checkout.root}
+    return {**proposal.row(), "checkout": checkout.root, "clashes": clashes}
 
 
 def format_prospects(proposal: ProposalRow) -> str:
     absent = some(list(map(one_line, proposal["absent"])))
     reject = f"`archie changes reject {proposal['id']}` closes it."
+    if proposal.get("waits"):
+        merge = f"`archie changes merge {proposal['id']}`"
+        return f"The model cannot be read: {proposal['obstacle']}. Mend it, then run {merge}."
     if not proposal["mergeable"]:
         return f"This cannot be merged: {proposal['obstacle']}. Apply it by hand. {reject}"
     return joined(
@@ -23072,6 +23476,7 @@ def format_prospects(proposal: ProposalRow) -> str:
 def format_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
+    clashes = some(list(map(one_line, proposal.get("clashes", []))))
     is_just_merged = (
         proposal["state"] == "merged" and "checkout" in proposal and "diff" not in proposal
     )
@@ -23082,6 +23487,7 @@ def format_proposal(proposal: ProposalRow) -> str:
         coloured(proposal.get("diff", "")),
         format_prospects(proposal) if proposal["state"] == "open" and "diff" in proposal else "",
         f"Commit {MODEL_FILE} there." if is_just_merged else "",
+        clashes and f"On {clashes} the same lines have changed, so git will ask you to join them.",
     )
 
 
@@ -27759,7 +28165,7 @@ button, summary { cursor: pointer }
 .small[aria-current] { background: var(--tint); border-color: var(--blue) }
 .row { display: flex; flex-wrap: wrap; gap: 4px 8px; align-items: baseline }
 nav { margin: 10px 0 }
-.command { display: flex; gap: 8px; align-items: start; margin: 6px 0 }
+.command { display: flex; gap: 8px; align-items: start; margin: 2px 0 8px }
 .command code { flex: 1; user-select: all }
 .command button { flex: none }
 
@@ -27799,13 +28205,12 @@ pre { white-space: pre-wrap }
 .stale main, .stale #details > * { filter: grayscale(1); opacity: .6 }
 
 /* The diagram */
-#diagram { position: relative; margin-top: 14px }
-.layer { display: flex; flex-wrap: wrap; gap: 26px; justify-content: center; align-items: start }
-.layer + .layer { margin-top: 42px }
-.crowd .layer { gap: 10px }
+#diagram { position: relative; padding: min(var(--gap), 24px) min(var(--gap), 4.5%) }
+.layer { display: flex; flex-wrap: wrap; justify-content: center; align-items: start }
+.layer { gap: var(--gap) min(var(--gap), 11%) }
+.layer + .layer { margin-top: var(--gap) }
 .box {
   position: relative;
-  z-index: 2;  /* an arrow that finds no way round passes behind */
   display: flex;
   flex-direction: column;
   width: min-content;
@@ -27830,14 +28235,17 @@ svg { z-index: 1; pointer-events: none }
 marker path { fill: var(--faint) }
 #arrows path { fill: none; stroke: var(--faint); stroke-width: 1.5; marker-end: url(#tip) }
 #arrows .near { stroke: var(--ink); stroke-width: 2 }
+#arrows:has(.near) path:not(.near) { opacity: .15 }
 """
 
 PAGE_SCRIPT = r"""
 const SHORT_LIST = 4;  // items of one kind, until the reader asks for all
-const FEW_BOXES = 12;  // with more, only the selected one has arrows
+const FEW_BOXES = 12;  // with more, those that have nothing to do with the selected one fade
+const MOST_ARROWS = 150;  // with more, only the selected box has any
 const PATIENCE = 2500;  // milliseconds without an answer, after which the page is not live
 const STATES = {
-  waiting: "Waiting: it has asked you something, such as a permission, and cannot go on.",
+  waiting: "Waiting: it has asked you something, such as a permission. "
+    + "If you have answered, it may be at work, as an answer cannot always be seen.",
   working: "Working: it is in the middle of a turn.",
   idle: "Idle: it has finished its turn, and has had no new prompt.",
 };
@@ -27849,7 +28257,7 @@ let trouble = null;
 let story = null;
 let uncommitted = null;
 let review = null;
-let fault = "";  // why the page is not live
+const faults = new Map();  // why the latest request for each of those has failed
 let search = "";
 let copied = "";
 const expanded = new Set();  // the lists that are shown whole
@@ -27891,10 +28299,18 @@ function card(kind, name, style, ...children) {
   return button("select", key, attributes, children);
 }
 
-function command(text) {
-  const label = copied === text ? "Copied" : "Copy";
-  return div("command", node("code", {}, text), button("copy", text, {}, label));
+function command(purpose, text) {
+  const copy = button("copy", text, {}, copied === text ? "Copied" : "Copy");
+  return [node("p", {}, bold(purpose)), div("command", node("code", {}, text), copy)];
 }
+
+const unchecked = cause => div("card error", `Could not be checked: ${cause}`);
+
+// What stands in for an answer that has not come.
+const pending = path => faults.has(path) ? unchecked(faults.get(path)) : note("Looking…");
+
+// That there is nothing of some kind is said only while the console answers.
+const absence = (...text) => note(faults.has("/state") ? "Not known now." : text);
 
 function topic(title, items, instead, shown = items) {
   if (!items.length && !instead) return [];
@@ -27979,9 +28395,10 @@ function draw() {
 
 function drawConnection() {
   const waiting = fleet?.agents.filter(agent => agent.state === "waiting").length;
+  const fault = faults.get("/state") ?? [...faults.values()][0];
   const tally = fault ? "(not live) " : waiting ? `(${waiting} waiting) ` : "";
   document.title = `${tally}Archie`;
-  document.body.classList.toggle("stale", Boolean(fault));
+  document.body.classList.toggle("stale", faults.has("/state"));
   const unheard = fleet?.next_step && span("warn", "no agent heard yet");
   const life = unheard || span("live", fleet && "live");
   const status = fault ? span("down", `Not live: ${fault}`) : life;
@@ -27996,7 +28413,8 @@ function projectButton(project) {
   const waiting = project.waiting > 0 && span("waiting", ` · ${project.waiting} waiting`);
   const agents = span("faint", ` ${count(project.agents, "agent")}`);
   const lost = trouble?.troubled.includes(project.root) && span("conflict", " · work lost");
-  return button("project", project.root, current, project.name, agents, waiting, lost);
+  const unknown = trouble?.unchecked.includes(project.root) && span("warn", " · not checked");
+  return button("project", project.root, current, project.name, agents, waiting, lost, unknown);
 }
 
 const nextStep = () => div("card error", bold("Nothing has been recorded. "), fleet.next_step);
@@ -28011,56 +28429,68 @@ function brokenModel() {
 function waitingPart() {
   const waiting = fleet.agents.filter(agent => agent.state === "waiting");
   const idle = fleet.agents.filter(agent => agent.state === "idle" && agent.is_here).length;
-  const calm = note("No agent needs an answer.", idle > 0 && ` ${idle} could take a new prompt.`);
+  const calm = absence("No agent needs an answer.", idle > 0 && ` ${idle} could take a prompt.`);
   return [
     waiting.length ? [note(STATES.waiting), waiting.map(agentCard)] : calm,
     shortList("change requests", fleet.changes.map(changeCard)),
   ];
 }
 
+function stateOfChange(change) {
+  if (change.state === "merged") return `was merged into ${change.place}`;
+  if (change.mergeable) return `can be merged into ${change.place}`;
+  return change.waits ? "waits until the model is mended" : "can no longer be merged";
+}
+
 function changeCard(change) {
-  const state = change.mergeable ? "can be merged" : "can no longer be merged";
-  const head = span("row", bold(`Change request ${change.id}`), span("faint", state));
+  const state = span("faint", stateOfChange(change));
+  const head = span("row", bold(`Change request ${change.id}`), state);
   return card("change", change.id, "", head, span("clamped", change.summary));
 }
 
 function changeDetails(change) {
-  const outdated = `It cannot be: ${change.obstacle}. Apply it by hand, or reject it.`;
-  return [
+  const head = [
     node("h2", {}, `Change request ${change.id}`),
-    note(`By ${change.author} with ${change.agent}, for ${change.checkout}`),
-    change.creates && note("Merging it writes .archie.json, with the rest as it is derived."),
-    change.absent.map(path => note(`It adds ${path}, which is not there now.`)),
+    note(`By ${change.author} with ${change.agent}. It ${stateOfChange(change)}.`),
     node("p", {class: "prose"}, change.summary),
     patch(change.diff),
-    topic("To merge it", change.mergeable ? [command(change.merge)] : [], note(outdated)),
-    topic("To reject it", [command(change.reject)]),
+  ];
+  if (change.state === "merged") return [head, note("Commit .archie.json there, if you have not.")];
+  const remedy = change.waits ? "Mend that first." : "Apply it by hand, or reject it.";
+  return [
+    head,
+    change.creates && note("Merging it writes .archie.json, with the rest as it is derived."),
+    change.absent.map(path => note(`It adds ${path}, which is not there now.`)),
+    change.obstacle && node("p", {class: "warn"}, `${change.obstacle}. ${remedy}`),
+    (change.mergeable || change.waits) && command("To merge it", change.merge),
+    command("To reject it", change.reject),
   ];
 }
 
 // ---- What was lost, or will conflict
 
 function troublePart() {
-  if (!trouble) return note("Looking…");
+  const clashes = shortList("lease conflicts", fleet.clashes.map(clashCard));
+  if (!trouble) return [pending("/trouble"), clashes];
   const accidents = trouble.losses.filter(loss => !loss.deliberate);
   const deliberate = trouble.losses.filter(loss => loss.deliberate);
   const isCalm = !accidents.length && !trouble.merges.length && !fleet.clashes.length;
   return [
-    isCalm && !trouble.faults.length && note("None is known in this project."),
-    trouble.faults.map(text => div("card error", `Could not be checked: ${text}`)),
+    isCalm && !trouble.faults.length && absence("None is known in this project."),
+    trouble.faults.map(unchecked),
     shortList("losses", accidents.map(lossCard)),
     shortList("merge conflicts", trouble.merges.map(mergeCard)),
-    shortList("lease conflicts", fleet.clashes.map(clashCard)),
+    clashes,
     shortTopic("Discarded on purpose", "discards", deliberate.map(lossCard)),
     ageOf(trouble),
   ];
 }
 
 function clashCard(clash) {
-  const head = span("conflict", `Leases overlap on ${clash.name}`);
+  const head = span("conflict", `Leases overlap on ${clash.places.join(", ")}`);
   const parts = [head, span("", clash.holders.join(", "))];
-  if (!elementNamed(clash.name)) return div("card", parts);
-  return button("reveal", clash.name, {class: "card"}, parts);
+  if (!elementNamed(clash.element)) return div("card", parts);
+  return button("reveal", clash.element, {class: "card", id: `clash ${clash.places}`}, parts);
 }
 
 function lossCard(loss) {
@@ -28085,9 +28515,9 @@ function lossDetails(loss) {
   return [
     node("h2", {}, `Loss ${loss.id}`),
     note(`${loss.deliberate ? "Taken out on purpose" : "Destroyed"} ${loss.ago} ${loss.doer}`),
-    isKept && topic("To get it back", [command(loss.restore)]),
-    isKept && topic("To see the text first", [command(`${loss.restore} --print`)]),
-    topic("To dismiss it", [command(loss.dismiss)]),
+    isKept && command("To get it back", loss.restore),
+    isKept && command("To see the text first", `${loss.restore} --print`),
+    command("To dismiss it", loss.dismiss),
     topic("Files", loss.files.map(item)),
     topic("Gone for good, as no copy was kept", loss.gone.map(path => div("item", path))),
   ];
@@ -28099,17 +28529,18 @@ function mergeCard(merge) {
 }
 
 function mergeDetails(merge) {
-  const absence = index => merge.deleted[index] ? "The file is deleted." : "It has no lines there.";
+  const lack = index => merge.deleted[index] ? "The file is deleted." : "It has no lines there.";
   const side = (lines, index) => [
     note(`${merge.branches[index]}, in ${merge.checkouts[index]}`),
-    lines ? node("pre", {}, lines) : node("p", {}, absence(index)),
+    lines ? node("pre", {}, lines) : node("p", {}, lack(index)),
   ];
   const heading = line => node("h3", {}, line ? `Line ${line}` : "The file");
   const placeItem = at => [heading(at.line), at.sides.map(side)];
   return [
     node("h2", {}, merge.place),
-    note(`A merge of these two worktrees would stop here (${merge.kind}).`),
-    [merge, ...merge.further].map(placeItem),
+    note(`A merge of ${merge.branches.join(" and ")} would stop here.`),
+    merge.cause && node("p", {}, merge.cause),
+    (!merge.cause || merge.sides.some(Boolean)) && [merge, ...merge.further].map(placeItem),
     topic("Changed by", merge.sessions.map(name => div("item", name))),
   ];
 }
@@ -28125,9 +28556,9 @@ function agentsPart() {
   const leaseCard = lease => node("div", {class: "card", id: lease.session}, leaseLines(lease));
   const teammates = fleet.unlinked.filter(lease => "machine" in lease);
   const loose = fleet.unlinked.filter(lease => !("machine" in lease));
-  const absence = here.length ? "All of them are waiting." : "No agent is running in this project.";
+  const nobody = here.length ? "All of them are waiting." : "No agent is running in this project.";
   return [
-    note(states.join(" ") || absence),
+    states.length ? note(states.join(" ")) : absence(nobody),
     others.map(agentCard),
     fleet.drift_age > 10 && note(`Moved files were last counted ${fleet.drift_age}s ago.`),
     topic("Leases without a live agent", loose.map(leaseCard)),
@@ -28194,14 +28625,15 @@ function movedSummary(moved) {
 }
 
 function agentDetails(agent) {
+  const question = node("p", {}, `It asked ${agent.asked} about `, bold(callOf(agent)));
   return [
     node("h2", {}, `${agent.short} `, span(agent.state, agent.state)),
     node("p", {}, promptOf(agent)),
-    agent.state === "waiting" && agent.tool && node("p", {}, "It asks about ", bold(callOf(agent))),
+    agent.state === "waiting" && agent.tool && question,
     note(dotted(agent.harness, agent.place, agent.branch, paneOf(agent))),
     note(STATES[agent.state]),
     topic("Leases", agent.work.map(lease => div("item", leaseLines(lease)))),
-    story?.session === agent.session ? storyDetails() : note("Looking…"),
+    story?.session === agent.session ? storyDetails() : pending("/agent"),
   ];
 }
 
@@ -28209,18 +28641,22 @@ function storyDetails() {
   const unsure = `Whose these changes are is not sure: ${story.unsure.join(", ")}`;
   const movedItem = file => div("item", node("code", {}, file.path), note(file.what));
   const work = workOf(story.session);
+  const elsewhere = story.elsewhere.filter(each => !work.some(own => own.id === each.id));
+  const hasNone = !story.patch && !story.note && !work.length && !elsewhere.length;
   const changes = [
     work.map(each => workCard(each, `own ${each.id}`)),
-    story.patch ? patch(story.patch) : !work.length && note(story.note || "None."),
-    story.patch && story.note && note(story.note),
+    elsewhere.map(elsewhereCard),
+    story.patch && patch(story.patch),
+    story.note && note(story.note),
+    hasNone && !story.unsure.length && absence("None."),
     story.unsure.length > 0 && note(unsure),
   ];
   return [
     ageOf(story),
-    shortTopic("Moved under it", "files", story.moved.map(movedItem), note("Nothing.")),
-    shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), note("None.")),
+    shortTopic("Moved under it", "files", story.moved.map(movedItem), absence("Nothing.")),
+    shortTopic("Turns of the last day", "turns", story.turns.map(turnItem), absence("None.")),
     topic("Its uncommitted changes", [changes]),
-    story.patch && topic("To see them in a terminal", [command(story.diff)]),
+    story.patch && command("To see them in a terminal", story.diff),
   ];
 }
 
@@ -28243,11 +28679,15 @@ function turnItem(turn) {
 const workOf = session => uncommitted?.work.filter(each => each.session === session) ?? [];
 
 function workPart() {
-  if (!uncommitted) return note("Looking…");
+  if (!uncommitted) return pending("/work");
   const unsure = uncommitted.unsure.join(", ");
   const cards = uncommitted.work.map(each => workCard(each));
+  const isOrdered = uncommitted.work.some(work => work.after.length);
   return [
-    cards.length ? shortList("authors", cards) : !unsure && note("There is none."),
+    uncommitted.stopped.map(text => div("card urgent", text)),
+    isOrdered && note("Some of it builds on the rest, so commit it from the top down."),
+    shortList("authors", cards),
+    !cards.length && !unsure && !uncommitted.stopped.length && absence("There is none."),
     unsure && note(`It is not known who made some of the changes in ${unsure}.`),
     ageOf(uncommitted),
   ];
@@ -28258,25 +28698,46 @@ function workCard(work, id = "") {
   const where = work.checkout !== fleet.root && `in ${work.place}`;
   const head = span("row", bold(work.name), work.has_ended && span("idle", "ended"), sizesOf(work));
   const files = span("faint", work.files.slice(0, 2).join(", "), more, where && ` ${where}`);
-  const element = card("work", work.id, "", head, files);
+  const order = work.after.length > 0 && span("warn", `Needs work by ${work.after.join(" and ")}`);
+  const element = card("work", work.id, "", head, files, order);
   element.id = id || element.id;
   return element;
 }
 
+function elsewhereCard(work) {
+  const target = JSON.stringify({project: work.root, open: `work:${work.id}`});
+  return button("visit", target, {class: "card"}, `It also has uncommitted work in ${work.place}`);
+}
+
+const needItem = why => node("p", {class: "warn"}, `It cannot be committed alone: ${why}.`);
+
+function reviewedTurn(turn) {
+  const label = node("summary", {}, "Commit or undo this turn");
+  const commands = [command("To commit it", turn.commit), command("To undo it", turn.undo)];
+  const offer = node("details", {id: `turn ${turn.turn}`}, label, commands);
+  return div("", turnItem(turn), turn.needs.map(needItem), offer);
+}
+
+function doubtsIn({unsure, with_unsure}) {
+  return unsure.length > 0 && topic("Left in doubt", [[
+    note(`Some changes in ${unsure.join(", ")} may be its own, or anyone's. The above leave them.`),
+    command("If they are its own, to commit those files", with_unsure.commit),
+    command("Or to undo them", with_unsure.undo),
+  ]]);
+}
+
 function workDetails(work) {
   const head = [node("h2", {}, work.name), note(dotted(work.has_ended && "Ended", work.place))];
-  if (review?.id !== work.id) return [head, note("Looking…")];
-  const turnWithCommands = turn => {
-    const label = node("summary", {}, "Commit or undo this turn");
-    const commands = [turn.commit, turn.undo].map(command);
-    return div("", turnItem(turn), node("details", {id: `turn ${turn.started}`}, label, commands));
-  };
+  if (review?.id !== work.id) return [head, pending("/review")];
   return [
     head,
-    review.note && node("p", {class: "warn"}, review.note),
-    topic("To commit it all", [command(review.commit)]),
-    topic("To undo it all", [command(review.undo)]),
-    shortTopic("By turn", "turns", review.turns.map(turnWithCommands)),
+    review.notes.map(text => node("p", {class: "warn"}, text)),
+    work.needs.map(need => needItem(need.why)),
+    command("To commit it all", review.commit),
+    command("To undo it all", review.undo),
+    doubtsIn(review),
+    review.elsewhere.map(elsewhereCard),
+    shortTopic("By turn", "turns", review.turns.map(reviewedTurn)),
     topic("Changes", present([review.patch && patch(review.patch)])),
   ];
 }
@@ -28311,7 +28772,7 @@ function currentLevel() {
 function searchResults() {
   const matches = element => {
     const words = [element.name, element.description, element.technology, holdersOf(element)];
-    const text = present([words, element.paths, element.owners, element.tags]).join(" ");
+    const text = present([words, element.paths, element.all_owners, element.tags]).join(" ");
     const holdsIt = element.paths.some(path => search.startsWith(path));
     return holdsIt || text.toLowerCase().includes(search.toLowerCase());
   };
@@ -28377,82 +28838,164 @@ function drawModel() {
     return button("level", name, {"id": `crumb ${name}`, "aria-current": current}, name || "Top");
   };
   const chosen = selected("element");
-  const arrows = level.uses.filter(pair => !isCrowded || pair.includes(chosen));
-  const has = (user, used) => arrows.some(pair => pair[0] === user && pair[1] === used);
+  const has = (user, used) => level.uses.some(pair => pair[0] === user && pair[1] === used);
   const relation = name => {
     return isCrowded && dotted(has(chosen, name) && "is used", has(name, chosen) && "uses it");
   };
   const boxNamed = name => box(elementNamed(name), level.outside.includes(name), relation(name));
-  const layers = isCrowded ? [level.names] : layersOf(level);
+  const gap = level.uses.length ? Math.min(48 + level.uses.length, 84) : 12;
   show("crumbs", ["", ...level.above.toReversed()].map(crumb));
-  show("legend", legendFor(level, isCrowded));
-  show("boxes", layers.map(names => div("layer", names.map(boxNamed))));
+  show("legend", legendFor(level));
+  show("boxes", layersOf(level).map(names => div("layer", names.map(boxNamed))));
   byId("diagram").classList.toggle("crowd", isCrowded);
-  const drawn = arrows.map(pair => arrow(pair, level.names, pair.includes(chosen), isCrowded));
-  update(byId("arrows"), present(drawn));
+  byId("diagram").style.setProperty("--gap", `${gap}px`);
+  const uses = level.uses.filter(pair => level.uses.length <= MOST_ARROWS || pair.includes(chosen));
+  const routes = routesFor(level.names, uses);
+  update(byId("arrows"), present(uses.map((pair, index) => arrow(pair, routes[index], chosen))));
 }
 
-function legendFor(level, isCrowded) {
+function legendFor(level) {
   if (search) return `${count(level.names.length, "element")} found.`;
   if (!level.names.length) return fleet.error ? "The model cannot be read." : "It has no elements.";
-  const arrows = isCrowded ? "Select a box to see its uses." : "An arrow points at what is used.";
+  const tooMany = `There are ${level.uses.length} uses here. Select a box to see its arrows.`;
+  const arrows = level.uses.length > MOST_ARROWS ? tooMany : "An arrow points at what is used.";
   const dashes = " Dashed boxes lie outside this level.";
   const derived = fleet.source === "derived" && "Derived from the code. ";
   return [derived, level.uses.length > 0 && arrows, level.outside.length > 0 && dashes];
 }
 
-// ---- Arrows. They are measured from the boxes, wherever the browser has put those.
+// ---- Arrows. They run on a grid between the boxes, wherever the browser has put those.
+
+const CELL = 6;  // pixels
+const CLEARANCE = 8;  // pixels around a box, which only its own arrows enter
+const TURN_COST = 6;  // in cells
+const SHARING_COST = 8;  // of running along an arrow that leads to another box
+let routed = {key: "", routes: []};
 
 function areaOf(name) {
-  const {offsetLeft, offsetTop, offsetWidth, offsetHeight} = byId(`box ${name}`);
-  const half = {x: offsetWidth / 2, y: offsetHeight / 2};
-  return {x: offsetLeft + half.x, y: offsetTop + half.y, half};
+  const {offsetLeft: left, offsetTop: top, offsetWidth, offsetHeight} = byId(`box ${name}`);
+  return {left, top, right: left + offsetWidth, bottom: top + offsetHeight};
 }
 
-// Where the line from a box's middle towards a point leaves the box.
-function edgeOf(area, towards) {
-  const dx = towards.x - area.x;
-  const dy = towards.y - area.y;
-  const share = Math.min(area.half.x / Math.abs(dx), area.half.y / Math.abs(dy));
-  return {x: area.x + dx * share, y: area.y + dy * share};
+function holds(area, {x, y}, margin = 0) {
+  const isAcross = area.left - margin <= x && x <= area.right + margin;
+  return isAcross && area.top - margin <= y && y <= area.bottom + margin;
 }
 
-// A curve between two boxes, whose middle is pulled aside by `bend` pixels.
-function curveBetween(from, to, bend) {
-  const pull = bend / Math.hypot(to.x - from.x, to.y - from.y);
-  const start = edgeOf(from, to);
-  const end = edgeOf(to, from);
-  const middle = {
-    x: (start.x + end.x) / 2 + (to.y - from.y) * pull,
-    y: (start.y + end.y) / 2 - (to.x - from.x) * pull,
-  };
-  return [edgeOf(from, middle), middle, edgeOf(to, middle)];
-}
-
-function obstaclesOn([start, middle, end], areas) {
-  const width = byId("diagram").offsetWidth;
-  let hits = 0;
-  for (let t = 0.05; t < 1; t += 0.05) {
-    const mix = (a, b) => a + (b - a) * t;
-    const x = mix(mix(start.x, middle.x), mix(middle.x, end.x));
-    const y = mix(mix(start.y, middle.y), mix(middle.y, end.y));
-    const covers = area => Math.abs(x - area.x) < area.half.x && Math.abs(y - area.y) < area.half.y;
-    if (areas.some(covers) || x < 0 || x > width || y < -12) hits += 1;
+// A state of a search is a cell and an axis: twice the cell's number, plus one if it runs down.
+class Grid {
+  constructor(areas, width, height) {
+    this.areas = areas;
+    this.columns = Math.floor(width / CELL) + 1;
+    this.size = this.columns * (Math.floor(height / CELL) + 1);
+    const boxAt = cell => areas.findIndex(area => holds(area, this.pointOf(cell), CLEARANCE));
+    this.boxes = Int16Array.from({length: this.size}, (_, cell) => boxAt(cell));
+    this.leadsTo = new Int16Array(2 * this.size).fill(-1);  // the box of the arrow in each state
   }
-  return hits;
+
+  pointOf(cell) {
+    return {x: cell % this.columns * CELL, y: Math.floor(cell / this.columns) * CELL};
+  }
+
+  middleOf(box) {
+    const {left, right, top, bottom} = this.areas[box];
+    const row = Math.round((top + bottom) / 2 / CELL);
+    return row * this.columns + Math.round((left + right) / 2 / CELL);
+  }
+
+  distance(cell, other) {
+    const [a, b] = [this.pointOf(cell), this.pointOf(other)];
+    return (Math.abs(a.x - b.x) + Math.abs(a.y - b.y)) / CELL;
+  }
+
+  // Whether a cell is near the edge of a box, which an arrow crosses without turning.
+  isOnARim(cell) {
+    const area = this.areas[this.boxes[cell]];
+    return Boolean(area) && !holds(area, this.pointOf(cell), -CLEARANCE);
+  }
+
+  // The states that can follow one, on the way between two boxes, each with its cost.
+  stepsFrom(state, from, to) {
+    const cell = state >> 1;
+    const steps = this.isOnARim(cell) ? [] : [[state ^ 1, TURN_COST]];
+    const stride = state & 1 ? this.columns : 1;
+    for (const next of [cell - stride, cell + stride]) {
+      const isOnTheGrid = next >= 0 && next < this.size && this.distance(cell, next) === 1;
+      if (!isOnTheGrid || ![-1, from, to].includes(this.boxes[next])) continue;
+      const following = 2 * next + (state & 1);
+      const isShared = ![-1, to].includes(this.leadsTo[following]);
+      steps.push([following, 1 + SHARING_COST * isShared + 2 * this.isOnARim(next)]);
+    }
+    return steps;
+  }
+
+  // The states of the cheapest way between the middles of two boxes, found by A*.
+  search(from, to) {
+    const [start, goal] = [this.middleOf(from), this.middleOf(to)];
+    const costs = new Map([[2 * start, 0], [2 * start + 1, 0]]);
+    const cameFrom = new Map();
+    const byEstimate = [[...costs.keys()]];
+    for (let estimate = 0; estimate < byEstimate.length; estimate++) {
+      while (byEstimate[estimate]?.length) {
+        const state = byEstimate[estimate].pop();
+        if (state >> 1 === goal) return wayTo(state, cameFrom);
+        for (const [next, step] of this.stepsFrom(state, from, to)) {
+          const cost = costs.get(state) + step;
+          if (cost >= (costs.get(next) ?? Infinity)) continue;
+          costs.set(next, cost);
+          cameFrom.set(next, state);
+          (byEstimate[cost + this.distance(next >> 1, goal)] ??= []).push(next);
+        }
+      }
+    }
+    return [];
+  }
+
+  // The points of an arrow from the edge of one box to the edge of another.
+  route(from, to) {
+    const states = this.search(from, to);
+    const points = states.map(state => this.pointOf(state >> 1));
+    const first = points.findLastIndex(point => holds(this.areas[from], point));
+    const last = points.findIndex(point => holds(this.areas[to], point));
+    if (!states.length) return [];
+    for (const state of states.slice(first, last + 1)) this.leadsTo[state] = to;
+    const way = points.slice(first + 1, last);
+    return [edgeOf(this.areas[from], way[0]), ...way, edgeOf(this.areas[to], way.at(-1))];
+  }
 }
 
-function arrow([user, used], names, isNear, needsAClearWay) {
-  const areas = names.map(areaOf);
-  const bends = [0, 70, -70, 140, -140, 240, -240, 340, -340];
-  const curves = bends.map(bend => curveBetween(areaOf(user), areaOf(used), bend));
-  const costs = curves.map(curve => obstaclesOn(curve, areas));
-  if (needsAClearWay && !costs.includes(0)) return null;
-  const [start, middle, end] = curves[costs.indexOf(Math.min(...costs))];
+function wayTo(state, cameFrom) {
+  const way = [state];
+  while (cameFrom.has(way.at(-1))) way.push(cameFrom.get(way.at(-1)));
+  return way.reverse();
+}
+
+// The point of a box that is nearest to one outside it.
+function edgeOf({left, right, top, bottom}, {x, y}) {
+  return {x: Math.min(Math.max(x, left), right), y: Math.min(Math.max(y, top), bottom)};
+}
+
+// They are worked out again only when a box or a use has changed.
+function routesFor(names, uses) {
+  const areas = uses.length ? names.map(areaOf) : [];
+  const {offsetWidth, offsetHeight} = byId("diagram");
+  const key = JSON.stringify([areas, uses, offsetWidth]);
+  if (key !== routed.key) {
+    const grid = uses.length > 0 && new Grid(areas, offsetWidth, offsetHeight);
+    routed = {key, routes: uses.map(pair => grid.route(...pair.map(name => names.indexOf(name))))};
+  }
+  return routed.routes;
+}
+
+function arrow(pair, points, chosen) {
+  const isStraight = (point, index) => ["x", "y"].some(axis => {
+    return points[index - 1]?.[axis] === point[axis] && point[axis] === points[index + 1]?.[axis];
+  });
+  const corners = points.filter((point, index) => !isStraight(point, index));
   const path = document.createElementNS(byId("arrows").namespaceURI, "path");
-  path.setAttribute("d", `M${start.x} ${start.y}Q${middle.x} ${middle.y} ${end.x} ${end.y}`);
-  path.setAttribute("class", isNear ? "near" : "");
-  return path;
+  path.setAttribute("d", `M${corners.map(({x, y}) => `${x} ${y}`).join("L")}`);
+  path.setAttribute("class", pair.includes(chosen) ? "near" : "");
+  return points.length > 0 && path;
 }
 
 function elementDetails(element) {
@@ -28471,7 +29014,7 @@ function elementDetails(element) {
     fleet.contested.includes(element.name) && span("conflict", "Leases conflict here."),
     topic("Uses", names(uses)),
     topic("Used by", names(users.map(user => user.name))),
-    !details ? note("Looking…") : [
+    !details ? pending("/state") : [
       shortTopic("In there now", "holders", details.lists["In there now"].map(item)),
       topic("Owners", names(details.lists.Owners)),
       topic("Rules", details.rules.map(bindingItem)),
@@ -28510,8 +29053,10 @@ function describe(kind, id) {
   if (subject) return detailsOf(subject);
   if (kind === "agent" && workOf(id).length) return workDetails(workOf(id)[0]);  // it has ended
   if (kind === "element" && fleet.error) return brokenModel();
-  const isKnown = trouble && uncommitted;
-  return node("h2", {}, isKnown ? "That has been settled, or has gone." : "Looking…");
+  if (!trouble || !uncommitted) return pending(trouble ? "/work" : "/trouble");
+  const isUnchecked = trouble.faults.length && ["loss", "merge"].includes(kind);
+  if (isUnchecked) return trouble.faults.map(unchecked);
+  return node("h2", {}, "That has been settled, or has gone.");
 }
 
 function detailsPart() {
@@ -28579,8 +29124,11 @@ const ACTIONS = {
   },
   level: openLevel,
   project(root) {
+    ACTIONS.visit(JSON.stringify({project: root, open: ""}));
+  },
+  visit(target) {
     trouble = uncommitted = null;
-    go({project: root, level: "", open: ""}, true);
+    go({...JSON.parse(target), level: ""}, true);
   },
   expand(name) {
     if (!expanded.delete(name)) expanded.add(name);
@@ -28612,17 +29160,34 @@ byId("search").addEventListener("input", event => {
   search = event.target.value.trim();
   draw();
 });
+byId("search").addEventListener("keydown", event => {
+  const found = event.key === "Enter" && search ? searchResults().names : [];
+  const exact = found.find(name => name.toLowerCase() === search.toLowerCase());
+  if (exact || found.length === 1) {
+    event.preventDefault();  // or the key would also press the box that gets the focus
+    ACTIONS.reveal(exact ?? found[0]);
+  }
+});
 
 // ---- Asking the server
 
+// The answer to a request, or null if it has failed. Then `faults` says why.
 async function ask(path, given) {
   const query = new URLSearchParams({token, project: place.project, ...given});
-  const reply = await fetch(`${path}?${query}`, {signal: AbortSignal.timeout(60000)});
-  if (!reply.ok) throw new Error(await reply.text(), {cause: "refused"});
-  return reply.json();
+  try {
+    const reply = await fetch(`${path}?${query}`, {signal: AbortSignal.timeout(60000)});
+    if (!reply.ok) throw new Error(await reply.text() || "no reason given.", {cause: "refused"});
+    const answer = await reply.json();
+    faults.delete(path);
+    return answer;
+  } catch (error) {
+    const silence = "the console gave no answer; if it has stopped, start `archie console` again.";
+    faults.set(path, error.cause === "refused" ? error.message : silence);
+    return null;
+  }
 }
 
-// Runs `step` again and again, never twice at once. It may return how many seconds to pause.
+// Runs `step` again and again, never twice at once. It returns how many seconds to pause.
 class Poller {
   constructor(step) {
     this.step = step;
@@ -28632,7 +29197,7 @@ class Poller {
   async run() {
     for (;;) {
       const nudged = new Promise(resolve => this.now = resolve);
-      const seconds = await this.step().catch(() => 1);  // `askForFleet` says what is wrong
+      const seconds = await this.step();
       draw();
       await Promise.race([nudged, new Promise(resolve => setTimeout(resolve, seconds * 1000))]);
     }
@@ -28641,19 +29206,15 @@ class Poller {
 
 async function askForFleet() {
   const watchdog = setTimeout(() => {
-    fault = "the console does not answer.";
+    faults.set("/state", "the console does not answer.");
     draw();
   }, PATIENCE);
-  try {
-    const isFirst = !fleet;
-    fleet = await ask("/state", {element: selected("element")});
-    fault = "";
-    if (isFirst) returnToPlace();
-  } catch (error) {
-    fault = error.cause === "refused" ? error.message : "start `archie console` again.";
-  }
+  const isFirst = !fleet;
+  const answer = await ask("/state", {element: selected("element")});
   clearTimeout(watchdog);
-  return fault ? 1 : fleet.pause;
+  fleet = answer ?? fleet;
+  if (answer && isFirst) returnToPlace();
+  return answer?.pause ?? 1;
 }
 
 async function askForTrouble() {
@@ -28665,6 +29226,7 @@ async function askForTrouble() {
 
 async function askForStory() {
   if (selected("agent")) story = await ask("/agent", {session: selected("agent")});
+  else faults.delete("/agent");
   return 2;
 }
 
@@ -28675,6 +29237,7 @@ async function askForWork() {
   const hasEnded = !fleet?.agents.some(agent => agent.session === selected("agent"));
   const work = selected("work") || (hasEnded && workOf(selected("agent"))[0]?.id);
   if (work) review = await ask("/review", {work});
+  else faults.delete("/review");
   return 2;
 }
 
@@ -28737,7 +29300,8 @@ BURST = 2  # rests that may be taken later, to show news at once
 CHEAP = 0.004  # seconds; an answer that costs less is always fresh
 STALE = 3.0  # seconds after which a cheap answer gives way to news, whatever rest is owed
 UNCHANGED = 300.0  # seconds for which one stands while there is no news
-SHOWN_PATCH = 200_000  # characters
+SHOWN_PATCH = 200_000  # characters, which the files of a patch share
+SHOWN_FILES = 200
 
 
 def thread_time() -> float:
@@ -28809,6 +29373,10 @@ def command_at(checkout: Checkout, *words: str) -> str:
     return f"cd {shlex.quote(checkout.root)} && {archie_command(*words)}"
 
 
+def place_in_words(root: str) -> str:
+    return joined(" on ", tilde(root), checkout_of(root).branch())
+
+
 class LeaseCard(LeaseRow):
     beat: str
     reasons: list[str]  # for a `warn`
@@ -28844,12 +29412,14 @@ class ProjectCard(TypedDict):
 
 
 class ChangeCard(ProposalRow):
+    place: str  # that it goes into, or has gone into
     merge: str  # commands
     reject: str
 
 
 class ElementBox(ElementRow):
     lineage: Sequence[str]
+    all_owners: list[str]  # also by CODEOWNERS
 
 
 class ElementNote(TypedDict):
@@ -28872,9 +29442,10 @@ class ElementDetails(TypedDict):
 
 
 class Clash(TypedDict):
-    """An element, or a path outside the model, on which leases conflict."""
+    """Some holders whose leases conflict."""
 
-    name: str
+    places: list[str]  # the elements or paths that they share
+    element: str  # to show for it, if there is one
     holders: list[str]
 
 
@@ -28964,11 +29535,25 @@ class Overlap(Record):
     text: str
 
 
+def holder_names(leases: Sequence[Lease]) -> dict[str, str]:
+    """The name of each lease's holder. Where two holders have one name, it gains a lease's id."""
+    holders: dict[str, dict[str, str]] = {}
+    for lease in leases:
+        holders.setdefault(lease.agent, {}).setdefault(lease.link or lease.id, lease.id)
+    names = {}
+    for lease in leases:
+        namesakes = holders[lease.agent]
+        told_apart = f"{lease.agent} ({namesakes[lease.link or lease.id]})"
+        names[lease.id] = told_apart if len(namesakes) > 1 else lease.agent
+    return names
+
+
 def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
     def narrowness(target: Target) -> tuple[int, int]:
         depth = min((len(fixed_part(pattern)) for pattern in target.patterns), default=0)
         return depth, len(target.lineage)
 
+    names = holder_names(leases)
     overlaps = []
     for first, second in itertools.combinations(leases, 2):
         pairs = itertools.product(first.targets, second.targets)
@@ -28977,22 +29562,25 @@ def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
             [held] = format_holders(conflicts_with(second.targets, [first]))
             text = f"{second.holder()} is working on {some(second.target_names())}, while {held}"
             sessions = [first.link, second.link]
-            holders = [first.agent, second.agent]
+            holders = [names[first.id], names[second.id]]
             overlaps.append(Overlap(sessions=sessions, targets=shared, holders=holders, text=text))
     return overlaps
 
 
 def clashes_of(overlaps: Iterable[Overlap], model: Model | None) -> list[Clash]:
-    @functools.cache
-    def names_of(target: Target) -> list[str]:
-        return [each.name for each in model.elements_in([target])] if model else []
-
+    """One clash for each group of holders, however many elements lie in what they share."""
     holders: dict[str, list[str]] = {}
+    targets = {}
     for overlap in overlaps:
         for target in overlap.targets:
-            for name in names_of(target) or [target.name]:
-                holders.setdefault(name, []).extend(overlap.holders)
-    return [{"name": name, "holders": unique(holders[name])} for name in holders]
+            targets[target.name] = target
+            holders.setdefault(target.name, []).extend(overlap.holders)
+    clashes: dict[frozenset[str], Clash] = {}
+    for name, target in targets.items():
+        element = first_of(model.elements_in([target]) if model else ()) or Element()
+        new: Clash = {"places": [], "element": element.name, "holders": unique(holders[name])}
+        clashes.setdefault(frozenset(holders[name]), new)["places"].append(name)
+    return list(clashes.values())
 
 
 def lease_card(lease: Lease, active: Container[str]) -> LeaseCard:
@@ -29019,12 +29607,14 @@ def next_step_in(checkout: Checkout) -> str:
 class Projects:
     """Those that the page can show. Each is known by one checkout, which outlasts its agents."""
 
-    def __init__(self, db: Store, own: Checkout, live: Sequence[Session]) -> None:
+    def __init__(
+        self, db: Store, own: Checkout, live: Sequence[Session], dirty_roots: Iterable[str]
+    ) -> None:
         watched = watched_projects()
         yesterday = time.time() - UNITS["d"]
         recent = [each for each in recent_sessions(db, 50) if each.last > yesterday]
         with_losses = set(projects_with_losses(db))
-        roots = [own.root, *(each.root for each in [*live, *recent])]
+        roots = [own.root, *(each.root for each in [*live, *recent]), *dirty_roots]
         roots += [root for root in watched if watched[root] in with_losses]
         self.at = {
             root: checkout_of(root).project() if os.path.isdir(root) else watched.get(root, "")
@@ -29075,27 +29665,30 @@ def files_around(db: Store, session: Session) -> SessionFiles:
     }
 
 
-def waiting_row(db: Store, session: Session) -> StatusRow:
-    """Its status, with the call of the agent that asked: a sibling's may be more recent."""
-    row = status_row(db, session)
-    if row["state"] != "waiting":
-        return row
-    agents = session.agents.items()
-    askers = [name for name, agent in agents if agent.latest("wait") > agent.latest("close")]
-    call = (
-        first_of(each for each in unended_calls(db, session.id) if each.agent in askers) or Call()
-    )
-    return {**row, "tool": call.tool or None, "programs": list(call.programs)}
+def boxes_of(model: Model) -> list[ElementBox]:
+    entries, _ = load_owners(model.checkout)
+    boxes: list[ElementBox] = []
+    for element in model.elements.values():
+        patterns = model.own_patterns[element.name][:20] if entries else []
+        paths = flatten(paths_standing_for(model.checkout, each) for each in patterns)
+        owners = unique([*element.owners, *flatten(owners_of(entries, path) for path in paths)])
+        lineage = model.targets[element.name].lineage
+        boxes.append({**element.row(), "lineage": lineage, "all_owners": owners})
+    return boxes
 
 
 class FleetView:
     """The live sessions of this machine, and the rest of one project."""
 
-    def __init__(self, db: Store, own: Checkout, root: str, answers: Answers) -> None:
+    def __init__(
+        self, db: Store, own: Checkout, root: str, dirty_roots: Sequence[str], answers: Answers
+    ) -> None:
         self.answers = answers
         self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
-        stamp = Stamp([time.monotonic() // 10, root, *(each.root for each in self.sessions)])
-        projects = answers.get("projects", lambda: Projects(db, own, self.sessions), stamp)
+        roots = [own.root, root, *dirty_roots, *(each.root for each in self.sessions)]
+        stamp = Stamp([time.monotonic() // 10, *roots, *map(os.path.isdir, unique(roots))])
+        work_out = functools.partial(Projects, db, own, self.sessions, dirty_roots)
+        projects = answers.get("projects", work_out, stamp)
         self.desk = Desk(db, projects.checkout_for(root))
         self.project_at = projects.at
         self.checkouts = projects.checkouts
@@ -29103,7 +29696,7 @@ class FleetView:
     def row_of(self, session: Session) -> StatusRow:
         """Without an event, only its branch can change, or a call be given up."""
         stamp = Stamp([session.events, time.monotonic() // STALE])
-        return self.answers.get(session.id, lambda: waiting_row(self.desk.db, session), stamp)
+        return self.answers.get(session.id, lambda: status_row(self.desk.db, session), stamp)
 
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
         db = self.desk.db
@@ -29145,6 +29738,7 @@ class FleetView:
         return projects
 
     def changes(self) -> list[ChangeCard]:
+        """The open change requests, and those that have just been merged."""
         desk = self.desk
 
         def in_full(proposal: Proposal) -> ProposalRow:
@@ -29155,14 +29749,25 @@ class FleetView:
             work_out = functools.partial(proposal_in_full, desk.checkout, proposal)
             return self.answers.get(proposal.id, work_out, stamp)
 
+        def is_shown(proposal: Proposal) -> bool:
+            is_news = proposal.state == "merged" and proposal.decided > desk.now - UNITS["h"]
+            return is_news or proposal.state == "open"
+
+        def place_of(proposal: Proposal) -> str:
+            is_open = proposal.state == "open"
+            return place_in_words(
+                proposal.checkout(desk.checkout).root if is_open else proposal.root
+            )
+
         return [
             {
                 **in_full(each),
+                "state": each.state,
+                "place": place_of(each),
                 "merge": command_at(desk.checkout, "changes", "merge", each.id),
                 "reject": command_at(desk.checkout, "changes", "reject", each.id),
             }
-            for each in desk.proposals.starting()
-            if each.state == "open"
+            for each in filter(is_shown, desk.proposals.starting())
         ]
 
     def model(self, leases: Sequence[Lease], overlaps: Sequence[Overlap], name: str) -> ModelView:
@@ -29177,17 +29782,16 @@ class FleetView:
             model = load_model(self.desk.checkout)
         except ArchieError as error:
             return {**view, "clashes": clashes_of(overlaps, None), "error": str(error)}
-        for element in model.elements.values():
-            lineage = model.targets[element.name].lineage
-            view["elements"].append({**element.row(), "lineage": lineage})
+        news = [model, *(ctime_of(model.checkout.path(name)) for name in OWNER_FILES)]
+        view["elements"] = self.answers.get("boxes", lambda: boxes_of(model), news)
+        names = holder_names(leases)
         for lease in leases:
             for element in model.elements_in(lease.targets):
-                view["marks"].setdefault(element.name, []).append(lease.agent)
+                view["marks"].setdefault(element.name, []).append(names[lease.id])
         view["source"] = model.source
         view["clashes"] = clashes_of(overlaps, model)
-        view["contested"] = [
-            each["name"] for each in view["clashes"] if each["name"] in model.targets
-        ]
+        shared = {each.name: each for each in flatten(overlap.targets for overlap in overlaps)}
+        view["contested"] = [each.name for each in model.elements_in(shared.values())]
         if name in model.targets:
             work_out = functools.partial(element_details, self.desk, model, name)
             news = [model, *(lease.id for lease in leases)]
@@ -29243,7 +29847,16 @@ class ProblemsReport(TypedDict):
     merges: list[MergeCard]
     faults: list[str]
     troubled: list[str]  # the roots of the projects that have a standing loss
+    unchecked: list[str]  # and of those in which that could not be checked
     age: int  # seconds
+
+
+class WorkElsewhere(TypedDict):
+    """A session's uncommitted work in one checkout, of any project."""
+
+    id: str
+    root: str
+    place: str
 
 
 class SessionDetails(TypedDict):
@@ -29254,24 +29867,34 @@ class SessionDetails(TypedDict):
     turns: list[TurnRow]
     patch: str
     unsure: list[str]
+    elsewhere: list[WorkElsewhere]
     note: str
     diff: str  # the command
     age: int
 
 
+def work_elsewhere(changes: ChangesReport) -> list[WorkElsewhere]:
+    return [
+        {"id": f"{changes['session']} {root}", "root": root, "place": place_in_words(root)}
+        for root in changes["elsewhere"]
+    ]
+
+
 def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
     report = lost(db, checkout)
 
-    def named(sessions: Iterable[str]) -> list[str]:
-        return [report["names"].get(session, "no known agent") for session in sessions]
+    def named(sessions: Iterable[str], where: LossRow | LostFile) -> list[str]:
+        return [where["names"].get(session, "no known agent") for session in sessions]
 
     return [
         {
             "id": row["id"],
             "at": row["at"],
             "ago": "",
-            "doer": format_doer(row["by"], named(row["sessions"]), row["evidence"], row["how"]),
-            "files": [{**file, "authors": named(file["authors"])} for file in row["files"]],
+            "doer": format_doer(
+                row["by"], named(row["sessions"], row), row["evidence"], row["how"]
+            ),
+            "files": [{**file, "authors": named(file["authors"], file)} for file in row["files"]],
             "deliberate": row["deliberate"],
             "gone": row["gone"],
             "restore": command_at(checkout, "restore", row["id"]),
@@ -29282,45 +29905,65 @@ def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
 
 
 def merge_cards(db: Store, checkout: Checkout) -> list[MergeCard]:
+    """One card for each conflict. The paths that git lists for one cause share a card."""
     report = conflicts(db, checkout, with_sides=True)
-    return [
-        {
+    cards: dict[str, MergeCard] = {}
+    for row in report["conflicts"]:
+        key = digest_of(json.dumps([row["cause"] or row["path"], row["checkouts"]]))
+        card: MergeCard = {
             **row,
-            "id": digest_of(json.dumps([row["path"], row["checkouts"]])),
+            "id": key,
             "place": joined(":", one_line(row["path"], 1000), str(row["line"] or "")),
             "checkouts": list(map(tilde, row["checkouts"])),
             "sessions": [report["names"][session] for session in row["sessions"]],
         }
-        for row in report["conflicts"]
-    ]
+        cards.setdefault(key, card)
+    return list(cards.values())
 
 
 def problems_in(db: Store, checkout: Checkout) -> ProblemsReport:
-    trouble: ProblemsReport = {"losses": [], "merges": [], "faults": [], "troubled": [], "age": 0}
+    """A project's losses and conflicts. If one kind cannot be checked, the other still is."""
+    report = ProblemsReport(losses=[], merges=[], faults=[], troubled=[], unchecked=[], age=0)
     if not checkout.git_dir:
-        return {**trouble, "faults": ["this folder is not in git, so no work is kept here"]}
-    try:
-        trouble["losses"] = loss_cards(db, checkout)
-        if os.path.isdir(f"{checkout.common_dir()}/worktrees"):
-            trouble["merges"] = merge_cards(db, checkout)
-        if not os.path.exists(checkout.path(MODEL_FILE)):
-            load_model(checkout, fresh=True)  # /state draws what this has derived
-    except FAILURES as error:
-        trouble["faults"].append(one_line(explain(error), 500))
-    return trouble
+        return {**report, "faults": ["this folder is not in git, so no work is kept here"]}
+
+    def attempt(find: Callable[[Store, Checkout], list[T]]) -> list[T]:
+        try:
+            return find(db, checkout)
+        except FAILURES as error:
+            report["faults"] = unique([*report["faults"], one_line(explain(error), 500)])
+            return []
+
+    report["losses"] = attempt(loss_cards)
+    if os.path.isdir(f"{checkout.common_dir()}/worktrees"):
+        report["merges"] = attempt(merge_cards)
+    if not os.path.exists(checkout.path(MODEL_FILE)):
+        with contextlib.suppress(*FAILURES):  # /state draws what this has derived, or the fault
+            load_model(checkout, fresh=True)
+    return report
 
 
-def diff_for_reading(db: Store, checkout: Checkout, owner: str) -> ChangesReport:
-    changes = select_changes(DirtyFiles(db, checkout), [Selector(owner=owner)])
-    return diff(changes, Leeway(), is_for_reading=True)
+def diff_for_reading(files: DirtyFiles, owner: str) -> ChangesReport:
+    return diff(select_changes(files, [Selector(owner=owner)]), Leeway(), is_for_reading=True)
 
 
 def shown_patch(changes: ChangesReport) -> tuple[str, str]:
-    """As much of a patch as the page shows, and a note on the rest."""
-    patch = printable(changes["patch"].replace("\r\n", "\n"))
+    """As much of each file's patch as the page shows, and a note on the rest."""
+    whole = printable(changes["patch"].replace("\r\n", "\n"))
+    files = re.split(r"(?m)^(?=diff --git )", whole)[1:]
+    room = SHOWN_PATCH // min(max(len(files), 5), SHOWN_FILES)
+
+    def shortened(patch: str) -> str:
+        if len(patch) <= room:
+            return patch
+        shown = patch[: patch.rfind("\n", 0, room) + 1]
+        rest = count(patch.count("\n", len(shown)), "more line")
+        return f"{shown}… {rest} of this file's patch are not shown.\n"
+
     large = changes["large"] and f"Too large to show: {format_files(changes['large'])}."
-    more = "There is more than this page shows." if len(patch) > SHOWN_PATCH else ""
-    return patch[:SHOWN_PATCH], joined(" ", large or "", more)
+    hidden = len(files) - SHOWN_FILES
+    more = f"This page leaves out {count(hidden, 'more file')}." if hidden > 0 else ""
+    return "".join(map(shortened, files[:SHOWN_FILES])), joined(" ", large or "", more)
 
 
 def details_of(db: Store, session: Session) -> SessionDetails:
@@ -29331,33 +29974,38 @@ def details_of(db: Store, session: Session) -> SessionDetails:
         "turns": [],
         "patch": "",
         "unsure": [],
+        "elsewhere": [],
         "note": "",
         "diff": command_at(checkout, "diff", session.id),
         "age": 0,
     }
     try:
         details["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
-        changes = diff_for_reading(db, checkout, session.id)
+        changes = diff_for_reading(DirtyFiles(db, checkout), session.id)
     except FAILURES as error:
         return {**details, "note": f"Not known: {one_line(explain(error), 500)}"}
     patch, note = shown_patch(changes)
+    details["elsewhere"] = work_elsewhere(changes)
     return {**details, "patch": patch, "unsure": changes["unsure"], "note": note}
 
 
 # ---- Console reviews -----------------------------------------------------------------------------
 # Uncommitted work, for a person to keep or drop. The page only offers the commands.
 
+EXAMINED_TURNS = 20  # of one review, whose needs are worked out
+
 
 class WorkCard(OwnerRow):
     id: str
-    name: str
     place: str
     has_ended: bool
+    after: list[str]  # the owners whose work has to be committed first
 
 
 class WorkList(TypedDict):
-    work: list[WorkCard]
+    work: list[WorkCard]  # in an order in which they can be committed
     unsure: list[str]
+    stopped: list[str]  # a sentence on each merge or rebase that is in progress
     age: int  # seconds
 
 
@@ -29367,7 +30015,7 @@ class Commands(TypedDict):
 
 
 class ReviewedTurn(TurnRow, Commands):
-    pass
+    needs: list[str]  # why it cannot be committed alone
 
 
 class Review(Commands):
@@ -29376,68 +30024,101 @@ class Review(Commands):
     id: str
     turns: list[ReviewedTurn]
     patch: str
-    note: str
+    notes: list[str]
+    unsure: list[str]  # the files with changes that may be the owner's
+    with_unsure: Commands  # that take those
+    elsewhere: list[WorkElsewhere]
 
 
 def files_stamp(checkout: Checkout) -> str:
-    """What differs whenever a project's dirty files do."""
+    """A hash that differs whenever a project's dirty files do, or git starts to fail on them."""
     stamps: list[object] = []
     for tree in worktrees_of(checkout) if checkout.git_dir else ():
-        dirty = git_status(tree.root)[1] if is_there(tree.root) else {}
-        stamps += [tree.head, dirty, [ctime_of(f"{tree.root}/{name}") for name in dirty]]
+        with contextlib.suppress(ArchieError):  # whatever needs that worktree says what is wrong
+            dirty = git_status(tree.root)[1] if is_there(tree.root) else {}
+            stamps += [tree.head, dirty, [ctime_of(f"{tree.root}/{name}") for name in dirty]]
     return digest_of(ascii(stamps))
 
 
 def work_list(db: Store, checkout: Checkout, live: Container[str]) -> WorkList:
     if not checkout.git_dir:
-        return {"work": [], "unsure": [], "age": 0}
+        return {"work": [], "unsure": [], "stopped": [], "age": 0}
     report = everyones_changes(db, checkout)
     cards: list[WorkCard] = [
         {
             **row,
             "id": f"{row['session']} {row['checkout']}",
-            "name": report["names"].get(row["session"], "You, or an unknown program"),
-            "place": tilde(row["checkout"]),
+            "name": row["name"] or "You, or an unknown program",
+            "place": place_in_words(row["checkout"]),
             "has_ended": row["session"] != OUTSIDE and row["session"] not in live,
+            "after": short_names(unique(need["session"] for need in row["needs"]), report["names"]),
         }
         for row in report["owners"]
     ]
-    return {"work": cards, "unsure": report["unsure"], "age": 0}
+    stopped = list(map(format_stopped_merge, report["stopped"]))
+    return {"work": cards, "unsure": report["unsure"], "stopped": stopped, "age": 0}
 
 
-def has_work_in(loss: Loss, owner: str) -> bool:
-    return owner in sessions_behind(flatten(file.writers() for file in loss.standing()))
+def notes_on_losses(db: Store, checkout: Checkout, owner: str, patch: str) -> Iterator[str]:
+    """What has been destroyed of an owner's work. Its patch may hold an overwritten line still."""
+    added = substance(os.fsencode(line[1:]) for line in patch.split("\n") if line.startswith("+"))
+    for loss in standing_losses(db, checkout):
+        own = [file for file in loss.standing() if owner in sessions_behind(file.writers())]
+        own = [file for file in own if checkout.holds(file.path)]
+        lines = flatten(file.lines for file in own)
+        lost = substance(line.text for line in lines if line.author and line.author.owner == owner)
+        if own and lost and not lost - added:
+            yield f"Lines below have been overwritten on the disk ({loss.id}). A commit has them."
+        elif own:
+            yield f"More of its work has been lost, and is not here ({loss.id})."
+
+
+def needs_of_turn(files: DirtyFiles, owner: str, turn: int) -> list[str]:
+    try:
+        changes = SelectedChanges(files, [Selector(owner=owner, turns=[turn])], is_undo=False)
+        return [need["why"] for need in needs_of(changes)]
+    except RefusalError as error:
+        return [str(error)]
 
 
 def review_of(db: Store, card: WorkCard) -> Review:
     checkout = checkout_of(card["checkout"])
-    session = session_by_id(db, card["session"])
+    owner = card["session"]
+    session = session_by_id(db, owner)
+    files = DirtyFiles(db, checkout)
 
     def commands(prompt: str, *selector: str) -> Commands:
         message = f"--message={prompt or 'Work in progress'}"
         return {
-            "commit": command_at(checkout, "commit", card["session"], *selector, message),
-            "undo": command_at(checkout, "undo", card["session"], *selector),
+            "commit": command_at(checkout, "commit", owner, *selector, message),
+            "undo": command_at(checkout, "undo", owner, *selector),
         }
 
-    rows = day_log(db, checkout, session, session.first)["turns"] if session else []
+    rows = day_log(db, checkout, session, session.first, True)["turns"] if session else []
+    rows = [row for row in reversed(rows) if row["turn"] in card["turns"] and row["files"]]
     turns: list[ReviewedTurn] = [
-        {**row, **commands(row["prompt"], "--turn", str(row["turn"]))}
-        for row in reversed(rows)
-        if row["turn"] in card["turns"] and row["files"]
+        {
+            **row,
+            **commands(row["prompt"], "--turn", str(row["turn"])),
+            "needs": needs_of_turn(files, owner, row["turn"]) if number < EXAMINED_TURNS else [],
+        }
+        for number, row in enumerate(rows)
+        if row["turn"]
     ]
-    changes = diff_for_reading(db, checkout, card["session"])
+    changes = diff_for_reading(files, owner)
     patch, note = shown_patch(changes)
-    losses = [
-        loss.id for loss in standing_losses(db, checkout) if has_work_in(loss, card["session"])
-    ]
-    if losses:
-        note = joined(
-            " ", note, f"More of its work has been lost, and is not here: {some(losses)}."
-        )
-    task = first_of(row["prompt"] for row in turns if says_something(row["prompt"]))
-    whole = commands(task or (session or Session()).prompt)
-    return {"id": card["id"], "turns": turns, "patch": patch, "note": note, **whole}
+    notes = [note, changes["note"], *notes_on_losses(db, checkout, owner, changes["patch"])]
+    paths = [f"--path={name}" for name in changes["unsure"][:NAMES_IN_ADVICE]]
+    return {
+        **commands(card["prompt"]),
+        "id": card["id"],
+        "turns": turns,
+        "patch": patch,
+        "notes": list(filter(None, notes)),
+        "unsure": changes["unsure"],
+        "with_unsure": commands(card["prompt"], *paths),
+        "elsewhere": work_elsewhere(changes),
+    }
 
 
 # ---- Console -------------------------------------------------------------------------------------
@@ -29462,7 +30143,10 @@ class Console:
     def __init__(self, checkout: Checkout, token: str) -> None:
         import threading
 
-        self.checkout = checkout
+        self.started_in = checkout
+        trees = worktrees_of(checkout) if checkout.git_dir else []
+        self.main_root = trees[0].root if trees else checkout.root
+        self.dirty_roots: list[str] = []  # of any project, as the slow lane last found them
         self.token = token
         self.quick_lane = threading.Lock()
         self.slow_lane = threading.Lock()
@@ -29475,10 +30159,18 @@ class Console:
             f"style-src 'nonce-{self.nonce}'; img-src data:; frame-ancestors 'none'"
         )
 
+    @property
+    def checkout(self) -> Checkout:
+        """The checkout that it was started in, or once that worktree has gone, the main one."""
+        is_gone = self.started_in.git_dir and not is_there(self.started_in.root)
+        return checkout_of(self.main_root) if is_gone else self.started_in
+
     def state(self, given: Mapping[str, str]) -> Fleet:
         with self.quick_lane:
             before = thread_time()
-            view = FleetView(current_store(), self.checkout, given["project"], self.quick_answers)
+            db = current_store()
+            answers = self.quick_answers
+            view = FleetView(db, self.checkout, given["project"], self.dirty_roots, answers)
             fleet = view.report(given["element"])
             self.costs = [*self.costs[-4:], thread_time() - before]
         usual = sorted(self.costs)[len(self.costs) // 2]
@@ -29495,12 +30187,25 @@ class Console:
             connection.memo = self.slow_answers.get("replays", dict, period)
             yield connection
 
+    def is_dirty(self, root: str) -> bool:
+        """Whether a checkout has uncommitted files. The console's own project is listed anyway."""
+        if not is_there(root) or root in (self.started_in.root, self.main_root):
+            return False
+        state = os.path.dirname(last_snapshot_file(root))
+        news = Stamp([ctime_of(state), ctime_of(f"{checkout_of(root).git_dir}/index")])
+        try:
+            return self.slow_answers.get(f"dirty {root}", lambda: bool(dirty_files(root)[1]), news)
+        except ArchieError:  # its own page says what is wrong
+            return True
+
     def company(self, db: Store) -> tuple[list[str], Projects]:
         """The live sessions and the projects. The page's slow questions come together."""
 
         def work_out() -> tuple[list[str], Projects]:
             live = live_sessions(db)
-            return sorted(session.id for session in live), Projects(db, self.checkout, live)
+            self.dirty_roots = list(filter(self.is_dirty, watched_checkouts(None)))
+            projects = Projects(db, self.checkout, live, self.dirty_roots)
+            return sorted(session.id for session in live), projects
 
         return self.slow_answers.get("company", work_out, Stamp(time.monotonic() // 2))
 
@@ -29526,19 +30231,23 @@ class Console:
             for loss in trouble["losses"]:
                 loss["ago"] = ago(loss["at"])
             others = [each for each in projects.checkouts.values() if each.root != checkout.root]
-            troubled = [each.root for each in others if self.has_losses(db, each)]
+            states = {each.root: self.has_losses(db, each) for each in others}
+            troubled = [root for root in states if states[root]]
+            unchecked = [root for root in states if states[root] is None]
             if any(not each["deliberate"] for each in trouble["losses"]):
                 troubled.append(checkout.root)
             age = self.slow_answers.age(checkout.root, stamp)
-            return {**trouble, "troubled": troubled, "age": age}
+            return {**trouble, "troubled": troubled, "unchecked": unchecked, "age": age}
 
-    def has_losses(self, db: Store, checkout: Checkout) -> bool:
+    def has_losses(self, db: Store, checkout: Checkout) -> bool | None:
+        """Whether a project has a standing loss. None if that cannot be checked."""
         work_out = functools.partial(standing_losses, db, checkout)
-        with contextlib.suppress(*FAILURES):  # its own page says what is wrong
-            question = f"losses {checkout.root}"
+        question = f"losses {checkout.root}"
+        try:
             news = last_sighting_row(db)
             return bool(checkout.git_dir and self.slow_answers.get(question, work_out, news))
-        return False
+        except FAILURES:
+            return None
 
     def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
         live, projects = self.company(db)
@@ -30906,6 +31615,28 @@ def tool_result(text: str, is_error: bool) -> Json:
     return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
+def lock_for_harness(lock: int, mode: int) -> bool:
+    """Try to lock the one byte of a file that stands for the harness that started this process."""
+    try:
+        fcntl.lockf(lock, mode | fcntl.LOCK_NB, 1, os.getppid())
+    except OSError:
+        return False
+    return True
+
+
+def is_second_to_the_plugin() -> bool:
+    """Whether the plugin serves the same tools to this harness, as it does beside `.mcp.json`."""
+    has_plugin = any(each.is_calling() and each.has_plugin() for each in HARNESSES.values())
+    if not has_plugin or plugin_copy() == SCRIPT or not plugin_version():
+        return False
+
+    def is_served() -> bool:
+        with open(open_private(home("mcp.lock")), "rb") as lock:
+            return not lock_for_harness(lock.fileno(), fcntl.LOCK_EX)
+
+    return wait_until(is_served, 2)  # the harness starts the two together
+
+
 def mcp_result(method: str, params: Json) -> Json:
     if method == "initialize":
         asked = params.get("protocolVersion")
@@ -30916,7 +31647,8 @@ def mcp_result(method: str, params: Json) -> Json:
             "instructions": MCP_INSTRUCTIONS,
         }
     if method == "tools/list":
-        return {"tools": [describe_tool(tool, operation) for tool, operation in tools().values()]}
+        offered = [] if is_second_to_the_plugin() else tools().values()
+        return {"tools": [describe_tool(tool, operation) for tool, operation in offered]}
     if method == "tools/call":
         return call_tool(params)
     if method == "ping":
@@ -31024,6 +31756,10 @@ class Inbox:
 
 @operation("mcp", "serve the MCP tools on stdin and stdout", word=prints_itself)
 def run_mcp(caller: Caller) -> None:
+    if plugin_copy() == SCRIPT:  # see `is_second_to_the_plugin`
+        with contextlib.suppress(OSError):
+            lock = open_private(home("mcp.lock"))
+            wait_until(lambda: lock_for_harness(lock, fcntl.LOCK_SH), 1)
     inbox = Inbox()
     for line in iter(inbox.next_line, b""):
         reply = mcp_reply(line, inbox.answer)
@@ -31256,7 +31992,9 @@ or else from HEAD. The rules on the disk are used, so have changes to .archie.js
    language: system, pass_filenames: false, always_run: true, verbose: true}
 # changes
 A request holds the edits to the model that one agent's finished work implies. Only a person merges
-it, into the checkout where it was opened, and only if the elements that it touches are unchanged.
+it, into the checkout where it was opened, or into this one once that worktree has gone. It merges
+field by field, and only a field that has changed since refuses it. The rest of the file stays as it
+is formatted, and new lines go where git can merge them with other branches' changes.
 # hook
 A hook never fails a call. It hands its event to the server, or else to a spool of files that the
 next command reads. A payload may have 32 MB; beyond 8 MB of files, an event goes by size and ctime;

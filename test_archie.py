@@ -6549,6 +6549,7 @@ def test_a_conflict_names_both_sides_and_changes_nothing(shop, a, tree):
             "checkouts": [str(shop.repo), str(tree.cwd)],
             "branches": ["main", "tree"],
             "sessions": [a.id, tree.id],
+            "cause": "",
         }
     ]
     assert (shop.exit_code("conflicts"), shop.exit_code("conflicts", "--exit-code")) == (0, 1)
@@ -7919,8 +7920,9 @@ def test_a_person_merges_what_the_code_implies(modelled):
     assert '+    {"name": "billing"' in modelled.say("changes", "show", first)
     modelled.ask("changes", "merge", first)
     assert uses_in(modelled)["API"] == ["Database", "billing"]
-    assert "has changed since" in modelled.refusal("changes", "merge", second, code=1)
     assert column(modelled.ask("changes", "list")["changes"], "state") == ["merged", "open"]
+    modelled.ask("changes", "merge", second)
+    assert uses_in(modelled)["API"] == ["Database", "billing"]
     assert "already matches" in request_change(modelled)["note"]
 
 
@@ -7930,6 +7932,27 @@ def request_for_folder(shop, agent, run_as, folder):
     agent.write(f"{folder}/m.py", "M = 1\n")
     finishing = ("lease", "finish", work, "--summary", folder, "--change-request")
     return lambda: (run_as(agent), shop.ask(*finishing)["change_request"])[1]
+
+
+@pytest.fixture
+def request_in(shop, monkeypatch):
+    """Have an agent write some files, in a new worktree if one is named, and open a request."""
+
+    def request(worktree, files):
+        folder = shop.root / worktree if worktree else shop.repo
+        if worktree:
+            shop.shell(f"git worktree add -q {folder}")
+        agent = shop.agent(folder)
+        with monkeypatch.context() as patch:
+            patch.chdir(folder)
+            patch.setenv("CLAUDE_CODE_SESSION_ID", agent.id)
+            shop.lease(*(f"--path={name}" for name in files))
+            for name, text in files.items():
+                agent.write(name, text)
+            finished = shop.ask("lease", "finish", "--summary", "x", "--change-request")
+        return finished["change_request"]
+
+    return request
 
 
 @each("has_a_model", [True, False])
@@ -7990,7 +8013,8 @@ def test_a_request_says_when_its_folder_has_gone_and_so_does_the_console(modelle
 
 
 def test_a_merge_keeps_the_models_bom_and_line_ends(modelled):
-    modelled.save({".archie.json": archie.BOM + json.dumps(MODEL).encode() + b"\r\n"})
+    text = json.dumps(MODEL, indent=2)
+    modelled.save({".archie.json": archie.BOM + text.replace("\n", "\r\n").encode()})
     modelled.run("changes", "merge", request_change(modelled)["change_request"])
     data = (modelled.repo / ".archie.json").read_bytes()
     assert data.startswith(archie.BOM)
@@ -8010,20 +8034,116 @@ def test_a_request_is_merged_where_it_was_opened(modelled, run_as, monkeypatch):
     assert "tides" not in uses_in(modelled)
 
 
-def test_a_request_follows_its_code_once_its_worktree_has_gone(modelled, run_as, monkeypatch):
-    modelled.shell("git worktree add -q ../tree")
-    monkeypatch.chdir(modelled.root / "tree")
-    request = request_for_folder(
-        modelled, modelled.agent(modelled.root / "tree"), run_as, "tides"
-    )()
-    monkeypatch.delenv("CLAUDE_CODE_SESSION_ID")
-    monkeypatch.chdir(modelled.repo)
+@each("name", ["tides/m.py", "db/conn.py"])
+def test_a_request_is_merged_here_once_its_worktree_has_gone(modelled, request_in, name):
+    request = request_in("tree", {name: "from web import app\n", "web/app.py": ""})
     modelled.shell("cd ../tree; git add -A; git commit -qm tides; git worktree remove .")
-    assert "has gone" in modelled.refusal("changes", "merge", request, code=1)
     assert request in modelled.say()
     modelled.shell("git merge -q tree")
+    assert modelled.ask("changes", "merge", request)["checkout"] == str(modelled.repo)
+    assert uses_in(modelled)["tides" if "tides" in name else "Database"] == ["Web"]
+
+
+def test_two_requests_that_each_add_a_use_to_one_element_both_merge(modelled, request_in):
+    requests = [
+        request_in("", {f"{name}/m.py": "", f"api/{name}_routes.py": f"from {name} import m\n"})
+        for name in ("tides", "moon")
+    ]
+    for request in requests:
+        modelled.ask("changes", "merge", request)
+    assert uses_in(modelled)["API"] == ["Database", "tides", "moon"]
+
+
+def test_only_a_field_that_has_changed_since_refuses_a_request(modelled):
+    def request_for(**fields):
+        changes = [{"name": "API", **fields}]
+        arguments = {"sessionId": modelled.lease(), "summary": "x", "modelChanges": changes}
+        return re.search(r"c-\w+", use("finish_work_session", **arguments))[0]
+
+    first, second = request_for(description="One"), request_for(description="Two")
+    third = request_for(technology="Flask", uses=[])
+    modelled.ask("changes", "merge", first)
+    assert "in the description of" in modelled.refusal("changes", "merge", second, code=1)
+    modelled.ask("changes", "merge", third)
+    api = modelled.ask("model")["elements"][0]
+    assert (api["description"], api["technology"], api["uses"]) == ("One", "Flask", [])
+
+
+@each("indent", [2, "\t", "lines"])
+@each("names", [("tides", "tidal"), ("zeta", "zulu"), ("aa", "ab")])
+def test_two_branches_requests_merge_in_git_and_keep_the_files_layout(
+    modelled, request_in, indent, names
+):
+    text = archie.format_model(MODEL) if indent == "lines" else json.dumps(MODEL, indent=indent)
+    modelled.save({".archie.json": text})
+    modelled.shell("git commit -qam layout")
+    requests = [request_in(name, {f"{name}/m.py": "import db\n"}) for name in names]
+    for name, request in zip(names, requests):
+        assert modelled.ask("changes", "merge", request)["clashes"] == []
+        modelled.shell(f"cd ../{name}; git add -A; git commit -qm {name}")
+    modelled.shell(f"git merge -q {names[0]}; git merge -q --no-edit {names[1]}")
+    assert [uses_in(modelled)[name] for name in names] == [["Database"]] * 2
+    assert not set(text.replace(",", "").split("\n")).difference(
+        text_in(modelled, ".archie.json").replace(",", "").split("\n")
+    )
+
+
+def test_a_merge_names_the_branch_that_has_changed_the_same_line(modelled, request_in):
+    first, second = (
+        request_in(name, {f"{name}/m.py": "", "api/routes.py": f"from {name} import m\n"})
+        for name in ("tides", "moon")
+    )
+    modelled.ask("changes", "merge", first)
+    assert "On tides the same lines have changed" in modelled.say("changes", "merge", second)
+
+
+@each("seed", range(20))
+def test_any_edit_of_a_models_text_gives_just_those_elements(seed):
+    chance = random.Random(seed)
+
+    def elements():
+        names = chance.sample("abcdef", chance.randint(1, 4))
+        choices = {"uses": [[], ["x"], ["x", "y,]"]], "description": ['"}', "é"], "tags": [["t"]]}
+        return {
+            name: {"name": name}
+            | {key: chance.choice(choices[key]) for key in choices if chance.random() < 0.6}
+            for name in names
+        }
+
+    old, new = elements(), elements()
+    text = json.dumps({"Elements": list(old.values())}, indent=chance.choice([None, 1]))
+    edited = archie.entries_by_name(archie.with_entries(text, new, seed, 0))
+    for entry in [*edited.values(), *new.values()]:
+        entry.get("uses", []).sort()
+    assert edited == new
+
+
+def test_a_typo_in_the_model_makes_a_request_wait(modelled):
+    request = request_change(modelled)["change_request"]
+    modelled.shell("sed -i s/elements/elemnts/ .archie.json")
+    shown = modelled.say("changes", "show", request)
+    assert f"Mend it, then run `archie changes merge {request}`" in shown
+    assert "reject" not in shown
+    modelled.shell("git checkout -q .archie.json")
     assert modelled.exit_code("changes", "merge", request) == 0
-    assert "tides" in uses_in(modelled)
+
+
+@each("has_parts", [True, False])
+def test_a_new_module_is_proposed_where_the_model_lists_modules(shop, request_in, has_parts):
+    shop.save({f"lib/{name}.py": "" for name in ("__init__", "app", "views", "older")})
+    shop.run("init")
+    model = json.loads(text_in(shop, ".archie.json"))
+    left_out = ("older",) if has_parts else ("older", "app", "views")
+    model["elements"] = [each for each in model["elements"] if each["name"] not in left_out]
+    shop.save({".archie.json": model})
+    shop.shell("git add -A; GIT_COMMITTER_DATE='2020-01-01 00:00' git commit -qm lib")
+    work = {"lib/tides.py": "", "lib/app.py": "from . import tides\n", "lib/older.py": "X = 1\n"}
+    request = request_in("", work)
+    assert bool(request) == has_parts
+    if request:
+        shop.ask("changes", "merge", request)
+        assert uses_in(shop)["app"] == ["tides"]
+        assert "older" not in uses_in(shop)
 
 
 def test_a_request_leaves_out_a_folder_that_the_person_has_added(modelled, a, run_as):
@@ -11272,6 +11392,24 @@ def test_the_stateless_revision_needs_no_handshake(shop):
     assert (refusal["code"], refusal["data"]["requested"]) == (-32022, "2099-01-01")
 
 
+def test_the_server_from_mcp_json_offers_no_tools_beside_the_plugins(shop):
+    archie.place_copy()
+    shop.save({"../.claude/settings.json": {"enabledPlugins": {"archie@archie": True}}})
+    request = json.dumps({"id": 1, "method": "tools/list"}) + "\n"
+    options = {"env": {**shop.env, "CLAUDECODE": "1"}, "text": True}
+    pasted = [sys.executable, ARCHIE, "mcp"]
+
+    def tools_of(reply):
+        return len(json.loads(reply)["result"]["tools"])
+
+    plugin = [sys.executable, shop.state / "plugin/start.py", "mcp"]
+    with subprocess.Popen(plugin, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as own:
+        print(request, file=own.stdin, flush=True)
+        assert tools_of(own.stdout.readline()) == 16
+        assert tools_of(subprocess.check_output(pasted, input=request, **options)) == 0
+    assert tools_of(subprocess.check_output(pasted, input=request, **options)) == 16
+
+
 # ---- Console -------------------------------------------------------------------------------------
 
 
@@ -11414,6 +11552,164 @@ def test_the_offered_commit_is_named_after_a_prompt_that_changed_something(shop,
     a.edit("src/b.py", "1", "2")
     prompt(a, "What time is it?")
     assert "Work on the parser" in archie.review_of(archie.current_store(), polled(0)[0])["commit"]
+
+
+def reviews(shop):
+    """Each card of uncommitted work, with its review."""
+    db = archie.current_store()
+    cards = archie.work_list(db, archie.here(), [])["work"]
+    return [(card, archie.review_of(db, card)) for card in cards]
+
+
+def test_work_is_named_after_the_prompt_that_wrote_most_of_it(shop, a):
+    prompt(a, "Add refunds")
+    a.write("refunds.py", "".join(f"R{number} = 1\n" for number in range(9)))
+    prompt(a, "fix the typo")
+    a.edit("refunds.py", "R1 ", "R11 ")
+    [(card, review)] = reviews(shop)
+    assert '"Add refunds"' in card["name"]
+    assert review["commit"].endswith("'--message=Add refunds'")
+    assert '"Add refunds"' in shop.say("diff", "--all")
+
+
+def test_each_loss_quotes_the_prompts_that_wrote_and_destroyed_it(shop, a, b):
+    for name in ("tides", "moon"):
+        prompt(a, f"Write {name}")
+        a.write(f"{name}.py", f"{name} = 1\n")
+        prompt(b, f"Clear {name}")
+        scripted(b, f"rm {name}.py")
+    prompt(a, "Something else")
+    prompt(b, "Something else")
+    cards = archie.loss_cards(archie.current_store(), archie.here())
+    quoted = [
+        re.findall(r'"(.*?)"', card["files"][0]["authors"][0] + card["doer"]) for card in cards
+    ]
+    assert quoted == [["Write moon", "Clear moon"], ["Write tides", "Clear tides"]]
+    assert all(words in shop.say("lost") for words in archie.flatten(quoted))
+
+
+def test_work_after_a_stop_is_in_the_row_of_its_turn(shop, a, monkeypatch):
+    monkeypatch.setattr(archie, "STRAGGLER", 0)
+    a.write("one.py", "1\n")
+    a.stop()
+    a.write("two.py", "2\n")
+    [(_, review)] = reviews(shop)
+    [turn] = review["turns"]
+    assert (column(turn["files"], "path"), turn["ended"]) == (["one.py", "two.py"], None)
+
+
+def test_a_card_counts_an_overwritten_line_as_its_commit_does(shop, a, b):
+    a.edit("src/b.py", "B = 1", "B = 600")
+    scripted(b, "echo B = 45 > src/b.py")
+    card, review = next(each for each in reviews(shop) if each[0]["session"] == a.id)
+    assert (card["added"], card["removed"]) == (1, 1)
+    assert "+B = 600" in review["patch"]
+    assert "overwritten on the disk" in " ".join(review["notes"])
+    assert "is not here" not in " ".join(review["notes"])
+
+
+def test_a_review_is_of_one_checkout_and_leads_to_the_others(shop, a):
+    shop.shell("git worktree add -q ../tree; git init -q ../other")
+    a.write("here.py", "1\n")
+    a.subagent(shop.root / "tree").write("there.py", "2\n")
+    a.write("../other/far.py", "3\n")
+    (_, here), (card, there) = reviews(shop)
+    assert "claude, tree," in card["name"]
+    files = [column(review["turns"][0]["files"], "path") for review in (here, there)]
+    assert files == [["here.py"], ["there.py"]]
+    assert column(here["elsewhere"], "root") == [f"{shop.root}/other", f"{shop.root}/tree"]
+
+
+def test_a_review_says_what_a_turn_needs_and_what_is_in_doubt(shop, a, b):
+    a.write("tides.py", "def high():\n    return 1\n")
+    b.edit("src/b.py", "B = 1", "from tides import high\nB = high()")
+    b.bash("sh ../script.sh", meanwhile=lambda: scripted(a, "[ -e notes.txt ] || ls > notes.txt"))
+    (first, _), (second, review) = reviews(shop)
+    assert (first["session"], second["after"]) == (a.id, [a.id[:8]])
+    assert "would import tides.py" in review["turns"][0]["needs"][0]
+    assert review["unsure"] == ["notes.txt"]
+    shop.shell(review["with_unsure"]["undo"])
+    assert not (shop.repo / "notes.txt").exists()
+
+
+def test_one_long_file_hides_no_other(shop, a):
+    a.write("a.txt", "".join(f"line number {number}\n" for number in range(20_000)))
+    a.write("z.txt", "the last\n")
+    [(_, review)] = reviews(shop)
+    assert re.search(r"(?s)\+line number 9\n.*more lines of this file.*\+the last", review["patch"])
+
+
+def test_a_conflict_without_lines_is_one_card_that_gives_its_cause(shop):
+    shop.shell(
+        "printf 'a\\0' > logo; git add logo; git commit -qm logo; git worktree add -q ../tree"
+    )
+    shop.shell("printf 'b\\0' > logo; git mv src/a.py one.py")
+    shop.shell("cd ../tree; printf 'c\\0' > logo; git mv src/a.py two.py")
+    assert column(archie.merge_cards(archie.current_store(), archie.here()), "cause") == [
+        "Both sides have changed logo, which git does not merge as text.",
+        "One side has renamed src/a.py to one.py, and the other to two.py.",
+    ]
+
+
+def test_a_stopped_merge_is_uncommitted_work(shop, a):
+    shop.shell("git checkout -qb topic; echo 2 > src/b.py; git commit -qam 2; git checkout -q main")
+    shop.shell("echo 3 > src/b.py; git commit -qam 3; ! git merge -q topic")
+    [sentence] = archie.work_list(archie.current_store(), archie.here(), [])["stopped"]
+    assert sentence.endswith("has stopped at conflicts in src/b.py.")
+    assert shop.say("diff", "--all") == f"{sentence}\n"
+
+
+def test_a_broken_worktree_hides_no_loss_in_another(shop, a, b):
+    shop.shell("git worktree add -q ../tree; : > .git/worktrees/tree/index")
+    a.edit("src/b.py", "1", "2")
+    scripted(b, "git checkout -q src/b.py")
+    archie.current_store()
+    trouble = archie.Console(archie.here(), "").trouble({"project": ""})
+    assert len(trouble["losses"]) == 1
+    assert "index" in trouble["faults"][0]
+
+
+def test_a_console_outlasts_the_worktree_that_it_was_started_in(shop, a):
+    shop.shell("git worktree add -q ../tree")
+    console = archie.Console(archie.checkout_of(f"{shop.root}/tree"), "")
+    console.state({"project": "", "element": ""})
+    shop.shell("git worktree remove ../tree")
+    assert column(console.state({"project": "", "element": ""})["agents"], "is_here") == [True]
+
+
+def test_a_repository_stays_listed_while_it_has_uncommitted_work(shop, later):
+    shop.shell("git init -q ../other")
+    agent = shop.agent(shop.root / "other")
+    agent.write("plan.md", "Plan\n")
+    agent.fire("SessionEnd")
+    later(2 * DAY)
+    archie.current_store()
+    console = archie.Console(archie.here(), "")
+    console.trouble({"project": ""})
+    listed = console.state({"project": "", "element": ""})["projects"]
+    assert column(listed, "root") == [str(shop.repo), f"{shop.root}/other"]
+
+
+def test_a_command_that_is_seen_to_run_has_been_approved(shop, a):
+    call = tool_call("Bash", {"command": "sleep 60"})
+    a.fire("PreToolUse", **call)
+    a.fire("PermissionRequest", **call)
+    assert column(shop.sessions(), "state") == ["waiting"]
+    with subprocess.Popen(["sleep", "60"]) as command:
+        wait_for(lambda: column(shop.sessions(), "state") == ["working"], "the command")
+        command.kill()
+
+
+def test_one_overlap_is_one_clash_between_holders_that_are_told_apart(modelled, fetch):
+    model = {"elements": [*MODEL["elements"], {"name": "SQL", "paths": ["**/*.sql"]}]}
+    modelled.save({".archie.json": model, "db/a.sql": "", "CODEOWNERS": "/web/ @front\n"})
+    first, second = (modelled.lease("--path", "api", "--agent", "ada") for _ in range(2))
+    modelled.lease("--path", "db", "--agent", "bob")
+    state = json.loads(fetch("/state?TOKEN").text)
+    holders = [f"ada ({first})", f"ada ({second})"]
+    assert state["clashes"] == [{"places": ["api"], "element": "API", "holders": holders}]
+    assert (state["marks"]["API"], state["marks"]["SQL"]) == (holders, ["bob"])
+    assert column(state["elements"], "all_owners") == [["@backend"], [], [], ["@front"], []]
 
 
 @each("cost", [0.01, 0.5, 5])

@@ -28,6 +28,11 @@ ELEMENTS = [
     {"name": "tools/gen", "paths": ["tools/"]},
 ]
 FOCUSED = "document.activeElement.dataset.value"
+FAIL_ROUTE = """route => {
+  window.realFetch ??= fetch.bind(window);
+  const failure = () => new Response("It is broken.", {status: 503});
+  window.fetch = async (url, how) => url.startsWith(route) ? failure() : realFetch(url, how);
+}"""
 expect.set_options(timeout=60_000)
 
 
@@ -51,7 +56,7 @@ def page(browser):
 @pytest.fixture
 def world():
     with World(ARCHIE, server=False, steady=True) as world:
-        world.save({".archie.json": {"elements": ELEMENTS}})
+        world.save({".archie.json": json.dumps({"elements": ELEMENTS}, indent=2)})
         world.shell("git add -A; git commit -qm model")
         Agent(world).fire("SessionEnd")  # so that something has been heard
         yield world
@@ -138,6 +143,29 @@ def test_it_says_when_it_is_not_live_and_outlives_a_restart(world, page, console
         expect(page.locator("#link")).to_have_text("live")
 
 
+@pytest.mark.parametrize(
+    ("route", "card", "part"),
+    [
+        ("state", "fleet", "#waiting"),
+        ("trouble", "fleet", "#trouble"),
+        ("work", "fleet", "#work"),
+        ("agent", "fleet", "#details"),
+        ("review", "work", "#details"),
+    ],
+)
+def test_whichever_request_fails_the_page_says_neither_live_nor_none(
+    world, page, console, route, card, part
+):
+    world.agent().edit("src/b.py", "1", "2")
+    expect(open_card(page, card, "Work on the parser")).to_contain_text("+B = 2")
+    page.evaluate(FAIL_ROUTE, f"/{route}?")
+    expect(page.locator("#link")).to_have_text("Not live: It is broken.")
+    expect(page.locator(part)).to_contain_text(re.compile("Could not be checked|Not known"))
+    expect(page.locator(part)).not_to_contain_text(re.compile("none|no agent|nothing", re.I))
+    page.evaluate(FAIL_ROUTE, "no route")
+    expect(page.locator("#link")).to_have_text("live")
+
+
 def test_every_project_can_be_reached_and_a_broken_model_is_an_error(world, page, console):
     world.shell("git init -q ../other; echo '{' > ../other/.archie.json")
     agent = world.agent(world.root / "other")
@@ -177,7 +205,13 @@ MISPLACED = """() => {
   const cut = [...document.querySelectorAll("main *")].filter(
     node => !node.closest("svg, #diagram") || node.closest(".box")
   ).filter(node => node.clientWidth && node.scrollWidth > node.clientWidth + 1);
-  return [arrows.length, ends.filter(end => !isOnAnEdge(end)).length, cut.length];
+  const isInABox = ({x, y}) => areas.some(area => area.left + 2 < x + origin.x
+    && x + origin.x < area.right - 2 && area.top + 2 < y + origin.y
+    && y + origin.y < area.bottom - 2);
+  const pointsOf = path => Array.from(
+    {length: path.getTotalLength() / 8}, (_, index) => path.getPointAtLength(8 * index));
+  const hidden = arrows.filter(path => pointsOf(path).some(isInABox));
+  return [arrows.length, ends.filter(end => !isOnAnEdge(end)).length + hidden.length, cut.length];
 }"""
 
 
@@ -195,6 +229,47 @@ def test_the_model_shows_one_level_that_fits(crowd, page, width):
     box(page, "billing/api").click()
     expect(page.locator("#details")).to_contain_text("high · from billing")
     assert 0 <= page.locator("#details h2").bounding_box()["y"] < 400
+
+
+@pytest.mark.parametrize("width", [420, 1400])
+def test_every_use_of_a_large_level_has_an_arrow_that_passes_no_box(world, page, console, width):
+    uses = {f"m{n}": [f"m{(n + step) % 20}" for step in (1, 7)] for n in range(20)}
+    uses["m0"] = [f"m{n}" for n in range(1, 12)]
+    elements = [{"name": name, "paths": [name], "uses": uses[name]} for name in uses]
+    world.save({".archie.json": {"elements": elements}, "CODEOWNERS": "/m13 @tides\n"})
+    page.set_viewport_size({"width": width, "height": 800})
+    expect(page.locator("#arrows path")).to_have_count(49)
+    assert page.evaluate(MISPLACED) == [49, 0, 0]
+    box(page, "m0").click()
+    expect(page.locator("#arrows .near")).to_have_count(13)
+    page.locator("#search").fill("@tides")
+    page.keyboard.press("Enter")
+    expect(page.locator("#details h2")).to_have_text("m13")
+
+
+def test_a_review_gives_the_order_labelled_commands_and_other_repositories(world, page, console):
+    world.shell("git init -q ../other")
+    first, second = world.agent(), world.agent()
+    first.write("tides.py", "HIGH = 1\n")
+    second.edit("src/b.py", "B = 1", "from tides import HIGH")
+    second.write("../other/far.py", "FAR = 1\n")
+    details = open_card(page, "work", f"Needs work by {first.id[:8]}")
+    expect(details).to_contain_text(re.compile("cannot be committed alone.*To commit it all"))
+    details.get_by_text("Commit or undo this turn").click()
+    expect(details.get_by_text("To undo it", exact=True)).to_be_visible()
+    details.get_by_text("also has uncommitted work").click()
+    expect(details).to_contain_text("+FAR = 1")
+
+
+def test_a_request_waits_for_a_mended_model_and_says_where_it_went(world, page, console):
+    lease = world.ask("lease", "start", "x", "--path", "tides")["session"]
+    world.save({"tides/m.py": "M = 1\n"})
+    world.ask("lease", "finish", lease, "--summary", "Tides", "--change-request")
+    world.shell("sed -i s/elements/elemnts/ .archie.json")
+    details = open_card(page, "waiting", "waits until the model is mended")
+    merge = details.locator("code", has_text="changes merge").text_content()
+    world.shell(f"git checkout -q .archie.json; {merge}")
+    expect(page.locator("#waiting")).to_contain_text(re.compile("was merged into .*repo on main"))
 
 
 def test_in_a_narrow_window_the_details_hide_no_focus(crowd, page):
@@ -386,10 +461,25 @@ def test_real_agents_in_worktrees_hold_leases_end_and_leave_requests(world, page
     expect(page.locator("#waiting .card", has_text="can be merged")).to_have_count(2)
     for row in world.ask("changes", "list")["changes"]:
         world.ask("changes", "merge", row["id"])
-    assert world.shell("grep -lE 'tides|moon' ../*/.archie.json").split() == [
-        "../moon/.archie.json",
-        "../tides/.archie.json",
-    ]
+    expect(page.locator("#waiting")).to_contain_text(re.compile("merged into .*moon on moon"))
+    for name in ("tides", "moon"):
+        world.shell(f"git -C ../{name} add -A; git -C ../{name} commit -qm {name}")
+        world.shell(f"git merge -q --no-edit {name}")
+    assert {"tides", "moon"} < {each["name"] for each in world.ask("model")["elements"]}
+
+
+def test_what_claude_code_writes_after_a_stop_is_in_the_row_of_its_turn(world, page, console):
+    """A Stop hook of the user's sends it back to work, with no new prompt."""
+    hooks = json.loads(world.archie("hook", "print", "claude").stdout)["hooks"]
+    go_on = "[ -e two ] || { sleep 3; echo Go on >&2; exit 2; }"
+    hooks["Stop"].append({"hooks": [{"type": "command", "command": go_on}]})
+    one, two = (
+        {"tool": "Bash", "input": {"command": f"echo 1 > {name}"}} for name in ("one", "two")
+    )
+    place = {"binary": shutil.which("claude"), "cwd": world.repo, "home": world.home}
+    claude_rig.run([one, {"say": "Done."}, two], **place, hooks=hooks)
+    details = open_card(page, "work", "one, two")
+    expect(details.locator(".item")).to_have_text([re.compile("turn 1.*one.*two")])
 
 
 USER = """
@@ -418,6 +508,7 @@ def test_claude_code_waits_at_a_permission_prompt_while_a_sibling_works(world, p
     world.save({".claude/settings.json": {"permissions": {"ask": ["Bash(touch *)"]}}})
     shown = world.root / "shown"
     answered = world.root / "answered"
+    seen_running = world.root / "seen-running"
     sibling_is_done = world.repo / "done"
 
     def subagent(prompt, **options):
@@ -428,7 +519,7 @@ def test_claude_code_waits_at_a_permission_prompt_while_a_sibling_works(world, p
 
     scripts = {
         "SIBLING": [bash("echo 1 > one"), bash("echo 2 > done")],
-        "ASKER": [bash("touch asked")],
+        "ASKER": [bash(f"touch asked; while [ ! -e {seen_running} ]; do sleep 5; done")],
         "scripted task": [subagent("SIBLING", run_in_background=True), subagent("ASKER")],
     }
     turns = Counter()
@@ -459,9 +550,11 @@ def test_claude_code_waits_at_a_permission_prompt_while_a_sibling_works(world, p
             page.reload()
             expect(open_card(page, "waiting", "Bash: touch")).to_contain_text("about Bash: touch")
             assert not (world.repo / "asked").exists()
-        finally:
-            shown.touch()
             answered.touch()
+            expect(page.locator("#fleet")).to_contain_text("workingBash: touch")
+        finally:
+            for mark in (shown, answered, seen_running):
+                mark.touch()
     assert run.result()["returncode"] == 0
     assert (world.repo / "asked").exists()
     expect(page).to_have_title("Archie")
