@@ -56,7 +56,7 @@ mutate: $(VENV)/.test
 # The real harnesses against a scripted model, and browsers, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 \
-		.ci/test_e2e.py .ci/test_hook_managers.py .ci/test_console.py
+		.ci/test_e2e.py .ci/test_opencode.py .ci/test_hook_managers.py .ci/test_console.py
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" $(PYTEST) .ci/test_package.py
 
 $(VENV)/.test:

@@ -130,6 +130,7 @@ RISKY_WORDS = b"""cp dd delete ditto gcp gdd ginstall git gln gmv grm gshred gte
 DISCARDING_WORDS = (
     b"checkout clean delete grm remove reset restore rm shred truncate unlink".split()
 )
+SHELL_TOOLS = b"Bash Monitor Shell bash run_shell_command shell".split()
 PLAIN_GIT = b"blame branch diff fetch grep log ls push remote rev show status tag".split()
 INSTALLERS = b"apt brew bun bundle cargo get go make npm pip pip3 pnpm poetry yarn".split()
 FAILURE_SIGNS = (b"Error", b"error", b"ERROR", b"FAIL", b"failed", b"exit code 1", b"panic")
@@ -343,7 +344,7 @@ def needs_no_guard(request: Request) -> bool:
     tool = peek(payload, b"tool_name")
     if request.harness == "cursor" and tool != b"Shell":
         return True
-    if tool not in (b"Bash", b"Monitor", b"Shell", b"run_shell_command") or is_alarmed(payload):
+    if tool not in SHELL_TOOLS or is_alarmed(payload):
         return False
     event = peek(payload, b"hook_event_name").lower()
     if request.has_run() and may_have_failed(payload):
@@ -862,7 +863,7 @@ class Sighting(Record):
     digest: str = ""  # of the bytes
     text: str = ""  # a hash without BOM and CRLF, as payloads quote it; only for UTF-8
     whole: bool = False  # the edit or restore replaced it, whatever was there
-    glimpse: bool = False  # the reading showed only a few lines of it
+    glimpse: bool = False  # the agent has seen only a few lines of it, or none
     twin: str = ""  # the other end of a rename
     executable: bool = False
     mode: int = 0  # as `stat` gives it. If the file is gone, that of a folder in its place
@@ -1145,13 +1146,14 @@ class Swap(Record):
 
 
 class Edit(Record):
-    """One file's part in an edit call. It has one of `content`, `swaps`, `hunks` and `cell`."""
+    """One file's part in an edit call. It has one of `content` to `diff`."""
 
     path: str = ""
     content: str | None = None  # the whole new text
     swaps: Sequence[Swap] = ()
     hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
     cell: Json | None = None  # a notebook edit
+    diff: str = ""  # a unified diff that the harness's own undo has applied, unseen by the agent
     before: str | None = None  # the text that it started from, where a closing payload quotes it
     source: str = ""  # the file that a patch moves here
     whole: bool = False  # it writes all of the file, whatever is there
@@ -2252,10 +2254,10 @@ class ShellParser:
         return known.get(variable[0].strip("${}"), UNKNOWN)
 
     def nest(self, command: str, folder: str) -> None:
-        inner = ShellParser(command, self.depth, self.tokens)
+        inner = ShellParser(command, self.depth, self.tokens, self.is_to_come)
         inner.loops = self.loops
+        inner.steps = self.steps
         inner.sequence(folder)
-        self.steps += inner.steps
         self.tokens = inner.tokens
 
     def run(self, step: ShellStep) -> str:
@@ -3449,6 +3451,261 @@ def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
     return "".join(f"{line}\n" for line in lines)
 
 
+def diffs_by_file(diff: str) -> dict[str, str]:
+    """The part of one of git's diffs that is about each file, by that file's name."""
+    parts = re.split(r"(?m)^diff --git .*\n", diff)[1:]
+    names = (re.search(r"(?m)^(?:--- a|\+\+\+ b)/([^\t\n]+)", part) for part in parts)
+    return {name[1]: part for name, part in zip(names, parts) if name}
+
+
+def before_diff(after: bytes, diff: str) -> bytes | None:
+    """The bytes that a unified diff has turned into some others. None if it has not done that."""
+    lines = re.findall(rb"[^\n]*\n|[^\n]+", after)
+    header = rb"(?m)^@@ -\S+ \+(\d+)(,0)?.*\n"
+    pieces = re.split(header, diff.removesuffix("\n").encode(errors="replace") + b"\n")
+    for start, is_empty, body in reversed(list(zip(pieces[1::3], pieces[2::3], pieces[3::3]))):
+        signed = re.findall(rb"(?m)^([-+ ])(.*)(?:\n\\.*|(\n))", body)
+        old, new = (
+            [text + end for sign, text, end in signed if sign != other] for other in (b"+", b"-")
+        )
+        place = int(start) - (not is_empty)
+        if lines[place : place + len(new)] != new:
+            return None
+        lines[place : place + len(new)] = old
+    return b"".join(lines) if pieces[1:] else None
+
+
+# ---- The relay -----------------------------------------------------------------------------------
+# OpenCode has no hook commands, but loads JavaScript. This runs the same commands as other
+# harnesses do, with payloads in their shape. It decides nothing.
+
+RELAY_MARK = "// Written by `archie install`, which replaces it. `archie uninstall` removes it."
+
+RELAY = r"""
+import {spawn} from "node:child_process";
+
+const NEWS = {  // the events that are passed on as they are
+  "permission.asked": "PermissionRequest",
+  "question.asked": "PermissionRequest",
+  "permission.replied": "Answered",
+  "question.rejected": "Answered",
+  "question.replied": "Answered",
+  "session.compacted": "Compacted",
+  "session.compaction.ended": "Compacted",
+  "session.deleted": "SessionEnd",
+  "session.execution.failed": "Stop",
+  "session.execution.interrupted": "Stop",
+  "session.idle": "Stop",
+  "session.revert.cleared": "Answered",
+};
+
+// OpenCode takes any error for a denial, or fails the run.
+const quietly = work => async (...given) => {
+  try {
+    return await work(...given);
+  } catch {}
+};
+
+// What one hook command prints. If it fails or takes too long, that is nothing.
+const run = quietly(({command, timeout}, payload) => new Promise(resolve => {
+  const child = spawn("/bin/sh", ["-c", command], {cwd: "/", stdio: ["pipe", "pipe", "ignore"]});
+  const timer = setTimeout(() => resolve(child.kill() && null), 1000 * timeout);
+  const chunks = [];
+  child.stdout.on("data", chunk => chunks.push(chunk));
+  child.on("close", () => resolve(Buffer.concat(chunks).toString(), clearTimeout(timer)));
+  child.on("error", () => resolve(null));
+  child.stdin.on("error", () => {}).end(payload);
+}).then(JSON.parse));
+
+class Relay {
+  // `parentOf` gives the session that started another. `show` gives the person a line.
+  constructor(folder, parentOf, show) {
+    Object.assign(this, {folder, parentOf, show: quietly(show)});
+    this.actors = new Map();  // by OpenCode's id, which a subagent has one of its own of
+    this.unsaid = new Map();  // what each has yet to be told: it hears only with a result or prompt
+    this.undone = new Map();  // the latest undo of each
+    this.news = Promise.resolve();
+  }
+
+  async identify(id) {
+    const parent = await quietly(this.parentOf)(id);
+    if (parent) return {session_id: (await this.actor(parent)).session_id, agent_id: id};
+    await this.send({session_id: id}, id, "SessionStart");
+    return {session_id: id};
+  }
+
+  actor(id) {
+    if (!this.actors.has(id)) this.actors.set(id, this.identify(id));
+    return this.actors.get(id);
+  }
+
+  // Runs an event's hooks. Gives the reason, if the Guard denies a call.
+  async send(actor, id, event, fields = {}) {
+    const payload = JSON.stringify({...actor, cwd: this.folder, hook_event_name: event, ...fields});
+    const applies = group => new RegExp(group.matcher ?? "").test(fields.tool_name ?? "");
+    const commands = HOOKS[event].filter(applies).flatMap(group => group.hooks);
+    const reply = Object.assign({}, ...await Promise.all(commands.map(each => run(each, payload))));
+    if (reply.context) this.unsaid.set(id, [...this.unsaid.get(id) ?? [], reply.context]);
+    if (reply.systemMessage) await this.show(actor.session_id, reply.systemMessage);
+    return reply.denial;
+  }
+
+  fire = quietly(async (id, event, fields) => this.send(await this.actor(id), id, event, fields));
+
+  // Fires an event after which the model can be told something, and gives that text.
+  async hear(id, event, fields) {
+    await this.fire(id, event, fields);
+    const text = this.unsaid.get(id)?.join("\n");
+    this.unsaid.delete(id);
+    return text;
+  }
+
+  async before(id, call) {
+    const denial = await this.fire(id, "PreToolUse", call);
+    if (denial) throw new Error(denial);
+  }
+
+  // Events are not awaited by OpenCode, so they queue here.
+  tell(id, event, fields) {
+    if (!event || !this.actors.has(id)) return;
+    this.news = this.news.then(() => this.fire(id, event, fields));
+  }
+
+  // OpenCode's own undo has changed files. Its turn ends again once their copies are kept.
+  undo(id, revert) {
+    const mark = JSON.stringify(revert);
+    const isNews = mark !== this.undone.get(id);
+    this.undone.set(id, mark);
+    if (!revert || !isNews) return;
+    this.news = this.news.then(async () => {
+      await this.fire(id, "Undone", {tool_name: "undo", tool_response: revert});
+      await new Promise(resolve => setTimeout(resolve, 500));
+      await this.fire(id, "Stop");
+    });
+  }
+
+  async close() {
+    for (const [id, actor] of this.actors) {
+      if (!(await actor).agent_id) this.tell(id, "SessionEnd");
+    }
+    await this.news;
+  }
+}
+
+const callOf = (tool_name, tool_use_id, tool_input) => ({tool_name, tool_use_id, tool_input});
+
+async function forVersion1({client, directory}) {
+  const parentOf = async id => (await client.session.get({path: {id}})).data.parentID;
+  const show = (_, message) => client.tui.showToast({body: {message, ...TOAST}});
+  const relay = new Relay(directory, parentOf, show);
+  return {
+    "config": quietly(config => (config.mcp ??= {}).archie ??= SERVER),
+    "shell.env": quietly(({sessionID}, {env}) => {
+      if (sessionID) env.OPENCODE_SESSION_ID = sessionID;
+    }),
+    "chat.message": quietly(async ({sessionID}, {message, parts}) => {
+      const typed = parts.filter(part => part.type === "text" && !part.synthetic);
+      const prompt = typed.map(part => part.text).join("\n");
+      const event = typed.length || !parts[0]?.synthetic ? "UserPromptSubmit" : "Answered";
+      await relay.news;
+      const text = await relay.hear(sessionID, event, {prompt});
+      const ids = {id: `${parts.at(-1).id}a`, sessionID, messageID: message.id};
+      if (text) parts.push({...ids, type: "text", text, synthetic: true});
+    }),
+    "tool.execute.before": async ({tool, sessionID, callID}, {args}) => {
+      if (tool.startsWith("archie_") && args) args[CALLER_ARGUMENT] = sessionID;
+      await relay.before(sessionID, callOf(tool, callID, args));
+    },
+    "tool.execute.after": quietly(async ({tool, sessionID, callID, args}, result) => {
+      const tool_response = {...result.metadata, output: result.output ?? result.content};
+      const call = {...callOf(tool, callID, args), tool_response};
+      const text = await relay.hear(sessionID, "PostToolUse", call);
+      if (text && result.content) result.content.push({type: "text", text});
+      else if (text) result.output += `\n\n${text}`;
+    }),
+    "event": quietly(({event: {type, properties: {sessionID, part, info}}}) => {
+      if (type === "session.updated") relay.undo(info.id, info.revert);
+      if (part?.state?.status === "error") {
+        relay.tell(part.sessionID, "Failed", callOf(part.tool, part.callID, part.state.input));
+      }
+      relay.tell(sessionID ?? info?.id, NEWS[type]);
+    }),
+    "dispose": quietly(() => relay.close()),
+  };
+}
+
+async function forVersion2(ctx) {
+  const show = async (sessionID, message) => {  // see the second file
+    const {metadata} = await ctx.session.get({sessionID});
+    const archie = {message, at: Date.now()};
+    await ctx.session.update({sessionID, metadata: {...metadata, archie}});
+  };
+  const parentOf = async sessionID => (await ctx.session.get({sessionID})).parentID;
+  const relay = new Relay(ctx.location.directory, parentOf, show);
+  const shells = new Map();  // the calls that go on in the background
+  await ctx.session.hook("prompt", quietly(async ({sessionID, prompt}) => {
+    await relay.news;
+    const text = await relay.hear(sessionID, "UserPromptSubmit", {prompt: prompt.text});
+    if (text) await ctx.session.synthetic({sessionID, text, resume: false});
+  }));
+  await ctx.tool.hook("execute.before", ({tool, sessionID, id, input}) => {
+    return relay.before(sessionID, callOf(tool, id, input));
+  });
+  await ctx.tool.hook("execute.after", quietly(async event => {
+    const {tool, sessionID, id, input, result} = event;
+    const call = {...callOf(tool, id, input), tool_response: result?.output};
+    if (result?.output?.shellID) shells.set(result.output.shellID, [sessionID, id]);
+    if (!result) return relay.fire(sessionID, "Failed", call).then(() => {});
+    const text = await relay.hear(sessionID, "PostToolUse", call);
+    if (text) event.result = {...result, content: [...result.content, {type: "text", text}]};
+  }));
+  await ctx.session.hook("experimental.idle", quietly(async ({sessionID}) => {
+    await relay.fire(sessionID, "Stop");
+  }));
+  await ctx.mcp.transform(servers => void servers.set("archie", SERVER));
+  quietly(async () => {
+    for await (const {type, data, location} of ctx.event.subscribe()) {
+      const isHere = location?.directory === relay.folder;
+      const [owner, call] = shells.get(data?.id) ?? [];
+      if (type === "shell.exited") relay.tell(owner, "Answered", {tool_use_id: call});
+      if (type === "session.revert.staged" && isHere) relay.undo(data.sessionID, data.revert);
+      if (type === "session.revert.cleared") relay.undo(data.sessionID);
+      relay.tell(data?.sessionID, NEWS[type]);
+    }
+  })();
+  return quietly(() => relay.close());
+}
+
+export default {
+  id: "archie",
+  server: forVersion1,
+  setup: quietly(ctx => ctx.tool && forVersion2(ctx)),  // version 1 calls this too
+};
+"""
+
+RELAY_FOR_THE_TERMINAL = """
+// Version 2 runs its terminal apart from its sessions. This shows the person their lines.
+export default {
+  id: "archie-lines",
+  setup(ctx) {
+    const shown = new Set();
+    ctx.data.on("session.metadata.updated", ({data}) => {
+      const line = data.metadata?.archie;
+      const isNews = line && Date.now() - line.at < 60000 && !shown.has(line.at);
+      if (isNews) ctx.ui.toast.show({message: line.message, ...TOAST});
+      shown.add(line?.at);
+    });
+  },
+};
+"""
+
+
+def script_with(constants: Mapping[str, object], script: str) -> str:
+    """One of the relay's files, with the values that it needs at its top."""
+    lines = [f"const {name} = {json.dumps(value, indent=2)};" for name, value in constants.items()]
+    return "\n".join([RELAY_MARK, *lines, script])
+
+
 # ---- Known harnesses -----------------------------------------------------------------------------
 # All that differs between harnesses. No code below this section knows one by name.
 
@@ -3469,6 +3726,7 @@ COMMON_KINDS: dict[str, EventKind] = {
     "PermissionRequest": "wait",
     "SubagentStop": "leave",
 }
+CALLER_ARGUMENT = "callingSession"  # which a plugin may add to a call of Archie's MCP tools
 
 
 def text_of(value: object, label: str = "", depth: int = 0) -> str:
@@ -3513,9 +3771,9 @@ class Harness:
     """One harness: how it is detected, what it sends, what it is told, and how it is set up.
 
     Recording needs `name`, `title`, `kinds` and `adapt`. With `settings`, `guarded`, `trust` and
-    `mcp` it can be wired up and guarded, and with `installs` and `plugin_files` installed. The
-    Doorstep, which cannot load this class, has to know a `pid_variable` (PASSED_ON), and is faster
-    if it knows the shell tool (`needs_no_guard`).
+    `mcp` it can be wired up and guarded, and with `installs` and `plugin_files`, or else
+    `placed_files`, installed. The Doorstep, which cannot load this class, has to know a
+    `pid_variable` (PASSED_ON), and is faster if it knows the shell tool (SHELL_TOOLS).
     """
 
     name = ""
@@ -3527,6 +3785,8 @@ class Harness:
     pid_variable = ""
     project_variable = ""
     hides_session = False  # it names no session to its agents' commands
+    names_subagents = False  # a subagent's commands and tool calls get its own id for the session's
+    session_key = "sessionId"  # under which a call of Archie's MCP tools may name its session
 
     # Its hooks
     kinds: Mapping[str, EventKind] = {}  # its events, and what Archie calls them
@@ -3537,6 +3797,7 @@ class Harness:
     late_context = False  # it drops context before a call, so warnings wait until after it
     awaited: Sequence[str] = ()  # if it can run hooks async, those that it must wait for
     timeout = 3  # of a hook, in its own unit
+    outlives_sessions = False  # one process runs many, and never says that one has been closed
 
     # Setting it up
     folder = ""  # of the user's settings, in the user's home
@@ -3556,10 +3817,18 @@ class Harness:
     refuses_upgrades = False  # the old plugin has to go first
     install_variables: Mapping[str, str] = {}
     plugin_record = ("", "")  # a file in its folder, and what that matches while the plugin is on
+    restart = "Start a new session."  # what makes it load the plugin
 
     def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
         """What its plugin holds beside `PLUGIN_HOOKS` and the skill. `server` starts `mcp`."""
-        raise NotImplementedError
+        return {}
+
+    def placed_files(self, hooks: Json, server: Json) -> dict[str, str]:
+        """If it has no plugin command, the files that are the plugin, by their paths in its folder.
+
+        Each must match the pattern of `plugin_record`, by which Archie knows its own.
+        """
+        return {}
 
     def user_folder(self) -> str:
         return os.environ.get(self.folder_variable) or os.path.expanduser(f"~/{self.folder}")
@@ -3941,6 +4210,99 @@ class Copilot(Harness):
         return f"{progress}\n{super().printed(reply, '')}".strip()
 
 
+class OpenCode(Harness):
+    """Its payloads come from `RELAY`, with each version's own tools, arguments and results."""
+
+    name = "opencode"
+    title = "OpenCode"
+    session_variable = "OPENCODE_SESSION_ID"
+    marker_variables = ("OPENCODE",)
+    names_subagents = True
+    session_key = "ai.opencode/sessionID"
+    kinds = {
+        **{hook: kind for hook, kind in COMMON_KINDS.items() if kind != "leave"},
+        "Failed": "close",
+        "Undone": "close",
+        "Answered": "done",
+        "Compacted": "compact",
+    }
+    guarded = "^(bash|edit|patch|shell|write|.+_.+)$"
+    shell = "^(bash|shell)$"
+    outlives_sessions = True
+    plugin_record = ("plugins/archie.js", re.escape(RELAY_MARK))
+    restart = "Start it anew; if its service is running, first run `opencode service stop`."
+
+    def user_folder(self) -> str:
+        above = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        return os.path.join(above, "opencode")
+
+    def placed_files(self, hooks: Json, server: Json) -> dict[str, str]:
+        toast = {"TOAST": {"variant": "warning", "duration": 30_000}}
+        command = {"type": "local", "command": [server["command"], *server["args"]]}
+        constants = {**toast, "CALLER_ARGUMENT": CALLER_ARGUMENT, "SERVER": command, "HOOKS": hooks}
+        return {
+            "plugins/archie.js": script_with(constants, RELAY),
+            "plugins/archie/tui.js": script_with(toast, RELAY_FOR_THE_TERMINAL),
+        }
+
+    def normalise(self, payload: Json) -> Json:
+        tool = field(payload, "tool_name", str)
+        if "_" in tool and tool != "apply_patch":  # a server's name, then its tool's
+            return {**payload, "tool_name": "mcp__" + tool.replace("_", "__", 1)}
+        return payload
+
+    def adapt(self, payload: Json, event: Event) -> Action:
+        given = field(payload, "tool_input", dict)
+        result = payload.get("tool_response")
+        path = field(given, "filePath", str) or field(given, "path", str)
+        action = Action(failed=payload["hook_event_name"] == "Failed")
+        if event.tool in ("bash", "shell"):
+            action.command = field(given, "command", str)
+            action.output = field(result, "output", str)
+            action.folder = real_path(os.path.join(event.cwd, field(given, "workdir", str)))
+            action.failed = action.failed or bool(field(result, "exit", int))
+            event.background = field(result, "status", str) == "running"
+        elif event.tool == "read":
+            action.reads = [path]
+        elif event.tool in ("edit", "write"):
+            action.edits = [self.edit_of(event, path, given, result)]
+        elif event.tool in ("apply_patch", "patch"):
+            action.edits = parse_patch(field(given, "patchText", str))
+        elif event.tool == "undo":
+            action.edits = self.edits_of_undo(event.cwd, result)
+        elif is_mcp_tool(event.tool):
+            event.call += made_up_call_id(event.tool, given)  # a script's calls share its id
+            action.output = result
+        return action
+
+    def edit_of(self, event: Event, path: str, given: Json, result: object) -> Edit:
+        is_new = isinstance(result, dict) and False in (result.get("exists"), result.get("existed"))
+        edit = Edit(path=path, whole=event.tool == "write", creates=is_new)
+        if event.kind == "open" and edit.whole:  # afterwards the disk knows better: it formats
+            edit.content = field(given, "content", str)
+        elif event.kind == "open":
+            old, new = field(given, "oldString", str), field(given, "newString", str)
+            edit.swaps = [Swap(old=old, new=new, everywhere=field(given, "replaceAll", bool))]
+            edit.forgiving = True
+        return edit
+
+    def edits_of_undo(self, cwd: str, undo: object) -> list[Edit]:
+        """Version 1 gives one diff, and version 2 one for each file. Paths start at git's root."""
+        diffs = diffs_by_file(field(undo, "diff", str))
+        for file in field(undo, "files", list):
+            diffs[field(file, "file", str)] = field(file, "patch", str)
+        folders = reversed(folders_above(f"{cwd}/."))
+        root = first_of(each for each in folders if os.path.exists(f"{each}/.git"))
+        place = root or cwd
+        return [Edit(path=f"{place}/{name}", diff=diffs[name] or "?") for name in diffs if name]
+
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+        return {"denial": reason}
+
+    def inform(self, hook: str, text: str) -> Json:
+        return {"context": text}
+
+
 class Cursor(Harness):
     """It runs Claude Code's hooks. The Doorstep detects it, and guards only its shell."""
 
@@ -3992,9 +4354,11 @@ class Cursor(Harness):
         return action
 
 
-KNOWN_HARNESSES = {each.name: each for each in (Claude(), Codex(), Gemini(), Copilot(), Cursor())}
+KNOWN_HARNESSES = {
+    each.name: each for each in (Claude(), Codex(), Gemini(), Copilot(), OpenCode(), Cursor())
+}
 # Those that a user can wire up, and the one that the demo plays and messages suggest.
-HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.settings}
+HARNESSES = {name: harness for name, harness in KNOWN_HARNESSES.items() if harness.guarded}
 DEFAULT_HARNESS = HARNESSES["claude"]
 
 
@@ -4177,6 +4541,9 @@ def follow_session(event: Event, payload: Json) -> None:
             enter_alias(name, event.session)
         if event.pid and running != event.session:
             enter_alias(process, event.session)
+        has_an_id = event.agent and KNOWN_HARNESSES[event.harness].names_subagents
+        if has_an_id and not look_up(file_name_for(event.agent)):
+            enter_alias(file_name_for(event.agent), event.session)
     except OSError:  # the Guard works on a full disk too
         pass
 
@@ -4542,6 +4909,21 @@ def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
     return found
 
 
+def undo_sightings(disk: Sighting, diff: str) -> list[Sighting]:
+    """What a harness's own undo has left, and what it replaced, which no hook may have seen."""
+    left = replace(disk, role="edit", whole=True, glimpse=True)
+    data = before_diff(disk.data, diff)
+    if not data:
+        return [left]
+    at = (disk.ctime or disk.at) - TICK
+    digest = hashlib.sha256(data).hexdigest()
+    before = Sighting(path=disk.path, role="before", at=at, digest=digest, text=text_hash(data))
+    return [
+        replace(before, data=data, size=len(data), mode=disk.mode, executable=disk.executable),
+        left,
+    ]
+
+
 def target_sighting(disk: Sighting, event: Event) -> Sighting:
     """A file that a command named counts as written if it changed while the command ran."""
     began = event.at - event.duration - SLACK if event.duration else 0.0
@@ -4584,7 +4966,9 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
 
     sightings = []
     for edit in action.edits:
-        if edit.path in disk:
+        if edit.path in disk and edit.diff:
+            sightings += undo_sightings(disk[edit.path], edit.diff)
+        elif edit.path in disk:
             sightings += edit_sightings(disk[edit.path], edit)
     for path in targets:
         if path in disk:
@@ -6961,6 +7345,7 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
 # What events add up to, whatever order they come in.
 
 SILENCE = 12 * 3600  # after this long, a session whose process cannot be seen counts as ended
+IDLE_SILENCE = 1800  # the same for an idle session, if its harness outlives its sessions
 SUBAGENT_SILENCE = 1800  # seconds after which one that never said that it finished has
 CLOCK_SKEW = 2  # seconds; what is dated further ahead was recorded before the clock was set back
 LATE_HOOK = 10.0  # seconds by which a closing hook may start late. More is a wait for permission
@@ -7029,6 +7414,7 @@ class Session(Record):
     first: float = math.inf
     last: float = 0.0
     events: int = 0
+    succeeded: float = 0.0  # when its process began another session here, while this one was idle
     times: Mapping[EventKind, float] = {}  # the latest event of each kind, by any agent
     agents: Mapping[str, Agent] = {}
 
@@ -7057,7 +7443,7 @@ class Session(Record):
 
     def add(self, event: Event) -> None:
         if is_ahead(self.last) and not is_ahead(event.at):
-            self.last = self.prompted = 0.0
+            self.last = self.prompted = self.succeeded = 0.0
             self.times = {}
             self.agents = {}
         is_latest = event.at >= self.last
@@ -7108,13 +7494,22 @@ class Session(Record):
         return alerted > answered
 
     def ended(self) -> bool:
-        """Whether it said so. A resumed session keeps its id, and a late call revives nothing."""
-        return self.latest("end") > self.latest("start", "prompt", "compact")
+        """Whether it has said so, or made way for another. A resumed session keeps its id, and a
+        late call revives nothing."""
+        return max(self.latest("end"), self.succeeded) > self.latest("start", "prompt", "compact")
+
+    def may_be_closed(self) -> bool:
+        """Whether it is idle in a process that would not tell if its user had left it."""
+        harness = KNOWN_HARNESSES.get(self.harness)
+        is_idle = self.main.latest("stop") > self.latest("prompt", "open")
+        return bool(harness and harness.outlives_sessions) and is_idle
 
     def live(self) -> bool:
         if self.ended():
             return False
         silence = time.time() - self.last
+        if self.may_be_closed() and silence > IDLE_SILENCE:
+            return False
         is_out_of_sight = self.namespace not in ("", pid_namespace())
         if not self.pid or is_out_of_sight:
             return silence < SILENCE
@@ -7284,6 +7679,8 @@ def derive(db: Store, events: Sequence[Event]) -> None:
     derive_sessions(db, [event for event in events if event.kind not in OWN_KINDS])
     for session, call in {(event.session, event.call) for event in events if event.call}:
         derive_calls(db, session, call)
+    if any(event.kind in ("start", "stop") for event in events):
+        mark_succeeded_sessions(db)
     if any(event.kind == "start" for event in events):
         mark_dead_sessions(db)
 
@@ -7324,8 +7721,12 @@ def derive_sessions(db: Store, events: Sequence[Event]) -> None:
     for event in events:
         sessions[event.session].add(event)
     for session in sessions.values():
-        row = (session.id, session.last, session.ended(), session.dumps())
-        db.write("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", *row)
+        save_session(db, session)
+
+
+def save_session(db: Store, session: Session) -> None:
+    row = (session.id, session.last, session.ended(), session.dumps())
+    db.write("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?)", *row)
 
 
 def derive_calls(db: Store, session: str, call_id: str) -> None:
@@ -7334,6 +7735,17 @@ def derive_calls(db: Store, session: str, call_id: str) -> None:
     for call in pair_up(db.records(Event, select, call_id, session)):
         row = (session, call_id, call.start - call.lateness, call.stop, call.dumps())
         db.write("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", *row)
+
+
+def mark_succeeded_sessions(db: Store) -> None:
+    """End each session that may be closed, if its process has since begun another in its place."""
+    unended = db.records(Session, "SELECT body FROM sessions WHERE ended = 0")
+    for idle in filter(Session.may_be_closed, unended):
+        sql = "SELECT body FROM sessions WHERE ended IN (0, 1) AND last > ?"
+        for later in db.records(Session, sql, idle.last):
+            is_alike = (later.pid, later.born, later.root) == (idle.pid, idle.born, idle.root)
+            if is_alike and later.latest("start") > idle.last:
+                save_session(db, replace(idle, succeeded=later.latest("start")))
 
 
 def mark_dead_sessions(db: Store) -> None:
@@ -10307,7 +10719,8 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
     ]
     knew = any((seen.session, seen.agent) in change.agents for seen in readings)
     if change.evidence == "edit":
-        return knew or not any(seen.whole for seen in change.after)
+        is_blind = any(seen.glimpse and seen.role == "edit" for seen in change.after)
+        return (knew and not is_blind) or not any(seen.whole for seen in change.after)
     if change.how in EDITORS or (change.cosmetic and change.how != "formatter"):
         return True
     if is_revert or brings_back(change):
@@ -13679,10 +14092,10 @@ class Copy(Record):
 def all_copies() -> list[Copy]:
     copies = []
     for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
-        for name in set(names) - {AUTHORS_FILE}:
+        for place, name in enumerate(set(names) - {AUTHORS_FILE}):
             with contextlib.suppress(FileNotFoundError):
                 found = os.stat(os.path.join(folder, name))
-                blocks = blocks_for(found.st_size) + (name == names[0])  # one for its folder
+                blocks = blocks_for(found.st_size) + (place == 0)  # one for its folder
                 copies.append(
                     Copy(file=os.path.join(folder, name), kept_at=found.st_mtime, blocks=blocks)
                 )
@@ -26858,7 +27271,7 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
 
     hooks = {}
     for hook, kind in harness.kinds.items():
-        begins_a_turn = kind in ("start", "prompt")
+        begins_a_turn = kind in ("start", "prompt", "compact")
         flags = " --serve" if server and begins_a_turn else ""
         waits = hook in harness.awaited or not harness.awaited
         hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
@@ -26912,6 +27325,9 @@ def mcp_command(text: str) -> str:
 
 
 def format_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
+    if not harness.settings:
+        plugin = f"`archie install {harness.name}` writes a plugin that runs these commands"
+        return f"{harness.title} has no settings for hooks. {plugin}."
     place = f"{tilde(harness.user_folder())}/{harness.user_settings[0]}, for every project"
     if portable:
         place = f"{harness.settings[0]}, to be committed"
@@ -27131,18 +27547,6 @@ def place_launcher() -> str:
     return "The `archie` command is ready."
 
 
-def write_plugin(harness: Harness, guard: bool, keep: bool) -> None:
-    import shlex
-
-    start = local_launcher(shlex.quote(home("plugin", "start.py")))
-    documents = harness.plugin_files(ABOUT, server_entry(start))
-    documents[PLUGIN_HOOKS] = hooks_for(harness, start, True, guard, keep)
-    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
-    for name, text in {**texts, SKILL_FILE: SKILL}.items():
-        *folders, file = name.split("/")
-        replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
-
-
 def run_plugin_command(harness: Harness, command: str) -> str:
     """Run one of a harness's own commands. Returns what went wrong, if anything."""
     import subprocess
@@ -27166,6 +27570,56 @@ def run_plugin_command(harness: Harness, command: str) -> str:
         return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
     said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
     return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
+
+
+def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
+    """Write a harness's plugin, and put it in place. Returns what went wrong, if anything."""
+    import shlex
+
+    start = local_launcher(shlex.quote(home("plugin", "start.py")))
+    hooks = hooks_for(harness, start, True, guard, keep)
+    documents = {**harness.plugin_files(ABOUT, server_entry(start)), PLUGIN_HOOKS: hooks}
+    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
+    for name, text in {**texts, SKILL_FILE: SKILL}.items():
+        *folders, file = name.split("/")
+        replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
+    fault = place_files(harness, harness.placed_files(hooks["hooks"], server_entry(start)))
+    faults = (run_plugin_command(harness, command) for command in harness.installs)
+    return fault or first_of(filter(None, faults)) or ""
+
+
+def is_placed_by_archie(harness: Harness, path: str) -> bool:
+    return bool(re.search(harness.plugin_record[1], read_text(path)))
+
+
+def place_files(harness: Harness, files: Mapping[str, str]) -> str:
+    """Write files into a harness's own folder. Returns what went wrong, if anything."""
+    paths = {os.path.join(harness.user_folder(), name): text for name, text in files.items()}
+    for path in filter(os.path.lexists, paths):
+        if not is_placed_by_archie(harness, path):
+            return f"{tilde(path)} is there already, and is not Archie's"
+    try:
+        for path, text in paths.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            replace_file(path, text)
+    except OSError as error:
+        return f"{tilde(harness.user_folder())} could not be written ({error.strerror})"
+    return ""
+
+
+def remove_placed_files(harness: Harness) -> str:
+    """Delete what `place_files` wrote. Returns what went wrong, if anything."""
+    for name in harness.placed_files({}, server_entry("archie")):
+        path = os.path.join(harness.user_folder(), name)
+        try:
+            if is_placed_by_archie(harness, path):
+                os.unlink(path)
+        except OSError as error:
+            return f"{tilde(path)} could not be deleted ({error.strerror})"
+        if os.path.basename(os.path.dirname(path)) == "archie":
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+    return ""
 
 
 def folders_using(harness: Harness) -> list[str]:
@@ -27197,18 +27651,17 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
     if harness.refuses_upgrades and is_plugged_in(harness):
         for command in harness.uninstalls:
             run_plugin_command(harness, command)
-    write_plugin(harness, guard, keep)
-    faults = (run_plugin_command(harness, command) for command in harness.installs)
-    fault = first_of(filter(None, faults))
+    fault = write_plugin(harness, guard, keep)
     if fault:
         if not harness.has_plugin() and not folders_using(harness):
             shutil.rmtree(home("plugin", harness.name))
-        remedy = f"mend that, or paste what `archie hook print {harness.name}` prints"
+        pasting = f", or paste what `archie hook print {harness.name}` prints"
+        remedy = f"mend that{pasting if harness.settings else ''}"
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
     folders = unique([*folders_using(harness), harness.user_folder()])
     replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
     trust = harness.trust if harness.needs_trust else ""
-    step = joined(" ", "Start a new session.", trust, turned_on)
+    step = joined(" ", harness.restart, trust, turned_on)
     return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
 
 
@@ -27218,6 +27671,7 @@ def remove_plugin(harness: Harness) -> PluginRow:
     if not is_plugged_in(harness):
         return {"name": harness.name, "state": "absent", "next": ""}
     faults = [run_plugin_command(harness, command) for command in harness.uninstalls]
+    faults.append(remove_placed_files(harness))
     if any(faults) and harness.has_plugin():
         fault = first_of(filter(None, faults))
         remedy = f"mend that or delete the plugin from {tilde(harness.user_folder())}, and repeat"
@@ -27861,7 +28315,7 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
     if has_files and not harness.has_plugin() and not folders_using(harness):
         found = f"{harness.title}'s plugin is written, but {tilde(harness.user_folder())} lacks it"
         remedy = f"enable it there, or paste what `archie hook print {harness.name}` prints"
-        yield "note", found, remedy
+        yield "note", found, remedy if harness.settings else again
     elif not wiring and shutil.which(harness.name):
         yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
     for path, commands in wiring.items():
@@ -31586,6 +32040,7 @@ def checked_arguments(operation: Operation, given: object) -> Json:
     if isinstance(given, dict):
         given = {name: value for name, value in given.items() if value is not None}
         given.pop(IGNORED_ARGUMENT, None)
+        given.pop(CALLER_ARGUMENT, None)
     shapes = {name: argument.shape for name, argument in arguments.items()}
     shapes[IGNORED_ARGUMENT] = "string"
     fields = checked_fields(given, shapes, BY_A_MODEL)
@@ -31601,7 +32056,9 @@ def call_tool(params: Json) -> Json:
         raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, tools())}")
     tool, operation = tools()[name]
     word = tool.word or operation.word
-    caller = ToolCaller(one_line(field(params.get("_meta"), "sessionId", str)))
+    named = [field(params.get("_meta"), each.session_key, str) for each in HARNESSES.values()]
+    named.append(field(params.get("arguments"), CALLER_ARGUMENT, str))
+    caller = ToolCaller(one_line(first_of(filter(None, named)) or ""))
     try:
         arguments = checked_arguments(operation, params.get("arguments") or {})
         report = operation.run(caller, **arguments)
@@ -31930,8 +32387,9 @@ It runs no custom merge driver, and takes one merge base where there are several
 The page is read-only, listens on 127.0.0.1, and keeps its address across restarts.
 # install
 It writes a copy of archie.py and a plugin for each harness (hooks, MCP tools and a skill) into
-~/.agentworth/plugin, runs the harness's own plugin command, and writes ~/.local/bin/archie unless
-something else has that name. Run it again from a newer file to upgrade.
+~/.agentworth/plugin, runs the harness's own plugin command or writes into its folder of plugins,
+and writes ~/.local/bin/archie unless something else has that name. Run it again from a newer file
+to upgrade.
 # init
 It writes .archie.json, .mcp.json, and a block in each harness's instruction file. --from reads a
 Structurizr workspace.

@@ -57,7 +57,7 @@ pytest_plugins = ["parts"]
 TIME_LIMITS = ("GUARD_TIME", "HANDOVER", "JUST_READ", "REMOTE_TIME", "RULE_TIME", "STRAGGLER")
 TIME_LIMITS += ("SNAPSHOT_AGE",)
 SHIPPED_LIMITS = {name: getattr(archie, name) for name in TIME_LIMITS}
-HARNESS_VARIABLES = "CLAUDE|CODEX|COPILOT|CURSOR|GEMINI"
+HARNESS_VARIABLES = "CLAUDE|CODEX|COPILOT|CURSOR|GEMINI|OPENCODE"
 DAY = 24 * 60  # minutes
 OUTSIDE = ("outside", [], "none")
 PING = {"session_id": "s1", "hook_event_name": "Notification", "cwd": "/"}
@@ -1307,6 +1307,117 @@ def test_copilots_permission_request_is_a_wait_only_before_a_quick_call(shop, to
     asking = {"hookName": "permissionRequest", "sessionId": agent.id, "timestamp": 1}
     shop.run_hooks(agent, {**asking, "cwd": str(shop.repo), "toolName": tool})
     assert column(shop.sessions(), "state") == [state]
+
+
+# ---- OpenCode ------------------------------------------------------------------------------------
+# These send what its relay does. The real program runs that in test_opencode.py.
+
+
+def opencode_call(agent, tool, arguments, act, result=None):
+    call = tool_call(tool, arguments)
+    agent.world.pause()
+    agent.fire("PreToolUse", **call)
+    agent.world.shell(act)
+    agent.fire("PostToolUse", **call, tool_response=result or {})
+
+
+@each(
+    ("tool", "arguments"),
+    [
+        ("edit", {"filePath": "src/b.py", "oldString": "1", "newString": "2"}),
+        ("edit", {"path": "src/b.py", "oldString": "1", "newString": "2"}),
+        ("write", {"path": "src/b.py", "content": "B = 2\n"}),
+        ("bash", {"command": "sed -i s/1/2/ b.py", "workdir": "src"}),
+        ("shell", {"command": "sed -i s/1/2/ src/b.py"}),
+        ("patch", {"patchText": "*** Begin Patch\n*** Update File: src/b.py\n@@\n-B = 1\n+B = 2"}),
+        ("fs_write_file", {"path": "src/b.py", "content": "B = 2\n"}),
+    ],
+)
+def test_each_way_in_which_opencode_writes_is_recorded_and_guarded(shop, tool, arguments):
+    agent = shop.agent(harness="opencode")
+    opencode_call(agent, tool, arguments, "echo 'B = 2' > src/b.py")
+    [line] = shop.ask("blame", "src/b.py")["lines"]
+    assert line["sessions"] == [agent.id]
+    shop.save({".archie.json": PROTECT_ALL})
+    if "command" in arguments:
+        arguments = {**arguments, "command": "git clean -f :/"}
+    shop.shell("git checkout -q src/b.py")
+    payload = agent.payload("PreToolUse", **tool_call(tool, arguments))
+    [reply] = shop.run_hooks(agent, payload, only_guard=True)
+    assert "Archie stopped" in json.loads(reply)["denial"]
+
+
+@each("seed", range(20))
+def test_a_diff_is_applied_backwards(home, seed):
+    rng = random.Random(seed)
+    words = ["a\n", "b\r\n", "-- c\n", "\n", "@@ é\n", "\\ d\n"]
+    old, new = ("".join(rng.choices(words, k=rng.randrange(30))) for _ in "ab")
+    (home / "old").write_bytes((old + rng.choice(["", "end"]) + "x" * (old == new)).encode())
+    (home / "new").write_bytes((new + rng.choice(["", "end"])).encode())
+    command = ["git", "diff", "--no-index", f"-U{seed % 4}", "old", "new"]
+    diff = subprocess.run(command, capture_output=True).stdout.decode()
+    assert archie.before_diff((home / "new").read_bytes(), diff) == (home / "old").read_bytes()
+
+
+def test_a_diff_that_does_not_fit_gives_no_text():
+    assert archie.before_diff(b"c\n", "@@ -1 +1 @@\n-a\n+b\n") is None
+    assert archie.before_diff(b"c\n", "Binary files differ\n") is None
+
+
+@each("version", [1, 2])
+def test_a_save_that_only_opencodes_undo_has_seen_is_lost_and_comes_back(shop, version):
+    agent = shop.agent(harness="opencode")
+    opencode_call(agent, "read", {"path": "src/b.py"}, "true")
+    opencode_call(agent, "write", {"path": "src/b.py", "content": "X\n"}, "echo X > src/b.py")
+    agent.stop()
+    shop.outside("echo mine >> src/b.py")
+    diff = shop.shell("git diff -R --src-prefix=b/ --dst-prefix=a/; git checkout -q src/b.py")
+    undone = {"diff": diff} if version == 1 else {"files": [{"file": "src/b.py", "patch": diff}]}
+    agent.fire("Undone", tool_name="undo", tool_response=undone)
+    assert shop.ask("restore")["restored"] == ["src/b.py"]
+    assert "mine" in (shop.repo / "src/b.py").read_text()
+
+
+@each(("harness", "state"), [("opencode", "ended"), ("claude", "idle")])
+def test_an_idle_session_of_a_lasting_process_ends_in_time(shop, later, harness, state):
+    shop.agent(harness=harness).stop()
+    later(29)
+    assert column(shop.sessions(), "state") == ["idle"]
+    later(2)
+    assert column(shop.sessions(), "state") == [state]
+
+
+def test_a_new_opencode_session_ends_the_idle_one_until_that_is_resumed(shop):
+    def states():
+        return {row["session"]: row["state"] for row in shop.sessions()}
+
+    idle, busy = shop.agent(harness="opencode"), shop.agent(harness="opencode")
+    idle.stop()
+    new = shop.agent(harness="opencode")
+    assert states() == {idle.id: "ended", busy.id: "working", new.id: "working"}
+    idle.fire("UserPromptSubmit", prompt="Go on")
+    assert states()[idle.id] == "working"
+
+
+def test_opencodes_plugin_is_placed_upgraded_and_removed_and_anothers_file_is_left(world):
+    plugin = world.home / ".config/opencode/plugins/archie.js"
+    world.save({"../bin/opencode": "", plugin: "// mine\n"})
+    world.shell("chmod +x ../bin/opencode; ln -s $(command -v git sh bash) ../bin")
+    world.env["PATH"] = str(world.root / "bin")
+
+    def state_after(*command):
+        return column(world.ask(*command)["harnesses"], "state")
+
+    assert state_after("install") == ["failed"]
+    world.archie("uninstall")
+    assert plugin.read_text() == "// mine\n"
+    plugin.unlink()
+    assert state_after("install") == ["installed"]
+    assert " guard opencode" in plugin.read_text()
+    assert state_after("install", "--no-guard") == ["upgraded"]
+    assert " guard opencode" not in plugin.read_text()
+    assert state_after("uninstall") == ["removed"]
+    assert os.listdir(plugin.parent) == []
 
 
 # ==== Git =========================================================================================
@@ -8717,6 +8828,7 @@ def test_git_may_not_destroy_anothers_work(dirty, a, b):
         "cd /tmp; (cd /); cd $OLDPWD; git checkout .",
         "pushd /tmp && pushd / && popd && popd && git checkout .",
         "cd missing; git checkout .",
+        "sh -c 'cd missing; git checkout .'",
         "cd missing 2>/dev/null || true; git reset --hard",
         f"git -C {dirty.repo}/docs reset -q --hard HEAD",
         'cd "$(git rev-parse --show-toplevel)" && git reset --hard',
@@ -8730,6 +8842,7 @@ def test_git_may_not_destroy_anothers_work(dirty, a, b):
 @each("start", ["cd new &&", "cd new || exit;", "set -e; cd new;", "mkdir new; cd new;"])
 def test_a_folder_that_is_missing_now_may_be_made_or_end_the_command(dirty, a, start):
     assert hears(a, f"{start} rm -rf *") == ""
+    assert hears(a, "mkdir new; sh -c 'cd new; rm -rf *'") == ""
 
 
 def advised(agent, command):
@@ -12193,7 +12306,7 @@ def test_a_table_has_one_owner(table):
 def test_only_the_harnesses_section_knows_a_harness_by_name():
     names = "(?i)" + "|".join(archie.KNOWN_HARNESSES)
     knowing = [name for name, code in SECTIONS.items() if re.search(names, code)]
-    assert knowing == ["Doorstep", "Known harnesses", "Thesaurus", "Console page"]
+    assert knowing == ["Doorstep", "The relay", "Known harnesses", "Thesaurus", "Console page"]
     assert set(re.findall(names, SECTIONS["Thesaurus"] + SECTIONS["Console page"])) == {"cursor"}
 
 

@@ -27,7 +27,7 @@ Json = dict[str, Any]
 Action = Callable[[], Any]
 
 PAUSE = 0.5  # seconds between two actors, so that timing evidence can tell them apart
-PATIENCE = 120  # seconds after which something counts as hanging
+PATIENCE = int(os.environ.get("PATIENCE", 120))  # seconds after which something counts as hanging
 FILES = {
     "src/a.py": "def a():\n    return 1\n\n\ndef b():\n    return 10\n",
     "src/b.py": "B = 1\n",
