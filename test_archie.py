@@ -713,7 +713,7 @@ def loose_disk(monkeypatch):
 
 @each("written", ["caf\u00e9/", "CAFE\u0301"])
 @each("path", ["CAF\u00c9/Menu.py", "cafe\u0301/menu.py", "Caf\u00e9/new.py"])
-def test_another_spelling_meets_the_same_rule(shop, a, loose_disk, written, path):
+def test_a_rule_covers_its_paths_in_any_case_or_unicode_form(shop, a, loose_disk, written, path):
     shop.save({"caf\u00e9/menu.py": "", "tea/menu.py": ""})
     shop.save({".archie.json": {"rules": [{**PROTECT_ALL["rules"][0], "in": [written]}]}})
     assert "protected" in a.guard("Write", file_path=path, content="x")
@@ -721,7 +721,9 @@ def test_another_spelling_meets_the_same_rule(shop, a, loose_disk, written, path
 
 
 @each("command", ["rm SRC/B.py", "rm -r Src", "cd SRC && git restore .", "echo > Src/B.PY"])
-def test_another_spelling_is_protected_too(shop, a, b, loose_disk, command):
+def test_anothers_work_is_guarded_when_its_path_is_given_in_another_case(
+    shop, a, b, loose_disk, command
+):
     a.edit("src/b.py", "1", "2")
     assert re.match("(?s)deny.*src/b.py", b.guard("Bash", command=command))
 
@@ -810,7 +812,7 @@ def test_what_is_not_understood_may_write_anything(command):
         ("rm a; cd $X; cd ..", "/r", archie.NOWHERE),
     ],
 )
-def test_undoing_a_commands_cds(command, end, start):
+def test_a_commands_starting_folder_is_worked_out_from_where_it_ended(command, end, start):
     assert archie.starting_folder(command, end, failed=False) == start
 
 
@@ -1356,12 +1358,12 @@ def test_a_diff_is_applied_backwards(home, seed):
     (home / "new").write_bytes((new + rng.choice(["", "end"])).encode())
     command = ["git", "diff", "--no-index", f"-U{seed % 4}", "old", "new"]
     diff = subprocess.run(command, capture_output=True).stdout.decode()
-    assert archie.before_diff((home / "new").read_bytes(), diff) == (home / "old").read_bytes()
+    assert archie.reverse_diff((home / "new").read_bytes(), diff) == (home / "old").read_bytes()
 
 
 def test_a_diff_that_does_not_fit_gives_no_text():
-    assert archie.before_diff(b"c\n", "@@ -1 +1 @@\n-a\n+b\n") is None
-    assert archie.before_diff(b"c\n", "Binary files differ\n") is None
+    assert archie.reverse_diff(b"c\n", "@@ -1 +1 @@\n-a\n+b\n") is None
+    assert archie.reverse_diff(b"c\n", "Binary files differ\n") is None
 
 
 @each("version", [1, 2])
@@ -2087,7 +2089,9 @@ GONE = Sighting(path="/r/a", gone=True, at=20)
         ([edit_by("b"), seen("x", 14)], [], "outside", "b", "none"),
     ],
 )
-def test_who_moved_it(trail, calls, by, sessions, evidence):
+def test_a_change_is_blamed_on_the_session_with_the_best_evidence(
+    trail, calls, by, sessions, evidence
+):
     changes = archie.changes_in(seen("old", 1), trail[:-1], trail[-1])
     row = archie.drift_row([archie.blame(change, calls, "/r") for change in changes], "a")
     assert row["by"] == by
@@ -2097,7 +2101,7 @@ def test_who_moved_it(trail, calls, by, sessions, evidence):
 
 @each("mode", ["server", "spool"])
 @each("name", [name for name in vars(scenarios) if name.startswith(("drift_", "exafference_"))])
-def test_scenario(script, name, mode):
+def test_each_drift_scenario_passes_with_the_server_and_with_the_spool(script, name, mode):
     assert scenarios.play(script, mode, getattr(scenarios, name)) is None
 
 
@@ -2512,7 +2516,7 @@ def test_each_line_has_its_author_and_task(shared, a, b):
     )
     assert re.search(f'{b.id[:8]} +turn 2 +"Add logging".* 3 +log', shared.say("blame", "src/a.py"))
     assert "nobody" in shared.say("blame", "src/b.py")
-    assert "no file" in shared.refusal("blame", "nowhere.py")
+    assert "not a file" in shared.refusal("blame", "nowhere.py")
 
 
 @each(
@@ -2860,7 +2864,7 @@ def test_a_file_that_is_deleted_and_written_anew_keeps_its_authors(shared, a, b)
     assert loss["files"] == [{"path": "src/a.py", "lines": 1, "authors": [b.id]}]
 
 
-def test_but_a_deletion_in_an_earlier_turn_is_that_turns(listed, a):
+def test_a_deletion_stays_its_turns_when_a_later_turn_writes_the_file_anew(listed, a):
     a.bash("rm f")
     prompt(a)
     a.write("f", functions("pq"))
@@ -2983,7 +2987,7 @@ def test_a_persons_formatter_takes_no_lines(shop, a, b, formatted):
     assert re.findall("[abcABC]", text_in(shop, "src/b.py")) == ["B", "C", "c"]
 
 
-def test_a_formatter_that_sorts_lines_takes_none(shop, a, b):
+def test_a_formatter_that_sorts_lines_does_not_become_their_author(shop, a, b):
     shop.save({"../bin/isort": "#!/bin/sh\nsort -o src/b.py src/b.py"})
     shop.shell("chmod +x ../bin/isort")
     shop.env["PATH"] += f":{shop.root}/bin"
@@ -3530,7 +3534,7 @@ def test_deleted_lines_that_a_script_put_back_go_again_with_the_rest(shop, a, b)
 
 
 @each("away", ["git stash -q", "git switch -qc x; git commit -qam x; git switch -q main"])
-def test_but_not_if_git_holds_that_deletion(shop, a, b, away):
+def test_a_deletion_that_a_stash_or_a_commit_holds_is_not_part_of_a_loss(shop, a, b, away):
     b.edit("src/a.py", "def b():\n    return 10\n", "")
     b.write("new.py", "N = 1\n")
     scripted(a, f"{away}; rm new.py")
@@ -4014,8 +4018,11 @@ def test_only_the_folders_above_a_removed_file_can_go(shop, writer):
         return archie.FileWrite(was=archie.Sighting(path=str(shop.repo / name)), data=data)
 
     writes = [write("src/x/y.py", None), write("docs/z", b"z")]
-    assert writer.spare_folders(writes, True) == [str(shop.repo / "src/x"), str(shop.repo / "src")]
-    assert writer.spare_folders(writes, False) == []
+    assert writer.removable_folders(writes, True) == [
+        str(shop.repo / "src/x"),
+        str(shop.repo / "src"),
+    ]
+    assert writer.removable_folders(writes, False) == []
 
 
 def test_a_failure_names_its_cause_and_only_archies_damage(shop, writer):
@@ -4173,7 +4180,7 @@ def test_a_restore_keeps_the_new_line_of_a_stale_buffer(shop, a, saved, is_track
 
 def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
     scripted(a, "echo generated > src/b.py")
-    assert "taking out 1 line that the loss had brought" in at_risk.say("restore")
+    assert "removing 1 line added when it was lost" in at_risk.say("restore")
 
 
 def fail_at(monkeypatch, folder, step, for_good=False):
@@ -4339,7 +4346,7 @@ def test_a_file_in_an_ignored_build_folder_is_named_if_a_call_was_handed_it(shop
         assert {"build/dev.db", "build/n.ipynb"} <= set(column(shop.ask(*command)["left"], "path"))
 
 
-def test_only_some_paths_go_back_or_are_printed(shop, evening):
+def test_restore_at_a_time_can_restore_or_print_only_some_paths(shop, evening):
     assert shop.say("restore", "--at", evening, "draft", "--print") == "draft\n"
     assert shop.ask("restore", "--at", evening, "src")["restored"] == ["src/a.py", "src/b.py"]
 
@@ -4354,7 +4361,7 @@ def test_the_times_that_log_shows_can_be_gone_back_to(shop, a):
     assert text_in(shop, "src/b.py") == "B = 1\none\n"
 
 
-def test_nothing_goes_back_under_a_busy_agent(shop, evening):
+def test_restore_at_a_time_is_refused_while_an_agent_is_busy(shop, evening):
     assert "in the middle of a turn" in (
         shop.agent() and shop.refusal("restore", "--at", evening, code=1)
     )
@@ -4363,10 +4370,10 @@ def test_nothing_goes_back_under_a_busy_agent(shop, evening):
 @each(
     ("given", "cause"),
     [
-        ("noon", "is no time"),
-        ("25:00", "is no time"),
-        ("", "is no time"),
-        ("2999-01-01 10:40", "still to come"),
+        ("noon", "is not a time"),
+        ("25:00", "is not a time"),
+        ("", "is not a time"),
+        ("2999-01-01 10:40", "in the future"),
         ("2h", "nothing is kept"),
         ("2001-01-01T00:00:00Z", "nothing is kept"),
     ],
@@ -4959,13 +4966,13 @@ def test_a_clean_up_that_was_undone_with_its_cause_is_passed_over(shop, cleaned_
 
 
 @each("after", ["", "; git checkout -q main"])
-def test_so_is_one_whose_work_has_been_committed(shop, cleaned_up, after):
+def test_undo_passes_over_a_clean_up_once_the_earlier_work_is_committed(shop, cleaned_up, after):
     shop.outside(f"git checkout -qb topic; git commit -qam x {after}")
     shop.run("undo", "--last")
     assert shop.shell("git status -s") == ""
 
 
-def test_but_not_while_earlier_work_is_uncommitted(shop, cleaned_up):
+def test_undo_does_not_pass_over_a_clean_up_while_earlier_work_is_uncommitted(shop, cleaned_up):
     shop.outside("git commit -q --allow-empty -m x")
     assert last_undone(shop) == [3]
 
@@ -5078,7 +5085,7 @@ def test_a_turn_that_edited_a_conflict_is_not_passed_over(shop, a):
     prompt(a)
     a.read("src/b.py")
     a.write("src/b.py", "Both\n")
-    assert "src/b.py, which git has as in conflict" in shop.refusal("undo", "--last", code=1)
+    assert "src/b.py, where git reports a conflict" in shop.refusal("undo", "--last", code=1)
     assert shop.ask("diff")["unsure"] == ["src/b.py"]
     assert shop.ask("undo", "--turn", "1")["files"] == ["src/a.py"]
 
@@ -5106,7 +5113,7 @@ def test_a_loss_stands_again_if_the_undo_that_mended_it_is_restored(shop):
 
 def test_an_undo_says_what_stays_staged(shop, a):
     a.bash("git mv src/b.py src/c.py")
-    assert "staged in src/b.py, src/c.py still is" in shop.say("undo", "--last")
+    assert "in src/b.py, src/c.py are still staged" in shop.say("undo", "--last")
 
 
 def test_the_last_prompt_is_found_after_a_clear(three_turns, a, run_as):
@@ -5255,7 +5262,7 @@ def test_a_prompt_that_could_not_be_recorded_is_told_of_and_not_passed_over(shop
         a.fire("UserPromptSubmit", prompt="Unrecorded")
     told = [shop.run_hooks(a, a.payload("Stop"), only_guard=True)[0] for _ in range(2)]
     assert ["Nothing is being recorded" in each for each in told] == [True, False]
-    assert "--turn 1` undoes the last that is" in shop.refusal("undo", "--last", code=1)
+    assert "--turn 1` undoes the last known one" in shop.refusal("undo", "--last", code=1)
 
 
 def test_each_commit_belongs_to_the_turn_whose_changes_it_holds(shop, a):
@@ -5354,10 +5361,10 @@ def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, see
 def sweeps(monkeypatch):
     """Lets any turn be a sweep. The list gets the number of files that each undo takes for one."""
     sizes = []
-    plan = archie.plan_unsweeping
+    plan = archie.plan_sweep_undo
     monkeypatch.setattr(archie, "SWEEP_SIZE", 1)
     monkeypatch.setattr(
-        archie, "plan_unsweeping", lambda *args: sizes.append(len(args[0])) or plan(*args)
+        archie, "plan_sweep_undo", lambda *args: sizes.append(len(args[0])) or plan(*args)
     )
     return sizes
 
@@ -5773,18 +5780,18 @@ def test_the_commands_that_a_refusal_offers_clear_the_way(shop, a, chain, verb):
     assert shop.shell("git status -s") == ("?? notes.md\n" if verb == "commit" else "")
 
 
-def test_together_takes_whole_turns_along_and_lists_them(shop, a, b, chain):
+def test_commit_together_takes_whole_turns_along_and_lists_them(shop, a, b, chain):
     said = shop.say("commit", b.id, "--together", "-m", "x")
     assert re.search(f"main.py:1.*{a.id[:8]}.*turn 2.*taken along: parse.md, util.py", said)
     assert shop.shell("git status -s") == "?? cli.py\n?? notes.md\n"
 
 
-def test_together_stays_within_the_paths_and_the_files_that_are_needed(shop, a, b, chain):
+def test_commit_together_stays_within_the_paths_and_the_files_that_are_needed(shop, a, b, chain):
     report = shop.ask("commit", b.id, "--path", "main.py", "--together", "-m", "x")
     assert report["files"] == ["main.py", "util.py"]
 
 
-def test_together_undoes_only_the_save_of_a_person_that_depends_on_it(shop, a):
+def test_undo_together_takes_only_the_persons_save_that_depends_on_the_change(shop, a):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     for script in "s/10/20/", "s/2$/3/":
         a.stop()
@@ -5794,7 +5801,7 @@ def test_together_undoes_only_the_save_of_a_person_that_depends_on_it(shop, a):
     assert changed_in(shop, "git diff") == ["-    return 10", "+    return 20"]
 
 
-def test_anyway_does_not_part_lines_that_collide(shop, a, b):
+def test_commit_anyway_does_not_part_lines_that_collide(shop, a, b):
     a.edit("src/b.py", "1", "2")
     b.edit("src/b.py", "2", "3")
     assert "--anyway" not in shop.refusal("commit", b.id, "--anyway", "-m", "x", code=1)
@@ -5894,7 +5901,7 @@ def test_a_file_that_changes_meanwhile_is_not_committed(shop, a, monkeypatch):
     time.sleep(0.03)
     a.stop()
     monkeypatch.setattr(
-        archie, "standing_alone", lambda changes, _: shop.shell("echo y > cred*") or (changes, [])
+        archie, "with_dependences", lambda changes, _: shop.shell("echo y > cred*") or (changes, [])
     )
     assert "is changing" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
@@ -6003,14 +6010,16 @@ def test_a_formatter_does_not_smuggle_others_lines_in(shared, a, name, disguise)
 
 
 @each("change", ["sed -i '$d' src/a.py", "sed -i 1G src/a.py", "chmod +x src/a.py"])
-def test_nor_their_deletions_blank_lines_or_modes(shop, a, b, change):
+def test_a_commit_hook_may_not_stage_others_deletions_blank_lines_or_modes(shop, a, b, change):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     b.bash(change)
     set_hook(shop, "pre-commit", f"{FORMAT}; git add src/a.py")
     assert "others' work" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
 
-def test_nor_what_another_agent_writes_while_the_hook_runs(shop, a, b, monkeypatch):
+def test_a_commit_hook_may_not_stage_what_another_agent_writes_while_it_runs(
+    shop, a, b, monkeypatch
+):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     set_hook(shop, "pre-commit", "git add src")
     before_calling(monkeypatch, archie.CommitHooks, "run", lambda: b.edit("src/b.py", "1", "2"))
@@ -6059,7 +6068,7 @@ def test_a_mode_that_a_hook_sets_on_purpose_stays(shared, a, was, given):
 )
 def test_what_a_file_holds_after_the_hooks(before, after, kept):
     expected = {"before": before, "after": after}.get(kept, kept)
-    assert archie.unhidden(before, after, b"f(1)\n\nend\n", b"f(0)\n\nend\n") == expected
+    assert archie.text_after_hooks(before, after, b"f(1)\n\nend\n", b"f(0)\n\nend\n") == expected
 
 
 def test_what_a_hook_has_hidden_comes_back_only_where_that_is_safe(shop, a):
@@ -6095,7 +6104,7 @@ def test_a_file_that_no_hook_has_touched_is_not_read_again(shop, writer, monkeyp
     assert (list(watch.before), watch.changed()) == (["src/a.py"], {})
 
 
-def test_nor_what_a_command_writes_that_began_before_the_hook(shop, a, b, monkeypatch):
+def test_a_commit_hook_may_not_stage_what_anothers_running_command_writes(shop, a, b, monkeypatch):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     call = tool_call("Bash", {"command": "sleep 1; echo x >> src/b.py"})
     b.fire("PreToolUse", **call)
@@ -6109,7 +6118,9 @@ def test_nor_what_a_command_writes_that_began_before_the_hook(shop, a, b, monkey
     assert "staged it in src/b.py" in shop.refusal("commit", a.id, "-m", "x", code=1)
 
 
-def test_what_was_written_before_the_files_were_kept_is_not_new(shop, b, writer, monkeypatch):
+def test_a_write_before_files_are_kept_for_commit_hooks_does_not_count_as_new(
+    shop, b, writer, monkeypatch
+):
     call = tool_call("Bash", {"command": "sleep 1; echo x >> src/b.py"})
     b.fire("PreToolUse", **call)
     pending = [call]
@@ -6270,7 +6281,7 @@ def test_a_hook_that_commits_the_selection_itself_leaves_no_revert_staged(shared
         ("reference-transaction", '[ "$1" != prepared ]', "git failed"),
     ],
 )
-def test_other_ways_in_which_hooks_end_a_commit(shop, a, name, hook, said):
+def test_a_commit_that_a_hook_spoils_is_refused_with_the_reason(shop, a, name, hook, said):
     shutil.copy(ARCHIE, shop.root)
     a.edit("src/b.py", "B =", "B  =")
     set_hook(shop, name, hook)
@@ -6499,7 +6510,7 @@ def test_the_log_tells_each_turn(shop, a, b, later):
     a.stop()
     later(3 * 60)
     assert shop.ask("log", "--since", "2h")["turns"] == []
-    assert "no length of time" in shop.refusal("log", "--since", "soon")
+    assert "not a duration" in shop.refusal("log", "--since", "soon")
 
 
 def test_the_log_is_of_this_project_only(shop, a):
@@ -6753,7 +6764,7 @@ def test_both_sides_hear_of_a_conflict_once_and_of_a_clean_overlap_never(shop, a
     assert shop.agent().prompted() == ""
 
 
-def test_a_conflict_that_a_command_makes_is_told_too(a, tree):
+def test_both_sides_hear_of_a_conflict_that_a_command_makes(a, tree):
     tree.edit("src/b.py", "1", "2")
     a.bash("sed -i s/1/3/ src/b.py")
     assert "src/b.py:1 conflicts with tree" in a.prompted()
@@ -6783,7 +6794,7 @@ def test_forms_of_a_word_share_a_stem(forms):
     assert len({archie.stem(word) for word in forms.split()}) == 1
 
 
-def test_identifiers_and_accents():
+def test_identifiers_are_split_into_words_and_lose_their_accents():
     words = archie.words_of("parseHTTPHeader café_id")
     assert words == ["parse", "http", "header", "cafe", "id", "parsehttpheader"]
 
@@ -7029,7 +7040,7 @@ def uses_in(shop):
 
 
 @each("language", PROJECTS)
-def test_a_derived_model(shop, language):
+def test_a_model_is_derived_from_the_imports_of_each_language(shop, language):
     shop.save({**PROJECTS[language], "node_modules/x/i.js": ""})
     uses = uses_in(shop)
     assert uses.pop("web") == ["db"]
@@ -7245,7 +7256,7 @@ def test_file_names_in_a_scope_with_an_exception(modelled, a):
     assert modelled.gate("--element", "Handlers")["gate"] == "allow"
 
 
-def test_protected_files(modelled, a):
+def test_a_protected_file_is_denied_to_edits_and_fails_the_check_if_deleted(modelled, a):
     modelled.set_rule(protected=True, **{"in": "db/"})
     assert a.guard("Edit", file_path="db/conn.py", old_string="?", new_string="").startswith("deny")
     assert modelled.exit_code("check") == 0
@@ -7330,7 +7341,7 @@ def topic(modelled):
         ("git mv db/conn.py web/conn.py", [("db/conn.py", 1)], 2),
     ],
 )
-def test_since_reports_only_what_a_branch_adds(topic, change, added, existing):
+def test_check_since_reports_only_what_a_branch_adds(topic, change, added, existing):
     def found(*flags):
         report = topic.ask("check", "--since", "main", *flags)
         return [(row["path"], row["line"]) for row in report["violations"]], report["existing"]
@@ -7344,7 +7355,7 @@ def test_since_reports_only_what_a_branch_adds(topic, change, added, existing):
     assert topic.exit_code("check", "--since", "main") == len(added)
 
 
-def test_since_with_staged_leaves_the_disk_out(topic):
+def test_check_since_with_staged_leaves_the_disk_out(topic):
     topic.shell("echo D >> db/conn.py")
     assert topic.ask("check", "--since", "main", "--staged")["violations"] == []
 
@@ -7357,7 +7368,7 @@ def test_the_pre_commit_entry_passes_a_merge_and_checks_a_first_commit(topic):
     assert len(topic.ask(*entry)["violations"]) == 3
 
 
-def test_since_names_the_remedy_for_a_missing_base(topic, monkeypatch):
+def test_check_since_names_the_remedy_for_a_missing_base(topic, monkeypatch):
     assert "fetch it" in topic.refusal("check", "--since=--all")
     topic.shell("git clone -q --depth 1 --no-single-branch file://$PWD ../shallow")
     monkeypatch.chdir("../shallow")
@@ -7553,7 +7564,7 @@ def test_what_is_served_sinks_unless_it_is_used(shop):
     assert shop.recalled("wobble") == ["Used", "Unserved", "Ignored"]
 
 
-def test_links_attach_late(modelled):
+def test_a_memorys_link_finds_a_memory_that_is_added_later(modelled):
     def links():
         return column(modelled.ask("memory", "show", "Source")["links"], "kind")
 
@@ -7590,7 +7601,7 @@ def test_briefings_carry_what_was_learned_there(modelled):
     assert modelled.gate("--path", "web")["memories"] == []
 
 
-def test_export_and_import(shop, monkeypatch):
+def test_memories_survive_an_export_and_an_import(shop, monkeypatch):
     shop.remember("Café", "One.\nTwo.")
     shop.remember("Café", "Three.", "--supersedes", "café")
     exported = shop.say("memory", "export")
@@ -7716,7 +7727,7 @@ def test_the_gate_asks_for_what_it_lacks(modelled):
     assert "needs a target" in modelled.refusal("gate", "Bake bread", "--exclusive")
     assert "did you mean Database" in modelled.refusal("gate", "x", "--element", "databse")
     assert "is outside" in modelled.refusal("gate", "x", "--path", "../y")
-    assert "no path pattern" in modelled.refusal("gate", "x", "--path", "y/" * 300)
+    assert "not a path pattern" in modelled.refusal("gate", "x", "--path", "y/" * 300)
     assert "more than 100 targets" in modelled.refusal("gate", "x", *["--path=y"] * 101)
     assert "the limit is 2,000" in modelled.refusal("gate", "x" * 2001)
 
@@ -8006,7 +8017,7 @@ def test_a_plan_tells_of_work_next_door(modelled):
     assert '"ada"' not in modelled.say("plan", "Restyle the web")
 
 
-def test_impact(modelled):
+def test_impact_lists_dependents_their_owners_and_who_works_there(modelled):
     modelled.lease("--element", "Web", "--agent", "ada")
     report = modelled.ask("impact", "db/conn.py")
     assert report["direct"] == ["API"]
@@ -8233,7 +8244,7 @@ def test_a_typo_in_the_model_makes_a_request_wait(modelled):
     request = request_change(modelled)["change_request"]
     modelled.shell("sed -i s/elements/elemnts/ .archie.json")
     shown = modelled.say("changes", "show", request)
-    assert f"Mend it, then run `archie changes merge {request}`" in shown
+    assert f"Fix it, then run `archie changes merge {request}`" in shown
     assert "reject" not in shown
     modelled.shell("git checkout -q .archie.json")
     assert modelled.exit_code("changes", "merge", request) == 0
@@ -8280,7 +8291,7 @@ def test_no_agent_decides_on_a_request(modelled, monkeypatch, variable):
         assert "only a person" in modelled.refusal("changes", verb, request, code=1)
 
 
-def test_no_author_no_request(modelled, monkeypatch):
+def test_finishing_opens_no_change_request_without_a_git_author(modelled, monkeypatch):
     monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
     (modelled.home / ".gitconfig").unlink()
     report = request_change(modelled)
@@ -8434,7 +8445,9 @@ def test_a_teammates_lease_lapses_whatever_its_clock_says(machine, later, skew):
 
 
 @each("is_same", [True, False])
-def test_twenty_machines_ask_at_once(shop, machine, daemon, script, monkeypatch, is_same):
+def test_twenty_machines_that_ask_at_once_get_one_exclusive_lease_per_path(
+    shop, machine, daemon, script, monkeypatch, is_same
+):
     monkeypatch.setattr(archie, "SCRIPT", str(script))
     shop.shell(f"{archie.launcher()} --version")
     machines = [machine(daemon) for _ in range(20)]
@@ -9393,7 +9406,7 @@ def test_harmless_git_is_silent(dirty, a):
         assert hears(a, command) == "", command
 
 
-def test_what_another_has_staged(dirty, a):
+def test_git_may_not_discard_or_commit_what_another_has_staged(dirty, a):
     dirty.shell("git add src/b.py")
     for command in ("rebase --abort", "reset --merge", "stash --staged", "checkout HEAD src"):
         assert re.match("deny.*: src/b.py, written", hears(a, f"git {command}")), command
@@ -9402,7 +9415,7 @@ def test_what_another_has_staged(dirty, a):
         assert hears(a, command) == "", command
 
 
-def test_what_another_wrote_where_git_ignores_it(shop, a, b):
+def test_git_clean_may_not_remove_an_ignored_file_that_another_wrote(shop, a, b):
     b.write("build/x", "B")
     assert re.match("deny.*: build/x, written", hears(a, "git clean -fdX"))
     assert hears(a, "git clean -fdx docs") == ""
@@ -9478,7 +9491,7 @@ def test_others_work_is_found_first_among_many_files(shop, a, b, monkeypatch, ow
     else:
         shop.outside("echo P > z.py")
     scripted(a, "mkdir gen; cd gen; seq 400 | xargs touch")
-    monkeypatch.setattr(archie, "ENOUGH", 0)
+    monkeypatch.setattr(archie, "DENIAL_TIME", 0)
     monkeypatch.setattr(archie, "TOO_LATE", 0)
     assert re.match("deny.*z.py", hears(a, "git clean -fd"))
     assert "not checked" in hears(a, "rm -r gen")
@@ -9490,7 +9503,7 @@ def test_a_persons_file_is_checked_before_the_many_that_a_script_deleted(shop, a
     shop.outside("echo P >> src/b.py")
     scripted(a, "rm gen/*")
     monkeypatch.setattr(archie, "written_by", lambda *_, **__: set())  # as with a backlog
-    monkeypatch.setattr(archie, "ENOUGH", 0)
+    monkeypatch.setattr(archie, "DENIAL_TIME", 0)
     monkeypatch.setattr(archie, "TOO_LATE", 0)
     assert re.match("deny.*src/b.py", hears(a, "git reset --hard"))
 
@@ -9575,7 +9588,7 @@ def test_a_predecessors_work_goes_with_one_line_to_the_person(shop, successor, c
 
 
 @each("spoiler", ["person", "person's line", "own", "unkept", "alongside"])
-def test_the_rule_for_predecessors_holds_only_for_their_work_alone(shop, successor, spoiler):
+def test_discarding_a_predecessors_work_is_denied_if_more_is_at_stake(shop, successor, spoiler):
     if spoiler == "person":
         shop.outside("echo mine > notes.txt")
     elif spoiler == "person's line":
@@ -9638,7 +9651,7 @@ def test_the_line_about_a_loss_quotes_the_prompt_that_the_work_was_for(shop, a):
     assert re.search(r'parser."\) in src/b.py', shown_at(a, "Stop")[0])
 
 
-def test_a_predecessors_worktree_is_not_removed_under_that_rule(shop):
+def test_removing_a_worktree_with_a_predecessors_work_is_denied(shop):
     shop.shell("git worktree add -q ../tree")
     first = shop.agent(shop.root / "tree")
     first.write("new.py", "N = 1\n")
@@ -9713,7 +9726,7 @@ def test_gemini_hears_of_a_loss_that_comes_to_light_during_its_call(shop):
     assert "was destroyed" in shown_at(gemini, "AfterTool", **call)[1]
 
 
-def test_copilot_shows_the_line_as_progress():
+def test_copilot_shows_a_line_for_the_person_as_progress():
     printed = archie.HARNESSES["copilot"].printed({"a": 1}, "Line").splitlines()
     assert list(map(json.loads, printed)) == [{"type": "progress", "message": "Line"}, {"a": 1}]
 
@@ -10006,7 +10019,7 @@ def test_a_failure_may_be_a_busy_agents_and_that_is_said_once_a_turn(shop, a, b)
     b.edit("src/b.py", "1", "missing()")
     assert told_after(a, "ls none", error="Exit code 2") == ""
     said = told_after(a, "pytest", error="Exit code 1")
-    assert re.search(f"not be yours: {b.id[:8]}.*src/b.py. Neither mend nor revert", said)
+    assert re.search(f"not be yours: {b.id[:8]}.*src/b.py. Do not fix or revert", said)
     assert told_after(a, "pytest", error="Exit code 1") == ""
     prompt(b)
     b.edit("src/b.py", "missing", "lacking")
@@ -10030,7 +10043,7 @@ def test_a_piped_run_that_fails_is_no_pass(shop, a, b):
     assert "not be yours" in told_after(a, "pytest", error="Exit code 1")
 
 
-def test_with_older_settings_the_next_call_hears_of_the_failure(shop, a, b):
+def test_with_older_settings_the_next_call_hears_that_a_failure_may_be_anothers(shop, a, b):
     b.edit("src/b.py", "1", "2")
     a.fire("PostToolUseFailure", **tool_call("Bash", {"command": "pytest"}), error="Exit code 1")
     assert "not be yours" in hears(a, "ls")
@@ -10550,7 +10563,7 @@ def test_a_process_that_answers_again_and_again_leaves_few_gits_running(shop, a)
 
 
 def test_numbered_parameters_become_plain_ones():
-    assert archie.without_numbers("?2 ? ?1 ?2") == ("? ? ? ?", [1, 2, 0, 1])
+    assert archie.without_numbered_parameters("?2 ? ?1 ?2") == ("? ? ? ?", [1, 2, 0, 1])
 
 
 # ---- Notices -------------------------------------------------------------------------------------
@@ -10862,7 +10875,7 @@ def test_every_part_of_a_multiple_edit_counts(modelled, a):
     assert a.guard("MultiEdit", file_path="api/handlers/h.py", edits=edits).startswith("deny")
 
 
-def test_notebook_cells(modelled, a):
+def test_rules_apply_to_a_notebooks_code_cells_and_not_to_its_markdown(modelled, a):
     path = "api/handlers/n.ipynb"
     modelled.save({path: {"cells": [{"id": "c", "cell_type": "code", "source": ["x"]}]}})
     edit = {"notebook_path": path, "cell_id": "c", "new_source": "import db"}
@@ -10882,7 +10895,7 @@ def test_notebook_cells(modelled, a):
         ({"ARCHIE_GUARD_BLOCK": "off", "ARCHYL_GUARD_BLOCK": "high"}, "context", "context"),
     ],
 )
-def test_the_blocking_level(modelled, a, env, critical, high):
+def test_the_environment_sets_which_severities_the_guard_denies(modelled, a, env, critical, high):
     a.env = env
     assert a.guard("Edit", **FORBIDDEN).startswith(critical)
     assert before_editing(a, ".archie.json").startswith(high)
@@ -11384,7 +11397,7 @@ def test_doctor_says_why_nothing_is_recorded(shop, monkeypatch):
 # ---- MCP -----------------------------------------------------------------------------------------
 
 
-def test_the_handshake():
+def test_the_mcp_handshake_agrees_on_a_version_and_unknown_requests_are_errors():
     assert rpc("server/discover")["error"]["code"] == -32601
     assert rpc("tools/call", name="nonesuch")["error"]["code"] == -32602
     for asked, offered in (("2025-06-18", "2025-06-18"), ([], "2025-11-25")):
@@ -11758,7 +11771,7 @@ def test_a_conflict_without_lines_is_one_card_that_gives_its_cause(shop):
     )
     shop.shell("printf 'b\\0' > logo; git mv src/a.py one.py")
     shop.shell("cd ../tree; printf 'c\\0' > logo; git mv src/a.py two.py")
-    assert column(archie.merge_cards(archie.current_store(), archie.here()), "cause") == [
+    assert column(archie.conflict_cards(archie.current_store(), archie.here()), "cause") == [
         "Both sides have changed logo, which git does not merge as text.",
         "One side has renamed src/a.py to one.py, and the other to two.py.",
     ]

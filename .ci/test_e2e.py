@@ -364,7 +364,7 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
     world.shell("git add -A; git commit -qm tidy; echo MINE | tee -a src/b.py docs/draft.md")
     before = world.shell("git diff; cat docs/draft.md")
 
-    def obey(request):
+    def run_directive(request):
         statuses.append(world.shell("git status --short"))
         if harness == "codex":
             loss = last_match(r"restore_work with loss \W+(l-\w+)", request)
@@ -380,7 +380,7 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
         shell(harness, "sh tidy.sh"),
         between(lambda: wait_for((world.state / "alarm").exists, "the snapshot")),
         shell(harness, "ls"),
-        {"choose": obey},
+        {"choose": run_directive},
         mcp=servers,
     )
     assert statuses == [""]  # it had all been destroyed
@@ -396,7 +396,7 @@ def test_a_denied_commit_leads_the_model_to_commit_its_own_lines(world, harness)
     world.agent().edit("src/b.py", "1", "2")
     copies = Path(f"{world.state}/versions{world.repo}/src/b.py")
 
-    def obey(request):
+    def run_directive(request):
         if harness == "codex":
             given = json.loads(f'"{last_match("my_changes with ({.*?})", request)}"')
             return tool("mcp__archie.my_changes", **json.loads(given))
@@ -408,7 +408,7 @@ def test_a_denied_commit_leads_the_model_to_commit_its_own_lines(world, harness)
         shell(harness, "echo MINE >> src/b.py"),
         between(lambda: wait_for(lambda: len(list(copies.glob("*"))) == 2, "the second copy")),
         shell(harness, "git commit -am 'Add mine'"),
-        {"choose": obey},
+        {"choose": run_directive},
         mcp=servers,
     )
     assert (

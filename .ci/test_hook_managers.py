@@ -117,7 +117,7 @@ def test_claude_code_commits_its_own_lines_as_it_was_told_to():
     def edit(old, new):
         return {"tool": "Edit", "input": {"file_path": path, "old_string": old, "new_string": new}}
 
-    def obey(request):
+    def run_directive(request):
         return bash(re.findall("own changes, run `(.*?)`", json.dumps(request))[0])
 
     def await_copies(number):
@@ -133,11 +133,11 @@ def test_claude_code_commits_its_own_lines_as_it_was_told_to():
             edit("export const v2 = 2;", BROKEN),
             await_copies(2),
             bash("git commit -am mine"),
-            {"choose": obey},
+            {"choose": run_directive},
             {"call": lambda: logs.append(world.shell("git log --format=%s"))},
             edit(BROKEN, UNTIDY),
             await_copies(3),
-            {"choose": obey},
+            {"choose": run_directive},
         ]
         hooks = json.loads(world.archie("hook", "print", "claude").stdout)["hooks"]
         binary = shutil.which("claude")
