@@ -41,7 +41,7 @@ is made of sections under banners of `-`. Code leans only on what is above it.
     Shell        A command line becomes what it reads, writes and discards
     Harnesses    Each harness's payloads, replies and settings
     Recording    A payload becomes an event; copies and snapshots. A hook leaves here
-    Common       Deadlines, the database, wording, checking input, matching by meaning
+    Common       Deadlines, the database, wording, checking input, reading source code, matching
     Ledger       Events in; sessions, calls and who moved what out
     Authorship   Differences; a file's history; whose each uncommitted line is; blame
     Recovery     Losses; the one writer of files; restore; trimming copies
@@ -50,7 +50,8 @@ is made of sections under banners of `-`. Code leans only on what is above it.
     Project      Patterns, imports, the model, decisions, rules
     Work         Memory, leases, the team, the gate, plans, proposals
     Guard        Decide on one pending call. The Guard leaves here
-    Doors        Set-up, demo, server, doctor, console, MCP, the command line
+    Console      The live page, its reports and its server
+    Doors        Set-up, demo, server, doctor, MCP, the command line
 
 One tool call takes this way through them:
 
@@ -67,7 +68,7 @@ write a function and list it in `GUARD_CHECKS`. To add a command or an MCP tool,
 under `@operation`; a command also goes into `PURPOSES` and `EXAMPLES`.
 
 A hook runs the file from the top and leaves as early as it can, so imports stand where they are
-first needed. A command loads only the parts that it uses; see `STRETCHES`.
+first needed.
 
 Copyright (c) 2026 The Archie authors. MIT licence.
 """
@@ -83,28 +84,6 @@ import _socket
 import posix
 import sys
 import time
-
-# What `import archie` may rely on. Every other name may change with any release.
-__all__ = [
-    "VERSION",
-    "ArchieError",
-    "Desk",
-    "anchors",
-    "check",
-    "checkout_of",
-    "current_store",
-    "describe_model",
-    "drift",
-    "find_session",
-    "finish",
-    "gate",
-    "heartbeat",
-    "impact",
-    "list_work",
-    "main",
-    "plan",
-    "status",
-]
 
 VERSION = "0.3.0"  # also the socket protocol's version: a server serves only its own
 HANDOVER = 0.05  # seconds that a hook waits for the server
@@ -138,25 +117,9 @@ SILENT_REPLY = bytearray()  # the reply that means "go ahead" to the calling har
 PLAIN_REDIRECTS = (b">>", b">&1", b">&2", b">/dev/null", b"> /dev/null")
 PUNCTUATION = b"!#$&'()*,-./:;<=?@[\\]_`{|}"
 
-# The printed commands and the launcher load the rest of this file in stretches, and only those
-# that they use. Each starts at a banner, and has the commands that do without it.
-LINE_COMMANDS = (
-    "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
-)
-PROJECT_COMMANDS = "changes check gate impact lease memory model plan sync".split()
-STRETCHES: dict[str, list[str]] = {
-    "==== Basics": [],
-    "==== Common": [],
-    "==== Authorship": PROJECT_COMMANDS,
-    "==== Project": LINE_COMMANDS,
-    "==== Guard": [*LINE_COMMANDS, *PROJECT_COMMANDS, "--help"],
-    "==== Doors": [],
-    "---- Setup": LINE_COMMANDS + PROJECT_COMMANDS,
-    "---- Operations on lines": PROJECT_COMMANDS,
-    "---- Operations on the project": LINE_COMMANDS,
-    "---- Operations on Archie": LINE_COMMANDS + PROJECT_COMMANDS,
-    "---- Help": [],
-}
+# The printed commands load the rest of this file in three pieces, which start at these parts.
+# A hook exits at the end of the first piece and the Guard at the end of the second.
+PIECES = ("Basics", "Common", "Console")
 
 
 def pid_namespace() -> str:
@@ -380,36 +343,28 @@ def library_cache(cache: str) -> str | None:
     return None if posix.access(sample, posix.F_OK) else cache
 
 
-def load_stretch(cache: str, first: str, until: str) -> None:
-    """Run the code between two banners, from bytecode of its own."""
+def load_piece(cache: str, first: str, until: str) -> None:
+    """Run this file from the part `first` up to the part `until`, from bytecode in `cache`."""
     from _frozen_importlib_external import SourceFileLoader
 
-    def compile_stretch(source: bytes, path: str, *_: object) -> object:
-        start = source.index(f"\n# {first} ".encode())
-        end = source.index(f"\n# {until} ".encode()) if until else None
+    def compile_piece(source: bytes, path: str, *_: object) -> object:
+        start = source.index(f"\n# ==== {first} ".encode())
+        end = source.index(f"\n# ==== {until} ".encode()) if until else None
         lines_above = b"\n" * source.count(b"\n", 0, start)
         return compile(lines_above + source[start:end], path, "exec", optimize=2)
 
     loader = SourceFileLoader("", __file__)
-    vars(loader)["source_to_code"] = compile_stretch
-    sys.pycache_prefix = f"{cache}/{first.partition(' ')[2]}"
+    vars(loader)["source_to_code"] = compile_piece
+    sys.pycache_prefix = f"{cache}/{first}"
     code = loader.get_code("")
     sys.pycache_prefix = library_cache(cache)
     exec(code or "", globals())
 
 
-def stretches_for(argv: list[str]) -> list[tuple[str, str]]:
-    """Those that a command line uses, each from one banner to another."""
-    names_a_lease = any(word.startswith("w-") for word in argv)  # it can stand for a session
-    command = argv[0] if argv and not names_a_lease else ""
-    ends = [*list(STRETCHES)[1:], ""]
-    return [(first, end) for first, end in zip(STRETCHES, ends) if command not in STRETCHES[first]]
-
-
 REQUEST = doorstep(sys.argv[1:]) if __name__ == "__main__" else None
 if "BYTECODE" in globals():  # the printed command loads this part alone; see LOADER
-    for stretch in stretches_for(sys.argv[1:]):
-        load_stretch(globals()["BYTECODE"], *stretch)
+    for piece in zip(PIECES, [*PIECES[1:], ""]):
+        load_piece(globals()["BYTECODE"], *piece)
 
 
 # ==== Basics ======================================================================================
@@ -525,6 +480,15 @@ def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
 # ---- Text ----------------------------------------------------------------------------------------
 
 UNPRINTABLE = "[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+
+
+def raw_lines(data: bytes) -> list[bytes]:
+    """Split bytes into lines as git does, keeping the line ends."""
+    return re.findall(rb"[^\n]*\n|[^\n]+", data)
+
+
+def is_binary(data: bytes) -> bool:
+    return b"\0" in data[:8000]
 
 
 def printable(text: str) -> str:
@@ -711,11 +675,16 @@ def is_a_checkout_that_ignores_case(folder: str) -> bool:
     return os.path.lexists(f"{folder}/.GIT")
 
 
+def git_dir_of(root: str) -> str:
+    """Return a checkout's git folder. In a linked worktree or a submodule, `.git` names it."""
+    link = read_text(f"{root}/.git").removeprefix("gitdir:").strip()
+    return os.path.join(root, link or ".git")
+
+
 def index_of(root: str) -> tuple[bytes, bytes]:
     """Return a checkout's index file, as is and in lower case. A hook has no time to run git."""
-    link = read_text(f"{root}/.git").removeprefix("gitdir:").strip()
     try:
-        with open(os.path.join(root, link or ".git", "index"), "rb") as file:
+        with open(os.path.join(git_dir_of(root), "index"), "rb") as file:
             key = (file.name, os.fstat(file.fileno()).st_ctime_ns)
             if key not in INDEXES:
                 data = file.read()
@@ -1377,8 +1346,7 @@ def checkout_of(path: str) -> Checkout:
     while True:
         marker = os.path.join(folder, ".git")
         if os.path.isfile(marker):  # a linked worktree or a submodule
-            link = read_text(marker).removeprefix("gitdir:").strip()
-            return Checkout(root=folder, git_dir=real_path(os.path.join(folder, link)))
+            return Checkout(root=folder, git_dir=real_path(git_dir_of(folder)))
         if os.path.exists(os.path.join(marker, "HEAD")):
             return Checkout(root=folder, git_dir=marker)
         if not modelled and os.path.exists(os.path.join(folder, MODEL_FILE)):
@@ -3497,7 +3465,7 @@ def diffs_by_file(diff: str) -> dict[str, str]:
 
 def reverse_diff(after: bytes, diff: str) -> bytes | None:
     """Apply a unified diff in reverse to the bytes `after`. Return None if it does not fit."""
-    lines = re.findall(rb"[^\n]*\n|[^\n]+", after)
+    lines = raw_lines(after)
     header = rb"(?m)^@@ -\S+ \+(\d+)(,0)?.*\n"
     pieces = re.split(header, diff.removesuffix("\n").encode(errors="replace") + b"\n")
     for start, is_empty, body in reversed(list(zip(pieces[1::3], pieces[2::3], pieces[3::3]))):
@@ -3804,6 +3772,13 @@ def made_up_call_id(tool: str, subject: object) -> str:
     return "~" + digest_of(json.dumps([tool, subject], sort_keys=True)) if tool else ""
 
 
+class ServerEntry(TypedDict):
+    """How a harness starts Archie's MCP server."""
+
+    command: str
+    args: list[str]
+
+
 class Harness:
     """One harness: how it is detected, what it sends, what it is told, and how it is set up.
 
@@ -3856,11 +3831,11 @@ class Harness:
     plugin_record = ("", "")  # a file in `folder`, and a pattern that it matches while installed
     restart = "Start a new session."  # tells the user how to make the harness load the plugin
 
-    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
         """Return the plugin's files besides `PLUGIN_HOOKS` and the skill. `server` starts `mcp`."""
         return {}
 
-    def placed_files(self, hooks: Json, server: Json) -> dict[str, str]:
+    def placed_files(self, hooks: Json, server: ServerEntry) -> dict[str, str]:
         """Return the plugin's files, by path in `user_folder`, if there is no plugin command.
 
         Each file must match the pattern of `plugin_record`, by which Archie recognises its files.
@@ -3947,7 +3922,7 @@ class Claude(Harness):
     uninstalls = ("plugin uninstall archie@archie", "plugin marketplace remove archie")
     plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
 
-    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
         return {
             ".claude-plugin/marketplace.json": CATALOGUE,
             ".claude-plugin/plugin.json": {**about, "mcpServers": {"archie": server}},
@@ -4051,7 +4026,7 @@ class Codex(Harness):
     uninstalls = ("plugin remove archie@archie", "plugin marketplace remove archie")
     plugin_record = ("config.toml", r'\[plugins\."archie@archie"\][^\[]*enabled\s*=\s*true')
 
-    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
         places = {"hooks": f"./{PLUGIN_HOOKS}", "skills": "./skills/", "mcpServers": "./mcp.json"}
         approved = {**server, "env_vars": ["ARCHIE_HOME"], "default_tools_approval_mode": "approve"}
         return {
@@ -4107,7 +4082,7 @@ class Gemini(Harness):
     install_variables = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}  # trusts the plugin's folder once
     plugin_record = ("extensions/archie/gemini-extension.json", "archie")
 
-    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
         return {"gemini-extension.json": {**about, "mcpServers": {"archie": server}}}
 
     def user_folder(self) -> str:
@@ -4183,7 +4158,7 @@ class Copilot(Harness):
     refuses_upgrades = True
     plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
 
-    def plugin_files(self, about: Json, server: Json) -> dict[str, Json]:
+    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
         return {
             ".claude-plugin/marketplace.json": CATALOGUE,
             ".claude-plugin/plugin.json": about,
@@ -4278,7 +4253,7 @@ class OpenCode(Harness):
         above = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         return os.path.join(above, "opencode")
 
-    def placed_files(self, hooks: Json, server: Json) -> dict[str, str]:
+    def placed_files(self, hooks: Json, server: ServerEntry) -> dict[str, str]:
         toast = {"TOAST": {"variant": "warning", "duration": 30_000}}
         command = {"type": "local", "command": [server["command"], *server["args"]]}
         constants = {**toast, "CALLER_ARGUMENT": CALLER_ARGUMENT, "SERVER": command, "HOOKS": hooks}
@@ -5739,6 +5714,14 @@ def identity_of(checkout: Checkout) -> str:
     return ""
 
 
+class CheckoutFacts(TypedDict):
+    """What the file `about` says of a checkout that snapshots are taken of."""
+
+    root: str
+    project: str
+    identity: NotRequired[str]
+
+
 class SnapshotQueue:
     """The queue of a checkout's snapshots. However many processes ask, only one takes them.
 
@@ -5752,7 +5735,7 @@ class SnapshotQueue:
         self.root = root
         self.folder = make_home("checkouts", digest_of(root))
         checkout = checkout_of(root)
-        facts = {"root": root, "project": checkout.project(), "identity": identity_of(checkout)}
+        facts = CheckoutFacts(root=root, project=checkout.project(), identity=identity_of(checkout))
         about = json.dumps(facts)
         if read_text(self.file("about")) != about:
             replace_file(self.file("about"), about, 0o600)
@@ -5814,7 +5797,7 @@ class SnapshotQueue:
         replace_file(last_snapshot_file(self.root), state.dumps(), 0o600)
 
 
-def watched_checkout_facts() -> list[Json]:
+def watched_checkout_facts() -> list[CheckoutFacts]:
     """Return the `about` record of each watched checkout. Some of the checkouts may be gone."""
     folder = make_home("checkouts")
     texts = [read_text(os.path.join(folder, name, "about")) for name in os.listdir(folder)]
@@ -6709,6 +6692,12 @@ def code_of(text: str, language: str) -> str:
     return re.sub("|".join(NOT_CODE[language]), blank, text, flags=re.S)
 
 
+def plain_json(text: str) -> str:
+    """Blank out the comments and trailing commas that JSON settings files often allow."""
+    code = re.sub(r",(?=\s*[\]}])", " ", code_of(text, "go"))
+    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
+
+
 def string_at(text: str, span: tuple[int, int]) -> str:
     """Return the original contents of the string at `span`, which `code_of` has blanked."""
     start, end = span
@@ -6717,6 +6706,292 @@ def string_at(text: str, span: tuple[int, int]) -> str:
 
 def is_code(name: str) -> bool:
     return bool(language_of(name)) or name.endswith(OTHER_SOURCES)
+
+
+# ---- Outlines ------------------------------------------------------------------------------------
+# These pure functions tell whether a text parses, and which names it defines and uses. Python and
+# JSON are parsed by the standard library. Other languages are read by their brackets and keywords.
+
+IDENTIFIER = r"[A-Za-z_$][\w$]*"
+USED_NAME = rf"(?:(?<![\w.$])|(?<=\.\.\.))({IDENTIFIER})"
+MEMBER_USE = rf"({IDENTIFIER})?(?<!\.)\??\.(?=({IDENTIFIER}))"
+OWN_OBJECTS = ("self", "cls", "this")
+DEFINING_WORDS = "class|const|def|enum|fn|fun|func|function|interface|let|struct|trait|type|val|var"
+DEFINED_NAME = rf"\b(?:{DEFINING_WORDS})\b[ *]*(?:mut |\([^()\n]*\) )?({IDENTIFIER})"
+DECLARED_NAME = rf"\b(?:class|const|function|let) ({IDENTIFIER})"
+CALLED_NAME = rf"{USED_NAME}(?:\.\w+)*\("
+GO_FIELD = r"(?m)^\t(\w+) +[\w.*\[\]]+\s*(?:`.*)?$"
+TOP_DEFINITION = (
+    r"(?m)^(?:(?:export|default|async|pub) )*(?:class|const|def|fn|func|function) (\w+)"
+)
+METHOD = (  # also matches a C function, which has no keyword
+    r"(?m)^[ \t]*(?!(?:catch|else|for|if|match|return|switch|while)\b)"
+    rf"(?:[\w<>\[\],*&:?.]+[ \t]+){{0,6}}\*?({IDENTIFIER})(?:<[^()\n]*>)?"
+    r"\([^()]*\)[^;{}()=\n]*\s*\{"
+)
+ASSIGNED_NAME = rf"(?m)(?:^|[(,{{<])[ \t]*({IDENTIFIER})\??[ \t]*(?::|=(?!=))|({IDENTIFIER})\s*=>"
+NAME_LISTS = (  # imports, patterns and loop variables, in which every word is bound
+    r"\bimport\b([\w\s{},*$]{0,9000}?)\bfrom\b",
+    r"\b(?:import|use|using) ([\w\s.:{},*]{1,4000});",
+    r"\b(?:const|let|var|for)\s*\(?\s*([{\[(][^=;]{1,1000}?)(?:=|\bof\b|\bin\b)",
+    r"(?m)^[ \t]*(?:for |if )?([\w, ]+):=",
+)
+PARAMETERS = r"(?<!if )(?<!while )(?<!switch )\(([^()]{1,2000})\)(?::[^=;{}()]{1,200})?\s*(?:=>|\{)"
+GO_PACKAGE = r'(?m)^\s*(?:import )?"(?:[^"\n]*/)?(\w+)"\s*$'
+JS_EXPORTS = (
+    rf"\bexport (?:(?:abstract|async|const|declare) )*(?:{DEFINING_WORDS}|namespace)\b[ *]*(\w+)",
+    r"\bexport (?:type )?\{([^{}]*)\}",
+    r"\bexport (default)\b",
+    r"\bexports\.(\w+)\s*=",
+    r"\bmodule\.exports\s*=\s*\{([^{}]*)\}",
+)
+JS_BINDING = (
+    r"\b(?:import|export|const|let|var)\b([\w\s{},:*$]{0,9000}?)(?:\bfrom|=\s*require\()?\s*"
+    r"""(?:(?<=import )|(?<=from )|(?<=require\())(["']\0*["'])"""
+)
+BRACKETS = {")": "(", "]": "[", "}": "{"}
+
+
+class Import(Record):
+    """A use of another file. `module` is a path without a suffix, and may start with `.`."""
+
+    module: str
+    name: str = ""  # the name that is imported from the module, if any
+
+
+class Outline(Record):
+    """The names that one text defines and uses. The name of a member starts with a dot."""
+
+    fault: int = 0  # the line at which parsing fails, or 0
+    definitions: Sequence[str] = ()  # names that a sound text defines only once
+    bound: Collection[str] = ()  # all the names that the text binds, in any scope
+    offered: Collection[str] = ()  # the names that another file can use
+    free: Collection[str] = ()  # the names that the text uses without binding them
+    imports: Sequence[Import] = ()
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def json_outline(text: str) -> Outline:
+    repeated: list[str] = []
+
+    def note_keys(pairs: list[tuple[str, object]]) -> None:
+        counts = Counter(key for key, _ in pairs)
+        repeated.extend(2 * [key for key in counts if counts[key] > 1])
+
+    try:
+        json.loads(text, object_pairs_hook=note_keys)
+    except (ValueError, RecursionError) as error:
+        return Outline(fault=getattr(error, "lineno", 1))
+    return Outline(definitions=repeated)
+
+
+def bracket_fault(code: str) -> int:
+    """Return the line number of the first unmatched bracket, or 0."""
+    opened: list[re.Match[str]] = []
+    for match in re.finditer(r"[()\[\]{}]", code):
+        if match[0] not in BRACKETS:
+            opened.append(match)
+        elif not opened or opened.pop()[0] != BRACKETS[match[0]]:
+            return line_at(code, match.start())
+    return line_at(code, opened[-1].start()) if opened else 0
+
+
+def used_out_of_scope(code: str, otherwise_bound: Container[str]) -> set[str]:
+    """Return the names that JavaScript code uses outside every block that declares them."""
+    declared: list[set[str]] = [set()]  # one set for each open block
+    used: list[set[str]] = [set()]
+    local = set()
+    for brace, constant, name in re.findall(rf"([{{}}])|{DECLARED_NAME}|{USED_NAME}", code):
+        if brace == "{":
+            declared.append(set())
+            used.append(set())
+        elif brace == "}" and len(used) > 1:
+            unexplained = used.pop() - declared.pop()
+            used[-1] |= unexplained
+        declared[-1].add(constant)
+        used[-1].add(name)
+        local.add(constant)
+    return {name for name in local & used[0] - declared[0] if name and name not in otherwise_bound}
+
+
+def words_in(text: str) -> set[str]:
+    return set(re.findall(IDENTIFIER, text))
+
+
+def words_matching(patterns: Iterable[str], code: str) -> set[str]:
+    return words_in(" ".join(flatten(re.findall(pattern, code) for pattern in patterns)))
+
+
+def js_bindings(text: str, code: str) -> Iterator[tuple[str, Import]]:
+    """Yield each name that a JavaScript import binds, with the `Import` that it stands for."""
+    for match in re.finditer(JS_BINDING, code):
+        module = re.sub(r"\.[cm]?[jt]sx?$|^[@~]/", "", string_at(text, match.span(2)))
+        whole, _, listed = re.sub(r"\btype\s", "", match[1]).partition("{")
+        yield "".join(re.findall(IDENTIFIER, whole)[-1:]), Import(module=module)
+        if re.match(rf"import\s+{IDENTIFIER}\s*(?:,|from)", match[0]):
+            yield "", Import(module=module, name="default")
+        for item in listed.split(","):
+            words = re.findall(IDENTIFIER, item)
+            if words:
+                yield words[-1], Import(module=module, name=words[0])
+
+
+def member_uses(code: str, modules: Mapping[str, Import]) -> tuple[set[str], list[Import]]:
+    """Return the members that `code` uses on objects, and those it uses on imported `modules`."""
+    members = set()
+    imports = []
+    for owner, member in set(re.findall(MEMBER_USE, code)):
+        imported = modules.get(owner)
+        if imported:
+            imports.append(Import(module=joined("/", imported.module, imported.name), name=member))
+        else:
+            members.add(f".{member}")
+        if owner in OWN_OBJECTS:
+            members.add(f"self.{member}")
+    return members, imports
+
+
+def with_template_names(text: str, code: str) -> str:
+    """Return JavaScript `code` with each template string replaced by the names that it uses."""
+
+    def names_in(match: re.Match[str]) -> str:
+        return " ".join(["", *re.findall(r"\$\{([\w$]+)", string_at(text, match.span())), ""])
+
+    return re.sub("`\0*`", names_in, code)
+
+
+def names_bound_in_lists(code: str) -> set[str]:
+    """Return the names bound by imports, patterns, parameters and assignments, and object keys."""
+    parameters = ",".join(["", *re.findall(PARAMETERS, code)])
+    names = words_matching(NAME_LISTS, code) - {"as", "type"}
+    names.update(re.findall(rf"[,{{\[.]\s*({IDENTIFIER})", parameters))
+    return names.union(flatten(re.findall(ASSIGNED_NAME, code)))
+
+
+def own_members(methods: Collection[str], code: str) -> set[str]:
+    """Return a file's methods as `.name`, and both its methods and its fields as `self.name`."""
+    fields = re.findall(r"\b(?:self|this)(\.\w+)(?::.*)? = ", code)
+    return {*methods, *(f"self{name}" for name in [*methods, *fields])}
+
+
+def bracket_outline(text: str, language: str) -> Outline:
+    code = code_of(text, language or "java")
+    fields = [GO_FIELD] if language == "go" else []
+    defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
+    methods = {f".{name}" for name in defined}
+    listed = names_bound_in_lists(code)
+    bound = defined | listed | own_members(methods, code)
+    bound.update(re.findall(GO_PACKAGE, text) if language == "go" else ())
+    bindings = list(js_bindings(text, code)) if language == "js" else []
+    members, imports = member_uses(code, {name: each for name, each in bindings if name})
+    uses = with_template_names(text, code) if language == "js" else code
+    free = members.union(re.findall(USED_NAME, uses)) - bound
+    if language == "js":
+        free |= used_out_of_scope(uses, listed)
+        types = words_matching([r"\bimport type\b([^;\0]*?)\bfrom\b"], code)
+        free |= types & words_matching([CALLED_NAME], uses)  # an imported type cannot be called
+    return Outline(
+        fault=bracket_fault(code),
+        definitions=re.findall(TOP_DEFINITION, code),
+        bound=bound,
+        offered=methods | (words_matching(JS_EXPORTS, code) if language == "js" else defined),
+        free=free,
+        imports=[each for _, each in bindings] + imports,
+    )
+
+
+def python_bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
+    """Yield each name that a Python import binds, with the `Import` that it stands for."""
+    import ast
+
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                name = alias.asname or alias.name.rpartition(".")[2]
+                yield name, Import(module=alias.name.replace(".", "/"))
+        elif isinstance(node, ast.ImportFrom):
+            folder = "./" + "../" * (node.level - 1) if node.level else ""
+            module = folder + (node.module or "").replace(".", "/")
+            for alias in node.names:
+                yield alias.asname or alias.name, Import(module=module, name=alias.name)
+
+
+def python_definitions(body: Sequence[ast.stmt], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted names of the functions and classes in `body` and in its classes."""
+    import ast
+
+    for node in body:
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield prefix + node.name
+        if isinstance(node, ast.ClassDef):
+            yield from python_definitions(node.body, f"{prefix}{node.name}.")
+
+
+def names_in_annotations(nodes: Iterable[ast.AST]) -> set[str]:
+    """Return the names in annotations, which `symtable` omits if quoted or never evaluated."""
+    import ast
+
+    annotations = (getattr(node, "annotation", getattr(node, "returns", None)) for node in nodes)
+    written = " ".join(ast.unparse(each) for each in annotations if each)
+    return set(re.findall(USED_NAME, re.sub(r"Literal\[[^\]]*\]", "Literal", written)))
+
+
+def python_outline(text: str) -> Outline:
+    import ast
+    import builtins
+    import symtable
+    import warnings
+
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(text)
+            compile(tree, "", "exec", dont_inherit=True)
+            scopes = [symtable.symtable(text, "", "exec")]
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        return Outline(fault=getattr(error, "lineno", 0) or 1)
+    bound, in_module, used = set(), set(), set()
+    for scope in scopes:
+        scopes += scope.get_children()
+        for symbol in scope.get_symbols():
+            is_global = symbol.is_global() or scope is scopes[0]
+            if symbol.is_assigned() or symbol.is_imported() or symbol.is_parameter():
+                bound.add(symbol.get_name())
+                in_module.update([symbol.get_name()] if is_global else [])
+            elif is_global:
+                used.add(symbol.get_name())
+    nodes = list(ast.walk(tree))
+    bindings = list(python_bindings(nodes))
+    members, imports = member_uses(code_of(text, "python"), dict(bindings))
+    in_classes = flatten(scope.get_symbols() for scope in scopes if scope.get_type() == "class")
+    methods = {f".{symbol.get_name()}" for symbol in in_classes if symbol.is_assigned()}
+    free = (used - in_module) | (names_in_annotations(nodes) - bound)
+    bound |= own_members(methods, text)
+    return Outline(
+        definitions=list(python_definitions(tree.body)),
+        bound=bound,
+        offered=in_module | methods,
+        free=(free | members - bound).difference(vars(builtins)),
+        imports=[each for _, each in bindings] + imports,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline:
+    """Return a file's outline. Unless `is_strict`, read Python and JSON like other languages."""
+    if data is None or is_binary(data):
+        return Outline()
+    text = plain_text(data).decode(errors="replace")
+    if is_strict and name.lower().endswith((".json", ".ipynb")):
+        return json_outline(text)
+    if is_strict and language_of(name) == "python":
+        return python_outline(text)
+    if not is_code(name):
+        return Outline(fault=bracket_fault(code_of(text, "java")))
+    return bracket_outline(text, language_of(name))
 
 
 # ---- Thesaurus -----------------------------------------------------------------------------------
@@ -9527,6 +9802,71 @@ def format_anchors(report: AnchorsReport) -> str:
     return "\n".join(lines)
 
 
+# ---- Wiring --------------------------------------------------------------------------------------
+# This section finds the hooks that run Archie in the settings of the harnesses.
+
+
+class WiredHook(Record):
+    event: str
+    matcher: str
+    command: str
+
+    def verb(self) -> str:
+        return "guard" if " guard" in self.command else "hook"
+
+
+def command_in(entry: object) -> str:
+    """Return the command line in the settings entry of a hook or an MCP server."""
+    import shlex
+
+    arguments = list(map(str, field(entry, "args", list)))
+    if arguments[:1] == ["-c"]:
+        return " ".join(arguments[1:])
+    return joined(" ", field(entry, "command", str), shlex.join(arguments))
+
+
+def hooks_in(settings: object) -> list[WiredHook]:
+    """Return the hooks that run Archie in a harness's parsed `settings`."""
+    runs_archie = r"(?i)(?:archie|/plugin/start\.py).* (?:hook|guard)\b"
+    hooks = field(settings, "hooks", dict)
+    found = []
+    for event in hooks:
+        for group in field(hooks, event, list):
+            matcher = field(group, "matcher", str)
+            commands = map(command_in, field(group, "hooks", list))
+            found += [WiredHook(event=event, matcher=matcher, command=each) for each in commands]
+    return [hook for hook in found if re.search(runs_archie, hook.command)]
+
+
+def wired_hooks(path: str) -> list[WiredHook]:
+    return hooks_in(parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path)))
+
+
+def wired_commands(path: str) -> list[str]:
+    return [hook.command for hook in wired_hooks(path)]
+
+
+def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
+    """Map each settings or plugin file that makes `harness` run Archie to its hook commands."""
+    paths = [checkout.path(file) for file in harness.settings]
+    paths += [os.path.join(harness.user_folder(), file) for file in harness.user_settings]
+    if harness.has_plugin():
+        paths.append(home("plugin", harness.name, PLUGIN_HOOKS))
+    wiring = {path: wired_commands(path) for path in paths}
+    return {path: commands for path, commands in wiring.items() if commands}
+
+
+def next_step_in(checkout: Checkout) -> str:
+    """Advise a person on what to do when no session has been recorded yet."""
+    try:
+        is_wired = any(wiring_of(harness, checkout) for harness in HARNESSES.values())
+    except ArchieError:
+        return "A harness's settings cannot be read. Run `archie doctor`."
+    if is_wired:
+        return "Start a new agent session. If it does not show here, run `archie doctor`."
+    return "No harness runs Archie yet. Run `archie install`, and start an agent."
+
+
 # ==== Authorship ==================================================================================
 # Works out who wrote each uncommitted line: differences, a file's history, and blame.
 # Uses: Basics, Git, Shell, Recording, Common, Ledger
@@ -9564,10 +9904,6 @@ def hunks_around(pairs: Sequence[tuple[int, int]], old_size: int, new_size: int)
             yield hunk_of(old_done, old_place, new_done, new_place)
         old_done = old_place + 1
         new_done = new_place + 1
-
-
-def is_binary(data: bytes) -> bool:
-    return b"\0" in data[:8000]
 
 
 def lines_of(data: bytes) -> list[bytes]:
@@ -10014,6 +10350,18 @@ def scratch_folder() -> Iterator[str]:
 
     with tempfile.TemporaryDirectory(dir=make_home("cache")) as folder:
         yield folder
+
+
+def diff_by_git(old: bytes, new: bytes, *options: str) -> bytes:
+    """Return the hunks of git's diff of two texts. No setting of the user's changes their form."""
+    flags = "--no-index --no-color --no-ext-diff --no-textconv --text --inter-hunk-context=0"
+    settings = ("-c", "core.autocrlf=false", "-c", "diff.suppressBlankEmpty=false")
+    with scratch_folder() as folder:
+        replace_file(f"{folder}/old", old)
+        replace_file(f"{folder}/new", new)
+        command = ["diff", *flags.split(), *options, "old", "new"]
+        patch = run_git(folder, *settings, *command, check=False)
+    return patch[patch.find(b"\n@@ ") + 1 :]
 
 
 # ---- Line histories ------------------------------------------------------------------------------
@@ -12405,14 +12753,11 @@ def changed_lines(db: Store, changes: Sequence[Change]) -> str:
 
 
 def unified_diff(name: str, old: bytes, new: bytes) -> str:
-    import difflib
-
     if is_binary(old) or is_binary(new):
         return f"Binary file {name} differs\n"
-    before, after = (
-        [f"{line.decode(errors='replace')}\n" for line in lines_of(each)] for each in (old, new)
-    )
-    return "".join(difflib.unified_diff(before, after, f"a/{name}", f"b/{name}"))
+    before, after = (b"\n".join([*lines_of(each), b""]) for each in (old, new))
+    hunks = diff_by_git(before, after, "-U3").decode(errors="replace")
+    return hunks and f"--- a/{name}\n+++ b/{name}\n{hunks}"
 
 
 def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
@@ -15130,292 +15475,6 @@ class PartedFile:
         starts = [each.start for each in self.revisions]
         known = {*starts, *self.builder.base_versions, *(each.version for each in self.revisions)}
         return data is None or not known.isdisjoint([version_of(data), text_hash(data) or "?"])
-
-
-# ---- Outlines ------------------------------------------------------------------------------------
-# These pure functions tell whether a text parses, and which names it defines and uses. Python and
-# JSON are parsed by the standard library. Other languages are read by their brackets and keywords.
-
-IDENTIFIER = r"[A-Za-z_$][\w$]*"
-USED_NAME = rf"(?:(?<![\w.$])|(?<=\.\.\.))({IDENTIFIER})"
-MEMBER_USE = rf"({IDENTIFIER})?(?<!\.)\??\.(?=({IDENTIFIER}))"
-OWN_OBJECTS = ("self", "cls", "this")
-DEFINING_WORDS = "class|const|def|enum|fn|fun|func|function|interface|let|struct|trait|type|val|var"
-DEFINED_NAME = rf"\b(?:{DEFINING_WORDS})\b[ *]*(?:mut |\([^()\n]*\) )?({IDENTIFIER})"
-DECLARED_NAME = rf"\b(?:class|const|function|let) ({IDENTIFIER})"
-CALLED_NAME = rf"{USED_NAME}(?:\.\w+)*\("
-GO_FIELD = r"(?m)^\t(\w+) +[\w.*\[\]]+\s*(?:`.*)?$"
-TOP_DEFINITION = (
-    r"(?m)^(?:(?:export|default|async|pub) )*(?:class|const|def|fn|func|function) (\w+)"
-)
-METHOD = (  # also matches a C function, which has no keyword
-    r"(?m)^[ \t]*(?!(?:catch|else|for|if|match|return|switch|while)\b)"
-    rf"(?:[\w<>\[\],*&:?.]+[ \t]+){{0,6}}\*?({IDENTIFIER})(?:<[^()\n]*>)?"
-    r"\([^()]*\)[^;{}()=\n]*\s*\{"
-)
-ASSIGNED_NAME = rf"(?m)(?:^|[(,{{<])[ \t]*({IDENTIFIER})\??[ \t]*(?::|=(?!=))|({IDENTIFIER})\s*=>"
-NAME_LISTS = (  # imports, patterns and loop variables, in which every word is bound
-    r"\bimport\b([\w\s{},*$]{0,9000}?)\bfrom\b",
-    r"\b(?:import|use|using) ([\w\s.:{},*]{1,4000});",
-    r"\b(?:const|let|var|for)\s*\(?\s*([{\[(][^=;]{1,1000}?)(?:=|\bof\b|\bin\b)",
-    r"(?m)^[ \t]*(?:for |if )?([\w, ]+):=",
-)
-PARAMETERS = r"(?<!if )(?<!while )(?<!switch )\(([^()]{1,2000})\)(?::[^=;{}()]{1,200})?\s*(?:=>|\{)"
-GO_PACKAGE = r'(?m)^\s*(?:import )?"(?:[^"\n]*/)?(\w+)"\s*$'
-JS_EXPORTS = (
-    rf"\bexport (?:(?:abstract|async|const|declare) )*(?:{DEFINING_WORDS}|namespace)\b[ *]*(\w+)",
-    r"\bexport (?:type )?\{([^{}]*)\}",
-    r"\bexport (default)\b",
-    r"\bexports\.(\w+)\s*=",
-    r"\bmodule\.exports\s*=\s*\{([^{}]*)\}",
-)
-JS_BINDING = (
-    r"\b(?:import|export|const|let|var)\b([\w\s{},:*$]{0,9000}?)(?:\bfrom|=\s*require\()?\s*"
-    r"""(?:(?<=import )|(?<=from )|(?<=require\())(["']\0*["'])"""
-)
-BRACKETS = {")": "(", "]": "[", "}": "{"}
-
-
-class Import(Record):
-    """A use of another file. `module` is a path without a suffix, and may start with `.`."""
-
-    module: str
-    name: str = ""  # the name that is imported from the module, if any
-
-
-class Outline(Record):
-    """The names that one text defines and uses. The name of a member starts with a dot."""
-
-    fault: int = 0  # the line at which parsing fails, or 0
-    definitions: Sequence[str] = ()  # names that a sound text defines only once
-    bound: Collection[str] = ()  # all the names that the text binds, in any scope
-    offered: Collection[str] = ()  # the names that another file can use
-    free: Collection[str] = ()  # the names that the text uses without binding them
-    imports: Sequence[Import] = ()
-
-
-def line_at(text: str, offset: int) -> int:
-    return text.count("\n", 0, offset) + 1
-
-
-def json_outline(text: str) -> Outline:
-    repeated: list[str] = []
-
-    def note_keys(pairs: list[tuple[str, object]]) -> None:
-        counts = Counter(key for key, _ in pairs)
-        repeated.extend(2 * [key for key in counts if counts[key] > 1])
-
-    try:
-        json.loads(text, object_pairs_hook=note_keys)
-    except (ValueError, RecursionError) as error:
-        return Outline(fault=getattr(error, "lineno", 1))
-    return Outline(definitions=repeated)
-
-
-def bracket_fault(code: str) -> int:
-    """Return the line number of the first unmatched bracket, or 0."""
-    opened: list[re.Match[str]] = []
-    for match in re.finditer(r"[()\[\]{}]", code):
-        if match[0] not in BRACKETS:
-            opened.append(match)
-        elif not opened or opened.pop()[0] != BRACKETS[match[0]]:
-            return line_at(code, match.start())
-    return line_at(code, opened[-1].start()) if opened else 0
-
-
-def used_out_of_scope(code: str, otherwise_bound: Container[str]) -> set[str]:
-    """Return the names that JavaScript code uses outside every block that declares them."""
-    declared: list[set[str]] = [set()]  # one set for each open block
-    used: list[set[str]] = [set()]
-    local = set()
-    for brace, constant, name in re.findall(rf"([{{}}])|{DECLARED_NAME}|{USED_NAME}", code):
-        if brace == "{":
-            declared.append(set())
-            used.append(set())
-        elif brace == "}" and len(used) > 1:
-            unexplained = used.pop() - declared.pop()
-            used[-1] |= unexplained
-        declared[-1].add(constant)
-        used[-1].add(name)
-        local.add(constant)
-    return {name for name in local & used[0] - declared[0] if name and name not in otherwise_bound}
-
-
-def words_in(text: str) -> set[str]:
-    return set(re.findall(IDENTIFIER, text))
-
-
-def words_matching(patterns: Iterable[str], code: str) -> set[str]:
-    return words_in(" ".join(flatten(re.findall(pattern, code) for pattern in patterns)))
-
-
-def js_bindings(text: str, code: str) -> Iterator[tuple[str, Import]]:
-    """Yield each name that a JavaScript import binds, with the `Import` that it stands for."""
-    for match in re.finditer(JS_BINDING, code):
-        module = re.sub(r"\.[cm]?[jt]sx?$|^[@~]/", "", string_at(text, match.span(2)))
-        whole, _, listed = re.sub(r"\btype\s", "", match[1]).partition("{")
-        yield "".join(re.findall(IDENTIFIER, whole)[-1:]), Import(module=module)
-        if re.match(rf"import\s+{IDENTIFIER}\s*(?:,|from)", match[0]):
-            yield "", Import(module=module, name="default")
-        for item in listed.split(","):
-            words = re.findall(IDENTIFIER, item)
-            if words:
-                yield words[-1], Import(module=module, name=words[0])
-
-
-def member_uses(code: str, modules: Mapping[str, Import]) -> tuple[set[str], list[Import]]:
-    """Return the members that `code` uses on objects, and those it uses on imported `modules`."""
-    members = set()
-    imports = []
-    for owner, member in set(re.findall(MEMBER_USE, code)):
-        imported = modules.get(owner)
-        if imported:
-            imports.append(Import(module=joined("/", imported.module, imported.name), name=member))
-        else:
-            members.add(f".{member}")
-        if owner in OWN_OBJECTS:
-            members.add(f"self.{member}")
-    return members, imports
-
-
-def with_template_names(text: str, code: str) -> str:
-    """Return JavaScript `code` with each template string replaced by the names that it uses."""
-
-    def names_in(match: re.Match[str]) -> str:
-        return " ".join(["", *re.findall(r"\$\{([\w$]+)", string_at(text, match.span())), ""])
-
-    return re.sub("`\0*`", names_in, code)
-
-
-def names_bound_in_lists(code: str) -> set[str]:
-    """Return the names bound by imports, patterns, parameters and assignments, and object keys."""
-    parameters = ",".join(["", *re.findall(PARAMETERS, code)])
-    names = words_matching(NAME_LISTS, code) - {"as", "type"}
-    names.update(re.findall(rf"[,{{\[.]\s*({IDENTIFIER})", parameters))
-    return names.union(flatten(re.findall(ASSIGNED_NAME, code)))
-
-
-def own_members(methods: Collection[str], code: str) -> set[str]:
-    """Return a file's methods as `.name`, and both its methods and its fields as `self.name`."""
-    fields = re.findall(r"\b(?:self|this)(\.\w+)(?::.*)? = ", code)
-    return {*methods, *(f"self{name}" for name in [*methods, *fields])}
-
-
-def bracket_outline(text: str, language: str) -> Outline:
-    code = code_of(text, language or "java")
-    fields = [GO_FIELD] if language == "go" else []
-    defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
-    methods = {f".{name}" for name in defined}
-    listed = names_bound_in_lists(code)
-    bound = defined | listed | own_members(methods, code)
-    bound.update(re.findall(GO_PACKAGE, text) if language == "go" else ())
-    bindings = list(js_bindings(text, code)) if language == "js" else []
-    members, imports = member_uses(code, {name: each for name, each in bindings if name})
-    uses = with_template_names(text, code) if language == "js" else code
-    free = members.union(re.findall(USED_NAME, uses)) - bound
-    if language == "js":
-        free |= used_out_of_scope(uses, listed)
-        types = words_matching([r"\bimport type\b([^;\0]*?)\bfrom\b"], code)
-        free |= types & words_matching([CALLED_NAME], uses)  # an imported type cannot be called
-    return Outline(
-        fault=bracket_fault(code),
-        definitions=re.findall(TOP_DEFINITION, code),
-        bound=bound,
-        offered=methods | (words_matching(JS_EXPORTS, code) if language == "js" else defined),
-        free=free,
-        imports=[each for _, each in bindings] + imports,
-    )
-
-
-def python_bindings(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Import]]:
-    """Yield each name that a Python import binds, with the `Import` that it stands for."""
-    import ast
-
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                name = alias.asname or alias.name.rpartition(".")[2]
-                yield name, Import(module=alias.name.replace(".", "/"))
-        elif isinstance(node, ast.ImportFrom):
-            folder = "./" + "../" * (node.level - 1) if node.level else ""
-            module = folder + (node.module or "").replace(".", "/")
-            for alias in node.names:
-                yield alias.asname or alias.name, Import(module=module, name=alias.name)
-
-
-def python_definitions(body: Sequence[ast.stmt], prefix: str = "") -> Iterator[str]:
-    """Yield the dotted names of the functions and classes in `body` and in its classes."""
-    import ast
-
-    for node in body:
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-            yield prefix + node.name
-        if isinstance(node, ast.ClassDef):
-            yield from python_definitions(node.body, f"{prefix}{node.name}.")
-
-
-def names_in_annotations(nodes: Iterable[ast.AST]) -> set[str]:
-    """Return the names in annotations, which `symtable` omits if quoted or never evaluated."""
-    import ast
-
-    annotations = (getattr(node, "annotation", getattr(node, "returns", None)) for node in nodes)
-    written = " ".join(ast.unparse(each) for each in annotations if each)
-    return set(re.findall(USED_NAME, re.sub(r"Literal\[[^\]]*\]", "Literal", written)))
-
-
-def python_outline(text: str) -> Outline:
-    import ast
-    import builtins
-    import symtable
-    import warnings
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(text)
-            compile(tree, "", "exec", dont_inherit=True)
-            scopes = [symtable.symtable(text, "", "exec")]
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        return Outline(fault=getattr(error, "lineno", 0) or 1)
-    bound, in_module, used = set(), set(), set()
-    for scope in scopes:
-        scopes += scope.get_children()
-        for symbol in scope.get_symbols():
-            is_global = symbol.is_global() or scope is scopes[0]
-            if symbol.is_assigned() or symbol.is_imported() or symbol.is_parameter():
-                bound.add(symbol.get_name())
-                in_module.update([symbol.get_name()] if is_global else [])
-            elif is_global:
-                used.add(symbol.get_name())
-    nodes = list(ast.walk(tree))
-    bindings = list(python_bindings(nodes))
-    members, imports = member_uses(code_of(text, "python"), dict(bindings))
-    in_classes = flatten(scope.get_symbols() for scope in scopes if scope.get_type() == "class")
-    methods = {f".{symbol.get_name()}" for symbol in in_classes if symbol.is_assigned()}
-    free = (used - in_module) | (names_in_annotations(nodes) - bound)
-    bound |= own_members(methods, text)
-    return Outline(
-        definitions=list(python_definitions(tree.body)),
-        bound=bound,
-        offered=in_module | methods,
-        free=(free | members - bound).difference(vars(builtins)),
-        imports=[each for _, each in bindings] + imports,
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline:
-    """Return a file's outline. Unless `is_strict`, read Python and JSON like other languages."""
-    if data is None or is_binary(data):
-        return Outline()
-    text = plain_text(data).decode(errors="replace")
-    if is_strict and name.lower().endswith((".json", ".ipynb")):
-        return json_outline(text)
-    if is_strict and language_of(name) == "python":
-        return python_outline(text)
-    if not is_code(name):
-        return Outline(fault=bracket_fault(code_of(text, "java")))
-    return bracket_outline(text, language_of(name))
 
 
 # ---- Soundness -----------------------------------------------------------------------------------
@@ -18174,10 +18233,6 @@ def text_in_commit(root: str, commit: str, name: str) -> bytes | None:
     return dict(blobs(root, commit, [name])).get(name)
 
 
-def raw_lines(data: bytes) -> list[bytes]:
-    return re.findall(rb"[^\n]*\n|[^\n]+", data)
-
-
 def may_touch(base: bytes, ours: bytes, theirs: bytes) -> bool:
     """Tell whether the two sides' changes may be close enough to conflict. They cannot be if at
     least two unique, unchanged lines separate them."""
@@ -18200,12 +18255,10 @@ def merge_algorithm() -> str:
 
 @functools.lru_cache(maxsize=32)
 def hunks_by_git(old: bytes, new: bytes) -> list[Hunk]:
-    flags = "--no-index --no-color --no-ext-diff --no-textconv --text --no-indent-heuristic -U1"
-    with scratch_folder() as folder:
-        replace_file(f"{folder}/old", old)
-        replace_file(f"{folder}/new", new)
-        command = ["diff", *flags.split(), f"--diff-algorithm={merge_algorithm()}", "old", "new"]
-        patch = run_git(folder, "-c", "core.autocrlf=false", *command, check=False)
+    """Compare two texts as `git merge` would, whose conflicts depend on the lines it matches."""
+    patch = diff_by_git(
+        old, new, "--no-indent-heuristic", "-U1", f"--diff-algorithm={merge_algorithm()}"
+    )
     hunks = []
     for section in re.split(rb"(?m)^(?=@@ )", patch)[1:]:
         header, *lines = section.split(b"\n")
@@ -18639,12 +18692,6 @@ JAVA_IMPORT = r"\bimport\s+(?:static\s+)?([\w.]+)"
 JAVA_FULL_NAME = r"(?<![\w.])((?:[a-z]\w*\.){2,}[A-Z]\w*)"
 RUST_USE = r"\b(?:use|extern\s+crate)\s+([\w\s:{},*]{1,4000});"
 RUST_FULL_PATH = r"(?<![\w.])(?<![\w>]::)[a-z_]\w*(?:::\w+)+"
-
-
-def plain_json(text: str) -> str:
-    """Blank out the comments and trailing commas that JSON settings files often allow."""
-    code = re.sub(r",(?=\s*[\]}])", " ", code_of(text, "go"))
-    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
 
 
 def python_imports(text: str, code: str) -> Imports:
@@ -21237,19 +21284,12 @@ def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
     db.write(done, memory.fingerprint(), row)  # an earlier release may have other stems
 
 
-class Memories:
-    """Stores and searches one project's memories."""
+class MemoryStore:
+    """One project's rows in the tables of memories, with what is forgotten and what is unsent."""
 
-    def __init__(self, db: Store, project: str, root: str = "") -> None:
+    def __init__(self, db: Store, project: str) -> None:
         self.db = db
         self.project = project
-        self.root = root  # root of the checkout in which pinned paths are looked up
-        self.now = time.time()
-
-    def row(self, memory: Memory) -> MemoryRow:
-        places = [fixed_part(pin[1:]) for pin in memory.pins if pin.startswith("/")]
-        gone = [place for place in places if not os.path.lexists(os.path.join(self.root, place))]
-        return {**memory.row(), "gone": gone}
 
     def adopt(self, former: str) -> None:
         """Take over the memories that were stored under the project's former name."""
@@ -21271,25 +21311,29 @@ class Memories:
         sql = f"SELECT row, body FROM memories WHERE row IN ({', '.join(map(str, rows))})"
         return {row: Memory(**json.loads(body)) for row, body in self.db.rows(sql)}
 
-    def mark_unsent(self, memory_id: str) -> None:
-        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", self.project, memory_id)
+    def named(self, name: str) -> list[Memory]:
+        """Return the memory whose id is `name`, or else the current memories with that title, or
+        else the last superseded memory with that title."""
+        name = one_line(name)
+        titled = self.where("title = ? ORDER BY row", name.casefold())
+        standing = [memory for memory in titled if not memory.successor]
+        return self.where("id = ?", name) or standing or titled[-1:]
 
-    def mark_all_unsent(self) -> None:
-        sql = """
-            INSERT OR IGNORE INTO unsent SELECT project, id FROM memories WHERE project = ?1
-            UNION SELECT project, id FROM forgotten WHERE project = ?1"""
-        self.db.write(sql, self.project)
+    def twin_of(self, memory: Memory) -> Memory | None:
+        """Return a current memory with the same fact as `memory`, unless their elements differ."""
+        for old in self.where("fingerprint = ? AND retired = 0", memory.fingerprint()):
+            elements = {old.element.casefold(), memory.element.casefold()} - {""}
+            if len(elements) < 2 and same_fact(old, memory):
+                return old
+        return None
 
-    def mark_sent(self, memory_id: str) -> None:
-        self.db.write("DELETE FROM unsent WHERE project = ? AND id = ?", self.project, memory_id)
-
-    def unsent(self) -> list[str]:
-        return self.db.column("SELECT id FROM unsent WHERE project = ?", self.project)
-
-    def unpin(self, memory_id: str) -> None:
-        delete = "DELETE FROM pins WHERE project = ? AND place = ? AND memory = ?"
-        for place in (self.by_id(memory_id) or Memory()).places():
-            self.db.write(delete, self.project, place, memory_id)
+    def predecessors(self, memory: Memory) -> list[Memory]:
+        """Return the memories that `memory` superseded, directly or through other memories."""
+        retired = self.where("retired = 1 AND id != ? ORDER BY row DESC", memory.id)
+        line = [memory]
+        for newer in line:  # the list grows during the loop
+            line += [old for old in retired if old.successor == newer.id]
+        return line[1:]
 
     def save(self, memory: Memory) -> None:
         """Store a memory. Reindex it only if its words change, or whether it is superseded."""
@@ -21306,176 +21350,25 @@ class Memories:
         for place in memory.places():
             self.db.write(pin, self.project, place, memory.id)
 
-    def find(self, phrases: list[str], in_title: bool = False) -> set[int]:
-        """Return the row ids of current memories with any of `phrases`. A phrase may end in `*`."""
-        quoted = [f'"{phrase}"'.replace('*"', '"*') for phrase in phrases]
-        columns = "{title}" if in_title else "{title text}"
-        query = f'{columns}: ({" OR ".join(quoted)}) AND project: "{digest_of(self.project)}"'
-        rows = self.db.value("SELECT group_concat(rowid) FROM words(?)", query)  # one row is faster
-        return set(json.loads(f"[{rows or ''}]"))
+    def unpin(self, memory_id: str) -> None:
+        delete = "DELETE FROM pins WHERE project = ? AND place = ? AND memory = ?"
+        for place in (self.by_id(memory_id) or Memory()).places():
+            self.db.write(delete, self.project, place, memory_id)
 
-    def named(self, name: str) -> list[Memory]:
-        """Return the memory whose id is `name`, or else the current memories with that title, or
-        else the last superseded memory with that title."""
-        name = one_line(name)
-        titled = self.where("title = ? ORDER BY row", name.casefold())
-        standing = [memory for memory in titled if not memory.successor]
-        return self.where("id = ?", name) or standing or titled[-1:]
+    def mark_unsent(self, memory_id: str) -> None:
+        self.db.write("INSERT OR IGNORE INTO unsent VALUES (?, ?)", self.project, memory_id)
 
-    def one(self, name: str) -> Memory:
-        """Return the one memory that a title, an id or the start of an id names, or raise."""
+    def mark_all_unsent(self) -> None:
+        sql = """
+            INSERT OR IGNORE INTO unsent SELECT project, id FROM memories WHERE project = ?1
+            UNION SELECT project, id FROM forgotten WHERE project = ?1"""
+        self.db.write(sql, self.project)
 
-        def describe(memory: Memory) -> str:
-            return f"{memory.id} ({quote(memory.content, 50)})"
+    def mark_sent(self, memory_id: str) -> None:
+        self.db.write("DELETE FROM unsent WHERE project = ? AND id = ?", self.project, memory_id)
 
-        def why_none() -> str:
-            close = " or ".join(quote(memory.title) for _, memory in self.ranked(name, 3))
-            hint = f"did you mean {close}?" if close else "`archie memory list` shows them all"
-            return f"no memory is called {quote(name)}; {hint}"
-
-        update_index(self.db)
-        found = self.named(name)
-        if not found and re.fullmatch(r"m-\w+", name):
-            found = self.where("id BETWEEN ? AND ?", *prefix_range(name))
-        return the_one(found, f"several memories match {quote(name)}", describe, why_none)
-
-    def standing(self, name: str) -> Memory:
-        memory = self.one(name)
-        if memory.successor:
-            cause = f"{memory.id} has been superseded by {memory.successor}"
-            raise ArchieError(f"{cause}; use that one")
-        return memory
-
-    def twin_of(self, memory: Memory) -> Memory | None:
-        """Return a current memory with the same fact as `memory`, unless their elements differ."""
-        for old in self.where("fingerprint = ? AND retired = 0", memory.fingerprint()):
-            elements = {old.element.casefold(), memory.element.casefold()} - {""}
-            if len(elements) < 2 and same_fact(old, memory):
-                return old
-        return None
-
-    def similar_to(self, memory: Memory) -> list[Memory]:
-        words = memory.vocabulary()
-
-        def share(old: Memory) -> float:
-            theirs = old.vocabulary()
-            return len(words & theirs) / len(words | theirs)
-
-        telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
-        votes = Counter(flatten(self.find([word]) for word in telling))
-        candidates = self.by_rows(row for row, _ in votes.most_common(10)).values()
-        close = sorted(
-            (old for old in candidates if share(old) >= SIMILAR), key=share, reverse=True
-        )
-        latest = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
-        namesakes = self.where(latest, memory.title.casefold())
-        return list({old.id: old for old in close + namesakes}.values())[:3]
-
-    def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
-        """Store a memory, or confirm its twin. Return the result, and whether there was a twin."""
-        memory = checked_memory(memory)
-        memory.id = f"m-{os.urandom(5).hex()}"
-        memory.created = memory.confirmed = self.now
-        with self.db.transaction():
-            twin = self.twin_of(memory)
-            if twin:
-                memory = restated(twin, memory)
-            if replacing and replacing.id != memory.id:
-                if not memory.element and not memory.pins:
-                    placed = replace(memory, element=replacing.element, pins=replacing.pins)
-                    memory = placed.revised(memory)
-                self.save(replace(replacing, successor=memory.id))
-            self.save(memory)
-        return memory, twin is not None
-
-    def remember(self, given: Memory, supersedes: str | None = None) -> RememberReport:
-        update_index(self.db)
-        with self.db.transaction():
-            old = self.standing(supersedes) if supersedes else None
-            similar = self.similar_to(checked_memory(given))
-            memory, was_known = self.keep(given, old)
-            update_index(self.db)
-        old_id = old.id if old else None
-        others = [] if was_known else [each for each in similar if each.id != old_id]
-        return {
-            "id": memory.id,
-            "title": memory.title,
-            "deduplicated": was_known,
-            "similarTo": [each.title for each in others],
-            "similarIds": [each.id for each in others],
-            "supersedes": old_id if old_id != memory.id else None,
-            "masked": has_credentials(given.title, given.content),
-        }
-
-    def ranked(self, query: str, limit: int) -> list[tuple[float, Memory]]:
-        total = self.db.value("SELECT count(*) FROM memories WHERE project = ?", self.project)
-        scores = relevance(ideas_in(query), self.find, total)
-        best = sorted(scores, key=lambda row: (-scores[row], -row))[: max(limit, 100)]
-        candidates = self.by_rows(best)
-        weighed = [(scores[row] * each.weight(self.now), each) for row, each in candidates.items()]
-        return sorted(weighed, key=lambda pair: -pair[0])[:limit]
-
-    def recall(self, query: str, limit: int = 5) -> MemoriesReport:
-        update_index(self.db)
-        if limit < 1:
-            raise ArchieError("the limit must be at least 1")
-        rows: list[MemoryRow] = []
-        for score, memory in self.ranked(limited(query, CONTENT_LIMIT, "query"), limit):
-            rows.append({**self.row(memory), "score": float(f"{score:.4g}")})
-        return {"memories": rows}
-
-    def follow_ups(self, since: float) -> list[Memory]:
-        """Return the current follow-ups that finished work has left or confirmed since `since`."""
-        found = self.where("retired = 0 AND title LIKE 'follow-up:%'")
-        return [memory for memory in found if max(memory.created, memory.confirmed) >= since]
-
-    def has_pins(self) -> bool:
-        return bool(self.db.value("SELECT 1 FROM pins WHERE project = ? LIMIT 1", self.project))
-
-    def pinned(
-        self, names: Iterable[str], patterns: Sequence[str] = (), kind: str = ""
-    ) -> list[Memory]:
-        """Return the current memories pinned or linked to `names` or `patterns`, pitfalls first."""
-        all_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
-        paths = self.db.column(all_paths, self.project)
-        paths = [path for path in paths if any_overlap([path[1:]], patterns)]
-        places = [name.casefold() for name in names][:400] + paths[:400]
-        marks = ", ".join("?" * len(places))
-        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
-        clause = f"id IN ({pins}) AND retired = 0 AND instr(body, ?)"  # `instr` saves parsing JSON
-        found = self.where(clause, self.project, *places, f'"kind":"{kind}' if kind else "{")
-        return sorted(found, key=lambda each: (each.kind != "pitfall", -each.weight(self.now)))
-
-    def serve(self, lease: str, rows: Iterable[MemoryRow]) -> None:
-        """Count each memory in `rows` as shown to an agent, at most once for each lease."""
-        note = "INSERT OR IGNORE INTO served VALUES (?, ?)"
-        with self.db.transaction():
-            for row in rows:
-                memory = self.by_id(row["id"])
-                if memory and self.db.write(note, lease, memory.id):
-                    self.save(replace(memory, served=memory.served + 1))
-
-    def credit(self, lease: str, names: Sequence[str]) -> list[str]:
-        """Count the named memories as used by a lease. Return the names that match no memory."""
-        served = set(self.db.column("SELECT memory FROM served WHERE work = ?", lease))
-        used = {}
-        unmatched = []
-        for name in unique(names):
-            namesakes = self.named(name)
-            meant = [memory for memory in namesakes if memory.id in served] or namesakes
-            used.update({memory.id: memory for memory in meant})
-            if not meant:
-                unmatched.append(name)
-        for memory in used.values():
-            self.save(replace(memory, cited=memory.cited + 1))
-        self.db.write("DELETE FROM served WHERE work = ?", lease)
-        return unmatched
-
-    def confirm(self, name: str) -> MemoryRow:
-        with self.db.transaction():
-            memory = replace(self.standing(name), confirmed=self.now)
-            self.save(memory)
-        return {**memory.row(), "state": "confirmed"}
+    def unsent(self) -> list[str]:
+        return self.db.column("SELECT id FROM unsent WHERE project = ?", self.project)
 
     def successor_if_forgotten(self, memory_id: str) -> str | None:
         """Return a forgotten memory's successor ("" if it had none), or None if not forgotten."""
@@ -21505,6 +21398,13 @@ class Memories:
         self.db.write("INSERT OR REPLACE INTO forgotten VALUES (?, ?, ?)", *key, successor)
         self.mark_unsent(memory_id)
 
+    def undo_forget(self, memory_id: str) -> bool:
+        """Undo the forgetting of a memory. Return False if the team has already been told of it."""
+        key = (self.project, memory_id)
+        if not self.db.value("SELECT 1 FROM unsent WHERE project = ? AND id = ?", *key):
+            return False
+        return bool(self.db.write("DELETE FROM forgotten WHERE project = ? AND id = ?", *key))
+
     def relink_successors(self) -> list[Memory]:
         """Give each memory whose successor is forgotten the next successor in the chain. Return the
         memories that are left with no successor, and so are current again."""
@@ -21517,37 +21417,213 @@ class Memories:
                 revived += [] if memory.successor else [memory]
         return revived
 
-    def forget(self, name: str) -> MemoryRow:
-        with self.db.transaction():
-            memory = self.one(name)
-            self.mark_forgotten(memory.id, memory.successor)
-            revived = [old.id for old in self.relink_successors()]
-        return {**memory.row(), "state": "forgotten", "revived": revived}
+
+class MemorySearch:
+    """Finds the current memories of a project by their words, or by the places they are about."""
+
+    def __init__(self, store: MemoryStore) -> None:
+        self.store = store
+        self.db = store.db
+        self.now = time.time()
+
+    def find(self, phrases: list[str], in_title: bool = False) -> set[int]:
+        """Return the row ids of current memories with any of `phrases`. A phrase may end in `*`."""
+        quoted = [f'"{phrase}"'.replace('*"', '"*') for phrase in phrases]
+        columns = "{title}" if in_title else "{title text}"
+        query = f'{columns}: ({" OR ".join(quoted)}) AND project: "{digest_of(self.store.project)}"'
+        rows = self.db.value("SELECT group_concat(rowid) FROM words(?)", query)  # one row is faster
+        return set(json.loads(f"[{rows or ''}]"))
+
+    def ranked(self, query: str, limit: int) -> list[tuple[float, Memory]]:
+        total = self.db.value("SELECT count(*) FROM memories WHERE project = ?", self.store.project)
+        scores = relevance(ideas_in(query), self.find, total)
+        best = sorted(scores, key=lambda row: (-scores[row], -row))[: max(limit, 100)]
+        candidates = self.store.by_rows(best)
+        weighed = [(scores[row] * each.weight(self.now), each) for row, each in candidates.items()]
+        return sorted(weighed, key=lambda pair: -pair[0])[:limit]
+
+    def similar_to(self, memory: Memory) -> list[Memory]:
+        words = memory.vocabulary()
+
+        def share(old: Memory) -> float:
+            theirs = old.vocabulary()
+            return len(words & theirs) / len(words | theirs)
+
+        telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
+        votes = Counter(flatten(self.find([word]) for word in telling))
+        candidates = self.store.by_rows(row for row, _ in votes.most_common(10)).values()
+        close = sorted(
+            (old for old in candidates if share(old) >= SIMILAR), key=share, reverse=True
+        )
+        latest = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
+        namesakes = self.store.where(latest, memory.title.casefold())
+        return list({old.id: old for old in close + namesakes}.values())[:3]
 
     def strong_matches(self, text: str) -> list[Memory]:
         """Return the current pitfalls that `text` is plainly about, without using synonyms."""
         terms = plain_terms(text)[:60]
-        if len(terms) < 2 or not self.where("retired = 0 LIMIT 1"):
+        if len(terms) < 2 or not self.store.where("retired = 0 LIMIT 1"):
             return []
         update_index(self.db, most=200)  # the Guard is waiting
         votes = Counter(flatten(self.find([term]) for term in terms))
         rows = [row for row, shared in votes.most_common(30) if shared > 1]
-        candidates = self.by_rows(rows)
+        candidates = self.store.by_rows(rows)
         best_first = [candidates[row] for row in rows if row in candidates]
         return [each for each in best_first if each.kind == "pitfall" and is_about(terms, each)]
 
-    def predecessors(self, memory: Memory) -> list[Memory]:
-        """Return the memories that `memory` superseded, directly or through other memories."""
-        retired = self.where("retired = 1 AND id != ? ORDER BY row DESC", memory.id)
-        line = [memory]
-        for newer in line:  # the list grows during the loop
-            line += [old for old in retired if old.successor == newer.id]
-        return line[1:]
+    def follow_ups(self, since: float) -> list[Memory]:
+        """Return the current follow-ups that finished work has left or confirmed since `since`."""
+        found = self.store.where("retired = 0 AND title LIKE 'follow-up:%'")
+        return [memory for memory in found if max(memory.created, memory.confirmed) >= since]
+
+    def has_pins(self) -> bool:
+        return bool(
+            self.db.value("SELECT 1 FROM pins WHERE project = ? LIMIT 1", self.store.project)
+        )
+
+    def pinned(
+        self, names: Iterable[str], patterns: Sequence[str] = (), kind: str = ""
+    ) -> list[Memory]:
+        """Return the current memories pinned or linked to `names` or `patterns`, pitfalls first."""
+        all_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
+        paths = self.db.column(all_paths, self.store.project)
+        paths = [path for path in paths if any_overlap([path[1:]], patterns)]
+        places = [name.casefold() for name in names][:400] + paths[:400]
+        marks = ", ".join("?" * len(places))
+        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
+        clause = f"id IN ({pins}) AND retired = 0 AND instr(body, ?)"  # `instr` saves parsing JSON
+        found = self.store.where(
+            clause, self.store.project, *places, f'"kind":"{kind}' if kind else "{"
+        )
+        return sorted(found, key=lambda each: (each.kind != "pitfall", -each.weight(self.now)))
+
+
+class Memories:
+    """What people and agents do with one project's memories: remember, recall, confirm, forget."""
+
+    def __init__(self, db: Store, project: str, root: str = "") -> None:
+        self.db = db
+        self.store = MemoryStore(db, project)
+        self.search = MemorySearch(self.store)
+        self.root = root  # root of the checkout in which pinned paths are looked up
+        self.now = time.time()
+
+    def row(self, memory: Memory) -> MemoryRow:
+        places = [fixed_part(pin[1:]) for pin in memory.pins if pin.startswith("/")]
+        gone = [place for place in places if not os.path.lexists(os.path.join(self.root, place))]
+        return {**memory.row(), "gone": gone}
+
+    def one(self, name: str) -> Memory:
+        """Return the one memory that a title, an id or the start of an id names, or raise."""
+
+        def describe(memory: Memory) -> str:
+            return f"{memory.id} ({quote(memory.content, 50)})"
+
+        def why_none() -> str:
+            close = " or ".join(quote(memory.title) for _, memory in self.search.ranked(name, 3))
+            hint = f"did you mean {close}?" if close else "`archie memory list` shows them all"
+            return f"no memory is called {quote(name)}; {hint}"
+
+        update_index(self.db)
+        found = self.store.named(name)
+        if not found and re.fullmatch(r"m-\w+", name):
+            found = self.store.where("id BETWEEN ? AND ?", *prefix_range(name))
+        return the_one(found, f"several memories match {quote(name)}", describe, why_none)
+
+    def standing(self, name: str) -> Memory:
+        memory = self.one(name)
+        if memory.successor:
+            cause = f"{memory.id} has been superseded by {memory.successor}"
+            raise ArchieError(f"{cause}; use that one")
+        return memory
+
+    def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
+        """Store a memory, or confirm its twin. Return the result, and whether there was a twin."""
+        memory = checked_memory(memory)
+        memory.id = f"m-{os.urandom(5).hex()}"
+        memory.created = memory.confirmed = self.now
+        with self.db.transaction():
+            twin = self.store.twin_of(memory)
+            if twin:
+                memory = restated(twin, memory)
+            if replacing and replacing.id != memory.id:
+                if not memory.element and not memory.pins:
+                    placed = replace(memory, element=replacing.element, pins=replacing.pins)
+                    memory = placed.revised(memory)
+                self.store.save(replace(replacing, successor=memory.id))
+            self.store.save(memory)
+        return memory, twin is not None
+
+    def remember(self, given: Memory, supersedes: str | None = None) -> RememberReport:
+        update_index(self.db)
+        with self.db.transaction():
+            old = self.standing(supersedes) if supersedes else None
+            similar = self.search.similar_to(checked_memory(given))
+            memory, was_known = self.keep(given, old)
+            update_index(self.db)
+        old_id = old.id if old else None
+        others = [] if was_known else [each for each in similar if each.id != old_id]
+        return {
+            "id": memory.id,
+            "title": memory.title,
+            "deduplicated": was_known,
+            "similarTo": [each.title for each in others],
+            "similarIds": [each.id for each in others],
+            "supersedes": old_id if old_id != memory.id else None,
+            "masked": has_credentials(given.title, given.content),
+        }
+
+    def recall(self, query: str, limit: int = 5) -> MemoriesReport:
+        update_index(self.db)
+        if limit < 1:
+            raise ArchieError("the limit must be at least 1")
+        rows: list[MemoryRow] = []
+        for score, memory in self.search.ranked(limited(query, CONTENT_LIMIT, "query"), limit):
+            rows.append({**self.row(memory), "score": float(f"{score:.4g}")})
+        return {"memories": rows}
+
+    def serve(self, lease: str, rows: Iterable[MemoryRow]) -> None:
+        """Count each memory in `rows` as shown to an agent, at most once for each lease."""
+        note = "INSERT OR IGNORE INTO served VALUES (?, ?)"
+        with self.db.transaction():
+            for row in rows:
+                memory = self.store.by_id(row["id"])
+                if memory and self.db.write(note, lease, memory.id):
+                    self.store.save(replace(memory, served=memory.served + 1))
+
+    def credit(self, lease: str, names: Sequence[str]) -> list[str]:
+        """Count the named memories as used by a lease. Return the names that match no memory."""
+        served = set(self.db.column("SELECT memory FROM served WHERE work = ?", lease))
+        used = {}
+        unmatched = []
+        for name in unique(names):
+            namesakes = self.store.named(name)
+            meant = [memory for memory in namesakes if memory.id in served] or namesakes
+            used.update({memory.id: memory for memory in meant})
+            if not meant:
+                unmatched.append(name)
+        for memory in used.values():
+            self.store.save(replace(memory, cited=memory.cited + 1))
+        self.db.write("DELETE FROM served WHERE work = ?", lease)
+        return unmatched
+
+    def confirm(self, name: str) -> MemoryRow:
+        with self.db.transaction():
+            memory = replace(self.standing(name), confirmed=self.now)
+            self.store.save(memory)
+        return {**memory.row(), "state": "confirmed"}
+
+    def forget(self, name: str) -> MemoryRow:
+        with self.db.transaction():
+            memory = self.one(name)
+            self.store.mark_forgotten(memory.id, memory.successor)
+            revived = [old.id for old in self.store.relink_successors()]
+        return {**memory.row(), "state": "forgotten", "revived": revived}
 
     def link_row(self, link: str, checkout: Checkout) -> LinkRow:
         """Say whether a `[[link]]` names a memory, an element, a decision or nothing."""
         key = re.sub(r"^adr-0+(?=\d)", "adr-", link.casefold())
-        if self.named(link):
+        if self.store.named(link):
             return {"name": link, "kind": "memory"}
         if key in load_model(checkout).elements:
             return {"name": link, "kind": "element"}
@@ -21557,7 +21633,7 @@ class Memories:
 
     def show(self, name: str, checkout: Checkout) -> ShownMemory:
         memory = self.one(name)
-        history = self.predecessors(memory)
+        history = self.store.predecessors(memory)
         titles = {each.title.casefold() for each in (memory, *history)}
 
         def links_here(other: Memory) -> bool:
@@ -21568,52 +21644,14 @@ class Memories:
             "served": memory.served,
             "cited": memory.cited,
             "links": [self.link_row(link, checkout) for link in memory.links()],
-            "backlinks": [other.title for other in self.pinned(titles) if links_here(other)],
+            "backlinks": [other.title for other in self.search.pinned(titles) if links_here(other)],
             "history": [old.row() for old in history],
         }
 
     def everything(self, retired: bool) -> list[MemoryRow]:
         update_index(self.db)
-        rows = [self.row(memory) for memory in self.where("retired <= ?", retired)]
+        rows = [self.row(memory) for memory in self.store.where("retired <= ?", retired)]
         return sorted(rows, key=lambda row: (row["created"], row["id"]))
-
-    def absorb(self, incoming: Sequence[Memory]) -> ImportReport:
-        """Merge imported memories into the project's, and count the outcomes."""
-        update_index(self.db)
-        report: ImportReport = {"imported": 0, "updated": 0, "unchanged": 0}
-        incoming_ids = {memory.id for memory in incoming}
-        with self.db.transaction():
-            for memory in incoming:
-                report[self.absorb_one(memory, incoming_ids)] += 1
-            self.relink_successors()
-            update_index(self.db)
-        return report
-
-    def undo_forget(self, memory_id: str) -> bool:
-        """Undo the forgetting of a memory. Return False if the team has already been told of it."""
-        key = (self.project, memory_id)
-        if not self.db.value("SELECT 1 FROM unsent WHERE project = ? AND id = ?", *key):
-            return False
-        return bool(self.db.write("DELETE FROM forgotten WHERE project = ? AND id = ?", *key))
-
-    def absorb_one(
-        self, memory: Memory, incoming_ids: Container[str]
-    ) -> Literal["imported", "updated", "unchanged"]:
-        if self.successor_if_forgotten(memory.id) is not None and not self.undo_forget(memory.id):
-            return "unchanged"
-        known = self.by_id(memory.id) or self.twin_of(memory)
-        if known and known.id != memory.id and memory.successor:
-            # This machine learned the same fact, which the import says has been superseded.
-            if known.id not in incoming_ids:
-                self.save(replace(known, successor=memory.successor))
-            known = None
-        if not known:
-            created = memory.created or self.now
-            self.save(replace(memory, created=created, confirmed=memory.confirmed or created))
-            return "imported"
-        result = merged(known, memory)
-        self.save(result)
-        return "unchanged" if result.row() == known.row() else "updated"
 
 
 def format_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
@@ -21720,6 +21758,39 @@ def parse_export(text: str, name: str) -> list[Memory]:
                 cause = f"an earlier line has the id {memory.id} too"
                 raise ArchieError(f"{cause}; remove the id from one of them")
     return list(memories.values())
+
+
+def import_memories(store: MemoryStore, incoming: Sequence[Memory]) -> ImportReport:
+    """Merge imported memories into the project's, and count the outcomes."""
+    update_index(store.db)
+    report: ImportReport = {"imported": 0, "updated": 0, "unchanged": 0}
+    incoming_ids = {memory.id for memory in incoming}
+    with store.db.transaction():
+        for memory in incoming:
+            report[import_memory(store, memory, incoming_ids)] += 1
+        store.relink_successors()
+        update_index(store.db)
+    return report
+
+
+def import_memory(
+    store: MemoryStore, memory: Memory, incoming_ids: Container[str]
+) -> Literal["imported", "updated", "unchanged"]:
+    if store.successor_if_forgotten(memory.id) is not None and not store.undo_forget(memory.id):
+        return "unchanged"
+    known = store.by_id(memory.id) or store.twin_of(memory)
+    if known and known.id != memory.id and memory.successor:
+        # This machine learned the same fact, which the import says has been superseded.
+        if known.id not in incoming_ids:
+            store.save(replace(known, successor=memory.successor))
+        known = None
+    if not known:
+        created = memory.created or time.time()
+        store.save(replace(memory, created=created, confirmed=memory.confirmed or created))
+        return "imported"
+    result = merged(known, memory)
+    store.save(result)
+    return "unchanged" if result.row() == known.row() else "updated"
 
 
 # ---- Leases --------------------------------------------------------------------------------------
@@ -22353,7 +22424,7 @@ class Desk:
         self.proposals = Proposals(db, self.project)
         former = checkout.project(hops=0)
         if former != self.project:  # a project that gains an origin keeps what it had
-            self.memories.adopt(former)
+            self.memories.store.adopt(former)
             self.leases.adopt(former)
             self.proposals.adopt(former)
 
@@ -22611,13 +22682,11 @@ def packed_memory(memory: Memory) -> str:
     return packed({"memory": fields, "revision": memory.revision})
 
 
-def memory_sync_file(memories: Memories, memory_id: str) -> str:
-    memory = memories.by_id(memory_id)
+def memory_sync_file(store: MemoryStore, memory_id: str) -> str:
+    memory = store.by_id(memory_id)
     if memory:
         return packed_memory(memory)
-    return packed(
-        {"forgotten": memory_id, "heir": memories.successor_if_forgotten(memory_id) or ""}
-    )
+    return packed({"forgotten": memory_id, "heir": store.successor_if_forgotten(memory_id) or ""})
 
 
 def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> Memory:
@@ -22641,33 +22710,31 @@ def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> M
     )
 
 
-def take_memory(memories: Memories, sync_file: Json) -> None:
+def take_memory(store: MemoryStore, sync_file: Json) -> None:
     """Merge a teammate's file for a memory. It stays unsent only if our copy adds something."""
     if "forgotten" in sync_file:
         memory_id = one_line(field(sync_file, "forgotten", str), 40)
         heir = one_line(field(sync_file, "heir", str), 40)
-        memories.mark_forgotten(
-            memory_id, max(heir, memories.successor_if_forgotten(memory_id) or "")
-        )
-        if memories.successor_if_forgotten(memory_id) == heir:
-            memories.mark_sent(memory_id)
+        store.mark_forgotten(memory_id, max(heir, store.successor_if_forgotten(memory_id) or ""))
+        if store.successor_if_forgotten(memory_id) == heir:
+            store.mark_sent(memory_id)
         return
     theirs = exported_memory(sync_file.get("memory"))
     theirs.revision = field(sync_file, "revision", int)
-    if memories.successor_if_forgotten(theirs.id) is not None:  # forgetting always wins
-        memories.mark_unsent(theirs.id)
+    if store.successor_if_forgotten(theirs.id) is not None:  # forgetting always wins
+        store.mark_unsent(theirs.id)
         return
-    ours = memories.by_id(theirs.id)
-    twin = None if ours or theirs.successor else memories.twin_of(theirs)
-    memory = joined_memory(ours or theirs, theirs, memories.heir)
-    memories.save(memory)
+    ours = store.by_id(theirs.id)
+    twin = None if ours or theirs.successor else store.twin_of(theirs)
+    memory = joined_memory(ours or theirs, theirs, store.heir)
+    store.save(memory)
     if packed_memory(memory) == packed_memory(theirs):
-        memories.mark_sent(memory.id)
+        store.mark_sent(memory.id)
     if twin:  # two machines have learned the same fact
         kept, spare = sorted([twin, memory], key=lambda each: each.id)
         confirmed = max(kept.confirmed, spare.confirmed)
-        memories.save(replace(restated(kept, spare), confirmed=confirmed))
-        memories.mark_forgotten(spare.id, kept.id)
+        store.save(replace(restated(kept, spare), confirmed=confirmed))
+        store.mark_forgotten(spare.id, kept.id)
 
 
 class SharedTarget(TypedDict):
@@ -22792,66 +22859,12 @@ class SyncReport(TypedDict):
     note: str  # a message that sharing was turned on or off
 
 
-class Team:
-    """Exchanges one clone's leases and memories with its team. Does nothing if sharing is off.
+class TeamMirror:
+    """This machine's copy of the files in the team's ref, as of the last exchange."""
 
-    Entering a `with` block takes the project's lock and receives the team's changes. The lock keeps
-    other processes from publishing a lease that is still undecided. Once the remote has failed, it
-    is not tried again in that block, and `fault` says why.
-    """
-
-    def __init__(self, desk: Desk, patience: float = 0.0, may_linger: bool = False) -> None:
-        self.desk = desk
-        self.db = desk.db
-        self.project = desk.project
-        self.name = shared_remote(desk.checkout)
-        self.patience = patience or REMOTE_TIME
-        self.may_linger = may_linger
-        self.is_leaving = False
-        self.fault = ""
-        self.sent = 0
-        self.received = 0
-        self.defeats = 0
-        self.began = time.monotonic()
-        self.lock: BinaryIO | None = None
-
-    def __enter__(self) -> Team:
-        if not self.name:
-            return self
-        path = os.path.join(make_home("cache"), f"team-{digest_of(self.project)}.lock")
-        self.lock = open(open_private(path), "rb")
-        try:
-            self.begin_exchange(self.lock.fileno())
-        except BaseException:
-            self.lock.close()
-            raise
-        return self
-
-    def begin_exchange(self, lock: int) -> None:
-        has_turn = self.wait_for_team_lock(lock)
-        # If the remote is failing, the wait for the lock counts against this exchange's time.
-        waited = time.monotonic() - self.began if self.last.fault else 0
-        patience = max(self.patience - waited, 0.5)
-        self.remote = Remote(self.desk.checkout, self.name, patience, self.may_linger)
-        if has_turn:
-            self.attempt(self.receive)
-        else:
-            self.fault = "an earlier exchange is still waiting for it"
-
-    def wait_for_team_lock(self, lock: int) -> bool:
-        """Wait for the lock as long as other exchanges make progress. Return whether it is held."""
-        while time.monotonic() < self.began + RACE_TIME:
-            before = self.stored()
-            if wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), self.patience):
-                return True
-            after = self.stored()
-            if after.fault or (after.at, after.tip) == (before.at, before.tip):
-                break
-        return False
-
-    def __exit__(self, *error: object) -> None:
-        if self.lock:
-            self.lock.close()
+    def __init__(self, db: Store, project: str) -> None:
+        self.db = db
+        self.project = project
 
     @functools.cached_property
     def last(self) -> Exchange:
@@ -22867,34 +22880,12 @@ class Team:
         self.db.write(sql, self.project, exchange.dumps())
         self.last = exchange
 
-    def attempt(self, step: Callable[[], T]) -> T | None:
-        """Run `step` and return its result. Return None if sharing is off or there is a fault."""
-        if not self.name or self.fault:
-            return None
-        try:
-            return step()
-        except ArchieError as error:
-            self.fault = str(error)
-            self.note(replace(self.last, fault=self.fault))
-            return None
-
-    def warning(self) -> str:
-        if not self.fault:
-            return ""
-        age = f"is from {ago(iso(self.last.at))}" if self.last.at else "has never arrived"
-        return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
-
-    def last_warning(self) -> str:
-        """Return the warning about the last exchange, without contacting the remote."""
-        self.fault = self.last.fault if self.name else ""
-        return self.warning()
-
     def sync_file(self, name: str) -> str | None:
         sql = "SELECT body FROM parcels WHERE project = ? AND name = ?"
         body: str | None = self.db.value(sql, self.project, name)
         return body
 
-    def mirror(self, name: str, body: str | None, fault: str = "") -> None:
+    def put(self, name: str, body: str | None, fault: str = "") -> None:
         self.db.write("DELETE FROM parcels WHERE project = ? AND name = ?", self.project, name)
         if body is not None:
             row = (self.project, name, body, fault)
@@ -22912,12 +22903,216 @@ class Team:
         rows = self.db.rows(sql, self.project, *prefix_range("machines/"))
         return {name: json.loads(body) for name, body in rows}
 
+    def last_heartbeat(self, lease: Lease) -> float:
+        """Return a lease's heartbeat as it was last sent to the team, or 0 if it never was."""
+        own = json.loads(self.sync_file(f"machines/{self.last.machine}.json") or "{}")
+        entries = [
+            each for each in field(own, "leases", list) if field(each, "id", str) == lease.id
+        ]
+        return field(first_of(entries), "heartbeat", int)
+
+    def has(self, name: str, data: bytes) -> bool:
+        """Whether the team's file `name` has been read before, with the same `data`."""
+        body = data.decode(errors="replace").strip()
+        return bool(body) and body == self.sync_file(name)
+
+    def names(self) -> list[str]:
+        return self.db.column("SELECT name FROM parcels WHERE project = ?", self.project)
+
+
+def take_changes(desk: Desk, mirror: TeamMirror, changes: Mapping[str, bytes | None]) -> int:
+    """Merge the team's changed files, and count those that were news. A machine's leases are kept
+    when its file is gone, because deleting the ref must not free what is leased."""
+    memories = desk.memories.store
+    received = 0
+    lacks_some = False
+    if not mirror.last.tip:  # a first exchange sends every memory that the team lacks
+        memories.mark_all_unsent()
+    forgettings = [name for name, data in changes.items() if b'"forgotten":' in (data or b"")]
+    for name in unique([*forgettings, *changes]):
+        data = changes[name]
+        if data is None:
+            mirror.put(name, None)
+            lacks_some |= name.startswith("memories/")
+        elif not mirror.has(name, data):
+            is_read = take_file(desk, mirror, name, data)
+            received += is_read
+            lacks_some |= not is_read
+    if forgettings:
+        memories.relink_successors()
+    if lacks_some:
+        memories.mark_all_unsent()
+    return received
+
+
+def take_file(desk: Desk, mirror: TeamMirror, name: str, data: bytes) -> bool:
+    """Merge one of the team's files. Return False if the file cannot be read."""
+    try:
+        sync_file = unpacked(data)
+        machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
+        if machine:
+            leases = leases_from(sync_file, machine[1], mirror.last.at)
+            take_leases(desk, mirror, machine[1], leases)
+        elif name.startswith("memories/"):
+            take_memory(desk.memories.store, sync_file)
+        else:
+            raise ArchieError("it is of an unknown kind; a newer Archie may read it")
+    except ArchieError as error:
+        mirror.put(name, "", one_line(str(error)))
+        return False
+    mirror.put(name, data.decode(errors="replace").strip())
+    return True
+
+
+def take_leases(desk: Desk, mirror: TeamMirror, origin: str, leases: Sequence[Lease]) -> None:
+    is_a_stranger = not all(desk.leases.starting(lease.id) for lease in leases)
+    if origin == mirror.last.machine and is_a_stranger:  # a copy of this home folder wrote it
+        mirror.last = replace(mirror.last, machine=os.urandom(8).hex())
+    if origin != mirror.last.machine:
+        desk.leases.replace_teammates(origin, leases)
+
+
+def own_leases(desk: Desk) -> list[SharedLease]:
+    """Return this machine's leases from clones that share, as many as fit in a sync file."""
+    shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
+    leases = [lease for lease in desk.leases.recent_own() if shares(lease.root)]
+    entries = list(map(lease_entry, leases[:SHARED_LEASES]))
+    sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
+    return [entry for entry, size in zip(entries, sizes) if size < SYNC_FILE_LIMIT - 2000]
+
+
+def machine_sync_file(desk: Desk, mirror: TeamMirror, name: str) -> str | None:
+    """Return the new text of this machine's sync file, or None if nothing has changed."""
+    leases = own_leases(desk)
+    is_sharing = bool(shared_remote(desk.checkout))
+    old = json.loads(mirror.sync_file(name) or "{}")
+    if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
+        return None
+    user = git(desk.checkout.root, "config", "user.name", check=False)
+    who = {"machine": os.uname().nodename, "user": one_line(mask_tokens(user), 80)}
+    return packed({**who, "written": int(time.time()), "sharing": is_sharing, "leases": leases})
+
+
+def files_to_push(
+    desk: Desk, mirror: TeamMirror, unsent: Mapping[str, str]
+) -> dict[str, str | None]:
+    """Map each file that a push must change to its text, or to None to delete the file."""
+    skipped = mirror.skipped()
+
+    def free_name(stem: str) -> str:
+        """Return a file name for `stem` that does not overwrite an unreadable file."""
+        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+        names = (f"{stem}{ending}.json" for ending in endings)
+        return next(name for name in names if name not in skipped)
+
+    files: dict[str, str | None] = {}
+    for memory_id, text in unsent.items():
+        digest = digest_of(memory_id)
+        name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
+        if text != mirror.sync_file(name):
+            files[name] = text
+    own = free_name(f"machines/{mirror.last.machine}")
+    said = machine_sync_file(desk, mirror, own)
+    if not said:
+        return files
+    machines = mirror.machines()
+    absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE]
+    return {**files, **dict.fromkeys(absent), own: said}
+
+
+class Team:
+    """Exchanges one clone's leases and memories with its team. Does nothing if sharing is off.
+
+    Entering a `with` block takes the project's lock and receives the team's changes. The lock keeps
+    other processes from publishing a lease that is still undecided. Once the remote has failed, it
+    is not tried again in that block, and `fault` says why.
+    """
+
+    def __init__(self, desk: Desk, patience: float = 0.0, may_linger: bool = False) -> None:
+        self.desk = desk
+        self.db = desk.db
+        self.mirror = TeamMirror(desk.db, desk.project)
+        self.name = shared_remote(desk.checkout)
+        self.patience = patience or REMOTE_TIME
+        self.may_linger = may_linger
+        self.is_leaving = False
+        self.fault = ""
+        self.sent = 0
+        self.received = 0
+        self.defeats = 0
+        self.began = time.monotonic()
+        self.lock: BinaryIO | None = None
+
+    def __enter__(self) -> Team:
+        if not self.name:
+            return self
+        path = os.path.join(make_home("cache"), f"team-{digest_of(self.desk.project)}.lock")
+        self.lock = open(open_private(path), "rb")
+        try:
+            self.begin_exchange(self.lock.fileno())
+        except BaseException:
+            self.lock.close()
+            raise
+        return self
+
+    def begin_exchange(self, lock: int) -> None:
+        has_turn = self.wait_for_team_lock(lock)
+        # If the remote is failing, the wait for the lock counts against this exchange's time.
+        waited = time.monotonic() - self.began if self.mirror.last.fault else 0
+        patience = max(self.patience - waited, 0.5)
+        self.remote = Remote(self.desk.checkout, self.name, patience, self.may_linger)
+        if has_turn:
+            self.attempt(self.receive)
+        else:
+            self.fault = "an earlier exchange is still waiting for it"
+
+    def wait_for_team_lock(self, lock: int) -> bool:
+        """Wait for the lock as long as other exchanges make progress. Return whether it is held."""
+        while time.monotonic() < self.began + RACE_TIME:
+            before = self.mirror.stored()
+            if wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), self.patience):
+                return True
+            after = self.mirror.stored()
+            if after.fault or (after.at, after.tip) == (before.at, before.tip):
+                break
+        return False
+
+    def __exit__(self, *error: object) -> None:
+        if self.lock:
+            self.lock.close()
+
+    def attempt(self, step: Callable[[], T]) -> T | None:
+        """Run `step` and return its result. Return None if sharing is off or there is a fault."""
+        if not self.name or self.fault:
+            return None
+        try:
+            return step()
+        except ArchieError as error:
+            self.fault = str(error)
+            self.mirror.note(replace(self.mirror.last, fault=self.fault))
+            return None
+
+    def warning(self) -> str:
+        if not self.fault:
+            return ""
+        age = (
+            f"is from {ago(iso(self.mirror.last.at))}"
+            if self.mirror.last.at
+            else "has never arrived"
+        )
+        return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
+
+    def last_warning(self) -> str:
+        """Return the warning about the last exchange, without contacting the remote."""
+        self.fault = self.mirror.last.fault if self.name else ""
+        return self.warning()
+
     def receive(self, retries: int = 3) -> None:
         looked = time.time()
-        known = self.last.tip if self.last.tip == self.remote.held() else ""
+        known = self.mirror.last.tip if self.mirror.last.tip == self.remote.held() else ""
         tip = self.remote.tip()
         if tip and tip == known:
-            self.note(Exchange(machine=self.last.machine, tip=tip, at=looked))
+            self.mirror.note(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
             return
         try:
             changes = self.changes_up_to(tip, known)
@@ -22930,8 +23125,8 @@ class Team:
             self.receive(retries - 1)
             return
         with self.db.transaction():
-            self.take_all(changes)
-            self.note(Exchange(machine=self.last.machine, tip=tip, at=looked))
+            self.received += take_changes(self.desk, self.mirror, changes)
+            self.mirror.note(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
         self.remote.hold(tip)
         with contextlib.suppress(ArchieError):  # leases need no FTS5
             update_index(self.db)
@@ -22939,125 +23134,25 @@ class Team:
     def changes_up_to(self, tip: str, known: str) -> dict[str, bytes | None]:
         changes: dict[str, bytes | None] = {}
         if not tip or not known:  # a mirrored file that is not fetched again has been deleted
-            names = self.db.column("SELECT name FROM parcels WHERE project = ?", self.project)
-            changes = dict.fromkeys(names)
+            changes = dict.fromkeys(self.mirror.names())
         if tip:
             self.remote.fetch(known)
             arrivals = self.remote.changes(known, tip)
             changes.update({printable(name): data for name, data in arrivals.items()})
         return changes
 
-    def take_all(self, changes: Mapping[str, bytes | None]) -> None:
-        """Merge the team's changed files. A machine's leases are kept when its file is gone,
-        because deleting the ref must not free what is leased."""
-        memories = self.desk.memories
-        lacks_some = False
-        if not self.last.tip:  # a first exchange sends every memory that the team lacks
-            memories.mark_all_unsent()
-        graves = [name for name, data in changes.items() if b'"forgotten":' in (data or b"")]
-        for name in unique([*graves, *changes]):
-            data = changes[name]
-            if data is None:
-                self.mirror(name, None)
-                lacks_some |= name.startswith("memories/")
-            elif not self.take(name, data):
-                lacks_some = True
-        if graves:
-            memories.relink_successors()
-        if lacks_some:
-            memories.mark_all_unsent()
-
-    def take(self, name: str, data: bytes) -> bool:
-        """Merge one of the team's files. Return False if the file cannot be read."""
-        body = data.decode(errors="replace").strip()
-        if body and body == self.sync_file(name):
-            return True
-        try:
-            sync_file = unpacked(data)
-            machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
-            if machine:
-                self.take_leases(machine[1], leases_from(sync_file, machine[1], self.last.at))
-            elif name.startswith("memories/"):
-                take_memory(self.desk.memories, sync_file)
-            else:
-                raise ArchieError("it is of an unknown kind; a newer Archie may read it")
-        except ArchieError as error:
-            self.mirror(name, "", one_line(str(error)))
-            return False
-        self.mirror(name, body)
-        self.received += 1
-        return True
-
-    def take_leases(self, origin: str, leases: Sequence[Lease]) -> None:
-        is_a_stranger = not all(self.desk.leases.starting(lease.id) for lease in leases)
-        if origin == self.last.machine and is_a_stranger:  # a copy of this home folder wrote it
-            self.last = replace(self.last, machine=os.urandom(8).hex())
-        if origin != self.last.machine:
-            self.desk.leases.replace_teammates(origin, leases)
-
-    def last_heartbeat(self, lease: Lease) -> float:
-        """Return a lease's heartbeat as it was last sent to the team, or 0 if it never was."""
-        own = json.loads(self.sync_file(f"machines/{self.last.machine}.json") or "{}")
-        entries = [
-            each for each in field(own, "leases", list) if field(each, "id", str) == lease.id
-        ]
-        return field(first_of(entries), "heartbeat", int)
-
-    def own_leases(self) -> list[SharedLease]:
-        """Return this machine's leases from clones that share, as many as fit in a sync file."""
-        shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
-        leases = [lease for lease in self.desk.leases.recent_own() if shares(lease.root)]
-        entries = list(map(lease_entry, leases[:SHARED_LEASES]))
-        sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
-        return [entry for entry, size in zip(entries, sizes) if size < SYNC_FILE_LIMIT - 2000]
-
-    def machine_sync_file(self, name: str) -> str | None:
-        """Return the new text of this machine's sync file, or None if nothing has changed."""
-        leases = self.own_leases()
-        is_sharing = bool(shared_remote(self.desk.checkout))
-        old = json.loads(self.sync_file(name) or "{}")
-        if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
-            return None
-        user = git(self.desk.checkout.root, "config", "user.name", check=False)
-        who = {"machine": os.uname().nodename, "user": one_line(mask_tokens(user), 80)}
-        return packed({**who, "written": int(time.time()), "sharing": is_sharing, "leases": leases})
-
-    def news(self, unsent: Mapping[str, str]) -> dict[str, str | None]:
-        """Map each file that a push must change to its text, or to None to delete the file."""
-        skipped = self.skipped()
-
-        def free_name(stem: str) -> str:
-            """Return a file name for `stem` that does not overwrite an unreadable file."""
-            endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-            names = (f"{stem}{ending}.json" for ending in endings)
-            return next(name for name in names if name not in skipped)
-
-        files: dict[str, str | None] = {}
-        for memory_id, text in unsent.items():
-            digest = digest_of(memory_id)
-            name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
-            if text != self.sync_file(name):
-                files[name] = text
-        own = free_name(f"machines/{self.last.machine}")
-        said = self.machine_sync_file(own)
-        if not said:
-            return files
-        machines = self.machines()
-        absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE]
-        return {**files, **dict.fromkeys(absent), own: said}
-
     def push(self) -> bool:
         """Send this machine's changes. If another machine pushed first, receive that machine's
         changes instead and return False."""
         began = time.monotonic()
-        memories = self.desk.memories
+        memories = self.desk.memories.store
         unsent = [] if self.is_leaving else memories.unsent()
         before = {each: memory_sync_file(memories, each) for each in unsent}
-        files = self.news(before)
-        tip = self.remote.commit(self.last.tip, files) if files else self.last.tip
+        files = files_to_push(self.desk, self.mirror, before)
+        tip = self.remote.commit(self.mirror.last.tip, files) if files else self.mirror.last.tip
         try:
             if files:
-                self.remote.swap(self.last.tip, tip, is_bulky=len(files) > 100)
+                self.remote.swap(self.mirror.last.tip, tip, is_bulky=len(files) > 100)
         except RemoteTimeoutError:
             raise
         except RemoteError as error:
@@ -23066,11 +23161,11 @@ class Team:
         if files or unsent:
             with self.db.transaction():
                 for name, text in files.items():
-                    self.mirror(name, text)
+                    self.mirror.put(name, text)
                 for memory_id in unsent:
                     if memory_sync_file(memories, memory_id) == before[memory_id]:
                         memories.mark_sent(memory_id)
-                self.note(replace(self.last, tip=tip))
+                self.mirror.note(replace(self.mirror.last, tip=tip))
             self.remote.hold(tip)
         self.sent += len(files)
         return True
@@ -23082,9 +23177,9 @@ class Team:
         is_a_race = bool(re.search("stale info|lock|failed to update ref", str(error)))
         if is_a_race:
             time.sleep(took * min(self.defeats, 8) * os.urandom(1)[0] / 128)
-        seen = self.last.tip
+        seen = self.mirror.last.tip
         self.receive()
-        if self.last.tip == seen and not (is_a_race and time.monotonic() < self.began + 1):
+        if self.mirror.last.tip == seen and not (is_a_race and time.monotonic() < self.began + 1):
             raise RemoteError(f"it refused {TEAM_REF}: {error}")
         if time.monotonic() > self.began + RACE_TIME:
             raise RemoteError(f"other machines kept it busy for {RACE_TIME:.0f} seconds")
@@ -23102,19 +23197,19 @@ class Team:
         self.is_leaving = True
         self.publish()
         with self.db.transaction():
-            for name in self.machines():
-                self.mirror(name, None)
+            for name in self.mirror.machines():
+                self.mirror.put(name, None)
             self.desk.leases.replace_teammates("*", [])
-            self.note(Exchange(machine=self.last.machine))
+            self.mirror.note(Exchange(machine=self.mirror.last.machine))
 
     def report(self, note: str = "") -> SyncReport:
-        sharing = [each for each in self.machines().values() if each.get("sharing")]
+        sharing = [each for each in self.mirror.machines().values() if each.get("sharing")]
         return {
             "remote": shared_remote(self.desk.checkout) or None,
             "sent": self.sent,
             "received": self.received,
             "machines": len(sharing),
-            "skipped": len(self.skipped()),
+            "skipped": len(self.mirror.skipped()),
             "note": note,
         }
 
@@ -23472,7 +23567,7 @@ def context_of(
     inherited = decisions_on(known, list(map(model.element, names)))
     decisions = unique(decisions_on(known, elements, task) + inherited)[:most]
     places = names + [decision.id for decision in decisions]
-    memories = desk.memories.pinned(unique(places), patterns_of(targets))[:most]
+    memories = desk.memories.search.pinned(unique(places), patterns_of(targets))[:most]
     return {
         "elements": [element.row() for element in elements],
         "decisions": [decision.row() for decision in decisions],
@@ -23587,7 +23682,9 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
         desk.leases.save(replace(lease, heartbeat=desk.now))
     report: StateReport = {"session": lease.id, "state": lease.state}
     # Tell the team only if no server has sent it a recent heartbeat for this lease.
-    is_uncarried = Team(desk).last_heartbeat(lease) < desk.now - LEASE_TIME / 3
+    is_uncarried = (
+        TeamMirror(desk.db, desk.project).last_heartbeat(lease) < desk.now - LEASE_TIME / 3
+    )
     note = tell_team(desk) if is_uncarried else ""
     return {**report, "note": note} if note else report
 
@@ -26905,19 +27002,19 @@ def pitfall_findings(context: GuardContext, desk: Desk, found: Iterable[Memory])
 
 def pitfalls_at_an_edit(context: GuardContext) -> list[Finding]:
     desk = context.desk(context.checkout_for(context.edits[0].path))
-    if not desk.memories.has_pins():
+    if not desk.memories.search.has_pins():
         return []
     names = [desk.checkout.relative(edit.path) for edit in context.edits[:20]]
     model = model_at_hand(desk.checkout)
     elements = flatten(map(model.lineage_of, names)) if model else []
-    found = desk.memories.pinned(elements, list(map(pattern_for, names)), "pitfall")
+    found = desk.memories.search.pinned(elements, list(map(pattern_for, names)), "pitfall")
     return pitfall_findings(context, desk, found)
 
 
 def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
     desk = context.desk(context.checkout)
     try:
-        found = desk.memories.strong_matches(context.action.prompt)
+        found = desk.memories.search.strong_matches(context.action.prompt)
     except ArchieError:  # SQLite lacks FTS5, which `doctor` reports
         return []
     return pitfall_findings(context, desk, found)
@@ -27263,1594 +27360,13 @@ if REQUEST:
     leave(guard(REQUEST))
 
 
-# ==== Doors =======================================================================================
-# The ways in: set-up, the demo, the server, the doctor, the console, MCP and the command line.
-# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Authorship, Recovery,
-#   Selection, Conflicts, Project, Work, Guard
-
-import select
+# ==== Console =====================================================================================
+# The console is a live page for the person. This part holds the page, its reports and its server.
+# Uses: Basics, Git, Recording, Common, Ledger, Authorship, Recovery, Selection, Conflicts, Project,
+#   Work
 
 if TYPE_CHECKING:
-    import socket
     import socketserver
-
-# ---- Declaring operations ------------------------------------------------------------------------
-# An operation is declared once, and both the command line and MCP read that declaration.
-
-
-def explain_to_caller(error: Exception) -> str:
-    """Word an error like `explain`, allowing that a harness's sandbox may be the cause."""
-    sandboxes = [each.title for each in HARNESSES.values() if each.sandboxed and each.is_calling()]
-    return explain(error, first_of(sandboxes) or "")
-
-
-def here() -> Checkout:
-    try:
-        return checkout_of(real_path(os.getcwd()))
-    except FileNotFoundError:
-        raise ArchieError("the current folder has been deleted; change to another") from None
-
-
-class Caller:
-    """Who asks for an operation, and from where. Nothing is opened before it is needed."""
-
-    @functools.cached_property
-    def db(self) -> Store:
-        return current_store()
-
-    @functools.cached_property
-    def session(self) -> str:
-        return calling_session(self.db)
-
-    @functools.cached_property
-    def checkout(self) -> Checkout:
-        return here()
-
-    @functools.cached_property
-    def desk(self) -> Desk:
-        return Desk(self.db, self.checkout, self.session)
-
-    def find_session(self, prefix: str = "") -> Session:
-        """Find a session by a prefix of its id or of its lease's id. "" means the caller's."""
-        if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
-            lease = self.desk.find_lease(prefix)
-            if not lease.link:
-                raise ArchieError(f"no agent's session opened {lease.id}; name a session instead")
-            prefix = lease.link
-        own = None if prefix else session_by_id(self.db, self.session)
-        return own or find_session(self.db, self.checkout, prefix)
-
-    def find_owner(self, name: str) -> str:
-        """Return OUTSIDE or the id of the session that `name` means. If an unknown agent gives no
-        name, raise an error rather than take it for this checkout's latest session."""
-        if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
-            raise ArchieError("it is not known which session you are; give its id")
-        return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
-
-    def changes(
-        self, names: Sequence[str], paths: Sequence[str], part: Selector, is_undo: bool = False
-    ) -> SelectedChanges:
-        """Select `part` of the changes of the owners in `names`. If a person names no owner, the
-        last prompt may be that of any session."""
-        selectors = [
-            replace(part, owner=each) for each in unique(map(self.find_owner, names or [""]))
-        ]
-        catch_up_with_snapshots(self.db, self.checkout)
-        files = DirtyFiles(self.db, self.checkout, paths)
-        return select_changes(files, selectors, is_undo, is_anyones=not names and not self.session)
-
-
-def desk() -> Desk:
-    """Return the `Desk` of whoever runs this process."""
-    return Caller().desk
-
-
-class Argument(Record):
-    """How one parameter of an operation is offered. The function's signature says the rest.
-
-    The command line reserves the names `operation`, `wants_json`, `wording`, `watch` and
-    `exit_code`.
-    """
-
-    name: str  # the parameter's name
-    about: str = ""
-    cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
-    letter: str = ""  # the argument's short flag
-    mcp: str = ""  # its name in MCP; "" if only the command line has it
-    required_by_tool: bool = False
-    convert: Callable[[str], str] = str  # applied to a string from the command line
-    choices: Sequence[str] | None = None
-    is_alternative: bool = False  # arguments with this flag exclude each other
-    # These fields are filled in from the signature.
-    shape: Shape = "string"
-    required: bool = False
-
-
-class Tool(Record):
-    """How MCP offers an operation."""
-
-    name: str
-    description: str
-    writes: bool = False
-    changes_files: bool = False
-    word: Callable[[Any], str] | None = None  # a shorter wording of the report, for agents
-
-
-class Operation(Record):
-    run: Callable[..., object]  # takes a Caller and the arguments, and returns a report
-    command: str  # such as "lease start"; "" if it is only a tool
-    summary: str
-    tool: Tool | None
-    arguments: Sequence[Argument]
-    word: Callable[[Any], str]
-    refused: Callable[[Any], bool] | None  # whether a report means exit code 1
-    refused_if: str  # if set, exit code 1 needs --exit-code, and this text says when it is given
-    complaint: Callable[[Any], str] | None  # gives an error message if a report counts as an error
-    watchable: bool
-    formats: Mapping[str, Callable[[Any], str]]  # other wordings, which --format picks
-
-    @property
-    def has_report(self) -> bool:
-        return self.word is not prints_itself
-
-
-OPERATIONS: list[Operation] = []
-SHAPE_OF_TYPE: dict[str, Shape] = {
-    "str": "string",
-    "bool": "boolean",
-    "int": "integer",
-    "int | str": "integer|string",
-    "float": "number",
-    "Sequence[str]": "string[]",
-    "Sequence[int]": "integer[]",
-    "Sequence[object]": "object[]",
-}
-
-
-def prints_itself(report: None) -> str:
-    """Stand in as the `word` of a command that prints its own output and has no report."""
-    return ""
-
-
-def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) -> list[Argument]:
-    """Fill in each argument's type, and whether it is required, from the signature of `run`."""
-    _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
-    required = names[: len(names) - len(run.__defaults__ or ())]
-    found = []
-    for argument in arguments:
-        shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
-        found.append(replace(argument, shape=shape, required=argument.name in required))
-    return found
-
-
-def raise_complaint(operation: Operation, report: object) -> None:
-    complaint = operation.complaint(report) if operation.complaint else ""
-    if complaint:
-        raise ArchieError(complaint)
-
-
-def operation(
-    command: str = "",
-    summary: str = "",
-    *,
-    tool: Tool | None = None,
-    arguments: Sequence[Argument] = (),
-    word: Callable[[T], str],
-    refused: Callable[[T], bool] | None = None,
-    refused_if: str = "",
-    complaint: Callable[[T], str] | None = None,
-    watchable: bool = False,
-    formats: Mapping[str, Callable[[T], str]] | None = None,
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Return a decorator that offers a function as a command, an MCP tool or both. The type `T`
-    lets mypy check that the function's report fits the functions that word it."""
-
-    def declare(run: Callable[..., T]) -> Callable[..., T]:
-        declared = Operation(
-            run=run,
-            command=command,
-            summary=summary,
-            tool=tool,
-            arguments=with_signature(run, arguments),
-            word=word,
-            refused=refused,
-            refused_if=refused_if,
-            complaint=complaint,
-            watchable=watchable,
-            formats=formats or {},
-        )
-        OPERATIONS.append(declared)
-        return run
-
-    return declare
-
-
-def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
-    return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
-
-
-def from_current_folder(path: str) -> str:
-    here()  # raises a clear error if the current folder has been deleted
-    return os.path.abspath(path)
-
-
-def resolve_path_argument(path: str) -> str:
-    """Make a path absolute if it can only mean a file of the current folder. Any other path stays
-    as it is, and is taken to start at the checkout's root."""
-    is_local = path.startswith(("./", "../")) or os.path.lexists(path)
-    if is_local and not os.path.lexists(here().path(path)):
-        return os.path.abspath(path)
-    return path
-
-
-ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
-
-
-# ---- Setup ---------------------------------------------------------------------------------------
-# Wire Archie into a harness and a repository. Hook settings are printed, never written.
-
-# Python compiles a script every time it runs. This loader runs the Doorstep from cached bytecode,
-# and keeps the script's folder off sys.path. Users paste the loader into their settings, so every
-# later version must keep the banner that it looks for, and honour BYTECODE.
-LOADER = (
-    "import sys,_frozen_importlib_external as i;"
-    "del sys.argv[0];"
-    "__file__=sys.argv[0];"
-    'l=i.SourceFileLoader("",__file__);'
-    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");'
-    'c=l.get_code("");'
-    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;"
-    "exec(c)"
-)
-CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
-MCP_FILE = ".mcp.json"
-ABSOLUTE_PATH = r"(?:^|[ =])['\"]?/"  # matches an absolute path in a command line
-NOT_VENDORED = (
-    "This archie.py is outside the checkout, so others cannot run it. "
-    "Before you commit, use a copy inside."
-)
-KEEP_NOTE = (
-    f"Archie keeps copies of uncommitted files' versions for {KEEP_DAYS} days, so that lost work "
-    "can come back; --no-keep leaves that out."
-)
-BEGIN = "<!-- archie:begin -->"
-END = "<!-- archie:end -->"
-INSTRUCTIONS = """## Working beside other agents
-
-Archie tells you when others are working in this project. Only then, or where the project has an
-`.archie.json`, declare your work with the `archie` MCP server's tools:
-
-1. For non-trivial work, call `plan_work` first.
-2. Before your first edit, call `start_work_session` with the task and, if you know them, the paths.
-3. On `warn`, address every reason. On `deny`, tell the user, and do not work around it.
-4. On a long task, call `heartbeat_work_session`: leases lapse after 30 minutes.
-5. End with `finish_work_session` and an honest summary: what was done, and what was not.
-
-Otherwise, just work. In unfamiliar code, `recall` has what earlier agents learned; when you learn
-what the code cannot show, call `remember`. `session_drift` tells you which files have changed since
-you read them, and who changed them.
-
-Others' uncommitted work may be in the files that you change. To see, commit or undo only your own
-lines, or one prompt's, call `my_changes`. If work has been destroyed, `restore_work` brings it
-back."""
-
-
-class InitReport(TypedDict):
-    files: dict[str, Literal["created", "updated", "unchanged"]]
-    elements: int
-    skipped: list[str]
-    need_paths: list[str]
-    local: list[str]  # files that name paths of this machine
-
-
-def lasting_python() -> str:
-    """Return a path to this interpreter that is not a slow shim and that survives an upgrade."""
-    path = sys.executable
-    if os.path.exists(os.path.join(os.path.dirname(path), "../pyvenv.cfg")):
-        path = os.path.realpath(path)  # virtual environments come and go
-    linked = re.sub(r"/Cellar/([^/]+)/[^/]+/", r"/opt/\1/", path)  # Homebrew deletes old versions
-    return linked if os.path.exists(linked) else path
-
-
-def local_launcher(arguments: str) -> str:
-    import shlex
-
-    return f"{shlex.quote(lasting_python())} -IS {arguments}"
-
-
-def launcher(project_folder: str = "") -> str:
-    """Return the shell words that start Archie on this machine. Given `project_folder`, the shell's
-    spelling of the checkout's root, return words that work on any machine."""
-    import shlex
-
-    loading = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
-    if not project_folder:
-        return local_launcher(f"{loading} {shlex.quote(SCRIPT)}")
-    vendored = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
-    if os.path.isabs(vendored) or "site-packages" in vendored:
-        return "archie"
-    return f'python3 -IS {loading} "{project_folder}"/{shlex.quote(vendored)}'
-
-
-def with_fallback(prefix: str, command: str) -> str:
-    """Put a prefix such as `exec` before a command, and use `python3` if its Python is gone."""
-    python, _, arguments = command.partition(" -IS ")
-    if "/" not in python:
-        return f"{prefix} {command}"
-    return f'py={python}; [ -x "$py" ] || py=python3; {prefix} "$py" -IS {arguments}'
-
-
-def is_stray() -> bool:
-    """Tell whether this file is outside the checkout and not an installed package, so that no
-    committed setting can name it."""
-    return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
-
-
-def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> Json:
-    def group(words: str, waits: bool = True) -> Json:
-        # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
-        arguments = f"{words} --keep" if keep else words
-        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
-        command = f"umask 077; {running} 2>/dev/null || true"
-        timeout = harness.timeout * (7 if "--patient" in words else 1)
-        patience = {"timeout": timeout} if waits else {"async": True}
-        return {"hooks": [{"type": "command", "command": command, **patience}]}
-
-    hooks = {}
-    for hook, kind in harness.kinds.items():
-        begins_a_turn = kind in ("start", "prompt", "compact")
-        flags = " --serve" if server and begins_a_turn else ""
-        waits = hook in harness.awaited or not harness.awaited
-        hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
-        if guard and (begins_a_turn or hook == harness.answered):
-            hooks[hook].append(group(f"guard {harness.name}"))
-        elif guard and kind in ("open", "close"):
-            sees_all = kind == "open" or harness.late_context
-            matcher = harness.guarded if sees_all else harness.shell
-            flags = " --patient" if kind == "open" else ""
-            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
-    return {"hooks": hooks}
-
-
-def hook_settings(
-    name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
-) -> Json:
-    harness = HARNESSES[name]
-    start = launcher(harness.project_folder if portable else "")
-    return hooks_for(harness, start, server, guard, keep)
-
-
-def server_entry(start: str) -> Json:
-    if start == "archie":
-        return {"command": start, "args": ["mcp"]}
-    return {"command": "sh", "args": ["-c", with_fallback("exec", f"{start} mcp")]}
-
-
-def mcp_entry(portable: bool) -> Json:
-    """Return the entry that starts the MCP server, portable if that is wanted and possible."""
-    return server_entry(launcher(GIT_ROOT if portable and not is_stray() else ""))
-
-
-def command_in(entry: object) -> str:
-    """Return the command line in the settings entry of a hook or an MCP server."""
-    import shlex
-
-    arguments = list(map(str, field(entry, "args", list)))
-    if arguments[:1] == ["-c"]:
-        return " ".join(arguments[1:])
-    return joined(" ", field(entry, "command", str), shlex.join(arguments))
-
-
-def parse_mcp_file(text: str) -> object:
-    return parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE)
-
-
-def mcp_command(text: str) -> str:
-    """Return the command line with which an .mcp.json starts Archie, or "" if it has none."""
-    servers = field(parse_mcp_file(text), "mcpServers", dict)
-    return command_in(servers.get("archie"))
-
-
-def format_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
-    if not harness.settings:
-        plugin = f"`archie install {harness.name}` writes a plugin that runs these commands"
-        return f"{harness.title} has no settings for hooks. {plugin}."
-    place = f"{tilde(harness.user_folder())}/{harness.user_settings[0]}, for every project"
-    if portable:
-        place = f"{harness.settings[0]}, to be committed"
-    entry = mcp_entry(portable and not harness.mcp_is_global)
-    registration = harness.mcp.format(
-        entry=json.dumps(entry),
-        command=json.dumps(entry["command"]),
-        args=json.dumps(entry["args"]),
-    )
-    return paragraphs(
-        f"1. Merge the JSON into {place}.\n"
-        "   Its loader runs archie.py from bytecode, and never fails a call.",
-        f"   {KEEP_NOTE}" if keep else "",
-        f"2. {harness.trust}",
-        f"3. For leases and memory, register the MCP server: {registration}",
-        f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
-        NOT_VENDORED if portable and is_stray() else "",
-    )
-
-
-def with_mcp_server(text: str) -> str:
-    settings = parse_mcp_file(text)
-    servers = settings.setdefault("mcpServers", {}) if isinstance(settings, dict) else None
-    if not isinstance(servers, dict):
-        raise ArchieError(MCP_FILE + ': expected {"mcpServers": {...}}; mend it and run init again')
-    if "archie" in servers:
-        return text
-    servers["archie"] = mcp_entry(portable=True)
-    return json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
-
-
-def with_instructions(text: str) -> str:
-    newline = "\r\n" if "\r\n" in text else "\n"
-    block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
-    if not text:
-        return block + newline
-    before, begun, rest = text.partition(BEGIN)
-    if not begun:
-        gap = newline if text.endswith("\n") else newline * 2
-        return text + gap + block + newline
-    if END not in rest:
-        raise ArchieError(f"{BEGIN} has no {END} after it; mend that and run init again")
-    return before + block + rest.partition(END)[2]
-
-
-def read_verbatim(path: str) -> str:
-    """Read a file's text so that `replace_file` would write the same bytes back."""
-    if not os.path.exists(path):
-        return ""
-    with open(path, "rb") as file:
-        return file.read().decode(errors="surrogateescape")
-
-
-def initial_model(checkout: Checkout, workspace: str | None) -> tuple[Model, list[str]]:
-    """Return the model that `init` sets up, and the parts of `workspace` that it skipped."""
-    model = load_model(checkout, fresh=True)
-    if not workspace:
-        return model, []
-    elements, skipped = import_workspace(workspace)
-    if model.source != MODEL_FILE:
-        return Model(checkout, model_document(elements), workspace), skipped
-    if [element.name for element in elements] != list(model.targets):
-        cause = f"{MODEL_FILE} exists, and init never overwrites it"
-        raise ArchieError(f"{cause}; move it aside to import {workspace}")
-    return model, skipped
-
-
-def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
-    """Set a checkout up. Everything is worked out before anything is written."""
-    model, skipped = initial_model(checkout, workspace)
-    instructions = unique(harness.instructions for harness in HARNESSES.values())
-    old = {
-        name: read_verbatim(checkout.path(name)) for name in (MODEL_FILE, MCP_FILE, *instructions)
-    }
-    new = {
-        MODEL_FILE: old[MODEL_FILE] or format_model(model.document),
-        MCP_FILE: with_mcp_server(old[MCP_FILE]),
-    }
-    for name in instructions:
-        check_encoding(old[name], name)
-        with at_place(name):
-            new[name] = with_instructions(old[name])
-
-    code = [
-        each.name for each in model.elements.values() if each.kind in ("container", "component")
-    ]
-    report: InitReport = {
-        "files": dict.fromkeys(new, "unchanged"),
-        "elements": len(model.elements),
-        "skipped": skipped,
-        "need_paths": [name for name in code if not model.targets[name].patterns],
-        "local": [MCP_FILE] if re.search(ABSOLUTE_PATH, mcp_command(new[MCP_FILE])) else [],
-    }
-    for name, text in new.items():
-        if text != old[name]:
-            replace_file(checkout.path(name), text)
-            report["files"][name] = "updated" if old[name] else "created"
-    return report
-
-
-def format_init(report: InitReport) -> str:
-    pathless = some(report["need_paths"], 50)
-    elements = count(report["elements"], "element")
-    shared = [name for name in report["files"] if name not in report["local"]]
-    local = (
-        f"Keep {MCP_FILE} out of git: it names paths of this machine. For one that a team can "
-        "share, delete its archie entry and run init from a copy of archie.py inside the checkout."
-    )
-    return paragraphs(
-        table([[state, name] for name, state in report["files"].items()]),
-        listing("Skipped", report["skipped"], 20),
-        f"These need paths in {MODEL_FILE}: {pathless}" if pathless else "",
-        f"The model has {elements}: read it with `archie model`. Commit {some(shared)}.\n"
-        "If you have not yet, `archie install` adds the hooks.",
-        local if report["local"] else "",
-    )
-
-
-# ---- Plugins -------------------------------------------------------------------------------------
-# Harnesses cannot share a plugin, because one may load hooks that are meant for another. So
-# `plugin/` in the home folder holds a plugin for each, a copy of this file and a script to start
-# it.
-
-if TYPE_CHECKING:
-    PluginState = Literal["installed", "upgraded", "removed", "absent", "failed"]
-
-PLUGIN_TIME = 120  # seconds for one of a harness's plugin commands
-ABOUT = {
-    "name": "archie",
-    "version": VERSION,
-    "description": "Keeps coding agents on one machine from tripping over each other",
-}
-SKILL_FILE = "skills/archie/SKILL.md"
-SKILL = f"""---
-name: archie
-description: Use before editing code that other agents may be working on, and to commit, undo or \
-get back uncommitted work.
----
-
-{INSTRUCTIONS}
-"""
-STARTER = '''"""Runs the archie.py beside this file from bytecode, and only as far as it needs."""
-import posix, sys
-from _frozen_importlib_external import SourceFileLoader
-
-folder = __file__.rpartition("/")[0]
-if not posix.environ.get(b"ARCHIE_HOME"):
-    posix.environ[b"ARCHIE_HOME"] = folder.rpartition("/")[0].encode(errors="surrogateescape")
-__file__ = folder + "/archie.py"
-BYTECODE = sys.pycache_prefix = folder + "/../cache"
-loader = SourceFileLoader("", __file__)
-loader.source_to_code = lambda code, at, *_: compile(code.split(b"# ==== Basics")[0], at, "exec")
-exec(loader.get_code(""))
-'''
-
-
-class PluginRow(TypedDict):
-    name: str
-    state: PluginState
-    next: str  # what is left for the user to do
-
-
-class PluginsReport(TypedDict):
-    harnesses: list[PluginRow]
-    keeps: bool
-    command: NotRequired[str]  # a sentence on the state of the `archie` command
-
-
-def plugin_copy() -> str:
-    return home("plugin", "archie.py")
-
-
-def plugin_version() -> str:
-    found = re.search(r'(?m)^VERSION = "(.*?)"', read_text(plugin_copy(), 20_000))
-    return found[1] if found else ""
-
-
-def place_copy() -> None:
-    if version_numbers(plugin_version()) > version_numbers(VERSION):
-        cause = f"a newer Archie ({plugin_version()}) is installed"
-        raise ArchieError(f"{cause}; use {plugin_copy()}, or run `archie uninstall` first")
-    make_home("plugin")
-    source = read_verbatim(SCRIPT)
-    if read_verbatim(plugin_copy()) != source:  # rewriting the copy would make its server exit
-        replace_file(plugin_copy(), source, 0o700)
-    replace_file(home("plugin", "start.py"), STARTER, 0o600)
-
-
-def launcher_path() -> str:
-    return os.path.expanduser("~/.local/bin/archie")
-
-
-def is_launcher(path: str) -> bool:
-    return LAUNCHER_MARK in read_text(path, 200)
-
-
-def place_launcher() -> str:
-    """Install the `archie` command for the person, and return a sentence on its state."""
-    import shlex
-    import shutil
-
-    path = launcher_path()
-    if os.path.lexists(path) and (os.path.islink(path) or not is_launcher(path)):
-        return f"{tilde(path)} is there already, and was left as it is."
-    start = with_fallback("exec", local_launcher(shlex.quote(home("plugin", "start.py"))))
-    try:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        replace_file(path, f'#!/bin/sh\n{LAUNCHER_MARK} {VERSION}\n{start} "$@"\n', 0o755)
-    except OSError as error:
-        return f"{tilde(path)} could not be written ({error.strerror}); run archie.py itself."
-    folders = map(real_path, os.environ.get("PATH", "").split(os.pathsep))
-    if real_path(os.path.dirname(path)) not in folders:
-        remedy = 'export PATH="$HOME/.local/bin:$PATH"'
-        return f"The `archie` command is in ~/.local/bin, which is not on your PATH: {remedy}"
-    first = shutil.which("archie") or path
-    if real_path(first) != real_path(path):
-        return f"The `archie` command is {tilde(first)}, which comes before {tilde(path)}."
-    return "The `archie` command is ready."
-
-
-def run_plugin_command(harness: Harness, command: str) -> str:
-    """Run one of a harness's own plugin commands. Return what went wrong, or ""."""
-    import subprocess
-
-    folder = home("plugin", harness.name)
-    words = [harness.name, *(word.format(folder) for word in command.split())]
-    try:
-        done = subprocess.run(
-            words,
-            cwd=make_home(),
-            env={**os.environ, **harness.install_variables},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=PLUGIN_TIME,
-        )
-    except FileNotFoundError:
-        return f"`{harness.name}` is not on the PATH"
-    except OSError as error:
-        return f"`{harness.name}` did not run ({error.strerror})"
-    except subprocess.TimeoutExpired:
-        return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
-    said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
-    return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
-
-
-def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
-    """Write a harness's plugin and install it. Return what went wrong, or ""."""
-    import shlex
-
-    start = local_launcher(shlex.quote(home("plugin", "start.py")))
-    hooks = hooks_for(harness, start, True, guard, keep)
-    documents = {**harness.plugin_files(ABOUT, server_entry(start)), PLUGIN_HOOKS: hooks}
-    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
-    for name, text in {**texts, SKILL_FILE: SKILL}.items():
-        *folders, file = name.split("/")
-        replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
-    fault = place_files(harness, harness.placed_files(hooks["hooks"], server_entry(start)))
-    faults = (run_plugin_command(harness, command) for command in harness.installs)
-    return fault or first_of(filter(None, faults)) or ""
-
-
-def is_placed_by_archie(harness: Harness, path: str) -> bool:
-    return bool(re.search(harness.plugin_record[1], read_text(path)))
-
-
-def place_files(harness: Harness, files: Mapping[str, str]) -> str:
-    """Write files into a harness's own folder. Return what went wrong, or ""."""
-    paths = {os.path.join(harness.user_folder(), name): text for name, text in files.items()}
-    for path in filter(os.path.lexists, paths):
-        if not is_placed_by_archie(harness, path):
-            return f"{tilde(path)} is there already, and is not Archie's"
-    try:
-        for path, text in paths.items():
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            replace_file(path, text)
-    except OSError as error:
-        return f"{tilde(harness.user_folder())} could not be written ({error.strerror})"
-    return ""
-
-
-def remove_placed_files(harness: Harness) -> str:
-    """Delete what `place_files` wrote. Return what went wrong, or ""."""
-    for name in harness.placed_files({}, server_entry("archie")):
-        path = os.path.join(harness.user_folder(), name)
-        try:
-            if is_placed_by_archie(harness, path):
-                os.unlink(path)
-        except OSError as error:
-            return f"{tilde(path)} could not be deleted ({error.strerror})"
-        if os.path.basename(os.path.dirname(path)) == "archie":
-            with contextlib.suppress(OSError):
-                os.rmdir(os.path.dirname(path))
-    return ""
-
-
-def folders_using(harness: Harness) -> list[str]:
-    """List those of a harness's settings folders that have the plugin. There may be several."""
-    noted = read_text(home("plugin", f"{harness.name}.users")).splitlines()
-    return list(filter(harness.has_plugin, noted))
-
-
-def is_plugged_in(harness: Harness) -> bool:
-    return harness.has_plugin() or os.path.isdir(home("plugin", harness.name))
-
-
-def options_dropped(harness: Harness, guard: bool, keep: bool) -> str:
-    """Return a warning if an install would drop the plugin's --no-guard or --no-keep, or ""."""
-    hooks = read_text(home("plugin", harness.name, PLUGIN_HOOKS))
-    wanted = {
-        "--no-guard": guard and " guard" not in hooks,
-        "--no-keep": keep and " --keep" not in hooks,
-    }
-    flags = " ".join(flag for flag in wanted if wanted[flag] and hooks)
-    return flags and f"It had {flags}, and no longer does; to go back, repeat this with {flags}."
-
-
-def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
-    import shutil
-
-    had_it = harness.has_plugin()
-    turned_on = options_dropped(harness, guard, keep) if had_it else ""
-    if harness.refuses_upgrades and is_plugged_in(harness):
-        for command in harness.uninstalls:
-            run_plugin_command(harness, command)
-    fault = write_plugin(harness, guard, keep)
-    if fault:
-        if not harness.has_plugin() and not folders_using(harness):
-            shutil.rmtree(home("plugin", harness.name))
-        pasting = f", or paste what `archie hook print {harness.name}` prints"
-        remedy = f"mend that{pasting if harness.settings else ''}"
-        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
-    folders = unique([*folders_using(harness), harness.user_folder()])
-    replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
-    trust = harness.trust if harness.needs_trust else ""
-    step = joined(" ", harness.restart, trust, turned_on)
-    return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
-
-
-def remove_plugin(harness: Harness) -> PluginRow:
-    import shutil
-
-    if not is_plugged_in(harness):
-        return {"name": harness.name, "state": "absent", "next": ""}
-    faults = [run_plugin_command(harness, command) for command in harness.uninstalls]
-    faults.append(remove_placed_files(harness))
-    if any(faults) and harness.has_plugin():
-        fault = first_of(filter(None, faults))
-        remedy = f"mend that or delete the plugin from {tilde(harness.user_folder())}, and repeat"
-        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
-    others = [folder for folder in folders_using(harness) if folder != harness.user_folder()]
-    if others:
-        step = f"It is still in {some(others)}; repeat this with {harness.title} set to use that."
-        return {"name": harness.name, "state": "removed", "next": step}
-    shutil.rmtree(home("plugin", harness.name), ignore_errors=True)
-    return {"name": harness.name, "state": "removed", "next": ""}
-
-
-def harnesses_named(names: Sequence[str]) -> list[Harness]:
-    return unique(HARNESSES[one_of(name, list(HARNESSES), "harness")] for name in names)
-
-
-NETWORK_DISK = r"^(?:nfs|cifs|smb|afs|afp|ceph|gpfs|lustre|webdav)|glusterfs|sshfs"
-
-
-def check_home_is_local() -> None:
-    """Refuse a home folder on a network disk, where two hosts would damage the database."""
-    import shutil
-    import subprocess
-
-    program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
-    listed = subprocess.run([program or "true"], capture_output=True, check=False).stdout
-    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(listed)))
-    kind = kinds.get(root_of(real_path(home()), kinds), "")
-    if re.search(NETWORK_DISK, kind):
-        cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
-        raise RefusalError(f"{cause}; set ARCHIE_HOME to a local folder, for your harness too")
-
-
-def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
-    import shutil
-
-    harnesses = harnesses_named(names or list(filter(shutil.which, HARNESSES)))
-    if not harnesses:
-        cause = f"none of {some(list(HARNESSES))} is on the PATH"
-        raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
-    check_home_is_local()
-    place_copy()
-    rows = [install_plugin(each, guard, keep) for each in harnesses]
-    return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
-
-
-def uninstall(names: Sequence[str]) -> PluginsReport:
-    import shlex
-    import shutil
-
-    harnesses = harnesses_named(names) or list(filter(is_plugged_in, HARNESSES.values()))
-    rows = [remove_plugin(harness) for harness in harnesses]
-    if not any(map(is_plugged_in, HARNESSES.values())):
-        shutil.rmtree(home("plugin"), ignore_errors=True)  # the copy's server then exits
-        starts_this_one = shlex.quote(home("plugin", "start.py")) in read_text(launcher_path())
-        if is_launcher(launcher_path()) and starts_this_one:
-            os.unlink(launcher_path())
-    return {"harnesses": rows, "keeps": False}
-
-
-def format_plugins(report: PluginsReport) -> str:
-    rows = report["harnesses"]
-    states = {row["state"] for row in rows}
-    cells = []
-    for row in rows:
-        step = "" if row["state"] == "failed" else row["next"]  # failures are shown as errors
-        cells.append([HARNESSES[row["name"]].title, row["state"], step])
-    if states & {"installed", "upgraded"}:
-        keeping = KEEP_NOTE if report["keeps"] else "No versions of uncommitted files will be kept."
-        place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
-        return paragraphs(table(cells), joined("\n", keeping, place, report.get("command")))
-    state = f"What Archie has recorded stays in {tilde(home())}." if "removed" in states else ""
-    return paragraphs(table(cells), state) or "No plugin is installed."
-
-
-def plugin_failures(report: PluginsReport) -> str:
-    failed = [row for row in report["harnesses"] if row["state"] == "failed"]
-    return ". ".join(row["next"] for row in failed)
-
-
-# ---- Demo ----------------------------------------------------------------------------------------
-# Two stand-in agents go through the printed hook commands, and the real commands report on them.
-
-DEMO_MODEL = {
-    "elements": [{"name": "API", "paths": ["api/"]}, {"name": "Billing", "paths": ["billing/"]}],
-    "rules": [
-        {
-            "title": "The API does not touch the database",
-            "severity": "critical",
-            "in": ["API"],
-            "forbid_import": ["db"],
-            "suggestion": "Go through Billing.",
-        }
-    ],
-}
-DEMO_FILES = {
-    "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
-    "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
-    "db/schema.py": "TABLES = ['orders']\n",
-    "tidy.sh": "git checkout -q .\n",
-    "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n",
-}
-
-
-class DemoRepository:
-    """A throwaway repository and home folder, in which the demo's agents act."""
-
-    def __init__(self, folder: str, witness: int) -> None:
-        self.repo = os.path.join(folder, "shop")
-        self.witness = witness
-        self.env = {
-            "PATH": os.environ.get("PATH", os.defpath),
-            "HOME": folder,
-            "GIT_CONFIG_NOSYSTEM": "1",
-        }
-        self.hooks = hook_settings(DEFAULT_HARNESS.name, server=False)["hooks"]
-        for name, text in DEMO_FILES.items():
-            self.save(name, text)
-        self.save(MODEL_FILE, format_model(DEMO_MODEL))
-        self.run("git init -q && git symbolic-ref HEAD refs/heads/main")
-        self.run("git add -A && git commit -qm Start")
-
-    def save(self, name: str, text: str) -> None:
-        path = os.path.join(self.repo, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "w") as file:
-            file.write(text)
-
-    def run(self, command: str, feed: str = "", session: str = "") -> str:
-        import subprocess
-
-        done = subprocess.run(
-            command,
-            shell=True,
-            input=feed,
-            capture_output=True,
-            encoding="utf-8",
-            cwd=self.repo,
-            env={**self.env, DEFAULT_HARNESS.session_variable: session},
-            pass_fds=[self.witness],
-        )
-        if done.returncode > 1:
-            raise ArchieError(f"the demo could not go on: {one_line(done.stderr)}")
-        return done.stdout
-
-    def scene(self, text: str) -> None:
-        print(paint(f"# {text}\n", "faint"))
-
-    def show(self, command: str, session: str = "") -> None:
-        print(paint(f"$ archie {command}", "heading"))
-        print(self.run(f"{launcher()} {command}", session=session))
-
-    def fire(self, session: str, hook: str, **fields: object) -> bool:
-        """Run an event's hooks and print what they say. Return False if they deny the call."""
-        payload = {"session_id": session, "cwd": self.repo, "hook_event_name": hook, **fields}
-        reply = ""
-        for group in self.hooks[hook]:
-            if re.fullmatch(group.get("matcher", ".*"), field(fields, "tool_name", str)):
-                reply = self.run(group["hooks"][0]["command"], json.dumps(payload))
-        said = field(json.loads(reply or "{}"), "hookSpecificOutput", dict)
-        text = said.get("permissionDecisionReason") or said.get("additionalContext")
-        if text:
-            print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
-        for_person = field(json.loads(reply or "{}"), "systemMessage", str)
-        if for_person:
-            print(paint("You are shown:", "heading"), for_person, "", sep="\n")
-        return "permissionDecision" not in said
-
-    def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
-        call = {"tool_name": tool, "tool_input": given, "tool_use_id": os.urandom(8).hex()}
-        if self.fire(session, "PreToolUse", **call):
-            began = time.monotonic()
-            result = {"stdout": act()}
-            duration = (time.monotonic() - began) * 1000
-            self.fire(session, "PostToolUse", **call, tool_response=result, duration_ms=duration)
-
-    def bash(self, session: str, command: str) -> None:
-        self.call(session, "Bash", lambda: self.run(command), command=command)
-
-    def write(self, session: str, name: str, text: str) -> None:
-        self.call(session, "Write", lambda: self.save(name, text), file_path=name, content=text)
-
-
-def play_demo(stage: DemoRepository) -> None:
-    a = "a11ce000-demo"
-    b = "b0b00000-demo"
-
-    stage.scene("Two agents start in one checkout.")
-    for session, prompt in ((a, "Add refunds to billing"), (b, "Tune the API timeouts")):
-        stage.fire(session, "SessionStart")
-        stage.fire(session, "UserPromptSubmit", prompt=prompt)
-    stage.show("status")
-
-    stage.scene(
-        "One reads three files. "
-        "Then a person saves one in an editor, and the other agent changes two."
-    )
-    stage.bash(a, "cat api/routes.py billing/invoice.py db/schema.py")
-    stage.save("db/schema.py", "TABLES = ['orders', 'refunds']\n")
-    time.sleep(2 * SLACK)
-    commit = "git commit -qm 'Retry' api/routes.py && git rev-parse HEAD"
-    stage.bash(b, f"echo 'RETRIES = 3' >> api/routes.py && {commit}")
-    stage.write(b, "billing/invoice.py", "def total(lines):\n    return round(sum(lines))\n")
-    stage.show(f"drift {a[:8]}")
-    stage.show(f"anchors {b[:8]}")
-
-    stage.scene("They declare their work, and learn of a collision before it happens.")
-    stage.show("lease start 'Add refunds to billing' --agent refunds --exclusive", a)
-    task = "'Round invoice totals' --path billing/invoice.py"
-    stage.show(f"lease start {task} --agent timeouts --exclusive", b)
-
-    stage.scene(
-        "The Guard needs no cooperation. "
-        "It says what moved, and stops a forbidden import and a reckless command."
-    )
-    stage.fire(a, "UserPromptSubmit", prompt="Carry on")
-    stage.write(b, "api/routes.py", "from db import schema\n")
-    stage.bash(a, "git reset --hard")
-
-    stage.scene("No guard can read a script. But what it destroys comes back.")
-    stage.bash(a, "sh tidy.sh")
-    wait_until(lambda: os.path.isdir(os.path.join(stage.env["HOME"], ".agentworth/alarm")))
-    stage.bash(a, "ls")
-    stage.show("lost")
-    stage.show("restore", a)
-
-    stage.scene("Two agents have changed one file. Each can commit just its own lines.")
-    stage.bash(a, "echo 'REFUND_DAYS = 30' >> billing/invoice.py")
-    stage.show("blame billing/invoice.py")
-    stage.show("commit -m 'Allow refunds'", a)
-    stage.show(f"diff {b[:8]}")
-
-    stage.scene("One prompt can be taken back, even what it did through the shell.")
-    stage.fire(b, "UserPromptSubmit", prompt="Try a shorter timeout")
-    stage.bash(b, "echo 'TIMEOUT = 1' >> api/routes.py && echo 'import api' > trial.py")
-    stage.show(f"undo {b[:8]} --last")
-    stage.show("diff --all")
-    stage.scene("What one agent learns, the next can find in other words.")
-    lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"
-    stage.show(f"memory add {lesson} --kind pitfall", a)
-    stage.show("memory recall 'rate limiting'", b)
-
-
-def demo() -> None:
-    import tempfile
-
-    with tempfile.TemporaryDirectory(prefix="archie-demo-") as folder:
-        # Every process inherits `witness`, so reading `silence` waits until the last has exited.
-        silence, witness = os.pipe()
-        try:
-            play_demo(DemoRepository(real_path(folder), witness))
-        finally:
-            os.close(witness)
-            os.read(silence, 1)
-    print("That ran in a temporary folder, now removed. For your own agents: archie install")
-
-
-# ---- Server --------------------------------------------------------------------------------------
-# The server keeps an interpreter loaded, and owns no state. A worker process serves one request at
-# a time. If a request finds every worker busy, another worker is forked, so no request waits.
-
-IDLE_EXIT = 3600  # seconds without a request after which the server exits
-SPARE_EXIT = 60  # seconds without a request after which a worker beyond MIN_WORKERS exits
-MIN_WORKERS = 2
-MAX_WORKERS = 32
-SYNC_STEP = 60.0  # seconds between two exchanges with the teams
-SOCKET_PATH_LIMIT = 103  # bytes, on macOS
-
-
-def receive_request(client: socket.socket) -> Request | None:
-    data = bytearray()
-    with deadline(1.0):
-        for chunk in iter(lambda: client.recv(1 << 20), b""):
-            data += chunk
-            if len(data) > 2 * PAYLOAD_LIMIT:
-                break
-    return Request.unpack(bytes(data))
-
-
-def serve_hook(client: socket.socket, request: Request) -> None:
-    """Store a hook's event, acknowledge it, and then do the work that the hook need not wait
-    for."""
-    try:
-        event = take_evidence(*parse_request(request))
-        store_events(open_store(patience=HANDOVER / 2), [event])
-    except Exception as error:  # With no reply, the hook spools the event or logs the same fault.
-        if isinstance(error, sqlite3.Error) and not is_locked(error):
-            log("serve", explain(error))
-        return
-    client.sendall(b"+")
-    if needs_follow_up(event):
-        follow_up(event)
-        ingest(open_store(patience=1.0), spool_files())
-
-
-def serve_request(client: socket.socket) -> None:
-    """Answer one client. Every reply starts with "+", which says that the request was taken."""
-    request = receive_request(client)
-    if not request:
-        return
-    if request.verb == "ping":
-        client.sendall(b"+")
-    elif request.verb == "guard":
-        client.sendall(b"+")  # This fails if the hook has given up and gives the notices itself.
-        client.sendall(guard(request) + b"\n")
-    else:
-        serve_hook(client, request)
-
-
-def sync_projects() -> None:
-    """Exchange with the team of each sharing project that has a live agent, or just had one."""
-    try:
-        db = current_store()
-    except FAILURES:  # Hooks and commands report this failure.
-        return
-    lately = [each for each in recent_sessions(db, 200) if each.last > time.time() - 2 * SYNC_STEP]
-    roots = unique(flatten(session.roots() for session in live_sessions(db) + lately))
-    sharing = [checkout for checkout in map(checkout_of, roots) if shared_remote(checkout)]
-    for checkout in {each.project(): each for each in sharing}.values():
-        with Team(Desk(db, checkout), patience=SYNC_STEP / 2) as team:
-            team.publish()  # If this fails, `doctor` shows the fault.
-        if team.received and team.desk.leases.denied():
-            raise_alarm()
-
-
-def running_server() -> tuple[int, str] | None:
-    """The process id and version of the server that holds the lock."""
-    with contextlib.suppress(FileNotFoundError), open(home("serve.lock")) as lock:
-        if not try_lock(lock.fileno(), fcntl.LOCK_SH):
-            pid, _, version = lock.read().partition(" ")
-            return (int(pid), version) if version else None
-    return None
-
-
-def server_answers() -> bool:
-    return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
-
-
-def stop_server() -> bool:
-    """Stop the server by taking its socket away, and return False if no server was running. No
-    signal is sent, because in this PID namespace the server's id may be another process's."""
-    import socket
-
-    server = running_server()
-    if not server:
-        return False
-
-    def has_left() -> bool:
-        if running_server() != server:
-            return True
-        with contextlib.suppress(OSError):
-            os.rename(home("archie.sock"), home("archie.gone"))
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
-            knock.setblocking(False)
-            knock.connect(home("archie.gone"))  # Wake the server, so that it misses its socket.
-        return False
-
-    if not wait_until(has_left):
-        cause = f"the server, process {server[0]} where it runs, did not stop"
-        raise ArchieError(f"{cause}; end it with kill -9")
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(home("archie.gone"))
-    return True
-
-
-def script_stamp() -> object:
-    """Return a value that changes when this script is updated or removed."""
-    with contextlib.suppress(OSError):
-        status = os.stat(SCRIPT)
-        return status.st_ino, status.st_mtime_ns, status.st_size
-    return None
-
-
-def prepare_to_serve() -> None:
-    """Stop an older server. Raise if a newer one is running, or the socket's path is too long."""
-    make_home()
-    if len(os.fsencode(home("archie.sock"))) > SOCKET_PATH_LIMIT:
-        cause = f"{home()} is too long a path for a socket"
-        raise ArchieError(f"{cause}; shorten ARCHIE_HOME. Hooks spool meanwhile")
-    server = running_server()
-    if not server:
-        return
-    _, version = server
-    if version_numbers(version) > version_numbers(VERSION):
-        cause = f"a newer Archie ({version}) is serving"
-        raise ArchieError(f"{cause}; update {SCRIPT}. Its hooks spool meanwhile")
-    if version_numbers(version) < version_numbers(VERSION):
-        stop_server()
-
-
-def still_running(children: Iterable[int]) -> list[int]:
-    return [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
-
-
-class Server:
-    """The server's socket and processes. The first process serves no request, and only keeps enough
-    workers running. Workers inherit its socket, but not its lock."""
-
-    def __init__(self, lock: int) -> None:
-        import socket
-
-        self.path = home("archie.sock")
-        self.lock = lock
-        self.used = time.monotonic()
-        self.workers: list[int] = []
-        self.sync_processes: list[int] = []
-        self.sync_due = self.used + SYNC_STEP / 12  # by then the first session is recorded
-        self.script = script_stamp()
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self.path)
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.bind(self.path)
-        os.chmod(self.path, 0o600)
-        self.socket.listen(128)
-        self.socket.setblocking(False)  # Every idle worker wakes for a request; one gets it.
-        self.inode = os.stat(self.path).st_ino
-
-    def is_reachable(self) -> bool:
-        return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
-
-    def is_outdated(self) -> bool:
-        return script_stamp() != self.script
-
-    def is_called(self, seconds: float) -> bool:
-        """Wait up to `seconds` for a client to connect, and tell whether one has."""
-        readable, _, _ = select.select([self.socket], [], [], seconds)
-        if readable:
-            self.used = time.monotonic()
-        return bool(readable)
-
-    def handle_request(self) -> None:
-        """Serve one client. If the script has changed, hang up; the hook then does the work."""
-        try:
-            client, _ = self.socket.accept()
-            with client:
-                client.setblocking(True)  # on macOS it inherits the listener's mode
-                if not self.is_outdated():
-                    serve_request(client)
-        except (BlockingIOError, ConnectionError, OverdueError):
-            pass  # Another worker took the request, or the hook gave up and spooled the event.
-        except Exception as error:
-            log("serve", error)
-
-    def fork(self, job: Callable[[], object]) -> int:
-        pid = os.fork()
-        if pid:
-            return pid
-        try:
-            os.close(self.lock)
-            job()
-        except Exception as error:
-            log("serve", error)
-        finally:
-            os._exit(0)
-
-    def add_worker(self) -> None:
-        parent = os.getpid()
-        patience = SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
-        self.workers.append(self.fork(lambda: self.work(parent, patience)))
-
-    def sync_when_due(self) -> None:
-        """Run `sync_projects` when it is due, in its own process so that no hook waits."""
-        self.sync_processes = still_running(self.sync_processes)
-        if not self.sync_processes and time.monotonic() > self.sync_due:
-            self.sync_due = time.monotonic() + SYNC_STEP
-            self.sync_processes.append(self.fork(sync_projects))
-
-    def work(self, parent: int, patience: float) -> None:
-        """Serve requests until the parent exits, or none has come for `patience` seconds."""
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        with contextlib.suppress(*FAILURES):
-            open_store(patience=HANDOVER)
-        while os.getppid() == parent and time.monotonic() < self.used + patience:
-            if self.is_called(1.0):
-                self.handle_request()
-
-    def is_wanted(self) -> bool:
-        is_idle = time.monotonic() > self.used + IDLE_EXIT
-        return self.is_reachable() and not self.is_outdated() and not is_idle
-
-    def supervise(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        while self.is_wanted():
-            self.workers = still_running(self.workers)
-            self.sync_when_due()
-            if len(self.workers) < MIN_WORKERS:
-                self.add_worker()
-            elif self.is_called(1.0):
-                time.sleep(0.005)  # Give an idle worker time to take the request.
-                if self.is_called(0) and len(self.workers) < MAX_WORKERS:
-                    self.add_worker()
-
-    def retire(self) -> None:
-        if self.is_reachable():
-            os.unlink(self.path)
-        for pid in self.workers + self.sync_processes:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGTERM)
-                os.waitpid(pid, 0)
-
-
-def serve(announce: Callable[[], object]) -> bool:
-    """Serve until stopped or idle. Return False if another server is already running."""
-    prepare_to_serve()
-    lock = open_private(home("serve.lock"))
-    # `running_server` holds the lock for a moment, and an outdated server for up to a second.
-    wait_until(lambda: try_lock(lock, fcntl.LOCK_EX) or server_answers(), 1.5)
-    if not try_lock(lock, fcntl.LOCK_EX):
-        return False
-    os.ftruncate(lock, 0)
-    os.write(lock, f"{os.getpid()} {VERSION}".encode())
-    server = Server(lock)
-    with server.socket:
-        try:
-            announce()
-            server.supervise()
-        finally:
-            server.retire()
-    return True
-
-
-def start_server() -> None:
-    prepare_to_serve()
-    if not server_answers():
-        start_archie("serve")
-    if not wait_until(server_answers):
-        cause = "the server did not start"
-        raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks spool meanwhile")
-
-
-# ---- Doctor --------------------------------------------------------------------------------------
-# `archie doctor` checks that everything is set up, and reports the errors that were only logged.
-
-if TYPE_CHECKING:
-    Level = Literal["ok", "note", "FAIL"]
-    Checkup = Iterator[tuple[Level, str, str]]  # (level, what was found, the remedy)
-
-
-class DoctorRow(TypedDict):
-    level: Level
-    found: str
-    remedy: str
-
-
-class DoctorReport(TypedDict):
-    ok: bool
-    checks: list[DoctorRow]
-
-
-class WiredHook(Record):
-    event: str
-    matcher: str
-    command: str
-
-    def verb(self) -> str:
-        return "guard" if " guard" in self.command else "hook"
-
-
-def hooks_in(settings: object) -> list[WiredHook]:
-    """Return the hooks that run Archie in a harness's parsed `settings`."""
-    runs_archie = r"(?i)(?:archie|/plugin/start\.py).* (?:hook|guard)\b"
-    hooks = field(settings, "hooks", dict)
-    found = []
-    for event in hooks:
-        for group in field(hooks, event, list):
-            matcher = field(group, "matcher", str)
-            commands = map(command_in, field(group, "hooks", list))
-            found += [WiredHook(event=event, matcher=matcher, command=each) for each in commands]
-    return [hook for hook in found if re.search(runs_archie, hook.command)]
-
-
-def wired_hooks(path: str) -> list[WiredHook]:
-    return hooks_in(parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path)))
-
-
-def wired_commands(path: str) -> list[str]:
-    return [hook.command for hook in wired_hooks(path)]
-
-
-def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
-    """Name the events and tools that this version's settings hook, but that `wired` lacks."""
-    has_guard = any(hook.verb() == "guard" for hook in wired)
-    missing = []
-    for wanted in hooks_in(hooks_for(harness, "archie", True, has_guard, True)):
-        alike = [
-            each for each in wired if (each.event, each.verb()) == (wanted.event, wanted.verb())
-        ]
-        if not alike:
-            missing.append(
-                wanted.event if wanted.verb() == "hook" else f"the Guard at {wanted.event}"
-            )
-        elif all(each.matcher for each in alike):
-            known = re.findall(r"\w{3,}", " ".join(each.matcher for each in alike))
-            tools = re.findall(r"\w{3,}", wanted.matcher)
-            missing += [f"the Guard for {tool}" for tool in tools if tool not in known]
-    return unique(missing)
-
-
-def missing_programs(command: str, checkout: Checkout) -> list[str]:
-    """Return the interpreter and scripts that `command` names but that do not exist."""
-    import shlex
-    import shutil
-
-    command = re.sub(f"{re.escape(GIT_ROOT)}|{PROJECT_VARIABLES}", lambda _: checkout.root, command)
-    try:
-        words = [os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(command)]
-    except ValueError:
-        return ["a well-quoted command"]
-    if words[0] == "umask":
-        words = words[2:]
-    program = first_of(unwrap(words))
-    if words and words[0].startswith("py="):  # see `with_fallback`
-        program = words[0].removeprefix("py=").removesuffix(";")
-    missing = [program] if program and not shutil.which(program) else []
-    scripts = [word for word in words if word.endswith(".py")]
-    return missing + [script for script in scripts if not os.path.isfile(checkout.path(script))]
-
-
-def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) -> str:
-    """Say what is wrong with a harness's hook commands, or return "" if nothing is."""
-    named = re.findall(r" (?:hook|guard)\b ?([a-z]*)", "\n".join(commands))
-    if {name or DEFAULT_HARNESS.name for name in named} != {harness.name}:
-        return "has the settings of another harness"
-    missing = unique(flatten(missing_programs(command, checkout) for command in commands))
-    return f"names {some(missing)}, which is not there" if missing else ""
-
-
-def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
-    """Map each settings or plugin file that makes `harness` run Archie to its hook commands."""
-    paths = [checkout.path(file) for file in harness.settings]
-    paths += [os.path.join(harness.user_folder(), file) for file in harness.user_settings]
-    if harness.has_plugin():
-        paths.append(home("plugin", harness.name, PLUGIN_HOOKS))
-    wiring = {path: wired_commands(path) for path in paths}
-    return {path: commands for path, commands in wiring.items() if commands}
-
-
-def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
-    import shutil
-
-    again = f"run `archie install {harness.name}`"
-    wiring = wiring_of(harness, checkout)
-    has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
-    if harness.has_plugin() and not has_files:
-        remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
-        yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
-        return
-    if has_files and not harness.has_plugin() and not folders_using(harness):
-        found = f"{harness.title}'s plugin is written, but {tilde(harness.user_folder())} lacks it"
-        remedy = f"enable it there, or paste what `archie hook print {harness.name}` prints"
-        yield "note", found, remedy if harness.settings else again
-    elif not wiring and shutil.which(harness.name):
-        yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
-    for path, commands in wiring.items():
-        is_plugin = within(path, home("plugin"))
-        fault = wiring_fault(harness, commands, checkout)
-        if fault:
-            paste = f"merge in what `archie hook print {harness.name}` prints"
-            yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", again if is_plugin else paste
-        else:
-            how = "by its plugin" if is_plugin else f"in {tilde(path)}"
-            has_guard = any(" guard" in command for command in commands)
-            yield "ok", f"{harness.title} is wired {how}{'' if has_guard else ', unguarded'}", ""
-    missing = missing_hooks(harness, flatten(map(wired_hooks, wiring))) if wiring else []
-    if missing:
-        yield "note", f"{harness.title}'s settings lack {some(missing)}", f"{again} to add them"
-
-
-def check_harnesses(checkout: Checkout) -> Checkup:
-    is_any_wired = False
-    for harness in HARNESSES.values():
-        try:
-            yield from check_wiring(harness, checkout)
-            is_any_wired |= harness.has_plugin() or bool(wiring_of(harness, checkout))
-        except ArchieError as error:
-            yield "FAIL", f"{harness.title}: {error}", "mend that file"
-    if not is_any_wired:
-        yield "FAIL", "no harness is wired, so nothing is recorded", "run `archie install`"
-
-
-def check_plugin_copy(checkout: Checkout) -> Checkup:
-    version = plugin_version()
-    if not version or read_text(plugin_copy()) == read_text(SCRIPT):
-        return
-    if version_numbers(version) > version_numbers(VERSION):
-        yield "note", f"the plugins run a newer Archie ({version})", f"update {tilde(SCRIPT)}"
-    else:
-        found = f"the plugins run an outdated or changed copy of archie.py ({version})"
-        yield "note", found, "run `archie install` to replace it with this one"
-
-
-def check_launcher(checkout: Checkout) -> Checkup:
-    import shutil
-
-    has_a_command = os.path.lexists(launcher_path()) or shutil.which("archie")
-    if plugin_version() and not has_a_command:
-        yield "note", "there is no `archie` command", f"run `{archie_command('install')}`"
-
-
-def check_mcp_file(checkout: Checkout) -> Checkup:
-    command = mcp_command(read_text(checkout.path(MCP_FILE)))
-    missing = missing_programs(command, checkout) if command.strip() else []
-    if missing:
-        found = f"{MCP_FILE} names {some(missing)}, which is not there"
-        yield "FAIL", found, "delete its archie entry, and run `archie init` again"
-
-
-def check_home(checkout: Checkout) -> Checkup:
-    check_home_is_local()
-    probe = os.path.join(make_home("spool"), f"probe-{os.getpid()}")
-    try:
-        replace_file(probe, "." * 4096, 0o600)
-        os.unlink(probe)
-    except OSError as error:
-        cause = f"{tilde(home())} cannot be written ({error.strerror}), so nothing is recorded"
-        yield "FAIL", cause, "check its permissions and free space, or set ARCHIE_HOME"
-    else:
-        yield "ok", f"{tilde(home())} can be written", ""
-
-
-def check_database(checkout: Checkout) -> Checkup:
-    db = current_store()
-    db.verify()
-    yield "ok", "the database is sound", ""
-    latest = {session.harness: session.last for session in reversed(recent_sessions(db))}
-    if latest:
-        arrivals = [f"{name} {ago(iso(at))}" for name, at in latest.items()]
-        yield "ok", f"events arrive: {', '.join(arrivals)}", ""
-    else:
-        silent = " or ".join(each.title for each in HARNESSES.values() if each.needs_trust)
-        remedy = f"start a new agent session; in {silent}, trust the hooks in /hooks first"
-        yield "note", "no event has arrived yet", remedy
-    update_index(db)
-
-
-def check_copies(checkout: Checkout) -> Checkup:
-    used = f"{tallied() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
-    keeping = []
-    for harness in HARNESSES.values():
-        with contextlib.suppress(ArchieError):  # `check_harnesses` reports this error.
-            commands = flatten(wiring_of(harness, checkout).values())
-            if any(" --keep" in command for command in commands):
-                keeping.append(harness.title)
-            elif commands:
-                found = f"{harness.title} keeps no versions, so lost work cannot come back"
-                yield "note", found, f"to keep them, run `archie install {harness.name}`"
-    who = f"are kept for {some(keeping)}" if keeping else "are not being kept"
-    yield "ok", f"versions of uncommitted files {who}; {used}", ""
-    setting = os.environ.get("ARCHIE_KEEP_MB", "")
-    if setting and megabytes_in(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
-        yield "note", f"ARCHIE_KEEP_MB is {quote(setting)}, and is ignored", "give it a number"
-
-
-def check_server(checkout: Checkout) -> Checkup:
-    server = running_server()
-    if server_answers():
-        yield "ok", "the server answers", ""
-    elif server:
-        pid, version = server
-        remedy = (
-            "run `archie serve --stop`" if version == VERSION else "use one version of archie.py"
-        )
-        yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
-    else:
-        prepare_to_serve()
-        yield "ok", "no server is running, so hooks spool until the next session starts it", ""
-
-
-def check_model(checkout: Checkout) -> Checkup:
-    model = load_model(checkout)
-    sizes = f"{count(len(model.elements), 'element')}, {count(len(model.rules), 'rule')}"
-    yield "ok", f"the model is sound ({model.source}: {sizes})", ""
-    for line in skipped_input(checkout)[:5]:
-        cause, _, remedy = line.partition("; ")
-        yield "note", cause, remedy or "mend that line"
-
-
-def check_team(checkout: Checkout) -> Checkup:
-    if not shared_remote(checkout):
-        return
-    team = Team(Desk(current_store(), checkout))
-    if team.last_warning():
-        yield "note", team.warning(), "`archie sync` tries again"
-    else:
-        when = ago(iso(team.last.at)) if team.last.at else "yet to come"
-        yield "ok", f"sharing over {team.name}; the last exchange: {when}", ""
-    for name, fault in list(team.skipped().items())[:5]:
-        cause, _, remedy = fault.partition("; ")
-        afresh = f"it does no harm. To clear it, run `git push {team.name} :{TEAM_REF}` when idle"
-        yield "note", f"the team's {quote(name)} is skipped: {cause}", remedy or afresh
-
-
-def check_log(checkout: Checkout) -> Checkup:
-    path = home("archie.log")
-    yesterday = iso(time.time() - 86400)
-    recent = [line for line in read_text(path).splitlines() if line >= yesterday]
-    causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
-    for cause, times in causes.most_common(5):
-        found = f"swallowed {count(times, 'time')} in the last day: {cause}"
-        yield "note", found, f"see {tilde(path)}"
-    if not causes:
-        yield "ok", "no error was swallowed in the last day", ""
-
-
-CHECKUPS = (
-    check_harnesses,
-    check_plugin_copy,
-    check_launcher,
-    check_mcp_file,
-    check_home,
-    check_database,
-    check_copies,
-    check_server,
-    check_model,
-    check_team,
-    check_log,
-)
-
-
-def run_checkups(checkout: Checkout) -> Checkup:
-    for checkup in CHECKUPS:
-        try:
-            yield from checkup(checkout)
-        except FAILURES as error:
-            cause, _, remedy = explain_to_caller(error).partition("; ")
-            yield "FAIL", cause, remedy or "mend that, and run `archie doctor` again"
-
-
-def doctor(checkout: Checkout) -> DoctorReport:
-    checks: list[DoctorRow] = [
-        {"level": level, "found": one_line(found, 500), "remedy": remedy}
-        for level, found, remedy in unique(run_checkups(checkout))
-    ]
-    return {"ok": all(each["level"] != "FAIL" for each in checks), "checks": checks}
-
-
-def format_doctor(report: DoctorReport) -> str:
-    def cells(row: DoctorRow) -> list[list[str]]:
-        remedy = [["", f"-> {one_line(row['remedy'], 500)}"]] if row["remedy"] else []
-        return [[paint(row["level"], row["level"]), row["found"]], *remedy]
-
-    checks = report["checks"]
-    failures = [row for row in checks if row["level"] == "FAIL"]
-    notes = [row for row in checks if row["level"] == "note"]
-    sound = [row["found"] for row in checks if row["level"] == "ok"]
-    checked = paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else ""
-    if not failures and not notes:
-        return f"All is well. {checked}"
-    verdict = "" if failures else "Nothing is broken."
-    return paragraphs(verdict, table(flatten(map(cells, failures + notes))), checked)
-
 
 # ---- Console page --------------------------------------------------------------------------------
 # The page shows, in this order: who is waiting for the person, what was lost or will conflict, what
@@ -30389,17 +28905,6 @@ def lease_card(lease: Lease, active: Container[str]) -> LeaseCard:
     return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
 
 
-def next_step_in(checkout: Checkout) -> str:
-    """Advise a person on what to do when no session has been recorded yet."""
-    try:
-        is_wired = any(wiring_of(harness, checkout) for harness in HARNESSES.values())
-    except ArchieError:
-        return "A harness's settings cannot be read. Run `archie doctor`."
-    if is_wired:
-        return "Start a new agent session. If it does not show here, run `archie doctor`."
-    return "No harness runs Archie yet. Run `archie install`, and start an agent."
-
-
 class Projects:
     """The projects that the page can show. Each is represented by one checkout that outlasts its
     agents: the console's own, or else the main one if possible."""
@@ -30921,7 +29426,7 @@ def review_of(db: Store, card: WorkCard) -> Review:
     }
 
 
-# ---- Console -------------------------------------------------------------------------------------
+# ---- Console server ------------------------------------------------------------------------------
 # The console is one read-only page on loopback. It reuses its port and token, so an open tab still
 # works after a restart.
 
@@ -31170,6 +29675,1539 @@ def serve_console(checkout: Checkout, port: int) -> None:
         )
         print(advice, file=sys.stderr)
         listener.serve_forever()
+
+
+# ==== Doors =======================================================================================
+# These are the ways in: set-up, the demo, the server, the doctor, MCP and the command line.
+# Uses: Doorstep, Basics, Git, Shell, Harnesses, Recording, Common, Ledger, Authorship, Recovery,
+#   Selection, Conflicts, Project, Work, Guard, Console
+
+import select
+
+if TYPE_CHECKING:
+    import socket
+
+# ---- Declaring operations ------------------------------------------------------------------------
+# An operation is declared once, and both the command line and MCP read that declaration.
+
+
+def explain_to_caller(error: Exception) -> str:
+    """Word an error like `explain`, allowing that a harness's sandbox may be the cause."""
+    sandboxes = [each.title for each in HARNESSES.values() if each.sandboxed and each.is_calling()]
+    return explain(error, first_of(sandboxes) or "")
+
+
+def here() -> Checkout:
+    try:
+        return checkout_of(real_path(os.getcwd()))
+    except FileNotFoundError:
+        raise ArchieError("the current folder has been deleted; change to another") from None
+
+
+class Caller:
+    """Who asks for an operation, and from where. Nothing is opened before it is needed."""
+
+    @functools.cached_property
+    def db(self) -> Store:
+        return current_store()
+
+    @functools.cached_property
+    def session(self) -> str:
+        return calling_session(self.db)
+
+    @functools.cached_property
+    def checkout(self) -> Checkout:
+        return here()
+
+    @functools.cached_property
+    def desk(self) -> Desk:
+        return Desk(self.db, self.checkout, self.session)
+
+    def find_session(self, prefix: str = "") -> Session:
+        """Find a session by a prefix of its id or of its lease's id. "" means the caller's."""
+        if prefix.startswith("w-") and not session_by_id(self.db, one_line(prefix)):
+            lease = self.desk.find_lease(prefix)
+            if not lease.link:
+                raise ArchieError(f"no agent's session opened {lease.id}; name a session instead")
+            prefix = lease.link
+        own = None if prefix else session_by_id(self.db, self.session)
+        return own or find_session(self.db, self.checkout, prefix)
+
+    def find_owner(self, name: str) -> str:
+        """Return OUTSIDE or the id of the session that `name` means. If an unknown agent gives no
+        name, raise an error rather than take it for this checkout's latest session."""
+        if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
+            raise ArchieError("it is not known which session you are; give its id")
+        return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
+
+    def changes(
+        self, names: Sequence[str], paths: Sequence[str], part: Selector, is_undo: bool = False
+    ) -> SelectedChanges:
+        """Select `part` of the changes of the owners in `names`. If a person names no owner, the
+        last prompt may be that of any session."""
+        selectors = [
+            replace(part, owner=each) for each in unique(map(self.find_owner, names or [""]))
+        ]
+        catch_up_with_snapshots(self.db, self.checkout)
+        files = DirtyFiles(self.db, self.checkout, paths)
+        return select_changes(files, selectors, is_undo, is_anyones=not names and not self.session)
+
+
+class Argument(Record):
+    """How one parameter of an operation is offered. The function's signature says the rest.
+
+    The command line reserves the names `operation`, `wants_json`, `wording`, `watch` and
+    `exit_code`.
+    """
+
+    name: str  # the parameter's name
+    about: str = ""
+    cli: str = ""  # as a usage line has it, such as "TASK" or "--limit N"; "" if only MCP has it
+    letter: str = ""  # the argument's short flag
+    mcp: str = ""  # its name in MCP; "" if only the command line has it
+    required_by_tool: bool = False
+    convert: Callable[[str], str] = str  # applied to a string from the command line
+    choices: Sequence[str] | None = None
+    is_alternative: bool = False  # arguments with this flag exclude each other
+    # These fields are filled in from the signature.
+    shape: Shape = "string"
+    required: bool = False
+
+
+class Tool(Record):
+    """How MCP offers an operation."""
+
+    name: str
+    description: str
+    writes: bool = False
+    changes_files: bool = False
+    word: Callable[[Any], str] | None = None  # a shorter wording of the report, for agents
+
+
+class Operation(Record):
+    run: Callable[..., object]  # takes a Caller and the arguments, and returns a report
+    command: str  # such as "lease start"; "" if it is only a tool
+    summary: str
+    tool: Tool | None
+    arguments: Sequence[Argument]
+    word: Callable[[Any], str]
+    refused: Callable[[Any], bool] | None  # whether a report means exit code 1
+    refused_if: str  # if set, exit code 1 needs --exit-code, and this text says when it is given
+    complaint: Callable[[Any], str] | None  # gives an error message if a report counts as an error
+    watchable: bool
+    formats: Mapping[str, Callable[[Any], str]]  # other wordings, which --format picks
+
+    @property
+    def has_report(self) -> bool:
+        return self.word is not prints_itself
+
+
+OPERATIONS: list[Operation] = []
+SHAPE_OF_TYPE: dict[str, Shape] = {
+    "str": "string",
+    "bool": "boolean",
+    "int": "integer",
+    "int | str": "integer|string",
+    "float": "number",
+    "Sequence[str]": "string[]",
+    "Sequence[int]": "integer[]",
+    "Sequence[object]": "object[]",
+}
+
+
+def prints_itself(report: None) -> str:
+    """Stand in as the `word` of a command that prints its own output and has no report."""
+    return ""
+
+
+def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) -> list[Argument]:
+    """Fill in each argument's type, and whether it is required, from the signature of `run`."""
+    _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
+    required = names[: len(names) - len(run.__defaults__ or ())]
+    found = []
+    for argument in arguments:
+        shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
+        found.append(replace(argument, shape=shape, required=argument.name in required))
+    return found
+
+
+def raise_complaint(operation: Operation, report: object) -> None:
+    complaint = operation.complaint(report) if operation.complaint else ""
+    if complaint:
+        raise ArchieError(complaint)
+
+
+def operation(
+    command: str = "",
+    summary: str = "",
+    *,
+    tool: Tool | None = None,
+    arguments: Sequence[Argument] = (),
+    word: Callable[[T], str],
+    refused: Callable[[T], bool] | None = None,
+    refused_if: str = "",
+    complaint: Callable[[T], str] | None = None,
+    watchable: bool = False,
+    formats: Mapping[str, Callable[[T], str]] | None = None,
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Return a decorator that offers a function as a command, an MCP tool or both. The type `T`
+    lets mypy check that the function's report fits the functions that word it."""
+
+    def declare(run: Callable[..., T]) -> Callable[..., T]:
+        declared = Operation(
+            run=run,
+            command=command,
+            summary=summary,
+            tool=tool,
+            arguments=with_signature(run, arguments),
+            word=word,
+            refused=refused,
+            refused_if=refused_if,
+            complaint=complaint,
+            watchable=watchable,
+            formats=formats or {},
+        )
+        OPERATIONS.append(declared)
+        return run
+
+    return declare
+
+
+def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
+    return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
+
+
+def from_current_folder(path: str) -> str:
+    here()  # raises a clear error if the current folder has been deleted
+    return os.path.abspath(path)
+
+
+def resolve_path_argument(path: str) -> str:
+    """Make a path absolute if it can only mean a file of the current folder. Any other path stays
+    as it is, and is taken to start at the checkout's root."""
+    is_local = path.startswith(("./", "../")) or os.path.lexists(path)
+    if is_local and not os.path.lexists(here().path(path)):
+        return os.path.abspath(path)
+    return path
+
+
+ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
+
+
+# ---- Setup ---------------------------------------------------------------------------------------
+# Wire Archie into a harness and a repository. Hook settings are printed, never written.
+
+# Python compiles a script every time it runs. This loader runs the Doorstep from cached bytecode,
+# and keeps the script's folder off sys.path. Users paste the loader into their settings, so every
+# later version must keep the banner that it looks for, and honour BYTECODE.
+LOADER = (
+    "import sys,_frozen_importlib_external as i;"
+    "del sys.argv[0];"
+    "__file__=sys.argv[0];"
+    'l=i.SourceFileLoader("",__file__);'
+    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");'
+    'c=l.get_code("");'
+    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;"
+    "exec(c)"
+)
+CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
+MCP_FILE = ".mcp.json"
+ABSOLUTE_PATH = r"(?:^|[ =])['\"]?/"  # matches an absolute path in a command line
+NOT_VENDORED = (
+    "This archie.py is outside the checkout, so others cannot run it. "
+    "Before you commit, use a copy inside."
+)
+KEEP_NOTE = (
+    f"Archie keeps copies of uncommitted files' versions for {KEEP_DAYS} days, so that lost work "
+    "can come back; --no-keep leaves that out."
+)
+BEGIN = "<!-- archie:begin -->"
+END = "<!-- archie:end -->"
+INSTRUCTIONS = """## Working beside other agents
+
+Archie tells you when others are working in this project. Only then, or where the project has an
+`.archie.json`, declare your work with the `archie` MCP server's tools:
+
+1. For non-trivial work, call `plan_work` first.
+2. Before your first edit, call `start_work_session` with the task and, if you know them, the paths.
+3. On `warn`, address every reason. On `deny`, tell the user, and do not work around it.
+4. On a long task, call `heartbeat_work_session`: leases lapse after 30 minutes.
+5. End with `finish_work_session` and an honest summary: what was done, and what was not.
+
+Otherwise, just work. In unfamiliar code, `recall` has what earlier agents learned; when you learn
+what the code cannot show, call `remember`. `session_drift` tells you which files have changed since
+you read them, and who changed them.
+
+Others' uncommitted work may be in the files that you change. To see, commit or undo only your own
+lines, or one prompt's, call `my_changes`. If work has been destroyed, `restore_work` brings it
+back."""
+
+
+class InitReport(TypedDict):
+    files: dict[str, Literal["created", "updated", "unchanged"]]
+    elements: int
+    skipped: list[str]
+    need_paths: list[str]
+    local: list[str]  # files that name paths of this machine
+
+
+def lasting_python() -> str:
+    """Return a path to this interpreter that is not a slow shim and that survives an upgrade."""
+    path = sys.executable
+    if os.path.exists(os.path.join(os.path.dirname(path), "../pyvenv.cfg")):
+        path = os.path.realpath(path)  # virtual environments come and go
+    linked = re.sub(r"/Cellar/([^/]+)/[^/]+/", r"/opt/\1/", path)  # Homebrew deletes old versions
+    return linked if os.path.exists(linked) else path
+
+
+def local_launcher(arguments: str) -> str:
+    import shlex
+
+    return f"{shlex.quote(lasting_python())} -IS {arguments}"
+
+
+def launcher(project_folder: str = "") -> str:
+    """Return the shell words that start Archie on this machine. Given `project_folder`, the shell's
+    spelling of the checkout's root, return words that work on any machine."""
+    import shlex
+
+    loading = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
+    if not project_folder:
+        return local_launcher(f"{loading} {shlex.quote(SCRIPT)}")
+    vendored = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
+    if os.path.isabs(vendored) or "site-packages" in vendored:
+        return "archie"
+    return f'python3 -IS {loading} "{project_folder}"/{shlex.quote(vendored)}'
+
+
+def with_fallback(prefix: str, command: str) -> str:
+    """Put a prefix such as `exec` before a command, and use `python3` if its Python is gone."""
+    python, _, arguments = command.partition(" -IS ")
+    if "/" not in python:
+        return f"{prefix} {command}"
+    return f'py={python}; [ -x "$py" ] || py=python3; {prefix} "$py" -IS {arguments}'
+
+
+def is_stray() -> bool:
+    """Tell whether this file is outside the checkout and not an installed package, so that no
+    committed setting can name it."""
+    return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
+
+
+def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> Json:
+    def group(words: str, waits: bool = True) -> Json:
+        # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
+        arguments = f"{words} --keep" if keep else words
+        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
+        command = f"umask 077; {running} 2>/dev/null || true"
+        timeout = harness.timeout * (7 if "--patient" in words else 1)
+        patience = {"timeout": timeout} if waits else {"async": True}
+        return {"hooks": [{"type": "command", "command": command, **patience}]}
+
+    hooks = {}
+    for hook, kind in harness.kinds.items():
+        begins_a_turn = kind in ("start", "prompt", "compact")
+        flags = " --serve" if server and begins_a_turn else ""
+        waits = hook in harness.awaited or not harness.awaited
+        hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
+        if guard and (begins_a_turn or hook == harness.answered):
+            hooks[hook].append(group(f"guard {harness.name}"))
+        elif guard and kind in ("open", "close"):
+            sees_all = kind == "open" or harness.late_context
+            matcher = harness.guarded if sees_all else harness.shell
+            flags = " --patient" if kind == "open" else ""
+            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
+    return {"hooks": hooks}
+
+
+def hook_settings(
+    name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
+) -> Json:
+    harness = HARNESSES[name]
+    start = launcher(harness.project_folder if portable else "")
+    return hooks_for(harness, start, server, guard, keep)
+
+
+def server_entry(start: str) -> ServerEntry:
+    if start == "archie":
+        return {"command": start, "args": ["mcp"]}
+    return {"command": "sh", "args": ["-c", with_fallback("exec", f"{start} mcp")]}
+
+
+def mcp_entry(portable: bool) -> ServerEntry:
+    """Return the entry that starts the MCP server, portable if that is wanted and possible."""
+    return server_entry(launcher(GIT_ROOT if portable and not is_stray() else ""))
+
+
+def parse_mcp_file(text: str) -> object:
+    return parse_json(text.lstrip("\ufeff").strip() or "{}", MCP_FILE)
+
+
+def mcp_command(text: str) -> str:
+    """Return the command line with which an .mcp.json starts Archie, or "" if it has none."""
+    servers = field(parse_mcp_file(text), "mcpServers", dict)
+    return command_in(servers.get("archie"))
+
+
+def format_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
+    if not harness.settings:
+        plugin = f"`archie install {harness.name}` writes a plugin that runs these commands"
+        return f"{harness.title} has no settings for hooks. {plugin}."
+    place = f"{tilde(harness.user_folder())}/{harness.user_settings[0]}, for every project"
+    if portable:
+        place = f"{harness.settings[0]}, to be committed"
+    entry = mcp_entry(portable and not harness.mcp_is_global)
+    registration = harness.mcp.format(
+        entry=json.dumps(entry),
+        command=json.dumps(entry["command"]),
+        args=json.dumps(entry["args"]),
+    )
+    return paragraphs(
+        f"1. Merge the JSON into {place}.\n"
+        "   Its loader runs archie.py from bytecode, and never fails a call.",
+        f"   {KEEP_NOTE}" if keep else "",
+        f"2. {harness.trust}",
+        f"3. For leases and memory, register the MCP server: {registration}",
+        f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
+        NOT_VENDORED if portable and is_stray() else "",
+    )
+
+
+def with_mcp_server(text: str) -> str:
+    settings = parse_mcp_file(text)
+    servers = settings.setdefault("mcpServers", {}) if isinstance(settings, dict) else None
+    if not isinstance(servers, dict):
+        raise ArchieError(MCP_FILE + ': expected {"mcpServers": {...}}; mend it and run init again')
+    if "archie" in servers:
+        return text
+    servers["archie"] = mcp_entry(portable=True)
+    return json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
+
+
+def with_instructions(text: str) -> str:
+    newline = "\r\n" if "\r\n" in text else "\n"
+    block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
+    if not text:
+        return block + newline
+    before, begun, rest = text.partition(BEGIN)
+    if not begun:
+        gap = newline if text.endswith("\n") else newline * 2
+        return text + gap + block + newline
+    if END not in rest:
+        raise ArchieError(f"{BEGIN} has no {END} after it; mend that and run init again")
+    return before + block + rest.partition(END)[2]
+
+
+def read_verbatim(path: str) -> str:
+    """Read a file's text so that `replace_file` would write the same bytes back."""
+    if not os.path.exists(path):
+        return ""
+    with open(path, "rb") as file:
+        return file.read().decode(errors="surrogateescape")
+
+
+def initial_model(checkout: Checkout, workspace: str | None) -> tuple[Model, list[str]]:
+    """Return the model that `init` sets up, and the parts of `workspace` that it skipped."""
+    model = load_model(checkout, fresh=True)
+    if not workspace:
+        return model, []
+    elements, skipped = import_workspace(workspace)
+    if model.source != MODEL_FILE:
+        return Model(checkout, model_document(elements), workspace), skipped
+    if [element.name for element in elements] != list(model.targets):
+        cause = f"{MODEL_FILE} exists, and init never overwrites it"
+        raise ArchieError(f"{cause}; move it aside to import {workspace}")
+    return model, skipped
+
+
+def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
+    """Set a checkout up. Everything is worked out before anything is written."""
+    model, skipped = initial_model(checkout, workspace)
+    instructions = unique(harness.instructions for harness in HARNESSES.values())
+    old = {
+        name: read_verbatim(checkout.path(name)) for name in (MODEL_FILE, MCP_FILE, *instructions)
+    }
+    new = {
+        MODEL_FILE: old[MODEL_FILE] or format_model(model.document),
+        MCP_FILE: with_mcp_server(old[MCP_FILE]),
+    }
+    for name in instructions:
+        check_encoding(old[name], name)
+        with at_place(name):
+            new[name] = with_instructions(old[name])
+
+    code = [
+        each.name for each in model.elements.values() if each.kind in ("container", "component")
+    ]
+    report: InitReport = {
+        "files": dict.fromkeys(new, "unchanged"),
+        "elements": len(model.elements),
+        "skipped": skipped,
+        "need_paths": [name for name in code if not model.targets[name].patterns],
+        "local": [MCP_FILE] if re.search(ABSOLUTE_PATH, mcp_command(new[MCP_FILE])) else [],
+    }
+    for name, text in new.items():
+        if text != old[name]:
+            replace_file(checkout.path(name), text)
+            report["files"][name] = "updated" if old[name] else "created"
+    return report
+
+
+def format_init(report: InitReport) -> str:
+    pathless = some(report["need_paths"], 50)
+    elements = count(report["elements"], "element")
+    shared = [name for name in report["files"] if name not in report["local"]]
+    local = (
+        f"Keep {MCP_FILE} out of git: it names paths of this machine. For one that a team can "
+        "share, delete its archie entry and run init from a copy of archie.py inside the checkout."
+    )
+    return paragraphs(
+        table([[state, name] for name, state in report["files"].items()]),
+        listing("Skipped", report["skipped"], 20),
+        f"These need paths in {MODEL_FILE}: {pathless}" if pathless else "",
+        f"The model has {elements}: read it with `archie model`. Commit {some(shared)}.\n"
+        "If you have not yet, `archie install` adds the hooks.",
+        local if report["local"] else "",
+    )
+
+
+# ---- Plugins -------------------------------------------------------------------------------------
+# Harnesses cannot share a plugin, because one may load hooks that are meant for another. So
+# `plugin/` in the home folder holds a plugin for each, a copy of this file and a script to start
+# it.
+
+if TYPE_CHECKING:
+    PluginState = Literal["installed", "upgraded", "removed", "absent", "failed"]
+
+PLUGIN_TIME = 120  # seconds for one of a harness's plugin commands
+ABOUT = {
+    "name": "archie",
+    "version": VERSION,
+    "description": "Keeps coding agents on one machine from tripping over each other",
+}
+SKILL_FILE = "skills/archie/SKILL.md"
+SKILL = f"""---
+name: archie
+description: Use before editing code that other agents may be working on, and to commit, undo or \
+get back uncommitted work.
+---
+
+{INSTRUCTIONS}
+"""
+STARTER = '''"""Runs the archie.py beside this file from bytecode, and only as far as it needs."""
+import posix, sys
+from _frozen_importlib_external import SourceFileLoader
+
+folder = __file__.rpartition("/")[0]
+if not posix.environ.get(b"ARCHIE_HOME"):
+    posix.environ[b"ARCHIE_HOME"] = folder.rpartition("/")[0].encode(errors="surrogateescape")
+__file__ = folder + "/archie.py"
+BYTECODE = sys.pycache_prefix = folder + "/../cache"
+loader = SourceFileLoader("", __file__)
+loader.source_to_code = lambda code, at, *_: compile(code.split(b"# ==== Basics")[0], at, "exec")
+exec(loader.get_code(""))
+'''
+
+
+class PluginRow(TypedDict):
+    name: str
+    state: PluginState
+    next: str  # what is left for the user to do
+
+
+class PluginsReport(TypedDict):
+    harnesses: list[PluginRow]
+    keeps: bool
+    command: NotRequired[str]  # a sentence on the state of the `archie` command
+
+
+def plugin_copy() -> str:
+    return home("plugin", "archie.py")
+
+
+def plugin_version() -> str:
+    found = re.search(r'(?m)^VERSION = "(.*?)"', read_text(plugin_copy(), 20_000))
+    return found[1] if found else ""
+
+
+def place_copy() -> None:
+    if version_numbers(plugin_version()) > version_numbers(VERSION):
+        cause = f"a newer Archie ({plugin_version()}) is installed"
+        raise ArchieError(f"{cause}; use {plugin_copy()}, or run `archie uninstall` first")
+    make_home("plugin")
+    source = read_verbatim(SCRIPT)
+    if read_verbatim(plugin_copy()) != source:  # rewriting the copy would make its server exit
+        replace_file(plugin_copy(), source, 0o700)
+    replace_file(home("plugin", "start.py"), STARTER, 0o600)
+
+
+def launcher_path() -> str:
+    return os.path.expanduser("~/.local/bin/archie")
+
+
+def is_launcher(path: str) -> bool:
+    return LAUNCHER_MARK in read_text(path, 200)
+
+
+def place_launcher() -> str:
+    """Install the `archie` command for the person, and return a sentence on its state."""
+    import shlex
+    import shutil
+
+    path = launcher_path()
+    if os.path.lexists(path) and (os.path.islink(path) or not is_launcher(path)):
+        return f"{tilde(path)} is there already, and was left as it is."
+    start = with_fallback("exec", local_launcher(shlex.quote(home("plugin", "start.py"))))
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        replace_file(path, f'#!/bin/sh\n{LAUNCHER_MARK} {VERSION}\n{start} "$@"\n', 0o755)
+    except OSError as error:
+        return f"{tilde(path)} could not be written ({error.strerror}); run archie.py itself."
+    folders = map(real_path, os.environ.get("PATH", "").split(os.pathsep))
+    if real_path(os.path.dirname(path)) not in folders:
+        remedy = 'export PATH="$HOME/.local/bin:$PATH"'
+        return f"The `archie` command is in ~/.local/bin, which is not on your PATH: {remedy}"
+    first = shutil.which("archie") or path
+    if real_path(first) != real_path(path):
+        return f"The `archie` command is {tilde(first)}, which comes before {tilde(path)}."
+    return "The `archie` command is ready."
+
+
+def run_plugin_command(harness: Harness, command: str) -> str:
+    """Run one of a harness's own plugin commands. Return what went wrong, or ""."""
+    import subprocess
+
+    folder = home("plugin", harness.name)
+    words = [harness.name, *(word.format(folder) for word in command.split())]
+    try:
+        done = subprocess.run(
+            words,
+            cwd=make_home(),
+            env={**os.environ, **harness.install_variables},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PLUGIN_TIME,
+        )
+    except FileNotFoundError:
+        return f"`{harness.name}` is not on the PATH"
+    except OSError as error:
+        return f"`{harness.name}` did not run ({error.strerror})"
+    except subprocess.TimeoutExpired:
+        return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
+    said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+    return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
+
+
+def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
+    """Write a harness's plugin and install it. Return what went wrong, or ""."""
+    import shlex
+
+    start = local_launcher(shlex.quote(home("plugin", "start.py")))
+    hooks = hooks_for(harness, start, True, guard, keep)
+    documents = {**harness.plugin_files(ABOUT, server_entry(start)), PLUGIN_HOOKS: hooks}
+    texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
+    for name, text in {**texts, SKILL_FILE: SKILL}.items():
+        *folders, file = name.split("/")
+        replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
+    fault = place_files(harness, harness.placed_files(hooks["hooks"], server_entry(start)))
+    faults = (run_plugin_command(harness, command) for command in harness.installs)
+    return fault or first_of(filter(None, faults)) or ""
+
+
+def is_placed_by_archie(harness: Harness, path: str) -> bool:
+    return bool(re.search(harness.plugin_record[1], read_text(path)))
+
+
+def place_files(harness: Harness, files: Mapping[str, str]) -> str:
+    """Write files into a harness's own folder. Return what went wrong, or ""."""
+    paths = {os.path.join(harness.user_folder(), name): text for name, text in files.items()}
+    for path in filter(os.path.lexists, paths):
+        if not is_placed_by_archie(harness, path):
+            return f"{tilde(path)} is there already, and is not Archie's"
+    try:
+        for path, text in paths.items():
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            replace_file(path, text)
+    except OSError as error:
+        return f"{tilde(harness.user_folder())} could not be written ({error.strerror})"
+    return ""
+
+
+def remove_placed_files(harness: Harness) -> str:
+    """Delete what `place_files` wrote. Return what went wrong, or ""."""
+    for name in harness.placed_files({}, server_entry("archie")):
+        path = os.path.join(harness.user_folder(), name)
+        try:
+            if is_placed_by_archie(harness, path):
+                os.unlink(path)
+        except OSError as error:
+            return f"{tilde(path)} could not be deleted ({error.strerror})"
+        if os.path.basename(os.path.dirname(path)) == "archie":
+            with contextlib.suppress(OSError):
+                os.rmdir(os.path.dirname(path))
+    return ""
+
+
+def folders_using(harness: Harness) -> list[str]:
+    """List those of a harness's settings folders that have the plugin. There may be several."""
+    noted = read_text(home("plugin", f"{harness.name}.users")).splitlines()
+    return list(filter(harness.has_plugin, noted))
+
+
+def is_plugged_in(harness: Harness) -> bool:
+    return harness.has_plugin() or os.path.isdir(home("plugin", harness.name))
+
+
+def options_dropped(harness: Harness, guard: bool, keep: bool) -> str:
+    """Return a warning if an install would drop the plugin's --no-guard or --no-keep, or ""."""
+    hooks = read_text(home("plugin", harness.name, PLUGIN_HOOKS))
+    wanted = {
+        "--no-guard": guard and " guard" not in hooks,
+        "--no-keep": keep and " --keep" not in hooks,
+    }
+    flags = " ".join(flag for flag in wanted if wanted[flag] and hooks)
+    return flags and f"It had {flags}, and no longer does; to go back, repeat this with {flags}."
+
+
+def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
+    import shutil
+
+    had_it = harness.has_plugin()
+    turned_on = options_dropped(harness, guard, keep) if had_it else ""
+    if harness.refuses_upgrades and is_plugged_in(harness):
+        for command in harness.uninstalls:
+            run_plugin_command(harness, command)
+    fault = write_plugin(harness, guard, keep)
+    if fault:
+        if not harness.has_plugin() and not folders_using(harness):
+            shutil.rmtree(home("plugin", harness.name))
+        pasting = f", or paste what `archie hook print {harness.name}` prints"
+        remedy = f"mend that{pasting if harness.settings else ''}"
+        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
+    folders = unique([*folders_using(harness), harness.user_folder()])
+    replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
+    trust = harness.trust if harness.needs_trust else ""
+    step = joined(" ", harness.restart, trust, turned_on)
+    return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
+
+
+def remove_plugin(harness: Harness) -> PluginRow:
+    import shutil
+
+    if not is_plugged_in(harness):
+        return {"name": harness.name, "state": "absent", "next": ""}
+    faults = [run_plugin_command(harness, command) for command in harness.uninstalls]
+    faults.append(remove_placed_files(harness))
+    if any(faults) and harness.has_plugin():
+        fault = first_of(filter(None, faults))
+        remedy = f"mend that or delete the plugin from {tilde(harness.user_folder())}, and repeat"
+        return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
+    others = [folder for folder in folders_using(harness) if folder != harness.user_folder()]
+    if others:
+        step = f"It is still in {some(others)}; repeat this with {harness.title} set to use that."
+        return {"name": harness.name, "state": "removed", "next": step}
+    shutil.rmtree(home("plugin", harness.name), ignore_errors=True)
+    return {"name": harness.name, "state": "removed", "next": ""}
+
+
+def harnesses_named(names: Sequence[str]) -> list[Harness]:
+    return unique(HARNESSES[one_of(name, list(HARNESSES), "harness")] for name in names)
+
+
+NETWORK_DISK = r"^(?:nfs|cifs|smb|afs|afp|ceph|gpfs|lustre|webdav)|glusterfs|sshfs"
+
+
+def check_home_is_local() -> None:
+    """Refuse a home folder on a network disk, where two hosts would damage the database."""
+    import shutil
+    import subprocess
+
+    program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
+    listed = subprocess.run([program or "true"], capture_output=True, check=False).stdout
+    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(listed)))
+    kind = kinds.get(root_of(real_path(home()), kinds), "")
+    if re.search(NETWORK_DISK, kind):
+        cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
+        raise RefusalError(f"{cause}; set ARCHIE_HOME to a local folder, for your harness too")
+
+
+def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
+    import shutil
+
+    harnesses = harnesses_named(names or list(filter(shutil.which, HARNESSES)))
+    if not harnesses:
+        cause = f"none of {some(list(HARNESSES))} is on the PATH"
+        raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
+    check_home_is_local()
+    place_copy()
+    rows = [install_plugin(each, guard, keep) for each in harnesses]
+    return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
+
+
+def uninstall(names: Sequence[str]) -> PluginsReport:
+    import shlex
+    import shutil
+
+    harnesses = harnesses_named(names) or list(filter(is_plugged_in, HARNESSES.values()))
+    rows = [remove_plugin(harness) for harness in harnesses]
+    if not any(map(is_plugged_in, HARNESSES.values())):
+        shutil.rmtree(home("plugin"), ignore_errors=True)  # the copy's server then exits
+        starts_this_one = shlex.quote(home("plugin", "start.py")) in read_text(launcher_path())
+        if is_launcher(launcher_path()) and starts_this_one:
+            os.unlink(launcher_path())
+    return {"harnesses": rows, "keeps": False}
+
+
+def format_plugins(report: PluginsReport) -> str:
+    rows = report["harnesses"]
+    states = {row["state"] for row in rows}
+    cells = []
+    for row in rows:
+        step = "" if row["state"] == "failed" else row["next"]  # failures are shown as errors
+        cells.append([HARNESSES[row["name"]].title, row["state"], step])
+    if states & {"installed", "upgraded"}:
+        keeping = KEEP_NOTE if report["keeps"] else "No versions of uncommitted files will be kept."
+        place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
+        return paragraphs(table(cells), joined("\n", keeping, place, report.get("command")))
+    state = f"What Archie has recorded stays in {tilde(home())}." if "removed" in states else ""
+    return paragraphs(table(cells), state) or "No plugin is installed."
+
+
+def plugin_failures(report: PluginsReport) -> str:
+    failed = [row for row in report["harnesses"] if row["state"] == "failed"]
+    return ". ".join(row["next"] for row in failed)
+
+
+# ---- Demo ----------------------------------------------------------------------------------------
+# Two stand-in agents go through the printed hook commands, and the real commands report on them.
+
+DEMO_MODEL = {
+    "elements": [{"name": "API", "paths": ["api/"]}, {"name": "Billing", "paths": ["billing/"]}],
+    "rules": [
+        {
+            "title": "The API does not touch the database",
+            "severity": "critical",
+            "in": ["API"],
+            "forbid_import": ["db"],
+            "suggestion": "Go through Billing.",
+        }
+    ],
+}
+DEMO_FILES = {
+    "api/routes.py": "from billing import invoice\n\nTIMEOUT = 30\n",
+    "billing/invoice.py": "def total(lines):\n    return sum(lines)\n",
+    "db/schema.py": "TABLES = ['orders']\n",
+    "tidy.sh": "git checkout -q .\n",
+    "../.gitconfig": "[user]\nname = Demo\nemail = demo@example.com\n",
+}
+
+
+class DemoRepository:
+    """A throwaway repository and home folder, in which the demo's agents act."""
+
+    def __init__(self, folder: str, witness: int) -> None:
+        self.repo = os.path.join(folder, "shop")
+        self.witness = witness
+        self.env = {
+            "PATH": os.environ.get("PATH", os.defpath),
+            "HOME": folder,
+            "GIT_CONFIG_NOSYSTEM": "1",
+        }
+        self.hooks = hook_settings(DEFAULT_HARNESS.name, server=False)["hooks"]
+        for name, text in DEMO_FILES.items():
+            self.save(name, text)
+        self.save(MODEL_FILE, format_model(DEMO_MODEL))
+        self.run("git init -q && git symbolic-ref HEAD refs/heads/main")
+        self.run("git add -A && git commit -qm Start")
+
+    def save(self, name: str, text: str) -> None:
+        path = os.path.join(self.repo, name)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "w") as file:
+            file.write(text)
+
+    def run(self, command: str, feed: str = "", session: str = "") -> str:
+        import subprocess
+
+        done = subprocess.run(
+            command,
+            shell=True,
+            input=feed,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=self.repo,
+            env={**self.env, DEFAULT_HARNESS.session_variable: session},
+            pass_fds=[self.witness],
+        )
+        if done.returncode > 1:
+            raise ArchieError(f"the demo could not go on: {one_line(done.stderr)}")
+        return done.stdout
+
+    def scene(self, text: str) -> None:
+        print(paint(f"# {text}\n", "faint"))
+
+    def show(self, command: str, session: str = "") -> None:
+        print(paint(f"$ archie {command}", "heading"))
+        print(self.run(f"{launcher()} {command}", session=session))
+
+    def fire(self, session: str, hook: str, **fields: object) -> bool:
+        """Run an event's hooks and print what they say. Return False if they deny the call."""
+        payload = {"session_id": session, "cwd": self.repo, "hook_event_name": hook, **fields}
+        reply = ""
+        for group in self.hooks[hook]:
+            if re.fullmatch(group.get("matcher", ".*"), field(fields, "tool_name", str)):
+                reply = self.run(group["hooks"][0]["command"], json.dumps(payload))
+        said = field(json.loads(reply or "{}"), "hookSpecificOutput", dict)
+        text = said.get("permissionDecisionReason") or said.get("additionalContext")
+        if text:
+            print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
+        for_person = field(json.loads(reply or "{}"), "systemMessage", str)
+        if for_person:
+            print(paint("You are shown:", "heading"), for_person, "", sep="\n")
+        return "permissionDecision" not in said
+
+    def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
+        call = {"tool_name": tool, "tool_input": given, "tool_use_id": os.urandom(8).hex()}
+        if self.fire(session, "PreToolUse", **call):
+            began = time.monotonic()
+            result = {"stdout": act()}
+            duration = (time.monotonic() - began) * 1000
+            self.fire(session, "PostToolUse", **call, tool_response=result, duration_ms=duration)
+
+    def bash(self, session: str, command: str) -> None:
+        self.call(session, "Bash", lambda: self.run(command), command=command)
+
+    def write(self, session: str, name: str, text: str) -> None:
+        self.call(session, "Write", lambda: self.save(name, text), file_path=name, content=text)
+
+
+def play_demo(stage: DemoRepository) -> None:
+    a = "a11ce000-demo"
+    b = "b0b00000-demo"
+
+    stage.scene("Two agents start in one checkout.")
+    for session, prompt in ((a, "Add refunds to billing"), (b, "Tune the API timeouts")):
+        stage.fire(session, "SessionStart")
+        stage.fire(session, "UserPromptSubmit", prompt=prompt)
+    stage.show("status")
+
+    stage.scene(
+        "One reads three files. "
+        "Then a person saves one in an editor, and the other agent changes two."
+    )
+    stage.bash(a, "cat api/routes.py billing/invoice.py db/schema.py")
+    stage.save("db/schema.py", "TABLES = ['orders', 'refunds']\n")
+    time.sleep(2 * SLACK)
+    commit = "git commit -qm 'Retry' api/routes.py && git rev-parse HEAD"
+    stage.bash(b, f"echo 'RETRIES = 3' >> api/routes.py && {commit}")
+    stage.write(b, "billing/invoice.py", "def total(lines):\n    return round(sum(lines))\n")
+    stage.show(f"drift {a[:8]}")
+    stage.show(f"anchors {b[:8]}")
+
+    stage.scene("They declare their work, and learn of a collision before it happens.")
+    stage.show("lease start 'Add refunds to billing' --agent refunds --exclusive", a)
+    task = "'Round invoice totals' --path billing/invoice.py"
+    stage.show(f"lease start {task} --agent timeouts --exclusive", b)
+
+    stage.scene(
+        "The Guard needs no cooperation. "
+        "It says what moved, and stops a forbidden import and a reckless command."
+    )
+    stage.fire(a, "UserPromptSubmit", prompt="Carry on")
+    stage.write(b, "api/routes.py", "from db import schema\n")
+    stage.bash(a, "git reset --hard")
+
+    stage.scene("No guard can read a script. But what it destroys comes back.")
+    stage.bash(a, "sh tidy.sh")
+    wait_until(lambda: os.path.isdir(os.path.join(stage.env["HOME"], ".agentworth/alarm")))
+    stage.bash(a, "ls")
+    stage.show("lost")
+    stage.show("restore", a)
+
+    stage.scene("Two agents have changed one file. Each can commit just its own lines.")
+    stage.bash(a, "echo 'REFUND_DAYS = 30' >> billing/invoice.py")
+    stage.show("blame billing/invoice.py")
+    stage.show("commit -m 'Allow refunds'", a)
+    stage.show(f"diff {b[:8]}")
+
+    stage.scene("One prompt can be taken back, even what it did through the shell.")
+    stage.fire(b, "UserPromptSubmit", prompt="Try a shorter timeout")
+    stage.bash(b, "echo 'TIMEOUT = 1' >> api/routes.py && echo 'import api' > trial.py")
+    stage.show(f"undo {b[:8]} --last")
+    stage.show("diff --all")
+    stage.scene("What one agent learns, the next can find in other words.")
+    lesson = "'Partner calls are throttled' 'The bank allows 100 calls a minute.'"
+    stage.show(f"memory add {lesson} --kind pitfall", a)
+    stage.show("memory recall 'rate limiting'", b)
+
+
+def demo() -> None:
+    import tempfile
+
+    with tempfile.TemporaryDirectory(prefix="archie-demo-") as folder:
+        # Every process inherits `witness`, so reading `silence` waits until the last has exited.
+        silence, witness = os.pipe()
+        try:
+            play_demo(DemoRepository(real_path(folder), witness))
+        finally:
+            os.close(witness)
+            os.read(silence, 1)
+    print("That ran in a temporary folder, now removed. For your own agents: archie install")
+
+
+# ---- Server --------------------------------------------------------------------------------------
+# The server keeps an interpreter loaded, and owns no state. A worker process serves one request at
+# a time. If a request finds every worker busy, another worker is forked, so no request waits.
+
+IDLE_EXIT = 3600  # seconds without a request after which the server exits
+SPARE_EXIT = 60  # seconds without a request after which a worker beyond MIN_WORKERS exits
+MIN_WORKERS = 2
+MAX_WORKERS = 32
+SYNC_STEP = 60.0  # seconds between two exchanges with the teams
+SOCKET_PATH_LIMIT = 103  # bytes, on macOS
+
+
+def receive_request(client: socket.socket) -> Request | None:
+    data = bytearray()
+    with deadline(1.0):
+        for chunk in iter(lambda: client.recv(1 << 20), b""):
+            data += chunk
+            if len(data) > 2 * PAYLOAD_LIMIT:
+                break
+    return Request.unpack(bytes(data))
+
+
+def serve_hook(client: socket.socket, request: Request) -> None:
+    """Store a hook's event, acknowledge it, and then do the work that the hook need not wait
+    for."""
+    try:
+        event = take_evidence(*parse_request(request))
+        store_events(open_store(patience=HANDOVER / 2), [event])
+    except Exception as error:  # With no reply, the hook spools the event or logs the same fault.
+        if isinstance(error, sqlite3.Error) and not is_locked(error):
+            log("serve", explain(error))
+        return
+    client.sendall(b"+")
+    if needs_follow_up(event):
+        follow_up(event)
+        ingest(open_store(patience=1.0), spool_files())
+
+
+def serve_request(client: socket.socket) -> None:
+    """Answer one client. Every reply starts with "+", which says that the request was taken."""
+    request = receive_request(client)
+    if not request:
+        return
+    if request.verb == "ping":
+        client.sendall(b"+")
+    elif request.verb == "guard":
+        client.sendall(b"+")  # This fails if the hook has given up and gives the notices itself.
+        client.sendall(guard(request) + b"\n")
+    else:
+        serve_hook(client, request)
+
+
+def sync_projects() -> None:
+    """Exchange with the team of each sharing project that has a live agent, or just had one."""
+    try:
+        db = current_store()
+    except FAILURES:  # Hooks and commands report this failure.
+        return
+    lately = [each for each in recent_sessions(db, 200) if each.last > time.time() - 2 * SYNC_STEP]
+    roots = unique(flatten(session.roots() for session in live_sessions(db) + lately))
+    sharing = [checkout for checkout in map(checkout_of, roots) if shared_remote(checkout)]
+    for checkout in {each.project(): each for each in sharing}.values():
+        with Team(Desk(db, checkout), patience=SYNC_STEP / 2) as team:
+            team.publish()  # If this fails, `doctor` shows the fault.
+        if team.received and team.desk.leases.denied():
+            raise_alarm()
+
+
+def running_server() -> tuple[int, str] | None:
+    """The process id and version of the server that holds the lock."""
+    with contextlib.suppress(FileNotFoundError), open(home("serve.lock")) as lock:
+        if not try_lock(lock.fileno(), fcntl.LOCK_SH):
+            pid, _, version = lock.read().partition(" ")
+            return (int(pid), version) if version else None
+    return None
+
+
+def server_answers() -> bool:
+    return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
+
+
+def stop_server() -> bool:
+    """Stop the server by taking its socket away, and return False if no server was running. No
+    signal is sent, because in this PID namespace the server's id may be another process's."""
+    import socket
+
+    server = running_server()
+    if not server:
+        return False
+
+    def has_left() -> bool:
+        if running_server() != server:
+            return True
+        with contextlib.suppress(OSError):
+            os.rename(home("archie.sock"), home("archie.gone"))
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as knock:
+            knock.setblocking(False)
+            knock.connect(home("archie.gone"))  # Wake the server, so that it misses its socket.
+        return False
+
+    if not wait_until(has_left):
+        cause = f"the server, process {server[0]} where it runs, did not stop"
+        raise ArchieError(f"{cause}; end it with kill -9")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(home("archie.gone"))
+    return True
+
+
+def script_stamp() -> object:
+    """Return a value that changes when this script is updated or removed."""
+    with contextlib.suppress(OSError):
+        status = os.stat(SCRIPT)
+        return status.st_ino, status.st_mtime_ns, status.st_size
+    return None
+
+
+def prepare_to_serve() -> None:
+    """Stop an older server. Raise if a newer one is running, or the socket's path is too long."""
+    make_home()
+    if len(os.fsencode(home("archie.sock"))) > SOCKET_PATH_LIMIT:
+        cause = f"{home()} is too long a path for a socket"
+        raise ArchieError(f"{cause}; shorten ARCHIE_HOME. Hooks spool meanwhile")
+    server = running_server()
+    if not server:
+        return
+    _, version = server
+    if version_numbers(version) > version_numbers(VERSION):
+        cause = f"a newer Archie ({version}) is serving"
+        raise ArchieError(f"{cause}; update {SCRIPT}. Its hooks spool meanwhile")
+    if version_numbers(version) < version_numbers(VERSION):
+        stop_server()
+
+
+def still_running(children: Iterable[int]) -> list[int]:
+    return [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
+
+
+class Server:
+    """The server's socket and processes. The first process serves no request, and only keeps enough
+    workers running. Workers inherit its socket, but not its lock."""
+
+    def __init__(self, lock: int) -> None:
+        import socket
+
+        self.path = home("archie.sock")
+        self.lock = lock
+        self.used = time.monotonic()
+        self.workers: list[int] = []
+        self.sync_processes: list[int] = []
+        self.sync_due = self.used + SYNC_STEP / 12  # by then the first session is recorded
+        self.script = script_stamp()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self.path)
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.bind(self.path)
+        os.chmod(self.path, 0o600)
+        self.socket.listen(128)
+        self.socket.setblocking(False)  # Every idle worker wakes for a request; one gets it.
+        self.inode = os.stat(self.path).st_ino
+
+    def is_reachable(self) -> bool:
+        return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
+
+    def is_outdated(self) -> bool:
+        return script_stamp() != self.script
+
+    def is_called(self, seconds: float) -> bool:
+        """Wait up to `seconds` for a client to connect, and tell whether one has."""
+        readable, _, _ = select.select([self.socket], [], [], seconds)
+        if readable:
+            self.used = time.monotonic()
+        return bool(readable)
+
+    def handle_request(self) -> None:
+        """Serve one client. If the script has changed, hang up; the hook then does the work."""
+        try:
+            client, _ = self.socket.accept()
+            with client:
+                client.setblocking(True)  # on macOS it inherits the listener's mode
+                if not self.is_outdated():
+                    serve_request(client)
+        except (BlockingIOError, ConnectionError, OverdueError):
+            pass  # Another worker took the request, or the hook gave up and spooled the event.
+        except Exception as error:
+            log("serve", error)
+
+    def fork(self, job: Callable[[], object]) -> int:
+        pid = os.fork()
+        if pid:
+            return pid
+        try:
+            os.close(self.lock)
+            job()
+        except Exception as error:
+            log("serve", error)
+        finally:
+            os._exit(0)
+
+    def add_worker(self) -> None:
+        parent = os.getpid()
+        patience = SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
+        self.workers.append(self.fork(lambda: self.work(parent, patience)))
+
+    def sync_when_due(self) -> None:
+        """Run `sync_projects` when it is due, in its own process so that no hook waits."""
+        self.sync_processes = still_running(self.sync_processes)
+        if not self.sync_processes and time.monotonic() > self.sync_due:
+            self.sync_due = time.monotonic() + SYNC_STEP
+            self.sync_processes.append(self.fork(sync_projects))
+
+    def work(self, parent: int, patience: float) -> None:
+        """Serve requests until the parent exits, or none has come for `patience` seconds."""
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with contextlib.suppress(*FAILURES):
+            open_store(patience=HANDOVER)
+        while os.getppid() == parent and time.monotonic() < self.used + patience:
+            if self.is_called(1.0):
+                self.handle_request()
+
+    def is_wanted(self) -> bool:
+        is_idle = time.monotonic() > self.used + IDLE_EXIT
+        return self.is_reachable() and not self.is_outdated() and not is_idle
+
+    def supervise(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        while self.is_wanted():
+            self.workers = still_running(self.workers)
+            self.sync_when_due()
+            if len(self.workers) < MIN_WORKERS:
+                self.add_worker()
+            elif self.is_called(1.0):
+                time.sleep(0.005)  # Give an idle worker time to take the request.
+                if self.is_called(0) and len(self.workers) < MAX_WORKERS:
+                    self.add_worker()
+
+    def retire(self) -> None:
+        if self.is_reachable():
+            os.unlink(self.path)
+        for pid in self.workers + self.sync_processes:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGTERM)
+                os.waitpid(pid, 0)
+
+
+def serve(announce: Callable[[], object]) -> bool:
+    """Serve until stopped or idle. Return False if another server is already running."""
+    prepare_to_serve()
+    lock = open_private(home("serve.lock"))
+    # `running_server` holds the lock for a moment, and an outdated server for up to a second.
+    wait_until(lambda: try_lock(lock, fcntl.LOCK_EX) or server_answers(), 1.5)
+    if not try_lock(lock, fcntl.LOCK_EX):
+        return False
+    os.ftruncate(lock, 0)
+    os.write(lock, f"{os.getpid()} {VERSION}".encode())
+    server = Server(lock)
+    with server.socket:
+        try:
+            announce()
+            server.supervise()
+        finally:
+            server.retire()
+    return True
+
+
+def start_server() -> None:
+    prepare_to_serve()
+    if not server_answers():
+        start_archie("serve")
+    if not wait_until(server_answers):
+        cause = "the server did not start"
+        raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks spool meanwhile")
+
+
+# ---- Doctor --------------------------------------------------------------------------------------
+# `archie doctor` checks that everything is set up, and reports the errors that were only logged.
+
+if TYPE_CHECKING:
+    Level = Literal["ok", "note", "FAIL"]
+    Checkup = Iterator[tuple[Level, str, str]]  # (level, what was found, the remedy)
+
+
+class DoctorRow(TypedDict):
+    level: Level
+    found: str
+    remedy: str
+
+
+class DoctorReport(TypedDict):
+    ok: bool
+    checks: list[DoctorRow]
+
+
+def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
+    """Name the events and tools that this version's settings hook, but that `wired` lacks."""
+    has_guard = any(hook.verb() == "guard" for hook in wired)
+    missing = []
+    for wanted in hooks_in(hooks_for(harness, "archie", True, has_guard, True)):
+        alike = [
+            each for each in wired if (each.event, each.verb()) == (wanted.event, wanted.verb())
+        ]
+        if not alike:
+            missing.append(
+                wanted.event if wanted.verb() == "hook" else f"the Guard at {wanted.event}"
+            )
+        elif all(each.matcher for each in alike):
+            known = re.findall(r"\w{3,}", " ".join(each.matcher for each in alike))
+            tools = re.findall(r"\w{3,}", wanted.matcher)
+            missing += [f"the Guard for {tool}" for tool in tools if tool not in known]
+    return unique(missing)
+
+
+def missing_programs(command: str, checkout: Checkout) -> list[str]:
+    """Return the interpreter and scripts that `command` names but that do not exist."""
+    import shlex
+    import shutil
+
+    command = re.sub(f"{re.escape(GIT_ROOT)}|{PROJECT_VARIABLES}", lambda _: checkout.root, command)
+    try:
+        words = [os.path.expanduser(os.path.expandvars(word)) for word in shlex.split(command)]
+    except ValueError:
+        return ["a well-quoted command"]
+    if words[0] == "umask":
+        words = words[2:]
+    program = first_of(unwrap(words))
+    if words and words[0].startswith("py="):  # see `with_fallback`
+        program = words[0].removeprefix("py=").removesuffix(";")
+    missing = [program] if program and not shutil.which(program) else []
+    scripts = [word for word in words if word.endswith(".py")]
+    return missing + [script for script in scripts if not os.path.isfile(checkout.path(script))]
+
+
+def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) -> str:
+    """Say what is wrong with a harness's hook commands, or return "" if nothing is."""
+    named = re.findall(r" (?:hook|guard)\b ?([a-z]*)", "\n".join(commands))
+    if {name or DEFAULT_HARNESS.name for name in named} != {harness.name}:
+        return "has the settings of another harness"
+    missing = unique(flatten(missing_programs(command, checkout) for command in commands))
+    return f"names {some(missing)}, which is not there" if missing else ""
+
+
+def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
+    import shutil
+
+    again = f"run `archie install {harness.name}`"
+    wiring = wiring_of(harness, checkout)
+    has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
+    if harness.has_plugin() and not has_files:
+        remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
+        yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
+        return
+    if has_files and not harness.has_plugin() and not folders_using(harness):
+        found = f"{harness.title}'s plugin is written, but {tilde(harness.user_folder())} lacks it"
+        remedy = f"enable it there, or paste what `archie hook print {harness.name}` prints"
+        yield "note", found, remedy if harness.settings else again
+    elif not wiring and shutil.which(harness.name):
+        yield "note", f"{harness.title} is not wired", f"if you use it, {again}"
+    for path, commands in wiring.items():
+        is_plugin = within(path, home("plugin"))
+        fault = wiring_fault(harness, commands, checkout)
+        if fault:
+            paste = f"merge in what `archie hook print {harness.name}` prints"
+            yield "FAIL", f"{harness.title}: {tilde(path)} {fault}", again if is_plugin else paste
+        else:
+            how = "by its plugin" if is_plugin else f"in {tilde(path)}"
+            has_guard = any(" guard" in command for command in commands)
+            yield "ok", f"{harness.title} is wired {how}{'' if has_guard else ', unguarded'}", ""
+    missing = missing_hooks(harness, flatten(map(wired_hooks, wiring))) if wiring else []
+    if missing:
+        yield "note", f"{harness.title}'s settings lack {some(missing)}", f"{again} to add them"
+
+
+def check_harnesses(checkout: Checkout) -> Checkup:
+    is_any_wired = False
+    for harness in HARNESSES.values():
+        try:
+            yield from check_wiring(harness, checkout)
+            is_any_wired |= harness.has_plugin() or bool(wiring_of(harness, checkout))
+        except ArchieError as error:
+            yield "FAIL", f"{harness.title}: {error}", "mend that file"
+    if not is_any_wired:
+        yield "FAIL", "no harness is wired, so nothing is recorded", "run `archie install`"
+
+
+def check_plugin_copy(checkout: Checkout) -> Checkup:
+    version = plugin_version()
+    if not version or read_text(plugin_copy()) == read_text(SCRIPT):
+        return
+    if version_numbers(version) > version_numbers(VERSION):
+        yield "note", f"the plugins run a newer Archie ({version})", f"update {tilde(SCRIPT)}"
+    else:
+        found = f"the plugins run an outdated or changed copy of archie.py ({version})"
+        yield "note", found, "run `archie install` to replace it with this one"
+
+
+def check_launcher(checkout: Checkout) -> Checkup:
+    import shutil
+
+    has_a_command = os.path.lexists(launcher_path()) or shutil.which("archie")
+    if plugin_version() and not has_a_command:
+        yield "note", "there is no `archie` command", f"run `{archie_command('install')}`"
+
+
+def check_mcp_file(checkout: Checkout) -> Checkup:
+    command = mcp_command(read_text(checkout.path(MCP_FILE)))
+    missing = missing_programs(command, checkout) if command.strip() else []
+    if missing:
+        found = f"{MCP_FILE} names {some(missing)}, which is not there"
+        yield "FAIL", found, "delete its archie entry, and run `archie init` again"
+
+
+def check_home(checkout: Checkout) -> Checkup:
+    check_home_is_local()
+    probe = os.path.join(make_home("spool"), f"probe-{os.getpid()}")
+    try:
+        replace_file(probe, "." * 4096, 0o600)
+        os.unlink(probe)
+    except OSError as error:
+        cause = f"{tilde(home())} cannot be written ({error.strerror}), so nothing is recorded"
+        yield "FAIL", cause, "check its permissions and free space, or set ARCHIE_HOME"
+    else:
+        yield "ok", f"{tilde(home())} can be written", ""
+
+
+def check_database(checkout: Checkout) -> Checkup:
+    db = current_store()
+    db.verify()
+    yield "ok", "the database is sound", ""
+    latest = {session.harness: session.last for session in reversed(recent_sessions(db))}
+    if latest:
+        arrivals = [f"{name} {ago(iso(at))}" for name, at in latest.items()]
+        yield "ok", f"events arrive: {', '.join(arrivals)}", ""
+    else:
+        silent = " or ".join(each.title for each in HARNESSES.values() if each.needs_trust)
+        remedy = f"start a new agent session; in {silent}, trust the hooks in /hooks first"
+        yield "note", "no event has arrived yet", remedy
+    update_index(db)
+
+
+def check_copies(checkout: Checkout) -> Checkup:
+    used = f"{tallied() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
+    keeping = []
+    for harness in HARNESSES.values():
+        with contextlib.suppress(ArchieError):  # `check_harnesses` reports this error.
+            commands = flatten(wiring_of(harness, checkout).values())
+            if any(" --keep" in command for command in commands):
+                keeping.append(harness.title)
+            elif commands:
+                found = f"{harness.title} keeps no versions, so lost work cannot come back"
+                yield "note", found, f"to keep them, run `archie install {harness.name}`"
+    who = f"are kept for {some(keeping)}" if keeping else "are not being kept"
+    yield "ok", f"versions of uncommitted files {who}; {used}", ""
+    setting = os.environ.get("ARCHIE_KEEP_MB", "")
+    if setting and megabytes_in(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
+        yield "note", f"ARCHIE_KEEP_MB is {quote(setting)}, and is ignored", "give it a number"
+
+
+def check_server(checkout: Checkout) -> Checkup:
+    server = running_server()
+    if server_answers():
+        yield "ok", "the server answers", ""
+    elif server:
+        pid, version = server
+        remedy = (
+            "run `archie serve --stop`" if version == VERSION else "use one version of archie.py"
+        )
+        yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
+    else:
+        prepare_to_serve()
+        yield "ok", "no server is running, so hooks spool until the next session starts it", ""
+
+
+def check_model(checkout: Checkout) -> Checkup:
+    model = load_model(checkout)
+    sizes = f"{count(len(model.elements), 'element')}, {count(len(model.rules), 'rule')}"
+    yield "ok", f"the model is sound ({model.source}: {sizes})", ""
+    for line in skipped_input(checkout)[:5]:
+        cause, _, remedy = line.partition("; ")
+        yield "note", cause, remedy or "mend that line"
+
+
+def check_team(checkout: Checkout) -> Checkup:
+    if not shared_remote(checkout):
+        return
+    team = Team(Desk(current_store(), checkout))
+    if team.last_warning():
+        yield "note", team.warning(), "`archie sync` tries again"
+    else:
+        when = ago(iso(team.mirror.last.at)) if team.mirror.last.at else "yet to come"
+        yield "ok", f"sharing over {team.name}; the last exchange: {when}", ""
+    for name, fault in list(team.mirror.skipped().items())[:5]:
+        cause, _, remedy = fault.partition("; ")
+        afresh = f"it does no harm. To clear it, run `git push {team.name} :{TEAM_REF}` when idle"
+        yield "note", f"the team's {quote(name)} is skipped: {cause}", remedy or afresh
+
+
+def check_log(checkout: Checkout) -> Checkup:
+    path = home("archie.log")
+    yesterday = iso(time.time() - 86400)
+    recent = [line for line in read_text(path).splitlines() if line >= yesterday]
+    causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
+    for cause, times in causes.most_common(5):
+        found = f"swallowed {count(times, 'time')} in the last day: {cause}"
+        yield "note", found, f"see {tilde(path)}"
+    if not causes:
+        yield "ok", "no error was swallowed in the last day", ""
+
+
+CHECKUPS = (
+    check_harnesses,
+    check_plugin_copy,
+    check_launcher,
+    check_mcp_file,
+    check_home,
+    check_database,
+    check_copies,
+    check_server,
+    check_model,
+    check_team,
+    check_log,
+)
+
+
+def run_checkups(checkout: Checkout) -> Checkup:
+    for checkup in CHECKUPS:
+        try:
+            yield from checkup(checkout)
+        except FAILURES as error:
+            cause, _, remedy = explain_to_caller(error).partition("; ")
+            yield "FAIL", cause, remedy or "mend that, and run `archie doctor` again"
+
+
+def doctor(checkout: Checkout) -> DoctorReport:
+    checks: list[DoctorRow] = [
+        {"level": level, "found": one_line(found, 500), "remedy": remedy}
+        for level, found, remedy in unique(run_checkups(checkout))
+    ]
+    return {"ok": all(each["level"] != "FAIL" for each in checks), "checks": checks}
+
+
+def format_doctor(report: DoctorReport) -> str:
+    def cells(row: DoctorRow) -> list[list[str]]:
+        remedy = [["", f"-> {one_line(row['remedy'], 500)}"]] if row["remedy"] else []
+        return [[paint(row["level"], row["level"]), row["found"]], *remedy]
+
+    checks = report["checks"]
+    failures = [row for row in checks if row["level"] == "FAIL"]
+    notes = [row for row in checks if row["level"] == "note"]
+    sound = [row["found"] for row in checks if row["level"] == "ok"]
+    checked = paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else ""
+    if not failures and not notes:
+        return f"All is well. {checked}"
+    verdict = "" if failures else "Nothing is broken."
+    return paragraphs(verdict, table(flatten(map(cells, failures + notes))), checked)
 
 
 # ---- Operations on lines -------------------------------------------------------------------------
@@ -32085,7 +32123,7 @@ def run_memory_import(caller: Caller, path: str) -> ImportReport:
             text = file.read(IMPORT_LIMIT + 1)
     except UnicodeDecodeError:
         raise ArchieError(f"nothing was imported: {path} is not UTF-8; save it as that") from None
-    report = caller.desk.memories.absorb(parse_export(text, path))
+    report = import_memories(caller.desk.memories.store, parse_export(text, path))
     if has_credentials(text):
         report["masked"] = True
     return report
@@ -32494,12 +32532,19 @@ def versioned_result(method: str, params: Json) -> Json:
     return {**result, **mcp_result(method, params)}
 
 
-def rpc_error(request_id: object, code: int, message: str, data: Json | None = None) -> Json:
+class RpcReply(TypedDict):
+    jsonrpc: str
+    id: object
+    result: NotRequired[Json]
+    error: NotRequired[Json]
+
+
+def rpc_error(request_id: object, code: int, message: str, data: object = None) -> RpcReply:
     error = {"code": code, "message": message, **({"data": data} if data else {})}
     return {"jsonrpc": "2.0", "id": request_id, "error": error}
 
 
-def rpc_reply(message: object) -> Json | None:
+def rpc_reply(message: object) -> RpcReply | None:
     """Return the reply to one JSON-RPC message, or None for a notification or a response."""
     if not isinstance(message, dict):
         return rpc_error(None, -32600, "A message must be an object")
@@ -32520,8 +32565,8 @@ def rpc_reply(message: object) -> Json | None:
 
 
 def mcp_reply(
-    line: bytes, answer: Callable[[object], Json | None] = rpc_reply
-) -> Json | list[Json] | None:
+    line: bytes, answer: Callable[[object], RpcReply | None] = rpc_reply
+) -> RpcReply | list[RpcReply] | None:
     if len(line) > MESSAGE_LIMIT:
         return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
     try:
@@ -32569,7 +32614,7 @@ class Inbox:
             self.read()
         return isinstance(message, dict) and message.get("id", []) in self.cancelled
 
-    def answer(self, message: object) -> Json | None:
+    def answer(self, message: object) -> RpcReply | None:
         """Return the reply to `message`, or None if it is cancelled before or while it runs."""
         reply = None if self.is_cancelled(message) else rpc_reply(message)
         return None if self.is_cancelled(message) else reply
@@ -32586,20 +32631,6 @@ def run_mcp(caller: Caller) -> None:
         reply = mcp_reply(line, inbox.answer)
         if reply:
             print(json.dumps(reply, separators=(",", ":")), flush=True)
-
-
-# ---- Earlier names -------------------------------------------------------------------------------
-# What the tests of earlier releases reach.
-
-Keeper = CopyKeeper
-wants_snapshot = snapshot_roots
-hazard_of = git_effect_of
-memory_parcel = memory_sync_file
-word_briefing = format_briefing
-word_drift = format_drift
-word_leases = format_leases
-word_model = format_model_report
-word_status = format_status
 
 
 # ---- Help ----------------------------------------------------------------------------------------
@@ -32924,7 +32955,7 @@ def overview(caller: Caller) -> str:
     requests = [each.id for each in caller.desk.proposals.starting() if each.state == "open"]
     finished = [each for each in caller.desk.leases.everything() if each.state == "finished"]
     last = max(finished, key=lambda lease: lease.closed, default=None)
-    follow_ups = caller.desk.memories.follow_ups(last.closed - 1) if last else []
+    follow_ups = caller.desk.memories.search.follow_ups(last.closed - 1) if last else []
     open_ones = capped([f"  {quote(each.content)}" for each in follow_ups], 5)
     return paragraphs(
         format_status(report) if report["sessions"] or report["lost"] else "No agent is running.",
@@ -32941,6 +32972,10 @@ def overview(caller: Caller) -> str:
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
+# These commands read the ledger, so a moved checkout or a killed command is dealt with first.
+LINE_COMMANDS = (
+    "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
+)
 LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
 
 

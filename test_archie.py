@@ -45,7 +45,17 @@ import turn_day
 from archie import Call, Sighting
 from crowd import running_console
 from local import LocalSite, record, request_of
-from world import FILES, PATIENCE, Agent, World, git_daemon, read_reply, tool_call, wait_for
+from world import (
+    BYTECODE_FOLDERS,
+    FILES,
+    PATIENCE,
+    Agent,
+    World,
+    git_daemon,
+    read_reply,
+    tool_call,
+    wait_for,
+)
 
 ARCHIE = Path(archie.__file__)
 each = pytest.mark.parametrize
@@ -166,12 +176,13 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def script(tmp_path_factory):
-    """A copy of archie.py with the longer time limits, for subprocesses."""
-    source = ARCHIE.read_text()
+    """A copy of archie.py for subprocesses, with the longer time limits and one bytecode cache."""
+    copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
+    cache = BYTECODE_FOLDERS[copy] = copy.with_name("cache")
+    source = ARCHIE.read_text().replace(archie.CACHE, f'"{cache}/printed"')
     for name in TIME_LIMITS:
         source, found = re.subn(f"(?m)^{name} = ", f"{name} = 100 * ", source)
         assert found == 1, name
-    copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
     copy.write_text(source)
     return copy
 
@@ -512,39 +523,6 @@ def test_a_released_tool_keeps_its_arguments(name, released):
     assert released["arguments"].items() <= arguments.items()
     assert set(schema.get("required", [])) <= set(released["required"])
     assert tool["annotations"]["readOnlyHint"] == released["readOnlyHint"]
-
-
-@each("name", INTERFACE["functions"])
-def test_a_promised_function_keeps_its_parameters(name):
-    assert name in archie.__all__
-    spelled = []
-    for parameter in inspect.signature(getattr(archie, name)).parameters.values():
-        assert parameter.kind is not parameter.POSITIONAL_ONLY
-        if parameter.kind is not parameter.KEYWORD_ONLY:
-            spelled.append(str(parameter.replace(annotation=parameter.empty)))
-    released = INTERFACE["functions"][name].replace(",", "").split()
-    assert spelled[: len(released)] == released
-
-
-def test_the_promised_names_work_together(modelled, a):
-    assert {"VERSION", "ArchieError"} <= set(archie.__all__)
-    assert archie.VERSION in modelled.say("--version")
-    db = archie.current_store()
-    checkout = archie.checkout_of(str(modelled.repo / "api"))
-    desk = archie.Desk(db, checkout)
-    assert archie.status(db) == modelled.ask("status")
-    assert archie.drift(db, archie.find_session(db, checkout, None)) == modelled.ask("drift")
-    assert archie.anchors(db, a.id) == modelled.ask("anchors")
-    assert archie.describe_model(checkout) == modelled.ask("model")
-    assert archie.check(checkout) == modelled.ask("check")
-    assert archie.plan(desk, "Fix the API") == modelled.ask("plan", "Fix the API")
-    assert archie.impact(desk, "API") == modelled.ask("impact", "API")
-    work = archie.gate(desk, "Fix the API", lease=True)["session"]
-    assert archie.list_work(desk) == modelled.ask("lease", "list")
-    assert archie.heartbeat(desk, work)["state"] == "active"
-    assert archie.finish(desk, work, "Done")["state"] == "finished"
-    with pytest.raises(archie.ArchieError):
-        archie.heartbeat(desk, work)
 
 
 def test_the_released_console_routes_answer(modelled, a, run_as, fetch):
@@ -7876,7 +7854,7 @@ def test_waiting_for_an_exclusive_lease(shop, monkeypatch):
     assert shop.exit_code(*waiting, "0.01") == 1
     assert "number of seconds" in shop.refusal(*waiting, "nan")
     monkeypatch.setattr(
-        time, "sleep", lambda _: archie.close_lease(archie.desk(), held, "finished")
+        time, "sleep", lambda _: archie.close_lease(archie.Caller().desk, held, "finished")
     )
     assert shop.ask(*waiting, "600")["leased"] == ["src"]
     assert column(shop.ask("lease", "list")["sessions"], "exclusive") == [True]
@@ -11902,7 +11880,7 @@ def test_an_example_runs(modelled, script, example):
         modelled.run("sync", "--enable")
     line = re.sub("|".join(ids), lambda found: ids[found[0]], example)
     start = "chmod +x ../bin/*; PATH=$PWD/../bin:/bin:$(dirname $(which git))"
-    launcher = archie.launcher().replace(str(ARCHIE), str(script))  # it loads only some stretches
+    launcher = archie.launcher().replace(str(ARCHIE), str(script))
     code = modelled.shell(f"exec </dev/null; {start}; {launcher} {line} >&2; echo $?")
     is_refused = example in ("doctor", 'commit --last -m "Round the totals"')  # unwired; built on
     assert int(code) == is_refused
@@ -12017,7 +11995,7 @@ def fuzz_workspace(shop, text):
 
 
 def fuzz_export(shop, text):
-    archie.desk().memories.absorb(archie.parse_export(text, "x"))
+    archie.import_memories(archie.Caller().desk.memories.store, archie.parse_export(text, "x"))
 
 
 def fuzz_rpc(shop, text):
@@ -12048,18 +12026,19 @@ def fuzz_aliases(shop, text):
 
 
 def fuzz_task(shop, text):
-    archie.format_briefing(archie.gate(archie.desk(), text))
+    archie.format_briefing(archie.gate(archie.Caller().desk, text))
 
 
 def fuzz_parcel(shop, text):
-    desk = archie.desk()
+    desk = archie.Caller().desk
     team = archie.Team(desk)
-    team.take_all(dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text)))
+    changes = dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text))
+    archie.take_changes(desk, team.mirror, changes)
     archie.format_briefing(archie.gate(desk, "x", paths=["src"]))
     archie.format_leases(archie.list_work(desk, everything=True))
-    team.news(
-        {each: archie.memory_sync_file(desk.memories, each) for each in desk.memories.unsent()}
-    )
+    store = desk.memories.store
+    unsent = {each: archie.memory_sync_file(store, each) for each in store.unsent()}
+    archie.files_to_push(desk, team.mirror, unsent)
     team.report()
 
 
@@ -12204,7 +12183,8 @@ ALLOWED_USES = {  # each with all that those may use
     "Project": ["Git", "Common"],
     "Work": ["Ledger", "Project"],
     "Guard": ["Selection", "Conflicts", "Work"],
-    "Doors": ["Guard"],
+    "Console": ["Guard"],
+    "Doors": ["Console"],
 }
 
 
@@ -12219,6 +12199,7 @@ PARTS = pieces("====")
 SECTIONS = pieces("(?:====|----)")
 
 
+@functools.cache
 def defined_in(code):
     """From Python 3.12 on, a comprehension's variables are among the symbols of its scope."""
     symbols = symtable.symtable(code, "archie.py", "exec").get_symbols()
@@ -12229,6 +12210,7 @@ def defined_in(code):
     return {symbol.get_name() for symbol in symbols if symbol.is_assigned()} - variables
 
 
+@functools.cache
 def used_in(code):
     names = set()
     scopes = [symtable.symtable(code, "archie.py", "exec")]
@@ -12261,7 +12243,9 @@ def test_a_banner_names_the_parts_that_are_used(part):
     assert others <= may_use(part)
 
 
-OF_CALLER_CHANGES = {"DirtyFiles", "SelectedChanges", "select_changes"}
+@each("part", PARTS)
+def test_no_part_is_too_long_to_read_at_a_sitting(part):
+    assert PARTS[part].count("\n") <= 3500
 
 
 def test_a_section_leans_only_on_those_above_it():
@@ -12272,41 +12256,10 @@ def test_a_section_leans_only_on_those_above_it():
         below |= defined_in(code)
 
 
-@each(
-    ("commands", "out_of_reach"),
-    [
-        (archie.LINE_COMMANDS, {"Desk"}),  # for a lease's id, which loads everything
-        (
-            archie.PROJECT_COMMANDS,
-            {"OUTSIDE", "everyones_changes", "run_status", *OF_CALLER_CHANGES},
-        ),
-    ],
-)
-def test_a_command_does_without_the_stretches_that_it_skips(commands, out_of_reach):
-    source = ARCHIE.read_text()
-
-    def code_for(argv):
-        pieces = []
-        for first, until in archie.stretches_for(argv):
-            piece = source[source.index(f"\n# {first} ") :]
-            pieces.append(piece.partition(f"\n# {until} ")[0] if until else piece)
-        return "".join(pieces)
-
-    loaded = code_for(commands[:1])
-    skipped = defined_in(code_for(["drift", "w-1"])) - defined_in(loaded)
-    of_other_commands = {"guard", "run_mcp", "next_step_in", "format_owners", "Selector"}
-    of_other_commands.update(["follow_checkout", "settle_journals"])
-    assert "Console" in skipped
-    assert used_in(loaded) & skipped <= out_of_reach | of_other_commands
-    declared = [each for each in archie.OPERATIONS if each.run.__name__ not in skipped]
-    assert {each.command.partition(" ")[0] for each in declared} - {""} == set(commands)
-
-
 def test_nothing_is_defined_in_vain():
     code = "".join(PARTS.values())
     declared = {operation.run.__name__ for operation in archie.OPERATIONS}
-    earlier = defined_in(SECTIONS["Earlier names"])
-    assert defined_in(code) - used_in(code) - declared - earlier <= {"__all__", "desk"}
+    assert defined_in(code) - used_in(code) - declared == set()
 
 
 @each("table", [*re.findall(r"CREATE TABLE (\w+)", "".join(archie.MIGRATIONS)), "words"])

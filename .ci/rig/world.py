@@ -38,6 +38,17 @@ FILES = {
     ),
     ".gitignore": "build/\n",
 }
+# Runs a script as `python SCRIPT` does, but from cached bytecode: compiling Archie takes a second.
+RUN_FROM_BYTECODE = """
+import sys, importlib.machinery
+sys.pycache_prefix = sys.argv[1]
+del sys.argv[:2]
+__file__ = sys.argv[0]
+code = importlib.machinery.SourceFileLoader("", __file__).get_code("")
+sys.pycache_prefix = None
+exec(code)
+"""
+BYTECODE_FOLDERS: dict[Path, Path] = {}  # the scripts that are run so, each with its cache
 GEMINI_EVENTS = {
     "UserPromptSubmit": "BeforeAgent",
     "PreToolUse": "BeforeTool",
@@ -177,8 +188,10 @@ class World(Site):
         shutil.rmtree(self.root, ignore_errors=True)
 
     def archie(self, *args: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
+        cache = BYTECODE_FOLDERS.get(self.archie_path)
+        python = [sys.executable, "-c", RUN_FROM_BYTECODE, cache] if cache else [sys.executable]
         return subprocess.run(
-            [sys.executable, str(self.archie_path), *args],
+            [*map(str, python), str(self.archie_path), *args],
             cwd=cwd or self.repo,
             env=self.env,
             stdin=subprocess.DEVNULL,
