@@ -6,6 +6,7 @@ HARNESSES := $(TOOLS)/harnesses
 export PYTHONPYCACHEPREFIX := $(TOOLS)/pycache
 export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
+ON_PATH := PYTHONPATH=.:.ci/support:.ci/e2e:.ci/stress
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
 .PHONY: test folding lint bench stress gits mutate e2e
@@ -15,7 +16,7 @@ test: $(VENV)/.test
 
 # Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
 folding: $(VENV)/.dev
-	PART="$(or $(PART),recording,guard,selection,recovery)" $(VENV)/bin/python .ci/rig/folding_disk.py $(PYTEST) -n 4 --capture=sys
+	PART="$(or $(PART),recording,guard,selection,recovery)" $(VENV)/bin/python .ci/support/folding_disk.py $(PYTEST) -n 4 --capture=sys
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -23,19 +24,20 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/mypy
 
 bench: $(HARNESSES)/.installed
-	PATH="$$PATH:$(HARNESSES)/node_modules/.bin" PYTHONPATH=.:.ci/rig $(PYTHON) .ci/bench.py $(ONLY)
+	PATH="$$PATH:$(HARNESSES)/node_modules/.bin" $(ON_PATH) .ci/support/isolated \
+		$(PYTHON) .ci/bench/run.py $(ONLY)
 
 stress: $(VENV)/.test
-	PYTHONPATH=.:.ci/rig unshare --map-root-user --mount $(PYTHON) .ci/stress.py $(ONLY)
-	$(PYTHON) .ci/rig/busy_day.py archie.py
-	$(PYTHON) .ci/rig/losses.py archie.py
-	$(PYTHON) .ci/rig/losses.py archie.py server
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/wreckage.py
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/git_day.py
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/turn_day.py
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/function_day.py
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/rig/person_day.py
-	PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py
+	$(ON_PATH) unshare --map-root-user --mount $(PYTHON) .ci/stress/faults.py $(ONLY)
+	$(ON_PATH) $(PYTHON) .ci/stress/busy_day.py archie.py
+	$(ON_PATH) $(PYTHON) .ci/stress/losses.py archie.py
+	$(ON_PATH) $(PYTHON) .ci/stress/losses.py archie.py server
+	$(ON_PATH) $(PYTHON) .ci/stress/wreckage.py
+	$(ON_PATH) $(PYTHON) .ci/stress/git_day.py
+	$(ON_PATH) $(PYTHON) .ci/stress/turn_day.py
+	$(ON_PATH) $(PYTHON) .ci/stress/function_day.py
+	$(ON_PATH) $(PYTHON) .ci/stress/person_day.py
+	$(ON_PATH) $(PYTHON) .ci/stress/set_ups.py
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # The tests that use git most, and the matrix of set-ups, on the oldest git and on the newest.
@@ -43,7 +45,7 @@ gits: $(VENV)/.test $(TOOLS)/git-2.30 $(TOOLS)/git-newest
 	for git in $(TOOLS)/git-2.30 $(TOOLS)/git-newest; do \
 		export PATH="$$git/bin:$$PATH"; \
 		PART=git,authorship,recovery,selection,conflicts,guard,team $(PYTEST) -n 4 || exit; \
-		PYTHONPATH=.:.ci/rig $(PYTHON) .ci/set_ups.py || exit; \
+		$(ON_PATH) $(PYTHON) .ci/stress/set_ups.py || exit; \
 	done
 
 $(TOOLS)/git-%:
@@ -51,13 +53,13 @@ $(TOOLS)/git-%:
 
 # Breaks each condition in the code that writes files or refs, and expects a test to notice.
 mutate: $(VENV)/.test
-	$(VENV)/bin/python .ci/mutate.py $(ONLY)
+	$(VENV)/bin/python .ci/stress/mutate.py $(ONLY)
 
 # The real harnesses against a scripted model, and browsers, with loopback as the only network. Linux only.
 e2e: $(VENV)/.dev $(HARNESSES)/.installed
-	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/rig/isolated $(PYTEST) -n 2 \
-		.ci/test_e2e.py .ci/test_opencode.py .ci/test_hook_managers.py .ci/test_console.py
-	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" $(PYTEST) .ci/test_package.py
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/support/isolated $(PYTEST) -n 2 \
+		.ci/e2e --ignore .ci/e2e/test_package.py
+	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" $(PYTEST) .ci/e2e/test_package.py
 
 $(VENV)/.test:
 	$(PYTHON) -m venv $(VENV)

@@ -51,6 +51,7 @@ from world import (
     PATIENCE,
     Agent,
     World,
+    command_line,
     git_daemon,
     read_reply,
     tool_call,
@@ -147,6 +148,12 @@ def printed(world, feed, event="Stop", group=0):
     return done.stdout.decode()
 
 
+def launcher_of(script):
+    """The words that start the `script` fixture in a printed command."""
+    launcher = archie.launcher().replace(str(ARCHIE), str(script))
+    return launcher.replace(archie.CACHE, f'"{BYTECODE_FOLDERS[script]}/printed"')
+
+
 def rpc(method, **params):
     message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
     return archie.mcp_reply(json.dumps(message).encode())
@@ -174,11 +181,11 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def script(tmp_path_factory):
     """A copy of archie.py for subprocesses, with the longer time limits and one bytecode cache."""
     copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
-    cache = BYTECODE_FOLDERS[copy] = copy.with_name("cache")
+    cache = BYTECODE_FOLDERS[copy] = BYTECODE_FOLDERS[ARCHIE] = copy.with_name("cache")
     source = ARCHIE.read_text().replace(archie.CACHE, f'"{cache}/printed"')
     for name in TIME_LIMITS:
         source, found = re.subn(f"(?m)^{name} = ", f"{name} = 100 * ", source)
@@ -247,7 +254,7 @@ def process():
 @pytest.fixture
 def fetch(shop):
     """Ask a running console. In the target, TOKEN stands for the query that it printed."""
-    command = [sys.executable, ARCHIE, "console"]
+    command = command_line(ARCHIE, "console")
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as console:
 
         def fetch(target, method="GET", **headers):
@@ -265,22 +272,108 @@ def fetch(shop):
             console.terminate()
 
 
-# ---- Release -------------------------------------------------------------------------------------
-# What users of 0.1.0 and 0.2.0 still have. Later versions may add to it, and reword anything.
+# ---- Shared helpers ------------------------------------------------------------------------------
+# What several sections use stands here. A helper of one section stands in that section.
 
 RELEASED = Path(__file__).parent / ".ci/released/0.1.0"
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 SECOND = RELEASED.with_name("0.2.0")
-SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
-RECORDED_AT = 1798255800  # a minute after its last event
-ALICE = "a11ce000-0001"
-BOB = "b0b00000-0002"
 ADD_FILE = "*** Begin Patch\n*** Add File: new.py\n+x\n*** End Patch\n"
 WRITE_CALLS = {
     "claude": ("Write", {"file_path": "new.py", "content": "x"}),
     "codex": ("apply_patch", {"command": ADD_FILE}),
     "gemini": ("write_file", {"file_path": "new.py", "content": "x"}),
 }
+PATCH = """*** Begin Patch
+*** Add File: new.py
++N = 1
+*** Update File: src/a.py
+@@ def b():
+-    return 10
++    import sqlite3
+*** Delete File: docs/notes.md
+*** Update File: src/b.py
+*** Move to: src/c.py
+@@
+-B = 1
++B = 2
+*** End Patch
+"""
+PULL_REQUEST = "https://github.com/o/r/pull/7"
+SHARED = {2: "a", 3: "b", 4: "b", 9: "outside"}
+THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
+MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
+HIDE = "git diff src/a.py > ../hidden; git checkout -q src/a.py"
+SOURCE = inspect.getsource(json.decoder).split("\n")[60:130]
+SHARE_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200)) // 50
+SOURCES = {
+    "a.py": """import a.b as c, d
+from ..e import (f,
+ g)
+if x: from . import h
+# import no
+'''
+import no
+'''
+s = 'import no'
+importlib.import_module('i')""",
+    "a.ts": """import a from 'a'
+export * from "b"
+const c = require('c'), r = /'/; await import('d') // import 'no'
+`import 'no'`; /* require('no') */ Array.from('no')""",
+    "a.go": 'import "a"\nimport (\n x "b/c" // "no"\n _ "d"\n)\nvar s = `import "no"`',
+    "a.rs": """use a::{b::{self, c as z}, d};
+extern crate e;
+fn f<'x>() { g::h(r#"use no;"#) } // use no;""",
+    "A.java": 'import a.B;\nimport static c.D.*;\n/* import no; */ String s = "import no;";',
+}
+TS_CONFIG = """{ // a comment
+  "extends": ["../../tsconfig.base"], /* another */
+  "compilerOptions": {"strict": true,},
+}"""
+ALIASES = {"@/*": ["app/src/*"], "@/db/*": ["no/*", "lib/db/*"], "conf": ["lib/settings.ts"]}
+TREE = {
+    **dict.fromkeys(
+        """pkg/app/src/user.ts pkg/app/src/user.service.ts pkg/app/src/user.view.tsx
+        pkg/app/src/user/x.ts pkg/lib/db/conn.ts pkg/lib/settings.ts one/pyproject.toml
+        two/pyproject.toml one/src/ns/out/one/__init__.py one/src/ns/out/json/__init__.py
+        two/src/ns/out/two/m.py two/src/ns/out/two/m.pyi""".split(),
+        "",
+    ),
+    "tsconfig.base.json": {"compilerOptions": {"baseUrl": "pkg", "paths": ALIASES}},
+    "pkg/app/tsconfig.json": "\ufeff" + TS_CONFIG.replace("\n", "\r\n"),
+}
+DSL = """\ufeffWorkspace "Shop" {
+  !identifiers hierarchical
+  /* person "No"
+  */
+  model {
+    user = Person "User" "" "External"
+    group "Ours" {
+      shop = softwareSystem Shop {
+        api = container "API" "Serves \\"it\\"" \\
+            "Go" {
+          -> db "Reads"
+          tags "edge"
+          properties {
+            container "No"
+          }
+        }
+        !include parts
+      }
+    }
+    # -> no
+    user -> SHOP.api
+    user -> ghost
+    !script x.groovy
+  }
+}
+"""
+WORKSPACE = """{"model": {
+  "people": [{"id": "5", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "1"}]}],
+  "softwareSystems": [
+    {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": [
+      {"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]}]},
+    {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]}}"""
 
 
 def released_settings(world, name, release=RELEASED):
@@ -289,6 +382,333 @@ def released_settings(world, name, release=RELEASED):
     text = (release / f"settings/{name}.json").read_text()
     text = text.replace("@PYTHON@", shlex.quote(sys.executable))
     return json.loads(text.replace("@SCRIPT@", shlex.quote(vendored)))
+
+
+def exposed(folder):
+    """What other users could open in a folder."""
+    return [path for path in [folder, *folder.rglob("*")] if path.stat().st_mode & 0o077]
+
+
+def copilot_call(agent, tool, given, act=dict, result="Done"):
+    """A call as Copilot CLI sends it through Claude Code's settings. Returns the Guard's word."""
+    call = {"session_id": agent.id, "cwd": str(agent.cwd), "tool_name": tool, "tool_input": given}
+
+    def send(event, only_guard=False, **fields):
+        stamp = {"hook_event_name": event, "timestamp": repr(time.time())}
+        return agent.world.run_hooks(agent, {**call, **stamp, **agent.extra, **fields}, only_guard)
+
+    [said] = send("PreToolUse", only_guard=True)
+    if "deny" not in said:
+        send("PreToolUse")
+        agent.world.tick()
+        act()
+        send("PostToolUse", tool_result={"result_type": "success", "text_result_for_llm": result})
+    return said
+
+
+def files_with(text, folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path.name for path in files if text.encode() in path.read_bytes()]
+
+
+def kept(shop, name):
+    """The texts of a file's versions, newest first."""
+    ids = column(shop.ask("versions", name)["versions"], "id")
+    return [shop.say("restore", name, "--version", each, "--print") for each in ids]
+
+
+def copies(shop):
+    return [path for path in (shop.state / "versions").rglob("*") if path.is_file()]
+
+
+def text_in(shop, name):
+    return (shop.repo / name).read_text()
+
+
+def spool_of(agent):
+    return agent.world.state / f"spool/{agent.id}.jsonl"
+
+
+def compacted(agent):
+    """The same agent, under the new id that a compaction gives it."""
+    agent.fire("PreCompact")
+    successor = Agent(agent.world, pid=agent.pid)
+    successor.fire("SessionStart", source="compact")
+    return successor
+
+
+def authors(shop, name, **known):
+    """Who wrote each line, by the given names of agents; in capitals once it is committed."""
+    names = {agent.id: name for name, agent in known.items()}
+    found = {}
+    for row in shop.ask("blame", name)["lines"]:
+        who = names[row["sessions"][0]] if row["by"] == "session" else row["by"]
+        for number in range(row["start"], row["end"] + 1):
+            found[number] = who.upper() if row["committed"] else who
+    return found
+
+
+@pytest.fixture
+def shared(shop, a, b):
+    """In a.py, A has changed line 2, B has put two lines after it, and a person has added one."""
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    b.fire("UserPromptSubmit", prompt="Add logging")
+    b.edit("src/a.py", "return 2\n", "return 2\n    log()\n    flush()\n")
+    b.stop()
+    shop.outside("echo '# A person' >> src/a.py")
+    a.stop()
+    return shop
+
+
+def functions(names):
+    """A file of functions that have most of their lines in common."""
+    form = "function {0}(x) {{\n  if (!x) {{\n    return\n  }}\n  {0}1()\n  {0}2()\n}}\n"
+    return "\n".join(["'use strict'\n", *map(form.format, names)])
+
+
+@pytest.fixture
+def listed(shop):
+    shop.save({"f": functions("pqr")})
+    shop.shell("git add f; git commit -qm f")
+    return shop
+
+
+def histories(shop):
+    return list(shop.state.glob("histories/**/.history"))
+
+
+@pytest.fixture
+def at_risk(shop, a, b):
+    """B has added a line to b.py and created draft.md."""
+    b.write("src/b.py", THEIRS)
+    b.write("docs/draft.md", "# A draft\n\nOf some length.\n")
+    return shop
+
+
+def scripted(agent, script):
+    """Run commands where no guard can read them."""
+    agent.world.save({"../script.sh": script})
+    agent.bash("sh ../script.sh")
+
+
+def losses(shop):
+    return [column(loss["files"], "path") for loss in shop.ask("lost")["lost"]]
+
+
+def told_command(text):
+    return re.search("`([^`]* restore [^`]*)`", text)[1]
+
+
+def random_lines(chance, lines):
+    """Some lines after a random change. Blank and repeated ones are common."""
+    at = chance.randrange(len(lines) + 1)
+    pool = ["", "", "}", "    return x", f"line {chance.random()}", f"line {chance.random()}"]
+    return [
+        *lines[:at],
+        *chance.choices(pool, k=chance.randrange(4)),
+        *lines[at + chance.randrange(3) :],
+    ]
+
+
+def entries_of(folder):
+    """Each file, link and folder, with its mode and what it holds."""
+    found = {}
+    for path in folder.rglob("*"):
+        if ".git" in path.parts or path.parent.resolve() != path.parent:
+            continue
+        mode = path.lstat().st_mode
+        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
+        found[str(path.relative_to(folder))] = (oct(mode), content)
+    return found
+
+
+@pytest.fixture
+def writer(shop):
+    with archie.own_keeper() as keeper:
+        yield archie.FileWriter(
+            archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper, "undo"
+        )
+
+
+def tree_of(shop):
+    """Every file's bytes and executable bit."""
+    files = [path for path in shop.repo.rglob("*") if path.is_file() and ".git" not in path.parts]
+    return {str(path): (path.read_bytes(), os.access(path, os.X_OK)) for path in files}
+
+
+def changed_in(shop, command):
+    return re.findall(r"(?m)^[-+](?![-+]).*", shop.shell(command))
+
+
+def prompt(agent, text="Next"):
+    agent.stop()
+    agent.fire("UserPromptSubmit", prompt=text)
+
+
+def cleared(agent):
+    """The session that follows `/clear`."""
+    agent.stop()
+    agent.fire("SessionEnd", reason="clear")
+    return agent.world.agent()
+
+
+def tracked(shop, **files):
+    """Commit some files. In a name, two underscores stand for a slash and one for a dot."""
+    shop.save({name.replace("__", "/").replace("_", "."): text for name, text in files.items()})
+    shop.outside("git add -A; git commit -qm files")
+
+
+def with_ids(command, a, b):
+    return [{"A": a.id, "B": b.id}.get(word, word) for word in command.split()]
+
+
+def set_hook(shop, name, script):
+    shop.save({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
+    shop.shell(f"chmod +x .git/hooks/{name}")
+
+
+def before_calling(monkeypatch, owner, name, action):
+    """Have something happen just before a function of Archie's runs."""
+    original = getattr(owner, name)
+
+    def preceded(*args, **options):
+        action()
+        return original(*args, **options)
+
+    monkeypatch.setattr(owner, name, preceded)
+
+
+def elements(*entries):
+    return {"elements": list(entries)}
+
+
+def nested(depth):
+    children = [{"name": f"E{level}", "parent": f"E{level - 1}"} for level in range(1, depth)]
+    return elements({"name": "E0"}, *children)
+
+
+def uses_in(shop):
+    return {element["name"]: element["uses"] for element in shop.ask("model")["elements"]}
+
+
+def request_change(shop):
+    work = shop.lease("--element", "API")
+    shop.save({"api/pay.py": "from billing import b\n", "billing/b.py": ""})
+    return shop.ask("lease", "finish", work, "--summary", "Billing", "--change-request")
+
+
+class Machine:
+    """A home folder and a clone of its own, which shares."""
+
+    def __init__(self, shop, monkeypatch, name, source="../remote.git", flags=""):
+        self.shop = shop
+        self.monkeypatch = monkeypatch
+        self.clone = shop.root / name
+        self.state = shop.root / f"{name}-state"
+        shop.shell(f"git clone -q {flags} {source} ../{name}")
+        self.ask("sync", "--enable")
+
+    @property
+    def here(self):
+        """The shop, with commands running on this machine."""
+        self.monkeypatch.setenv("ARCHIE_HOME", str(self.state))
+        self.monkeypatch.chdir(self.clone)
+        return self.shop
+
+    def ask(self, *args):
+        return self.here.ask(*args)
+
+    def git(self, arguments):
+        return self.shop.shell(f"git -C {self.clone} {arguments}")
+
+    def start(self, *args):
+        """Run a command in a process of its own."""
+        line = f"exec {archie.launcher()} {shlex.join(args)}"
+        env = {**self.shop.env, "ARCHIE_HOME": str(self.state)}
+        cache = f"mkdir -p {self.state}/cache; cp -rn {self.shop.state}/cache {self.state}"
+        options = {"cwd": self.clone, "env": env, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(f"{cache}; {line}", shell=True, **options)
+
+    def memories(self):
+        return self.here.say("memory", "export")
+
+
+@pytest.fixture
+def machine(shop, monkeypatch):
+    """Makes machines that share one bare remote."""
+    shop.shell("git clone -q --bare . ../remote.git")
+    names = (f"m{number}" for number in itertools.count())
+    return lambda *args: Machine(shop, monkeypatch, next(names), *args)
+
+
+def on_remote(shop, arguments):
+    return shop.shell(f"git -C ../remote.git {arguments}")
+
+
+@pytest.fixture
+def dirty(shop, a, b):
+    """A has edited a.py. B has edited b.py and created new.py. Nothing is committed."""
+    a.write("src/a.py", "A\n")
+    b.write("src/b.py", "B\n")
+    b.write("src/new.py", "N\n")
+    return shop
+
+
+def hears(agent, command):
+    """What the Guard says to a command, on one line."""
+    return agent.guard("Bash", command=command).replace("\n", " ")
+
+
+def reaches_the_guard(command):
+    feed = json.dumps(tool_call("Bash", {"command": command})).encode()
+    return archie.may_discard(archie.peek(feed, b"command"))
+
+
+@pytest.fixture
+def personal(shop, a):
+    """A person has added a line to b.py and created notes.md. No snapshot has seen that."""
+    shop.outside("echo 'MINE = 1' >> src/b.py; echo 'My notes' > notes.md")
+    return shop
+
+
+@pytest.fixture
+def backlog(shop, monkeypatch):
+    """More in the spool than the Guard has time for. Returns the commands that it starts."""
+    shop.save({shop.state / "spool/old.jsonl": " " * (2 * archie.GUARD_BACKLOG)})
+    started = []
+    monkeypatch.setattr(archie, "start_archie", started.append)
+    return started
+
+
+def shown_at(agent, event, **fields):
+    """The line that the person sees at an event, and what the model is told."""
+    [printed] = agent.world.run_hooks(agent, agent.payload(event, **fields), only_guard=True)
+    return json.loads(printed or "{}").get("systemMessage", ""), read_reply(printed)[1]
+
+
+def shown_before(agent, command):
+    return shown_at(agent, "PreToolUse", **tool_call("Bash", {"command": command}))
+
+
+@pytest.fixture
+def successor(shop, a):
+    a.edit("src/b.py", "1", "2")
+    a.write("scratch_1.py", "print(1)\n")
+    return cleared(a)
+
+
+def before_editing(agent, name="src/a.py"):
+    return agent.guard("Edit", file_path=name, old_string="x", new_string="y")
+
+
+# ---- Release -------------------------------------------------------------------------------------
+# What users of 0.1.0 and 0.2.0 still have. Later versions may add to it, and reword anything.
+
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
+RECORDED_AT = 1798255800  # a minute after its last event
+ALICE = "a11ce000-0001"
+BOB = "b0b00000-0002"
 
 
 @each(("release", "form"), [(RELEASED, "plain"), (RELEASED, "portable"), (SECOND, "plain")])
@@ -646,11 +1066,6 @@ def test_the_log_is_capped(shop):
     assert (shop.state / "archie.log.1").stat().st_size < archie.LOG_LIMIT + 500
 
 
-def exposed(folder):
-    """What other users could open in a folder."""
-    return [path for path in [folder, *folder.rglob("*")] if path.stat().st_mode & 0o077]
-
-
 def test_state_is_private_even_in_a_home_that_was_not(shop):
     shop.state.mkdir()
     shop.state.chmod(0o755)
@@ -953,22 +1368,6 @@ def test_when_in_a_chain_a_file_is_written(command, when):
 
 # ==== Harnesses ===================================================================================
 
-PATCH = """*** Begin Patch
-*** Add File: new.py
-+N = 1
-*** Update File: src/a.py
-@@ def b():
--    return 10
-+    import sqlite3
-*** Delete File: docs/notes.md
-*** Update File: src/b.py
-*** Move to: src/c.py
-@@
--B = 1
-+B = 2
-*** End Patch
-"""
-
 
 @each(
     "secret",
@@ -1226,23 +1625,6 @@ def test_cursor_is_recorded_and_never_hindered(world):
     assert world.ask("status")["sessions"][0]["harness"] == "cursor"
 
 
-def copilot_call(agent, tool, given, act=dict, result="Done"):
-    """A call as Copilot CLI sends it through Claude Code's settings. Returns the Guard's word."""
-    call = {"session_id": agent.id, "cwd": str(agent.cwd), "tool_name": tool, "tool_input": given}
-
-    def send(event, only_guard=False, **fields):
-        stamp = {"hook_event_name": event, "timestamp": repr(time.time())}
-        return agent.world.run_hooks(agent, {**call, **stamp, **agent.extra, **fields}, only_guard)
-
-    [said] = send("PreToolUse", only_guard=True)
-    if "deny" not in said:
-        send("PreToolUse")
-        agent.world.tick()
-        act()
-        send("PostToolUse", tool_result={"result_type": "success", "text_result_for_llm": result})
-    return said
-
-
 @each(
     ("tool", "given"),
     [
@@ -1472,11 +1854,6 @@ def test_a_session_id_cannot_leave_the_spool(shop):
     assert column(shop.sessions(), "session") == ["../x"]
 
 
-def files_with(text, folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return [path.name for path in files if text.encode() in path.read_bytes()]
-
-
 def test_state_holds_no_secret_and_is_private(world):
     secret = "c0ffee" * 10 + "beef"
     world.save({".env": f"sha256={secret}\n"})
@@ -1523,7 +1900,6 @@ def test_tokens_are_masked_in_what_agents_leave_and_they_are_told(shop):
     assert files_with("hunter2", shop.state) == []
 
 
-PULL_REQUEST = "https://github.com/o/r/pull/7"
 SHA256 = "a" * 64
 
 
@@ -1557,20 +1933,6 @@ def test_a_turn_with_too_many_dirty_files_is_not_compared_but_they_are_kept(shop
 
 
 # ---- Copies and snapshots ------------------------------------------------------------------------
-
-
-def kept(shop, name):
-    """The texts of a file's versions, newest first."""
-    ids = column(shop.ask("versions", name)["versions"], "id")
-    return [shop.say("restore", name, "--version", each, "--print") for each in ids]
-
-
-def copies(shop):
-    return [path for path in (shop.state / "versions").rglob("*") if path.is_file()]
-
-
-def text_in(shop, name):
-    return (shop.repo / name).read_text()
 
 
 def test_each_edit_and_command_leaves_a_version_with_its_author(shop, a, b):
@@ -1839,10 +2201,6 @@ def test_the_room_is_enforced_unasked(world, server):
 # ==== Ledger ======================================================================================
 
 # ---- Database and ingest -------------------------------------------------------------------------
-
-
-def spool_of(agent):
-    return agent.world.state / f"spool/{agent.id}.jsonl"
 
 
 def test_a_damaged_spool_line_is_counted_and_its_neighbours_kept(shop):
@@ -2277,14 +2635,6 @@ def test_a_subagent_in_a_worktree_leaves_its_session_where_it_is(shop, a):
     assert session["branch"] == "main"
 
 
-def compacted(agent):
-    """The same agent, under the new id that a compaction gives it."""
-    agent.fire("PreCompact")
-    successor = Agent(agent.world, pid=agent.pid)
-    successor.fire("SessionStart", source="compact")
-    return successor
-
-
 def test_a_new_id_after_compaction_is_the_same_session(shop, b, a, run_as):
     a.read("src/b.py")
     successor = compacted(a)
@@ -2454,32 +2804,6 @@ def test_a_quiet_commit_has_its_maker(shop, a):
 
 
 # ---- Blame ---------------------------------------------------------------------------------------
-
-
-def authors(shop, name, **known):
-    """Who wrote each line, by the given names of agents; in capitals once it is committed."""
-    names = {agent.id: name for name, agent in known.items()}
-    found = {}
-    for row in shop.ask("blame", name)["lines"]:
-        who = names[row["sessions"][0]] if row["by"] == "session" else row["by"]
-        for number in range(row["start"], row["end"] + 1):
-            found[number] = who.upper() if row["committed"] else who
-    return found
-
-
-@pytest.fixture
-def shared(shop, a, b):
-    """In a.py, A has changed line 2, B has put two lines after it, and a person has added one."""
-    a.edit("src/a.py", "return 1\n", "return 2\n")
-    b.fire("UserPromptSubmit", prompt="Add logging")
-    b.edit("src/a.py", "return 2\n", "return 2\n    log()\n    flush()\n")
-    b.stop()
-    shop.outside("echo '# A person' >> src/a.py")
-    a.stop()
-    return shop
-
-
-SHARED = {2: "a", 3: "b", 4: "b", 9: "outside"}
 
 
 def test_each_line_has_its_author_and_task(shared, a, b):
@@ -2752,12 +3076,6 @@ def test_lines_stay_in_order_when_the_committed_ones_around_them_are_typed_again
     assert shop.shell("cat f" if "undo" in command else "git show HEAD:f") == written
 
 
-def functions(names):
-    """A file of functions that have most of their lines in common."""
-    form = "function {0}(x) {{\n  if (!x) {{\n    return\n  }}\n  {0}1()\n  {0}2()\n}}\n"
-    return "\n".join(["'use strict'\n", *map(form.format, names)])
-
-
 @each("seed", sorted({*range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10), 49, 55}))
 def test_functions_that_are_shuffled_go_in_and_out_turn_by_turn(shop, a, seed):
     chance = random.Random(seed)
@@ -2787,13 +3105,6 @@ def test_functions_that_are_shuffled_go_in_and_out_turn_by_turn(shop, a, seed):
         for command in "undo --last", "restore", "undo --last":
             shop.ask(*command.split())
         assert text_in(shop, "f") == text
-
-
-@pytest.fixture
-def listed(shop):
-    shop.save({"f": functions("pqr")})
-    shop.shell("git add f; git commit -qm f")
-    return shop
 
 
 @each("command", ["undo A", "commit B -m x"])
@@ -3157,10 +3468,6 @@ def much_edited(shop, a, b):
     return shop
 
 
-def histories(shop):
-    return list(shop.state.glob("histories/**/.history"))
-
-
 def test_a_stored_history_answers_without_the_old_copies(much_edited, a, b):
     before = much_edited.ask("blame", "src/b.py")
     for path in sorted(copies(much_edited), key=os.path.getmtime)[:-2]:
@@ -3440,26 +3747,6 @@ def test_committed_lines_keep_their_authors_and_prompts_when_the_copies_expire(s
 
 # ---- Losses --------------------------------------------------------------------------------------
 
-THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
-
-
-@pytest.fixture
-def at_risk(shop, a, b):
-    """B has added a line to b.py and created draft.md."""
-    b.write("src/b.py", THEIRS)
-    b.write("docs/draft.md", "# A draft\n\nOf some length.\n")
-    return shop
-
-
-def scripted(agent, script):
-    """Run commands where no guard can read them."""
-    agent.world.save({"../script.sh": script})
-    agent.bash("sh ../script.sh")
-
-
-def losses(shop):
-    return [column(loss["files"], "path") for loss in shop.ask("lost")["lost"]]
-
 
 def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_risk, a, b):
     scripted(a, "git checkout -q . && git clean -fdq")
@@ -3645,10 +3932,6 @@ def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, script):
     assert shop.ask("lost")["lost"] == []
 
 
-def told_command(text):
-    return re.search("`([^`]* restore [^`]*)`", text)[1]
-
-
 def test_the_author_and_the_culprit_are_told_once_and_the_command_works(at_risk, a, b):
     bystander = at_risk.agent()
     scripted(a, "git checkout -q .")
@@ -3782,17 +4065,6 @@ def test_lost_text_stays_text_on_a_terminal(shop, a):
     assert "\033" not in shop.say("lost") + shop.say("restore", "--print") + shop.say("restore")
 
 
-def random_lines(chance, lines):
-    """Some lines after a random change. Blank and repeated ones are common."""
-    at = chance.randrange(len(lines) + 1)
-    pool = ["", "", "}", "    return x", f"line {chance.random()}", f"line {chance.random()}"]
-    return [
-        *lines[:at],
-        *chance.choices(pool, k=chance.randrange(4)),
-        *lines[at + chance.randrange(3) :],
-    ]
-
-
 @each("ending", ["\n", "\r\n"])
 def test_a_three_way_merge_agrees_with_making_both_changes(ending):
     chance = random.Random(ending)
@@ -3809,18 +4081,6 @@ def test_a_three_way_merge_agrees_with_making_both_changes(ending):
 
 
 # ---- Writing files -------------------------------------------------------------------------------
-
-
-def entries_of(folder):
-    """Each file, link and folder, with its mode and what it holds."""
-    found = {}
-    for path in folder.rglob("*"):
-        if ".git" in path.parts or path.parent.resolve() != path.parent:
-            continue
-        mode = path.lstat().st_mode
-        content = os.readlink(path) if path.is_symlink() else path.is_file() and path.read_bytes()
-        found[str(path.relative_to(folder))] = (oct(mode), content)
-    return found
 
 
 @each(
@@ -3891,14 +4151,6 @@ def test_the_state_of_a_file_after_a_failure_is_named(shop):
         assert write.state() == state
 
 
-@pytest.fixture
-def writer(shop):
-    with archie.own_keeper() as keeper:
-        yield archie.FileWriter(
-            archie.open_store(), archie.checkout_of(str(shop.repo)), "", keeper, "undo"
-        )
-
-
 def seen_with(mode, data=b""):
     """A sighting of a file that Archie knows nothing else about. Without a mode, it is gone."""
     is_executable = stat.S_ISREG(mode) and bool(mode & 0o100)
@@ -3935,9 +4187,6 @@ def test_a_file_that_is_gone_was_executable_if_it_was_last_seen_so(shop, a, writ
     assert writer.was_executable(gone)
     assert not writer.was_executable(archie.replace(gone, gone=False))
     assert not writer.was_executable(seen_with(0))
-
-
-MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
 
 
 @each(
@@ -4419,16 +4668,6 @@ def test_the_overview_has_a_removed_worktrees_loss_and_the_last_follow_ups(shop,
 # ---- Session changes -----------------------------------------------------------------------------
 
 
-def tree_of(shop):
-    """Every file's bytes and executable bit."""
-    files = [path for path in shop.repo.rglob("*") if path.is_file() and ".git" not in path.parts]
-    return {str(path): (path.read_bytes(), os.access(path, os.X_OK)) for path in files}
-
-
-def changed_in(shop, command):
-    return re.findall(r"(?m)^[-+](?![-+]).*", shop.shell(command))
-
-
 def test_a_function_that_ends_like_the_one_before_it_is_blamed_whole(shop, a):
     a.edit("src/a.py", "return 10\n", "return 10\n\n\ndef c():\n    return 10\n")
     assert authors(shop, "src/a.py", a=a) == dict.fromkeys([7, 8, 9, 10], "a")
@@ -4831,18 +5070,6 @@ def test_a_subagent_is_not_offered_its_siblings_lines(shop, a):
 
 
 # ---- Selecting turns -----------------------------------------------------------------------------
-
-
-def prompt(agent, text="Next"):
-    agent.stop()
-    agent.fire("UserPromptSubmit", prompt=text)
-
-
-def cleared(agent):
-    """The session that follows `/clear`."""
-    agent.stop()
-    agent.fire("SessionEnd", reason="clear")
-    return agent.world.agent()
 
 
 @pytest.fixture
@@ -5460,12 +5687,6 @@ def test_functions_that_are_moved_wrapped_renamed_and_deleted_go_in_and_out_whol
     assert not function_day.one_day(seed)["wrong"]
 
 
-def tracked(shop, **files):
-    """Commit some files. In a name, two underscores stand for a slash and one for a dot."""
-    shop.save({name.replace("__", "/").replace("_", "."): text for name, text in files.items()})
-    shop.outside("git add -A; git commit -qm files")
-
-
 def test_a_line_between_two_turns_lines_comes_apart_from_both(shop, a, b):
     a.edit("src/b.py", "1\n", "1\nimport a\n")
     prompt(a)
@@ -5552,10 +5773,6 @@ def test_trimming_spares_the_versions_between_uncommitted_turns(shop, a, b):
 # ---- Soundness -----------------------------------------------------------------------------------
 
 FILLER = "".join(f"# line {number}\n" for number in range(5))
-
-
-def with_ids(command, a, b):
-    return [{"A": a.id, "B": b.id}.get(word, word) for word in command.split()]
 
 
 def build_on(shop, a, b, files, first, second):
@@ -5821,11 +6038,6 @@ def test_an_agents_tool_takes_along_only_its_own_work(shop, a, b, chain, run_as)
 # ---- Committing ----------------------------------------------------------------------------------
 
 
-def set_hook(shop, name, script):
-    shop.save({f".git/hooks/{name}": f"#!/bin/sh\n{script}\n"})
-    shop.shell(f"chmod +x .git/hooks/{name}")
-
-
 def test_a_commit_is_ordinary_and_leaves_the_rest_as_it_was(shared, a, b):
     set_hook(shared, "pre-commit", "git diff --cached --name-only > ../seen")
     set_hook(shared, "commit-msg", 'echo >> "$1"; echo Checked >> "$1"')
@@ -5864,7 +6076,7 @@ def test_a_failing_hook_or_a_merge_makes_no_commit(shared, a):
 @each("victim", ["group", "archie"])
 def test_a_killed_commit_is_whole_or_not_made(shared, a, hook, victim):
     set_hook(shared, hook, "touch ../inside; while [ ! -e ../go ]; do sleep 0.02; done")
-    command = [sys.executable, ARCHIE, "commit", a.id, "-m", "x"]
+    command = command_line(ARCHIE, "commit", a.id, "-m", "x")
     with subprocess.Popen(command, start_new_session=True) as process:
         wait_for((shared.root / "inside").exists, "the hook")
         (os.killpg if victim == "group" else os.kill)(process.pid, 9)
@@ -5907,24 +6119,13 @@ def test_a_commit_does_not_drop_what_only_the_index_holds(shop, a):
 
 def test_two_commits_at_once_both_land(shared, a, b):
     set_hook(shared, "pre-commit", "sleep 0.3")
-    commands = [[sys.executable, ARCHIE, "commit", each.id, "-m", "x"] for each in (a, b)]
+    commands = [command_line(ARCHIE, "commit", each.id, "-m", "x") for each in (a, b)]
     processes = [subprocess.Popen(command) for command in commands]
     assert [process.wait() for process in processes] == [0, 0]
     assert changed_in(shared, "git diff HEAD") == ["+# A person"]
 
 
 SLIP = "unset GIT_INDEX_FILE; echo x >> src/b.py; git commit -qnm slip src/b.py"
-
-
-def before_calling(monkeypatch, owner, name, action):
-    """Have something happen just before a function of Archie's runs."""
-    original = getattr(owner, name)
-
-    def preceded(*args, **options):
-        action()
-        return original(*args, **options)
-
-    monkeypatch.setattr(owner, name, preceded)
 
 
 @each("moment", ["at the last moment", "in a hook"])
@@ -5954,7 +6155,6 @@ def test_a_branch_that_keeps_moving_gets_no_commit(shared, a):
 
 STATE = "git status --porcelain=v2 -b; git diff; ls .git | grep -v ORIG_HEAD"
 FORMAT = "sed -i 's/^def a()/def a( )/; s/return 2$/return (2)/' src/a.py"
-HIDE = "git diff src/a.py > ../hidden; git checkout -q src/a.py"
 
 
 @each(
@@ -6378,7 +6578,6 @@ def test_a_filter_applies_to_a_part_of_a_file(shop, a, b):
     assert shop.shell(f"git show HEAD:x | {rot13}") == "one\nthree\n"
 
 
-SOURCE = inspect.getsource(json.decoder).split("\n")[60:130]
 STYLES = {  # what git is told, a line's end, the encoding, and whether the last line has an end
     "plain": ("true", "\n", "utf-8", True),
     "unended": ("true", "\n", "utf-8-sig", False),
@@ -6386,7 +6585,6 @@ STYLES = {  # what git is told, a line's end, the encoding, and whether the last
     "autocrlf": ("git config core.autocrlf true", "\r\n", "utf-8", True),
     "eol": ("echo '*.py text eol=crlf' > .gitattributes", "\r\n", "utf-8", False),
 }
-SHARE_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200)) // 50
 
 
 class Crowd:
@@ -6524,7 +6722,7 @@ WAITING = "touch ../inside; while [ ! -e ../go ]; do sleep 0.02; done"
 
 def signalled(shop, number, *args):
     """Run a command, and signal its process group once a hook waits. Gives what `run` does."""
-    command = [sys.executable, ARCHIE, *args]
+    command = command_line(ARCHIE, *args)
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, start_new_session=True, **streams) as process:
         wait_for((shop.root / "inside").exists, "the hook")
@@ -6593,7 +6791,7 @@ def test_a_signal_at_any_step_leaves_all_on_the_disk_or_in_lost(shop, a, command
     whole = tree_of(shop)
     start = shop.shell("git rev-parse HEAD").strip()
     env = {**os.environ, "PYTHONPATH": str(ARCHIE.parent), "PYTHONDONTWRITEBYTECODE": ""}
-    env.setdefault("PYTHONPYCACHEPREFIX", str(shop.root / "bytecode"))
+    env.setdefault("PYTHONPYCACHEPREFIX", f"{BYTECODE_FOLDERS[ARCHIE]}/imported")
     for step in itertools.count():
         if command == "restore":
             shop.ask("undo", a.id)
@@ -6832,28 +7030,6 @@ def test_overlap_agrees_with_brute_force():
 
 # ---- Imports -------------------------------------------------------------------------------------
 
-SOURCES = {
-    "a.py": """import a.b as c, d
-from ..e import (f,
- g)
-if x: from . import h
-# import no
-'''
-import no
-'''
-s = 'import no'
-importlib.import_module('i')""",
-    "a.ts": """import a from 'a'
-export * from "b"
-const c = require('c'), r = /'/; await import('d') // import 'no'
-`import 'no'`; /* require('no') */ Array.from('no')""",
-    "a.go": 'import "a"\nimport (\n x "b/c" // "no"\n _ "d"\n)\nvar s = `import "no"`',
-    "a.rs": """use a::{b::{self, c as z}, d};
-extern crate e;
-fn f<'x>() { g::h(r#"use no;"#) } // use no;""",
-    "A.java": 'import a.B;\nimport static c.D.*;\n/* import no; */ String s = "import no;";',
-}
-
 
 @each(
     "name, modules",
@@ -6867,24 +7043,6 @@ fn f<'x>() { g::h(r#"use no;"#) } // use no;""",
 )
 def test_imports_outside_comments_and_strings(name, modules):
     assert [module for _, module in archie.imports_in(name, SOURCES[name])] == modules.split()
-
-
-TS_CONFIG = """{ // a comment
-  "extends": ["../../tsconfig.base"], /* another */
-  "compilerOptions": {"strict": true,},
-}"""
-ALIASES = {"@/*": ["app/src/*"], "@/db/*": ["no/*", "lib/db/*"], "conf": ["lib/settings.ts"]}
-TREE = {
-    **dict.fromkeys(
-        """pkg/app/src/user.ts pkg/app/src/user.service.ts pkg/app/src/user.view.tsx
-        pkg/app/src/user/x.ts pkg/lib/db/conn.ts pkg/lib/settings.ts one/pyproject.toml
-        two/pyproject.toml one/src/ns/out/one/__init__.py one/src/ns/out/json/__init__.py
-        two/src/ns/out/two/m.py two/src/ns/out/two/m.pyi""".split(),
-        "",
-    ),
-    "tsconfig.base.json": {"compilerOptions": {"baseUrl": "pkg", "paths": ALIASES}},
-    "pkg/app/tsconfig.json": "\ufeff" + TS_CONFIG.replace("\n", "\r\n"),
-}
 
 
 @each(
@@ -6925,17 +7083,8 @@ def test_an_alias_hides_no_forbidden_import(shop):
 # ---- Model ---------------------------------------------------------------------------------------
 
 
-def elements(*entries):
-    return {"elements": list(entries)}
-
-
 def one_rule(**fields):
     return {**MODEL, "rules": [{"severity": "low", **fields}]}
-
-
-def nested(depth):
-    children = [{"name": f"E{level}", "parent": f"E{level - 1}"} for level in range(1, depth)]
-    return elements({"name": "E0"}, *children)
 
 
 @each(
@@ -7011,10 +7160,6 @@ PROJECTS = {
         "app/src/main/java/com/x/db/D.java": "",
     },
 }
-
-
-def uses_in(shop):
-    return {element["name"]: element["uses"] for element in shop.ask("model")["elements"]}
 
 
 @each("language", PROJECTS)
@@ -7363,39 +7508,6 @@ def test_annotations_keep_users_text_as_text(shop):
 
 
 # ---- Structurizr ---------------------------------------------------------------------------------
-
-DSL = """\ufeffWorkspace "Shop" {
-  !identifiers hierarchical
-  /* person "No"
-  */
-  model {
-    user = Person "User" "" "External"
-    group "Ours" {
-      shop = softwareSystem Shop {
-        api = container "API" "Serves \\"it\\"" \\
-            "Go" {
-          -> db "Reads"
-          tags "edge"
-          properties {
-            container "No"
-          }
-        }
-        !include parts
-      }
-    }
-    # -> no
-    user -> SHOP.api
-    user -> ghost
-    !script x.groovy
-  }
-}
-"""
-WORKSPACE = """{"model": {
-  "people": [{"id": "5", "name": "U", "tags": "a,b", "relationships": [{"destinationId": "1"}]}],
-  "softwareSystems": [
-    {"id": "1", "name": "A", "containers": [{"id": "2", "name": "DB", "relationships": [
-      {"destinationId": "4"}, {"destinationId": "3", "linkedRelationshipId": "9"}]}]},
-    {"id": "3", "name": "B", "containers": [{"id": "4", "name": "db"}]}]}}"""
 
 
 def test_a_structurizr_dsl_becomes_the_model(shop):
@@ -8008,12 +8120,6 @@ def test_impact_lists_dependents_their_owners_and_who_works_there(modelled):
 # ---- Finishing and proposals ---------------------------------------------------------------------
 
 
-def request_change(shop):
-    work = shop.lease("--element", "API")
-    shop.save({"api/pay.py": "from billing import b\n", "billing/b.py": ""})
-    return shop.ask("lease", "finish", work, "--summary", "Billing", "--change-request")
-
-
 def test_a_person_merges_what_the_code_implies(modelled):
     first = request_change(modelled)["change_request"]
     second = request_change(modelled)["change_request"]
@@ -8292,58 +8398,10 @@ def test_finishing_reports_writes_outside_the_leases(shop, a, run_as):
 TEAM_REF = "refs/archie/team"
 
 
-class Machine:
-    """A home folder and a clone of its own, which shares."""
-
-    def __init__(self, shop, monkeypatch, name, source="../remote.git", flags=""):
-        self.shop = shop
-        self.monkeypatch = monkeypatch
-        self.clone = shop.root / name
-        self.state = shop.root / f"{name}-state"
-        shop.shell(f"git clone -q {flags} {source} ../{name}")
-        self.ask("sync", "--enable")
-
-    @property
-    def here(self):
-        """The shop, with commands running on this machine."""
-        self.monkeypatch.setenv("ARCHIE_HOME", str(self.state))
-        self.monkeypatch.chdir(self.clone)
-        return self.shop
-
-    def ask(self, *args):
-        return self.here.ask(*args)
-
-    def git(self, arguments):
-        return self.shop.shell(f"git -C {self.clone} {arguments}")
-
-    def start(self, *args):
-        """Run a command in a process of its own."""
-        line = f"exec {archie.launcher()} {shlex.join(args)}"
-        env = {**self.shop.env, "ARCHIE_HOME": str(self.state)}
-        cache = f"mkdir -p {self.state}/cache; cp -rn {self.shop.state}/cache {self.state}"
-        options = {"cwd": self.clone, "env": env, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen(f"{cache}; {line}", shell=True, **options)
-
-    def memories(self):
-        return self.here.say("memory", "export")
-
-
-@pytest.fixture
-def machine(shop, monkeypatch):
-    """Makes machines that share one bare remote."""
-    shop.shell("git clone -q --bare . ../remote.git")
-    names = (f"m{number}" for number in itertools.count())
-    return lambda *args: Machine(shop, monkeypatch, next(names), *args)
-
-
 @pytest.fixture
 def daemon(shop, machine):
     with git_daemon(shop) as url:
         yield url
-
-
-def on_remote(shop, arguments):
-    return shop.shell(f"git -C ../remote.git {arguments}")
 
 
 def set_remote_hook(shop, script):
@@ -8426,8 +8484,9 @@ def test_a_teammates_lease_lapses_whatever_its_clock_says(machine, later, skew):
 def test_twenty_machines_that_ask_at_once_get_one_exclusive_lease_per_path(
     shop, machine, daemon, script, monkeypatch, is_same
 ):
-    monkeypatch.setattr(archie, "SCRIPT", str(script))
-    shop.shell(f"{archie.launcher()} --version")
+    launcher = launcher_of(script)
+    monkeypatch.setattr(archie, "launcher", lambda: launcher)
+    shop.shell(f"{launcher} --version")
     machines = [machine(daemon) for _ in range(20)]
     racers = []
     for number, one in enumerate(machines):
@@ -8737,25 +8796,6 @@ def test_the_server_exchanges_while_an_agent_is_live(shop, machine, script, monk
 # ==== Guard =======================================================================================
 
 # ---- Protection ----------------------------------------------------------------------------------
-
-
-@pytest.fixture
-def dirty(shop, a, b):
-    """A has edited a.py. B has edited b.py and created new.py. Nothing is committed."""
-    a.write("src/a.py", "A\n")
-    b.write("src/b.py", "B\n")
-    b.write("src/new.py", "N\n")
-    return shop
-
-
-def hears(agent, command):
-    """What the Guard says to a command, on one line."""
-    return agent.guard("Bash", command=command).replace("\n", " ")
-
-
-def reaches_the_guard(command):
-    feed = json.dumps(tool_call("Bash", {"command": command})).encode()
-    return archie.may_discard(archie.peek(feed, b"command"))
 
 
 @each(
@@ -9133,13 +9173,6 @@ def test_a_commit_on_a_branch_that_another_switched_to_is_denied_once(a, b):
     assert hears(a, "git commit -m x") == ""
 
 
-@pytest.fixture
-def personal(shop, a):
-    """A person has added a line to b.py and created notes.md. No snapshot has seen that."""
-    shop.outside("echo 'MINE = 1' >> src/b.py; echo 'My notes' > notes.md")
-    return shop
-
-
 def test_a_persons_work_may_not_be_swept_along(personal, a):
     personal.shell("git branch other")
     for command in ("git checkout other -- .", "git clean -fd", "rm *.md", "git reset --hard"):
@@ -9453,15 +9486,6 @@ def test_the_advice_takes_only_ones_own_files(dirty, a):
     assert not (dirty.repo / "mine.py").exists()
 
 
-@pytest.fixture
-def backlog(shop, monkeypatch):
-    """More in the spool than the Guard has time for. Returns the commands that it starts."""
-    shop.save({shop.state / "spool/old.jsonl": " " * (2 * archie.GUARD_BACKLOG)})
-    started = []
-    monkeypatch.setattr(archie, "start_archie", started.append)
-    return started
-
-
 @each("owner", ["agent", "person"])
 def test_others_work_is_found_first_among_many_files(shop, a, b, monkeypatch, owner):
     if owner == "agent":
@@ -9532,23 +9556,6 @@ def test_anothers_stash_entry_is_not_taken(shop, a):
 
 
 # ---- Telling the person --------------------------------------------------------------------------
-
-
-def shown_at(agent, event, **fields):
-    """The line that the person sees at an event, and what the model is told."""
-    [printed] = agent.world.run_hooks(agent, agent.payload(event, **fields), only_guard=True)
-    return json.loads(printed or "{}").get("systemMessage", ""), read_reply(printed)[1]
-
-
-def shown_before(agent, command):
-    return shown_at(agent, "PreToolUse", **tool_call("Bash", {"command": command}))
-
-
-@pytest.fixture
-def successor(shop, a):
-    a.edit("src/b.py", "1", "2")
-    a.write("scratch_1.py", "print(1)\n")
-    return cleared(a)
 
 
 @each("command", ["rm scratch_*", "rm scratch_1.py", "git reset --hard; git clean -fd"])
@@ -10547,10 +10554,6 @@ def test_numbered_parameters_become_plain_ones():
 # ---- Notices -------------------------------------------------------------------------------------
 
 
-def before_editing(agent, name="src/a.py"):
-    return agent.guard("Edit", file_path=name, old_string="x", new_string="y")
-
-
 def test_moved_files_fold_into_one_notice_given_once(shop, a, b):
     shop.save({f"m/{number}.py": "" for number in range(30)})
     a.bash("cat m/*.py")
@@ -11234,7 +11237,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(home, script):
 
 
 def test_of_servers_that_start_together_one_serves(world):
-    command = [sys.executable, world.archie_path, "serve"]
+    command = command_line(world.archie_path, "serve")
     options = {"env": world.env, "stdout": subprocess.PIPE, "text": True}
     with contextlib.ExitStack() as stack:
         servers = []
@@ -11880,7 +11883,7 @@ def test_an_example_runs(modelled, script, example):
         modelled.run("sync", "--enable")
     line = re.sub("|".join(ids), lambda found: ids[found[0]], example)
     start = "chmod +x ../bin/*; PATH=$PWD/../bin:/bin:$(dirname $(which git))"
-    launcher = archie.launcher().replace(str(ARCHIE), str(script))
+    launcher = launcher_of(script)
     code = modelled.shell(f"exec </dev/null; {start}; {launcher} {line} >&2; echo $?")
     is_refused = example in ("doctor", 'commit --last -m "Round the totals"')  # unwired; built on
     assert int(code) == is_refused
@@ -12254,6 +12257,16 @@ def test_a_section_leans_only_on_those_above_it():
         assert not used_in(code) & below, name
         assert not defined_in(code) & below, name
         below |= defined_in(code)
+
+
+def test_a_helper_of_several_sections_of_tests_stands_with_the_fixtures():
+    _, _, _, _, _, *split = re.split(
+        r"(?m)^# (?:====|----) (.+?) [=-]+$", Path(__file__).read_text()
+    )
+    sections = dict(zip(split[::2], split[1::2]))
+    for name, code in sections.items():
+        others = set().union(*(defined_in(other) for other in sections.values() if other != code))
+        assert not (used_in(code) - defined_in(code)) & others, name
 
 
 def test_nothing_is_defined_in_vain():

@@ -10,7 +10,7 @@ import pytest
 
 import archie
 
-CHECKOUT = Path(__file__).resolve().parent.parent
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -33,8 +33,16 @@ def test_an_installed_archie_works(tmp_path, source):
         payload = {"session_id": f"s{number}", "hook_event_name": "Stop", "cwd": str(tmp_path)}
         run("sh", "-c", hooks["Stop"][0]["hooks"][0]["command"], input=json.dumps(payload), env=env)
         assert len(json.loads(run("archie", "status", "--json", env=env))["sessions"]) == number
-    tests = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", ".ci/test_e2e.py"]
-    command = [".ci/rig/isolated", *tests, "-k", "newcomer"]
+    tests = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        ".ci/e2e/test_harnesses.py",
+    ]
+    command = [".ci/support/isolated", *tests, "-k", "newcomer"]
     env = {**os.environ, "PIPS_BIN": f"{tmp_path}/venv/bin"}
     subprocess.run(command, cwd=CHECKOUT, env=env, check=True)
 

@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-PROJECT = Path(__file__).resolve().parent.parent
+PROJECT = Path(__file__).resolve().parents[2]
 SOURCE = (PROJECT / "archie.py").read_bytes()
 LINES = SOURCE.splitlines(keepends=True)
 SECTIONS = ["Writing files", "Putting back", "Going back", "Patches", "Undoing"]

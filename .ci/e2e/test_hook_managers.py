@@ -10,7 +10,7 @@ import pytest
 import claude_rig
 from world import World, wait_for
 
-ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
+ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
 SOURCE = "".join(f"export const v{number} = {number};\n" for number in range(30))
 PRE_COMMIT_HOOK = {
     "id": "prettier",

@@ -18,7 +18,7 @@ import opencode_rig
 from copilot_rig import ChatModel
 from world import World, wait_for
 
-ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
+ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
 
 
 def tool(name, **arguments):

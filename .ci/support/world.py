@@ -64,6 +64,12 @@ def wait_for(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.01)
 
 
+def command_line(script: Path, *args: str) -> list[str]:
+    cache = BYTECODE_FOLDERS.get(script)
+    options = ["-c", RUN_FROM_BYTECODE, str(cache)] if cache else []
+    return [sys.executable, *options, str(script), *args]
+
+
 class Site:
     """A repository and a home folder. A subclass says how Archie is run there."""
 
@@ -188,10 +194,8 @@ class World(Site):
         shutil.rmtree(self.root, ignore_errors=True)
 
     def archie(self, *args: str, cwd: Path | None = None) -> subprocess.CompletedProcess[str]:
-        cache = BYTECODE_FOLDERS.get(self.archie_path)
-        python = [sys.executable, "-c", RUN_FROM_BYTECODE, cache] if cache else [sys.executable]
         return subprocess.run(
-            [*map(str, python), str(self.archie_path), *args],
+            command_line(self.archie_path, *args),
             cwd=cwd or self.repo,
             env=self.env,
             stdin=subprocess.DEVNULL,

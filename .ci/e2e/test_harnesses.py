@@ -19,7 +19,7 @@ import copilot_rig
 import gemini_rig
 from world import Agent, World, wait_for
 
-ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
+ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
 RIGS = {"claude": claude_rig, "codex": codex_rig, "gemini": gemini_rig, "copilot": copilot_rig}
 RULE = {
     "title": "No SQL here",

@@ -1,6 +1,6 @@
 """Archie under load and faults. Bounded and local; Linux only.
 
-usage: stress.py [TRIAL...]
+usage: faults.py [TRIAL...]
 
 Every hook goes through the printed command, and must exit 0 in silence. Run it in a mount
 namespace of its own, as `make stress` does: the full disk and the read-only home are real.

@@ -17,7 +17,7 @@ import claude_rig
 from crowd import ask_permission, crowded_world, running_console
 from world import Agent, World, wait_for
 
-ARCHIE = Path(__file__).resolve().parent.parent / "archie.py"
+ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
 BROWSERS = {
     "chromium": {"executable_path": shutil.which("chromium")},
     "firefox": {"executable_path": shutil.which("firefox-esr"), "channel": "moz-firefox"},
