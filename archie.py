@@ -85,7 +85,7 @@ import posix
 import sys
 import time
 
-VERSION = "0.3.0"  # also the socket protocol's version: a server serves only its own
+VERSION = "0.4.0"  # also the socket protocol's version: a server serves only its own
 HANDOVER = 0.05  # seconds that a hook waits for the server
 GUARD_TIME = 0.9  # seconds after which the Guard lets a call go ahead
 # A call that plainly discards work gets `GUARD_TIME` times one of these factors. Settings with

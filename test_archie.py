@@ -1,6 +1,6 @@
 """Archie's tests.
 
-Both sites come from .ci/rig and take the same `Agent`. A `Shop` runs Archie in this
+Both sites come from .ci/support and take the same `Agent`. A `Shop` runs Archie in this
 process, for speed. A `World` runs the hook commands that Archie prints.
 
 Archie swallows errors and logs them, so a test fails if it leaves a log that it has not taken.
@@ -15,6 +15,7 @@ import http.server
 import inspect
 import itertools
 import json
+import marshal
 import os
 import random
 import re
@@ -277,6 +278,7 @@ def fetch(shop):
 
 RELEASED = Path(__file__).parent / ".ci/released/0.1.0"
 SECOND = RELEASED.with_name("0.2.0")
+THIRD = RELEASED.with_name("0.3.0")
 ADD_FILE = "*** Begin Patch\n*** Add File: new.py\n+x\n*** End Patch\n"
 WRITE_CALLS = {
     "claude": ("Write", {"file_path": "new.py", "content": "x"}),
@@ -625,9 +627,8 @@ class Machine:
         """Run a command in a process of its own."""
         line = f"exec {archie.launcher()} {shlex.join(args)}"
         env = {**self.shop.env, "ARCHIE_HOME": str(self.state)}
-        cache = f"mkdir -p {self.state}/cache; cp -rn {self.shop.state}/cache {self.state}"
         options = {"cwd": self.clone, "env": env, "stdout": subprocess.PIPE, "text": True}
-        return subprocess.Popen(f"{cache}; {line}", shell=True, **options)
+        return subprocess.Popen(line, shell=True, **options)
 
     def memories(self):
         return self.here.say("memory", "export")
@@ -702,16 +703,19 @@ def before_editing(agent, name="src/a.py"):
 
 
 # ---- Release -------------------------------------------------------------------------------------
-# What users of 0.1.0 and 0.2.0 still have. Later versions may add to it, and reword anything.
+# What users of each release still have. Later versions may add to it, and reword anything.
 
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
-SECOND_INTERFACE = json.loads((SECOND / "interface.json").read_text())
+INTERFACES = [json.loads(path.read_text()) for path in sorted(RELEASED.parent.glob("*/inter*"))]
 RECORDED_AT = 1798255800  # a minute after its last event
 ALICE = "a11ce000-0001"
 BOB = "b0b00000-0002"
 
 
-@each(("release", "form"), [(RELEASED, "plain"), (RELEASED, "portable"), (SECOND, "plain")])
+@each(
+    ("release", "form"),
+    [(RELEASED, "plain"), (RELEASED, "portable"), (SECOND, "plain"), (THIRD, "plain")],
+)
 @each("harness", WRITE_CALLS)
 def test_released_hooks_record_and_deny(world, harness, release, form):
     world.hooks = released_settings(world, f"{harness}-{form}", release)["hooks"]
@@ -891,24 +895,32 @@ def holds(value, earlier):
     return value == earlier or str(earlier).startswith("l-")  # a loss's id hashes its path
 
 
-def test_a_home_of_the_second_release_gives_the_same_lines_and_losses(shop, later):
+@each("release", [SECOND, THIRD], ids=lambda release: release.name)
+def test_a_released_home_gives_the_same_lines_and_losses(shop, later, release):
     def relocated(path):
         return path.read_text().replace("/tmp/shop", str(shop.root))
 
-    shop.shell(f"git fast-import --quiet --force < {SECOND}/repo.fast-export; git reset -q --hard")
-    shop.shell(f"git apply {SECOND}/uncommitted.patch")
-    shutil.copytree(SECOND / "versions", f"{shop.state}/versions{shop.repo}")
+    shop.shell(f"git fast-import --quiet --force < {release}/repo.fast-export; git reset -q --hard")
+    shop.shell(f"git apply {release}/uncommitted.patch")
+    shutil.copytree(release / "versions", f"{shop.state}/versions{shop.repo}")
     shop.shell(f"find {shop.state} -type f -exec touch {{}} +")
     archie.SnapshotQueue(str(shop.repo))
     with contextlib.closing(sqlite3.connect(shop.state / "archie.db")) as database:
-        database.executescript(relocated(SECOND / "archie.sql"))
-    for path in (SECOND / "spool").iterdir():
+        database.executescript(relocated(release / "archie.sql"))
+    for path in (release / "spool").iterdir():
         shop.save({shop.state / "spool" / path.name: relocated(path)})
-    answers = json.loads((SECOND / "answers.json").read_text())
+    answers = json.loads((release / "answers.json").read_text())
     later((answers["at"] - time.time()) / 60)
+    for path in release.glob("histories/src/*/.history"):
+        packed = repr(marshal.loads(zlib.decompress(path.read_bytes())))
+        packed = marshal.dumps(ast.literal_eval(packed.replace("/tmp/shop", str(shop.root))))
+        file = f"{shop.repo}/src/{path.parent.name}"
+        shop.save({f"{shop.state}/histories{file}/.history": zlib.compress(packed)})
+        assert b"    return 50" in archie.stored_history(file, None).texts
 
     for command, earlier in answers["reports"].items():
-        assert holds(shop.ask(*command.split()), earlier), command
+        report = shop.ask(*command.split())
+        assert holds(report, earlier), (command, report)
     assert shop.ask("restore")["restored"] == ["docs/draft.md", "docs/notes.md"]
     assert text_in(shop, "docs/notes.md") == "# Notes\nBy hand.\n"
 
@@ -923,7 +935,7 @@ def test_the_second_releases_team_ref_is_read(shop, machine, later):
 
 
 def test_released_flags_are_all_there(shop):
-    for command, flags in [*INTERFACE["flags"].items(), *SECOND_INTERFACE["flags"].items()]:
+    for command, flags in [pair for one in INTERFACES for pair in one["flags"].items()]:
         code, text = shop.run(*command.split(), "--help")
         assert code == 0, command
         assert set(flags.split()) <= set(re.findall(r"--[\w-]+", text)), command
@@ -935,7 +947,7 @@ def type_of(shape):
     return shape["type"]
 
 
-@each(("name", "released"), [*INTERFACE["tools"].items(), *SECOND_INTERFACE["tools"].items()])
+@each(("name", "released"), [pair for one in INTERFACES for pair in one["tools"].items()])
 def test_a_released_tool_keeps_its_arguments(name, released):
     [tool] = [tool for tool in rpc("tools/list")["result"]["tools"] if tool["name"] == name]
     schema = tool["inputSchema"]
@@ -11073,7 +11085,7 @@ def test_a_library_without_bytecode_of_its_own_is_compiled_once(world):
 
 
 # ---- Plugins -------------------------------------------------------------------------------------
-# The real harnesses install these in .ci/test_e2e.py. Here a script stands in for Claude Code.
+# The real harnesses install these in .ci/e2e. Here a script stands in for Claude Code.
 
 STAND_IN = """#!/bin/sh
 echo "$*" >> ~/calls
@@ -12191,9 +12203,9 @@ ALLOWED_USES = {  # each with all that those may use
 }
 
 
-def pieces(banner):
-    """The code of archie.py under each banner that matches, by the banner's name."""
-    source = ARCHIE.read_text().replace("from __future__ import annotations", "")
+def pieces(banner, path=ARCHIE):
+    """The code of a file under each banner that matches, by the banner's name."""
+    source = path.read_text().replace("from __future__ import annotations", "")
     _, *split = re.split(rf"(?m)^# {banner} (.+?) [=-]+$", source)
     return dict(zip(split[::2], split[1::2]))
 
@@ -12260,13 +12272,11 @@ def test_a_section_leans_only_on_those_above_it():
 
 
 def test_a_helper_of_several_sections_of_tests_stands_with_the_fixtures():
-    _, _, _, _, _, *split = re.split(
-        r"(?m)^# (?:====|----) (.+?) [=-]+$", Path(__file__).read_text()
-    )
-    sections = dict(zip(split[::2], split[1::2]))
+    sections = pieces("(?:====|----)", Path(__file__))
+    del sections["Fixtures"], sections["Shared helpers"]
+    defined = set().union(*map(defined_in, sections.values()))
     for name, code in sections.items():
-        others = set().union(*(defined_in(other) for other in sections.values() if other != code))
-        assert not (used_in(code) - defined_in(code)) & others, name
+        assert used_in(code) & defined <= defined_in(code), name
 
 
 def test_nothing_is_defined_in_vain():
