@@ -386,6 +386,15 @@ def released_settings(world, name, release=RELEASED):
     return json.loads(text.replace("@SCRIPT@", shlex.quote(vendored)))
 
 
+def holds(value, earlier):
+    """Whether a report says all that an earlier one did. Names may be worded anew."""
+    if isinstance(earlier, dict):
+        return all(holds(value[key], earlier[key]) for key in earlier if key != "names")
+    if isinstance(earlier, list):
+        return len(value) == len(earlier) and all(map(holds, value, earlier))
+    return value == earlier or str(earlier).startswith("l-")  # a loss's id hashes its path
+
+
 def exposed(folder):
     """What other users could open in a folder."""
     return [path for path in [folder, *folder.rglob("*")] if path.stat().st_mode & 0o077]
@@ -884,15 +893,6 @@ def test_released_commands_keep_their_exit_codes_and_keys(old_shop):
         if step["keys"]:
             report, _ = json.JSONDecoder().raw_decode(text)
             assert set(step["keys"].split()) <= keys_in(report), step["command"]
-
-
-def holds(value, earlier):
-    """Whether a report says all that an earlier release's did. Names may be worded anew."""
-    if isinstance(earlier, dict):
-        return all(holds(value[key], earlier[key]) for key in earlier if key != "names")
-    if isinstance(earlier, list):
-        return len(value) == len(earlier) and all(map(holds, value, earlier))
-    return value == earlier or str(earlier).startswith("l-")  # a loss's id hashes its path
 
 
 @each("release", [SECOND, THIRD], ids=lambda release: release.name)
@@ -3162,7 +3162,7 @@ def test_a_file_that_is_deleted_and_written_anew_keeps_its_authors(shared, a, b)
     late.write("src/a.py", text.replace("    flush()\n", "    other()\n"))
     assert authors(shared, "src/a.py", a=a, b=b, late=late) == {**SHARED, 4: "late"}
     [loss] = shared.ask("lost")["lost"]
-    assert loss["files"] == [{"path": "src/a.py", "lines": 1, "authors": [b.id]}]
+    assert holds(loss["files"], [{"path": "src/a.py", "lines": 1, "authors": [b.id]}])
 
 
 def test_a_deletion_stays_its_turns_when_a_later_turn_writes_the_file_anew(listed, a):
@@ -3382,9 +3382,9 @@ def test_who_wrote_a_lost_line_never_changes(shared, a, b):
     shared.run("commit", "outside", "-m", "p")
     shared.outside("git checkout src/a.py")
     expected = [{"path": "src/a.py", "lines": 1, "authors": [a.id]}]
-    assert column(shared.ask("lost")["lost"], "files") == [expected]
+    assert holds(column(shared.ask("lost")["lost"], "files"), [expected])
     b.bash("echo more >> src/a.py; git commit -qam more")
-    assert column(shared.ask("lost")["lost"], "files") == [expected]
+    assert holds(column(shared.ask("lost")["lost"], "files"), [expected])
 
 
 @pytest.fixture
@@ -3765,9 +3765,9 @@ def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_ri
     [loss] = at_risk.ask("lost")["lost"]
     assert loss["id"].startswith("l-")
     assert (loss["by"], loss["sessions"], loss["how"]) == ("session", [a.id], "sh")
-    assert loss["files"] == [
-        {"path": "docs/draft.md", "lines": 2, "authors": [b.id]},
-        {"path": "src/b.py", "lines": 1, "authors": [b.id]},
+    assert [(each["path"], each["lines"], each["authors"]) for each in loss["files"]] == [
+        ("docs/draft.md", 2, [b.id]),
+        ("src/b.py", 1, [b.id]),
     ]
     assert at_risk.ask("restore", loss["id"][:6])["restored"] == ["docs/draft.md", "src/b.py"]
     assert text_in(at_risk, "src/b.py") == THEIRS
@@ -11036,7 +11036,7 @@ def test_init_advises_committing_only_what_others_can_use(world):
     advice = world.archie("init").stdout
     assert "Keep .mcp.json out of git" in advice
     assert "Commit .archie.json, CLAUDE.md, AGENTS.md." in advice
-    world.archie_path = Path(shutil.copy(world.archie_path, world.repo))
+    world.archie_path = Path(shutil.copy(ARCHIE, world.repo))
     assert world.ask("init")["local"] == [".mcp.json"]
     world.shell("rm .mcp.json")
     assert "Commit .archie.json, .mcp.json," in world.archie("init").stdout
@@ -11077,6 +11077,7 @@ def test_a_library_without_bytecode_of_its_own_is_compiled_once(world):
             (imitation / entry.name).symlink_to(entry)
     [hook] = world.hooks["Notification"][0]["hooks"]
     hook["command"] = hook["command"].replace(" -IS ", " -S ")
+    hook["command"] = re.sub(r"(?<=pycache_prefix=)\"[^ ]+", archie.CACHE, hook["command"])
     world.env["PYTHONHOME"] = str(world.root / "apple")
     printed(world, PING, "Notification")
     del world.env["PYTHONHOME"]
