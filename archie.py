@@ -3529,6 +3529,7 @@ class Relay {
     this.actors = new Map();  // by OpenCode's session id; a subagent has its own id
     this.unsaid = new Map();  // text for each agent, held until its next result or prompt
     this.undone = new Map();  // each agent's latest undo
+    this.denied = new Set();  // the ids of calls that version 1 will also report as failed
     this.news = Promise.resolve();
   }
 
@@ -3567,7 +3568,9 @@ class Relay {
 
   async before(id, call) {
     const denial = await this.fire(id, "PreToolUse", call);
-    if (denial) throw new Error(denial);
+    if (!denial) return;
+    this.denied.add(call.tool_use_id);
+    throw new Error(denial);
   }
 
   // Events are not awaited by OpenCode, so they queue here.
@@ -3630,7 +3633,7 @@ async function forVersion1({client, directory}) {
     }),
     "event": quietly(({event: {type, properties: {sessionID, part, info}}}) => {
       if (type === "session.updated") relay.undo(info.id, info.revert);
-      if (part?.state?.status === "error") {
+      if (part?.state?.status === "error" && !relay.denied.has(part.callID)) {
         relay.tell(part.sessionID, "Failed", callOf(part.tool, part.callID, part.state.input));
       }
       relay.tell(sessionID ?? info?.id, NEWS[type]);
@@ -5352,6 +5355,8 @@ class CopyKeeper:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Add a byte to the file `tally` for each block that was stored, so that its size says how
+        much room the copies take. Then have old copies trimmed if that is due."""
         try:
             if self.blocks:
                 with open(open_private(home("tally"), os.O_APPEND), "ab") as tally:
@@ -7900,10 +7905,13 @@ class Call(WriteScope):
         return self.state == "open" and self.stop == math.inf
 
     def earliest_start(self, write: PossibleWrite) -> float:
-        """Return the earliest time at which `write` can have happened. If the closing hook may have
-        been late, the call counts from its opening event."""
-        may_be_late = write.kind == "named" or self.lateness < LATE_FOR_A_SCRIPT
-        return self.start - self.lateness if may_be_late else self.start
+        """Return the earliest time at which this call can have made `write`.
+
+        `start` is counted back from the hook after the call, so a late hook makes it too late. That
+        is allowed for if the command names the file, or if the delay is short.
+        """
+        allows_for_delay = write.kind == "named" or self.lateness < LATE_FOR_A_SCRIPT
+        return self.start - self.lateness if allows_for_delay else self.start
 
     def likely_start(self) -> float:
         """Return when the command began, assuming that one of its two hooks ran on time."""
@@ -8233,12 +8241,12 @@ def has_calls_between(db: Store, session: str, since: float, until: float) -> bo
 
 
 def short_id(db: Store, session: str) -> str:
-    """Return the shortest unique prefix of a session's id, of at least eight characters. Eight may
-    be too few, because time-ordered ids start alike."""
+    """Return the shortest unique prefix of a session's id, with at least eight characters after a
+    label such as `ses_`. Eight may be too few, because time-ordered ids start alike."""
+    least = 8 + session.find("_", 0, 8) + 1
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
-    twins = db.column(sql, *prefix_range(session[:8]), session)
-    shared = [shared_start(session, twin) for twin in twins]
-    return session[: max([7, *shared]) + 1]
+    twins = db.column(sql, *prefix_range(session[:least]), session)
+    return session[: max([least, *(shared_start(session, twin) + 1 for twin in twins)])]
 
 
 def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
@@ -8533,12 +8541,16 @@ def settle(db: Store, call: Call) -> Call:
     """Give an unended call the latest `stop` possible, which is infinity if it may still run."""
     if call.stop:
         return call
-    kinds = ("end",) if call.state == "background" else ("prompt", "stop", "idle", "end")
+    session = session_by_id(db, call.session)
+    subagent = session.agents.get(call.agent) if session and call.agent else None
+    kinds = ["end"] if call.state == "background" else ["prompt", "idle", "end"]
+    outlives_the_answer = subagent and not subagent.had_finished(time.time())
+    if call.state != "background" and not outlives_the_answer:
+        kinds.append("stop")
     sql = "SELECT min(at) FROM events WHERE session = ? AND kind = ? AND at > ?"
     ends = [db.value(sql, call.session, kind, call.start + SLACK) for kind in kinds]
     if any(ends):
         return replace(call, stop=min(filter(None, ends)))
-    session = session_by_id(db, call.session)
     if not session:
         return replace(call, stop=call.start)
     return replace(call, stop=math.inf if session.live() else session.last)
@@ -11663,7 +11675,7 @@ class Replay:
             change = replace(change, is_guess=True)
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
-        head = self.head_hash(heads[0])
+        head = self.hash_in_commit(heads[0])
         revision = self.loader.revision_for(
             change, content[0] if content else change.after[0], head
         )
@@ -11682,9 +11694,9 @@ class Replay:
             change, texts, self.loader.lines_in(former[0], self.path), committed
         )
         whole.start = sys.intern(history.last.version)  # so that equal strings are stored once
-        if history.texts and self.head_hash(former[0]) == hash_of_lines(history.texts):
+        if history.texts and self.hash_in_commit(former[0]) == hash_of_lines(history.texts):
             whole.start_commit = former[0]
-        whole.head = self.head_hash(heads[0])
+        whole.head = self.hash_in_commit(heads[0])
         whole.is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed)
         replacements = rewrite.apply()
@@ -11720,7 +11732,7 @@ class Replay:
         """Return the paths that the file has had, the latest first."""
         return unique([self.path, *(move.source for move in reversed(self.history.moves))])
 
-    def head_hash(self, commit: str) -> str:
+    def hash_in_commit(self, commit: str) -> str:
         """Hash the file as `commit` has it, under the latest of the file's names that is there."""
         blobs = (self.loader.blob(commit, path) for path in self.paths())
         return self.loader.hash_of(first_of(blob for blob in blobs if blob is not None))
@@ -14618,7 +14630,7 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
     needed = {}
     checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
     for checkout in {each.project(): each for each in checkouts}.values():
-        with contextlib.suppress(ArchieError):  # each file's newest copy is kept even so
+        with contextlib.suppress(ArchieError):  # trimming spares each file's newest copy anyway
             for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
                 for seen in (file_loss.copy, file_loss.left):
                     needed[copy_path(seen)] = file_loss.revision.at
@@ -16194,7 +16206,7 @@ def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> 
         is_sure = any(owner_of(change) for change in own) and not is_output_file(path, root)
         return IGNORED if (is_named or is_sure) and CACHES.isdisjoint(path.split("/")) else ""
     if all(map(is_from_git, own)):
-        return f"`{own[-1].how}` changed it, which is git's to take back"
+        return f"`{own[-1].how}` changed it; `archie lost` lists any work that went with it"
     is_new = (own[0].before[-1].gone or renamed_from(own[0])) and not is_vacant(path)
     if is_new and files.checkout.relative(path) not in files.everywhere:
         return COMMITTED
@@ -20879,7 +20891,8 @@ def violations_since(
     found: list[Violation],
     staged: bool,
 ) -> list[Violation]:
-    """Return the violations in `found` that the commit `base` did not have."""
+    """Return the violations that are new since the commit `base`. Only the files and rules in
+    `found` are compared. `origins` maps each file that has changed since `base` to its old name."""
     checkout = checker.model.checkout
     rules: dict[str, list[Rule]] = {}
     for violation in found:
@@ -23406,6 +23419,8 @@ def guess_among(scores: Mapping[str, float]) -> list[str]:
 
 
 def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -> list[Target]:
+    """Return the paths and elements that a task's words name. `best` is the file that the task most
+    likely changes, and confirms elements that were derived from folders' names."""
     paths = {word: spelled_path(index, word) for word in task.split()}
     spelled = [model.path_target(path) for path in unique(filter(None, paths.values()))[:10]]
     prose = " ".join(word for word in task.split() if not paths[word])
@@ -24284,7 +24299,7 @@ def format_proposal(proposal: ProposalRow) -> str:
 
 def format_proposals(report: ProposalsReport) -> str:
     if not report["changes"]:
-        return "No change requests. Finishing work can open one."
+        return "No change requests. `archie lease finish --change-request` opens one."
     return "\n".join(map(format_proposal, report["changes"]))
 
 
@@ -24462,7 +24477,8 @@ def dry_run_find_words(step: ShellStep) -> list[str] | None:
 
 
 def paths_found_by(step: ShellStep) -> list[str]:
-    """List the paths that a `find` step would remove or pipe on, or [NOWHERE] if unknown."""
+    """List the paths that a `find` step would remove or pipe on, by running it with `-print0` in
+    place of its action. If that cannot be done, the one path is NOWHERE, which means unknown."""
     import subprocess
 
     words = dry_run_find_words(step)
@@ -25621,14 +25637,15 @@ class RiskCheck:
             ask_for_a_scan()
 
     def work_in(self, file: DirtyFile) -> list[Revision]:
-        """Return a file's revisions at stake. A predecessor's overwritten work is left out."""
+        """Return the uncommitted revisions that discarding a file would lose. Of a predecessor (an
+        ended session that the caller follows), only lines that are still there count."""
         root = self.planned.checkout.root
         work = file.work(self.tree.lines_being_merged(file))
-        if not work:  # a rename is guarded under the old name, but the advice needs both names
+        if not work:  # the command that is advised for the caller's own rename needs both names
             moves = [move.revision for move in file.moves]
             return [each for each in moves if self.owners.kind_of(each.who, root) == "mine"]
-        samples = {each.owner: each for each in work}.values()
-        ended = {each.owner for each in samples if self.owners.is_by_predecessor(each, root)}
+        one_each = {each.owner: each for each in work}.values()
+        ended = {each.owner for each in one_each if self.owners.is_by_predecessor(each, root)}
         present = file.present_work() if ended else ()
         if not present:
             return work
@@ -26629,7 +26646,7 @@ def moved_notice(context: GuardContext) -> Iterator[Finding]:
             undecided.add(change.path)
         if awaits_its_suspect(change, event.at) or may_be_own(change, event.session):
             continue
-        reminder = reminder_for(context.told, changes[0].before[0], change)
+        reminder = reminder_mark(context.told, changes[0].before[0], change)
         if reminder:
             marks.update(reminder)
             rows.append(drift_row(changes, event.session))
@@ -26682,8 +26699,9 @@ def may_be_own(change: Change, session: str) -> bool:
     return list(change.suspects or change.able) == [session] and not change.in_background
 
 
-def reminder_for(told: ToldMarks, reading: Sighting, change: Change) -> dict[str, str]:
-    """Return the mark for telling of a change, or {} if it was told or reminders are used up."""
+def reminder_mark(told: ToldMarks, reading: Sighting, change: Change) -> dict[str, str]:
+    """Return the mark to store once an agent is told of `change` to a file that it has read. Return
+    {} if it has been told already, or has had all its reminders since that `reading`."""
     key = f"{change.path} {reading.at}"
     change_id = str(change.before[0].at)
     already_told = (told.get(key) or "").split()
@@ -28264,7 +28282,9 @@ class Grid {
     const last = points.findIndex(point => holds(this.areas[to], point));
     if (!states.length) return [];
     for (const state of states.slice(first, last + 1)) this.leadsTo[state] = to;
-    const way = points.slice(first + 1, last);
+    // A cell in which the way turns has two states.
+    const cells = unique(states.slice(first + 1, last).map(state => state >> 1));
+    const way = cells.map(cell => this.pointOf(cell));
     return [edgeOf(this.areas[from], way[0]), ...way, edgeOf(this.areas[to], way.at(-1))];
   }
 }

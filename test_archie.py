@@ -1761,6 +1761,11 @@ def test_an_idle_session_of_a_lasting_process_ends_in_time(shop, later, harness,
     assert column(shop.sessions(), "state") == [state]
 
 
+def test_a_short_id_has_eight_characters_after_its_label(shop):
+    shop.agent(id="ses_d3595d0a1ffeXyz")
+    assert column(shop.sessions(), "short") == ["ses_d3595d0a"]
+
+
 def test_a_new_opencode_session_ends_the_idle_one_until_that_is_resumed(shop):
     def states():
         return {row["session"]: row["state"] for row in shop.sessions()}
@@ -2810,6 +2815,17 @@ def test_a_quiet_commit_has_its_maker(shop, a):
     a.bash("git commit -qm x --allow-empty && git log --oneline -1")
     [anchor] = shop.ask("anchors", "--find", shop.shell("git rev-parse HEAD")[:8])["anchors"]
     assert (anchor["session"], anchor["made"]) == (a.id, True)
+
+
+def test_a_subagents_call_runs_on_after_the_main_agent_has_answered(shop, a):
+    child = a.subagent()
+    child.fire("PreToolUse", **tool_call("Bash", {"command": "make"}))
+    child.fire("PermissionRequest", tool_name="Bash")
+    time.sleep(2 * archie.SLACK)
+    a.stop()
+    assert column(shop.sessions(), "programs") == [["make"]]
+    child.fire("SubagentStop")
+    assert column(shop.sessions(), "programs") == [[]]
 
 
 # ==== Authorship ==================================================================================

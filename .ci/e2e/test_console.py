@@ -15,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import claude_rig
 from crowd import ask_permission, crowded_world, running_console
-from world import Agent, World, wait_for
+from world import PATIENCE, Agent, World, wait_for
 
 ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
 BROWSERS = {
@@ -33,7 +33,7 @@ FAIL_ROUTE = """route => {
   const failure = () => new Response("It is broken.", {status: 503});
   window.fetch = async (url, how) => url.startsWith(route) ? failure() : realFetch(url, how);
 }"""
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=500 * PATIENCE)
 
 
 @pytest.fixture(scope="module", params=BROWSERS)
