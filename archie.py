@@ -3130,14 +3130,13 @@ def is_plain_word(word: str) -> bool:
 def timing_of(steps: Sequence[ShellStep]) -> list[When]:
     """Return when each step runs, relative to the slow steps of its command line."""
     is_slow = [not is_quick(step) for step in steps]
-    for order in (range(len(steps) - 1), reversed(range(len(steps) - 1))):
-        for index in order:
-            if steps[index].piped:  # a pipeline lasts as long as its slowest step
-                is_slow[index] = is_slow[index + 1] = is_slow[index] or is_slow[index + 1]
+    pipes = [index for index, step in enumerate(steps[:-1]) if step.piped]
+    for index in [*pipes, *reversed(pipes)]:  # a slow step makes its whole pipeline slow
+        is_slow[index] = is_slow[index + 1] = is_slow[index] or is_slow[index + 1]
     slow = [index for index in range(len(steps)) if is_slow[index]]
     timing: list[When] = []
     for index, step in enumerate(steps):
-        redirects_a_group = not step.words
+        redirects_a_group = not step.words  # as the `> log` of `(make; make test) > log`
         if not slow or is_slow[index] or redirects_a_group:
             timing.append("throughout")
         elif step.looped or slow[0] < index < slow[-1]:
@@ -4957,7 +4956,8 @@ def undo_sightings(disk: Sighting, diff: str) -> list[Sighting]:
 
 
 def target_sighting(disk: Sighting, event: Event) -> Sighting:
-    """Mark a command's target as written if the file is gone or changed while the command ran."""
+    """Mark a command's target as written if the file is gone or changed while the command ran.
+    If the harness does not say how long that was, every target counts as written."""
     began = event.at - event.duration - SLACK if event.duration else 0.0
     if disk.gone or disk.ctime >= began:
         return replace(disk, role="wrote")
@@ -5286,13 +5286,13 @@ def crowd_among(dirty: Mapping[str, str]) -> set[str]:
     return set(flatten(names for names in by_folder.values() if len(names) > CROWD_SIZE))
 
 
-def copies_of(path: str) -> str:
+def copy_folder(path: str) -> str:
     """The folder that holds the copies of a file, or of all the files in a folder."""
     return home("versions") + path
 
 
 def copy_path(seen: Sighting) -> str:
-    return f"{copies_of(seen.path)}/{seen.version}"
+    return f"{copy_folder(seen.path)}/{seen.version}"
 
 
 def is_kept(seen: Sighting) -> bool:
@@ -5393,12 +5393,12 @@ class CopyKeeper:
         import zlib
 
         packed = zlib.compress(seen.data, 1 if len(seen.data) > 256 << 10 else 6)
-        if not os.path.isdir(copies_of(seen.path)):
+        if not os.path.isdir(copy_folder(seen.path)):
             make_home("versions", *seen.path.split("/")[1:])
             self.blocks += 1
         replace_file(copy_path(seen), packed, 0o600)
         self.blocks += blocks_for(len(packed))
-        if len(os.listdir(copies_of(seen.path))) % SCAN_EVERY == 0:
+        if len(os.listdir(copy_folder(seen.path))) % SCAN_EVERY == 0:
             self.wants_scan = True
 
     def scan_if_due(self) -> None:
@@ -6567,7 +6567,8 @@ def parse_json(text: str, place: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = f", line {error.lineno}" if "\n" in text else ""
-        raise ArchieError(f"{place}{line}, column {error.colno}: bad JSON ({error.msg})") from None
+        cause = "git's conflict markers" if text.startswith("<<<<<<<", error.pos) else error.msg
+        raise ArchieError(f"{place}{line}, column {error.colno}: bad JSON ({cause})") from None
     except (RecursionError, ValueError):
         cause = "the JSON is nested too deeply, or holds an absurd number"
         raise ArchieError(f"{place}: {cause}") from None
@@ -9604,7 +9605,7 @@ def has_moved(changes: Sequence[Change], session: str) -> bool:
     return was_undone or not known.same(changes[-1].after[-1])
 
 
-def moved_files(db: Store, session: str, support: Iterable[Sighting]) -> list[list[Change]]:
+def changes_since_read(db: Store, session: str, support: Iterable[Sighting]) -> list[list[Change]]:
     """Return the changes to each file in `support` that is not as the session knows it."""
     pairs = []
     for known in support:
@@ -9694,7 +9695,7 @@ def drift_rows(moved: Iterable[list[Change]], session: Session) -> list[DriftRow
 
 def drift(db: Store, session: Session) -> DriftReport:
     support = support_of(db, session.id)
-    moved = drift_rows(moved_files(db, session.id, support.values()), session)
+    moved = drift_rows(changes_since_read(db, session.id, support.values()), session)
     turn = last_turn(db, session.id)
     during = []
     note = ""
@@ -11410,7 +11411,7 @@ def store_history(history: FileHistory, commit: str = "") -> None:
     import marshal
     import zlib
 
-    if not (commit or os.path.isdir(copies_of(history.path))) or is_secret_file(history.path):
+    if not (commit or os.path.isdir(copy_folder(history.path))) or is_secret_file(history.path):
         return
     if not commit and holds_a_private_key(b"\n".join(line.text for line in history.lines)):
         return
@@ -11700,7 +11701,7 @@ class Replay:
         whole.is_undo = change.is_restore and change.after[0].whole
         rewrite = Rewrite(history, whole, texts, committed)
         replacements = rewrite.apply()
-        count_lines(whole, replacements)
+        note_line_counts(whole, replacements)
         whole.is_layout = rewrite.is_layout
         is_borrowed = whole.owner == OUTSIDE and not change.is_restore
         is_borrowed = is_borrowed and self.borrow(whole, whole.sighted)
@@ -11898,7 +11899,9 @@ class Replay:
             history.losses.append(loss)
 
 
-def count_lines(revision: Revision, replacements: Sequence[Replacement]) -> None:
+def note_line_counts(revision: Revision, replacements: Sequence[Replacement]) -> None:
+    """Note in `revision` how many lines it adds and removes. A line that was added earlier in the
+    same turn and is now removed counts as never added."""
     old = [line for line in flatten(each.old for each in replacements) if is_a_line(line.text)]
     new = [line for line in flatten(each.new for each in replacements) if is_a_line(line.text)]
     own = sum(revision.is_in_turn_of(line.added) for line in old)
@@ -12596,7 +12599,7 @@ def resolve_given_path(checkout: Checkout, given: str) -> str:
             spellings.insert(0, os.path.abspath(given))
     paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
     is_dots = given.rstrip("/") in (".", "..")
-    found = (path for path in paths if is_dots or os.path.isdir(copies_of(path)))
+    found = (path for path in paths if is_dots or os.path.isdir(copy_folder(path)))
     return first_of(found) or paths[0]
 
 
@@ -12775,7 +12778,7 @@ def unified_diff(name: str, old: bytes, new: bytes) -> str:
 def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
     """Add to each drift row the diff since the session read the file."""
     checkout = Checkout(root=session.root)
-    moved = moved_files(db, session.id, support_of(db, session.id).values())
+    moved = changes_since_read(db, session.id, support_of(db, session.id).values())
     by_name = {checkout.relative(changes[0].path): changes for changes in moved}
     for row in report["drift"]:
         texts = texts_around(db, by_name[row["path"]]) if row["path"] in by_name else None
@@ -13139,7 +13142,7 @@ def group_losses(files: Iterable[FileLoss]) -> list[Loss]:
 
 
 def files_with_copies(folder: str) -> list[str]:
-    top = copies_of(folder)
+    top = copy_folder(folder)
     return [folder + place.removeprefix(top) for place, _, names in os.walk(top) if names]
 
 
@@ -13182,7 +13185,7 @@ def store_histories(db: Store) -> None:
     by_checkout: dict[str, list[str]] = {}
     for path in busiest_files(db):
         checkout = checkout_of(os.path.dirname(path))
-        if checkout.git_dir and os.path.isdir(copies_of(path)):
+        if checkout.git_dir and os.path.isdir(copy_folder(path)):
             by_checkout.setdefault(checkout.root, []).append(path)
     for root, paths in by_checkout.items():
         with contextlib.suppress(ArchieError):
@@ -13311,7 +13314,7 @@ def follow_checkout(db: Store, checkout: Checkout) -> None:
         if about.get("identity") != identity or has_git(old):
             continue
         rename_folder_in(db, old, checkout.root)
-        move_contents(copies_of(old), copies_of(checkout.root))
+        move_contents(copy_folder(old), copy_folder(checkout.root))
         move_contents(history_folder(old), history_folder(checkout.root))
         SnapshotQueue(checkout.root)
         shutil.rmtree(os.path.dirname(last_snapshot_file(old)), ignore_errors=True)
@@ -13450,7 +13453,7 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
 
 
 def may_be_lost(replaced: Sighting) -> bool:
-    return is_never_kept(replaced) or os.path.isdir(copies_of(replaced.path))
+    return is_never_kept(replaced) or os.path.isdir(copy_folder(replaced.path))
 
 
 def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
@@ -14199,7 +14202,9 @@ def file_losses_named(
         offered = [each for each in surviving if marks.covers("announced", each)]
         return unique(loss.outstanding() + offered)
 
-    is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_of(checkout.path(name)))
+    is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(
+        copy_folder(checkout.path(name))
+    )
     if is_id:
         return loss_called(losses, name).outstanding()
     path = resolve_given_path(checkout, name)
@@ -14296,7 +14301,7 @@ def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> li
 
 
 def versions_kept_of(path: str) -> list[str]:
-    names = os.listdir(copies_of(path)) if os.path.isdir(copies_of(path)) else []
+    names = os.listdir(copy_folder(path)) if os.path.isdir(copy_folder(path)) else []
     return [name for name in names if re.fullmatch("[0-9a-f]{16}", name)]
 
 
@@ -14640,7 +14645,9 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
 def copies_between_patches(db: Store, root: str) -> set[str]:
     """Return the copies of a checkout's dirty files that separate two uncommitted turns."""
     checkout = checkout_of(root)
-    names = [name for name in dirty_files(root)[1] if os.path.isdir(copies_of(checkout.path(name)))]
+    names = [
+        name for name in dirty_files(root)[1] if os.path.isdir(copy_folder(checkout.path(name)))
+    ]
     tree = WorkingTree(db, checkout)
     needed: set[str] = set()
     for file in tree.files(names):
@@ -14651,7 +14658,7 @@ def copies_between_patches(db: Store, root: str) -> set[str]:
         for earlier, later in zip(way, way[1:]):
             is_uncommitted = later.sighted >= since or later.head == file.head
             if is_uncommitted and earlier.turn_key() != later.turn_key():
-                needed.update(f"{copies_of(path)}/{earlier.version}" for path in file.paths())
+                needed.update(f"{copy_folder(path)}/{earlier.version}" for path in file.paths())
     return needed
 
 
@@ -14742,10 +14749,8 @@ def copies_under_earlier_names(db: Store, path: str) -> list[str]:
     found: list[str] = []
     for history in loader.histories(unique([path, *files_with_copies(path)])) if loader else ():
         for move in history.moves:
-            earlier = [
-                seen for seen in trail_from(db, move.source, 0) if seen.at <= move.revision.sighted
-            ]
-            found += map(copy_path, earlier)
+            before_the_move = trail_of(db, move.source, since=0, until=move.revision.sighted)
+            found += map(copy_path, before_the_move)
             found.append(f"{history_folder(move.source)}/{HISTORY_FILE}")
     return list(filter(os.path.isfile, unique(found)))
 
@@ -14755,13 +14760,13 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
 
     path = resolve_given_path(checkout, given)
     earlier = [
-        file for file in copies_under_earlier_names(db, path) if not within(file, copies_of(path))
+        file for file in copies_under_earlier_names(db, path) if not within(file, copy_folder(path))
     ]
-    erased = sum(len(names) for _, _, names in os.walk(copies_of(path)))
+    erased = sum(len(names) for _, _, names in os.walk(copy_folder(path)))
     erased += sum(not file.endswith(HISTORY_FILE) for file in earlier)
     for file in earlier:
         os.unlink(file)
-    folders = list(filter(os.path.isdir, [copies_of(path), history_folder(path)]))
+    folders = list(filter(os.path.isdir, [copy_folder(path), history_folder(path)]))
     for folder in folders:
         shutil.rmtree(folder)
     if folders or earlier:
@@ -15220,7 +15225,7 @@ class StackBuilder:
 
     @functools.cached_property
     def known_versions(self) -> set[str]:
-        folders = filter(os.path.isdir, map(copies_of, self.file.paths()))
+        folders = filter(os.path.isdir, map(copy_folder, self.file.paths()))
         kept = flatten(map(os.listdir, folders))
         return {"", self.top, *self.base_versions, *self.commits, *kept}
 
@@ -15839,7 +15844,7 @@ class DirtyFiles:
     def check_paths(self) -> None:
         for given, path in zip(self.paths, self.places):
             is_deleted = any(within(self.checkout.path(name), path) for name in self.dirty)
-            is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copies_of(path))
+            is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copy_folder(path))
             if not is_known and "*" not in given:
                 cause = f"there is no {quote(given)} in {self.checkout.root}"
                 raise ArchieError(f"{cause}; check that path")
@@ -17101,18 +17106,30 @@ def advice_on_earlier_turn(changes: SelectedChanges) -> str:
     return f"To undo the prompt before it, {words}: {command_for(changes, found)}"
 
 
+def check_not_being_merged(checkout: Checkout, writes: Iterable[FileWrite]) -> None:
+    """Refuse to undo in files that an unfinished merge or rebase has staged. Their lines come from
+    other commits, even where an agent once wrote the same."""
+    what = checkout.unfinished()
+    staged = set(staged_files(checkout)) if what else set()
+    names = sorted(staged.intersection(checkout.relative(write.path) for write in writes))
+    if names:
+        cause = f"a {what} is in progress here, and has staged {format_files(names)}"
+        raise RefusalError(f"nothing was undone; {cause}; finish or abort it first")
+
+
 def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     """Undo a selection. All writes are planned, copied and checked before any file is changed."""
     unmerged = format_files(flatten(map(asked.files.unmerged, asked.selectors)))
     if unmerged:
         cause = f"it has changed {unmerged}, where git reports a conflict"
-        raise RefusalError(f"nothing was undone; {cause}; `git add` or abort that first")
+        raise RefusalError(f"nothing was undone; {cause}; finish or abort that first")
     check_recorded(asked)
     changes, added = with_dependences(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper, "undo")
         writes = plan_undo(changes, writer) + plan_sweep_undo(changes.sweep, writer)
+        check_not_being_merged(checkout, writes)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
         with HeldSignals():  # once files change, the user must get the report
@@ -19883,6 +19900,8 @@ class Corpus:
                 weights[path] = weights.get(path, 0) + gain
 
     def store(self, index: Store) -> None:
+        """Write the search index: each file with a weight for how often it changes, the terms that
+        set files apart, and the best files for each term."""
         ids = {path: number for number, path in enumerate(self.files)}
         priors = {path: math.log(IDLE + self.activity[path]) for path in self.files}
 
@@ -19893,9 +19912,8 @@ class Corpus:
             return [(key, ids[path], weights[path]) for path in best]
 
         postings = itertools.chain.from_iterable(map(rows, sorted(self.postings, key=term_key)))
-        index.executemany(
-            "INSERT INTO files VALUES (?, ?, ?)", zip(ids.values(), ids, priors.values())
-        )
+        files = [(ids[path], path, priors[path]) for path in self.files]
+        index.executemany("INSERT INTO files VALUES (?, ?, ?)", files)
         index.executemany(
             "INSERT OR IGNORE INTO telling VALUES (?)", zip(map(term_key, self.telling))
         )
@@ -20477,6 +20495,7 @@ def owner_words(line: str) -> list[str]:
 
 
 def owners_among(words: Sequence[str]) -> list[str]:
+    """Return the handles and e-mail addresses among the words of a line of CODEOWNERS."""
     return [one_line(word) for word in words if "@" in word]
 
 
@@ -24273,7 +24292,7 @@ def format_merge_advice(proposal: ProposalRow) -> str:
         " ",
         f"It can be merged into {tilde(proposal['checkout'])}:",
         f"`archie changes merge {proposal['id']}`.",
-        f"That writes {MODEL_FILE}, with the rest as it is derived." if proposal["creates"] else "",
+        f"That creates {MODEL_FILE}, with the whole derived model." if proposal["creates"] else "",
         absent and f"Note that it adds {absent}, which is not there now.",
         reject,
     )
@@ -26634,7 +26653,7 @@ def moved_notice(context: GuardContext) -> Iterator[Finding]:
     support = support_of(context.db, event.session, event.agent)
     stamps = unexamined(context.told, support.values())
     batch = list(stamps)[:NOTICE_BATCH]
-    moved = moved_files(context.db, event.session, (support[path] for path in batch))
+    moved = changes_since_read(context.db, event.session, (support[path] for path in batch))
     record_first_looks(context, moved)
 
     rows = []
@@ -26850,7 +26869,7 @@ def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
         seen.path for seen in written if within(seen.path, checkout.root) and not untouched(seen)
     ]
     paths = dict.fromkeys(
-        filter(lambda path: os.path.isdir(copies_of(path)), touched), session.first
+        filter(lambda path: os.path.isdir(copy_folder(path)), touched), session.first
     )
     losses = losses_among(db, checkout, paths) if paths else []
     accidents = [loss for loss in losses if not loss.revision.who.is_restore]
@@ -27753,9 +27772,12 @@ function waitingPart() {
   const waiting = fleet.agents.filter(agent => agent.state === "waiting");
   const idle = fleet.agents.filter(agent => agent.state === "idle" && agent.is_here).length;
   const calm = absence("No agent needs an answer.", idle > 0 && ` ${idle} could take a prompt.`);
+  const merged = fleet.changes.filter(change => change.state === "merged");
+  const open = fleet.changes.filter(change => !merged.includes(change));
   return [
     waiting.length ? [note(STATES.waiting), waiting.map(agentCard)] : calm,
-    shortList("change requests", fleet.changes.map(changeCard)),
+    shortList("change requests", open.map(changeCard)),
+    shortTopic("Merged in the last hour", "merged requests", merged.map(changeCard)),
   ];
 }
 
@@ -27782,7 +27804,7 @@ function changeDetails(change) {
   const remedy = change.waits ? "Mend that first." : "Apply it by hand, or reject it.";
   return [
     head,
-    change.creates && note("Merging it writes .archie.json, with the rest as it is derived."),
+    change.creates && note("Merging it creates .archie.json, with the whole derived model."),
     change.absent.map(path => note(`It adds ${path}, which is not there now.`)),
     change.obstacle && node("p", {class: "warn"}, `${change.obstacle}. ${remedy}`),
     (change.mergeable || change.waits) && command("To merge it", change.merge),
@@ -27797,8 +27819,10 @@ function troublePart() {
   if (!trouble) return [pending("/trouble"), clashes];
   const accidents = trouble.losses.filter(loss => !loss.deliberate);
   const deliberate = trouble.losses.filter(loss => loss.deliberate);
-  const isCalm = !accidents.length && !trouble.merges.length && !fleet.clashes.length;
+  const stopped = uncommitted?.stopped ?? [];
+  const isCalm = [accidents, stopped, trouble.merges, fleet.clashes].every(list => !list.length);
   return [
+    stopped.map(text => div("card urgent", text)),
     isCalm && !trouble.faults.length && absence("None is known in this project."),
     trouble.faults.map(unchecked),
     shortList("losses", accidents.map(lossCard)),
@@ -28007,7 +28031,7 @@ function workPart() {
   const cards = uncommitted.work.map(each => workCard(each));
   const isOrdered = uncommitted.work.some(work => work.after.length);
   return [
-    uncommitted.stopped.map(text => div("card urgent", text)),
+    uncommitted.stopped.map(text => note(text)),
     isOrdered && note("Some of it builds on the rest, so commit it from the top down."),
     shortList("authors", cards),
     !cards.length && !unsure && !uncommitted.stopped.length && absence("There is none."),
@@ -28036,7 +28060,9 @@ const needItem = why => node("p", {class: "warn"}, `It cannot be committed alone
 
 function reviewedTurn(turn) {
   const label = node("summary", {}, "Commit or undo this turn");
-  const commands = [command("To commit it", turn.commit), command("To undo it", turn.undo)];
+  const proviso = turn.needs.length ? ", once what it needs is committed" : "";
+  const toCommit = command(`To commit it${proviso}`, turn.commit);
+  const commands = [toCommit, command("To undo it", turn.undo)];
   const offer = node("details", {id: `turn ${turn.turn}`}, label, commands);
   return div("", turnItem(turn), turn.needs.map(needItem), offer);
 }
@@ -28938,16 +28964,15 @@ class Projects:
         with_losses = set(projects_with_losses(db))
         roots = [own.root, *(each.root for each in [*live, *recent]), *dirty_roots]
         roots += [root for root in watched if watched[root] in with_losses]
-        self.at = {
+        self.at = {  # the project of each root that is listed
             root: checkout_of(root).project() if os.path.isdir(root) else watched.get(root, "")
             for root in unique(roots)
         }
         self.own = own
         self.checkouts = {self.at[own.root]: own}
-        self.known = known = {**watched, **self.at}
-        present = [
-            root for root in known if known[root] in self.at.values() and os.path.isdir(root)
-        ]
+        self.known = known = {**watched, **self.at}  # the project of every root, listed or not
+        listed = set(self.at.values())
+        present = [root for root in known if known[root] in listed and os.path.isdir(root)]
         for root in sorted(present, key=lambda root: (not os.path.isdir(f"{root}/.git"), root)):
             self.checkouts.setdefault(known[root], checkout_of(root))
 
@@ -28961,7 +28986,7 @@ class Projects:
 def files_moved_by_others(db: Store, session: Session) -> list[MovedFile]:
     """List the files that someone else has changed since `session` read them."""
     support = support_of(db, session.id).values()
-    rows = drift_rows(moved_files(db, session.id, support), session)
+    rows = drift_rows(changes_since_read(db, session.id, support), session)
 
     @functools.cache
     def name(other: str) -> str:
@@ -29516,9 +29541,9 @@ class Console:
             connection.memo = self.slow_answers.get("replays", dict, period)
             yield connection
 
-    def is_dirty(self, root: str) -> bool:
-        """Whether a checkout has uncommitted files. False for the console's own, which is listed
-        anyway."""
+    def has_work_to_list(self, root: str) -> bool:
+        """Whether a checkout must be listed because of its uncommitted files. The console's own
+        checkout is listed anyway, so git is not asked about that one."""
         if not has_git(root) or root in (self.started_in.root, self.main_root):
             return False
         state = os.path.dirname(last_snapshot_file(root))
@@ -29534,7 +29559,7 @@ class Console:
 
         def work_out() -> tuple[list[str], Projects]:
             live = live_sessions(db)
-            self.dirty_roots = list(filter(self.is_dirty, watched_checkouts(None)))
+            self.dirty_roots = list(filter(self.has_work_to_list, watched_checkouts(None)))
             projects = Projects(db, self.checkout, live, self.dirty_roots)
             return sorted(session.id for session in live), projects
 
@@ -31677,6 +31702,7 @@ def run_model(caller: Caller) -> ModelReport:
     word=str,
 )
 def run_architecture(caller: Caller, task: str = "") -> str:
+    """Describe the part of the model that a task concerns, or else as much of it as fits."""
     model = load_model(caller.checkout)
     targets = widened(model, targets_of_task(model, one_line(task, TASK_LIMIT))) if task else []
     if targets:
@@ -32867,7 +32893,8 @@ or else from HEAD. The rules on the disk are used, so have changes to .archie.js
 A request holds the edits to the model that one agent's finished work implies. Only a person merges
 it, into the checkout where it was opened, or into this one once that worktree has gone. It merges
 field by field, and only a field that has changed since refuses it. The rest of the file stays as it
-is formatted, and new lines go where git can merge them with other branches' changes.
+is formatted. New lines go where git can merge them with other branches' changes; if there is no
+such place, it names the branch.
 # hook
 A hook never fails a call. It hands its event to the server, or else to a spool of files that the
 next command reads. A payload may have 32 MB; beyond 8 MB of files, an event goes by size and ctime;

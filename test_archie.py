@@ -5323,6 +5323,17 @@ def test_a_turn_that_edited_a_conflict_is_not_passed_over(shop, a):
     assert shop.ask("undo", "--turn", "1")["files"] == ["src/a.py"]
 
 
+def test_what_a_stopped_merge_has_brought_in_is_not_undone(shop, a):
+    shop.shell("git checkout -qb topic; echo T > src/b.py; echo V = 1 > m.py; git add .")
+    shop.outside("git commit -qm t; git checkout -q main; echo M > src/b.py; git commit -qam m")
+    a.write("undone.py", "V = 1\n")
+    a.stop()
+    shop.ask("undo", "--last")
+    shop.outside("git merge -q topic || true")
+    assert "a merge is in progress here, and has staged m.py" in shop.refusal("undo", a.id, code=1)
+    assert text_in(shop, "m.py") == "V = 1\n"
+
+
 def test_a_turn_that_typed_a_persons_change_away_gives_it_back_when_undone(shop, a):
     a.edit("src/a.py", "return 1\n", "return 2\n")
     a.read("src/a.py")
@@ -7153,6 +7164,11 @@ def test_a_model_as_people_save_it(modelled):
     text = text.replace("critical", "CRITICAL")
     modelled.save({".archie.json": "\ufeff" + text.replace("\n", "\r\n")})
     assert modelled.ask("model") == clean
+
+
+def test_a_conflict_in_the_model_is_named_as_one(shop):
+    shop.save({".archie.json": '{"elements": [\n<<<<<<< HEAD\n=======\n>>>>>>> topic\n]}'})
+    assert "line 2, column 1: bad JSON (git's conflict markers)" in shop.refusal("check")
 
 
 # ---- Derivation ----------------------------------------------------------------------------------

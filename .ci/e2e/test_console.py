@@ -82,6 +82,13 @@ def box(page, name):
     return page.locator(f'[id="select element:{name}"]')
 
 
+def test_a_stopped_merge_stands_among_the_conflicts(world, page, console):
+    world.shell("git checkout -qb topic; echo T > src/b.py; git commit -qam t; git checkout -q -")
+    world.shell("echo M > src/b.py; git commit -qam m; git merge -q topic || true")
+    expect(page.locator("#trouble .urgent")).to_contain_text("src/b.py")
+    expect(page.locator("#trouble")).not_to_contain_text("None is known")
+
+
 def test_it_is_live_and_keeps_text_as_text(world, page, console):
     task = "<script>alert(1)</script>"
     world.archie("memory", "add", "Trap", "<img src=x onerror=alert(2)>", "--path", "src")
