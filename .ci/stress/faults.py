@@ -48,7 +48,8 @@ def fire(world: World, session: str, event: str = "PostToolUse") -> None:
         command = ["sh", "-c", group["hooks"][0]["command"]]
         done = subprocess.run(command, input=feed, env=world.env, capture_output=True, timeout=30)
         assert done.returncode == 0, done
-        assert done.stdout + done.stderr == b"", done
+        assert done.stderr == b"", done
+        assert set(json.loads(done.stdout or "{}")) <= {"systemMessage"}, done  # for the person
 
 
 def calls_go_on(world: World, session: str = "during") -> None:
