@@ -954,7 +954,8 @@ def sight_dated(path: str) -> Sighting | None:
     seen = None if path.endswith("/") else sight_entry(path)  # git's mark of a nested repository
     while seen and seen.gone and not seen.ctime:
         path = os.path.dirname(path)
-        seen.ctime = 0.0 if is_behind_a_link(path) else ctime_of(path)
+        ctime = ctime_of(path)
+        seen.ctime = 0.0 if ctime and is_behind_a_link(path) else ctime
     return seen
 
 
@@ -13714,6 +13715,7 @@ class FileWrite(Record):
     data: bytes | None  # the new bytes, or None to delete the file
     permissions: int = 0
     is_in_head: bool = False  # HEAD has the new bytes, so they need no copy
+    source: str = ""  # a file that is being deleted, and is this one under another name
 
     @property
     def path(self) -> str:
@@ -13748,9 +13750,9 @@ def entries_under(folder: str) -> list[str]:
     return [*found, folder]
 
 
-def obstacle_to(write: FileWrite, removed: Container[str], checkout: Checkout) -> str:
-    """Return why `write` is impossible even after the `removed` files have gone, or else ""."""
-    for folder in folders_above(write.path):
+def obstacle_to_folder(path: str, removed: Container[str], checkout: Checkout) -> str:
+    """Return why no folder can be at `path` even after the `removed` files have gone, or ""."""
+    for folder in [*folders_above(path), path]:
         name = one_line(checkout.relative(folder))
         if folder in removed:
             return ""
@@ -13758,9 +13760,16 @@ def obstacle_to(write: FileWrite, removed: Container[str], checkout: Checkout) -
             return f"{name} is a link now{format_link_target(folder, checkout)}"
         if os.path.lexists(folder) and not is_folder(folder):
             return f"{name} is a file now"
-    for path in entries_under(write.path) if is_folder(write.path) else ():
-        if path not in removed and not is_folder(path):
-            return f"a folder is in its place, and holds {one_line(checkout.relative(path))}"
+    return ""
+
+
+def obstacle_to_file(path: str, removed: Container[str], checkout: Checkout) -> str:
+    """Return why a folder at `path` cannot make way for a file, or else ""."""
+    if not is_folder(path) or is_behind_a_link(path):
+        return ""
+    for entry in entries_under(path):
+        if entry not in removed and not is_folder(entry):
+            return f"a folder is in its place, and holds {one_line(checkout.relative(entry))}"
     return ""
 
 
@@ -13771,8 +13780,13 @@ def format_link_target(link: str, checkout: Checkout) -> str:
 def obstacles_to(writes: Sequence[FileWrite], checkout: Checkout) -> dict[str, str]:
     """Return, by path, the reason for each of `writes` that cannot be carried out."""
     removed = {write.path for write in writes if write.data is None}
-    wanted = [write for write in writes if write.data is not None]
-    reasons = {write.path: obstacle_to(write, removed, checkout) for write in wanted}
+    wanted = [write.path for write in writes if write.data is not None]
+    folders = set(map(os.path.dirname, wanted))
+    above = {folder: obstacle_to_folder(folder, removed, checkout) for folder in folders}
+    reasons = {
+        path: above[os.path.dirname(path)] or obstacle_to_file(path, removed, checkout)
+        for path in wanted
+    }
     return {path: reason for path, reason in reasons.items() if reason}
 
 
@@ -13795,7 +13809,7 @@ class FileTransaction:
         self.writes = writes
         self.folder_modes = folder_modes  # permissions for folders that have to be made
         self.reversals: list[Callable[[], object]] = []
-        self.set_aside: list[str] = []  # files that are deleted once all has gone well
+        self.set_aside: dict[str, str] = {}  # where each removed file is until all has gone well
         self.made_folders: list[str] = []
         self.ready_folders: set[str] = set()  # folders that were made, or found to exist
         self.current = ""  # the path that is being worked on
@@ -13826,7 +13840,7 @@ class FileTransaction:
         aside = draft_in(os.path.dirname(beside))
         os.rename(path, aside)
         self.reversals.append(lambda: os.rename(aside, path))
-        self.set_aside.append(aside)
+        self.set_aside[path] = aside
 
     def remove_folder(self, folder: str) -> None:
         self.current = folder
@@ -13847,6 +13861,8 @@ class FileTransaction:
             if not is_folder(folder):
                 self.make_folder(folder)
             self.ready_folders.add(folder)
+        if write.source in self.set_aside and self.move_file(write.source, path):
+            return
         if data.startswith(LINK):
             os.symlink(data.removeprefix(LINK), path)
         else:
@@ -13855,6 +13871,20 @@ class FileTransaction:
         give_to_folders_owner(path)
         if not data.startswith(LINK):
             overwrite(path, data, write.permissions)
+
+    def move_file(self, source: str, path: str) -> bool:
+        """Give a removed file a new name. Unlike a rename, a link never replaces what is there.
+        Return False if no link can be made."""
+        aside = self.set_aside[source]
+        try:
+            os.link(aside, path)
+        except OSError:
+            return False
+        self.reversals.append(lambda: os.unlink(path))
+        os.unlink(aside)
+        self.reversals.append(lambda: os.link(path, aside))
+        del self.set_aside[source]
+        return True
 
     def make_folder(self, folder: str) -> None:
         os.mkdir(folder)
@@ -13870,7 +13900,7 @@ class FileTransaction:
                 reverse()
 
     def finish(self) -> None:
-        for aside in self.set_aside:
+        for aside in self.set_aside.values():
             with contextlib.suppress(OSError):
                 os.unlink(aside)
 
@@ -17057,7 +17087,11 @@ def plan_sweep_undo(sweep: Sequence[SweptFile], writer: FileWriter) -> list[File
         now = sight_unchanged(writer, file.now)
         model = moved.get(now.path, now)
         permissions = writer.permissions_for(model, file.entry.mode == EXECUTABLE_MODE)
-        writes.append(FileWrite(was=now, data=file.base, permissions=permissions, is_in_head=True))
+        write = FileWrite(was=now, data=file.base, permissions=permissions, is_in_head=True)
+        is_only_moved = model.mode == stat.S_IFREG | permissions and model is not now
+        if is_only_moved and model.digest == hashlib.sha256(file.base or b"").hexdigest():
+            write.source = model.path
+        writes.append(write)
     return writes
 
 

@@ -5633,6 +5633,26 @@ def test_a_sweep_is_undone_and_restored_without_a_replay(shop, sweeps, command, 
     assert files_and_modes(shop) == after
 
 
+@each("failing", ["", "link", "record_sightings"])
+def test_an_undone_move_moves_the_same_files_back_or_none(shop, sweeps, monkeypatch, failing):
+    def fail_once_moved(*args):
+        if failing == "link" or (shop.repo / "src/a.py").exists():
+            raise OSError(28, "No space left on device")
+
+    shop.shell("ln src/a.py ../second-name")
+    shop.agent().bash("mv src lib")
+    moved = entries_of(shop.repo)
+    if failing:
+        monkeypatch.setattr(os if failing == "link" else archie, failing, fail_once_moved)
+    said = shop.say("undo", "--last")
+    if failing == "record_sightings":
+        assert "nothing was changed" in said
+        assert entries_of(shop.repo) == moved
+    else:
+        assert shop.shell("git status -s") == ""
+        assert os.path.samefile("src/a.py", "../second-name") == (not failing)
+
+
 @each(
     ("earlier", "later"),
     [

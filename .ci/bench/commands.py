@@ -252,8 +252,9 @@ def cpu_of_undo_and_stash(line: str, number: int) -> tuple[float, float]:
         agent = world.agent(id="a")
         agent.bash(line)
         agent.fire("Stop")
-        while snapshot_takers(world):
+        while any(world.state.glob("checkouts/*/wanted")) or snapshot_takers(world):
             time.sleep(0.2)
+        time.sleep(number / 1000)  # for the last snapshot, which is the hook's cost
         command(world, "status")()
         undo = childrens_cpu(command(world, "undo", "--last"))
         assert not world.shell("git status -s")
@@ -263,7 +264,8 @@ def cpu_of_undo_and_stash(line: str, number: int) -> tuple[float, float]:
 
 def bench_sweeps() -> None:
     for name, line in ("sed", "sed -i s/NAME/TITLE/ app/*/*.py"), ("move", "mv app lib"):
-        undo, stash = cpu_of_undo_and_stash(line, 2000)
+        runs = [cpu_of_undo_and_stash(line, 2000) for _ in range(5)]
+        undo, stash = map(statistics.median, zip(*runs))
         report(f"undo --last of a {name} of 2,000 files against git stash -u, CPU", undo / stash, 4)
     many, _ = cpu_of_undo_and_stash(line, 20_000)
     report("undo --last of a move of 20,000 files against 2,000, CPU", many / undo, 12)
