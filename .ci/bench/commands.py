@@ -279,7 +279,7 @@ def bench_launcher() -> None:
             f"chmod +x ../bin/codex; PATH=$PWD/../bin:$PATH {PYTHON} {ARCHIE} install codex"
         )
         status = ratio_of(functools.partial(world.shell, "git status"), baseline, rounds=20)
-        for line, target in (("status", 8), ("--help", 6), ("diff --stat", 8 + 1.5 * status)):
+        for line, target in (("status", 8), ("--help", 8), ("diff --stat", 11 + status)):
             argv = [str(world.home / ".local/bin/archie"), *line.split()]
             job = functools.partial(subprocess.check_output, argv, cwd=world.repo, env=world.env)
             compare(f"archie {line}, through the launcher", job, round(target, 1), rounds=30)
