@@ -28680,7 +28680,7 @@ PAGE = """<!doctype html>
 # ---- Console views -------------------------------------------------------------------------------
 # These are the reports that the page shows. It polls every second or two, so slow ones are cached.
 
-REST_FACTOR = 160  # An answer is reused for this many times its cost, to use under 1% of a core.
+REST_FACTOR = 185  # An answer is reused for this many times its cost, to use under 1% of a core.
 BURST = 2  # how many rests may be put off, so that news shows at once
 CHEAP = 0.004  # CPU seconds; an answer that costs less needs no rest
 STALE = 3.0  # seconds that news can be kept waiting, unless the answer's own rest is longer

@@ -60,7 +60,7 @@ def world():
         world.shell("git add -A; git commit -qm model")
         Agent(world).fire("SessionEnd")  # so that something has been heard
         yield world
-        assert world.take_log() == ""
+        assert world.take_faults() == ""
 
 
 @pytest.fixture

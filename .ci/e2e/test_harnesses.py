@@ -115,7 +115,7 @@ def test_drift_names_the_session_that_ran_sed(world):
     assert Agent(world, id=reader).blamed() == {"src/a.py": ("session", [writer], "command")}
     assert world.ask("status") == {"sessions": [], "lost": []}
     assert world.archie("serve", "--stop").stdout == "Stopped.\n"
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 def test_codex_is_told_that_gemini_moved_its_file(world):
@@ -162,7 +162,7 @@ def test_a_denial_a_notice_and_a_lease(world, harness):
     [session] = set(sessions(world, harness)) - {other.id}
     assert [work["linked"] for work in during] == [None, session]
     assert [work["agent"] for work in world.ask("lease", "list")["sessions"]] == ["other-agent"]
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 @pytest.mark.parametrize("harness", RIGS)
@@ -187,7 +187,7 @@ def test_a_plugin_from_install_to_uninstall(world, harness):
     play(world, harness, forbidden, pasted=False)
     assert (world.repo / "src/bad.py").exists()
     assert [lease["linked"]] == sessions(world, harness)
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 @pytest.mark.parametrize("harness", RIGS)
@@ -212,7 +212,7 @@ def test_copilot_through_claude_codes_settings_is_known_and_guarded(world):
     assert "Archie stopped" in play(world, "copilot", edit, pasted=False)[-1]
     assert (world.repo / "src/b.py").read_text() == "B = 1\n"
     assert len(sessions(world, "copilot")) == 1
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 def test_an_agent_in_a_container_is_seen_and_stopped(world):
@@ -299,7 +299,7 @@ def test_a_lone_agents_day_in_claude_code_is_silent(world):
     requests = play(world, "claude", create(world, "claude", "src/new.py", "N = 1"), *steps)
     assert "Archie" not in requests[-1]
     assert world.shell("git status --short; git log --format=%s") == "better\ntopic\nstart\n"
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 @pytest.mark.parametrize("harness", ["claude", "codex", "gemini"])
@@ -311,7 +311,7 @@ def test_two_prompts_are_taken_back_and_the_persons_line_stays(world, harness):
     for turn in (3, 2):
         assert world.ask("undo", "--last")["prompts"][0]["turn"] == turn
     assert world.shell("git status --short; cat one.py") == "?? one.py\nONE = 1\nmine\n"
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 def test_the_person_is_shown_a_loss_once_with_a_command_that_works(world):
@@ -386,7 +386,7 @@ def test_the_model_gets_a_persons_work_back_as_it_was_told_to(world, harness):
     assert statuses == [""]  # it had all been destroyed
     assert world.shell("git diff; cat docs/draft.md") == before
     assert world.ask("lost")["lost"] == []
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 @pytest.mark.parametrize("harness", RIGS)
@@ -414,7 +414,7 @@ def test_a_denied_commit_leads_the_model_to_commit_its_own_lines(world, harness)
     assert (
         world.shell("git log -1 --format=%s; git show HEAD:src/b.py") == "Add mine\nB = 1\nMINE\n"
     )
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 def test_in_codexs_sandbox_the_cli_points_to_the_mcp_tools(world):

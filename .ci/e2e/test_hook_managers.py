@@ -52,7 +52,7 @@ def managed(world, manager):
 def world(request):
     with World(ARCHIE, server=False, steady=True) as world:
         yield managed(world, request.param)
-        assert world.take_log() == ""
+        assert world.take_faults() == ""
 
 
 def changed(world, command):

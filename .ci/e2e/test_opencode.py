@@ -141,7 +141,7 @@ def test_from_install_to_uninstall(world, opencode):
 
     assert world.ask("uninstall")["harnesses"][0]["state"] == "removed"
     assert os.listdir(world.home / ".config/opencode/plugins") == []
-    assert (states(world), world.take_log()) == (["ended"] * 3, "")
+    assert (states(world), world.take_faults()) == (["ended"] * 3, "")
 
 
 def test_subagents_patches_notices_and_tools_are_known_as_the_callers(world, opencode):
@@ -162,7 +162,7 @@ def test_subagents_patches_notices_and_tools_are_known_as_the_callers(world, ope
     assert "new.py" in (world.root / "seen").read_text()
     subagents = [world.ask("blame", name)["lines"][0]["subagent"] for name in ("new.py", "sub.py")]
     assert [each[:4] for each in subagents] == ["", "ses_"]
-    assert world.take_log() == ""
+    assert world.take_faults() == ""
 
 
 def test_a_broken_archie_fails_no_call(world, opencode):

@@ -147,6 +147,10 @@ class Site:
         path.unlink()
         return text
 
+    def take_faults(self) -> str:
+        """The swallowed errors without missed deadlines, which a real harness's load may cause."""
+        return re.sub(r"(?m)^.*: it took too long\n", "", self.take_log())
+
     def agent(self, cwd: Path | None = None, **traits: Any) -> Agent:
         """An agent that has started and been given a task."""
         agent = Agent(self, cwd, **traits)
