@@ -9402,9 +9402,10 @@ def has_been_approved(session: Session, running: Sequence[Call]) -> bool:
     if len(asking) != 1 or not session.pid or session.namespace not in ("", pid_namespace()):
         return False
 
-    def names_in(calls: Iterable[Call]) -> set[str]:
+    def names_in(calls: Iterable[Call]) -> set[frozenset[str]]:
+        """Return the words of each program, such as `git` and `push`."""
         programs = flatten(call.programs for call in calls)
-        return {os.path.basename(program.split()[0]) for program in programs}
+        return {frozenset(map(os.path.basename, program.split())) for program in programs}
 
     telling = names_in(asking) - names_in(call for call in running if call not in asking)
     asked = max(agent.latest("wait") for agent in session.agents.values()) or asking[0].start
@@ -9413,7 +9414,7 @@ def has_been_approved(session: Session, running: Sequence[Call]) -> bool:
     for program in descendants:  # the list grows during the loop
         descendants += by_parent.get(program.pid, ())
         is_new = asked - 1 <= program.started <= time.time() - 1  # a younger process may be a hook
-        if is_new and not telling.isdisjoint(program.names):
+        if is_new and any(words.issubset(program.names) for words in telling):
             return True
     return False
 
@@ -27590,7 +27591,7 @@ pre { white-space: pre-wrap }
   display: flex;
   flex-direction: column;
   width: min-content;
-  min-width: 156px;
+  min-width: min(156px, 44%);
   max-width: 100%;
   overflow-wrap: break-word;
   background: var(--tint);

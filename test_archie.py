@@ -11872,6 +11872,19 @@ def test_a_command_that_is_seen_to_run_has_been_approved(shop, a):
         command.kill()
 
 
+@each(("running", "state"), [("push", "working"), ("cat-file", "waiting")])
+def test_another_git_command_is_not_taken_for_the_approved_one(
+    shop, a, monkeypatch, later, running, state
+):
+    call = tool_call("Bash", {"command": "git push"})
+    a.fire("PreToolUse", **call)
+    a.fire("PermissionRequest", **call)
+    program = archie.RunningProgram(pid=0, started=time.time(), names=["git", running])
+    monkeypatch.setattr(archie, "running_programs", lambda _: {a.pid: [program]})
+    later(1)
+    assert column(shop.sessions(), "state") == [state]
+
+
 def test_one_overlap_is_one_clash_between_holders_that_are_told_apart(modelled, fetch):
     model = {"elements": [*MODEL["elements"], {"name": "SQL", "paths": ["**/*.sql"]}]}
     modelled.save({".archie.json": model, "db/a.sql": "", "CODEOWNERS": "/web/ @front\n"})
