@@ -9409,7 +9409,7 @@ def has_been_approved(session: Session, running: Sequence[Call]) -> bool:
 
     telling = names_in(asking) - names_in(call for call in running if call not in asking)
     asked = max(agent.latest("wait") for agent in session.agents.values()) or asking[0].start
-    by_parent = running_programs(int(time.monotonic() / 3)) if telling else {}
+    by_parent = running_programs(int(time.monotonic() / 6)) if telling else {}
     descendants = list(by_parent.get(session.pid, ()))
     for program in descendants:  # the list grows during the loop
         descendants += by_parent.get(program.pid, ())
