@@ -5200,7 +5200,7 @@ def mark_gap(mark: str) -> None:
     os.close(open_private(mark))
     if time.time() - os.path.getmtime(mark) > 3600:
         os.chmod(mark, 0o600)
-    os.utime(mark)
+    os.utime(mark, (time.time(), time.time()))
 
 
 def spool(event: Event) -> None:
