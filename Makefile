@@ -16,7 +16,7 @@ test: $(VENV)/.test
 
 # Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
 folding: $(VENV)/.dev
-	PART="$(or $(PART),recording,guard,selection,recovery)" $(VENV)/bin/python .ci/support/folding_disk.py $(PYTEST) -n 4 --capture=sys
+	PART="$(or $(PART),recording,guard,selection,recovery)" $(VENV)/bin/python .ci/support/folding_disk.py $(PYTEST) -n 2 --capture=sys
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

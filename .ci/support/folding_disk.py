@@ -20,6 +20,8 @@ import mfusepy
 
 STAT_FIELDS = ("st_mode", "st_nlink", "st_size", "st_uid", "st_gid", "st_ino")
 STAT_TIMES = ("st_atime", "st_mtime", "st_ctime")
+UTIME_NOW = (1 << 30) - 1
+UTIME_OMIT = (1 << 30) - 2
 
 
 def folded(name):
@@ -33,6 +35,8 @@ class FoldingDisk(mfusepy.Operations):
         self.backing = backing
 
     def real(self, path):
+        if os.access(self.backing + path, os.F_OK, follow_symlinks=False):
+            return self.backing + path
         found = self.backing
         for name in filter(None, path.split("/")):
             if not os.path.lexists(f"{found}/{name}") and os.path.isdir(found):
@@ -91,7 +95,17 @@ class FoldingDisk(mfusepy.Operations):
         os.link(self.real(target), self.real(path))
 
     def utimens(self, path, times=None):
-        os.utime(self.real(path), **({"ns": times} if times else {}))
+        """In place of a time, the kernel may send a code for "now" or for "leave it as it is"."""
+        real = self.real(path)
+        if not times or set(times) == {UTIME_NOW}:
+            os.utime(real, follow_symlinks=False)
+            return
+        stat = os.lstat(real)
+        wanted = [
+            {UTIME_NOW: time.time_ns(), UTIME_OMIT: old}.get(new, new)
+            for old, new in zip((stat.st_atime_ns, stat.st_mtime_ns), times)
+        ]
+        os.utime(real, ns=tuple(wanted), follow_symlinks=False)
 
     def open(self, path, flags):
         return os.open(self.real(path), flags)
@@ -122,6 +136,8 @@ def main(command):
             ["unshare", "--mount", sys.executable, *sys.argv],
             {**os.environ, "IN_OWN_MOUNTS": "1"},
         )
+    # Each use of a file is a round trip to the daemon, which is four times as fast on one core.
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
     with tempfile.TemporaryDirectory() as backing, tempfile.TemporaryDirectory() as mount:
         if not (daemon := os.fork()):
             os.umask(0)
