@@ -373,6 +373,7 @@ if "BYTECODE" in globals():  # the printed command loads this part alone; see LO
 
 import errno
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -399,6 +400,7 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, TypeVar, dataclass_transform
 
     Json = dict[str, Any]
+    LinkTest = Callable[[str], bool]  # tells whether a path is a symbolic link
     R = TypeVar("R", bound="Record")
     T = TypeVar("T")
 else:
@@ -408,7 +410,7 @@ else:
         return lambda record_class: record_class
 
     def replace(record, **fields):
-        return record.but(**fields)
+        return record.of(record.__dict__ | fields)
 
 
 class ArchieError(Exception):
@@ -424,14 +426,10 @@ class Record:
     """A light dataclass. Fields are given by keyword, and class attributes are the defaults."""
 
     def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
+        self.__dict__ = fields
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
-
-    def but(self: R, **fields: Any) -> R:
-        """Return a copy with some fields changed. Call it through `replace`, which mypy checks."""
-        return type(self)(**{**vars(self), **fields})
 
     @classmethod
     def load(cls: type[R], fields: Json) -> R:
@@ -535,12 +533,14 @@ def home(*names: str) -> str:
 
 
 def make_home(*folders: str) -> str:
-    if len(folders) > 1 and not os.path.isdir(home(*folders[:-1])):
+    """Create a folder in the state, for this user only, and return its path."""
+    path = home(*folders)
+    if len(folders) > 1 and not os.path.isdir(os.path.dirname(path)):
         make_home(*folders[:-1])  # `makedirs` applies the mode only to the last folder
-    os.makedirs(home(*folders), 0o700, exist_ok=True)
+    os.makedirs(path, 0o700, exist_ok=True)
     if os.stat(home()).st_mode & 0o077:  # the bytecode cache created the folder first
         os.chmod(home(), 0o700)
-    return home(*folders)
+    return path
 
 
 def open_private(path: str, flags: int = 0) -> int:
@@ -601,7 +601,8 @@ def draft_in(folder: str) -> str:
 
 def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
     """Write a file atomically, keeping its mode and any symbolic link to it."""
-    path = os.path.realpath(path)
+    if os.path.islink(path):
+        path = os.path.realpath(path)
     draft = draft_in(os.path.dirname(path))
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
@@ -609,9 +610,10 @@ def replace_file(path: str, text: str | bytes, mode: int = 0o666) -> None:
         if os.path.exists(path):
             os.chmod(draft, os.stat(path).st_mode)
         os.replace(draft, path)
-    finally:
+    except BaseException:
         if os.path.exists(draft):
             os.unlink(draft)
+        raise
 
 
 def is_folder(path: str) -> bool:
@@ -619,14 +621,25 @@ def is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def is_behind_a_link(path: str) -> bool:
-    return any(map(os.path.islink, folders_above(path)))
+def is_behind_a_link(path: str, is_link: LinkTest = os.path.islink) -> bool:
+    return any(map(is_link, folders_above(path)))
 
 
-def folders_above(path: str) -> list[str]:
+def cached_link_test() -> LinkTest:
+    """Return a test for links that asks the disk once for each folder. It suits one pass over many
+    files, in which Archie changes no folder."""
+    return functools.cache(os.path.islink)
+
+
+def folders_above(path: str) -> Sequence[str]:
     """Return the folders above an absolute path, outermost first, without the root."""
-    names = path.split("/")
-    return ["/".join(names[:end]) for end in range(2, len(names))]
+    return folders_down_to(path.rpartition("/")[0])
+
+
+@functools.lru_cache(maxsize=1024)
+def folders_down_to(folder: str) -> Sequence[str]:
+    names = folder.split("/")
+    return tuple("/".join(names[: end + 1]) for end in range(1, len(names)))
 
 
 # ---- Spelling ------------------------------------------------------------------------------------
@@ -729,12 +742,12 @@ def spelled_on_disk(path: str) -> str:
     return f"{root}/{spelled_by_git(root, spelled[len(root) + 1 :])}" if root else spelled
 
 
-def leads_to_another_file(path: str) -> bool:
+def leads_to_another_file(path: str, is_link: LinkTest = os.path.islink) -> bool:
     """Tell whether `path` goes through a linked folder, or is not the file's own spelling."""
-    folder, name = os.path.split(path)
+    folder, _, name = path.rpartition("/")
     ignores_case = name != name.swapcase() and os.path.lexists(f"{folder}/{name.swapcase()}")
     is_respelled = ignores_case and as_nfc(spelled_on_disk(path)) != as_nfc(path)
-    return is_respelled or is_behind_a_link(path)
+    return is_respelled or is_behind_a_link(path, is_link)
 
 
 def real_path(path: str) -> str:
@@ -933,12 +946,12 @@ def sighting_of(path: str, status: os.stat_result, data: bytes | None) -> Sighti
     return seen
 
 
-def sight_entry(path: str) -> Sighting | None:
+def sight_entry(path: str, is_link: LinkTest = os.path.islink) -> Sighting | None:
     """Sight a path as git sees it: a link is not followed, and a folder counts as gone."""
     gone = Sighting(path=path, at=time.time(), gone=True)
     try:
         status = os.lstat(path)
-        if leads_to_another_file(path):
+        if leads_to_another_file(path, is_link):
             return gone
         if stat.S_ISLNK(status.st_mode):
             return sighting_of(path, status, LINK + os.fsencode(os.readlink(path)))
@@ -949,13 +962,14 @@ def sight_entry(path: str) -> Sighting | None:
     return replace(gone, mode=status.st_mode) if stat.S_ISDIR(status.st_mode) else sight(path)
 
 
-def sight_dated(path: str) -> Sighting | None:
+def sight_dated(path: str, is_link: LinkTest = os.path.islink) -> Sighting | None:
     """Sight a path as `sight_entry` does, and give a deleted file its nearest folder's ctime."""
-    seen = None if path.endswith("/") else sight_entry(path)  # git's mark of a nested repository
+    is_nested_repository = path.endswith("/")  # as git lists one
+    seen = None if is_nested_repository else sight_entry(path, is_link)
     while seen and seen.gone and not seen.ctime:
         path = os.path.dirname(path)
         ctime = ctime_of(path)
-        seen.ctime = 0.0 if ctime and is_behind_a_link(path) else ctime
+        seen.ctime = 0.0 if ctime and is_behind_a_link(path, is_link) else ctime
     return seen
 
 
@@ -5200,7 +5214,7 @@ def mark_gap(mark: str) -> None:
     os.close(open_private(mark))
     if time.time() - os.path.getmtime(mark) > 3600:
         os.chmod(mark, 0o600)
-    os.utime(mark, (time.time(), time.time()))
+    os.utime(mark)
 
 
 def spool(event: Event) -> None:
@@ -5394,12 +5408,14 @@ class CopyKeeper:
         import zlib
 
         packed = zlib.compress(seen.data, 1 if len(seen.data) > 256 << 10 else 6)
-        if not os.path.isdir(copy_folder(seen.path)):
+        folder = copy_folder(seen.path)
+        is_first = not os.path.isdir(folder)
+        if is_first:
             make_home("versions", *seen.path.split("/")[1:])
             self.blocks += 1
         replace_file(copy_path(seen), packed, 0o600)
         self.blocks += blocks_for(len(packed))
-        if len(os.listdir(copy_folder(seen.path))) % SCAN_EVERY == 0:
+        if not is_first and len(os.listdir(folder)) % SCAN_EVERY == 0:
             self.wants_scan = True
 
     def scan_if_due(self) -> None:
@@ -5913,7 +5929,6 @@ if REQUEST and REQUEST.verb == "hook":
 import binascii
 import bisect
 import contextlib
-import functools
 import gc
 import itertools
 import math
@@ -8870,7 +8885,11 @@ class SuspectCall(Record):
 
 
 def first_ctime(run: Iterable[Sighting]) -> float:
-    return first_of(seen.ctime for seen in run if seen.ctime) or 0.0
+    """Return the first ctime that is known in a run of sightings, or 0."""
+    for seen in run:
+        if seen.ctime:
+            return seen.ctime
+    return 0.0
 
 
 def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Transition]:
@@ -8931,11 +8950,14 @@ def is_target(target: str, path: str, program: str = "") -> bool:
 
 def editors_of(change: Transition) -> list[Actor]:
     """The agents whose edit call left the new bytes, and did not merely find them there."""
+    edits = [seen for seen in change.after if seen.role in EDITS]
+    if not edits:
+        return []
     ctime = first_ctime(change.after)
     found_so = {seen.session for seen in change.after if seen.role == "before"}
     editors = set()
-    for seen in change.after:
-        left_them = seen.role in EDITS and seen.ctime in (0.0, ctime)
+    for seen in edits:
+        left_them = seen.ctime in (0.0, ctime)
         if left_them and (seen is change.after[0] or seen.session not in found_so):
             editors.add((seen.session, seen.agent))
     return sorted(editors)
@@ -13766,7 +13788,7 @@ def obstacle_to_folder(path: str, removed: Container[str], checkout: Checkout) -
 
 def obstacle_to_file(path: str, removed: Container[str], checkout: Checkout) -> str:
     """Return why a folder at `path` cannot make way for a file, or else ""."""
-    if not is_folder(path) or is_behind_a_link(path):
+    if not is_folder(path) or is_behind_a_link(path):  # such a link is being removed
         return ""
     for entry in entries_under(path):
         if entry not in removed and not is_folder(entry):
@@ -13941,10 +13963,11 @@ class FileWriter:
         self.session = session
         self.keeper = keeper
         self.command = command
+        self.is_link = cached_link_test()
 
     def look(self, path: str) -> Sighting:
         """Sight a path with its bytes, and make sure that a copy or HEAD has any file there."""
-        now = sight_entry(path)
+        now = sight_entry(path, self.is_link)
         if not now:
             raise RefusalError("something other than a file is in its place")
         if not now.gone and not self.keeper.keep(now) and not is_committed(now):
@@ -13989,6 +14012,7 @@ class FileWriter:
         folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in known}
         spare = self.removable_folders(writes, is_a_loss)
         transaction = FileTransaction(writes, folder_modes)
+        self.is_link = cached_link_test()  # the writes may put a folder in the place of a link
         with journalled(self.command, self.checkout, originals, planned):
             run_to_the_end(lambda: self.carry_out(transaction, spare, is_a_loss))
 
@@ -14015,7 +14039,7 @@ class FileWriter:
             record_sightings(self.session, [*folders, *(write.was for write in writes)], call)
             transaction.run()
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
-            found = filter(None, map(sight_dated, paths))
+            found = filter(None, (sight_dated(path, self.is_link) for path in paths))
             left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
             removed = {write.path for write in writes if write.data is None}
             for seen in left:
@@ -16006,6 +16030,7 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
         trails.setdefault(seen.path, []).append(seen)
     entries = files.tree.entries(names)
     loader.objects.read_ahead(filter(None, (entries[name].blob for name in names)))
+    is_link = cached_link_test()
     found = {}
     for name in Progress.through("Comparing files", names):
         path = files.checkout.path(name)
@@ -16014,7 +16039,7 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
         trail = trails.get(path, [])
         last = max(trail, key=lambda seen: seen.at, default=Sighting())
         is_current = not os.path.lexists(path) if last.gone else untouched(last)
-        now = last if is_current else sight_dated(path)
+        now = last if is_current else sight_dated(path, is_link)
         steps = changes_in(as_committed_at(path, base, since), trail, now) if now else []
         if not now or len(steps) != (1 if name in files.dirty else 0):
             return {}
@@ -17090,7 +17115,7 @@ def plan_sweep_undo(sweep: Sequence[SweptFile], writer: FileWriter) -> list[File
         permissions = writer.permissions_for(model, file.entry.mode == EXECUTABLE_MODE)
         write = FileWrite(was=now, data=file.base, permissions=permissions, is_in_head=True)
         is_only_moved = model.mode == stat.S_IFREG | permissions and model is not now
-        if is_only_moved and model.digest == hashlib.sha256(file.base or b"").hexdigest():
+        if is_only_moved and model.version == version_of(file.base or b""):
             write.source = model.path
         writes.append(write)
     return writes
@@ -25596,15 +25621,10 @@ def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
     return {path: rank(path) for path in paths}
 
 
-def record_look(context: GuardContext, checkout: Checkout, sightings: Sequence[Sighting]) -> None:
+def record_unseen(context: GuardContext, sightings: Sequence[Sighting]) -> None:
     """Record what the Guard was first to see, as otherwise its copies would have no history."""
-    if not sightings:
-        return
-    look = own_event(context.event, "look")
-    note_heads(sightings)
     with contextlib.suppress(OSError):
-        spool(replace(look, id=look.id + os.urandom(4).hex(), sightings=sightings))
-        SnapshotQueue(checkout.root).note(sightings)
+        record_sightings(context.event.session, sightings)
 
 
 def staged_at(checkout: Checkout, name: str) -> float:
@@ -25686,7 +25706,7 @@ class RiskCheck:
                 self.judge(at_risk)
             if not file.is_recorded:
                 unrecorded.append(file.now)
-        record_look(self.context, planned.checkout, unrecorded)
+        record_unseen(self.context, unrecorded)
         if self.tree.loader.has_given_up:
             ask_for_a_scan()
 
@@ -26129,7 +26149,7 @@ def keep_first(context: GuardContext, planned: PlannedChange) -> None:
                 new.append(seen)
             if time.monotonic() > context.began + REPLAY_TIME * context.time_allowed:
                 break
-    record_look(context, planned.checkout, new)
+    record_unseen(context, new)
 
 
 def work_at_risk(context: GuardContext) -> Iterator[Finding]:
@@ -29127,7 +29147,8 @@ class FleetView:
 
         def in_full(proposal: Proposal) -> ProposalRow:
             roots = [desk.checkout.root, proposal.root]
-            names = [".", MODEL_FILE, *proposal.added_paths()]
+            added = self.answers.get(f"paths {proposal.id}", proposal.added_paths, Stamp())
+            names = [".", MODEL_FILE, *added]
             places = itertools.product(roots, names)
             stamp = Stamp([ctime_of(os.path.join(root, name)) for root, name in places])
             work_out = functools.partial(proposal_in_full, desk.checkout, proposal)

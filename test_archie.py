@@ -2389,7 +2389,7 @@ def test_prune_leaves_no_trace_of_a_silent_session_and_keeps_the_others(shop, a,
 
 def seen(digest, at, **fields):
     sighting = Sighting(path="/r/a", digest=digest, text=digest, ctime=at, at=at + 0.1)
-    return sighting.but(**fields)
+    return archie.replace(sighting, **fields)
 
 
 def edit_by(session, digest="new", at=10, **fields):
@@ -2399,7 +2399,7 @@ def edit_by(session, digest="new", at=10, **fields):
 def make(session, start=9, stop=11, **fields):
     """A command that may write anything in the checkout."""
     call = Call(session=session, start=start, stop=stop, shell=True, anywhere={"/r": "make"})
-    return call.but(**fields)
+    return archie.replace(call, **fields)
 
 
 def names(session, target="/r/a", program="sed", **fields):
@@ -2434,8 +2434,8 @@ GONE = Sighting(path="/r/a", gone=True, at=20)
         ([GONE], [names("b")], "session", "b", "command"),
         ([GONE], [names("b", "/r", "rm")], "session", "b", "command"),
         ([GONE], [names("b", "/r", "git checkout")], "outside", "", "none"),
-        ([seen("moved", 0.5).but(at=20)], [names("b", "/r", "mv")], "session", "b", "command"),
-        ([NEW.but(role="before", ctime=0), edit_by("a", "mine", 11)], [], "outside", "", "none"),
+        ([archie.replace(seen("moved", 0.5), at=20)], [names("b", "/r", "mv")], "session", "b", "command"),
+        ([archie.replace(NEW, role="before", ctime=0), edit_by("a", "mine", 11)], [], "outside", "", "none"),
         ([edit_by("a"), seen("tidy", 12)], [], "self", "", "timing"),
         ([edit_by("b"), seen("tidy", 12)], [], "ambiguous", "b", "timing"),
         ([edit_by("a", next_event=11), seen("x", 12)], [], "outside", "", "none"),
@@ -12094,7 +12094,7 @@ def fuzz_spool(shop, text):
     event = archie.parse_spool_line(encoded(text))
     if event and event.v == 1:
         db = archie.open_store()
-        archie.store_events(db, [event.but(id=uuid.uuid4().hex)])
+        archie.store_events(db, [archie.replace(event, id=uuid.uuid4().hex)])
         archie.format_status(archie.status(db, everyone=True))
         archie.format_drift(archie.drift(db, archie.Session(id=event.session)))
 

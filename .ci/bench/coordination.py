@@ -204,7 +204,9 @@ def bench_team() -> None:
         most = 0
         for beat in range(1, 1001):
             desk = team[1].desk()
-            desk.leases.save(desk.find_lease(lease).but(heartbeat=desk.now - 100 * (beat % 2)))
+            held = desk.find_lease(lease)
+            held.heartbeat = desk.now - 100 * (beat % 2)
+            desk.leases.save(held)
             assert archie.sync(desk)["sent"]
             if beat % 50 == 49 or beat > 940:
                 listed = f"rev-list --objects --disk-usage {archie.TEAM_REF}"
