@@ -397,14 +397,27 @@ if TYPE_CHECKING:
     )
     from dataclasses import replace
     from subprocess import Popen
-    from typing import Any, BinaryIO, Literal, NotRequired, TypedDict, TypeVar, dataclass_transform
+    from typing import (
+        Any,
+        BinaryIO,
+        Literal,
+        NotRequired,
+        TypedDict,
+        TypeVar,
+        cast,
+        dataclass_transform,
+    )
 
-    Json = dict[str, Any]
+    Json = dict[str, Any]  # an object that comes from outside, and has not been checked yet
+    Fields = dict[str, Any]  # a record's fields by name, as Archie has stored them
     LinkTest = Callable[[str], bool]  # tells whether a path is a symbolic link
     R = TypeVar("R", bound="Record")
     T = TypeVar("T")
 else:
     TypedDict = dict  # a report is a plain dict, and its class only names the keys
+
+    def cast(_, value):
+        return value
 
     def dataclass_transform(**_):
         return lambda record_class: record_class
@@ -432,12 +445,12 @@ class Record:
         return f"{type(self).__name__}({vars(self)})"
 
     @classmethod
-    def load(cls: type[R], fields: Json) -> R:
+    def load(cls: type[R], fields: Fields) -> R:
         """Rebuild a record from the fields that `dumps` wrote. Override to load nested records."""
         return cls(**fields)
 
     @classmethod
-    def of(cls: type[R], fields: Json) -> R:
+    def of(cls: type[R], fields: Fields) -> R:
         """Make a record that uses `fields` without copying, which is faster for thousands."""
         record = object.__new__(cls)
         record.__dict__ = fields
@@ -447,7 +460,7 @@ class Record:
         """Return the record as JSON, without bytes or false values. So that a record loads back
         unchanged, its defaults must be false values too."""
 
-        def true_fields(record: Record) -> Json:
+        def true_fields(record: Record) -> dict[str, object]:
             fields = vars(record).items()
             return {name: value for name, value in fields if value and type(value) is not bytes}
 
@@ -1083,7 +1096,7 @@ class WriteScope(Record):
         return named + roaming
 
     @classmethod
-    def load(cls: type[R], fields: Json) -> R:
+    def load(cls: type[R], fields: Fields) -> R:
         nested = {"claims": PossibleWrite, "sightings": Sighting}
         for name in nested.keys() & fields.keys():
             fields[name] = [nested[name](**each) for each in fields[name]]
@@ -1145,7 +1158,7 @@ class Edit(Record):
     content: str | None = None  # the whole new text
     swaps: Sequence[Swap] = ()
     hunks: Sequence[Sequence[str]] = ()  # a patch's lines, each hunk starting with its @@ line
-    cell: Json | None = None  # a notebook edit
+    cell: Json | None = None  # a notebook edit's arguments, from the payload
     diff: str = ""  # a unified diff that the harness's own undo has applied, unseen by the agent
     before: str | None = None  # the text before the edit, if a closing payload quotes it
     source: str = ""  # the file that a patch moves here
@@ -3796,6 +3809,44 @@ class ServerEntry(TypedDict):
     args: list[str]
 
 
+class PluginFacts(TypedDict):
+    """What a plugin's manifest says about Archie."""
+
+    name: str
+    version: str
+    description: str
+
+
+class HookCommand(TypedDict):
+    type: str
+    command: str
+
+
+class HookGroup(TypedDict):
+    """The commands that a harness runs at one event, for the tools that `matcher` selects."""
+
+    matcher: NotRequired[str]
+    hooks: list[HookCommand]  # each also has a `timeout`, or else `async`
+
+
+class HookSettings(TypedDict):
+    hooks: dict[str, list[HookGroup]]  # by the harness's name for the event
+
+
+class HookReply(TypedDict):
+    """The Guard's answer. Each harness reads some of these keys."""
+
+    hookSpecificOutput: NotRequired[dict[str, str]]
+    systemMessage: NotRequired[str]
+    decision: NotRequired[str]  # this and `reason` are for Gemini CLI
+    reason: NotRequired[str]
+    additionalContext: NotRequired[str]  # for Copilot CLI
+    denial: NotRequired[str]  # this and `context` are for OpenCode's relay
+    context: NotRequired[str]
+    permission: NotRequired[str]  # this and `agent_message` are for Cursor
+    agent_message: NotRequired[str]
+
+
 class Harness:
     """One harness: how it is detected, what it sends, what it is told, and how it is set up.
 
@@ -3848,11 +3899,11 @@ class Harness:
     plugin_record = ("", "")  # a file in `folder`, and a pattern that it matches while installed
     restart = "Start a new session."  # tells the user how to make the harness load the plugin
 
-    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
+    def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         """Return the plugin's files besides `PLUGIN_HOOKS` and the skill. `server` starts `mcp`."""
         return {}
 
-    def placed_files(self, hooks: Json, server: ServerEntry) -> dict[str, str]:
+    def placed_files(self, settings: HookSettings, server: ServerEntry) -> dict[str, str]:
         """Return the plugin's files, by path in `user_folder`, if there is no plugin command.
 
         Each file must match the pattern of `plugin_record`, by which Archie recognises its files.
@@ -3878,7 +3929,7 @@ class Harness:
         """Return what the call does, and correct `event` from this harness's own fields."""
         raise NotImplementedError
 
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
         """Return the reply that denies a pending call, or has the harness ask the user about it."""
         output = {
             "hookEventName": "PreToolUse",
@@ -3887,11 +3938,11 @@ class Harness:
         }
         return {"hookSpecificOutput": output}
 
-    def inform(self, hook: str, text: str) -> Json:
+    def inform(self, hook: str, text: str) -> HookReply:
         """Return the reply to the event `hook` that adds `text` to the agent's context."""
         return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
 
-    def printed(self, reply: Json, for_person: str) -> str:
+    def printed(self, reply: HookReply, for_person: str) -> str:
         """Return the text that the Guard prints for `reply`. Only the person sees `for_person`."""
         whole = {**reply, "systemMessage": for_person} if for_person else reply
         return json.dumps(whole) if whole else ""
@@ -3939,7 +3990,7 @@ class Claude(Harness):
     uninstalls = ("plugin uninstall archie@archie", "plugin marketplace remove archie")
     plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
 
-    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
+    def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         return {
             ".claude-plugin/marketplace.json": CATALOGUE,
             ".claude-plugin/plugin.json": {**about, "mcpServers": {"archie": server}},
@@ -4043,7 +4094,7 @@ class Codex(Harness):
     uninstalls = ("plugin remove archie@archie", "plugin marketplace remove archie")
     plugin_record = ("config.toml", r'\[plugins\."archie@archie"\][^\[]*enabled\s*=\s*true')
 
-    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
+    def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         places = {"hooks": f"./{PLUGIN_HOOKS}", "skills": "./skills/", "mcpServers": "./mcp.json"}
         approved = {**server, "env_vars": ["ARCHIE_HOME"], "default_tools_approval_mode": "approve"}
         return {
@@ -4099,7 +4150,7 @@ class Gemini(Harness):
     install_variables = {"GEMINI_CLI_TRUST_WORKSPACE": "true"}  # trusts the plugin's folder once
     plugin_record = ("extensions/archie/gemini-extension.json", "archie")
 
-    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
+    def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         return {"gemini-extension.json": {**about, "mcpServers": {"archie": server}}}
 
     def user_folder(self) -> str:
@@ -4143,7 +4194,7 @@ class Gemini(Harness):
                 edit.content = field(given, "content", str)
         return edit
 
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
         return {"decision": decision, "reason": reason}
 
 
@@ -4175,7 +4226,7 @@ class Copilot(Harness):
     refuses_upgrades = True
     plugin_record = ("settings.json", r'"archie@archie"\s*:\s*true')
 
-    def plugin_files(self, about: Json, server: ServerEntry) -> dict[str, Json]:
+    def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         return {
             ".claude-plugin/marketplace.json": CATALOGUE,
             ".claude-plugin/plugin.json": about,
@@ -4235,10 +4286,10 @@ class Copilot(Harness):
         swap = Swap(old=field(given, "old_str", str), new=field(given, "new_str", str))
         return [Edit(path=path, swaps=[swap])]
 
-    def inform(self, hook: str, text: str) -> Json:
+    def inform(self, hook: str, text: str) -> HookReply:
         return {**super().inform(hook, text), "additionalContext": text}
 
-    def printed(self, reply: Json, for_person: str) -> str:
+    def printed(self, reply: HookReply, for_person: str) -> str:
         progress = json.dumps({"type": "progress", "message": for_person}) if for_person else ""
         return f"{progress}\n{super().printed(reply, '')}".strip()
 
@@ -4270,9 +4321,10 @@ class OpenCode(Harness):
         above = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
         return os.path.join(above, "opencode")
 
-    def placed_files(self, hooks: Json, server: ServerEntry) -> dict[str, str]:
+    def placed_files(self, settings: HookSettings, server: ServerEntry) -> dict[str, str]:
         toast = {"TOAST": {"variant": "warning", "duration": 30_000}}
         command = {"type": "local", "command": [server["command"], *server["args"]]}
+        hooks = settings["hooks"]
         constants = {**toast, "CALLER_ARGUMENT": CALLER_ARGUMENT, "SERVER": command, "HOOKS": hooks}
         return {
             "plugins/archie.js": relay_file(constants, RELAY),
@@ -4332,10 +4384,10 @@ class OpenCode(Harness):
         place = root or cwd
         return [Edit(path=f"{place}/{name}", diff=diffs[name] or "?") for name in diffs if name]
 
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
         return {"denial": reason}
 
-    def inform(self, hook: str, text: str) -> Json:
+    def inform(self, hook: str, text: str) -> HookReply:
         return {"context": text}
 
 
@@ -4365,13 +4417,13 @@ class Cursor(Harness):
             "duration_ms": payload.get("duration"),
         }
 
-    def decide(self, decision: Literal["ask", "deny"], reason: str) -> Json:
+    def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
         return {**super().decide(decision, reason), "permission": decision, "agent_message": reason}
 
-    def inform(self, hook: str, text: str) -> Json:
+    def inform(self, hook: str, text: str) -> HookReply:
         return {**super().inform("PreToolUse", text), "permission": "allow"}
 
-    def printed(self, reply: Json, for_person: str) -> str:
+    def printed(self, reply: HookReply, for_person: str) -> str:
         return super().printed(reply, "")
 
     def adapt(self, payload: Json, event: Event) -> Action:
@@ -7752,15 +7804,21 @@ def says_something(prompt: str) -> bool:
     return not all(letter or word in ASSENT for word, letter in zip(words, is_letter))
 
 
-class Agent(Record):
-    """The state of one agent, built up from its events."""
+class Activity(Record):
+    """When an agent or a whole session was last heard from."""
 
-    root: str = ""
     last: float = 0.0
     times: Mapping[EventKind, float] = {}  # when the latest event of each kind came
 
     def latest(self, *kinds: EventKind) -> float:
+        """Return when the latest event of any of these kinds came, or 0 if none has."""
         return max(self.times.get(kind, 0.0) for kind in kinds)
+
+
+class Agent(Activity):
+    """The state of one agent, built up from its events."""
+
+    root: str = ""
 
     def add(self, event: Event) -> None:
         if event.at >= self.last:
@@ -7778,7 +7836,9 @@ class Agent(Record):
         return 0 < self.latest("leave") <= at or self.had_gone_silent(at)
 
 
-class Session(Record):
+class Session(Activity):
+    """The state of one session, built up from the events of all its agents."""
+
     id: str = ""
     harness: str = ""
     pid: int = 0
@@ -7791,14 +7851,12 @@ class Session(Record):
     prompt_goes_on: bool = False
     prompted: float = 0.0  # when that prompt came
     first: float = math.inf
-    last: float = 0.0
     events: int = 0
     succeeded: float = 0.0  # when its process began another session here, while it was idle
-    times: Mapping[EventKind, float] = {}  # when each kind of event last came, from any agent
     agents: Mapping[str, Agent] = {}
 
     @classmethod
-    def load(cls, fields: Json) -> Session:
+    def load(cls, fields: Fields) -> Session:
         session = cls(**fields)
         alone = {"root": session.root, "last": session.last, "times": session.times}  # in schema 1
         stored = fields.get("agents", {"": alone})
@@ -7816,9 +7874,6 @@ class Session(Record):
     def roots(self) -> list[str]:
         """Return the roots of the checkouts that the session's agents work in."""
         return unique([self.root, *(agent.root for agent in self.subagents().values())])
-
-    def latest(self, *kinds: EventKind) -> float:
-        return max(self.times.get(kind, 0.0) for kind in kinds)
 
     def add(self, event: Event) -> None:
         if is_ahead(self.last) and not is_ahead(event.at):
@@ -8257,13 +8312,18 @@ def has_calls_between(db: Store, session: str, since: float, until: float) -> bo
     return bool(db.value(sql, session, since, until))
 
 
+def start_of_id(whole: str) -> str:
+    """Return the first eight characters of an id, not counting a label such as `ses_`."""
+    return whole[: 8 + whole.find("_", 0, 8) + 1]
+
+
 def short_id(db: Store, session: str) -> str:
-    """Return the shortest unique prefix of a session's id, with at least eight characters after a
-    label such as `ses_`. Eight may be too few, because time-ordered ids start alike."""
-    least = 8 + session.find("_", 0, 8) + 1
+    """Return the start of a session's id, with as many more characters as make it unique. Ids that
+    are ordered by time start alike."""
+    start = start_of_id(session)
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
-    twins = db.column(sql, *prefix_range(session[:least]), session)
-    return session[: max([least, *(shared_start(session, twin) + 1 for twin in twins)])]
+    twins = db.column(sql, *prefix_range(start), session)
+    return session[: max([len(start), *(shared_start(session, twin) + 1 for twin in twins)])]
 
 
 def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
@@ -8303,8 +8363,9 @@ def support_of(db: Store, session: str, agent: str | None = None) -> dict[str, S
     return {seen.path: seen for seen in found}
 
 
-def trail_of(db: Store, path: str, since: float, until: float = math.inf) -> list[Sighting]:
-    clause = "WHERE s.path = ? AND s.at > ? AND s.at <= ?"
+def trail_of(db: Store, path: str, since: float = 0.0, until: float = math.inf) -> list[Sighting]:
+    """Return a file's sightings from the time `since` to the time `until`, oldest first."""
+    clause = "WHERE s.path = ? AND s.at BETWEEN ? AND ? ORDER BY s.at"
     return sightings_where(db, clause, os.fsencode(path), since, until)
 
 
@@ -8312,12 +8373,6 @@ def latest_sightings(db: Store, path: str, most: int) -> list[Sighting]:
     """A file's latest sightings, oldest first."""
     clause = "WHERE s.path = ? ORDER BY s.at DESC LIMIT ?"
     return sightings_where(db, clause, os.fsencode(path), most)[::-1]
-
-
-def trail_from(db: Store, path: str, since: float) -> list[Sighting]:
-    """Return a file's sightings from time `since` on, oldest first."""
-    clause = "WHERE s.path = ? AND s.at >= ? ORDER BY s.at"
-    return sightings_where(db, clause, os.fsencode(path), since)
 
 
 def count_before(db: Store, path: str, at: float) -> int:
@@ -8853,7 +8908,7 @@ class Attribution(Record):
     builders: Sequence[str] = ()  # nearby sessions that ran a build, which may generate source
 
     @classmethod
-    def load(cls, fields: Json) -> Attribution:
+    def load(cls, fields: Fields) -> Attribution:
         return cls(**{**fields, "agents": list(map(tuple, fields.get("agents", ())))})
 
     def by(self, session: str) -> Culprit:
@@ -9258,7 +9313,7 @@ def label(db: Store, session_id: str, at: float = 0.0, root: str = "") -> str:
     """
     session = session_by_id(db, session_id)
     if not session:
-        return session_id[:8]
+        return short_id(db, session_id)
     branch = checkout_of(root or session.root).branch()
     pane = session.pane and f"pane {session.pane}"
     task = task_at(db, session_id, at) if at else session.prompt
@@ -9533,7 +9588,7 @@ def across_clock_change(first: Sighting, last: Sighting) -> Sighting:
 
 def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Transition]:
     first = across_clock_change(first, last)
-    trail = trail_of(db, first.path, first.at)
+    trail = [seen for seen in trail_of(db, first.path, first.at) if seen.at > first.at]
     between = [seen for seen in trail if seen.at <= last.at or 0 < seen.ctime == last.ctime]
     return changes_in(first, between, last)
 
@@ -9704,7 +9759,7 @@ def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
         "evidence": change.evidence,
         "suspects": list(change.suspects),
         "nearby": list(change.nearby),
-        "how": change.how,
+        "how": "archie" if change.is_restore else change.how,
         "dated": change.dated or change.evidence != "none",
     }
 
@@ -9763,6 +9818,8 @@ def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
         return f"probably by {who}, while {means} ran"
     if row["evidence"] != "none":
         return f"by {who}, with {means}"
+    if row["how"] == "archie":
+        return "with `archie`, by no agent"
     if row["nearby"]:
         nearby = " and ".join(map(name, row["nearby"]))
         return f"by no known agent; {nearby} ran commands in that time"
@@ -11325,11 +11382,31 @@ def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
 # history of /a/b.py is in `histories/a/b.py/`. It holds text, so it expires when copies do. The
 # authors of a committed version are kept longer, without the text, which the commit has.
 
+if TYPE_CHECKING:
+    LineColumns = dict[str, list[Any]]  # for each attribute of a `Line`, its value in every line
+
 HISTORY_FORMAT = 1
 HISTORY_FILE = ".history"
 AUTHORS_FILE = ".authors"
 LINE_VALUES = ("text", "fate", "cut_fate")
 LINE_REVISIONS = ("added", "author", "removed", "heir", "cut_by")
+
+
+class PackedHistory(TypedDict):
+    """A history as it is stored. A revision is named by a number: 0 is none, 1 is git, and the
+    others follow in the order of `revisions`."""
+
+    format: int
+    last: str  # a `Sighting`, as JSON
+    since: float
+    sightings: int
+    own: list[int]
+    lines: LineColumns
+    moves: list[tuple[str, int]]
+    losses: list[Fields]
+    revisions: list[Fields]
+    attributions: list[str]  # each an `Attribution`, as JSON
+    commit: NotRequired[str]  # the commit that has the lines' texts, if only authors are stored
 
 
 class FileHistory(LineHistory):
@@ -11348,7 +11425,7 @@ def history_folder(path: str) -> str:
     return home("histories") + path
 
 
-def pack_history(history: FileHistory) -> Json:
+def pack_history(history: FileHistory) -> PackedHistory:
     """Pack a history into columns of plain values, which load several times as fast as objects."""
     numbers: dict[Revision | None, int] = {None: 0, BY_GIT: 1}
     revisions: list[Revision] = []
@@ -11362,18 +11439,18 @@ def pack_history(history: FileHistory) -> Json:
             revisions.append(revision)
         return numbers[revision]
 
-    def columns(lines: Sequence[Line]) -> Json:
-        packed: Json = {name: [getattr(line, name) for line in lines] for name in LINE_VALUES}
+    def columns(lines: Sequence[Line]) -> LineColumns:
+        packed = {name: [getattr(line, name) for line in lines] for name in LINE_VALUES}
         for name in LINE_REVISIONS:
             packed[name] = [number(getattr(line, name)) for line in lines]
         return packed
 
-    def loss_entry(loss: FileLoss) -> Json:
+    def loss_entry(loss: FileLoss) -> Fields:
         links = {"revision": number(loss.revision), "authors": list(map(number, loss.authors))}
         sightings = {"copy": loss.copy.dumps(), "left": loss.left.dumps()}
         return {**vars(loss), **links, **sightings, "lines": columns(loss.lines)}
 
-    def fields_of(revision: Revision) -> Json:
+    def fields_of(revision: Revision) -> Fields:
         who = attributions.setdefault(revision.who.dumps(), len(attributions))
         parts = {"parts": list(map(number, revision.parts))} if revision.parts else {}
         fields = {name: value for name, value in vars(revision).items() if value}
@@ -11394,7 +11471,7 @@ def pack_history(history: FileHistory) -> Json:
     }
 
 
-def unpack_history(path: str, packed: Json) -> FileHistory:
+def unpack_history(path: str, packed: PackedHistory) -> FileHistory:
     attributions = [Attribution.load(json.loads(each)) for each in packed["attributions"]]
     revisions: list[Any] = [None, BY_GIT]
     for fields in packed["revisions"]:
@@ -11403,9 +11480,9 @@ def unpack_history(path: str, packed: Json) -> FileHistory:
             fields["parts"] = [revisions[part] for part in fields["parts"]]
         revisions.append(Revision.of(fields))
 
-    def lines_in(columns: Json) -> list[Line]:
+    def lines_in(columns: LineColumns) -> list[Line]:
         for name in LINE_REVISIONS:
-            columns[name] = map(revisions.__getitem__, columns[name])
+            columns[name] = list(map(revisions.__getitem__, columns[name]))
         return list(map(Line, *(columns[name] for name in Line.__slots__)))
 
     history = FileHistory(path)
@@ -11443,7 +11520,9 @@ def store_history(history: FileHistory, commit: str = "") -> None:
     if commit:
         packed["commit"] = commit
         packed["lines"]["text"] = []
-    data = zlib.compress(marshal.dumps(packed, 4), 1)  # the format that every Python 3 reads
+    data = zlib.compress(
+        marshal.dumps(cast("Fields", packed), 4), 1
+    )  # the format that every Python 3 reads
     with contextlib.suppress(OSError):
         folder = make_home("histories", *history.path.split("/")[1:])
         replace_file(f"{folder}/{AUTHORS_FILE if commit else HISTORY_FILE}", data, 0o600)
@@ -11457,7 +11536,7 @@ def stored_history(path: str, lines_in: Callable[[str, str], list[bytes]]) -> Fi
     for name in (HISTORY_FILE, AUTHORS_FILE):
         try:
             with open(f"{history_folder(path)}/{name}", "rb") as file:
-                packed = marshal.loads(zlib.decompress(file.read()))
+                packed: PackedHistory = marshal.loads(zlib.decompress(file.read()))
         except (OSError, zlib.error):
             continue
         is_moved = json.loads(packed.get("last", "{}")).get("path") != path  # checkout moved
@@ -11579,13 +11658,13 @@ class Replay:
         sightings, if it does not fit them, as when an older sighting has arrived late."""
         db = self.loader.db
         stored = self.stored
-        trail = trail_from(db, self.path, stored.since) if stored else []
+        trail = trail_of(db, self.path, stored.since) if stored else []
         if stored and trail and trail[0].at == stored.since and stored.since < until - SAME_MOMENT:
             is_whole = count_before(db, self.path, stored.since) <= stored.sightings
             if is_whole and trail[0].same(stored.last):
                 return [seen for seen in trail if not is_ahead(seen.at)]
         self.stored = None
-        return [seen for seen in trail_from(db, self.path, 0) if not is_ahead(seen.at)]
+        return [seen for seen in trail_of(db, self.path) if not is_ahead(seen.at)]
 
     def transitions(self, until: float) -> Sequence[Transition]:
         # A version that was only ever read is most likely a commit's, or a snapshot would have it.
@@ -12183,7 +12262,7 @@ class HistoryLoader:
 
     def has_gone_in_call_of(self, path: str, change: Change) -> bool:
         """Tell whether `path` may have been deleted by the call that made `change`."""
-        trail = trail_from(self.db, path, change.call - SAME_MOMENT)
+        trail = trail_of(self.db, path, change.call - SAME_MOMENT)
         earlier = [seen for seen in trail if seen.at < change.call]
         went = first_of(seen for seen in trail[len(earlier) :] if seen.gone)
         if earlier and earlier[-1].gone:
@@ -14272,10 +14351,11 @@ def file_losses_named(
 
 
 def latest_file_losses(losses: Sequence[Loss], checkout: Checkout) -> list[FileLoss]:
-    """Return this checkout's files in its latest loss, counting worktrees removed from it."""
+    """Return the files of the latest loss in this checkout, or in a worktree that was removed."""
     roots = list(filter(has_git, watched_checkouts(checkout.project())))
+    own = (checkout.root, "")
     for loss in losses:
-        inside = [each for each in loss.outstanding() if root_of(each.path, roots) == checkout.root]
+        inside = [each for each in loss.outstanding() if root_of(each.path, roots) in own]
         if not all(each.is_gone for each in inside):
             return inside
     return []
@@ -14380,7 +14460,7 @@ def version_to_restore(
     data = read_copy(copy)
     if data is None:
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
-    trail = trail_from(db, copy.path, 0)
+    trail = trail_of(db, copy.path)
     looks = [seen for seen in trail if seen.version == copy.version] or [copy]
     return FileToRestore(path=copy.path, copy=replace(looks[-1], data=data))
 
@@ -14556,7 +14636,7 @@ class PastCheckout:
     def sightings_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
         """Return the sightings of the version that a file had at the time. There are none if the
         file had been neither seen nor changed by then."""
-        first, *later = [*trail_from(self.db, now.path, 0), now]
+        first, *later = [*trail_of(self.db, now.path), now]
         run: Sequence[Sighting] = [first, *itertools.takewhile(first.same, later)]
         if min(first.at, first.ctime or first.at) > self.until:
             run = []
@@ -14804,7 +14884,7 @@ def copies_under_earlier_names(db: Store, path: str) -> list[str]:
     found: list[str] = []
     for history in loader.histories(unique([path, *files_with_copies(path)])) if loader else ():
         for move in history.moves:
-            before_the_move = trail_of(db, move.source, since=0, until=move.revision.sighted)
+            before_the_move = trail_of(db, move.source, until=move.revision.sighted)
             found += map(copy_path, before_the_move)
             found.append(f"{history_folder(move.source)}/{HISTORY_FILE}")
     return list(filter(os.path.isfile, unique(found)))
@@ -15837,9 +15917,7 @@ def check_selector(db: Store, selector: Selector) -> None:
 
 def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
     """Return the revision that last set or cleared a file's executable bit."""
-    looks = [
-        seen for seen in [*trail_from(tree.db, now.path, 0), now] if seen.ctime and not seen.gone
-    ]
+    looks = [seen for seen in [*trail_of(tree.db, now.path), now] if seen.ctime and not seen.gone]
     by_mode = itertools.groupby(looks, lambda seen: bool(seen.executable))
     flips = [next(run) for is_executable, run in by_mode if is_executable == now.executable]
     unrestored = [seen for seen in flips if seen.role != "restore"]
@@ -16377,7 +16455,7 @@ def is_settled_clean_up(changes: SelectedChanges) -> bool:
     visible = flatten(map(visible_revisions, files.since(selector.owner, 0)))
     if not files.head or any(each.owner == selector.owner for each in visible):
         return False
-    looks = flatten(trail_from(files.db, file.now.path, made) for file in changes.chosen)
+    looks = flatten(trail_of(files.db, file.now.path, made) for file in changes.chosen)
     has_head_moved = any(seen.heads and not seen.heads.startswith(files.head) for seen in looks)
     return has_head_moved or files.checkout.switched_between()[0] > made
 
@@ -17276,9 +17354,14 @@ class CommitHooks:
         ending, inherited = os.pipe()
         with open(self.output, "wb") as output:  # a background child would keep a pipe open
             shown = sys.stderr if sys.stderr.isatty() else output
-            streams: Json = {"stdin": subprocess.DEVNULL, "stdout": shown, "stderr": shown}
             hook = subprocess.Popen(
-                command, cwd=self.root, env=env, pass_fds=[inherited], **streams
+                command,
+                cwd=self.root,
+                env=env,
+                pass_fds=[inherited],
+                stdin=subprocess.DEVNULL,
+                stdout=shown,
+                stderr=shown,
             )
         os.close(inherited)
         self.signals.hook = hook
@@ -19170,6 +19253,30 @@ class ElementRow(TypedDict):
     tags: list[str]
 
 
+class ElementEntry(TypedDict):
+    """An element as the model's file has it."""
+
+    name: str
+    kind: NotRequired[str]
+    parent: NotRequired[str]
+    description: NotRequired[str]
+    technology: NotRequired[str]
+    paths: NotRequired[list[str]]
+    uses: NotRequired[list[str]]
+    owners: NotRequired[list[str]]
+    tags: NotRequired[list[str]]
+
+
+class ModelDocument(TypedDict):
+    version: int
+    elements: list[ElementEntry]
+    rules: list[object]
+
+
+def checked_entry(source: object) -> ElementEntry:
+    return cast(ElementEntry, checked_fields(source, ELEMENT_KEYS))
+
+
 class RuleRow(TypedDict):
     title: str
     severity: Severity
@@ -19200,9 +19307,9 @@ class Element(Record):
             "tags": list(self.tags),
         }
 
-    def entry(self) -> Json:
+    def entry(self) -> ElementEntry:
         """Return the element as a model file stores it, without its empty fields."""
-        return {key: value for key, value in self.row().items() if value}
+        return checked_entry({key: value for key, value in self.row().items() if value})
 
 
 class Target(Record):
@@ -19521,12 +19628,12 @@ def written_model(checkout: Checkout) -> Model | None:
     return None if text is None else parse_model(checkout.root, text)
 
 
-def model_document(elements: Iterable[Element]) -> Json:
+def model_document(elements: Iterable[Element]) -> ModelDocument:
     entries = [element.entry() for element in elements]
     return {"version": MODEL_FORMAT, "elements": entries, "rules": []}
 
 
-def format_model(document: Mapping[str, Any]) -> str:
+def format_model(document: Mapping[str, object]) -> str:
     """Format a model with one element or rule on each line, which is easy to edit and merge."""
 
     def formatted(value: object) -> str:
@@ -19759,7 +19866,7 @@ def sample_of(paths: Iterable[str]) -> list[str]:
     return list(itertools.islice(filter(None, in_turn), SAMPLE))
 
 
-def derive_model(checkout: Checkout, files: Sequence[str]) -> Json:
+def derive_model(checkout: Checkout, files: Sequence[str]) -> ModelDocument:
     files = list(filter(is_modelled, files))
     document = model_document(derive_elements(checkout, files))
     model = Model(checkout, document)
@@ -20777,7 +20884,7 @@ def rules_for(model: Model, path: str) -> list[Rule]:
     return list(filter(applies, model.rules))
 
 
-def notebook_cells(text: str) -> list[Json]:
+def notebook_cells(text: str) -> list[Mapping[str, object]]:
     with contextlib.suppress(ValueError, RecursionError):
         return [cell for cell in field(json.loads(text), "cells", list) if isinstance(cell, dict)]
     return []
@@ -21428,15 +21535,16 @@ class MemoryStore:
         return line[1:]
 
     def save(self, memory: Memory) -> None:
-        """Store a memory. Reindex it only if its words change, or whether it is superseded."""
+        """Store a memory. Reindex it if its words or its element change, or it is superseded."""
         upsert = """
             INSERT INTO memories VALUES (NULL, ?1, ?2, ?3, ?4, ?5, 0, ?6)
             ON CONFLICT (project, id) DO UPDATE SET
-                indexed = indexed AND (title, fingerprint, retired) = (?3, ?4, ?5),
+                indexed = indexed AND ?7 AND (title, fingerprint, retired) = (?3, ?4, ?5),
                 (title, fingerprint, retired, body) = (?3, ?4, ?5, ?6)"""
         keys = (memory.title.casefold(), memory.fingerprint(), bool(memory.successor))
+        keeps_its_element = (self.by_id(memory.id) or memory).element == memory.element
         self.unpin(memory.id)
-        self.db.write(upsert, self.project, memory.id, *keys, memory.dumps())
+        self.db.write(upsert, self.project, memory.id, *keys, memory.dumps(), keeps_its_element)
         self.mark_unsent(memory.id)
         pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
         for place in memory.places():
@@ -21952,7 +22060,7 @@ class Lease(Record):
     lapses: float = 0.0  # when the lease expires, by this machine's clock
 
     @classmethod
-    def load(cls, fields: Json) -> Lease:
+    def load(cls, fields: Fields) -> Lease:
         targets = [Target(**target) for target in fields.get("targets", ())]
         return replace(cls(**fields), targets=targets)
 
@@ -22252,42 +22360,50 @@ PLACES_TRIED = 40  # positions tried for a new element, to avoid a conflict with
 RIVAL_BRANCHES = 20  # the most unmerged branches that are checked for conflicts
 
 
-def entries_by_name(text: str) -> dict[str, Json]:
+def keyed_by_name(entries: Iterable[ElementEntry]) -> dict[str, ElementEntry]:
+    """Map each element's case-folded name to a copy of its entry."""
+    return {one_line(entry["name"]).casefold(): entry.copy() for entry in entries}
+
+
+def entries_by_name(text: str) -> dict[str, ElementEntry]:
     """Return the elements in a valid model's text as they are written, by case-folded name."""
     document = parse_json(text, MODEL_FILE) if text else {}
     listed = first_of(document[key] for key in document if key.lower() == "elements") or ()
-    entries = [checked_fields(entry, ELEMENT_KEYS) for entry in listed]
-    return {one_line(entry["name"]).casefold(): entry for entry in entries}
+    return keyed_by_name(map(checked_entry, listed))
 
 
-def merged_entry(old: Json, new: Json, now: Json) -> Json:
+def merged_entry(old: ElementEntry | None, new: ElementEntry, now: ElementEntry) -> ElementEntry:
     """Return the element `now` with a proposal's edits from `old` to `new`. Refuse a conflict."""
+    before: Mapping[str, object] = old or {}
     merged = dict(now)
-    for key in unique([*new, *old]):
-        was, wanted, current = old.get(key), new.get(key), now.get(key)
-        if wanted in (was, current):
+    for key in unique([*new, *before]):
+        if new.get(key) in (before.get(key), now.get(key)):
             continue
         if ELEMENT_KEYS[key] == "string[]":
-            dropped = set(was or ()) - set(wanted or ())
-            added = [each for each in wanted or () if each not in (was or ())]
-            merged[key] = unique([*(each for each in current or () if each not in dropped), *added])
-        elif current == was:
-            merged[key] = wanted
+            was, wanted, current = (field(each, key, list) for each in (before, new, now))
+            staying = [each for each in current if each in wanted or each not in was]
+            added = [each for each in wanted if each not in was]
+            merged[key] = unique(staying + added)
+        elif now.get(key) == before.get(key):
+            merged[key] = new.get(key)
         else:
             raise RefusalError(f"in the {key} of the element {quote(now['name'])}")
-    return {key: value for key, value in merged.items() if value or now.get(key) == value}
+    written = {key: value for key, value in merged.items() if value or now.get(key) == value}
+    return checked_entry(written)
 
 
-def format_entry_like(entry: Json, model: str) -> str:
+def format_entry_like(entry: ElementEntry, model: str) -> str:
     """Format a new element on one line or on several, like `model`, another element's text."""
     gap = gap_before_items(model, 0)
     if gap == " ":
         return json.dumps(entry, ensure_ascii=False)
-    members = [f'{gap}"{key}": {json.dumps(entry[key], ensure_ascii=False)}' for key in entry]
+    members = [f'{gap}"{key}": {json.dumps(entry.get(key), ensure_ascii=False)}' for key in entry]
     return "{" + ",".join(members) + model[items_at(model, 0)[-1].end :]
 
 
-def with_entries(text: str, entries: Mapping[str, Json], shift: int, list_shift: int) -> str:
+def with_entries(
+    text: str, entries: Mapping[str, ElementEntry], shift: int, list_shift: int
+) -> str:
     """Return a model's text with `entries` as its elements. Unchanged elements keep their bytes.
 
     A new element goes before the first whose name sorts after it, or `shift` places further on. A
@@ -22359,7 +22475,9 @@ def rival_models(checkout: Checkout) -> list[RivalModel]:
     return rivals
 
 
-def placed_for_git(checkout: Checkout, entries: Mapping[str, Json]) -> tuple[str, list[str]]:
+def placed_for_git(
+    checkout: Checkout, entries: Mapping[str, ElementEntry]
+) -> tuple[str, list[str]]:
     """Return the model's text with `entries` as its elements, and the branches that then conflict.
 
     git cannot merge two changes to one line or to neighbouring lines. So new text goes where no
@@ -22426,14 +22544,14 @@ class Proposal(Record):
         added = [new for old, new in self.edits().values() if new and not old]
         return flatten(entry.get("paths", ()) for entry in added)
 
-    def edits(self) -> dict[str, tuple[Json | None, Json | None]]:
+    def edits(self) -> dict[str, tuple[ElementEntry | None, ElementEntry | None]]:
         """Map each edited element's name to its old and new entry. None means no such element."""
         old = entries_by_name(self.before or self.derived)
         new = entries_by_name(self.after)
         pairs = {name: (old.get(name), new.get(name)) for name in unique([*new, *old])}
         return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
-    def merged(self, checkout: Checkout) -> dict[str, Json]:
+    def merged(self, checkout: Checkout) -> dict[str, ElementEntry]:
         """Return a checkout's elements with the proposal's edits. Refuse edits that do not fit."""
         model = written_model(checkout)
         if not model and self.before:
@@ -22447,11 +22565,13 @@ class Proposal(Record):
                 raise RefusalError(f"{cause}, and no longer has {quote(old['name'])}")
             if not new and now not in (old, None) and model:
                 raise RefusalError(f"{cause}, in the element {quote(name)}")
+            if not new:
+                entries.pop(name, None)
+                continue
             try:
-                entries[name] = merged_entry(old or {}, new, now) if new and now else new or {}
+                entries[name] = merged_entry(old, new, now) if now else new
             except RefusalError as error:
                 raise RefusalError(f"{cause}, {error}") from None
-        entries = {name: entry for name, entry in entries.items() if entry}
         try:
             Model(checkout, {**document, "elements": list(entries.values())})
         except ArchieError as error:
@@ -22527,9 +22647,9 @@ class Desk:
             return declared.agent
         session = session_by_id(self.db, self.caller)
         if session:
-            return f"{session.harness} {session.id[:8]}"
+            return f"{session.harness} {short_id(self.db, session.id)}"
         user = os.environ.get("USER") or os.path.basename(os.path.expanduser("~"))
-        return self.caller[:8] or user
+        return short_id(self.db, self.caller) if self.caller else user
 
     def rivals(self) -> list[Lease]:
         """The active leases that are not the caller's."""
@@ -22739,11 +22859,19 @@ LEASE_STATES: Sequence[LeaseState] = ("active", "expired", "finished", "cancelle
 VERDICTS: Sequence[Verdict] = ("allow", "warn", "deny")
 
 
+class MachineFile(TypedDict):
+    """What is used of a machine's sync file once `leases_from` has accepted it."""
+
+    written: int
+    sharing: NotRequired[bool]
+
+
 def packed(fields: Mapping[str, object]) -> str:
     return json.dumps({"v": SYNC_FILE_FORMAT, **fields}, sort_keys=True)
 
 
-def unpacked(data: bytes) -> Json:
+def unpacked(data: bytes) -> Mapping[str, object]:
+    """Parse a teammate's sync file. Only its version is checked here."""
     if not data:
         raise ArchieError(f"it is empty, or larger than {SYNC_FILE_LIMIT >> 10} KB")
     sync_file = parse_json(data.decode(errors="replace"), "it is damaged")
@@ -22802,7 +22930,7 @@ def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> M
     )
 
 
-def take_memory(store: MemoryStore, sync_file: Json) -> None:
+def take_memory(store: MemoryStore, sync_file: Mapping[str, object]) -> None:
     """Merge a teammate's file for a memory. It stays unsent only if our copy adds something."""
     if "forgotten" in sync_file:
         memory_id = one_line(field(sync_file, "forgotten", str), 40)
@@ -22887,7 +23015,7 @@ def target_from(entry: object) -> Target:
     return Target(name=name, lineage=lineage, patterns=lines("patterns", ELEMENT_LIMIT))
 
 
-def leases_from(sync_file: Json, origin: str, last_look: float) -> list[Lease]:
+def leases_from(sync_file: Mapping[str, object], origin: str, last_look: float) -> list[Lease]:
     """Read the leases in a machine's sync file, with their expiry by this machine's clock. The file
     counts as written after `last_look`, whatever the other machine's clock says."""
     now = time.time()
@@ -22988,7 +23116,7 @@ class TeamMirror:
         sql = "SELECT name, fault FROM parcels WHERE project = ? AND fault != ''"
         return dict(self.db.rows(sql, self.project))
 
-    def machines(self) -> dict[str, Json]:
+    def machines(self) -> dict[str, MachineFile]:
         sql = """
             SELECT name, body FROM parcels
             WHERE project = ? AND name BETWEEN ? AND ? AND fault = ''"""
@@ -24055,9 +24183,11 @@ class ProposalsReport(TypedDict):
     changes: list[ProposalRow]
 
 
-def apply_proposed(entries: Sequence[Json], proposed: Sequence[object]) -> list[Json]:
+def apply_proposed(
+    entries: Sequence[ElementEntry], proposed: Sequence[object]
+) -> list[ElementEntry]:
     """Return `entries` with each proposed element added, updated, or removed if so marked."""
-    by_name = {one_line(entry["name"]).casefold(): dict(entry) for entry in entries}
+    by_name = keyed_by_name(entries)
     for index, element in enumerate(proposed):
         with at_place(f"modelChanges[{index}]"):
             fields = checked_fields(element, PROPOSED_KEYS)
@@ -24065,11 +24195,11 @@ def apply_proposed(entries: Sequence[Json], proposed: Sequence[object]) -> list[
             if fields.pop("remove", False):
                 remove_entry(by_name, key)
             else:
-                by_name.setdefault(key, {}).update(fields)
+                by_name[key] = checked_entry({**by_name.get(key, {}), **fields})
     return list(by_name.values())
 
 
-def remove_entry(by_name: dict[str, Json], key: str) -> None:
+def remove_entry(by_name: dict[str, ElementEntry], key: str) -> None:
     if key not in by_name:
         raise ArchieError(f"no element {quote(key)} to remove; {suggestion(key, by_name)}")
     del by_name[key]
@@ -24078,7 +24208,7 @@ def remove_entry(by_name: dict[str, Json], key: str) -> None:
             entry["uses"] = [name for name in entry["uses"] if name.casefold() != key]
 
 
-def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
+def add_new_folders(model: Model, entries: list[ElementEntry], sources: Sequence[str]) -> None:
     """Add an element for the highest unclaimed folder above each source that has no element."""
     taken_up = {"", *with_parents(model.by_folder)}
     folders = set()
@@ -24093,7 +24223,9 @@ def add_new_folders(model: Model, entries: list[Json], sources: Sequence[str]) -
         entries.append({"name": name, "kind": "container", "paths": [f"{folder}/"]})
 
 
-def add_new_components(model: Model, entries: list[Json], new_sources: Sequence[str]) -> None:
+def add_new_components(
+    model: Model, entries: list[ElementEntry], new_sources: Sequence[str]
+) -> None:
     """Add the components that new files form, inside elements that already have children."""
     checkout = model.checkout
     files = list(filter(is_modelled, list_files(checkout))) if new_sources else []
@@ -24104,13 +24236,13 @@ def add_new_components(model: Model, entries: list[Json], new_sources: Sequence[
     for path in new_sources:
         holder = first_of(model.lineage_of(path))
         new = [name for name in derived.lineage_of(path) if name not in older]
-        if new and holder in wholes and derived.element(new[-1]).parent:
+        if new and holder and holder in wholes and derived.element(new[-1]).parent:
             parents_by_name[new[-1]] = holder
     for name, parent in parents_by_name.items():
-        entry = {**derived.element(name).entry(), "parent": parent}
+        entry: ElementEntry = {**derived.element(name).entry(), "parent": parent}
         if any(each["name"].casefold() == name.casefold() for each in entries):
             entry["name"] = f"{parent}/{name}"
-        if not set(derived.own_patterns[name]) <= set(model.own_patterns[str(parent)]):
+        if not set(derived.own_patterns[name]) <= set(model.own_patterns[parent]):
             entries.append(entry)
 
 
@@ -24121,7 +24253,7 @@ def uses_shown_by(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, s
         yield from sorted(model.dependencies(resolver, path, text))
 
 
-def add_new_uses(model: Model, entries: list[Json], sources: Sequence[str]) -> None:
+def add_new_uses(model: Model, entries: list[ElementEntry], sources: Sequence[str]) -> None:
     """Add the uses that the imports of `sources` show, unless an ancestor's use covers them."""
     by_name = dict(zip(model.targets, entries))
     for user, used in uses_shown_by(model, sources):
@@ -24161,12 +24293,12 @@ def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
     return list(filter(is_own, names))
 
 
-def derived_without(model: Model, entries: Sequence[Json], sources: Sequence[str]) -> str:
+def derived_without(model: Model, entries: Sequence[ElementEntry], sources: Sequence[str]) -> str:
     """Return the text of a derived model as it would be without the files `sources`: without their
     uses, and without the elements that have no other files."""
     others = set(list_files(model.checkout)).difference(sources)
     older = set(flatten(map(model.lineage_of, filter(is_source, others))))
-    by_name = {one_line(entry["name"]).casefold(): dict(entry) for entry in entries}
+    by_name = keyed_by_name(entries)
     for user, used in uses_shown_by(model, sources):
         entry = by_name[user.casefold()]
         entry["uses"] = [name for name in entry.get("uses", ()) if name != used]
@@ -24183,7 +24315,7 @@ def draft_proposal(
     """Return an unsaved proposal for a lease's work, or None, and a note for the agent."""
     checkout = desk.checkout
     model = load_model(checkout, fresh=True)
-    current = [checked_fields(entry, ELEMENT_KEYS) for entry in model.document.get("elements", ())]
+    current = list(map(checked_entry, model.document.get("elements", ())))
     entries = apply_proposed(current, proposed)
     document = {**model.document, "elements": entries}
     with_proposed = Model(checkout, document, "modelChanges")
@@ -25172,7 +25304,7 @@ class Ownership:
         if self.is_mine(actor):
             return "you"
         if session == self.me[0]:
-            return f"the subagent {agent[:8]} of your session"
+            return f"the subagent {start_of_id(agent)} of your session"
         return label(self.db, session, at) + ("" if session in self.live else ", which has ended")
 
     def format_author(self, revision: Revision, path: str) -> str:
@@ -25473,7 +25605,7 @@ class GuardContext:
 # Find the project's rules that an edit would break.
 
 
-def cell_index(cells: Sequence[Json], wanted: object) -> int | None:
+def cell_index(cells: Sequence[Mapping[str, object]], wanted: object) -> int | None:
     for index, cell in enumerate(cells):
         if wanted and wanted in (cell.get("id"), f"cell-{index}"):
             return index
@@ -25948,6 +26080,12 @@ def staged_restores(context: GuardContext, files: Iterable[FileAtRisk]) -> list[
     return [context.command("restore", seen.path, "--version", seen.version) for seen in staged]
 
 
+def unkept_names(planned: PlannedChange, files_at_risk: Iterable[FileAtRisk]) -> list[str]:
+    """Return the names of the files at risk of which there is no copy."""
+    unkept = [each.path for each in files_at_risk if not each.is_kept]
+    return [one_line(planned.checkout.relative(path)) for path in unkept]
+
+
 def repair_for(
     context: GuardContext, planned: PlannedChange, files_at_risk: Sequence[FileAtRisk]
 ) -> str:
@@ -25962,9 +26100,7 @@ def repair_for(
     if planned.verb == "stash":
         return "`git stash pop` puts it back."
     kept = [at_risk.path for at_risk in files_at_risk if at_risk.is_kept and not at_risk.now.gone]
-    unkept = [
-        one_line(planned.checkout.relative(each.path)) for each in files_at_risk if not each.is_kept
-    ]
+    unkept = unkept_names(planned, files_at_risk)
     if len(kept) > NOTICE_FILES:
         kept = [os.path.commonpath(kept)]
     return joined(
@@ -25998,9 +26134,7 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
     is_unkept = destroys and not all(at_risk.is_kept for at_risk in files_at_risk)
     is_live = destroys and any("live" in at_risk.work for at_risk in files_at_risk)
     repair = repair_for(context, planned, files_at_risk)
-    unkept = [
-        one_line(planned.checkout.relative(each.path)) for each in files_at_risk if not each.is_kept
-    ]
+    unkept = unkept_names(planned, files_at_risk)
     caveat = f"No copy of {some(unkept)} can be kept." if is_unkept else ""
     finding = Finding(
         severity=severity,
@@ -26481,6 +26615,17 @@ def branch_notice(context: GuardContext) -> Iterator[Finding]:
     yield Finding(text=text, marks={key: branch})
 
 
+def as_objections(notices: Iterable[Finding], advice: str, result: str) -> Iterator[Finding]:
+    """Turn notices into findings that stop a commit. `advice` says how to commit all the same, and
+    `result` is said if the commit has been made by the time that the agent hears of it."""
+    for finding in notices:
+        if finding.text:
+            finding.severity = "critical"
+            finding.afterwards = f"{finding.text} {result}"
+            finding.text += f" {advice}"
+        yield finding
+
+
 def commit_after_a_switch(context: GuardContext) -> Iterator[Finding]:
     """Object, once, to a commit on a branch that the caller does not know it is on."""
     calls = itertools.takewhile(lambda call: not branch_wanted(call), context.git_calls)
@@ -26488,12 +26633,8 @@ def commit_after_a_switch(context: GuardContext) -> Iterator[Finding]:
     is_here = any(each and each.root == context.checkout.root for each in checkouts)
     if not is_here or not context.is_current:
         return
-    for finding in branch_notice(context):
-        if finding.text:
-            finding.severity = "critical"
-            finding.afterwards = f"{finding.text} Your commit is on it."
-            finding.text += " If that is where this commit belongs, repeat the call."
-        yield finding
+    advice = "If that is where this commit belongs, repeat the call."
+    yield from as_objections(branch_notice(context), advice, "Your commit is on it.")
 
 
 def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
@@ -26928,12 +27069,8 @@ def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
     )
     losses = losses_among(db, checkout, paths) if paths else []
     accidents = [loss for loss in losses if not loss.revision.who.is_restore]
-    for finding in news_of_losses(context, accidents):
-        if finding.text:
-            finding.severity = "critical"
-            finding.afterwards = f"{finding.text} Your commit lacks it."
-            finding.text += " To commit without it, repeat the call."
-        yield finding
+    advice = "To commit without it, repeat the call."
+    yield from as_objections(news_of_losses(context, accidents), advice, "Your commit lacks it.")
 
 
 def news_of_losses(context: GuardContext, losses: Iterable[Loss]) -> Iterator[Finding]:
@@ -27079,7 +27216,7 @@ def company_notice(context: GuardContext) -> Iterator[Finding]:
 
 def pitfall_findings(context: GuardContext, desk: Desk, found: Iterable[Memory]) -> list[Finding]:
     """Return findings for the first few pitfalls that the agent neither heard nor wrote."""
-    own = f"{context.harness.name} {context.event.session[:8]}"
+    own = f"{context.harness.name} {short_id(desk.db, context.event.session)}"
     pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own]
     new = [each for each in pitfalls if context.told.get(each.id) is None][:PITFALLS]
     return [
@@ -27243,7 +27380,7 @@ def sibling_overlaps(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
     writers = writers_of(desk.db, desk.caller, desk.checkout.path(name))
     session = session_by_id(desk.db, desk.caller) or Session()
     for sibling in (writers - {agent}) & session.subagents().keys():
-        text = f"Your sibling subagent {sibling[:8]} has also edited {one_line(name)}."
+        text = f"Your sibling subagent {start_of_id(sibling)} has also edited {one_line(name)}."
         yield Finding(text=text, marks={f"{sibling} {name}": ""})
 
 
@@ -27381,7 +27518,7 @@ def note_loss_marks(context: GuardContext, findings: Iterable[Finding]) -> None:
         log("guard", explain(error))
 
 
-def denial(context: GuardContext, findings: Sequence[Finding]) -> Json:
+def denial(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
     harness = context.harness
     reasons = format_findings(findings)
     if harness.asks and context.is_overridden:
@@ -27404,7 +27541,7 @@ def delay_until_after_call(event: Event, text: str) -> str:
     return "" if is_too_early else everything
 
 
-def context_for_model(context: GuardContext, findings: Sequence[Finding]) -> Json:
+def context_for_model(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
     said = "\n".join(f"Archie: {text}" for text in format_findings(past))
     if context.harness.late_context and context.moment != "stop":
@@ -30095,15 +30232,15 @@ def is_stray() -> bool:
     return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
 
 
-def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> Json:
-    def group(words: str, waits: bool = True) -> Json:
+def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> HookSettings:
+    def group(words: str, waits: bool = True) -> HookGroup:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
         arguments = f"{words} --keep" if keep else words
         running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
         command = f"umask 077; {running} 2>/dev/null || true"
         timeout = harness.timeout * (7 if "--patient" in words else 1)
         patience = {"timeout": timeout} if waits else {"async": True}
-        return {"hooks": [{"type": "command", "command": command, **patience}]}
+        return {"hooks": [cast(HookCommand, {"type": "command", "command": command, **patience})]}
 
     hooks = {}
     for hook, kind in harness.kinds.items():
@@ -30123,7 +30260,7 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
 
 def hook_settings(
     name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
-) -> Json:
+) -> HookSettings:
     harness = HARNESSES[name]
     start = launcher(harness.project_folder if portable else "")
     return hooks_for(harness, start, server, guard, keep)
@@ -30281,7 +30418,7 @@ if TYPE_CHECKING:
     PluginState = Literal["installed", "upgraded", "removed", "absent", "failed"]
 
 PLUGIN_TIME = 120  # seconds for one of a harness's plugin commands
-ABOUT = {
+ABOUT: PluginFacts = {
     "name": "archie",
     "version": VERSION,
     "description": "Keeps coding agents on one machine from tripping over each other",
@@ -30410,7 +30547,7 @@ def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
     for name, text in {**texts, SKILL_FILE: SKILL}.items():
         *folders, file = name.split("/")
         replace_file(os.path.join(make_home("plugin", harness.name, *folders), file), text, 0o600)
-    fault = place_files(harness, harness.placed_files(hooks["hooks"], server_entry(start)))
+    fault = place_files(harness, harness.placed_files(hooks, server_entry(start)))
     faults = (run_plugin_command(harness, command) for command in harness.installs)
     return fault or first_of(filter(None, faults)) or ""
 
@@ -30436,7 +30573,7 @@ def place_files(harness: Harness, files: Mapping[str, str]) -> str:
 
 def remove_placed_files(harness: Harness) -> str:
     """Delete what `place_files` wrote. Return what went wrong, or ""."""
-    for name in harness.placed_files({}, server_entry("archie")):
+    for name in harness.placed_files({"hooks": {}}, server_entry("archie")):
         path = os.path.join(harness.user_folder(), name)
         try:
             if is_placed_by_archie(harness, path):
@@ -32462,6 +32599,28 @@ TOOL_CALL_DIALECT = Dialect(
 )
 
 
+class ValueSchema(TypedDict):
+    """The JSON Schema of a tool's argument, or of all its arguments together."""
+
+    type: str
+    description: NotRequired[str]
+    items: NotRequired[ValueSchema]
+    properties: NotRequired[dict[str, ValueSchema]]
+    required: NotRequired[list[str]]
+
+
+class ToolDescription(TypedDict):
+    name: str
+    description: str
+    inputSchema: ValueSchema
+    annotations: dict[str, bool]
+
+
+class ToolResult(TypedDict):
+    content: list[dict[str, str]]
+    isError: bool
+
+
 class ProtocolError(Exception):
     """A JSON-RPC error: its code, its message and perhaps data."""
 
@@ -32505,8 +32664,8 @@ def required_names(arguments: Mapping[str, Argument]) -> list[str]:
     return [name for name, each in arguments.items() if each.required or each.required_by_tool]
 
 
-def argument_schema(argument: Argument) -> Json:
-    schema: Json = {"type": argument.shape}
+def argument_schema(argument: Argument) -> ValueSchema:
+    schema: ValueSchema = {"type": argument.shape}
     if argument.shape.endswith("[]"):
         schema = {"type": "array", "items": {"type": argument.shape.removesuffix("[]")}}
     if argument.shape == "integer|string":  # Not every harness accepts a union of types.
@@ -32516,7 +32675,7 @@ def argument_schema(argument: Argument) -> Json:
     return schema
 
 
-def describe_tool(tool: Tool, operation: Operation) -> Json:
+def describe_tool(tool: Tool, operation: Operation) -> ToolDescription:
     arguments = tool_arguments(operation)
     properties = {name: argument_schema(argument) for name, argument in arguments.items()}
     properties[IGNORED_ARGUMENT] = {"type": "string", "description": "Ignored"}
@@ -32536,7 +32695,7 @@ def describe_tool(tool: Tool, operation: Operation) -> Json:
     }
 
 
-def checked_arguments(operation: Operation, given: object) -> Json:
+def checked_arguments(operation: Operation, given: object) -> dict[str, object]:
     """Check a tool call's arguments, and key them by the operation's parameter names."""
     arguments = tool_arguments(operation)
     if isinstance(given, dict):
@@ -32552,7 +32711,7 @@ def checked_arguments(operation: Operation, given: object) -> Json:
     return {arguments[name].name: value for name, value in fields.items()}
 
 
-def call_tool(params: Json) -> Json:
+def call_tool(params: Json) -> ToolResult:
     name = field(params, "name", str)
     if name not in tools():
         raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, tools())}")
@@ -32570,7 +32729,7 @@ def call_tool(params: Json) -> Json:
     return tool_result(word(report), is_error=False)
 
 
-def tool_result(text: str, is_error: bool) -> Json:
+def tool_result(text: str, is_error: bool) -> ToolResult:
     return {"content": [{"type": "text", "text": text}], "isError": is_error}
 
 
@@ -32597,7 +32756,7 @@ def is_served_by_plugin() -> bool:
     return wait_until(is_served, 2)  # The harness starts both servers at once.
 
 
-def mcp_result(method: str, params: Json) -> Json:
+def mcp_result(method: str, params: Json) -> Mapping[str, object]:
     if method == "initialize":
         asked = params.get("protocolVersion")
         return {
@@ -32616,7 +32775,7 @@ def mcp_result(method: str, params: Json) -> Json:
     raise ProtocolError(-32601, f"Method not found: {one_line(method)}")
 
 
-def versioned_result(method: str, params: Json) -> Json:
+def versioned_result(method: str, params: Json) -> Mapping[str, object]:
     """Answer a request in the protocol version that its `_meta` names, if it names one."""
     version = field(params.get("_meta"), f"{MCP_META}protocolVersion", str)
     if not version or version in MCP_VERSIONS:
@@ -32625,7 +32784,10 @@ def versioned_result(method: str, params: Json) -> Json:
     if version != STATELESS_VERSION:
         choice = {"supported": supported, "requested": version}
         raise ProtocolError(-32022, "Unsupported protocol version", choice)
-    result: Json = {"resultType": "complete", "_meta": {f"{MCP_META}serverInfo": MCP_SERVER}}
+    result: dict[str, object] = {
+        "resultType": "complete",
+        "_meta": {f"{MCP_META}serverInfo": MCP_SERVER},
+    }
     if method != "tools/call":
         result.update(ttlMs=0, cacheScope="public")
     if method == "server/discover":
@@ -32637,8 +32799,8 @@ def versioned_result(method: str, params: Json) -> Json:
 class RpcReply(TypedDict):
     jsonrpc: str
     id: object
-    result: NotRequired[Json]
-    error: NotRequired[Json]
+    result: NotRequired[Mapping[str, object]]
+    error: NotRequired[Mapping[str, object]]
 
 
 def rpc_error(request_id: object, code: int, message: str, data: object = None) -> RpcReply:
@@ -33075,6 +33237,8 @@ def overview(caller: Caller) -> str:
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 
+    Keywords = dict[str, Any]  # for a call of one of argparse's functions
+
 # These commands read the ledger, so a moved checkout or a killed command is dealt with first.
 LINE_COMMANDS = (
     "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
@@ -33082,12 +33246,16 @@ LINE_COMMANDS = (
 LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
 
 
-def argparse_options(argument: Argument) -> Json:
+def argparse_options(argument: Argument) -> Keywords:
     flag, _, placeholder = argument.cli.partition(" ")
     if argument.shape == "boolean":
         return {"dest": argument.name, "action": "store_true", "help": argument.about}
     is_list = argument.shape in ("string[]", "integer[]")
-    options: Json = {"help": argument.about, "choices": argument.choices, "type": argument.convert}
+    options: Keywords = {
+        "help": argument.about,
+        "choices": argument.choices,
+        "type": argument.convert,
+    }
     if argument.shape in ("integer", "integer[]", "number"):
         options["type"] = float if argument.shape == "number" else int
     if flag.startswith("--"):
@@ -33131,7 +33299,7 @@ def build_parser(first: str) -> ArgumentParser:
         def error(self, message: str) -> Any:
             raise ArchieError(f"{message}; see `{self.prog} --help`")
 
-    def about(command: str, summary: str) -> Json:
+    def about(command: str, summary: str) -> Keywords:
         return {
             "prog": f"archie {command}",
             "description": paragraphs(f"{capitalised(summary)}.", reference_for(command)),

@@ -2434,8 +2434,20 @@ GONE = Sighting(path="/r/a", gone=True, at=20)
         ([GONE], [names("b")], "session", "b", "command"),
         ([GONE], [names("b", "/r", "rm")], "session", "b", "command"),
         ([GONE], [names("b", "/r", "git checkout")], "outside", "", "none"),
-        ([archie.replace(seen("moved", 0.5), at=20)], [names("b", "/r", "mv")], "session", "b", "command"),
-        ([archie.replace(NEW, role="before", ctime=0), edit_by("a", "mine", 11)], [], "outside", "", "none"),
+        (
+            [archie.replace(seen("moved", 0.5), at=20)],
+            [names("b", "/r", "mv")],
+            "session",
+            "b",
+            "command",
+        ),
+        (
+            [archie.replace(NEW, role="before", ctime=0), edit_by("a", "mine", 11)],
+            [],
+            "outside",
+            "",
+            "none",
+        ),
         ([edit_by("a"), seen("tidy", 12)], [], "self", "", "timing"),
         ([edit_by("b"), seen("tidy", 12)], [], "ambiguous", "b", "timing"),
         ([edit_by("a", next_event=11), seen("x", 12)], [], "outside", "", "none"),
@@ -2473,6 +2485,13 @@ def test_a_sessions_own_drift_is_no_failure(shop, a):
     a.read("src/b.py")
     a.edit("src/b.py", "1", "2")
     assert shop.exit_code("drift", "--exit-code") == 0
+
+
+def test_a_persons_undo_is_told_as_such(shop, a, b):
+    b.edit("src/b.py", "1", "2")
+    a.read("src/b.py")
+    shop.run("undo", b.id)
+    assert "with `archie`, by no agent" in shop.say("drift", a.id)
 
 
 def test_a_revert_of_ones_own_edit_is_drift_and_is_told(shop, a, b):
@@ -4686,8 +4705,9 @@ def test_the_overview_has_a_removed_worktrees_loss_and_the_last_follow_ups(shop,
     shop.outside("git worktree remove --force ../tree")
     said = shop.say()
     assert ("latest loss" in said, "Test the refunds" in said, "Old" in said) == (True, True, False)
-    [loss] = shop.ask("status")["lost"]
-    assert "now a plain folder" in shop.say("restore", loss)
+    assert len(shop.ask("status")["lost"]) == 1
+    assert "now a plain folder" in shop.say("restore")
+    assert (shop.root / "tree/new.py").read_text() == "x = 1\n"
 
 
 # ==== Selection ===================================================================================
@@ -7791,6 +7811,7 @@ def test_an_import_moves_a_memory_to_another_element(modelled):
     assert modelled.ask("memory", "import", "file")["updated"] == 1
     assert modelled.gate("--element", "Web")["memories"] == []
     assert column(modelled.gate("--element", "Database")["memories"], "title") == ["Slow"]
+    assert modelled.recalled("database") == ["Slow"]
 
 
 def test_forgetting_a_successor_leaves_no_dangling_id(shop):
@@ -10763,6 +10784,14 @@ def test_pitfalls_come_once_at_an_edit_and_two_at_most(modelled, a):
     told = [a.guard("Write", file_path="api/handlers/n.py", content="") for _ in range(3)]
     assert [text.count("lesson") for text in told] == [2, 1, 0]
     assert sorted(re.findall(r"Mind (P\d)", "".join(told))) == ["P1", "P2", "P3"]
+
+
+def test_a_pitfall_reaches_a_session_whose_id_starts_like_its_authors(modelled, run_as):
+    author, other = (modelled.agent(id=f"ses_4a1f{end}") for end in ("00aa11", "ffbb22"))
+    run_as(author)
+    modelled.remember("P", "Mind the gap.", "--kind", "pitfall", "--path", "api")
+    assert "Mind the gap" not in author.guard("Write", file_path="api/n.py", content="")
+    assert "Mind the gap" in other.guard("Write", file_path="api/m.py", content="")
 
 
 @each(

@@ -204,9 +204,9 @@ def bench_team() -> None:
         most = 0
         for beat in range(1, 1001):
             desk = team[1].desk()
-            held = desk.find_lease(lease)
-            held.heartbeat = desk.now - 100 * (beat % 2)
-            desk.leases.save(held)
+            beating = desk.find_lease(lease)
+            beating.heartbeat = desk.now - 100 * (beat % 2)
+            desk.leases.save(beating)
             assert archie.sync(desk)["sent"]
             if beat % 50 == 49 or beat > 940:
                 listed = f"rev-list --objects --disk-usage {archie.TEAM_REF}"

@@ -79,6 +79,9 @@ class FoldingDisk(mfusepy.Operations):
     def mkdir(self, path, mode):
         os.mkdir(self.real(path), mode)
 
+    def mknod(self, path, mode, device):
+        os.mknod(self.real(path), mode, device)
+
     def rmdir(self, path):
         os.rmdir(self.real(path))
 
