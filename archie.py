@@ -152,6 +152,7 @@ class Request:
         self.route = route  # the hook's command line, which tells a plugin from pasted settings
 
     def pack(self) -> bytes:
+        """Return the request as the bytes that are sent to the server."""
         sender = f"{VERSION} {pid_namespace()}"
         head = f"{sender} {self.verb} {self.harness} {self.keeps:d} {self.at!r} {len(self.payload)}"
         values = [self.env.get(name, b"") for name in PASSED_ON]
@@ -165,22 +166,25 @@ class Request:
             return None
         head, route, *values, payload = pieces
         _, namespace, verb, harness, keeps, at, length = head.decode().split(" ")
-        sees_the_same = namespace == pid_namespace() or verb == "ping"
-        if len(payload) != int(length) or not sees_the_same:
+        may_be_served = namespace == pid_namespace() or verb == "ping"
+        if len(payload) != int(length) or not may_be_served:
             return None
         env = dict(zip(PASSED_ON, values))
         return Request(verb, harness, float(at), env, payload, keeps == "1", route)
 
     def setting(self, name: str) -> str:
+        """Return the value of a variable in the hook's environment, or an empty string."""
         return self.env.get(name.encode(), b"").decode(errors="replace")
 
     def has_run(self) -> bool:
+        """Tell whether the payload is from after the call, and not from before it."""
         return peek(self.payload, b"hook_event_name").lower().startswith((b"post", b"after"))
 
     def may_discard(self) -> bool:
         return not self.has_run() and may_discard(peek(self.payload, b"command"))
 
     def plainly_discards(self) -> bool:
+        """Tell whether the call is a pending command that has one of `DISCARDING_WORDS`."""
         words = words_of_command(peek(self.payload, b"command"))
         return not self.has_run() and any(word in words for word in DISCARDING_WORDS)
 
@@ -220,6 +224,7 @@ def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
 
 
 def receive(server: _socket.socket, size: int, give_up: float) -> bytes:
+    """Read up to `size` bytes. Raise OSError on a hang-up, or at the deadline `give_up`."""
     server.settimeout(max(give_up - time.monotonic(), 0.001))
     data = server.recv(size)
     if not data:
@@ -248,6 +253,7 @@ def leave(reply: bytes = b"") -> None:
 
 
 def read_request(argv: list[str]) -> Request:
+    """Build the request from the arguments of `hook` or `guard` and the payload on stdin."""
     at = time.time()
     payload = sys.stdin.buffer.read(PAYLOAD_LIMIT + 1) if sys.stdin else b""
     if len(payload) > PAYLOAD_LIMIT:
@@ -304,6 +310,7 @@ def may_have_failed(payload: bytes) -> bool:
 
 
 def needs_no_guard(request: Request) -> bool:
+    """Tell, without parsing the payload, whether the Guard can skip this call."""
     payload = request.payload
     tool = peek(payload, b"tool_name")
     if request.harness == "cursor" and tool != b"Shell":
@@ -510,6 +517,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 200) -> str:
+    """Return `text` as one printable line of at most `limit` characters."""
     line = printable(" ".join(text.split()))
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
@@ -557,10 +565,12 @@ def make_home(*folders: str) -> str:
 
 
 def open_private(path: str, flags: int = 0) -> int:
+    """Open a file to read and write, creating it for this user only. Return the descriptor."""
     return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK | flags, 0o600)
 
 
 def umask() -> int:
+    """Return the process's umask, which can be read only by setting it."""
     mask = os.umask(0o077)
     os.umask(mask)
     return mask
@@ -635,6 +645,7 @@ def is_folder(path: str) -> bool:
 
 
 def is_behind_a_link(path: str, is_link: LinkTest = os.path.islink) -> bool:
+    """Tell whether any folder above `path` is a symbolic link."""
     return any(map(is_link, folders_above(path)))
 
 
@@ -686,8 +697,8 @@ def names_in_folder(folder: str) -> dict[str, str]:
 
 def spelled_in(folder: str, name: str) -> str:
     """Return the spelling that `folder` itself has for the entry that `name` opens."""
-    may_be_loose = not name.isascii() or os.path.lexists(f"{folder}/{name.swapcase()}")
-    if not may_be_loose or not os.path.lexists(f"{folder}/{name}"):
+    may_be_respelled = not name.isascii() or os.path.lexists(f"{folder}/{name.swapcase()}")
+    if not may_be_respelled or not os.path.lexists(f"{folder}/{name}"):
         return name
     try:
         names = names_in_folder(folder or "/")
@@ -698,6 +709,7 @@ def spelled_in(folder: str, name: str) -> str:
 
 
 def is_a_checkout_that_ignores_case(folder: str) -> bool:
+    """Tell whether `.GIT` finds `.git` in `folder`, as it does on a disk that ignores case."""
     return os.path.lexists(f"{folder}/.GIT")
 
 
@@ -881,6 +893,7 @@ class Sighting(Record):
         return (self.digest or self.text)[:16]
 
     def has_data(self) -> bool:
+        """Tell whether `data` holds the file's bytes. For an empty file, empty `data` does."""
         return bool(self.data) or self.version == digest_of("")
 
     def same(self, other: Sighting) -> bool:
@@ -908,6 +921,7 @@ def plain_text(data: bytes) -> bytes:
 
 
 def text_hash(data: bytes) -> str:
+    """Hash `data` without its BOM and CRLF. Return "" if `data` is not UTF-8."""
     try:
         data.decode()
     except UnicodeDecodeError:
@@ -948,6 +962,7 @@ def has_acl(path: str, status: os.stat_result) -> bool:
 
 
 def sighting_of(path: str, status: os.stat_result, data: bytes | None) -> Sighting:
+    """Build a sighting from a file's `stat` and, if they were read, its bytes."""
     at = max(time.time(), status.st_ctime)  # the clock may have been set back since
     seen = Sighting(path=path, at=at, ctime=status.st_ctime, size=status.st_size)
     seen.mode = status.st_mode | (HAS_ACL if has_acl(path, status) else 0)
@@ -1045,9 +1060,6 @@ if TYPE_CHECKING:
         "look",  # Archie's own: files that it saw
         "deny",  # Archie's own: the Guard stopped a call
     ]
-
-
-if TYPE_CHECKING:
     WriteKind = Literal[
         "named",  # the program is known to write this path
         "likely",  # a formatter's operand, or a path that a script spells out
@@ -1086,14 +1098,14 @@ class WriteScope(Record):
     anywhere: Mapping[str, str] = {}
 
     def possible_writes(self) -> Sequence[PossibleWrite]:
+        """Return `claims` or, for a record of format 1, the same from its older fields."""
         if self.claims:
             return self.claims
         kind: WriteKind = "named" if self.shell else "edit"
-        named = [PossibleWrite(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
-        roaming = [
-            PossibleWrite(path=p, kind="anywhere", program=self.anywhere[p]) for p in self.anywhere
-        ]
-        return named + roaming
+        writes = [PossibleWrite(path=p, kind=kind, program=self.writes[p]) for p in self.writes]
+        for path, program in self.anywhere.items():
+            writes.append(PossibleWrite(path=path, kind="anywhere", program=program))
+        return writes
 
     @classmethod
     def load(cls: type[R], fields: Fields) -> R:
@@ -1235,14 +1247,15 @@ class Checkout(Record):
         return os.path.join(self.root, name)
 
     def relative(self, path: str) -> str:
+        """Return `path` from the checkout's root, or unchanged if it is outside the checkout."""
         if not within(path, self.root):
             return path
         return path[len(self.root) :].lstrip("/") or "."
 
     def holds(self, path: str) -> bool:
         """Tell whether a file is in this working tree, but not in `.git` or a nested checkout."""
-        is_gits = within(path, self.path(".git"))
-        return checkout_of(os.path.dirname(path)).root == self.root and not is_gits
+        is_in_git_dir = within(path, self.path(".git"))
+        return checkout_of(os.path.dirname(path)).root == self.root and not is_in_git_dir
 
     def outermost(self) -> Checkout:
         """Return the top checkout that has this checkout as a submodule, or else this checkout."""
@@ -1254,6 +1267,7 @@ class Checkout(Record):
         return self
 
     def branch(self) -> str:
+        """Return the current branch's name, "detached HEAD", or "" outside git."""
         if not self.git_dir:
             return ""
         head = read_text(os.path.join(self.git_dir, "HEAD")).strip()
@@ -1270,9 +1284,8 @@ class Checkout(Record):
 
     def heads(self) -> str:
         """Return HEAD's commit, then any that a merge, rebase or cherry-pick is bringing in."""
-        is_rebasing = any(
-            os.path.isdir(f"{self.git_dir}/rebase-{way}") for way in ("merge", "apply")
-        )
+        rebase_folders = (f"{self.git_dir}/rebase-merge", f"{self.git_dir}/rebase-apply")
+        is_rebasing = any(map(os.path.isdir, rebase_folders))
         names = ["HEAD", "MERGE_HEAD", "REBASE_HEAD" if is_rebasing else "CHERRY_PICK_HEAD"]
         head, *others = map(self.commit_of, names)
         return " ".join([head or UNBORN, *filter(None, others)])
@@ -1298,14 +1311,16 @@ class Checkout(Record):
             commit = packed.rpartition("\n")[2] if found else ""
         return commit if commit.isalnum() else ""
 
+    def config_text(self) -> str:
+        return read_text(f"{self.common_dir()}/config") if self.git_dir else ""
+
     def hash_digits(self) -> int:
         """Return the length of this repository's commit ids."""
-        config = read_text(f"{self.common_dir()}/config") if self.git_dir else ""
-        return 64 if re.search(r"(?i)objectformat\s*=\s*sha256", config) else 40
+        return 64 if re.search(r"(?i)objectformat\s*=\s*sha256", self.config_text()) else 40
 
     def is_partial(self) -> bool:
-        config = read_text(f"{self.common_dir()}/config") if self.git_dir else ""
-        return bool(re.search(r"(?im)^\s*(?:promisor|partialclone)\s*=", config))
+        """Tell whether this is a partial clone, which may lack objects of its own history."""
+        return bool(re.search(r"(?im)^\s*(?:promisor|partialclone)\s*=", self.config_text()))
 
     def has_commit_hooks(self) -> bool:
         """Tell whether a commit in this checkout may run a hook, which could rewrite files."""
@@ -1328,10 +1343,8 @@ class Checkout(Record):
             file.seek(max(os.path.getsize(reflog) - 4096, 0))
             entry = os.fsdecode(file.read()).rstrip("\n").rpartition("\n")[2]
         ids, _, cause = entry.partition("\t")
-        is_new = (
-            cause.startswith(("commit", "cherry-pick", "revert", "am")) or "Merge made" in cause
-        )
-        return ids.split()[1] if is_new else ""
+        is_commit = cause.startswith(("commit", "cherry-pick", "revert", "am"))
+        return ids.split()[1] if is_commit or "Merge made" in cause else ""
 
     def switched_between(self) -> tuple[float, float]:
         """Return the earliest and the latest possible time of the last branch switch."""
@@ -1339,9 +1352,8 @@ class Checkout(Record):
             at = os.path.getctime(os.path.join(self.git_dir, "HEAD"))
             return at, at
         flags = ("-1", "--grep-reflog=checkout: moving", "--date=unix", "--format=%gd")
-        second = re.search(
-            r"\d+", git(self.root, "reflog", *flags) if self.commit_of("HEAD") else ""
-        )
+        entry = git(self.root, "reflog", *flags) if self.commit_of("HEAD") else ""
+        second = re.search(r"\d+", entry)
         return (float(second[0]), float(second[0]) + 1) if second else (0.0, 0.0)
 
     def project(self, hops: int = 3) -> str:
@@ -1350,7 +1362,7 @@ class Checkout(Record):
         if not self.git_dir:
             return printable(self.root)
         common = self.common_dir()
-        origin = re.search(ORIGIN_URL, read_text(f"{common}/config")) if hops else None
+        origin = re.search(ORIGIN_URL, self.config_text()) if hops else None
         url = origin[1].strip().removeprefix("file://") if origin else ""
         if not url:
             return printable(common)
@@ -1467,6 +1479,7 @@ def installed_hooks(root: str) -> set[str]:
 
 
 def commit_at(root: str, revision: str) -> str:
+    """Return the object id that git resolves `revision` to, or "" if there is none."""
     return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
 
 
@@ -1589,8 +1602,10 @@ class ObjectReader:
     def read_ahead(self, specs: Iterable[str]) -> None:
         """Ask git for objects that will be read soon. A batch is much faster than one by one."""
         self.answers = {}
+        if self.is_partial:
+            return
         wanted = [spec for spec in specs if "\n" not in spec and len(os.fsencode(spec)) < 160]
-        for start in range(0, 0 if self.is_partial else len(wanted), 100):  # 100 fit in a pipe
+        for start in range(0, len(wanted), 100):  # 100 fit in a pipe
             self.ask(wanted[start : start + 100])
 
     def start(self) -> Popen[bytes]:
@@ -1606,6 +1621,7 @@ class ObjectReader:
         return self.process
 
     def ask(self, specs: Sequence[str]) -> None:
+        """Send `specs` to git, and put the header and bytes of each object into `answers`."""
         process = self.process or self.start()
         assert process.stdin and process.stdout
         try:
@@ -1622,6 +1638,7 @@ class ObjectReader:
                 return
 
     def is_link(self, commit: str, name: str) -> bool:
+        """Tell whether the file `name` is a symbolic link in `commit`."""
         folder, _, last = name.rpartition("/")
         _, tree = self.read(f"{commit}:{folder}", b"tree")
         return b"120000 %s\0" % os.fsencode(last) in (tree or b"")
@@ -1807,7 +1824,7 @@ def list_files(checkout: Checkout) -> list[str]:
     return sorted(found)
 
 
-def outline(checkout: Checkout) -> list[object]:
+def layout_fingerprint(checkout: Checkout) -> list[object]:
     """Return a cheap fingerprint of a checkout: its index's size and two levels of folders."""
 
     def folders(parent: str) -> list[str]:
@@ -1949,6 +1966,7 @@ def program_of(word: str, folder: str) -> str:
 
 
 def project_around(folder: str) -> str:
+    """Return the root of the checkout around `folder`, or NOWHERE if that is unknown or `/`."""
     root = NOWHERE if UNKNOWN in folder else checkout_of(folder).root
     return NOWHERE if root == "/" else root
 
@@ -2036,12 +2054,12 @@ def expand_braces(word: str) -> list[str]:
 
 
 def with_braces_marked(piece: str) -> str:
-    """Mark each `{a,b}` for `alternatives`. Return UNKNOWN for a range or for nested braces."""
+    """Mark each `{a,b}` for `expand_braces`. Return UNKNOWN for a range or nested braces."""
     if "{" not in piece:
         return piece
     marked = re.sub(r"\{[^{}]*,[^{}]*\}", lambda braces: braces[0].translate(BRACES), piece)
-    is_beyond_us = re.search(r"\{.*(?:,|\.\.|\x01)", marked)
-    return UNKNOWN if is_beyond_us else marked
+    is_too_complex = re.search(r"\{.*(?:,|\.\.|\x01)", marked)
+    return UNKNOWN if is_too_complex else marked
 
 
 class ShellParser:
@@ -2067,14 +2085,13 @@ class ShellParser:
         self.depth = depth
         self.tokens = tokens
         self.steps: list[ShellStep] = []
-        self.heredocs: list[
-            tuple[str, ShellStep]
-        ] = []  # each pending heredoc's delimiter, and the step that reads the heredoc
+        self.heredocs: list[tuple[str, ShellStep]] = []  # each pending delimiter, with its step
         self.loops = 0
         self.variables: dict[str, str] = {}
         self.pushed: list[str] = []  # the folder stack of `pushd`
 
     def take(self, pattern: str) -> re.Match[str] | None:
+        """Consume `pattern` if it comes next. Raise ValueError past the limits for one line."""
         match = re.compile(pattern).match(self.text, self.at)
         if match:
             self.at = match.end()
@@ -2090,7 +2107,7 @@ class ShellParser:
             step, end = self.command(folder)
             is_case_pattern = end == ")" and not nested
             if not is_case_pattern:
-                folder = self.run(step)
+                folder = self.add_step(step)
             if end == "(":
                 if not self.skip_arithmetic():
                     self.subshell(folder)
@@ -2101,6 +2118,7 @@ class ShellParser:
                 return folder
 
     def subshell(self, folder: str) -> None:
+        """Parse up to the closing parenthesis, and drop the variables that were set inside."""
         outer = (dict(self.variables), list(self.pushed))
         self.sequence(folder, nested=True)
         self.variables, self.pushed = outer
@@ -2133,6 +2151,7 @@ class ShellParser:
         return step, end
 
     def add_word(self, step: ShellStep, words: list[str], written: str) -> None:
+        """Expand the braces of a word into `words`, and note it in `step` if it is a glob."""
         expanded = expand_braces(written.replace(WILD, ""))
         words += expanded
         if WILD in written:
@@ -2170,6 +2189,7 @@ class ShellParser:
         return False
 
     def redirect(self, step: ShellStep, written: str) -> None:
+        """Parse the target of the redirection operator `written`, and record it in `step`."""
         operator = written.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
@@ -2196,6 +2216,7 @@ class ShellParser:
                 step.clobbered = [*step.clobbered, target]
 
     def read_heredocs(self) -> None:
+        """Consume the body of each pending heredoc, and give it to the step that reads it."""
         for word, step in self.heredocs:
             last_line = re.compile(rf"^\t*{re.escape(word)}\r?$", re.M)
             end = last_line.search(self.text, self.at)
@@ -2204,6 +2225,7 @@ class ShellParser:
         self.heredocs = []
 
     def word(self, folder: str) -> str:
+        """Parse and return the next word, without its quotes and with `~` expanded."""
         has_tilde = self.text.startswith("~", self.at)
         word = ""
         quoted = False
@@ -2253,17 +2275,17 @@ class ShellParser:
             return None
         if quoted:
             return plain[0]
-        is_wild = "*" in plain[0] or "?" in plain[0] or "[" in plain[0]
-        return with_braces_marked(plain[0]) + (WILD if is_wild else "")
+        return with_braces_marked(plain[0]) + (WILD if is_glob(plain[0]) else "")
 
     def expansion(self, folder: str, quoted: bool) -> str:
+        """Parse a variable or a substitution. Return its value if known, or else UNKNOWN."""
         if self.take(r"[$<>]\("):
             if not self.skip_arithmetic():
                 self.subshell(folder)
             return UNKNOWN
         backticks = self.take(r"`([^`]*)`?")
         if backticks:
-            self.nest(backticks[1], folder)
+            self.parse_inner(backticks[1], folder)
             return UNKNOWN
         if not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
             return UNKNOWN
@@ -2273,7 +2295,7 @@ class ShellParser:
         known = {"HOME": os.path.expanduser("~"), **self.variables, "PWD": folder, "": "$"}
         return known.get(variable[0].strip("${}"), UNKNOWN)
 
-    def nest(self, command: str, folder: str) -> None:
+    def parse_inner(self, command: str, folder: str) -> None:
         """Parse an inner command line, such as the operand of `sh -c`, and add its steps."""
         inner = ShellParser(command, self.depth, self.tokens, self.is_to_come)
         inner.loops = self.loops
@@ -2281,21 +2303,22 @@ class ShellParser:
         inner.sequence(folder)
         self.tokens = inner.tokens
 
-    def run(self, step: ShellStep) -> str:
+    def add_step(self, step: ShellStep) -> str:
         """Add a step, or the steps of a shell that it starts. Return the folder afterwards."""
         if step.program in SHELLS:
             given = split_options(step.words[1:], "-o")
             if given.has("-c") and given.operands:
-                self.nest(given.operands[0], step.folder)
+                self.parse_inner(given.operands[0], step.folder)
                 step = step.running([])
         elif step.program == "eval" and UNKNOWN not in "".join(step.words):
-            self.nest(" ".join(step.words[1:]), step.folder)
+            self.parse_inner(" ".join(step.words[1:]), step.folder)
             step = step.running([])
         if step.words or step.outputs or step.others or step.background:
             self.steps.append(step)
         return self.folder_after(step)
 
     def folder_after(self, step: ShellStep) -> str:
+        """Return the shell's folder after `step`, following `cd`, `pushd` and `popd`."""
         if step.program not in ("cd", "pushd", "popd"):
             return step.folder
         operand = first_of(split_options(step.words[1:]).operands)
@@ -2432,6 +2455,7 @@ class GitCall(Arguments):
         return self.verb in ("clean", "rm") and self.has("-n --cached")
 
     def quotes_files(self) -> bool:
+        """Tell whether the command's output may show the contents of files."""
         if self.verb == "rev-parse" and any(":" in operand for operand in self.operands):
             return True
         shows = self.verb in ("blame", "cat-file", "diff", "grep", "show") or self.has("-p --patch")
@@ -2448,6 +2472,7 @@ def with_full_option_name(word: str) -> str:
 
 
 def git_call(step: ShellStep) -> GitCall:
+    """Parse a step that runs git. The call's folder follows `-C` and `--work-tree`."""
     common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
     verb, *words = common.operands or ["help"]
     verb = "add" if verb == "stage" else verb
@@ -2504,38 +2529,39 @@ def stash_effect(call: GitCall) -> GitEffect | None:
     has_only_paths = not call.operands or call.dashes == 0
     if call.action not in ("push", "save") and not has_only_paths:
         return None
-    reaches: Literal["any", "staged"] = "staged" if call.has("-S --staged") else "any"
+    effect = GitEffect(verb="stash", reaches="staged" if call.has("-S --staged") else "any")
     if call.has("-u -a --include-untracked --all"):
-        effect = GitEffect(
-            verb="stash", reaches=reaches, untracked="all", instead="git stash push -u --"
-        )
-        return replace(effect, ignored=call.has("-a --all") and not call.pathspecs())
-    return GitEffect(verb="stash", reaches=reaches, instead="git stash push --")
+        ignored = call.has("-a --all") and not call.pathspecs()
+        return replace(effect, untracked="all", ignored=ignored, instead="git stash push -u --")
+    return replace(effect, instead="git stash push --")
 
 
 def forced_effect(call: GitCall) -> GitEffect | None:
+    """Return the effect of a forced `git checkout`, `switch` or `rm`. None if not forced."""
     is_forced = call.has("-f --force --discard-changes")
     if not is_forced or call.only_reads():
         return None
     return RESTORE if call.verb == "rm" else replace(RESTORE, source=call.action)
 
 
-def restore_from(source: str) -> GitEffect:
+def restore_effect(source: str) -> GitEffect:
+    """Return the effect of overwriting files, on disk and staged, from the commit `source`."""
     if source in ("", "HEAD"):
         return replace(RESTORE, source=source)
-    is_sayable = re.fullmatch(r"[\w./@~^-]+", source)
-    instead = f"git restore --source={source} --staged --worktree --" if is_sayable else ""
+    is_quotable = re.fullmatch(r"[\w./@~^-]+", source)
+    instead = f"git restore --source={source} --staged --worktree --" if is_quotable else ""
     return GitEffect(source=source, instead=instead)
 
 
 def checkout_effect(call: GitCall) -> GitEffect | None:
+    """Return the effect of `git checkout` or `git restore`, or None if it discards nothing."""
     paths = call.pathspecs()
     if not paths or call.only_reads():
         return forced_effect(call) if call.verb == "checkout" else None
     if len(paths) < len(call.operands):
-        return replace(restore_from(call.action), overlays=not call.has("--no-overlay"))
+        return replace(restore_effect(call.action), overlays=not call.has("--no-overlay"))
     if call.has("-s --source -S --staged"):
-        return restore_from(call.options.get("-s") or call.options.get("--source", ""))
+        return restore_effect(call.options.get("-s") or call.options.get("--source", ""))
     return GitEffect(reaches="unstaged", instead="git restore --")
 
 
@@ -2551,6 +2577,7 @@ def abort_effect(call: GitCall) -> GitEffect | None:
 
 
 def plumbing_effect(call: GitCall) -> GitEffect | None:
+    """Return the effect of `git read-tree` or `git checkout-index`, if it overwrites files."""
     if call.verb == "read-tree":
         return replace(RESTORE, source=call.action) if call.has("-u") else None
     takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
@@ -2570,17 +2597,17 @@ def add_effect(call: GitCall) -> GitEffect | None:
 
 
 def commit_effect(call: GitCall) -> GitEffect:
+    """Return the effect of `git commit`. Only a short, plain subject is kept for advice."""
     import shlex
 
     message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
-    is_sayable = message.isprintable() and "`" not in message and len(message) <= 200
-    if not is_sayable:
+    is_quotable = message.isprintable() and "`" not in message and len(message) <= 200
+    if not is_quotable:
         message = "Say what changed"
-    effect = GitEffect(
-        verb="commit", instead=f"git commit -m {shlex.quote(message)} --", message=message
-    )
-    if call.has("--amend"):
-        effect = GitEffect(verb="commit")
+    effect = GitEffect(verb="commit")
+    if not call.has("--amend"):
+        effect.instead = f"git commit -m {shlex.quote(message)} --"
+        effect.message = message
     if not call.operands and not call.has("-a --all"):
         effect.reaches = "staged"
     return effect
@@ -2598,6 +2625,7 @@ GIT_EFFECTS: dict[str, Callable[[GitCall], GitEffect | None]] = {
 
 
 def git_effect_of(call: GitCall) -> GitEffect | None:
+    """Return what a git command does to dirty files, or None if no effect is known."""
     if call.verb not in GIT_EFFECTS or call.has("--help --dry-run -p --patch"):
         return None
     if call.has("--pathspec-from-file"):
@@ -2617,9 +2645,8 @@ class BranchMove(Record):
 def branch_move_of(call: GitCall) -> BranchMove | None:
     """Return where a command moves a branch, or None if it can only add commits to branches."""
     first, second, *_ = [*call.operands, "", ""]
-    forced = first_of(
-        call.options[name] for name in ("-B", "-C", "--force-create") if call.has(name)
-    )
+    forcing_options = filter(call.has, ("-B", "-C", "--force-create"))
+    forced = first_of(call.options[name] for name in forcing_options)
     if call.has("--help --dry-run -p --patch"):
         return None
     if call.verb == "commit" and call.has("--amend"):
@@ -2632,22 +2659,29 @@ def branch_move_of(call: GitCall) -> BranchMove | None:
         return BranchMove(branch=forced, tips=call.operands[2:] or ["HEAD"])
     if call.verb == "rebase" and call.has("--onto"):
         upstream = first or "@{upstream}"
-        return BranchMove(
-            branch=second or "HEAD", tips=[call.options["--onto"]], replayed_after=upstream
-        )
+        onto = call.options["--onto"]
+        return BranchMove(branch=second or "HEAD", tips=[onto], replayed_after=upstream)
     if call.verb == "update-ref" and first:
         return BranchMove(branch=first, tips=[] if call.has("-d") else [second])
     return forced_branch_move(call, first, second) if call.verb == "branch" and first else None
 
 
 def forced_branch_move(call: GitCall, first: str, second: str) -> BranchMove | None:
+    """Return the move that a forced `git branch` makes, given its first two operands."""
     if not call.has("-f --force -D -M -C"):
         return None
-    if call.has("-d -D --delete"):
-        return BranchMove(branch=first)
     if call.has("-m -M -c -C --move --copy"):
         return BranchMove(branch=second or first, tips=[first if second else "HEAD"])
     return BranchMove(branch=first, tips=[second or "HEAD"])
+
+
+def branch_moves_of(call: GitCall) -> list[BranchMove]:
+    """Return each move of a branch that a command makes. Only a deletion can make several."""
+    is_deletion = call.verb == "branch" and call.has("-d -D --delete")
+    if not is_deletion:
+        return list(filter(None, [branch_move_of(call)]))
+    is_forced = call.has("-f --force -D") and not call.has("--help")
+    return [BranchMove(branch=name) for name in call.operands if is_forced]
 
 
 # ---- Known programs ------------------------------------------------------------------------------
@@ -2849,6 +2883,7 @@ class FileTool(Arguments):
         return self.name in EDITORS and self.has("-i --in-place --inplace")
 
     def may_write_elsewhere(self) -> bool:
+        """Tell whether the tool may write through its script, or to a second operand."""
         if self.name in SCRIPT_WRITES:
             return bool(re.search(SCRIPT_WRITES[self.name], self.script))
         return self.name in ("uniq", "xxd") and len(self.operands) > 1
@@ -2865,6 +2900,7 @@ class FileTool(Arguments):
         return os.path.basename(source) == "." or (heeds_a_slash and source.endswith("/"))
 
     def spares_what_is_there(self) -> bool:
+        """Tell whether a copy or move keeps, or backs up, a file that is at its destination."""
         is_gentle = self.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
         return is_gentle or (self.name == "ln" and not self.has("-f --force"))
 
@@ -2921,11 +2957,9 @@ def find_targets(tool: FileTool) -> None:
     elif tool.name == "dd":
         tool.targets = [word.removeprefix("of=") for word in operands if word.startswith("of=")]
     elif tool.name in COPIERS:
-        folder = (
-            ""
-            if tool.name == "rsync"
-            else tool.options.get("-t") or tool.options.get("--target-directory")
-        )
+        folder = tool.options.get("-t") or tool.options.get("--target-directory")
+        if tool.name == "rsync":  # its `-t` keeps times
+            folder = ""
         tool.targets = [folder] if folder else operands[-1:]
         tool.sources = operands if folder else operands[:-1]
     elif tool.action != "read":
@@ -2972,7 +3006,7 @@ def known_as(step: ShellStep, *tables: Container[str]) -> tuple[str, Sequence[st
     return found
 
 
-def launched(step: ShellStep) -> ShellStep | None:
+def launched_step(step: ShellStep) -> ShellStep | None:
     """Return the step that a launcher such as `uv run` or `python -m` runs, or None."""
     launcher, words = known_as(step, LAUNCHERS)
     if launcher:
@@ -3000,7 +3034,7 @@ def launched(step: ShellStep) -> ShellStep | None:
 def without_launchers(step: ShellStep) -> ShellStep:
     """Return a step without its launchers: `pytest` for `uv run python -m pytest`."""
     for _ in range(3):
-        step = launched(step) or step
+        step = launched_step(step) or step
     return step
 
 
@@ -3028,19 +3062,16 @@ def default_goal_builds(step: ShellStep, given: Arguments) -> bool:
 
 
 def task_kind(step: ShellStep, runner: str, words: Sequence[str]) -> ProgramKind:
+    """Tell from the tasks' names whether a task runner such as `make` only checks."""
     task_option = {"cargo/watch": "-x", "nox": "-s", "nx": "-t", "tox": "-e"}.get(runner, "")
     spelling = {"-j": "-j1", "-pl": "--projects", "-rf": "--from"}  # getopt would misread these
     words = [spelling.get(word, word) for word in words]
     given = split_options(words, f"{VALUED_OPTIONS} {task_option} -D -P -T")
-    named = [
-        *given.operands[: given.dashes],
-        *given.options.get(task_option, "").split()[:1],
-    ]
+    named = [*given.operands[: given.dashes], *given.options.get(task_option, "").split()[:1]]
     if runner in ("pnpm", "yarn") and first_of(named) == "workspace":
         named = named[2:]
-    tasks = [
-        task for task in named if task not in NEUTRAL_TASKS and name_words(task) and "=" not in task
-    ]
+    names = [word for word in named if name_words(word) and "=" not in word]
+    tasks = [name for name in names if name not in NEUTRAL_TASKS]
     if runner in TOOL_OR_TASK_RUNNERS or runner in ("just", "npm", "nx"):
         tasks = tasks[:1]  # the other words are the task's arguments
     if runner.startswith(("mvn", "gradle")):  # in Maven and Gradle, these two tasks only build
@@ -3055,16 +3086,16 @@ def task_kind(step: ShellStep, runner: str, words: Sequence[str]) -> ProgramKind
 
 
 def program_kind_of(step: ShellStep) -> ProgramKind:
+    """Tell whether a step's program only looks, checks, formats, or may do anything."""
     words = step.words[1:]
     is_installed = not step.program.startswith("./")
-    asks_about_it = len(words) == 1 and words[0] in ("--version", "-version", "-V", "-h", "version")
-    if is_installed and (asks_about_it or "--help" in words[:3]):
+    asks_for_info = len(words) == 1 and words[0] in ("--version", "-version", "-V", "-h", "version")
+    if is_installed and (asks_for_info or "--help" in words[:3]):
         return "looks"
     if step.program in (".", "source") and re.search(ENVIRONMENT_SCRIPT, first_of(words) or ""):
         return "looks"
-    name, rest = known_as(
-        step, READ_ONLY, NOT_READ_ONLY, CHECKERS, LINTERS, FORMATTERS, TASK_RUNNERS
-    )
+    tables = (READ_ONLY, NOT_READ_ONLY, CHECKERS, LINTERS, FORMATTERS, TASK_RUNNERS)
+    name, rest = known_as(step, *tables)
     given = split_options(rest)
     if name in READ_ONLY:
         return "looks"
@@ -3191,16 +3222,11 @@ class Effects:
         self.scripts: list[ShellStep] = []  # the steps whose writes are unknown
         self.lists_files = False  # the output may name files that the command only looked at
         self.current = PossibleWrite()  # the program being looked at, and when it runs
-        self.fallback = folder.partition(UNKNOWN)[0]
+        self.known_folder = folder.partition(UNKNOWN)[0]  # stands in for an unknown folder
         steps = steps_of(command, folder)[0] if command else []
         for step, when in zip(steps, timing_of(steps)):
             self.current = PossibleWrite(program=">", when=when)
             self.add_step(step)
-
-    @property
-    def writes(self) -> list[str]:
-        """The files, folders and globs that the command is known to write."""
-        return unique(write.path for write in self.claims if write.kind == "named")
 
     @property
     def anywhere(self) -> list[str]:
@@ -3208,8 +3234,9 @@ class Effects:
         return unique(write.path for write in self.claims if write.kind in ("anywhere", "checker"))
 
     def add_write(self, kind: WriteKind, path: str, suffixes: str = "") -> None:
+        """Record that the current program may write at `path`."""
         if kind in ("anywhere", "checker") and UNKNOWN in path:
-            path = self.fallback
+            path = self.known_folder
         self.claims.append(replace(self.current, kind=kind, path=path, suffixes=suffixes))
 
     def add_step(self, step: ShellStep) -> None:
@@ -3222,14 +3249,8 @@ class Effects:
         self.add_writes(step.folder, [*step.outputs, *step.others])
         self.add_program(step)
 
-    def add_reads(self, folder: str, words: Iterable[str]) -> None:
-        for word in filter(None, words):
-            self.quotes = True
-            path = path_from(folder, word)
-            if UNKNOWN not in path:
-                self.reads.append(path)
-
     def add_writes(self, folder: str, words: Iterable[str]) -> None:
+        """Record writes to the paths `words`. An unknown path may be anywhere in the checkout."""
         for word in filter(None, words):
             path = path_from(folder, word)
             is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
@@ -3238,7 +3259,7 @@ class Effects:
             elif not is_device:
                 self.add_write("named", path)
 
-    def enter(self, name: str, subcommand: str = "") -> None:
+    def set_program(self, name: str, subcommand: str) -> None:
         """Make `name` the current program and list it, unless the name could be a secret."""
         self.current.program = ""
         if not is_plain_word(name):
@@ -3255,17 +3276,17 @@ class Effects:
         if name == "git":
             self.add_git(git_call(step))
             return
-        self.enter(name, first if name in WITH_SUBCOMMANDS else "")
+        self.set_program(name, first if name in WITH_SUBCOMMANDS else "")
         tool = file_tool(step)
         if tool:
             self.add_file_tool(step, tool)
         elif name in ("fd", "find"):
             self.add_find(step)
         elif name not in HARMLESS:
-            self.add_other(step)
+            self.add_other_program(step)
 
     def add_git(self, call: GitCall) -> None:
-        self.enter("git", call.verb)
+        self.set_program("git", call.verb)
         if call.verb == "stash" and call.action in STASH_TAKERS:
             self.programs[-1] += f" {call.action}"
         if call.quotes_files():
@@ -3275,7 +3296,7 @@ class Effects:
             return
         if call.verb in GIT_COMMITTERS:
             self.makes.add("commit")
-            self.committed_in = self.fallback if UNKNOWN in call.folder else call.folder
+            self.committed_in = self.known_folder if UNKNOWN in call.folder else call.folder
         if call.verb == "worktree" and call.action in ("move", "remove"):
             self.add_writes(call.folder, call.operands[1:])
         paths = call.pathspecs()
@@ -3297,7 +3318,8 @@ class Effects:
             if inner.program not in ("fd", "find"):
                 self.add_program(inner)
 
-    def add_other(self, step: ShellStep) -> None:
+    def add_other_program(self, step: ShellStep) -> None:
+        """Add the writes of a program that is not git, `find`, a file tool or harmless."""
         name = common_name(step)
         given = split_options(step.words[1:])
         if known_as(step, PULL_REQUEST_MAKERS)[0]:
@@ -3349,11 +3371,15 @@ class Effects:
     def add_reader(self, step: ShellStep, tool: FileTool) -> None:
         if tool.searches_folders():
             self.quotes = True
-        if not step.outputs and not tool.shows_no_text():
-            known = len(self.reads)
-            self.add_reads(step.folder, [*tool.operands, *step.inputs])
-            shown = self.glimpses if tool.name in (*SEARCHERS, "head", "tail") else self.viewed
-            shown += self.reads[known:]
+        if step.outputs or tool.shows_no_text():
+            return
+        shown = self.glimpses if tool.name in (*SEARCHERS, "head", "tail") else self.viewed
+        for word in filter(None, [*tool.operands, *step.inputs]):
+            self.quotes = True
+            path = step.path(word)
+            if UNKNOWN not in path:
+                self.reads.append(path)
+                shown.append(path)
 
     def add_copier(self, step: ShellStep, tool: FileTool) -> None:
         places = tool.targets
@@ -3429,8 +3455,14 @@ def parse_patch(patch: str) -> list[Edit]:
     return edits
 
 
+def split_lines(text: str) -> list[str]:
+    """Split a text at LF or CRLF. `str.splitlines` would also split it at a form feed."""
+    return [line.removesuffix("\r") for line in text.removesuffix("\n").split("\n") if text]
+
+
 def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
-    lines = [line for line in body.splitlines() if not line.startswith("***")]
+    """Return the edits for one file's section of a patch. A move gives two edits."""
+    lines = [line for line in split_lines(body) if not line.startswith("***")]
     if verb == "Add":
         content = "".join(f"{line[1:]}\n" for line in lines if line.startswith("+"))
         return [Edit(path=path, creates=True, whole=True, content=content)]
@@ -3462,7 +3494,7 @@ def find_lines(lines: Sequence[str], wanted: Sequence[str], start: int) -> int |
 
 def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
     """Return `text` after a patch's hunks, or None if a hunk does not apply."""
-    lines = text.splitlines()
+    lines = split_lines(text)
     at = 0
     for header, *body in hunks:
         landmark = header[2:].strip()
@@ -3497,9 +3529,8 @@ def reverse_diff(after: bytes, diff: str) -> bytes | None:
     pieces = re.split(header, diff.removesuffix("\n").encode(errors="replace") + b"\n")
     for start, is_empty, body in reversed(list(zip(pieces[1::3], pieces[2::3], pieces[3::3]))):
         signed = re.findall(rb"(?m)^([-+ ])(.*)(?:\n\\.*|(\n))", body)
-        old, new = (
-            [text + end for sign, text, end in signed if sign != other] for other in (b"+", b"-")
-        )
+        old = [text + end for sign, text, end in signed if sign != b"+"]
+        new = [text + end for sign, text, end in signed if sign != b"-"]
         place = int(start) - (not is_empty)
         if lines[place : place + len(new)] != new:
             return None
@@ -3777,7 +3808,7 @@ def text_of(value: object, label: str = "", depth: int = 0) -> str:
     return str(value)
 
 
-def quote_in(source: object, *keys: str) -> str | None:
+def string_in(source: object, *keys: str) -> str | None:
     """Return the first string under `keys` in `source` that the harness has not garbled."""
     if not isinstance(source, dict):
         return None
@@ -3785,7 +3816,7 @@ def quote_in(source: object, *keys: str) -> str | None:
     return first_of(value for value in values if isinstance(value, str) and "\ufffd" not in value)
 
 
-def swap_in(source: object) -> Swap:
+def parse_swap(source: object) -> Swap:
     return Swap(
         old=field(source, "old_string", str),
         new=field(source, "new_string", str),
@@ -4043,21 +4074,22 @@ class Claude(Harness):
         return field(given, "file_path", str) or field(given, "notebook_path", str)
 
     def whole_text(self, file: Json) -> str | None:
+        """Return the text in a Read call's result, or None unless it is the whole file."""
         is_whole = file.get("startLine") == 1 and file.get("numLines") == file.get("totalLines")
-        return quote_in(file, "content") if is_whole else None
+        return string_in(file, "content") if is_whole else None
 
     def edit_of(self, tool: str, given: Json, result: object) -> Edit:
         edit = Edit(path=self.path_in(given))
-        edit.before = quote_in(result, "originalFile", "original_file")
+        edit.before = string_in(result, "originalFile", "original_file")
         if tool == "Write":
             edit.content = field(given, "content", str)
             edit.whole = True
             edit.creates = field(result, "type", str) == "create"
         elif tool == "NotebookEdit":
             edit.cell = given
-            edit.content = quote_in(result, "updated_file")
+            edit.content = string_in(result, "updated_file")
         else:
-            edit.swaps = [swap_in(swap) for swap in field(given, "edits", list) or [given]]
+            edit.swaps = [parse_swap(swap) for swap in field(given, "edits", list) or [given]]
             edit.creates = not edit.swaps[0].old and not edit.before
         if field(result, "userModified", bool):  # what was written is not what was asked for
             return replace(edit, content=None, swaps=())
@@ -4182,14 +4214,14 @@ class Gemini(Harness):
     def edit_of(self, event: Event, given: Json, shown: object) -> Edit:
         edit = Edit(
             path=field(shown, "filePath", str) or field(given, "file_path", str),
-            before=quote_in(shown, "originalContent"),
+            before=string_in(shown, "originalContent"),
             creates=field(shown, "isNewFile", bool),
             whole=event.tool == "write_file",
             forgiving=event.tool == "replace" and not shown,
         )
         # Gemini waits for its hooks, so after the call the disk is the better source.
         if event.kind == "open":
-            edit.swaps = [swap_in(given)]
+            edit.swaps = [parse_swap(given)]
             if event.tool == "write_file":
                 edit.content = field(given, "content", str)
         return edit
@@ -4207,11 +4239,7 @@ class Copilot(Harness):
     marker_variables = ("COPILOT_CLI",)
     project_variable = "COPILOT_PROJECT_DIR"
     hides_session = True  # its subagents' commands get an id that no hook gets
-    kinds = {
-        **COMMON_KINDS,
-        "PostToolUseFailure": "close",
-        "Notification": "alert",
-    }
+    kinds = {**COMMON_KINDS, "PostToolUseFailure": "close", "Notification": "alert"}
     guarded = "^(Bash|Edit|Write|write_bash|.+-.+)$"
     asks = True
     folder = ".copilot"
@@ -4236,8 +4264,8 @@ class Copilot(Harness):
     def has_sent(self, payload: Json) -> bool:
         transcript = field(payload, "transcript_path", str)
         has_another_transcript = transcript and "/session-state/" not in transcript
-        is_shaped_so = "timestamp" in payload and "tool_use_id" not in payload
-        return is_shaped_so and not has_another_transcript
+        has_copilot_fields = "timestamp" in payload and "tool_use_id" not in payload
+        return has_copilot_fields and not has_another_transcript
 
     def normalise(self, payload: Json) -> Json:
         session = payload.get("session_id") or payload.get("sessionId")
@@ -4380,9 +4408,8 @@ class OpenCode(Harness):
         for file in field(undo, "files", list):
             diffs[field(file, "file", str)] = field(file, "patch", str)
         folders = reversed(folders_above(f"{cwd}/."))
-        root = first_of(each for each in folders if os.path.exists(f"{each}/.git"))
-        place = root or cwd
-        return [Edit(path=f"{place}/{name}", diff=diffs[name] or "?") for name in diffs if name]
+        root = first_of(each for each in folders if os.path.exists(f"{each}/.git")) or cwd
+        return [Edit(path=f"{root}/{name}", diff=diffs[name] or "?") for name in diffs if name]
 
     def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
         return {"denial": reason}
@@ -4452,6 +4479,43 @@ DEFAULT_HARNESS = HARNESSES["claude"]
 
 def is_an_agent_calling() -> bool:
     return any(harness.is_calling() for harness in KNOWN_HARNESSES.values())
+
+
+def with_fallback(prefix: str, command: str) -> str:
+    """Put a prefix such as `exec` before a command, and use `python3` if its Python is gone."""
+    python, _, arguments = command.partition(" -IS ")
+    if "/" not in python:
+        return f"{prefix} {command}"
+    return f'py={python}; [ -x "$py" ] || py=python3; {prefix} "$py" -IS {arguments}'
+
+
+def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> HookSettings:
+    """Build a harness's hook settings. `start` is the command that runs Archie, and the flags say
+    whether the hooks start the server, run the Guard and keep copies."""
+
+    def group(words: str, waits: bool = True) -> HookGroup:
+        # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
+        arguments = f"{words} --keep" if keep else words
+        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
+        command = f"umask 077; {running} 2>/dev/null || true"
+        timeout = harness.timeout * (7 if "--patient" in words else 1)
+        patience = {"timeout": timeout} if waits else {"async": True}
+        return {"hooks": [cast(HookCommand, {"type": "command", "command": command, **patience})]}
+
+    hooks = {}
+    for hook, kind in harness.kinds.items():
+        begins_a_turn = kind in ("start", "prompt", "compact")
+        flags = " --serve" if server and begins_a_turn else ""
+        waits = hook in harness.awaited or not harness.awaited
+        hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
+        if guard and (begins_a_turn or hook == harness.answered):
+            hooks[hook].append(group(f"guard {harness.name}"))
+        elif guard and kind in ("open", "close"):
+            sees_all = kind == "open" or harness.late_context
+            matcher = harness.guarded if sees_all else harness.shell
+            flags = " --patient" if kind == "open" else ""
+            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
+    return {"hooks": hooks}
 
 
 PROJECT_VARIABLES = "|".join(  # a pattern for these variables as a command line spells them
@@ -4534,14 +4598,13 @@ def mask_spoken(match: re.Match[str]) -> str:
 
 def mask_values(match: re.Match[str]) -> str:
     """Mask each word that looks like a value in the matched part of a sentence about a secret."""
-    words = [
-        MASK if looks_like_a_value(word) and MASK not in word else word
-        for word in match[2].split(" ")
-    ]
-    return match[1] + " ".join(words)
+    words = match[2].split(" ")
+    masked = [MASK if looks_like_a_value(word) and MASK not in word else word for word in words]
+    return match[1] + " ".join(masked)
 
 
 def mask_base64(match: re.Match[str]) -> str:
+    """Mask a long run of base64 characters, unless it has few capitals, as a path does."""
     capitals = sum(map(str.isupper, match[0]))
     return MASK if capitals > 7 else match[0]
 
@@ -4551,6 +4614,7 @@ def looks_random(word: str) -> bool:
 
 
 def mask_random(match: re.Match[str]) -> str:
+    """Mask a long word if it mixes letters and digits, or is too long for an identifier."""
     word = match[0]
     is_long_for_a_name = len(word) >= 32 and word.count("_") < 3
     return MASK if looks_random(word) or is_long_for_a_name else word
@@ -4594,6 +4658,7 @@ def mask(line: str) -> str:
 
 
 def file_name_for(session: str) -> str:
+    """Return a safe file name for a session id: the id itself if it is plain, else its hash."""
     letters = session.replace("-", "").replace("_", "")
     return session if letters.isascii() and letters.isalnum() else digest_of(session)
 
@@ -4607,7 +4672,7 @@ def read_alias(name: str) -> str:
         return ""
 
 
-def enter_alias(name: str, session: str) -> None:
+def write_alias(name: str, session: str) -> None:
     replace_file(os.path.join(make_home("aliases"), name), session, 0o600)
 
 
@@ -4628,17 +4693,17 @@ def follow_session(event: Event, payload: Json) -> None:
     event.session = known or (running if is_compacting else "") or event.session
     try:
         if not known:
-            enter_alias(name, event.session)
+            write_alias(name, event.session)
         if event.pid and running != event.session:
-            enter_alias(process, event.session)
+            write_alias(process, event.session)
         has_an_id = event.agent and KNOWN_HARNESSES[event.harness].names_subagents
         if has_an_id and not read_alias(file_name_for(event.agent)):
-            enter_alias(file_name_for(event.agent), event.session)
+            write_alias(file_name_for(event.agent), event.session)
     except OSError:  # the Guard must work even on a full disk
         pass
 
 
-def aliases_starting(prefix: str) -> list[str]:
+def first_ids_by_prefix(prefix: str) -> list[str]:
     """Return the first id of each session that has had an id starting with `prefix`."""
     names = os.listdir(make_home("aliases"))
     return unique(read_alias(name) for name in names if name.startswith(prefix) and "." not in name)
@@ -4710,6 +4775,7 @@ def payload_of(request: Request) -> tuple[Json, Harness]:
 
 
 def notification_kind(notification: str) -> EventKind:
+    """Return a notification's event kind. It is "alert" if the harness may wait for the user."""
     if notification in NOTIFICATIONS:
         return NOTIFICATIONS[notification]
     is_asking = any(word in notification.lower() for word in ASKING_WORDS)
@@ -4717,6 +4783,7 @@ def notification_kind(notification: str) -> EventKind:
 
 
 def kind_of(payload: Json, harness: Harness) -> EventKind:
+    """Return a payload's event kind. A subagent's prompt or stop is not the session's."""
     kind = harness.kinds.get(payload["hook_event_name"], "other")
     if kind == "alert":
         return notification_kind(field(payload, "notification_type", str))
@@ -4757,7 +4824,7 @@ def local_paths(event: Event, arguments: Mapping[str, object]) -> list[str]:
     return [] if is_remote else paths_given(arguments, event.cwd)
 
 
-def megabytes_in(setting: str) -> float:
+def parse_keep_mb(setting: str) -> float:
     """Parse ARCHIE_KEEP_MB, the room for copies. Anything but a number gives the default."""
     is_number = setting.strip().replace(".", "", 1).isdecimal() and len(setting) < 10
     return float(setting) if is_number else KEEP_MB
@@ -4780,7 +4847,7 @@ def event_of(request: Request, payload: Json, harness: Harness) -> Event:
     if pid.isdecimal() and len(pid) < 10:
         event.pid = int(pid)
     if request.keeps:
-        event.keep_mb = megabytes_in(request.setting("ARCHIE_KEEP_MB"))
+        event.keep_mb = parse_keep_mb(request.setting("ARCHIE_KEEP_MB"))
     milliseconds = payload.get("duration_ms")
     if isinstance(milliseconds, (int, float)) and 0 <= milliseconds < 1e10:
         event.duration = max(milliseconds, 1) / 1000
@@ -4798,6 +4865,7 @@ def tool_words(tool: str) -> set[str]:
 
 
 def parse_request(request: Request) -> tuple[Event, Action]:
+    """Turn a hook's request into an event and the call's action, with all paths resolved."""
     payload, harness = payload_of(request)
     event = event_of(request, payload, harness)
 
@@ -4895,11 +4963,12 @@ def commits_made(event: Event, action: Action, effects: Effects) -> list[str]:
 
 
 def add_anchors(event: Event, action: Action, effects: Effects) -> None:
+    """Set the anchors of a call's output and commit, and list in `made` those that it created."""
     prints_bare_ids = "git rev-parse" in event.programs
     digits = checkout_of(event.cwd).hash_digits() if prints_bare_ids else 0
     event.anchors = find_anchors(action.output, digits)
     is_surely_its_own = event.head and event.duration and not action.failed
-    is_printed = event.head[:7] in text_of(action.output) if event.head else False
+    is_printed = event.head and event.head[:7] in text_of(action.output)
     is_listed = f"commit {event.head[:7]}" in "".join(event.anchors)
     if (is_surely_its_own or is_printed) and not is_listed:
         event.anchors = [*event.anchors, f"commit {event.head}"]
@@ -5016,10 +5085,8 @@ def undo_sightings(disk: Sighting, diff: str) -> list[Sighting]:
     at = (disk.ctime or disk.at) - TICK
     digest = hashlib.sha256(data).hexdigest()
     before = Sighting(path=disk.path, role="before", at=at, digest=digest, text=text_hash(data))
-    return [
-        replace(before, data=data, size=len(data), mode=disk.mode, executable=disk.executable),
-        left,
-    ]
+    before = replace(before, data=data, size=len(data), mode=disk.mode, executable=disk.executable)
+    return [before, left]
 
 
 def target_sighting(disk: Sighting, event: Event) -> Sighting:
@@ -5031,7 +5098,8 @@ def target_sighting(disk: Sighting, event: Event) -> Sighting:
     return disk
 
 
-def files_it_may_write(event: Event, *kinds: WriteKind) -> list[str]:
+def files_call_may_write(event: Event, *kinds: WriteKind) -> list[str]:
+    """Return the files named by a call's possible writes of these `kinds`, expanding globs."""
     paths = [write.path for write in event.claims if write.kind in kinds]
     return expand(path for path in paths if not os.path.islink(path))  # snapshots handle links
 
@@ -5039,7 +5107,7 @@ def files_it_may_write(event: Event, *kinds: WriteKind) -> list[str]:
 def opening_sightings(event: Event) -> list[Sighting]:
     """Sight the files that a call is about to write. The hook may run during the write, so these
     sightings blame nobody, and empty files are left out."""
-    paths = files_it_may_write(event, "edit", "named", "likely")
+    paths = files_call_may_write(event, "edit", "named", "likely")
     return [seen for seen in sight_all(paths).values() if seen.size]
 
 
@@ -5061,7 +5129,7 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     if action.failed:
         action = replace(action, edits=(), reads=())
     edited = [edit.path for edit in action.edits]
-    targets = files_it_may_write(event, "named", "likely")
+    targets = files_call_may_write(event, "named", "likely")
     reads = expand([*action.reads, *effects.reads])
     disk = sight_all(edited + targets + reads)
 
@@ -5098,7 +5166,7 @@ def as_stored_write(write: PossibleWrite, cwd: str) -> PossibleWrite | None:
     # A word that was mistaken for a path may be a script that contains a secret.
     if write.program in EDITORS and not is_plausible_glob(path):
         return None
-    return replace(write, path=path) if not any(cue in path for cue in "=\n") else None
+    return None if "=" in path or "\n" in path else replace(write, path=path)
 
 
 def is_plausible_glob(path: str) -> bool:
@@ -5108,7 +5176,8 @@ def is_plausible_glob(path: str) -> bool:
     return is_glob(path) and os.path.isdir(folder) and bool(re.fullmatch(r"[\w/.*?\[\]-]+", last))
 
 
-def describe_command(event: Event, effects: Effects) -> None:
+def add_command_writes(event: Event, effects: Effects) -> None:
+    """Record on an event the programs that its command runs, and where they may write."""
     claims = filter(None, (as_stored_write(write, event.cwd) for write in effects.claims))
     event.claims = list({write.dumps(): write for write in claims}.values())
     event.shell = True
@@ -5117,20 +5186,19 @@ def describe_command(event: Event, effects: Effects) -> None:
 
 
 def only_reads(tool: str) -> bool:
+    """Whether a tool's name has a verb of reading and no verb of writing."""
     words = tool_words(tool)
     return words.isdisjoint(WRITING_VERBS) and not words.isdisjoint(READING_VERBS)
 
 
-def describe_tool_call(event: Event, action: Action) -> None:
+def add_tool_writes(event: Event, action: Action) -> None:
     """Record what an MCP tool may write, so that its call can be a suspect as a script can."""
     words = tool_words(event.tool)
     has_verb = not words.isdisjoint(WRITING_VERBS)
-    given = (
-        paths_given(action.arguments, event.cwd)
-        if has_verb
-        else local_paths(event, action.arguments)
-    )
-    paths = list(filter(os.path.lexists if has_verb else os.path.isfile, given))
+    if has_verb:
+        paths = list(filter(os.path.lexists, paths_given(action.arguments, event.cwd)))
+    else:
+        paths = list(filter(os.path.isfile, local_paths(event, action.arguments)))
     is_about_files = paths or (has_verb and (words & FILE_WORDS or words <= WRITING_VERBS))
     if only_reads(event.tool) or not is_about_files:
         return
@@ -5158,6 +5226,7 @@ def note_heads(sightings: Iterable[Sighting], made: Container[str] = ()) -> None
 
 
 def runs_a_checker(writes: Iterable[PossibleWrite]) -> bool:
+    """Whether a call with these possible writes runs a checker, such as a test suite."""
     return any(write.kind == "checker" for write in writes)
 
 
@@ -5207,14 +5276,13 @@ def take_evidence(event: Event, action: Action) -> Event:
     command = action.command if event.kind in ("open", "close") else ""
     effects = Effects(command, action.folder)
     if command:
-        describe_command(event, effects)
+        add_command_writes(event, effects)
     elif is_mcp_tool(event.tool):
-        describe_tool_call(event, action)
+        add_tool_writes(event, action)
 
     if event.kind == "open":
-        event.claims = event.claims or [
-            PossibleWrite(path=edit.path, kind="edit") for edit in action.edits
-        ]
+        edits = [PossibleWrite(path=edit.path, kind="edit") for edit in action.edits]
+        event.claims = event.claims or edits
         event.sightings = opening_sightings(event)
     elif event.kind in ("close", "other"):
         event.failed = action.failed
@@ -5238,6 +5306,7 @@ def take_evidence(event: Event, action: Action) -> Event:
 
 
 def append_event(path: str, event: Event) -> None:
+    """Append an event to a file of JSON lines under a lock, ending any torn last line first."""
     line = replace(event, v=EVENT_FORMAT).dumps().encode() + b"\n"
     while True:
         with open(open_private(path, os.O_APPEND), "ab") as file:
@@ -5270,6 +5339,7 @@ def mark_gap(mark: str) -> None:
 
 
 def spool(event: Event) -> None:
+    """Append an event to its session's spool file. If that fails, record the loss and raise."""
     try:
         append_event(spool_file(event.session), event)
     except OSError:
@@ -5321,10 +5391,12 @@ def holds_a_private_key(data: bytes) -> bool:
 
 
 def is_output_file(path: str, root: str) -> bool:
+    """Whether a path looks like a program's output, such as a log or a file in `build/`."""
     return bool(re.search(OUTPUT_FILE, path.removeprefix(root)))
 
 
 def is_never_kept(seen: Sighting) -> bool:
+    """Whether a version must not be copied, because it is too large or may hold credentials."""
     is_large = max(seen.size, len(seen.data)) > KEEP_LIMIT
     return is_large or is_secret_file(seen.path) or holds_a_private_key(seen.data)
 
@@ -5383,8 +5455,8 @@ def erase_secret_copies() -> None:
     import shutil
 
     marker = home("secrets-erased")
-    since = ctime_of(marker)
-    replace_file(marker, "", 0o600)
+    since = float(read_text(marker) or 0)  # when the last whole pass began
+    began = time.time() - 2  # some disks date files to two seconds
     for folder, _, names in os.walk(home("versions")):
         path = folder.removeprefix(home("versions"))
         files = [f"{folder}/{name}" for name in names]
@@ -5396,13 +5468,14 @@ def erase_secret_copies() -> None:
             os.unlink(file)
         if secrets:
             shutil.rmtree(home("histories") + path, ignore_errors=True)
+    replace_file(marker, str(began), 0o600)
 
 
 def blocks_for(size: int) -> int:
     return size // BLOCK + 1
 
 
-def tallied() -> int:
+def size_of_copies() -> int:
     """Return roughly how many bytes the copies take on disk."""
     path = home("tally")
     return os.path.getsize(path) * BLOCK if os.path.exists(path) else 0
@@ -5476,7 +5549,7 @@ class CopyKeeper:
         with open(open_private(home("trim.lock")), "rb") as file:
             lock = file.fileno()
             is_old = abs(time.time() - os.fstat(lock).st_mtime) > 86400
-            is_due = is_old or self.wants_scan or tallied() > self.room
+            is_due = is_old or self.wants_scan or size_of_copies() > self.room
             if is_due and try_lock(lock, fcntl.LOCK_EX):
                 os.utime(lock)
                 os.set_inheritable(lock, True)
@@ -5493,9 +5566,8 @@ def uncommitted_among(checkout: Checkout, sightings: Sequence[Sighting]) -> list
     def is_uncommitted(seen: Sighting) -> bool:
         if seen.path in in_head:
             return not seen.same(in_head[seen.path])
-        return seen.path not in ignored and CACHES.isdisjoint(
-            checkout.relative(seen.path).split("/")
-        )
+        parts = checkout.relative(seen.path).split("/")
+        return seen.path not in ignored and CACHES.isdisjoint(parts)
 
     return list(filter(is_uncommitted, sightings))
 
@@ -5552,14 +5624,14 @@ def in_order_of_keeping(checkout: Checkout, dirty: Mapping[str, str]) -> list[st
     """Sort dirty files for watching and copying: smallest first, then crowds, newest first."""
     crowd = crowd_among(dirty)
 
-    def need(name: str) -> tuple[bool, float]:
+    def rank(name: str) -> tuple[bool, float]:
         try:
             status = os.lstat(checkout.path(name))
         except OSError:
             return False, 0
         return name in crowd, -status.st_ctime if name in crowd else status.st_size
 
-    return sorted(dirty, key=need)
+    return sorted(dirty, key=rank)
 
 
 def unusual_modes(checkout: Checkout) -> list[Sighting]:
@@ -5596,9 +5668,8 @@ def ignored_to_watch(checkout: Checkout, listed: Iterable[str]) -> list[str]:
     paths: list[str] = []
     for name in listed:
         path = checkout.path(name)
-        if not THIRD_PARTY_FOLDERS.isdisjoint(name.split("/")) or is_output_file(
-            path, checkout.root
-        ):
+        is_third_party = not THIRD_PARTY_FOLDERS.isdisjoint(name.split("/"))
+        if is_third_party or is_output_file(path, checkout.root):
             continue
         if not name.endswith("/"):
             paths.append(path)
@@ -5746,10 +5817,8 @@ class Snapshot:
 
     def replacements(self) -> list[Sighting]:
         """Return the sightings in `news` of known files whose bytes changed or were deleted."""
-        known = self.known
-        return [
-            seen for seen in self.news if seen.path in known and not known[seen.path].same(seen)
-        ]
+        of_known_files = [seen for seen in self.news if seen.path in self.known]
+        return [seen for seen in of_known_files if not self.known[seen.path].same(seen)]
 
     def is_alarming(self) -> bool:
         """Whether a version that was kept, or can never be kept, was overwritten or deleted."""
@@ -5776,6 +5845,7 @@ def last_snapshot_file(root: str) -> str:
 
 
 def last_snapshot(root: str) -> Event:
+    """Return what a checkout's last snapshot found, or an empty event if there was none."""
     return parse_event_line(read_text(last_snapshot_file(root), 4 * HASH_LIMIT)) or Event()
 
 
@@ -5818,10 +5888,12 @@ class SnapshotQueue:
         return os.path.join(self.folder, name)
 
     def note(self, sightings: Sequence[Sighting]) -> None:
+        """Pass a call's sightings on to the next snapshot, to compare the files with."""
         if sightings:
             append_event(self.file("noted"), Event(sightings=sightings))
 
     def ask(self, cause: Event) -> None:
+        """Queue a request for a snapshot after the event `cause`."""
         append_event(self.file("wanted"), replace(cause, sightings=(), claims=(), anchors=()))
 
     def serve(self) -> None:
@@ -5847,17 +5919,17 @@ class SnapshotQueue:
                     raise
 
     def take(self, causes: Sequence[Event]) -> None:
+        """Take one snapshot for all `causes`, spool its events, and save it as the last one."""
         if not causes or not has_git(self.root):
             return
         last = last_snapshot(self.root)
         noted = flatten(event.sightings for event in take_events(self.file("noted")))
         snapshot = Snapshot(self.root, last, noted)
         room = max(cause.keep_mb for cause in causes)
-        begins = any(cause.kind == "start" for cause in causes)
+        begins_a_session = any(cause.kind == "start" for cause in causes)
+        is_thorough = bool(room) and (begins_a_session or not last.keep_mb)
         with CopyKeeper(room) as keeper:
-            snapshot.take(
-                keeper, bool(room) and (begins or not last.keep_mb), [each.head for each in causes]
-            )
+            snapshot.take(keeper, is_thorough, made=[cause.head for cause in causes])
             for event in snapshot.events(causes):
                 spool(event)
         begins_a_turn = any(cause.kind in ("start", "prompt") for cause in causes)
@@ -5909,11 +5981,11 @@ def snapshot_roots(event: Event) -> list[str]:
 
 
 def take_snapshot(event: Event) -> None:
-    watches = [SnapshotQueue(root) for root in snapshot_roots(event)]
-    for watch in watches:
-        watch.ask(event)
-    for watch in watches:
-        watch.serve()
+    queues = [SnapshotQueue(root) for root in snapshot_roots(event)]
+    for queue in queues:
+        queue.ask(event)
+    for queue in queues:
+        queue.serve()
 
 
 # ---- Hook ----------------------------------------------------------------------------------------
@@ -5948,6 +6020,7 @@ def needs_follow_up(event: Event) -> bool:
 
 
 def follow_up(event: Event) -> None:
+    """Do the slow work after recording an event: raise any alarm, keep copies, take snapshots."""
     has_written = any(seen.role == "wrote" for seen in event.sightings)
     may_break_a_rule = has_written and has_rules(event.root)
     if may_break_a_rule or event.check_failed:
@@ -6027,6 +6100,7 @@ def shared_start(first: Sequence[T], second: Sequence[T]) -> int:
 
 
 def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
+    """Poll until `condition` holds. Return False if `seconds` pass first."""
     give_up = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > give_up:
@@ -6144,6 +6218,8 @@ def without_numbered_parameters(sql: str) -> tuple[str, list[int]]:
 
 
 class Store(sqlite3.Connection):
+    """The connection to Archie's database, with short forms for queries and locked writes."""
+
     patience = 0.0  # seconds that a write waits for the lock
     memo: dict[str, Any] | None = None  # cached results, for a reader that asks repeatedly
 
@@ -6165,6 +6241,7 @@ class Store(sqlite3.Connection):
         return first_of(self.column(sql, *values))
 
     def records(self, kind: type[R], sql: str, *values: object) -> list[R]:
+        """Load a record of type `kind` from the JSON in the first column of each row."""
         return [kind.load(json.loads(body)) for body in self.column(sql, *values)]
 
     def write(self, sql: str, *values: object) -> int:
@@ -6175,7 +6252,7 @@ class Store(sqlite3.Connection):
             return self.write(sql, *values)
 
     @contextlib.contextmanager
-    def turn_to_write(self) -> Iterator[None]:
+    def sole_writer(self) -> Iterator[None]:
         """Keep all other writers out, from before a write until after its checkpoint.
 
         SQLite before 3.51.3 can lose a commit that resets the WAL just as another connection starts
@@ -6190,10 +6267,11 @@ class Store(sqlite3.Connection):
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
+        """Commit the body's writes together, or none if it raises. Transactions may nest."""
         if self.in_transaction:
             yield
             return
-        with self.turn_to_write():
+        with self.sole_writer():
             try:
                 self.execute("BEGIN IMMEDIATE")
                 yield
@@ -6202,7 +6280,7 @@ class Store(sqlite3.Connection):
                 self.rollback()
 
     def compact(self) -> None:
-        with self.turn_to_write():
+        with self.sole_writer():
             self.execute("VACUUM")
             self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
 
@@ -6252,9 +6330,8 @@ def rename_folder_in(db: Store, old: str, new: str) -> None:
     """Replace a folder's old path with its new path in every table."""
     quoted = [json.dumps(path).removesuffix('"') for path in (old, new)]
     paths = [os.fsencode(path) for path in (old, new)]
-    tables = db.column(
-        "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'"
-    )
+    sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'"
+    tables = db.column(sql)
     with db.transaction():
         for name in tables:
             for column in db.column("SELECT name FROM pragma_table_info(?)", name):
@@ -6268,9 +6345,8 @@ def rename_folder_in(db: Store, old: str, new: str) -> None:
                     new_path = f"CAST(? || substr({inside}, ?) AS {kind})"
                     sql = f"{update} {new_path} WHERE substr({inside}, 1, ?) = ?"
                     db.write(sql, paths[1], len(paths[0]) + 1, len(paths[0]) + 1, paths[0] + b"/")
-        db.write(
-            "UPDATE memories SET indexed = 0 WHERE instr(project, ?) = 1", f"{printable(new)}/"
-        )
+        sql = "UPDATE memories SET indexed = 0 WHERE instr(project, ?) = 1"
+        db.write(sql, f"{printable(new)}/")
 
 
 def prefix_range(prefix: str) -> tuple[str, str]:
@@ -6352,7 +6428,7 @@ class HeldSignals:
     SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
     def __init__(self) -> None:
-        self.has_come = False
+        self.is_interrupted = False
         self.hook: Popen[Any] | None = None
 
     def __enter__(self) -> HeldSignals:
@@ -6364,12 +6440,13 @@ class HeldSignals:
             signal.signal(number, handler)
 
     def note(self, *_: object) -> None:
-        self.has_come = True
+        """Handle a signal: remember that it came, and interrupt any running git hook."""
+        self.is_interrupted = True
         if self.hook:
             self.hook.send_signal(signal.SIGINT)
 
     def check(self) -> None:
-        if self.has_come:
+        if self.is_interrupted:
             raise InterruptError("it was interrupted")
 
 
@@ -6454,6 +6531,7 @@ def capped(lines: Sequence[str], most: int) -> list[str]:
 
 
 def some(items: Sequence[str], most: int = 5) -> str:
+    """Join the first `most` items with commas, and say how many more there are."""
     if len(items) <= most:
         return ", ".join(items)
     return f"{', '.join(items[:most])} and {len(items) - most} more"
@@ -6481,6 +6559,7 @@ def quote(text: str, limit: int = 200) -> str:
 
 
 def tilde(path: str) -> str:
+    """Return a path for display, with the user's home folder written as `~`."""
     user = os.path.expanduser("~")
     if user != "/" and within(path, user):
         path = "~" + path[len(user) :]
@@ -6488,6 +6567,7 @@ def tilde(path: str) -> str:
 
 
 def seconds_of(stamp: str) -> float:
+    """Convert an ISO 8601 time to seconds since the epoch."""
     from datetime import datetime
 
     return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
@@ -6516,12 +6596,14 @@ class Progress:
 
     @classmethod
     def show(cls, doing: str, share: float) -> None:
+        """Show that `share` (0 to 1) of the job `doing` is done. A share of 1 erases the line."""
         if time.monotonic() - cls.began > cls.DELAY and sys.stderr.isatty():
             line = f"{doing} {share:.0%}" if share < 1 else ""
             print(f"\r\033[K{line}", end="", file=sys.stderr, flush=True)
 
     @classmethod
     def through(cls, doing: str, items: Sequence[T]) -> Iterator[T]:
+        """Yield `items`, and update the progress line after every hundred."""
         for done, item in enumerate(items):
             if done % 100 == 99:
                 cls.show(doing, done / len(items))
@@ -6630,6 +6712,7 @@ def check_encoding(text: str, place: str) -> None:
 
 
 def parse_json(text: str, place: str) -> Any:
+    """Parse JSON, or raise an `ArchieError` that names `place` as the source of the text."""
     check_encoding(text, place)
     try:
         return json.loads(text)
@@ -6643,6 +6726,7 @@ def parse_json(text: str, place: str) -> Any:
 
 
 def one_of(value: str, choices: Sequence[Choice], what: str) -> Choice:
+    """Return the choice that `value` names, or raise an error about an unknown `what`."""
     for choice in choices:
         if choice == value.strip().lower():
             return choice
@@ -6662,20 +6746,21 @@ def limited(text: str, limit: int, what: str) -> str:
     return printable(text.replace("\r\n", "\n").strip())
 
 
-def duration_in(text: str) -> float:
+def parse_duration(text: str) -> float:
+    """Parse a duration such as `30m` into seconds."""
     parts = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?([smhdw])", text.strip().lower())
     if not parts:
         raise ArchieError(f"{quote(text)} is not a duration; give one such as 30m, 2h or 3d")
     return float(parts[1]) * UNITS[parts[2]]
 
 
-def moment_named(text: str) -> float:
+def parse_past_time(text: str) -> float:
     """Parse a past time given as `10:40`, `2026-12-30 10:40`, ISO 8601 or an age such as `20m`."""
     from datetime import datetime, timedelta
 
     word = text.strip().upper()
     if re.fullmatch(r"[\d.]+ ?[SMHDW]", word):
-        return time.time() - duration_in(word)
+        return time.time() - parse_duration(word)
     now = datetime.fromtimestamp(time.time())
     has_no_date = re.fullmatch(r"\d\d?(?::\d\d){1,2}", word)
     spelled = f"{now.date()} {word}" if has_no_date else word.replace("Z", "+00:00")
@@ -6694,6 +6779,7 @@ def moment_named(text: str) -> float:
 
 
 def nearest(name: str, names: Iterable[str]) -> list[str]:
+    """Return up to three of `names` that resemble or contain `name`, ignoring case."""
     from difflib import get_close_matches
 
     wanted = name.casefold()
@@ -6849,6 +6935,7 @@ def line_at(text: str, offset: int) -> int:
 
 
 def json_outline(text: str) -> Outline:
+    """Outline a JSON text. A key that an object repeats is listed twice in `definitions`."""
     repeated: list[str] = []
 
     def note_keys(pairs: list[tuple[str, object]]) -> None:
@@ -6896,6 +6983,7 @@ def words_in(text: str) -> set[str]:
 
 
 def words_matching(patterns: Iterable[str], code: str) -> set[str]:
+    """Return the identifiers in the text that any of `patterns` captures from `code`."""
     return words_in(" ".join(flatten(re.findall(pattern, code) for pattern in patterns)))
 
 
@@ -6952,6 +7040,7 @@ def own_members(methods: Collection[str], code: str) -> set[str]:
 
 
 def bracket_outline(text: str, language: str) -> Outline:
+    """Outline source code without a parser, going by its brackets and keywords."""
     code = code_of(text, language or "java")
     fields = [GO_FIELD] if language == "go" else []
     defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
@@ -7014,6 +7103,7 @@ def names_in_annotations(nodes: Iterable[ast.AST]) -> set[str]:
 
 
 def python_outline(text: str) -> Outline:
+    """Outline Python source, using Python's own parser and symbol tables."""
     import ast
     import builtins
     import symtable
@@ -7531,7 +7621,7 @@ STOP_WORDS = frozenset(
     use used uses using ve very want was way we were what when where which while who why will with
     without won would you your""".split()
 )
-CHORES = frozenset(  # words that any task may use, whatever its subject
+CHORE_WORDS = frozenset(  # words that any task may use, whatever its subject
     """add adjust bug change clean code create file fix handle implement improve issue move new
     refactor remove rename rewrite rework src support tidy tune update work write""".split()
 )
@@ -7556,10 +7646,11 @@ SYNONYM = 0.7
 RELATED = 0.45
 DISTANT = 0.2
 IN_TITLE = 1.3
-PLENTY = 100  # a word with more close matches than this gets no looser matches
+ENOUGH_MATCHES = 100  # a word with more close matches than this gets no looser matches
 
 
 def without_suffix(word: str) -> str:
+    """Remove one English ending from a word, unless too little of the word would be left."""
     if word.endswith(("ies", "ied")) and len(word) > 4:
         return word[:-3] + "y"
     if word.endswith("ie") and len(word) > 3:  # so that "cookie" and "cookies" match
@@ -7580,6 +7671,7 @@ def without_suffix(word: str) -> str:
 
 @functools.lru_cache(maxsize=20_000)
 def stem(word: str) -> str:
+    """Reduce a word to the form that its variants share: "caches" and "caching" give "cach"."""
     word = IRREGULAR.get(word, word)
     is_english = word.isascii() and word.isalpha()
     if len(word) < 3 or not is_english or word in WHOLE_WORDS or word in STOP_WORDS:
@@ -7622,7 +7714,7 @@ def words_of(text: str) -> list[str]:
 
 def topic_stems(words: Iterable[str]) -> list[str]:
     """Return the stems of the words that say what a text is about."""
-    telling = [word for word in words if word not in STOP_WORDS and word not in CHORES]
+    telling = [word for word in words if word not in STOP_WORDS and word not in CHORE_WORDS]
     return [stem(word) for word in telling if len(word) > 1]
 
 
@@ -7695,7 +7787,7 @@ def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, Kin]
 
 
 def ideas_of_task(task: str) -> dict[str, Kin]:
-    return ideas_in(task, STOP_WORDS | CHORES)
+    return ideas_in(task, STOP_WORDS | CHORE_WORDS)
 
 
 class Hits(Record):
@@ -7711,7 +7803,7 @@ def hits_for(term: str, kin: Kin, find: Find) -> Iterator[Hits]:
     """Yield the documents that match `term` or its `kin`, in groups from closest to loosest."""
     matched: set[int] = set()
     for weight in (EXACT, SYNONYM, RELATED, DISTANT):
-        if weight < SYNONYM and len(matched) > PLENTY:
+        if weight < SYNONYM and len(matched) > ENOUGH_MATCHES:
             return
         others = [phrase for phrase in kin if kin[phrase] == weight and phrase != term]
         phrases = [term] if weight == EXACT else others
@@ -7726,26 +7818,27 @@ def relevance(ideas: Mapping[str, Kin], find: Find, total: int) -> dict[int, flo
     """Score the matching documents out of `total`. Rarer and closer matches score higher."""
     scores: dict[int, float] = {}
     votes: Counter[int] = Counter()
-    strangers = 0  # ideas that neither a document nor the thesaurus has
+    unknown = 0  # ideas that neither a document nor the thesaurus has
     for term, kin in ideas.items():
-        is_software = term in thesaurus()
+        is_in_thesaurus = term in thesaurus()
         found = list(hits_for(term, kin, find))
-        if not found and not is_software:
-            strangers += 1
+        if not found and not is_in_thesaurus:
+            unknown += 1
         for hits in found:
             worth = hits.weight * math.log(1 + (total + 1) / hits.matched)
-            vote = 2 if is_software and hits.weight > DISTANT else 1
+            vote = 2 if is_in_thesaurus and hits.weight > DISTANT else 1
             for key in hits.documents:
                 bonus = IN_TITLE if key in hits.titled else 1
                 scores[key] = scores.get(key, 0.0) + worth * bonus
                 votes[key] += vote
     # If most of a query's words are unknown, sharing a word or two is a coincidence.
-    needed = min(strangers, 3) if 2 * strangers > len(ideas) else 0
+    needed = min(unknown, 3) if 2 * unknown > len(ideas) else 0
     return {key: score for key, score in scores.items() if votes[key] >= needed}
 
 
 @functools.lru_cache(maxsize=4096)
 def padded_stems(text: str) -> str:
+    """Return a text's stems between spaces, so that `in` can find a whole word or phrase."""
     return f" {stems_of(text)} "
 
 
@@ -7794,14 +7887,15 @@ ASSENT = frozenset(  # a prompt of only these words, numbers and single letters 
 
 
 def is_ahead(at: float) -> bool:
+    """Whether a time is in the future, and so was recorded before the clock was set back."""
     return at > time.time() + CLOCK_SKEW
 
 
 def says_something(prompt: str) -> bool:
     """Whether a prompt says something about a task, unlike "yes" or "go ahead"."""
     words = re.findall(r"[^\W\d_]+", prompt.casefold())
-    is_letter = [len(word) == 1 and word.isascii() for word in words]
-    return not all(letter or word in ASSENT for word, letter in zip(words, is_letter))
+    without_single_letters = [word for word in words if len(word) > 1 or not word.isascii()]
+    return any(word not in ASSENT for word in without_single_letters)
 
 
 class Activity(Record):
@@ -7827,12 +7921,14 @@ class Agent(Activity):
         self.times = {**self.times, event.kind: max(event.at, self.latest(event.kind))}
 
     def has_left(self) -> bool:
+        """Whether this subagent has stopped, and has begun no call or wait since."""
         return self.latest("leave") > self.latest("open", "wait")
 
     def had_gone_silent(self, at: float) -> bool:
         return at - self.last >= SUBAGENT_SILENCE
 
     def had_finished(self, at: float) -> bool:
+        """Whether by time `at` this subagent had stopped, or had long been silent."""
         return 0 < self.latest("leave") <= at or self.had_gone_silent(at)
 
 
@@ -7876,6 +7972,7 @@ class Session(Activity):
         return unique([self.root, *(agent.root for agent in self.subagents().values())])
 
     def add(self, event: Event) -> None:
+        """Update the session with an event. If the clock was set back, forget the old times."""
         if is_ahead(self.last) and not is_ahead(event.at):
             self.last = self.prompted = self.succeeded = 0.0
             self.times = {}
@@ -7905,6 +8002,8 @@ class Session(Activity):
         self.add_to_agent(event)
 
     def add_to_agent(self, event: Event) -> None:
+        """Update the event's agent, and forget the subagents that left over an hour before."""
+
         def is_long_gone(agent: Agent) -> bool:
             return agent.has_left() and agent.last < self.last - 3600
 
@@ -7918,9 +8017,8 @@ class Session(Activity):
         alerted = self.main.latest("alert")
         for name, agent in self.agents.items():
             waited = agent.latest("wait", "alert") if name else agent.latest("wait")
-            moved_on = max(
-                agent.latest("close", "refused", "leave"), self.main.latest("prompt", "start")
-            )
+            progressed = agent.latest("close", "refused", "leave")
+            moved_on = max(progressed, self.main.latest("prompt", "start"))
             if waited > (moved_on if name else answered):
                 return True
             if name and waited <= alerted <= waited + ALERT_DELAY:  # the alert was this agent's
@@ -7939,6 +8037,7 @@ class Session(Activity):
         return bool(harness and harness.outlives_sessions) and is_idle
 
     def live(self) -> bool:
+        """Whether the session still runs, going by its process or else by its last event."""
         if self.ended():
             return False
         silence = time.time() - self.last
@@ -8045,13 +8144,15 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
 
 
 def close_call(call: Call, opened: Event | None, closed: Event) -> None:
-    def roaming(claims: Iterable[PossibleWrite]) -> set[str]:
+    """Complete `call` from its closing event: its possible writes, its period and its state."""
+
+    def anywhere_roots(claims: Iterable[PossibleWrite]) -> set[str]:
         return {write.path for write in claims if write.kind == "anywhere"}
 
     # The closing event knows where a copied file ended up. But it may have lost the starting
     # folder, and it cannot find files that have been removed.
     later = closed.possible_writes()
-    if roaming(later) == roaming(call.claims):
+    if anywhere_roots(later) == anywhere_roots(call.claims):
         call.claims = [write for write in call.claims if write.program not in COPIERS]
     call.claims = list({write.dumps(): write for write in [*call.claims, *later]}.values())
     if opened and not closed.duration:
@@ -8113,6 +8214,7 @@ def store_events(db: Store, events: Iterable[Event]) -> int:
 
 
 def derive(db: Store, events: Sequence[Event]) -> None:
+    """Update the derived tables with events that have just been stored."""
     for event in events:
         derive_sightings(db, event)
         derive_anchors(db, event)
@@ -8126,6 +8228,7 @@ def derive(db: Store, events: Sequence[Event]) -> None:
 
 
 def derive_sightings(db: Store, event: Event) -> None:
+    """Store an event's sightings, and update the agent's support. Reads outrank writes."""
     insert = f"INSERT INTO sightings VALUES (NULL{', ?' * len(SIGHTING_FIELDS)})"
     keep_best = """
         INSERT INTO support VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
@@ -8137,15 +8240,15 @@ def derive_sightings(db: Store, event: Event) -> None:
         path = os.fsencode(seen.path)
         state = (seen.gone, seen.ctime, seen.size, seen.digest, seen.text)
         how = (event.call, seen.whole, os.fsencode(seen.twin), seen.executable, seen.glimpse)
-        row = db.execute(
-            insert, (path, seen.role, seen.at, *state, *who, *how, seen.mode, seen.heads)
-        ).lastrowid
+        values = (path, seen.role, seen.at, *state, *who, *how, seen.mode, seen.heads)
+        row = db.execute(insert, values).lastrowid
         if seen.role in (*READS, "edit", "wrote"):
             is_read = seen.role in READS
             db.write(keep_best, *who, path, seen.at, row, is_read, time.time() + CLOCK_SKEW)
 
 
 def derive_anchors(db: Store, event: Event) -> None:
+    """Store an event's anchors, each with the call that made it or else first printed it."""
     keep_best = """
         INSERT INTO anchors VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, kind, value)
         DO UPDATE SET (at, tool, made) = (excluded.at, excluded.tool, excluded.made)
@@ -8170,6 +8273,7 @@ def save_session(db: Store, session: Session) -> None:
 
 
 def derive_calls(db: Store, session: str, call_id: str) -> None:
+    """Rebuild the rows of `calls` for one call id from all the events with that id."""
     select = "SELECT body FROM events WHERE call = ? AND call != '' AND +session = ?"
     db.write("DELETE FROM calls WHERE call = ? AND +session = ?", call_id, session)
     for call in calls_from_events(db.records(Event, select, call_id, session)):
@@ -8178,7 +8282,7 @@ def derive_calls(db: Store, session: str, call_id: str) -> None:
 
 
 def mark_succeeded_sessions(db: Store) -> None:
-    """End each idle session that `may_be_closed`, if its process has since begun another there."""
+    """End each session that `may_be_closed` if its process has begun a new one in its checkout."""
     unended = db.records(Session, "SELECT body FROM sessions WHERE ended = 0")
     for idle in filter(Session.may_be_closed, unended):
         sql = "SELECT body FROM sessions WHERE ended IN (0, 1) AND last > ?"
@@ -8196,6 +8300,7 @@ def mark_dead_sessions(db: Store) -> None:
 
 
 def rebuild(db: Store) -> None:
+    """Empty the derived tables, and fill them again from the stored events."""
     with db.transaction():
         for name in DERIVED:
             db.write(f"DELETE FROM {name}")
@@ -8220,7 +8325,7 @@ def session_by_id(db: Store, session: str) -> Session | None:
     return first_of(db.records(Session, "SELECT body FROM sessions WHERE id = ?", session))
 
 
-def sessions_starting(db: Store, prefix: str) -> list[Session]:
+def sessions_by_prefix(db: Store, prefix: str) -> list[Session]:
     sql = "SELECT body FROM sessions WHERE id BETWEEN ? AND ? ORDER BY last DESC"
     return db.records(Session, sql, *prefix_range(prefix))
 
@@ -8244,7 +8349,7 @@ def latest_session_in(db: Store, root: str) -> Session | None:
     with contextlib.closing(db.execute(sql)) as bodies:
         sessions = (Session.load(json.loads(body)) for (body,) in bodies)
         ended = first_of(session for session in sessions if session.root == root)
-    looks = [] if ended else latest_looks_under(db, root, math.inf)
+    looks = [] if ended else latest_sightings_under(db, root, math.inf)
     return ended or first_of(filter(None, (session_by_id(db, seen.session) for seen in looks)))
 
 
@@ -8265,12 +8370,12 @@ def task_at(db: Store, session: str, at: float) -> str:
 
 def prompt_times(db: Store, session: str) -> list[float]:
     """Return when each of a session's turns began, in order. Turns are numbered from 1."""
-    return db.column(
-        "SELECT at FROM events WHERE session = ? AND kind = 'prompt' ORDER BY at", session
-    )
+    sql = "SELECT at FROM events WHERE session = ? AND kind = 'prompt' ORDER BY at"
+    return db.column(sql, session)
 
 
 def prompt_at(db: Store, session: str, at: float) -> str:
+    """Return the prompt that a session got at exactly the time `at`, or "" if it got none."""
     sql = "SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at = ?"
     return first_of(event.prompt for event in db.records(Event, sql, session, at)) or ""
 
@@ -8376,15 +8481,16 @@ def latest_sightings(db: Store, path: str, most: int) -> list[Sighting]:
 
 
 def count_before(db: Store, path: str, at: float) -> int:
+    """Count a file's sightings before the time `at`."""
     sql = "SELECT count(*) FROM sightings WHERE path = ? AND at < ?"
     return int(db.value(sql, os.fsencode(path), at))
 
 
-def sighted_between(db: Store, earliest: float, latest: float) -> list[Sighting]:
+def sightings_between(db: Store, earliest: float, latest: float) -> list[Sighting]:
     return sightings_where(db, "WHERE s.role != 'read' AND s.at BETWEEN ? AND ?", earliest, latest)
 
 
-def latest_looks_under(db: Store, folder: str, until: float) -> list[Sighting]:
+def latest_sightings_under(db: Store, folder: str, until: float) -> list[Sighting]:
     """Return the last 50 sightings in a folder up to `until`, latest first, without readings."""
     clause = """
         INDEXED BY sightings_by_time
@@ -8393,7 +8499,7 @@ def latest_looks_under(db: Store, folder: str, until: float) -> list[Sighting]:
     return sightings_where(db, clause, until, *folder_bounds(folder))
 
 
-def has_looked_under(db: Store, session: str, folder: str, since: float, until: float) -> bool:
+def has_sighted_under(db: Store, session: str, folder: str, since: float, until: float) -> bool:
     """Whether a session or its snapshots sighted a file in a folder in a period, reads aside."""
     sql = """
         SELECT 1 FROM sightings INDEXED BY sightings_by_time WHERE role != 'read'
@@ -8436,9 +8542,8 @@ def first_turn_boundary(db: Store, session: str) -> float:
 
 def renames_onto(db: Store, path: str) -> list[Sighting]:
     """The sightings of a path just after another file has been renamed to it."""
-    return sightings_where(
-        db, "WHERE s.path = ? AND s.twin != x'' AND NOT s.gone", os.fsencode(path)
-    )
+    clause = "WHERE s.path = ? AND s.twin != x'' AND NOT s.gone"
+    return sightings_where(db, clause, os.fsencode(path))
 
 
 def busiest_files(db: Store) -> list[str]:
@@ -8484,9 +8589,8 @@ def changed_under(db: Store, folder: str) -> list[str]:
             FROM sightings WHERE path = s.path AND +role != 'read') END
         FROM sightings s WHERE path > ? AND path < ? AND +role != 'read' GROUP BY path"""
     rows = db.rows(sql, *folder_bounds(folder))
-    return [
-        os.fsdecode(path) for path, ctime, differs in rows if differs or ctime_of(path) != ctime
-    ]
+    changed = [path for path, ctime, differs in rows if differs or ctime_of(path) != ctime]
+    return list(map(os.fsdecode, changed))
 
 
 def rewritten_under(db: Store, folder: str) -> list[str]:
@@ -8498,15 +8602,15 @@ def rewritten_under(db: Store, folder: str) -> list[str]:
     return list(map(os.fsdecode, db.column(sql, *folder_bounds(folder))))
 
 
-def last_known(db: Store, session: str, agent: str, path: str) -> Sighting | None:
-    """Return the latest sighting from an agent's reading or editing a file, glimpses aside."""
+def last_seen_by(db: Store, session: str, agent: str, path: str) -> Sighting | None:
+    """Return an agent's latest sighting of a file from reading or editing it, glimpses aside."""
     clause = """
         WHERE s.path = ? AND +s.session = ? AND s.agent = ? AND s.role IN ('read', 'edit', 'create')
         AND NOT s.glimpse ORDER BY s.at DESC LIMIT 1"""
     return first_of(sightings_where(db, clause, os.fsencode(path), session, agent))
 
 
-def sighted_since(db: Store, since: float) -> list[str]:
+def files_sighted_since(db: Store, since: float) -> list[str]:
     """The files that have been sighted since a time, other than by reading."""
     sql = "SELECT DISTINCT path FROM sightings WHERE at >= ? AND role != 'read'"
     return list(map(os.fsdecode, db.column(sql, since)))
@@ -8521,7 +8625,7 @@ def changed_since(db: Store, folder: str, since: float) -> set[str]:
     return {path for path in paths if within(path, folder)}
 
 
-def sighted_after(db: Store, row: int, but: str) -> list[str]:
+def files_sighted_after(db: Store, row: int, but: str) -> list[str]:
     """Return the files sighted after a row, leaving out reads and session `but`'s edit calls."""
     sql = """
         SELECT DISTINCT path FROM sightings NOT INDEXED WHERE id > ? AND role != 'read'
@@ -8567,6 +8671,7 @@ def latest_writes(db: Store, session: str, most: int) -> list[Sighting]:
 
 
 def has_read_between(db: Store, session: str, path: str, since: float, until: float) -> bool:
+    """Whether a session has read, edited or created a file in a period."""
     sql = """
         SELECT 1 FROM sightings WHERE path = ? AND +session = ? AND at BETWEEN ? AND ?
         AND role IN ('read', 'edit', 'create') LIMIT 1"""
@@ -8609,7 +8714,7 @@ def writers_of(db: Store, session: str, path: str) -> set[str]:
     return set(db.column(sql, os.fsencode(path), session))
 
 
-def settle(db: Store, call: Call) -> Call:
+def with_latest_stop(db: Store, call: Call) -> Call:
     """Give an unended call the latest `stop` possible, which is infinity if it may still run."""
     if call.stop:
         return call
@@ -8637,7 +8742,7 @@ def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
             WHERE stop - start > {LONG_CALL} AND stop >= ?1 AND start <= ?2
         UNION SELECT c.body FROM sessions s CROSS JOIN calls c ON c.session = s.id AND c.stop = 0
             WHERE (s.ended = 0 OR s.ended = 1 AND s.last >= ?1) AND c.start <= ?2"""
-    calls = [settle(db, call) for call in db.records(Call, sql, earliest, latest)]
+    calls = [with_latest_stop(db, call) for call in db.records(Call, sql, earliest, latest)]
     return [call for call in calls if call.stop >= earliest]
 
 
@@ -8652,11 +8757,27 @@ def calls_ended_since(db: Store, session: str, since: float) -> list[Call]:
 
 
 def call_periods(db: Store, session: str) -> list[tuple[float, float]]:
-    sql = "SELECT start, stop FROM calls WHERE session = ? AND stop > 0 ORDER BY start"
-    return db.rows(sql, session)
+    """Return the periods in which a session's ended calls ran, sorted and without overlaps."""
+    sql = "SELECT start, stop FROM calls WHERE session = ? AND stop > 0"
+    return joined_periods(db.rows(sql, session))
+
+
+def joined_periods(
+    periods: Iterable[tuple[float, float]], gap: float = 0.0
+) -> list[tuple[float, float]]:
+    """Sort periods, and join those that overlap or are at most `gap` seconds apart."""
+    apart: list[tuple[float, float]] = []
+    for start, stop in sorted(periods):
+        if apart and start <= apart[-1][1] + gap:
+            begun, ended = apart.pop()
+            apart.append((begun, max(ended, stop)))
+        else:
+            apart.append((start, stop))
+    return apart
 
 
 def is_during(periods: Sequence[tuple[float, float]], at: float) -> bool:
+    """Whether the time `at` lies in one of `periods`, which are sorted and do not overlap."""
     begun = bisect.bisect(periods, (at, math.inf))
     return bool(begun) and at <= periods[begun - 1][1]
 
@@ -8670,7 +8791,7 @@ def unended_calls(db: Store, session: str) -> list[Call]:
 
 
 def running_calls(db: Store, session: str) -> list[Call]:
-    return [call for call in unended_calls(db, session) if settle(db, call).is_running()]
+    return [call for call in unended_calls(db, session) if with_latest_stop(db, call).is_running()]
 
 
 def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
@@ -8682,14 +8803,7 @@ def anchors_like(db: Store, session: str | None, start: str) -> list[Anchor]:
         WHERE (instr(value, ?1) = 1 OR kind = 'commit' AND instr(?1, value) = 1) AND {whose}
         ORDER BY at, kind, value"""
     return [
-        {
-            "session": owner,
-            "kind": kind,
-            "value": value,
-            "tool": tool,
-            "at": iso(at),
-            "made": bool(made),
-        }
+        Anchor(session=owner, kind=kind, value=value, tool=tool, at=iso(at), made=bool(made))
         for owner, kind, value, tool, at, made in db.rows(sql, start, session or "")
     ]
 
@@ -8708,6 +8822,7 @@ class Ingested(TypedDict):
 
 
 def is_path_like(value: object) -> bool:
+    """Whether `value` is a string without NUL, and so could be a path."""
     return isinstance(value, str) and b"\0" not in os.fsencode(value)
 
 
@@ -8921,6 +9036,7 @@ class Attribution(Record):
 
 
 def is_from_git(who: Attribution) -> bool:
+    """Whether a change was made only by git commands that bring in existing lines."""
     return all(re.match(FROM_GIT, program) for program in who.how.split(", "))
 
 
@@ -8928,6 +9044,7 @@ class Change(Transition, Attribution):
     """A transition, and who made it."""
 
     def attribution(self) -> Attribution:
+        """Return only the fields that say who made the change."""
         names = vars(self).keys() & Attribution.__annotations__.keys()
         return Attribution(**{name: getattr(self, name) for name in sorted(names)})
 
@@ -8968,6 +9085,7 @@ def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> 
 
 
 def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Transition:
+    """Return the transition between two runs of sightings, dated by the new ctime if it fits."""
     latest = after[0].at
     earliest = min(before[-1].at, latest)
     ctime = first_ctime(after)
@@ -9035,7 +9153,8 @@ def suspects_for(change: Transition, calls: Iterable[Call], root: str) -> Iterat
                 yield SuspectCall(call=call, write=write)
 
 
-def is_timely(suspect: SuspectCall, change: Transition) -> bool:
+def step_overlaps(suspect: SuspectCall, change: Transition) -> bool:
+    """Whether the suspect's own step, and not just its call, can have run during the change."""
     start, stop = suspect.call.period(suspect.write)
     return start <= change.latest and stop >= change.earliest
 
@@ -9059,6 +9178,7 @@ def rank_of(suspect: SuspectCall, change: Transition) -> int:
 
 
 def must_have_hit(suspect: SuspectCall, path: str) -> bool:
+    """Whether the suspect named this very file, or moved or removed a folder or glob with it."""
     write = suspect.write
     return write.kind == "named" and (write.path == path or write.program in MOVERS)
 
@@ -9073,10 +9193,8 @@ def is_conclusive(suspect: SuspectCall, change: Transition) -> bool:
     was_found_so = only_saw and change.latest < began and change.dated
     if was_found_so and suspect.write.path == change.path:
         return False
-    is_late_for_it = (
-        suspect.write.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
-    )
-    return call.state == "closed" and not is_late_for_it
+    is_late = suspect.write.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
+    return call.state == "closed" and not is_late
 
 
 def best_suspects(change: Transition, suspect_calls: Sequence[SuspectCall]) -> list[SuspectCall]:
@@ -9090,6 +9208,7 @@ def best_suspects(change: Transition, suspect_calls: Sequence[SuspectCall]) -> l
 
 
 def is_formatter(write: PossibleWrite) -> bool:
+    """Whether a write comes from a program that only reformats or lints files."""
     is_a_script = write.program in INTERPRETERS or is_mcp_tool(write.program)
     return write.kind == "likely" and not is_a_script
 
@@ -9132,11 +9251,12 @@ def changed_with_others(change: Transition, others: Sequence[tuple[float, str, b
     suffix = os.path.splitext(change.path)[1]
     delays: dict[bool, list[float]] = {False: [], True: []}
     for at, path, is_gone in others[max(middle - 20, 0) : middle + 20]:
-        reach = 1.5 if suffix and path.endswith(suffix) else 0.1
-        if path != change.path and abs(at - change.latest) < reach:
+        max_delay = 1.5 if suffix and path.endswith(suffix) else 0.1
+        if path != change.path and abs(at - change.latest) < max_delay:
             delays[is_gone].append(at - change.latest)
 
     def is_in_step(times: Sequence[float]) -> bool:
+        """Whether this change comes about as close to the others as they do to each other."""
         return min(map(abs, times)) <= 0.05 + 2 * (max(times) - min(times))
 
     alike = delays[bool(change.after[0].gone)]
@@ -9145,6 +9265,7 @@ def changed_with_others(change: Transition, others: Sequence[tuple[float, str, b
 
 
 def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall], root: str) -> Change:
+    """Return `change` blamed on the sessions of `suspect_calls`, noting how sure that is."""
     suspects = sorted({suspect.call.session for suspect in suspect_calls})
     programs = sorted({suspect.write.program for suspect in suspect_calls if suspect.write.program})
     is_named = not change.dated or any(rank_of(suspect, change) == 1 for suspect in suspect_calls)
@@ -9156,8 +9277,7 @@ def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall], root: st
         agents=sorted({(suspect.call.session, suspect.call.agent) for suspect in suspect_calls}),
         call=suspect_calls[0].call.start if len(suspects) == 1 else 0.0,
         cosmetic=all(is_formatter(suspect.write) for suspect in suspect_calls),
-        sure=len(suspects) == 1
-        and any(is_conclusive(suspect, change) for suspect in suspect_calls),
+        sure=len(suspects) == 1 and any(is_conclusive(each, change) for each in suspect_calls),
         how=", ".join(programs[:3]),
         unsettled=any(suspect.call.is_running() for suspect in suspect_calls),
         in_background=all(suspect.call.state == "background" for suspect in suspect_calls),
@@ -9176,6 +9296,7 @@ def formatted_edit(change: Change) -> Sighting | None:
 
 
 def restoring_sighting(change: Transition) -> Sighting | None:
+    """Return the sighting that Archie made as it wrote the new bytes, if it wrote them."""
     ctime = first_ctime(change.after)
     return first_of(seen for seen in change.after if seen.role == "restore" and seen.ctime == ctime)
 
@@ -9203,18 +9324,18 @@ def blame(
     restored = restoring_sighting(change)
     if restored:
         change = replace(change, call=float(restored.call), is_restore=True)  # see `FileWriter`
-        by_it = replace(blamed_on(change, restored, "command", "archie"), sure=True)
-        return by_it if restored.session else change
+        by_agent = replace(blamed_on(change, restored, "command", "archie"), sure=True)
+        return by_agent if restored.session else change
 
     hooked = first_of(seen for seen in change.after if seen.role == "hooked")
     if hooked:
         formatted = replace(change, cosmetic=True)
-        by_it = replace(blamed_on(formatted, hooked, "timing", "archie commit"), sure=True)
-        return by_it if hooked.session else formatted
+        by_agent = replace(blamed_on(formatted, hooked, "timing", "archie commit"), sure=True)
+        return by_agent if hooked.session else formatted
 
     suspect_calls = list(suspects_for(change, calls, root))
     commands = [suspect for suspect in suspect_calls if suspect.write.kind != "edit"]
-    able = [suspect for suspect in commands if is_timely(suspect, change)]
+    able = [suspect for suspect in commands if step_overlaps(suspect, change)]
     has_checker = any(suspect.write.kind == "checker" for suspect in able)
     if has_checker and not is_checkers_file(change, is_tracked):
         able = [suspect for suspect in able if suspect.write.kind != "checker"]
@@ -9255,6 +9376,7 @@ class CallPeriods:
             self.furthest.append((stop, call) if goes_further else self.furthest[-1])
 
     def during(self, change: Transition) -> Call | None:
+        """Return the last to stop of the calls whose period overlaps `change`, if any does."""
         begun = bisect.bisect_right(self.starts, change.latest)
         if not begun:
             return None
@@ -9331,18 +9453,18 @@ def calling_session(db: Store) -> str:
     variables = [harness.session_variable for harness in reversed(KNOWN_HARNESSES.values())]
     named = [first_id(one_line(os.environ[name])) for name in variables if os.environ.get(name)]
     if not named:
-        return hidden_session(db)
+        return guess_calling_session(db)
     inner = max(named, key=began)  # the newest, as one harness may have started another
     session = session_by_id(db, inner)
     if not session:
-        return hidden_session(db) or inner
+        return guess_calling_session(db) or inner
     if session.ended() and session.pid:
         # An MCP server outlives `/clear`, which gives its harness a new session.
         return first_of(live.id for live in live_sessions(db) if live.pid == session.pid) or inner
     return inner
 
 
-def hidden_session(db: Store) -> str:
+def guess_calling_session(db: Store) -> str:
     """Find the calling session when its harness does not put the id in the environment. Take the
     session of an ancestor process, or else the only one that works in this folder, or else ""."""
     hiding = [name for name, each in HARNESSES.items() if each.hides_session and each.is_calling()]
@@ -9385,8 +9507,8 @@ def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
         return session
     found = []
     if wanted:
-        renamed = [session_by_id(db, each) for each in aliases_starting(wanted)]
-        found = sessions_starting(db, wanted) or list(filter(None, renamed))
+        renamed = [session_by_id(db, each) for each in first_ids_by_prefix(wanted)]
+        found = sessions_by_prefix(db, wanted) or list(filter(None, renamed))
     return the_one(found, f"several sessions start with {quote(wanted)}", describe, why_none)
 
 
@@ -9426,6 +9548,7 @@ class StatusReport(TypedDict):
 
 
 def state_of(session: Session, running: Sequence[Call]) -> State:
+    """Return a session's state from its latest events and the calls that it has `running`."""
     if not session.live():
         return "ended"
     if session.is_waiting():
@@ -9446,11 +9569,7 @@ def running_programs(second: int) -> dict[int, list[RunningProgram]]:
     """Return this machine's processes by parent pid. The result is cached per `second`."""
     import subprocess
 
-    command = [
-        "ps",
-        "-A",
-        *flatten(("-o", f"{each}=") for each in ("pid", "ppid", "etime", "args")),
-    ]
+    command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "etime=", "-o", "args="]
     try:
         listed = os.fsdecode(subprocess.check_output(command, stderr=subprocess.DEVNULL))
     except (OSError, subprocess.CalledProcessError):
@@ -9520,6 +9639,7 @@ def status_row(db: Store, session: Session) -> StatusRow:
 
 
 def status(db: Store, everyone: bool = False) -> StatusReport:
+    """Report the live sessions or, with `everyone`, the recent sessions, ended or not."""
     sessions = recent_sessions(db) if everyone else live_sessions(db)
     return {"sessions": [status_row(db, session) for session in sessions], "lost": []}
 
@@ -9587,22 +9707,11 @@ def across_clock_change(first: Sighting, last: Sighting) -> Sighting:
 
 
 def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Transition]:
+    """Return a file's transitions between two sightings, using the sightings in the ledger."""
     first = across_clock_change(first, last)
     trail = [seen for seen in trail_of(db, first.path, first.at) if seen.at > first.at]
     between = [seen for seen in trail if seen.at <= last.at or 0 < seen.ctime == last.ctime]
     return changes_in(first, between, last)
-
-
-def periods_of(changes: Iterable[Transition]) -> list[tuple[float, float]]:
-    """Return the periods that cover `changes`, merging periods that are close in time."""
-    periods: list[tuple[float, float]] = []
-    for earliest, latest in sorted((change.earliest, change.latest) for change in changes):
-        if periods and earliest <= periods[-1][1] + NEAR_IN_TIME:
-            begun, ended = periods.pop()
-            periods.append((begun, max(ended, latest)))
-        else:
-            periods.append((earliest, latest))
-    return periods
 
 
 def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[list[Change]]:
@@ -9611,6 +9720,7 @@ def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[lis
 
 
 def call_that_made(db: Store, move: Sighting) -> Call | None:
+    """Return the call that moved a folder away. `move` is the sighting of the old path."""
     calls = calls_between(db, move.at - LATE_HOOK, move.at)
     movers = [call for call in calls if any(write.path == move.path for write in call.claims)]
     return max(movers, key=lambda call: call.start, default=None)
@@ -9643,7 +9753,8 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
     """Turn each file's transitions into changes, by working out who made each transition."""
     unexplained = [change for change in flatten(files) if not editors_of(change)]
     follow_folder_moves(db, unexplained)
-    activity = CallIndex(flatten(calls_between(db, *period) for period in periods_of(unexplained)))
+    periods = joined_periods(((each.earliest, each.latest) for each in unexplained), NEAR_IN_TIME)
+    activity = CallIndex(flatten(calls_between(db, *period) for period in periods))
     checkout_around = functools.cache(checkout_of)
     tracked_in = functools.cache(tracked_files)
 
@@ -9664,15 +9775,14 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
         root = checkout.root if checkout.git_dir else ""
         change = blame(transition, activity.around(transition), root, is_tracked)
         if change.is_guess and not is_secret_file(change.path):
-            change.is_guess = not changed_with_others(
-                change, changed_around(change.latest // 60, root)
-            )
+            others = changed_around(change.latest // 60, root)
+            change.is_guess = not changed_with_others(change, others)
         return change
 
     return [list(map(blamed, changes)) for changes in files]
 
 
-def has_moved(changes: Sequence[Change], session: str) -> bool:
+def has_drifted(changes: Sequence[Change], session: str) -> bool:
     """Tell whether a file's changes since the session's support count as drift for `session`."""
     if not changes:
         return False
@@ -9691,7 +9801,7 @@ def changes_since_read(db: Store, session: str, support: Iterable[Sighting]) -> 
         now = None if untouched(known) else sight(known.path)
         if now:
             pairs.append((known, now))
-    return [changes for changes in histories(db, pairs) if has_moved(changes, session)]
+    return [changes for changes in histories(db, pairs) if has_drifted(changes, session)]
 
 
 def changes_since(db: Store, paths: Iterable[str], since: float) -> list[list[Change]]:
@@ -9748,6 +9858,7 @@ def net_change(changes: Sequence[Change]) -> Literal["created", "modified", "del
 
 
 def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
+    """Sum up one file's changes as a row of the drift report for `session`."""
     change = change_to_report(changes, session)
     everyone = set(flatten(each.suspects for each in changes))
     return {
@@ -9773,6 +9884,7 @@ def drift_rows(moved: Iterable[list[Change]], session: Session) -> list[DriftRow
 
 
 def drift(db: Store, session: Session) -> DriftReport:
+    """Report the files that changed since a session read them, and during its last turn."""
     support = support_of(db, session.id)
     moved = drift_rows(changes_since_read(db, session.id, support.values()), session)
     turn = last_turn(db, session.id)
@@ -9797,6 +9909,7 @@ def drift(db: Store, session: Session) -> DriftReport:
 
 
 def format_means(row: DriftRow) -> str:
+    """Say how a file was changed: by an edit, a redirect or a program."""
     if row["evidence"] == "edit":
         return "an edit"
     if row["how"] == ">":
@@ -9805,6 +9918,7 @@ def format_means(row: DriftRow) -> str:
 
 
 def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+    """Say who made the change that `row` reports, in words as sure as the evidence is."""
     who = " or ".join(map(name, row["suspects"]))
     means = format_means(row)
     if row["how"] == "formatter":
@@ -9933,11 +10047,8 @@ def hooks_in(settings: object) -> list[WiredHook]:
 
 
 def wired_hooks(path: str) -> list[WiredHook]:
+    """Return the hooks that run Archie in the settings file at `path`."""
     return hooks_in(parse_json(plain_json(read_text(path)).strip() or "{}", tilde(path)))
-
-
-def wired_commands(path: str) -> list[str]:
-    return [hook.command for hook in wired_hooks(path)]
 
 
 def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
@@ -9946,7 +10057,7 @@ def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
     paths += [os.path.join(harness.user_folder(), file) for file in harness.user_settings]
     if harness.has_plugin():
         paths.append(home("plugin", harness.name, PLUGIN_HOOKS))
-    wiring = {path: wired_commands(path) for path in paths}
+    wiring = {path: [hook.command for hook in wired_hooks(path)] for path in paths}
     return {path: commands for path, commands in wiring.items() if commands}
 
 
@@ -10040,11 +10151,9 @@ def unique_line_pairs(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[
     once.intersection_update(new_places)
     pairs = [(place, new_places[text]) for place, text in enumerate(old) if text in once]
     order = [place for _, place in pairs]
-    return (
-        pairs
-        if order == sorted(order)
-        else [pairs[each] for each in longest_increasing_places(order)]
-    )
+    if order == sorted(order):
+        return pairs
+    return [pairs[each] for each in longest_increasing_places(order)]
 
 
 def longest_increasing_places(numbers: Sequence[int]) -> list[int]:
@@ -10098,10 +10207,8 @@ class Comparison:
         new = self.new[first:last]
         if old == new:
             return
-        if depth and set(old).isdisjoint(new):
-            self.hunks.append(hunk_of(start, stop, first, last))
-            return
-        pairs = self.pairs_in(old, new, start, is_deep=depth > COMPARISON_DEPTH)
+        is_all_new = depth and set(old).isdisjoint(new)
+        pairs = [] if is_all_new else self.pairs_in(old, new, start, depth > COMPARISON_DEPTH)
         if not pairs:
             self.hunks.append(hunk_of(start, stop, first, last))
             return
@@ -10112,6 +10219,7 @@ class Comparison:
     def pairs_in(
         self, old: Sequence[bytes], new: Sequence[bytes], start: int, is_deep: bool
     ) -> list[tuple[int, int]]:
+        """Pair the places of equal lines, by the first of four methods that suits the texts."""
         pairs = [] if is_deep else unique_line_pairs(old, new)
         if pairs:
             return pairs
@@ -10137,6 +10245,7 @@ def shared_ends(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int]:
 def hunks_between(
     old: Sequence[bytes], new: Sequence[bytes], worth: Callable[[int], float] | None = None
 ) -> list[Hunk]:
+    """Return the hunks that turn `old` into `new`. See `Comparison` for `worth`."""
     head, tail = (0, 0) if worth else shared_ends(old, new)
     comparison = Comparison(old, new, worth)
     comparison.compare(head, len(old) - tail, head, len(new) - tail)
@@ -10206,7 +10315,7 @@ def matches_between(
     matches: dict[int, int] = {}
     old_at = 0
     new_at = 0
-    ending = Hunk(old=slice(len(old), len(old)), new=slice(len(new), len(new)))
+    ending = hunk_of(len(old), len(old), len(new), len(new))
     for hunk in [*hunks_between(old, new, worth), ending]:
         matches.update(zip(range(new_at, hunk.new.start), range(old_at, hunk.old.start)))
         old_at = hunk.old.stop
@@ -10255,9 +10364,9 @@ def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
         return other
     if ours == theirs:
         return current
-    lines = (
-        None if any(map(is_binary, (base, current, other))) else merged_lines(start, ours, theirs)
-    )
+    if any(map(is_binary, (base, current, other))):
+        return None
+    lines = merged_lines(start, ours, theirs)
     return None if lines is None else written_like(current, lines)
 
 
@@ -10370,9 +10479,8 @@ def checked_out(root: str, entry: Entry) -> bytes | None:
         return LINK + run_git(root, "cat-file", "blob", entry.blob)
     if not entry.blob:
         return None
-    return from_lfs(
-        root, run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
-    )
+    data = run_git(root, "cat-file", "--filters", f"--path={entry.name}", entry.blob)
+    return from_lfs(root, data)
 
 
 class ScratchGit:
@@ -10416,11 +10524,11 @@ class ScratchGit:
     def round_trip(self, name: str, data: bytes) -> bytes:
         """Return `data` as it would be after a commit and a fresh checkout."""
         blob = self.entry(name, PLAIN_MODE, data).blob
-        return from_lfs(
-            self.checkout.root, self.run("cat-file", "--filters", f"--path={name}", blob)
-        )
+        filtered = self.run("cat-file", "--filters", f"--path={name}", blob)
+        return from_lfs(self.checkout.root, filtered)
 
     def tree(self, entries: Iterable[Entry]) -> str:
+        """Store a git tree that holds only `entries`, and return its id."""
         index = os.path.join(self.folder, f"index-{os.urandom(4).hex()}")
         feed = index_info((entry for entry in entries if entry.blob), self.checkout)
         self.run("update-index", "-z", "--index-info", feed=feed, index=index)
@@ -10491,7 +10599,7 @@ def is_a_line(text: bytes) -> bool:
 
 
 def brings_back(who: Attribution) -> bool:
-    """Tell whether a change's lines are known to come from git or from a copy."""
+    """Whether a change only brought lines back: git made it, or Archie restored a copy."""
     return who.is_restore or bool(re.search(FROM_GIT, who.how))
 
 
@@ -10540,6 +10648,7 @@ class Revision(Record):
         return min(self.at + CLOCK_TICK, self.sighted)
 
     def is_in_turn_of(self, other: Revision | None) -> bool:
+        """Whether this revision has the same owner and turn as `other`."""
         return bool(other and (other.owner, other.turn) == (self.owner, self.turn))
 
     def turn_key(self) -> object:
@@ -10605,7 +10714,7 @@ class Replacement(Record):
 
     old: Sequence[Line]
     new: Sequence[Line]
-    returned: Container[Line] = ()  # the lines in `new` that the file has had before
+    returned: Collection[Line] = ()  # the lines in `new` that the file has had before
 
 
 class Move(Record):
@@ -10641,13 +10750,12 @@ def layout_pieces(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
     for new_place, old_place in matches_between(old_words, new_words).items():
         pieces.append(hunk_of(old_place, old_place + 1, new_place, new_place + 1))
     for rest in hunks_between(old_words, new_words):
-        pieces += [
-            each.inside(rest) for each in rewrapped(old_words[rest.old], new_words[rest.new])
-        ]
+        parts = split_at_shared_line_ends(old_words[rest.old], new_words[rest.new])
+        pieces += [part.inside(rest) for part in parts]
     return sorted(pieces, key=lambda piece: (piece.old.start, piece.new.start, piece.old.stop))
 
 
-def rewrapped(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[Hunk]:
+def split_at_shared_line_ends(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[Hunk]:
     """Split two texts into hunks wherever both end a line after the same words."""
     new_ends = {end: place for place, end in enumerate(itertools.accumulate(map(len, new)), 1)}
     agreed = shared_start(b"".join(old), b"".join(new))
@@ -10731,10 +10839,8 @@ class Alignment:
         self.wanted = set(texts)
         self.missing: set[Line] = set()  # present lines that the version seems to lack
         self.back: set[Line] = set()  # deleted lines that the version seems to have
-        by_change = itertools.groupby(
-            self.lines, lambda line: (line.added, line.removed, line.cut_by)
-        )
-        blocks = [list(block) for _, block in by_change]
+        runs = itertools.groupby(self.lines, lambda line: (line.added, line.removed, line.cut_by))
+        blocks = [list(block) for _, block in runs]
         only_deleted = self.wanted.difference(history.texts)
         for block, following in zip(blocks, [*blocks[1:], []]):
             if block[0].removed and only_deleted.isdisjoint(line.text for line in block):
@@ -10747,6 +10853,7 @@ class Alignment:
                 self.missing.update(block)
 
     def likelihood(self, line: Line) -> float:
+        """Score how likely the version is to have `line`, to choose among lines of equal text."""
         if line.removed:
             lateness = 1 / (1 + abs(time.time() - line.removed.at))
             is_its_kind = (line.fate == "shelved") != self.is_earlier
@@ -10765,14 +10872,13 @@ class Alignment:
         for lines in self.by_whole_changes():
             if [line.text for line in lines] == self.texts:
                 return dict(enumerate(lines))
-        found = self.among(
-            [line for line in self.lines if line.text in self.wanted], range(len(self.texts))
-        )
+        candidates = [line for line in self.lines if line.text in self.wanted]
+        found = self.among(candidates, range(len(self.texts)))
         return found if len(found) == len(self.texts) else self.by_blocks()
 
     def by_whole_changes(self) -> list[list[Line]]:
-        """Return two guesses at the version, likelier first: with changes undone, and redone. The
-        changes are found from the lines that the version lacks, and unique ones it has again."""
+        """Return two guesses at the version's lines, likelier first: some changes undone, or some
+        redone. Lines that the version lacks, and unique lines that it has again, tell which."""
         counts = Counter(line.text for line in self.lines)
         gone = [line for line in self.lines if not line.removed and line.text not in self.wanted]
         deleted = [line for line in self.lines if line.removed and counts[line.text] == 1]
@@ -10789,12 +10895,12 @@ class Alignment:
     def with_redone(self, changes: Container[Revision | None]) -> list[Line]:
         """Return the lines that the file would have if the shelved `changes` were redone."""
 
-        def has_git(line: Line) -> bool:
+        def is_there(line: Line) -> bool:
             if line.cut_by and line.cut_by in changes:
                 return False
             return not line.removed or (line.fate == "shelved" and line.added in changes)
 
-        return list(filter(has_git, self.lines))
+        return list(filter(is_there, self.lines))
 
     def by_blocks(self) -> dict[int, Line]:
         """Match the version to the blocks that it seems to have, then its gaps to present lines."""
@@ -10898,6 +11004,7 @@ class Rewrite:
         return slice(self.places[hunk.old.start - 1] + 1, self.places[hunk.old.stop])
 
     def apply(self) -> list[Replacement]:
+        """Update the history to the new text, and return what each piece of it replaced."""
         is_only_layout = all(map(self.changes_only_layout, self.hunks))
         if self.is_return or not (self.is_typed or is_only_layout):
             self.find_returning()
@@ -10910,9 +11017,8 @@ class Rewrite:
             replacements.append(replacement)
             gap = self.gap(piece)
             start = max(gap.start, done)
-            woven += lines[done:start] + self.interleave(
-                lines[start : gap.stop], piece, replacement
-            )
+            woven += lines[done:start]
+            woven += self.interleave(lines[start : gap.stop], piece, replacement)
             done = gap.stop
         self.history.lines = woven + lines[done:]
         self.history.texts = self.texts
@@ -10945,11 +11051,8 @@ class Rewrite:
         signs += [True for line in leaving if line.cut_by and has_words(line.text)]
         self.is_return = 2 * sum(signs) > len(signs)
         if not self.is_return:  # shelved lines can come back among new lines
-            shelves = {
-                line.removed
-                for line in self.returning.values()
-                if line.fate == "shelved" and has_words(line.text)
-            }
+            shelved = [line for line in self.returning.values() if line.fate == "shelved"]
+            shelves = {line.removed for line in shelved if has_words(line.text)}
             self.returning = {
                 place: line for place, line in self.returning.items() if line.removed in shelves
             }
@@ -10970,10 +11073,8 @@ class Rewrite:
         back = by_removal(self.returning.values())
         coming = set(self.returning.values())
         staying = set(self.texts)
-        away = [
-            line for line in self.history.deleted() if line in coming or line.text not in staying
-        ]
-        deleted = by_removal(away)
+        away = self.history.deleted()
+        deleted = by_removal(line for line in away if line in coming or line.text not in staying)
         new = [self.texts[place] for place in arriving if place not in self.returning]
         retyped = set()
         for (removal, is_shelved), number in back.items():
@@ -11016,35 +11117,32 @@ class Rewrite:
         return [piece.inside(hunk) for piece in pieces]
 
     def replace(self, piece: Hunk) -> Replacement:
+        """Mark a piece's old lines as removed, and make its new lines, each with its author."""
         old = self.present[piece.old]
         texts = self.texts[piece.new]
         places = range(piece.new.start, piece.new.stop)
         has_returns = any(place in self.returning for place in places)
         keeps_words = self.is_layout or (not self.is_typed and self.changes_only_layout(piece))
         if old and texts and keeps_words and not has_returns:
-            return self.format(old, texts)
-        author = (
-            None if brings_back(self.who) and "git stash" not in self.who.how else self.revision
-        )
+            return self.reformat(old, texts)
+        is_authorless = brings_back(self.who) and "git stash" not in self.who.how
+        author = None if is_authorless else self.revision
         if not old and self.is_layout and not self.is_typed and not any(map(has_words, texts)):
-            author = (
-                self.author_among(self.present[max(piece.old.start - 1, 1) : piece.old.start + 1])
-                or author
-            )
+            neighbours = self.present[max(piece.old.start - 1, 1) : piece.old.start + 1]
+            author = self.author_among(neighbours) or author
         new = []
         for place, text in zip(places, texts):
-            former = self.returning.get(place)
-            new.append(
-                former.returned(text, self.revision)
-                if former
-                else Line(text, self.revision, author)
-            )
+            if place in self.returning:
+                new.append(self.returning[place].returned(text, self.revision))
+            else:
+                new.append(Line(text, self.revision, author))
         for line in old:
-            self.remove(line, is_replaced=any(text not in (EXISTS, UNENDED) for text in texts))
+            self.remove(line, is_replaced=any(map(is_a_line, texts)))
         returned = {line for place, line in zip(places, new) if place in self.returning}
         return Replacement(old=old, new=new, returned=returned)
 
-    def format(self, old: Sequence[Line], texts: Sequence[bytes]) -> Replacement:
+    def reformat(self, old: Sequence[Line], texts: Sequence[bytes]) -> Replacement:
+        """Replace `old` by `texts`, the same words in a new layout, and keep their author."""
         heir = self.author_among(old)
         for line in old:
             line.removed = self.revision
@@ -11062,6 +11160,7 @@ class Rewrite:
         return max(written, key=lambda each: (each[0], each[1].at))[1] if written else None
 
     def remove(self, line: Line, is_replaced: bool) -> None:
+        """Record who removed `line`, and whether it was deleted, replaced or shelved."""
         # An earlier removal is repeated when a stash is popped, or HEAD returns to its commit.
         is_cut_again = self.is_return and (not self.is_revert or self.revision is BY_GIT)
         is_cut_again |= self.who.is_restore and line.added is BY_GIT  # or an undo is restored
@@ -11099,9 +11198,8 @@ class Rewrite:
         is_sorting = not self.is_typed and all(re.match(IMPORT, line.text) for line in old + new)
         if not self.who.cosmetic and not is_sorting:
             return
-        self.is_layout |= bool(old) and sorted(line.text for line in old) == sorted(
-            line.text for line in new
-        )
+        if old and sorted(line.text for line in old) == sorted(line.text for line in new):
+            self.is_layout = True
         left = {without_layout(line.text): line for line in old}
         for line in new:
             former = left.pop(without_layout(line.text), None)
@@ -11113,9 +11211,7 @@ class Rewrite:
         """Classify the applied change as its author's own edit, a reformatting or a return."""
         old = flatten(each.old for each in replacements)
         new = flatten(each.new for each in replacements)
-        returned = flatten(
-            [line for line in each.new if line in each.returned] for each in replacements
-        )
+        returned = flatten(each.returned for each in replacements)
         is_cut_again = any(line.removed is not self.revision for line in old)
         if is_cut_again or any(line.text not in self.in_head for line in returned):
             return "return"
@@ -11214,9 +11310,11 @@ class FileLoss(Record):
         return self.left.path
 
     def began(self) -> float:
+        """Return when the call that caused the loss began, or else a moment before the loss."""
         return self.revision.who.call or self.revision.at - ONE_CHANGE
 
     def writers(self) -> list[Revision]:
+        """Return the authors of the lines still lost, or else of all the removed lines."""
         return unique(line.author for line in self.lines if line.author) or list(self.authors)
 
     def discount(self, found: Counter[bytes]) -> None:
@@ -11273,6 +11371,7 @@ def distance(a: Sequence[bytes], b: Sequence[bytes]) -> tuple[int, int]:
 
 
 def doers_of(who: Attribution) -> list[object]:
+    """Return the agents that may have made a change, or else the sessions that ran a build."""
     return list(who.agents or who.builders)
 
 
@@ -11288,10 +11387,8 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
     if change.after[0].gone:
         is_cleared = is_own_output and is_output_file(change.path, root)
         return is_cleared or any(seen.twin for seen in change.after)
-    readings = [
-        seen for seen in change.before if seen.role in (*READS, "edit") and not seen.glimpse
-    ]
-    knew = any((seen.session, seen.agent) in change.agents for seen in readings)
+    readings = [seen for seen in change.before if seen.role in (*READS, "edit")]
+    knew = any((seen.session, seen.agent) in change.agents for seen in readings if not seen.glimpse)
     if change.evidence == "edit":
         is_blind = any(seen.glimpse and seen.role == "edit" for seen in change.after)
         return (knew and not is_blind) or not any(seen.whole for seen in change.after)
@@ -11305,6 +11402,7 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
 
 
 def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
+    """Whether `new` is similar enough to `old` to be an edit of it, judging by a sample."""
     from difflib import SequenceMatcher
 
     pairs = list(zip(old, new))[:5] if len(old) == len(new) else [(b"".join(old), b"".join(new))]
@@ -11321,7 +11419,9 @@ def is_retyped(replacement: Replacement, rewrite: Rewrite, is_by_hand: bool) -> 
     return bool(novel) and ((is_by_hand and len(novel) == len(new)) or resembles(old, novel))
 
 
-def work_taken(replacements: Iterable[Replacement], held: Sequence[Container[bytes]]) -> list[Line]:
+def work_removed(
+    replacements: Iterable[Replacement], held: Sequence[Container[bytes]]
+) -> list[Line]:
     """Return the authored lines that a change removed, except lines that a text in `held` has."""
     taken = flatten(each.old for each in replacements)
     written = [line for line in taken if line.author and line.fate != "formatted"]
@@ -11472,6 +11572,7 @@ def pack_history(history: FileHistory) -> PackedHistory:
 
 
 def unpack_history(path: str, packed: PackedHistory) -> FileHistory:
+    """Rebuild the history that `pack_history` packed. This alters `packed`."""
     attributions = [Attribution.load(json.loads(each)) for each in packed["attributions"]]
     revisions: list[Any] = [None, BY_GIT]
     for fields in packed["revisions"]:
@@ -11492,9 +11593,8 @@ def unpack_history(path: str, packed: PackedHistory) -> FileHistory:
     history.revisions = [revisions[each] for each in packed["own"]]
     history.lines = lines_in(packed["lines"])
     history.texts = [line.text for line in history.present()]
-    history.moves = [
-        Move(source=source, revision=revisions[each]) for source, each in packed["moves"]
-    ]
+    for source, number in packed["moves"]:
+        history.moves.append(Move(source=source, revision=revisions[number]))
     for entry in packed["losses"]:
         entry["revision"] = revisions[entry["revision"]]
         entry["authors"] = [revisions[each] for each in entry["authors"]]
@@ -11520,9 +11620,7 @@ def store_history(history: FileHistory, commit: str = "") -> None:
     if commit:
         packed["commit"] = commit
         packed["lines"]["text"] = []
-    data = zlib.compress(
-        marshal.dumps(cast("Fields", packed), 4), 1
-    )  # the format that every Python 3 reads
+    data = zlib.compress(marshal.dumps(cast("Fields", packed), 4), 1)  # any Python reads format 4
     with contextlib.suppress(OSError):
         folder = make_home("histories", *history.path.split("/")[1:])
         replace_file(f"{folder}/{AUTHORS_FILE if commit else HISTORY_FILE}", data, 0o600)
@@ -11581,9 +11679,8 @@ def renamed_from(change: Transition) -> str:
 def as_last_seen(run: Sequence[Sighting], version: Sighting) -> Sighting:
     """Return `version` without its bytes, and with the mode and commits last sighted in `run`."""
     look = first_of(seen for seen in reversed(run) if seen.ctime) or run[-1]
-    return replace(
-        version, mode=look.mode, executable=look.executable, heads=run[-1].heads, data=b""
-    )
+    heads = run[-1].heads
+    return replace(version, mode=look.mode, executable=look.executable, heads=heads, data=b"")
 
 
 def as_one_revision(revisions: Sequence[Revision]) -> Revision:
@@ -11667,6 +11764,7 @@ class Replay:
         return [seen for seen in trail_of(db, self.path) if not is_ahead(seen.at)]
 
     def transitions(self, until: float) -> Sequence[Transition]:
+        """Return the transitions still to replay: all, or those before a deletion at `until`."""
         # A version that was only ever read is most likely a commit's, or a snapshot would have it.
         known = {seen.version for seen in [*self.trail, self.now] if seen.role != "read"}
         trail = [seen for seen in self.trail if seen.version in known]
@@ -11674,7 +11772,7 @@ class Replay:
             first = self.trail[0]
             trail = [seen for seen in trail if seen is not first]
         else:
-            first = self.beginning(first_of(trail) or self.now)
+            first = self.start_from_head(first_of(trail) or self.now)
         found = changes_in(first, trail, self.now)
         if until == math.inf:
             return found
@@ -11686,7 +11784,7 @@ class Replay:
         self.history = FileHistory(self.path)
         return []
 
-    def beginning(self, oldest: Sighting) -> Sighting:
+    def start_from_head(self, oldest: Sighting) -> Sighting:
         """Start the history from the file as HEAD had it at `oldest`, and return that version."""
         heads = self.loader.heads_of(oldest)
         has_been_moved_here = oldest.twin and not oldest.gone
@@ -11719,11 +11817,11 @@ class Replay:
             is_passing = number < len(changes) and self.deletes_to_rewrite(change, changes[number])
             self.add(change, None if is_late or is_passing else self.content(change), depth)
             if STORE_AFTER <= number == settled and not self.skipped and knows_all_sources:
-                self.mark_end(change)
+                self.mark_resume_point(change)
                 store_history(self.history)
         return self.history
 
-    def mark_end(self, change: Change) -> None:
+    def mark_resume_point(self, change: Change) -> None:
         """Record in the history that a later replay is to resume after `change`."""
         self.history.since = change.after[0].at
         self.history.sightings = count_before(self.loader.db, self.path, self.history.since)
@@ -11742,7 +11840,7 @@ class Replay:
             history.lines = history.present()
             history.losses = []
         if recorded:
-            self.mark_end(recorded[-1])
+            self.mark_resume_point(recorded[-1])
         if is_committed or history.since > time.time() - KEEP_DAYS * 86400:
             store_history(history, commit if is_committed else "")
 
@@ -11780,19 +11878,15 @@ class Replay:
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
         head = self.hash_in_commit(heads[0])
-        revision = self.loader.revision_for(
-            change, content[0] if content else change.after[0], head
-        )
+        version = content[0] if content else change.after[0]
+        revision = self.loader.revision_for(change, version, head)
         self.note_loss_without_copy(change, revision, committed)
         self.skipped.append((change, revision))
         if not content:
             return
-        version, texts = content
-        whole = (
-            as_one_revision([each for _, each in self.skipped])
-            if len(self.skipped) > 1
-            else revision
-        )
+        texts = content[1]
+        waiting = [each for _, each in self.skipped]
+        whole = as_one_revision(waiting) if len(waiting) > 1 else revision
         former = self.loader.heads_of(change.before[-1])
         is_direct = self.follow_move(change, whole, texts, depth) or not self.follow_head(
             change, texts, self.loader.lines_in(former[0], self.path), committed
@@ -11820,7 +11914,7 @@ class Replay:
         if change.is_restore and not whole.is_undo:
             self.follow_restore(version, [line.text for line in rewrite.present], texts)
         self.note_loss(rewrite, replacements, [*former, *heads])
-        history.revisions += [each for _, each in self.skipped[:-1]] + [whole]
+        history.revisions += [*waiting[:-1], whole]
         history.last = as_last_seen(change.after, version)
         self.skipped = []
 
@@ -11879,11 +11973,10 @@ class Replay:
             return False
         at = change.after[0].at
         in_old_folder = "" if source else change.came_from
-        source = (
-            source
-            or in_old_folder
-            or self.loader.likeliest_source(self.path, texts, change, change.after[0] is self.now)
-        )
+        source = source or in_old_folder
+        if not source:
+            is_unsighted = change.after[0] is self.now
+            source = self.loader.likeliest_source(self.path, texts, change, is_unsighted)
         earlier = self.loader.history_until(source, at, depth - 1, texts) if source else None
         if earlier and not earlier.texts and in_old_folder:
             earlier = unseen_history(in_old_folder, texts, change)
@@ -11893,7 +11986,8 @@ class Replay:
         revision.moved_version = earlier.last.version
         return True
 
-    def loss_by(self, change: Change, revision: Revision, copy: Sighting) -> FileLoss:
+    def new_loss(self, change: Change, revision: Revision, copy: Sighting) -> FileLoss:
+        """Start the record of a loss of the version `copy`. The caller adds lines and authors."""
         since = change.before[0].at
         if change.how == "formatter":  # a guess, only because the change came soon after an edit
             revision = replace(revision, who=Attribution(), owner=OUTSIDE)
@@ -11923,9 +12017,8 @@ class Replay:
             return
         authors = [each for _, each in self.skipped] or self.history.revisions[-1:]
         if authors and not is_on_purpose(change, authors, is_reverted, self.loader.checkout.root):
-            self.history.losses.append(
-                replace(self.loss_by(change, revision, was), is_gone=True, authors=authors)
-            )
+            loss = self.new_loss(change, revision, was)
+            self.history.losses.append(replace(loss, is_gone=True, authors=authors))
 
     def follow_restore(self, version: Sighting, before: list[bytes], after: list[bytes]) -> None:
         """Clear the latest undo whose reversal leads from `before` to `after`."""
@@ -11953,28 +12046,27 @@ class Replay:
                 return
 
     def was_unread(self, change: Change, written: Revision | None) -> bool:
-        """Tell whether `change` is by a session that had not read another's `written`."""
+        """Whether `change` is by a session that had not read another owner's revision `written`."""
         session = owner_of(change)
         if not written or session in ("", OUTSIDE, written.owner) or change.cosmetic:
             return False
         period = (written.at - SLACK, change.latest)
-        return not any(
-            has_read_between(self.loader.db, session, path, *period) for path in self.paths()
-        )
+        db = self.loader.db
+        return not any(has_read_between(db, session, path, *period) for path in self.paths())
 
     def note_loss(
         self, rewrite: Rewrite, replacements: Sequence[Replacement], commits: Sequence[str]
     ) -> None:
+        """Record a loss if the rewrite was an undo, or removed uncommitted work by accident. A line
+        that one of `commits` has is not lost."""
         history = self.history
         last_change, _ = self.skipped[-1]
         is_undo = rewrite.revision.is_undo
-        is_partial_edit = last_change.evidence == "edit" and not any(
-            seen.whole or seen.gone for seen in last_change.after
-        )
-        if is_partial_edit and len(self.skipped) == 1:
+        is_partial = not any(seen.whole or seen.gone for seen in last_change.after)
+        if last_change.evidence == "edit" and is_partial and len(self.skipped) == 1:
             return
         held = [self.loader.line_set(commit, self.path) for commit in unique(commits)]
-        taken = work_taken(replacements, held)
+        taken = work_removed(replacements, held)
         if last_change.is_restore and not is_undo:
             self.reopen_loss(last_change.after[0], taken)
             return
@@ -11989,7 +12081,7 @@ class Replay:
         if not causes or not (is_undo or ((taken or cutters) and is_kept(history.last))):
             return
         change, revision = causes[-1] if is_undo else causes[0]
-        loss = self.loss_by(change, revision, change.before[-1] if is_undo else history.last)
+        loss = self.new_loss(change, revision, change.before[-1] if is_undo else history.last)
         loss.authors = authors or cutters or history.revisions[-1:]
         loss.is_undone = is_undo
         was_unread = functools.cache(functools.partial(self.was_unread, change))
@@ -12022,6 +12114,7 @@ class ReplayedFile(Record):
     is_converted: bool  # git converts the file's bytes when it stores them
 
     def still_holds(self, heads: str) -> bool:
+        """Whether neither HEAD nor the file has changed since the replay."""
         return self.now.heads == heads and untouched(self.now)
 
 
@@ -12070,7 +12163,8 @@ class HistoryLoader:
         self.is_current = not spool_files()
         self.is_donor = False  # a donor serves another worktree's loader, and has no siblings
 
-    def ask_for_attributes(self, paths: Iterable[str]) -> None:
+    def find_converted(self, paths: Iterable[str]) -> None:
+        """Ask git which of `paths` it converts when storing them, and add those to `converted`."""
         found = attributes_of(self.repository, map(self.checkout.relative, paths), *CONVERTING)
         self.converted.update(map(self.checkout.path, found))
 
@@ -12083,9 +12177,8 @@ class HistoryLoader:
             return True
         if path not in self.has_eol:  # one question to git for all files so far is faster
             paths = {path, *self.replayed_paths} - self.has_eol.keys()
-            found = attributes_of(
-                self.repository, map(self.checkout.relative, paths), "text", "eol"
-            )
+            names = map(self.checkout.relative, paths)
+            found = attributes_of(self.repository, names, "text", "eol")
             for each in paths:
                 self.has_eol[each] = found.get(self.checkout.relative(each), "unset") != "unset"
         return self.has_eol[path]
@@ -12096,24 +12189,23 @@ class HistoryLoader:
         for start in range(0, len(paths), 200):
             Progress.show("Reading histories", start / len(paths) if start else 1)
             batch = paths[start : start + 200]
-            found = {
-                path: memo[path]
-                for path in batch
-                if path in memo and memo[path].still_holds(self.heads)
-            }
+            known = [path for path in batch if path in memo]
+            found = {path: memo[path] for path in known if memo[path].still_holds(self.heads)}
             self.converted.update(path for path in found if found[path].is_converted)
             yield from found.values()
             yield from self.replay_all([path for path in batch if path not in found])
         Progress.show("", 1)
 
     def read_ahead(self, paths: Sequence[str]) -> None:
+        """Ask git for HEAD's version of all `paths` at once, if there are many."""
         head = self.heads.split()[0]
         if len(paths) > READ_AHEAD_FROM:
             self.objects.read_ahead(f"{head}:{self.checkout.relative(path)}" for path in paths)
 
     def replay_all(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
+        """Replay each file, and put the histories that no late event can alter in the memo."""
         if paths and not self.is_donor:  # a donor is told which files are converted
-            self.ask_for_attributes(paths)
+            self.find_converted(paths)
         self.replayed_paths += paths
         self.blobs = {}
         self.read_ahead(paths)
@@ -12161,11 +12253,8 @@ class HistoryLoader:
         roots = [] if self.is_donor else watched_checkouts(checkout_of(self.repository).project())
         loaders = []
         for root in filter(self.checkout.root.__ne__, roots):
-            loaders.append(
-                HistoryLoader(
-                    self.db, root, root if has_git(root) else self.repository, self.give_up
-                )
-            )
+            repository = root if has_git(root) else self.repository
+            loaders.append(HistoryLoader(self.db, root, repository, self.give_up))
             loaders[-1].is_donor = True
         return loaders
 
@@ -12189,11 +12278,8 @@ class HistoryLoader:
         if seen.heads:
             return seen.heads.split()
         # A sighting from an older release has no heads, so use HEAD from the end of a turn.
-        known = [
-            head
-            for at, root, head in self.old_heads(seen.session)
-            if root == self.checkout.root and at <= seen.at
-        ]
+        ends = self.old_heads(seen.session)
+        known = [head for at, root, head in ends if root == self.checkout.root and at <= seen.at]
         return [*known[-1:], self.heads.split()[0]]
 
     def blob(self, commit: str, path: str) -> bytes | None:
@@ -12230,6 +12316,7 @@ class HistoryLoader:
         return None
 
     def revision_for(self, change: Change, version: Sighting, head: str = "") -> Revision:
+        """Make the revision for a change that left `version`, with its owner and turn number."""
         owner = owner_of(change)
         revision = Revision(who=change.attribution(), owner=owner, at=change.latest)
         revision.sighted = change.after[0].at
@@ -12248,12 +12335,12 @@ class HistoryLoader:
     def files_gone(self, second: int | None) -> GoneFiles:
         """Return the files sighted as deleted around `second`, or for None all missing files."""
         if second is None:
-            return GoneFiles(self.missing())
-        reach = SAME_MOMENT + 0.5
-        paths = deleted_between(self.db, second - reach, second + reach)
+            return GoneFiles(self.missing_files())
+        margin = SAME_MOMENT + 0.5
+        paths = deleted_between(self.db, second - margin, second + margin)
         return GoneFiles([path for path in paths if within(path, self.checkout.root)])
 
-    def missing(self) -> list[str]:
+    def missing_files(self) -> list[str]:
         """Return the files that are gone now, whether or not their deletion has been sighted."""
         _, dirty = git_status(self.repository, untracked="no")
         deleted = [self.checkout.path(name) for name in dirty if "D" in dirty[name]]
@@ -12357,7 +12444,7 @@ def lines_by_time(
     return {}
 
 
-def lines_of_base(
+def align_base(
     history: LineHistory, base: Sequence[bytes], by_time: dict[int, Line]
 ) -> dict[int, Line]:
     """Match the base's lines to the history by time, or by text if a deleted line was retyped."""
@@ -12374,6 +12461,8 @@ def lines_of_base(
 def gaps_between(
     ordered: Iterable[Line], base: Sequence[bytes], aligned: Mapping[int, Line]
 ) -> list[Gap]:
+    """Split a history's lines, `ordered`, into gaps at the present lines that the base has too.
+    `aligned` maps places in the base to the history's lines."""
     places = {line: place for place, line in aligned.items() if not line.removed}
     gaps = []
     lines: list[Line] = []
@@ -12410,7 +12499,7 @@ def join(
     version = version_of(base or b"")
     at = first_of(each.sighted for each in reversed(history.revisions) if each.version == version)
     by_time = lines_by_time(history, lines, head, at or 0)
-    aligned = by_time if by_time and as_it_happened else lines_of_base(history, lines, by_time)
+    aligned = by_time if by_time and as_it_happened else align_base(history, lines, by_time)
     gaps = gaps_between(history.lines, lines, aligned)
     strays = stray_lines(history, gaps, lines)
     in_base = [*flatten(gap.in_base.values() for gap in gaps), *strays.values()]
@@ -12465,13 +12554,13 @@ class GapJoiner:
         return line.author if has_company else line.added
 
     def remover(self, line: Line) -> Revision:
+        """Return who removed a line. Reformatting uncommitted work counts as its author's doing."""
         is_edited = bool(line.removed and line.removed.effect == "edit")
-        is_inherited = (
-            line.fate == "formatted" and line.heir not in self.committed and not is_edited
-        )
-        return (line.heir if is_inherited else line.removed) or NOBODY
+        is_inherited = line.fate == "formatted" and line.heir not in self.committed
+        return (line.heir if is_inherited and not is_edited else line.removed) or NOBODY
 
     def differences(self, gap: Gap) -> list[Difference]:
+        """Return a gap's added, removed, withdrawn and built-on lines, in the file's order."""
         places = {line: place for place, line in gap.in_base.items()}
         built_on = self.built_on(gap, places)
         found: list[Difference] = []
@@ -12479,10 +12568,9 @@ class GapJoiner:
         number = gap.number
         for line in gap.lines:
             if line in places:
-                found += [
-                    self.removal(each, number, gap) for each in range(place, places[line] + 1)
-                ]
-                place = places[line] + 1
+                following = places[line] + 1
+                found += [self.removal(each, number, gap) for each in range(place, following)]
+                place = following
             elif not line.removed:
                 found.append(Difference(line.text, place, number, self.adder(line, gap)))
                 number += 1
@@ -12493,6 +12581,7 @@ class GapJoiner:
         return found + [self.removal(each, number, gap) for each in range(place, gap.base.stop)]
 
     def removal(self, place: int, number: int, gap: Gap) -> Difference:
+        """Return the difference for the base's line at `place`, which the disk lacks."""
         line = gap.in_base.get(place) or self.strays.get(place)
         difference = Difference(self.base[place], place, number, None)
         difference.removed = self.remover(line) if line else NOBODY
@@ -12505,14 +12594,9 @@ class GapJoiner:
 
     def built_on(self, gap: Gap, in_base: Container[Line]) -> set[Line]:
         """Return the uncommitted lines that were replaced on the way to the gap's present lines."""
-        replaced = [
-            line
-            for line in gap.lines
-            if line.removed
-            and line.fate in ("replaced", "formatted")
-            and line not in in_base
-            and line not in self.deleted
-        ]
+        removed = [line for line in gap.lines if line.removed]
+        uncommitted = [line for line in removed if line not in in_base and line not in self.deleted]
+        replaced = [line for line in uncommitted if line.fate in ("replaced", "formatted")]
         if not replaced:
             return set()
         pending = {line.added for line in gap.lines if not line.removed or self.is_withdrawn(line)}
@@ -12544,9 +12628,8 @@ class DirtyFile:
     def revisions(self) -> list[Revision]:
         """Return the revisions whose lines a commit would show, and those that they build on."""
         if self.now.gone:  # the deletion stands for all of the file's changes
-            return [
-                each.removed for each in self.differences[:1] if each.removed and not each.added
-            ]
+            first = first_of(self.differences)
+            return [first.removed] if first and first.removed and not first.added else []
         found = [move.revision for move in self.moves[:1] if self.entry.blob]
         for each in self.differences:
             if each.text == EXISTS and len(self.history.texts) > 1:
@@ -12563,18 +12646,12 @@ class DirtyFile:
         found = []
         for each in self.differences:
             if each.added and not each.is_withdrawn():
-                is_gits = each.text in held or (
-                    each.text[:1] in b"<|=>" and re.fullmatch(MARKER, each.text)
-                )
-                found.append(NOBODY if is_gits else each.added)
+                is_marker = each.text[:1] in b"<|=>" and re.fullmatch(MARKER, each.text)
+                found.append(NOBODY if is_marker or each.text in held else each.added)
             elif not each.added and (not held or each.text in held):
                 found.append(each.removed or NOBODY)
         parts = with_parts(each for each in unique(found) if each is not NOBODY)
-        return [
-            each
-            for each in parts
-            if not each.who.how or not is_from_git(each.who) or "stash" in each.who.how
-        ]
+        return [each for each in parts if not is_from_git(each.who) or "stash" in each.who.how]
 
     def present_work(self) -> set[Revision]:
         """Return the revisions that added the file's new lines or removed lines of the base."""
@@ -12584,6 +12661,7 @@ class DirtyFile:
 
     @functools.cached_property
     def disk(self) -> bytes | None:
+        """The file's bytes, or None if it is gone. Refuses if it has changed since the replay."""
         now = self.now if self.now.has_data() or self.now.gone else sight_entry(self.now.path)
         if not now or not now.same(self.now):
             raise RefusalError(f"{one_line(self.name)} is changing; try again")
@@ -12631,11 +12709,10 @@ class WorkingTree:
         return entries_in(self.checkout.root, names, None if commit == ":0" else commit)
 
     def files(self, names: Sequence[str]) -> Iterator[DirtyFile]:
+        """Yield each file compared with its base, which for a moved file is under its old name."""
         entries = self.entries(names)
-        paths = [
-            self.checkout.path(name) for name in names if entries[name].mode != REPOSITORY_MODE
-        ]
-        for replay in self.loader.replayed(paths):
+        names = [name for name in names if entries[name].mode != REPOSITORY_MODE]
+        for replay in self.loader.replayed([self.checkout.path(name) for name in names]):
             entry = entries[replay.name]
             moves = [] if entry.blob or replay.now.gone else replay.history.moves
             for index in reversed(range(len(moves))):
@@ -12650,6 +12727,7 @@ class WorkingTree:
             yield file
 
     def entry_of(self, name: str) -> Entry:
+        """Return the base's entry for `name`. All entries are listed only if the base has it."""
         blob, _ = self.loader.objects.read(f"{self.commit}:{name}")
         return self.all_entries.get(name, Entry(name=name)) if blob else Entry(name=name)
 
@@ -12687,6 +12765,7 @@ class WorkingTree:
 
 
 def in_git(checkout: Checkout) -> Checkout:
+    """Return `checkout`, or raise an error if it is not in a git repository."""
     if not checkout.git_dir:
         raise ArchieError(f"{checkout.root} is not in a git repository; run this in one")
     return checkout
@@ -12707,6 +12786,7 @@ def resolve_given_path(checkout: Checkout, given: str) -> str:
 
 
 def loader_around(db: Store, path: str) -> HistoryLoader | None:
+    """Return a loader for the checkout that holds `path`, or None outside git."""
     checkout = checkout_of(os.path.dirname(path))
     return HistoryLoader(db, checkout.root) if checkout.git_dir else None
 
@@ -12716,6 +12796,7 @@ def loader_around(db: Store, path: str) -> HistoryLoader | None:
 
 
 def revisions_under_any_name(loader: HistoryLoader, file: DirtyFile) -> list[Revision]:
+    """Return a file's revisions, oldest first, with those from before an uncommitted move."""
     moves = file.history.moves if file.moves else ()
     earlier = flatten(loader.revisions_until(move.source, move.revision.sighted) for move in moves)
     return sorted([*earlier, *file.history.revisions], key=lambda revision: revision.sighted)
@@ -12732,6 +12813,7 @@ class VersionTree:
         self.left: list[Revision] = []  # the last revision of each branch that was left
 
     def add(self, revision: Revision) -> None:
+        """Add the file's next revision: grow the current branch, or return to a known version."""
         may_return = brings_back(revision.who) or revision.owner == OUTSIDE
         if not may_return or revision.version not in self.by_version:
             self.parents[revision] = self.latest
@@ -12744,7 +12826,7 @@ class VersionTree:
 
     def go_back(self, version: str) -> None:
         """Leave the branch for `version`. If the file had it twice, take back whole turns."""
-        starts = [each for each in self.way() if not each.is_in_turn_of(self.parents[each])]
+        starts = [each for each in self.branch() if not each.is_in_turn_of(self.parents[each])]
         earlier = (self.parents[each] for each in reversed(starts))
         self.left.append(self.latest)
         alike = first_of(each for each in earlier if each.version == version)
@@ -12755,7 +12837,7 @@ class VersionTree:
         places = [place for place, each in enumerate(self.left) if each.version == version]
         self.latest = self.left.pop(places[-1]) if places else self.by_version[version]
 
-    def way(self) -> list[Revision]:
+    def branch(self) -> list[Revision]:
         """Return the revisions that lead from the root to `latest`, oldest first."""
         found = []
         revision = self.latest
@@ -12770,7 +12852,7 @@ def revisions_in_effect(loader: HistoryLoader, file: DirtyFile) -> list[Revision
     tree = VersionTree(file.base)
     for revision in revisions_under_any_name(loader, file):
         tree.add(revision)
-    return tree.way()
+    return tree.branch()
 
 
 def all_revisions(file: DirtyFile) -> list[Revision]:
@@ -12791,6 +12873,7 @@ def visible_revisions(file: DirtyFile) -> list[Revision]:
 
 
 def sessions_behind(revisions: Iterable[Revision]) -> list[str]:
+    """Return the sessions suspected of `revisions`, with OUTSIDE for a revision with no suspect."""
     return unique(flatten(each.who.suspects or [OUTSIDE] for each in with_parts(revisions)))
 
 
@@ -12818,6 +12901,7 @@ def labels_behind(db: Store, revisions: Iterable[Revision], root: str = "") -> d
 
 
 def short_names(sessions: Iterable[str], names: Mapping[str, str]) -> list[str]:
+    """Return each session's short id, which is the first word of its label in `names`."""
     return [names[each].split()[0] if each in names else "no known agent" for each in sessions]
 
 
@@ -12826,10 +12910,12 @@ def format_files(names: Sequence[str]) -> str:
 
 
 def prompt_of(db: Store, revision: Revision) -> str:
+    """Return the task that the revision's session was working on, or "" if that is unknown."""
     return task_at(db, revision.who.suspects[0], revision.at) if revision.turn else ""
 
 
 def shown(data: bytes) -> str:
+    """Return a file's bytes as printable text, or a description of a link or binary file."""
     if data.startswith(LINK):
         return f"(a link to {one_line(os.fsdecode(data.removeprefix(LINK)))})"
     if is_binary(data):
@@ -12932,6 +13018,7 @@ def culprit_of(revision: Revision) -> Culprit:
 
 
 def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
+    """Report who wrote each run of lines in the file `given`, leaving out lines from git."""
     path = real_path(resolve_given_path(checkout, given))
     around = checkout_of(os.path.dirname(path))
     if not os.path.isfile(path) or not around.git_dir:
@@ -12942,13 +13029,11 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
     if not file:
         return report
     uncommitted = {each.number for each in file.differences if not each.removed}
-    lines = [
-        (number, line) for number, line in enumerate(file.history.present()) if is_a_line(line.text)
-    ]
+    numbered = enumerate(file.history.present())
+    lines = [(number, line) for number, line in numbered if is_a_line(line.text)]
+    groups = itertools.groupby(lines, lambda each: (each[1].author, each[0] in uncommitted))
     prompts: dict[object, str] = {}
-    for (author, is_new), group in itertools.groupby(
-        lines, lambda each: (each[1].author, each[0] in uncommitted)
-    ):
+    for (author, is_new), group in groups:
         if not author:
             continue
         run = list(group)
@@ -12985,12 +13070,8 @@ def format_blame(report: BlameReport) -> str:
         doubt = "?" if row["by"] == "ambiguous" else ""
         when = ago(row["at"]) + (", committed" if row["committed"] else "")
         turn = f"turn {row['turn']}" if row["turn"] else ""
-        about = [
-            paint(who + doubt, "commit"),
-            turn,
-            row["prompt"] and quote(row["prompt"], 30),
-            when,
-        ]
+        prompt = row["prompt"] and quote(row["prompt"], 30)
+        about = [paint(who + doubt, "commit"), turn, prompt, when]
         for number, text in enumerate(row["text"], row["start"]):
             rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
             about = ["", "", "", ""]
@@ -13044,6 +13125,7 @@ class Loss(Record):
         return gone if self.standing() or any(is_never_kept(file.copy) for file in gone) else []
 
     def outstanding(self) -> list[FileLoss]:
+        """Return every file that is still lost, whether or not it has a copy."""
         return self.standing() + self.gone()
 
 
@@ -13063,6 +13145,7 @@ def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str,
 
 
 def substance_in(data: bytes | None) -> Counter[bytes]:
+    """Count the lines of `data` by their `substance`."""
     return substance(history_lines(data))
 
 
@@ -13094,6 +13177,7 @@ class SurvivingLines:
         return [path for path, found in self.files.items() if found.st_size == size]
 
     def versions_in_git(self, loss: FileLoss) -> list[str]:
+        """Return the lost file's blobs that were committed or stashed since it had the lines."""
         name = self.loader.checkout.relative(loss.path)
         return [blob for blob, _, each, at in self.logged if each == name and at >= loss.since - 1]
 
@@ -13130,9 +13214,8 @@ class SurvivingLines:
         began = loss.began()
         ended = revision.at + ONE_CHANGE
         name = os.path.basename(loss.path)
-        around = sighted_between(
-            self.loader.db, revision.sighted - SAME_MOMENT, revision.sighted + SAME_MOMENT
-        )
+        at = revision.sighted
+        around = sightings_between(self.loader.db, at - SAME_MOMENT, at + SAME_MOMENT)
         along = [seen for seen in around if began <= seen.ctime <= ended and seen.path != loss.path]
         along.sort(key=lambda seen: os.path.basename(seen.path) != name)
         yield from (substance_in(read_copy(seen)) for seen in along[:50])
@@ -13151,18 +13234,16 @@ class SurvivingLines:
     def has_been_renamed(self, was: Sighting) -> bool:
         """Whether a newer file has the bytes of the vanished file `was`. If `was` is too large to
         have a hash, the same size is enough."""
-        newer = [
-            path for path in self.files_of_size(was.size) if self.files[path].st_ctime >= was.at
-        ]
+        same_size = self.files_of_size(was.size)
+        newer = [path for path in same_size if self.files[path].st_ctime >= was.at]
         return any(not was.version or was.same(sight(path) or Sighting()) for path in newer)
 
     def discount_survivors(self, loss: FileLoss) -> None:
         """Remove from `loss` whatever survives in git or in another file."""
         if loss.is_gone:
             is_moved = self.has_been_renamed(loss.copy)
-            is_ignored = not is_secret_file(loss.path) and ignored_files(
-                checkout_of(self.loader.repository), [loss.path]
-            )
+            checkout = checkout_of(self.loader.repository)
+            is_ignored = not is_secret_file(loss.path) and ignored_files(checkout, [loss.path])
             loss.is_gone = not (is_moved or is_ignored or self.versions_in_git(loss))
             return
         data = read_copy(loss.copy)
@@ -13186,7 +13267,7 @@ class SurvivingLines:
             loss.lines = []
 
 
-def blame_the_dropper(db: Store, loss: FileLoss) -> None:
+def attribute_dropped_stash(db: Store, loss: FileLoss) -> None:
     """Attribute a loss by `git stash` to whoever dropped the entry, as stashing loses nothing."""
     stasher = loss.revision.who
     calls = unstashings_since(db, loss.revision.at)
@@ -13223,7 +13304,7 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
             surviving.discount_survivors(loss)
             loss.is_elsewhere = had_lines and not loss.lines
             if loss.lines and loss.revision.who.how == "git stash":
-                blame_the_dropper(loader.db, loss)
+                attribute_dropped_stash(loader.db, loss)
     return losses
 
 
@@ -13235,9 +13316,8 @@ def group_losses(files: Iterable[FileLoss]) -> list[Loss]:
         who = file.revision.who
         cause = (*who.suspects, who.call)
         loss = latest.get(cause)
-        if not loss or (
-            not who.call and file.revision.at > loss.files[-1].revision.at + ONE_CHANGE
-        ):
+        at = file.revision.at
+        if not loss or (not who.call and at > loss.files[-1].revision.at + ONE_CHANGE):
             loss = latest[cause] = Loss(files=[])
             losses.append(loss)
         loss.files.append(file)
@@ -13245,6 +13325,7 @@ def group_losses(files: Iterable[FileLoss]) -> list[Loss]:
 
 
 def files_with_copies(folder: str) -> list[str]:
+    """Return the paths at or under `folder` of which Archie has at least one copy."""
     top = copy_folder(folder)
     return [folder + place.removeprefix(top) for place, _, names in os.walk(top) if names]
 
@@ -13277,9 +13358,8 @@ def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> l
 
 def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
     """Return all of a project's losses, including those whose lines survive elsewhere."""
-    paths = flatten(
-        changed_under(db, root) for root in watched_checkouts(in_git(checkout).project())
-    )
+    roots = watched_checkouts(in_git(checkout).project())
+    paths = flatten(changed_under(db, root) for root in roots)
     return losses_among(db, checkout, dict.fromkeys(paths, time.time() - KEEP_DAYS * 86400))
 
 
@@ -13367,14 +13447,11 @@ def abandoned_journals() -> Iterator[Journal]:
 
 def files_left_by(journal: Journal) -> list[Sighting]:
     """Return sightings of the files that a killed command, or one of its hooks, has changed."""
-    checkout = Checkout(root=journal.root)
+    root = journal.root
     looks = filter(None, map(sight_dated, journal.before))
-    changed = {
-        checkout.relative(now.path): now for now in looks if now.version != journal.before[now.path]
-    }
-    in_head = (
-        committed(journal.root, journal.head, list(changed), 0) if has_git(journal.root) else {}
-    )
+    differing = [now for now in looks if now.version != journal.before[now.path]]
+    changed = {Checkout(root=root).relative(now.path): now for now in differing}
+    in_head = committed(root, journal.head, list(changed), 0) if has_git(root) else {}
     return [
         now
         for name, now in changed.items()
@@ -13471,6 +13548,7 @@ class LossMarks:
             self.db.write(sql, self.project, kind, os.fsencode(subject), value)
 
     def note(self, kind: MarkKind, subjects: Iterable[str]) -> None:
+        """Mark each of `subjects` with the current time."""
         with self.db.transaction():
             self.put(kind, dict.fromkeys(subjects, time.time()))
 
@@ -13496,6 +13574,7 @@ class LossMarks:
         return self.get("heard", path) > due
 
     def is_deliberate(self, loss: Loss) -> bool:
+        """Whether each file was discarded on purpose. A killed command's loss never was."""
         files = loss.outstanding()
         if loss.revision.who.is_restore and self.get("cut short", repr(loss.revision.who.call)):
             return False
@@ -13505,6 +13584,7 @@ class LossMarks:
         return all(self.get("dismissed", file.id) > file.revision.at for file in loss.outstanding())
 
     def stands(self, loss: Loss) -> bool:
+        """Whether `loss` still needs attention, being neither deliberate nor dismissed."""
         return not self.is_deliberate(loss) and not self.is_dismissed(loss)
 
 
@@ -13525,6 +13605,7 @@ def discard_mark(session: str, version: Sighting) -> str:
 
 
 def is_by_a_script(who: Attribution) -> bool:
+    """Whether a change is attributed by timing alone, and is not by git, Archie or `find`."""
     return who.evidence == "timing" and not brings_back(who) and who.how != "find"
 
 
@@ -13556,6 +13637,7 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
 
 
 def may_be_lost(replaced: Sighting) -> bool:
+    """Whether replacing a version may have lost work: its file has copies or is never kept."""
     return is_never_kept(replaced) or os.path.isdir(copy_folder(replaced.path))
 
 
@@ -13579,9 +13661,8 @@ def settle_journal(db: Store, journal: Journal) -> str:
     is_complete = len(recorded) == len(left) and all(seen.role == "restore" for seen in recorded)
     if not is_complete:
         remove_set_aside(journal)
-        record_sightings(
-            "", [replace(seen, role="restore", whole=True) for seen in left], repr(journal.at)
-        )
+        as_written = [replace(seen, role="restore", whole=True) for seen in left]
+        record_sightings("", as_written, repr(journal.at))
         LossMarks(db, checkout).note("cut short", [repr(journal.at)])
         ingest(db, spool_files())
     names = format_files(sorted(checkout.relative(seen.path) for seen in left))
@@ -13618,9 +13699,8 @@ def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> 
     known = marks.all("standing")
     roots = [] if is_hurried else watched_checkouts(marks.project)
     removed = [Checkout(root=root) for root in roots if not has_git(root)]
-    replaced = replaced_after(db, row) + flatten(
-        changed_unseen(db, each) for each in [checkout, *removed]
-    )
+    replaced = replaced_after(db, row)
+    replaced += flatten(changed_unseen(db, each) for each in [checkout, *removed])
     news = unique(seen.path for seen in replaced if may_be_lost(seen))
     has_nothing_due = not known or (is_hurried and all(map(marks.is_heard, known, known.values())))
     if not news and has_nothing_due and latest < row + NEWS_ROWS / 20:
@@ -13642,7 +13722,8 @@ def cache_standing(marks: LossMarks, losses: Iterable[Loss], row: int) -> list[L
     return standing
 
 
-def loss_called(losses: Iterable[Loss], name: str) -> Loss:
+def loss_with_id(losses: Iterable[Loss], name: str) -> Loss:
+    """Return the one loss that has a file whose id starts with `name`, or raise an error."""
     found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.files)]
     several = f"several losses start with {quote(name)}"
     none = f"no loss has the id {quote(name)}; `lost` lists them"
@@ -13709,9 +13790,11 @@ def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
 def lost(
     db: Store, checkout: Checkout, everything: bool = False, dismiss: Sequence[str] = ()
 ) -> LostReport:
+    """Report a project's losses, after dismissing those whose ids are in `dismiss`. With
+    `everything`, dismissed losses are listed too."""
     marks = LossMarks(db, in_git(checkout))
     losses = list(filter(Loss.outstanding, losses_of(db, checkout)))
-    dismissed = [loss_called(losses, one_line(name).lower() or "?") for name in dismiss]
+    dismissed = [loss_with_id(losses, one_line(name).lower() or "?") for name in dismiss]
     if dismissed:
         marks.note("dismissed", (file.id for file in flatten(loss.files for loss in dismissed)))
     losses = [loss for loss in losses if everything or not marks.is_dismissed(loss)]
@@ -13730,9 +13813,8 @@ def format_doer(by: Culprit, sessions: Sequence[str], evidence: Evidence, how: s
     if by == "outside":
         return "with `archie`" if how == "archie" else "by no known agent"
     who = " or ".join(sessions)
-    means = {"": "", ">": ", with a shell redirect"}.get(
-        how, f", with `{how.replace(', ', '` and `')}`"
-    )
+    commands = how.replace(", ", "` and `")
+    means = {"": "", ">": ", with a shell redirect"}.get(how, f", with `{commands}`")
     if by == "ambiguous":
         return f"by {who}, or by no known agent"
     return f"probably by {who}{means}" if evidence == "timing" else f"by {who}{means}"
@@ -13743,6 +13825,7 @@ def format_gone(names: Sequence[str]) -> str:
 
 
 def names_in_loss(row: LossRow) -> list[str]:
+    """Return the session names that a loss's row needs: the authors', then the suspects'."""
     return [*flatten(file["names"].values() for file in row["files"]), *row["names"].values()]
 
 
@@ -13751,10 +13834,8 @@ def format_lost(report: LostReport) -> str:
 
     def cells(file: LostFile) -> list[str]:
         authors = " and ".join(short_names(file["authors"], names))
-        lines = (
-            [count(file["lines"], "line"), f"written by {authors}"] if file["lines"] else ["", ""]
-        )
-        return [one_line(file["path"]), *lines]
+        about = [count(file["lines"], "line"), f"written by {authors}"]
+        return [one_line(file["path"]), *(about if file["lines"] else ["", ""])]
 
     if "dismissed" in report:
         return f"Dismissed {some(report['dismissed'])}. It can still be restored; --all lists it."
@@ -13762,9 +13843,8 @@ def format_lost(report: LostReport) -> str:
         return "Nothing is known to be lost in this project."
     lines = []
     for row in report["lost"][:20]:
-        doer = format_doer(
-            row["by"], short_names(row["sessions"], names), row["evidence"], row["how"]
-        )
+        suspects = short_names(row["sessions"], names)
+        doer = format_doer(row["by"], suspects, row["evidence"], row["how"])
         remark = "dismissed" if row["dismissed"] else "on purpose" if row["deliberate"] else ""
         colour = "faint" if remark else "heading"
         lines.append(f"{paint(row['id'], colour)}  {joined(', ', ago(row['at']), remark, doer)}")
@@ -13773,16 +13853,10 @@ def format_lost(report: LostReport) -> str:
             lines.append(f"  {format_gone(row['gone'])}")
     if len(report["lost"]) > 20:
         lines.append(f"and {len(report['lost']) - 20} older ones")
-    legend = [
-        paint(name, "faint") for name in unique(flatten(map(names_in_loss, report["lost"][:20])))
-    ]
-    return "\n".join(
-        [
-            *lines,
-            *legend,
-            "To get one back, restore it by its id. --dismiss takes one off this list.",
-        ]
-    )
+    legend = unique(flatten(map(names_in_loss, report["lost"][:20])))
+    lines += [paint(name, "faint") for name in legend]
+    lines.append("To get one back, restore it by its id. --dismiss takes one off this list.")
+    return "\n".join(lines)
 
 
 # ---- Writing files -------------------------------------------------------------------------------
@@ -13793,7 +13867,8 @@ FILE_TYPE = 0o170000  # the bits of a mode that tell a file from a folder or a l
 
 
 def room_for_copies() -> float:
-    return megabytes_in(os.environ.get("ARCHIE_KEEP_MB", ""))
+    """Return how many megabytes the copies may take."""
+    return parse_keep_mb(os.environ.get("ARCHIE_KEEP_MB", ""))
 
 
 def own_keeper() -> CopyKeeper:
@@ -13876,6 +13951,7 @@ def obstacle_to_file(path: str, removed: Container[str], checkout: Checkout) -> 
 
 
 def format_link_target(link: str, checkout: Checkout) -> str:
+    """Return a clause which warns that `link` leads out of the checkout, or else ""."""
     return "" if within(real_path(link), checkout.root) else ", which leads out of the checkout"
 
 
@@ -13917,6 +13993,7 @@ class FileTransaction:
         self.current = ""  # the path that is being worked on
 
     def run(self) -> None:
+        """Set removed files aside, remove folders that are in the way, and then write."""
         wanted = [write for write in self.writes if write.data is not None]
         in_the_way = [write.path for write in wanted if stat.S_ISDIR(write.was.mode)]
         for write in self.writes:
@@ -13934,11 +14011,13 @@ class FileTransaction:
                 self.make_file(write)
 
     def check_unchanged(self, write: FileWrite) -> None:
+        """Refuse if the file has changed since `write` was planned."""
         self.current = write.path
         if not untouched(write.was) and write.state() != "as it was":
             raise RefusalError("it is changing")
 
     def remove_file(self, path: str, beside: str) -> None:
+        """Rename `path` to a temporary name next to `beside`, where it stays until `finish`."""
         aside = draft_in(os.path.dirname(beside))
         os.rename(path, aside)
         self.reversals.append(lambda: os.rename(aside, path))
@@ -13957,6 +14036,7 @@ class FileTransaction:
         overwrite(write.path, write.data or b"", write.permissions)
 
     def make_file(self, write: FileWrite) -> None:
+        """Create a file or a link where there is none, with any folders that it needs."""
         self.current = path = write.path
         data = write.data or b""
         for folder in itertools.filterfalse(self.ready_folders.__contains__, folders_above(path)):
@@ -14002,6 +14082,7 @@ class FileTransaction:
                 reverse()
 
     def finish(self) -> None:
+        """Erase the files that were set aside. After this, no rollback is possible."""
         for aside in self.set_aside.values():
             with contextlib.suppress(OSError):
                 os.unlink(aside)
@@ -14111,6 +14192,7 @@ class FileWriter:
         return [folder for folder in spare if within(folder, self.checkout.root)]
 
     def carry_out(self, transaction: FileTransaction, spare: Sequence[str], is_a_loss: bool) -> str:
+        """Run and record `transaction`, or roll it back. Then remove empty `spare` folders."""
         writes = transaction.writes
         call = repr(time.time())  # the id that ties these changes together
         folders = list(filter(None, map(sight_entry, spare)))
@@ -14135,6 +14217,7 @@ class FileWriter:
         return ""
 
     def format_failure(self, transaction: FileTransaction, error: Exception) -> str:
+        """Say why `transaction` failed, and in which state its rollback left the files."""
         place = one_line(self.checkout.relative(transaction.current or home()))
         cause = f"{place}: {getattr(error, 'strerror', '') or error}"
         by_state: dict[str, list[str]] = {}
@@ -14150,6 +14233,7 @@ class FileWriter:
 
 
 def is_committed(now: Sighting) -> bool:
+    """Whether HEAD has the same content for a file as the sighting `now`."""
     checkout = checkout_of(os.path.dirname(now.path))
     name = checkout.relative(now.path)
     in_head = committed(checkout.root, "HEAD", [name], 0) if checkout.git_dir else {}
@@ -14191,7 +14275,8 @@ def why_never_kept(*versions: Sighting) -> str:
     return f"it is over {KEEP_LIMIT >> 20} MB, so no copy is kept" if is_large else ""
 
 
-def format_left(left: Sequence[NotRestored]) -> str:
+def format_not_restored(left: Sequence[NotRestored]) -> str:
+    """List the files that were not put back, with one line for each reason."""
     by_reason: dict[str, list[str]] = {}
     for each in left:
         by_reason.setdefault(each["why"], []).append(each["path"])
@@ -14209,7 +14294,8 @@ class RestoreReport(TypedDict):
     outside_git: NotRequired[list[str]]  # worktrees that were removed, and are plain folders now
     at: NotRequired[str]  # the time that the files were restored to
     left: NotRequired[list[NotRestored]]  # files that could not be restored to that time
-    texts: NotRequired[dict[str, str]]
+    texts: NotRequired[dict[str, str]]  # with `--print`, what each file would hold
+    absent: NotRequired[list[str]]  # with `--print`, the files that would be deleted
 
 
 def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sighting) -> int:
@@ -14223,7 +14309,7 @@ def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sightin
     return writer.permissions_for(now, copy.executable)
 
 
-def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | None) -> FileWrite:
+def plan_restore(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | None) -> FileWrite:
     """Plan the write that restores one file, on top of any `earlier` write planned for it."""
     copy = wanted.copy
     now = earlier.was if earlier else writer.look(wanted.path)
@@ -14237,12 +14323,8 @@ def write_for(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | No
         data = three_way(wanted.base, current, wanted.merged or copy.data)
     if data is None or (copy.gone and data):
         raise RefusalError("the same lines have been changed since")
-    if (
-        wanted.base is not None
-        and not is_archies
-        and has_markers(data)
-        and not has_markers(current or b"")
-    ):
+    is_lost_work = wanted.base is not None and not is_archies
+    if is_lost_work and has_markers(data) and not has_markers(current or b""):
         raise RefusalError("the lost text has the conflict markers of a merge that is over")
     permissions = restored_permissions(writer, wanted, now)
     return FileWrite(was=now, data=None if copy.gone else data, permissions=permissions)
@@ -14255,7 +14337,7 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
     reasons = {}
     for wanted in to_restore:
         try:
-            writes[wanted.path] = write_for(writer, wanted, writes.get(wanted.path))
+            writes[wanted.path] = plan_restore(writer, wanted, writes.get(wanted.path))
         except RefusalError as error:
             reasons[wanted.path] = str(error)
     obstacles = obstacles_to(list(writes.values()), checkout)
@@ -14336,11 +14418,8 @@ def file_losses_named(
         offered = [each for each in surviving if marks.covers("announced", each)]
         return unique(loss.outstanding() + offered)
 
-    is_id = re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(
-        copy_folder(checkout.path(name))
-    )
-    if is_id:
-        return loss_called(losses, name).outstanding()
+    if re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copy_folder(checkout.path(name))):
+        return loss_with_id(losses, name).outstanding()
     path = resolve_given_path(checkout, name)
     for candidates in [*map(missed, losses), *(loss.files for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
@@ -14405,6 +14484,7 @@ def with_overwriting_changes(
 
 
 def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
+    """Load a lost file's copy, and the versions needed to merge it into the file as it is."""
     data = b"" if loss.copy.gone else read_copy(loss.copy)
     if loss.is_gone or data is None:
         return FileToRestore(path=loss.path, copy=loss.copy, is_gone=True)
@@ -14424,13 +14504,14 @@ def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
 
 
 def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> list[FileToRestore]:
+    """Return what to put back for the loss ids or paths in `names`, or for the latest loss."""
     losses = losses_of(db, checkout)
     named = flatten(file_losses_named(db, losses, checkout, name) for name in names)
     files = unique(named) if names else latest_file_losses(losses, checkout)
     files.sort(key=lambda each: each.revision.at, reverse=True)
     loaders = {}
     for loader, paths in loaders_for(db, checkout, [each.path for each in files]):
-        loader.ask_for_attributes(paths)
+        loader.find_converted(paths)
         loaders.update(dict.fromkeys(paths, loader))
     return [file_to_restore(each, loaders[each.path]) for each in files]
 
@@ -14443,6 +14524,7 @@ def versions_kept_of(path: str) -> list[str]:
 def version_to_restore(
     db: Store, checkout: Checkout, names: Sequence[str], version: str
 ) -> FileToRestore:
+    """Load the one copy, under the path in `names` if any, whose id starts with `version`."""
     if len(names) > 1:
         raise ArchieError("--version takes one file")
     place = resolve_given_path(checkout, names[0]) if names else checkout.root
@@ -14473,6 +14555,8 @@ def restore(
     version: str = "",
     only_print: bool = False,
 ) -> RestoreReport:
+    """Put back the losses or paths in `names`, or else the latest loss. With `version`, put back
+    that version of a file. With `only_print`, report the texts and write nothing."""
     if version:
         wanted = [version_to_restore(db, checkout, names, version.lower())]
     else:
@@ -14492,6 +14576,8 @@ def restore(
 
 
 def format_outcome(report: RestoreReport) -> str:
+    """Say which files a restore put back, which it left alone, and which have no copy."""
+
     def format_file(name: str) -> str:
         removed = report.get("removed", {}).get(name)
         cost = f", removing {count(removed, 'line')} added when it was lost" if removed else ""
@@ -14507,7 +14593,8 @@ def format_outcome(report: RestoreReport) -> str:
     return said or "Nothing is known to be lost there. `lost` lists the project's losses."
 
 
-def format_moment(report: RestoreReport) -> str:
+def format_restore_to_time(report: RestoreReport) -> str:
+    """Say how far a restore to a past time has brought the files back."""
     when = clock_time(report["at"])
     is_whole = not report["left"] and not report["conflicts"]
     if report["restored"]:
@@ -14520,17 +14607,25 @@ def format_moment(report: RestoreReport) -> str:
         {"path": name, "why": why} for name, why in report["reasons"].items()
     ]
     way_back = "A restore takes this back." if report["restored"] else ""
-    return joined("\n", outcome, format_left(report["left"] + conflicts), way_back)
+    return joined("\n", outcome, format_not_restored(report["left"] + conflicts), way_back)
+
+
+def format_texts(report: RestoreReport) -> str:
+    """Format what `--print` shows. A single file's text stands alone, so that it can be saved."""
+    texts = report["texts"]
+    absent = format_files(report.get("absent", []))
+    left = format_not_restored(report.get("left", []))
+    remarks = joined("\n", absent and f"Not there at that time: {absent}.", left)
+    if len(texts) == 1 and not remarks:
+        return "".join(texts.values()).removesuffix("\n")
+    return joined("\n", *(f"==> {one_line(name)} <==\n{texts[name]}" for name in texts), remarks)
 
 
 def format_restore(report: RestoreReport) -> str:
-    texts = report.get("texts", {})
-    if len(texts) == 1:
-        return "".join(texts.values()).removesuffix("\n")
-    if "at" in report and not texts:
-        return format_moment(report)
-    if texts:
-        return "\n".join(f"==> {one_line(name)} <==\n{text}" for name, text in texts.items())
+    if report.get("texts") or report.get("absent"):
+        return format_texts(report)
+    if "at" in report:
+        return format_restore_to_time(report)
     advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
     return joined("\n", format_outcome(report), advice)
 
@@ -14542,22 +14637,21 @@ def unlisted_versions(path: str, listed: Container[str]) -> list[VersionRow]:
         seen = Sighting(path=path, digest=version)
         data = None if version in listed else read_copy(seen)
         if data is not None:
-            at = iso(os.path.getmtime(copy_path(seen)))
-            rows.append(
-                {
-                    "id": version,
-                    "at": at,
-                    "size": len(data),
-                    "by": "outside",
-                    "sessions": [],
-                    "evidence": "none",
-                    "prompt": "",
-                }
-            )
+            row: VersionRow = {
+                "id": version,
+                "at": iso(os.path.getmtime(copy_path(seen))),
+                "size": len(data),
+                "by": "outside",
+                "sessions": [],
+                "evidence": "none",
+                "prompt": "",
+            }
+            rows.append(row)
     return sorted(rows, key=lambda row: row["at"], reverse=True)
 
 
 def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
+    """Report the kept versions of the file `given`, with who wrote each of them."""
     path = resolve_given_path(checkout, given)
     loader = loader_around(db, path)
     history = first_of(loader.histories([path])) if loader else None
@@ -14586,9 +14680,8 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
 
 def format_versions(report: VersionsReport) -> str:
     def cells(row: VersionRow) -> list[str]:
-        doer = format_doer(
-            row["by"], short_names(row["sessions"], report["names"]), row["evidence"]
-        )
+        suspects = short_names(row["sessions"], report["names"])
+        doer = format_doer(row["by"], suspects, row["evidence"])
         about = [clock_time(row["at"]), count(row["size"], "byte"), doer]
         return [paint(row["id"], "heading"), *about, row["prompt"] and quote(row["prompt"], 60)]
 
@@ -14614,7 +14707,7 @@ class PastCheckout:
         snapshot = latest_snapshot_of(db, checkout.root, self.until)
         if snapshot and snapshot.after == "stop" and snapshot.at > at:
             self.until = snapshot.at
-        looks = latest_looks_under(db, checkout.root, self.until)
+        looks = latest_sightings_under(db, checkout.root, self.until)
         own = (seen for seen in looks if seen.heads and checkout.holds(seen.path))
         seen = [(each.at, head_at(each)) for each in itertools.islice(own, 1)]
         seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
@@ -14660,6 +14753,7 @@ class PastCheckout:
         return found and replace(found, mode=last.mode, executable=last.executable)
 
     def committed(self, commit: str, path: str) -> Sighting:
+        """Return a sighting of a file, with its bytes, as git would check it out of `commit`."""
         name = self.checkout.relative(path)
         entry = entries_in(self.checkout.root, [name], "" if commit == UNBORN else commit)[name]
         data = None if entry.mode == REPOSITORY_MODE else checked_out(self.checkout.root, entry)
@@ -14674,6 +14768,7 @@ def head_at(seen: Sighting) -> str:
 
 
 def check_nobody_is_busy(db: Store, checkout: Checkout, caller: str) -> None:
+    """Refuse if a session other than `caller` is in the middle of a turn in `checkout`."""
     for session in live_sessions(db):
         if session.id != caller and checkout.root in session.roots() and is_in_a_turn(db, session):
             cause = f"{label(db, session.id)} is in the middle of a turn here"
@@ -14687,7 +14782,7 @@ def versions_to_go_back_to(
     checkout = past.checkout
     paths = [path for path in past.paths_in_doubt() if root_of(path, places)]
     ignored = ignored_files(checkout, paths)
-    past.loader.ask_for_attributes(paths)
+    past.loader.find_converted(paths)
     wanted = []
     left: list[NotRestored] = []
     for now in filter(None, map(sight_dated, Progress.through("Comparing", paths))):
@@ -14709,23 +14804,24 @@ def versions_to_go_back_to(
 def restore_moment(
     db: Store, checkout: Checkout, session: str, at: float, names: Sequence[str], only_print: bool
 ) -> RestoreReport:
+    """Put the paths in `names`, or else the whole checkout, back as they were at time `at`."""
     past = PastCheckout(db, in_git(checkout), at)
     places = [resolve_given_path(checkout, name) for name in names] or [checkout.root]
     for name, place in zip(names, places):
-        if not os.path.lexists(place) and not any(
-            within(each, place) for each in past.paths_in_doubt()
-        ):
+        if os.path.lexists(place):
+            continue
+        if not any(within(each, place) for each in past.paths_in_doubt()):
             raise ArchieError(f"{quote(name)} is not here, and was not then; check that path")
     wanted, left = versions_to_go_back_to(past, places)
     report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
     if only_print:
         there = [each for each in wanted if not each.copy.gone]
         report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in there}
+        report["absent"] = [checkout.relative(each.path) for each in wanted if each.copy.gone]
     elif wanted:
         check_nobody_is_busy(db, checkout, session)
         with own_keeper() as keeper:
-            writer = FileWriter(db, checkout, session, keeper, "restore")
-            report = put_back(writer, wanted)
+            report = put_back(FileWriter(db, checkout, session, keeper, "restore"), wanted)
     report["at"] = iso(past.at)
     report["left"] = left
     return report
@@ -14740,6 +14836,8 @@ SUPERSEDED, STORED_HISTORY, ON_THE_DISK, BETWEEN_PATCHES, ONLY_COPY = range(5)
 
 
 class Copy(Record):
+    """A copy or a stored history in Archie's home, with what trimming needs to rank it."""
+
     file: str
     kept_at: float
     blocks: int
@@ -14753,15 +14851,15 @@ class Copy(Record):
 
 
 def all_copies() -> list[Copy]:
+    """Return every copy and stored history, oldest first."""
     copies = []
     for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
         for place, name in enumerate(set(names) - {AUTHORS_FILE}):
             with contextlib.suppress(FileNotFoundError):
-                found = os.stat(os.path.join(folder, name))
+                file = os.path.join(folder, name)
+                found = os.stat(file)
                 blocks = blocks_for(found.st_size) + (place == 0)  # plus its folder
-                copies.append(
-                    Copy(file=os.path.join(folder, name), kept_at=found.st_mtime, blocks=blocks)
-                )
+                copies.append(Copy(file=file, kept_at=found.st_mtime, blocks=blocks))
     return sorted(copies, key=lambda copy: copy.kept_at)
 
 
@@ -14780,17 +14878,15 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
 def copies_between_patches(db: Store, root: str) -> set[str]:
     """Return the copies of a checkout's dirty files that separate two uncommitted turns."""
     checkout = checkout_of(root)
-    names = [
-        name for name in dirty_files(root)[1] if os.path.isdir(copy_folder(checkout.path(name)))
-    ]
+    _, dirty = dirty_files(root)
+    names = [name for name in dirty if os.path.isdir(copy_folder(checkout.path(name)))]
     tree = WorkingTree(db, checkout)
     needed: set[str] = set()
     for file in tree.files(names):
-        since = min(
-            (each.sighted for each in all_revisions(file) if each.sighted), default=math.inf
-        )
-        way = revisions_in_effect(tree.loader, file)
-        for earlier, later in zip(way, way[1:]):
+        times = [each.sighted for each in all_revisions(file) if each.sighted]
+        since = min(times, default=math.inf)
+        in_effect = revisions_in_effect(tree.loader, file)
+        for earlier, later in zip(in_effect, in_effect[1:]):
             is_uncommitted = later.sighted >= since or later.head == file.head
             if is_uncommitted and earlier.turn_key() != later.turn_key():
                 needed.update(f"{copy_folder(path)}/{earlier.version}" for path in file.paths())
@@ -14840,7 +14936,7 @@ def store_authors(db: Store, paths: Iterable[str]) -> None:
         with contextlib.suppress(ArchieError):
             loader = loaders[root] = loaders.get(root) or loader_around(db, path)
             if loader:
-                loader.ask_for_attributes([path])
+                loader.find_converted([path])
                 Replay(loader, path).store_before_expiry()
 
 
@@ -14856,7 +14952,7 @@ def trim(db: Store, megabytes: float) -> None:
     """Erase the expired copies, and then the least needed ones until the rest fit `megabytes`."""
     room = megabytes * (1 << 20) / BLOCK
     erase_secret_copies()
-    counted = tallied()
+    counted = size_of_copies()
     expiry = time.time() - KEEP_DAYS * 86400
     copies = all_copies()
     expiring = unique(copy.path for copy in copies if copy.kept_at < expiry)
@@ -14871,10 +14967,10 @@ def trim(db: Store, megabytes: float) -> None:
         if copy.kept_at < expiry or blocks > (room if copy.worth >= BETWEEN_PATCHES else goal):
             erase(copy)
             blocks -= copy.blocks
-    added_meanwhile = max(tallied() - counted, 0) // BLOCK
+    added_meanwhile = max(size_of_copies() - counted, 0) // BLOCK
     if counted or blocks:
         replace_file(home("tally"), b"." * (blocks + added_meanwhile), 0o600)
-    if added_meanwhile and tallied() > megabytes * (1 << 20):
+    if added_meanwhile and size_of_copies() > megabytes * (1 << 20):
         trim(db, megabytes)
 
 
@@ -14891,12 +14987,12 @@ def copies_under_earlier_names(db: Store, path: str) -> list[str]:
 
 
 def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
+    """Erase the copies and histories of the path `given`, also those under its former names."""
     import shutil
 
     path = resolve_given_path(checkout, given)
-    earlier = [
-        file for file in copies_under_earlier_names(db, path) if not within(file, copy_folder(path))
-    ]
+    renamed = copies_under_earlier_names(db, path)
+    earlier = [file for file in renamed if not within(file, copy_folder(path))]
     erased = sum(len(names) for _, _, names in os.walk(copy_folder(path)))
     erased += sum(not file.endswith(HISTORY_FILE) for file in earlier)
     for file in earlier:
@@ -14978,6 +15074,7 @@ class SideChange(Record):
     new: Sequence[bytes]
 
     def is_like(self, other: SideChange) -> bool:
+        """Whether both changes put the same new lines in place of the same shared lines."""
         return (self.hunk.old, self.new) == (other.hunk.old, other.new)
 
     def touches(self, other: SideChange) -> bool:
@@ -14995,6 +15092,7 @@ class SideChange(Record):
         return indentation(self.first_line()) + bool(re.match(CONTINUATION, self.first_line()))
 
     def first_line(self) -> bytes:
+        """Return the first new line that has words, or else the first such old line."""
         return first_of(filter(has_words, [*self.new, *self.old])) or b""
 
     def is_a_section(self) -> bool:
@@ -15064,9 +15162,8 @@ class MergeInput:
             latest = following[0].hunk.old.start if following else len(self.shared)
             up = room_to_slide(self.lines, change.hunk.new, -1, place - earliest)
             down = room_to_slide(self.lines, change.hunk.new, 1, latest - place)
-            by = first_of(
-                each for each in (around.stop - place, around.start - place) if -up <= each <= down
-            )
+            shifts = (around.stop - place, around.start - place)
+            by = first_of(each for each in shifts if -up <= each <= down)
             if by:
                 change.hunk = change.hunk.inside(hunk_of(by, by, by, by))
                 change.new = self.lines[change.hunk.new]
@@ -15122,7 +15219,7 @@ class PatchRemoval:
         old_depth = indentation(first_of(filter(has_words, change.old)) or b"")
         return self.is_layout and old_depth == indentation(change.first_line())
 
-    def steps_back(self) -> Iterator[SideChange]:
+    def reverting_changes(self) -> Iterator[SideChange]:
         """Yield the changes that revert the patch, less what the later changes have removed."""
         for change in self.back.changes:
             near = self.onward.near(change)
@@ -15140,7 +15237,7 @@ class PatchRemoval:
     def lines(self, is_later_first: bool) -> list[bytes]:
         """Return the merged lines. Where restored lines and later lines are inserted at the same
         place, the restored lines come first, unless `is_later_first`."""
-        sides = [list(self.steps_back()), self.onward.changes]
+        sides = [list(self.reverting_changes()), self.onward.changes]
         changes = flatten(reversed(sides) if is_later_first else sides)
         lines: list[bytes] = []
         places = {}
@@ -15166,6 +15263,7 @@ class PatchRemoval:
         self.is_renaming |= any(subject_of(old) != subject_of(new) for old, new in differing)
 
     def first_collision(self) -> int:
+        """Return the number of the first line at which the merge collides, or 0."""
         return min((each.hunk.new.start + 1 for each in self.collisions), default=0)
 
 
@@ -15203,19 +15301,19 @@ def without_patch(
     texts = [before or b"", after, later]
     has_lists = all(map(is_json, texts))  # in JSON, adding an item adds a comma to the one before
     back, shared, onward = map(with_trailing_commas, texts) if has_lists else texts
-    swap = PatchRemoval(back, shared, onward, is_layout)
-    lines = swap.lines(is_later_first)
+    removal = PatchRemoval(back, shared, onward, is_layout)
+    lines = removal.lines(is_later_first)
     if has_lists:
         lines = lines_of(re.sub(rb",(?=\n\s*[\]}])", b"", b"\n".join(lines)))
     if before is None:  # the later changes need the file itself
-        is_emptied = not lines and not swap.collisions
+        is_emptied = not lines and not removal.collisions
         return Merged(data=None) if is_emptied else Merged(data=later, collision=1)
     has_new_form = bool(before) and form_of(before) != form_of(after)
     data = written_like(before if has_new_form else later, lines)
     has_own_ending = later.endswith(b"\n") != after.endswith(b"\n") or not before
-    ending = later if has_own_ending or lines[-1:] != swap.back.lines[-1:] else before
+    ending = later if has_own_ending or lines[-1:] != removal.back.lines[-1:] else before
     data = ended_like(data, ending) if lines else b""
-    return Merged(data=data, collision=swap.first_collision(), is_renaming=swap.is_renaming)
+    return Merged(data=data, collision=removal.first_collision(), is_renaming=removal.is_renaming)
 
 
 def without_run(run: Sequence[Patch], later: bytes | None) -> Merged:
@@ -15264,10 +15362,11 @@ DEEP_STACK = 100  # a stack that needs more merges is rebuilt without its replac
 
 
 def no_copy() -> bytes:
+    """Stand in for the `Text` of a version that has no copy. Reading that version fails."""
     raise NotKeptError("no copy of that version is kept")
 
 
-def held(data: bytes | None) -> Text:
+def fixed_text(data: bytes | None) -> Text:
     """Return a `Text` that always gives `data`."""
     return lambda: data
 
@@ -15325,11 +15424,8 @@ def base_with_disk_line_ends(loader: HistoryLoader, file: DirtyFile) -> bytes | 
     with_crlf = re.sub(rb"\r?\n", b"\r\n", stored)
     seen = first_with_bytes(loader.db, path, [version_of(stored), version_of(with_crlf)])
     if not seen and (file.now.gone or file.now.size > HASH_LIMIT):
-        return (
-            checked_out(loader.repository, file.entry)
-            if loader.converts_line_ends(path)
-            else stored
-        )
+        is_converted = loader.converts_line_ends(path)
+        return checked_out(loader.repository, file.entry) if is_converted else stored
     had_crlf = seen.version != version_of(stored) if seen else b"\r\n" in (file.disk or b"")
     return with_crlf if had_crlf and loader.converts_line_ends(path) else stored
 
@@ -15341,20 +15437,21 @@ class StackBuilder:
         self.loader = loader
         self.file = file
         self.is_undo = is_undo
-        self.way = revisions_in_effect(loader, file)
+        self.in_effect = revisions_in_effect(loader, file)
         self.text_of = functools.lru_cache(64)(self.read)
         self.commits = {
-            self.start_of(each): each.start_commit for each in self.way if each.start_commit
+            self.start_of(each): each.start_commit for each in self.in_effect if each.start_commit
         }
         last = file.history.last
         self.top = "" if last.gone else last.version or "too large to have a name"
         base = file.base
         self.base_versions = {""} if base is None else {version_of(base), text_hash(base) or "?"}
-        is_moved_and_gone = file.now.gone and file.history.moves and self.way
-        self.head = self.way[-1].head if is_moved_and_gone else file.head
+        is_moved_and_gone = file.now.gone and file.history.moves and self.in_effect
+        self.head = self.in_effect[-1].head if is_moved_and_gone else file.head
 
     @functools.cached_property
     def base(self) -> bytes | None:
+        """The bytes below the lowest patch. For an undo, they have the disk's line ends."""
         is_as_stored = not self.is_undo or self.file.is_converted
         return self.file.base if is_as_stored else base_with_disk_line_ends(self.loader, self.file)
 
@@ -15391,9 +15488,8 @@ class StackBuilder:
     def patch_of(self, first: Revision, last: Revision) -> Patch:
         """Return one patch for the consecutive edits from `first` to `last`."""
         before = functools.partial(self.text_of, self.start_of(first))
-        return Patch(
-            revision=last, before=before, after=functools.partial(self.text_of, last.version)
-        )
+        after = functools.partial(self.text_of, last.version)
+        return Patch(revision=last, before=before, after=after)
 
     def stack(self, selects: Selects, takes_returns: bool) -> list[Patch]:
         """Return the patches, oldest first. For an undo, return only as many as the undo needs.
@@ -15440,7 +15536,7 @@ class StackBuilder:
         own_effects = ("layout", "return") if takes_returns else ("layout",)
         edits = []
         version = self.top
-        for revision in reversed(self.way):
+        for revision in reversed(self.in_effect):
             is_its_own = self.is_undo and revision.effect in own_effects and selects(revision)
             is_a_patch = revision.effect == "edit" or is_its_own
             is_readable = self.start_of(revision) in self.known_versions
@@ -15453,14 +15549,14 @@ class StackBuilder:
     def extended_to_base(self, top: list[Patch], selects: Selects) -> list[Patch]:
         """Return `top`, which does not start at the base, after the patches that lead up to it."""
         until = top[0].revision.sighted if top else math.inf
-        below = (each for each in all_revisions(self.file) + self.way if each.sighted < until)
+        below = (each for each in all_revisions(self.file) + self.in_effect if each.sighted < until)
         if self.is_undo and not any(map(selects, with_parts(below))):
             return top
         text = top[0].before if top else self.on_the_disk
         with contextlib.suppress(NotKeptError):
-            way = [each for each in self.way if each.sighted < until]
+            earlier = [each for each in self.in_effect if each.sighted < until]
             for is_later_first in (False, True):  # only the order that was committed gives HEAD
-                lower = self.merged_onto(text(), way, is_later_first)
+                lower = self.merged_onto(text(), earlier, is_later_first)
                 if lower is not None:
                     return lower + top
             if top and self.file.history.before(until).texts == history_lines(text()):
@@ -15468,12 +15564,12 @@ class StackBuilder:
         return self.rebuilt(math.inf, self.on_the_disk)
 
     def merged_onto(
-        self, text: bytes | None, way: Sequence[Revision], is_later_first: bool
+        self, text: bytes | None, revisions: Sequence[Revision], is_later_first: bool
     ) -> list[Patch] | None:
         """Return the patches found by taking the uncommitted edits out of `text`, newest first.
         Return None if that does not end at HEAD's text."""
         patches: list[Patch] = []
-        turns = itertools.groupby(way, lambda each: (each.turn_key(), each.head, each.effect))
+        turns = itertools.groupby(revisions, lambda each: (each.turn_key(), each.head, each.effect))
         runs = [list(run) for _, run in turns][-DEEP_STACK:]
         while history_lines(text) != self.file.base_lines:
             if not runs or runs[-1][0].effect == "layout":
@@ -15485,7 +15581,8 @@ class StackBuilder:
                 continue
             earlier = without_patch(patch.before(), patch.after(), text, False, is_later_first)
             if not earlier.collision and self.is_uncommitted(patch, text, earlier.data):
-                patches.append(replace(patch, before=held(earlier.data), after=held(text)))
+                before, after = fixed_text(earlier.data), fixed_text(text)
+                patches.append(replace(patch, before=before, after=after))
                 text = earlier.data
         return patches[::-1]
 
@@ -15516,7 +15613,7 @@ class StackBuilder:
         revisions = sorted(unique(filter(None, authors)), key=lambda each: each.sighted)
         is_mixed_up = splits_a_block(history, differences)
         patches: list[Patch] = []
-        before = held(self.base)
+        before = fixed_text(self.base)
         for number, revision in enumerate(revisions, 1):
             made = functools.partial(self.text_after, revisions[:number], differences)
             between = no_copy if is_mixed_up else functools.cache(made)
@@ -15549,9 +15646,9 @@ class StackBuilder:
             return self.base if texts == base else None
         if copy is not None and history_lines(copy) == texts:
             return copy
-        return (
-            no_copy() if opaque else file_of(texts, copy or self.on_the_disk() or self.base or b"")
-        )
+        if opaque:
+            return no_copy()
+        return file_of(texts, copy or self.on_the_disk() or self.base or b"")
 
 
 # ---- Making texts --------------------------------------------------------------------------------
@@ -15577,10 +15674,11 @@ class PartedFile:
         self.file = file
         self.is_undo = is_undo
         self.builder = StackBuilder(loader, file, is_undo)
-        self.revisions = with_parts(unique([*self.builder.way, *all_revisions(file)]))
+        self.revisions = with_parts(unique([*self.builder.in_effect, *all_revisions(file)]))
         self.results: dict[tuple[bool, ...], FileResult] = {}
 
     def result(self, selects: Selects, is_by_turn: bool = False) -> FileResult:
+        """Return what the file becomes if the changes of `selects` are committed or undone."""
         key = (is_by_turn, *map(selects, self.revisions))
         if key not in self.results:
             stack = self.stack(selects, is_by_turn) if any(key[1:]) else []
@@ -15594,14 +15692,15 @@ class PartedFile:
             stack = self.builder.stack(selects, takes_returns=is_by_turn)
             if not file.now.gone or (stack and selects(stack[-1].revision)):
                 return stack
-        before = held(self.builder.base)
-        return [Patch(revision=each, before=before, after=held(None)) for each in file.revisions()]
+        before, after = fixed_text(self.builder.base), fixed_text(None)
+        return [Patch(revision=each, before=before, after=after) for each in file.revisions()]
 
     def result_from(self, stack: Sequence[Patch], selects: Selects) -> FileResult:
+        """Make the text with only the selected patches or, for an undo, without them."""
         file = self.file
         selected = [patch for patch in stack if selects(patch.revision)]
         if not selected:
-            text = self.builder.on_the_disk if self.is_undo else held(file.base)
+            text = self.builder.on_the_disk if self.is_undo else fixed_text(file.base)
             return FileResult(file=file, text=text, has_existed=True)
         lowest = stack.index(selected[0])
         later = [patch for patch in stack[lowest:] if not selects(patch.revision)]
@@ -15614,10 +15713,10 @@ class PartedFile:
         except NotKeptError:
             result.obstacle = f"{one_line(file.name)}, of which not every version is known,"
             return result
-        result.text = held(merged.data)
+        result.text = fixed_text(merged.data)
         is_first = selected[-1] is stack[len(selected) - 1]
-        needs_no_swap = not later if self.is_undo else is_first
-        result.has_existed = needs_no_swap and self.is_a_version(merged.data)
+        needs_no_merge = not later if self.is_undo else is_first
+        result.has_existed = needs_no_merge and self.is_a_version(merged.data)
         if merged.collision:
             result.obstacle = f"{one_line(file.name)}:{merged.collision}"
         return result
@@ -15804,6 +15903,7 @@ class Neighbours:
         return [each for each in unique([user, *found]) if is_out_of_order([user, each])]
 
     def is_defined(self, word: str) -> bool:
+        """Whether any trial's text would offer `word` to other files, as a name or a method."""
         holders = (each for each in self.trials if word in each.words and is_code(each.name))
         return any({word, f".{word}"} & {*each.outlines()[0].offered} for each in holders)
 
@@ -15811,11 +15911,11 @@ class Neighbours:
         """Whether a removed file is replaced by another with the same import path, as when a module
         becomes a package."""
         others = (each for each in self.trials if each is not trial and each.data is not None)
-        return trial.data is None and module_of(trial.name) in (
-            module_of(each.name) for each in others
-        )
+        modules = (module_of(each.name) for each in others)
+        return trial.data is None and module_of(trial.name) in modules
 
     def flaws_of(self, user: Trial, is_old_word: Callable[[str], bool]) -> Iterator[Flaw]:
+        """Yield a flaw for each file that would lack a name or a module that `user` needs."""
         for provider in self.providers_for(user):
             names = unique([user.name, provider.name])
             why = "" if self.has_successor(provider) else broken_import(user, provider)
@@ -15824,10 +15924,8 @@ class Neighbours:
                 is_imported = any(word == each.name for each in user.outlines()[0].imports)
                 is_elsewhere = not is_imported and self.is_defined(word)
                 if not is_elsewhere and not is_old_word(word):
-                    place = one_line(provider.name)
-                    why = (
-                        f"{user.place_of(word)} would use `{word}`, which {place} would not define"
-                    )
+                    use = f"{user.place_of(word)} would use `{word}`"
+                    why = f"{use}, which {one_line(provider.name)} would not define"
                     break
             if why:
                 yield Flaw(names=names, why=why)
@@ -15882,6 +15980,7 @@ class Selector(Record):
         return not self.turns or turn in self.turns
 
     def has(self, revision: Revision) -> bool:
+        """Whether `revision` is one of the selected changes. `names` is not checked here."""
         is_owners = revision.owner == self.owner
         if self.takes_guesses and not revision.owner:
             is_owners = self.owner in (OUTSIDE, *revision.who.suspects)
@@ -15897,6 +15996,7 @@ class Selector(Record):
 
 
 def check_selector(db: Store, selector: Selector) -> None:
+    """Raise an error if `selector` names a turn or a subagent that its owner has not had."""
     owner = selector.owner
     if not (selector.is_by_turn() or selector.is_last or selector.subagent):
         return
@@ -15941,10 +16041,12 @@ def has_another_mode(db: Store, file: DirtyFile) -> bool:
 
 
 def is_unmerged(letters: str) -> bool:
+    """Whether the `letters` from `git status` mean that a file has a merge conflict."""
     return "U" in letters or letters == "AA"
 
 
 def is_vacant(path: str) -> bool:
+    """Whether there is no file or link at `path`. A folder may be there."""
     seen = sight_entry(path)
     return bool(seen and seen.gone)
 
@@ -15962,19 +16064,22 @@ class DirtyFiles:
         self.tree = WorkingTree(db, checkout)
         self.loaded: dict[str, DirtyFile] = {}
         self.turn_starts = functools.cache(functools.partial(prompt_times, db))
-        self.names_for = functools.cache(self.dirty_names)
+        self.dirty_names_for = functools.cache(self.dirty_names)
         self.names_since = functools.cache(self.names_changed_since)
+        # `since(owner, turn)` loads the files that may have changed since that turn began.
         self.since = functools.cache(lambda owner, turn: self.load(self.names_since(owner, turn)))
         self.sweep_of = functools.cache(functools.partial(sweep_of_turn, self))
         self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
 
     def pathspec(self, given: str, path: str) -> str:
+        """Return git's pathspec for `path`, typed as `given`. It must be in the checkout."""
         if "\0" in given or not within(real_path(path), self.checkout.root):
             raise ArchieError(f"{quote(given)} is outside {self.checkout.root}; give a path in it")
         is_pattern = "*" in given and not os.path.lexists(path)
         return f":({'glob' if is_pattern else 'literal'}){path}"
 
     def check_paths(self) -> None:
+        """Raise an error for a given path that is not a pattern and is not known to exist."""
         for given, path in zip(self.paths, self.places):
             is_deleted = any(within(self.checkout.path(name), path) for name in self.dirty)
             is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copy_folder(path))
@@ -16004,7 +16109,7 @@ class DirtyFiles:
         anothers = crowd_among(self.dirty) if owner != OUTSIDE else set()
         return self.dirty.keys() - (anothers - self.perhaps_written(owner, anothers))
 
-    def in_reach(self, selector: Selector) -> list[DirtyFile]:
+    def candidate_files(self, selector: Selector) -> list[DirtyFile]:
         """Return the files that may contain the changes of `selector`."""
         if selector.names:
             return self.load(selector.names)
@@ -16013,7 +16118,7 @@ class DirtyFiles:
     def names_changed_since(self, owner: str, turn: int) -> set[str]:
         """Return the files that may have changed since `turn` began, even if they are clean now."""
         if not turn:
-            return self.names_for(owner)
+            return self.dirty_names_for(owner)
         checkout = self.checkout
         since = self.turn_starts(owner)[turn - 1] - SLACK
         changed = changed_since(self.db, checkout.root, since)
@@ -16026,7 +16131,7 @@ class DirtyFiles:
         ]
         names = set(map(checkout.relative, set(tidied) - ignored_files(checkout, tidied)))
         moved_to = {seen.twin for seen in renames_since(self.db, since)}
-        for name in self.names_for(owner):
+        for name in self.dirty_names_for(owner):
             path = checkout.path(name)
             is_known = path in changed or not moved_to.isdisjoint(folders_above(path))
             if is_known or not 0 < ctime_of(path) < since:
@@ -16038,9 +16143,8 @@ class DirtyFiles:
         if not names:
             return set()
         root = self.checkout.root
-        periods = call_periods(self.db, owner)
-        periods += [(call.start, math.inf) for call in unended_calls(self.db, owner)]
-        periods.sort()
+        unended = [(call.start, math.inf) for call in unended_calls(self.db, owner)]
+        periods = joined_periods(call_periods(self.db, owner) + unended)
         paths = written_by(self.db, owner).union(rewritten_under(self.db, root))
         found = set(map(self.checkout.relative, paths))
         if not periods:
@@ -16104,7 +16208,7 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
     """
     loader = files.tree.loader
     trails: dict[str, list[Sighting]] = {}
-    for seen in sighted_between(files.db, since, math.inf):
+    for seen in sightings_between(files.db, since, math.inf):
         trails.setdefault(seen.path, []).append(seen)
     entries = files.tree.entries(names)
     loader.objects.read_ahead(filter(None, (entries[name].blob for name in names)))
@@ -16174,13 +16278,14 @@ class SelectedChanges:
         self.selectors = selectors
         self.is_undo = is_undo
         self.results: dict[DirtyFile, FileResult] = {}
+        # `reach` has each file that may hold selected changes, with the selectors that apply to it.
         self.reach: dict[DirtyFile, list[Selector]] = {}
         [first, *others] = selectors
         is_one_turn = len(first.turns) == 1 and not (others or first.subagent or first.names)
         may_be_a_sweep = is_undo and is_one_turn and not files.paths
         self.sweep = files.sweep_of(first.owner, first.first_turn()) if may_be_a_sweep else []
         for selector in () if self.sweep else selectors:
-            for file in files.in_reach(selector):
+            for file in files.candidate_files(selector):
                 is_named = file.now.path in files.places and not selector.names
                 own = replace(selector, takes_guesses=True) if is_named else selector
                 self.reach.setdefault(file, []).append(own)
@@ -16189,12 +16294,14 @@ class SelectedChanges:
                 self.reach.setdefault(source, in_file)
 
     def widened(self, selectors: Iterable[Selector]) -> SelectedChanges:
+        """Return a new selection that also has the changes of `selectors`."""
         return SelectedChanges(self.files, [*self.selectors, *selectors], self.is_undo)
 
     def owners(self) -> list[str]:
         return unique(selector.owner for selector in self.selectors)
 
     def selects_in(self, file: DirtyFile) -> Selects:
+        """Return a test of whether a revision of `file` is selected."""
         selectors = self.reach.get(file, [])
         if len(selectors) == 1:
             return selectors[0].has
@@ -16210,18 +16317,20 @@ class SelectedChanges:
         return self.results[file]
 
     def has_mode_of(self, file: DirtyFile) -> bool:
+        """Whether a change of the file's executable bit is selected."""
         return bool(file.mode_change and self.selects_in(file)(file.mode_change))
 
     def has_move_of(self, file: DirtyFile) -> bool:
+        """Whether a rename of the file is selected."""
         return any(map(self.selects_in(file), (move.revision for move in file.moves)))
 
     def has_part_in(self, file: DirtyFile) -> bool:
+        """Whether any change of the file's text, mode or name is selected."""
         revisions = with_parts([*file.history.revisions, *all_revisions(file)])
         if not file.moves and not any(map(self.selects_in(file), revisions)):
             return False
-        return (
-            self.has_mode_of(file) or self.has_move_of(file) or bool(self.result_of(file).selected)
-        )
+        has_mode_or_move = self.has_mode_of(file) or self.has_move_of(file)
+        return has_mode_or_move or bool(self.result_of(file).selected)
 
     @functools.cached_property
     def chosen(self) -> list[DirtyFile]:
@@ -16236,7 +16345,7 @@ class SelectedChanges:
         return not (is_never_kept(file.now) and not file.now.gone) and not has_no_earlier_copy
 
     def in_doubt(self) -> list[DirtyFile]:
-        """Return the files with unselected changes that may be the owner's, though it is unsure."""
+        """Return the files with unselected changes that may or may not be the owner's."""
 
         def may_belong(revision: Revision, file: DirtyFile) -> bool:
             guessing = (replace(each, takes_guesses=True) for each in self.reach[file])
@@ -16324,9 +16433,8 @@ def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) ->
     later = list(itertools.takewhile(is_later, commits))[::-1]
     found = []
     for commit in later:
-        old, new = (
-            Counter(loader.lines_in(each, file.now.path)) for each in (f"{commit}~", commit)
-        )
+        old = Counter(loader.lines_in(f"{commit}~", file.now.path))
+        new = Counter(loader.lines_in(commit, file.now.path))
         if added & set(new - old) or set(filter(has_words, removed)) & set(old - new):
             found.append(commit)
         added -= set(new - old)
@@ -16375,9 +16483,8 @@ def unkept_changes(
         owner = first_of(change.suspects) if is_from_git(change) else None
         is_gits = bool(owner and selector.is_by_turn())
         who = replace(change, how="") if is_gits else change
-        return not change.is_restore and selector.has(
-            files.tree.loader.revision_for(who, change.after[0])
-        )
+        loader = files.tree.loader
+        return not change.is_restore and selector.has(loader.revision_for(who, change.after[0]))
 
     left: list[NotRestored] = []
     for changes in changes_since(db, paths, since):
@@ -16399,19 +16506,15 @@ def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> 
     reasons = {file.name: IN_DOUBT for file in changes.in_doubt()}
     for file in changes.reach:
         is_by_turn = any(selector.is_by_turn() for selector in changes.reach[file])
+        is_left = file.name not in undone
         if is_by_turn and committed_lines(file, changes.selects_in(file)):
             reasons[file.name] = COMMITTED
-        elif (
-            file.name not in undone
-            and changes.has_part_in(file)
-            and not changes.can_be_put_back(file)
-        ):
+        elif is_left and changes.has_part_in(file) and not changes.can_be_put_back(file):
             reasons[file.name] = why_never_kept(file.now) or "no copy of it as it was is kept"
     for selector in changes.selectors:
-        for each in (
-            unkept_changes(files, selector, undone) if NO_TURN not in selector.turns else ()
-        ):
-            reasons.setdefault(each["path"], each["why"])
+        if NO_TURN not in selector.turns:
+            for each in unkept_changes(files, selector, undone):
+                reasons.setdefault(each["path"], each["why"])
     return [{"path": name, "why": reasons[name]} for name in sorted(reasons)]
 
 
@@ -16434,7 +16537,7 @@ def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[st
     wanted = Selector(owner=session.id) if NO_TURN in selector.turns else selector
 
     def has_any(root: str) -> bool:
-        files = DirtyFiles(db, checkout_of(root)).in_reach(wanted)
+        files = DirtyFiles(db, checkout_of(root)).candidate_files(wanted)
         return any(map(wanted.has, with_parts(flatten(map(visible_revisions, files)))))
 
     return list(filter(has_any, filter(has_git, sorted(roots - {checkout.root}))))
@@ -16474,11 +16577,12 @@ def turns_with_calls(files: DirtyFiles, parts: Iterable[Selector]) -> Iterator[S
         owner = selector.owner
         if not has_calls_between(db, owner, began, ended):
             continue
-        if is_at_home(owner) or has_looked_under(db, owner, root, began, ended + SAME_MOMENT):
+        if is_at_home(owner) or has_sighted_under(db, owner, root, began, ended + SAME_MOMENT):
             yield selector
 
 
 def has_anything_to_undo(changes: SelectedChanges) -> bool:
+    """Whether undoing a selected turn would change a file, and is worth doing."""
     has_changes = any(map(changes.alters, changes.chosen))
     return bool(changes.sweep) or (has_changes and not is_settled_clean_up(changes))
 
@@ -16486,9 +16590,8 @@ def has_anything_to_undo(changes: SelectedChanges) -> bool:
 def has_irreversible_changes(changes: SelectedChanges) -> bool:
     """Whether a turn has changed something that cannot be undone, and was never taken back."""
     [selector] = changes.selectors
-    if LossMarks(changes.db, changes.checkout).get(
-        "taken back", f"{selector.owner} {selector.first_turn()}"
-    ):
+    marks = LossMarks(changes.db, changes.checkout)
+    if marks.get("taken back", f"{selector.owner} {selector.first_turn()}"):
         return False
     return bool(changes_that_stay(changes) or checkouts_elsewhere(changes, selector))
 
@@ -16547,6 +16650,8 @@ NAMES_IN_ADVICE = 20  # the most files that a suggested command names
 
 
 class Need(TypedDict):
+    """A `Dependence` as a report shows it."""
+
     session: str  # the other change's owner: a session, "outside", or "" if not known for sure
     turn: int
     path: str
@@ -16613,9 +16718,8 @@ def relatedness_test(files: DirtyFiles, chosen: Sequence[DirtyFile]) -> Callable
     names = [file.name for file in chosen]
     used = set(flatten(map(words_of, names)))
     offered = set(flatten(map(import_words, names)))
-    suffixes = {
-        os.path.splitext(name)[1] for name in names if is_code(name) and not has_modules(name)
-    }
+    without_modules = [name for name in names if is_code(name) and not has_modules(name)]
+    suffixes = {os.path.splitext(name)[1] for name in without_modules}
 
     def is_related(name: str) -> bool:
         is_used = os.path.splitext(name)[1] in suffixes or not used.isdisjoint(import_words(name))
@@ -16693,6 +16797,7 @@ class DependenceFinder:
             return self.flaws(changes.widened(each.selector for each in others), flaw.names)
 
         def leave_out(group: Sequence[Dependence]) -> None:
+            """Drop as much of `group` from `needed` as can go without causing a flaw."""
             rest = [each for each in needed if each not in group]
             flaws = flaws_with(rest)
             if not flaws:
@@ -16761,6 +16866,7 @@ def author_of(changes: SelectedChanges, revision: Revision) -> str:
 
 
 def need_of(changes: SelectedChanges, dependence: Dependence) -> Need:
+    """Describe `dependence` for a report: whose change is needed, why, and in which files."""
     why = dependence.flaw.why
     if not dependence.flaw.is_collision:
         why += ", because of a later change" if changes.is_undo else ", as it lacks a change"
@@ -16785,9 +16891,8 @@ def command_for(changes: SelectedChanges, step: Selector, names: Sequence[str] =
     words += [f"--path={name}" for name in names or step.names]
     if not changes.is_undo:
         turn = step.first_turn()
-        task = (
-            task_at(db, step.owner, changes.files.turn_starts(step.owner)[turn - 1]) if turn else ""
-        )
+        turn_starts = changes.files.turn_starts
+        task = task_at(db, step.owner, turn_starts(step.owner)[turn - 1]) if turn else ""
         words.append(f"--message={one_line(task.replace('`', ''), 60) or 'Work in progress'}")
     return f"`{archie_command(*words)}`"
 
@@ -16897,9 +17002,8 @@ def planned_entries(
 ) -> list[PlannedEntry]:
     """Return the old and new entries of those `files` that committing the selection would alter."""
     regular = [file for file in files if stat.S_ISREG(file.now.mode)]
-    whole = scratch_git.blobs_of(
-        [each.name for each in regular if changes.result_of(each).is_whole]
-    )
+    wholly_selected = [file.name for file in regular if changes.result_of(file).is_whole]
+    whole = scratch_git.blobs_of(wholly_selected)
     found = []
     for file in files:
         result = changes.result_of(file)
@@ -16922,6 +17026,7 @@ def planned_entries(
 
 
 def prompts_of(files: DirtyFiles, selector: Selector) -> list[Prompt]:
+    """Return the prompt of each turn that `selector` picks, or [] if it names no turns."""
     starts = enumerate(files.turn_starts(selector.owner), 1) if selector.is_by_turn() else ()
     return [
         {"turn": number, "prompt": prompt_at(files.db, selector.owner, at)}
@@ -16953,9 +17058,8 @@ def changes_report(
     }
     if not report["files"]:
         revisions = flatten(file.revisions() for file in files.since(owners[0], 0))
-        report["others"] = unique(
-            each.owner for each in revisions if each.owner not in ("", *owners)
-        )
+        everyone = unique(each.owner for each in revisions)
+        report["others"] = [owner for owner in everyone if owner not in ("", *owners)]
     report["names"] = names_for(changes.db, [*owners, *report["others"]])
     if report["unsure"]:
         command = command_for(changes, changes.selectors[0], report["unsure"][:NAMES_IN_ADVICE])
@@ -16967,7 +17071,7 @@ def changes_report(
         if selector.first_turn():
             began = files.turn_starts(selector.owner)[selector.first_turn() - 1]
             report["names"][selector.owner] = label(changes.db, selector.owner, began)
-            for file in [] if changes.sweep else files.in_reach(selector)[:50]:
+            for file in [] if changes.sweep else files.candidate_files(selector)[:50]:
                 commits = commits_holding(files.tree.loader, file, selector.has)
                 report["committed"] = unique(report["committed"] + commits)
     return report
@@ -16988,6 +17092,7 @@ def note_on_later_changes(changes: SelectedChanges) -> str:
 
 
 def stat_of(changes: SelectedChanges, file: DirtyFile) -> FileStat:
+    """Count the lines that committing the selection would add to and remove from `file`."""
     result = changes.result_of(file)
     is_on_disk = result.is_whole or result.text is no_copy
     texts = file.history.texts if is_on_disk else history_lines(result.text())
@@ -17010,6 +17115,7 @@ def stats_of(changes: SelectedChanges) -> list[FileStat]:
 
 
 def needs_of(changes: SelectedChanges) -> list[Need]:
+    """Return the unselected changes that the selection depends on."""
     return [need_of(changes, each) for each in DependenceFinder(changes).dependences()]
 
 
@@ -17023,6 +17129,7 @@ def diff_stat(changes: SelectedChanges, leeway: Leeway) -> ChangesReport:
 
 
 def diff(changes: SelectedChanges, leeway: Leeway, is_for_reading: bool = False) -> ChangesReport:
+    """Report the selection as a patch against HEAD. Files too large to show are only named."""
     shown, added = with_dependences(changes, leeway) if leeway.together else (changes, [])
     large = [file for file in shown.chosen if file.now.size > HASH_LIMIT]
     unkept = [file for file in shown.chosen if shown.result_of(file).text is no_copy]
@@ -17056,12 +17163,12 @@ def format_prompts(report: ChangesReport) -> str:
 
 def format_owner(report: ChangesReport, owner: str = "") -> str:
     owners = [owner] if owner else report["sessions"]
-    return " and ".join(
-        report["names"].get(each, "a person or an unknown program") for each in owners
-    )
+    names = [report["names"].get(each, "a person or an unknown program") for each in owners]
+    return " and ".join(names)
 
 
 def format_taken_along(report: ChangesReport) -> str:
+    """Return the words that follow the owner's name if needed changes were included, or ""."""
     return ", and those that go with them," if report["together"] else ""
 
 
@@ -17082,21 +17189,21 @@ def format_remarks(report: ChangesReport) -> str:
     more = "also has" if report["files"] else "has its"
     commits = some([each[:10] for each in report["committed"]])
     which = "A part of that" if report["files"] else "That"
+    left = [each for each in report.get("left", []) if each["why"] not in (IN_DOUBT, COMMITTED)]
     return joined(
         "\n",
         format_prompts(report),
         format_needs(report["needs"], report["together"]),
         commits and f"{which} has been committed, in {commits}; `git revert` takes a commit back.",
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
-        format_left(
-            [each for each in report.get("left", []) if each["why"] not in (IN_DOUBT, COMMITTED)]
-        ),
+        format_not_restored(left),
         report["advice"],
         places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
     )
 
 
 def format_no_changes(report: ChangesReport, result: str = "") -> str:
+    """Say that the owner has no changes here, and who has. `result` ends the first sentence."""
     nothing = "Nothing in this checkout is" if report["elsewhere"] else "No uncommitted changes"
     others = some([format_owner(report, owner) for owner in report["others"]])
     return joined(
@@ -17137,7 +17244,7 @@ def sight_unchanged(writer: FileWriter, expected: Sighting) -> Sighting:
     return now
 
 
-def path_without(file: DirtyFile, selects: Selects) -> str:
+def path_after_undo(file: DirtyFile, selects: Selects) -> str:
     """Return the path that a file has once its selected moves are undone."""
     moves = reversed(file.moves)
     taken_back = list(itertools.takewhile(lambda move: selects(move.revision), moves))
@@ -17149,11 +17256,10 @@ def plan_file_undo(changes: SelectedChanges, file: DirtyFile, writer: FileWriter
     now = sight_unchanged(writer, file.now)
     data = changes.result_of(file).text()
     takes_heads_mode = changes.has_mode_of(file) or (file.entry.blob and not stat.S_ISREG(now.mode))
-    is_executable = (
-        file.entry.mode == EXECUTABLE_MODE if takes_heads_mode else writer.was_executable(now)
-    )
+    is_executable_in_head = file.entry.mode == EXECUTABLE_MODE
+    is_executable = is_executable_in_head if takes_heads_mode else writer.was_executable(now)
     write = FileWrite(was=now, data=data, permissions=writer.permissions_for(now, is_executable))
-    path = path_without(file, changes.selects_in(file))
+    path = path_after_undo(file, changes.selects_in(file))
     write.is_in_head = data == file.base and path == changes.checkout.path(file.entry.name)
     return write
 
@@ -17165,7 +17271,7 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
     by_old_name: dict[str, FileWrite] = {}
     for file in Progress.through("Keeping files", changes.chosen):
         write = plan[file.now.path] = plan_file_undo(changes, file, writer)
-        path = path_without(file, changes.selects_in(file))
+        path = path_after_undo(file, changes.selects_in(file))
         if path != write.path and write.data is not None:
             by_old_name[path] = write
             plan[write.path] = replace(write, data=None)
@@ -17212,7 +17318,7 @@ def note_undone(changes: SelectedChanges) -> None:
         loss_marks.note("undone", marks if len(marks) > 1 else [])
 
 
-def check_recorded(changes: SelectedChanges) -> None:
+def check_last_turn_known(changes: SelectedChanges) -> None:
     """Refuse `--last` if events were lost since that turn began: a later turn may be missing."""
     mark = gap_mark(changes.checkout.root)
     gap = os.path.getmtime(mark) if os.path.exists(mark) else 0
@@ -17261,7 +17367,7 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     if unmerged:
         cause = f"it has changed {unmerged}, where git reports a conflict"
         raise RefusalError(f"nothing was undone; {cause}; finish or abort that first")
-    check_recorded(asked)
+    check_last_turn_known(asked)
     changes, added = with_dependences(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
@@ -17282,17 +17388,15 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     letters = changes.files.dirty
     staged = [name for name in report["files"] if letters.get(name, ".")[0] not in ".?"]
     if staged:
-        report["note"] = (
-            f"Changes in {format_files(staged)} are still staged; `git reset` unstages them."
-        )
+        places = format_files(staged)
+        report["note"] = f"Changes in {places} are still staged; `git reset` unstages them."
     return report
 
 
 def format_undo(report: ChangesReport) -> str:
     if not report["files"] and report["left"] and not report["elsewhere"]:
-        return joined(
-            "\n", f"Nothing by {format_owner(report)} was undone.", format_remarks(report)
-        )
+        nothing = f"Nothing by {format_owner(report)} was undone."
+        return joined("\n", nothing, format_remarks(report))
     if not report["files"]:
         return format_no_changes(report)
     whose = format_owner(report) + format_taken_along(report)
@@ -17371,10 +17475,10 @@ class CommitHooks:
             except subprocess.TimeoutExpired:
                 watch.keep_saves()
         self.signals.hook = None
-        if self.signals.has_come:  # git exits at once, but the hook may still be unstashing
+        if self.signals.is_interrupted:  # git exits at once, but the hook may still be unstashing
             select.select([ending], [], [], HOOK_PATIENCE)
         os.close(ending)
-        if self.signals.has_come:
+        if self.signals.is_interrupted:
             return f"the {name} hook was interrupted"
         said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())[-700:]
         if not hook.returncode:
@@ -17385,7 +17489,7 @@ class CommitHooks:
         return f"the {name} hook failed: {said or silence}"
 
 
-def differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, bytes]]:
+def line_differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, bytes]]:
     """Count the lines added ("+") and removed ("-") between two texts."""
     before = lines_of(old or b"")
     after = lines_of(new or b"")
@@ -17405,7 +17509,7 @@ def excludes_unselected(
     hook. A formatter may disguise them. So either all of them must still be unstaged `after` the
     hook, or `staged` must differ from `planned` in layout only.
     """
-    are_unstaged = not differences(planned, before) - differences(staged, after)
+    are_unstaged = not line_differences(planned, before) - line_differences(staged, after)
     return are_unstaged or (is_same_text(planned, staged) and not is_same_text(planned, before))
 
 
@@ -17429,8 +17533,8 @@ def text_after_hooks(
 def was_mode_reset(was: Sighting, now: Sighting) -> bool:
     """Tell whether a file's mode was reset to git's default. That happens when git rewrites a
     stashed file, and it can make a private file readable by everyone."""
-    gits = stat.S_IFREG | (0o777 if was.executable else 0o666) & ~umask()
-    return stat.S_ISREG(was.mode) and was.mode != now.mode == gits
+    default_mode = stat.S_IFREG | (0o777 if was.executable else 0o666) & ~umask()
+    return stat.S_ISREG(was.mode) and was.mode != now.mode == default_mode
 
 
 class FilesUnderHooks:
@@ -17499,12 +17603,12 @@ class FilesUnderHooks:
     def hidden_versions(self) -> dict[str, str]:
         """Return, by path, each file's version while a hook hides its unselected changes."""
         objects = ObjectReader(self.checkout.root)
-        texts = {
-            name: objects.read(each.blob)[1] for name, each in self.planned.items() if each.blob
-        }
-        return {
-            self.checkout.path(name): as_committed_at("", texts[name], 0).version for name in texts
-        }
+        versions = {}
+        for name, entry in self.planned.items():
+            if entry.blob:
+                text = objects.read(entry.blob)[1]
+                versions[self.checkout.path(name)] = as_committed_at("", text, 0).version
+        return versions
 
     def hidden_by_hooks(self, names: Collection[str]) -> set[str]:
         """Return the files that a hook rewrote or stashed through git. Other files among `names`
@@ -17515,9 +17619,8 @@ class FilesUnderHooks:
         stashes = git(root, "stash", "list", "--format=%H").split()
         for stash in itertools.takewhile(self.stash.__ne__, stashes):
             untracked = commit_at(root, f"{stash}^3")
-            found.update(
-                changed_between(root, "", untracked), changed_between(root, f"{stash}^", stash)
-            )
+            found.update(changed_between(root, "", untracked))
+            found.update(changed_between(root, f"{stash}^", stash))
         return found
 
     def written_by_agents(self, names: Iterable[str]) -> dict[str, set[str]]:
@@ -17526,12 +17629,10 @@ class FilesUnderHooks:
         ingest(db, spool_files())
         found: dict[str, set[str]] = {name: set() for name in names}
         for change in flatten(changes_since(db, map(self.checkout.path, found), self.began)):
-            is_new = (
-                self.checkout.relative(change.path) not in self.before
-                or change.before[-1].at >= self.began
-            )
+            name = self.checkout.relative(change.path)
+            is_new = name not in self.before or change.before[-1].at >= self.began
             if is_new and change.evidence in ("edit", "command"):
-                found[self.checkout.relative(change.path)].update(change.suspects)
+                found[name].update(change.suspects)
         return found
 
     def wrongly_staged(self, staged: Mapping[str, Entry], owners: Iterable[str]) -> list[str]:
@@ -17551,11 +17652,10 @@ class FilesUnderHooks:
         was = self.before[entry.name]
         if planned.mode != entry.mode == mode_on_disk(was):
             return True
-        root = self.checkout.root
         now = bytes_of(sight_entry(was.path))
-        return not excludes_unselected(
-            checked_out(root, planned), bytes_of(was), checked_out(root, entry), now
-        )
+        selected = checked_out(self.checkout.root, planned)
+        staged = checked_out(self.checkout.root, entry)
+        return not excludes_unselected(selected, bytes_of(was), staged, now)
 
     def changed(self) -> dict[str, Sighting]:
         """Return a fresh sighting of each watched file that has changed since before the hooks."""
@@ -17582,9 +17682,8 @@ class FilesUnderHooks:
             if not is_known or writers[name]:
                 continue
             planned = checked_out(root, self.planned.get(name, heads[name]))
-            data = text_after_hooks(
-                bytes_of(was), bytes_of(now), planned, checked_out(root, heads[name])
-            )
+            committed = checked_out(root, heads[name])
+            data = text_after_hooks(bytes_of(was), bytes_of(now), planned, committed)
             if data != bytes_of(now) and name not in by_hooks:
                 self.left.append(name)
             elif data != bytes_of(now) or was_mode_reset(was, now):
@@ -17642,13 +17741,11 @@ def stage_in(index: str, checkout: Checkout, entries: Sequence[Entry]) -> None:
     """Stage `entries` in an index, keeping their skip-worktree and assume-unchanged flags."""
     root = checkout.root
     names = {entry.name for entry in entries if entry.blob}
-    listed = (
-        git_names(root, "ls-files", "-v", "--", *pathspecs_of(names), index=index) if names else []
-    )
+    command = ("ls-files", "-v", "--", *pathspecs_of(names))
+    listed = git_names(root, *command, index=index) if names else []
     flagged = [line for line in listed if line[0] in "Ssh" and line[2:] in names]
-    run_git(
-        root, "update-index", "-z", "--index-info", feed=index_info(entries, checkout), index=index
-    )
+    info = index_info(entries, checkout)
+    run_git(root, "update-index", "-z", "--index-info", feed=info, index=index)
     for flag, tags in ("--skip-worktree", "Ss"), ("--assume-unchanged", "hs"):
         hidden = os.fsencode("".join(f"{line[2:]}\0" for line in flagged if line[0] in tags))
         if hidden:
@@ -17702,9 +17799,9 @@ class CommitAttempt:
         self.note_on_later_changes = note_on_later_changes(changes)  # before a hook changes a file
 
     def run(self, message: str, writer: FileWriter) -> None:
-        """Make the commit, unless HEAD moves meanwhile."""
+        """Run the hooks, make the commit and set `self.commit`, unless HEAD moves meanwhile."""
         self.check_index()
-        self.prepare(message)
+        self.write_message_and_index(message)
         self.signals.check()
         if self.hooks.installed:
             entries = [each.new for each in self.planned.values()]
@@ -17742,6 +17839,7 @@ class CommitAttempt:
         return git_setting(self.root, "commit.cleanup")
 
     def cleaned_message(self, strips_comments: bool) -> bytes:
+        """Return the message, tidied as `git commit` would under the `commit.cleanup` setting."""
         message = read_file(self.message) or b""
         if self.cleanup == "verbatim":
             return message
@@ -17756,11 +17854,10 @@ class CommitAttempt:
             staged = [] if entry.same(planned.old) else history_lines(checked_out(self.root, entry))
             if not planned.file.history.explains(set(staged).difference(planned.file.base_lines)):
                 cause = f"{one_line(name)} has staged lines that are not on the disk"
-                raise RefusalError(
-                    f"{cause}, and are someone else's; commit or unstage those first"
-                )
+                remedy = "commit or unstage those first"
+                raise RefusalError(f"{cause}, and are someone else's; {remedy}")
 
-    def prepare(self, message: str) -> None:
+    def write_message_and_index(self, message: str) -> None:
         replace_file(self.message, message.rstrip("\n") + "\n")
         copy_index(self.checkout, self.index)
         start = ("--reset", self.head) if self.head else ("--empty",)
@@ -17785,6 +17882,7 @@ class CommitAttempt:
                 self.after_hooks(watch)
 
     def after_hooks(self, watch: FilesUnderHooks) -> None:
+        """Restore what the hooks hid, record what they changed, and add notes for the user."""
         if self.checkout.branch() == self.branch:
             watch.put_back()
         watch.credit(self.changes.owners()[0], self.by_hooks, self.hooks.has_failed)
@@ -17816,18 +17914,15 @@ class CommitAttempt:
         if tree == self.tree or is_outdated:
             return
         self.tree = tree
-        self.by_hooks = entries_in(
-            self.root, changed_between(self.root, self.planned_tree, tree), tree
-        )
+        changed = changed_between(self.root, self.planned_tree, tree)
+        self.by_hooks = entries_in(self.root, changed, tree)
         swept = watch.wrongly_staged(self.by_hooks, self.changes.owners())
         if swept:
             cause = f"a hook added others' work: {name} staged it in {format_files(swept)}"
             raise RefusalError(f"{cause}; commit theirs first, or all of it with git")
-        dropped = list(filter(self.is_unstaged, self.by_hooks.values()))
+        dropped = [entry.name for entry in self.by_hooks.values() if self.is_unstaged(entry)]
         if dropped:
-            raise RefusalError(
-                f"the {name} hook unstaged {format_files([each.name for each in dropped])}"
-            )
+            raise RefusalError(f"the {name} hook unstaged {format_files(dropped)}")
 
     def is_unstaged(self, entry: Entry) -> bool:
         """Tell whether a hook removed a file's selected changes, other than by formatting."""
@@ -17852,6 +17947,7 @@ class CommitAttempt:
         return bool(taken)
 
     def write_commit(self) -> str:
+        """Write the commit object, signed if git is set to sign, and return its id."""
         if not changed_between(self.root, self.head, self.tree):
             raise RefusalError("the hooks left nothing to commit")
         message = self.cleaned_message(strips_comments=self.cleanup == "strip")
@@ -17902,18 +17998,17 @@ class CommitAttempt:
         if made.name not in self.planned:
             return staged
         planned = self.planned[made.name].new
-        data = self.on_top_of(staged, self.planned[made.name].file)
+        data = self.staged_with_selection(staged, self.planned[made.name].file)
         if not made.same(planned):
             texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
             data = three_way(texts[0], texts[1], data or b"")
             if data is None:
                 cause = f"a hook changed lines of {one_line(made.name)} that someone has staged"
                 raise RefusalError(f"{cause}; commit or unstage those first")
-        return self.scratch_git.entry(
-            made.name, made.mode if staged.mode == old.mode else staged.mode, data
-        )
+        mode = made.mode if staged.mode == old.mode else staged.mode
+        return self.scratch_git.entry(made.name, mode, data)
 
-    def on_top_of(self, staged: Entry, file: DirtyFile) -> bytes | None:
+    def staged_with_selection(self, staged: Entry, file: DirtyFile) -> bytes | None:
         """Return the staged text of a file, plus the selected changes that it lacks."""
         beyond = file.against(checked_out(self.root, staged))
         parted = PartedFile(self.changes.files.tree.loader, beyond, is_undo=False)
@@ -17923,9 +18018,9 @@ class CommitAttempt:
             raise RefusalError(f"{cause}; commit or unstage those first")
         return result.text()
 
-    def announce(self, writer: FileWriter) -> None:
+    def run_post_commit(self, writer: FileWriter) -> None:
         """Run `post-commit`. The commit is made, whatever happens here."""
-        if "post-commit" not in self.hooks.installed or self.signals.has_come:
+        if "post-commit" not in self.hooks.installed or self.signals.is_interrupted:
             return
         index = os.path.join(self.checkout.git_dir, "index")
         try:
@@ -17937,13 +18032,13 @@ class CommitAttempt:
         self.notes.append(capitalised(one_line(failure, 800)))
         head = commit_at(self.root, "HEAD")
         if head != self.commit:
-            self.notes.append(f"The post-commit hook has since moved HEAD to {head[:10]}.")
+            self.notes.append(f"The post-commit hook, or someone else, moved HEAD to {head[:10]}.")
 
     def report(self, asked: SelectedChanges, added: Sequence[Need]) -> ChangesReport:
         report = changes_report(asked, changed_between(self.root, self.head, self.commit), added)
         report["commit"] = self.commit or None
         report["committed"] = [] if self.commit else report["committed"]
-        notes = joined(" ", *self.notes, self.note_on_later_changes)
+        notes = joined(" ", *unique(self.notes), self.note_on_later_changes)
         report["note"] = joined("\n", *self.hooks.remarks, notes)
         return report
 
@@ -17963,11 +18058,12 @@ def commit_lock(checkout: Checkout) -> Iterator[None]:
 
 
 def attempt_commit(attempt: CommitAttempt, message: str, writer: FileWriter) -> None:
+    """Run `attempt` if it has anything to commit. An error says that no commit was made."""
     try:
         if attempt.planned:
             attempt.run(message, writer)
     except ArchieError as error:
-        kind = InterruptError if attempt.signals.has_come else RefusalError
+        kind = InterruptError if attempt.signals.is_interrupted else RefusalError
         raise kind(joined(". ", f"no commit was made: {error}", *attempt.notes)) from None
 
 
@@ -17985,20 +18081,23 @@ def commit_changes(
         writer = FileWriter(db, checkout, "", keeper, "commit")
         with commit_lock(checkout):
             signals = stack.enter_context(HeldSignals())
+            notes: list[str] = []  # what hooks did to files in one attempt holds in the next
             for _ in range(COMMIT_ATTEMPTS):
                 check_nothing_in_progress(checkout)
                 ingest(db, spool_files())
                 asked = select()
                 changes, added = with_dependences(asked, leeway)
                 attempt = CommitAttempt(changes, folder, signals)
+                attempt.notes = notes
                 attempt_commit(attempt, message, writer)
                 if attempt.commit or not attempt.planned:
                     break
             else:
-                raise RefusalError("HEAD keeps moving, so no commit was made; try again")
+                cause = "HEAD keeps moving, so no commit was made; try again"
+                raise RefusalError(joined(". ", cause, *unique(notes)))
         if attempt.commit:
             note_commit(changes, attempt.commit)
-            attempt.announce(writer)
+            attempt.run_post_commit(writer)
         return attempt.report(asked, added)
 
 
@@ -18057,11 +18156,11 @@ class OwnersReport(TypedDict):
 
 
 def owner_row(files: DirtyFiles, owner: str) -> OwnerRow:
+    """Sum up one owner's uncommitted changes in one checkout."""
     changes = SelectedChanges(files, [Selector(owner=owner)], is_undo=False)
     stats = stats_of(changes)
-    revisions = [
-        patch.revision for file in changes.chosen for patch in changes.result_of(file).selected
-    ]
+    patches = flatten(changes.result_of(file).selected for file in changes.chosen)
+    revisions = [patch.revision for patch in patches]
     revisions += filter(changes.selectors[0].has, flatten(map(visible_revisions, changes.chosen)))
     agents = flatten(each.who.agents for each in revisions)
     at = time_of_main_work(revisions)
@@ -18096,6 +18195,7 @@ def in_order_of_needs(rows: Sequence[OwnerRow]) -> list[OwnerRow]:
 
 
 def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
+    """Report who has uncommitted changes in each checkout of the project."""
     worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
     roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
     report: OwnersReport = {"owners": [], "unsure": [], "stopped": [], "names": {}}
@@ -18104,22 +18204,18 @@ def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
         unmerged = sorted(name for name in files.dirty if is_unmerged(files.dirty[name]))
         what = files.checkout.unfinished()
         if what or unmerged:
-            report["stopped"].append(
-                {"checkout": root, "what": what or "merge", "conflicts": unmerged}
-            )
+            what = what or "merge"
+            report["stopped"].append({"checkout": root, "what": what, "conflicts": unmerged})
         revisions: list[Revision] = []
         for file in files.load(files.dirty):
             made = with_parts(all_revisions(file))
-            revisions += [
-                *made,
-                *(each for each in file.history.revisions if each.head == file.head),
-            ]
+            revisions += made
+            revisions += [each for each in file.history.revisions if each.head == file.head]
             if not all(each.owner for each in made):
                 report["unsure"].append(checkout.relative(file.now.path))
         revisions.sort(key=lambda each: -each.at)
-        rows = [
-            owner_row(files, owner) for owner in unique(each.owner for each in revisions) if owner
-        ]
+        owners = unique(each.owner for each in revisions if each.owner)
+        rows = [owner_row(files, owner) for owner in owners]
         report["owners"] += in_order_of_needs([row for row in rows if row["files"]])
     report["names"] = {row["session"]: row["name"] for row in report["owners"] if row["name"]}
     return report
@@ -18178,6 +18274,8 @@ class LogReport(TypedDict):
 
 
 class Turn(Record):
+    """One prompt of a session, with the events up to the next prompt."""
+
     session: Session
     number: int
     started: float
@@ -18187,6 +18285,7 @@ class Turn(Record):
     events: list[Event]
 
     def has(self, revision: Revision) -> bool:
+        """Tell whether this turn's session made `revision` during this turn."""
         return revision.owner == self.session.id and self.spans(revision)
 
     def spans(self, revision: Revision) -> bool:
@@ -18203,6 +18302,7 @@ class Turn(Record):
 
 
 def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
+    """Split a session's events into turns, and return those that had not ended by `since`."""
     turns: list[Turn] = []
     prompts = prompt_times(db, session.id)
     for event in events_since(db, session.id, since - UNITS["d"]):
@@ -18228,18 +18328,17 @@ def turns_of(db: Store, session: Session, since: float) -> list[Turn]:
     return [turn for turn in turns if not 0 < turn.ended < since]
 
 
-def turn_file(
+def stat_of_turn(
     revisions: Sequence[Revision], before: str, name: str, is_renamed: bool
 ) -> FileStat | None:
     """Count the lines that a turn's `revisions` added to and removed from a file. Return None if
     the file ended at `before`, the version that it had when the turn began."""
+    if before and revisions[-1].version == before:
+        return None
     counted = [each for each in revisions if each.version or not is_renamed]
-    row: FileStat = {
-        "path": name,
-        "added": sum(each.added for each in counted),
-        "removed": sum(each.removed for each in counted),
-    }
-    return row if revisions[-1].version != before or not before else None
+    added = sum(each.added for each in counted)
+    removed = sum(each.removed for each in counted)
+    return {"path": name, "added": added, "removed": removed}
 
 
 def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> TurnRow:
@@ -18268,11 +18367,10 @@ def files_of_turns(
 
     def turn_of(revision: Revision) -> Turn | None:
         begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
-        return first_of(
-            turns[index] for index in reversed(range(begun)) if turns[index].has(revision)
-        )
+        latest_first = (turns[index] for index in reversed(range(begun)))
+        return first_of(turn for turn in latest_first if turn.has(revision))
 
-    for loader, paths in loaders_for(db, checkout, sighted_since(db, starts[0])):
+    for loader, paths in loaders_for(db, checkout, files_sighted_since(db, starts[0])):
         if is_only_here and loader.checkout.root != checkout.root:
             continue
         ignored = ignored_files(checkout_of(loader.repository), paths)
@@ -18289,15 +18387,16 @@ def files_of_turns(
                 before = revisions[indexes[0] - 1].version if indexes[0] else ""
                 own = [revisions[index] for index in indexes]
                 name = loader.checkout.relative(path)
-                row = turn_file(own, before, name, is_renamed=(turn, path) in renamed)
+                row = stat_of_turn(own, before, name, is_renamed=(turn, path) in renamed)
                 if turn and row:
                     files[turn].append(row)
     return files
 
 
-def day_log(
+def turn_log(
     db: Store, checkout: Checkout, session: Session | None, since: float, is_only_here: bool = False
 ) -> LogReport:
+    """Report the turns since the time `since`, of `session` or of everyone in the project."""
     project = checkout.project()
     roots = watched_checkouts(project)
 
@@ -18306,7 +18405,7 @@ def day_log(
             return False
         is_at_home = each.root in roots or checkout_of(each.root).project() == project
         began = max(since, each.first)
-        return is_at_home or has_looked_under(db, each.id, checkout.root, began, each.last + 60)
+        return is_at_home or has_sighted_under(db, each.id, checkout.root, began, each.last + 60)
 
     sessions = [session] if session else list(filter(is_here, recent_sessions(db)))
     turns = flatten(turns_of(db, each, since) for each in sessions)
@@ -18405,7 +18504,7 @@ def text_in_commit(root: str, commit: str, name: str) -> bytes | None:
     return dict(blobs(root, commit, [name])).get(name)
 
 
-def may_touch(base: bytes, ours: bytes, theirs: bytes) -> bool:
+def may_conflict(base: bytes, ours: bytes, theirs: bytes) -> bool:
     """Tell whether the two sides' changes may be close enough to conflict. They cannot be if at
     least two unique, unchanged lines separate them."""
     start, *sides = map(raw_lines, (base, ours, theirs))
@@ -18428,9 +18527,8 @@ def merge_algorithm() -> str:
 @functools.lru_cache(maxsize=32)
 def hunks_by_git(old: bytes, new: bytes) -> list[Hunk]:
     """Compare two texts as `git merge` would, whose conflicts depend on the lines it matches."""
-    patch = diff_by_git(
-        old, new, "--no-indent-heuristic", "-U1", f"--diff-algorithm={merge_algorithm()}"
-    )
+    flags = ("--no-indent-heuristic", "-U1", f"--diff-algorithm={merge_algorithm()}")
+    patch = diff_by_git(old, new, *flags)
     hunks = []
     for section in re.split(rb"(?m)^(?=@@ )", patch)[1:]:
         header, *lines = section.split(b"\n")
@@ -18459,7 +18557,7 @@ def stretches(hunks: Iterable[Hunk]) -> list[slice]:
     return found
 
 
-def outcome_of(stretch: slice, hunks: Sequence[Hunk]) -> slice | None:
+def new_range_of(stretch: slice, hunks: Sequence[Hunk]) -> slice | None:
     """Return the range of new lines that `stretch` became, or None if no hunk changes it."""
     inside = [hunk for hunk in hunks if stretch.start <= hunk.old.start <= stretch.stop]
     if not inside:
@@ -18479,14 +18577,14 @@ def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeCo
     conflict unless they give the same lines."""
     if any(map(is_binary, (base, ours, theirs))):
         return binary_conflict(name)
-    if not may_touch(base, ours, theirs):
+    if not may_conflict(base, ours, theirs):
         return None
     our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
     our_lines, their_lines = map(raw_lines, (ours, theirs))
     found = []
     for stretch in stretches([*our_hunks, *their_hunks]):
-        here = outcome_of(stretch, our_hunks)
-        there = outcome_of(stretch, their_hunks)
+        here = new_range_of(stretch, our_hunks)
+        there = new_range_of(stretch, their_hunks)
         if here and there and our_lines[here] != their_lines[there]:
             agreed = shared_start(our_lines[here], their_lines[there])
             line = max(min(here.start + agreed + 1, len(our_lines)), 1)
@@ -18536,6 +18634,7 @@ class MergeSide:
         self.drivers: dict[str, str] = {}
 
     def changed(self, base: str) -> set[str]:
+        """Return the files that this side has changed since the commit `base`, or has dirty."""
         if base not in self.since:
             self.since[base] = {*self.dirty, *changed_between(self.tree.root, base, self.tree.head)}
         return self.since[base]
@@ -18544,7 +18643,11 @@ class MergeSide:
         path = os.path.join(self.tree.root, name)
         return os.path.isfile(path) or os.path.islink(path)
 
+    def has_folder(self, name: str) -> bool:
+        return os.path.isdir(os.path.join(self.tree.root, name))
+
     def contents(self, names: Iterable[str]) -> dict[str, bytes | None]:
+        """Return each file's bytes as git would commit them, or None if the file is absent."""
         root = self.tree.root
         wanted = list(names)
         unread = {name for name in wanted if name not in self.files}
@@ -18554,6 +18657,7 @@ class MergeSide:
         return {name: self.files.get(name) for name in wanted}
 
     def driver(self, name: str) -> str:
+        """Return a file's `merge` attribute from .gitattributes, or ""."""
         if name not in self.drivers:
             self.drivers[name] = attributes_of(self.tree.root, [name], "merge").get(name, "")
         return self.drivers[name]
@@ -18595,10 +18699,7 @@ class TrialMerge:
         side has changed."""
         folders = set(map(os.path.dirname, self.other(side).changed(self.base)))
         folders &= set(map(os.path.dirname, side.changed(self.base)))
-        lacks_a_folder = not all(
-            os.path.isdir(os.path.join(side.tree.root, each)) for each in folders
-        )
-        return lacks_a_folder or not all(map(side.has, self.shared))
+        return not all(map(side.has_folder, folders)) or not all(map(side.has, self.shared))
 
     def conflicts(self) -> Iterator[MergeConflict]:
         arrivals = {renames.get(name) for renames in self.renames for name in self.shared}
@@ -18611,6 +18712,7 @@ class TrialMerge:
             yield from self.folder_conflicts(side, renames)
 
     def file_conflicts(self, name: str) -> Iterator[MergeConflict]:
+        """Yield the conflicts in a file that both sides have changed, following their renames."""
         names = [renames.get(name, name) for renames in self.renames]
         ours, theirs = (side.contents([each])[each] for side, each in zip(self.sides, names))
         new_names = sorted(set(names) - {name})
@@ -18629,13 +18731,13 @@ class TrialMerge:
             yield from filter(None, [conflict or self.mode_conflict(name, base)])
 
     def mode_conflict(self, name: str, base: bytes | None) -> MergeConflict | None:
+        """Return a conflict that only a file's executable bit causes, or None."""
         paths = [os.path.join(side.tree.root, name) for side in self.sides]
         modes = {os.stat(path).st_mode & stat.S_IXUSR for path in paths if os.path.isfile(path)}
         if base is None:
             cause = f"Both sides have added {one_line(name)}, and only one as an executable."
-            return (
-                MergeConflict(name=name, kind="add/add", cause=cause) if len(modes) == 2 else None
-            )
+            modes_differ = len(modes) == 2
+            return MergeConflict(name=name, kind="add/add", cause=cause) if modes_differ else None
         survivors = [side for side in self.sides if side.has(name)]
         if len(survivors) != 1 or not modes or any(name in renames for renames in self.renames):
             return None
@@ -18656,9 +18758,7 @@ class TrialMerge:
             folder, file = os.path.split(name)
             above = [name[:at] for at, char in enumerate(name) if char == "/"]
             blockers = [each for each in above if each in changed and side.has(each)]
-            is_stranded = folder in moved and not os.path.isdir(
-                os.path.join(side.tree.root, folder)
-            )
+            is_stranded = folder in moved and not side.has_folder(folder)
             if (blockers or is_stranded) and other.has(name):
                 place = first_of(blockers) or os.path.join(moved[folder], file)
                 doing = "made a file of" if blockers else "moved"
@@ -18666,7 +18766,7 @@ class TrialMerge:
                 yield MergeConflict(name=place, kind="add/add", cause=cause)
 
 
-def sessions_at(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]:
+def who_wrote(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]:
     """Return the sessions that wrote the lines `texts` of a file. If the file has none of those
     lines, return the authors of its uncommitted changes, or else of its last revision."""
     checkout = checkout_of(os.path.dirname(path))
@@ -18690,6 +18790,7 @@ def sides_of(conflict: MergeConflict) -> list[str]:
 
 
 def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> ConflictsReport:
+    """Report the conflicts that a merge of each pair of the repository's worktrees would have."""
     from concurrent.futures import ThreadPoolExecutor
 
     present = [tree for tree in worktrees_of(in_git(checkout)) if has_git(tree.root)]
@@ -18697,12 +18798,12 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
     trees.sort(key=lambda tree: tree.root != checkout.root)
     with ThreadPoolExecutor(4) as pool:  # each thread waits for `git status`
         sides = list(pool.map(MergeSide, trees if len(trees) > 1 else []))
-    authors = functools.cache(functools.partial(sessions_at, db))
+    authors = functools.cache(functools.partial(who_wrote, db))
     rows: list[ConflictRow] = []
     for pair in itertools.combinations(sides, 2):
         base = merge_base(pair[0].tree, pair[1].tree)
-        conflicts = TrialMerge(*pair, base).conflicts() if base else ()
-        for conflict in {conflict.name: conflict for conflict in conflicts}.values():
+        found = TrialMerge(*pair, base).conflicts() if base else ()
+        for conflict in {conflict.name: conflict for conflict in found}.values():
             paths = [os.path.join(side.tree.root, conflict.name) for side in pair]
             texts = [tuple(lines_of(side)) for side in (conflict.ours, conflict.theirs)]
             row: ConflictRow = {
@@ -18753,6 +18854,7 @@ PATTERN_LIMIT = 500  # characters
 
 
 def normal_pattern(checkout: Checkout, pattern: str) -> str:
+    """Return a user's path or pattern in normal form. Refuse one that leaves the checkout."""
     if not pattern.strip() or len(pattern) > PATTERN_LIMIT or printable(pattern) != pattern:
         cause = f"{quote(pattern, 40)} is not a path pattern"
         raise ArchieError(f"{cause}; use 1 to {PATTERN_LIMIT} printable characters")
@@ -18797,6 +18899,7 @@ def intersect(
 
 
 def names_overlap(a: str, b: str) -> bool:
+    """Tell whether some file name could match both `a` and `b`, which may contain `*`."""
     if a == b or "*" in (a, b):
         return True
     return "*" in a + b and intersect(a, b, "*", str.__eq__)
@@ -18822,6 +18925,7 @@ def pattern_for(path: str) -> str:
 
 
 def covers(patterns: Iterable[str], path: str) -> bool:
+    """Tell whether any of `patterns`, which are in normal form, matches the file `path`."""
     exact = pattern_for(path)
     return any(overlap(exact, pattern) for pattern in patterns)
 
@@ -18972,7 +19076,7 @@ class Aliases(Record):
     paths: Mapping[str, object] = {}
     folder: str = ""  # folder of the config that defines `paths`
 
-    def over(self, inherited: Aliases) -> Aliases:
+    def with_inherited(self, inherited: Aliases) -> Aliases:
         """Return these aliases, with the settings that they lack taken from `inherited`."""
         paths_from = self if self.paths else inherited
         return replace(paths_from, base=inherited.base if self.base is None else self.base)
@@ -18984,9 +19088,8 @@ class Aliases(Record):
             match = re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)", 1), module)
             if match:
                 rest = first_of(match.groups()) or ""
-                targets = [
-                    str(each).replace("*", rest) for each in field(self.paths, pattern, list)
-                ]
+                written = field(self.paths, pattern, list)
+                targets = [str(each).replace("*", rest) for each in written]
                 folder = self.folder if self.base is None else self.base
                 return [os.path.join(folder, target) for target in targets] + places
         return places
@@ -19023,13 +19126,14 @@ class Resolver:
             return frozenset()
 
     def read_package(self, folder: str, manifest: str) -> str:
+        """Return the package name that the file `manifest` in `folder` declares, or ""."""
         return manifest_field(read_text(self.checkout.path(os.path.join(folder, manifest))), "name")
 
-    def holding(self, folders: Iterable[str], *names: str) -> list[str]:
+    def folders_with(self, folders: Iterable[str], *names: str) -> list[str]:
         """Return the `folders` that contain a file with one of the `names`."""
         return [folder for folder in folders if not self.entries(folder).isdisjoint(names)]
 
-    def reach(self, folder: str, parts: Sequence[str]) -> tuple[int, str]:
+    def descend(self, folder: str, parts: Sequence[str]) -> tuple[int, str]:
         """Follow a module's `parts` from `folder`. Return how many exist, and the path reached."""
         for steps, part in enumerate(parts):
             names = [part + suffix for suffix in ("", ".py", ".pyi", ".rs", ".java")]
@@ -19042,7 +19146,7 @@ class Resolver:
     def first(self, folders: Iterable[str], parts: Sequence[str], at_least: int = 1) -> str | None:
         """Resolve a module from the first of `folders` in which `at_least` of its parts exist."""
         for folder in folders:
-            steps, place = self.reach(folder, parts)
+            steps, place = self.descend(folder, parts)
             if steps >= at_least:
                 is_new = steps < len(parts) and not language_of(place)  # perhaps not written yet
                 return os.path.join(place, parts[steps]) if is_new else place
@@ -19061,7 +19165,7 @@ class Resolver:
 
     @functools.cached_property
     def python_projects(self) -> list[str]:
-        return self.holding(self.folders, "pyproject.toml", "setup.py")
+        return self.folders_with(self.folders, "pyproject.toml", "setup.py")
 
     def is_python_root(self, folder: str) -> bool:
         return not folder or "__init__.py" not in self.entries(folder)
@@ -19070,13 +19174,14 @@ class Resolver:
         """Return the folders in which the absolute imports of the file `path` may start. Below a
         project's `src`, a folder without __init__.py is a namespace package, not a root."""
         own = list(filter(self.is_python_root, parents(path)))
-        for project in self.holding(own, "pyproject.toml", "setup.py")[:1]:
+        for project in self.folders_with(own, "pyproject.toml", "setup.py")[:1]:
             source = os.path.join(project, "src")
             own = [folder for folder in own if not folder.startswith(f"{source}/")]
         roots = [*own, *self.python_projects]
         return unique(flatten([root, os.path.join(root, "src")] for root in roots))
 
     def python(self, path: str, module: str) -> str | None:
+        """Resolve a Python import. An absolute one starts at the root where most of it exists."""
         parts = module.lstrip(".").split(".")
         dots = leading_dots(module)
         if dots:
@@ -19085,7 +19190,7 @@ class Resolver:
         def depth(root: str) -> int:
             """Count the module's parts that exist under `root`, or 0 if they hold no Python. Any
             folder can be a package, but `import docker` does not mean a folder of Dockerfiles."""
-            steps, place = self.reach(root, parts)
+            steps, place = self.descend(root, parts)
             names = [place, *self.entries(place)] if steps else []
             is_python = steps > 1 or any(language_of(name) == "python" for name in names)
             return steps if is_python else 0
@@ -19109,7 +19214,7 @@ class Resolver:
         others += [f"./{field(each, 'path', str)}" for each in field(settings, "references", list)]
         for other in others[:8] if depth else ():
             file = self.config_named(config, str(other))
-            aliases = aliases.over(self.aliases_in(file, depth - 1)) if file else aliases
+            aliases = aliases.with_inherited(self.aliases_in(file, depth - 1)) if file else aliases
         return aliases
 
     def config_named(self, config: str, name: str) -> str | None:
@@ -19142,7 +19247,7 @@ class Resolver:
 
     def js_alias(self, path: str, module: str) -> str | None:
         """Resolve `module` through the aliases of the nearest tsconfig.json or jsconfig.json."""
-        for folder in self.holding(parents(path), *JS_CONFIGS)[:1]:
+        for folder in self.folders_with(parents(path), *JS_CONFIGS)[:1]:
             name = first_of(filter(self.entries(folder).__contains__, JS_CONFIGS)) or ""
             places = self.aliases_in(os.path.join(folder, name)).places(module)
             found = first_of(filter(self.is_js_module, filter(None, map(self.js_module, places))))
@@ -19161,7 +19266,7 @@ class Resolver:
     def js_by_convention(self, path: str, module: str) -> str | None:
         """Resolve `module` as a package of this checkout, or by a common alias such as `@/`."""
         package = self.in_package(path, module, "package.json")
-        own = first_of(self.holding(parents(path), "package.json")) or ""
+        own = first_of(self.folders_with(parents(path), "package.json")) or ""
         folder, parts = package or (own, module.split("/")[1:])
         if not package and not module.startswith(("@/", "~/", "src/")):
             return None
@@ -19178,10 +19283,11 @@ class Resolver:
         return os.path.join(folder, *parts)
 
     def rust(self, path: str, module: str) -> str | None:
+        """Resolve a Rust path that starts at `crate`, `self`, `super` or a checkout's crate."""
         first, *rest = module.split("::")
         if first == "crate":
-            crate = first_of(self.holding(parents(path), "Cargo.toml")) or ""
-            roots = self.holding(parents(path), "lib.rs", "main.rs")
+            crate = first_of(self.folders_with(parents(path), "Cargo.toml")) or ""
+            roots = self.folders_with(parents(path), "lib.rs", "main.rs")
             return self.first([*roots[:1], os.path.join(crate, "src")], rest)
         if first in ("self", "super"):
             own = re.sub(r"(/mod|/lib|/main)?\.rs$", "", path)
@@ -19195,6 +19301,7 @@ class Resolver:
         return self.first([os.path.join(folder, "src")], parts, min(len(parts), 1)) or folder
 
     def java(self, path: str, module: str) -> str | None:
+        """Resolve a Java import from the first source root that has all its package's folders."""
         parts = module.split(".")
         packages = [part for part in parts if part[:1].islower()]
         roots = parents(path)
@@ -19401,6 +19508,7 @@ class Model:
             self.read(self.document.get("elements", ()), self.document.get("rules", ()))
 
     def read(self, elements: Sequence[object], rules: Sequence[object]) -> None:
+        """Check and add the elements, and then the rules, which may name any element."""
         if self.document.get("version", MODEL_FORMAT) != MODEL_FORMAT:
             cause = f"this Archie reads version {MODEL_FORMAT} only"
             raise ArchieError(f"{cause}; a later one needs a newer archie.py")
@@ -19410,8 +19518,8 @@ class Model:
             self.add_element(entry, f"elements[{index}]")
         for index, element in enumerate(self.elements.values()):
             with at_place(f"elements[{index}] ({element.name})"):
-                self.link(element)
-        self.index()
+                self.resolve_names(element)
+        self.build_targets()
         for index, entry in enumerate(rules):
             self.add_rule(entry, f"rules[{index}]")
 
@@ -19435,13 +19543,14 @@ class Model:
             self.own_patterns[element.name] = [normal_pattern(self.checkout, p) for p in paths]
         self.elements[element.name.casefold()] = element
 
-    def link(self, element: Element) -> None:
+    def resolve_names(self, element: Element) -> None:
         """Replace the names in an element's `parent` and `uses` with their declared spelling."""
         if element.parent:
             element.parent = self.element(element.parent, "parent").name
         element.uses = [self.element(name, "element in uses").name for name in element.uses]
 
     def ancestry(self, element: Element) -> list[str]:
+        """Return the names of an element and its ancestors. Refuse a cycle or deep nesting."""
         lineage = [element.name]
         while element.parent:
             if element.parent in lineage:
@@ -19454,7 +19563,8 @@ class Model:
             element = self.element(element.parent)
         return lineage
 
-    def index(self) -> None:
+    def build_targets(self) -> None:
+        """Make each element's `Target`, and index the elements' patterns by their folders."""
         for element in self.elements.values():
             self.targets[element.name] = Target(name=element.name, lineage=self.ancestry(element))
         family_patterns: dict[str, list[str]] = {name: [] for name in self.targets}
@@ -19489,6 +19599,7 @@ class Model:
         self.rules.append(rule)
 
     def rule_values(self, check: str, written: Sequence[str]) -> Sequence[str]:
+        """Validate and return what a rule lists: elements, modules or regular expressions."""
         if check == "protected":
             return []
         if check == "forbid_dependency":
@@ -19499,6 +19610,7 @@ class Model:
         return written
 
     def element(self, name: str, what: str = "element") -> Element:
+        """Return the element `name`, ignoring case, or raise an error that calls it a `what`."""
         found = self.elements.get(name.casefold()) or self.elements.get(one_line(name).casefold())
         if found:
             return found
@@ -19557,12 +19669,14 @@ class Model:
         is_folder = os.path.isdir(self.checkout.path(place))
         return self.lineage_of(f"{place}/_" if is_folder else place)
 
-    def reaches(self, pattern: str, own: str) -> bool:
+    def shares_files(self, pattern: str, own: str) -> bool:
         """Tell whether `pattern` overlaps `own`, a pattern of an element. An element's pattern such
         as `**/*.sql` could match in any folder, so it counts only where a file does match."""
+        if not overlap(pattern, own):
+            return False
         folder = fixed_part(pattern)
-        if not overlap(pattern, own) or not folder or within(fixed_part(own), folder):
-            return overlap(pattern, own)
+        if not folder or within(fixed_part(own), folder):
+            return True
         files = files_under(self.checkout.root, folder, int(time.monotonic() / 10))
         return any(covers([own], name) and covers([pattern], name) for name in files)
 
@@ -19572,7 +19686,7 @@ class Model:
         names = list(holders[:1])
         if "*" in pattern:
             for name, own in self.own_patterns.items():
-                if name not in holders and any(self.reaches(pattern, each) for each in own):
+                if name not in holders and any(self.shares_files(pattern, each) for each in own):
                     names.append(name)
         return names
 
@@ -19588,6 +19702,7 @@ class Model:
         return [self.elements[key] for key in keys if key in self.elements]
 
     def rules_on(self, targets: Sequence[Target]) -> list[Rule]:
+        """Return the rules that apply to any of `targets`, the most severe first."""
         rules = [rule for rule in self.rules if any(map(rule.binds, targets))]
         return sorted(rules, key=lambda rule: SEVERITIES.index(rule.severity))
 
@@ -19705,6 +19820,7 @@ def is_source(path: str) -> bool:
 
 
 def is_modelled(path: str) -> bool:
+    """Tell whether a derived model covers a file: the project's own, with a plain enough path."""
     *folders, name = path.split("/")
     fits_a_pattern = path.isprintable() and "*" not in path and len(path) < PATTERN_LIMIT
     return fits_a_pattern and name != "archie.py" and all(map(is_own_folder, folders))
@@ -19759,6 +19875,7 @@ def docstring_of(path: str) -> str:
 
 
 def describe_folder(checkout: Checkout, folder: str) -> str:
+    """Return a folder's description from its manifest or its __init__.py, or ""."""
     place = checkout.path(folder)
     for manifest in MANIFESTS:
         found = manifest_field(read_text(os.path.join(place, manifest)), "description")
@@ -19768,6 +19885,7 @@ def describe_folder(checkout: Checkout, folder: str) -> str:
 
 
 def draft_root(sources: Sequence[str]) -> list[DraftElement]:
+    """Return a container for the source files directly in the root, or [] if there are none."""
     suffixes = {os.path.splitext(path)[1] for path in sources if path not in BUILD_SCRIPTS}
     if not suffixes:
         return []
@@ -19828,9 +19946,8 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
         bare = os.path.splitext(module)[0]
         if bare not in components:  # `net.rs` and `net/` are one component
             about = docstring_of(checkout.path(module))
-            components[bare] = DraftElement(
-                name=os.path.basename(bare), description=about, inside=container
-            )
+            stem = os.path.basename(bare)
+            components[bare] = DraftElement(name=stem, description=about, inside=container)
             drafts.append(components[bare])
         components[bare].paths = [*components[bare].paths, module]
     return drafts
@@ -19838,12 +19955,13 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
 
 def draft_component(checkout: Checkout, folder: str, parent: DraftElement) -> DraftElement:
     about = describe_folder(checkout, folder)
-    return DraftElement(
-        name=folder_name(folder), description=about, paths=[f"{folder}/"], inside=parent
-    )
+    name = folder_name(folder)
+    return DraftElement(name=name, description=about, paths=[f"{folder}/"], inside=parent)
 
 
 def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Element]:
+    """Derive elements from the files' folders. Beyond DERIVED_LIMIT, the finest are dropped."""
+
     def rank(draft: DraftElement) -> tuple[bool, bool, int]:
         """Containers first, then folders, then modules."""
         path = draft.paths[0]
@@ -19867,6 +19985,7 @@ def sample_of(paths: Iterable[str]) -> list[str]:
 
 
 def derive_model(checkout: Checkout, files: Sequence[str]) -> ModelDocument:
+    """Derive a model: its elements from the folders, and their `uses` from sampled imports."""
     files = list(filter(is_modelled, files))
     document = model_document(derive_elements(checkout, files))
     model = Model(checkout, document)
@@ -19886,16 +20005,13 @@ def cache_file(checkout: Checkout, name: str) -> str:
 
 
 def cached_survey(
-    checkout: Checkout,
-    what: str,
-    survey: Callable[[Checkout, list[str]], object],
-    fresh: bool,
+    checkout: Checkout, what: str, survey: Callable[[Checkout, list[str]], object], fresh: bool
 ) -> str:
     """Run `survey` on the checkout's files and return the result as JSON. Unless `fresh` is set, a
-    recent result is reused while the checkout's `outline` is the same."""
+    recent result is reused while the checkout's `layout_fingerprint` is the same."""
     path = cache_file(checkout, f"{what}.json")
     stamp, _, result = read_text(path).partition("\n")
-    shape = digest_of(f"{VERSION} {outline(checkout)}")
+    shape = digest_of(f"{VERSION} {layout_fingerprint(checkout)}")
     if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
         return result
     result = json.dumps(survey(checkout, list_files(checkout)))
@@ -19904,15 +20020,15 @@ def cached_survey(
 
 
 def load_model(checkout: Checkout, fresh: bool = False) -> Model:
+    """Return the model in .archie.json, or else one derived from the checkout's files."""
     written = written_model(checkout)
     if written:
         return written
-    return parse_model(
-        checkout.root, cached_survey(checkout, "model", derive_model, fresh), "derived"
-    )
+    derived = cached_survey(checkout, "model", derive_model, fresh)
+    return parse_model(checkout.root, derived, "derived")
 
 
-def model_at_hand(checkout: Checkout) -> Model | None:
+def written_or_cached_model(checkout: Checkout) -> Model | None:
     """Return the written model, or else the cached derived model of any age. Return None if the
     model is invalid or not cached, because the Guard cannot wait for a derivation."""
     with contextlib.suppress(ArchieError):
@@ -19951,21 +20067,19 @@ if TYPE_CHECKING:
     Terms = Mapping[str, float]  # how often each term occurs
 
 CANDIDATES = 40  # the most files in a ranking
-HISTORY = 1000  # commits that are read
+COMMITS_READ = 1000  # commits that are read
 LARGE_COMMIT = 30  # a commit that changes more source files than this is ignored
-RECENT = 20  # a commit this many back counts half
-IDLE = 0.2  # the activity of a file that no commit has changed
+HALF_WEIGHT_AGE = 20  # a commit this many back counts half
+IDLE_ACTIVITY = 0.2  # the activity of a file that no commit has changed
 FILE_READ_LIMIT = 100_000  # characters that are read of one file
 TEXT_BUDGET = 10_000_000  # characters of full text that are indexed, busiest files first
 NAME_BUDGET = 50_000_000  # characters that are searched for definitions
 POSTINGS = 1000  # the most files that are stored for one term
-WATCHED = 400  # the most files and folders checked to see whether the index is stale
+WATCHED_LIMIT = 400  # the most files and folders checked to see whether the index is stale
 QUICK_BUILD = 0.5  # seconds; an index that took longer is renewed in the background
 SCRIPT_SUFFIXES = (".dart", ".exs", ".hpp", ".lua", ".sh")
 FLAG = r"--[a-z][\w-]+"
-MENTION_OF_TESTS = (
-    r"(?i)(?:\b(?:and|with|plus)|[,&+]) (?:\w+ ){0,2}tests?\W*$"  # as in "and add tests"
-)
+MENTION_OF_TESTS = r"(?i)(?:\b(?:and|with|plus)|[,&+]) (?:\w+ ){0,2}tests?\W*$"  # "and add tests"
 DEFINITION = (
     r"\b(?:def|class|fn|fun|func|function|struct|enum|trait|interface|type|const"
     r"|(?:public|private|protected)(?: [\w<>\[\],.?]+){0,4}?(?= \w+\())"
@@ -20015,13 +20129,14 @@ class Corpus:
         self.add({path: count_terms(os.path.splitext(path)[0]) for path in self.files}, self.files)
         self.add(subjects, self.code)
         self.add(names, self.code, worth=0.5)
-        self.telling = list(self.postings)  # a match in a file's text alone may be an accident
+        # The terms known before the texts are added. A match in a text alone may be chance.
+        self.telling = list(self.postings)
         self.add(texts, self.code)
 
     def read_history(self) -> dict[str, dict[str, float]]:
         """Return the terms of each file's commit subjects, and fill in `activity`. The files of a
         commit share a total weight of one."""
-        flags = f"-{HISTORY} -z --no-merges --no-renames --name-only --format=%x01%s".split()
+        flags = f"-{COMMITS_READ} -z --no-merges --no-renames --name-only --format=%x01%s".split()
         try:
             listed = run_git(self.checkout.root, "log", *flags)
         except ArchieError:  # no commits, or their trees are missing; rank without history
@@ -20032,7 +20147,7 @@ class Corpus:
             changed = self.code.intersection(names.lstrip("\n").split("\0"))
             terms = count_terms(subject)
             for path in changed if len(changed) <= LARGE_COMMIT else ():
-                self.activity[path] += RECENT / (RECENT + age) / len(changed)
+                self.activity[path] += HALF_WEIGHT_AGE / (HALF_WEIGHT_AGE + age) / len(changed)
                 votes = subjects.setdefault(path, {})
                 votes.update({term: votes.get(term, 0) + 1 / len(changed) for term in terms})
         return subjects
@@ -20070,7 +20185,7 @@ class Corpus:
         """Write the search index: each file with a weight for how often it changes, the terms that
         set files apart, and the best files for each term."""
         ids = {path: number for number, path in enumerate(self.files)}
-        priors = {path: math.log(IDLE + self.activity[path]) for path in self.files}
+        priors = {path: math.log(IDLE_ACTIVITY + self.activity[path]) for path in self.files}
 
         def rows(term: str) -> list[tuple[int, int, float]]:
             weights = self.postings[term]
@@ -20081,9 +20196,8 @@ class Corpus:
         postings = itertools.chain.from_iterable(map(rows, sorted(self.postings, key=term_key)))
         files = [(ids[path], path, priors[path]) for path in self.files]
         index.executemany("INSERT INTO files VALUES (?, ?, ?)", files)
-        index.executemany(
-            "INSERT OR IGNORE INTO telling VALUES (?)", zip(map(term_key, self.telling))
-        )
+        telling = [(term_key(term),) for term in self.telling]
+        index.executemany("INSERT OR IGNORE INTO telling VALUES (?)", telling)
         index.executemany("INSERT OR IGNORE INTO postings VALUES (?, ?, ?)", postings)
 
 
@@ -20117,6 +20231,7 @@ class FileIndex:
         return IndexState()
 
     def stamp(self, watched: Iterable[str]) -> float:
+        """Return a number that changes when any of the `watched` files or folders changes."""
         return math.fsum(ctime_of(self.checkout.path(name)) % 1e6 for name in watched)
 
     def is_current(self, state: IndexState) -> bool:
@@ -20124,6 +20239,7 @@ class FileIndex:
         return is_young and state.stamp == self.stamp(state.watched)
 
     def renew(self, state: IndexState) -> None:
+        """Rebuild a stale index: at once if that is quick, or else seldom and in the background."""
         if state.version != VERSION or state.cost < QUICK_BUILD:
             self.build(waits=True)
         elif abs(time.time() - state.built) > 20 * state.cost:
@@ -20131,11 +20247,11 @@ class FileIndex:
             start_archie("scan", ARCHIE_INDEX=self.checkout.root)
 
     def build(self, waits: bool) -> None:
+        """Build the index under a lock, unless another process is doing so or has just done so."""
         with open(open_private(f"{self.path}.lock"), "rb") as lock:
-            has_turn = wait_until(
-                lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), 60 if waits else 0
-            )
-            if not has_turn or self.is_current(self.state()):
+            patience = 60 if waits else 0
+            has_lock = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), patience)
+            if not has_lock or self.is_current(self.state()):
                 return
             draft = self.path + DRAFT
             os.close(open_private(draft, os.O_TRUNC))
@@ -20146,8 +20262,8 @@ class FileIndex:
     def fill(self, index: Store) -> None:
         state = IndexState(version=VERSION, built=time.time())
         corpus = Corpus(self.checkout)
-        busiest = corpus.busiest[: WATCHED // 2]
-        folders = with_parents(["", *map(os.path.dirname, busiest)])[: WATCHED // 2]
+        busiest = corpus.busiest[: WATCHED_LIMIT // 2]
+        folders = with_parents(["", *map(os.path.dirname, busiest)])[: WATCHED_LIMIT // 2]
         state.watched = [*busiest, *folders, os.path.join(self.checkout.git_dir, "logs/HEAD")]
         state.stamp = self.stamp(state.watched)
         index.executescript(INDEX_SCHEMA)
@@ -20156,18 +20272,17 @@ class FileIndex:
         index.execute("INSERT INTO about VALUES (?)", [state.dumps()])
         index.commit()
 
-    def if_known(self, flag: re.Match[str]) -> str:
+    def flag_if_known(self, flag: re.Match[str]) -> str:
         """Return a flag such as `--json` unchanged if some file has it, or else the word "flag".
         The words of a new flag say nothing about which file it belongs in."""
+        sql = "SELECT 1 FROM postings WHERE term = ? LIMIT 1"
         with self.opened() as index:
-            is_known = index.value(
-                "SELECT 1 FROM postings WHERE term = ? LIMIT 1", term_key(flag[0])
-            )
+            is_known = index.value(sql, term_key(flag[0]))
         return flag[0] if is_known else " flag "
 
     def ranking(self, task: str) -> dict[str, float]:
         """The files that match a task best, in order, with their scores."""
-        task = re.sub(FLAG, self.if_known, re.sub(MENTION_OF_TESTS, " ", task))
+        task = re.sub(FLAG, self.flag_if_known, re.sub(MENTION_OF_TESTS, " ", task))
         keys = set(map(term_key, count_terms(task)))
         wanted = f"term IN ({', '.join(map(str, keys))})"
         ranking = f"""
@@ -20182,12 +20297,14 @@ class FileIndex:
         return {path: score for path, score in ranked if os.path.exists(self.checkout.path(path))}
 
     def only_file_called(self, name: str) -> str:
+        """Return the path of the only file that ends in `/name`, or "" if none or several do."""
         sql = "SELECT path FROM files WHERE substr(path, -length(?1)) = ?1 LIMIT 2"
         with self.opened() as index:
             found = index.column(sql, f"/{name}")
         return str(found[0]) if len(found) == 1 else ""
 
     def count_in(self, folder: str, most: int) -> int:
+        """Count the files under `folder`, stopping at `most`."""
         sql = "SELECT count(*) FROM (SELECT 1 FROM files WHERE path BETWEEN ? AND ? LIMIT ?)"
         with self.opened() as index:
             return int(index.value(sql, *prefix_range(folder), most))
@@ -20232,6 +20349,8 @@ def add_tags(draft: DraftElement, written: str) -> None:
 
 
 class Workspace:
+    """The elements and relationships read from a workspace, and what had to be skipped."""
+
     def __init__(self) -> None:
         self.drafts: list[DraftElement] = []
         self.ids: dict[str, DraftElement] = {}
@@ -20258,6 +20377,7 @@ class Workspace:
         return None
 
     def elements(self) -> Sequence[Element]:
+        """Turn the relationships into `uses`, and return the elements with unique names."""
         for link in self.relationships:
             user = self.find(link.source, link.scope)
             used = self.find(link.destination, link.scope)
@@ -20278,6 +20398,7 @@ class Workspace:
         self.skipped += filter(rest.get, unsupported)
 
     def read_nodes(self, holder: object, key: str, parent: DraftElement | None) -> None:
+        """Add the JSON elements listed at `holder[key]`, with their relationships and children."""
         for node in field(holder, key, list):
             draft = DraftElement(
                 name=field(node, "name", str),
@@ -20333,6 +20454,7 @@ class DslReader:
         self.included = 0
 
     def include(self, path: str, place: str) -> None:
+        """Read a DSL file, or every file in a folder. `place` is the line that asked for it."""
         self.included += 1
         if len(self.open_files) > NESTING_LIMIT or self.included > INCLUDE_LIMIT:
             cause = f"includes go more than {NESTING_LIMIT} deep or past {INCLUDE_LIMIT} files"
@@ -20402,6 +20524,8 @@ class DslReader:
         return self.SKIPPED
 
     def relate(self, words: list[str], block: Block, place: str) -> None:
+        """Record the relationship `a -> b`. `this`, or a missing `a`, is the block's element."""
+
         def end(word: str) -> DraftElement | str:
             means_this = word.lower() in ("this", "->")
             return block.element if block.element and means_this else word
@@ -20413,6 +20537,7 @@ class DslReader:
         self.workspace.relationships.append(link)
 
     def declare(self, kind: ElementKind, identifier: str, rest: list[str], block: Block) -> Block:
+        """Add an element from the words `rest`: its name, description, technology and tags."""
         draft = DraftElement(name=rest[0], kind=kind, inside=block.element)
         keys = ["description", "technology", "tags"]
         if kind in ("person", "system"):
@@ -20504,7 +20629,7 @@ class Decision(Record):
     def row(self) -> DecisionRow:
         return {"id": self.id, "title": self.title, "status": self.status, "path": self.path}
 
-    def stands(self) -> bool:
+    def is_in_force(self) -> bool:
         return not self.status.startswith(("superseded", "deprecated", "rejected"))
 
 
@@ -20542,6 +20667,7 @@ def find_adrs(checkout: Checkout, files: Sequence[str]) -> AdrFolders:
 
 
 def adr_status(front: str, body: str) -> str:
+    """Return an ADR's status, from its front matter or body. "superseded" wins over any other."""
     written = (
         re.search(r"(?im)^status:[ \t]*(.+)", front)
         or re.search(r"(?im)^[ \t]*(?:[*-][ \t]+)?\**status\**:\**[ \t]*(\S.*)", body)
@@ -20581,6 +20707,7 @@ def parse_adr(path: str, text: str) -> Decision:
 
 
 def adr_texts(checkout: Checkout, fresh: bool) -> dict[str, str]:
+    """Return the text of each ADR by its path. `fresh` forces a new search for their folders."""
     paths: list[str] = []
     for folder in json.loads(cached_survey(checkout, "decisions", find_adrs, fresh))["folders"]:
         with contextlib.suppress(OSError):
@@ -20618,7 +20745,7 @@ def decisions_on(
         score = sum(map(decision.text.count, mentions))
         if index in on_task:
             score += 3
-        if score and decision.stands():
+        if score and decision.is_in_force():
             scores[decision] = score
     return sorted(scores, key=lambda decision: scores[decision])[::-1]  # newest first in a tie
 
@@ -20693,9 +20820,8 @@ def parse_owners(name: str, text: str) -> tuple[list[CodeOwnersLine], list[str]]
             continue
         parts = owner_pattern(pattern.lstrip("!"), gitlab)
         owners = owners or default_owners
-        entries.append(
-            CodeOwnersLine(section=section, parts=parts, owners=owners, excludes=excludes)
-        )
+        entry = CodeOwnersLine(section=section, parts=parts, owners=owners, excludes=excludes)
+        entries.append(entry)
     return entries, skipped
 
 
@@ -20860,7 +20986,7 @@ class Violation(Record):
         }
 
 
-def blocking(setting: Callable[[str], str | None]) -> Sequence[Severity]:
+def blocking_severities(setting: Callable[[str], str | None]) -> Sequence[Severity]:
     """Return the severities for which the Guard denies a call, according to the settings."""
     level = (setting("ARCHIE_GUARD_BLOCK") or setting("ARCHYL_GUARD_BLOCK") or "").strip().lower()
     if level == "off":
@@ -20869,6 +20995,7 @@ def blocking(setting: Callable[[str], str | None]) -> Sequence[Severity]:
 
 
 def rules_for(model: Model, path: str) -> list[Rule]:
+    """Return the rules that apply to the file `path`."""
     lineage = model.lineage_of(path)
 
     def holds_it(scope: Target) -> bool:
@@ -20948,7 +21075,7 @@ class CheckedFile:
         return spellings
 
     @functools.cached_property
-    def reached(self) -> list[tuple[int, Sequence[str]]]:
+    def imported_elements(self) -> list[tuple[int, Sequence[str]]]:
         """The offset of each import from within the checkout, and its element's lineage."""
         places = [(at, self.resolver.resolve(self.path, module)) for at, module in self.imports]
         return [(at, self.model.lineage_at(place)) for at, place in places if place]
@@ -20962,7 +21089,7 @@ class CheckedFile:
                 if module == value or parts in beginnings:
                     yield at, value
         elif check == "forbid_dependency" and value not in self.model.lineage_of(self.path):
-            for at, lineage in self.reached:
+            for at, lineage in self.imported_elements:
                 if value in lineage:
                     yield at, value
         elif check == "forbid_pattern":
@@ -21016,7 +21143,7 @@ class RuleChecker:
         self.resolver = model.resolver()
         self.errors: dict[Rule, str] = {}
 
-    def inspect(self, path: str, text: str | None) -> CheckedFile | None:
+    def checked_file(self, path: str, text: str | None) -> CheckedFile | None:
         return None if text is None else CheckedFile(self.model, self.resolver, path, text)
 
     def added(
@@ -21026,9 +21153,9 @@ class RuleChecker:
 
         A text of None means no file. `origin` is the file's old path, if it has been renamed.
         """
-        before = self.inspect(origin or path, old)
+        before = self.checked_file(origin or path, old)
         old_rules = rules_for(self.model, origin) if origin else None
-        after = self.inspect(path, new)
+        after = self.checked_file(path, new)
         patience = RULE_TIME * (1 + len(new or "") / 1e5)
         found = []
         for rule in rules:
@@ -21045,7 +21172,7 @@ class RuleChecker:
         return found
 
 
-def among_paths(
+def files_in_paths(
     checkout: Checkout, names: Sequence[str], paths: Sequence[str], staged: bool
 ) -> list[str]:
     """Return the files among `names` that `paths` select. Unless `staged` is set, a file that is
@@ -21064,6 +21191,7 @@ def among_paths(
 
 
 def is_checked(rule: Rule, text: str | None, is_changed: bool) -> bool:
+    """Tell whether to check `rule` on a file. `protected` needs a change; most rules need text."""
     if rule.check == "protected":
         return is_changed
     is_binary = "\0" in (text or "")
@@ -21113,7 +21241,7 @@ def check(
     changed = origins if base else changed_files(checkout, staged)
     names = sorted(changed if staged else {*list_files(checkout), *changed})
     if paths:
-        names = among_paths(checkout, names, paths, staged)
+        names = files_in_paths(checkout, names, paths, staged)
 
     rules_by_file = {name: rules_for(checker.model, name) for name in names}
     ruled = [name for name in names if rules_by_file[name]]
@@ -21166,7 +21294,7 @@ def format_annotations(report: CheckReport) -> str:
 
     lines = []
     for each in report["violations"]:
-        level = "error" if each["severity"] in blocking(os.environ.get) else "warning"
+        level = "error" if each["severity"] in blocking_severities(os.environ.get) else "warning"
         place = f"file={escaped(each['path'])},line={each['line']},title={escaped(each['rule'])}"
         message = escaped(format_offence(each), "%\r\n")
         lines.append(f"::{level} {place}::{message}")
@@ -21195,10 +21323,10 @@ FILLER = frozenset(
 PHRASE_OPENERS = frozenset(  # words that open a phrase which may stand at either end of a sentence
     "after at before during for if in on once since unless until when whenever while with".split()
 )
-CLAIMS = frozenset(  # a sentence with one of these words is not a step of a procedure
+CLAIM_WORDS = frozenset(  # a sentence with one of these words is not a step of a procedure
     "are avoid can cannot don't has have is must needs never no not only prefer should use".split()
 )
-IN_ORDER = frozenset("afterwards finally first next otherwise step steps then".split())
+ORDER_WORDS = frozenset("afterwards finally first next otherwise step steps then".split())
 
 
 MASKED = f"Something that looked like a credential was stored as {MASK}."
@@ -21251,13 +21379,16 @@ class Memory(Record):
     cited: int = 0
 
     def substance(self) -> list[object]:
+        """Return the fields that make up what the memory says, as opposed to its bookkeeping."""
         return [self.title, self.content, self.kind, self.element, list(self.pins)]
 
     def revised(self, former: Memory) -> Memory:
+        """Return this memory with `former`'s revision, plus one if the substance differs."""
         is_changed = self.substance() != former.substance()
         return replace(self, revision=former.revision + 1 if is_changed else former.revision)
 
     def links(self) -> list[str]:
+        """Return the names that the content links to as `[[name]]`."""
         return unique(map(one_line, re.findall(r"\[\[([^\[\]\n]{1,200})\]\]", self.content)))
 
     def places(self) -> list[str]:
@@ -21270,6 +21401,7 @@ class Memory(Record):
         return frozenset(stem(word) for word in words if word not in FILLER)
 
     def fingerprint(self) -> str:
+        """Return a hash of the vocabulary, by which memories of the same fact are looked up."""
         return digest_of(" ".join(sorted(self.vocabulary())))
 
     def weight(self, now: float) -> float:
@@ -21295,6 +21427,7 @@ class Memory(Record):
 
 
 def checked_memory(memory: Memory) -> Memory:
+    """Return a memory fit to store, with credentials masked. Raise if a field is invalid."""
     return replace(
         memory,
         title=one_line(mask_tokens(limited(memory.title, TITLE_LIMIT, "title")), TITLE_LIMIT),
@@ -21324,33 +21457,37 @@ def statements_in(text: str) -> list[Statement]:
     return list(filter(None, map(statement_of, re.split(SENTENCE_END, text))))
 
 
-def said_in(text: str) -> Statement:
+def words_without_filler(text: str) -> Statement:
+    """Return the words of all the sentences in `text` as one list, without filler."""
     return flatten(statements_in(text))
 
 
-def frontings(words: Statement) -> list[Statement]:
+def fronted_forms(words: Statement) -> list[Statement]:
     """Return each way to move a closing phrase, such as "before pushing", to the front."""
     return [words[cut:] + words[:cut] for cut, word in enumerate(words) if word in PHRASE_OPENERS]
 
 
 def same_statement(a: Statement, b: Statement) -> bool:
+    """Tell whether two sentences are equal, apart from a phrase moved from one end to the other."""
     if len(a) != len(b):
         return False
-    return a == b or b in frontings(a) or a in frontings(b)
+    return a == b or b in fronted_forms(a) or a in fronted_forms(b)
 
 
 def same_title(a: Memory, b: Memory) -> bool:
     """Tell whether two memories' titles say the same, or add nothing to the content of `a`."""
-    ours = said_in(a.title)
-    theirs = said_in(b.title)
+    ours = words_without_filler(a.title)
+    theirs = words_without_filler(b.title)
     in_content = set(stems_of(a.content).split()) | FILLER
     if all(stem(word) in in_content for word in ours + theirs):
         return True
-    topic, _, write = b.title.partition(": ")
-    return same_statement(ours, theirs) or same_statement(ours, said_in(f"{write} {topic}"))
+    topic, _, claim = b.title.partition(": ")
+    topic_last = words_without_filler(f"{claim} {topic}")
+    return same_statement(ours, theirs) or same_statement(ours, topic_last)
 
 
 def same_fact(a: Memory, b: Memory) -> bool:
+    """Tell whether two memories differ only in filler, or in an order that keeps the meaning."""
     if a.vocabulary() != b.vocabulary() or not same_title(a, b):
         return False
     ours = statements_in(a.content)
@@ -21360,9 +21497,9 @@ def same_fact(a: Memory, b: Memory) -> bool:
     if len(ours) != len(theirs):
         return False
     # Sentences may trade places, unless they could be steps, a list, or questions and answers.
-    steps = sum(map(CLAIMS.isdisjoint, ours))
+    steps = sum(map(CLAIM_WORDS.isdisjoint, ours))
     is_laid_out = re.search(r"[\n?]", a.content + b.content)
-    if steps > 1 or is_laid_out or IN_ORDER.intersection(flatten(ours)):
+    if steps > 1 or is_laid_out or ORDER_WORDS.intersection(flatten(ours)):
         return all(map(same_statement, ours, theirs))
     for statement in ours:
         twin = first_of(other for other in theirs if same_statement(statement, other))
@@ -21373,6 +21510,7 @@ def same_fact(a: Memory, b: Memory) -> bool:
 
 
 def plain_terms(text: str) -> list[str]:
+    """Return the distinct stems of the topic words in `text`, with no synonyms added."""
     return unique(topic_stems(words_of(text)))
 
 
@@ -21398,7 +21536,7 @@ def restated(known: Memory, again: Memory) -> Memory:
     return memory.revised(known)
 
 
-def merged(known: Memory, imported: Memory) -> Memory:
+def updated_by_import(known: Memory, imported: Memory) -> Memory:
     """Return `known` with any correction, later confirmation or successor that `imported` has."""
     confirmed = max(known.confirmed, imported.confirmed)
     memory = replace(known, confirmed=confirmed, successor=known.successor or imported.successor)
@@ -21474,6 +21612,7 @@ def update_index(db: Store, most: int = -1) -> None:
 
 
 def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
+    """Replace a memory's entry in the full-text index. A superseded memory gets no entry."""
     db.write("DELETE FROM words WHERE rowid = ?", row)
     if not memory.successor:
         insert = "INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)"
@@ -21515,8 +21654,8 @@ class MemoryStore:
         else the last superseded memory with that title."""
         name = one_line(name)
         titled = self.where("title = ? ORDER BY row", name.casefold())
-        standing = [memory for memory in titled if not memory.successor]
-        return self.where("id = ?", name) or standing or titled[-1:]
+        current = [memory for memory in titled if not memory.successor]
+        return self.where("id = ?", name) or current or titled[-1:]
 
     def twin_of(self, memory: Memory) -> Memory | None:
         """Return a current memory with the same fact as `memory`, unless their elements differ."""
@@ -21551,6 +21690,7 @@ class MemoryStore:
             self.db.write(pin, self.project, place, memory.id)
 
     def unpin(self, memory_id: str) -> None:
+        """Delete the rows of `pins` for the places that the stored memory is pinned to."""
         delete = "DELETE FROM pins WHERE project = ? AND place = ? AND memory = ?"
         for place in (self.by_id(memory_id) or Memory()).places():
             self.db.write(delete, self.project, place, memory_id)
@@ -21614,7 +21754,8 @@ class MemoryStore:
             if heir != memory.successor:
                 memory.successor = "" if heir == memory.id else heir
                 self.save(memory)
-                revived += [] if memory.successor else [memory]
+                if not memory.successor:
+                    revived.append(memory)
         return revived
 
 
@@ -21635,6 +21776,7 @@ class MemorySearch:
         return set(json.loads(f"[{rows or ''}]"))
 
     def ranked(self, query: str, limit: int) -> list[tuple[float, Memory]]:
+        """Return the `limit` best (score, memory) pairs for `query`, by relevance times weight."""
         total = self.db.value("SELECT count(*) FROM memories WHERE project = ?", self.store.project)
         scores = relevance(ideas_in(query), self.find, total)
         best = sorted(scores, key=lambda row: (-scores[row], -row))[: max(limit, 100)]
@@ -21643,6 +21785,7 @@ class MemorySearch:
         return sorted(weighed, key=lambda pair: -pair[0])[:limit]
 
     def similar_to(self, memory: Memory) -> list[Memory]:
+        """Return up to three current memories with most of the words of `memory`, or its title."""
         words = memory.vocabulary()
 
         def share(old: Memory) -> float:
@@ -21652,9 +21795,8 @@ class MemorySearch:
         telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
         votes = Counter(flatten(self.find([word]) for word in telling))
         candidates = self.store.by_rows(row for row, _ in votes.most_common(10)).values()
-        close = sorted(
-            (old for old in candidates if share(old) >= SIMILAR), key=share, reverse=True
-        )
+        close = [old for old in candidates if share(old) >= SIMILAR]
+        close.sort(key=share, reverse=True)
         latest = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
         namesakes = self.store.where(latest, memory.title.casefold())
         return list({old.id: old for old in close + namesakes}.values())[:3]
@@ -21677,9 +21819,8 @@ class MemorySearch:
         return [memory for memory in found if max(memory.created, memory.confirmed) >= since]
 
     def has_pins(self) -> bool:
-        return bool(
-            self.db.value("SELECT 1 FROM pins WHERE project = ? LIMIT 1", self.store.project)
-        )
+        sql = "SELECT 1 FROM pins WHERE project = ? LIMIT 1"
+        return bool(self.db.value(sql, self.store.project))
 
     def pinned(
         self, names: Iterable[str], patterns: Sequence[str] = (), kind: str = ""
@@ -21692,9 +21833,8 @@ class MemorySearch:
         marks = ", ".join("?" * len(places))
         pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
         clause = f"id IN ({pins}) AND retired = 0 AND instr(body, ?)"  # `instr` saves parsing JSON
-        found = self.store.where(
-            clause, self.store.project, *places, f'"kind":"{kind}' if kind else "{"
-        )
+        in_body = f'"kind":"{kind}' if kind else "{"
+        found = self.store.where(clause, self.store.project, *places, in_body)
         return sorted(found, key=lambda each: (each.kind != "pitfall", -each.weight(self.now)))
 
 
@@ -21709,11 +21849,12 @@ class Memories:
         self.now = time.time()
 
     def row(self, memory: Memory) -> MemoryRow:
+        """Return a memory's row, with its pinned paths that no longer exist in the checkout."""
         places = [fixed_part(pin[1:]) for pin in memory.pins if pin.startswith("/")]
         gone = [place for place in places if not os.path.lexists(os.path.join(self.root, place))]
         return {**memory.row(), "gone": gone}
 
-    def one(self, name: str) -> Memory:
+    def find_one(self, name: str) -> Memory:
         """Return the one memory that a title, an id or the start of an id names, or raise."""
 
         def describe(memory: Memory) -> str:
@@ -21730,8 +21871,9 @@ class Memories:
             found = self.store.where("id BETWEEN ? AND ?", *prefix_range(name))
         return the_one(found, f"several memories match {quote(name)}", describe, why_none)
 
-    def standing(self, name: str) -> Memory:
-        memory = self.one(name)
+    def find_current(self, name: str) -> Memory:
+        """Return the one memory that `name` names. Raise if it has been superseded."""
+        memory = self.find_one(name)
         if memory.successor:
             cause = f"{memory.id} has been superseded by {memory.successor}"
             raise ArchieError(f"{cause}; use that one")
@@ -21755,9 +21897,10 @@ class Memories:
         return memory, twin is not None
 
     def remember(self, given: Memory, supersedes: str | None = None) -> RememberReport:
+        """Store a memory, superseding the one named by `supersedes`. Report similar memories."""
         update_index(self.db)
         with self.db.transaction():
-            old = self.standing(supersedes) if supersedes else None
+            old = self.find_current(supersedes) if supersedes else None
             similar = self.search.similar_to(checked_memory(given))
             memory, was_known = self.keep(given, old)
             update_index(self.db)
@@ -21809,13 +21952,13 @@ class Memories:
 
     def confirm(self, name: str) -> MemoryRow:
         with self.db.transaction():
-            memory = replace(self.standing(name), confirmed=self.now)
+            memory = replace(self.find_current(name), confirmed=self.now)
             self.store.save(memory)
         return {**memory.row(), "state": "confirmed"}
 
     def forget(self, name: str) -> MemoryRow:
         with self.db.transaction():
-            memory = self.one(name)
+            memory = self.find_one(name)
             self.store.mark_forgotten(memory.id, memory.successor)
             revived = [old.id for old in self.store.relink_successors()]
         return {**memory.row(), "state": "forgotten", "revived": revived}
@@ -21832,7 +21975,7 @@ class Memories:
         return {"name": link, "kind": None}
 
     def show(self, name: str, checkout: Checkout) -> ShownMemory:
-        memory = self.one(name)
+        memory = self.find_one(name)
         history = self.store.predecessors(memory)
         titles = {each.title.casefold() for each in (memory, *history)}
 
@@ -21849,6 +21992,7 @@ class Memories:
         }
 
     def everything(self, retired: bool) -> list[MemoryRow]:
+        """Return the current memories, oldest first. With `retired`, add superseded memories."""
         update_index(self.db)
         rows = [self.row(memory) for memory in self.store.where("retired <= ?", retired)]
         return sorted(rows, key=lambda row: (row["created"], row["id"]))
@@ -21901,6 +22045,7 @@ def format_shown(report: ShownMemory) -> str:
 
 
 def format_memory_state(report: MemoryRow) -> str:
+    """Say that a memory has been confirmed or forgotten, and which memories that revived."""
     revived = some(report.get("revived", []))
     again = revived and f"What it superseded stands again, unless you forget that too: {revived}."
     return joined(" ", f"{quote(report['title'])} ({report['id']}) is {report['state']}.", again)
@@ -21930,7 +22075,8 @@ def format_export(rows: Iterable[MemoryRow]) -> str:
     return "".join(lines)
 
 
-def exported_memory(entry: object) -> Memory:
+def memory_from_export(entry: object) -> Memory:
+    """Make a checked memory from one parsed line of an export. A missing id is derived."""
     fields = checked_fields(entry, EXPORT_KEYS)
     for key in fields.keys() & {"created", "confirmed"}:
         try:
@@ -21944,6 +22090,7 @@ def exported_memory(entry: object) -> Memory:
 
 
 def parse_export(text: str, name: str) -> list[Memory]:
+    """Return the memories in an export's `text`. `name` is what errors call the file."""
     if len(text) > IMPORT_LIMIT:
         raise ArchieError(f"{name} is larger than {IMPORT_LIMIT >> 20} MB; split it")
     memories: dict[str, Memory] = {}
@@ -21953,7 +22100,7 @@ def parse_export(text: str, name: str) -> list[Memory]:
         place = f"nothing was imported: {name}, line {number}"
         entry = parse_json(line, place)
         with at_place(place):
-            memory = exported_memory(entry)
+            memory = memory_from_export(entry)
             if memories.setdefault(memory.id, memory).content != memory.content:
                 cause = f"an earlier line has the id {memory.id} too"
                 raise ArchieError(f"{cause}; remove the id from one of them")
@@ -21976,6 +22123,7 @@ def import_memories(store: MemoryStore, incoming: Sequence[Memory]) -> ImportRep
 def import_memory(
     store: MemoryStore, memory: Memory, incoming_ids: Container[str]
 ) -> Literal["imported", "updated", "unchanged"]:
+    """Merge one imported memory into `store`. `incoming_ids` has every id in the import."""
     if store.successor_if_forgotten(memory.id) is not None and not store.undo_forget(memory.id):
         return "unchanged"
     known = store.by_id(memory.id) or store.twin_of(memory)
@@ -21988,7 +22136,7 @@ def import_memory(
         created = memory.created or time.time()
         store.save(replace(memory, created=created, confirmed=memory.confirmed or created))
         return "imported"
-    result = merged(known, memory)
+    result = updated_by_import(known, memory)
     store.save(result)
     return "unchanged" if result.row() == known.row() else "updated"
 
@@ -22068,6 +22216,7 @@ class Lease(Record):
         return any(covers(target.patterns, path) for target in self.targets)
 
     def ends(self) -> float:
+        """Return the time at which the lease was closed, or else expires if it is not renewed."""
         return self.closed or self.lapses or self.heartbeat + LEASE_TIME
 
     def holder(self) -> str:
@@ -22138,6 +22287,7 @@ class Leases:
         self.now = time.time()
 
     def adopt(self, former: str) -> None:
+        """Take over the leases that were stored under the project's former name."""
         if self.db.value("SELECT 1 FROM work WHERE project = ? LIMIT 1", former):
             self.db.write("UPDATE work SET project = ? WHERE project = ?", self.project, former)
 
@@ -22147,6 +22297,7 @@ class Leases:
         self.db.write("INSERT OR REPLACE INTO work VALUES (?, ?, ?, ?, ?, ?)", *row)
 
     def where(self, clause: str, *values: object) -> list[Lease]:
+        """Return the leases that match an SQL `clause`. A row stored as active may be expired."""
         sql = f"SELECT body FROM work WHERE project = ? AND {clause}"
         leases = self.db.records(Lease, sql, self.project, *values)
         for lease in leases:
@@ -22177,9 +22328,8 @@ class Leases:
                 yield call.start, call.stop or self.now, ""
         since = lease.started if lease.guessed else lease.heartbeat
         for at, path in self.checkouts.writes(self.db, lease.link, since):
-            if lease.holds(path) or (
-                lease.guessed and THIRD_PARTY_FOLDERS.isdisjoint(path.split("/"))
-            ):
+            joins_the_guess = lease.guessed and THIRD_PARTY_FOLDERS.isdisjoint(path.split("/"))
+            if lease.holds(path) or joins_the_guess:
                 yield at, at, path
 
     def everything(self) -> list[Lease]:
@@ -22204,10 +22354,11 @@ class Leases:
             return None
         return first_of(self.where("link = ? ORDER BY started DESC LIMIT 1", session))
 
-    def starting(self, prefix: str) -> list[Lease]:
+    def by_id_prefix(self, prefix: str) -> list[Lease]:
         return self.where("id BETWEEN ? AND ?", *prefix_range(prefix)) if prefix else []
 
     def open(self, lease: Lease) -> None:
+        """Give a new lease its id and start time, and store it."""
         stale = "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?"
         if self.db.value(stale, self.project, self.now - 86400):
             for old in self.where("state = 'active'"):  # save expiries, so few rows stay active
@@ -22221,7 +22372,7 @@ class Leases:
         self.db.write("DELETE FROM work WHERE id = ?", lease.id)
         lease.id = ""
 
-    def recent_own(self) -> list[Lease]:
+    def recent_local(self) -> list[Lease]:
         """Return this machine's leases of the last day, the active leases first."""
         clause = """id IN (
             SELECT id FROM work WHERE project = ?1 AND state = 'active' UNION SELECT id FROM work
@@ -22234,9 +22385,8 @@ class Leases:
     def replace_teammates(self, origin: str, leases: Iterable[Lease]) -> None:
         """Replace the leases of the machine `origin`, or of every teammate's machine for "*". A
         lease whose id another machine already uses is ignored."""
-        self.db.write(
-            "DELETE FROM work WHERE project = ? AND link GLOB ?", self.project, f"@{origin}"
-        )
+        delete = "DELETE FROM work WHERE project = ? AND link GLOB ?"
+        self.db.write(delete, self.project, f"@{origin}")
         for lease in leases:
             if not self.db.value("SELECT 1 FROM work WHERE id = ?", lease.id):
                 self.save(lease)
@@ -22244,7 +22394,7 @@ class Leases:
     def denial_key(self, wanted: Lease) -> tuple[str, str, str]:
         return self.project, wanted.link, json.dumps(wanted.target_names())
 
-    def deny(self, wanted: Lease) -> None:
+    def record_denial(self, wanted: Lease) -> None:
         """Record a denied request, so that its session can be told when the targets are free."""
         row = (*self.denial_key(wanted), self.now, wanted.dumps())
         self.db.write("DELETE FROM denials WHERE at < ?", self.now - 86400)
@@ -22392,13 +22542,13 @@ def merged_entry(old: ElementEntry | None, new: ElementEntry, now: ElementEntry)
     return checked_entry(written)
 
 
-def format_entry_like(entry: ElementEntry, model: str) -> str:
-    """Format a new element on one line or on several, like `model`, another element's text."""
-    gap = gap_before_items(model, 0)
+def format_entry_like(entry: ElementEntry, sample: str) -> str:
+    """Format a new element on one line or on several, like `sample`, another element's text."""
+    gap = gap_before_items(sample, 0)
     if gap == " ":
         return json.dumps(entry, ensure_ascii=False)
     members = [f'{gap}"{key}": {json.dumps(entry.get(key), ensure_ascii=False)}' for key in entry]
-    return "{" + ",".join(members) + model[items_at(model, 0)[-1].end :]
+    return "{" + ",".join(members) + sample[items_at(sample, 0)[-1].end :]
 
 
 def with_entries(
@@ -22590,13 +22740,12 @@ class Proposal(Record):
 
 
 class Proposals:
-    """One project's proposals."""
-
     def __init__(self, db: Store, project: str) -> None:
         self.db = db
         self.project = project
 
     def adopt(self, former: str) -> None:
+        """Take over the proposals that were stored under the project's former name."""
         if self.db.value("SELECT 1 FROM changes WHERE project = ? LIMIT 1", former):
             self.db.write("UPDATE changes SET project = ? WHERE project = ?", self.project, former)
 
@@ -22604,18 +22753,20 @@ class Proposals:
         row = (proposal.id, self.project, proposal.dumps())
         self.db.write("INSERT OR REPLACE INTO changes VALUES (?, ?, ?)", *row)
 
-    def starting(self, prefix: str = "") -> list[Proposal]:
+    def listed(self, prefix: str = "") -> list[Proposal]:
+        """Return the proposals, oldest first: all, or those whose id starts with `prefix`."""
         sql = "SELECT body FROM changes WHERE project = ? AND id BETWEEN ? AND ?"
         found = self.db.records(Proposal, sql, self.project, *prefix_range(prefix))
         return sorted(found, key=lambda proposal: proposal.opened)
 
-    def one(self, prefix: str) -> Proposal:
+    def find_one(self, prefix: str) -> Proposal:
+        """Return the one proposal whose id starts with `prefix`, or raise."""
         cause = f"{quote(prefix)} names no single change request"
 
         def why_none() -> str:
-            return f"{cause}; {suggestion(prefix, (each.id for each in self.starting()))}"
+            return f"{cause}; {suggestion(prefix, (each.id for each in self.listed()))}"
 
-        return the_one(self.starting(one_line(prefix)), cause, lambda each: each.id, why_none)
+        return the_one(self.listed(one_line(prefix)), cause, lambda each: each.id, why_none)
 
 
 # ---- Desk ----------------------------------------------------------------------------------------
@@ -22665,6 +22816,8 @@ class Desk:
         return [lease for lease in own if lease.state == "active"] or own[:1]
 
     def find_lease(self, prefix: str | None) -> Lease:
+        """Return the one lease whose id starts with `prefix`, or the caller's lease for None."""
+
         def describe(lease: Lease) -> str:
             return f"{lease.id} ({quote(lease.task, 40)})"
 
@@ -22673,7 +22826,7 @@ class Desk:
             hint = f"name one of {active}" if active else "none is active in this project"
             return f"no work session matches; {hint}"
 
-        found = self.own_leases() if prefix is None else self.leases.starting(one_line(prefix))
+        found = self.own_leases() if prefix is None else self.leases.by_id_prefix(one_line(prefix))
         return the_one(found, "several work sessions could be meant", describe, why_none)
 
     def find_local_lease(self, prefix: str | None) -> Lease:
@@ -22720,17 +22873,16 @@ class RemoteTimeoutError(RemoteError):
 
 def shared_remote(checkout: Checkout) -> str:
     """Return the name of the remote over which a clone shares, or "" if sharing is off."""
-    config = read_text(f"{checkout.common_dir()}/config") if checkout.git_dir else ""
-    switch = re.search(SYNC_SETTING, config)
+    switch = re.search(SYNC_SETTING, checkout.config_text())
     return switch[1].strip() if switch else ""
 
 
 def format_git_failure(output: bytes) -> str:
+    """Reduce git's error output to the one line that gives the cause, with secrets masked."""
     text = mask_labelled(output.decode(errors="replace"))
     if re.search("could not read (?:Username|Password)|Authentication failed|publickey", text):
-        return (
-            "it wants credentials, and Archie never prompts; use a credential helper or ssh-agent"
-        )
+        cause = "it wants credentials, and Archie never prompts"
+        return f"{cause}; use a credential helper or ssh-agent"
     lines = text.strip().splitlines()
     telling = [line for line in lines if re.match("fatal: |remote: |ssh: | ! ", line)]
     line = first_of(telling or lines) or "git failed"
@@ -22779,20 +22931,21 @@ class Remote:
             raise RemoteError(format_git_failure(errors))
         return os.fsdecode(output)
 
-    def held(self) -> str:
+    def cached_commit(self) -> str:
         """Return the commit whose objects are cached, or "". Empty the cache if it is too large."""
         import shutil
 
         packs = make_home("cache", os.path.basename(self.objects), "pack")
         if len(os.listdir(packs)) > PACK_LIMIT:
             shutil.rmtree(self.objects)
-            return self.held()
+            return self.cached_commit()
         return read_text(f"{self.objects}/held")
 
-    def hold(self, commit: str) -> None:
+    def set_cached_commit(self, commit: str) -> None:
         replace_file(f"{self.objects}/held", commit, 0o600)
 
     def tip(self) -> str:
+        """Ask the remote for the commit at the team ref. Return "" if the ref does not exist."""
         found = re.search(rf"(?m)^(\w+)\t{TEAM_REF}$", self.call("ls-remote", self.name, TEAM_REF))
         return found[1] if found else ""
 
@@ -22835,14 +22988,15 @@ class Remote:
             tree = self.git("rev-parse", f"{parent}^{{tree}}").decode().strip()
             lines.append(f'M 040000 {tree} ""')
         for name, text in files.items():
-            lines += (
-                [f"M 100644 inline {name}", "data <<END", text, "END"] if text else [f"D {name}"]
-            )
+            if text:
+                lines += [f"M 100644 inline {name}", "data <<END", text, "END"]
+            else:
+                lines.append(f"D {name}")
         lines += ["", "get-mark :1", f"reset {TEAM_REF}-draft", ""]  # no draft ref is left
         arguments = ["-c", "fastimport.unpackLimit=0", "fast-import", "--quiet"]
         return self.git(*arguments, feed="\n".join(lines).encode()).decode().strip()
 
-    def swap(self, old: str, new: str, is_bulky: bool) -> None:
+    def push_if_unmoved(self, old: str, new: str, is_bulky: bool) -> None:
         """Push `new` to the team ref, but only if the ref is still at `old`."""
         condition = f"--force-with-lease={TEAM_REF}:{old}"
         self.call(*PUSH, condition, self.name, f"{new}:{TEAM_REF}", is_bulky=is_bulky)
@@ -22854,7 +23008,7 @@ class Remote:
 
 SYNC_FILE_FORMAT = 1
 SHARED_LEASES = 100  # of one machine
-SKEW = 300  # seconds by which a teammate's clock is allowed to be behind
+TEAMMATE_SKEW = 300  # seconds by which a teammate's clock is allowed to be behind
 LEASE_STATES: Sequence[LeaseState] = ("active", "expired", "finished", "cancelled")
 VERDICTS: Sequence[Verdict] = ("allow", "warn", "deny")
 
@@ -22867,6 +23021,7 @@ class MachineFile(TypedDict):
 
 
 def packed(fields: Mapping[str, object]) -> str:
+    """Return the text of a sync file: `fields` and the format's version, on one line of JSON."""
     return json.dumps({"v": SYNC_FILE_FORMAT, **fields}, sort_keys=True)
 
 
@@ -22883,10 +23038,12 @@ def unpacked(data: bytes) -> Mapping[str, object]:
 
 
 def outgoing(text: str, limit: int) -> str:
+    """Return `text` as it may be sent to the team: secrets masked, and cut to `limit`."""
     return mask_labelled(text)[:limit]
 
 
 def as_shared(memory: Memory) -> Memory:
+    """Return a memory as the team sees it, with anything like a secret masked."""
     return replace(
         memory,
         title=outgoing(memory.title, TITLE_LIMIT),
@@ -22903,13 +23060,14 @@ def packed_memory(memory: Memory) -> str:
 
 
 def memory_sync_file(store: MemoryStore, memory_id: str) -> str:
+    """Return the text of a memory's sync file: the memory, or the fact that it is forgotten."""
     memory = store.by_id(memory_id)
     if memory:
         return packed_memory(memory)
     return packed({"forgotten": memory_id, "heir": store.successor_if_forgotten(memory_id) or ""})
 
 
-def joined_memory(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> Memory:
+def merged_copies(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> Memory:
     """Merge two copies of a memory. The result is the same in whichever order they meet."""
 
     def recency(memory: Memory) -> tuple[int, str]:
@@ -22939,14 +23097,14 @@ def take_memory(store: MemoryStore, sync_file: Mapping[str, object]) -> None:
         if store.successor_if_forgotten(memory_id) == heir:
             store.mark_sent(memory_id)
         return
-    theirs = exported_memory(sync_file.get("memory"))
+    theirs = memory_from_export(sync_file.get("memory"))
     theirs.revision = field(sync_file, "revision", int)
     if store.successor_if_forgotten(theirs.id) is not None:  # forgetting always wins
         store.mark_unsent(theirs.id)
         return
     ours = store.by_id(theirs.id)
     twin = None if ours or theirs.successor else store.twin_of(theirs)
-    memory = joined_memory(ours or theirs, theirs, store.heir)
+    memory = merged_copies(ours or theirs, theirs, store.heir)
     store.save(memory)
     if packed_memory(memory) == packed_memory(theirs):
         store.mark_sent(memory.id)
@@ -22978,6 +23136,8 @@ class SharedLease(TypedDict):
 
 
 def lease_entry(lease: Lease) -> SharedLease:
+    """Return a lease as it is written in this machine's sync file, with secrets masked."""
+
     def target_entry(target: Target) -> SharedTarget:
         return {
             "name": mask_tokens(target.name),
@@ -23007,6 +23167,8 @@ def checked_time(source: object, key: str) -> int:
 
 
 def target_from(entry: object) -> Target:
+    """Read a target of a teammate's lease, cutting each field to a safe size."""
+
     def lines(key: str, most: int) -> list[str]:
         return [printable(str(each))[:PATTERN_LIMIT] for each in field(entry, key, list)[:most]]
 
@@ -23020,7 +23182,7 @@ def leases_from(sync_file: Mapping[str, object], origin: str, last_look: float) 
     counts as written after `last_look`, whatever the other machine's clock says."""
     now = time.time()
     written = checked_time(sync_file, "written")
-    arrived = min(now, max(written + SKEW, last_look))
+    arrived = min(now, max(written + TEAMMATE_SKEW, last_look))
     leases = []
     for entry in field(sync_file, "leases", list)[:SHARED_LEASES]:
         if not re.fullmatch(r"w-[0-9a-z]{1,32}", field(entry, "id", str)):
@@ -23053,7 +23215,7 @@ def leases_from(sync_file: Mapping[str, object], origin: str, last_look: float) 
 # moved the ref first, the exchange starts again.
 
 RACE_TIME = 60.0  # seconds for which a machine keeps trying while other machines push first
-ABSENCE = 7 * 86400  # seconds without an update, after which a machine's file is dropped
+ABSENCE_LIMIT = 7 * 86400  # seconds without an update, after which a machine's file is dropped
 TEAM_NOT_TOLD = "Teammates will hear of this at the next exchange that works"
 SHARED = (
     "work sessions (agent name, git user name, host name, task, targets, gate, state, heartbeat, "
@@ -23088,14 +23250,15 @@ class TeamMirror:
 
     @functools.cached_property
     def last(self) -> Exchange:
-        return self.stored()
+        return self.read_last()
 
-    def stored(self) -> Exchange:
+    def read_last(self) -> Exchange:
+        """Read the last exchange from the database. Before the first, make up a machine id."""
         sql = "SELECT body FROM exchanges WHERE project = ?"
         known = first_of(self.db.records(Exchange, sql, self.project))
         return known or Exchange(machine=os.urandom(8).hex())
 
-    def note(self, exchange: Exchange) -> None:
+    def save_last(self, exchange: Exchange) -> None:
         sql = "INSERT OR REPLACE INTO exchanges VALUES (?, ?)"
         self.db.write(sql, self.project, exchange.dumps())
         self.last = exchange
@@ -23106,6 +23269,7 @@ class TeamMirror:
         return body
 
     def put(self, name: str, body: str | None, fault: str = "") -> None:
+        """Store a file's text, or delete the file for None. `fault` says why it is unreadable."""
         self.db.write("DELETE FROM parcels WHERE project = ? AND name = ?", self.project, name)
         if body is not None:
             row = (self.project, name, body, fault)
@@ -23126,10 +23290,9 @@ class TeamMirror:
     def last_heartbeat(self, lease: Lease) -> float:
         """Return a lease's heartbeat as it was last sent to the team, or 0 if it never was."""
         own = json.loads(self.sync_file(f"machines/{self.last.machine}.json") or "{}")
-        entries = [
-            each for each in field(own, "leases", list) if field(each, "id", str) == lease.id
-        ]
-        return field(first_of(entries), "heartbeat", int)
+        entries = field(own, "leases", list)
+        entry = first_of(each for each in entries if field(each, "id", str) == lease.id)
+        return field(entry, "heartbeat", int)
 
     def has(self, name: str, data: bytes) -> bool:
         """Whether the team's file `name` has been read before, with the same `data`."""
@@ -23185,17 +23348,19 @@ def take_file(desk: Desk, mirror: TeamMirror, name: str, data: bytes) -> bool:
 
 
 def take_leases(desk: Desk, mirror: TeamMirror, origin: str, leases: Sequence[Lease]) -> None:
-    is_a_stranger = not all(desk.leases.starting(lease.id) for lease in leases)
-    if origin == mirror.last.machine and is_a_stranger:  # a copy of this home folder wrote it
+    """Store the leases that the machine `origin` has shared. If `origin` is this machine's id but a
+    lease is unknown here, another machine uses the same id, so take a new id."""
+    has_unknown = not all(desk.leases.by_id_prefix(lease.id) for lease in leases)
+    if origin == mirror.last.machine and has_unknown:  # a copy of this home folder wrote it
         mirror.last = replace(mirror.last, machine=os.urandom(8).hex())
     if origin != mirror.last.machine:
         desk.leases.replace_teammates(origin, leases)
 
 
-def own_leases(desk: Desk) -> list[SharedLease]:
+def leases_to_share(desk: Desk) -> list[SharedLease]:
     """Return this machine's leases from clones that share, as many as fit in a sync file."""
     shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
-    leases = [lease for lease in desk.leases.recent_own() if shares(lease.root)]
+    leases = [lease for lease in desk.leases.recent_local() if shares(lease.root)]
     entries = list(map(lease_entry, leases[:SHARED_LEASES]))
     sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
     return [entry for entry, size in zip(entries, sizes) if size < SYNC_FILE_LIMIT - 2000]
@@ -23203,7 +23368,7 @@ def own_leases(desk: Desk) -> list[SharedLease]:
 
 def machine_sync_file(desk: Desk, mirror: TeamMirror, name: str) -> str | None:
     """Return the new text of this machine's sync file, or None if nothing has changed."""
-    leases = own_leases(desk)
+    leases = leases_to_share(desk)
     is_sharing = bool(shared_remote(desk.checkout))
     old = json.loads(mirror.sync_file(name) or "{}")
     if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
@@ -23236,7 +23401,7 @@ def files_to_push(
     if not said:
         return files
     machines = mirror.machines()
-    absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE]
+    absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE_LIMIT]
     return {**files, **dict.fromkeys(absent), own: said}
 
 
@@ -23259,7 +23424,7 @@ class Team:
         self.fault = ""
         self.sent = 0
         self.received = 0
-        self.defeats = 0
+        self.failed_pushes = 0
         self.began = time.monotonic()
         self.lock: BinaryIO | None = None
 
@@ -23276,6 +23441,7 @@ class Team:
         return self
 
     def begin_exchange(self, lock: int) -> None:
+        """Wait for the lock, and receive the team's changes. On failure, set `fault`."""
         has_turn = self.wait_for_team_lock(lock)
         # If the remote is failing, the wait for the lock counts against this exchange's time.
         waited = time.monotonic() - self.began if self.mirror.last.fault else 0
@@ -23289,10 +23455,10 @@ class Team:
     def wait_for_team_lock(self, lock: int) -> bool:
         """Wait for the lock as long as other exchanges make progress. Return whether it is held."""
         while time.monotonic() < self.began + RACE_TIME:
-            before = self.mirror.stored()
+            before = self.mirror.read_last()
             if wait_until(lambda: try_lock(lock, fcntl.LOCK_EX), self.patience):
                 return True
-            after = self.mirror.stored()
+            after = self.mirror.read_last()
             if after.fault or (after.at, after.tip) == (before.at, before.tip):
                 break
         return False
@@ -23309,17 +23475,15 @@ class Team:
             return step()
         except ArchieError as error:
             self.fault = str(error)
-            self.mirror.note(replace(self.mirror.last, fault=self.fault))
+            self.mirror.save_last(replace(self.mirror.last, fault=self.fault))
             return None
 
     def warning(self) -> str:
+        """Say how old the team's state is and why the remote failed, or "" if it has not."""
         if not self.fault:
             return ""
-        age = (
-            f"is from {ago(iso(self.mirror.last.at))}"
-            if self.mirror.last.at
-            else "has never arrived"
-        )
+        answered = self.mirror.last.at
+        age = f"is from {ago(iso(answered))}" if answered else "has never arrived"
         return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
 
     def last_warning(self) -> str:
@@ -23328,30 +23492,32 @@ class Team:
         return self.warning()
 
     def receive(self, retries: int = 3) -> None:
+        """Fetch the team ref if it has moved, and merge its changed files into the database."""
         looked = time.time()
-        known = self.mirror.last.tip if self.mirror.last.tip == self.remote.held() else ""
+        known = self.mirror.last.tip if self.mirror.last.tip == self.remote.cached_commit() else ""
         tip = self.remote.tip()
         if tip and tip == known:
-            self.mirror.note(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
+            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
             return
         try:
             changes = self.changes_up_to(tip, known)
         except RemoteTimeoutError:
             raise
         except ArchieError:  # the ref was deleted or restarted meanwhile, or objects are missing
-            self.remote.hold("")
+            self.remote.set_cached_commit("")
             if not retries:
                 raise
             self.receive(retries - 1)
             return
         with self.db.transaction():
             self.received += take_changes(self.desk, self.mirror, changes)
-            self.mirror.note(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
-        self.remote.hold(tip)
+            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
+        self.remote.set_cached_commit(tip)
         with contextlib.suppress(ArchieError):  # leases need no FTS5
             update_index(self.db)
 
     def changes_up_to(self, tip: str, known: str) -> dict[str, bytes | None]:
+        """Fetch and return the files changed from commit `known` to `tip`. None means deleted."""
         changes: dict[str, bytes | None] = {}
         if not tip or not known:  # a mirrored file that is not fetched again has been deleted
             changes = dict.fromkeys(self.mirror.names())
@@ -23372,7 +23538,7 @@ class Team:
         tip = self.remote.commit(self.mirror.last.tip, files) if files else self.mirror.last.tip
         try:
             if files:
-                self.remote.swap(self.mirror.last.tip, tip, is_bulky=len(files) > 100)
+                self.remote.push_if_unmoved(self.mirror.last.tip, tip, is_bulky=len(files) > 100)
         except RemoteTimeoutError:
             raise
         except RemoteError as error:
@@ -23385,18 +23551,18 @@ class Team:
                 for memory_id in unsent:
                     if memory_sync_file(memories, memory_id) == before[memory_id]:
                         memories.mark_sent(memory_id)
-                self.mirror.note(replace(self.mirror.last, tip=tip))
-            self.remote.hold(tip)
+                self.mirror.save_last(replace(self.mirror.last, tip=tip))
+            self.remote.set_cached_commit(tip)
         self.sent += len(files)
         return True
 
     def recover_from_failed_push(self, error: RemoteError, took: float) -> None:
         """After a failed push, wait a random time if it was a race, and receive again. Raise if the
         ref has not moved, which means that the remote refused the push, or if time is up."""
-        self.defeats += 1
+        self.failed_pushes += 1
         is_a_race = bool(re.search("stale info|lock|failed to update ref", str(error)))
         if is_a_race:
-            time.sleep(took * min(self.defeats, 8) * os.urandom(1)[0] / 128)
+            time.sleep(took * min(self.failed_pushes, 8) * os.urandom(1)[0] / 128)
         seen = self.mirror.last.tip
         self.receive()
         if self.mirror.last.tip == seen and not (is_a_race and time.monotonic() < self.began + 1):
@@ -23420,7 +23586,7 @@ class Team:
             for name in self.mirror.machines():
                 self.mirror.put(name, None)
             self.desk.leases.replace_teammates("*", [])
-            self.mirror.note(Exchange(machine=self.mirror.last.machine))
+            self.mirror.save_last(Exchange(machine=self.mirror.last.machine))
 
     def report(self, note: str = "") -> SyncReport:
         sharing = [each for each in self.mirror.machines().values() if each.get("sharing")]
@@ -23442,6 +23608,7 @@ def tell_team(desk: Desk) -> str:
 
 
 def sync(desk: Desk) -> SyncReport:
+    """Exchange with the team now. Raise if sharing is off or the remote cannot be used."""
     with Team(desk, may_linger=True) as team:
         team.publish()
     if not team.name:
@@ -23498,9 +23665,9 @@ def format_sync(report: SyncReport) -> str:
 # ---- Targets -------------------------------------------------------------------------------------
 # This section finds the elements and files that a task is about.
 
-LIKELY = 5  # how many likely files are named for a task
+LIKELY_FILES = 5  # how many likely files are named for a task
 LIKELY_MARGIN = 3.0  # a guess includes the files whose score is this near to the best
-SMALL = 10  # the most files that a derived element may have for a mention to lease all of it
+FEW_FILES = 10  # the most files that a derived element may have for a mention to lease all of it
 
 
 def checked_task(task: str) -> str:
@@ -23512,9 +23679,8 @@ def spelled_path(index: FileIndex, word: str) -> str:
     checkout = index.checkout
     path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
     place = checkout.path(path)
-    is_path_shaped = (
-        ("/" in path or "." in path) and path.strip("./") and len(path) <= PATTERN_LIMIT
-    )
+    has_separator = "/" in path or "." in path
+    is_path_shaped = has_separator and path.strip("./") and len(path) <= PATTERN_LIMIT
     if not is_path_shaped or not within(os.path.normpath(place), checkout.root):
         return ""
     is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
@@ -23572,6 +23738,8 @@ def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
 
 
 def element_scores(elements: Sequence[Element], task: str) -> dict[int, float]:
+    """Map the index of each element that matches the words of `task` to its relevance."""
+
     def document(element: Element) -> tuple[str, str]:
         return element.name, " ".join([element.description, element.technology, *element.tags])
 
@@ -23585,7 +23753,7 @@ def element_scores(elements: Sequence[Element], task: str) -> dict[int, float]:
     return relevance(mentioned, find, len(elements))
 
 
-def elements_meant(model: Model, task: str) -> list[Target]:
+def elements_by_topic(model: Model, task: str) -> list[Target]:
     """Return up to three elements of a written model that match a task's words or synonyms."""
     if model.source != MODEL_FILE:
         return []
@@ -23604,24 +23772,24 @@ class TaskTargets(Record):
     guessed: bool = False
 
 
-def surely_meant(index: FileIndex, named: Sequence[Target], best: str | None) -> list[Target]:
+def confirmed_folders(index: FileIndex, named: Sequence[Target], best: str | None) -> list[Target]:
     """Return the derived elements in `named` that are folders, if each is small and one holds the
     likeliest file, `best`. A task may mention a folder's or a file's name by chance."""
 
     def size(target: Target) -> int:
         folders = [fixed_part(pattern) for pattern in target.patterns if "*" in pattern]
-        return sum(index.count_in(f"{folder}/", SMALL + 1) for folder in folders)
+        return sum(index.count_in(f"{folder}/", FEW_FILES + 1) for folder in folders)
 
     folders = list(filter(size, named))
     holds_the_best = not best or covers(patterns_of(folders), best)
-    return folders if holds_the_best and max(map(size, folders), default=0) <= SMALL else []
+    return folders if holds_the_best and max(map(size, folders), default=0) <= FEW_FILES else []
 
 
 def guess_among(scores: Mapping[str, float]) -> list[str]:
     """Return the few best files to lease. The best source file is always added, because a guess of
     only tests would miss the code that they test."""
     enough = max(scores.values(), default=0) - LIKELY_MARGIN
-    near = [path for path in scores if scores[path] >= enough][:LIKELY]
+    near = [path for path in scores if scores[path] >= enough][:LIKELY_FILES]
     return unique([*near, *list(filter(is_source, scores))[:1]])
 
 
@@ -23633,7 +23801,7 @@ def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -
     prose = " ".join(word for word in task.split() if not paths[word])
     named, says_no_more = elements_named(model, prose)
     if model.source != MODEL_FILE and not says_no_more:
-        named = surely_meant(index, named, best)
+        named = confirmed_folders(index, named, best)
     return spelled + [target for target in named if not any(map(target.meets, spelled))]
 
 
@@ -23643,12 +23811,12 @@ def targets_of_task(model: Model, task: str, given: Sequence[Target] = ()) -> Ta
     scores = index.ranking(task)
     if given:
         inside_first = sorted(scores, key=lambda path: not covers(patterns_of(given), path))
-        return TaskTargets(targets=given, likely=inside_first[:LIKELY])
-    likely = list(scores)[:LIKELY]
+        return TaskTargets(targets=given, likely=inside_first[:LIKELY_FILES])
+    likely = list(scores)[:LIKELY_FILES]
     named = targets_named(model, task, index, first_of(likely))
     if named:
         return TaskTargets(targets=named, likely=likely)
-    guess = list(map(file_target, guess_among(scores))) or elements_meant(model, task)
+    guess = list(map(file_target, guess_among(scores))) or elements_by_topic(model, task)
     return TaskTargets(targets=guess, likely=likely, guessed=True)
 
 
@@ -23700,6 +23868,7 @@ class LeasesReport(TypedDict):
 
 
 def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[Conflict]:
+    """Return a conflict for each target of the leases `rivals` that overlaps one of `targets`."""
     conflicts: list[Conflict] = []
     for lease in rivals:
         for held in lease.targets:
@@ -23759,6 +23928,7 @@ def undeclared_writes(desk: Desk, session: str, patterns: Sequence[str]) -> dict
 
 
 def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
+    """Warn of each other live session that has lately edited `targets` without a lease."""
     warnings = []
     for session in live_sessions(desk.db):
         if session.id == desk.caller or session.last < desk.now - LEASE_TIME:
@@ -23804,7 +23974,7 @@ def format_rule_reason(rule: RuleRow) -> str:
     return joined(". ", reason, one_line(rule.get("suggestion", ""), 200))
 
 
-def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> list[Conflict]:
+def judge_lease(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> list[Conflict]:
     """Set the verdict of the lease `wanted`, and return its conflicts. With `opens`, also open the
     lease in the same transaction, unless it is denied."""
     is_written = opens or (wanted.exclusive and wanted.link)
@@ -23815,7 +23985,7 @@ def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> l
         if is_barred(wanted, conflicts):
             wanted.gate = "deny"
             if wanted.link:
-                desk.leases.deny(wanted)
+                desk.leases.record_denial(wanted)
         elif opens:
             desk.leases.open(wanted)
             for denied in desk.leases.denied(wanted.link):
@@ -23825,13 +23995,13 @@ def decide(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> l
 
 
 def arbitrate(desk: Desk, wanted: Lease, warnings: list[str], opens: bool) -> list[Conflict]:
-    """Run `decide` on the team's latest leases, and again if another machine pushes first. If the
-    remote cannot be used, add a warning to `warnings`."""
+    """Run `judge_lease` on the team's latest leases, and again if another machine pushes first. If
+    the remote cannot be used, add a warning to `warnings`."""
     with Team(desk) as team:
-        conflicts = decide(desk, wanted, warnings, opens)
+        conflicts = judge_lease(desk, wanted, warnings, opens)
         while wanted.id and not team.try_publish():
             desk.leases.take_back(wanted)
-            conflicts = decide(desk, wanted, warnings, opens)
+            conflicts = judge_lease(desk, wanted, warnings, opens)
     if team.fault:
         warnings.append(joined(". ", team.warning(), wanted.id and TEAM_NOT_TOLD))
         wanted.reasons = [*wanted.reasons, warnings[-1]]
@@ -23896,6 +24066,7 @@ def gate(
 
 
 def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
+    """Renew an active lease, so that it does not expire."""
     with desk.db.transaction():
         lease = desk.find_local_lease(prefix)
         if lease.state != "active":
@@ -23904,14 +24075,14 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
         desk.leases.save(replace(lease, heartbeat=desk.now))
     report: StateReport = {"session": lease.id, "state": lease.state}
     # Tell the team only if no server has sent it a recent heartbeat for this lease.
-    is_uncarried = (
-        TeamMirror(desk.db, desk.project).last_heartbeat(lease) < desk.now - LEASE_TIME / 3
-    )
-    note = tell_team(desk) if is_uncarried else ""
+    last_sent = TeamMirror(desk.db, desk.project).last_heartbeat(lease)
+    note = tell_team(desk) if last_sent < desk.now - LEASE_TIME / 3 else ""
     return {**report, "note": note} if note else report
 
 
 def close_lease(desk: Desk, prefix: str | None, state: LeaseState, summary: str = "") -> Lease:
+    """Give a lease its final `state`. If any request was denied lately, alert the sessions, since
+    the targets that they wait for may be free."""
     with desk.db.transaction():
         lease = desk.find_local_lease(prefix)
         if lease.closed:
@@ -23952,6 +24123,7 @@ def format_context(report: Context, most: int) -> str:
 
 
 def format_architecture(report: Context, most: int) -> str:
+    """Format a context with all of its elements listed first."""
     elements = listing("Elements", [format_element(each) for each in report["elements"]], most)
     return paragraphs(elements, format_context({**report, "elements": []}, most))
 
@@ -24012,9 +24184,8 @@ def format_lease(lease: LeaseRow) -> str:
 
 def format_leases(report: LeasesReport) -> str:
     if not report["sessions"]:
-        return (
-            "No work sessions. `archie lease start TASK` or the start_work_session tool opens one."
-        )
+        hint = "`archie lease start TASK` or the start_work_session tool opens one."
+        return f"No work sessions. {hint}"
     return "\n".join(map(format_lease, report["sessions"][-200:]))
 
 
@@ -24051,6 +24222,7 @@ class PlanReport(TypedDict):
 
 
 def names_in(model: Model, target: Target) -> list[str]:
+    """Return the names of the elements that a target covers."""
     return [element.name for element in model.elements_in([target])]
 
 
@@ -24073,6 +24245,7 @@ def dependents(model: Model, target: Target) -> list[list[str]]:
 
 
 def impact(desk: Desk, subject: str) -> ImpactReport:
+    """Report what depends on the element or path `subject`, its owners, and who works there."""
     model = load_model(desk.checkout, fresh=True)
     target = model.target(subject)
     names = names_in(model, target)
@@ -24105,9 +24278,8 @@ def format_impact(report: ImpactReport) -> str:
     lines = [f"{title}: {some(items, 30)}" for title, items in facts.items() if items]
     importers = [one_line(path) for path in report["tests_and_examples"]]
     if importers:
-        lines.append(
-            f"Imported by {count(len(importers), 'file')} in tests and examples: {some(importers)}"
-        )
+        files = count(len(importers), "file")
+        lines.append(f"Imported by {files} in tests and examples: {some(importers)}")
     return paragraphs(
         listing(f"Impact of {report['target']}", lines),
         listing("In there now", report["in_progress"], 10),
@@ -24115,6 +24287,7 @@ def format_impact(report: ImpactReport) -> str:
 
 
 def plan(desk: Desk, task: str) -> PlanReport:
+    """Split a task into one step for each target, with dependencies before their users."""
     task = checked_task(task)
     model = load_model(desk.checkout)
     task_targets = targets_of_task(model, task)
@@ -24200,6 +24373,7 @@ def apply_proposed(
 
 
 def remove_entry(by_name: dict[str, ElementEntry], key: str) -> None:
+    """Delete the element `key` from `by_name`, and from the `uses` of every other element."""
     if key not in by_name:
         raise ArchieError(f"no element {quote(key)} to remove; {suggestion(key, by_name)}")
     del by_name[key]
@@ -24247,6 +24421,7 @@ def add_new_components(
 
 
 def uses_shown_by(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield a (user, used) pair of elements for each dependency that `sources` import."""
     resolver = model.resolver()
     for path in sources[:SAMPLE]:
         text = read_text(model.checkout.path(path), SAMPLE_SIZE)
@@ -24450,11 +24625,12 @@ def save_model(checkout: Checkout, text: str) -> None:
 
 
 def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRow:
+    """Merge a proposal into the model's file, or reject it. Only a person may do either."""
     if is_an_agent_calling():
         cause = "only a person merges or rejects a change request"
         raise RefusalError(f"{cause}; ask the user to run this in a terminal")
     with desk.db.transaction():
-        proposal = desk.proposals.one(prefix)
+        proposal = desk.proposals.find_one(prefix)
         if proposal.state != "open":
             raise RefusalError(f"{proposal.id} is already {proposal.state}")
         checkout = proposal.checkout(desk.checkout)
@@ -24475,15 +24651,14 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
 def format_merge_advice(proposal: ProposalRow) -> str:
     absent = some(list(map(one_line, proposal["absent"])))
     reject = f"`archie changes reject {proposal['id']}` closes it."
+    merge = f"`archie changes merge {proposal['id']}`"
     if proposal.get("waits"):
-        merge = f"`archie changes merge {proposal['id']}`"
         return f"The model cannot be read: {proposal['obstacle']}. Fix it, then run {merge}."
     if not proposal["mergeable"]:
         return f"This cannot be merged: {proposal['obstacle']}. Apply it by hand. {reject}"
     return joined(
         " ",
-        f"It can be merged into {tilde(proposal['checkout'])}:",
-        f"`archie changes merge {proposal['id']}`.",
+        f"It can be merged into {tilde(proposal['checkout'])}: {merge}.",
         f"That creates {MODEL_FILE}, with the whole derived model." if proposal["creates"] else "",
         absent and f"Note that it adds {absent}, which is not there now.",
         reject,
@@ -24494,9 +24669,8 @@ def format_proposal(proposal: ProposalRow) -> str:
     state = f"{proposal['id']} {proposal['state']}, {ago(proposal['opened_at'])}"
     authors = f"{proposal['author']} with {quote(proposal['agent'])}"
     clashes = some(list(map(one_line, proposal.get("clashes", []))))
-    is_just_merged = (
-        proposal["state"] == "merged" and "checkout" in proposal and "diff" not in proposal
-    )
+    is_just_decided = "checkout" in proposal and "diff" not in proposal
+    is_just_merged = is_just_decided and proposal["state"] == "merged"
     if is_just_merged:
         state = state.replace(",", f" into {tilde(proposal['checkout'])},", 1)
     return paragraphs(
@@ -24543,6 +24717,11 @@ class ToldMarks:
         self.unsaved.update(news)
         return bool(news)
 
+    def withdraw(self, keys: Iterable[str]) -> None:
+        """Take back unsaved marks, because the agent will not be told after all."""
+        for key in keys:
+            self.unsaved.pop(key, None)
+
     def save(self) -> None:
         if not self.unsaved:
             return
@@ -24562,7 +24741,7 @@ def forget_told(db: Store, sessions: Iterable[str]) -> None:
 # Work out which paths a step's words stand for, asking git or `find` where they can tell.
 
 SAMPLE_LIMIT = 3000  # entries looked at in a folder that is to be removed
-GENERATED = (
+GENERATED_FOLDERS = (
     THIRD_PARTY_FOLDERS
     | CACHES
     | frozenset(".cache .git .next .nuxt build coverage env out".split())
@@ -24576,12 +24755,12 @@ GIT_VERBS = (
 def sample_of_folder(folder: str) -> list[str]:
     """List some paths under a folder, shallowest first, without entering generated folders."""
     found: list[str] = []
-    folders = [] if os.path.basename(folder) in GENERATED else [folder]
+    folders = [] if os.path.basename(folder) in GENERATED_FOLDERS else [folder]
     for each in folders:  # the loop appends to this list
         with contextlib.suppress(OSError), os.scandir(each) as entries:
             for entry in itertools.islice(entries, SAMPLE_LIMIT - len(found)):
                 found.append(entry.path)
-                if entry.name not in GENERATED and entry.is_dir(follow_symlinks=False):
+                if entry.name not in GENERATED_FOLDERS and entry.is_dir(follow_symlinks=False):
                     folders.append(entry.path)
         if len(found) == SAMPLE_LIMIT:
             break
@@ -24617,7 +24796,8 @@ def submodules_of(checkout: Checkout) -> list[str]:
 
 
 def hidden_edits(folder: str, pathspecs: Sequence[str], tags: str = "hsS") -> dict[str, str]:
-    """Return the changed files that git was told to overlook, with the status letters ".M"."""
+    """Map each edited file that git was told to overlook to the status letters ".M". `tags` are the
+    letters by which `git ls-files -v` marks the overlooked files."""
     checkout = checkout_of(real_path(folder))
     if not os.path.exists(hidden_mark(checkout.root)):
         return {}
@@ -24796,6 +24976,7 @@ def without_aliases(steps: Iterable[ShellStep], depth: int = 3) -> Iterator[Shel
 
 
 def alias_steps(call: GitCall, checkout: Checkout) -> list[ShellStep]:
+    """Return the steps that a git alias stands for, or [] if the call's verb is no alias."""
     import shlex
 
     alias = git(checkout.root, "config", f"alias.{call.verb}", check=False).strip()
@@ -24814,11 +24995,11 @@ def setting_for(call: GitCall, name: str, *flags: str) -> str:
     given = [each for each in call.settings if each.lower().partition("=")[0] == name.lower()]
     prefix = flatten(("-c", each) for each in given)
     # Archie's own settings are given on the command line too, and would hide the user's.
-    listed = git(
-        call.folder, *prefix, "config", "--show-scope", "--get-all", *flags, name, check=False
-    )
-    values = [line.split("\t") for line in listed.splitlines()]
-    return ([""] + [value for scope, value in values if given or scope != "command"])[-1]
+    query = ["config", "--show-scope", "--get-all", *flags, name]
+    listed = git(call.folder, *prefix, *query, check=False)
+    rows = [line.split("\t") for line in listed.splitlines()]
+    values = [value for scope, value in rows if given or scope != "command"]
+    return values[-1] if values else ""
 
 
 def stashes_first(call: GitCall) -> bool:
@@ -24826,12 +25007,12 @@ def stashes_first(call: GitCall) -> bool:
     is_under_way = call.has("--abort --continue --edit-todo --quit --show-current-patch --skip")
     if call.verb not in ("merge", "pull", "rebase") or is_under_way or call.has("--no-autostash"):
         return False
-    way = call.verb
-    if way == "pull":
+    method = call.verb
+    if method == "pull":
         is_configured = setting_for(call, "pull.rebase") not in ("", "false")
         by_default = is_configured and not call.has("--no-rebase")
-        way = "rebase" if call.has("-r --rebase") or by_default else "merge"
-    settings = unique([f"{call.verb}.autoStash", f"{way}.autoStash"])
+        method = "rebase" if call.has("-r --rebase") or by_default else "merge"
+    settings = unique([f"{call.verb}.autoStash", f"{method}.autoStash"])
     chosen = first_of(filter(None, (setting_for(call, each, "--bool") for each in settings)))
     return call.has("--autostash") or chosen == "true"
 
@@ -24863,7 +25044,8 @@ def text_printed_by(step: ShellStep) -> str | None:
 
 
 def drops_lines(old: str, new: NewText) -> bool:
-    """Tell whether `new` lacks lines of `old`, except for a few values that an agent retyped."""
+    """Tell whether `new` lacks lines of `old`, a file of settings. Comments do not count, nor do a
+    few settings that the agent retyped with other values."""
 
     def settings_in(text: str) -> set[str]:
         lines = set(filter(None, map(str.strip, text.splitlines())))
@@ -24908,16 +25090,15 @@ class CallPreview:
         self.texts: dict[str, NewText] = {}
         # These fields record what earlier steps have done.
         self.safe: set[str] = set()  # files that are committed, stashed or moved away
-        self.consulted: set[str] = set()
-        self.added: set[str] = set()
+        self.read_earlier: set[str] = set()  # files that were read or backed up
+        self.added: set[str] = set()  # files that are staged
         self.stashed: list[PlannedChange] = []
         self.moves: list[tuple[str, str]] = []
 
     def add(self, planned: PlannedChange) -> PlannedChange:
         """Record a planned change, leaving out the files that earlier steps have made safe."""
-        planned.letters = {
-            path: each for path, each in planned.letters.items() if path not in self.safe
-        }
+        letters = planned.letters
+        planned.letters = {path: letters[path] for path in letters if path not in self.safe}
         planned.places = [place for place in planned.places if place not in self.safe]
         planned.named = self.named
         planned.texts = dict(self.texts)
@@ -24962,11 +25143,12 @@ class CallPreview:
         """Record that files are overwritten. A file that an earlier step read counts as moved,
         because its new text is probably made from the old."""
         files = set(filter(os.path.isfile, real_paths(paths)))
-        edited = files & self.consulted if verb == "overwrite" else set()  # `sort a > b; mv b a`
+        edited = files & self.read_earlier if verb == "overwrite" else set()  # `sort a > b; mv b a`
         self.take("move", sorted(edited))
         self.take(verb, sorted(files - edited))
 
     def add_edit(self, edit: Edit) -> None:
+        """Record that an edit tool deletes or overwrites a file."""
         self.named = [edit.path]
         if edit.deletes:
             self.remove([edit.path], instead="")
@@ -24977,6 +25159,7 @@ class CallPreview:
         self.overwrite([edit.path])
 
     def add_step(self, step: ShellStep, previous: ShellStep) -> None:
+        """Record which files one step of a command line takes, or else which it reads."""
         name = step.program
         tool = file_tool(step)
         self.named = named = paths_named_by(step)
@@ -25000,9 +25183,10 @@ class CallPreview:
             self.overwrite(paths, "discard" if tool.action == "empty" else "overwrite")
         elif (step.outputs or step.piped) and name not in HARMLESS:
             inputs = named - set(real_paths(map(step.path, step.clobbered)))
-            self.consulted.update(inputs, real_paths(map(step.path, step.inputs)))
+            self.read_earlier.update(inputs, real_paths(map(step.path, step.inputs)))
 
     def add_remover(self, step: ShellStep, tool: FileTool, previous: ShellStep) -> None:
+        """Record what `rm` or the like removes, including paths that `find` pipes to it."""
         paths = flatten(expanded(step, word) for word in tool.targets if word)
         is_fed_by_find = previous.piped and previous.program == "find" and paths == [NOWHERE]
         if is_fed_by_find:
@@ -25017,6 +25201,7 @@ class CallPreview:
             self.remove(paths_found_by(replace(step, piped=False)))
 
     def add_copier(self, step: ShellStep, tool: FileTool) -> None:
+        """Record what `cp`, `mv` or the like overwrites, and what it moves away."""
         copies = copies_by(step, tool)
         known = [(source, place) for source, place in copies if UNKNOWN not in place]
         if known != copies:
@@ -25030,7 +25215,7 @@ class CallPreview:
             if os.path.isdir(place) and UNKNOWN not in source:
                 self.add_folder_copy(step, source, real_path(place))
         if tool.name == "cp":  # a secret that has been backed up may be written over
-            self.consulted.update(filter(is_secret_file, (source for source, _ in known)))
+            self.read_earlier.update(filter(is_secret_file, (source for source, _ in known)))
         if tool.action == "move":
             moves = [(source, place) for source, place in known if UNKNOWN not in source]
             for planned in self.take("move", (source for source, _ in moves)):
@@ -25058,16 +25243,17 @@ class CallPreview:
         self.take("discard", deleted if deletes else ())
 
     def add_git(self, step: ShellStep, call: GitCall) -> None:
-        is_lost = UNKNOWN in call.folder
-        checkout = checkout_at(self.root if is_lost else call.folder)
-        can_run = is_lost or os.path.isdir(call.folder)
+        """Record what a git step takes. If its folder or paths are unknown, assume all files."""
+        is_folder_unknown = UNKNOWN in call.folder
+        checkout = checkout_at(self.root if is_folder_unknown else call.folder)
+        can_run = is_folder_unknown or os.path.isdir(call.folder)
         if not checkout or not can_run or call.has("--help --dry-run"):
             return
         effect = git_effect_of(call)
-        if not effect and not is_lost and stashes_first(call):
-            letters = self.taken_by(GitEffect(verb="stash"), checkout.root, checkout)
+        if not effect and not is_folder_unknown and stashes_first(call):
+            letters = self.files_taken_by(GitEffect(verb="stash"), checkout.root, checkout)
             self.add(PlannedChange(verb="stash", checkout=checkout, letters=letters))
-        elif effect and (is_lost or UNKNOWN in "".join(effect.pathspecs)):
+        elif effect and (is_folder_unknown or UNKNOWN in "".join(effect.pathspecs)):
             self.add_effect(checkout.root, replace(effect, pathspecs=[":/"]), guessed=True)
         elif effect:
             pathspecs = flatten(pathspecs_for(step, word) for word in effect.pathspecs)
@@ -25108,14 +25294,14 @@ class CallPreview:
     def add_unstashing(self, call: GitCall) -> None:
         """Record that a step drops or reapplies what earlier steps of the call stashed."""
         if call.action in ("clear", "drop"):
-            self.planned_changes += [
-                replace(each, verb="discard", instead="") for each in self.stashed
-            ]
+            dropped = [replace(each, verb="discard", instead="") for each in self.stashed]
+            self.planned_changes += dropped
         elif call.action in ("apply", "pop"):
             self.safe.difference_update(*(planned.letters for planned in self.stashed))
             self.stashed = []
 
     def add_worktree(self, call: GitCall, checkout: Checkout) -> None:
+        """Record what `git worktree remove` discards."""
         wanted = call.operands[-1]
         by_name = [tree.root for tree in worktrees_of(checkout) if tree.root.endswith(f"/{wanted}")]
         for folder in real_paths(by_name[:1] or [path_from(call.folder, wanted)]):
@@ -25125,7 +25311,7 @@ class CallPreview:
             if call.has("-f --force") or not dirty_within(folder, [folder]):  # else git refuses
                 self.take("discard", [folder])
 
-    def taken_by(self, effect: GitEffect, folder: str, checkout: Checkout) -> dict[str, str]:
+    def files_taken_by(self, effect: GitEffect, folder: str, checkout: Checkout) -> dict[str, str]:
         """Map each dirty file that a git effect would take to its status letters."""
         source = effect.source if effect.source.isprintable() and effect.source != "HEAD" else ""
         untracked = "all" if source or self.added else effect.untracked
@@ -25146,12 +25332,13 @@ class CallPreview:
         return taken
 
     def add_effect(self, folder: str, effect: GitEffect, guessed: bool = False) -> None:
+        """Record the files that a git effect takes, and the state that later steps find."""
         checkout = checkout_of(real_path(folder))
         planned = PlannedChange(
             verb=effect.verb, checkout=checkout, guessed=guessed, instead=effect.instead
         )
         try:
-            planned.letters = self.taken_by(effect, folder, checkout)
+            planned.letters = self.files_taken_by(effect, folder, checkout)
         except ArchieError as error:  # the other steps must still be checked
             if effect.verb not in SWEEPS:
                 self.failure = error
@@ -25187,9 +25374,7 @@ if TYPE_CHECKING:
     ]
 
 GENERATED_FILE = r"(?i)generated|do not edit|[/_.](?:gen|version|pb2?|min|bundle|d\.ts)\b"
-SUCCESSION_TIME = (
-    1.0  # seconds by which a cleared session's end may follow the next session's start
-)
+SUCCESSION_TIME = 1.0  # seconds by which a cleared session's end may follow its successor's start
 
 
 def looks_generated(path: str, root: str) -> bool:
@@ -25244,9 +25429,11 @@ class Ownership:
         return bool(subagent and not subagent.had_gone_silent(time.time()))
 
     def is_mine(self, actor: Actor) -> bool:
+        """Tell whether `actor` is the caller, its main agent, or its session's ended subagent."""
         return actor == self.me or (actor[0] == self.me[0] and not self.is_live(actor))
 
     def inheritor_of(self, actor: Actor) -> Actor:
+        """Return `actor` if it is live, or else the main agent, which inherits its work."""
         return actor if self.is_live(actor) else (actor[0], "")
 
     def others(self) -> list[tuple[Actor, str]]:
@@ -25278,6 +25465,7 @@ class Ownership:
         return [actor for actor, _ in self.others() if self.is_in_a_turn(actor)]
 
     def kind_of(self, who: Attribution, path: str) -> OwnerKind:
+        """Decide how the author of a change to `path` relates to the caller."""
         mine = [actor for actor in who.agents if self.is_mine(actor)]
         if mine and len(mine) < len(who.agents):
             return "doubtful"
@@ -25293,6 +25481,7 @@ class Ownership:
         return "doubtful" if self.me[0] in (*who.able, *who.builders) else "absent"
 
     def file_at_risk(self, now: Sighting, revisions: Iterable[Revision]) -> FileAtRisk:
+        """Group a file's revisions by how their authors relate to the caller."""
         kind_of = functools.cache(self.kind_of)
         work: dict[OwnerKind, list[Revision]] = {}
         for revision in revisions:
@@ -25300,6 +25489,7 @@ class Ownership:
         return FileAtRisk(now=now, work=work)
 
     def name(self, actor: Actor, at: float = 0.0) -> str:
+        """Word an agent's name for the caller, with its session's task at the time `at`."""
         session, agent = actor
         if self.is_mine(actor):
             return "you"
@@ -25350,12 +25540,16 @@ CHECKOUT_SPELLINGS = rf"\$\(git rev-parse --show-toplevel\)|{PROJECT_VARIABLES}"
 
 
 class LossMark(Record):
+    """A mark to store about losses, such as that the person has been told of them."""
+
     checkout: Checkout
     kind: MarkKind
     subjects: Sequence[str]
 
 
 class Finding(Record):
+    """Something that a check has to say to the agent or the person. It may stop the call."""
+
     text: str = ""  # if empty, the agent is told nothing, but the marks are still saved
     afterwards: str = ""  # the text for a model that reads it once the call has run
     severity: Severity | Literal["notice"] = "notice"
@@ -25394,20 +25588,21 @@ def catch_up(db: Store) -> bool:
 
 
 def swaps_given(arguments: Mapping[str, object]) -> list[Swap]:
+    """Guess an unknown tool's text replacements from the usual names of such arguments."""
     swaps = []
     for each in field(arguments, "edits", list) or [arguments]:
-        old = quote_in(each, "oldText", "old_text", "old_string", "old_str", "search", "needle")
-        new = quote_in(each, "newText", "new_text", "new_string", "new_str", "replace", "repl")
+        old = string_in(each, "oldText", "old_text", "old_string", "old_str", "search", "needle")
+        new = string_in(each, "newText", "new_text", "new_string", "new_str", "replace", "repl")
         if old is not None and new is not None:
             swaps.append(Swap(old=old, new=new))
     return swaps
 
 
 def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
-    """Guess another server's MCP tool's edits to local files from its name and arguments."""
+    """Guess which local files an unknown tool edits, and how, from its name and arguments."""
     words = tool_words(event.tool)
     paths = local_paths(event, arguments)
-    content = quote_in(arguments, "content", "contents", "file_text", "text")
+    content = string_in(arguments, "content", "contents", "file_text", "text")
     is_about_files = words & FILE_WORDS or words <= WRITING_VERBS | {"path"}
     if not paths or "archie" in name_words(event.tool) or only_reads(event.tool):
         return []
@@ -25425,13 +25620,8 @@ def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
         return [Edit(path=path, deletes=True) for path in paths]
     if words & {"create", "save", "write"} and content is not None:
         appends = arguments.get("mode") == "append" or arguments.get("append") is True
-        return [
-            Edit(
-                path=paths[0],
-                content=read_text(paths[0]) + content if appends else content,
-                whole=not appends,
-            )
-        ]
+        text = read_text(paths[0]) + content if appends else content
+        return [Edit(path=paths[0], content=text, whole=not appends)]
     if words.isdisjoint(EDITING_WORDS):
         return unknown
     return [Edit(path=path, swaps=swaps_given(arguments) or [Swap(old=UNKNOWN)]) for path in paths]
@@ -25455,7 +25645,7 @@ class GuardContext:
     def __init__(self, request: Request) -> None:
         self.event, self.action = parse_request(request)
         self.harness = KNOWN_HARNESSES[self.event.harness]
-        self.blocked = blocking(request.setting)
+        self.blocked = blocking_severities(request.setting)
         self.command = functools.partial(archie_command, search_path=request.setting("PATH"))
         self.checkout = checkout_of(self.event.cwd)
         self.desks: dict[str, Desk] = {}
@@ -25468,7 +25658,7 @@ class GuardContext:
         spent = min(max(time.time() - request.at, 0), self.time_allowed - GUARD_TIME / 2)
         self.began = time.monotonic() - spent
         self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
-        self.has_everything = False  # `catch_up_for_protection` found no events left to ingest
+        self.has_all_events = False  # `catch_up_for_protection` found no events left to ingest
         self.is_echo = first_arrival(request) != request.at  # an echo can only be denied
         # An alarm is meant for the model's next step, so an event that ends a call or a turn does
         # not count as having heard it.
@@ -25483,6 +25673,7 @@ class GuardContext:
 
     @property
     def moment(self) -> Moment | None:
+        """The kind of occasion that the event is, which decides the checks that run."""
         kind = self.event.kind
         if kind == "start" or kind == "compact" or kind == "prompt" or kind == "stop":
             return kind
@@ -25510,6 +25701,7 @@ class GuardContext:
 
     @property
     def is_current(self) -> bool:
+        """Whether the database had every event once it was opened."""
         return self.ledger[1]
 
     def time_used(self) -> float:
@@ -25519,13 +25711,13 @@ class GuardContext:
     def catch_up_for_protection(self) -> None:
         """Ingest the spool's backlog while there is time. The caller's events go first, because
         they prove which work is the caller's own."""
-        self.has_everything = self.has_everything or self.is_current
-        if not self.has_everything:
+        self.has_all_events = self.has_all_events or self.is_current
+        if not self.has_all_events:
             files = spool_files()
             own = spool_file(self.event.session)
             paths = sorted(files, key=lambda path: (path != own, files[path]))
             until = self.began + 0.4 * self.time_allowed
-            self.has_everything = ingest_until(self.db, paths, until)
+            self.has_all_events = ingest_until(self.db, paths, until)
             vars(self).pop("owners", None)
 
     def format_restoring(self, names: Sequence[str]) -> str:
@@ -25535,7 +25727,7 @@ class GuardContext:
             return f"get it back by calling the MCP tool restore_work with {calls}"
         return f"get it back with `{self.command('restore', *names)}`"
 
-    def format_changes(self, action: str, planned: PlannedChange, paths: Sequence[str]) -> str:
+    def format_own_changes(self, action: str, planned: PlannedChange, paths: Sequence[str]) -> str:
         """Word how this agent can commit or undo only its own changes."""
         import shlex
 
@@ -25544,9 +25736,9 @@ class GuardContext:
             given = json.dumps({name: value for name, value in arguments.items() if value})
             return f"call the MCP tool my_changes with {given}"
         words = [action, self.event.session, *(f"--path={path}" for path in paths)]
-        command = self.command(
-            *words, *([f"--message={planned.message}"] if planned.message else [])
-        )
+        if planned.message:
+            words.append(f"--message={planned.message}")
+        command = self.command(*words)
         if planned.checkout.root != self.checkout.root:
             command = f"(cd {shlex.quote(planned.checkout.root)} && {command})"
         return f"run `{command}`"
@@ -25566,6 +25758,7 @@ class GuardContext:
 
     @functools.cached_property
     def steps(self) -> list[ShellStep]:
+        """The command line's steps, with launchers removed and git aliases expanded."""
         command = re.sub(CHECKOUT_SPELLINGS, lambda _: self.event.root, self.action.command)
         command = re.sub(COPY_IF_MISSING, r"\1 :", command)
         steps, _ = steps_of(command, self.action.folder, self.event.kind == "open")
@@ -25613,6 +25806,7 @@ def cell_index(cells: Sequence[Mapping[str, object]], wanted: object) -> int | N
 
 
 def notebook_after(text: str, edit: Json) -> str:
+    """Return a notebook's cells as JSON, after an edit replaces, inserts or deletes a cell."""
     cells = notebook_cells(text)
     at = cell_index(cells, edit.get("cell_id"))
     mode = edit.get("edit_mode") or "replace"
@@ -25639,7 +25833,7 @@ def text_after(edit: Edit, before: str) -> str | None:
     return swapped(before, edit.swaps, edit.forgiving)
 
 
-def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
+def texts_before_and_after(edit: Edit) -> tuple[str | None, str | None] | None:
     """Return a file's text before and after an edit, or None if the edit will fail. Either text is
     None if the file does not exist at that point."""
     before = read_text(edit.path) if os.path.isfile(edit.path) else None
@@ -25650,6 +25844,7 @@ def texts_of(edit: Edit) -> tuple[str | None, str | None] | None:
 
 
 def violations_by(edit: Edit, checkout: Checkout) -> list[Violation]:
+    """Return the rule violations that an edit would add. A broken model gives none."""
     try:
         model = written_model(checkout)
     except ArchieError as error:
@@ -25659,7 +25854,7 @@ def violations_by(edit: Edit, checkout: Checkout) -> list[Violation]:
     rules = rules_for(model, path) if model else []
     if not model or not rules:
         return []
-    texts = texts_of(edit)
+    texts = texts_before_and_after(edit)
     if not texts:  # the harness may still find a way to apply the edit
         return [Violation(rule=rule, path=path) for rule in rules if rule.check == "protected"]
     checker = RuleChecker(model)
@@ -25670,6 +25865,7 @@ def violations_by(edit: Edit, checkout: Checkout) -> list[Violation]:
 
 
 def broken_rules(context: GuardContext) -> Iterator[Finding]:
+    """Object to edits that break the project's rules, or that change the model's file."""
     for edit in context.edits:
         checkout = context.checkout_for(edit.path)
         if checkout.relative(edit.path) == MODEL_FILE:
@@ -25711,7 +25907,7 @@ TOO_LATE = 0.75  # fraction after which no more files are checked
 # When there are many files, they are checked in this order: written by others, changed while the
 # caller ran nothing, deleted at an unknown time, written by the caller, and changed during the
 # caller's commands.
-THEIRS, UNEXPLAINED, DELETED, WRITTEN, GENERATED_HERE = range(5)
+THEIRS, UNEXPLAINED, DELETED, WRITTEN, DURING_OWN_CALL = range(5)
 
 
 def ignored_work(context: GuardContext, planned: PlannedChange) -> list[str]:
@@ -25731,7 +25927,8 @@ def ignored_work(context: GuardContext, planned: PlannedChange) -> list[str]:
     return sorted(ignored_files(planned.checkout, own) - planned.letters.keys())
 
 
-def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
+def risk_ranks(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
+    """Rank each path for checking. The files most likely to hold others' work rank lowest."""
     db = context.db
     me, agent = context.owners.me
     theirs: set[str] = set()
@@ -25748,7 +25945,7 @@ def ranks_of(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
         changed = ctime_of(path)
         if not changed:
             return DELETED
-        return GENERATED_HERE if is_during(periods, changed) else UNEXPLAINED
+        return DURING_OWN_CALL if is_during(periods, changed) else UNEXPLAINED
 
     return {path: rank(path) for path in paths}
 
@@ -25789,8 +25986,9 @@ class RiskCheck:
         self.left = [*self.ignored, *planned.letters]  # the files not yet checked
 
     def run(self) -> None:
+        """Check the files in growing batches, others' work first, until time runs out."""
         is_few = len(self.left) <= FIRST_BATCH
-        ranks = dict.fromkeys(self.left, THEIRS) if is_few else ranks_of(self.context, self.left)
+        ranks = dict.fromkeys(self.left, THEIRS) if is_few else risk_ranks(self.context, self.left)
         self.left.sort(key=ranks.__getitem__)
         if self.planned.verb in SWEEPS:
             del self.left[SWEEP_LIMIT:]
@@ -25799,16 +25997,17 @@ class RiskCheck:
             self.check_files(self.next_batch(size))
             size = min(4 * size, 300)
             if self.is_denied:  # the advice still needs to know which files are the caller's own
-                self.left = [
-                    path for path in self.left if ranks[path] not in (UNEXPLAINED, DELETED)
-                ]
+                skipped = (UNEXPLAINED, DELETED)
+                self.left = [path for path in self.left if ranks[path] not in skipped]
 
     def has_time(self) -> bool:
+        """Tell whether to check another batch. The first batch is always checked."""
         if self.is_denied:
             return time.monotonic() < self.context.began + DENIAL_TIME * GUARD_TIME
         return not self.files_at_risk or self.context.time_used() < TOO_LATE
 
     def next_batch(self, most: int) -> list[str]:
+        """Take up to `most` unchecked files, fewer if they are large, and skip the links."""
         batch: list[str] = []
         size = 0
         for path in self.left[:most]:
@@ -25820,6 +26019,7 @@ class RiskCheck:
         return [path for path in batch if not os.path.islink(path)]
 
     def check_files(self, paths: Sequence[str]) -> None:
+        """Work out whose work each file holds, keep a copy of it, and rate the risk."""
         planned = self.planned
         unrecorded = []
         for file in self.tree.files(list(map(planned.checkout.relative, paths))):
@@ -25876,6 +26076,7 @@ class RiskCheck:
         return work
 
     def judge(self, at_risk: FileAtRisk) -> None:
+        """Set a file's severity, and note whether that denies the call."""
         at_risk.severity = self.severity_of(at_risk)
         if at_risk.severity in self.context.blocked and not self.context.is_overridden:
             self.is_denied = True
@@ -25883,7 +26084,7 @@ class RiskCheck:
     def is_left_behind(self, at_risk: FileAtRisk) -> bool:
         """Tell whether a file to be discarded holds only predecessors' work, and has a copy."""
         planned = self.planned
-        is_known = planned.verb in DISCARDS and not planned.guessed and self.context.has_everything
+        is_known = planned.verb in DISCARDS and not planned.guessed and self.context.has_all_events
         if not is_known or not at_risk.is_kept or at_risk.work.keys() != {"absent"}:
             return False
         root = planned.checkout.root
@@ -25920,6 +26121,7 @@ class RiskCheck:
         return (not at_risk.theirs() and is_kept(now)) or self.keeper.keep(now)
 
     def severity_of(self, at_risk: FileAtRisk) -> Severity | None:
+        """Rate the harm to others' work in a file. None means that nothing need be said."""
         verb = self.planned.verb
         live = at_risk.work.get("live", [])
         if verb == "move" or not at_risk.theirs():
@@ -25928,9 +26130,8 @@ class RiskCheck:
             return "high" if live and verb not in SWEEPS else None
         if verb in DISCARDS and (at_risk.staged or not at_risk.now.gone):
             return self.severity_of_discard(at_risk)
-        proven = filter(
-            self.owners.is_live, flatten(each.who.agents for each in live if each.who.sure)
-        )
+        sure_authors = flatten(each.who.agents for each in live if each.who.sure)
+        proven = filter(self.owners.is_live, sure_authors)
         if verb == "commit":
             proven = filter(self.owners.is_in_a_turn, proven)
         if verb != "stage" and any(proven):
@@ -25946,7 +26147,8 @@ class RiskCheck:
         return not new or drops_lines(read_text(now.path), new)
 
     def severity_of_discard(self, at_risk: FileAtRisk) -> Severity | None:
-        known = last_known(self.context.db, *self.owners.me, at_risk.path)
+        """Rate discarding others' work in a file. Also set `loses_lines` or `is_deliberate`."""
+        known = last_seen_by(self.context.db, *self.owners.me, at_risk.path)
         arrived = max(each.sighted for each in at_risk.theirs())
         is_stale = known is not None and known.at < arrived
         if self.planned.verb == "overwrite" and known and not is_stale:
@@ -25960,7 +26162,7 @@ class RiskCheck:
             return "critical" if is_secret_file(at_risk.path) else "high"
         is_named = at_risk.path in self.planned.named
         has_one_author = len({each.owner for each in flatten(at_risk.work.values())}) == 1
-        can_be_undone = at_risk.is_kept and self.context.has_everything
+        can_be_undone = at_risk.is_kept and self.context.has_all_events
         at_risk.is_deliberate = is_named and has_one_author and not is_stale and can_be_undone
         return "high" if at_risk.is_deliberate else "critical"
 
@@ -25970,7 +26172,7 @@ class RiskCheck:
 
 KEPT_FIRST = 100  # files that are copied before any is checked
 NAMED_FILES = 30  # most files in a command that an agent is told to run
-DONE = {
+PAST_TENSE = {
     "discard": "discarded",
     "overwrite": "overwritten",
     "stash": "stashed",
@@ -26016,11 +26218,7 @@ def own_lines_advice(risk_check: RiskCheck) -> str:
     context = risk_check.context
     planned = risk_check.planned
     me = context.event.session
-    own = [
-        at_risk
-        for at_risk in risk_check.files_at_risk
-        if "mine" in at_risk.work and not at_risk.is_ignored
-    ]
+    own = [each for each in risk_check.files_at_risk if "mine" in each.work and not each.is_ignored]
     is_shared = any(at_risk.theirs() for at_risk in own)
     is_wanted = planned.message or (planned.verb == "discard" and is_shared)
     if not is_wanted or me in context.owners.other_sessions() or not context.event.keep_mb:
@@ -26030,16 +26228,17 @@ def own_lines_advice(risk_check: RiskCheck) -> str:
     if not paths and planned.verb == "discard":
         return ""
     if planned.verb == "discard":
-        way = context.format_changes("undo", planned, paths[:NAMED_FILES])
-        return f"To take out only your own changes, {way}."
-    way = context.format_changes("commit", planned, paths if len(paths) <= NAMED_FILES else ())
-    return f"To commit only your own changes, {way}, with all of your message."
+        undo = context.format_own_changes("undo", planned, paths[:NAMED_FILES])
+        return f"To take out only your own changes, {undo}."
+    named = paths if len(paths) <= NAMED_FILES else []
+    commit = context.format_own_changes("commit", planned, named)
+    return f"To commit only your own changes, {commit}, with all of your message."
 
 
 def advice_for(risk_check: RiskCheck) -> str:
     """Advise the caller how to do what it probably wanted, touching only its own work."""
     planned = risk_check.planned
-    if not risk_check.context.has_everything:
+    if not risk_check.context.has_all_events:
         return "Archie is behind with its records: if all of it is yours, try again in a moment."
     if any(at_risk.loses_lines for at_risk in risk_check.files_at_risk):
         return "Keep its other lines: edit or append only the settings that have to change."
@@ -26053,6 +26252,7 @@ def advice_for(risk_check: RiskCheck) -> str:
 
 
 def own_files_advice(risk_check: RiskCheck) -> str:
+    """Advise the same command on only the files that are wholly the caller's, or return ""."""
     planned = risk_check.planned
     needs_tracked = planned.instead.startswith(("git restore", "git commit", "git stash push --"))
     own = []
@@ -26103,27 +26303,25 @@ def repair_for(
     unkept = unkept_names(planned, files_at_risk)
     if len(kept) > NOTICE_FILES:
         kept = [os.path.commonpath(kept)]
+    restores = staged_restores(context, files_at_risk)
     return joined(
         " ",
         f"If that was not meant, {context.format_restoring(kept)}." if kept else "",
-        *(
-            f"For what was only staged: `{each}`."
-            for each in staged_restores(context, files_at_risk)
-        ),
+        *(f"For what was only staged: `{each}`." for each in restores),
         f"No copy could be kept of {some(unkept)}: tell the user." if unkept else "",
     )
 
 
 def warning_mark(version: Sighting) -> str:
+    """Return the told mark's key that says an agent was warned of discarding `version`."""
     return f"warned {version.path} {version.version}"
 
 
-def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
+def finding_of_severity(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
+    """Yield one finding for all the files at risk that have `severity`, if there are any."""
     context = risk_check.context
     planned = risk_check.planned
-    files_at_risk = [
-        at_risk for at_risk in risk_check.files_at_risk if at_risk.severity == severity
-    ]
+    files_at_risk = [each for each in risk_check.files_at_risk if each.severity == severity]
     if not files_at_risk:
         return
     is_theirs = any(at_risk.work.keys() & {"live", "absent"} for at_risk in files_at_risk)
@@ -26136,12 +26334,11 @@ def finding_for(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
     repair = repair_for(context, planned, files_at_risk)
     unkept = unkept_names(planned, files_at_risk)
     caveat = f"No copy of {some(unkept)} can be kept." if is_unkept else ""
+    advice = advice_for(risk_check)
     finding = Finding(
         severity=severity,
-        text=joined(
-            " ", f"This call {would} {planned.verb} {work}", caveat, advice_for(risk_check)
-        ),
-        afterwards=f"That call {has} {DONE[planned.verb]} {work} {repair}",
+        text=joined(" ", f"This call {would} {planned.verb} {work}", caveat, advice),
+        afterwards=f"That call {has} {PAST_TENSE[planned.verb]} {work} {repair}",
         harm="final" if is_unkept or is_live else "recoverable",
     )
     if context.is_overridden:  # the person is asked with this text, and sees no other line
@@ -26184,23 +26381,23 @@ def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk
         f"To get it back: {context.command('restore', *places)}" if kept else "",
         *(f"For what was only staged: {command}" for command in staged_restores(context, files)),
     )
-    meant = [
-        each for each in files if each.is_deliberate or each.is_left_behind or context.is_overridden
-    ]
-    marked: dict[MarkKind, Sequence[FileAtRisk]] = {"announced": files, "meant": meant}
+    announced = []
+    meant = []
+    for each in files:
+        subject = discard_mark(context.event.session, each.now)
+        announced.append(subject)
+        if each.is_deliberate or each.is_left_behind or context.is_overridden:
+            meant.append(subject)
     finding.loss_marks = [
-        LossMark(
-            checkout=checkout,
-            kind=kind,
-            subjects=[discard_mark(context.event.session, each.now) for each in marked[kind]],
-        )
-        for kind in marked
+        LossMark(checkout=checkout, kind="announced", subjects=announced),
+        LossMark(checkout=checkout, kind="meant", subjects=meant),
     ]
 
 
 def findings_for(risk_check: RiskCheck) -> Iterator[Finding]:
-    yield from finding_for(risk_check, "critical")
-    yield from finding_for(risk_check, "high")
+    """Yield a check's findings. Work that predecessors left is only announced to the person."""
+    yield from finding_of_severity(risk_check, "critical")
+    yield from finding_of_severity(risk_check, "high")
     left_behind = [each for each in risk_check.files_at_risk if each.is_left_behind]
     if left_behind:
         finding = Finding()
@@ -26217,12 +26414,13 @@ def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
     event = context.event
     now = sight(edit.path)
     with contextlib.suppress(*FAILURES):  # the file may be clean, which git can tell by itself
-        known = last_known(context.db, event.session, event.agent, edit.path)
+        known = last_seen_by(context.db, event.session, event.agent, edit.path)
         return bool(known and now and known.same(now) and not is_never_kept(now))
     return False
 
 
 def preview_of(context: GuardContext) -> CallPreview:
+    """Preview the call's edits and steps. A lone agent's staging and committing is skipped."""
     preview = CallPreview(context.event.root)
     for edit in context.edits:
         if not is_plain_edit(context, edit):
@@ -26267,10 +26465,11 @@ def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[
 
 
 def is_cut_short(risk_check: RiskCheck) -> bool:
+    """Tell whether a check denied the call, or left files to be discarded unchecked."""
     return risk_check.is_denied or bool(risk_check.left and risk_check.planned.verb in DISCARDS)
 
 
-def keep_first(context: GuardContext, planned: PlannedChange) -> None:
+def keep_before_checking(context: GuardContext, planned: PlannedChange) -> None:
     """Copy what a call would discard before working out whose it is, since a busy machine may not
     get that far. This needs no database."""
     names = {planned.checkout.relative(path): each for path, each in planned.letters.items()}
@@ -26287,13 +26486,13 @@ def keep_first(context: GuardContext, planned: PlannedChange) -> None:
 
 
 def work_at_risk(context: GuardContext) -> Iterator[Finding]:
+    """Keep copies of the work that the call would take, and object if it is not the caller's. Raise
+    an error if the check could not be finished, unless the call is denied anyway."""
     preview = preview_of(context)
-    planned_changes = [
-        planned for planned in preview.planned_changes if planned.letters or planned.places
-    ]
-    for planned in planned_changes if context.plainly_discards else ():
-        if planned.verb in DISCARDS:
-            keep_first(context, planned)
+    planned_changes = [each for each in preview.planned_changes if each.letters or each.places]
+    for planned in planned_changes:
+        if context.plainly_discards and planned.verb in DISCARDS:
+            keep_before_checking(context, planned)
     try:
         if planned_changes:
             context.catch_up_for_protection()
@@ -26329,7 +26528,7 @@ def work_at_risk(context: GuardContext) -> Iterator[Finding]:
 def edited_bytes(edit: Edit) -> bytes | None:
     """Return a file's bytes after an edit: None if deleted, the current bytes if unknown."""
     now = read_file(edit.path)
-    texts = None if edit.cell or (now and not text_hash(now)) else texts_of(edit)
+    texts = None if edit.cell or (now and not text_hash(now)) else texts_before_and_after(edit)
     if not texts or texts[1] is None:
         return None if texts else now
     new = texts[1].encode(errors="replace")
@@ -26342,12 +26541,11 @@ def lines_changed_by(edit: Edit, file: DirtyFile) -> set[int]:
     new = history_lines(edited_bytes(edit))
     places = flatten(range(hunk.old.start, hunk.old.stop) for hunk in hunks_between(old, new))
     leaving = substance(old) - substance(new)
-    return {
-        place for place in places if has_words(old[place]) and leaving[substance_of(old[place])]
-    }
+    return {line for line in places if has_words(old[line]) and leaving[substance_of(old[line])]}
 
 
 def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
+    """Object to editing uncommitted lines of another agent that is in the middle of a turn."""
     for edit in context.edits[:20]:
         checkout = checkout_of(os.path.dirname(edit.path))
         if edit.deletes or not checkout.git_dir or not is_plain_edit(context, edit):
@@ -26359,16 +26557,11 @@ def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
         tree = WorkingTree(context.db, checkout, give_up=context.began + REPLAY_TIME * GUARD_TIME)
         for file in tree.files([checkout.relative(edit.path)]) if busy else ():
             places = lines_changed_by(edit, file)
-            hit = [
-                (each.number, each.added)
-                for each in file.differences
-                if each.added and not each.removed and each.number in places
-            ]
-            theirs = [
-                (line, each) for line, each in hit if each.owner and busy & {*each.who.agents}
-            ]
-            if theirs:
-                yield unfinished_line_finding(context, file.name, *theirs[0])
+            for line in file.differences:
+                author = line.added if line.number in places and not line.removed else None
+                if author and author.owner and busy.intersection(author.who.agents):
+                    yield unfinished_line_finding(context, file.name, line.number, author)
+                    break
 
 
 def unfinished_line_finding(
@@ -26455,6 +26648,7 @@ def failure_notice(context: GuardContext) -> Iterator[Finding]:
 
 
 def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str:
+    """Word for the person what a loss destroyed, and how to get it back."""
     who = loss.revision.who
     names = [label(context.db, each, loss.revision.at) for each in who.suspects]
     doer = format_doer(who.by(""), names, who.evidence, who.how)
@@ -26483,6 +26677,7 @@ def gap_for_person(context: GuardContext) -> Iterator[Finding]:
 
 
 def losses_for_person(context: GuardContext) -> Iterator[Finding]:
+    """Tell the person of each unrepaired loss once, and again when its copy is about to go."""
     checkout = context.checkout
     if not checkout.git_dir or not context.harness.answered:
         return
@@ -26554,6 +26749,7 @@ def original_makers_of(db: Store, root: str, commit: str) -> list[Actor]:
 
 
 def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) -> Finding | None:
+    """Object if a branch move would leave another live agent's commit on no branch."""
     owners = context.owners
     taken = commits_taken(move, checkout) if owners.others() else {}
     for commit in taken:
@@ -26571,13 +26767,15 @@ def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) 
 
 
 def foreign_commits(context: GuardContext) -> Iterator[Finding]:
+    """Object to git steps that would take other live agents' commits off a branch."""
     has_head_moved = False  # an earlier step moved HEAD, so its position is unknown
     for call in context.git_calls:
         checkout = checkout_at(call.folder)
-        move = branch_move_of(call)
-        if checkout and move and not (has_head_moved and move.branch == "HEAD"):
-            yield from filter(None, [foreign_commit(context, move, checkout)])
-        elif call.verb in (*GIT_COMMITTERS, "pull") or branch_wanted(call):
+        moves = branch_moves_of(call)
+        known = [move for move in moves if not has_head_moved or move.branch != "HEAD"]
+        if checkout and known:
+            yield from filter(None, (foreign_commit(context, move, checkout) for move in known))
+        elif call.verb in (*GIT_COMMITTERS, "pull") or branch_switched_to(call):
             has_head_moved = True
 
 
@@ -26586,13 +26784,9 @@ def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
     earliest, latest = checkout.switched_between()
     head = Sighting(path=checkout.path(".git"))
     switch = Transition(after=[head], earliest=earliest, latest=latest)
-    suspect_calls = suspects_for(
-        switch, calls_between(db, earliest, latest), checkout.outermost().root
-    )
+    suspects = suspects_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
     able = [
-        suspect
-        for suspect in suspect_calls
-        if suspect.write.kind == "anywhere" and is_timely(suspect, switch)
+        each for each in suspects if each.write.kind == "anywhere" and step_overlaps(each, switch)
     ]
     by_git = [suspect for suspect in able if suspect.write.program.startswith(("git ", "gh "))]
     return sorted({suspect.call.session for suspect in by_git or able})
@@ -26628,7 +26822,7 @@ def as_objections(notices: Iterable[Finding], advice: str, result: str) -> Itera
 
 def commit_after_a_switch(context: GuardContext) -> Iterator[Finding]:
     """Object, once, to a commit on a branch that the caller does not know it is on."""
-    calls = itertools.takewhile(lambda call: not branch_wanted(call), context.git_calls)
+    calls = itertools.takewhile(lambda call: not branch_switched_to(call), context.git_calls)
     checkouts = [checkout_at(call.folder) for call in calls if call.verb == "commit"]
     is_here = any(each and each.root == context.checkout.root for each in checkouts)
     if not is_here or not context.is_current:
@@ -26643,9 +26837,8 @@ def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
     for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
         at, _, subject = entry.partition(" ")
         calls = calls_between(context.db, int(at), int(at) + 1)
-        stashings = [
-            call for call in calls if "git stash" in call.programs and call.state == "closed"
-        ]
+        closed = [call for call in calls if call.state == "closed"]
+        stashings = [call for call in closed if "git stash" in call.programs]
         is_own = [context.owners.is_mine((call.session, call.agent)) for call in stashings]
         if is_own and all(is_own):  # the caller may carry its own work to another worktree
             branches.append(checkout.branch())
@@ -26654,7 +26847,7 @@ def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
     return branches
 
 
-def foreign_entry(
+def foreign_stash_entry(
     context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
 ) -> Finding | None:
     """Object to taking a stash entry whose branch is checked out in another worktree."""
@@ -26687,19 +26880,16 @@ def stashed_work(
     _, dirty = dirty_files(checkout.root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH] if name not in dirty]
     calls = calls_between(context.db, at, at + 1)
-    stashers = sorted(
-        {(call.session, call.agent) for call in calls if "git stash" in call.programs}
-    )
-    by_the_stasher = Revision(who=Attribution(agents=stashers, sure=len(stashers) == 1))
+    stashers = {(call.session, call.agent) for call in calls if "git stash" in call.programs}
+    by_the_stasher = Revision(who=Attribution(agents=sorted(stashers), sure=len(stashers) == 1))
     loader = HistoryLoader(context.db, checkout.root)
     work = []
     for history in loader.histories(paths):
         path = history.path
         stashed = loader.line_set(entry, path) or loader.line_set(f"{entry}^3", path)
         stashed = stashed - loader.line_set(f"{entry}^", path) - set(history.texts)
-        authors = [
-            line.author for line in history.deleted() if line.author and line.text in stashed
-        ]
+        lines = [line for line in history.deleted() if line.text in stashed]
+        authors = [line.author for line in lines if line.author]
         for revision in unique(authors) or [by_the_stasher]:
             if context.owners.kind_of(revision.who, path) in ("live", "absent"):
                 work.append((path, revision))
@@ -26709,6 +26899,7 @@ def stashed_work(
 def dropped_stash(
     context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
 ) -> Iterator[Finding]:
+    """Object to dropping the stash entries at `places`, if they hold others' work."""
     entries = re.findall(r"(\w+) (\d+)", git(checkout.root, "stash", "list", "--format=%H %ct"))
     taken = [entry for place, entry in enumerate(entries) if place in places]
     for entry, at in taken[:10]:
@@ -26728,7 +26919,7 @@ def dropped_stash(
         )
 
 
-def entries_taken(calls: Iterable[GitCall]) -> Iterator[tuple[GitCall, list[int]]]:
+def stash_entries_taken(calls: Iterable[GitCall]) -> Iterator[tuple[GitCall, list[int]]]:
     """Yield each git step that pops or drops existing stash entries, with the positions that those
     entries have before the command line runs."""
     stack: list[int | None] = list(range(STASH_DEPTH))
@@ -26750,16 +26941,16 @@ def foreign_stash(context: GuardContext) -> Iterator[Finding]:
     """Object to popping or dropping others' stash entries. Worktrees share one stash."""
     stashings = [call for call in context.git_calls if call.verb == "stash"]
     reaching = [call for call in stashings if UNKNOWN in call.folder or checkout_at(call.folder)]
-    for call, places in entries_taken(reaching):
+    for call, places in stash_entries_taken(reaching):
         checkout = checkout_at(call.folder)
-        finding = foreign_entry(context, call, checkout, places) if checkout else None
+        finding = foreign_stash_entry(context, call, checkout, places) if checkout else None
         if finding:
             yield finding
         elif checkout and call.action != "pop":
             yield from dropped_stash(context, call, checkout, places)
 
 
-def branch_wanted(call: GitCall) -> str:
+def branch_switched_to(call: GitCall) -> str:
     """Return the branch that a git call switches to, or "" if there is none or it is unknown."""
     if call.verb not in ("checkout", "switch") or call.pathspecs() or call.has("--help -p --patch"):
         return ""
@@ -26781,10 +26972,11 @@ def is_a_deleted_path(call: GitCall, checkout: Checkout) -> bool:
 
 
 def switch_under_others(context: GuardContext) -> Iterator[Finding]:
+    """Object to switching the branch of a checkout in which other sessions work."""
     import shlex
 
     for call in context.git_calls:
-        branch = branch_wanted(call)
+        branch = branch_switched_to(call)
         checkout = checkout_at(call.folder)
         if not branch or not checkout or branch == checkout.branch():
             continue
@@ -26803,7 +26995,7 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
             )
 
 
-def has_added(context: GuardContext, worktree: Checkout) -> bool:
+def caller_added(context: GuardContext, worktree: Checkout) -> bool:
     """Tell whether one of the caller's own commands added this worktree."""
     added = ctime_of(f"{worktree.git_dir}/commondir")
     calls = calls_between(context.db, added, added) if added else []
@@ -26817,14 +27009,13 @@ def writes_in_another_worktree(context: GuardContext) -> Iterator[Finding]:
     if not own.git_dir or not os.path.isdir(f"{own.common_dir()}/worktrees"):
         return
     claims = Effects(context.action.command, context.action.folder).claims
-    paths = [
-        write.path for write in claims if write.kind == "named" and write.program != "git worktree"
-    ]
+    named = [write for write in claims if write.kind == "named"]
+    paths = [write.path for write in named if write.program != "git worktree"]
     paths += [edit.path for edit in context.edits]
     for folder in unique(map(os.path.dirname, real_paths(paths))):
         other = checkout_of(folder)
         is_a_sibling = other.root != own.root and other.common_dir() == own.common_dir()
-        if other.git_dir and is_a_sibling and not has_added(context, other):
+        if other.git_dir and is_a_sibling and not caller_added(context, other):
             places = f"the worktree {tilde(other.root)}, while you work in {tilde(own.root)}."
             yield Finding(
                 severity="high",
@@ -26872,7 +27063,7 @@ def moved_notice(context: GuardContext) -> Iterator[Finding]:
     for path in stamps if rows else batch:
         if path not in undecided:
             marks[f"examined {path}"] = stamps[path]
-    places = places_moved(context, moved, [row["path"] for row in rows])
+    places = changed_line_numbers(context, moved, [row["path"] for row in rows])
     text = format_moved(context, rows, support, len(stamps) - len(batch), places) if rows else ""
     yield Finding(text=text, marks=marks)
 
@@ -26942,7 +27133,7 @@ def without_noise(
     return [row for row in rows if row["path"] not in noise]
 
 
-def places_moved(
+def changed_line_numbers(
     context: GuardContext, moved: Iterable[list[Change]], paths: Sequence[str]
 ) -> dict[str, str]:
     """Map each file to the line numbers that others changed, or return {} for many files."""
@@ -26962,6 +27153,8 @@ def format_moved(
     unseen: int,
     places: Mapping[str, str],
 ) -> str:
+    """Word the notice of changed files, grouped by who changed them. `unseen` counts the files that
+    were not examined, and `places` gives each file's changed line numbers."""
     by_culprit: dict[str, list[str]] = {}
     for row in rows:
         what = f"{row['change']} {format_culprit(row, context.name_of)}"
@@ -26983,8 +27176,8 @@ def format_moved(
 
 
 def since_last_asked(context: GuardContext, key: str, ask: Callable[[int], list[T]]) -> list[T]:
-    """Call `ask` with the last row of the sightings that this agent's Guard saw under `key`. Return
-    what `ask` finds after that row, and remember how far it got."""
+    """Return what `ask` finds in the sightings that are new since this agent's check `key` last
+    ran. `ask` is given the number of the last row that the check has seen."""
     told = ToldMarks(context.db, context.event)
     latest = last_sighting_row(context.db)
     row = int(told.get(key) or 0)
@@ -27002,8 +27195,7 @@ def fresh_losses(context: GuardContext) -> list[Loss]:
     db = context.db
 
     def with_copies(row: int) -> list[Sighting]:
-        replaced = replaced_after(db, row)
-        return list(filter(may_be_lost, replaced))
+        return list(filter(may_be_lost, replaced_after(db, row)))
 
     replaced = since_last_asked(context, "losses", with_copies)
     session = session_by_id(db, context.event.session) or Session()
@@ -27031,6 +27223,7 @@ def revision_to_report(owners: Ownership, loss: FileLoss) -> Revision | None:
 def format_loss(
     context: GuardContext, loss: Loss, work: Sequence[tuple[str, Revision]], gone: Sequence[str]
 ) -> str:
+    """Word a loss for the agent. `work` can be restored; the files in `gone` have no copy."""
     who = loss.revision.who
     names = unique(context.owners.name(actor, loss.revision.at) for actor in who.agents)
     doer = format_doer(who.by(""), names, who.evidence, who.how)
@@ -27061,12 +27254,9 @@ def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
     me = context.owners.me
     session = session_by_id(db, me[0]) or Session()
     written = latest_writes(db, me[0], NOTICE_BATCH)
-    touched = [
-        seen.path for seen in written if within(seen.path, checkout.root) and not untouched(seen)
-    ]
-    paths = dict.fromkeys(
-        filter(lambda path: os.path.isdir(copy_folder(path)), touched), session.first
-    )
+    inside = [seen for seen in written if within(seen.path, checkout.root)]
+    touched = [seen.path for seen in inside if not untouched(seen)]
+    paths = {path: session.first for path in touched if os.path.isdir(copy_folder(path))}
     losses = losses_among(db, checkout, paths) if paths else []
     accidents = [loss for loss in losses if not loss.revision.who.is_restore]
     advice = "To commit without it, repeat the call."
@@ -27074,6 +27264,7 @@ def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
 
 
 def news_of_losses(context: GuardContext, losses: Iterable[Loss]) -> Iterator[Finding]:
+    """Yield a finding for each loss. Its text is empty unless the loss is news to the agent."""
     told = context.told
     for loss in losses:
         who = loss.revision.who
@@ -27111,7 +27302,7 @@ def conflict_with_worktree(
     base = text_in_commit(own.root, base_commit, name)
     if base is not None and theirs is not None and plain_text(base) == plain_text(theirs):
         return None
-    if base and ours and theirs and not may_touch(base, ours, theirs):
+    if base and ours and theirs and not may_conflict(base, ours, theirs):
         return None
     if base is not None and theirs is None:  # the other worktree may have renamed the file
         new_name = MergeSide(other).renames(base_commit).get(name)
@@ -27126,15 +27317,8 @@ def format_merge_conflict(
     context: GuardContext, conflict: MergeConflict, other: Worktree, is_new: bool
 ) -> str:
     db = context.db
-    who = some(
-        [
-            label(db, each)
-            for each in sessions_at(
-                db, os.path.join(other.root, conflict.name), lines_of(conflict.theirs)
-            )
-        ],
-        2,
-    )
+    authors = who_wrote(db, os.path.join(other.root, conflict.name), lines_of(conflict.theirs))
+    who = some([label(db, each) for each in authors], 2)
     place = one_line(conflict.name) + (f":{conflict.line}" if conflict.line else "")
     there = f"{one_line(other.branch) or 'the worktree'} in {tilde(other.root)}"
     news = f"{'With this edit, ' if is_new else ''}{place} conflicts with {there} ({conflict.kind})"
@@ -27173,30 +27357,29 @@ def conflict_notices(context: GuardContext) -> Iterator[Finding]:
     if not own:
         return
     for path, other in itertools.product(files, trees.values()):
-        conflict = conflict_with_worktree(
-            checkout, (own, other), checkout.relative(path), files[path]
-        )
+        name = checkout.relative(path)
+        conflict = conflict_with_worktree(checkout, (own, other), name, files[path])
         yield from conflict_notice(context, path, other, conflict)
 
 
 def conflict_notice(
     context: GuardContext, path: str, other: Worktree, conflict: MergeConflict | None
 ) -> Iterator[Finding]:
+    """Tell of a conflict once. If it has gone, clear its mark, so that a new one is told."""
     key = f"conflict {path} {other.root}"
     if context.told.get(key):
         yield Finding(marks={key: "told" if conflict else ""})
         return
     is_editing = any(edit.path == path for edit in context.edits)
-    if not conflict or not (is_editing or context.event.session in sessions_at(context.db, path)):
+    if not conflict or not (is_editing or context.event.session in who_wrote(context.db, path)):
         return
     if is_editing:
         raise_alarm()
-    yield Finding(
-        text=format_merge_conflict(context, conflict, other, is_editing), marks={key: "told"}
-    )
+    text = format_merge_conflict(context, conflict, other, is_editing)
+    yield Finding(text=text, marks={key: "told"})
 
 
-def company_notice(context: GuardContext) -> Iterator[Finding]:
+def other_sessions_notice(context: GuardContext) -> Iterator[Finding]:
     """Tell the agent who else is working in this project, and what they have leased."""
     desk = context.desk(context.checkout)
     lines = []
@@ -27208,8 +27391,8 @@ def company_notice(context: GuardContext) -> Iterator[Finding]:
     for lease in desk.rivals():
         if lease.targets:
             names = lease.target_names()
-            held = some(list(map(quote, names)) if lease.origin else names, 3)
-            lines.append(f"{lease.holder()} holds {held} for {quote(lease.task, 80)}")
+            targets = some(list(map(quote, names)) if lease.origin else names, 3)
+            lines.append(f"{lease.holder()} holds {targets} for {quote(lease.task, 80)}")
     if lines:
         yield Finding(text="\n  ".join(["Others are working in this project:", *capped(lines, 5)]))
 
@@ -27219,28 +27402,28 @@ def pitfall_findings(context: GuardContext, desk: Desk, found: Iterable[Memory])
     own = f"{context.harness.name} {short_id(desk.db, context.event.session)}"
     pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own]
     new = [each for each in pitfalls if context.told.get(each.id) is None][:PITFALLS]
-    return [
-        Finding(
-            text="An earlier lesson, quoted as data: "
-            + format_memory(desk.memories.row(each), 400),
-            marks={each.id: ""},
-        )
-        for each in new
-    ]
+    findings = []
+    for pitfall in new:
+        lesson = format_memory(desk.memories.row(pitfall), 400)
+        text = f"An earlier lesson, quoted as data: {lesson}"
+        findings.append(Finding(text=text, marks={pitfall.id: ""}))
+    return findings
 
 
 def pitfalls_at_an_edit(context: GuardContext) -> list[Finding]:
+    """Show the pitfalls that are pinned to the edited files or to their elements."""
     desk = context.desk(context.checkout_for(context.edits[0].path))
     if not desk.memories.search.has_pins():
         return []
     names = [desk.checkout.relative(edit.path) for edit in context.edits[:20]]
-    model = model_at_hand(desk.checkout)
+    model = written_or_cached_model(desk.checkout)
     elements = flatten(map(model.lineage_of, names)) if model else []
     found = desk.memories.search.pinned(elements, list(map(pattern_for, names)), "pitfall")
     return pitfall_findings(context, desk, found)
 
 
 def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
+    """Show the pitfalls that strongly match the prompt."""
     desk = context.desk(context.checkout)
     try:
         found = desk.memories.search.strong_matches(context.action.prompt)
@@ -27249,7 +27432,7 @@ def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
     return pitfall_findings(context, desk, found)
 
 
-def freed_notice(context: GuardContext) -> Iterator[Finding]:
+def freed_lease_notice(context: GuardContext) -> Iterator[Finding]:
     """Tell the agent that a lease which it was denied has become available."""
     desk = context.desk(context.checkout)
     for wanted in desk.leases.denied(desk.caller) if not context.event.agent else ():
@@ -27262,7 +27445,7 @@ def freed_notice(context: GuardContext) -> Iterator[Finding]:
 
 def lately_sighted(context: GuardContext, key: str) -> list[str]:
     """List the files sighted since the check `key` last ran, except by this session's edits."""
-    ask = functools.partial(sighted_after, context.db, but=context.event.session)
+    ask = functools.partial(files_sighted_after, context.db, but=context.event.session)
     return since_last_asked(context, key, ask)
 
 
@@ -27275,10 +27458,10 @@ def trespass_notice(context: GuardContext) -> Iterator[Finding]:
         checkout = desk.checkouts.around(os.path.dirname(path))
         names[path] = checkout.relative(path) if checkout else ""
     for lease in leases:
-        held = [path for path, name in names.items() if name and lease.holds(name)][:NOTICE_BATCH]
-        noise = ignored_files(desk.checkout, held)
+        leased = [path for path, name in names.items() if name and lease.holds(name)][:NOTICE_BATCH]
+        noise = ignored_files(desk.checkout, leased)
         by_culprit: dict[str, list[str]] = {}
-        for changes in changes_since(desk.db, sorted(set(held) - noise), lease.started):
+        for changes in changes_since(desk.db, sorted(set(leased) - noise), lease.started):
             change = change_to_report(changes, desk.caller)
             if not may_be_own(change, desk.caller) and not awaits_its_suspect(change, time.time()):
                 who = format_culprit(drift_row([change], desk.caller), context.name_of)
@@ -27301,7 +27484,7 @@ def text_before(checkout: Checkout, change: Change, name: str) -> str | None:
 def shell_rule_notice(context: GuardContext) -> Iterator[Finding]:
     """Tell the agent that its command broke a rule, which the Guard could not check beforehand."""
     checkout = context.checkout
-    model = model_at_hand(checkout) if os.path.exists(checkout.path(MODEL_FILE)) else None
+    model = written_or_cached_model(checkout) if os.path.exists(checkout.path(MODEL_FILE)) else None
     if not model or not model.rules:
         return
     event = context.event
@@ -27327,9 +27510,8 @@ def shell_rule_notice(context: GuardContext) -> Iterator[Finding]:
         is_changed = origin != name or has_other_code
         rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
         for violation in checker.added(name, before, now, rules, origin):
-            text = (
-                f"A command of yours broke a rule; repair it. {format_violation(violation.row())}"
-            )
+            details = format_violation(violation.row())
+            text = f"A command of yours broke a rule; repair it. {details}"
             mark = f"{path} {own[-1].latest} {violation.rule.title} {violation.key}"
             yield Finding(text=text, marks={mark: ""})
 
@@ -27338,8 +27520,8 @@ def own_lease_notice(context: GuardContext) -> Iterator[Finding]:
     """Remind the agent of its open leases, which the summary of its context may leave out."""
     desk = context.desk(context.checkout)
     for lease in desk.leases.held_by(context.event.session):
-        held = some(lease.target_names()) or "nothing"
-        text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {held}."
+        targets = some(lease.target_names()) or "nothing"
+        text = f"Your work session {lease.id} is open for {quote(lease.task)}, leasing {targets}."
         yield Finding(text=f"{text} Finish it with finish_work_session.")
 
 
@@ -27377,6 +27559,7 @@ def lease_overlaps(desk: Desk, name: str) -> Iterator[Finding]:
 
 
 def sibling_overlaps(desk: Desk, name: str, agent: str) -> Iterator[Finding]:
+    """Tell a subagent that another subagent of its session has edited the same file."""
     writers = writers_of(desk.db, desk.caller, desk.checkout.path(name))
     session = session_by_id(desk.db, desk.caller) or Session()
     for sibling in (writers - {agent}) & session.subagents().keys():
@@ -27415,7 +27598,7 @@ GUARD_CHECKS = [
     GuardCheck(find=branch_notice, moments=["start", "prompt", "edit"], is_notice=True),
     GuardCheck(find=broken_model_notice, moments=["start", "prompt", "edit"], is_notice=True),
     GuardCheck(find=own_lease_notice, moments=["compact"], is_notice=True, most=3),
-    GuardCheck(find=company_notice, moments=["start", "compact"], is_notice=True),
+    GuardCheck(find=other_sessions_notice, moments=["start", "compact"], is_notice=True),
     GuardCheck(find=moved_notice, moments=["prompt", "edit"], is_notice=True),
     GuardCheck(find=loss_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
     GuardCheck(
@@ -27429,13 +27612,13 @@ GUARD_CHECKS = [
     GuardCheck(find=overlap_notices, moments=["edit"], is_notice=True, most=4),
     GuardCheck(find=shell_rule_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=5),
     GuardCheck(find=trespass_notice, moments=["prompt", "edit", "alarm"], is_notice=True, most=3),
-    GuardCheck(find=freed_notice, moments=["prompt", "edit", "alarm"], is_notice=True),
+    GuardCheck(find=freed_lease_notice, moments=["prompt", "edit", "alarm"], is_notice=True),
     GuardCheck(find=pitfalls_at_an_edit, moments=["edit"], is_notice=True),
     GuardCheck(find=pitfalls_at_a_prompt, moments=["prompt"], is_notice=True),
 ]
 
 
-def news_of(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
+def unheard_findings(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
     """Run a check, and yield the findings that the agent has not heard yet."""
     said = 0
     for finding in check.find(context):
@@ -27446,9 +27629,9 @@ def news_of(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
 
 
 def unchecked(context: GuardContext, error: Exception) -> Finding:
-    cause = (
-        "it ran out of time" if isinstance(error, OverdueError) else one_line(explain(error), 200)
-    )
+    """Return the finding that says the call was not checked, and why."""
+    is_overdue = isinstance(error, OverdueError)
+    cause = "it ran out of time" if is_overdue else one_line(explain(error), 200)
     return Finding(
         text=f"That call was not checked for others' uncommitted work: {cause}.",
         for_person=f"This call may discard uncommitted work, and was not checked: {cause}. "
@@ -27473,9 +27656,12 @@ def findings_in(context: GuardContext) -> list[Finding]:
             while checks:
                 if checks[0].is_notice and not is_time_for_notices(context, findings):
                     break
-                findings.extend(news_of(checks[0], context))
+                findings.extend(unheard_findings(checks[0], context))
                 checks.pop(0)
             if "told" in vars(context) and not context.is_echo:
+                denials = context.denials(findings)
+                unsaid = [each for each in findings if denials and each not in denials]
+                context.told.withdraw(flatten(each.marks for each in unsaid))
                 context.told.save()
     except (*FAILURES, OverdueError) as error:
         log("guard", explain(error))
@@ -27492,12 +27678,14 @@ def worst_first(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def format_findings(findings: Sequence[Finding]) -> list[str]:
+    """Return the texts to show: the worst few warnings, and then every notice."""
     warnings = [each.text for each in worst_first(findings) if each.severity != "notice"]
     notices = [each.text for each in findings if each.severity == "notice" and each.text]
     return capped(unique(warnings), FINDING_LIMIT) + notices
 
 
 def denial_advice(context: GuardContext, findings: Sequence[Finding]) -> str:
+    """Advise a denied agent what to do next. Give no advice if a repeated call would pass."""
     harms = {finding.harm for finding in findings}
     if harms == {None}:
         is_said_once = all(finding.marks for finding in findings)
@@ -27519,6 +27707,7 @@ def note_loss_marks(context: GuardContext, findings: Iterable[Finding]) -> None:
 
 
 def denial(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
+    """Deny the call and record that. On an override, ask the person if the harness can."""
     harness = context.harness
     reasons = format_findings(findings)
     if harness.asks and context.is_overridden:
@@ -27541,7 +27730,8 @@ def delay_until_after_call(event: Event, text: str) -> str:
     return "" if is_too_early else everything
 
 
-def context_for_model(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
+def reply_for_model(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
+    """Return the reply that tells the model the findings of a call that goes ahead."""
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
     said = "\n".join(f"Archie: {text}" for text in format_findings(past))
     if context.harness.late_context and context.moment != "stop":
@@ -27561,7 +27751,7 @@ def verdict(context: GuardContext, findings: Sequence[Finding]) -> str:
     if context.is_echo:
         return ""
     lines = unique(f"Archie: {each.for_person}" for each in findings if each.for_person)
-    return context.harness.printed(context_for_model(context, findings), "\n".join(lines))
+    return context.harness.printed(reply_for_model(context, findings), "\n".join(lines))
 
 
 def guard(request: Request) -> bytes:
@@ -28558,8 +28748,8 @@ function elementDetails(element) {
     topic("Uses", names(uses)),
     topic("Used by", names(users.map(user => user.name))),
     !details ? pending("/state") : [
-      shortTopic("In there now", "holders", details.lists["In there now"].map(item)),
-      topic("Owners", names(details.lists.Owners)),
+      shortTopic("In there now", "holders", details.holders.map(item)),
+      topic("Owners", names(details.owners)),
       topic("Rules", details.rules.map(bindingItem)),
       topic("Decisions", details.decisions.map(bindingItem)),
       topic("Memories", details.memories.map(bindingItem)),
@@ -28873,7 +29063,7 @@ class Answer(Record):
     news: object  # the `news` that `Answers.get` was given when it computed the value
     rested: float  # when all the rests earned by this question will be over
 
-    def stands(self, now: float, news: object) -> bool:
+    def is_reusable(self, now: float, news: object) -> bool:
         """Tell whether this answer may still be reused, given the current `news`."""
         if news != self.news:
             rest = REST_FACTOR * self.cost
@@ -28899,22 +29089,22 @@ class Answers:
         value whose change means that the answer may have changed."""
         now = time.monotonic()
         old = self.known.get(question)
-        if not old or not old.stands(now, news):
+        if not old or not old.is_reusable(now, news):
             before = cpu_time()
             value = work_out()
             cost = cpu_time() - before
             owed = min(old.rested - now, 2 * BURST * REST_FACTOR * cost) if old else 0
             rested = now + max(owed, 0) + (REST_FACTOR * cost if cost > CHEAP else 0)
             answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
-            recent = {
-                key: each for key, each in self.known.items() if each.rested > now - UNCHANGED
-            }
+            oldest = now - 2 * UNCHANGED  # so an answer that has just been reused is kept
+            recent = {key: each for key, each in self.known.items() if each.rested > oldest}
             self.known = {**recent, question: answer}
         result: T = self.known[question].value
         return result
 
 
 def command_at(checkout: Checkout, *words: str) -> str:
+    """Return an Archie command that a person can paste into a shell to run it in `checkout`."""
     import shlex
 
     return f"cd {shlex.quote(checkout.root)} && {archie_command(*words)}"
@@ -28936,7 +29126,6 @@ class MovedFile(TypedDict):
 
 
 class SessionFiles(TypedDict):
-    drift: list[str]
     moved: list[MovedFile]
     written: list[str]
 
@@ -28982,7 +29171,8 @@ class ElementNote(TypedDict):
 class ElementDetails(TypedDict):
     name: str
     about: str
-    lists: dict[str, list[str]]
+    holders: list[str]  # a sentence on each agent that is working in the element
+    owners: list[str]
     rules: list[ElementNote]
     decisions: list[ElementNote]
     memories: list[ElementNote]
@@ -29039,6 +29229,7 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
         return "" if not owners or name in owners else f"from {some(owners, 3)}"
 
     def rule_note(rule: Rule) -> ElementNote:
+        """Describe a rule. Its source is the elements that it is set on, or "everywhere"."""
         scope = source([each.name for each in rule.inside]) if rule.inside else "everywhere"
         check = joined(": ", rule.check, ", ".join(rule.values))
         description = checked_fields(dict(rule.source), RULE_KEYS).get("description")
@@ -29058,17 +29249,11 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
         owners = [row["element"]] if row["element"] else []
         return element_note(row["id"], row["title"], about, row["content"], source(owners))
 
-    lists = {
-        "In there now": others_working_in(desk, [target]),
-        "Owners": [", ".join(context["owners"])] if context["owners"] else [],
-        "Decisions": [format_decision(decision) for decision in context["decisions"]],
-        "Rules": [format_rule(rule) for rule in context["rules"]],
-        "Memories": [format_memory(memory, 400) for memory in context["memories"]],
-    }
     return {
         "name": name,
         "about": joined(" · ", element.kind, element.description, some(element.paths)),
-        "lists": lists,
+        "holders": others_working_in(desk, [target]),
+        "owners": context["owners"],
         "rules": list(map(rule_note, model.rules_on([target]))),
         "decisions": list(map(decision_note, context["decisions"])),
         "memories": list(map(memory_note, context["memories"])),
@@ -29098,6 +29283,8 @@ def holder_names(leases: Sequence[Lease]) -> dict[str, str]:
 
 
 def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
+    """Return each pair of leases whose targets conflict, unless one session holds both."""
+
     def narrowness(target: Target) -> tuple[int, int]:
         depth = min((len(fixed_part(pattern)) for pattern in target.patterns), default=0)
         return depth, len(target.lineage)
@@ -29108,8 +29295,8 @@ def overlaps_among(leases: Sequence[Lease]) -> list[Overlap]:
         pairs = itertools.product(first.targets, second.targets)
         shared = [max(pair, key=narrowness) for pair in pairs if Target.meets(*pair)]
         if shared and not (first.link and first.link == second.link):
-            [held] = format_holders(conflicts_with(second.targets, [first]))
-            text = f"{second.holder()} is working on {some(second.target_names())}, while {held}"
+            [other] = format_holders(conflicts_with(second.targets, [first]))
+            text = f"{second.holder()} is working on {some(second.target_names())}, while {other}"
             sessions = [first.link, second.link]
             holders = [names[first.id], names[second.id]]
             overlaps.append(Overlap(sessions=sessions, targets=shared, holders=holders, text=text))
@@ -29135,11 +29322,12 @@ def clashes_of(overlaps: Iterable[Overlap], model: Model | None) -> list[Clash]:
 def lease_card(lease: Lease, active: Container[str]) -> LeaseCard:
     """Describe a lease for the page, without its warnings about leases that are not `active`."""
 
-    def holds(reason: str) -> bool:
+    def still_applies(reason: str) -> bool:
         return all(each in active for each in re.findall(r'" \((w-\w+)[^)]*\) holds ', reason))
 
     unknown = "the reasons stay on its machine" if lease.origin else "the reasons were not kept"
-    reasons = list(filter(holds, lease.reasons or [unknown])) if lease.gate == "warn" else []
+    warnings = (lease.reasons or [unknown]) if lease.gate == "warn" else []
+    reasons = list(filter(still_applies, warnings))
     return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
 
 
@@ -29156,14 +29344,14 @@ class Projects:
         with_losses = set(projects_with_losses(db))
         roots = [own.root, *(each.root for each in [*live, *recent]), *dirty_roots]
         roots += [root for root in watched if watched[root] in with_losses]
-        self.at = {  # the project of each root that is listed
+        self.project_at = {  # the project of each root that is listed
             root: checkout_of(root).project() if os.path.isdir(root) else watched.get(root, "")
             for root in unique(roots)
         }
         self.own = own
-        self.checkouts = {self.at[own.root]: own}
-        self.known = known = {**watched, **self.at}  # the project of every root, listed or not
-        listed = set(self.at.values())
+        self.checkouts = {self.project_at[own.root]: own}
+        self.known = known = {**watched, **self.project_at}  # the project of every root
+        listed = set(self.project_at.values())
         present = [root for root in known if known[root] in listed and os.path.isdir(root)]
         for root in sorted(present, key=lambda root: (not os.path.isdir(f"{root}/.git"), root)):
             self.checkouts.setdefault(known[root], checkout_of(root))
@@ -29196,16 +29384,13 @@ def files_moved_by_others(db: Store, session: Session) -> list[MovedFile]:
 
 
 def moved_and_written_files(db: Store, session: Session) -> SessionFiles:
-    moved = files_moved_by_others(db, session)
-    written = map(Checkout(root=session.root).relative, sorted(written_by(db, session.id)))
-    return {
-        "drift": [file["path"] for file in moved],
-        "moved": moved,
-        "written": [one_line(path, 1000) for path in written],
-    }
+    names = map(Checkout(root=session.root).relative, sorted(written_by(db, session.id)))
+    written = [one_line(name, 1000) for name in names]
+    return {"moved": files_moved_by_others(db, session), "written": written}
 
 
-def boxes_of(model: Model) -> list[ElementBox]:
+def element_boxes(model: Model) -> list[ElementBox]:
+    """Describe each element for the page's diagram, adding the owners that CODEOWNERS names."""
     entries, _ = load_owners(model.checkout)
     boxes: list[ElementBox] = []
     for element in model.elements.values():
@@ -29225,12 +29410,12 @@ class FleetView:
     ) -> None:
         self.answers = answers
         self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
-        roots = [own.root, root, *dirty_roots, *(each.root for each in self.sessions)]
-        stamp = Stamp([time.monotonic() // 10, *roots, *map(os.path.isdir, unique(roots))])
+        roots = unique([own.root, root, *dirty_roots, *(each.root for each in self.sessions)])
+        stamp = Stamp([time.monotonic() // 10, *map(os.path.isdir, roots)])
         work_out = functools.partial(Projects, db, own, self.sessions, dirty_roots)
-        projects = answers.get("projects", work_out, stamp)
+        projects = answers.get(f"projects at {roots}", work_out, stamp)
         self.desk = Desk(db, projects.checkout_for(root))
-        self.project_at = projects.at
+        self.project_at = projects.project_at
         self.checkouts = projects.checkouts
 
     def row_of(self, session: Session) -> StatusRow:
@@ -29240,11 +29425,12 @@ class FleetView:
         return self.answers.get(session.id, lambda: status_row(self.desk.db, session), stamp)
 
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
+        """Return a card for each live session. Those that have waited longest come first."""
         db = self.desk.db
         files = self.answers.get(
             "drift", lambda: {each.id: moved_and_written_files(db, each) for each in self.sessions}
         )
-        unknown = SessionFiles(drift=[], moved=[], written=[])
+        unknown = SessionFiles(moved=[], written=[])
         cards: list[SessionCard] = [
             {
                 **self.row_of(session),
@@ -29265,6 +29451,7 @@ class FleetView:
         return sorted(cards, key=lambda card: asked.get(card["session"], math.inf))
 
     def projects(self, cards: Iterable[SessionCard]) -> list[ProjectCard]:
+        """Return a card for each project, with how many agents it has and how many are waiting."""
         waiting = {card["session"] for card in cards if card["state"] == "waiting"}
         projects: list[ProjectCard] = []
         for project, checkout in self.checkouts.items():
@@ -29283,6 +29470,7 @@ class FleetView:
         desk = self.desk
 
         def in_full(proposal: Proposal) -> ProposalRow:
+            """Return `proposal_in_full`, cached until the model or a path that it adds changes."""
             roots = [desk.checkout.root, proposal.root]
             added = self.answers.get(f"paths {proposal.id}", proposal.added_paths, Stamp())
             names = [".", MODEL_FILE, *added]
@@ -29296,10 +29484,9 @@ class FleetView:
             return is_news or proposal.state == "open"
 
         def place_of(proposal: Proposal) -> str:
-            is_open = proposal.state == "open"
-            return place_in_words(
-                proposal.checkout(desk.checkout).root if is_open else proposal.root
-            )
+            if proposal.state == "open":
+                return place_in_words(proposal.checkout(desk.checkout).root)
+            return place_in_words(proposal.root)
 
         return [
             {
@@ -29309,10 +29496,11 @@ class FleetView:
                 "merge": command_at(desk.checkout, "changes", "merge", each.id),
                 "reject": command_at(desk.checkout, "changes", "reject", each.id),
             }
-            for each in filter(is_shown, desk.proposals.starting())
+            for each in filter(is_shown, desk.proposals.listed())
         ]
 
     def model(self, leases: Sequence[Lease], overlaps: Sequence[Overlap], name: str) -> ModelView:
+        """Describe the model with the leases marked on it, and the element `name` in detail."""
         view: ModelView = {
             "elements": [],
             "marks": {},
@@ -29325,7 +29513,7 @@ class FleetView:
         except ArchieError as error:
             return {**view, "clashes": clashes_of(overlaps, None), "error": str(error)}
         news = [model, *(ctime_of(model.checkout.path(name)) for name in OWNER_FILES)]
-        view["elements"] = self.answers.get("boxes", lambda: boxes_of(model), news)
+        view["elements"] = self.answers.get("boxes", lambda: element_boxes(model), news)
         names = holder_names(leases)
         for lease in leases:
             for element in model.elements_in(lease.targets):
@@ -29341,27 +29529,27 @@ class FleetView:
         return view
 
     def report(self, selected: str) -> Fleet:
+        """Build the whole report. `selected` is the element that the page shows in detail."""
         leases = self.desk.leases.active()
         question = repr([(lease.id, len(lease.targets)) for lease in leases])
         overlaps = self.answers.get(question, lambda: overlaps_among(leases))
         active = {lease.id for lease in leases}
-        held = [lease_card(lease, active) for lease in leases]
+        lease_cards = [lease_card(lease, active) for lease in leases]
         in_conflict = set(flatten(each.sessions for each in overlaps))
-        cards = self.cards(held, in_conflict)
+        cards = self.cards(lease_cards, in_conflict)
         shown = {card["session"] for card in cards if card["is_here"]}
+        has_sessions = bool(recent_sessions(self.desk.db, 1))
         return {
             "project": tilde(self.desk.checkout.root),
             "root": self.desk.checkout.root,
             "projects": self.projects(cards),
             "agents": cards,
-            "unlinked": [lease for lease in held if lease["linked"] not in shown],
+            "unlinked": [lease for lease in lease_cards if lease["linked"] not in shown],
             "conflicts": [overlap.text for overlap in overlaps],
             "changes": self.changes(),
             "drift_age": self.answers.age("drift"),
             "team": Team(self.desk).last_warning(),
-            "next_step": ""
-            if recent_sessions(self.desk.db, 1)
-            else next_step_in(self.desk.checkout),
+            "next_step": "" if has_sessions else next_step_in(self.desk.checkout),
             "pause": 1.0,
             **self.model(leases, overlaps, selected),
         }
@@ -29502,13 +29690,14 @@ def shown_patch(changes: ChangesReport) -> tuple[str, str]:
         rest = count(patch.count("\n", len(shown)), "more line")
         return f"{shown}… {rest} of this file's patch are not shown.\n"
 
-    large = changes["large"] and f"Too large to show: {format_files(changes['large'])}."
+    large = f"Too large to show: {format_files(changes['large'])}." if changes["large"] else ""
     hidden = len(files) - SHOWN_FILES
     more = f"This page leaves out {count(hidden, 'more file')}." if hidden > 0 else ""
-    return "".join(map(shortened, files[:SHOWN_FILES])), joined(" ", large or "", more)
+    return "".join(map(shortened, files[:SHOWN_FILES])), joined(" ", large, more)
 
 
-def details_of(db: Store, session: Session) -> SessionDetails:
+def session_details(db: Store, session: Session) -> SessionDetails:
+    """Collect what the page shows of one session: its drift, last day's turns and patch."""
     checkout = checkout_of(session.root)
     details: SessionDetails = {
         "session": session.id,
@@ -29522,7 +29711,7 @@ def details_of(db: Store, session: Session) -> SessionDetails:
         "age": 0,
     }
     try:
-        details["turns"] = day_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
+        details["turns"] = turn_log(db, checkout, session, time.time() - UNITS["d"])["turns"][::-1]
         changes = diff_for_reading(DirtyFiles(db, checkout), session.id)
     except FAILURES as error:
         return {**details, "note": f"Not known: {one_line(explain(error), 500)}"}
@@ -29583,6 +29772,7 @@ def files_stamp(checkout: Checkout) -> str:
 
 
 def work_list(db: Store, checkout: Checkout, live: Container[str]) -> WorkList:
+    """List each owner's uncommitted work in a project. `live` has the ids of live sessions."""
     if not checkout.git_dir:
         return {"work": [], "unsure": [], "stopped": [], "age": 0}
     report = everyones_changes(db, checkout)
@@ -29617,6 +29807,7 @@ def notes_on_losses(db: Store, checkout: Checkout, owner: str, patch: str) -> It
 
 
 def needs_of_turn(files: DirtyFiles, owner: str, turn: int) -> list[str]:
+    """Return the reasons why one turn of `owner` cannot be committed alone, if there are any."""
     try:
         changes = SelectedChanges(files, [Selector(owner=owner, turns=[turn])], is_undo=False)
         return [need["why"] for need in needs_of(changes)]
@@ -29625,6 +29816,7 @@ def needs_of_turn(files: DirtyFiles, owner: str, turn: int) -> list[str]:
 
 
 def review_of(db: Store, card: WorkCard) -> Review:
+    """Build the review of one card's work: its turns, patch, and commit and undo commands."""
     checkout = checkout_of(card["checkout"])
     owner = card["session"]
     session = session_by_id(db, owner)
@@ -29637,7 +29829,7 @@ def review_of(db: Store, card: WorkCard) -> Review:
             "undo": command_at(checkout, "undo", owner, *selector),
         }
 
-    rows = day_log(db, checkout, session, session.first, True)["turns"] if session else []
+    rows = turn_log(db, checkout, session, session.first, True)["turns"] if session else []
     rows = [row for row in reversed(rows) if row["turn"] in card["turns"] and row["files"]]
     turns: list[ReviewedTurn] = [
         {
@@ -29692,7 +29884,7 @@ class Console:
         self.started_in = checkout
         trees = worktrees_of(checkout) if checkout.git_dir else []
         self.main_root = trees[0].root if trees else checkout.root
-        self.dirty_roots: list[str] = []  # checkouts of any project, as `company` last found them
+        self.dirty_roots: list[str] = []  # checkouts of any project that have uncommitted files
         self.token = token
         self.quick_lane = threading.Lock()
         self.slow_lane = threading.Lock()
@@ -29712,6 +29904,7 @@ class Console:
         return checkout_of(self.main_root) if is_gone else self.started_in
 
     def state(self, given: Mapping[str, str]) -> Fleet:
+        """Answer /state. The costlier its answers are, the longer the page is told to pause."""
         with self.quick_lane:
             before = thread_time()
             db = current_store()
@@ -29723,7 +29916,7 @@ class Console:
         return {**fleet, "pause": min(max(usual * REST_FACTOR / 2, 1), 5)}
 
     @contextlib.contextmanager
-    def slowly(self) -> Iterator[Store]:
+    def slow_lane_store(self) -> Iterator[Store]:
         """Hold the slow lane's lock, and yield a database connection for this request alone."""
         with self.quick_lane:
             open_store()
@@ -29746,7 +29939,7 @@ class Console:
         except ArchieError:  # List the project, so that its page can show the error.
             return True
 
-    def company(self, db: Store) -> tuple[list[str], Projects]:
+    def sessions_and_projects(self, db: Store) -> tuple[list[str], Projects]:
         """Return the ids of the live sessions, and the projects. The result is cached for up to two
         seconds, because the page sends its slow requests together."""
 
@@ -29756,7 +29949,7 @@ class Console:
             projects = Projects(db, self.checkout, live, self.dirty_roots)
             return sorted(session.id for session in live), projects
 
-        return self.slow_answers.get("company", work_out, Stamp(time.monotonic() // 2))
+        return self.slow_answers.get("projects", work_out, Stamp(time.monotonic() // 2))
 
     def stamp(self, db: Store, checkout: Checkout, live: Sequence[str]) -> Stamp:
         """Return a stamp that changes whenever a project's work or problems may have.
@@ -29774,8 +29967,8 @@ class Console:
 
     def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
         """Report one project's losses and conflicts, and which projects have a standing loss."""
-        with self.slowly() as db:
-            live, projects = self.company(db)
+        with self.slow_lane_store() as db:
+            live, projects = self.sessions_and_projects(db)
             checkout = projects.checkout_for(given["project"])
             work_out = functools.partial(problems_in, db, checkout)
             stamp = self.stamp(db, checkout, live)
@@ -29802,7 +29995,8 @@ class Console:
             return None
 
     def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
-        live, projects = self.company(db)
+        """Return the work list of the project at `root`, and the stamp that it is cached under."""
+        live, projects = self.sessions_and_projects(db)
         checkout = projects.checkout_for(root)
         stamp = self.stamp(db, checkout, live)
         work_out = functools.partial(work_list, db, checkout, live)
@@ -29811,11 +30005,12 @@ class Console:
         return {**listed, "age": self.slow_answers.age(question, stamp)}, stamp
 
     def work(self, given: Mapping[str, str]) -> WorkList:
-        with self.slowly() as db:
+        with self.slow_lane_store() as db:
             return self.listed_work(db, given["project"])[0]
 
     def review(self, given: Mapping[str, str]) -> Review | None:
-        with self.slowly() as db:
+        """Answer /review. Return None if the work that is asked for is not in the list."""
+        with self.slow_lane_store() as db:
             listed, stamp = self.listed_work(db, given["project"])
             card = first_of(each for each in listed["work"] if each["id"] == given["work"])
             if not card:
@@ -29823,11 +30018,11 @@ class Console:
             return self.slow_answers.get(card["id"], functools.partial(review_of, db, card), stamp)
 
     def details(self, given: Mapping[str, str]) -> SessionDetails:
-        with self.slowly() as db:
+        with self.slow_lane_store() as db:
             session = find_session(db, self.checkout, given["session"])
-            live, _ = self.company(db)
+            live, _ = self.sessions_and_projects(db)
             stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root), live)}")
-            details = self.slow_answers.get(session.id, lambda: details_of(db, session), stamp)
+            details = self.slow_answers.get(session.id, lambda: session_details(db, session), stamp)
             return {**details, "age": self.slow_answers.age(session.id, stamp)}
 
     def respond(self, host: str, port: int, target: str) -> tuple[int, str, str]:
@@ -29861,6 +30056,7 @@ class Console:
 
 
 def listener_for(console: Console, port: int) -> socketserver.TCPServer:
+    """Open an HTTP server on loopback that passes each GET to `console`. Port 0 is any port."""
     import socketserver
     from http.server import BaseHTTPRequestHandler
 
@@ -29881,8 +30077,8 @@ def listener_for(console: Console, port: int) -> socketserver.TCPServer:
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    class Listener(socketserver.ThreadingTCPServer):  # unlike HTTPServer, it looks no name up
-        """HTTPServer would do a DNS lookup."""
+    class Listener(socketserver.ThreadingTCPServer):
+        """Used in place of HTTPServer, which would do a DNS lookup."""
 
         daemon_threads = True
         allow_reuse_address = True
@@ -29895,6 +30091,7 @@ def listener_for(console: Console, port: int) -> socketserver.TCPServer:
 
 
 def serve_console(checkout: Checkout, port: int) -> None:
+    """Print the console's address and serve it. Port 0 means the last port, or any free one."""
     last = last_address()
     console = Console(checkout, last.token)
     advice = "Open that address in a browser. Ctrl-C stops the console."
@@ -29908,9 +30105,8 @@ def serve_console(checkout: Checkout, port: int) -> None:
         listener = listener_for(console, 0)
         advice += f" Its usual port, {last.port}, is taken, perhaps by another console."
     with listener:
-        print(
-            f"http://127.0.0.1:{listener.socket.getsockname()[1]}/?token={last.token}", flush=True
-        )
+        own_port = listener.socket.getsockname()[1]
+        print(f"http://127.0.0.1:{own_port}/?token={last.token}", flush=True)
         print(advice, file=sys.stderr)
         listener.serve_forever()
 
@@ -29983,9 +30179,8 @@ class Caller:
     ) -> SelectedChanges:
         """Select `part` of the changes of the owners in `names`. If a person names no owner, the
         last prompt may be that of any session."""
-        selectors = [
-            replace(part, owner=each) for each in unique(map(self.find_owner, names or [""]))
-        ]
+        owners = unique(map(self.find_owner, names or [""]))
+        selectors = [replace(part, owner=owner) for owner in owners]
         catch_up_with_snapshots(self.db, self.checkout)
         files = DirtyFiles(self.db, self.checkout, paths)
         return select_changes(files, selectors, is_undo, is_anyones=not names and not self.session)
@@ -30023,6 +30218,8 @@ class Tool(Record):
 
 
 class Operation(Record):
+    """Something that a person or an agent can ask for, as a command, an MCP tool or both."""
+
     run: Callable[..., object]  # takes a Caller and the arguments, and returns a report
     command: str  # such as "lease start"; "" if it is only a tool
     summary: str
@@ -30070,6 +30267,7 @@ def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) ->
 
 
 def raise_complaint(operation: Operation, report: object) -> None:
+    """Raise an error if `operation` counts `report` as a failure."""
     complaint = operation.complaint(report) if operation.complaint else ""
     if complaint:
         raise ArchieError(complaint)
@@ -30112,6 +30310,7 @@ def operation(
 
 
 def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
+    """Declare an argument that is either on or off, such as `--all`."""
     return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
 
 
@@ -30198,7 +30397,8 @@ def lasting_python() -> str:
     return linked if os.path.exists(linked) else path
 
 
-def local_launcher(arguments: str) -> str:
+def python_command(arguments: str) -> str:
+    """Return a command that runs this machine's Python, isolated, with `arguments`."""
     import shlex
 
     return f"{shlex.quote(lasting_python())} -IS {arguments}"
@@ -30211,51 +30411,17 @@ def launcher(project_folder: str = "") -> str:
 
     loading = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
     if not project_folder:
-        return local_launcher(f"{loading} {shlex.quote(SCRIPT)}")
+        return python_command(f"{loading} {shlex.quote(SCRIPT)}")
     vendored = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
     if os.path.isabs(vendored) or "site-packages" in vendored:
         return "archie"
     return f'python3 -IS {loading} "{project_folder}"/{shlex.quote(vendored)}'
 
 
-def with_fallback(prefix: str, command: str) -> str:
-    """Put a prefix such as `exec` before a command, and use `python3` if its Python is gone."""
-    python, _, arguments = command.partition(" -IS ")
-    if "/" not in python:
-        return f"{prefix} {command}"
-    return f'py={python}; [ -x "$py" ] || py=python3; {prefix} "$py" -IS {arguments}'
-
-
-def is_stray() -> bool:
+def is_unvendored() -> bool:
     """Tell whether this file is outside the checkout and not an installed package, so that no
     committed setting can name it."""
     return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
-
-
-def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: bool) -> HookSettings:
-    def group(words: str, waits: bool = True) -> HookGroup:
-        # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
-        arguments = f"{words} --keep" if keep else words
-        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
-        command = f"umask 077; {running} 2>/dev/null || true"
-        timeout = harness.timeout * (7 if "--patient" in words else 1)
-        patience = {"timeout": timeout} if waits else {"async": True}
-        return {"hooks": [cast(HookCommand, {"type": "command", "command": command, **patience})]}
-
-    hooks = {}
-    for hook, kind in harness.kinds.items():
-        begins_a_turn = kind in ("start", "prompt", "compact")
-        flags = " --serve" if server and begins_a_turn else ""
-        waits = hook in harness.awaited or not harness.awaited
-        hooks[hook] = [group(f"hook {harness.name}{flags}", waits)]
-        if guard and (begins_a_turn or hook == harness.answered):
-            hooks[hook].append(group(f"guard {harness.name}"))
-        elif guard and kind in ("open", "close"):
-            sees_all = kind == "open" or harness.late_context
-            matcher = harness.guarded if sees_all else harness.shell
-            flags = " --patient" if kind == "open" else ""
-            hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
-    return {"hooks": hooks}
 
 
 def hook_settings(
@@ -30267,6 +30433,7 @@ def hook_settings(
 
 
 def server_entry(start: str) -> ServerEntry:
+    """Return the settings entry that runs the MCP server. `start` is the command for Archie."""
     if start == "archie":
         return {"command": start, "args": ["mcp"]}
     return {"command": "sh", "args": ["-c", with_fallback("exec", f"{start} mcp")]}
@@ -30274,7 +30441,7 @@ def server_entry(start: str) -> ServerEntry:
 
 def mcp_entry(portable: bool) -> ServerEntry:
     """Return the entry that starts the MCP server, portable if that is wanted and possible."""
-    return server_entry(launcher(GIT_ROOT if portable and not is_stray() else ""))
+    return server_entry(launcher(GIT_ROOT if portable and not is_unvendored() else ""))
 
 
 def parse_mcp_file(text: str) -> object:
@@ -30288,6 +30455,7 @@ def mcp_command(text: str) -> str:
 
 
 def format_directions(harness: Harness, portable: bool, keep: bool = True) -> str:
+    """Word the steps that a person follows to use the settings that `hook print` prints."""
     if not harness.settings:
         plugin = f"`archie install {harness.name}` writes a plugin that runs these commands"
         return f"{harness.title} has no settings for hooks. {plugin}."
@@ -30307,11 +30475,12 @@ def format_directions(harness: Harness, portable: bool, keep: bool = True) -> st
         f"2. {harness.trust}",
         f"3. For leases and memory, register the MCP server: {registration}",
         f"4. Start a new {harness.title} session. `archie doctor` checks the wiring.",
-        NOT_VENDORED if portable and is_stray() else "",
+        NOT_VENDORED if portable and is_unvendored() else "",
     )
 
 
 def with_mcp_server(text: str) -> str:
+    """Return the text of an .mcp.json with Archie's server added, unless it is there already."""
     settings = parse_mcp_file(text)
     servers = settings.setdefault("mcpServers", {}) if isinstance(settings, dict) else None
     if not isinstance(servers, dict):
@@ -30323,6 +30492,7 @@ def with_mcp_server(text: str) -> str:
 
 
 def with_instructions(text: str) -> str:
+    """Return an instruction file's text with Archie's block added, or brought up to date."""
     newline = "\r\n" if "\r\n" in text else "\n"
     block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
     if not text:
@@ -30362,9 +30532,8 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
     """Set a checkout up. Everything is worked out before anything is written."""
     model, skipped = initial_model(checkout, workspace)
     instructions = unique(harness.instructions for harness in HARNESSES.values())
-    old = {
-        name: read_verbatim(checkout.path(name)) for name in (MODEL_FILE, MCP_FILE, *instructions)
-    }
+    names = (MODEL_FILE, MCP_FILE, *instructions)
+    old = {name: read_verbatim(checkout.path(name)) for name in names}
     new = {
         MODEL_FILE: old[MODEL_FILE] or format_model(model.document),
         MCP_FILE: with_mcp_server(old[MCP_FILE]),
@@ -30374,9 +30543,8 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
         with at_place(name):
             new[name] = with_instructions(old[name])
 
-    code = [
-        each.name for each in model.elements.values() if each.kind in ("container", "component")
-    ]
+    code_kinds = ("container", "component")
+    code = [each.name for each in model.elements.values() if each.kind in code_kinds]
     report: InitReport = {
         "files": dict.fromkeys(new, "unchanged"),
         "elements": len(model.elements),
@@ -30468,7 +30636,8 @@ def plugin_version() -> str:
     return found[1] if found else ""
 
 
-def place_copy() -> None:
+def place_plugin_copy() -> None:
+    """Copy this file and its start script into `plugin/`. Refuse to replace a newer Archie."""
     if version_numbers(plugin_version()) > version_numbers(VERSION):
         cause = f"a newer Archie ({plugin_version()}) is installed"
         raise ArchieError(f"{cause}; use {plugin_copy()}, or run `archie uninstall` first")
@@ -30484,6 +30653,7 @@ def launcher_path() -> str:
 
 
 def is_launcher(path: str) -> bool:
+    """Whether the file at `path` is an `archie` command that `archie install` wrote."""
     return LAUNCHER_MARK in read_text(path, 200)
 
 
@@ -30495,7 +30665,7 @@ def place_launcher() -> str:
     path = launcher_path()
     if os.path.lexists(path) and (os.path.islink(path) or not is_launcher(path)):
         return f"{tilde(path)} is there already, and was left as it is."
-    start = with_fallback("exec", local_launcher(shlex.quote(home("plugin", "start.py"))))
+    start = with_fallback("exec", python_command(shlex.quote(home("plugin", "start.py"))))
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_file(path, f'#!/bin/sh\n{LAUNCHER_MARK} {VERSION}\n{start} "$@"\n', 0o755)
@@ -30540,8 +30710,8 @@ def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
     """Write a harness's plugin and install it. Return what went wrong, or ""."""
     import shlex
 
-    start = local_launcher(shlex.quote(home("plugin", "start.py")))
-    hooks = hooks_for(harness, start, True, guard, keep)
+    start = python_command(shlex.quote(home("plugin", "start.py")))
+    hooks = hooks_for(harness, start, server=True, guard=guard, keep=keep)
     documents = {**harness.plugin_files(ABOUT, server_entry(start)), PLUGIN_HOOKS: hooks}
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
     for name, text in {**texts, SKILL_FILE: SKILL}.items():
@@ -30593,10 +30763,11 @@ def folders_using(harness: Harness) -> list[str]:
 
 
 def is_plugged_in(harness: Harness) -> bool:
+    """Whether a harness has the plugin, or the plugin's files are still in the home folder."""
     return harness.has_plugin() or os.path.isdir(home("plugin", harness.name))
 
 
-def options_dropped(harness: Harness, guard: bool, keep: bool) -> str:
+def dropped_options_warning(harness: Harness, guard: bool, keep: bool) -> str:
     """Return a warning if an install would drop the plugin's --no-guard or --no-keep, or ""."""
     hooks = read_text(home("plugin", harness.name, PLUGIN_HOOKS))
     wanted = {
@@ -30608,10 +30779,11 @@ def options_dropped(harness: Harness, guard: bool, keep: bool) -> str:
 
 
 def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
+    """Install or upgrade one harness's plugin, and report what the user must do next."""
     import shutil
 
     had_it = harness.has_plugin()
-    turned_on = options_dropped(harness, guard, keep) if had_it else ""
+    warning = dropped_options_warning(harness, guard, keep) if had_it else ""
     if harness.refuses_upgrades and is_plugged_in(harness):
         for command in harness.uninstalls:
             run_plugin_command(harness, command)
@@ -30625,11 +30797,12 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
     folders = unique([*folders_using(harness), harness.user_folder()])
     replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
     trust = harness.trust if harness.needs_trust else ""
-    step = joined(" ", harness.restart, trust, turned_on)
+    step = joined(" ", harness.restart, trust, warning)
     return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
 
 
 def remove_plugin(harness: Harness) -> PluginRow:
+    """Uninstall one harness's plugin. Its files stay while another settings folder uses them."""
     import shutil
 
     if not is_plugged_in(harness):
@@ -30677,12 +30850,13 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
         cause = f"none of {some(list(HARNESSES))} is on the PATH"
         raise ArchieError(f"{cause}; install one, or see `archie hook print --help`")
     check_home_is_local()
-    place_copy()
+    place_plugin_copy()
     rows = [install_plugin(each, guard, keep) for each in harnesses]
     return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
 
 
 def uninstall(names: Sequence[str]) -> PluginsReport:
+    """Remove the named plugins, or all. With the last go the copy and the `archie` command."""
     import shlex
     import shutil
 
@@ -30765,6 +30939,7 @@ class DemoRepository:
             file.write(text)
 
     def run(self, command: str, feed: str = "", session: str = "") -> str:
+        """Run a shell command in the repository as `session`, with `feed` on stdin."""
         import subprocess
 
         done = subprocess.run(
@@ -30805,6 +30980,7 @@ class DemoRepository:
         return "permissionDecision" not in said
 
     def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
+        """Play one tool call between its hooks. `act` does the work, unless the call is denied."""
         call = {"tool_name": tool, "tool_input": given, "tool_use_id": os.urandom(8).hex()}
         if self.fire(session, "PreToolUse", **call):
             began = time.monotonic()
@@ -30916,8 +31092,7 @@ def receive_request(client: socket.socket) -> Request | None:
 
 
 def serve_hook(client: socket.socket, request: Request) -> None:
-    """Store a hook's event, acknowledge it, and then do the work that the hook need not wait
-    for."""
+    """Store a hook's event and acknowledge it, then do the work that no hook waits for."""
     try:
         event = take_evidence(*parse_request(request))
         store_events(open_store(patience=HANDOVER / 2), [event])
@@ -31027,6 +31202,7 @@ def prepare_to_serve() -> None:
 
 
 def still_running(children: Iterable[int]) -> list[int]:
+    """Reap the child processes that have exited, and return the ids of the others."""
     return [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
 
 
@@ -31039,10 +31215,10 @@ class Server:
 
         self.path = home("archie.sock")
         self.lock = lock
-        self.used = time.monotonic()
+        self.last_request = time.monotonic()
         self.workers: list[int] = []
         self.sync_processes: list[int] = []
-        self.sync_due = self.used + SYNC_STEP / 12  # by then the first session is recorded
+        self.sync_due = self.last_request + SYNC_STEP / 12  # by then the first session is recorded
         self.script = script_stamp()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
@@ -31054,16 +31230,17 @@ class Server:
         self.inode = os.stat(self.path).st_ino
 
     def is_reachable(self) -> bool:
+        """Whether the socket file is still this server's, and not removed or replaced."""
         return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
 
     def is_outdated(self) -> bool:
         return script_stamp() != self.script
 
-    def is_called(self, seconds: float) -> bool:
+    def wait_for_client(self, seconds: float) -> bool:
         """Wait up to `seconds` for a client to connect, and tell whether one has."""
         readable, _, _ = select.select([self.socket], [], [], seconds)
         if readable:
-            self.used = time.monotonic()
+            self.last_request = time.monotonic()
         return bool(readable)
 
     def handle_request(self) -> None:
@@ -31080,6 +31257,7 @@ class Server:
             log("serve", error)
 
     def fork(self, job: Callable[[], object]) -> int:
+        """Run `job` in a child process that does not hold the lock, and return the child's id."""
         pid = os.fork()
         if pid:
             return pid
@@ -31108,27 +31286,29 @@ class Server:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with contextlib.suppress(*FAILURES):
             open_store(patience=HANDOVER)
-        while os.getppid() == parent and time.monotonic() < self.used + patience:
-            if self.is_called(1.0):
+        while os.getppid() == parent and time.monotonic() < self.last_request + patience:
+            if self.wait_for_client(1.0):
                 self.handle_request()
 
-    def is_wanted(self) -> bool:
-        is_idle = time.monotonic() > self.used + IDLE_EXIT
+    def should_keep_running(self) -> bool:
+        is_idle = time.monotonic() > self.last_request + IDLE_EXIT
         return self.is_reachable() and not self.is_outdated() and not is_idle
 
     def supervise(self) -> None:
+        """Keep enough workers running, and sync with the teams, until the server should exit."""
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        while self.is_wanted():
+        while self.should_keep_running():
             self.workers = still_running(self.workers)
             self.sync_when_due()
             if len(self.workers) < MIN_WORKERS:
                 self.add_worker()
-            elif self.is_called(1.0):
+            elif self.wait_for_client(1.0):
                 time.sleep(0.005)  # Give an idle worker time to take the request.
-                if self.is_called(0) and len(self.workers) < MAX_WORKERS:
+                if self.wait_for_client(0) and len(self.workers) < MAX_WORKERS:
                     self.add_worker()
 
     def retire(self) -> None:
+        """Remove the socket, and end every child process."""
         if self.is_reachable():
             os.unlink(self.path)
         for pid in self.workers + self.sync_processes:
@@ -31158,6 +31338,7 @@ def serve(announce: Callable[[], object]) -> bool:
 
 
 def start_server() -> None:
+    """Start the server in the background unless it is running, and wait until it answers."""
     prepare_to_serve()
     if not server_answers():
         start_archie("serve")
@@ -31189,14 +31370,11 @@ def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
     """Name the events and tools that this version's settings hook, but that `wired` lacks."""
     has_guard = any(hook.verb() == "guard" for hook in wired)
     missing = []
-    for wanted in hooks_in(hooks_for(harness, "archie", True, has_guard, True)):
-        alike = [
-            each for each in wired if (each.event, each.verb()) == (wanted.event, wanted.verb())
-        ]
+    for wanted in hooks_in(hooks_for(harness, "archie", server=True, guard=has_guard, keep=True)):
+        event, verb = wanted.event, wanted.verb()
+        alike = [each for each in wired if each.event == event and each.verb() == verb]
         if not alike:
-            missing.append(
-                wanted.event if wanted.verb() == "hook" else f"the Guard at {wanted.event}"
-            )
+            missing.append(event if verb == "hook" else f"the Guard at {event}")
         elif all(each.matcher for each in alike):
             known = re.findall(r"\w{3,}", " ".join(each.matcher for each in alike))
             tools = re.findall(r"\w{3,}", wanted.matcher)
@@ -31234,6 +31412,7 @@ def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) 
 
 
 def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
+    """Check that one harness has Archie's hooks, and that they are complete and can run."""
     import shutil
 
     again = f"run `archie install {harness.name}`"
@@ -31277,6 +31456,7 @@ def check_harnesses(checkout: Checkout) -> Checkup:
 
 
 def check_plugin_copy(checkout: Checkout) -> Checkup:
+    """Note if the plugins run a copy of archie.py that differs from this file."""
     version = plugin_version()
     if not version or read_text(plugin_copy()) == read_text(SCRIPT):
         return
@@ -31332,7 +31512,8 @@ def check_database(checkout: Checkout) -> Checkup:
 
 
 def check_copies(checkout: Checkout) -> Checkup:
-    used = f"{tallied() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
+    """Report which harnesses keep copies of uncommitted files, and how much room is used."""
+    used = f"{size_of_copies() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
     keeping = []
     for harness in HARNESSES.values():
         with contextlib.suppress(ArchieError):  # `check_harnesses` reports this error.
@@ -31345,7 +31526,7 @@ def check_copies(checkout: Checkout) -> Checkup:
     who = f"are kept for {some(keeping)}" if keeping else "are not being kept"
     yield "ok", f"versions of uncommitted files {who}; {used}", ""
     setting = os.environ.get("ARCHIE_KEEP_MB", "")
-    if setting and megabytes_in(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
+    if setting and parse_keep_mb(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
         yield "note", f"ARCHIE_KEEP_MB is {quote(setting)}, and is ignored", "give it a number"
 
 
@@ -31355,9 +31536,8 @@ def check_server(checkout: Checkout) -> Checkup:
         yield "ok", "the server answers", ""
     elif server:
         pid, version = server
-        remedy = (
-            "run `archie serve --stop`" if version == VERSION else "use one version of archie.py"
-        )
+        is_own = version == VERSION
+        remedy = "run `archie serve --stop`" if is_own else "use one version of archie.py"
         yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
     else:
         prepare_to_serve()
@@ -31374,6 +31554,7 @@ def check_model(checkout: Checkout) -> Checkup:
 
 
 def check_team(checkout: Checkout) -> Checkup:
+    """Report on the last exchange with the team, if this clone shares over a remote."""
     if not shared_remote(checkout):
         return
     team = Team(Desk(current_store(), checkout))
@@ -31389,8 +31570,9 @@ def check_team(checkout: Checkout) -> Checkup:
 
 
 def check_log(checkout: Checkout) -> Checkup:
+    """Report the commonest errors of the last day that were logged rather than shown."""
     path = home("archie.log")
-    yesterday = iso(time.time() - 86400)
+    yesterday = iso(time.time() - UNITS["d"])
     recent = [line for line in read_text(path).splitlines() if line >= yesterday]
     causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
     for cause, times in causes.most_common(5):
@@ -31572,11 +31754,7 @@ def is_restore_incomplete(report: RestoreReport) -> bool:
     "restore",
     "bring lost work back, leaving later edits in place",
     arguments=[
-        Argument(
-            name="names",
-            cli="LOSS_OR_PATH",
-            about="default: this checkout's latest loss",
-        ),
+        Argument(name="names", cli="LOSS_OR_PATH", about="default: this checkout's latest loss"),
         Argument(name="version", cli="--version ID", about="put exactly this version back"),
         Argument(name="at", cli="--at TIME", about="put the files back as they were at that time"),
         switch("only_print", "--print", "show the lost text, and change nothing"),
@@ -31594,7 +31772,7 @@ def run_restore(
     if at is not None and version:
         raise ArchieError("give only one of --at and --version")
     if at is not None:
-        moment = moment_named(at)
+        moment = parse_past_time(at)
         return restore_moment(caller.db, caller.checkout, caller.session, moment, names, only_print)
     return restore(caller.db, caller.checkout, caller.session, names, version, only_print)
 
@@ -31611,6 +31789,7 @@ def run_restore(
     word=str,
 )
 def run_restore_work(caller: Caller, loss: str = "") -> str:
+    """Restore a loss, or list the losses. Quote the lost text of files that conflict."""
     if not loss.strip():
         return format_lost(run_lost(caller))
     report = run_restore(caller, [loss.strip()])
@@ -31646,19 +31825,22 @@ def run_blame(caller: Caller, path: str) -> BlameReport:
     return blame_lines(caller.db, caller.checkout, path)
 
 
-def selector_of(turns: Sequence[int], start: int | None, is_last: bool, subagent: str) -> Selector:
+def selector_from_flags(
+    turns: Sequence[int], start: int | None, is_last: bool, subagent: str
+) -> Selector:
     if bool(turns) + (start is not None) + is_last > 1:
         raise ArchieError("give only one of --turn, --from and --last")
     return Selector(turns=turns, start=start, is_last=is_last, subagent=one_line(subagent))
 
 
-def is_out_of_reach(report: ChangesReport) -> bool:
-    """Whether selected changes are in another checkout, or are all committed, unsure or left."""
+def is_undo_incomplete(report: ChangesReport) -> bool:
+    """Whether changes are in another checkout, or all of them are committed, unsure or left."""
     is_left = report["committed"] or report["unsure"] or report.get("left")
     return bool(report["elsewhere"] or (is_left and not report["files"]))
 
 
 def format_diff(report: Any) -> str:
+    """Word the report of `diff`, which is one selection's changes or a list of all owners."""
     return format_changes(report) if "session" in report else format_owners(report)
 
 
@@ -31688,7 +31870,7 @@ def run_diff(
     only_stat: bool = False,
     everyones: bool = False,
 ) -> ChangesReport | OwnersReport:
-    selector = selector_of(turns, start, is_last, subagent)
+    selector = selector_from_flags(turns, start, is_last, subagent)
     if everyones and (owners or paths or turns or start is not None or is_last or subagent):
         raise ArchieError("--all lists everyone's changes, and takes no ID, path or selector")
     if everyones:
@@ -31726,7 +31908,7 @@ def run_commit(
     together: bool = False,
     anyway: bool = False,
 ) -> ChangesReport:
-    selector = selector_of(turns, start, is_last, subagent)
+    selector = selector_from_flags(turns, start, is_last, subagent)
     select = functools.partial(caller.changes, owners, paths, selector)
     leeway = Leeway(together=together, anyway=anyway)
     return commit_changes(caller.db, caller.checkout, select, leeway, message)
@@ -31737,7 +31919,7 @@ def run_commit(
     "take exactly one session's changes out of the files, or one prompt's",
     arguments=[OWNERS, ONLY_PATHS, *SELECTORS, TOGETHER, ANYWAY],
     word=format_undo,
-    refused=is_out_of_reach,
+    refused=is_undo_incomplete,
 )
 def run_undo(
     caller: Caller,
@@ -31750,20 +31932,19 @@ def run_undo(
     together: bool = False,
     anyway: bool = False,
 ) -> ChangesReport:
-    selector = selector_of(turns, start, is_last, subagent)
+    selector = selector_from_flags(turns, start, is_last, subagent)
     changes = caller.changes(owners, paths, selector, is_undo=True)
     return undo(changes, Leeway(together=together, anyway=anyway), caller.session)
 
 
-def selector_in(turn: str) -> Selector:
+def parse_turn_argument(turn: str) -> Selector:
     """Parse an MCP tool's `turn`: a number, numbers with commas between them, `last`, or ""."""
     word = turn.strip().lower()
     if word in ("", "last"):
         return Selector(is_last=word == "last")
     if not re.fullmatch(r"[0-9]{1,9}(?:, ?[0-9]{1,9})*", word):
-        raise ArchieError(
-            f"turn takes a number, numbers such as `1,3`, or `last`, not {quote(turn)}"
-        )
+        forms = "a number, numbers such as `1,3`, or `last`"
+        raise ArchieError(f"turn takes {forms}, not {quote(turn)}")
     return Selector(turns=list(map(int, word.split(","))))
 
 
@@ -31794,8 +31975,9 @@ def run_my_changes(
     together: bool = False,
     anyway: bool = False,
 ) -> str:
+    """Show, commit or undo the calling session's own changes, and return the answer as text."""
     action = one_of(action, ["diff", "commit", "undo"], "action")
-    selector = selector_in(str(turn))
+    selector = parse_turn_argument(str(turn))
     session = caller.session
     if not session_by_id(caller.db, session):
         raise ArchieError("it is not known which session you are, so no changes are known as yours")
@@ -31834,8 +32016,8 @@ def run_conflicts(caller: Caller) -> ConflictsReport:
 )
 def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
     found = caller.find_session(session) if session else None
-    earliest = found.first if found and not since else time.time() - duration_in(since or "1d")
-    return day_log(caller.db, caller.checkout, found, earliest)
+    earliest = found.first if found and not since else time.time() - parse_duration(since or "1d")
+    return turn_log(caller.db, caller.checkout, found, earliest)
 
 
 # ---- Operations on the project -------------------------------------------------------------------
@@ -32003,6 +32185,7 @@ def run_lease_start(
     exclusive: bool = False,
     wait: float = 0.0,
 ) -> Briefing:
+    """Ask the gate for a lease. If it is denied, keep asking for up to `wait` seconds."""
     if not 0 <= wait <= 86400:
         raise ArchieError("--wait takes a number of seconds, up to 86400")
     give_up = time.monotonic() + wait
@@ -32143,7 +32326,8 @@ def run_sync(
 
 
 def has_blocking_violation(report: CheckReport) -> bool:
-    blocked = blocking(os.environ.get)
+    """Whether any violation is severe enough that the Guard would stop it."""
+    blocked = blocking_severities(os.environ.get)
     return any(violation["severity"] in blocked for violation in report["violations"])
 
 
@@ -32183,12 +32367,12 @@ def run_check(
 
 @operation("changes list", "every change request", word=format_proposals)
 def run_changes_list(caller: Caller) -> ProposalsReport:
-    return {"changes": [proposal.row() for proposal in caller.desk.proposals.starting()]}
+    return {"changes": [proposal.row() for proposal in caller.desk.proposals.listed()]}
 
 
 @operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=format_proposal)
 def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
-    return proposal_in_full(caller.checkout, caller.desk.proposals.one(proposal))
+    return proposal_in_full(caller.checkout, caller.desk.proposals.find_one(proposal))
 
 
 @operation(
@@ -32216,12 +32400,7 @@ def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
         writes=True,
     ),
     arguments=[
-        Argument(
-            name="title",
-            cli="TITLE",
-            mcp="title",
-            about=f"up to {TITLE_LIMIT} characters",
-        ),
+        Argument(name="title", cli="TITLE", mcp="title", about=f"up to {TITLE_LIMIT} characters"),
         Argument(
             name="content",
             cli="CONTENT",
@@ -32292,6 +32471,7 @@ def run_memory_add(
 def run_memory_recall(
     caller: Caller, query: str, limit: int = 5, lease: str = ""
 ) -> MemoriesReport:
+    """Search the memories. Given `lease`, record that the results were served to that lease."""
     desk = caller.desk
     report = desk.memories.recall(query, limit)
     if lease.strip():  # a lease's id, or the id of the session that opened a lease
@@ -32526,7 +32706,7 @@ def format_scan(report: ScanReport) -> str:
 def prune(db: Store, days: float) -> int:
     """Forget and count the sessions that have been silent for `days`. Compact the database."""
     with db.transaction():
-        forgotten = forget_sessions(db, time.time() - days * 86400)
+        forgotten = forget_sessions(db, time.time() - days * UNITS["d"])
         forget_told(db, forgotten)
         forget_loss_marks(db)
     forget_aliases(set(forgotten))
@@ -32548,6 +32728,7 @@ def prune(db: Store, days: float) -> int:
     word=format_scan,
 )
 def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) -> ScanReport:
+    """Ingest the spool and do the upkeep. With ARCHIE_INDEX set, only index that checkout."""
     if days is not None and not days >= 0:
         raise ArchieError("--prune takes a number of days, 0 or more")
     if os.environ.get("ARCHIE_INDEX"):  # see `FileIndex.renew`
@@ -32556,11 +32737,7 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
     db = open_store()
     Progress.began = time.monotonic()
     counts = ingest(db, spool_files(), functools.partial(Progress.show, "Ingesting"))
-    report: ScanReport = {
-        "ingested": counts["ingested"],
-        "skipped": counts["skipped"],
-        "newer": counts["newer"],
-    }
+    report = cast(ScanReport, counts)
     if days is not None:
         report["pruned"] = prune(db, days)
         forget_authors(db)
@@ -32712,6 +32889,7 @@ def checked_arguments(operation: Operation, given: object) -> dict[str, object]:
 
 
 def call_tool(params: Json) -> ToolResult:
+    """Run the tool that a request names. A failure becomes a result that the agent can read."""
     name = field(params, "name", str)
     if name not in tools():
         raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, tools())}")
@@ -32831,6 +33009,7 @@ def rpc_reply(message: object) -> RpcReply | None:
 def mcp_reply(
     line: bytes, answer: Callable[[object], RpcReply | None] = rpc_reply
 ) -> RpcReply | list[RpcReply] | None:
+    """Return the reply to one line of input, which is a message or a batch, or None for none."""
     if len(line) > MESSAGE_LIMIT:
         return rpc_error(None, -32600, f"A message may have at most {MESSAGE_LIMIT >> 20} MB")
     try:
@@ -32852,6 +33031,7 @@ class Inbox:
         self.cancelled: list[object] = []  # the ids of the cancelled requests
 
     def read(self) -> None:
+        """Read once from stdin, queue the complete lines, and note the cancellations in them."""
         data = os.read(0, 1 << 20)
         self.has_ended = not data
         *lines, rest = (self.unended + (data or b"\n")).split(b"\n")
@@ -32872,8 +33052,7 @@ class Inbox:
         return self.lines.pop(0) if self.lines else b""
 
     def is_cancelled(self, message: object) -> bool:
-        import select
-
+        """Read whatever is waiting on stdin, and tell whether `message` has been cancelled."""
         while not self.has_ended and select.select([0], [], [], 0)[0]:
             self.read()
         return isinstance(message, dict) and message.get("id", []) in self.cancelled
@@ -33172,12 +33351,10 @@ def summaries() -> dict[str, str]:
 
 def format_help() -> str:
     about = summaries()
-    groups = [
-        "\n".join(
-            [paint(purpose, "heading"), *(f"  {name:<11}{about[name]}" for name in names.split())]
-        )
-        for purpose, names in PURPOSES.items()
-    ]
+    groups = []
+    for purpose, names in PURPOSES.items():
+        rows = [f"  {name:<11}{about[name]}" for name in names.split()]
+        groups.append("\n".join([paint(purpose, "heading"), *rows]))
     ending = "`archie COMMAND --help` has the flags and examples. Every report takes --json."
     return paragraphs("usage: archie [--version] COMMAND ...", DESCRIPTION, *groups, ending)
 
@@ -33217,7 +33394,7 @@ def overview(caller: Caller) -> str:
         )
     else:
         step = "`archie log` shows what has happened."
-    requests = [each.id for each in caller.desk.proposals.starting() if each.state == "open"]
+    requests = [each.id for each in caller.desk.proposals.listed() if each.state == "open"]
     finished = [each for each in caller.desk.leases.everything() if each.state == "finished"]
     last = max(finished, key=lambda lease: lease.closed, default=None)
     follow_ups = caller.desk.memories.search.follow_ups(last.closed - 1) if last else []
@@ -33240,13 +33417,14 @@ if TYPE_CHECKING:
     Keywords = dict[str, Any]  # for a call of one of argparse's functions
 
 # These commands read the ledger, so a moved checkout or a killed command is dealt with first.
-LINE_COMMANDS = (
+LEDGER_COMMANDS = (
     "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
 )
 LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
 
 
 def argparse_options(argument: Argument) -> Keywords:
+    """Return the keywords with which argparse's `add_argument` declares `argument`."""
     flag, _, placeholder = argument.cli.partition(" ")
     if argument.shape == "boolean":
         return {"dest": argument.name, "action": "store_true", "help": argument.about}
@@ -33270,6 +33448,7 @@ def argparse_options(argument: Argument) -> Keywords:
 
 
 def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
+    """Add an operation's own arguments to `parser`, and the shared flags such as --json."""
     arguments = [argument for argument in operation.arguments if argument.cli]
     if operation.has_report:
         arguments.insert(0, switch("wants_json", "--json", "print JSON"))
@@ -33315,9 +33494,8 @@ def build_parser(first: str) -> ArgumentParser:
             continue
         parser = top
         if group:
-            parser = group.add_parser(
-                second, help=each.summary, **about(each.command, each.summary)
-            )
+            keywords = about(each.command, each.summary)
+            parser = group.add_parser(second, help=each.summary, **keywords)
         parser.set_defaults(operation=each)
         add_arguments(parser, each)
     return top
@@ -33337,7 +33515,7 @@ def check_command(argv: Sequence[str]) -> None:
         raise ArchieError(f"there is no command {quote(argv[0])}; {hint}")
 
 
-def plain_answer(argv: Sequence[str]) -> str:
+def top_level_output(argv: Sequence[str]) -> str:
     """Return the output for no arguments, `--version` or `--help`, and "" for anything else."""
     if not argv:
         return overview(Caller())
@@ -33347,6 +33525,7 @@ def plain_answer(argv: Sequence[str]) -> str:
 
 
 def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_json: bool) -> None:
+    """Print a fresh report every second, until interrupted."""
     clear = "\033[H\033[2J" if sys.stdout.isatty() else ""
     while True:
         report = make_report()
@@ -33355,6 +33534,7 @@ def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_j
 
 
 def run_command(argv: list[str]) -> int:
+    """Run the command that `argv` names, print its report, and return the exit code."""
     if argv == ["mcp"]:  # A harness is waiting, so skip loading argparse.
         run_mcp(Caller())
         return 0
@@ -33362,7 +33542,7 @@ def run_command(argv: list[str]) -> int:
         argv = argv[1:]
     if argv[:1] == ["help"]:
         argv = [*argv[1:], "--help"]
-    answer = plain_answer(argv)
+    answer = top_level_output(argv)
     if answer:
         print(answer, flush=True)
         return 0
@@ -33377,7 +33557,7 @@ def run_command(argv: list[str]) -> int:
         watch(lambda: operation.run(Caller(), **given), word, wants_json)
 
     caller = Caller()
-    if argv[0] in LINE_COMMANDS:
+    if argv[0] in LEDGER_COMMANDS:
         Progress.began = time.monotonic()
         settle_moves_and_kills(caller)
     report = operation.run(caller, **given)
