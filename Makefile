@@ -12,7 +12,7 @@ PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 .PHONY: test folding lint bench stress gits mutate e2e
 
 test: $(VENV)/.test
-	$(PYTEST) -n 4
+	$(PYTEST) -n 3
 
 # Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
 folding: $(VENV)/.dev
@@ -38,6 +38,7 @@ stress: $(VENV)/.test
 	$(ON_PATH) $(PYTHON) .ci/stress/function_day.py
 	$(ON_PATH) $(PYTHON) .ci/stress/person_day.py
 	$(ON_PATH) $(PYTHON) .ci/stress/set_ups.py
+	SEED_FACTOR=3 $(PYTEST) -n 3
 	FUZZ_ROUNDS=3000 $(PYTEST) -n 2 -k neither_crashes
 
 # The tests that use git most, and the matrix of set-ups, on the oldest git and on the newest.

@@ -138,6 +138,11 @@ def column(rows, key):
     return [row[key] for row in rows]
 
 
+def seeds(number):
+    """The seeds of a property test. `make stress` runs several times as many."""
+    return range(number * int(os.environ.get("SEED_FACTOR", 1)))
+
+
 def printed(world, feed, event="Stop", group=0):
     """Run a printed command, which must exit 0 and leave stderr alone. Returns its output."""
     if not isinstance(feed, bytes):
@@ -306,7 +311,6 @@ THEIRS = "B = 1\nPRECIOUS = 'a day of work'\n"
 MARKERS = b"<<<<<<< ours\n1\n=======\n2\n>>>>>>> theirs\n"
 HIDE = "git diff src/a.py > ../hidden; git checkout -q src/a.py"
 SOURCE = inspect.getsource(json.decoder).split("\n")[60:130]
-SHARE_ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 200)) // 50
 SOURCES = {
     "a.py": """import a.b as c, d
 from ..e import (f,
@@ -1142,6 +1146,10 @@ def test_where_case_counts_two_spellings_are_two_files(shop):
 # ==== Shell =======================================================================================
 
 
+def named_writes(effects):
+    return archie.unique(write.path for write in effects.claims if write.kind == "named")
+
+
 def in_root(names):
     return [f"/r/{name}" for name in names.split()]
 
@@ -1177,7 +1185,7 @@ def in_root(names):
 def test_what_a_command_reads_and_writes(command, reads, writes):
     effects = archie.Effects(command, "/r")
     assert effects.reads == in_root(reads)
-    assert list(effects.writes) == in_root(writes)
+    assert named_writes(effects) == in_root(writes)
     assert not effects.anywhere
 
 
@@ -1201,7 +1209,7 @@ def test_what_a_command_reads_and_writes(command, reads, writes):
 def test_what_is_not_understood_may_write_anything(command):
     effects = archie.Effects(command, "/r")
     assert effects.reads == []
-    assert not effects.writes
+    assert not named_writes(effects)
     assert list(effects.anywhere) == ["/r"]
 
 
@@ -1225,7 +1233,7 @@ def test_a_copy_into_a_folder_claims_only_what_it_brings(shop):
     command = "cp -r docs src; cp -r docs fresh"
     shop.shell(command)
     effects = archie.Effects(command, str(shop.repo))
-    assert list(effects.writes) == [f"{shop.repo}/src/docs", f"{shop.repo}/fresh"]
+    assert named_writes(effects) == [f"{shop.repo}/src/docs", f"{shop.repo}/fresh"]
 
 
 def test_a_script_may_write_where_its_arguments_point():
@@ -1265,7 +1273,7 @@ def test_an_ampersand_is_background_until_waited_for():
     ],
 )
 def test_braces_and_plain_variables_are_followed(command, written):
-    assert archie.Effects(command, "/r").writes == [f"/r/{name}" for name in written]
+    assert named_writes(archie.Effects(command, "/r")) == [f"/r/{name}" for name in written]
 
 
 @each(
@@ -1553,10 +1561,11 @@ def test_codex_reads_through_the_shell_and_writes_patches(shop):
 
 
 def test_a_patch_is_rebuilt_for_the_guard(shop):
-    after = [archie.texts_of(edit)[1] for edit in archie.parse_patch(PATCH)]
+    after = [archie.texts_before_and_after(edit)[1] for edit in archie.parse_patch(PATCH)]
     updated = FILES["src/a.py"].replace("return 10", "import sqlite3")
     assert after == ["N = 1\n", updated, None, None, "B = 2\n"]
     assert archie.patched("a\n", [["@@", "-no such line"]]) is None
+    assert archie.patched("a\f\u2028b\r\nc\n", [["@@", "-c"]]) == "a\f\u2028b\n"
     assert archie.patched("a\nb\na\nc\n", [["@@", " a", "-c"]]) == "a\nb\na\n"
 
 
@@ -1721,7 +1730,7 @@ def test_each_way_in_which_opencode_writes_is_recorded_and_guarded(shop, tool, a
     assert "Archie stopped" in json.loads(reply)["denial"]
 
 
-@each("seed", range(20))
+@each("seed", seeds(20))
 def test_a_diff_is_applied_backwards(home, seed):
     rng = random.Random(seed)
     words = ["a\n", "b\r\n", "-- c\n", "\n", "@@ é\n", "\\ d\n"]
@@ -2142,7 +2151,9 @@ def test_superseded_versions_go_before_lost_work_and_the_newest(shop, a, monkeyp
         a.write("busy.txt", noise(number))
     monkeypatch.setenv("ARCHIE_KEEP_MB", "0.3")
     shop.run("scan")
-    assert sum(path.stat().st_size for path in copies(shop)) <= archie.tallied() < 0.3 * 2**20
+    assert (
+        sum(path.stat().st_size for path in copies(shop)) <= archie.size_of_copies() < 0.3 * 2**20
+    )
     assert kept(shop, "old.txt") == [noise("old")]
     assert kept(shop, "busy.txt")[0] == noise(11)
     assert shop.ask("restore")["restored"] == ["lost.txt"]
@@ -2464,10 +2475,14 @@ def test_a_change_is_blamed_on_the_session_with_the_best_evidence(
     assert row["evidence"] == evidence
 
 
-@each("mode", ["server", "spool"])
-@each("name", [name for name in vars(scenarios) if name.startswith(("drift_", "exafference_"))])
-def test_each_drift_scenario_passes_with_the_server_and_with_the_spool(script, name, mode):
-    assert scenarios.play(script, mode, getattr(scenarios, name)) is None
+@each("scenario", scenarios.ALL)
+def test_each_drift_scenario_passes_with_the_server(script, scenario):
+    assert scenarios.play(script, "server", scenario) is None
+
+
+@each("scenario", scenarios.ALL)
+def test_each_drift_scenario_passes_with_the_spool(shop, scenario):
+    assert scenarios.judge(shop, scenario) is None
 
 
 # ---- Status, drift and anchors -------------------------------------------------------------------
@@ -2940,7 +2955,7 @@ def added_by(shop, owner):
 HARD_DAYS = (49, 106, 221)
 
 
-@each("seed", [*range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20), *HARD_DAYS])
+@each("seed", [*seeds(5), *HARD_DAYS])
 def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
@@ -3047,7 +3062,7 @@ def test_a_commit_has_lines_that_were_deleted_since_and_says_so(shop, a, b, trie
     assert shop.shell("git show HEAD:src/b.py") == tried
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+@each("seed", seeds(12))
 def test_a_commit_holds_a_text_that_someone_wrote_and_never_half_a_rework(shop, a, b, seed):
     chance = random.Random(seed)
     lines = ["top", "middle", "end"]
@@ -3076,7 +3091,7 @@ def test_a_commit_holds_a_text_that_someone_wrote_and_never_half_a_rework(shop, 
     assert shop.shell("git status --short") == ""
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+@each("seed", seeds(12))
 def test_a_block_that_is_cut_and_then_pasted_has_been_moved_by_that_agent(shop, a, b, seed):
     chance = random.Random(seed)
     form = chance.choice(["def {0}():\n{1}    return x\n\n\n", "{0}() {{\n{1}}}\n\n"])
@@ -3123,7 +3138,7 @@ def test_lines_stay_in_order_when_the_committed_ones_around_them_are_typed_again
     assert shop.shell("cat f" if "undo" in command else "git show HEAD:f") == written
 
 
-@each("seed", sorted({*range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10), 49, 55}))
+@each("seed", sorted({*seeds(12), 49, 55}))
 def test_functions_that_are_shuffled_go_in_and_out_turn_by_turn(shop, a, seed):
     chance = random.Random(seed)
     names = list("pqrstu")
@@ -4414,7 +4429,7 @@ def test_a_save_between_two_losses_of_one_file_is_not_overwritten(shop, a, b, mo
         a.bash("git checkout src/a.py")
     ids = column(shop.ask("lost")["lost"], "id")
     saves = [{}, {"src/a.py": "saved just now\n"}]
-    before_calling(monkeypatch, archie, "write_for", lambda: shop.save(saves.pop(0)))
+    before_calling(monkeypatch, archie, "plan_restore", lambda: shop.save(saves.pop(0)))
     assert "it is changing" in shop.refusal("restore", *ids, code=1)
     assert text_in(shop, "src/a.py") == "saved just now\n"
 
@@ -4501,7 +4516,7 @@ def random_entry(chance, name):
     return "; ".join([f"mkdir -m {chance.choice(['700', '755'])} {name}", *inside])
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 40))
+@each("seed", seeds(3))
 def test_files_change_all_together_or_not_at_all(shop, monkeypatch, seed):
     chance = random.Random(seed)
     shop.shell("; ".join(random_entry(chance, name) for name in "wxy"))
@@ -4622,6 +4637,9 @@ def test_a_file_in_an_ignored_build_folder_is_named_if_a_call_was_handed_it(shop
 
 def test_restore_at_a_time_can_restore_or_print_only_some_paths(shop, evening):
     assert shop.say("restore", "--at", evening, "draft", "--print") == "draft\n"
+    shop.save({"docs/late.md": "x\n"})
+    said = shop.say("restore", "--at", evening, "docs/late.md", "--print")
+    assert said == "Not there at that time: docs/late.md.\n"
     assert shop.ask("restore", "--at", evening, "src")["restored"] == ["src/a.py", "src/b.py"]
 
 
@@ -4659,7 +4677,9 @@ def test_a_time_that_cannot_be_gone_back_to_gets_one_line(shop, evening, given, 
 def test_a_clock_time_means_the_latest_such_time():
     for hours in 1, 23:
         then = time.time() - hours * 3600
-        moment = archie.moment_named(time.strftime("%H:%M", time.localtime(then)).removeprefix("0"))
+        moment = archie.parse_past_time(
+            time.strftime("%H:%M", time.localtime(then)).removeprefix("0")
+        )
         assert 0 <= then - moment < 60
 
 
@@ -4727,7 +4747,7 @@ BLOCKS = [
 ]
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+@each("seed", seeds(12))
 def test_blocks_with_lines_in_common_stay_whole_whoever_adds_or_deletes_them(shop, a, b, seed):
     chance = random.Random(seed)
     form = chance.choice(BLOCKS)
@@ -4785,7 +4805,7 @@ def rewritten(lines, chance):
     return lines
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 240)) // 10))
+@each("seed", seeds(12))
 def test_undos_and_restores_in_a_row_tell_lines_apart_that_look_alike(shop, seed):
     chance = random.Random(seed)
     agents = [shop.agent() for _ in range(3)]
@@ -5434,7 +5454,7 @@ def test_everyone_with_uncommitted_work_is_listed(three_turns, a):
     ]
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+@each("seed", seeds(5))
 def test_undoing_turns_leaves_what_a_day_without_them_would(seed):
     assert turn_day.one_day(seed) in ("undone", "refused")
 
@@ -5586,7 +5606,7 @@ def random_day(shop, chance):
     return stops, before
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+@each("seed", seeds(10))
 def test_after_undoing_the_last_prompt_each_of_its_files_is_as_before_or_named(shop, seed):
     stops, before = random_day(shop, random.Random(seed))
     after = tree_of(shop)
@@ -5600,7 +5620,7 @@ def test_after_undoing_the_last_prompt_each_of_its_files_is_as_before_or_named(s
         assert now.get(path) == before.get(path) or (is_changed and path in left), (path, report)
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 20))
+@each("seed", seeds(5))
 def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, seed):
     stops, _ = random_day(shop, random.Random(seed))
     latest = tree_of(shop)
@@ -5761,7 +5781,7 @@ def test_a_patch_takes_its_line_ends_and_bom_with_it(before, after, later, witho
     assert archie.without_patch(before, after, later).data == without
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+@each("seed", seeds(10))
 def test_functions_that_are_moved_wrapped_renamed_and_deleted_go_in_and_out_whole(seed):
     assert not function_day.one_day(seed)["wrong"]
 
@@ -6232,6 +6252,11 @@ def test_a_branch_that_keeps_moving_gets_no_commit(shared, a):
     assert "mine" not in shared.shell("git log --format=%s")
 
 
+def test_what_a_hook_did_to_files_is_told_though_the_commit_had_to_start_again(shared, a):
+    set_hook(shared, "pre-commit", f"[ -e ../hidden ] && exit; {HIDE}; {SLIP}")
+    assert re.match("(?s)Committed.*they are back", shared.say("commit", a.id, "-m", "mine"))
+
+
 STATE = "git status --porcelain=v2 -b; git diff; ls .git | grep -v ORIG_HEAD"
 FORMAT = "sed -i 's/^def a()/def a( )/; s/return 2$/return (2)/' src/a.py"
 
@@ -6614,7 +6639,7 @@ HOOK_ACTS = [
 ]
 
 
-@each("seed", range(int(os.environ.get("FUZZ_ROUNDS", 200)) // 10))
+@each("seed", seeds(10))
 def test_no_hooks_make_a_commit_do_harm(shared, a, b, seed):
     chance = random.Random(seed)
     b.write("new.txt", "untracked\n")
@@ -6700,7 +6725,7 @@ class Crowd:
 
 
 @each("style", STYLES)
-@each("seed", range(SHARE_ROUNDS))
+@each("seed", seeds(2))
 def test_committing_every_author_gives_the_working_tree(shop, style, seed):
     crowd = Crowd(shop, style, seed)
     for _ in range(2):
@@ -6722,7 +6747,7 @@ def test_committing_every_author_gives_the_working_tree(shop, style, seed):
 
 
 @each("style", STYLES)
-@each("seed", range(SHARE_ROUNDS))
+@each("seed", seeds(2))
 def test_an_undo_and_a_restore_change_nothing(shop, style, seed):
     crowd = Crowd(shop, style, seed)
     for _ in range(6):
@@ -6986,7 +7011,7 @@ def test_repeated_lines_are_lined_up_as_a_merge_would(shop):
     assert column(shop.ask("conflicts")["conflicts"], "path") == real_conflicts(shop)
 
 
-@each("seed", range(SHARE_ROUNDS))
+@each("seed", seeds(2))
 def test_conflicts_in_real_source_are_those_of_a_real_merge(shop, seed):
     chance = random.Random(seed)
     names = [f"f{number}.py" for number in range(30)]
@@ -8388,7 +8413,7 @@ def test_a_merge_names_the_branch_that_has_changed_the_same_line(modelled, reque
     assert "On tides the same lines have changed" in modelled.say("changes", "merge", second)
 
 
-@each("seed", range(20))
+@each("seed", seeds(20))
 def test_any_edit_of_a_models_text_gives_just_those_elements(seed):
     chance = random.Random(seed)
 
@@ -8613,7 +8638,7 @@ def dying_sync(one, monkeypatch, steps):
         shop.run("sync")
 
 
-@each("seed", range(int(os.environ.get("TEAM_SEEDS", "3"))))
+@each("seed", seeds(2))
 def test_memories_converge_and_nothing_forgotten_returns(shop, machine, monkeypatch, later, seed):
     monkeypatch.setattr(archie, "CHAIN", 4)
     monkeypatch.setattr(archie, "PACK_LIMIT", 12)
@@ -8899,7 +8924,7 @@ def test_the_guard_and_the_hook_read_a_command_alike(dirty, a, command):
     dirty.save({"../b.py": ""})
     assert reaches_the_guard(command)
     assert hears(a, command).startswith("deny")
-    assert archie.Effects(command, str(dirty.repo)).writes == [f"{dirty.repo}/src/b.py"]
+    assert named_writes(archie.Effects(command, str(dirty.repo))) == [f"{dirty.repo}/src/b.py"]
 
 
 def test_the_doorstep_knows_every_program_that_discards():
@@ -9375,6 +9400,11 @@ def test_what_a_lone_agents_build_generates_is_its_own_and_no_loss(shop, a):
     for command in ("make", "make", "echo x > debug.log", "rm debug.log"):
         a.bash(command)
     assert (losses(shop), hears(a, "git checkout .")) == ([], "")
+
+
+def test_a_short_call_does_not_hide_a_long_one_that_is_still_running():
+    periods = archie.joined_periods([(10, 11), (0, 100), (200, 201)])
+    assert [archie.is_during(periods, at) for at in (50, 150, 200)] == [True, False, True]
 
 
 def test_what_cannot_be_kept_is_not_let_go(shop, a):
@@ -10016,6 +10046,15 @@ def test_a_write_in_another_worktree_is_warned_of_once(shop, tool):
     assert agent.guard(tool, **arguments) == ""
 
 
+def test_a_warning_that_a_denial_hides_comes_with_the_next_call(shop, b):
+    shop.shell("git worktree add -q ../tree")
+    b.write("draft.md", "A draft\n")
+    agent = shop.agent(shop.root / "tree")
+    writing = f"echo x > {shop.repo}/src/b.py"
+    assert agent.guard("Bash", command=f"{writing}; rm {shop.repo}/draft.md").startswith("deny")
+    assert "while you work in" in agent.guard("Bash", command=writing)
+
+
 def test_an_edit_tool_may_not_garble_a_file_in_another_encoding(shop, a):
     (shop.repo / "old.txt").write_bytes("café\nx\n".encode("latin-1"))
     shop.shell("git add -A; git commit -qm old")
@@ -10065,6 +10104,9 @@ def test_the_secrets_that_an_earlier_release_has_copied_are_erased(shop, monkeyp
         earlier.setattr(archie, "is_never_kept", lambda seen: False)
         lookalikes = save_secrets_and_their_lookalikes(shop)
     assert kept_names(shop) > {"notes", "prod.env"}
+    with monkeypatch.context() as interrupted, pytest.raises(ZeroDivisionError):
+        interrupted.setattr(archie, "read_copy", lambda seen: 1 / 0)
+        archie.erase_secret_copies()
     shop.run("status")
     assert kept_names(shop) == lookalikes
 
@@ -10246,6 +10288,7 @@ def test_a_git_that_fails_has_not_found_nothing(shop):
         "git update-ref -m why HEAD old",
         "git switch -q old && git branch -f main old",
         "git switch -q old && git branch -D main",
+        "git switch -q --detach old && git branch -D old main",
         "git branch -M old main",
     ],
 )
@@ -11594,7 +11637,7 @@ def test_the_stateless_revision_needs_no_handshake(shop):
 
 
 def test_the_server_from_mcp_json_offers_no_tools_beside_the_plugins(shop):
-    archie.place_copy()
+    archie.place_plugin_copy()
     shop.save({"../.claude/settings.json": {"enabledPlugins": {"archie@archie": True}}})
     request = json.dumps({"id": 1, "method": "tools/list"}) + "\n"
     options = {"env": {**shop.env, "CLAUDECODE": "1"}, "text": True}
@@ -11632,7 +11675,7 @@ def test_the_console_shows_who_is_where(modelled, fetch):
     state = json.loads(fetch("/state?TOKEN&element=Handlers").text)
     assert state["marks"] == {"Handlers": ["ada", "bob"]}
     assert len(state["conflicts"]) == 1
-    assert state["details"]["lists"]["Owners"] == ["@backend"]
+    assert state["details"]["owners"] == ["@backend"]
 
 
 def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, fetch):
@@ -11644,7 +11687,7 @@ def test_the_console_shows_no_agent_in_conflict_with_itself(shop, a, b, run_as, 
     b.write("src/b.py", "B")
     state = json.loads(fetch("/state?TOKEN").text)
     assert state["conflicts"] == []
-    assert column(state["agents"], "drift") == [["src/b.py"], []]
+    assert [column(each["moved"], "path") for each in state["agents"]] == [["src/b.py"], []]
     assert column(state["agents"], "written") == [["src/a.py"], ["src/b.py"]]
 
 
@@ -11876,6 +11919,16 @@ def test_a_console_outlasts_the_worktree_that_it_was_started_in(shop, a):
     console.state({"project": "", "element": ""})
     shop.shell("git worktree remove ../tree")
     assert column(console.state({"project": "", "element": ""})["agents"], "is_here") == [True]
+
+
+def test_an_agent_in_a_new_checkout_shows_while_the_console_rests(shop, a, monkeypatch):
+    monkeypatch.setattr(archie.Answer, "is_reusable", lambda *_: True)
+    console = archie.Console(archie.here(), "")
+    console.state({"project": "", "element": ""})
+    shop.shell("git worktree add -q ../tree")
+    shop.agent(shop.root / "tree")
+    agents = console.state({"project": "", "element": ""})["agents"]
+    assert column(agents, "is_here") == [True, True]
 
 
 def test_a_repository_stays_listed_while_it_has_uncommitted_work(shop, later):

@@ -47,7 +47,7 @@ def bench_plugin() -> None:
     with World(ARCHIE, server=True) as world:
         pasted = hook(world, "hook", "PostToolUse", **read_call(world))
         os.environ["ARCHIE_HOME"] = str(world.state)
-        archie.place_copy()
+        archie.place_plugin_copy()
         archie.write_plugin(archie.DEFAULT_HARNESS, guard=True, keep=True)
         del os.environ["ARCHIE_HOME"]
         hooks = world.state / "plugin/claude" / archie.PLUGIN_HOOKS

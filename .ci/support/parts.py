@@ -1,4 +1,8 @@
-"""A pytest plugin: with PART=guard or PART=losses,blame only the tests under those banners run."""
+"""A pytest plugin that chooses tests.
+
+With PART=guard or PART=losses,blame only the tests under those banners run. With SEED_FACTOR, only
+the property tests run.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ def names_by_line(path: Path) -> list[set[str]]:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    if "SEED_FACTOR" in os.environ:
+        items[:] = [item for item in items if "seed" in getattr(item, "fixturenames", ())]
     wanted = set(filter(None, os.environ.get("PART", "").lower().split(",")))
     if not wanted or not items:
         return

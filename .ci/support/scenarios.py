@@ -267,6 +267,11 @@ def exafference_leaves_out_own_shell_writes(w: Site, a: Agent, b: Agent) -> Answ
     return {}
 
 
+ALL = [
+    each for name, each in list(globals().items()) if name.startswith(("drift_", "exafference_"))
+]
+
+
 def judge(site: Site, scenario: Scenario) -> str | None:
     """Run one scenario; None where Archie answered right, else what differed."""
     a = site.agent()
@@ -290,19 +295,18 @@ def play(archie: Path, mode: str, scenario: Scenario) -> str | None:
         return f"{type(error).__name__}: {error}"
 
 
-def main(namespace: dict[str, Scenario], argv: list[str]) -> int:
+def main(argv: list[str]) -> int:
     modes = [mode for mode in ("server", "spool") if mode in argv] or ["server", "spool"]
-    names = [name for name in namespace if name.startswith(("drift_", "exafference_"))]
-    chosen = [name for name in names if name in argv] or names
+    chosen = [each for each in ALL if each.__name__ in argv] or ALL
     runs = list(itertools.product(modes, chosen))
     with ThreadPoolExecutor(4) as pool:
-        faults = list(pool.map(lambda run: play(Path(argv[0]), run[0], namespace[run[1]]), runs))
-    for (mode, name), fault in zip(runs, faults):
+        faults = list(pool.map(lambda run: play(Path(argv[0]), *run), runs))
+    for (mode, scenario), fault in zip(runs, faults):
         if fault:
-            print(f"WRONG {mode} {name}: {fault}")
+            print(f"WRONG {mode} {scenario.__name__}: {fault}")
     print(f"{faults.count(None)} of {len(runs)} right")
     return int(any(faults))
 
 
 if __name__ == "__main__":
-    sys.exit(main(globals(), sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(main(sys.argv[1:]) if sys.argv[1:] else __doc__)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
+import functools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ Action = Callable[[], Any]
 
 PAUSE = 0.5  # seconds between two actors, so that timing evidence can tell them apart
 PATIENCE = int(os.environ.get("PATIENCE", 120))  # seconds after which something counts as hanging
+GIT_SETTINGS = "[user]\nname = Dev\nemail = dev@example.com\n[maintenance]\nauto = false\n"
 FILES = {
     "src/a.py": "def a():\n    return 1\n\n\ndef b():\n    return 10\n",
     "src/b.py": "B = 1\n",
@@ -87,9 +89,24 @@ class Site:
             "LANG": "C.UTF-8",
         }
         home.mkdir(exist_ok=True)
-        (home / ".gitconfig").write_text("[user]\nname = Dev\nemail = dev@example.com\n")
+        (home / ".gitconfig").write_text(GIT_SETTINGS)
         self.save(files or FILES)
-        self.shell("git init -q -b main && git add -A && git commit -qm start")
+        if files:
+            self.shell("git init -q -b main && git add -A && git commit -qm start")
+        else:
+            self.copy_first_commit()
+
+    def copy_first_commit(self) -> None:
+        """Give the usual files their git folder, which is three times as fast as making one."""
+        for name, data in first_commit().items():
+            path = self.repo / name
+            if data is None:
+                path.mkdir()
+            else:
+                path.write_bytes(data)
+        subprocess.run(
+            ["git", "update-index", "--refresh"], cwd=self.repo, env=self.env, check=True
+        )
 
     def ask(self, *args: str) -> Any:
         """What a command prints with --json."""
@@ -159,6 +176,19 @@ class Site:
         self.await_snapshots(agent)
         agent.fire(agent.event_name("UserPromptSubmit"), prompt="Work on the parser.")
         return agent
+
+
+@functools.cache
+def first_commit() -> dict[Path, bytes | None]:
+    """The git folder of a site that has the usual files: each file's bytes, or None for a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        repo = Site(Path(folder), Path(folder, "home"), FILES).repo
+        paths = sorted([repo / ".git", *(repo / ".git").rglob("*")])
+        return {
+            path.relative_to(repo): None if path.is_dir() else path.read_bytes()
+            for path in paths
+            if path.suffix != ".sample"
+        }
 
 
 class World(Site):
