@@ -15,14 +15,17 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+
+import pytest
+from _pytest.runner import runtestprotocol
 
 PROJECT = Path(__file__).resolve().parents[2]
 SOURCE = (PROJECT / "archie.py").read_bytes()
@@ -30,12 +33,19 @@ LINES = SOURCE.splitlines(keepends=True)
 SECTIONS = ["Writing files", "Putting back", "Going back", "Patches", "Undoing"]
 SECTIONS += ["Commit hooks", "Committing"]
 TESTS = "recovery,selection,other systems"  # parts and sections of test_archie.py
-# What a probe runs: it notes the test, and gives the condition's own value.
-PROBE = """
-def reached(number, value):
-    with open({log!r}, "a") as log:
-        log.write(json.dumps([number, os.environ.get("PYTEST_CURRENT_TEST", "")]) + "\\n")
-    return value
+PYTEST_FLAGS = ["-q", "--tb=short", "--assert=plain", "-p", "no:cacheprovider"]
+TIME_LIMIT = 200  # CPU seconds after which a mutant counts as hanging, and so as caught
+SURVIVED = 77  # a trial's exit code
+# All mutants stand in one source, so that it is compiled once. Without a MUTANT, the switch notes
+# which test has reached each of them.
+SWITCH = """
+MUTANT = os.environ.get("MUTANT")
+
+def is_mutant(number):
+    if MUTANT is None:
+        with open({log!r}, "a") as log:
+            log.write(json.dumps([number, os.environ.get("PYTEST_CURRENT_TEST", "")]) + "\\n")
+    return MUTANT == str(number)
 """
 
 
@@ -48,10 +58,6 @@ class Mutant(NamedTuple):
         assert node.end_lineno and node.end_col_offset
         start = sum(map(len, LINES[: node.lineno - 1])) + node.col_offset
         return start, sum(map(len, LINES[: node.end_lineno - 1])) + node.end_col_offset
-
-    def source(self) -> bytes:
-        start, end = self.span()
-        return SOURCE[:start] + self.replacement.encode() + SOURCE[end:]
 
     def __str__(self) -> str:
         return f"archie.py:{self.node.lineno}: {ast.unparse(self.node)} -> {self.replacement}"
@@ -80,61 +86,87 @@ def definitions(names: list[str]) -> Iterator[ast.AST]:
             yield node
 
 
-def run_tests(source: bytes, *args: str) -> str:
-    """The first test that fails with this source, if any does."""
-    with tempfile.TemporaryDirectory() as folder:
-        copy = shutil.copytree(PROJECT, f"{folder}/p", ignore=shutil.ignore_patterns(".git"))
-        Path(copy, "archie.py").write_bytes(source)
-        command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "--assert=plain", *args]
-        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PART": TESTS}
-        try:
-            done = subprocess.run(command, cwd=copy, env=env, capture_output=True, timeout=400)
-        except subprocess.TimeoutExpired:
-            return "a hang"
-    failed = re.findall(r"(?m)^(?:FAILED|ERROR) (.*?)(?: - .*)?$", done.stdout.decode())
-    assert failed or not done.returncode, done.stdout + done.stderr
-    return str(failed[0]) if failed else ""
-
-
-def tests_reaching(mutants: list[Mutant]) -> list[list[str]]:
-    """Run the tests once, with a probe around each condition."""
+def source_with(mutants: list[Mutant], log: Path) -> bytes:
+    """The source with each mutant behind a switch."""
     edits = []
     for number, mutant in enumerate(mutants):
         start, end = mutant.span()
-        edits += [(start, -end, f"reached({number}, "), (end, 0, ")")]
+        opening = f"({mutant.replacement} if is_mutant({number}) else ("
+        edits += [(start, -end, opening), (end, 0, "))")]
     source = SOURCE
     for at, _, text in sorted(edits, reverse=True):
         source = source[:at] + text.encode() + source[at:]
-    with tempfile.NamedTemporaryFile("r") as log:
-        probe = PROBE.format(log=log.name).encode()
-        source = source.replace(b"\n# ---- Text ", probe + b"\n# ---- Text ")
-        failed = run_tests(source, "-n", "2")
-        assert not failed, failed
-        reaching: list[dict[str, None]] = [{} for _ in mutants]
-        for number, test in map(json.loads, log):
-            reaching[number][test.rpartition(" (")[0]] = None
-    return [list(filter(None, tests)) for tests in reaching]
+    switch = SWITCH.format(log=str(log)).encode()
+    return source.replace(b"\n# ---- Text ", switch + b"\n# ---- Text ")
+
+
+def tests_reaching(log: Path) -> dict[int, list[str]]:
+    """Run the tests with no mutant, and return the ids of those that reach each mutant's line."""
+    subprocess.run([sys.executable, "-m", "pytest", *PYTEST_FLAGS, "-n", "3"], check=True)
+    reaching = defaultdict(list)
+    for line in dict.fromkeys(log.read_text().splitlines()):
+        number, test = json.loads(line)
+        if test:
+            reaching[number].append(test.rpartition(" (")[0])
+    return reaching
+
+
+class Trials:
+    """A pytest plugin that tries each mutant in a fork, so that tests are collected only once."""
+
+    def __init__(self, mutants: list[Mutant], reaching: dict[int, list[str]], log: Path) -> None:
+        self.mutants = mutants
+        self.reaching = reaching
+        self.reach = Counter(test for tests in reaching.values() for test in tests)
+        self.kills = log  # a line for each mutant that was caught, with the test's id
+        self.kills.write_text("")
+        self.survivors = 0
+
+    def is_caught(self, number: int, items: dict[str, pytest.Item]) -> bool:
+        os.environ["MUTANT"] = vars(sys.modules["archie"])["MUTANT"] = str(number)
+        signal.setitimer(signal.ITIMER_VIRTUAL, TIME_LIMIT)
+        kills = Counter(self.kills.read_text().splitlines())
+        # Tests that have caught much, and those that few mutants reach, are likeliest to catch it.
+        tests = sorted(set(self.reaching[number]), key=lambda id: (-kills[id], self.reach[id]))
+        for test in tests:
+            other = next(item for id, item in items.items() if id != test)
+            if any(each.failed for each in runtestprotocol(items[test], False, other)):
+                with self.kills.open("a") as log:
+                    log.write(f"{test}\n")
+                return True
+        print(f"survived {len(tests)} tests: {self.mutants[number]}", flush=True)
+        return False
+
+    def await_one(self) -> None:
+        self.survivors += os.waitstatus_to_exitcode(os.wait()[1]) == SURVIVED
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        runtestprotocol(session.items[0], False, session.items[1])  # sets up shared fixtures
+        items = {item.nodeid: item for item in session.items}
+        cores = min(os.cpu_count() or 1, len(self.mutants))
+        for number in range(len(self.mutants)):
+            if number >= cores:
+                self.await_one()
+            if not os.fork():
+                os._exit(0 if self.is_caught(number, items) else SURVIVED)
+        for _ in range(cores):
+            self.await_one()
+        return True
 
 
 def main(names: list[str]) -> int:
     mutants = [mutant for node in definitions(names) for mutant in mutants_in(node)]
-    kills: Counter[str] = Counter()
-
-    def survives(mutant: Mutant, tests: list[str]) -> bool:
-        # Tests that have caught much, and those that few mutants reach, are likeliest to catch it.
-        likeliest = sorted(tests, key=lambda test: (-kills[test], reach[test]))
-        killer = run_tests(mutant.source(), *likeliest) if tests else ""
-        kills[killer] += 1
-        if not killer:
-            print(f"survived {len(tests)} tests: {mutant}", flush=True)
-        return not killer
-
-    reaching = tests_reaching(mutants)
-    reach = Counter(test for tests in reaching for test in tests)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        survivors = sum(pool.map(survives, mutants, reaching))
-    print(f"{len(mutants) - survivors} of {len(mutants)} mutants were caught")
-    return int(survivors > 0)
+    os.environ["PART"] = TESTS
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        os.chdir(shutil.copytree(PROJECT, f"{folder}/p", ignore=shutil.ignore_patterns(".git")))
+        Path("archie.py").write_bytes(source_with(mutants, log))
+        trials = Trials(mutants, tests_reaching(log), log)
+        os.environ["MUTANT"] = "none"
+        code = pytest.main([*PYTEST_FLAGS, "--capture=no"], [trials])
+        assert code == 0, code
+    print(f"{len(mutants) - trials.survivors} of {len(mutants)} mutants were caught")
+    return int(trials.survivors > 0)
 
 
 if __name__ == "__main__":

@@ -180,7 +180,7 @@ class Site:
 
 @functools.cache
 def first_commit() -> dict[Path, bytes | None]:
-    """The git folder of a site that has the usual files: each file's bytes, or None for a folder."""
+    """The git folder of a site with the usual files: each file's bytes, or None for a folder."""
     with tempfile.TemporaryDirectory() as folder:
         repo = Site(Path(folder), Path(folder, "home"), FILES).repo
         paths = sorted([repo / ".git", *(repo / ".git").rglob("*")])
