@@ -9,7 +9,7 @@ export MYPY_CACHE_DIR := $(TOOLS)/mypy
 ON_PATH := PYTHONPATH=.:.ci/support:.ci/e2e:.ci/stress
 PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
-.PHONY: test folding lint bench stress gits mutate e2e
+.PHONY: test folding lint bench stress gits mutate e2e harnesses
 
 test: $(VENV)/.test
 	$(PYTEST) -n 3
@@ -61,6 +61,8 @@ e2e: $(VENV)/.dev $(HARNESSES)/.installed
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" .ci/support/isolated $(PYTEST) -n 2 \
 		.ci/e2e --ignore .ci/e2e/test_package.py
 	PATH="$(HARNESSES)/node_modules/.bin:$$PATH" $(PYTEST) .ci/e2e/test_package.py
+
+harnesses: $(HARNESSES)/.installed
 
 $(VENV)/.test:
 	$(PYTHON) -m venv $(VENV)

@@ -7025,9 +7025,10 @@ def with_template_names(text: str, code: str) -> str:
     return re.sub("`\0*`", names_in, code)
 
 
-def names_bound_in_lists(code: str) -> set[str]:
-    """Return the names bound by imports, patterns, parameters and assignments, and object keys."""
-    parameters = ",".join(["", *re.findall(PARAMETERS, code)])
+def names_bound_indirectly(code: str) -> set[str]:
+    """Return the names that `code` binds without a defining word: by an import, a pattern, a
+    parameter or an assignment. The keys of objects count too."""
+    parameters = "".join(f",{each}" for each in re.findall(PARAMETERS, code))
     names = words_matching(NAME_LISTS, code) - {"as", "type"}
     names.update(re.findall(rf"[,{{\[.]\s*({IDENTIFIER})", parameters))
     return names.union(flatten(re.findall(ASSIGNED_NAME, code)))
@@ -7045,7 +7046,7 @@ def bracket_outline(text: str, language: str) -> Outline:
     fields = [GO_FIELD] if language == "go" else []
     defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
     methods = {f".{name}" for name in defined}
-    listed = names_bound_in_lists(code)
+    listed = names_bound_indirectly(code)
     bound = defined | listed | own_members(methods, code)
     bound.update(re.findall(GO_PACKAGE, text) if language == "go" else ())
     bindings = list(js_bindings(text, code)) if language == "js" else []
@@ -7145,7 +7146,7 @@ def python_outline(text: str) -> Outline:
 
 @functools.lru_cache(maxsize=256)
 def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline:
-    """Return a file's outline. Unless `is_strict`, read Python and JSON like other languages."""
+    """Return a file's outline. Only with `is_strict` are Python and JSON really parsed."""
     if data is None or is_binary(data):
         return Outline()
     text = plain_text(data).decode(errors="replace")
@@ -7153,7 +7154,7 @@ def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline
         return json_outline(text)
     if is_strict and language_of(name) == "python":
         return python_outline(text)
-    if not is_code(name):
+    if not is_code(name):  # check only its brackets, outside the commonest comments and strings
         return Outline(fault=bracket_fault(code_of(text, "java")))
     return bracket_outline(text, language_of(name))
 
@@ -8491,7 +8492,8 @@ def sightings_between(db: Store, earliest: float, latest: float) -> list[Sightin
 
 
 def latest_sightings_under(db: Store, folder: str, until: float) -> list[Sighting]:
-    """Return the last 50 sightings in a folder up to `until`, latest first, without readings."""
+    """Return the last 50 sightings in a folder up to `until`, latest first. Those of a session
+    that only read a file are left out."""
     clause = """
         INDEXED BY sightings_by_time
         WHERE s.role != 'read' AND s.at <= ? AND s.path > ? AND s.path < ?
@@ -11662,7 +11664,8 @@ CONVERTING = ("filter", "ident", "working-tree-encoding")  # these change more t
 
 
 def copy_among(run: Sequence[Sighting]) -> Sighting | None:
-    """Return a sighting from `run` with its copy's bytes. Exact bytes win over a payload's text."""
+    """Return one of the sightings `run`, with the bytes of its copy, or None if none has a copy.
+    A version that was read from the disk wins over a text that a harness has quoted."""
     exact_first = sorted(run, key=lambda seen: not seen.digest)
     for seen in {seen.version: seen for seen in exact_first}.values():
         data = read_copy(seen)
@@ -12021,7 +12024,8 @@ class Replay:
             self.history.losses.append(replace(loss, is_gone=True, authors=authors))
 
     def follow_restore(self, version: Sighting, before: list[bytes], after: list[bytes]) -> None:
-        """Clear the latest undo whose reversal leads from `before` to `after`."""
+        """Find the undo that a restore has taken back, by changing the lines `before` into `after`,
+        and stop counting what that undo removed as lost."""
 
         def lines_in(seen: Sighting) -> list[bytes]:
             found = None if seen.gone else self.loader.version_among([seen])
@@ -12046,7 +12050,7 @@ class Replay:
                 return
 
     def was_unread(self, change: Change, written: Revision | None) -> bool:
-        """Whether `change` is by a session that had not read another owner's revision `written`."""
+        """Whether `written` is someone else's, and the author of `change` had not read it."""
         session = owner_of(change)
         if not written or session in ("", OUTSIDE, written.owner) or change.cosmetic:
             return False
@@ -13102,9 +13106,9 @@ class Loss(Record):
     def revision(self) -> Revision:
         return self.files[0].revision
 
-    def standing(self) -> list[FileLoss]:
-        """Return the files that are still lost. Empty, duplicate and deletion-only files count as
-        lost only if another file is lost too."""
+    def restorable(self) -> list[FileLoss]:
+        """Return the files that are still lost, and have a copy. Empty, duplicate and deletion-only
+        files count as lost only if another file is lost too."""
 
         def is_lost(file: FileLoss) -> bool:
             return bool(file.lines) or file.is_undone
@@ -13122,11 +13126,11 @@ class Loss(Record):
         """Return the files that are lost and have no copy. Unless one of them is secret or large,
         they count only if another file is still lost."""
         gone = [file for file in self.files if file.is_gone]
-        return gone if self.standing() or any(is_never_kept(file.copy) for file in gone) else []
+        return gone if self.restorable() or any(is_never_kept(file.copy) for file in gone) else []
 
     def outstanding(self) -> list[FileLoss]:
         """Return every file that is still lost, whether or not it has a copy."""
-        return self.standing() + self.gone()
+        return self.restorable() + self.gone()
 
 
 def recent_blobs(repository: str, since: float) -> Iterator[tuple[str, str, str, float]]:
@@ -13184,11 +13188,12 @@ class SurvivingLines:
     def copies(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
         """Yield the lines of each file or newly added blob that may be a copy of the lost file."""
         revision = loss.revision
-        twins = self.files_of_size(size)
-        for session in revision.who.suspects:  # a suspect may have moved it out of git's view
+        candidates = self.files_of_size(size)
+        # What a suspect wrote within a second of the loss may be the file, moved out of git's view.
+        for session in revision.who.suspects:
             writes = writes_of(self.loader.db, session, loss.since)
-            twins += [path for at, path in writes if abs(at - revision.sighted) < 1]
-        yield from map(self.lines_of_file, twins[:200])
+            candidates += [path for at, path in writes if abs(at - revision.sighted) < 1]
+        yield from map(self.lines_of_file, candidates[:200])
         added = [
             blob for blob, letter, _, at in self.logged if letter == "A" and at >= loss.since - 1
         ]
@@ -13769,7 +13774,7 @@ def loss_row(loss: Loss, checkout: Checkout, marks: LossMarks) -> LossRow:
             "authors": sessions_behind(each.writers()),
             "names": labels_behind(marks.db, each.writers(), root),
         }
-        for each in loss.standing()
+        for each in loss.restorable()
     ]
     who = loss.revision.who
     return {
@@ -14869,7 +14874,7 @@ def copies_of_lost_work(db: Store) -> dict[str, float]:
     checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
     for checkout in {each.project(): each for each in checkouts}.values():
         with contextlib.suppress(ArchieError):  # trimming spares each file's newest copy anyway
-            for file_loss in flatten(loss.standing() for loss in losses_of(db, checkout)):
+            for file_loss in flatten(loss.restorable() for loss in losses_of(db, checkout)):
                 for seen in (file_loss.copy, file_loss.left):
                     needed[copy_path(seen)] = file_loss.revision.at
     return needed
@@ -15143,6 +15148,7 @@ class MergeInput:
 
     @functools.cached_property
     def subjects(self) -> Counter[bytes]:
+        """How many lines are about each thing, such as a name that they define or set."""
         return Counter(map(subject_of, self.lines))
 
     def near(self, other: SideChange) -> list[SideChange]:
@@ -16165,11 +16171,13 @@ class DirtyFiles:
         return found
 
     def unmerged(self, selector: Selector) -> list[str]:
-        """Return the files with merge conflicts that the selected turns wrote. With `is_last`,
-        later turns count too."""
+        """Return the files with merge conflicts that the selected turns wrote. For `--last`,
+        turns after the last one that can be undone count too."""
         names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
+        if not names:
+            return []
         found = set()
-        for at, path in writes_of(self.db, selector.owner, 0) if names else ():
+        for at, path in writes_of(self.db, selector.owner, 0):
             turn = bisect.bisect(self.turn_starts(selector.owner), at)
             is_later = selector.is_last and turn > selector.first_turn()
             if is_later or selector.has_turn(turn):
@@ -24492,7 +24500,7 @@ def draft_proposal(
     model = load_model(checkout, fresh=True)
     current = list(map(checked_entry, model.document.get("elements", ())))
     entries = apply_proposed(current, proposed)
-    document = {**model.document, "elements": entries}
+    document = {**model.document, "elements": entries}  # the steps below add to `entries`
     with_proposed = Model(checkout, document, "modelChanges")
     author = git_author(checkout)
     if not author:
@@ -26652,7 +26660,7 @@ def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str
     who = loss.revision.who
     names = [label(context.db, each, loss.revision.at) for each in who.suspects]
     doer = format_doer(who.by(""), names, who.evidence, who.how)
-    work = [(file.path, author) for file in loss.standing() for author in file.writers()]
+    work = [(file.path, author) for file in loss.restorable() for author in file.writers()]
     gone = format_gone([context.checkout.relative(file.path) for file in loss.gone()])
     if not work:
         return f"Files were destroyed {doer}. {gone}"
@@ -26688,7 +26696,7 @@ def losses_for_person(context: GuardContext) -> Iterator[Finding]:
     for loss in standing_losses(context.db, checkout, is_hurried=True):
         files = loss.outstanding()
         is_expiring = loss.revision.at < time.time() - REMINDER_AGE
-        kind: MarkKind = "expiring" if is_expiring and loss.standing() else "shown"
+        kind: MarkKind = "expiring" if is_expiring and loss.restorable() else "shown"
         unheard = [file for file in files if marks.get(kind, file.id) < file.revision.at]
         news = [file for file in unheard if is_expiring or not marks.covers("announced", file)]
         is_here = any(root_of(file.path, roots()) in (checkout.root, "") for file in news)
@@ -27134,16 +27142,19 @@ def without_noise(
 
 
 def changed_line_numbers(
-    context: GuardContext, moved: Iterable[list[Change]], paths: Sequence[str]
+    context: GuardContext, histories: Iterable[list[Change]], paths: Sequence[str]
 ) -> dict[str, str]:
-    """Map each file to the line numbers that others changed, or return {} for many files."""
+    """Map each of `paths` to the numbers of the lines that have changed, from the first change by
+    someone else on. Return {} if there are too many files for a notice to name."""
+    if len(paths) > NOTICE_FILES:
+        return {}
 
     def is_own(change: Change) -> bool:
         return change.by(context.event.session) == "self"
 
-    few = [each for each in moved if len(paths) <= NOTICE_FILES and each[0].path in paths]
-    foreign = [list(itertools.dropwhile(is_own, changes)) for changes in few]
-    return {each[0].path: changed_lines(context.db, each) for each in foreign if each}
+    wanted = [changes for changes in histories if changes[0].path in paths]
+    from_anothers = [list(itertools.dropwhile(is_own, changes)) for changes in wanted]
+    return {each[0].path: changed_lines(context.db, each) for each in from_anothers if each}
 
 
 def format_moved(
@@ -27273,7 +27284,7 @@ def news_of_losses(context: GuardContext, losses: Iterable[Loss]) -> Iterator[Fi
             continue
         marks = {}
         work = []
-        for file_loss in filter(lambda each: each.lines, loss.standing()):
+        for file_loss in filter(lambda each: each.lines, loss.restorable()):
             marks[file_loss.id] = ""
             if told.get(warning_mark(file_loss.copy)):  # the Guard already warned of this loss
                 marks[warning_mark(file_loss.copy)] = ""
@@ -29796,7 +29807,7 @@ def notes_on_losses(db: Store, checkout: Checkout, owner: str, patch: str) -> It
     the lost lines, as it can when they were overwritten."""
     added = substance(os.fsencode(line[1:]) for line in patch.split("\n") if line.startswith("+"))
     for loss in standing_losses(db, checkout):
-        own = [file for file in loss.standing() if owner in sessions_behind(file.writers())]
+        own = [file for file in loss.restorable() if owner in sessions_behind(file.writers())]
         own = [file for file in own if checkout.holds(file.path)]
         lines = flatten(file.lines for file in own)
         lost = substance(line.text for line in lines if line.author and line.author.owner == owner)
