@@ -13803,7 +13803,7 @@ def lost(
     if dismissed:
         marks.note("dismissed", (file.id for file in flatten(loss.files for loss in dismissed)))
     losses = [loss for loss in losses if everything or not marks.is_dismissed(loss)]
-    writers = flatten(file.writers() for file in flatten(map(Loss.standing, losses)))
+    writers = flatten(file.writers() for file in flatten(map(Loss.restorable, losses)))
     report: LostReport = {
         "lost": [loss_row(loss, checkout, marks) for loss in losses],
         "names": labels_behind(db, [*writers, *(loss.revision for loss in losses)]),
@@ -14083,7 +14083,7 @@ class FileTransaction:
 
     def roll_back(self) -> None:
         for reverse in reversed(self.reversals):
-            with contextlib.suppress(OSError):  # the caller checks the files afterwards
+            with contextlib.suppress(*FAILURES):  # the caller checks the files afterwards
                 reverse()
 
     def finish(self) -> None:
@@ -14115,6 +14115,26 @@ def sync_copies(originals: Iterable[Sighting]) -> None:
             os.fsync(file)
         finally:
             os.close(file)
+
+
+def changes_of_case(checkout: Checkout, writes: Sequence[FileWrite]) -> dict[str, str]:
+    """Map old names to new for the files that `writes` only respell, if the disk ignores case."""
+    if not is_a_checkout_that_ignores_case(checkout.root):
+        return {}
+    written = {write.path.casefold(): write.path for write in writes if write.data is not None}
+    removed = [write.path for write in writes if write.data is None]
+    respelled = [path for path in removed if path.casefold() in written and checkout.holds(path)]
+    return {checkout.relative(old): checkout.relative(written[old.casefold()]) for old in respelled}
+
+
+def rename_in_index(checkout: Checkout, new_names: Mapping[str, str]) -> None:
+    """Give entries of git's index new names, and leave what they hold as it is."""
+    staged = [each for each in entries_in(checkout.root, new_names, None).values() if each.blob]
+    removals = [Entry(name=each.name) for each in staged]
+    additions = [replace(each, name=new_names[each.name]) for each in staged]
+    if staged:
+        feed = index_info(removals + additions, checkout)
+        run_git(checkout.root, "update-index", "-z", "--index-info", feed=feed)
 
 
 class FileWriter:
@@ -14204,6 +14224,7 @@ class FileWriter:
         try:
             record_sightings(self.session, [*folders, *(write.was for write in writes)], call)
             transaction.run()
+            self.follow_changes_of_case(transaction)
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
             found = filter(None, (sight_dated(path, self.is_link) for path in paths))
             left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
@@ -14220,6 +14241,13 @@ class FileWriter:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
         return ""
+
+    def follow_changes_of_case(self, transaction: FileTransaction) -> None:
+        """Respell files in the index too. Where case is ignored, git takes their names from it."""
+        new_names = changes_of_case(self.checkout, transaction.writes)
+        old_names = {new: old for old, new in new_names.items()}
+        rename_in_index(self.checkout, new_names)
+        transaction.reversals.append(lambda: rename_in_index(self.checkout, old_names))
 
     def format_failure(self, transaction: FileTransaction, error: Exception) -> str:
         """Say why `transaction` failed, and in which state its rollback left the files."""
@@ -14660,16 +14688,17 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     path = resolve_given_path(checkout, given)
     loader = loader_around(db, path)
     history = first_of(loader.histories([path])) if loader else None
-    latest: dict[str, Revision] = {}
-    for revision in reversed(history.revisions if history else []):
-        latest.setdefault(revision.version, revision)
+    revisions = history.revisions if history else []
+    latest = {each.version: each for each in revisions}
+    written = latest | {each.version: each for each in revisions if not each.who.is_restore}
     rows: list[VersionRow] = []
-    for version, revision in latest.items():
+    for version in unique(each.version for each in reversed(revisions)):
+        revision = written[version]  # whoever brings a version back is not its author
         data = read_copy(Sighting(path=path, digest=version))
         if data is not None:
             row: VersionRow = {
                 "id": version,
-                "at": iso(revision.at),
+                "at": iso(latest[version].at),
                 "by": culprit_of(revision),
                 "sessions": list(revision.who.suspects),
                 "evidence": revision.who.evidence,
@@ -14680,7 +14709,7 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     rows += unlisted_versions(path, {row["id"] for row in rows})
     if not rows and is_folder(path):
         raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
-    return {"versions": rows, "names": labels_behind(db, latest.values())}
+    return {"versions": rows, "names": labels_behind(db, written.values())}
 
 
 def format_versions(report: VersionsReport) -> str:
@@ -16021,9 +16050,12 @@ def check_selector(db: Store, selector: Selector) -> None:
         the_one(found, "several subagents match", str, lambda: f"{none}; {choices}")
 
 
-def mode_change_of(tree: WorkingTree, now: Sighting) -> Revision:
-    """Return the revision that last set or cleared a file's executable bit."""
-    looks = [seen for seen in [*trail_of(tree.db, now.path), now] if seen.ctime and not seen.gone]
+def mode_change_of(tree: WorkingTree, file: DirtyFile) -> Revision:
+    """Return the revision that last set or cleared a file's executable bit, under any name."""
+    now = file.now
+    earlier = [trail_of(tree.db, move.source, until=move.revision.at) for move in file.moves]
+    trail = sorted([*flatten(earlier), *trail_of(tree.db, now.path)], key=lambda seen: seen.at)
+    looks = [seen for seen in [*trail, now] if seen.ctime and not seen.gone]
     by_mode = itertools.groupby(looks, lambda seen: bool(seen.executable))
     flips = [next(run) for is_executable, run in by_mode if is_executable == now.executable]
     unrestored = [seen for seen in flips if seen.role != "restore"]
@@ -16106,7 +16138,7 @@ class DirtyFiles:
         changed_modes = [file for file in files if has_another_mode(self.db, file)]
         if changed_modes and git_setting(self.checkout.root, "core.fileMode", "--bool") != "false":
             for file in changed_modes:
-                file.mode_change = mode_change_of(self.tree, file.now)
+                file.mode_change = mode_change_of(self.tree, file)
         self.loaded.update({file.name: file for file in files})
         return [self.loaded[name] for name in sorted(names) if name in self.loaded]
 
@@ -16508,6 +16540,20 @@ def unkept_changes(
     return left
 
 
+def ignored_in_moved_folders(files: DirtyFiles, selector: Selector) -> Iterator[str]:
+    """Yield the ignored files that are where a selected turn moved them with their folder."""
+    checkout = files.checkout
+    starts = files.turn_starts(selector.owner)
+    for move in renames_since(files.db, starts[0]) if starts else ():
+        turn = bisect.bisect(starts, move.at)
+        is_selected = move.session == selector.owner and selector.has_turn(turn)
+        if is_selected and is_folder(move.twin) and checkout.holds(move.twin):
+            pathspec = f":(literal){checkout.relative(move.twin)}"
+            _, listed = dirty_files(checkout.root, pathspec, ignored=True)
+            ignored = [name for name, letters in listed.items() if letters == "!!"]
+            yield from (name for name in ignored if ctime_of(checkout.path(name)) <= move.at)
+
+
 def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> list[NotRestored]:
     """Return each file in which selected changes remain after an undo, with the reason."""
     files = changes.files
@@ -16523,6 +16569,9 @@ def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> 
         if NO_TURN not in selector.turns:
             for each in unkept_changes(files, selector, undone):
                 reasons.setdefault(each["path"], each["why"])
+        if selector.is_by_turn() and not files.paths:
+            for name in ignored_in_moved_folders(files, selector):
+                reasons.setdefault(name, IGNORED)
     return [{"path": name, "why": reasons[name]} for name in sorted(reasons)]
 
 
@@ -16558,6 +16607,8 @@ def is_settled_clean_up(changes: SelectedChanges) -> bool:
     files = changes.files
     if any(map(selector.has, flatten(map(visible_revisions, changes.reach)))):
         return False
+    if any(committed_lines(file, selector.has) for file in changes.reach):
+        return True
     revisions = flatten(file.history.revisions for file in changes.chosen)
     made = max((each.sighted for each in revisions if selector.has(each)), default=math.inf)
     marks = LossMarks(files.db, files.checkout)
@@ -17369,6 +17420,12 @@ def check_not_being_merged(checkout: Checkout, writes: Iterable[FileWrite]) -> N
         raise RefusalError(f"nothing was undone; {cause}; finish or abort it first")
 
 
+def is_a_committed_last_turn(changes: SelectedChanges) -> bool:
+    """Whether `--last` means a turn that is committed, apart from uncommitted work it removed."""
+    is_last = [selector.is_last for selector in changes.selectors] == [True]
+    return is_last and bool(changes.chosen) and is_settled_clean_up(changes)
+
+
 def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     """Undo a selection. All writes are planned, copied and checked before any file is changed."""
     unmerged = format_files(flatten(map(asked.files.unmerged, asked.selectors)))
@@ -17381,6 +17438,8 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper, "undo")
         writes = plan_undo(changes, writer) + plan_sweep_undo(changes.sweep, writer)
+        if is_a_committed_last_turn(changes):
+            writes = []
         check_not_being_merged(checkout, writes)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
@@ -17393,8 +17452,8 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
                 note_undone(changes)
     if not names:
         report["advice"] = joined("\n", report["advice"], advice_on_earlier_turn(asked))
-    letters = changes.files.dirty
-    staged = [name for name in report["files"] if letters.get(name, ".")[0] not in ".?"]
+    was_any_staged = any(letters[0] not in ".?" for letters in changes.files.dirty.values())
+    staged = sorted(names.intersection(staged_files(checkout))) if was_any_staged else []
     if staged:
         places = format_files(staged)
         report["note"] = f"Changes in {places} are still staged; `git reset` unstages them."

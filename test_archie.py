@@ -5638,6 +5638,35 @@ def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, see
         assert (tree_of(shop), shop.shell("git rev-parse HEAD; git ls-files -s")) == (latest, state)
 
 
+def test_a_committed_prompt_is_not_half_undone(shop, a):
+    a.write("one.txt", "1\n")
+    prompt(a)
+    a.write("two.txt", "2\n")
+    a.bash("rm one.txt")
+    a.stop()
+    shop.outside("git add -A; git commit -qm all")
+    assert shop.exit_code("undo", "--last") == 1
+    assert shop.shell("git status -s") == ""
+    assert shop.ask("undo", a.id, "--turn", "2")["files"] == ["one.txt"]
+
+
+@each("mover", ["mv", "git mv"])
+def test_undoing_a_folders_move_keeps_a_persons_mode_and_names_what_git_ignores(shop, mover):
+    shop.outside("chmod +x src/b.py; mkdir src/build; echo x > src/build/x.o")
+    agent = shop.agent()
+    agent.bash(f"{mover} src lib")
+    agent.stop()
+    assert column(shop.ask("undo", "--last")["left"], "path") == ["lib/build/"]
+    assert os.access(shop.repo / "src/b.py", os.X_OK)
+
+
+def test_a_version_that_is_brought_back_keeps_its_author(shop, a):
+    a.write("one.txt", "1\n")
+    shop.run("undo", a.id)
+    shop.run("restore")
+    assert column(shop.ask("versions", "one.txt")["versions"], "sessions") == [[a.id]]
+
+
 # ---- Sweeps --------------------------------------------------------------------------------------
 
 
@@ -10476,6 +10505,21 @@ def test_undoing_a_change_of_case_keeps_the_file_and_a_persons_line(folding, rec
     folding.ask("undo", "--last")
     assert names_in(folding.repo / "src") == ["a.py", "b.py"]
     assert text_in(folding, "src/b.py") == "B = 1\nmine\n"
+
+
+def test_git_follows_a_change_of_case_that_is_undone_and_restored(folding, recased):
+    assert "staged" not in folding.say("undo", "--last")
+    assert folding.shell("git status -s") == " M src/b.py\n"
+    assert "No uncommitted" in folding.say("commit", recased.id, "-m", "x")
+    folding.ask("restore")
+    assert names_in(folding.repo / "src") == ["B.py", "a.py"]
+    assert folding.shell("git status -s") == "RM src/b.py -> src/B.py\n"
+
+
+def test_a_change_of_case_stays_if_the_index_is_locked(folding, recased):
+    folding.save({".git/index.lock": ""})
+    assert "nothing was changed" in folding.refusal("undo", "--last")
+    assert names_in(folding.repo / "src") == ["B.py", "a.py"]
 
 
 def test_a_restore_takes_back_the_undo_of_an_edit_and_a_change_of_case(folding, a):
