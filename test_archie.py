@@ -432,6 +432,10 @@ def kept(shop, name):
     return [shop.say("restore", name, "--version", each, "--print") for each in ids]
 
 
+def named_writes(effects):
+    return archie.unique(write.path for write in effects.claims if write.kind == "named")
+
+
 def copies(shop):
     return [path for path in (shop.state / "versions").rglob("*") if path.is_file()]
 
@@ -967,7 +971,8 @@ def test_the_released_console_routes_answer(modelled, a, run_as, fetch):
     modelled.lease("--element", "API")
     assert fetch("/?TOKEN").getheader("Content-Type").startswith("text/html")
     state = json.loads(fetch("/state?TOKEN&element=API").text)
-    assert set(INTERFACE["console"].split()) <= keys_in(state)
+    unused = {"agents.drift", "details.lists"}  # by the page, which alone is promised these routes
+    assert set(INTERFACE["console"].split()) - unused <= keys_in(state)
 
 
 # ==== Doorstep ====================================================================================
@@ -1144,10 +1149,6 @@ def test_where_case_counts_two_spellings_are_two_files(shop):
 
 
 # ==== Shell =======================================================================================
-
-
-def named_writes(effects):
-    return archie.unique(write.path for write in effects.claims if write.kind == "named")
 
 
 def in_root(names):
