@@ -2640,6 +2640,7 @@ class BranchMove(Record):
     branch: str = "HEAD"
     tips: Sequence[str] = ()  # the revisions whose commits the branch would then hold
     replayed_after: str = ""  # the commits after this revision would be replayed on top of `tips`
+    deleted_too: Sequence[str] = ()  # the branches that the same command deletes
 
 
 def branch_move_of(call: GitCall) -> BranchMove | None:
@@ -2681,7 +2682,8 @@ def branch_moves_of(call: GitCall) -> list[BranchMove]:
     if not is_deletion:
         return list(filter(None, [branch_move_of(call)]))
     is_forced = call.has("-f --force -D") and not call.has("--help")
-    return [BranchMove(branch=name) for name in call.operands if is_forced]
+    names = call.operands if is_forced else []
+    return [BranchMove(branch=name, deleted_too=names) for name in names]
 
 
 # ---- Known programs ------------------------------------------------------------------------------
@@ -9935,7 +9937,7 @@ def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
     if row["evidence"] != "none":
         return f"by {who}, with {means}"
     if row["how"] == "archie":
-        return "with `archie`, by no agent"
+        return "with `archie`"
     if row["nearby"]:
         nearby = " and ".join(map(name, row["nearby"]))
         return f"by no known agent; {nearby} ran commands in that time"
@@ -17420,8 +17422,8 @@ def check_not_being_merged(checkout: Checkout, writes: Iterable[FileWrite]) -> N
         raise RefusalError(f"nothing was undone; {cause}; finish or abort it first")
 
 
-def is_a_committed_last_turn(changes: SelectedChanges) -> bool:
-    """Whether `--last` means a turn that is committed, apart from uncommitted work it removed."""
+def is_a_settled_last_turn(changes: SelectedChanges) -> bool:
+    """Whether `--last` means a turn of which an undo could take back only a settled clean-up."""
     is_last = [selector.is_last for selector in changes.selectors] == [True]
     return is_last and bool(changes.chosen) and is_settled_clean_up(changes)
 
@@ -17433,13 +17435,13 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
         cause = f"it has changed {unmerged}, where git reports a conflict"
         raise RefusalError(f"nothing was undone; {cause}; finish or abort that first")
     check_last_turn_known(asked)
-    changes, added = with_dependences(asked, leeway)
+    is_settled = is_a_settled_last_turn(asked)
+    changes, added = (asked, []) if is_settled else with_dependences(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper, "undo")
-        writes = plan_undo(changes, writer) + plan_sweep_undo(changes.sweep, writer)
-        if is_a_committed_last_turn(changes):
-            writes = []
+        writes = [] if is_settled else plan_undo(changes, writer)
+        writes += plan_sweep_undo(changes.sweep, writer)
         check_not_being_merged(checkout, writes)
         for path, reason in obstacles_to(writes, checkout).items():
             raise RefusalError(f"nothing was undone; {one_line(checkout.relative(path))}: {reason}")
@@ -18131,7 +18133,7 @@ def attempt_commit(attempt: CommitAttempt, message: str, writer: FileWriter) -> 
             attempt.run(message, writer)
     except ArchieError as error:
         kind = InterruptError if attempt.signals.is_interrupted else RefusalError
-        raise kind(joined(". ", f"no commit was made: {error}", *attempt.notes)) from None
+        raise kind(joined(". ", f"no commit was made: {error}", *unique(attempt.notes))) from None
 
 
 def commit_changes(
@@ -26786,7 +26788,8 @@ def commits_taken(move: BranchMove, checkout: Checkout) -> dict[str, int]:
         return {}  # the branch is new, or git will refuse, or a word is a path
     if move.replayed_after:
         old = common_ancestor(checkout.root, old, commit_at(checkout.root, move.replayed_after))
-    elsewhere = ("--not", *move.tips, f"--exclude={name}", "--branches", "--")
+    excluded = [f"--exclude={each}" for each in (name, *move.deleted_too)]
+    elsewhere = ("--not", *move.tips, *excluded, "--branches", "--")
     listed = git(checkout.root, "log", "-30", "--format=%H %ct", old, *elsewhere) if old else ""
     return {commit: int(at) for commit, at in re.findall(r"(\w+) (\d+)", listed)}
 

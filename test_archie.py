@@ -2507,7 +2507,7 @@ def test_a_persons_undo_is_told_as_such(shop, a, b):
     b.edit("src/b.py", "1", "2")
     a.read("src/b.py")
     shop.run("undo", b.id)
-    assert "with `archie`, by no agent" in shop.say("drift", a.id)
+    assert "with `archie`" in shop.say("drift", a.id)
 
 
 def test_a_revert_of_ones_own_edit_is_drift_and_is_told(shop, a, b):
@@ -10330,6 +10330,13 @@ def test_a_branch_is_judged_by_where_it_would_end_up(shop, a, b, command, keeps_
     b.bash("echo x >> src/b.py; git commit -qam b")
     assert reaches_the_guard(command.rpartition("&& ")[2])
     assert re.match(f"(?s)deny.*made by {b.id[:8]}", hears(a, command))
+
+
+def test_branches_that_are_deleted_together_do_not_keep_each_others_commits(shop, a, b):
+    b.bash("echo x >> src/b.py; git commit -qam b")
+    shop.outside("git branch twin; git switch -q --detach HEAD~")
+    assert hears(a, "git branch -D twin") == ""
+    assert hears(a, "git branch -D twin main").startswith("deny")
 
 
 def test_a_branch_that_keeps_anothers_commit_may_move(shop, a, b):
