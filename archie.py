@@ -16410,9 +16410,13 @@ class SelectedChanges:
 
     def is_tied_by_a_move(self, file: DirtyFile) -> bool:
         """Whether a rename is tied to another change, and only one of the two is selected."""
+        selects = self.selects_in(file)
+        if self.is_undo and file.now.gone:  # the old name would come back without later changes
+            moves = [move.revision for move in file.history.moves if selects(move.revision)]
+            later = self.result_of(file).later
+            return any(patch.revision.sighted > moves[0].sighted for patch in later if moves)
         if not file.moves or not file.entry.blob:
             return False
-        selects = self.selects_in(file)
         has_first = selects(file.moves[0].revision)
         if not self.is_undo:
             return not has_first and bool(self.result_of(file).selected)

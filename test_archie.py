@@ -5639,6 +5639,16 @@ def test_the_tree_of_any_stop_comes_back_and_a_restore_takes_that_back(shop, see
         assert (tree_of(shop), shop.shell("git rev-parse HEAD; git ls-files -s")) == (latest, state)
 
 
+def test_a_persons_deletion_between_a_rename_and_a_removal_is_not_undone_in_silence(shop, a):
+    a.bash("mv src/a.py src/c.py")
+    prompt(a)
+    shop.outside("sed -i /10/d src/c.py")
+    prompt(a)
+    a.bash("rm src/c.py")
+    assert "by no known agent" in shop.refusal("undo", "--from", "1", code=1)
+    assert shop.ask("undo", "--from", "1", "--together")["files"] == ["src/a.py"]
+
+
 def test_a_committed_prompt_is_not_half_undone(shop, a):
     a.write("one.txt", "1\n")
     prompt(a)
