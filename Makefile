@@ -46,7 +46,7 @@ gits: $(VENV)/.test $(TOOLS)/git-2.30 $(TOOLS)/git-newest
 	for git in $(TOOLS)/git-2.30 $(TOOLS)/git-newest; do \
 		export PATH="$$git/bin:$$PATH"; \
 		PART=git,authorship,recovery,selection,conflicts,guard,team $(PYTEST) -n 4 || exit; \
-		$(ON_PATH) $(PYTHON) .ci/stress/set_ups.py || exit; \
+		$(ON_PATH) $(PYTHON) .ci/stress/set_ups.py 5 || exit; \
 	done
 
 $(TOOLS)/git-%:
