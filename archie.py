@@ -6111,9 +6111,9 @@ def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
     return True
 
 
-def collect_garbage_rarely() -> None:
-    """Collect garbage rarely: searching the many objects of a history for cycles wastes time."""
-    gc.set_threshold(100_000)
+def collect_garbage_rarely(objects: int = 100_000) -> None:
+    """Collect garbage only after so many new `objects`: searching a history for cycles is slow."""
+    gc.set_threshold(objects)
 
 
 # ---- Database ------------------------------------------------------------------------------------
@@ -13387,12 +13387,17 @@ def store_histories(db: Store) -> None:
 # command finds the journal and lists whatever is missing from the disk as lost.
 
 
-def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
+def spool_sightings(session: str, sightings: Sequence[Sighting], call: str) -> None:
     """Record in the ledger the sightings that one of Archie's own commands has made."""
     note_heads(sightings)
     for start in range(0, len(sightings), LOOK_SIZE):
         event = Event(id=os.urandom(10).hex(), session=session, kind="look", at=time.time())
         spool(replace(event, call=call, sightings=sightings[start : start + LOOK_SIZE]))
+
+
+def record_sightings(session: str, sightings: Sequence[Sighting], call: str = "") -> None:
+    """Record sightings as `spool_sightings` does, and tell the next snapshot of them."""
+    spool_sightings(session, sightings, call)
     checkout_around = functools.cache(checkout_of)
     by_root: dict[str, list[Sighting]] = {}
     for seen in sightings:
@@ -14224,7 +14229,7 @@ class FileWriter:
         call = repr(time.time())  # the id that ties these changes together
         folders = list(filter(None, map(sight_entry, spare)))
         try:
-            record_sightings(self.session, [*folders, *(write.was for write in writes)], call)
+            spool_sightings(self.session, [*folders, *(write.was for write in writes)], call)
             transaction.run()
             self.follow_changes_of_case(transaction)
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
@@ -16269,6 +16274,7 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
             return {}
         if steps:
             found[SweptFile(now=now, entry=entry, base=base, came_from="")] = steps[0]
+    loader.objects.close()
     [changes] = with_blame(files.db, [list(found.values())])
     return {
         replace(file, came_from=change.came_from): change for file, change in zip(found, changes)
@@ -33635,6 +33641,7 @@ def run_command(argv: list[str]) -> int:
 
     caller = Caller()
     if argv[0] in LEDGER_COMMANDS:
+        collect_garbage_rarely(2_000_000)  # these commands soon end
         Progress.began = time.monotonic()
         settle_moves_and_kills(caller)
     report = operation.run(caller, **given)
@@ -33674,5 +33681,14 @@ def main(argv: list[str] | None = None) -> int:
         return exit_code_for(error)
 
 
+def exit_quickly(code: int) -> None:
+    """Exit without freeing each object, which is slow after a command on thousands of files."""
+    if connect.cache_info().currsize:
+        with contextlib.suppress(*FAILURES):
+            open_store(patience=0).close()  # this moves the write-ahead log into the database
+    gc.freeze()
+    sys.exit(code)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_quickly(main())
