@@ -787,6 +787,20 @@ def in_real_folder(path: str) -> str:
 
 # ---- Processes -----------------------------------------------------------------------------------
 
+# Python compiles a script every time it runs. This loader runs the Doorstep from cached bytecode,
+# and keeps the script's folder off sys.path. Users paste the loader into their settings, so every
+# later version must keep the banner that it looks for, and honour BYTECODE.
+LOADER = (
+    "import sys,_frozen_importlib_external as i;"
+    "del sys.argv[0];"
+    "__file__=sys.argv[0];"
+    'l=i.SourceFileLoader("",__file__);'
+    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");'
+    'c=l.get_code("");'
+    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;"
+    "exec(c)"
+)
+
 
 class Process(Record):
     parent: int
@@ -838,10 +852,16 @@ def detach(job: Callable[[], object]) -> None:
 
 
 def start_archie(*args: str, **variables: str) -> None:
-    """Run another Archie command in a detached process, with extra environment `variables`."""
+    """Run another Archie command in a detached process, with extra environment `variables`. It runs
+    from bytecode, because compiling this file takes a second, and leaves 100 MB in use."""
     env = {**os.environ, "ARCHIE_HOME": home(), **variables}
-    command = [sys.executable, "-IS", SCRIPT, *args]
-    detach(lambda: os.execve(sys.executable, command, env))
+    loading = ["-X", f"pycache_prefix={home('cache')}", "-c", LOADER]
+
+    def run() -> None:
+        os.umask(0o077)  # for the bytecode
+        os.execve(sys.executable, [sys.executable, "-IS", *loading, SCRIPT, *args], env)
+
+    detach(run)
 
 
 # ---- Sightings -----------------------------------------------------------------------------------
@@ -30417,19 +30437,6 @@ ALWAYS_JSON = switch("as_json", "--json", "print JSON, as it always does")
 # ---- Setup ---------------------------------------------------------------------------------------
 # Wire Archie into a harness and a repository. Hook settings are printed, never written.
 
-# Python compiles a script every time it runs. This loader runs the Doorstep from cached bytecode,
-# and keeps the script's folder off sys.path. Users paste the loader into their settings, so every
-# later version must keep the banner that it looks for, and honour BYTECODE.
-LOADER = (
-    "import sys,_frozen_importlib_external as i;"
-    "del sys.argv[0];"
-    "__file__=sys.argv[0];"
-    'l=i.SourceFileLoader("",__file__);'
-    'l.source_to_code=lambda s,p,*_:compile(s.split(b"# ==== Basics")[0],p,"exec");'
-    'c=l.get_code("");'
-    "BYTECODE,sys.pycache_prefix=sys.pycache_prefix,None;"
-    "exec(c)"
-)
 CACHE = '"${ARCHIE_HOME:-$HOME/.agentworth}/cache"'
 MCP_FILE = ".mcp.json"
 ABSOLUTE_PATH = r"(?:^|[ =])['\"]?/"  # matches an absolute path in a command line

@@ -193,6 +193,7 @@ def script(tmp_path_factory):
     copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
     cache = BYTECODE_FOLDERS[copy] = BYTECODE_FOLDERS[ARCHIE] = copy.with_name("cache")
     source = ARCHIE.read_text().replace(archie.CACHE, f'"{cache}/printed"')
+    source = source.replace("pycache_prefix={home('cache')}", f"pycache_prefix={cache}/printed")
     for name in TIME_LIMITS:
         source, found = re.subn(f"(?m)^{name} = ", f"{name} = 100 * ", source)
         assert found == 1, name
@@ -11518,6 +11519,13 @@ def test_a_newer_copy_replaces_an_older_server(world):
     assert "a newer Archie (99.0.0) is serving" in world.archie("serve", "--detach").stderr
     printed(world, PING)
     assert (world.state / "spool/s1.jsonl").exists()
+
+
+def test_the_server_starts_from_bytecode_that_only_its_user_can_read(shop):
+    shop.run("serve", "--detach")
+    shop.run("serve", "--stop")
+    assert list(shop.state.glob("cache/Console/**/archie.*.pyc"))
+    assert exposed(shop.state / "cache") == []
 
 
 # ---- Doctor --------------------------------------------------------------------------------------

@@ -103,8 +103,10 @@ def spool_history(world: World, total: int) -> None:
 
 
 def scan(world: World) -> tuple[float, float]:
-    """A scan's processor seconds and peak megabytes."""
-    process = subprocess.Popen([PYTHON, ARCHIE, "scan"], env=world.env, stdout=subprocess.DEVNULL)
+    """A scan's processor seconds and peak megabytes, from bytecode, as a hook starts it."""
+    command(world, "--version")()
+    line = f"exec {archie.launcher()} scan"
+    process = subprocess.Popen(line, shell=True, env=world.env, stdout=subprocess.DEVNULL)
     peak = 0.0
     while True:
         ended, _, usage = os.wait4(process.pid, os.WNOHANG)
