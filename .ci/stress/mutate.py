@@ -4,8 +4,8 @@ usage: mutate.py [NAME...]
 
 A NAME is a section, class or function of archie.py. Each test of an `if` is made false, and that of
 a conditional expression also true; each operand of `and` and `or` is left out; each filter of a
-comprehension lets all through. A mutant meets only the tests that reach its line. Exits 1 if one
-survives.
+comprehension lets all through. A mutant meets the likeliest of the tests that reach its line, 30
+unless MOST_TESTS says otherwise. Exits 1 if one survives.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ SECTIONS += ["Commit hooks", "Committing"]
 TESTS = "recovery,selection,other systems"  # parts and sections of test_archie.py
 PYTEST_FLAGS = ["-q", "--tb=short", "--assert=plain", "-p", "no:cacheprovider"]
 TIME_LIMIT = 200  # CPU seconds after which a mutant counts as hanging, and so as caught
+MOST_TESTS = int(os.environ.get("MOST_TESTS", 30))
 SURVIVED = 77  # a trial's exit code
 # All mutants stand in one source, so that it is compiled once. Without a MUTANT, the switch notes
 # which test has reached each of them.
@@ -118,7 +119,7 @@ class Trials:
         self.mutants = mutants
         self.reaching = reaching
         self.reach = Counter(test for tests in reaching.values() for test in tests)
-        self.kills = log  # a line for each mutant that was caught, with the test's id
+        self.kills = log.with_name("kills")  # for each mutant that was caught, the test's id
         self.kills.write_text("")
         self.survivors = 0
 
@@ -128,13 +129,14 @@ class Trials:
         kills = Counter(self.kills.read_text().splitlines())
         # Tests that have caught much, and those that few mutants reach, are likeliest to catch it.
         tests = sorted(set(self.reaching[number]), key=lambda id: (-kills[id], self.reach[id]))
-        for test in tests:
+        for test in tests[:MOST_TESTS]:
             other = next(item for id, item in items.items() if id != test)
             if any(each.failed for each in runtestprotocol(items[test], False, other)):
                 with self.kills.open("a") as log:
                     log.write(f"{test}\n")
                 return True
-        print(f"survived {len(tests)} tests: {self.mutants[number]}", flush=True)
+        tried = f"{min(len(tests), MOST_TESTS)} of {len(tests)} tests"
+        print(f"survived {tried}: {self.mutants[number]}", flush=True)
         return False
 
     def await_one(self) -> None:
