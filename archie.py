@@ -29631,9 +29631,17 @@ class FleetView:
             view["details"] = self.answers.get(f"{self.desk.checkout.root} {name}", work_out, news)
         return view
 
+    def active_leases(self) -> list[Lease]:
+        """Return the active leases. Until the database or the live sessions change, all that can
+        happen is that a lease runs out of time, so they are cached for some seconds."""
+        db = self.desk.db
+        written = [db.total_changes, db.value("PRAGMA data_version")]
+        stamp = Stamp([*written, self.desk.now // 10, *(each.id for each in self.sessions)])
+        return self.answers.get(f"leases {self.desk.project}", self.desk.leases.active, stamp)
+
     def report(self, selected: str) -> Fleet:
         """Build the whole report. `selected` is the element that the page shows in detail."""
-        leases = self.desk.leases.active()
+        leases = self.active_leases()
         question = repr([(lease.id, len(lease.targets)) for lease in leases])
         overlaps = self.answers.get(question, lambda: overlaps_among(leases))
         active = {lease.id for lease in leases}
