@@ -33696,14 +33696,17 @@ def main(argv: list[str] | None = None) -> int:
         return exit_code_for(error)
 
 
-def exit_quickly(code: int) -> None:
-    """Exit without freeing each object, which is slow after a command on thousands of files."""
-    if connect.cache_info().currsize:
-        with contextlib.suppress(*FAILURES):
-            open_store(patience=0).close()  # this moves the write-ahead log into the database
+def prepare_quick_exit() -> None:
+    """Let Python exit without freeing each object, which is slow after a command on thousands of
+    files. The database is closed first, as only that empties its write-ahead log."""
+    path = home("archie.db")
+    with contextlib.suppress(*FAILURES):
+        connect(path, os.stat(path).st_ino).close()
     gc.freeze()
-    sys.exit(code)
 
 
 if __name__ == "__main__":
-    exit_quickly(main())
+    exit_code = main()
+    if first_of(sys.argv[1:]) in LEDGER_COMMANDS:
+        prepare_quick_exit()
+    sys.exit(exit_code)

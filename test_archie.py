@@ -11521,6 +11521,12 @@ def test_a_newer_copy_replaces_an_older_server(world):
     assert (world.state / "spool/s1.jsonl").exists()
 
 
+def test_a_command_leaves_no_write_ahead_log_behind(world):
+    world.agent().edit("src/b.py", "1", "2")
+    assert world.ask("diff")["files"] == ["src/b.py"]
+    assert [path.name for path in world.state.glob("archie.db*")] == ["archie.db"]
+
+
 def test_the_server_starts_from_bytecode_that_only_its_user_can_read(shop):
     shop.run("serve", "--detach")
     shop.run("serve", "--stop")
