@@ -33132,6 +33132,8 @@ class Inbox:
         """Read once from stdin, queue the complete lines, and note the cancellations in them."""
         data = os.read(0, 1 << 20)
         self.has_ended = not data
+        if data and len(self.unended) > MESSAGE_LIMIT and b"\n" not in data:
+            return  # the line is too long already, so the rest of it is dropped
         *lines, rest = (self.unended + (data or b"\n")).split(b"\n")
         self.unended = rest[: MESSAGE_LIMIT + 1]
         self.lines += filter(bytes.strip, lines)
