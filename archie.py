@@ -10466,6 +10466,29 @@ def entries_in(
     return entries
 
 
+def stage_in(
+    index: str,
+    checkout: Checkout,
+    entries: Sequence[Entry],
+    old_names: Mapping[str, str] | None = None,
+) -> None:
+    """Stage `entries` in an index, keeping their skip-worktree and assume-unchanged flags. An entry
+    that is in `old_names` gets the flags that it had under its old name."""
+    root = checkout.root
+    present = [entry.name for entry in entries if entry.blob]
+    names = {(old_names or {}).get(name, name): name for name in present}
+    command = ("ls-files", "-v", "--", *pathspecs_of(names))
+    listed = git_names(root, *command, index=index) if names else []
+    tag_of = {names[line[2:]]: line[0] for line in listed if line[2:] in names}
+    info = index_info(entries, checkout)
+    run_git(root, "update-index", "-z", "--index-info", feed=info, index=index)
+    for flag, tags in ("--skip-worktree", "Ss"), ("--assume-unchanged", "hs"):
+        hidden = os.fsencode("".join(f"{name}\0" for name, tag in tag_of.items() if tag in tags))
+        if hidden:
+            run_git(root, "update-index", flag, "-z", "--stdin", feed=hidden, index=index)
+    git(root, "update-index", "-q", "--refresh", check=False, index=index)
+
+
 def attributes_of(root: str, names: Iterable[str], *wanted: str) -> dict[str, str]:
     """Map each file that has any of the `wanted` git attributes to the value of one of them."""
     feed = os.fsencode("".join(f"{name}\0" for name in names))
@@ -14159,9 +14182,9 @@ def rename_in_index(checkout: Checkout, new_names: Mapping[str, str]) -> None:
     staged = [each for each in entries_in(checkout.root, new_names, None).values() if each.blob]
     removals = [Entry(name=each.name) for each in staged]
     additions = [replace(each, name=new_names[each.name]) for each in staged]
+    old_names = {new: old for old, new in new_names.items()}
     if staged:
-        feed = index_info(removals + additions, checkout)
-        run_git(checkout.root, "update-index", "-z", "--index-info", feed=feed)
+        stage_in("", checkout, removals + additions, old_names)
 
 
 class FileWriter:
@@ -14224,7 +14247,6 @@ class FileWriter:
         folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in known}
         spare = self.removable_folders(writes, is_a_loss)
         transaction = FileTransaction(writes, folder_modes)
-        self.is_link = cached_link_test()  # the writes may put a folder in the place of a link
         with journalled(self.command, self.checkout, originals, planned):
             run_to_the_end(lambda: self.carry_out(transaction, spare, is_a_loss))
 
@@ -14253,7 +14275,8 @@ class FileWriter:
             transaction.run()
             self.follow_changes_of_case(transaction)
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
-            found = filter(None, (sight_dated(path, self.is_link) for path in paths))
+            is_link = cached_link_test()  # the writes may have put a folder in the place of a link
+            found = filter(None, (sight_dated(path, is_link) for path in paths))
             left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
             removed = {write.path for write in writes if write.data is None}
             for seen in left:
@@ -14273,8 +14296,8 @@ class FileWriter:
         """Respell files in the index too. Where case is ignored, git takes their names from it."""
         new_names = changes_of_case(self.checkout, transaction.writes)
         old_names = {new: old for old, new in new_names.items()}
-        rename_in_index(self.checkout, new_names)
         transaction.reversals.append(lambda: rename_in_index(self.checkout, old_names))
+        rename_in_index(self.checkout, new_names)
 
     def format_failure(self, transaction: FileTransaction, error: Exception) -> str:
         """Say why `transaction` failed, and in which state its rollback left the files."""
@@ -16576,7 +16599,8 @@ def ignored_in_moved_folders(files: DirtyFiles, selector: Selector) -> Iterator[
     """Yield the ignored files that are where a selected turn moved them with their folder."""
     checkout = files.checkout
     starts = files.turn_starts(selector.owner)
-    for move in renames_since(files.db, starts[0]) if starts else ():
+    selected = [start for turn, start in enumerate(starts, 1) if selector.has_turn(turn)]
+    for move in renames_since(files.db, selected[0]) if selected else ():
         turn = bisect.bisect(starts, move.at)
         is_selected = move.session == selector.owner and selector.has_turn(turn)
         if is_selected and is_folder(move.twin) and checkout.holds(move.twin):
@@ -17834,22 +17858,6 @@ def copy_index(checkout: Checkout, place: str) -> None:
 
     with contextlib.suppress(FileNotFoundError):  # nothing has ever been added
         shutil.copy2(os.path.join(checkout.git_dir, "index"), place)
-
-
-def stage_in(index: str, checkout: Checkout, entries: Sequence[Entry]) -> None:
-    """Stage `entries` in an index, keeping their skip-worktree and assume-unchanged flags."""
-    root = checkout.root
-    names = {entry.name for entry in entries if entry.blob}
-    command = ("ls-files", "-v", "--", *pathspecs_of(names))
-    listed = git_names(root, *command, index=index) if names else []
-    flagged = [line for line in listed if line[0] in "Ssh" and line[2:] in names]
-    info = index_info(entries, checkout)
-    run_git(root, "update-index", "-z", "--index-info", feed=info, index=index)
-    for flag, tags in ("--skip-worktree", "Ss"), ("--assume-unchanged", "hs"):
-        hidden = os.fsencode("".join(f"{line[2:]}\0" for line in flagged if line[0] in tags))
-        if hidden:
-            run_git(root, "update-index", flag, "-z", "--stdin", feed=hidden, index=index)
-    git(root, "update-index", "-q", "--refresh", check=False, index=index)
 
 
 @contextlib.contextmanager
