@@ -4,6 +4,7 @@ TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/archie-dev
 VENV := $(TOOLS)/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 HARNESSES := $(TOOLS)/harnesses
 export PYTHONPYCACHEPREFIX := $(TOOLS)/pycache
+unexport PYTHONDONTWRITEBYTECODE
 export RUFF_CACHE_DIR := $(TOOLS)/ruff
 export MYPY_CACHE_DIR := $(TOOLS)/mypy
 ON_PATH := PYTHONPATH=.:.ci/support:.ci/e2e:.ci/stress
@@ -11,8 +12,10 @@ PYTEST := $(VENV)/bin/python -m pytest -q -p no:cacheprovider
 
 .PHONY: test folding lint bench stress gits mutate e2e harnesses
 
+# Collecting first compiles once for all workers. They then stay small, which makes their forks cheap.
 test: $(VENV)/.test
-	$(PYTEST) -n 3
+	$(PYTEST) --collect-only -q
+	$(PYTEST) -n 4
 
 # Some tests on a disk that ignores letter case and Unicode form, as a Mac's does. Needs root and FUSE.
 folding: $(VENV)/.dev

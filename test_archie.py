@@ -28,6 +28,7 @@ import stat
 import subprocess
 import symtable
 import sys
+import tempfile
 import threading
 import time
 import unicodedata
@@ -156,8 +157,7 @@ def printed(world, feed, event="Stop", group=0):
 
 def launcher_of(script):
     """The words that start the `script` fixture in a printed command."""
-    launcher = archie.launcher().replace(str(ARCHIE), str(script))
-    return launcher.replace(archie.CACHE, f'"{BYTECODE_FOLDERS[script]}/printed"')
+    return archie.launcher().replace(str(ARCHIE), str(script))
 
 
 def rpc(method, **params):
@@ -173,9 +173,10 @@ def use(tool, **arguments):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path_factory, monkeypatch):
-    """A home folder of the test's own, with a path that is short enough for a socket."""
-    folder = tmp_path_factory.mktemp("h").resolve()
+def home(monkeypatch):
+    """A home folder of the test's own, with a path that is short enough for a socket. It is removed
+    at once, which costs far less than after the disk has been written to."""
+    folder = Path(tempfile.mkdtemp(prefix="h")).resolve()
     for name in list(os.environ):
         if re.match(f"{HARNESS_VARIABLES}|ARCH(IE|YL)_|GIT_|TMUX|HERDR|NO_COLOR|XDG_", name):
             monkeypatch.delenv(name)
@@ -184,26 +185,33 @@ def home(tmp_path_factory, monkeypatch):
     for name, seconds in SHIPPED_LIMITS.items():
         monkeypatch.setattr(archie, name, 100 * seconds)
     archie.connect.cache_clear()
-    return folder
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def script(tmp_path_factory):
-    """A copy of archie.py for subprocesses, with the longer time limits and one bytecode cache."""
-    copy = tmp_path_factory.mktemp("script").resolve() / "archie.py"
+    """A copy of archie.py for subprocesses, with the longer time limits and one bytecode cache. All
+    workers share it, as compiling takes longer than most tests."""
+    own = tmp_path_factory.getbasetemp().resolve()
+    copy = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "script/archie.py"
     cache = BYTECODE_FOLDERS[copy] = BYTECODE_FOLDERS[ARCHIE] = copy.with_name("cache")
     source = ARCHIE.read_text().replace(archie.CACHE, f'"{cache}/printed"')
     source = source.replace("pycache_prefix={home('cache')}", f"pycache_prefix={cache}/printed")
     for name in TIME_LIMITS:
         source, found = re.subn(f"(?m)^{name} = ", f"{name} = 100 * ", source)
         assert found == 1, name
-    copy.write_text(source)
+    copy.parent.mkdir(exist_ok=True)
+    (own / "draft").write_text(source)
+    with contextlib.suppress(FileExistsError):
+        os.link(own / "draft", copy)
     return copy
 
 
 @pytest.fixture
 def shop(home, monkeypatch):
     shop = Shop(home, home)
+    monkeypatch.setattr(archie, "CACHE", f'"{BYTECODE_FOLDERS[ARCHIE]}/printed"')
     monkeypatch.chdir(shop.repo)
     yield shop
     assert shop.take_log() == ""
@@ -384,11 +392,14 @@ WORKSPACE = """{"model": {
 
 
 def released_settings(world, name, release=RELEASED):
-    """Settings as they were pasted, with archie.py vendored where they expect it."""
-    vendored = shutil.copy(world.archie_path, world.repo)
+    """Settings as they were pasted. The portable ones find archie.py vendored. The others name its
+    path, and are given the shared bytecode cache."""
+    shutil.copy(world.archie_path, world.repo)
     text = (release / f"settings/{name}.json").read_text()
+    if "@SCRIPT@" in text:
+        text = text.replace(archie.CACHE.strip('"'), f"{BYTECODE_FOLDERS[ARCHIE]}/printed")
     text = text.replace("@PYTHON@", shlex.quote(sys.executable))
-    return json.loads(text.replace("@SCRIPT@", shlex.quote(vendored)))
+    return json.loads(text.replace("@SCRIPT@", shlex.quote(str(world.archie_path))))
 
 
 def holds(value, earlier):
@@ -4918,7 +4929,7 @@ def test_a_piped_diff_keeps_bytes_that_are_not_utf_8(world):
     agent.bash(r"printf 'caf\351\r\n' > l.txt; printf '\0\1' > b.bin")
     wait_for(lambda: len(copies(world)) == 2, "the copies")
     before = tree_of(world)
-    diff = shlex.join([sys.executable, str(world.archie_path), "diff", agent.id])
+    diff = shlex.join(command_line(world.archie_path, "diff", agent.id))
     world.shell(f"{diff} > ../x.patch; git clean -fq; git apply ../x.patch")
     assert tree_of(world) == before
 
@@ -10533,6 +10544,12 @@ def test_git_follows_a_change_of_case_that_is_undone_and_restored(folding, recas
     folding.ask("restore")
     assert names_in(folding.repo / "src") == ["B.py", "a.py"]
     assert folding.shell("git status -s") == "RM src/b.py -> src/B.py\n"
+
+
+def test_a_change_of_case_that_is_undone_keeps_the_files_flag_in_the_index(folding, recased):
+    folding.shell("git update-index --assume-unchanged src/B.py")
+    folding.ask("undo", "--last")
+    assert folding.shell("git ls-files -v src") == "H src/a.py\nh src/b.py\n"
 
 
 def test_a_change_of_case_stays_if_the_index_is_locked(folding, recased):

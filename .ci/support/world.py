@@ -12,6 +12,7 @@ import functools
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import sqlite3
@@ -70,6 +71,14 @@ def command_line(script: Path, *args: str) -> list[str]:
     cache = BYTECODE_FOLDERS.get(script)
     options = ["-c", RUN_FROM_BYTECODE, str(cache)] if cache else []
     return [sys.executable, *options, str(script), *args]
+
+
+def from_bytecode(command: str) -> str:
+    """A shell command, such as one that Archie has advised, with `python SCRIPT` made quick."""
+    for script in BYTECODE_FOLDERS:
+        for plain in re.findall(rf"\S+/python[\d.]* {re.escape(str(script))}", command):
+            command = command.replace(plain, shlex.join(command_line(script)))
+    return command
 
 
 class Site:
@@ -144,9 +153,8 @@ class Site:
                 path.write_text(json.dumps(content))
 
     def shell(self, command: str) -> str:
-        done = subprocess.run(
-            ["bash", "-c", command], cwd=self.repo, env=self.env, check=True, capture_output=True
-        )
+        argv = ["bash", "-c", from_bytecode(command)]
+        done = subprocess.run(argv, cwd=self.repo, env=self.env, check=True, capture_output=True)
         return os.fsdecode(done.stdout)
 
     def outside(self, command: str) -> None:
