@@ -209,9 +209,9 @@ def script(tmp_path_factory):
 
 
 @pytest.fixture
-def shop(home, monkeypatch):
+def shop(home, script, monkeypatch):
     shop = Shop(home, home)
-    monkeypatch.setattr(archie, "CACHE", f'"{BYTECODE_FOLDERS[ARCHIE]}/printed"')
+    monkeypatch.setattr(archie, "CACHE", f'"{BYTECODE_FOLDERS[script]}/printed"')
     monkeypatch.chdir(shop.repo)
     yield shop
     assert shop.take_log() == ""
@@ -3687,10 +3687,10 @@ def test_a_formatter_makes_no_file_and_no_words_its_own(shop, a, unseen):
     assert shop.shell("cat src/b.py new.py || true").count('"mine"') == 1
 
 
-@each("script", ["s/return 1$/return mine/", "s/20/21/", "1d"])
-def test_new_words_just_after_an_edit_are_not_its_formatter_hooks(shop, a, script):
+@each("code", ["s/return 1$/return mine/", "s/20/21/", "1d"])
+def test_new_words_just_after_an_edit_are_not_its_formatter_hooks(shop, a, code):
     a.edit("src/a.py", "10", "20")
-    shop.outside(f"sed -i '{script}' src/a.py")
+    shop.outside(f"sed -i '{code}' src/a.py")
     saved = set(text_in(shop, "src/a.py").splitlines()) - {"    return 20"}
     shop.run("undo", "--last")
     assert set(text_in(shop, "src/a.py").splitlines()) - {"    return 10"} == saved
@@ -3735,13 +3735,11 @@ def test_a_linter_does_not_own_the_unseen_line_that_it_has_tidied(shop, a):
     assert (report["files"], report["unsure"]) == ([], ["src/b.py"])
 
 
-@each(
-    ("script", "fate"), [("sed -i s/10/20/ src/a.py", "files"), ("sed -i s/10/20/ */a*", "unsure")]
-)
-def test_a_scripts_write_is_undone_or_named_when_its_closing_hook_is_late(shop, a, script, fate):
+@each(("code", "fate"), [("sed -i s/10/20/ src/a.py", "files"), ("sed -i s/10/20/ */a*", "unsure")])
+def test_a_scripts_write_is_undone_or_named_when_its_closing_hook_is_late(shop, a, code, fate):
     shop.reports_durations = True
-    shop.save({"../w.sh": script})
-    act = functools.partial(shop.shell, script)
+    shop.save({"../w.sh": code})
+    act = functools.partial(shop.shell, code)
     a.tool("Bash", {"command": "sh ../w.sh"}, act, late=lambda: time.sleep(0.6))
     assert shop.ask("undo", "--last")[fate] == ["src/a.py"]
 
@@ -3840,7 +3838,7 @@ def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_ri
 
 
 @each(
-    "script",
+    "code",
     [
         "git checkout -q src/b.py",
         "echo generated > src/b.py",
@@ -3851,11 +3849,11 @@ def test_a_loss_says_who_destroyed_whose_lines_and_drops_out_when_restored(at_ri
     ],
 )
 @each("by_an_agent", [True, False])
-def test_what_is_a_loss(at_risk, a, script, by_an_agent):
+def test_what_is_a_loss(at_risk, a, code, by_an_agent):
     if by_an_agent:
-        scripted(a, script)
+        scripted(a, code)
     else:
-        at_risk.outside(script)
+        at_risk.outside(code)
     assert losses(at_risk) == [["src/b.py"]]
     assert at_risk.exit_code("restore") == 0
     assert text_in(at_risk, "src/b.py") == THEIRS
@@ -3999,11 +3997,11 @@ def test_a_file_that_goes_without_a_copy_is_named_with_the_loss(at_risk, a, b, i
     assert at_risk.ask("lost")["lost"] == []
 
 
-@each("script", ["mv .env .env.local", "git stash -uq", "echo MORE=2 >> .env"])
-def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, script):
+@each("code", ["mv .env .env.local", "git stash -uq", "echo MORE=2 >> .env"])
+def test_a_secret_that_is_moved_stashed_or_edited_is_not_gone(shop, a, code):
     shop.save({".env": "KEY=1\n"})
     a.stop()
-    scripted(a, script)
+    scripted(a, code)
     assert shop.ask("lost")["lost"] == []
 
 
@@ -10068,10 +10066,10 @@ def test_a_script_loses_the_line_that_its_session_has_not_read(shop, a, b, has_r
     assert len(shop.ask("lost")["lost"]) == (not has_read)
 
 
-@each(("script", "gone"), [("rm .env; echo KEY=2 > other", [".env"]), ("mv .env other.env", [])])
-def test_a_secret_has_moved_only_if_its_bytes_have(shop, script, gone):
+@each(("code", "gone"), [("rm .env; echo KEY=2 > other", [".env"]), ("mv .env other.env", [])])
+def test_a_secret_has_moved_only_if_its_bytes_have(shop, code, gone):
     shop.outside("echo KEY=1 > .env")
-    scripted(shop.agent(), script)
+    scripted(shop.agent(), code)
     found = archie.flatten(column(shop.ask("lost")["lost"], "gone"))
     assert list(map(os.path.basename, found)) == gone
 
