@@ -200,32 +200,33 @@ def state_folder() -> bytes:
 
 
 def hand_over(request: Request, patience: float = HANDOVER) -> bytes | None:
-    """Send a request to the server. Return the reply, or None if the caller must do the work."""
-    give_up = time.monotonic() + patience
+    """Send a request to the server, which has `patience` seconds to accept it. Return the Guard's
+    reply, b"" if there is nothing to print, or None if the caller must do the work itself."""
+    timeout_at = time.monotonic() + patience
     server = _socket.socket(_socket.AF_UNIX)
-    is_taken = False
+    is_accepted = False
     try:
         server.settimeout(patience)
         server.connect(state_folder() + b"/archie.sock")
         server.sendall(request.pack())
         server.shutdown(_socket.SHUT_WR)
-        is_taken = receive(server, 1, give_up) == b"+"
-        if not is_taken:
+        is_accepted = receive(server, 1, timeout_at) == b"+"
+        if not is_accepted:
             return None
         reply = b""
         while request.verb == "guard" and not reply.endswith(b"\n"):
-            reply += receive(server, 1 << 16, give_up + request.time_allowed())
+            reply += receive(server, 1 << 16, timeout_at + request.time_allowed())
         return reply.strip()
     except OSError:
         needs_an_answer = request.verb == "guard" and request.may_discard()
-        return b"" if is_taken and not needs_an_answer else None
+        return b"" if is_accepted and not needs_an_answer else None
     finally:
         server.close()
 
 
-def receive(server: _socket.socket, size: int, give_up: float) -> bytes:
-    """Read up to `size` bytes. Raise OSError on a hang-up, or at the deadline `give_up`."""
-    server.settimeout(max(give_up - time.monotonic(), 0.001))
+def receive(server: _socket.socket, size: int, timeout_at: float) -> bytes:
+    """Read up to `size` bytes. Raise OSError on a hang-up, or when `timeout_at` passes."""
+    server.settimeout(max(timeout_at - time.monotonic(), 0.001))
     data = server.recv(size)
     if not data:
         raise ConnectionResetError
@@ -233,11 +234,11 @@ def receive(server: _socket.socket, size: int, give_up: float) -> bytes:
 
 
 def peek(payload: bytes, key: bytes) -> bytes:
-    """Return the string value of `key` in a JSON payload, or b"", without parsing the JSON."""
+    """Return the string at `key` in a JSON payload, still escaped, or b"", without parsing."""
     if key not in payload:
         return b""
-    unescaped = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__")  # hide escaped quotes
-    for piece in unescaped.split(b'"%s"' % key)[1:]:
+    masked_json = payload.replace(b"\\\\", b"__").replace(b'\\"', b"__")  # hide escaped quotes
+    for piece in masked_json.split(b'"%s"' % key)[1:]:
         colon, *rest = piece.split(b'"', 2)
         if rest and colon.strip() == b":":
             return rest[0]
@@ -259,8 +260,8 @@ def read_request(argv: list[str]) -> Request:
     if len(payload) > PAYLOAD_LIMIT:
         while time.time() < at + 0.5 and sys.stdin.buffer.read(1 << 20):
             pass  # drain stdin, because a harness reports a broken pipe as an error
-    named = [word for word in argv[1:] if not word.startswith("-")]
-    harness = named[0] if named else "claude"
+    operands = [word for word in argv[1:] if not word.startswith("-")]
+    harness = operands[0] if operands else "claude"
     route = " ".join(sys.argv).encode(errors="replace")
     return Request(argv[0], harness, at, posix.environ, payload, "--keep" in argv, route)
 
@@ -279,29 +280,29 @@ def may_discard(command: bytes) -> bool:
     if b">" in command or b"\\u00" in command:
         return True
     words = words_of_command(command)
-    letters = b"".join(word for word in command.split() if word.startswith(b"-"))
-    has_output_option = b"o" in letters
-    is_forced = any(letter in letters for letter in b"fCDM")
+    option_letters = b"".join(word for word in command.split() if word.startswith(b"-"))
+    has_output_option = b"o" in option_letters
+    is_forced = any(letter in option_letters for letter in b"fCDM")
     for previous, word, following in zip([b"", *words], words, [*words[1:], b""]):
         is_plain_git = word == b"git" and following in PLAIN_GIT
         is_plain_git = is_plain_git and not (following == b"branch" and is_forced)
-        is_a_subcommand = word == b"install" and previous in INSTALLERS
+        installs_packages = word == b"install" and previous in INSTALLERS
         only_prints = word == b"sort" and not has_output_option
-        if word in RISKY_WORDS and not (is_plain_git or is_a_subcommand or only_prints):
+        if word in RISKY_WORDS and not (is_plain_git or installs_packages or only_prints):
             return True
     return False
 
 
 def alarm_mark(payload: bytes) -> bytes:
     """Return the path of the file that exists once this agent has heard the latest alarm."""
-    who = peek(payload, b"agent_id") + peek(payload, b"session_id")
-    return state_folder() + b"/alarm/_" + who[:100].hex().encode()
+    agent_key = peek(payload, b"agent_id") + peek(payload, b"session_id")
+    return state_folder() + b"/alarm/_" + agent_key[:100].hex().encode()
 
 
 def is_alarmed(payload: bytes) -> bool:
-    """Tell whether `raise_alarm` has raised an alarm that this agent has not heard yet."""
-    has_rung = posix.access(state_folder() + b"/alarm", posix.F_OK)
-    return has_rung and not posix.access(alarm_mark(payload), posix.F_OK)
+    """Tell whether there may be urgent news (see `raise_alarm`) that this agent has not heard."""
+    alarm_exists = posix.access(state_folder() + b"/alarm", posix.F_OK)
+    return alarm_exists and not posix.access(alarm_mark(payload), posix.F_OK)
 
 
 def may_have_failed(payload: bytes) -> bool:
@@ -333,8 +334,8 @@ def doorstep(argv: list[str]) -> Request | None:
     if peek(request.payload, b"cursor_version"):
         # Cursor runs Claude Code's hooks, and may take silence for a denial.
         request.harness = "cursor"
-        is_asking = peek(request.payload, b"hook_event_name") == b"preToolUse"
-        SILENT_REPLY[:] = b'{"permission": "allow"}' if is_asking else b"{}"
+        asks_permission = peek(request.payload, b"hook_event_name") == b"preToolUse"
+        SILENT_REPLY[:] = b'{"permission": "allow"}' if asks_permission else b"{}"
     if request.verb == "guard" and needs_no_guard(request):
         leave()
     reply = hand_over(request)
@@ -344,14 +345,16 @@ def doorstep(argv: list[str]) -> Request | None:
 
 
 def library_cache(cache: str) -> str | None:
-    """Return `cache` if the standard library has no bytecode (as in Apple's Python), or None."""
+    """Return the folder for the standard library's bytecode: None (Python's default), or `cache` if
+    the library comes without bytecode, as in Apple's Python."""
     library = sys.modules["encodings"].__path__[0].rpartition("/")[0]
-    sample = f"{library}/json/__pycache__/__init__.{sys.implementation.cache_tag}.pyc"
-    return None if posix.access(sample, posix.F_OK) else cache
+    sample_pyc = f"{library}/json/__pycache__/__init__.{sys.implementation.cache_tag}.pyc"
+    return None if posix.access(sample_pyc, posix.F_OK) else cache
 
 
 def load_piece(cache: str, first: str, until: str) -> None:
-    """Run this file from the part `first` up to the part `until`, from bytecode in `cache`."""
+    """Run this file from the part `first` up to the part `until` ("" for the end). The bytecode is
+    kept under `cache`, and is compiled only when it is missing or out of date."""
     from _frozen_importlib_external import SourceFileLoader
 
     def compile_piece(source: bytes, path: str, *_: object) -> object:
@@ -467,11 +470,11 @@ class Record:
         """Return the record as JSON, without bytes or false values. So that a record loads back
         unchanged, its defaults must be false values too."""
 
-        def true_fields(record: Record) -> dict[str, object]:
+        def fields_to_dump(record: Record) -> dict[str, object]:
             fields = vars(record).items()
             return {name: value for name, value in fields if value and type(value) is not bytes}
 
-        return json.dumps(self, default=true_fields, separators=(",", ":"))
+        return json.dumps(self, default=fields_to_dump, separators=(",", ":"))
 
 
 def field(source: object, key: str, kind: type[T]) -> T:
@@ -596,8 +599,8 @@ def is_still_at(path: str, file: int) -> bool:
 
 def log(where: str, error: BaseException | str) -> None:
     """Append a swallowed error to the log that `doctor` reads. Never raises."""
-    is_worded = isinstance(error, (str, ArchieError))
-    cause = str(error) if is_worded else f"{type(error).__name__}: {error}"
+    is_a_message = isinstance(error, (str, ArchieError))
+    cause = str(error) if is_a_message else f"{type(error).__name__}: {error}"
     try:
         path = os.path.join(make_home(), "archie.log")
         if os.path.exists(path) and os.path.getsize(path) > LOG_LIMIT:
@@ -690,8 +693,8 @@ def names_in_folder(folder: str) -> dict[str, str]:
     listing = LISTINGS.get(key)
     if listing is None:
         names = os.listdir(folder)
-        folded = {as_nfc(name).casefold(): name for name in names}
-        listing = LISTINGS[key] = folded | dict(zip(names, names))
+        by_folded_name = {as_nfc(name).casefold(): name for name in names}
+        listing = LISTINGS[key] = by_folded_name | dict(zip(names, names))
     return listing
 
 
@@ -733,26 +736,26 @@ def index_of(root: str) -> tuple[bytes, bytes]:
     return INDEXES[key]
 
 
-def offset_in_index(start: bytes, index: bytes) -> int:
-    """Return the offset in git's index of a file name that begins with `start`, or -1. A name is
+def offset_in_index(prefix: bytes, index: bytes) -> int:
+    """Return the offset in git's index of a file name that begins with `prefix`, or -1. A name is
     recognised by the two-byte length that comes before it."""
-    place = index.find(start)
-    while place > 0 and index[place - 2]:
-        place = index.find(start, place + 1)
-    return place
+    offset = index.find(prefix)
+    while offset > 0 and index[offset - 2]:
+        offset = index.find(prefix, offset + 1)
+    return offset
 
 
 def spelled_by_git(root: str, name: str) -> str:
     """Return `name` in the letter case that git's index has for the file or for its folder."""
-    index, lowered = index_of(root)
-    rest = os.fsencode(name)
-    starts = [rest + b"\0", *(os.fsencode(f"{each[1:]}/") for each in folders_above(f"/{name}/"))]
-    for start in sorted(starts, key=len, reverse=True):
-        if offset_in_index(start, index) > 0:
+    index, lower_index = index_of(root)
+    raw = os.fsencode(name)
+    prefixes = [raw + b"\0", *(os.fsencode(f"{each[1:]}/") for each in folders_above(f"/{name}/"))]
+    for prefix in sorted(prefixes, key=len, reverse=True):
+        if offset_in_index(prefix, index) > 0:
             break
-        place = offset_in_index(start.lower(), lowered)
-        if place > 0:
-            return os.fsdecode(index[place : place + len(start) - 1] + rest[len(start) - 1 :])
+        offset = offset_in_index(prefix.lower(), lower_index)
+        if offset > 0:
+            return os.fsdecode(index[offset : offset + len(prefix) - 1] + raw[len(prefix) - 1 :])
     return name
 
 
@@ -776,6 +779,7 @@ def leads_to_another_file(path: str, is_link: LinkTest = os.path.islink) -> bool
 
 
 def real_path(path: str) -> str:
+    """Resolve the links in `path`, and return it in the one spelling that Archie uses."""
     return spelled_on_disk(os.path.realpath(path))
 
 
@@ -855,11 +859,11 @@ def start_archie(*args: str, **variables: str) -> None:
     """Run another Archie command in a detached process, with extra environment `variables`. It runs
     from bytecode, because compiling this file takes a second, and leaves 100 MB in use."""
     env = {**os.environ, "ARCHIE_HOME": home(), **variables}
-    loading = ["-X", f"pycache_prefix={home('cache')}", "-c", LOADER]
+    loader_args = ["-X", f"pycache_prefix={home('cache')}", "-c", LOADER]
 
     def run() -> None:
         os.umask(0o077)  # for the bytecode
-        os.execve(sys.executable, [sys.executable, "-IS", *loading, SCRIPT, *args], env)
+        os.execve(sys.executable, [sys.executable, "-IS", *loader_args, SCRIPT, *args], env)
 
     detach(run)
 
@@ -1011,7 +1015,8 @@ def sight_entry(path: str, is_link: LinkTest = os.path.islink) -> Sighting | Non
 
 
 def sight_dated(path: str, is_link: LinkTest = os.path.islink) -> Sighting | None:
-    """Sight a path as `sight_entry` does, and give a deleted file its nearest folder's ctime."""
+    """Sight a path as `sight_entry` does. To date a deletion, give a file that is gone the ctime of
+    its nearest remaining folder. Return None for a nested repository."""
     is_nested_repository = path.endswith("/")  # as git lists one
     seen = None if is_nested_repository else sight_entry(path, is_link)
     while seen and seen.gone and not seen.ctime:
@@ -1049,8 +1054,8 @@ def untouched(seen: Sighting) -> bool:
     except OSError:
         return False
     tick = 2.0 if seen.ctime % 1 == 0 else 0.02
-    had_settled = seen.at - seen.ctime > tick  # a second write in one clock tick would not show
-    return had_settled and not seen.gone and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
+    trust_ctime = seen.at - seen.ctime > tick  # a second write in one clock tick would not show
+    return trust_ctime and not seen.gone and (now.st_ctime, now.st_size) == (seen.ctime, seen.size)
 
 
 # ---- Events --------------------------------------------------------------------------------------
@@ -1245,7 +1250,7 @@ GIT_VARIABLES = {
 GIT_SETTINGS = """color.ui=false color.diff=false diff.relative=false gc.auto=0 lfs.fetchexclude=*
     log.follow=false log.showSignature=false maintenance.auto=false
     submodule.recurse=false""".split()
-UNFINISHED = {
+GIT_STATE_FILES = {
     "MERGE_HEAD": "merge",
     "rebase-merge": "rebase",
     "rebase-apply": "rebase",
@@ -1312,14 +1317,14 @@ class Checkout(Record):
 
     def unfinished(self) -> str:
         """Return the git command that is in progress, such as "merge" or "rebase", or ""."""
-        found = (name for name in UNFINISHED if os.path.exists(f"{self.git_dir}/{name}"))
-        return UNFINISHED.get(first_of(found) or "", "")
+        found = (name for name in GIT_STATE_FILES if os.path.exists(f"{self.git_dir}/{name}"))
+        return GIT_STATE_FILES.get(first_of(found) or "", "")
 
     def commit_of(self, ref: str) -> str:
         """Return the commit that `ref` names, or "". Read git's files where possible, because a
         hook has no time to start a process."""
         if os.path.isdir(f"{self.git_dir}/reftable"):
-            return commit_at(self.root, ref)
+            return rev_parse(self.root, ref)
         target = read_text(f"{self.git_dir}/{ref}", 1000).partition("\n")[0]
         if not target.startswith("ref: "):
             return target if target.isalnum() else ""
@@ -1355,8 +1360,8 @@ class Checkout(Record):
         if not self.git_dir or not self.commit_of("HEAD"):
             return ""
         if not os.path.isfile(reflog):  # there is no reflog, or it is in a reftable
-            commit, second = git(self.root, "log", "-1", "--format=%H %ct").split()
-            return commit if int(second) >= int(since) else ""
+            commit, timestamp = git(self.root, "log", "-1", "--format=%H %ct").split()
+            return commit if int(timestamp) >= int(since) else ""
         if os.path.getmtime(reflog) < since:
             return ""
         with open(reflog, "rb") as file:
@@ -1366,35 +1371,35 @@ class Checkout(Record):
         is_commit = cause.startswith(("commit", "cherry-pick", "revert", "am"))
         return ids.split()[1] if is_commit or "Merge made" in cause else ""
 
-    def switched_between(self) -> tuple[float, float]:
+    def last_switch_span(self) -> tuple[float, float]:
         """Return the earliest and the latest possible time of the last branch switch."""
         if not os.path.isdir(os.path.join(self.git_dir, "reftable")):
             at = os.path.getctime(os.path.join(self.git_dir, "HEAD"))
             return at, at
         flags = ("-1", "--grep-reflog=checkout: moving", "--date=unix", "--format=%gd")
         entry = git(self.root, "reflog", *flags) if self.commit_of("HEAD") else ""
-        second = re.search(r"\d+", entry)
-        return (float(second[0]), float(second[0]) + 1) if second else (0.0, 0.0)
+        timestamp = re.search(r"\d+", entry)
+        return (float(timestamp[0]), float(timestamp[0]) + 1) if timestamp else (0.0, 0.0)
 
     def project(self, hops: int = 3) -> str:
         """Return the name that worktrees and clones share: the origin, or else the git folder. An
         origin on this machine is followed to its own origin, up to `hops` times."""
         if not self.git_dir:
             return printable(self.root)
-        common = self.common_dir()
+        common_dir = self.common_dir()
         origin = re.search(ORIGIN_URL, self.config_text()) if hops else None
         url = origin[1].strip().removeprefix("file://") if origin else ""
         if not url:
-            return printable(common)
+            return printable(common_dir)
         remote = re.fullmatch(REMOTE_URL, url)
         if remote:
             host = remote[1] or remote[2]
             path = remote[3].strip("/").removesuffix(".git")
             return printable(f"{host}/{path}".lower())
-        source = real_path(os.path.join(os.path.dirname(common), url))  # a local origin
-        cloned = checkout_of(source)
-        if source in (cloned.root, cloned.git_dir):
-            return cloned.project(hops - 1)
+        source = real_path(os.path.join(os.path.dirname(common_dir), url))  # a local origin
+        source_checkout = checkout_of(source)
+        if source in (source_checkout.root, source_checkout.git_dir):
+            return source_checkout.project(hops - 1)
         return printable(source)
 
 
@@ -1402,17 +1407,17 @@ def checkout_of(path: str) -> Checkout:
     """Return the checkout that contains `path`. Outside git, its root is the nearest folder that
     has a model, or else `path` itself."""
     folder = path
-    modelled = ""
+    model_root = ""
     while True:
         marker = os.path.join(folder, ".git")
         if os.path.isfile(marker):  # a linked worktree or a submodule
             return Checkout(root=folder, git_dir=real_path(git_dir_of(folder)))
         if os.path.exists(os.path.join(marker, "HEAD")):
             return Checkout(root=folder, git_dir=marker)
-        if not modelled and os.path.exists(os.path.join(folder, MODEL_FILE)):
-            modelled = folder
+        if not model_root and os.path.exists(os.path.join(folder, MODEL_FILE)):
+            model_root = folder
         if folder == os.path.dirname(folder):
-            return Checkout(root=modelled or path)
+            return Checkout(root=model_root or path)
         folder = os.path.dirname(folder)
 
 
@@ -1458,13 +1463,13 @@ def run_git(
 
     with start_git(folder, *args, index=index, variables=variables) as process:
         try:
-            output, complaint = process.communicate(feed, timeout=GIT_TIME)
+            output, stderr = process.communicate(feed, timeout=GIT_TIME)
         except TimeoutExpired:
             raise ArchieError(f"git hangs in {folder}; check that it works there") from None
         finally:
             process.kill()
     if process.returncode not in (0, 0 if check else 1):
-        raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(complaint))}")
+        raise ArchieError(f"git failed in {folder}: {one_line(os.fsdecode(stderr))}")
     return output
 
 
@@ -1498,7 +1503,7 @@ def installed_hooks(root: str) -> set[str]:
     return {*executable, *git_setting(root, r"^hook\..*\.event$", "--get-regexp").split()}
 
 
-def commit_at(root: str, revision: str) -> str:
+def rev_parse(root: str, revision: str) -> str:
     """Return the object id that git resolves `revision` to, or "" if there is none."""
     return git(root, "rev-parse", "-q", "--verify", revision, check=False).strip()
 
@@ -1539,8 +1544,8 @@ def git_status(
     head = ""
     dirty = {}
     checkout = checkout_of(folder)
-    from_the_root = [pathspec_from_the_root(checkout, each) for each in pathspecs]
-    for entry in git_names(folder, "status", *flags, "--", *from_the_root):
+    root_pathspecs = [pathspec_from_the_root(checkout, each) for each in pathspecs]
+    for entry in git_names(folder, "status", *flags, "--", *root_pathspecs):
         kind = entry[0]
         if kind in "?!":
             dirty[entry[2:]] = 2 * kind
@@ -1579,9 +1584,9 @@ class Worktree(Record):
 
 
 def worktrees_of(checkout: Checkout) -> list[Worktree]:
-    listed = git(checkout.root, "worktree", "list", "--porcelain")
+    output = git(checkout.root, "worktree", "list", "--porcelain")
     trees = []
-    for root, commit, branch in re.findall(LISTED_WORKTREE, listed):
+    for root, commit, branch in re.findall(LISTED_WORKTREE, output):
         head = commit if commit.strip("0") else ""
         heads = [head, *checkout_of(root).heads().split()[1:]]
         trees.append(Worktree(root=real_path(root), head=head, branch=branch, heads=heads))
@@ -1595,7 +1600,7 @@ class UnfetchedError(ArchieError):
 class ObjectReader:
     """A reader of git objects. It keeps one `git cat-file` process for as long as it lives."""
 
-    running = 0  # the number of `git cat-file` processes, over all readers
+    process_count = 0  # the number of `git cat-file` processes, over all readers
 
     def __init__(
         self, root: str, index: str = "", variables: Mapping[str, str] | None = None
@@ -1620,24 +1625,25 @@ class ObjectReader:
         return (header[0].decode(), data) if header[1] == kind else ("", None)
 
     def read_ahead(self, specs: Iterable[str]) -> None:
-        """Ask git for objects that will be read soon. A batch is much faster than one by one."""
+        """Ask git in batches, which is faster, for objects that `read` will soon need. Drop any
+        answers that are still unread. In a partial clone, ask for nothing."""
         self.answers = {}
         if self.is_partial:
             return
-        wanted = [spec for spec in specs if "\n" not in spec and len(os.fsencode(spec)) < 160]
-        for start in range(0, len(wanted), 100):  # 100 fit in a pipe
-            self.ask(wanted[start : start + 100])
+        short_specs = [spec for spec in specs if "\n" not in spec and len(os.fsencode(spec)) < 160]
+        for start in range(0, len(short_specs), 100):  # 100 fit in a pipe
+            self.ask(short_specs[start : start + 100])
 
     def start(self) -> Popen[bytes]:
         """Start git. If many readers run, first end those that only reference cycles keep alive."""
         import gc
 
-        if ObjectReader.running >= 12:
+        if ObjectReader.process_count >= 12:
             gc.collect()
         self.process = start_git(
             self.root, "cat-file", "--batch", index=self.index, variables=self.variables
         )
-        ObjectReader.running += 1
+        ObjectReader.process_count += 1
         return self.process
 
     def ask(self, specs: Sequence[str]) -> None:
@@ -1659,15 +1665,15 @@ class ObjectReader:
 
     def is_link(self, commit: str, name: str) -> bool:
         """Tell whether the file `name` is a symbolic link in `commit`."""
-        folder, _, last = name.rpartition("/")
+        folder, _, base_name = name.rpartition("/")
         _, tree = self.read(f"{commit}:{folder}", b"tree")
-        return b"120000 %s\0" % os.fsencode(last) in (tree or b"")
+        return b"120000 %s\0" % os.fsencode(base_name) in (tree or b"")
 
     def check_absent(self, spec: str, has_died: bool) -> None:
         """Raise an error unless `spec` really does not exist. git also gives no object if it has
         died, or if a partial clone would have to fetch the object."""
         if self.is_partial:
-            if ":" not in spec or commit_at(self.root, spec):
+            if ":" not in spec or rev_parse(self.root, spec):
                 cause = f"this partial clone lacks {one_line(spec)}, and Archie never fetches"
                 raise UnfetchedError(f"{cause}; run `git show` on it once to fetch it")
         elif has_died:
@@ -1678,7 +1684,7 @@ class ObjectReader:
             self.process.kill()
             self.process.communicate()
             self.process = None
-            ObjectReader.running -= 1
+            ObjectReader.process_count -= 1
 
     __del__ = close
 
@@ -1686,7 +1692,8 @@ class ObjectReader:
 def blobs(
     root: str, revision: str, names: Sequence[str], index: str = ""
 ) -> Iterator[tuple[str, bytes | None]]:
-    """Yield each name with its bytes in `revision` ("" for the index), or None if absent."""
+    """Yield each name with its bytes in `revision` ("" for the index), or None if absent. Skip
+    names that contain a newline, which `git cat-file` cannot take."""
     objects = ObjectReader(root, index)
     return ((name, objects.read(f"{revision}:{name}")[1]) for name in names if "\n" not in name)
 
@@ -1715,7 +1722,8 @@ def pathspecs_of(paths: Collection[str]) -> list[str]:
 
 
 def fork_point(checkout: Checkout, revision: str) -> str:
-    """Return the merge base of HEAD and a revision that a user has named."""
+    """Return the merge base of HEAD and the user's `revision`, or raise an error that says why
+    there is none. For "HEAD" before the first commit, return the empty tree."""
     if not checkout.git_dir:
         raise ArchieError(f"{checkout.root} is not in a git repository; leave --since out")
     flags = ("--verify", "--quiet", "--end-of-options", f"{printable(revision)}^{{commit}}")
@@ -1754,8 +1762,8 @@ def staged_origins(checkout: Checkout, base: str) -> dict[str, str]:
     origins = origins_in(checkout.root, base, hook_index(), "--cached")
     if not os.path.exists(f"{checkout.git_dir}/MERGE_HEAD"):
         return origins
-    own = origins_in(checkout.root, "MERGE_HEAD", hook_index(), "--cached")
-    return {name: origins[name] for name in origins if name in own}
+    unlike_merge_head = origins_in(checkout.root, "MERGE_HEAD", hook_index(), "--cached")
+    return {name: origins[name] for name in origins if name in unlike_merge_head}
 
 
 def origins_on_disk(checkout: Checkout, base: str) -> dict[str, str]:
@@ -1791,7 +1799,7 @@ def file_texts(
         yield name, read_text(path) if os.path.isfile(path) else None
 
 
-def as_committed_at(path: str, data: bytes | None, at: float) -> Sighting:
+def blob_sighting(path: str, data: bytes | None, at: float) -> Sighting:
     """Return a sighting, dated `at`, of bytes that came from git. None means no such file."""
     if data is None:
         return Sighting(path=path, at=at, gone=True)
@@ -1802,9 +1810,10 @@ def as_committed_at(path: str, data: bytes | None, at: float) -> Sighting:
 
 
 def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str, Sighting]:
-    """Return sightings of files as the commit `head` has them. ":0" stands for the index."""
+    """Map `names` to sightings, dated `at`, of the files in the commit `head` (":0" for the index).
+    If `head` is "", there is no commit yet, and every file counts as gone."""
     contents = blobs(root, head, names) if head else dict.fromkeys(names).items()
-    return {name: as_committed_at(os.path.join(root, name), data, at) for name, data in contents}
+    return {name: blob_sighting(os.path.join(root, name), data, at) for name, data in contents}
 
 
 def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
@@ -1823,7 +1832,7 @@ def tracked_files(root: str) -> set[str]:
     return set(git_names(root, "ls-files"))
 
 
-def is_own_folder(name: str) -> bool:
+def is_project_folder(name: str) -> bool:
     """Tell whether a folder with this name holds the project's own files."""
     return name not in THIRD_PARTY_FOLDERS and not name.startswith(".")
 
@@ -1837,7 +1846,7 @@ def list_files(checkout: Checkout) -> list[str]:
         return sorted(name for name in present if not name.endswith("/"))  # skip nested checkouts
     found: list[str] = []
     for folder, folders, names in os.walk(checkout.root):
-        folders[:] = sorted(filter(is_own_folder, folders))
+        folders[:] = sorted(filter(is_project_folder, folders))
         found += (checkout.relative(os.path.join(folder, name)) for name in names)
         if len(found) > WALK_LIMIT:
             break
@@ -1845,14 +1854,14 @@ def list_files(checkout: Checkout) -> list[str]:
 
 
 def layout_fingerprint(checkout: Checkout) -> list[object]:
-    """Return a cheap fingerprint of a checkout: its index's size and two levels of folders."""
+    """Return a cheap value that tends to change when files or folders are added or removed."""
 
     def folders(parent: str) -> list[str]:
         if not os.access(parent, os.R_OK):
             return []
         with os.scandir(parent) as entries:
-            own = [entry for entry in entries if is_own_folder(entry.name)]
-        return sorted(entry.path for entry in own if entry.is_dir())
+            own_entries = [entry for entry in entries if is_project_folder(entry.name)]
+        return sorted(entry.path for entry in own_entries if entry.is_dir())
 
     index = os.path.join(checkout.git_dir or checkout.root, "index")
     size = os.path.getsize(index) if os.path.exists(index) else 0
@@ -1898,7 +1907,7 @@ SHELL_PATHS = 200
 # While a word is being parsed, these markers stand for unquoted characters that the shell expands.
 BRACES = str.maketrans("{,}", "\1\2\3")
 ALTERNATIVES = "\1([^\1\3]*)\3"
-WILD = "\4"
+GLOB_MARK = "\4"
 SHELLS = ("bash", "dash", "sh", "zsh")
 KEYWORDS = frozenset("! { } do done elif else esac fi if then until while".split())
 WRAPPERS = {  # programs that run another, and their options that take a value
@@ -1917,7 +1926,7 @@ WRAPPERS = {  # programs that run another, and their options that take a value
 }
 LONG_WITH_ONE_DASH = r"-(?:arch|arm64e?|sdk|toolchain|x86_64h?)"
 TOOL_FOLDERS = ("bin", "sbin", ".bin", "shims", "gnubin")
-ENVIRONMENT = r"/(?:node_modules|\.?v?env[\w.-]*|\.tox|\.nox|\.pixi|\.local|\.cargo)/"
+INSTALL_FOLDER = r"/(?:node_modules|\.?v?env[\w.-]*|\.tox|\.nox|\.pixi|\.local|\.cargo)/"
 KNOWN_SCRIPTS = ("archie.py", "gradlew", "manage.py", "mvnw")  # alike in every project
 
 
@@ -1967,22 +1976,22 @@ def values_of(words: Sequence[str], options: str) -> list[str]:
     """Return every value that `words` give to any of the space-separated `options`."""
     values = []
     for word, following in zip(words, [*words[1:], ""]):
-        given = split_options([word, following], options, stop=True).options
-        alone = split_options([word], options).options
-        values += [given[name] for name in options.split() if name in alone]
+        pair_options = split_options([word, following], options, stop=True).options
+        word_options = split_options([word], options).options
+        values += [pair_options[name] for name in options.split() if name in word_options]
     return values
 
 
 def program_of(word: str, folder: str) -> str:
-    """Return the name of the program that `word` runs. A project's own script gets "./" first."""
+    """Return the name of the program that `word` runs, or "./name" for a project's own script."""
     parent, name = os.path.split(word.removeprefix("="))  # in zsh, `=rm` is the program itself
     if not parent or name in KNOWN_SCRIPTS:
         return name
-    place = os.path.normpath(os.path.join(folder, parent))
-    if os.path.basename(place) not in TOOL_FOLDERS:
+    program_folder = os.path.normpath(os.path.join(folder, parent))
+    if os.path.basename(program_folder) not in TOOL_FOLDERS:
         return f"./{name}"
-    is_outside = os.path.isabs(word) and not within(place, project_around(folder))
-    return name if is_outside or re.search(ENVIRONMENT, place) else f"./{name}"
+    is_outside = os.path.isabs(word) and not within(program_folder, project_around(folder))
+    return name if is_outside or re.search(INSTALL_FOLDER, program_folder) else f"./{name}"
 
 
 def project_around(folder: str) -> str:
@@ -2009,14 +2018,14 @@ def wrapped_by(wrapper: str, words: Sequence[str]) -> Sequence[str]:
     """Return the command that `wrapper` runs when `words` are its arguments."""
     if wrapper in ("arch", "xcrun"):  # their long options may have one dash
         words = [f"-{word}" if re.fullmatch(LONG_WITH_ONE_DASH, word) else word for word in words]
-    given = split_options(words, WRAPPERS[wrapper], stop=True)
+    args = split_options(words, WRAPPERS[wrapper], stop=True)
     if wrapper.endswith("timeout"):
-        return given.operands[1:]
-    if given.has({"command": "-v", "xcrun": "-f --find"}.get(wrapper, "")):  # only a lookup
+        return args.operands[1:]
+    if args.has({"command": "-v", "xcrun": "-f --find"}.get(wrapper, "")):  # only a lookup
         return []
-    if wrapper == "xargs" and given.operands:
-        return [*given.operands, UNKNOWN]
-    return given.operands
+    if wrapper == "xargs" and args.operands:
+        return [*args.operands, UNKNOWN]
+    return args.operands
 
 
 def is_glob(path: str) -> bool:
@@ -2096,17 +2105,17 @@ class ShellParser:
     VARIABLE = r"\$\{[^}]*\}?|\$[\w@*#?$!]*|[<>]"
 
     def __init__(
-        self, text: str, depth: int = 0, tokens: int = 0, is_to_come: bool = False
+        self, text: str, depth: int = 0, tokens: int = 0, is_yet_to_run: bool = False
     ) -> None:
-        """`is_to_come` means that the command has not run yet, and will find the disk as it is."""
+        """If `is_yet_to_run`, the command is pending, so the disk shows whether a `cd` fails."""
         self.text = text
-        self.is_to_come = is_to_come
+        self.is_yet_to_run = is_yet_to_run
         self.at = 0
         self.depth = depth
         self.tokens = tokens
         self.steps: list[ShellStep] = []
         self.heredocs: list[tuple[str, ShellStep]] = []  # each pending delimiter, with its step
-        self.loops = 0
+        self.loop_depth = 0
         self.variables: dict[str, str] = {}
         self.pushed: list[str] = []  # the folder stack of `pushd`
 
@@ -2121,27 +2130,28 @@ class ShellParser:
         return match
 
     def sequence(self, folder: str, nested: bool = False) -> str:
-        """Parse up to the end or the closing parenthesis. Return the shell's folder afterwards."""
+        """Parse commands into `steps`, up to the end of the text or, if `nested`, the closing
+        parenthesis. Return the shell's folder afterwards."""
         self.depth += 1
         while True:
-            step, end = self.command(folder)
-            is_case_pattern = end == ")" and not nested
+            step, operator = self.command(folder)
+            is_case_pattern = operator == ")" and not nested
             if not is_case_pattern:
                 folder = self.add_step(step)
-            if end == "(":
+            if operator == "(":
                 if not self.skip_arithmetic():
                     self.subshell(folder)
-            elif end == "\n":
+            elif operator == "\n":
                 self.read_heredocs()
-            elif not end or (end == ")" and nested):
+            elif not operator or (operator == ")" and nested):
                 self.depth -= 1
                 return folder
 
     def subshell(self, folder: str) -> None:
         """Parse up to the closing parenthesis, and drop the variables that were set inside."""
-        outer = (dict(self.variables), list(self.pushed))
+        outer_state = (dict(self.variables), list(self.pushed))
         self.sequence(folder, nested=True)
-        self.variables, self.pushed = outer
+        self.variables, self.pushed = outer_state
 
     def command(self, folder: str) -> tuple[ShellStep, str]:
         """Parse one simple command. Return its step and the operator that ends it."""
@@ -2160,25 +2170,26 @@ class ShellParser:
                 end = operator["end"] or ""
         keyword = first_of(word for word in words if word not in ("do", "then", "else", "{"))
         if keyword in ("for", "until", "while"):
-            self.loops += 1
+            self.loop_depth += 1
         elif keyword == "done":
-            self.loops -= 1
-        step.looped = self.loops > 0
+            self.loop_depth -= 1
+        step.looped = self.loop_depth > 0
         step.background = end == "&"
         step.piped = end in ("|", "|&")
         step.words = unwrap(words, folder)
-        self.assign(words, step)
+        self.track_variables(words, step)
         return step, end
 
-    def add_word(self, step: ShellStep, words: list[str], written: str) -> None:
+    def add_word(self, step: ShellStep, words: list[str], marked_word: str) -> None:
         """Expand the braces of a word into `words`, and note it in `step` if it is a glob."""
-        expanded = expand_braces(written.replace(WILD, ""))
+        expanded = expand_braces(marked_word.replace(GLOB_MARK, ""))
         words += expanded
-        if WILD in written:
+        if GLOB_MARK in marked_word:
             step.globs = [*step.globs, *expanded]
 
-    def assign(self, words: Sequence[str], step: ShellStep) -> None:
-        """Record `name=value` if the command does nothing else and the value is one word."""
+    def track_variables(self, words: Sequence[str], step: ShellStep) -> None:
+        """Record `name=value` if the command only assigns; all but a plain word is UNKNOWN. Forget
+        every variable at `for`, `read` or `unset`, which may change any of them."""
         if step.program in ("for", "read", "unset"):
             self.variables = {}
         if step.words and step.program not in ("export", "local"):
@@ -2208,19 +2219,19 @@ class ShellParser:
                 return is_arithmetic
         return False
 
-    def redirect(self, step: ShellStep, written: str) -> None:
-        """Parse the target of the redirection operator `written`, and record it in `step`."""
-        operator = written.lstrip("0123456789")
+    def redirect(self, step: ShellStep, raw_operator: str) -> None:
+        """Parse the target of the redirection operator `raw_operator`, and record it in `step`."""
+        operator = raw_operator.lstrip("0123456789")
         while self.text.startswith((" ", "\t"), self.at):
             self.at += 1
         word = self.word(step.folder)
-        target = word.replace(WILD, "")
-        if WILD in word:  # zsh writes to every match
+        target = word.replace(GLOB_MARK, "")
+        if GLOB_MARK in word:  # zsh writes to every match
             step.globs = [*step.globs, target]
         if "\1" in target:
             target = UNKNOWN
         copies_a_descriptor = operator == ">&" and not target.strip("0123456789-")
-        is_stdout = written[0] in "1>&"
+        is_stdout = raw_operator[0] in "1>&"
         if operator in ("<<", "<<-"):
             self.heredocs.append((target, step))
         elif operator == "<<<":
@@ -2237,8 +2248,8 @@ class ShellParser:
 
     def read_heredocs(self) -> None:
         """Consume the body of each pending heredoc, and give it to the step that reads it."""
-        for word, step in self.heredocs:
-            last_line = re.compile(rf"^\t*{re.escape(word)}\r?$", re.M)
+        for delimiter, step in self.heredocs:
+            last_line = re.compile(rf"^\t*{re.escape(delimiter)}\r?$", re.M)
             end = last_line.search(self.text, self.at)
             step.heredoc = self.text[self.at : end.start() if end else None]
             self.at = end.end() if end else len(self.text)
@@ -2248,13 +2259,13 @@ class ShellParser:
         """Parse and return the next word, without its quotes and with `~` expanded."""
         has_tilde = self.text.startswith("~", self.at)
         word = ""
-        quoted = False
+        in_quotes = False
         while self.at < len(self.text):
             if self.text[self.at] == '"':
                 self.at += 1
-                quoted = not quoted
+                in_quotes = not in_quotes
                 continue
-            piece = self.piece(folder, quoted)
+            piece = self.piece(folder, in_quotes)
             if piece is None:
                 piece = self.glob_group(word)
             if piece is None:
@@ -2271,33 +2282,33 @@ class ShellParser:
         if not group or not word or word.endswith("="):
             return None
         is_extended = word.endswith(("@", "!", "+"))
-        if not (is_extended or WILD in word or "|" in group[1]):
+        if not (is_extended or GLOB_MARK in word or "|" in group[1]):
             return None
         self.at = group.end()
         if is_extended or "|" not in group[1]:
             return UNKNOWN if is_extended else ""
-        return with_braces_marked(f"{{{group[1].replace('|', ',')}}}") + WILD
+        return with_braces_marked(f"{{{group[1].replace('|', ',')}}}") + GLOB_MARK
 
-    def piece(self, folder: str, quoted: bool) -> str | None:
+    def piece(self, folder: str, in_quotes: bool) -> str | None:
         """Parse and return the next piece of a word. Return None at the end of the word."""
         char = self.text[self.at]
         if char == "\\":
             self.at += 2
             return self.text[self.at - 1 : self.at].strip("\n")
-        if char == "'" and not quoted:
+        if char == "'" and not in_quotes:
             literal = self.take(r"'([^']*)'?")
             return literal[1] if literal else ""
-        substitutes_a_process = not quoted and self.text.startswith(("<(", ">("), self.at)
+        substitutes_a_process = not in_quotes and self.text.startswith(("<(", ">("), self.at)
         if char in "$`" or substitutes_a_process:
-            return self.expansion(folder, quoted)
-        plain = self.take(self.QUOTED if quoted else self.BARE)
-        if not plain:
+            return self.expansion(folder, in_quotes)
+        match = self.take(self.QUOTED if in_quotes else self.BARE)
+        if not match:
             return None
-        if quoted:
-            return plain[0]
-        return with_braces_marked(plain[0]) + (WILD if is_glob(plain[0]) else "")
+        if in_quotes:
+            return match[0]
+        return with_braces_marked(match[0]) + (GLOB_MARK if is_glob(match[0]) else "")
 
-    def expansion(self, folder: str, quoted: bool) -> str:
+    def expansion(self, folder: str, in_quotes: bool) -> str:
         """Parse a variable or a substitution. Return its value if known, or else UNKNOWN."""
         if self.take(r"[$<>]\("):
             if not self.skip_arithmetic():
@@ -2307,18 +2318,18 @@ class ShellParser:
         if backticks:
             self.parse_inner(backticks[1], folder)
             return UNKNOWN
-        if not quoted and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
+        if not in_quotes and self.take(r"\$'(?:[^'\\]|\\.)*'?"):
             return UNKNOWN
         variable = self.take(self.VARIABLE)
         if not variable:
             return UNKNOWN
-        known = {"HOME": os.path.expanduser("~"), **self.variables, "PWD": folder, "": "$"}
-        return known.get(variable[0].strip("${}"), UNKNOWN)
+        known_values = {"HOME": os.path.expanduser("~"), **self.variables, "PWD": folder, "": "$"}
+        return known_values.get(variable[0].strip("${}"), UNKNOWN)
 
     def parse_inner(self, command: str, folder: str) -> None:
         """Parse an inner command line, such as the operand of `sh -c`, and add its steps."""
-        inner = ShellParser(command, self.depth, self.tokens, self.is_to_come)
-        inner.loops = self.loops
+        inner = ShellParser(command, self.depth, self.tokens, self.is_yet_to_run)
+        inner.loop_depth = self.loop_depth
         inner.steps = self.steps
         inner.sequence(folder)
         self.tokens = inner.tokens
@@ -2326,9 +2337,9 @@ class ShellParser:
     def add_step(self, step: ShellStep) -> str:
         """Add a step, or the steps of a shell that it starts. Return the folder afterwards."""
         if step.program in SHELLS:
-            given = split_options(step.words[1:], "-o")
-            if given.has("-c") and given.operands:
-                self.parse_inner(given.operands[0], step.folder)
+            args = split_options(step.words[1:], "-o")
+            if args.has("-c") and args.operands:
+                self.parse_inner(args.operands[0], step.folder)
                 step = step.running([])
         elif step.program == "eval" and UNKNOWN not in "".join(step.words):
             self.parse_inner(" ".join(step.words[1:]), step.folder)
@@ -2348,7 +2359,7 @@ class ShellParser:
             folder = step.path(os.path.expanduser("~")) if step.program == "cd" else NOWHERE
         else:
             folder = step.path(self.variables.get("OLDPWD", UNKNOWN) if operand == "-" else operand)
-        if self.is_to_come and self.runs_on_after_failed_cd(folder):
+        if self.is_yet_to_run and self.runs_on_after_failed_cd(folder):
             return step.folder
         if step.program == "pushd":
             self.pushed.append(step.folder)
@@ -2357,21 +2368,22 @@ class ShellParser:
 
     def runs_on_after_failed_cd(self, folder: str) -> bool:
         """Tell whether `cd folder` will fail and the rest still run, as in `cd build; rm -rf *`."""
-        may_be_made = any(each.program not in ("cd", "echo", "ls", "pwd") for each in self.steps)
-        if UNKNOWN in folder or is_glob(folder) or may_be_made or os.path.isdir(folder):
+        may_exist = any(each.program not in ("cd", "echo", "ls", "pwd") for each in self.steps)
+        if UNKNOWN in folder or is_glob(folder) or may_exist or os.path.isdir(folder):
             return False
         may_stop = re.search(r"\b(?:exit|if|return|set -\w*e)\b", self.text)
         return not may_stop and not self.text.endswith("&&", 0, self.at)
 
 
-def steps_of(command: str, folder: str, is_to_come: bool = False) -> tuple[list[ShellStep], str]:
-    """Return a command line's steps, and the folder that it ends in."""
-    parser = ShellParser(command, is_to_come=is_to_come)
+def steps_of(command: str, folder: str, is_yet_to_run: bool = False) -> tuple[list[ShellStep], str]:
+    """Return a command line's steps, and the folder that it ends in. If the line is too intricate,
+    one UNKNOWN step stands for the part that was not parsed."""
+    parser = ShellParser(command, is_yet_to_run=is_yet_to_run)
     try:
-        end = parser.sequence(folder)
+        last_folder = parser.sequence(folder)
     except ValueError:
         return [*parser.steps, ShellStep(folder=folder).running([UNKNOWN])], folder
-    return parser.steps, end
+    return parser.steps, last_folder
 
 
 def starting_folder(command: str, end: str, failed: bool) -> str:
@@ -2384,12 +2396,12 @@ def starting_folder(command: str, end: str, failed: bool) -> str:
     if "cd" not in command and "pushd" not in command:
         return end
     level = f"/{UNKNOWN}start"  # a made-up folder from which to follow the command's `cd`s
-    _, reached = steps_of(command, level * SHELL_DEPTH)
-    if not reached.startswith(level):  # an absolute `cd`, which says nothing about the start
-        stayed_there = UNKNOWN in reached or real_path(reached) == end
+    _, fake_end = steps_of(command, level * SHELL_DEPTH)
+    if not fake_end.startswith(level):  # an absolute `cd`, which says nothing about the start
+        stayed_there = UNKNOWN in fake_end or real_path(fake_end) == end
         return NOWHERE if stayed_there else end
-    ups = SHELL_DEPTH - reached.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
-    down = reached.rpartition(level)[2]
+    ups = SHELL_DEPTH - fake_end.count(UNKNOWN)  # `cd ../a/b` goes up once, and then down "/a/b"
+    down = fake_end.rpartition(level)[2]
     was_undone = not end.endswith(down) or (failed and down and os.path.isdir(end + down))
     if was_undone:
         return end
@@ -2453,7 +2465,7 @@ class GitCall(Arguments):
         return []
 
     def is_path(self, word: str) -> bool:
-        """Tell whether `word` names a file, like `src/a.py`, and not a branch, like `rel/1.x`."""
+        """Guess whether `word` is a file, like `src/a.py`, and not a branch, like `rel/1.x`."""
         path = os.path.join(self.folder, word)
         if "*" in word or word.startswith(":/") or os.path.lexists(path):
             return True
@@ -2461,7 +2473,7 @@ class GitCall(Arguments):
         return bool(re.fullmatch(r"(?!v?\d).+\.[A-Za-z]+", name)) and os.path.isdir(folder)
 
     def only_reads(self) -> bool:
-        """Tell whether the command leaves the working tree unchanged."""
+        """Tell whether the working tree stays as it is. Refs and the index may still change."""
         if self.verb in GIT_HARMLESS or self.has("--help --dry-run"):
             return True
         if self.verb in ("bisect", "lfs", "stash", "submodule", "worktree"):
@@ -2487,27 +2499,27 @@ def with_full_option_name(word: str) -> str:
     name, equals, value = word.partition("=")
     if not name.startswith("--") or len(name) < 4 or name == "--include":
         return word
-    full = first_of(each for each in GIT_LONG_OPTIONS if each.startswith(name))
-    return f"{full or name}{equals}{value}"
+    full_name = first_of(each for each in GIT_LONG_OPTIONS if each.startswith(name))
+    return f"{full_name or name}{equals}{value}"
 
 
 def git_call(step: ShellStep) -> GitCall:
     """Parse a step that runs git. The call's folder follows `-C` and `--work-tree`."""
-    common = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
-    verb, *words = common.operands or ["help"]
+    git_args = split_options(step.words[1:], "-C -c --git-dir --work-tree", stop=True)
+    verb, *words = git_args.operands or ["help"]
     verb = "add" if verb == "stage" else verb
     words = [with_full_option_name(word) for word in words]
-    own = split_options(words, GIT_OPTIONS.get(verb, ""))
+    verb_args = split_options(words, GIT_OPTIONS.get(verb, ""))
     folder = step.folder
     settings = []
-    before_verb = step.words[: len(step.words) - len(common.operands)]
+    before_verb = step.words[: len(step.words) - len(git_args.operands)]
     for option, value in zip(before_verb, before_verb[1:]):
         if option == "-C":  # each `-C` is relative to the one before
             folder = path_from(folder, value)
         elif option == "-c":
             settings.append(value)
-    folder = spelled_on_disk(path_from(folder, common.options.get("--work-tree", ".")))
-    return GitCall(verb=verb, folder=folder, settings=settings, words=words, **vars(own))
+    folder = spelled_on_disk(path_from(folder, git_args.options.get("--work-tree", ".")))
+    return GitCall(verb=verb, folder=folder, settings=settings, words=words, **vars(verb_args))
 
 
 # ---- Git effects ---------------------------------------------------------------------------------
@@ -2533,7 +2545,7 @@ class GitEffect(Record):
     instead: str = ""  # a command that does the same to only the files named after it
     message: str = ""
 
-    def takes(self, letters: str) -> bool:
+    def affects(self, letters: str) -> bool:
         """Tell whether the command touches a file with these status letters (staged, unstaged)."""
         if letters == "??":
             return self.untracked == "all"
@@ -2546,6 +2558,7 @@ RESTORE = GitEffect(instead="git restore --staged --worktree --")
 
 
 def stash_effect(call: GitCall) -> GitEffect | None:
+    """Return the effect of a `git stash` that puts changes away. None for `pop` and the like."""
     has_only_paths = not call.operands or call.dashes == 0
     if call.action not in ("push", "save") and not has_only_paths:
         return None
@@ -2600,8 +2613,8 @@ def plumbing_effect(call: GitCall) -> GitEffect | None:
     """Return the effect of `git read-tree` or `git checkout-index`, if it overwrites files."""
     if call.verb == "read-tree":
         return replace(RESTORE, source=call.action) if call.has("-u") else None
-    takes_files = call.has("-f --force") and (call.has("-a --all") or call.operands)
-    if not takes_files or call.has("--prefix --temp"):
+    overwrites = call.has("-f --force") and (call.has("-a --all") or call.operands)
+    if not overwrites or call.has("--prefix --temp"):
         return None
     return GitEffect(reaches="unstaged", instead="git restore --")
 
@@ -2617,7 +2630,7 @@ def add_effect(call: GitCall) -> GitEffect | None:
 
 
 def commit_effect(call: GitCall) -> GitEffect:
-    """Return the effect of `git commit`. Only a short, plain subject is kept for advice."""
+    """Return the effect of `git commit`. Its `instead` keeps the subject, if short and plain."""
     import shlex
 
     message = (first_of(values_of(call.words, "-m --message")) or UNKNOWN).partition("\n")[0]
@@ -2667,17 +2680,17 @@ def branch_move_of(call: GitCall) -> BranchMove | None:
     """Return where a command moves a branch, or None if it can only add commits to branches."""
     first, second, *_ = [*call.operands, "", ""]
     forcing_options = filter(call.has, ("-B", "-C", "--force-create"))
-    forced = first_of(call.options[name] for name in forcing_options)
+    forced_branch = first_of(call.options[name] for name in forcing_options)
     if call.has("--help --dry-run -p --patch"):
         return None
     if call.verb == "commit" and call.has("--amend"):
         return BranchMove(tips=["HEAD^@"])
     if call.verb == "reset" and first and not second and call.dashes != 0:
         return BranchMove(tips=[first])
-    if call.verb in ("checkout", "switch") and forced:
-        return BranchMove(branch=forced, tips=[first or "HEAD"])
-    if call.verb == "worktree" and forced:
-        return BranchMove(branch=forced, tips=call.operands[2:] or ["HEAD"])
+    if call.verb in ("checkout", "switch") and forced_branch:
+        return BranchMove(branch=forced_branch, tips=[first or "HEAD"])
+    if call.verb == "worktree" and forced_branch:
+        return BranchMove(branch=forced_branch, tips=call.operands[2:] or ["HEAD"])
     if call.verb == "rebase" and call.has("--onto"):
         upstream = first or "@{upstream}"
         onto = call.options["--onto"]
@@ -2861,7 +2874,7 @@ SEARCHERS = ("egrep", "fgrep", "grep", "rg")
 EDITORS = ("awk", "perl", "sed", "yq")  # with a flag, they rewrite files that exist
 SCRIPTED = ("jq", *EDITORS, *SEARCHERS)  # their first operand is a script or a pattern
 SCRIPT_WRITES = {"awk": r"print[^;}]*[>|]|system", "sed": r"(?:^|[;/\d])w \S"}
-OTHER_NAMES = {
+PROGRAM_ALIASES = {
     "archie.py": "archie",
     **{f"g{name}": name for name in "awk cp dd install ln mv rm sed shred tee truncate".split()},
     "mawk": "awk",
@@ -2918,13 +2931,13 @@ class FileTool(Arguments):
 
     def copies_contents(self, source: str) -> bool:
         """Tell whether `source` stands for a folder's contents, and not for the folder itself."""
-        heeds_a_slash = self.name == "rsync" or (self.name == "cp" and sys.platform != "linux")
-        return os.path.basename(source) == "." or (heeds_a_slash and source.endswith("/"))
+        slash_counts = self.name == "rsync" or (self.name == "cp" and sys.platform != "linux")
+        return os.path.basename(source) == "." or (slash_counts and source.endswith("/"))
 
-    def spares_what_is_there(self) -> bool:
+    def never_overwrites(self) -> bool:
         """Tell whether a copy or move keeps, or backs up, a file that is at its destination."""
-        is_gentle = self.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
-        return is_gentle or (self.name == "ln" and not self.has("-f --force"))
+        has_safe_flag = self.has("-n -b --no-clobber --dry-run --ignore-existing --backup")
+        return has_safe_flag or (self.name == "ln" and not self.has("-f --force"))
 
 
 def split_backup_suffix(step: ShellStep, name: str) -> tuple[list[str], str]:
@@ -2951,23 +2964,23 @@ def file_tool(step: ShellStep) -> FileTool | None:
     name = common_name(step)
     if name not in READERS and name not in WRITERS:
         return None
-    action, valued = WRITERS.get(name) or ("read", READERS[name])
+    action, valued_options = WRITERS.get(name) or ("read", READERS[name])
     tool = FileTool(name=name, action=action)
     words = step.words[1:]
     if name in ("sed", "perl"):
         words, tool.backup = split_backup_suffix(step, name)
-    given = split_options(words, valued)
-    tool.options = given.options
-    tool.operands = given.operands
-    inline = {"jq": "", "perl": "-e -E", "yq": ""}.get(name, "-e")
-    script_is_an_option = given.has(f"{inline} -f --file --regexp --expression")
-    if name in SCRIPTED and given.operands and not script_is_an_option:
-        tool.script, *tool.operands = given.operands
-    find_targets(tool)
+    arguments = split_options(words, valued_options)
+    tool.options = arguments.options
+    tool.operands = arguments.operands
+    inline_options = {"jq": "", "perl": "-e -E", "yq": ""}.get(name, "-e")
+    script_is_an_option = arguments.has(f"{inline_options} -f --file --regexp --expression")
+    if name in SCRIPTED and arguments.operands and not script_is_an_option:
+        tool.script, *tool.operands = arguments.operands
+    fill_in_targets(tool)
     return tool
 
 
-def find_targets(tool: FileTool) -> None:
+def fill_in_targets(tool: FileTool) -> None:
     """Fill in the `targets` and `sources` of `tool`, and correct its `action` for its options."""
     operands = tool.operands
     only_grows = tool.has("-a --append") or tool.options.get("-s", "").startswith(("+", ">"))
@@ -2994,12 +3007,12 @@ def destinations(step: ShellStep, sources: Sequence[str], target: str) -> list[s
     if UNKNOWN in step.path(target) or not os.path.isdir(step.path(target)):
         return [target]
     names = [os.path.basename(source.rstrip("/")) for source in sources]
-    inside = [os.path.join(target, name) for name in names]
-    if len(inside) != 1 or UNKNOWN in inside[0] or "*" in inside[0]:
-        return inside
-    has_arrived = os.path.lexists(step.path(inside[0]))
+    paths_inside = [os.path.join(target, name) for name in names]
+    if len(paths_inside) != 1 or UNKNOWN in paths_inside[0] or "*" in paths_inside[0]:
+        return paths_inside
+    has_arrived = os.path.lexists(step.path(paths_inside[0]))
     is_file = os.path.isfile(step.path(sources[0]).replace(UNKNOWN, ""))
-    return inside if has_arrived or is_file else [target]
+    return paths_inside if has_arrived or is_file else [target]
 
 
 def common_name(step: ShellStep) -> str:
@@ -3007,11 +3020,12 @@ def common_name(step: ShellStep) -> str:
     name = step.program.partition("@")[0] or step.program
     if name.rstrip("0123456789.") in ("python", "pypy"):
         return "python"
-    return OTHER_NAMES.get(name, name)
+    return PROGRAM_ALIASES.get(name, name)
 
 
-def known_as(step: ShellStep, *tables: Container[str]) -> tuple[str, Sequence[str]]:
-    """Return a step's longest name in `tables`, like "go/mod/why", and the words after it."""
+def split_known_name(step: ShellStep, *tables: Container[str]) -> tuple[str, Sequence[str]]:
+    """Return the longest name that `tables` have for a step's program and subcommands, like
+    "go/mod/why", and the words after that name. The name is "" if no table has one."""
     name = common_name(step)
     words = step.words[1:]
     found: tuple[str, Sequence[str]] = ("", ())
@@ -3030,25 +3044,25 @@ def known_as(step: ShellStep, *tables: Container[str]) -> tuple[str, Sequence[st
 
 def launched_step(step: ShellStep) -> ShellStep | None:
     """Return the step that a launcher such as `uv run` or `python -m` runs, or None."""
-    launcher, words = known_as(step, LAUNCHERS)
+    launcher, words = split_known_name(step, LAUNCHERS)
     if launcher:
-        given = split_options(words, VALUED_OPTIONS, stop=True)
-        if not given.operands:
+        arguments = split_options(words, VALUED_OPTIONS, stop=True)
+        if not arguments.operands:
             return None
-        package, *rest = given.operands
-        folder = step.path(given.options.get("--directory", "."))
+        package, *rest = arguments.operands
+        folder = step.path(arguments.options.get("--directory", "."))
         return replace(step, folder=folder).running([re.sub(r"^@[\w-]+/", "", package), *rest])
     if common_name(step) == "python":
-        given = split_options(step.words[1:], "-X -W -c", stop=True)
-        script = os.path.basename(first_of(given.operands) or "")
-        if given.operands and (given.has("-m") or script in KNOWN_SCRIPTS):
-            return step.running(given.operands)
-    runner, words = known_as(step, TOOL_OR_TASK_RUNNERS)
+        arguments = split_options(step.words[1:], "-X -W -c", stop=True)
+        script = os.path.basename(first_of(arguments.operands) or "")
+        if arguments.operands and (arguments.has("-m") or script in KNOWN_SCRIPTS):
+            return step.running(arguments.operands)
+    runner, words = split_known_name(step, TOOL_OR_TASK_RUNNERS)
     operands = split_options(words, VALUED_OPTIONS, stop=True).operands
     if runner and operands:
         tool = step.running(operands[1:] if operands[0] == "run" else operands)
-        is_known = known_as(tool, CHECKERS, LINTERS, FORMATTERS, ["python"])[0]
-        if is_known and tool.program not in CHECKING_TASKS:
+        is_known_tool = split_known_name(tool, CHECKERS, LINTERS, FORMATTERS, ["python"])[0]
+        if is_known_tool and tool.program not in CHECKING_TASKS:
             return tool
     return None
 
@@ -3065,7 +3079,7 @@ def name_words(name: str) -> set[str]:
     return {word.lower() for word in re.findall(r"[A-Z]?[a-z]+(?:2e)?", name)}
 
 
-def only_checks(task: str) -> bool:
+def is_checking_task(task: str) -> bool:
     """Tell whether a task name means "only check", like `format:check` and unlike `lint:fix`."""
     words = name_words(task)
     if words & WRITING_TASKS:
@@ -3073,35 +3087,36 @@ def only_checks(task: str) -> bool:
     return bool(words & CHECKING_TASKS)
 
 
-def default_goal_builds(step: ShellStep, given: Arguments) -> bool:
+def default_goal_builds(step: ShellStep, arguments: Arguments) -> bool:
     """Tell whether a bare `make` only builds, going by its first target's name or its flags."""
-    folder = step.path(given.options.get("-C", "."))
+    folder = step.path(arguments.options.get("-C", "."))
     text = "" if UNKNOWN in folder else read_text(os.path.join(folder, "Makefile"), 64 << 10)
     goal = re.search(r"(?m)^([\w$][^\s:=]*)\s*:(?!=)", text)
     if not goal:
-        return given.has("-j --jobs")
+        return arguments.has("-j --jobs")
     return name_words(goal[1]).isdisjoint(WRITING_TASKS)
 
 
 def task_kind(step: ShellStep, runner: str, words: Sequence[str]) -> ProgramKind:
-    """Tell from the tasks' names whether a task runner such as `make` only checks."""
+    """Return "checks" if the tasks that `words` give to a `runner` such as `make` only check, going
+    by their names. Otherwise return "unknown", as a task may write anything."""
     task_option = {"cargo/watch": "-x", "nox": "-s", "nx": "-t", "tox": "-e"}.get(runner, "")
-    spelling = {"-j": "-j1", "-pl": "--projects", "-rf": "--from"}  # getopt would misread these
-    words = [spelling.get(word, word) for word in words]
+    replacements = {"-j": "-j1", "-pl": "--projects", "-rf": "--from"}  # getopt would misread these
+    words = [replacements.get(word, word) for word in words]
     given = split_options(words, f"{VALUED_OPTIONS} {task_option} -D -P -T")
-    named = [*given.operands[: given.dashes], *given.options.get(task_option, "").split()[:1]]
-    if runner in ("pnpm", "yarn") and first_of(named) == "workspace":
-        named = named[2:]
-    names = [word for word in named if name_words(word) and "=" not in word]
+    candidates = [*given.operands[: given.dashes], *given.options.get(task_option, "").split()[:1]]
+    if runner in ("pnpm", "yarn") and first_of(candidates) == "workspace":
+        candidates = candidates[2:]
+    names = [word for word in candidates if name_words(word) and "=" not in word]
     tasks = [name for name in names if name not in NEUTRAL_TASKS]
     if runner in TOOL_OR_TASK_RUNNERS or runner in ("just", "npm", "nx"):
         tasks = tasks[:1]  # the other words are the task's arguments
     if runner.startswith(("mvn", "gradle")):  # in Maven and Gradle, these two tasks only build
         tasks = ["build" if task in ("install", "publishToMavenLocal") else task for task in tasks]
     if tasks:
-        is_checker = all(map(only_checks, tasks))
+        is_checker = all(map(is_checking_task, tasks))
     elif runner in ("gmake", "make"):
-        is_checker = not NEUTRAL_TASKS.intersection(named) and default_goal_builds(step, given)
+        is_checker = not NEUTRAL_TASKS.intersection(candidates) and default_goal_builds(step, given)
     else:
         is_checker = runner in ("nox", "tox")
     return "checks" if is_checker else "unknown"
@@ -3117,25 +3132,25 @@ def program_kind_of(step: ShellStep) -> ProgramKind:
     if step.program in (".", "source") and re.search(ENVIRONMENT_SCRIPT, first_of(words) or ""):
         return "looks"
     tables = (READ_ONLY, NOT_READ_ONLY, CHECKERS, LINTERS, FORMATTERS, TASK_RUNNERS)
-    name, rest = known_as(step, *tables)
-    given = split_options(rest)
+    name, words_after = split_known_name(step, *tables)
+    given = split_options(words_after)
     if name in READ_ONLY:
         return "looks"
     if name in FORMATTERS:
-        return "checks" if set(CHECK_FLAGS.split()) & set(rest) else "formats"
+        return "checks" if set(CHECK_FLAGS.split()) & set(words_after) else "formats"
     if name in LINTERS:
         return "formats" if given.has(f"{FIX_FLAGS} {SHORT_FIX_FLAGS.get(name, '')}") else "checks"
-    if name and any(re.fullmatch(UPDATE_FLAG, word) for word in rest):
+    if name and any(re.fullmatch(UPDATE_FLAG, word) for word in words_after):
         return "unknown"
     if name in TASK_RUNNERS:
-        return task_kind(step, name, rest)
+        return task_kind(step, name, words_after)
     runs_own_tests = common_name(step) == "node" and "--test" in words
     return "checks" if name in CHECKERS or runs_own_tests else "unknown"
 
 
 def formatted_paths(step: ShellStep) -> tuple[list[str], str]:
     """Return the files, folders and globs that a formatter writes, and the suffixes it rewrites."""
-    name, rest = known_as(step, LINTERS, FORMATTERS)
+    name, rest = split_known_name(step, LINTERS, FORMATTERS)
     operands = split_options(rest, SETTING_OPTIONS).operands
     paths = [step.path(word.removesuffix("...")) for word in operands]  # as in Go's `./...`
     if any(UNKNOWN in path for path in paths):
@@ -3149,10 +3164,10 @@ def inline_script(step: ShellStep) -> str:
     options = INTERPRETERS.get(common_name(step))
     if not options:
         return ""
-    given = split_options(step.words[1:], options, stop=True)
-    inline = first_of(filter(None, map(given.options.get, options.split())))
-    reads_stdin = first_of(given.operands) in (None, "-")
-    return inline or (step.heredoc if reads_stdin else "")
+    arguments = split_options(step.words[1:], options, stop=True)
+    option_script = first_of(filter(None, map(arguments.options.get, options.split())))
+    reads_stdin = first_of(arguments.operands) in (None, "-")
+    return option_script or (step.heredoc if reads_stdin else "")
 
 
 def paths_named_in_script(step: ShellStep, script: str) -> list[str]:
@@ -3166,7 +3181,7 @@ def paths_named_in_script(step: ShellStep, script: str) -> list[str]:
 
 
 def commands_run_by_find(step: ShellStep) -> Iterator[Sequence[str]]:
-    """Yield the commands that `find` or `fd` runs on the files that it finds."""
+    """Yield the commands that `find` or `fd` runs, with UNKNOWN for each file that it finds."""
     options = ("-x", "-X", "--exec", "--exec-batch")
     if step.program == "find":
         options = ("-exec", "-execdir", "-ok", "-okdir")
@@ -3188,16 +3203,16 @@ def is_quick(step: ShellStep) -> bool:
     tool = file_tool(step)
     if tool and tool.name in ("perl", "rsync"):
         return tool.edits_in_place()
-    follows = step.program == "tail" and split_options(step.words[1:]).has("-f -F --follow")
-    is_small = bool(tool) or common_name(step) in HARMLESS
-    return is_small and step.program not in SLOW_HARMLESS and not follows
+    is_endless = step.program == "tail" and split_options(step.words[1:]).has("-f -F --follow")
+    is_simple_tool = bool(tool) or common_name(step) in HARMLESS
+    return is_simple_tool and step.program not in SLOW_HARMLESS and not is_endless
 
 
 # ---- Effects -------------------------------------------------------------------------------------
 # Work out what a command line reads and writes. An unknown program may write anything.
 
 OUTSIDE_PATH = r"""(?<![^\s'"=])(?:\.\.)?/[^\s'"\0]+"""
-STASH_TAKERS = ("branch", "clear", "drop", "pop")
+STASH_REMOVING_ACTIONS = ("branch", "clear", "drop", "pop")
 PULL_REQUEST_MAKERS = ("gh/pr/create", "glab/mr/create")
 CURL_OUTPUTS = "-o -O -J -D -c --output --remote-name --remote-name-all --dump-header --cookie-jar"
 
@@ -3214,16 +3229,16 @@ def timing_of(steps: Sequence[ShellStep]) -> list[When]:
     pipes = [index for index, step in enumerate(steps[:-1]) if step.piped]
     for index in [*pipes, *reversed(pipes)]:  # a slow step makes its whole pipeline slow
         is_slow[index] = is_slow[index + 1] = is_slow[index] or is_slow[index + 1]
-    slow = [index for index in range(len(steps)) if is_slow[index]]
+    slow_indexes = [index for index in range(len(steps)) if is_slow[index]]
     timing: list[When] = []
     for index, step in enumerate(steps):
         redirects_a_group = not step.words  # as the `> log` of `(make; make test) > log`
-        if not slow or is_slow[index] or redirects_a_group:
+        if not slow_indexes or is_slow[index] or redirects_a_group:
             timing.append("throughout")
-        elif step.looped or slow[0] < index < slow[-1]:
+        elif step.looped or slow_indexes[0] < index < slow_indexes[-1]:
             timing.append("between")
         else:
-            timing.append("first" if index < slow[0] else "last")
+            timing.append("first" if index < slow_indexes[0] else "last")
     return timing
 
 
@@ -3243,7 +3258,7 @@ class Effects:
         self.background = False  # the command leaves a process running
         self.scripts: list[ShellStep] = []  # the steps whose writes are unknown
         self.lists_files = False  # the output may name files that the command only looked at
-        self.current = PossibleWrite()  # the program being looked at, and when it runs
+        self.current = PossibleWrite()  # the program and timing that `add_write` records
         self.known_folder = folder.partition(UNKNOWN)[0]  # stands in for an unknown folder
         steps = steps_of(command, folder)[0] if command else []
         for step, when in zip(steps, timing_of(steps)):
@@ -3262,17 +3277,19 @@ class Effects:
         self.claims.append(replace(self.current, kind=kind, path=path, suffixes=suffixes))
 
     def add_step(self, step: ShellStep) -> None:
+        """Record what a step's redirections and its program do."""
         if step.program == "wait":
             self.background = False
         if step.background:
             self.background = True
         if step.inputs:
             self.quotes = True
-        self.add_writes(step.folder, [*step.outputs, *step.others])
+        self.add_named_writes(step.folder, [*step.outputs, *step.others])
         self.add_program(step)
 
-    def add_writes(self, folder: str, words: Iterable[str]) -> None:
-        """Record writes to the paths `words`. An unknown path may be anywhere in the checkout."""
+    def add_named_writes(self, folder: str, words: Iterable[str]) -> None:
+        """Record writes to the paths `words`. If a path is unknown, or too many writes are recorded
+        already, record that the write may be anywhere in the checkout of `folder`."""
         for word in filter(None, words):
             path = path_from(folder, word)
             is_device = path.startswith("/dev/") and not path.startswith("/dev/shm/")
@@ -3282,7 +3299,7 @@ class Effects:
                 self.add_write("named", path)
 
     def set_program(self, name: str, subcommand: str) -> None:
-        """Make `name` the current program and list it, unless the name could be a secret."""
+        """Put later writes down to `name` and add it to `programs`, unless it may be a secret."""
         self.current.program = ""
         if not is_plain_word(name):
             return
@@ -3293,12 +3310,12 @@ class Effects:
     def add_program(self, step: ShellStep) -> None:
         step = without_launchers(step)
         name = common_name(step)
-        first = first_of(step.words[1:]) or ""
+        first_argument = first_of(step.words[1:]) or ""
         self.lists_files |= name in ("fd", "find", "git", "ls", "tree")
         if name == "git":
             self.add_git(git_call(step))
             return
-        self.set_program(name, first if name in WITH_SUBCOMMANDS else "")
+        self.set_program(name, first_argument if name in WITH_SUBCOMMANDS else "")
         tool = file_tool(step)
         if tool:
             self.add_file_tool(step, tool)
@@ -3308,47 +3325,48 @@ class Effects:
             self.add_other_program(step)
 
     def add_git(self, call: GitCall) -> None:
+        """Record what a git command may write or move, and whether it commits or shows files."""
         self.set_program("git", call.verb)
-        if call.verb == "stash" and call.action in STASH_TAKERS:
+        if call.verb == "stash" and call.action in STASH_REMOVING_ACTIONS:
             self.programs[-1] += f" {call.action}"
         if call.quotes_files():
             self.quotes = True
-        self.add_writes(call.folder, [call.options.get("--output", "")])
+        self.add_named_writes(call.folder, [call.options.get("--output", "")])
         if call.only_reads():
             return
         if call.verb in GIT_COMMITTERS:
             self.makes.add("commit")
             self.committed_in = self.known_folder if UNKNOWN in call.folder else call.folder
         if call.verb == "worktree" and call.action in ("move", "remove"):
-            self.add_writes(call.folder, call.operands[1:])
+            self.add_named_writes(call.folder, call.operands[1:])
         paths = call.pathspecs()
         has_magic = any(path.startswith(":") for path in paths)
         if not paths or has_magic or call.verb == "commit":  # a commit's hooks may reformat files
             self.add_write("anywhere", call.folder)
         else:
-            self.add_writes(call.folder, paths)
+            self.add_named_writes(call.folder, paths)
         if call.verb == "mv" and len(paths) > 1:
             step = ShellStep(folder=call.folder)
-            places = destinations(step, paths[:-1], paths[-1])
-            self.moves.update(zip(map(step.path, paths[:-1]), map(step.path, places)))
+            new_paths = destinations(step, paths[:-1], paths[-1])
+            self.moves.update(zip(map(step.path, paths[:-1]), map(step.path, new_paths)))
 
     def add_find(self, step: ShellStep) -> None:
         if any(word.startswith(("-delete", "-fprint", "-fls")) for word in step.words):
-            self.add_unknown(step)
+            self.add_unknown_program(step)
         for command in commands_run_by_find(step):
-            inner = ShellStep(folder=step.folder).running(command)
-            if inner.program not in ("fd", "find"):
-                self.add_program(inner)
+            inner_step = ShellStep(folder=step.folder).running(command)
+            if inner_step.program not in ("fd", "find"):
+                self.add_program(inner_step)
 
     def add_other_program(self, step: ShellStep) -> None:
         """Add the writes of a program that is not git, `find`, a file tool or harmless."""
         name = common_name(step)
-        given = split_options(step.words[1:])
-        if known_as(step, PULL_REQUEST_MAKERS)[0]:
+        arguments = split_options(step.words[1:])
+        if split_known_name(step, PULL_REQUEST_MAKERS)[0]:
             self.makes.add("pull_request")
-        if name == "archie" and first_of(given.operands) not in ("init", "changes"):
+        if name == "archie" and first_of(arguments.operands) not in ("init", "changes"):
             return
-        if name == "curl" and not given.has(CURL_OUTPUTS):
+        if name == "curl" and not arguments.has(CURL_OUTPUTS):
             return
         program_kind = program_kind_of(step)
         if program_kind == "checks":
@@ -3358,17 +3376,17 @@ class Effects:
             for path in paths[:SHELL_PATHS]:
                 self.add_write("likely", path, suffixes)
         elif program_kind != "looks":
-            self.add_unknown(step)
+            self.add_unknown_program(step)
 
-    def add_unknown(self, step: ShellStep) -> None:
+    def add_unknown_program(self, step: ShellStep) -> None:
         """Add an unknown program. It may write in the checkout where it runs and wherever its
         arguments point, unless its inline script names all of its files."""
         self.scripts.append(step)
         script = inline_script(step)[:20_000]
-        spelled = paths_named_in_script(step, script) if script else []
-        for path in spelled:
+        named_paths = paths_named_in_script(step, script) if script else []
+        for path in named_paths:
             self.add_write("likely", path)
-        if any(map(os.path.isfile, spelled)) and not re.search(ROAMING_CODE, script):
+        if any(map(os.path.isfile, named_paths)) and not re.search(ROAMING_CODE, script):
             self.add_write("checker", step.folder)
             return
         self.add_write("anywhere", step.folder)
@@ -3378,9 +3396,9 @@ class Effects:
     def add_file_tool(self, step: ShellStep, tool: FileTool) -> None:
         if tool.edits_in_place():
             backups = [file + tool.backup for file in tool.targets if tool.backup]
-            self.add_writes(step.folder, [*tool.targets, *backups])
+            self.add_named_writes(step.folder, [*tool.targets, *backups])
         elif tool.name == "perl":
-            self.add_unknown(step)
+            self.add_unknown_program(step)
         elif tool.may_write_elsewhere():
             self.add_write("anywhere", step.folder)
         elif tool.name in COPIERS and tool.targets:
@@ -3388,9 +3406,10 @@ class Effects:
         else:
             if tool.name in READERS:
                 self.add_reader(step, tool)
-            self.add_writes(step.folder, tool.targets)
+            self.add_named_writes(step.folder, tool.targets)
 
     def add_reader(self, step: ShellStep, tool: FileTool) -> None:
+        """Record the files whose text a tool such as `cat` or `grep` shows to the agent."""
         if tool.searches_folders():
             self.quotes = True
         if step.outputs or tool.shows_no_text():
@@ -3404,13 +3423,13 @@ class Effects:
                 shown.append(path)
 
     def add_copier(self, step: ShellStep, tool: FileTool) -> None:
-        places = tool.targets
+        new_paths = tool.targets
         if not tool.has("-T") and not any(map(tool.copies_contents, tool.sources)):
-            places = destinations(step, tool.sources, tool.targets[0])
-        self.add_writes(step.folder, places)
+            new_paths = destinations(step, tool.sources, tool.targets[0])
+        self.add_named_writes(step.folder, new_paths)
         if tool.action == "move":
-            self.moves.update(zip(map(step.path, tool.sources), map(step.path, places)))
-            self.add_writes(step.folder, tool.sources)
+            self.moves.update(zip(map(step.path, tool.sources), map(step.path, new_paths)))
+            self.add_named_writes(step.folder, tool.sources)
 
 
 def place_of(path: str) -> str:
@@ -3422,11 +3441,11 @@ def glob_matches(pattern: str) -> list[str]:
     """Return the paths that match a glob. Only the last component may have wildcards."""
     import fnmatch
 
-    folder, wanted = os.path.split(pattern)
+    folder, name_pattern = os.path.split(pattern)
     if not os.access(folder + "/.", os.R_OK):
         return []
-    names = sorted(fnmatch.filter(os.listdir(folder), wanted))
-    if not wanted.startswith("."):
+    names = sorted(fnmatch.filter(os.listdir(folder), name_pattern))
+    if not name_pattern.startswith("."):
         names = [name for name in names if not name.startswith(".")]
     return [os.path.join(folder, name) for name in names]
 
@@ -3450,14 +3469,15 @@ def expand(paths: Iterable[str]) -> list[str]:
 # Work out what a text will be after an edit.
 
 
-def swapped(text: str, swaps: Iterable[Swap], any_spacing: bool = False) -> str | None:
-    """Return `text` after an edit's replacements, or None if a replacement does not apply."""
+def apply_swaps(text: str, swaps: Iterable[Swap], any_spacing: bool = False) -> str | None:
+    """Return `text` after an edit's replacements, or None if a replacement does not apply. With
+    `any_spacing`, the old text may match with different white space."""
     for swap in swaps:
         old = swap.old.replace("\r\n", "\n")
         new = swap.new.replace("\r\n", "\n")
         if any_spacing and old not in text:
-            near = re.search(r"\s+".join(map(re.escape, old.split())), text)
-            old = near[0] if near else old
+            loose_match = re.search(r"\s+".join(map(re.escape, old.split())), text)
+            old = loose_match[0] if loose_match else old
         if not old and not text.strip():  # an empty `old` fills an empty file
             text = new
         elif old and old in text:
@@ -3496,25 +3516,25 @@ def patch_edits(verb: str, path: str, body: str) -> list[Edit]:
             hunks[-1].append(line or " ")
     move = re.match(r"\*\*\* Move to: (.*)", body)
     if move:
-        arrival = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True, whole=True)
-        return [Edit(path=path, deletes=True), arrival]
+        new_file = Edit(path=move[1].strip(), source=path, hunks=hunks, creates=True, whole=True)
+        return [Edit(path=path, deletes=True), new_file]
     return [Edit(path=path, deletes=verb == "Delete", hunks=hunks)]
 
 
 def find_lines(lines: Sequence[str], wanted: Sequence[str], start: int) -> int | None:
     """Return the first index from `start` at which `lines` has `wanted`, or None. Like
     `apply_patch`, ignore white space at the ends of lines."""
-    for tidy in (str.rstrip, str.strip):
-        tidied = list(map(tidy, wanted))
+    for strip in (str.rstrip, str.strip):
+        wanted_stripped = list(map(strip, wanted))
         for at in range(start, len(lines)):
-            if tidy(lines[at]) != tidied[0]:
+            if strip(lines[at]) != wanted_stripped[0]:
                 continue
-            if list(map(tidy, lines[at : at + len(wanted)])) == tidied:
+            if list(map(strip, lines[at : at + len(wanted)])) == wanted_stripped:
                 return at
     return None
 
 
-def patched(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
+def apply_hunks(text: str, hunks: Iterable[Sequence[str]]) -> str | None:
     """Return `text` after a patch's hunks, or None if a hunk does not apply."""
     lines = split_lines(text)
     at = 0
@@ -3549,14 +3569,14 @@ def reverse_diff(after: bytes, diff: str) -> bytes | None:
     lines = raw_lines(after)
     header = rb"(?m)^@@ -\S+ \+(\d+)(,0)?.*\n"
     pieces = re.split(header, diff.removesuffix("\n").encode(errors="replace") + b"\n")
-    for start, is_empty, body in reversed(list(zip(pieces[1::3], pieces[2::3], pieces[3::3]))):
-        signed = re.findall(rb"(?m)^([-+ ])(.*)(?:\n\\.*|(\n))", body)
-        old = [text + end for sign, text, end in signed if sign != b"+"]
-        new = [text + end for sign, text, end in signed if sign != b"-"]
-        place = int(start) - (not is_empty)
-        if lines[place : place + len(new)] != new:
+    for start, new_is_empty, body in reversed(list(zip(pieces[1::3], pieces[2::3], pieces[3::3]))):
+        hunk_lines = re.findall(rb"(?m)^([-+ ])(.*)(?:\n\\.*|(\n))", body)
+        old = [text + end for sign, text, end in hunk_lines if sign != b"+"]
+        new = [text + end for sign, text, end in hunk_lines if sign != b"-"]
+        index = int(start) - (not new_is_empty)
+        if lines[index : index + len(new)] != new:
             return None
-        lines[place : place + len(new)] = old
+        lines[index : index + len(new)] = old
     return b"".join(lines) if pieces[1:] else None
 
 
@@ -3831,7 +3851,7 @@ def text_of(value: object, label: str = "", depth: int = 0) -> str:
 
 
 def string_in(source: object, *keys: str) -> str | None:
-    """Return the first string under `keys` in `source` that the harness has not garbled."""
+    """Return the first string under `keys` in `source` that has no undecodable bytes, or None."""
     if not isinstance(source, dict):
         return None
     values = [source.get(key) for key in keys]
@@ -3851,7 +3871,7 @@ def is_mcp_tool(tool: str) -> bool:
 
 
 def made_up_call_id(tool: str, subject: object) -> str:
-    """Make a call id for a harness that gives none, from the input that both events share."""
+    """Make a call id for a harness that gives none. `subject` is the same before and after."""
     return "~" + digest_of(json.dumps([tool, subject], sort_keys=True)) if tool else ""
 
 
@@ -3953,7 +3973,7 @@ class Harness:
     restart = "Start a new session."  # tells the user how to make the harness load the plugin
 
     def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
-        """Return the plugin's files besides `PLUGIN_HOOKS` and the skill. `server` starts `mcp`."""
+        """Return the plugin's files besides its hooks and skill. `server` starts the MCP server."""
         return {}
 
     def placed_files(self, settings: HookSettings, server: ServerEntry) -> dict[str, str]:
@@ -3971,7 +3991,7 @@ class Harness:
         return bool(re.search(pattern, read_text(os.path.join(folder or self.user_folder(), file))))
 
     def has_sent(self, payload: Json) -> bool:
-        """Tell whether this harness sent a payload that came by the default harness's hooks."""
+        """Tell whether this harness sent `payload`, though the default harness's hook got it."""
         return False
 
     def normalise(self, payload: Json) -> Json:
@@ -3997,8 +4017,8 @@ class Harness:
 
     def printed(self, reply: HookReply, for_person: str) -> str:
         """Return the text that the Guard prints for `reply`. Only the person sees `for_person`."""
-        whole = {**reply, "systemMessage": for_person} if for_person else reply
-        return json.dumps(whole) if whole else ""
+        full_reply = {**reply, "systemMessage": for_person} if for_person else reply
+        return json.dumps(full_reply) if full_reply else ""
 
     def is_calling(self) -> bool:
         """Tell whether this process runs under an agent of this harness."""
@@ -4050,7 +4070,7 @@ class Claude(Harness):
         }
 
     def adapt(self, payload: Json, event: Event) -> Action:
-        given = field(payload, "tool_input", dict)
+        tool_input = field(payload, "tool_input", dict)
         result = payload.get("tool_response")
         prompt = field(payload, "prompt", str)
         action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
@@ -4065,24 +4085,25 @@ class Claude(Harness):
             event.prompt = ""
         elif event.tool in ("Bash", "Monitor", "PowerShell"):
             self.adapt_command(payload, event, action)
-        elif event.tool == "ExitWorktree" and given.get("action") == "remove":
-            force = "--force" if given.get("discard_changes") else ""
+        elif event.tool == "ExitWorktree" and tool_input.get("action") == "remove":
+            force = "--force" if tool_input.get("discard_changes") else ""
             action.command = f'git worktree remove {force} "$(git rev-parse --show-toplevel)"'
             action.is_implied = True
         elif event.tool == "Read":
-            action.reads = [self.path_in(given)]
+            action.reads = [self.path_in(tool_input)]
             action.quoted = self.whole_text(field(result, "file", dict))
         elif event.tool == "Grep":
-            if given.get("output_mode") == "content":
-                action.reads = [field(given, "path", str)]
+            if tool_input.get("output_mode") == "content":
+                action.reads = [field(tool_input, "path", str)]
                 action.is_search = True
         elif event.tool in ("Edit", "MultiEdit", "Write", "NotebookEdit"):
-            action.edits = [self.edit_of(event.tool, given, result)]
+            action.edits = [self.edit_of(event.tool, tool_input, result)]
         else:
             action.output = result
         return action
 
     def adapt_command(self, payload: Json, event: Event, action: Action) -> None:
+        """Fill in `action` and `event` for a call that runs a shell command."""
         given = payload.get("tool_input")
         result = payload.get("tool_response")
         streams = [field(result, "stdout", str), field(result, "stderr", str)]
@@ -4092,8 +4113,8 @@ class Claude(Harness):
         event.background = bool(goes_on or event.tool == "Monitor") and not action.failed
         action.follows_cd = event.kind == "close"
 
-    def path_in(self, given: Json) -> str:
-        return field(given, "file_path", str) or field(given, "notebook_path", str)
+    def path_in(self, tool_input: Json) -> str:
+        return field(tool_input, "file_path", str) or field(tool_input, "notebook_path", str)
 
     def whole_text(self, file: Json) -> str | None:
         """Return the text in a Read call's result, or None unless it is the whole file."""
@@ -4101,6 +4122,7 @@ class Claude(Harness):
         return string_in(file, "content") if is_whole else None
 
     def edit_of(self, tool: str, given: Json, result: object) -> Edit:
+        """Return the edit that a call of Edit, MultiEdit, Write or NotebookEdit makes."""
         edit = Edit(path=self.path_in(given))
         edit.before = string_in(result, "originalFile", "original_file")
         if tool == "Write":
@@ -4150,11 +4172,11 @@ class Codex(Harness):
 
     def plugin_files(self, about: PluginFacts, server: ServerEntry) -> dict[str, object]:
         places = {"hooks": f"./{PLUGIN_HOOKS}", "skills": "./skills/", "mcpServers": "./mcp.json"}
-        approved = {**server, "env_vars": ["ARCHIE_HOME"], "default_tools_approval_mode": "approve"}
+        entry = {**server, "env_vars": ["ARCHIE_HOME"], "default_tools_approval_mode": "approve"}
         return {
             ".claude-plugin/marketplace.json": CATALOGUE,
             ".codex-plugin/plugin.json": {**about, **places},
-            "mcp.json": {"mcpServers": {"archie": approved}},
+            "mcp.json": {"mcpServers": {"archie": entry}},
         }
 
     def adapt(self, payload: Json, event: Event) -> Action:
@@ -4208,44 +4230,44 @@ class Gemini(Harness):
         return {"gemini-extension.json": {**about, "mcpServers": {"archie": server}}}
 
     def user_folder(self) -> str:
-        above = os.environ.get("GEMINI_CLI_HOME") or os.path.expanduser("~")
-        return os.path.join(above, self.folder)
+        parent = os.environ.get("GEMINI_CLI_HOME") or os.path.expanduser("~")
+        return os.path.join(parent, self.folder)
 
     def adapt(self, payload: Json, event: Event) -> Action:
-        given = field(payload, "tool_input", dict)
+        tool_input = field(payload, "tool_input", dict)
         result = field(payload, "tool_response", dict)
-        path = field(given, "file_path", str)
+        path = field(tool_input, "file_path", str)
         action = Action(failed=bool(result.get("error")))
-        event.call = made_up_call_id(event.tool, given.get("command") or path or given)
+        event.call = made_up_call_id(event.tool, tool_input.get("command") or path or tool_input)
         if event.tool == "run_shell_command":
-            action.command = field(given, "command", str)
+            action.command = field(tool_input, "command", str)
             action.output = result.get("returnDisplay") or result.get("llmContent")
-            action.folder = real_path(os.path.join(event.cwd, field(given, "dir_path", str)))
-            event.background = field(given, "is_background", bool)
+            action.folder = real_path(os.path.join(event.cwd, field(tool_input, "dir_path", str)))
+            event.background = field(tool_input, "is_background", bool)
         elif event.tool == "read_file":
             action.reads = [path]
         elif event.tool == "read_many_files":
-            named = field(given, "include", list) + field(given, "paths", list)
-            action.reads = [each for each in named if isinstance(each, str)]
+            paths = field(tool_input, "include", list) + field(tool_input, "paths", list)
+            action.reads = [each for each in paths if isinstance(each, str)]
         elif event.tool in ("write_file", "replace"):
-            action.edits = [self.edit_of(event, given, result.get("returnDisplay"))]
+            action.edits = [self.edit_of(event, tool_input, result.get("returnDisplay"))]
         elif event.tool.startswith("mcp_"):
             action.output = result.get("llmContent")
         return action
 
-    def edit_of(self, event: Event, given: Json, shown: object) -> Edit:
+    def edit_of(self, event: Event, tool_input: Json, result: object) -> Edit:
         edit = Edit(
-            path=field(shown, "filePath", str) or field(given, "file_path", str),
-            before=string_in(shown, "originalContent"),
-            creates=field(shown, "isNewFile", bool),
+            path=field(result, "filePath", str) or field(tool_input, "file_path", str),
+            before=string_in(result, "originalContent"),
+            creates=field(result, "isNewFile", bool),
             whole=event.tool == "write_file",
-            forgiving=event.tool == "replace" and not shown,
+            forgiving=event.tool == "replace" and not result,
         )
         # Gemini waits for its hooks, so after the call the disk is the better source.
         if event.kind == "open":
-            edit.swaps = [parse_swap(given)]
+            edit.swaps = [parse_swap(tool_input)]
             if event.tool == "write_file":
-                edit.content = field(given, "content", str)
+                edit.content = field(tool_input, "content", str)
         return edit
 
     def decide(self, decision: Literal["ask", "deny"], reason: str) -> HookReply:
@@ -4291,49 +4313,49 @@ class Copilot(Harness):
 
     def normalise(self, payload: Json) -> Json:
         session = payload.get("session_id") or payload.get("sessionId")
-        common = {**payload, "session_id": payload.get("parent_agent_id") or session}
+        normalised = {**payload, "session_id": payload.get("parent_agent_id") or session}
         tool = field(payload, "tool_name", str)
         if "-" in tool:  # an MCP tool: its server, a dash, then its name
-            common["tool_name"] = "mcp__" + tool.replace("-", "__", 1)
+            normalised["tool_name"] = "mcp__" + tool.replace("-", "__", 1)
         if "hook_event_name" not in payload:
             # This payload comes even if the user is not asked. It shows a wait only for a tool that
             # would otherwise finish at once.
             is_quick = payload.get("toolName") in ("apply_patch", "create", "edit")
-            common["hook_event_name"] = "PermissionRequest" if is_quick else "Other"
-        return common
+            normalised["hook_event_name"] = "PermissionRequest" if is_quick else "Other"
+        return normalised
 
     def adapt(self, payload: Json, event: Event) -> Action:
-        given = payload.get("tool_input")
+        tool_input = payload.get("tool_input")
         output = field(payload.get("tool_result"), "text_result_for_llm", str)
         action = Action(failed=payload["hook_event_name"] == "PostToolUseFailure")
-        event.call = made_up_call_id(event.tool, given)
+        event.call = made_up_call_id(event.tool, tool_input)
         if field(payload, "prompt", str).lstrip().startswith("<system_notification>"):
             event.kind = "done"
             event.prompt = ""
         elif event.tool == "Bash":
-            action.command = field(given, "command", str)
+            action.command = field(tool_input, "command", str)
             action.output = output
-            ending = output.rstrip().rpartition("\n")[2]
-            action.failed = action.failed or bool(re.search(r"exit code [1-9]\d*>$", ending))
-            event.background = bool(re.match("<.*(?:background|still running)", ending))
+            last_line = output.rstrip().rpartition("\n")[2]
+            action.failed = action.failed or bool(re.search(r"exit code [1-9]\d*>$", last_line))
+            event.background = bool(re.match("<.*(?:background|still running)", last_line))
         elif event.tool == "write_bash":  # what is typed into a running shell
-            action.command = field(given, "input", str).replace("{enter}", "\n")
+            action.command = field(tool_input, "input", str).replace("{enter}", "\n")
         elif event.tool == "Read":
-            action.reads = [field(given, "path", str)]
+            action.reads = [field(tool_input, "path", str)]
         elif event.tool in ("Edit", "Write"):
-            action.edits = self.edits_of(event.tool, given)
+            action.edits = self.edits_of(event.tool, tool_input)
         elif is_mcp_tool(event.tool):
             action.output = output
         return action
 
-    def edits_of(self, tool: str, given: object) -> list[Edit]:
-        if isinstance(given, str):
-            return parse_patch(given)
-        path = field(given, "path", str)
+    def edits_of(self, tool: str, tool_input: object) -> list[Edit]:
+        if isinstance(tool_input, str):
+            return parse_patch(tool_input)
+        path = field(tool_input, "path", str)
         if tool == "Write":
-            content = field(given, "file_text", str)
+            content = field(tool_input, "file_text", str)
             return [Edit(path=path, content=content, whole=True, creates=True)]
-        swap = Swap(old=field(given, "old_str", str), new=field(given, "new_str", str))
+        swap = Swap(old=field(tool_input, "old_str", str), new=field(tool_input, "new_str", str))
         return [Edit(path=path, swaps=[swap])]
 
     def inform(self, hook: str, text: str) -> HookReply:
@@ -4368,8 +4390,8 @@ class OpenCode(Harness):
     restart = "Restart it; if its service is running, first run `opencode service stop`."
 
     def user_folder(self) -> str:
-        above = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        return os.path.join(above, "opencode")
+        parent = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+        return os.path.join(parent, "opencode")
 
     def placed_files(self, settings: HookSettings, server: ServerEntry) -> dict[str, str]:
         toast = {"TOAST": {"variant": "warning", "duration": 30_000}}
@@ -4411,15 +4433,15 @@ class OpenCode(Harness):
             action.output = result
         return action
 
-    def edit_of(self, event: Event, path: str, given: Json, result: object) -> Edit:
+    def edit_of(self, event: Event, path: str, tool_input: Json, result: object) -> Edit:
         is_new = isinstance(result, dict) and False in (result.get("exists"), result.get("existed"))
         edit = Edit(path=path, whole=event.tool == "write", creates=is_new)
         # OpenCode formats files, so after the call the disk is the better source.
         if event.kind == "open" and edit.whole:
-            edit.content = field(given, "content", str)
+            edit.content = field(tool_input, "content", str)
         elif event.kind == "open":
-            old, new = field(given, "oldString", str), field(given, "newString", str)
-            edit.swaps = [Swap(old=old, new=new, everywhere=field(given, "replaceAll", bool))]
+            old, new = field(tool_input, "oldString", str), field(tool_input, "newString", str)
+            edit.swaps = [Swap(old=old, new=new, everywhere=field(tool_input, "replaceAll", bool))]
             edit.forgiving = True
         return edit
 
@@ -4477,12 +4499,12 @@ class Cursor(Harness):
 
     def adapt(self, payload: Json, event: Event) -> Action:
         hook = payload["hook_event_name"]
-        given = field(payload, "tool_input", dict) or payload
-        path = field(given, "file_path", str) or field(given, "path", str)
+        tool_input = field(payload, "tool_input", dict) or payload
+        path = field(tool_input, "file_path", str) or field(tool_input, "path", str)
         action = Action(failed=hook == "postToolUseFailure")
         event.pid = 0  # the process that starts Cursor's hooks may not outlive them
         if event.tool == "Shell":
-            action.command = field(given, "command", str)
+            action.command = field(tool_input, "command", str)
             action.output = payload.get("tool_output")
         elif event.tool == "Read" or hook == "beforeReadFile":
             action.reads = [path]
@@ -4503,8 +4525,8 @@ def is_an_agent_calling() -> bool:
     return any(harness.is_calling() for harness in KNOWN_HARNESSES.values())
 
 
-def with_fallback(prefix: str, command: str) -> str:
-    """Put a prefix such as `exec` before a command, and use `python3` if its Python is gone."""
+def with_python_fallback(prefix: str, command: str) -> str:
+    """Return shell code that runs `prefix` and `command`, with `python3` if its Python is gone."""
     python, _, arguments = command.partition(" -IS ")
     if "/" not in python:
         return f"{prefix} {command}"
@@ -4518,11 +4540,11 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
     def group(words: str, waits: bool = True) -> HookGroup:
         # Harnesses take exit code 2 for a denial, and Python gives it for a missing file.
         arguments = f"{words} --keep" if keep else words
-        running = with_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
-        command = f"umask 077; {running} 2>/dev/null || true"
+        invocation = with_python_fallback("ARCHIE_PID=$PPID", f"{start} {arguments}")
+        command = f"umask 077; {invocation} 2>/dev/null || true"
         timeout = harness.timeout * (7 if "--patient" in words else 1)
-        patience = {"timeout": timeout} if waits else {"async": True}
-        return {"hooks": [cast(HookCommand, {"type": "command", "command": command, **patience})]}
+        timing = {"timeout": timeout} if waits else {"async": True}
+        return {"hooks": [cast(HookCommand, {"type": "command", "command": command, **timing})]}
 
     hooks = {}
     for hook, kind in harness.kinds.items():
@@ -4533,8 +4555,8 @@ def hooks_for(harness: Harness, start: str, server: bool, guard: bool, keep: boo
         if guard and (begins_a_turn or hook == harness.answered):
             hooks[hook].append(group(f"guard {harness.name}"))
         elif guard and kind in ("open", "close"):
-            sees_all = kind == "open" or harness.late_context
-            matcher = harness.guarded if sees_all else harness.shell
+            sees_all_tools = kind == "open" or harness.late_context
+            matcher = harness.guarded if sees_all_tools else harness.shell
             flags = " --patient" if kind == "open" else ""
             hooks[hook].append({"matcher": matcher, **group(f"guard {harness.name}{flags}")})
     return {"hooks": hooks}
@@ -4606,11 +4628,11 @@ def mask_tokens(text: str) -> str:
 def looks_like_a_value(word: str) -> bool:
     """Whether a word has six or more characters, has a digit or symbol, and is no path or URL."""
     word = word.strip(".,;:!?()'\"`")
-    is_a_place = re.search(r"\w\.[a-z]{1,4}(?::\d+)?$|://|^localhost:", word)
-    return len(word) >= 6 and bool(re.search(r"\d|\w[!#$%&*@^]+\w", word)) and not is_a_place
+    is_a_path = re.search(r"\w\.[a-z]{1,4}(?::\d+)?$|://|^localhost:", word)
+    return len(word) >= 6 and bool(re.search(r"\d|\w[!#$%&*@^]+\w", word)) and not is_a_path
 
 
-def mask_spoken(match: re.Match[str]) -> str:
+def mask_spoken_secret(match: re.Match[str]) -> str:
     """Mask the word after "password" or "the key is", unless it is an ordinary word."""
     lead, noun, verb, value = match.groups()
     is_announced = verb in (" is", " was") or noun.lower().startswith(("passw", "passph"))
@@ -4632,6 +4654,7 @@ def mask_base64(match: re.Match[str]) -> str:
 
 
 def looks_random(word: str) -> bool:
+    """Tell whether a word has five or more characters, and mixes letters with digits."""
     return len(word) > 4 and any(map(str.isdigit, word)) and any(map(str.isalpha, word))
 
 
@@ -4656,17 +4679,17 @@ def mask_labelled(text: str) -> str:
         return mask_base64(match) if looks_random(match[0]) else match[0]
 
     text = mask_tokens(text)
-    for place in (*SECRET_PLACES, SPOKEN_SECRET):
-        text = re.sub(place, after_label, text)
+    for pattern in (*SECRET_PLACES, SPOKEN_SECRET):
+        text = re.sub(pattern, after_label, text)
     return re.sub(BASE64, in_base64, text)
 
 
 def mask(line: str) -> str:
-    """Mask each word of a prompt that could be a credential. This masks too much on purpose."""
+    """Mask each word in a prompt's line that could be a credential, erring towards too many."""
     line = mask_tokens(line)
-    for place in SECRET_PLACES:
-        line = re.sub(place, rf"\1{MASK}", line)
-    line = re.sub(SPOKEN_SECRET, mask_spoken, line)
+    for pattern in SECRET_PLACES:
+        line = re.sub(pattern, rf"\1{MASK}", line)
+    line = re.sub(SPOKEN_SECRET, mask_spoken_secret, line)
     line = re.sub(SENTENCE_ON_A_SECRET, mask_values, line)
     line = re.sub(BEFORE_A_SECRET, mask_values, line)
     line = re.sub(BASE64, mask_base64, line)
@@ -4699,27 +4722,28 @@ def write_alias(name: str, session: str) -> None:
 
 
 def first_id(session: str) -> str:
-    """Return the id that a session began with."""
+    """Return the id that a session began with. A harness may give it a new id on compacting."""
     return read_alias(file_name_for(session)) or session
 
 
-def follow_session(event: Event, payload: Json) -> None:
-    """Give an event its session's first id, and record which session the event's process runs."""
-    name = file_name_for(event.session)
-    process = f"{event.harness}.{event.pid}.{digest_of(event.namespace + event.born, 8)}"
+def resolve_session_id(event: Event, payload: Json) -> None:
+    """Give an event its session's first id, which compacting may have replaced. Store that id as
+    the alias of the current id, the harness's process and any subagent, for later events."""
+    session_alias = file_name_for(event.session)
+    process_alias = f"{event.harness}.{event.pid}.{digest_of(event.namespace + event.born, 8)}"
     is_compacting = event.kind == "compact" or payload.get("load_reason") == "compact"
-    known = read_alias(name)
-    running = read_alias(process) if event.pid else ""
-    if not known and event.kind == "other" and not is_compacting:
+    known_id = read_alias(session_alias)
+    running_id = read_alias(process_alias) if event.pid else ""
+    if not known_id and event.kind == "other" and not is_compacting:
         return  # this event may have overtaken the one that tells whether the session is new
-    event.session = known or (running if is_compacting else "") or event.session
+    event.session = known_id or (running_id if is_compacting else "") or event.session
     try:
-        if not known:
-            write_alias(name, event.session)
-        if event.pid and running != event.session:
-            write_alias(process, event.session)
-        has_an_id = event.agent and KNOWN_HARNESSES[event.harness].names_subagents
-        if has_an_id and not read_alias(file_name_for(event.agent)):
+        if not known_id:
+            write_alias(session_alias, event.session)
+        if event.pid and running_id != event.session:
+            write_alias(process_alias, event.session)
+        is_named_subagent = event.agent and KNOWN_HARNESSES[event.harness].names_subagents
+        if is_named_subagent and not read_alias(file_name_for(event.agent)):
             write_alias(file_name_for(event.agent), event.session)
     except OSError:  # the Guard must work even on a full disk
         pass
@@ -4747,19 +4771,20 @@ ARRIVAL_SIZE = 64  # bytes
 
 
 def first_arrival(request: Request) -> float:
-    """Return when the request's payload first arrived. For an echo, that is an earlier time."""
-    payload = version_of(request.verb.encode() + request.payload)
-    route = version_of(request.route)
-    slot = int(payload, 16) % ARRIVAL_SLOTS * ARRIVAL_SIZE
+    """Record a payload's arrival and return its time. If the same payload has just arrived by
+    another route (an echo), return the time of that first arrival instead."""
+    payload_hash = version_of(request.verb.encode() + request.payload)
+    route_hash = version_of(request.route)
+    slot_offset = int(payload_hash, 16) % ARRIVAL_SLOTS * ARRIVAL_SIZE
     try:
         with open(open_private(os.path.join(make_home(), "arrivals")), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            earlier = os.pread(file.fileno(), ARRIVAL_SIZE, slot).decode().split()
-            is_twin = len(earlier) == 3 and earlier[0] == payload and earlier[1] != route
-            if is_twin and abs(request.at - float(earlier[2])) < ECHO_TIME:
+            earlier = os.pread(file.fileno(), ARRIVAL_SIZE, slot_offset).decode().split()
+            is_echo = len(earlier) == 3 and earlier[0] == payload_hash and earlier[1] != route_hash
+            if is_echo and abs(request.at - float(earlier[2])) < ECHO_TIME:
                 return float(earlier[2])
-            entry = f"{payload} {route} {request.at!r}".ljust(ARRIVAL_SIZE)
-            os.pwrite(file.fileno(), entry.encode(), slot)
+            entry = f"{payload_hash} {route_hash} {request.at!r}".ljust(ARRIVAL_SIZE)
+            os.pwrite(file.fileno(), entry.encode(), slot_offset)
     except (OSError, ValueError):  # the Guard must work even on a full disk
         pass
     return request.at
@@ -4811,10 +4836,10 @@ def kind_of(payload: Json, harness: Harness) -> EventKind:
         return notification_kind(field(payload, "notification_type", str))
     if kind == "start" and payload.get("source") == "compact":
         return "compact"
-    is_to_a_subagent = field(payload, "agent_id", str).strip()
-    if is_to_a_subagent and kind == "prompt":
+    is_subagent = field(payload, "agent_id", str).strip()
+    if is_subagent and kind == "prompt":
         return "other"
-    if is_to_a_subagent and kind == "stop":
+    if is_subagent and kind == "stop":
         return "leave"
     return kind
 
@@ -4825,7 +4850,7 @@ def path_in_uri(uri: str) -> str:
     return unquote(uri.removeprefix("file://")).replace("\0", "")
 
 
-def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
+def paths_in_arguments(arguments: Mapping[str, object], cwd: str) -> list[str]:
     """Return the paths among an unknown tool's arguments. A value is a path if its key says so, if
     it is a file URI, or if it names an existing file."""
     paths = []
@@ -4843,7 +4868,7 @@ def paths_given(arguments: Mapping[str, object], cwd: str) -> list[str]:
 def local_paths(event: Event, arguments: Mapping[str, object]) -> list[str]:
     """Return the paths among a tool's arguments, or none if the tool works on something remote."""
     is_remote = any(name_words(key) & REMOTE_WORDS for key in arguments)
-    return [] if is_remote else paths_given(arguments, event.cwd)
+    return [] if is_remote else paths_in_arguments(arguments, event.cwd)
 
 
 def parse_keep_mb(setting: str) -> float:
@@ -4900,7 +4925,7 @@ def parse_request(request: Request) -> tuple[Event, Action]:
         process = process_from_proc(event.pid) if has_proc() else None
         event.born = process.born if process else ""
         event.namespace = pid_namespace()
-    follow_session(event, payload)
+    resolve_session_id(event, payload)
     if is_mcp_tool(event.tool):
         action.arguments = field(payload, "tool_input", dict)
         if "read" in tool_words(event.tool):
@@ -4950,8 +4975,8 @@ def is_anchor(kind: str, match: re.Match[str]) -> bool:
     return value.startswith("https:") or not re.search(SECRET_LABEL, before)
 
 
-def find_anchors(output: object, bare_digits: int = 0) -> list[str]:
-    """Return the anchors in a tool's output, each as "kind value". If `bare_digits` is set, a line
+def find_anchors(output: object, hash_digits: int = 0) -> list[str]:
+    """Return the anchors in a tool's output, each as "kind value". If `hash_digits` is set, a line
     of exactly that many hex digits counts as a commit."""
     text = text_of(output)
     if len(text) > 2 * ANCHOR_WINDOW:
@@ -4959,8 +4984,8 @@ def find_anchors(output: object, bare_digits: int = 0) -> list[str]:
         text = f"{beginning}\n{text[-ANCHOR_WINDOW:]}"
     lowered = text.lower()
     rules = list(ANCHORS)
-    if bare_digits:
-        rules.append(("commit", "", rf"(?m)^([0-9a-f]{{{bare_digits}}})$"))
+    if hash_digits:
+        rules.append(("commit", "", rf"(?m)^([0-9a-f]{{{hash_digits}}})$"))
     found = []
     for kind, cue, pattern in rules:
         matches = re.finditer(pattern, text) if cue in lowered else ()
@@ -4978,27 +5003,28 @@ def commits_made(event: Event, action: Action, effects: Effects) -> list[str]:
     if "commit" in effects.makes:
         checkouts.append(checkout_of(event.cwd))
     heads = [checkout.commit_made_since(began) for checkout in checkouts]
-    is_proof = "commit" in effects.makes or event.duration  # else the commit may be someone else's
-    new = [*announced, *(heads if is_proof else ())]
+    is_ours = "commit" in effects.makes or event.duration  # else the commit may be someone else's
+    new_ids = [*announced, *(heads if is_ours else ())]
     commits = [anchor for anchor in event.anchors if anchor.startswith("commit ")]
-    return [each for each in commits if any(full.startswith(each.split()[1]) for full in new)]
+    return [each for each in commits if any(full.startswith(each.split()[1]) for full in new_ids)]
 
 
 def add_anchors(event: Event, action: Action, effects: Effects) -> None:
-    """Set the anchors of a call's output and commit, and list in `made` those that it created."""
+    """Set an event's `anchors` from its call's output and commit. List in `event.made` the commits
+    and the pull request that the call created, and did not only print."""
     prints_bare_ids = "git rev-parse" in event.programs
     digits = checkout_of(event.cwd).hash_digits() if prints_bare_ids else 0
     event.anchors = find_anchors(action.output, digits)
-    is_surely_its_own = event.head and event.duration and not action.failed
-    is_printed = event.head and event.head[:7] in text_of(action.output)
-    is_listed = f"commit {event.head[:7]}" in "".join(event.anchors)
-    if (is_surely_its_own or is_printed) and not is_listed:
+    head_is_ours = event.head and event.duration and not action.failed
+    head_is_printed = event.head and event.head[:7] in text_of(action.output)
+    head_is_listed = f"commit {event.head[:7]}" in "".join(event.anchors)
+    if (head_is_ours or head_is_printed) and not head_is_listed:
         event.anchors = [*event.anchors, f"commit {event.head}"]
     kinds = [anchor.split()[0] for anchor in event.anchors]
-    made = commits_made(event, action, effects) if "commit" in kinds else []
+    created_anchors = commits_made(event, action, effects) if "commit" in kinds else []
     if "pull_request" in kinds and opens_a_pull_request(event, action, effects):
-        made.append(event.anchors[kinds.index("pull_request")])
-    event.made = made
+        created_anchors.append(event.anchors[kinds.index("pull_request")])
+    event.made = created_anchors
 
 
 def opens_a_pull_request(event: Event, action: Action, effects: Effects) -> bool:
@@ -5049,8 +5075,8 @@ FILE_WORDS = frozenset(
 
 
 def quoted_sighting(disk: Sighting, text: str | None, role: Role, at: float) -> Sighting | None:
-    """Make a sighting from a payload's text. Return None if there is no text, or if the file on
-    disk is not text and so cannot be compared with it."""
+    """Return a sighting of the `text` that a payload quotes for the file sighted as `disk`. Return
+    None if there is no text, or if the file on disk is not text and so cannot be compared."""
     if text is None or not disk.text:
         return None
     data = plain_text(text.encode(errors="replace"))
@@ -5058,57 +5084,57 @@ def quoted_sighting(disk: Sighting, text: str | None, role: Role, at: float) -> 
     return replace(seen, executable=disk.executable, mode=disk.mode)
 
 
-def read_sightings(disk: Sighting, quoted: str | None) -> list[Sighting]:
+def sightings_of_read(disk: Sighting, text_read: str | None) -> list[Sighting]:
     """Return the sightings for a read. If the file was written between the read and its hook, there
     are two: the text that was read, and the file on disk."""
     if disk.gone:
         return []
     if disk.at - disk.ctime < JUST_READ:
-        read = quoted_sighting(disk, quoted, "read", disk.ctime - 4 * TICK)
-        if read and not read.same(disk):
-            return [read, disk]
+        as_read = quoted_sighting(disk, text_read, "read", disk.ctime - 4 * TICK)
+        if as_read and not as_read.same(disk):
+            return [as_read, disk]
     return [replace(disk, role="read")]
 
 
-def text_written(edit: Edit) -> str | None:
+def text_after_edit(edit: Edit) -> str | None:
     """Return the file's text after an edit, or None if the payload does not determine it."""
     # A harness may adjust curly quotes, and the line ending after deleted text.
     is_literal = all(swap.new and swap.old.isascii() for swap in edit.swaps)
     if edit.before is not None and edit.swaps and is_literal:
-        return swapped(edit.before.replace("\r\n", "\n"), edit.swaps)
+        return apply_swaps(edit.before.replace("\r\n", "\n"), edit.swaps)
     return edit.content
 
 
-def edit_sightings(disk: Sighting, edit: Edit) -> list[Sighting]:
+def sightings_of_edit(disk: Sighting, edit: Edit) -> list[Sighting]:
     """Return sightings of a file before and after an edit. If the file was written again before the
     hook ran, the file on disk is a further sighting."""
     role: Role = "create" if edit.creates else "edit"
-    left = quoted_sighting(disk, text_written(edit), role, disk.ctime - 2 * TICK)
-    if left and not left.same(disk):
-        found = [left, disk]
-        written_at = left.at
+    after_edit = quoted_sighting(disk, text_after_edit(edit), role, disk.ctime - 2 * TICK)
+    if after_edit and not after_edit.same(disk):
+        found = [after_edit, disk]
+        written_at = after_edit.at
     else:
         found = [replace(disk, role=role)]
         written_at = disk.ctime
     found[0].whole = edit.whole
-    before = quoted_sighting(disk, edit.before, "before", written_at - TICK)
-    if before and not edit.creates:
-        return [before, *found]
+    before_edit = quoted_sighting(disk, edit.before, "before", written_at - TICK)
+    if before_edit and not edit.creates:
+        return [before_edit, *found]
     return found
 
 
-def undo_sightings(disk: Sighting, diff: str) -> list[Sighting]:
+def sightings_of_undo(disk: Sighting, diff: str) -> list[Sighting]:
     """Return sightings of a file before and after a harness's own undo. The earlier version is
     rebuilt from `diff`, because no hook may have seen it."""
-    left = replace(disk, role="edit", whole=True, glimpse=True)
+    after_undo = replace(disk, role="edit", whole=True, glimpse=True)
     data = reverse_diff(disk.data, diff)
     if not data:
-        return [left]
+        return [after_undo]
     at = (disk.ctime or disk.at) - TICK
     digest = hashlib.sha256(data).hexdigest()
     before = Sighting(path=disk.path, role="before", at=at, digest=digest, text=text_hash(data))
     before = replace(before, data=data, size=len(data), mode=disk.mode, executable=disk.executable)
-    return [before, left]
+    return [before, after_undo]
 
 
 def target_sighting(disk: Sighting, event: Event) -> Sighting:
@@ -5136,13 +5162,13 @@ def opening_sightings(event: Event) -> list[Sighting]:
 def set_twins(sightings: Sequence[Sighting], moves: Iterable[Sequence[str]]) -> None:
     """Set `twin` on both sightings of each completed move. For a folder, only on the old path."""
     gone = {seen.path: seen for seen in sightings if seen.gone}
-    there = {seen.path: seen for seen in sightings if not seen.gone and seen.role != "before"}
-    for source, place in (move for move in moves if len(move) == 2):
-        if source in gone and place in there:
-            gone[source].twin = place
-            there[place].twin = source
-        elif source in gone and is_folder(place):
-            gone[source].twin = place
+    present = {seen.path: seen for seen in sightings if not seen.gone and seen.role != "before"}
+    for source, destination in (move for move in moves if len(move) == 2):
+        if source in gone and destination in present:
+            gone[source].twin = destination
+            present[destination].twin = source
+        elif source in gone and is_folder(destination):
+            gone[source].twin = destination
 
 
 def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Sighting]:
@@ -5150,26 +5176,26 @@ def closing_sightings(event: Event, action: Action, effects: Effects) -> list[Si
     nothing, but a failed command may have done both."""
     if action.failed:
         action = replace(action, edits=(), reads=())
-    edited = [edit.path for edit in action.edits]
+    edited_paths = [edit.path for edit in action.edits]
     targets = files_call_may_write(event, "named", "likely")
     reads = expand([*action.reads, *effects.reads])
-    disk = sight_all(edited + targets + reads)
+    on_disk = sight_all(edited_paths + targets + reads)
 
     sightings = []
     for edit in action.edits:
-        if edit.path in disk and edit.diff:
-            sightings += undo_sightings(disk[edit.path], edit.diff)
-        elif edit.path in disk:
-            sightings += edit_sightings(disk[edit.path], edit)
+        if edit.path in on_disk and edit.diff:
+            sightings += sightings_of_undo(on_disk[edit.path], edit.diff)
+        elif edit.path in on_disk:
+            sightings += sightings_of_edit(on_disk[edit.path], edit)
     for path in targets:
-        if path in disk:
-            sightings.append(target_sighting(disk[path], event))
+        if path in on_disk:
+            sightings.append(target_sighting(on_disk[path], event))
     moves = [expand(move) for move in effects.moves.items() if UNKNOWN not in "".join(move)]
     set_twins(sightings, moves + [[edit.source, edit.path] for edit in action.edits if edit.source])
-    glimpsed = set(expand(effects.glimpses)) - set(expand(effects.viewed))
-    for path in filter(disk.__contains__, reads):
-        is_glimpse = action.is_search or path in glimpsed
-        sightings += read_sightings(replace(disk[path], glimpse=is_glimpse), action.quoted)
+    glimpsed_paths = set(expand(effects.glimpses)) - set(expand(effects.viewed))
+    for path in filter(on_disk.__contains__, reads):
+        is_glimpse = action.is_search or path in glimpsed_paths
+        sightings += sightings_of_read(replace(on_disk[path], glimpse=is_glimpse), action.quoted)
     return sightings
 
 
@@ -5216,24 +5242,24 @@ def only_reads(tool: str) -> bool:
 def add_tool_writes(event: Event, action: Action) -> None:
     """Record what an MCP tool may write, so that its call can be a suspect as a script can."""
     words = tool_words(event.tool)
-    has_verb = not words.isdisjoint(WRITING_VERBS)
-    if has_verb:
-        paths = list(filter(os.path.lexists, paths_given(action.arguments, event.cwd)))
+    has_write_verb = not words.isdisjoint(WRITING_VERBS)
+    if has_write_verb:
+        paths = list(filter(os.path.lexists, paths_in_arguments(action.arguments, event.cwd)))
     else:
         paths = list(filter(os.path.isfile, local_paths(event, action.arguments)))
-    is_about_files = paths or (has_verb and (words & FILE_WORDS or words <= WRITING_VERBS))
+    is_about_files = paths or (has_write_verb and (words & FILE_WORDS or words <= WRITING_VERBS))
     if only_reads(event.tool) or not is_about_files:
         return
     claims = [PossibleWrite(path=path, kind="likely", program=event.tool) for path in paths]
-    if has_verb and (not paths or "file" not in words):
+    if has_write_verb and (not paths or "file" not in words):
         claims.append(PossibleWrite(path=event.root, kind="anywhere", program=event.tool))
     event.shell = True
     event.claims = claims
 
 
-def note_heads(sightings: Iterable[Sighting], made: Container[str] = ()) -> None:
-    """Record the checkout's HEAD on each sighting. If HEAD is among the commits that the call
-    `made`, record its parent too, because the call wrote on top of the parent."""
+def note_heads(sightings: Iterable[Sighting], new_heads: Container[str] = ()) -> None:
+    """Record the checkout's HEAD on each sighting. If HEAD is among `new_heads`, the commits that
+    the call made, record its parent too, because the call wrote on top of the parent."""
     by_folder: dict[str, str] = {}
     by_git_dir = {"": ""}
     for seen in sightings:
@@ -5242,7 +5268,7 @@ def note_heads(sightings: Iterable[Sighting], made: Container[str] = ()) -> None
             checkout = checkout_of(folder)
             if checkout.git_dir not in by_git_dir:
                 heads = checkout.heads()
-                by_git_dir[checkout.git_dir] = f"{heads}~ {heads}" if heads in made else heads
+                by_git_dir[checkout.git_dir] = f"{heads}~ {heads}" if heads in new_heads else heads
             by_folder[folder] = by_git_dir[checkout.git_dir]
         seen.heads = by_folder[folder]
 
@@ -5261,7 +5287,7 @@ def has_check_failed(action: Action, writes: Iterable[PossibleWrite]) -> bool:
     return action.failed or any(verdict in ending for verdict in FAILED_VERDICTS)
 
 
-def names_given_to(step: ShellStep) -> list[str]:
+def names_step_may_write(step: ShellStep) -> list[str]:
     """Return the file names that a step may write: its arguments, and the names in its script if
     the script writes files. An interpreter whose script writes nothing gives no names."""
     is_interpreter = common_name(step) in (*INTERPRETERS, "bash", "sh", "zsh")
@@ -5282,7 +5308,7 @@ def marks_of_mentions(action: Action, effects: Effects) -> str:
     """Return a `name_mark` for each file that a command's scripts name or report writing."""
     if not effects.scripts:
         return ""
-    names = flatten(map(names_given_to, effects.scripts[:10]))
+    names = flatten(map(names_step_may_write, effects.scripts[:10]))
     if not (action.failed or effects.quotes or effects.lists_files):
         lines = text_of(action.output)[-8000:].splitlines()
         output = re.sub(DIAGNOSTIC, "", "\n".join(line[:300] for line in lines))
@@ -5345,19 +5371,19 @@ def spool_file(session: str) -> str:
     return os.path.join(make_home("spool"), f"{file_name_for(session)}.jsonl")
 
 
-def gap_mark(root: str) -> str:
+def gap_marker_path(root: str) -> str:
     """Return the path of the marker whose mtime tells when a checkout last lost an event. The
     marker is empty, so it needs no room on the disk."""
     return home(f"unrecorded-{digest_of(root)}")
 
 
-def mark_gap(mark: str) -> None:
-    """Record that an event was lost. After an hour with none lost, reset the marker's mode so that
-    `gap_for_person` warns the person again."""
-    os.close(open_private(mark))
-    if time.time() - os.path.getmtime(mark) > 3600:
-        os.chmod(mark, 0o600)
-    os.utime(mark)
+def mark_gap(marker_path: str) -> None:
+    """Touch a checkout's marker to record that an event was lost. After an hour with none lost,
+    reset the marker's mode so that `gap_for_person` warns the person again."""
+    os.close(open_private(marker_path))
+    if time.time() - os.path.getmtime(marker_path) > 3600:
+        os.chmod(marker_path, 0o600)
+    os.utime(marker_path)
 
 
 def spool(event: Event) -> None:
@@ -5366,7 +5392,7 @@ def spool(event: Event) -> None:
         append_event(spool_file(event.session), event)
     except OSError:
         if event.root:
-            mark_gap(gap_mark(event.root))
+            mark_gap(gap_marker_path(event.root))
         raise
 
 
@@ -5403,9 +5429,9 @@ CACHES = frozenset(  # these hold nobody's work, even if git does not ignore the
 def is_secret_file(path: str) -> bool:
     """Whether a file is named like one that holds credentials."""
     name = os.path.basename(path)
-    has_settings = re.search(SECRET_NAME_WORD, name) and not re.search(SOURCE_FILE, name)
-    is_named_so = has_settings or re.fullmatch(SECRET_FILE, name)
-    return bool(is_named_so) and not re.search(EXAMPLE_FILE, name)
+    has_secret_word = re.search(SECRET_NAME_WORD, name) and not re.search(SOURCE_FILE, name)
+    has_secret_name = has_secret_word or re.fullmatch(SECRET_FILE, name)
+    return bool(has_secret_name) and not re.search(EXAMPLE_FILE, name)
 
 
 def holds_a_private_key(data: bytes) -> bool:
@@ -5428,18 +5454,18 @@ def dirty_files(
 ) -> tuple[str, dict[str, str]]:
     """Return `git_status` of a folder, without untracked caches and Archie's own state."""
     head, dirty = git_status(folder, *pathspecs, untracked=untracked, ignored=ignored)
-    state = checkout_of(folder).relative(real_path(home())) + "/"
+    own_state = checkout_of(folder).relative(real_path(home())) + "/"
     listing = "\0".join(dirty)
-    may_hold_any = any(word in listing for word in (state, *CACHES))
-    for name in list(dirty) if may_hold_any else ():
-        is_no_work = name.startswith(state) or not CACHES.isdisjoint(name.split("/"))
-        if is_no_work and dirty[name] in ("??", "!!"):
+    may_need_filtering = any(word in listing for word in (own_state, *CACHES))
+    for name in list(dirty) if may_need_filtering else ():
+        is_cache_or_state = name.startswith(own_state) or not CACHES.isdisjoint(name.split("/"))
+        if is_cache_or_state and dirty[name] in ("??", "!!"):
             del dirty[name]
     return head, dirty
 
 
 def crowd_among(dirty: Mapping[str, str]) -> set[str]:
-    """Return the untracked files of each top-level folder that has very many, such as `venv/`."""
+    """Return the crowd: the untracked files of each top-level folder with very many of them."""
     by_folder: dict[str, list[str]] = {}
     for name, letters in dirty.items():
         if letters == "??":
@@ -5447,17 +5473,17 @@ def crowd_among(dirty: Mapping[str, str]) -> set[str]:
     return set(flatten(names for names in by_folder.values() if len(names) > CROWD_SIZE))
 
 
-def copy_folder(path: str) -> str:
+def copies_folder(path: str) -> str:
     """The folder that holds the copies of a file, or of all the files in a folder."""
     return home("versions") + path
 
 
-def copy_path(seen: Sighting) -> str:
-    return f"{copy_folder(seen.path)}/{seen.version}"
+def path_of_copy(seen: Sighting) -> str:
+    return f"{copies_folder(seen.path)}/{seen.version}"
 
 
 def is_kept(seen: Sighting) -> bool:
-    return bool(seen.version) and os.path.isfile(copy_path(seen))
+    return bool(seen.version) and os.path.isfile(path_of_copy(seen))
 
 
 def read_copy(seen: Sighting) -> bytes | None:
@@ -5465,7 +5491,7 @@ def read_copy(seen: Sighting) -> bytes | None:
     import zlib
 
     try:
-        with open(copy_path(seen), "rb") as file:
+        with open(path_of_copy(seen), "rb") as file:
             data = zlib.decompressobj().decompress(file.read(), 2 * KEEP_LIMIT)
     except (OSError, zlib.error):
         return None
@@ -5473,19 +5499,20 @@ def read_copy(seen: Sighting) -> bytes | None:
 
 
 def erase_secret_copies() -> None:
-    """Erase copies of secrets made by earlier releases, which recognised fewer kinds of secret."""
+    """Erase copies of secrets, and those files' histories: earlier releases recognised fewer kinds
+    of secret. Only copies made since the last pass are searched for private keys."""
     import shutil
 
     marker = home("secrets-erased")
-    since = float(read_text(marker) or 0)  # when the last whole pass began
+    last_pass_at = float(read_text(marker) or 0)  # when the last whole pass began
     began = time.time() - 2  # some disks date files to two seconds
     for folder, _, names in os.walk(home("versions")):
         path = folder.removeprefix(home("versions"))
         files = [f"{folder}/{name}" for name in names]
-        new = [file for file in files if ctime_of(file) >= since]
+        new = [file for file in files if ctime_of(file) >= last_pass_at]
         copies = {file: Sighting(path=path, digest=os.path.basename(file)) for file in new}
-        keys = [file for file in new if holds_a_private_key(read_copy(copies[file]) or b"")]
-        secrets = files if is_secret_file(path) else keys
+        key_files = [file for file in new if holds_a_private_key(read_copy(copies[file]) or b"")]
+        secrets = files if is_secret_file(path) else key_files
         for file in filter(os.path.exists, secrets):
             os.unlink(file)
         if secrets:
@@ -5540,12 +5567,12 @@ class CopyKeeper:
             return False
         try:
             if read_copy(seen) is None:
-                at_hand = seen if seen.has_data() else sight_entry(seen.path)
-                if not at_hand or at_hand.version != seen.version or is_never_kept(at_hand):
+                with_data = seen if seen.has_data() else sight_entry(seen.path)
+                if not with_data or with_data.version != seen.version or is_never_kept(with_data):
                     return False
-                self.write(at_hand)
+                self.write(with_data)
             elif seen.has_data():
-                os.utime(copy_path(seen))
+                os.utime(path_of_copy(seen))
         except OSError as error:
             self.fault = error
             return False
@@ -5555,12 +5582,12 @@ class CopyKeeper:
         import zlib
 
         packed = zlib.compress(seen.data, 1 if len(seen.data) > 256 << 10 else 6)
-        folder = copy_folder(seen.path)
+        folder = copies_folder(seen.path)
         is_first = not os.path.isdir(folder)
         if is_first:
             make_home("versions", *seen.path.split("/")[1:])
             self.blocks += 1
-        replace_file(copy_path(seen), packed, 0o600)
+        replace_file(path_of_copy(seen), packed, 0o600)
         self.blocks += blocks_for(len(packed))
         if not is_first and len(os.listdir(folder)) % SCAN_EVERY == 0:
             self.wants_scan = True
@@ -5604,7 +5631,7 @@ SNAPSHOT_AGE = 5.0  # seconds after which any call triggers a new snapshot
 LOOK_SIZE = 500  # most sightings in one event
 # These are the modes that git gives plain and executable files under the usual umasks. A hook's own
 # umask may differ.
-GITS_MODES = ((0o100644, 0o100664), (0o100755, 0o100775))
+USUAL_MODES = ((0o100644, 0o100664), (0o100755, 0o100775))
 CLOCK_TICK = 0.012  # seconds by which a file's timestamp may lag behind the clock
 
 
@@ -5643,7 +5670,8 @@ def has_rules(root: str) -> bool:
 
 
 def in_order_of_keeping(checkout: Checkout, dirty: Mapping[str, str]) -> list[str]:
-    """Sort dirty files for watching and copying: smallest first, then crowds, newest first."""
+    """Sort dirty files by priority for watching and copying, smallest first. Files in a crowd (a
+    folder with very many untracked files) come last, the newest of them first."""
     crowd = crowd_among(dirty)
 
     def rank(name: str) -> tuple[bool, float]:
@@ -5656,7 +5684,7 @@ def in_order_of_keeping(checkout: Checkout, dirty: Mapping[str, str]) -> list[st
     return sorted(dirty, key=rank)
 
 
-def unusual_modes(checkout: Checkout) -> list[Sighting]:
+def sight_unusual_modes(checkout: Checkout) -> list[Sighting]:
     """Sight the tracked files whose permissions git would not restore, such as 0600."""
     by_mode: dict[int, list[str]] = {}
     for path in map(checkout.path, tracked_files(checkout.root)):
@@ -5664,31 +5692,32 @@ def unusual_modes(checkout: Checkout) -> list[Sighting]:
             by_mode.setdefault(os.lstat(path).st_mode, []).append(path)
         except OSError:
             continue
-    by_number = sorted(by_mode, key=lambda mode: len(by_mode[mode]), reverse=True)
-    usual = [first_of(mode for mode in by_number if mode in each) for each in GITS_MODES]
+    commonest_first = sorted(by_mode, key=lambda mode: len(by_mode[mode]), reverse=True)
+    usual = [first_of(mode for mode in commonest_first if mode in each) for each in USUAL_MODES]
     odd = [paths for mode, paths in by_mode.items() if stat.S_ISREG(mode) and mode not in usual]
     odd.sort(key=len)
     return list(sight_all(flatten(odd)[:LOOK_SIZE]).values())
 
 
 def hidden_from_git(root: str, pathspecs: Sequence[str] = (), tags: str = "hsS") -> list[str]:
-    """List the existing files that the index marks `assume-unchanged` (h) or `skip-worktree`."""
+    """List the existing files whose changes git hides. `tags` picks them by their letters in `git
+    ls-files -v`: h for `assume-unchanged`, S for `skip-worktree`, s for both."""
     listed = git(root, "ls-files", "-v", "-z", "--full-name", "--", *pathspecs)
     names = re.findall(rf"\0[{tags}] ([^\0]*)", f"\0{listed}")
     checkout = checkout_of(root)
     return [name for name in names if os.path.isfile(checkout.path(name))]
 
 
-def hidden_mark(root: str) -> str:
+def hidden_marker_path(root: str) -> str:
     """Return the path of the marker that says that a checkout has files `hidden_from_git`. The
     marker saves the Guard from asking git every time."""
     return home("checkouts", digest_of(root), "hidden")
 
 
-def ignored_to_watch(checkout: Checkout, listed: Iterable[str]) -> list[str]:
+def ignored_to_watch(checkout: Checkout, ignored_names: Iterable[str]) -> list[str]:
     """Pick the ignored files that may be someone's settings or data, not builds or packages."""
     paths: list[str] = []
-    for name in listed:
+    for name in ignored_names:
         path = checkout.path(name)
         is_third_party = not THIRD_PARTY_FOLDERS.isdisjoint(name.split("/"))
         if is_third_party or is_output_file(path, checkout.root):
@@ -5697,13 +5726,14 @@ def ignored_to_watch(checkout: Checkout, listed: Iterable[str]) -> list[str]:
             paths.append(path)
         elif os.access(path, os.R_OK) and not has_git(path):
             with os.scandir(path) as entries:
-                inside = [entry for _, entry in zip(range(IGNORED_LIMIT // 4), entries)]
-            paths += [entry.path for entry in inside if entry.is_file()]
+                first_entries = [entry for _, entry in zip(range(IGNORED_LIMIT // 4), entries)]
+            paths += [entry.path for entry in first_entries if entry.is_file()]
     return [path for path in paths if not is_secret_file(path)][:IGNORED_LIMIT]
 
 
 class Snapshot:
-    """One comparison of a checkout's files with their last known state."""
+    """A `Snapshot` compares a checkout's files with what is `known` of them, from the `last`
+    snapshot and the sightings that calls have `noted` since. What has changed goes into `news`."""
 
     def __init__(self, root: str, last: Event, noted: Iterable[Sighting]) -> None:
         self.checkout = checkout_of(root)
@@ -5722,27 +5752,28 @@ class Snapshot:
         self.moved: set[str] | None = None  # cache for `moved_by_head`
 
     def take(self, keeper: CopyKeeper, is_thorough: bool, made: Container[str]) -> None:
-        """Sight the checkout's files, keep copies, and collect the changed files in `news`. A
-        thorough snapshot also renews the copies of unchanged files. `made` holds the commits made
-        by the calls that the snapshot follows."""
-        settled = set() if is_thorough else set(self.last.sightings)
+        """Sight and copy the dirty files, and collect in `news` the files that changed, were
+        renamed or became clean. A thorough snapshot also renews the copies of unchanged files, and
+        sights files with unusual permissions. `made` holds the commits that the preceding calls
+        made."""
+        reusable = set() if is_thorough else set(self.last.sightings)
         for name in self.names:
             path = self.checkout.path(name)
             was = self.known.get(path)
             is_deleted = "D" in self.letters[name]
             is_still_gone = was and was.gone and not os.path.lexists(path)
-            if was and (is_still_gone or (was in settled and not is_deleted and untouched(was))):
+            if was and (is_still_gone or (was in reusable and not is_deleted and untouched(was))):
                 self.dirty.append(replace(was, role="seen", at=time.time(), twin=""))
             else:
-                self.dirty += self.look_at(path, keeper)
+                self.dirty += self.sight_and_copy(path, keeper)
         for name in self.secrets:
-            self.watched += self.look_at(self.checkout.path(name), keeper)
+            self.watched += self.sight_and_copy(self.checkout.path(name), keeper)
         for path in self.ignored:
-            self.watched += self.glance_at(path)
-        tidied = self.known.keys() - map(self.checkout.path, [*self.letters, *self.secrets])
-        tidied.difference_update(self.ignored)
-        ignored = ignored_files(self.checkout, sorted(filter(os.path.lexists, tidied)))
-        for path in sorted(tidied - ignored):
+            self.watched += self.sight_ignored(path)
+        maybe_clean = self.known.keys() - map(self.checkout.path, [*self.letters, *self.secrets])
+        maybe_clean.difference_update(self.ignored)
+        ignored = ignored_files(self.checkout, sorted(filter(os.path.lexists, maybe_clean)))
+        for path in sorted(maybe_clean - ignored):
             self.add_clean(path)
         if self.last.head not in ("", self.head) and self.head:
             try:
@@ -5751,12 +5782,12 @@ class Snapshot:
                 log("snapshot", error)
         self.pair_renames()
         if is_thorough:
-            odd = unusual_modes(self.checkout)
+            odd = sight_unusual_modes(self.checkout)
             clean = [seen for seen in odd if self.checkout.relative(seen.path) not in self.letters]
             self.news += [replace(seen, role="clean") for seen in clean if seen.ctime < self.began]
         note_heads([*self.news, *self.dirty], made)
 
-    def look_at(self, path: str, keeper: CopyKeeper) -> list[Sighting]:
+    def sight_and_copy(self, path: str, keeper: CopyKeeper) -> list[Sighting]:
         """Sight and copy a file, and add it to `news` if it changed. Return [] if unreadable."""
         now = sight_dated(path)
         if not now:
@@ -5765,12 +5796,12 @@ class Snapshot:
         now.data = b""
         was = self.known.get(path)
         if not was:
-            self.news.append(self.as_arrival(now))
+            self.news.append(self.as_newly_dirty(now))
         elif not was.same(now) or was.ctime != now.ctime:
             self.news.append(now)
         return [now]
 
-    def glance_at(self, path: str) -> list[Sighting]:
+    def sight_ignored(self, path: str) -> list[Sighting]:
         """Sight an ignored file, and add it to `news` if it changed. Large files are not read."""
         was = self.known.get(path)
         now = was if was and untouched(was) else sight(path, 64 << 10)
@@ -5781,9 +5812,10 @@ class Snapshot:
             self.news.append(now)
         return [now]
 
-    def as_arrival(self, now: Sighting) -> Sighting:
-        """Correct the sighting of a newly dirty file. If its ctime is before the last snapshot, the
-        file either came with a moved folder or became dirty because HEAD moved."""
+    def as_newly_dirty(self, now: Sighting) -> Sighting:
+        """Correct the sighting of a newly dirty file. If its ctime is before the last snapshot,
+        either HEAD moved (mark it "clean") or it came with a moved folder (give it that folder's
+        ctime)."""
         if now.gone and not self.last.at:
             now.ctime = 0.0  # its folder may have changed long after the deletion
         if now.gone or now.ctime > self.last.at - CLOCK_TICK:
@@ -5802,7 +5834,8 @@ class Snapshot:
         return self.moved
 
     def add_clean(self, path: str) -> None:
-        """Add a file that git does not list as dirty. It is clean unless it has just changed."""
+        """Sight a file that git does not list as dirty, and add it to `news` as "clean". If it has
+        changed since the snapshot began, git may have missed that, so keep watching it instead."""
         now = sight_dated(path)
         if not now:
             return
@@ -5818,20 +5851,20 @@ class Snapshot:
         commit (`is_own`), add all the files that the commit changed."""
         renames = renamed_between(self.checkout.root, self.last.head, self.head)
         names = [*flatten(renames.items()), *(self.moved_by_head() if is_own else ())]
-        sighted = {seen.path for seen in [*self.news, *self.dirty]}
+        sighted_paths = {seen.path for seen in [*self.news, *self.dirty]}
         for path in unique(map(self.checkout.path, names[:LOOK_SIZE])):
-            if path not in sighted:
+            if path not in sighted_paths:
                 self.add_clean(path)
         set_twins(self.news, [list(map(self.checkout.path, pair)) for pair in renames.items()])
 
     def pair_renames(self) -> None:
         """Mark a rename wherever the bytes of a deleted file have appeared at another path."""
-        left = {self.known[seen.path].digest: seen for seen in self.replacements() if seen.gone}
+        deleted = {self.known[seen.path].digest: seen for seen in self.replacements() if seen.gone}
         for seen in self.news:
             was = self.known.get(seen.path)
-            is_arrival = seen.size and not (was and was.same(seen))
-            if is_arrival and seen.digest and seen.digest in left:
-                source = left.pop(seen.digest)
+            has_new_bytes = seen.size and not (was and was.same(seen))
+            if has_new_bytes and seen.digest and seen.digest in deleted:
+                source = deleted.pop(seen.digest)
                 source.twin = seen.path
                 seen.twin = source.path
                 if seen.ctime == self.known[source.path].ctime:  # the file moved with its folder
@@ -5844,8 +5877,8 @@ class Snapshot:
 
     def is_alarming(self) -> bool:
         """Whether a version that was kept, or can never be kept, was overwritten or deleted."""
-        replaced = [self.known[seen.path] for seen in self.replacements() if not seen.twin]
-        return any(is_kept(was) or is_never_kept(was) for was in replaced)
+        old_versions = [self.known[seen.path] for seen in self.replacements() if not seen.twin]
+        return any(is_kept(was) or is_never_kept(was) for was in old_versions)
 
     def events(self, causes: Sequence[Event]) -> Iterator[Event]:
         """Yield "look" events for `news`, and a "snapshot" event for each start or stop. A
@@ -5920,15 +5953,15 @@ class SnapshotQueue:
 
     def serve(self) -> None:
         """Take snapshots until none is wanted, unless another process is already doing so."""
-        took = 0.0
+        last_duration = 0.0
         while os.path.exists(self.file("wanted")):
             with open(open_private(self.file("lock")), "rb") as lock:
                 if not try_lock(lock.fileno(), fcntl.LOCK_EX):
                     return
-                time.sleep(min(took, 1.0))  # so snapshots use at most half a core
+                time.sleep(min(last_duration, 1.0))  # so snapshots use at most half a core
                 began = time.monotonic()
                 self.take_wanted()
-                took = time.monotonic() - began
+                last_duration = time.monotonic() - began
 
     def take_wanted(self) -> None:
         """Wait for any snapshot under way, then take a new one if events are waiting for it."""
@@ -5941,27 +5974,29 @@ class SnapshotQueue:
                     raise
 
     def take(self, causes: Sequence[Event]) -> None:
-        """Take one snapshot for all `causes`, spool its events, and save it as the last one."""
+        """Take one snapshot for all `causes`, spool its events, and save it as the last one. Tell
+        the Guard of files hidden from git, and raise the alarm if work may be lost or a rule
+        broken."""
         if not causes or not has_git(self.root):
             return
         last = last_snapshot(self.root)
         noted = flatten(event.sightings for event in take_events(self.file("noted")))
         snapshot = Snapshot(self.root, last, noted)
-        room = max(cause.keep_mb for cause in causes)
+        keep_mb = max(cause.keep_mb for cause in causes)
         begins_a_session = any(cause.kind == "start" for cause in causes)
-        is_thorough = bool(room) and (begins_a_session or not last.keep_mb)
-        with CopyKeeper(room) as keeper:
+        is_thorough = bool(keep_mb) and (begins_a_session or not last.keep_mb)
+        with CopyKeeper(keep_mb) as keeper:
             snapshot.take(keeper, is_thorough, made=[cause.head for cause in causes])
             for event in snapshot.events(causes):
                 spool(event)
         begins_a_turn = any(cause.kind in ("start", "prompt") for cause in causes)
         if begins_a_turn and hidden_from_git(self.root):
-            os.close(open_private(hidden_mark(self.root)))
+            os.close(open_private(hidden_marker_path(self.root)))
         follows_a_command = any(cause.shell for cause in causes)
         if snapshot.is_alarming() or (follows_a_command and snapshot.news and has_rules(self.root)):
             raise_alarm()
         watched = [*snapshot.dirty, *snapshot.watched]
-        state = Event(at=snapshot.began, head=snapshot.head, keep_mb=room, sightings=watched)
+        state = Event(at=snapshot.began, head=snapshot.head, keep_mb=keep_mb, sightings=watched)
         replace_file(last_snapshot_file(self.root), state.dumps(), 0o600)
 
 
@@ -6014,7 +6049,7 @@ def take_snapshot(event: Event) -> None:
 # A hook records its event at once. Work that needs git comes later, and no harness waits for it.
 
 
-def keep_sighted(event: Event) -> None:
+def keep_written_versions(event: Event) -> None:
     """Copy the versions that a call wrote or overwrote, and note them for the next snapshot."""
     by_root: dict[str, list[Sighting]] = {}
     for seen in event.sightings:
@@ -6027,13 +6062,13 @@ def keep_sighted(event: Event) -> None:
             # The snapshot itself must find and compare the files that a command has written.
             is_from_a_command = event.shell and event.kind == "close"
             SnapshotQueue(root).note([] if is_from_a_command else sightings)
-            new = [seen for seen in sightings if keeper.can_keep(seen) and not is_kept(seen)]
+            to_keep = [seen for seen in sightings if keeper.can_keep(seen) and not is_kept(seen)]
             try:
-                new = uncommitted_among(checkout_of(root), new)
+                to_keep = uncommitted_among(checkout_of(root), to_keep)
             except ArchieError:
                 if has_git(root):  # it is no error if the worktree was removed meanwhile
                     raise
-            for seen in new:
+            for seen in to_keep:
                 keeper.keep(seen)
 
 
@@ -6047,12 +6082,12 @@ def follow_up(event: Event) -> None:
     may_break_a_rule = has_written and has_rules(event.root)
     if may_break_a_rule or event.check_failed:
         raise_alarm()
-    keep_sighted(event)
+    keep_written_versions(event)
     take_snapshot(event)
 
 
 def run_hook(request: Request, then_serve: bool) -> None:
-    """Record an event that no server took, and exit the process."""
+    """Spool an event that no server took, start any follow-up and server, and exit the process."""
     try:
         event = take_evidence(*parse_request(request))
         spool(event)
@@ -6100,19 +6135,19 @@ def deadline(seconds: float, error: type[Exception] = OverdueError) -> Iterator[
     def interrupt(*_: object) -> None:
         raise error("it took too long")
 
-    outer, _ = signal.getitimer(signal.ITIMER_REAL)
-    if 0 < outer <= seconds:
+    outer_seconds, _ = signal.getitimer(signal.ITIMER_REAL)
+    if 0 < outer_seconds <= seconds:
         yield
         return
     began = time.monotonic()
-    handler = signal.signal(signal.SIGALRM, interrupt)
+    old_handler = signal.signal(signal.SIGALRM, interrupt)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.001))
     try:
         yield
     finally:
-        left = max(outer - (time.monotonic() - began), 0.001) if outer else 0
-        signal.setitimer(signal.ITIMER_REAL, left)
-        signal.signal(signal.SIGALRM, handler)
+        remaining = max(outer_seconds - (time.monotonic() - began), 0.001) if outer_seconds else 0
+        signal.setitimer(signal.ITIMER_REAL, remaining)
+        signal.signal(signal.SIGALRM, old_handler)
 
 
 def shared_start(first: Sequence[T], second: Sequence[T]) -> int:
@@ -6123,9 +6158,9 @@ def shared_start(first: Sequence[T], second: Sequence[T]) -> int:
 
 def wait_until(condition: Callable[[], object], seconds: float = 5.0) -> bool:
     """Poll until `condition` holds. Return False if `seconds` pass first."""
-    give_up = time.monotonic() + seconds
+    give_up_at = time.monotonic() + seconds
     while not condition():
-        if time.monotonic() > give_up:
+        if time.monotonic() > give_up_at:
             return False
         time.sleep(0.002)
     return True
@@ -6233,10 +6268,10 @@ FAILURES = (ArchieError, OSError, sqlite3.Error)  # `explain` handles these; any
 def without_numbered_parameters(sql: str) -> tuple[str, list[int]]:
     """Replace numbered parameters such as `?2` with `?`, because Python 3.12.0 to 3.12.3 warn about
     them. Return the new statement, and the index of the value for each `?`."""
-    places: list[int] = []
+    indexes: list[int] = []
     for number in re.findall(r"\?(\d*)", sql):
-        places.append(int(number) - 1 if number else max(places, default=-1) + 1)
-    return re.sub(r"\?\d+", "?", sql), places
+        indexes.append(int(number) - 1 if number else max(indexes, default=-1) + 1)
+    return re.sub(r"\?\d+", "?", sql), indexes
 
 
 class Store(sqlite3.Connection):
@@ -6350,7 +6385,7 @@ def migrate(db: Store) -> None:
 
 def rename_folder_in(db: Store, old: str, new: str) -> None:
     """Replace a folder's old path with its new path in every table."""
-    quoted = [json.dumps(path).removesuffix('"') for path in (old, new)]
+    in_json = [json.dumps(path).removesuffix('"') for path in (old, new)]
     paths = [os.fsencode(path) for path in (old, new)]
     sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'words%'"
     tables = db.column(sql)
@@ -6360,12 +6395,12 @@ def rename_folder_in(db: Store, old: str, new: str) -> None:
                 update = f"UPDATE OR IGNORE {name} SET {column} ="
                 for end in ('"', "/") if column == "body" else ():
                     sql = f"{update} replace(body, ?, ?) WHERE instr(body, ?)"
-                    db.write(sql, quoted[0] + end, quoted[1] + end, quoted[0] + end)
+                    db.write(sql, in_json[0] + end, in_json[1] + end, in_json[0] + end)
                 if column in ("path", "project", "twin"):
-                    kind = "TEXT" if column == "project" else "BLOB"
-                    inside = f"CAST({column} AS BLOB)"
-                    new_path = f"CAST(? || substr({inside}, ?) AS {kind})"
-                    sql = f"{update} {new_path} WHERE substr({inside}, 1, ?) = ?"
+                    sql_type = "TEXT" if column == "project" else "BLOB"
+                    as_blob = f"CAST({column} AS BLOB)"
+                    new_path = f"CAST(? || substr({as_blob}, ?) AS {sql_type})"
+                    sql = f"{update} {new_path} WHERE substr({as_blob}, 1, ?) = ?"
                     db.write(sql, paths[1], len(paths[0]) + 1, len(paths[0]) + 1, paths[0] + b"/")
         sql = "UPDATE memories SET indexed = 0 WHERE instr(project, ?) = 1"
         db.write(sql, f"{printable(new)}/")
@@ -6474,18 +6509,18 @@ class HeldSignals:
 
 def run_to_the_end(job: Callable[[], str]) -> str:
     """Return the result of `job`, run in a child process that finishes even if we are killed."""
-    reading, writing = os.pipe()
+    read_end, write_end = os.pipe()
 
     def report() -> None:
         try:
             outcome = {"result": job()}
         except FAILURES as error:
             outcome = {"error": explain(error)}
-        os.write(writing, json.dumps(outcome).encode())
+        os.write(write_end, json.dumps(outcome).encode())
 
     child = fork_session(report)
-    os.close(writing)
-    with open(reading) as pipe:
+    os.close(write_end)
+    with open(read_end) as pipe:
         outcome = json.loads(pipe.read() or "{}")
     os.waitpid(child, 0)
     if "result" not in outcome:
@@ -6582,9 +6617,9 @@ def quote(text: str, limit: int = 200) -> str:
 
 def tilde(path: str) -> str:
     """Return a path for display, with the user's home folder written as `~`."""
-    user = os.path.expanduser("~")
-    if user != "/" and within(path, user):
-        path = "~" + path[len(user) :]
+    user_home = os.path.expanduser("~")
+    if user_home != "/" and within(path, user_home):
+        path = "~" + path[len(user_home) :]
     return one_line(path)
 
 
@@ -6715,7 +6750,7 @@ def checked_fields(source: object, shapes: Mapping[str, Shape], dialect: Dialect
 
 
 @contextlib.contextmanager
-def at_place(place: str) -> Iterator[None]:
+def errors_prefixed_with(place: str) -> Iterator[None]:
     """Put `place` in front of the message of any `ArchieError` that the body raises."""
     try:
         yield
@@ -6785,11 +6820,11 @@ def parse_past_time(text: str) -> float:
         return time.time() - parse_duration(word)
     now = datetime.fromtimestamp(time.time())
     has_no_date = re.fullmatch(r"\d\d?(?::\d\d){1,2}", word)
-    spelled = f"{now.date()} {word}" if has_no_date else word.replace("Z", "+00:00")
-    spelled = re.sub(r" (?=\d:)", " 0", spelled)
-    spelled = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", spelled)
+    iso_text = f"{now.date()} {word}" if has_no_date else word.replace("Z", "+00:00")
+    iso_text = re.sub(r" (?=\d:)", " 0", iso_text)
+    iso_text = re.sub(r"\.(\d+)", lambda digits: f".{digits[1]:0<6.6}", iso_text)
     try:
-        moment = datetime.fromisoformat(spelled)
+        moment = datetime.fromisoformat(iso_text)
         is_yesterday = has_no_date and moment > now
         seconds = (moment - timedelta(days=1) if is_yesterday else moment).timestamp()
     except (ValueError, OverflowError):
@@ -6805,9 +6840,9 @@ def nearest(name: str, names: Iterable[str]) -> list[str]:
     from difflib import get_close_matches
 
     wanted = name.casefold()
-    spelled = {each.casefold(): each for each in names}
-    close = get_close_matches(wanted, spelled) + [each for each in spelled if wanted in each]
-    return [spelled[each] for each in unique(close)[:3]]
+    spellings = {each.casefold(): each for each in names}
+    close = get_close_matches(wanted, spellings) + [each for each in spellings if wanted in each]
+    return [spellings[each] for each in unique(close)[:3]]
 
 
 def suggestion(name: str, names: Iterable[str]) -> str:
@@ -6847,14 +6882,14 @@ OTHER_SOURCES = tuple(".c .cc .cpp .cs .ex .h .kt .php .rb .scala .sql .swift".s
 DOUBLE = r'"(?:[^"\\\n]|\\.)*"'
 SINGLE = r"'(?:[^'\\\n]|\\.)*'"
 TRIPLE = r'"""(?:[^\\]|\\.)*?(?:"""|\Z)'
-SLASHES = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+SLASH_COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
 JS_REGEX = r"(?<=[=(,:!&|?]) ?/(?![/*])(?:[^/\\\n\[]|\\.|\[[^\]\n]{0,200}\]){1,400}/"
 NOT_CODE = {
     "python": (r"#[^\n]*", TRIPLE, TRIPLE.replace('"', "'"), DOUBLE, SINGLE),
-    "js": (SLASHES, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX),
-    "go": (SLASHES, DOUBLE, SINGLE, r"`[^`]*`"),
-    "rust": (SLASHES, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'"),
-    "java": (SLASHES, TRIPLE, DOUBLE, SINGLE),
+    "js": (SLASH_COMMENT, DOUBLE, SINGLE, r"`(?:[^`\\]|\\.)*`", JS_REGEX),
+    "go": (SLASH_COMMENT, DOUBLE, SINGLE, r"`[^`]*`"),
+    "rust": (SLASH_COMMENT, r'\bb?r(#*)".*?(?:"\1|\Z)', r'"(?:[^"\\]|\\.)*"', r"'(?:[^'\\]|\\.)'"),
+    "java": (SLASH_COMMENT, TRIPLE, DOUBLE, SINGLE),
 }
 
 
@@ -6877,7 +6912,7 @@ def code_of(text: str, language: str) -> str:
 def plain_json(text: str) -> str:
     """Blank out the comments and trailing commas that JSON settings files often allow."""
     code = re.sub(r",(?=\s*[\]}])", " ", code_of(text, "go"))
-    return "".join(" " if kept == " " else char for kept, char in zip(code, text))
+    return "".join(" " if code_char == " " else char for code_char, char in zip(code, text))
 
 
 def string_at(text: str, span: tuple[int, int]) -> str:
@@ -6973,13 +7008,13 @@ def json_outline(text: str) -> Outline:
 
 def bracket_fault(code: str) -> int:
     """Return the line number of the first unmatched bracket, or 0."""
-    opened: list[re.Match[str]] = []
+    open_brackets: list[re.Match[str]] = []
     for match in re.finditer(r"[()\[\]{}]", code):
         if match[0] not in BRACKETS:
-            opened.append(match)
-        elif not opened or opened.pop()[0] != BRACKETS[match[0]]:
+            open_brackets.append(match)
+        elif not open_brackets or open_brackets.pop()[0] != BRACKETS[match[0]]:
             return line_at(code, match.start())
-    return line_at(code, opened[-1].start()) if opened else 0
+    return line_at(code, open_brackets[-1].start()) if open_brackets else 0
 
 
 def used_out_of_scope(code: str, otherwise_bound: Container[str]) -> set[str]:
@@ -6987,16 +7022,16 @@ def used_out_of_scope(code: str, otherwise_bound: Container[str]) -> set[str]:
     declared: list[set[str]] = [set()]  # one set for each open block
     used: list[set[str]] = [set()]
     local = set()
-    for brace, constant, name in re.findall(rf"([{{}}])|{DECLARED_NAME}|{USED_NAME}", code):
+    for brace, new_name, name in re.findall(rf"([{{}}])|{DECLARED_NAME}|{USED_NAME}", code):
         if brace == "{":
             declared.append(set())
             used.append(set())
         elif brace == "}" and len(used) > 1:
-            unexplained = used.pop() - declared.pop()
-            used[-1] |= unexplained
-        declared[-1].add(constant)
+            undeclared_names = used.pop() - declared.pop()
+            used[-1] |= undeclared_names
+        declared[-1].add(new_name)
         used[-1].add(name)
-        local.add(constant)
+        local.add(new_name)
     return {name for name in local & used[0] - declared[0] if name and name not in otherwise_bound}
 
 
@@ -7013,11 +7048,11 @@ def js_bindings(text: str, code: str) -> Iterator[tuple[str, Import]]:
     """Yield each name that a JavaScript import binds, with the `Import` that it stands for."""
     for match in re.finditer(JS_BINDING, code):
         module = re.sub(r"\.[cm]?[jt]sx?$|^[@~]/", "", string_at(text, match.span(2)))
-        whole, _, listed = re.sub(r"\btype\s", "", match[1]).partition("{")
-        yield "".join(re.findall(IDENTIFIER, whole)[-1:]), Import(module=module)
+        before_brace, _, in_braces = re.sub(r"\btype\s", "", match[1]).partition("{")
+        yield "".join(re.findall(IDENTIFIER, before_brace)[-1:]), Import(module=module)
         if re.match(rf"import\s+{IDENTIFIER}\s*(?:,|from)", match[0]):
             yield "", Import(module=module, name="default")
-        for item in listed.split(","):
+        for item in in_braces.split(","):
             words = re.findall(IDENTIFIER, item)
             if words:
                 yield words[-1], Import(module=module, name=words[0])
@@ -7065,18 +7100,18 @@ def own_members(methods: Collection[str], code: str) -> set[str]:
 def bracket_outline(text: str, language: str) -> Outline:
     """Outline source code without a parser, going by its brackets and keywords."""
     code = code_of(text, language or "java")
-    fields = [GO_FIELD] if language == "go" else []
-    defined = words_matching([DEFINED_NAME, METHOD, *fields], code)
+    field_patterns = [GO_FIELD] if language == "go" else []
+    defined = words_matching([DEFINED_NAME, METHOD, *field_patterns], code)
     methods = {f".{name}" for name in defined}
-    listed = names_bound_indirectly(code)
-    bound = defined | listed | own_members(methods, code)
+    indirect_names = names_bound_indirectly(code)
+    bound = defined | indirect_names | own_members(methods, code)
     bound.update(re.findall(GO_PACKAGE, text) if language == "go" else ())
     bindings = list(js_bindings(text, code)) if language == "js" else []
     members, imports = member_uses(code, {name: each for name, each in bindings if name})
     uses = with_template_names(text, code) if language == "js" else code
     free = members.union(re.findall(USED_NAME, uses)) - bound
     if language == "js":
-        free |= used_out_of_scope(uses, listed)
+        free |= used_out_of_scope(uses, indirect_names)
         types = words_matching([r"\bimport type\b([^;\0]*?)\bfrom\b"], code)
         free |= types & words_matching([CALLED_NAME], uses)  # an imported type cannot be called
     return Outline(
@@ -7121,8 +7156,8 @@ def names_in_annotations(nodes: Iterable[ast.AST]) -> set[str]:
     import ast
 
     annotations = (getattr(node, "annotation", getattr(node, "returns", None)) for node in nodes)
-    written = " ".join(ast.unparse(each) for each in annotations if each)
-    return set(re.findall(USED_NAME, re.sub(r"Literal\[[^\]]*\]", "Literal", written)))
+    source = " ".join(ast.unparse(each) for each in annotations if each)
+    return set(re.findall(USED_NAME, re.sub(r"Literal\[[^\]]*\]", "Literal", source)))
 
 
 def python_outline(text: str) -> Outline:
@@ -7140,27 +7175,27 @@ def python_outline(text: str) -> Outline:
             scopes = [symtable.symtable(text, "", "exec")]
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         return Outline(fault=getattr(error, "lineno", 0) or 1)
-    bound, in_module, used = set(), set(), set()
+    bound, module_names, globals_used = set(), set(), set()
     for scope in scopes:
         scopes += scope.get_children()
         for symbol in scope.get_symbols():
             is_global = symbol.is_global() or scope is scopes[0]
             if symbol.is_assigned() or symbol.is_imported() or symbol.is_parameter():
                 bound.add(symbol.get_name())
-                in_module.update([symbol.get_name()] if is_global else [])
+                module_names.update([symbol.get_name()] if is_global else [])
             elif is_global:
-                used.add(symbol.get_name())
+                globals_used.add(symbol.get_name())
     nodes = list(ast.walk(tree))
     bindings = list(python_bindings(nodes))
     members, imports = member_uses(code_of(text, "python"), dict(bindings))
     in_classes = flatten(scope.get_symbols() for scope in scopes if scope.get_type() == "class")
     methods = {f".{symbol.get_name()}" for symbol in in_classes if symbol.is_assigned()}
-    free = (used - in_module) | (names_in_annotations(nodes) - bound)
+    free = (globals_used - module_names) | (names_in_annotations(nodes) - bound)
     bound |= own_members(methods, text)
     return Outline(
         definitions=list(python_definitions(tree.body)),
         bound=bound,
-        offered=in_module | methods,
+        offered=module_names | methods,
         free=(free | members - bound).difference(vars(builtins)),
         imports=[each for _, each in bindings] + imports,
     )
@@ -7168,7 +7203,7 @@ def python_outline(text: str) -> Outline:
 
 @functools.lru_cache(maxsize=256)
 def outline_of(name: str, data: bytes | None, is_strict: bool = True) -> Outline:
-    """Return a file's outline. Only with `is_strict` are Python and JSON really parsed."""
+    """Return a file's outline. Python and JSON get a real parser only if `is_strict`."""
     if data is None or is_binary(data):
         return Outline()
     text = plain_text(data).decode(errors="replace")
@@ -7648,7 +7683,7 @@ CHORE_WORDS = frozenset(  # words that any task may use, whatever its subject
     """add adjust bug change clean code create file fix handle implement improve issue move new
     refactor remove rename rewrite rework src support tidy tune update work write""".split()
 )
-UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+UNSPACED_SCRIPTS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 CAMEL_HUMP = r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})"
 PREFIXES = ("auto", "de", "mis", "pre", "re", "sub", "un")
 SUFFIXES = """ization isation ability ibility istic ism ation ition ment ness ance ence able ible
@@ -7709,12 +7744,12 @@ def stem(word: str) -> str:
 
 
 def without_accents(text: str) -> str:
-    apart = unicodedata.normalize("NFKD", text)
-    letters = [char for char in apart if not unicodedata.category(char).startswith("M")]
+    decomposed = unicodedata.normalize("NFKD", text)
+    letters = [char for char in decomposed if not unicodedata.category(char).startswith("M")]
     return unicodedata.normalize("NFC", "".join(letters))
 
 
-def in_pairs(match: re.Match[str]) -> str:
+def character_pairs(match: re.Match[str]) -> str:
     """Split text in a script that has no spaces into overlapping pairs of characters."""
     run = match[0]
     return " " + " ".join(run[start : start + 2] for start in range(len(run))) + " "
@@ -7724,7 +7759,7 @@ def words_of(text: str) -> list[str]:
     """Split text into words without case or accents. A camelCase identifier gives its parts, and is
     also added whole at the end of the list."""
     if not text.isascii():
-        text = re.sub(f"[{UNSPACED}]+", in_pairs, without_accents(text))
+        text = re.sub(f"[{UNSPACED_SCRIPTS}]+", character_pairs, without_accents(text))
     words = []
     identifiers = []
     for token in re.findall(r"[^\W_]+", text):
@@ -7737,8 +7772,8 @@ def words_of(text: str) -> list[str]:
 
 def topic_stems(words: Iterable[str]) -> list[str]:
     """Return the stems of the words that say what a text is about."""
-    telling = [word for word in words if word not in STOP_WORDS and word not in CHORE_WORDS]
-    return [stem(word) for word in telling if len(word) > 1]
+    topic_words = [word for word in words if word not in STOP_WORDS and word not in CHORE_WORDS]
+    return [stem(word) for word in topic_words if len(word) > 1]
 
 
 def stems_of(text: str) -> str:
@@ -7748,14 +7783,14 @@ def stems_of(text: str) -> str:
 @functools.cache
 def thesaurus() -> dict[str, dict[str, float]]:
     """Map each stemmed word or phrase of `THESAURUS` to its related terms and their weights."""
-    known: dict[str, dict[str, float]] = {}
+    kin_by_term: dict[str, dict[str, float]] = {}
 
     def terms_in(side: str) -> list[str]:
         return [" ".join(map(stem, term.split())) for term in side.split(",") if term.strip()]
 
     def relate(these: list[str], those: list[str], weight: float) -> None:
         for term in these:
-            kin = known.setdefault(term, {})
+            kin = kin_by_term.setdefault(term, {})
             for other in those:
                 kin[other] = max(kin.get(other, 0.0), weight)
 
@@ -7767,7 +7802,7 @@ def thesaurus() -> dict[str, dict[str, float]]:
         relate(synonyms, related, RELATED)
         relate(related, synonyms, RELATED)
         relate(related, related, DISTANT)
-    return known
+    return kin_by_term
 
 
 def prefix_variants(word: str) -> dict[str, float]:
@@ -7785,25 +7820,25 @@ def prefix_variants(word: str) -> dict[str, float]:
 
 
 def ideas_in(query: str, ignored: frozenset[str] = STOP_WORDS) -> dict[str, Kin]:
-    """Map a query's words and known phrases to their related terms. The related terms of a word
-    count less if the word is part of a phrase."""
+    """Map the stems of a query's first 40 words, and the thesaurus's phrases among them, to their
+    related terms. A word's related terms count less if the word is part of a phrase."""
     words = words_of(query)[:40]
     stems = [stem(word) for word in words]
-    known = thesaurus()
+    kin_by_term = thesaurus()
     ideas: dict[str, Kin] = {}
-    in_a_phrase: set[int] = set()
+    phrase_positions: set[int] = set()
     for size in (4, 3, 2):
         for start in range(len(words) - size + 1):
             phrase = " ".join(stems[start : start + size])
-            if phrase in known:
-                ideas[phrase] = known[phrase]
-                in_a_phrase.update(range(start, start + size))
+            if phrase in kin_by_term:
+                ideas[phrase] = kin_by_term[phrase]
+                phrase_positions.update(range(start, start + size))
     for index, word in enumerate(words):
         is_stray_letter = len(word) == 1 and len(words) > 1
         if word in ignored or is_stray_letter:
             continue
-        kin = prefix_variants(word) | known.get(stems[index], {})
-        if index in in_a_phrase:
+        kin = prefix_variants(word) | kin_by_term.get(stems[index], {})
+        if index in phrase_positions:
             kin = dict.fromkeys(kin, DISTANT)
         ideas.setdefault(stems[index], kin)
     return ideas
@@ -7828,8 +7863,8 @@ def hits_for(term: str, kin: Kin, find: Find) -> Iterator[Hits]:
     for weight in (EXACT, SYNONYM, RELATED, DISTANT):
         if weight < SYNONYM and len(matched) > ENOUGH_MATCHES:
             return
-        others = [phrase for phrase in kin if kin[phrase] == weight and phrase != term]
-        phrases = [term] if weight == EXACT else others
+        kin_phrases = [phrase for phrase in kin if kin[phrase] == weight and phrase != term]
+        phrases = [term] if weight == EXACT else kin_phrases
         documents = find(phrases, False) - matched if phrases else set()
         if documents:
             matched |= documents
@@ -7838,16 +7873,17 @@ def hits_for(term: str, kin: Kin, find: Find) -> Iterator[Hits]:
 
 
 def relevance(ideas: Mapping[str, Kin], find: Find, total: int) -> dict[int, float]:
-    """Score the matching documents out of `total`. Rarer and closer matches score higher."""
+    """Map each document that matches a query's `ideas` to its score. Rarer and closer matches score
+    higher. `total` is the number of documents that `find` searches."""
     scores: dict[int, float] = {}
     votes: Counter[int] = Counter()
-    unknown = 0  # ideas that neither a document nor the thesaurus has
+    unknown_ideas = 0  # ideas that neither a document nor the thesaurus has
     for term, kin in ideas.items():
         is_in_thesaurus = term in thesaurus()
-        found = list(hits_for(term, kin, find))
-        if not found and not is_in_thesaurus:
-            unknown += 1
-        for hits in found:
+        hit_groups = list(hits_for(term, kin, find))
+        if not hit_groups and not is_in_thesaurus:
+            unknown_ideas += 1
+        for hits in hit_groups:
             worth = hits.weight * math.log(1 + (total + 1) / hits.matched)
             vote = 2 if is_in_thesaurus and hits.weight > DISTANT else 1
             for key in hits.documents:
@@ -7855,8 +7891,8 @@ def relevance(ideas: Mapping[str, Kin], find: Find, total: int) -> dict[int, flo
                 scores[key] = scores.get(key, 0.0) + worth * bonus
                 votes[key] += vote
     # If most of a query's words are unknown, sharing a word or two is a coincidence.
-    needed = min(unknown, 3) if 2 * unknown > len(ideas) else 0
-    return {key: score for key, score in scores.items() if votes[key] >= needed}
+    votes_needed = min(unknown_ideas, 3) if 2 * unknown_ideas > len(ideas) else 0
+    return {key: score for key, score in scores.items() if votes[key] >= votes_needed}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -7872,12 +7908,12 @@ def finder(documents: Sequence[tuple[str, str]]) -> Find:
     everything = "".join(texts)
 
     def find(phrases: list[str], in_title: bool) -> set[int]:
-        searched = titles if in_title else texts
+        searched_texts = titles if in_title else texts
         found: set[int] = set()
         for phrase in phrases:
             padded = f" {phrase} "
             if padded in everything:
-                found.update(key for key, text in enumerate(searched) if padded in text)
+                found.update(key for key, text in enumerate(searched_texts) if padded in text)
         return found
 
     return find
@@ -7898,7 +7934,7 @@ LATE_HOOK = 10.0  # seconds that a closing hook may be late; more means a wait f
 LATE_FOR_A_SCRIPT = 1.0  # seconds of lateness allowed for files that a command does not name
 QUICK_STEP = 1.0  # seconds allowed for the quick steps at the start or end of a command line
 ALERT_DELAY = 10  # seconds by which an alert may follow the wait that it reports
-ASSENT = frozenset(  # a prompt of only these words, numbers and single letters names no task
+ASSENT_WORDS = frozenset(  # a prompt of only these words, numbers and single letters names no task
     """again agreed ahead all alright also and approve approved both carry compact confirm confirmed
     continue cool correct do done fine finish first for go going good great hi hmm it just keep last
     let lets lgtm ll looks more next nice no nope now of ok okay on one option perfect please pls
@@ -7909,16 +7945,16 @@ ASSENT = frozenset(  # a prompt of only these words, numbers and single letters 
 )
 
 
-def is_ahead(at: float) -> bool:
+def is_in_future(at: float) -> bool:
     """Whether a time is in the future, and so was recorded before the clock was set back."""
     return at > time.time() + CLOCK_SKEW
 
 
-def says_something(prompt: str) -> bool:
+def names_a_task(prompt: str) -> bool:
     """Whether a prompt says something about a task, unlike "yes" or "go ahead"."""
     words = re.findall(r"[^\W\d_]+", prompt.casefold())
     without_single_letters = [word for word in words if len(word) > 1 or not word.isascii()]
-    return any(word not in ASSENT for word in without_single_letters)
+    return any(word not in ASSENT_WORDS for word in without_single_letters)
 
 
 class Activity(Record):
@@ -7966,20 +8002,21 @@ class Session(Activity):
     pane: str = ""
     cwd: str = ""  # the main agent's working folder and, in `root`, its checkout
     root: str = ""
-    prompt: str = ""  # the session's task: the latest prompt that `says_something`
+    prompt: str = ""  # the session's task: the latest prompt that `names_a_task`
     prompt_goes_on: bool = False
     prompted: float = 0.0  # when that prompt came
     first: float = math.inf
     events: int = 0
-    succeeded: float = 0.0  # when its process began another session here, while it was idle
+    succeeded: float = 0.0  # when a new session of its process replaced this idle session
     agents: Mapping[str, Agent] = {}
 
     @classmethod
     def load(cls, fields: Fields) -> Session:
         session = cls(**fields)
-        alone = {"root": session.root, "last": session.last, "times": session.times}  # in schema 1
-        stored = fields.get("agents", {"": alone})
-        session.agents = {name: Agent(**stored[name]) for name in stored}
+        # Schema 1 stored no `agents`, so the session's own fields stand for its main agent.
+        main_agent = {"root": session.root, "last": session.last, "times": session.times}
+        agent_fields = fields.get("agents", {"": main_agent})
+        session.agents = {name: Agent(**agent_fields[name]) for name in agent_fields}
         return session
 
     @property
@@ -7996,7 +8033,7 @@ class Session(Activity):
 
     def add(self, event: Event) -> None:
         """Update the session with an event. If the clock was set back, forget the old times."""
-        if is_ahead(self.last) and not is_ahead(event.at):
+        if is_in_future(self.last) and not is_in_future(event.at):
             self.last = self.prompted = self.succeeded = 0.0
             self.times = {}
             self.agents = {}
@@ -8013,7 +8050,7 @@ class Session(Activity):
         if is_main_latest or (is_latest and has_only_subagents):
             self.cwd = event.cwd
             self.root = event.root
-        if event.kind == "prompt" and event.at >= self.prompted and says_something(event.prompt):
+        if event.kind == "prompt" and event.at >= self.prompted and names_a_task(event.prompt):
             self.prompt = event.prompt
             self.prompt_goes_on = event.goes_on
             self.prompted = event.at
@@ -8036,17 +8073,17 @@ class Session(Activity):
 
     def is_waiting(self) -> bool:
         """Whether any agent waits for the user. Another agent's progress does not end a wait."""
-        answered = self.main.latest("close", "refused", "prompt", "done", "stop", "idle", "start")
-        alerted = self.main.latest("alert")
+        answer_at = self.main.latest("close", "refused", "prompt", "done", "stop", "idle", "start")
+        alert_at = self.main.latest("alert")
         for name, agent in self.agents.items():
-            waited = agent.latest("wait", "alert") if name else agent.latest("wait")
-            progressed = agent.latest("close", "refused", "leave")
-            moved_on = max(progressed, self.main.latest("prompt", "start"))
-            if waited > (moved_on if name else answered):
+            wait_at = agent.latest("wait", "alert") if name else agent.latest("wait")
+            progress_at = agent.latest("close", "refused", "leave")
+            moved_on_at = max(progress_at, self.main.latest("prompt", "start"))
+            if wait_at > (moved_on_at if name else answer_at):
                 return True
-            if name and waited <= alerted <= waited + ALERT_DELAY:  # the alert was this agent's
-                alerted = 0.0
-        return alerted > answered
+            if name and wait_at <= alert_at <= wait_at + ALERT_DELAY:  # the alert was this agent's
+                alert_at = 0.0
+        return alert_at > answer_at
 
     def ended(self) -> bool:
         """Whether the session reported its end or was replaced by another. Resuming a session,
@@ -8066,8 +8103,8 @@ class Session(Activity):
         silence = time.time() - self.last
         if self.may_be_closed() and silence > IDLE_SILENCE:
             return False
-        is_out_of_sight = self.namespace not in ("", pid_namespace())
-        if not self.pid or is_out_of_sight:
+        is_in_other_namespace = self.namespace not in ("", pid_namespace())
+        if not self.pid or is_in_other_namespace:
             return silence < SILENCE
         if not process_exists(self.pid):
             return False
@@ -8076,9 +8113,9 @@ class Session(Activity):
         process = process_by_id(self.pid)
         if not process:
             return silence < SILENCE
-        was_reborn = bool(self.born and process.born) and process.born != self.born
-        started_later = process.started > self.last and not is_ahead(process.started)
-        return not (process.is_zombie or was_reborn or started_later)
+        is_pid_reused = bool(self.born and process.born) and process.born != self.born
+        started_later = process.started > self.last and not is_in_future(process.started)
+        return not (process.is_zombie or is_pid_reused or started_later)
 
 
 class Call(WriteScope):
@@ -8123,30 +8160,30 @@ class Call(WriteScope):
 
 def calls_from_events(events: Iterable[Event]) -> list[Call]:
     """Build calls from events that share a call id. A reused id gives several calls."""
-    uses: list[dict[EventKind, Event]] = []
+    events_per_call: list[dict[EventKind, Event]] = []
     for event in sorted(events, key=lambda event: (event.at, event.id)):
-        if not uses or reuses_id(event, uses[-1]):
-            uses.append({})
-        uses[-1].setdefault(event.kind, event)
-    return list(filter(None, map(call_of, uses)))
+        if not events_per_call or reuses_id(event, events_per_call[-1]):
+            events_per_call.append({})
+        events_per_call[-1].setdefault(event.kind, event)
+    return list(filter(None, map(call_of, events_per_call)))
 
 
-def reuses_id(event: Event, earlier: Container[EventKind]) -> bool:
+def reuses_id(event: Event, earlier_kinds: Container[EventKind]) -> bool:
     """Whether an event starts a new call under the id of an earlier call. An id that Archie made up
     (`~...`) repeats whenever the tool's input does."""
     if not event.call.startswith("~") or event.kind not in ("open", "deny"):
         return False
-    return event.kind in earlier or "close" in earlier
+    return event.kind in earlier_kinds or "close" in earlier_kinds
 
 
 def call_of(events: Mapping[EventKind, Event]) -> Call | None:
     """Build a call from its events. Return None if the call never ran, or is a finished edit, which
     its sightings describe fully."""
-    opened = events.get("open")
-    closed = events.get("close")
-    first = opened or closed  # the opening event knows the folder that a command started in
-    never_ran = ("deny" in events or "refused" in events) and not closed
-    if not first or never_ran or (closed and not first.shell):
+    open_event = events.get("open")
+    close_event = events.get("close")
+    first = open_event or close_event  # the opening event knows the folder where a command started
+    never_ran = ("deny" in events or "refused" in events) and not close_event
+    if not first or never_ran or (close_event and not first.shell):
         return None
     call = Call(
         session=first.session,
@@ -8157,10 +8194,10 @@ def call_of(events: Mapping[EventKind, Event]) -> Call | None:
         shell=first.shell,
         programs=first.programs,
         claims=first.possible_writes(),
-        may_have_waited=not closed or not closed.duration,
+        may_have_waited=not close_event or not close_event.duration,
     )
-    if closed:
-        close_call(call, opened, closed)
+    if close_event:
+        close_call(call, open_event, close_event)
     if "done" in events and not call.stop:
         call.stop = events["done"].at
     return call
@@ -8174,10 +8211,10 @@ def close_call(call: Call, opened: Event | None, closed: Event) -> None:
 
     # The closing event knows where a copied file ended up. But it may have lost the starting
     # folder, and it cannot find files that have been removed.
-    later = closed.possible_writes()
-    if anywhere_roots(later) == anywhere_roots(call.claims):
+    final_writes = closed.possible_writes()
+    if anywhere_roots(final_writes) == anywhere_roots(call.claims):
         call.claims = [write for write in call.claims if write.program not in COPIERS]
-    call.claims = list({write.dumps(): write for write in [*call.claims, *later]}.values())
+    call.claims = list({write.dumps(): write for write in [*call.claims, *final_writes]}.values())
     if opened and not closed.duration:
         call.start = opened.at
     else:
@@ -8215,6 +8252,8 @@ NEXT_EVENT = """
 
 
 class Anchor(TypedDict):
+    """An identifier in a tool's output, by which its session can be found again."""
+
     session: str
     kind: str
     value: str
@@ -8226,18 +8265,18 @@ class Anchor(TypedDict):
 def store_events(db: Store, events: Iterable[Event]) -> int:
     """Store the events that are not stored yet, and return how many those were."""
     insert = "INSERT OR IGNORE INTO events VALUES (?, ?, ?, ?, ?, ?)"
-    new = []
+    new_events = []
     with db.transaction():
         for event in events:
             row = (event.id, event.session, event.kind, event.at, event.call, event.dumps())
             if db.write(insert, *row):
-                new.append(event)
-        derive(db, new)
-    return len(new)
+                new_events.append(event)
+        derive(db, new_events)
+    return len(new_events)
 
 
 def derive(db: Store, events: Sequence[Event]) -> None:
-    """Update the derived tables with events that have just been stored."""
+    """Add newly stored events to the derived tables, and end superseded or dead sessions."""
     for event in events:
         derive_sightings(db, event)
         derive_anchors(db, event)
@@ -8245,13 +8284,14 @@ def derive(db: Store, events: Sequence[Event]) -> None:
     for session, call in {(event.session, event.call) for event in events if event.call}:
         derive_calls(db, session, call)
     if any(event.kind in ("start", "stop") for event in events):
-        mark_succeeded_sessions(db)
+        mark_superseded_sessions(db)
     if any(event.kind == "start" for event in events):
         mark_dead_sessions(db)
 
 
 def derive_sightings(db: Store, event: Event) -> None:
-    """Store an event's sightings, and update the agent's support. Reads outrank writes."""
+    """Store an event's sightings, and update the agent's support. In the support, a read outranks
+    any write, and otherwise the later sighting wins."""
     insert = f"INSERT INTO sightings VALUES (NULL{', ?' * len(SIGHTING_FIELDS)})"
     keep_best = """
         INSERT INTO support VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (session, agent, path)
@@ -8304,10 +8344,11 @@ def derive_calls(db: Store, session: str, call_id: str) -> None:
         db.write("INSERT INTO calls VALUES (?, ?, ?, ?, ?)", *row)
 
 
-def mark_succeeded_sessions(db: Store) -> None:
-    """End each session that `may_be_closed` if its process has begun a new one in its checkout."""
-    unended = db.records(Session, "SELECT body FROM sessions WHERE ended = 0")
-    for idle in filter(Session.may_be_closed, unended):
+def mark_superseded_sessions(db: Store) -> None:
+    """End each idle session that `may_be_closed` if its process has since started another session
+    in the same checkout."""
+    unended_sessions = db.records(Session, "SELECT body FROM sessions WHERE ended = 0")
+    for idle in filter(Session.may_be_closed, unended_sessions):
         sql = "SELECT body FROM sessions WHERE ended IN (0, 1) AND last > ?"
         for later in db.records(Session, sql, idle.last):
             is_alike = (later.pid, later.born, later.root) == (idle.pid, idle.born, idle.root)
@@ -8336,12 +8377,12 @@ def forget_sessions(db: Store, silent_since: float) -> list[str]:
     """Delete all records of the sessions silent since `silent_since`, and return their ids."""
     silent = "SELECT id FROM sessions WHERE last < ?"
     with db.transaction():
-        forgotten = db.column(silent, silent_since)
+        forgotten_ids = db.column(silent, silent_since)
         for name in ("events", *DERIVED):
             if name != "sessions":
                 db.write(f"DELETE FROM {name} WHERE session IN ({silent})", silent_since)
         db.write("DELETE FROM sessions WHERE last < ?", silent_since)
-    return forgotten
+    return forgotten_ids
 
 
 def session_by_id(db: Store, session: str) -> Session | None:
@@ -8365,15 +8406,15 @@ def live_sessions(db: Store) -> list[Session]:
 def latest_session_in(db: Store, root: str) -> Session | None:
     """Return the latest live session in a checkout. Failing that, return the latest session that
     ran there, or else the latest that sighted a file there other than by reading."""
-    live = first_of(session for session in live_sessions(db) if session.root == root)
-    if live:
-        return live
+    live_session = first_of(session for session in live_sessions(db) if session.root == root)
+    if live_session:
+        return live_session
     sql = "SELECT body FROM sessions ORDER BY ended, last DESC"
     with contextlib.closing(db.execute(sql)) as bodies:
         sessions = (Session.load(json.loads(body)) for (body,) in bodies)
         ended = first_of(session for session in sessions if session.root == root)
-    looks = [] if ended else latest_sightings_under(db, root, math.inf)
-    return ended or first_of(filter(None, (session_by_id(db, seen.session) for seen in looks)))
+    sightings = [] if ended else latest_sightings_under(db, root, math.inf)
+    return ended or first_of(filter(None, (session_by_id(db, seen.session) for seen in sightings)))
 
 
 def events_since(db: Store, session: str, since: float) -> list[Event]:
@@ -8382,13 +8423,13 @@ def events_since(db: Store, session: str, since: float) -> list[Event]:
 
 
 def task_at(db: Store, session: str, at: float) -> str:
-    """Return a session's latest prompt up to time `at` that `says_something`, or ""."""
+    """Return a session's latest prompt up to time `at` that `names_a_task`, or ""."""
     sql = (
         "SELECT body FROM events WHERE session = ? AND kind = 'prompt' AND at <= ? ORDER BY at DESC"
     )
     with contextlib.closing(db.execute(sql, (session, at + CLOCK_TICK))) as bodies:
         prompts = (json.loads(body).get("prompt", "") for (body,) in bodies)
-        return first_of(filter(says_something, prompts)) or ""
+        return first_of(filter(names_a_task, prompts)) or ""
 
 
 def prompt_times(db: Store, session: str) -> list[float]:
@@ -8412,7 +8453,7 @@ def subagents_of(db: Store, session: str) -> list[str]:
 
 
 def latest_closings(db: Store, session: str, agent: str) -> list[Event]:
-    """Return the closing events of an agent's latest calls, the latest first."""
+    """Return an agent's closing events among its session's last 200, the latest first."""
     sql = "SELECT body FROM events WHERE session = ? AND kind = 'close' ORDER BY at DESC LIMIT 200"
     return [event for event in db.records(Event, sql, session) if event.agent == agent]
 
@@ -8440,9 +8481,9 @@ def has_calls_between(db: Store, session: str, since: float, until: float) -> bo
     return bool(db.value(sql, session, since, until))
 
 
-def start_of_id(whole: str) -> str:
+def start_of_id(full_id: str) -> str:
     """Return the first eight characters of an id, not counting a label such as `ses_`."""
-    return whole[: 8 + whole.find("_", 0, 8) + 1]
+    return full_id[: 8 + full_id.find("_", 0, 8) + 1]
 
 
 def short_id(db: Store, session: str) -> str:
@@ -8450,8 +8491,8 @@ def short_id(db: Store, session: str) -> str:
     are ordered by time start alike."""
     start = start_of_id(session)
     sql = "SELECT id FROM sessions WHERE id BETWEEN ? AND ? AND id != ?"
-    twins = db.column(sql, *prefix_range(start), session)
-    return session[: max([len(start), *(shared_start(session, twin) + 1 for twin in twins)])]
+    other_ids = db.column(sql, *prefix_range(start), session)
+    return session[: max([len(start), *(shared_start(session, other) + 1 for other in other_ids)])]
 
 
 def recent_snapshots(db: Store, session: str) -> Iterator[Event]:
@@ -8510,6 +8551,7 @@ def count_before(db: Store, path: str, at: float) -> int:
 
 
 def sightings_between(db: Store, earliest: float, latest: float) -> list[Sighting]:
+    """Return the sightings of all files in a period, reads aside."""
     return sightings_where(db, "WHERE s.role != 'read' AND s.at BETWEEN ? AND ?", earliest, latest)
 
 
@@ -8531,7 +8573,7 @@ def has_sighted_under(db: Store, session: str, folder: str, since: float, until:
     return bool(db.value(sql, since, until, session, *folder_bounds(folder)))
 
 
-def deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
+def files_deleted_between(db: Store, earliest: float, latest: float) -> list[str]:
     sql = (
         "SELECT DISTINCT path FROM sightings INDEXED BY deletions WHERE gone AND at BETWEEN ? AND ?"
     )
@@ -8546,7 +8588,7 @@ def renames_since(db: Store, earliest: float) -> list[Sighting]:
     return sightings_where(db, clause, earliest)
 
 
-def unedited_changes(db: Store, since: float, until: float) -> list[tuple[float, str, bool]]:
+def non_edit_changes(db: Store, since: float, until: float) -> list[tuple[float, str, bool]]:
     """Return (time, path, is a deletion) for each change in a period that no edit call or restore
     made, oldest first."""
     sql = """
@@ -8571,14 +8613,14 @@ def renames_onto(db: Store, path: str) -> list[Sighting]:
 
 
 def busiest_files(db: Store) -> list[str]:
-    """Return the files that occur most often among the latest sightings, reads aside."""
+    """Return up to 50 files that occur most often in the last 20,000 sightings, reads aside."""
     sql = """
         SELECT path FROM sightings NOT INDEXED WHERE id > ? AND role != 'read'
         GROUP BY path HAVING count(*) > 20 ORDER BY count(*) DESC LIMIT 50"""
     return list(map(os.fsdecode, db.column(sql, last_sighting_row(db) - 20_000)))
 
 
-def has_writers(db: Store, path: str) -> bool:
+def was_sighted_dirty(db: Store, path: str) -> bool:
     """Whether a file has been sighted dirty, or as a call's target."""
     sql = "SELECT 1 FROM sightings WHERE path = ? AND role NOT IN ('read', 'clean') LIMIT 1"
     return bool(db.value(sql, os.fsencode(path)))
@@ -8650,7 +8692,8 @@ def changed_since(db: Store, folder: str, since: float) -> set[str]:
 
 
 def files_sighted_after(db: Store, row: int, but: str) -> list[str]:
-    """Return the files sighted after a row, leaving out reads and session `but`'s edit calls."""
+    """Return the files sighted after row `row` of `sightings`. Reads are left out, and so are the
+    edit calls of the session `but`."""
     sql = """
         SELECT DISTINCT path FROM sightings NOT INDEXED WHERE id > ? AND role != 'read'
         AND (session != ? OR call = '' OR role = 'wrote')"""
@@ -8661,7 +8704,7 @@ def last_sighting_row(db: Store) -> int:
     return int(db.value("SELECT max(id) FROM sightings") or 0)
 
 
-def replaced_after(db: Store, row: int) -> list[Sighting]:
+def versions_replaced_after(db: Store, row: int) -> list[Sighting]:
     """Return the versions that sightings after `row` found replaced, except by a partial edit.
 
     Each version is dated by the sighting that found it replaced. The versions of files that were
@@ -8694,7 +8737,7 @@ def latest_writes(db: Store, session: str, most: int) -> list[Sighting]:
     return list({seen.path: seen for seen in reversed(found)}.values())
 
 
-def has_read_between(db: Store, session: str, path: str, since: float, until: float) -> bool:
+def has_seen_between(db: Store, session: str, path: str, since: float, until: float) -> bool:
     """Whether a session has read, edited or created a file in a period."""
     sql = """
         SELECT 1 FROM sightings WHERE path = ? AND +session = ? AND at BETWEEN ? AND ?
@@ -8739,19 +8782,20 @@ def writers_of(db: Store, session: str, path: str) -> set[str]:
 
 
 def with_latest_stop(db: Store, call: Call) -> Call:
-    """Give an unended call the latest `stop` possible, which is infinity if it may still run."""
+    """Return `call` with a `stop`. If none was recorded, use the first later event that must have
+    ended the call, or else infinity while its session is live, or else the session's last event."""
     if call.stop:
         return call
     session = session_by_id(db, call.session)
     subagent = session.agents.get(call.agent) if session and call.agent else None
-    kinds = ["end"] if call.state == "background" else ["prompt", "idle", "end"]
-    outlives_the_answer = subagent and not subagent.had_finished(time.time())
-    if call.state != "background" and not outlives_the_answer:
-        kinds.append("stop")
+    ending_kinds = ["end"] if call.state == "background" else ["prompt", "idle", "end"]
+    outlives_the_turn = subagent and not subagent.had_finished(time.time())
+    if call.state != "background" and not outlives_the_turn:
+        ending_kinds.append("stop")
     sql = "SELECT min(at) FROM events WHERE session = ? AND kind = ? AND at > ?"
-    ends = [db.value(sql, call.session, kind, call.start + SLACK) for kind in kinds]
-    if any(ends):
-        return replace(call, stop=min(filter(None, ends)))
+    end_times = [db.value(sql, call.session, kind, call.start + SLACK) for kind in ending_kinds]
+    if any(end_times):
+        return replace(call, stop=min(filter(None, end_times)))
     if not session:
         return replace(call, stop=call.start)
     return replace(call, stop=math.inf if session.live() else session.last)
@@ -8770,8 +8814,8 @@ def calls_between(db: Store, earliest: float, latest: float) -> list[Call]:
     return [call for call in calls if call.stop >= earliest]
 
 
-def unstashings_since(db: Store, since: float) -> list[Call]:
-    """The calls that may have taken an entry off a stash, oldest first."""
+def stash_calls_since(db: Store, since: float) -> list[Call]:
+    """Return the calls that mention `git stash` and ended at or after `since`, oldest first."""
     sql = "SELECT body FROM calls WHERE stop >= ? AND body LIKE '%git stash %' ORDER BY stop"
     return db.records(Call, sql, since)
 
@@ -8790,20 +8834,20 @@ def joined_periods(
     periods: Iterable[tuple[float, float]], gap: float = 0.0
 ) -> list[tuple[float, float]]:
     """Sort periods, and join those that overlap or are at most `gap` seconds apart."""
-    apart: list[tuple[float, float]] = []
+    disjoint_periods: list[tuple[float, float]] = []
     for start, stop in sorted(periods):
-        if apart and start <= apart[-1][1] + gap:
-            begun, ended = apart.pop()
-            apart.append((begun, max(ended, stop)))
+        if disjoint_periods and start <= disjoint_periods[-1][1] + gap:
+            last_start, last_stop = disjoint_periods.pop()
+            disjoint_periods.append((last_start, max(last_stop, stop)))
         else:
-            apart.append((start, stop))
-    return apart
+            disjoint_periods.append((start, stop))
+    return disjoint_periods
 
 
 def is_during(periods: Sequence[tuple[float, float]], at: float) -> bool:
     """Whether the time `at` lies in one of `periods`, which are sorted and do not overlap."""
-    begun = bisect.bisect(periods, (at, math.inf))
-    return bool(begun) and at <= periods[begun - 1][1]
+    begun_count = bisect.bisect(periods, (at, math.inf))
+    return bool(begun_count) and at <= periods[begun_count - 1][1]
 
 
 def unended_calls(db: Store, session: str) -> list[Call]:
@@ -8880,8 +8924,8 @@ def parse_spool_line(line: bytes) -> Event | None:
             return Event(v=fields["v"])
         event = Event.load(fields)
         has_a_source = event.session or event.kind == "look"  # a person's command has no session
-        is_whole = event.id and has_a_source and event.at < 1e11
-        if is_whole and is_well_formed(event) and "".join(event.anchors).isprintable():
+        has_essentials = event.id and has_a_source and event.at < 1e11
+        if has_essentials and is_well_formed(event) and "".join(event.anchors).isprintable():
             return event
     except (ValueError, TypeError, KeyError, RecursionError):
         pass
@@ -8900,7 +8944,8 @@ def spool_files() -> dict[str, int]:
 
 
 def read_batch(file: BinaryIO, size: int, counts: Ingested) -> list[Event]:
-    """Read the next batch of events from a spool file, whose first `size` bytes are complete."""
+    """Read the next batch of events from a spool file, whose first `size` bytes are complete. Lines
+    that are damaged or in a newer format are only tallied in `counts`."""
     events: list[Event] = []
     end = min(size, file.tell() + (1 << 20))
     while file.tell() < end and len(events) < BATCH:
@@ -8918,7 +8963,8 @@ def read_batch(file: BinaryIO, size: int, counts: Ingested) -> list[Event]:
 
 
 def ingest_file(db: Store, path: str, counts: Ingested) -> Iterator[int]:
-    """Store a spool file's events, yielding each batch's size in bytes, then remove the file."""
+    """Store a spool file's events, yielding each batch's size in bytes and adding to `counts`. Then
+    remove the file, unless it has lines in a newer format."""
     newer_before = counts["newer"]
     with contextlib.suppress(FileNotFoundError), open(path, "r+b", buffering=1 << 16) as file:
         while True:
@@ -8929,19 +8975,19 @@ def ingest_file(db: Store, path: str, counts: Ingested) -> Iterator[int]:
             if file.tell() >= status.st_size:
                 break
             fcntl.flock(file, fcntl.LOCK_UN)
-            began = file.tell()
+            batch_offset = file.tell()
             events = read_batch(file, status.st_size, counts)
             counts["ingested"] += store_events(db, events)
-            yield file.tell() - began
+            yield file.tell() - batch_offset
         if counts["newer"] == newer_before:  # else leave the file for a newer Archie
             os.unlink(path)  # under the lock, so that no hook is appending
 
 
-def ingest_until(db: Store, paths: Iterable[str], give_up: float) -> bool:
-    """Ingest spool files until the monotonic time `give_up`. Return False if time ran out."""
+def ingest_until(db: Store, paths: Iterable[str], stop_at: float) -> bool:
+    """Ingest spool files until the monotonic time `stop_at`. Return False if time ran out."""
     counts: Ingested = {"ingested": 0, "skipped": 0, "newer": 0}
     batches = itertools.chain.from_iterable(ingest_file(db, path, counts) for path in paths)
-    return all(time.monotonic() < give_up for _ in batches)
+    return all(time.monotonic() < stop_at for _ in batches)
 
 
 def ingest(
@@ -8949,20 +8995,20 @@ def ingest(
 ) -> Ingested:
     """Move `files`, from `spool_files`, into the database. `progress` gets the fraction done."""
     counts: Ingested = {"ingested": 0, "skipped": 0, "newer": 0}
-    total = sum(files.values()) or 1
-    done = 0
+    total_bytes = sum(files.values()) or 1
+    bytes_done = 0
     for path in files:
         for size in ingest_file(db, path, counts):
-            done += size
+            bytes_done += size
             if progress:
-                progress(min(done / total, 1))
+                progress(min(bytes_done / total_bytes, 1))
     if counts["skipped"]:
         log("scan", f"skipped {counts['skipped']} damaged spool line(s)")
     return counts
 
 
 def current_store() -> Store:
-    """Open the database and ingest everything that is in the spool."""
+    """Open the database and ingest the spool. Erase copies of secrets, if not yet done."""
     db = open_store()
     ingest(db, spool_files())
     if not os.path.exists(home("secrets-erased")):
@@ -9088,27 +9134,27 @@ def first_ctime(run: Iterable[Sighting]) -> float:
     return 0.0
 
 
-def changes_in(first: Sighting, between: Iterable[Sighting], last: Sighting) -> list[Transition]:
+def transitions_in(first: Sighting, middle: Iterable[Sighting], last: Sighting) -> list[Transition]:
     """Return the transitions between a file's sightings, not yet blamed on anyone."""
 
     def order(seen: Sighting) -> tuple[float, str, str, str, str]:
         return seen.at, seen.role, seen.session, seen.digest, seen.text
 
     runs = [[first]]
-    for seen in [*sorted(between, key=order), last]:
+    for seen in [*sorted(middle, key=order), last]:
         previous = runs[-1][-1]
         is_new_mode = seen.role == "restore" and seen.executable != previous.executable
         if seen.same(previous) and not is_new_mode:
             runs[-1].append(seen)
         else:
             runs.append([seen])
-    changes = [change_between(before, after) for before, after in zip(runs, runs[1:])]
-    for earlier, change in zip(changes, changes[1:]):
+    transitions = [transition_between(before, after) for before, after in zip(runs, runs[1:])]
+    for earlier, change in zip(transitions, transitions[1:]):
         change.undoes = change.after[0].same(earlier.before[-1])
-    return changes
+    return transitions
 
 
-def change_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Transition:
+def transition_between(before: Sequence[Sighting], after: Sequence[Sighting]) -> Transition:
     """Return the transition between two runs of sightings, dated by the new ctime if it fits."""
     latest = after[0].at
     earliest = min(before[-1].at, latest)
@@ -9151,11 +9197,11 @@ def editors_of(change: Transition) -> list[Actor]:
     if not edits:
         return []
     ctime = first_ctime(change.after)
-    found_so = {seen.session for seen in change.after if seen.role == "before"}
+    finding_sessions = {seen.session for seen in change.after if seen.role == "before"}
     editors = set()
     for seen in edits:
-        left_them = seen.ctime in (0.0, ctime)
-        if left_them and (seen is change.after[0] or seen.session not in found_so):
+        left_the_bytes = seen.ctime in (0.0, ctime)
+        if left_the_bytes and (seen is change.after[0] or seen.session not in finding_sessions):
             editors.add((seen.session, seen.agent))
     return sorted(editors)
 
@@ -9170,7 +9216,7 @@ def reaches(write: PossibleWrite, path: str, root: str) -> bool:
 
 
 def suspects_for(change: Transition, calls: Iterable[Call], root: str) -> Iterator[SuspectCall]:
-    """The calls that were running when a file changed, and may have written it."""
+    """Yield each possible write, by a call that was running, that may have made `change`."""
     for call in calls:
         for write in call.possible_writes() if call.stop >= change.earliest else ():
             if call.earliest_start(write) <= change.latest and reaches(write, change.path, root):
@@ -9183,7 +9229,7 @@ def step_overlaps(suspect: SuspectCall, change: Transition) -> bool:
     return start <= change.latest and stop >= change.earliest
 
 
-def is_checkers_file(change: Transition, is_tracked: Callable[[str], bool]) -> bool:
+def checker_may_write(change: Transition, is_tracked: Callable[[str], bool]) -> bool:
     """Whether tests or builds may write the changed file: a lockfile, a test snapshot or an
     untracked file. An untracked file that an agent has edited counts as source."""
     if re.search(CHECKERS_WRITE, change.path):
@@ -9208,14 +9254,15 @@ def must_have_hit(suspect: SuspectCall, path: str) -> bool:
 
 
 def is_conclusive(suspect: SuspectCall, change: Transition) -> bool:
-    """Whether a suspect's step is known to have run at the time of the change, and has ended."""
+    """Whether a suspect can be blamed for certain: its call has closed, and the change came neither
+    before the call began nor too late for the suspect's step."""
     call = suspect.call
     own = [seen for seen in change.after if seen.session == call.session]
     only_saw = {seen.role for seen in own} == {"seen"} and any(seen.call for seen in own)
     # If the call found these bytes as it opened and left others, they may predate the call.
-    began = min(call.start + SLACK, call.opened or math.inf)
-    was_found_so = only_saw and change.latest < began and change.dated
-    if was_found_so and suspect.write.path == change.path:
+    began_at = min(call.start + SLACK, call.opened or math.inf)
+    predates_the_call = only_saw and change.latest < began_at and change.dated
+    if predates_the_call and suspect.write.path == change.path:
         return False
     is_late = suspect.write.when == "first" and change.earliest > call.start + SLACK + QUICK_STEP
     return call.state == "closed" and not is_late
@@ -9245,13 +9292,13 @@ def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
     call = suspect.call
     write = suspect.write
     path = change.path
-    began = call.start if call.may_have_waited else call.start + SLACK
+    began_at = call.start if call.may_have_waited else call.start + SLACK
     is_named = write.kind != "checker" and name_mark(path) in call.mentions.split()
     if write.path == path:
         return True
     if change.latest < call.likely_start():
         return is_named and not is_secret_file(path)
-    if call.stop - began <= 2 * CALL_EDGE:
+    if call.stop - began_at <= 2 * CALL_EDGE:
         return True
     if is_secret_file(path):
         return False
@@ -9262,7 +9309,7 @@ def is_tied(suspect: SuspectCall, change: Transition, root: str) -> bool:
         return True
     if change.latest >= call.stop - CALL_EDGE:
         return True
-    return write.kind != "checker" and change.latest <= began + CALL_EDGE
+    return write.kind != "checker" and change.latest <= began_at + CALL_EDGE
 
 
 def changed_with_others(change: Transition, others: Sequence[tuple[float, str, bool]]) -> bool:
@@ -9308,7 +9355,7 @@ def attributed_to(change: Change, suspect_calls: Sequence[SuspectCall], root: st
     )
 
 
-def formatted_edit(change: Change) -> Sighting | None:
+def edit_before_formatter(change: Change) -> Sighting | None:
     """Return the edit that a change followed so closely that it must be a formatter hook's."""
     if change.undoes or change.after[0].gone or change.after[0].role == "clean":
         return None
@@ -9342,8 +9389,8 @@ def blame(
     editors = editors_of(change)
     if editors:
         sessions = unique(session for session, _ in editors)
-        edited = replace(change, evidence="edit", suspects=sessions, agents=editors)
-        return replace(edited, sure=len(sessions) == 1)
+        by_editors = replace(change, evidence="edit", suspects=sessions, agents=editors)
+        return replace(by_editors, sure=len(sessions) == 1)
 
     restored = restoring_sighting(change)
     if restored:
@@ -9353,24 +9400,24 @@ def blame(
 
     hooked = first_of(seen for seen in change.after if seen.role == "hooked")
     if hooked:
-        formatted = replace(change, cosmetic=True)
-        by_agent = replace(blamed_on(formatted, hooked, "timing", "archie commit"), sure=True)
-        return by_agent if hooked.session else formatted
+        cosmetic_change = replace(change, cosmetic=True)
+        by_agent = replace(blamed_on(cosmetic_change, hooked, "timing", "archie commit"), sure=True)
+        return by_agent if hooked.session else cosmetic_change
 
     suspect_calls = list(suspects_for(change, calls, root))
     commands = [suspect for suspect in suspect_calls if suspect.write.kind != "edit"]
-    able = [suspect for suspect in commands if step_overlaps(suspect, change)]
-    has_checker = any(suspect.write.kind == "checker" for suspect in able)
-    if has_checker and not is_checkers_file(change, is_tracked):
-        able = [suspect for suspect in able if suspect.write.kind != "checker"]
+    candidates = [suspect for suspect in commands if step_overlaps(suspect, change)]
+    has_checker = any(suspect.write.kind == "checker" for suspect in candidates)
+    if has_checker and not checker_may_write(change, is_tracked):
+        candidates = [suspect for suspect in candidates if suspect.write.kind != "checker"]
     if change.dated:
-        suspects = best_suspects(change, able)
+        suspects = best_suspects(change, candidates)
     else:  # over a long period, only a write that must have hit this file counts
-        suspects = [suspect for suspect in able if must_have_hit(suspect, change.path)]
+        suspects = [suspect for suspect in candidates if must_have_hit(suspect, change.path)]
     if suspects:
         return attributed_to(change, suspects, root)
 
-    edit = formatted_edit(change)
+    edit = edit_before_formatter(change)
     if edit:
         return replace(blamed_on(change, edit, "timing", "formatter"), cosmetic=True)
 
@@ -9379,7 +9426,7 @@ def blame(
         change,
         builders=sorted({each.call.session for each in builds if each.call.state == "closed"}),
         nearby=sorted({suspect.call.session for suspect in commands}),
-        able=sorted({suspect.call.session for suspect in able}),
+        able=sorted({suspect.call.session for suspect in candidates}),
         # An edit call is no suspect until it closes, but its closing event may be on its way.
         unsettled=any(
             suspect.write.kind == "edit" and suspect.call.is_running() for suspect in suspect_calls
@@ -9396,10 +9443,10 @@ class CallPeriods:
         # Of the calls begun by each of `starts`, the call that stops last.
         self.furthest: list[tuple[float, Call]] = []
         for _, stop, call in ordered:
-            goes_further = not self.furthest or stop > self.furthest[-1][0]
-            self.furthest.append((stop, call) if goes_further else self.furthest[-1])
+            stops_later = not self.furthest or stop > self.furthest[-1][0]
+            self.furthest.append((stop, call) if stops_later else self.furthest[-1])
 
-    def during(self, change: Transition) -> Call | None:
+    def call_during(self, change: Transition) -> Call | None:
         """Return the last to stop of the calls whose period overlaps `change`, if any does."""
         begun = bisect.bisect_right(self.starts, change.latest)
         if not begun:
@@ -9412,25 +9459,26 @@ class CallIndex:
     """An index of calls by place and time, to find quickly the few that bear on a change."""
 
     def __init__(self, calls: Iterable[Call]) -> None:
-        alike: dict[tuple[object, ...], list[tuple[float, float, Call]]] = {}
+        groups: dict[tuple[object, ...], list[tuple[float, float, Call]]] = {}
         for call in calls:
             for write in call.possible_writes():
-                alone = replace(call, claims=[write])
+                narrow_call = replace(call, claims=[write])
                 what = (write.path, write.kind, write.program, write.when)
                 who = (call.session, call.agent, call.state, call.is_running())
                 # Index two periods: when the write's step ran, and when the whole call ran.
                 times = unique([call.period(write), (call.start, call.stop)])
                 for index, period in enumerate(times):
-                    alike.setdefault((*what, *who, index), []).append((*period, alone))
+                    groups.setdefault((*what, *who, index), []).append((*period, narrow_call))
         self.by_place: dict[str, list[CallPeriods]] = {}
-        for (path, *_), periods in alike.items():
+        for (path, *_), periods in groups.items():
             self.by_place.setdefault(place_of(str(path)), []).append(CallPeriods(periods))
 
-    def around(self, change: Transition) -> list[Call]:
-        """Return one call per kind of write that may have made a change, with only that write."""
+    def calls_for(self, change: Transition) -> list[Call]:
+        """Return the calls that may have made `change`, one from each group of like writes. Each
+        call lists only that write."""
         places = [change.path, *reversed(folders_above(change.path)), "/"]
         groups = flatten(filter(None, map(self.by_place.get, places)))
-        return list(filter(None, (group.during(change) for group in groups)))
+        return list(filter(None, (group.call_during(change) for group in groups)))
 
 
 def change_to_report(changes: Sequence[Change], session: str) -> Change:
@@ -9475,17 +9523,17 @@ def calling_session(db: Store) -> str:
         return session.first if session else 0.0
 
     variables = [harness.session_variable for harness in reversed(KNOWN_HARNESSES.values())]
-    named = [first_id(one_line(os.environ[name])) for name in variables if os.environ.get(name)]
-    if not named:
+    env_ids = [first_id(one_line(os.environ[name])) for name in variables if os.environ.get(name)]
+    if not env_ids:
         return guess_calling_session(db)
-    inner = max(named, key=began)  # the newest, as one harness may have started another
-    session = session_by_id(db, inner)
+    newest = max(env_ids, key=began)  # the newest, as one harness may have started another
+    session = session_by_id(db, newest)
     if not session:
-        return guess_calling_session(db) or inner
+        return guess_calling_session(db) or newest
     if session.ended() and session.pid:
         # An MCP server outlives `/clear`, which gives its harness a new session.
-        return first_of(live.id for live in live_sessions(db) if live.pid == session.pid) or inner
-    return inner
+        return first_of(live.id for live in live_sessions(db) if live.pid == session.pid) or newest
+    return newest
 
 
 def guess_calling_session(db: Store) -> str:
@@ -9508,7 +9556,7 @@ def guess_calling_session(db: Store) -> str:
 
 def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
     """Return the session whose id starts with `prefix`. Without a prefix, return the calling
-    session, or else the checkout's latest session."""
+    session, or else the checkout's latest session. Raise if no session or several match."""
     wanted = one_line(prefix or "")
 
     def describe(session: Session) -> str:
@@ -9531,8 +9579,8 @@ def find_session(db: Store, checkout: Checkout, prefix: str | None) -> Session:
         return session
     found = []
     if wanted:
-        renamed = [session_by_id(db, each) for each in first_ids_by_prefix(wanted)]
-        found = sessions_by_prefix(db, wanted) or list(filter(None, renamed))
+        by_alias = [session_by_id(db, each) for each in first_ids_by_prefix(wanted)]
+        found = sessions_by_prefix(db, wanted) or list(filter(None, by_alias))
     return the_one(found, f"several sessions start with {quote(wanted)}", describe, why_none)
 
 
@@ -9577,10 +9625,10 @@ def state_of(session: Session, running: Sequence[Call]) -> State:
         return "ended"
     if session.is_waiting():
         return "waiting"
-    rested = session.latest("stop", "idle", "start")
-    grace = STRAGGLER if rested > session.latest("start") else 0
-    was_woken = session.latest("prompt", "done") > rested
-    has_called = session.latest("open", "close") > rested + grace
+    rested_at = session.latest("stop", "idle", "start")
+    grace = STRAGGLER if rested_at > session.latest("start") else 0
+    was_woken = session.latest("prompt", "done") > rested_at
+    has_called = session.latest("open", "close") > rested_at + grace
     return "working" if was_woken or has_called or running else "idle"
 
 
@@ -9595,14 +9643,14 @@ def running_programs(second: int) -> dict[int, list[RunningProgram]]:
 
     command = ["ps", "-A", "-o", "pid=", "-o", "ppid=", "-o", "etime=", "-o", "args="]
     try:
-        listed = os.fsdecode(subprocess.check_output(command, stderr=subprocess.DEVNULL))
+        ps_output = os.fsdecode(subprocess.check_output(command, stderr=subprocess.DEVNULL))
     except (OSError, subprocess.CalledProcessError):
         return {}
     by_parent: dict[int, list[RunningProgram]] = {}
-    for pid, parent, age, words in re.findall(r"(?m)^ *(\d+) +(\d+) +(\S+) +(.*)", listed):
+    for pid, parent, age, arguments in re.findall(r"(?m)^ *(\d+) +(\d+) +(\S+) +(.*)", ps_output):
         numbers = reversed(version_numbers(age))
-        seconds = sum(number * size for number, size in zip(numbers, UNITS.values()))
-        names = [os.path.basename(word) for word in words.split()[:2]]
+        seconds = sum(number * unit for number, unit in zip(numbers, UNITS.values()))
+        names = [os.path.basename(word) for word in arguments.split()[:2]]
         program = RunningProgram(pid=int(pid), started=time.time() - seconds, names=names)
         by_parent.setdefault(int(parent), []).append(program)
     return by_parent
@@ -9627,14 +9675,14 @@ def has_been_approved(session: Session, running: Sequence[Call]) -> bool:
         programs = flatten(call.programs for call in calls)
         return {frozenset(map(os.path.basename, program.split())) for program in programs}
 
-    telling = names_in(asking) - names_in(call for call in running if call not in asking)
-    asked = max(agent.latest("wait") for agent in session.agents.values()) or asking[0].start
-    by_parent = running_programs(int(time.monotonic() / 6)) if telling else {}
+    only_asked = names_in(asking) - names_in(call for call in running if call not in asking)
+    asked_at = max(agent.latest("wait") for agent in session.agents.values()) or asking[0].start
+    by_parent = running_programs(int(time.monotonic() / 6)) if only_asked else {}
     descendants = list(by_parent.get(session.pid, ()))
     for program in descendants:  # the list grows during the loop
         descendants += by_parent.get(program.pid, ())
-        is_new = asked - 1 <= program.started <= time.time() - 1  # a younger process may be a hook
-        if is_new and any(words.issubset(program.names) for words in telling):
+        is_new = asked_at - 1 <= program.started <= time.time() - 1  # a newer process may be a hook
+        if is_new and any(words.issubset(program.names) for words in only_asked):
             return True
     return False
 
@@ -9663,7 +9711,7 @@ def status_row(db: Store, session: Session) -> StatusRow:
 
 
 def status(db: Store, everyone: bool = False) -> StatusReport:
-    """Report the live sessions or, with `everyone`, the recent sessions, ended or not."""
+    """Report the live sessions or, with `everyone`, all recent sessions. `lost` is left empty."""
     sessions = recent_sessions(db) if everyone else live_sessions(db)
     return {"sessions": [status_row(db, session) for session in sessions], "lost": []}
 
@@ -9683,13 +9731,13 @@ def format_status(report: StatusReport) -> str:
             row["prompt"] and quote(row["prompt"], 60),
         ]
 
-    nobody = (
+    if_empty = (
         "No live sessions. `archie status --all` lists ended ones; "
         "`archie install` or `archie hook print` wires an agent up."
     )
     alarm = f"Uncommitted work was lost here: {some(report['lost'])}."
     losses = f"{paint(alarm, 'deny')} `archie lost` says whose." if report["lost"] else ""
-    return joined("\n", table([cells(row) for row in report["sessions"]]) or nobody, losses)
+    return joined("\n", table([cells(row) for row in report["sessions"]]) or if_empty, losses)
 
 
 # ---- Drift ---------------------------------------------------------------------------------------
@@ -9722,28 +9770,28 @@ class DriftReport(TypedDict):
     note: str
 
 
-def across_clock_change(first: Sighting, last: Sighting) -> Sighting:
+def redated_if_clock_set_back(first: Sighting, last: Sighting) -> Sighting:
     """Return `first`, redated to just before the latest change if the clock was set back since."""
     if first.at <= last.at:
         return first
-    changed = last.ctime or last.at - (first.at - last.at)
-    return replace(first, at=changed - 1)
+    changed_at = last.ctime or last.at - (first.at - last.at)
+    return replace(first, at=changed_at - 1)
 
 
-def unblamed_history(db: Store, first: Sighting, last: Sighting) -> list[Transition]:
+def transitions_between(db: Store, first: Sighting, last: Sighting) -> list[Transition]:
     """Return a file's transitions between two sightings, using the sightings in the ledger."""
-    first = across_clock_change(first, last)
+    first = redated_if_clock_set_back(first, last)
     trail = [seen for seen in trail_of(db, first.path, first.at) if seen.at > first.at]
     between = [seen for seen in trail if seen.at <= last.at or 0 < seen.ctime == last.ctime]
-    return changes_in(first, between, last)
+    return transitions_in(first, between, last)
 
 
 def histories(db: Store, pairs: Iterable[tuple[Sighting, Sighting]]) -> list[list[Change]]:
     """For each pair of sightings of a file, return the changes between them and who made each."""
-    return with_blame(db, [unblamed_history(db, first, last) for first, last in pairs])
+    return with_blame(db, [transitions_between(db, first, last) for first, last in pairs])
 
 
-def call_that_made(db: Store, move: Sighting) -> Call | None:
+def call_that_moved_folder(db: Store, move: Sighting) -> Call | None:
     """Return the call that moved a folder away. `move` is the sighting of the old path."""
     calls = calls_between(db, move.at - LATE_HOOK, move.at)
     movers = [call for call in calls if any(write.path == move.path for write in call.claims)]
@@ -9760,14 +9808,14 @@ def follow_folder_moves(db: Store, changes: Sequence[Transition]) -> None:
     arrivals = [each for each in changes if each.before[-1].gone and first_ctime(each.after)]
     earliest = min(map(written, arrivals), default=0)
     renames = {seen.twin: seen for seen in renames_since(db, earliest)} if arrivals else {}
-    mover_of = functools.cache(functools.partial(call_that_made, db))
+    mover_of = functools.cache(functools.partial(call_that_moved_folder, db))
     for change in arrivals if renames else ():
         move = first_of(filter(None, map(renames.get, reversed(folders_above(change.path)))))
         if not move or not change.before[-1].at < move.at <= change.after[0].at + SLACK:
             continue
         call = mover_of(move)
-        is_named = call and any(write.path == change.path for write in call.claims)
-        if call and not is_named and written(change) < call.likely_start():
+        names_the_file = call and any(write.path == change.path for write in call.claims)
+        if call and not names_the_file and written(change) < call.likely_start():
             change.came_from = move.path + change.path.removeprefix(move.twin)
             change.earliest = call.likely_start()
             change.latest = min(call.stop, move.at)
@@ -9775,10 +9823,10 @@ def follow_folder_moves(db: Store, changes: Sequence[Transition]) -> None:
 
 def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Change]]:
     """Turn each file's transitions into changes, by working out who made each transition."""
-    unexplained = [change for change in flatten(files) if not editors_of(change)]
-    follow_folder_moves(db, unexplained)
-    periods = joined_periods(((each.earliest, each.latest) for each in unexplained), NEAR_IN_TIME)
-    activity = CallIndex(flatten(calls_between(db, *period) for period in periods))
+    not_edits = [change for change in flatten(files) if not editors_of(change)]
+    follow_folder_moves(db, not_edits)
+    periods = joined_periods(((each.earliest, each.latest) for each in not_edits), NEAR_IN_TIME)
+    call_index = CallIndex(flatten(calls_between(db, *period) for period in periods))
     checkout_around = functools.cache(checkout_of)
     tracked_in = functools.cache(tracked_files)
 
@@ -9791,13 +9839,13 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
 
     @functools.cache
     def changed_around(minute: float, root: str) -> list[tuple[float, str, bool]]:
-        found = unedited_changes(db, 60 * minute - 2, 60 * minute + 62)
+        found = non_edit_changes(db, 60 * minute - 2, 60 * minute + 62)
         return [each for each in found if within(each[1], root or "/")]
 
     def blamed(transition: Transition) -> Change:
         checkout = checkout_around(os.path.dirname(transition.path)).outermost()
         root = checkout.root if checkout.git_dir else ""
-        change = blame(transition, activity.around(transition), root, is_tracked)
+        change = blame(transition, call_index.calls_for(transition), root, is_tracked)
         if change.is_guess and not is_secret_file(change.path):
             others = changed_around(change.latest // 60, root)
             change.is_guess = not changed_with_others(change, others)
@@ -9807,15 +9855,16 @@ def with_blame(db: Store, files: Sequence[Sequence[Transition]]) -> list[list[Ch
 
 
 def has_drifted(changes: Sequence[Change], session: str) -> bool:
-    """Tell whether a file's changes since the session's support count as drift for `session`."""
+    """Tell whether a file's changes since the session's support count as drift: the file differs
+    from what the session read, or someone else changed it after the session's own last change."""
     if not changes:
         return False
     known = changes[0].before[0]
-    own = [change.by(session) == "self" for change in changes]
+    is_own_change = [change.by(session) == "self" for change in changes]
     if known.role not in READS:  # the session wrote the file but never read it
-        return not own[-1]
-    was_undone = any(own) and not own[-1]
-    return was_undone or not known.same(changes[-1].after[-1])
+        return not is_own_change[-1]
+    was_overwritten = any(is_own_change) and not is_own_change[-1]
+    return was_overwritten or not known.same(changes[-1].after[-1])
 
 
 def changes_since_read(db: Store, session: str, support: Iterable[Sighting]) -> list[list[Change]]:
@@ -9840,7 +9889,8 @@ def changes_since(db: Store, paths: Iterable[str], since: float) -> list[list[Ch
 
 
 def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
-    """Return the snapshots at a session's last two stops, or at its start and its first stop."""
+    """Return the snapshots before and after a session's last finished turn, or None. They are from
+    its last two stops in one checkout, or from its start and its first stop."""
     snapshots = recent_snapshots(db, session)
     last = first_of(snapshot for snapshot in snapshots if snapshot.after == "stop")
     if not last:
@@ -9854,7 +9904,7 @@ def last_turn(db: Store, session: str) -> tuple[Event, Event] | None:
     return (first, last) if first else None
 
 
-def turn_histories(db: Store, first: Event, last: Event) -> list[list[Change]]:
+def changes_between_snapshots(db: Store, first: Event, last: Event) -> list[list[Change]]:
     """Return the changes to each file that differs between two snapshots."""
     checkout = Checkout(root=last.root)
     old = {checkout.relative(seen.path): seen for seen in first.sightings}
@@ -9862,12 +9912,12 @@ def turn_histories(db: Store, first: Event, last: Event) -> list[list[Change]]:
     names = sorted({*old, *new, *changed_between(last.root, first.head, last.head)})
     names = [name for name in names if not os.path.islink(checkout.path(name))]
 
-    was_clean = [name for name in names if name not in old]
-    old.update(committed(last.root, first.head, was_clean, first.at))
-    is_clean = [name for name in names if name not in new]
-    for name, clean in committed(last.root, last.head, is_clean, last.at).items():
-        new[name] = clean
-        now = sight(clean.path)
+    clean_before = [name for name in names if name not in old]
+    old.update(committed(last.root, first.head, clean_before, first.at))
+    clean_after = [name for name in names if name not in new]
+    for name, in_commit in committed(last.root, last.head, clean_after, last.at).items():
+        new[name] = in_commit
+        now = sight(in_commit.path)
         if now and 0 < now.ctime <= last.at:  # untouched since, so its ctime dates the change
             new[name] = replace(now, at=last.at)
 
@@ -9884,13 +9934,13 @@ def net_change(changes: Sequence[Change]) -> Literal["created", "modified", "del
 def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
     """Sum up one file's changes as a row of the drift report for `session`."""
     change = change_to_report(changes, session)
-    everyone = set(flatten(each.suspects for each in changes))
+    all_suspects = set(flatten(each.suspects for each in changes))
     return {
         "path": change.path,
         "change": net_change(changes),
         "changed_at": iso(change.latest),
         "by": change.by(session),
-        "sessions": sorted(everyone - {session}),
+        "sessions": sorted(all_suspects - {session}),
         "evidence": change.evidence,
         "suspects": list(change.suspects),
         "nearby": list(change.nearby),
@@ -9899,9 +9949,9 @@ def drift_row(changes: Sequence[Change], session: str) -> DriftRow:
     }
 
 
-def drift_rows(moved: Iterable[list[Change]], session: Session) -> list[DriftRow]:
-    """Return a row for each moved file, sorted by path relative to the session's checkout."""
-    rows = [drift_row(changes, session.id) for changes in moved if changes]
+def drift_rows(changes_by_file: Iterable[list[Change]], session: Session) -> list[DriftRow]:
+    """Return a row for each changed file, sorted by path relative to the session's checkout."""
+    rows = [drift_row(changes, session.id) for changes in changes_by_file if changes]
     for row in rows:
         row["path"] = Checkout(root=session.root).relative(row["path"])
     return sorted(rows, key=lambda row: row["path"])
@@ -9910,23 +9960,23 @@ def drift_rows(moved: Iterable[list[Change]], session: Session) -> list[DriftRow
 def drift(db: Store, session: Session) -> DriftReport:
     """Report the files that changed since a session read them, and during its last turn."""
     support = support_of(db, session.id)
-    moved = drift_rows(changes_since_read(db, session.id, support.values()), session)
+    since_read = drift_rows(changes_since_read(db, session.id, support.values()), session)
     turn = last_turn(db, session.id)
-    during = []
+    in_last_turn = []
     note = ""
     try:
         if turn:
-            during = drift_rows(turn_histories(db, *turn), session)
+            in_last_turn = drift_rows(changes_between_snapshots(db, *turn), session)
     except ArchieError as error:  # the worktree was removed, or git pruned the commits
         note = f"Its last turn could not be compared: {error}"
-    during = [row for row in during if row["by"] != "self"]
-    others = flatten(row["sessions"] + row["nearby"] for row in moved + during)
+    in_last_turn = [row for row in in_last_turn if row["by"] != "self"]
+    others = flatten(row["sessions"] + row["nearby"] for row in since_read + in_last_turn)
     return {
         "session": session.id,
         "checked": len(support),
         "written": sum(seen.role not in READS for seen in support.values()),
-        "drift": moved,
-        "exafference": during,
+        "drift": since_read,
+        "exafference": in_last_turn,
         "names": {each: label(db, each) for each in unique([session.id, *others])},
         "note": note,
     }
@@ -9941,9 +9991,9 @@ def format_means(row: DriftRow) -> str:
     return f"`{row['how']}`" if row["how"] else "a command"
 
 
-def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+def format_latest_culprit(row: DriftRow, name_of: Callable[[str], str]) -> str:
     """Say who made the change that `row` reports, in words as sure as the evidence is."""
-    who = " or ".join(map(name, row["suspects"]))
+    who = " or ".join(map(name_of, row["suspects"]))
     means = format_means(row)
     if row["how"] == "formatter":
         likelihood = "probably" if row["by"] == "self" else "perhaps"
@@ -9959,15 +10009,15 @@ def format_latest_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
     if row["how"] == "archie":
         return "with `archie`"
     if row["nearby"]:
-        nearby = " and ".join(map(name, row["nearby"]))
+        nearby = " and ".join(map(name_of, row["nearby"]))
         return f"by no known agent; {nearby} ran commands in that time"
     return "outside: no known agent was writing it"
 
 
-def format_culprit(row: DriftRow, name: Callable[[str], str]) -> str:
+def format_culprit(row: DriftRow, name_of: Callable[[str], str]) -> str:
     """Say who changed a file, and how that is known."""
-    latest = format_latest_culprit(row, name)
-    earlier = [name(session) for session in row["sessions"] if session not in row["suspects"]]
+    latest = format_latest_culprit(row, name_of)
+    earlier = [name_of(session) for session in row["sessions"] if session not in row["suspects"]]
     return f"{latest}; earlier by {some(earlier)}" if earlier else latest
 
 
@@ -9983,14 +10033,14 @@ def format_drift(report: DriftReport) -> str:
         culprit = paint(format_culprit(row, name), row["by"])
         return [one_line(row["path"]), f"{row['change']} {when}", culprit]
 
-    read = count(report["checked"], "file")
+    file_count = count(report["checked"], "file")
     or_wrote = " or wrote" if report["written"] else ""
     lines = [paint(names[me], "heading")]
     if report["drift"]:
-        lines.append(f"Of {read} that it read{or_wrote}, {len(report['drift'])} moved:")
+        lines.append(f"Of {file_count} that it read{or_wrote}, {len(report['drift'])} moved:")
         lines.append(table([cells(row) for row in report["drift"]], "  "))
     elif report["checked"]:
-        lines.append(f"Nothing moved: {read} checked.")
+        lines.append(f"Nothing moved: {file_count} checked.")
     else:
         lines.append("It has read no files yet.")
     if report["exafference"]:
@@ -10085,7 +10135,7 @@ def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
     return {path: commands for path, commands in wiring.items() if commands}
 
 
-def next_step_in(checkout: Checkout) -> str:
+def setup_advice(checkout: Checkout) -> str:
     """Advise a person on what to do when no session has been recorded yet."""
     try:
         is_wired = any(wiring_of(harness, checkout) for harness in HARNESSES.values())
@@ -10162,22 +10212,21 @@ def is_same_text(a: bytes | None, b: bytes | None) -> bool:
     return a == b if a is None or b is None else without_layout(a) == without_layout(b)
 
 
-def has_markers(data: bytes) -> bool:
-    """Tell whether a text has git's conflict markers."""
+def has_conflict_markers(data: bytes) -> bool:
     return b"<<<<<<< " in data and b"\n>>>>>>> " in data
 
 
 def unique_line_pairs(old: Sequence[bytes], new: Sequence[bytes]) -> list[tuple[int, int]]:
     """Pair the places of lines that occur once in each text, keeping the most that are in order."""
-    once = {text for text, times in Counter(old).items() if times == 1}
-    once.difference_update(text for text, times in Counter(new).items() if times > 1)
+    unique_texts = {text for text, times in Counter(old).items() if times == 1}
+    unique_texts.difference_update(text for text, times in Counter(new).items() if times > 1)
     new_places = dict(zip(new, itertools.count()))
-    once.intersection_update(new_places)
-    pairs = [(place, new_places[text]) for place, text in enumerate(old) if text in once]
-    order = [place for _, place in pairs]
-    if order == sorted(order):
+    unique_texts.intersection_update(new_places)
+    pairs = [(place, new_places[text]) for place, text in enumerate(old) if text in unique_texts]
+    new_order = [place for _, place in pairs]
+    if new_order == sorted(new_order):
         return pairs
-    return [pairs[each] for each in longest_increasing_places(order)]
+    return [pairs[each] for each in longest_increasing_places(new_order)]
 
 
 def longest_increasing_places(numbers: Sequence[int]) -> list[int]:
@@ -10199,16 +10248,16 @@ def best_pairs(
     old: Sequence[bytes], new: Sequence[bytes], worths: Sequence[float]
 ) -> list[tuple[int, int]]:
     """Pair as many equal lines as possible, in order. Old lines with higher `worths` win ties."""
-    best: list[tuple[float, list[tuple[int, int]]]] = [(0, [])] * (len(new) + 1)
-    for old_place, text in enumerate(old):
-        above = list(best)
-        for new_place, other in enumerate(new):
-            choices = [above[new_place + 1], best[new_place]]
-            if text == other:
-                score, pairs = above[new_place]
+    best_row: list[tuple[float, list[tuple[int, int]]]] = [(0, [])] * (len(new) + 1)
+    for old_place, old_text in enumerate(old):
+        previous_row = list(best_row)
+        for new_place, new_text in enumerate(new):
+            choices = [previous_row[new_place + 1], best_row[new_place]]
+            if old_text == new_text:
+                score, pairs = previous_row[new_place]
                 choices.append((score + 1000 + worths[old_place], [*pairs, (old_place, new_place)]))
-            best[new_place + 1] = max(choices, key=lambda choice: choice[0])
-    return best[-1][1]
+            best_row[new_place + 1] = max(choices, key=lambda choice: choice[0])
+    return best_row[-1][1]
 
 
 class Comparison:
@@ -10226,7 +10275,7 @@ class Comparison:
         self.hunks: list[Hunk] = []
 
     def compare(self, start: int, stop: int, first: int, last: int, depth: int = 0) -> None:
-        """Compare `old[start:stop]` with `new[first:last]`."""
+        """Add to `hunks` the differences between `old[start:stop]` and `new[first:last]`."""
         old = self.old[start:stop]
         new = self.new[first:last]
         if old == new:
@@ -10243,7 +10292,9 @@ class Comparison:
     def pairs_in(
         self, old: Sequence[bytes], new: Sequence[bytes], start: int, is_deep: bool
     ) -> list[tuple[int, int]]:
-        """Pair the places of equal lines, by the first of four methods that suits the texts."""
+        """Pair the places of equal lines in parts of the two texts; `old` begins at `start`. Try
+        the lines that occur once (unless `is_deep`), `best_pairs`, the shared ends, then
+        difflib."""
         pairs = [] if is_deep else unique_line_pairs(old, new)
         if pairs:
             return pairs
@@ -10283,11 +10334,11 @@ def cost_of_cut(lines: Sequence[bytes], place: int) -> int:
     line = first_of(filter(bytes.strip, following)) or b"end of file"
     if not has_words(line):
         return 100
-    depth = 4 * (len(line) - len(line.lstrip()))
+    indent_cost = 4 * (len(line) - len(line.lstrip()))
     if not place or not lines[place - 1].strip():
-        return depth + 1
+        return indent_cost + 1
     starts_a_gap = place == len(lines) or not lines[place].strip()
-    return depth if starts_a_gap else depth + 2
+    return indent_cost if starts_a_gap else indent_cost + 2
 
 
 def room_to_slide(lines: Sequence[bytes], block: slice, step: int, most: int) -> int:
@@ -10310,26 +10361,26 @@ def slid_to_blocks(
     Where blocks begin or end alike (`try:`, a decorator, `}`), such a hunk fits in several places.
     `is_bound` tells whether an old line belongs with the line before it.
     """
-    placed: list[Hunk] = []
+    slid_hunks: list[Hunk] = []
     ends = [hunk.old.start - 1 for hunk in hunks[1:]] + [len(old)]
     for hunk, end in zip(hunks, ends):
         is_addition = hunk.old.start == hunk.old.stop
         is_removal = hunk.new.start == hunk.new.stop
         if not is_addition and not is_removal:
-            placed.append(hunk)
+            slid_hunks.append(hunk)
             continue
         lines, block = (new, hunk.new) if is_addition else (old, hunk.old)
-        start = placed[-1].old.stop + 1 if placed else 0
+        start = slid_hunks[-1].old.stop + 1 if slid_hunks else 0
         up = room_to_slide(lines, block, -1, hunk.old.start - start)
         down = room_to_slide(lines, block, 1, end - hunk.old.stop)
         costs = {}
-        for by in range(-up, down + 1):
-            bonds = is_bound(hunk.old.start + by) + is_bound(hunk.old.stop + by)
-            cuts = cost_of_cut(lines, block.start + by) + cost_of_cut(lines, block.stop + by)
-            costs[by] = (bonds, cuts)
-        by = min(costs, key=costs.__getitem__)
-        placed.append(hunk.inside(hunk_of(by, by, by, by)))
-    return placed
+        for shift in range(-up, down + 1):
+            bonds_broken = is_bound(hunk.old.start + shift) + is_bound(hunk.old.stop + shift)
+            cuts = cost_of_cut(lines, block.start + shift) + cost_of_cut(lines, block.stop + shift)
+            costs[shift] = (bonds_broken, cuts)
+        shift = min(costs, key=costs.__getitem__)
+        slid_hunks.append(hunk.inside(hunk_of(shift, shift, shift, shift)))
+    return slid_hunks
 
 
 def matches_between(
@@ -10397,16 +10448,16 @@ def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
 def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
     """Join `lines` into a file with the BOM and line ends of `model`. A line that `model` has keeps
     its line end, and a new line gets the line end that is most common there."""
-    usual = b"\r\n" if 2 * model.count(b"\r\n") > model.count(b"\n") else b"\n"
-    ends = re.findall(rb"\r?\n", model)
-    places = matches_between(lines_of(model), lines)
+    usual_end = b"\r\n" if 2 * model.count(b"\r\n") > model.count(b"\n") else b"\n"
+    line_ends = re.findall(rb"\r?\n", model)
+    model_places = matches_between(lines_of(model), lines)
     pieces = [BOM if model.startswith(BOM) else b""]
     for index, line in enumerate(lines):
-        place = places.get(index, -1)
-        is_unended = place == len(ends) and index == len(lines) - 1
+        place = model_places.get(index, -1)
+        is_unended = place == len(line_ends) and index == len(lines) - 1
         pieces.append(line)
         if not is_unended:
-            pieces.append(ends[place] if 0 <= place < len(ends) else usual)
+            pieces.append(line_ends[place] if 0 <= place < len(line_ends) else usual_end)
     return b"".join(pieces)
 
 
@@ -10453,15 +10504,16 @@ def index_info(entries: Iterable[Entry], checkout: Checkout) -> bytes:
 def entries_in(
     root: str, names: Collection[str] | None, commit: str | None, index: str = ""
 ) -> dict[str, Entry]:
-    """Return the entries of `names` (None for all files) in `commit` (None for the index)."""
+    """Return the entries of `names` (None for all files) in `commit` (None for the index, "" for no
+    commit yet). A name that is not there gets an entry with no blob."""
     listing = ("ls-files", "--stage") if commit is None else ("ls-tree", "-r", commit)
     entries = {name: Entry(name=name) for name in names or ()}
     if commit == "" or (names is not None and not names):
         return entries
     for line in git_names(root, *listing, "--", *pathspecs_of(names or ()), index=index):
-        about, _, name = line.partition("\t")
+        details, _, name = line.partition("\t")
         if names is None or name in entries:
-            words = about.split()
+            words = details.split()
             entries[name] = Entry(name=name, mode=words[0], blob=words[1 if commit is None else 2])
     return entries
 
@@ -10475,17 +10527,17 @@ def stage_in(
     """Stage `entries` in an index, keeping their skip-worktree and assume-unchanged flags. An entry
     that is in `old_names` gets the flags that it had under its old name."""
     root = checkout.root
-    present = [entry.name for entry in entries if entry.blob]
-    names = {(old_names or {}).get(name, name): name for name in present}
-    command = ("ls-files", "-v", "--", *pathspecs_of(names))
-    listed = git_names(root, *command, index=index) if names else []
-    tag_of = {names[line[2:]]: line[0] for line in listed if line[2:] in names}
+    present_names = [entry.name for entry in entries if entry.blob]
+    new_name_of = {(old_names or {}).get(name, name): name for name in present_names}
+    command = ("ls-files", "-v", "--", *pathspecs_of(new_name_of))
+    listed = git_names(root, *command, index=index) if new_name_of else []
+    tag_of = {new_name_of[line[2:]]: line[0] for line in listed if line[2:] in new_name_of}
     info = index_info(entries, checkout)
     run_git(root, "update-index", "-z", "--index-info", feed=info, index=index)
     for flag, tags in ("--skip-worktree", "Ss"), ("--assume-unchanged", "hs"):
-        hidden = os.fsencode("".join(f"{name}\0" for name, tag in tag_of.items() if tag in tags))
-        if hidden:
-            run_git(root, "update-index", flag, "-z", "--stdin", feed=hidden, index=index)
+        flagged = os.fsencode("".join(f"{name}\0" for name, tag in tag_of.items() if tag in tags))
+        if flagged:
+            run_git(root, "update-index", flag, "-z", "--stdin", feed=flagged, index=index)
     git(root, "update-index", "-q", "--refresh", check=False, index=index)
 
 
@@ -10640,8 +10692,7 @@ def history_lines(data: bytes | None) -> list[bytes]:
     return [EXISTS, *lines_of(data), *([UNENDED] if is_unended else [])]
 
 
-def is_a_line(text: bytes) -> bool:
-    """Tell whether a history's line is a line of the file, and not `EXISTS` or `UNENDED`."""
+def is_real_line(text: bytes) -> bool:
     return text not in (EXISTS, UNENDED)
 
 
@@ -10805,11 +10856,11 @@ def layout_pieces(old: Sequence[bytes], new: Sequence[bytes]) -> list[Hunk]:
 def split_at_shared_line_ends(old: Sequence[bytes], new: Sequence[bytes]) -> Iterator[Hunk]:
     """Split two texts into hunks wherever both end a line after the same words."""
     new_ends = {end: place for place, end in enumerate(itertools.accumulate(map(len, new)), 1)}
-    agreed = shared_start(b"".join(old), b"".join(new))
+    shared_length = shared_start(b"".join(old), b"".join(new))
     old_done = 0
     new_done = 0
     for place, end in enumerate(itertools.accumulate(map(len, old)), 1):
-        if end <= agreed and new_ends.get(end, 0) > new_done:
+        if end <= shared_length and new_ends.get(end, 0) > new_done:
             yield hunk_of(old_done, place, new_done, new_ends[end])
             old_done = place
             new_done = new_ends[end]
@@ -10845,7 +10896,7 @@ class LineHistory:
         earlier.texts = [line.text for line in earlier.present()]
         return earlier
 
-    def explains(self, texts: Iterable[bytes]) -> bool:
+    def has_had(self, texts: Iterable[bytes]) -> bool:
         """Tell whether the file has at some time had each line of `texts` that has words."""
         had = {line.text for line in self.lines}
         return all(text in had for text in texts if has_words(text))
@@ -10853,20 +10904,20 @@ class LineHistory:
     def continue_from(self, source: LineHistory, move: Move) -> None:
         """Take over the history of the path that the file was moved from. The lines that the file
         once had at this path are kept, because they may come back."""
-        own = self.lines
-        self.lines = source.lines + [line for line in own if line.text != EXISTS]
+        own_lines = self.lines
+        self.lines = source.lines + [line for line in own_lines if line.text != EXISTS]
         self.texts = source.texts
-        if not own or not brings_back(move.revision.who):
+        if not own_lines or not brings_back(move.revision.who):
             self.moves = [*source.moves, move]
             return
         # This move undoes or repeats an earlier move, so lines keep who removed them at this path.
-        if own[0].text == EXISTS:
-            self.lines[0] = own[0].returned(EXISTS, move.revision)
-        cuts = {line.text: line for line in own if line.fate != "shelved"}
+        if own_lines[0].text == EXISTS:
+            self.lines[0] = own_lines[0].returned(EXISTS, move.revision)
+        removed_here = {line.text: line for line in own_lines if line.fate != "shelved"}
         for line in source.present():
-            if line.text in cuts:
-                line.cut_by = cuts[line.text].removed
-                line.cut_fate = cuts[line.text].fate
+            if line.text in removed_here:
+                line.cut_by = removed_here[line.text].removed
+                line.cut_fate = removed_here[line.text].fate
 
 
 class Alignment:
@@ -10892,22 +10943,22 @@ class Alignment:
         for block, following in zip(blocks, [*blocks[1:], []]):
             if block[0].removed and only_deleted.isdisjoint(line.text for line in block):
                 continue
-            own = {line.text for line in block if has_words(line.text)}
+            own_texts = {line.text for line in block if has_words(line.text)}
             if block[0].removed:
-                if not own.isdisjoint(only_deleted) and not is_retyping(following, own):
+                if not own_texts.isdisjoint(only_deleted) and not is_retyping(following, own_texts):
                     self.back.update(block)
-            elif not own <= self.wanted and (block[0].added is not BY_GIT or block[0].cut_by):
+            elif not own_texts <= self.wanted and (block[0].added is not BY_GIT or block[0].cut_by):
                 self.missing.update(block)
 
     def likelihood(self, line: Line) -> float:
         """Score how likely the version is to have `line`, to choose among lines of equal text."""
         if line.removed:
-            lateness = 1 / (1 + abs(time.time() - line.removed.at))
-            is_its_kind = (line.fate == "shelved") != self.is_earlier
-            return 3 * (line in self.back) + is_its_kind + lateness
+            recency = 1 / (1 + abs(time.time() - line.removed.at))
+            has_preferred_fate = (line.fate == "shelved") != self.is_earlier
+            return 3 * (line in self.back) + has_preferred_fate + recency
         return (2 if line in self.missing else 6) + (line.added is BY_GIT)
 
-    def among(self, lines: Sequence[Line], places: range) -> dict[int, Line]:
+    def match_among(self, lines: Sequence[Line], places: range) -> dict[int, Line]:
         """Match the version's lines at `places` to `lines`, and return the matches by place."""
         texts = self.texts[places.start : places.stop]
         worth = [self.likelihood(line) for line in lines].__getitem__
@@ -10916,25 +10967,25 @@ class Alignment:
 
     def match_with_returns(self) -> dict[int, Line]:
         """Map the version's places to lines of the history, allowing any deleted line to return."""
-        for lines in self.by_whole_changes():
+        for lines in self.guess_by_whole_changes():
             if [line.text for line in lines] == self.texts:
                 return dict(enumerate(lines))
         candidates = [line for line in self.lines if line.text in self.wanted]
-        found = self.among(candidates, range(len(self.texts)))
-        return found if len(found) == len(self.texts) else self.by_blocks()
+        found = self.match_among(candidates, range(len(self.texts)))
+        return found if len(found) == len(self.texts) else self.match_by_blocks()
 
-    def by_whole_changes(self) -> list[list[Line]]:
+    def guess_by_whole_changes(self) -> list[list[Line]]:
         """Return two guesses at the version's lines, likelier first: some changes undone, or some
         redone. Lines that the version lacks, and unique lines that it has again, tell which."""
         counts = Counter(line.text for line in self.lines)
         gone = [line for line in self.lines if not line.removed and line.text not in self.wanted]
         deleted = [line for line in self.lines if line.removed and counts[line.text] == 1]
         back = [line for line in deleted if line.text in self.wanted]
-        undone = self.without({line.added for line in gone} | {line.removed for line in back})
+        undone = self.with_undone({line.added for line in gone} | {line.removed for line in back})
         redone = self.with_redone({line.cut_by for line in gone} | {line.added for line in back})
         return [undone, redone] if self.is_earlier else [redone, undone]
 
-    def without(self, changes: Container[Revision | None]) -> list[Line]:
+    def with_undone(self, changes: Container[Revision | None]) -> list[Line]:
         """Return the lines that the file would have if `changes` were undone."""
         there = (line for line in self.lines if not line.removed or line.removed in changes)
         return [line for line in there if line.added not in changes]
@@ -10949,24 +11000,24 @@ class Alignment:
 
         return list(filter(is_there, self.lines))
 
-    def by_blocks(self) -> dict[int, Line]:
+    def match_by_blocks(self) -> dict[int, Line]:
         """Match the version to the blocks that it seems to have, then its gaps to present lines."""
-        likely = [
+        likely_lines = [
             line
             for line in self.lines
             if line in self.back or not (line.removed or line in self.missing)
         ]
-        found = self.among(likely, range(len(self.texts)))
-        spots = dict(zip(self.lines, itertools.count()))
-        pairs = [(spots[line], place) for place, line in found.items()]
+        found = self.match_among(likely_lines, range(len(self.texts)))
+        history_places = dict(zip(self.lines, itertools.count()))
+        pairs = [(history_places[line], place) for place, line in found.items()]
         for hunk in hunks_around(pairs, len(self.lines), len(self.texts)):
             places = range(hunk.new.start, hunk.new.stop)
             if places:
                 present = [line for line in self.lines[hunk.old] if not line.removed]
-                found.update(self.among(present, places))
+                found.update(self.match_among(present, places))
         if len(found) < len(self.texts):  # a block may have come back to another place
             present = [line for line in self.lines if not line.removed]
-            found = max(found, self.among(present, range(len(self.texts))), key=len)
+            found = max(found, self.match_among(present, range(len(self.texts))), key=len)
         return dict(sorted(found.items()))
 
 
@@ -10974,8 +11025,8 @@ def is_retyping(block: Sequence[Line], deleted: set[bytes]) -> bool:
     """Tell whether `block` only retypes some of the `deleted` lines, which come just before it."""
     if not block or block[0].removed or block[0].added is BY_GIT:
         return False
-    own = {line.text for line in block if has_words(line.text)}
-    return bool(own) and own <= deleted
+    block_texts = {line.text for line in block if has_words(line.text)}
+    return bool(block_texts) and block_texts <= deleted
 
 
 class Rewrite:
@@ -10988,6 +11039,8 @@ class Rewrite:
         texts: list[bytes],
         committed: Sequence[bytes],
     ) -> None:
+        """`texts` are the file's new lines. A return brings back lines that the file has had. A
+        typed change is known to come from an agent's edit or command, and is not a copied file."""
         self.history = history
         self.revision = revision
         self.who = who = revision.who
@@ -11021,12 +11074,12 @@ class Rewrite:
 
     def may_return(self, hunks: Sequence[Hunk]) -> bool:
         """Tell whether the change adds a line that was deleted, or removes one that came back."""
-        arriving = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
-        leaving = flatten(self.present[hunk.old] for hunk in hunks)
-        if any(line.cut_by and has_words(line.text) for line in leaving):
+        added_texts = set(filter(has_words, flatten(self.texts[hunk.new] for hunk in hunks)))
+        removed_lines = flatten(self.present[hunk.old] for hunk in hunks)
+        if any(line.cut_by and has_words(line.text) for line in removed_lines):
             return True
-        arriving.difference_update(self.history.texts)
-        return any(line.text in arriving for line in self.history.lines)
+        added_texts.difference_update(self.history.texts)
+        return any(line.text in added_texts for line in self.history.lines)
 
     def is_bound(self, place: int) -> bool:
         """Tell whether the line at `place` and the previous line are one uncommitted addition."""
@@ -11056,18 +11109,18 @@ class Rewrite:
         if self.is_return or not (self.is_typed or is_only_layout):
             self.find_returning()
         lines = self.history.lines
-        woven: list[Line] = []
+        new_lines: list[Line] = []
         replacements = []
-        done = 0
+        copied_to = 0
         for piece in flatten(map(self.pieces_of, self.hunks)):
             replacement = self.replace(piece)
             replacements.append(replacement)
             gap = self.gap(piece)
-            start = max(gap.start, done)
-            woven += lines[done:start]
-            woven += self.interleave(lines[start : gap.stop], piece, replacement)
-            done = gap.stop
-        self.history.lines = woven + lines[done:]
+            start = max(gap.start, copied_to)
+            new_lines += lines[copied_to:start]
+            new_lines += self.interleave(lines[start : gap.stop], piece, replacement)
+            copied_to = gap.stop
+        self.history.lines = new_lines + lines[copied_to:]
         self.history.texts = self.texts
         self.forget({*self.returning.values(), *self.added_and_removed_by_git(replacements)})
         self.follow_reordering(replacements)
@@ -11083,28 +11136,31 @@ class Rewrite:
         return [line for line in old if line.removed is BY_GIT and not line.author]
 
     def find_returning(self) -> None:
-        """Fill `returning` with lines that come back together, and so regain their authors."""
+        """Fill `returning` with lines that come back together, and so regain their authors. If most
+        of the changed lines show a return, count the whole change as a return."""
         for hunk in self.hunks:
             deleted = [line for line in self.history.lines[self.gap(hunk)] if line.removed]
             places = range(hunk.new.start, hunk.new.stop)
-            self.returning.update(deleted_at(places, self.texts, deleted, self.aligned))
-        arriving = flatten(range(hunk.new.start, hunk.new.stop) for hunk in self.hunks)
-        self.find_elsewhere([place for place in arriving if place not in self.returning])
+            self.returning.update(deleted_lines_for(places, self.texts, deleted, self.aligned))
+        new_places = flatten(range(hunk.new.start, hunk.new.stop) for hunk in self.hunks)
+        self.find_returning_elsewhere(
+            [place for place in new_places if place not in self.returning]
+        )
         if self.is_return:
             return
-        self.drop_retyped(arriving)
-        leaving = flatten(self.present[hunk.old] for hunk in self.hunks)
-        signs = [place in self.returning for place in arriving if has_words(self.texts[place])]
-        signs += [True for line in leaving if line.cut_by and has_words(line.text)]
-        self.is_return = 2 * sum(signs) > len(signs)
+        self.drop_retyped(new_places)
+        old_lines = flatten(self.present[hunk.old] for hunk in self.hunks)
+        votes = [place in self.returning for place in new_places if has_words(self.texts[place])]
+        votes += [True for line in old_lines if line.cut_by and has_words(line.text)]
+        self.is_return = 2 * sum(votes) > len(votes)
         if not self.is_return:  # shelved lines can come back among new lines
             shelved = [line for line in self.returning.values() if line.fate == "shelved"]
-            shelves = {line.removed for line in shelved if has_words(line.text)}
+            shelvings = {line.removed for line in shelved if has_words(line.text)}
             self.returning = {
-                place: line for place, line in self.returning.items() if line.removed in shelves
+                place: line for place, line in self.returning.items() if line.removed in shelvings
             }
 
-    def drop_retyped(self, arriving: Iterable[int]) -> None:
+    def drop_retyped(self, new_places: Iterable[int]) -> None:
         """Drop from `returning` the lines that were only typed again.
 
         Lines that were removed together come back together. A part of them counts as retyped if it
@@ -11112,47 +11168,47 @@ class Rewrite:
         """
 
         def by_removal(lines: Iterable[Line]) -> Counter[tuple[Revision | None, bool]]:
-            telling = [line for line in lines if has_words(line.text)]
-            return Counter((line.removed, line.fate == "shelved") for line in telling)
+            with_words = [line for line in lines if has_words(line.text)]
+            return Counter((line.removed, line.fate == "shelved") for line in with_words)
 
         if not self.returning:
             return
-        back = by_removal(self.returning.values())
-        coming = set(self.returning.values())
-        staying = set(self.texts)
+        returning_counts = by_removal(self.returning.values())
+        returns = set(self.returning.values())
+        in_file = set(self.texts)
         away = self.history.deleted()
-        deleted = by_removal(line for line in away if line in coming or line.text not in staying)
-        new = [self.texts[place] for place in arriving if place not in self.returning]
-        retyped = set()
-        for (removal, is_shelved), number in back.items():
-            share = number / deleted[removal, is_shelved]
-            is_among_new = share < 1 and any(map(has_words, new))
+        totals = by_removal(line for line in away if line in returns or line.text not in in_file)
+        new_texts = [self.texts[place] for place in new_places if place not in self.returning]
+        to_drop = set()
+        for (removal, is_shelved), number in returning_counts.items():
+            share = number / totals[removal, is_shelved]
+            is_among_new = share < 1 and any(map(has_words, new_texts))
             is_retyped_part = share < 0.5 if is_shelved else is_among_new
             if is_retyped_part:
-                retyped.add(removal)
+                to_drop.add(removal)
         self.returning = {
-            place: line for place, line in self.returning.items() if line.removed not in retyped
+            place: line for place, line in self.returning.items() if line.removed not in to_drop
         }
 
-    def find_elsewhere(self, places: Sequence[int]) -> None:
-        """Match the new lines at `places` to lines deleted anywhere in the file, latest first. Only
-        removals from which a line with words is coming back are searched."""
-        waiting: dict[bytes, list[int]] = {}
+    def find_returning_elsewhere(self, places: Sequence[int]) -> None:
+        """Add to `returning` the new lines at `places` that were deleted anywhere in the file,
+        latest first. Only removals from which a line with words is coming back are searched."""
+        by_text: dict[bytes, list[int]] = {}
         for place in places:
-            waiting.setdefault(without_layout(self.texts[place]), []).append(place)
+            by_text.setdefault(without_layout(self.texts[place]), []).append(place)
         taken = set(self.returning.values())
-        deleted = [line for line in self.history.deleted() if line not in taken] if waiting else []
+        deleted = [line for line in self.history.deleted() if line not in taken] if by_text else []
 
         def is_wanted(line: Line) -> bool:
-            found = waiting.get(without_layout(line.text))
+            found = by_text.get(without_layout(line.text))
             return bool(found and (line.fate == "shelved" or self.texts[found[0]] == line.text))
 
-        telling = [line for line in [*taken, *filter(is_wanted, deleted)] if has_words(line.text)]
-        removals = {line.removed for line in telling}
+        clues = [line for line in [*taken, *filter(is_wanted, deleted)] if has_words(line.text)]
+        removals = {line.removed for line in clues}
         deleted = [line for line in deleted if line.removed in removals]
         for line in sorted(deleted, key=lambda line: -removal_time(line)):
             if is_wanted(line):
-                self.returning[waiting[without_layout(line.text)].pop(0)] = line
+                self.returning[by_text[without_layout(line.text)].pop(0)] = line
 
     def pieces_of(self, hunk: Hunk) -> list[Hunk]:
         """Split a hunk so that changes of layout are apart from changes of words. An agent that
@@ -11184,7 +11240,7 @@ class Rewrite:
             else:
                 new.append(Line(text, self.revision, author))
         for line in old:
-            self.remove(line, is_replaced=any(map(is_a_line, texts)))
+            self.remove(line, is_replaced=any(map(is_real_line, texts)))
         returned = {line for place, line in zip(places, new) if place in self.returning}
         return Replacement(old=old, new=new, returned=returned)
 
@@ -11203,8 +11259,8 @@ class Rewrite:
 
     def author_among(self, lines: Sequence[Line]) -> Revision | None:
         """Choose the author for a line made from `lines`: the latest, uncommitted lines first."""
-        written = [(line.text not in self.in_head, line.author) for line in lines if line.author]
-        return max(written, key=lambda each: (each[0], each[1].at))[1] if written else None
+        candidates = [(line.text not in self.in_head, line.author) for line in lines if line.author]
+        return max(candidates, key=lambda each: (each[0], each[1].at))[1] if candidates else None
 
     def remove(self, line: Line, is_replaced: bool) -> None:
         """Record who removed `line`, and whether it was deleted, replaced or shelved."""
@@ -11224,19 +11280,19 @@ class Rewrite:
     def interleave(self, gap: list[Line], piece: Hunk, replacement: Replacement) -> list[Line]:
         """Merge a replacement's new lines into `gap`, a slice of the history. New lines follow the
         lines that they replace, and a returning line takes its old place."""
-        spots = dict(zip(gap, itertools.count()))
-        woven: list[Line] = []
-        waiting: list[Line] = []
-        done = 0
+        gap_places = dict(zip(gap, itertools.count()))
+        merged: list[Line] = []
+        unplaced: list[Line] = []
+        copied_to = 0
         for place, line in enumerate(replacement.new, piece.new.start):
-            waiting.append(line)
-            spot = spots.get(self.returning[place], -1) if place in self.returning else -1
-            if spot >= done:
-                woven += gap[done:spot] + waiting
-                waiting = []
-                done = spot
-        end = max(spots[replacement.old[-1]] + 1, done) if replacement.old else len(gap)
-        return woven + gap[done:end] + waiting + gap[end:]
+            unplaced.append(line)
+            old_place = gap_places.get(self.returning[place], -1) if place in self.returning else -1
+            if old_place >= copied_to:
+                merged += gap[copied_to:old_place] + unplaced
+                unplaced = []
+                copied_to = old_place
+        end = max(gap_places[replacement.old[-1]] + 1, copied_to) if replacement.old else len(gap)
+        return merged + gap[copied_to:end] + unplaced + gap[end:]
 
     def follow_reordering(self, replacements: Sequence[Replacement]) -> None:
         """Keep the authors of lines that a formatter only moved, as when it sorts imports."""
@@ -11247,12 +11303,12 @@ class Rewrite:
             return
         if old and sorted(line.text for line in old) == sorted(line.text for line in new):
             self.is_layout = True
-        left = {without_layout(line.text): line for line in old}
+        old_by_text = {without_layout(line.text): line for line in old}
         for line in new:
-            former = left.pop(without_layout(line.text), None)
-            if former and not self.is_return:
-                line.author = former.heir = former.author
-                former.fate = "formatted"
+            old_line = old_by_text.pop(without_layout(line.text), None)
+            if old_line and not self.is_return:
+                line.author = old_line.heir = old_line.author
+                old_line.fate = "formatted"
 
     def effect(self, replacements: Sequence[Replacement]) -> Effect:
         """Classify the applied change as its author's own edit, a reformatting or a return."""
@@ -11282,10 +11338,10 @@ def deleted_matches(deleted: Sequence[Line], texts: Sequence[bytes]) -> dict[int
         return bisect.bisect(times, removal_time(deleted[place])) / len(times)
 
     matches = matches_between([line.text for line in deleted], texts, lateness)
-    return {place: deleted[former] for place, former in matches.items()}
+    return {place: deleted[old_place] for place, old_place in matches.items()}
 
 
-def deleted_at(
+def deleted_lines_for(
     places: range, texts: Sequence[bytes], deleted: Sequence[Line], aligned: Mapping[int, Line]
 ) -> dict[int, Line]:
     """Map a version's `places` to deleted lines: by `aligned` if it has all, or else by text."""
@@ -11297,31 +11353,32 @@ def deleted_at(
 
 def borrow_authors(history: LineHistory, bringer: Revision, donor: LineHistory, at: float) -> bool:
     """Give the lines that `bringer` brought from another worktree, or its stash, the authors that
-    they have in that worktree's history, `donor`. Return whether the lines came from there."""
+    they have in that worktree's history, `donor`, if an agent wrote them before the time `at`. Do
+    the same for removed lines. Return whether the lines came from there."""
     ours = history.present()
     theirs = [line for line in donor.lines if not line.removed or line.fate == "shelved"]
     brought = [line for line in ours if line.added is bringer]
-    written = {
+    by_agents = {
         line for line in theirs if line.author and line.author.who.agents and line.author.at < at
     }
-    telling = {line.text for line in written if has_words(line.text)}
-    if telling.isdisjoint(line.text for line in brought):
+    agent_texts = {line.text for line in by_agents if has_words(line.text)}
+    if agent_texts.isdisjoint(line.text for line in brought):
         return False
     matches = matches_between([line.text for line in theirs], history.texts)
-    twins = {ours[new]: theirs[old] for new, old in matches.items() if theirs[old] in written}
-    matched = {ours[new] for new, old in matches.items() if theirs[old].author}
-    if any(line.author and line not in matched and has_words(line.text) for line in brought):
+    twins = {ours[new]: theirs[old] for new, old in matches.items() if theirs[old] in by_agents}
+    authored = {ours[new] for new, old in matches.items() if theirs[old].author}
+    if any(line.author and line not in authored and has_words(line.text) for line in brought):
         return False  # someone typed these lines, and some match by chance
-    arrived = {twins[line].author for line in brought if line in twins and line.text in telling}
+    authors = {twins[line].author for line in brought if line in twins and line.text in agent_texts}
     for line in brought:
         author = twins[line].author if line in twins else None
-        if author and author in arrived:
+        if author and author in authors:
             line.added = line.author = author
-    removals = {line.text: line for line in donor.deleted() if line.fate != "shelved"}
+    donor_removals = {line.text: line for line in donor.deleted() if line.fate != "shelved"}
     for line in history.deleted():
-        if line.removed is bringer and line.text in removals:
-            line.removed = removals[line.text].removed
-            line.fate = removals[line.text].fate
+        if line.removed is bringer and line.text in donor_removals:
+            line.removed = donor_removals[line.text].removed
+            line.fate = donor_removals[line.text].fate
     return True
 
 
@@ -11374,17 +11431,17 @@ class FileLoss(Record):
                 still_lost.append(line)
         self.lines = still_lost
 
-    def follow(self, change: Change, arrived: Counter[bytes], left: Counter[bytes]) -> None:
-        """Update the loss for a later change, which added `arrived` and removed `left`."""
+    def follow(self, change: Change, added: Counter[bytes], removed: Counter[bytes]) -> None:
+        """Update the loss for a later change, given the `substance` that it added and removed."""
         after = change.after[0]
         if self.is_undone and change.is_restore:  # see `Replay.follow_restore`
             return
         had_lines = bool(self.lines)
-        self.discount(arrived)
+        self.discount(added)
         has_come_back = had_lines and not self.lines
         if has_come_back:
             self.is_back_by_undo = change.is_restore and after.whole
-        if any(left[text] for text in self.uncut):
+        if any(removed[text] for text in self.uncut):
             self.uncut = []
         if after.same(self.copy) or has_come_back:
             self.is_undone = False
@@ -11410,11 +11467,11 @@ def distance(a: Sequence[bytes], b: Sequence[bytes]) -> tuple[int, int]:
     """Count the lines that only one of two texts has: first ignoring layout, then exactly."""
     difference = Counter(a)
     difference.subtract(b)
-    in_words: Counter[bytes] = Counter()
+    by_substance: Counter[bytes] = Counter()
     for line, surplus in difference.items():
         if surplus:
-            in_words[substance_of(line)] += surplus
-    return sum(map(abs, in_words.values())), sum(map(abs, difference.values()))
+            by_substance[substance_of(line)] += surplus
+    return sum(map(abs, by_substance.values())), sum(map(abs, difference.values()))
 
 
 def doers_of(who: Attribution) -> list[object]:
@@ -11432,8 +11489,8 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
         for each in authors
     )
     if change.after[0].gone:
-        is_cleared = is_own_output and is_output_file(change.path, root)
-        return is_cleared or any(seen.twin for seen in change.after)
+        is_output_deleted = is_own_output and is_output_file(change.path, root)
+        return is_output_deleted or any(seen.twin for seen in change.after)
     readings = [seen for seen in change.before if seen.role in (*READS, "edit")]
     knew = any((seen.session, seen.agent) in change.agents for seen in readings if not seen.glimpse)
     if change.evidence == "edit":
@@ -11444,8 +11501,8 @@ def is_on_purpose(change: Change, authors: Sequence[Revision], is_revert: bool, 
     if is_revert or brings_back(change):
         return False
     is_by_programs = {change.evidence, *(each.who.evidence for each in authors)} == {"timing"}
-    is_remade = is_by_programs and is_output_file(change.path, root)
-    return is_own_output or is_remade or (knew and change.how in OVERWRITERS)
+    is_regenerated = is_by_programs and is_output_file(change.path, root)
+    return is_own_output or is_regenerated or (knew and change.how in OVERWRITERS)
 
 
 def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
@@ -11457,36 +11514,38 @@ def resembles(old: Sequence[bytes], new: Sequence[bytes]) -> bool:
     return sum(ratios) >= RESEMBLANCE * len(ratios)
 
 
-def is_retyped(replacement: Replacement, rewrite: Rewrite, is_by_hand: bool) -> bool:
+def is_mere_edit(replacement: Replacement, rewrite: Rewrite, is_by_hand: bool) -> bool:
     """Tell whether the old lines were replaced by similar ones, or a person typed over them."""
     old = [squeezed(line.text) for line in replacement.old if squeezed(line.text)]
     new = [line for line in replacement.new if squeezed(line.text)]
-    fresh = [line for line in new if line not in replacement.returned]
-    novel = [squeezed(line.text) for line in fresh if line.text not in rewrite.in_head]
+    not_returned = [line for line in new if line not in replacement.returned]
+    novel = [squeezed(line.text) for line in not_returned if line.text not in rewrite.in_head]
     return bool(novel) and ((is_by_hand and len(novel) == len(new)) or resembles(old, novel))
 
 
 def work_removed(
-    replacements: Iterable[Replacement], held: Sequence[Container[bytes]]
+    replacements: Iterable[Replacement], commits: Sequence[Container[bytes]]
 ) -> list[Line]:
-    """Return the authored lines that a change removed, except lines that a text in `held` has."""
-    taken = flatten(each.old for each in replacements)
-    written = [line for line in taken if line.author and line.fate != "formatted"]
-    return [line for line in written if not any(line.text in texts for texts in held)]
+    """Return the uncommitted, authored lines that a change removed and did not just reformat. Each
+    item of `commits` is the file's lines in one commit."""
+    removed_lines = flatten(each.old for each in replacements)
+    authored = [line for line in removed_lines if line.author and line.fate != "formatted"]
+    return [line for line in authored if not any(line.text in texts for texts in commits)]
 
 
 def cutters_of(
-    replacements: Iterable[Replacement], held: Sequence[Container[bytes]]
+    replacements: Iterable[Replacement], commits: Sequence[Container[bytes]]
 ) -> list[Revision]:
-    """Return who had deleted the lines that a change put back and that every text in `held` has."""
-    back = flatten(each.new for each in replacements if not each.old)
-    cut = [line for line in back if line.cut_fate == "deleted" and has_words(line.text)]
-    cutters = (line.cut_by for line in cut if all(line.text in texts for texts in held))
+    """Return who had deleted the lines that a change put back and that all `commits` have."""
+    added = flatten(each.new for each in replacements if not each.old)
+    undeleted = [line for line in added if line.cut_fate == "deleted" and has_words(line.text)]
+    cutters = (line.cut_by for line in undeleted if all(line.text in texts for texts in commits))
     return unique(each for each in cutters if each and each is not BY_GIT)
 
 
 def may_be_a_stale_buffer(rewrite: Rewrite, replacements: Sequence[Replacement]) -> bool:
-    """Tell whether a save has the whole committed file, and otherwise only lines that it added."""
+    """Tell whether a save may come from an editor that still held the committed file: the save has
+    all the committed lines, and otherwise only lines that it added."""
     new = Counter(line.text for line in flatten(each.new for each in replacements))
     committed = Counter(rewrite.committed)
     saved = Counter(rewrite.texts)
@@ -11497,29 +11556,30 @@ def lines_lost(
     change: Change,
     rewrite: Rewrite,
     replacements: Sequence[Replacement],
-    taken: Sequence[Line],
+    removed: Sequence[Line],
     was_unread: Callable[[Revision | None], bool],
 ) -> list[Line]:
-    """Return the lines in `taken` that the change lost, as opposed to edited. A script cannot have
-    edited the lines of a revision that its session has not read."""
-    is_total = rewrite.is_revert or change.after[0].gone
-    is_blunt = change.evidence in ("edit", "command") and change.how != "mv"
-    lost = [line for line in taken if squeezed(line.text) and not re.fullmatch(MARKER, line.text)]
-    if lost and not (is_total or is_blunt or brings_back(change)):
-        keeps_some = sum(len(each.new) for each in replacements) < len(rewrite.texts) - 1
-        is_by_hand = keeps_some and (not change.agents or change.how == "formatter")
+    """Return the removed lines that the change lost, as opposed to edited. A revert, a deletion,
+    git, or an edit or command other than `mv` loses them all. Any other change may have edited
+    them, unless `was_unread` says that its session had not read their revision."""
+    is_wipe = rewrite.is_revert or change.after[0].gone
+    is_by_a_call = change.evidence in ("edit", "command") and change.how != "mv"
+    lost = [line for line in removed if squeezed(line.text) and not re.fullmatch(MARKER, line.text)]
+    if lost and not (is_wipe or is_by_a_call or brings_back(change)):
+        keeps_old_lines = sum(len(each.new) for each in replacements) < len(rewrite.texts) - 1
+        is_by_hand = keeps_old_lines and (not change.agents or change.how == "formatter")
         if is_by_hand and not any(line.author.who.agents for line in lost if line.author):
             return []
         is_by_hand = is_by_hand and not may_be_a_stale_buffer(rewrite, replacements)
         hit = [each for each in replacements if not set(each.old).isdisjoint(lost)]
-        edited = set(flatten(each.old for each in hit if is_retyped(each, rewrite, is_by_hand)))
+        edited = set(flatten(each.old for each in hit if is_mere_edit(each, rewrite, is_by_hand)))
         lost = [line for line in lost if line not in edited or was_unread(line.author)]
     return lost
 
 
-def file_of(texts: Sequence[bytes], model: bytes) -> bytes:
+def file_from_lines(texts: Sequence[bytes], model: bytes) -> bytes:
     """Turn a history's lines into a file's bytes, with the line ends and the BOM of `model`."""
-    lines = list(filter(is_a_line, texts))
+    lines = list(filter(is_real_line, texts))
     data = written_like(b"" if is_binary(model) else model, lines)
     return ended_like(data, b"" if UNENDED in texts or not lines else b"\n")
 
@@ -11573,7 +11633,8 @@ def history_folder(path: str) -> str:
 
 
 def pack_history(history: FileHistory) -> PackedHistory:
-    """Pack a history into columns of plain values, which load several times as fast as objects."""
+    """Pack a history into columns of plain values, which load several times as fast as objects.
+    Changes, losses and removals older than `KEEP_DAYS` are left out."""
     numbers: dict[Revision | None, int] = {None: 0, BY_GIT: 1}
     revisions: list[Revision] = []
     attributions: dict[str, int] = {}
@@ -11654,12 +11715,13 @@ def unpack_history(path: str, packed: PackedHistory) -> FileHistory:
 def store_history(history: FileHistory, commit: str = "") -> None:
     """Store a history or, given a `commit` that has its last version, only that version's authors.
 
+    Nothing is stored for a secret file, and no text for a file that has a private key or no copies.
     A failure to write is ignored, because the next answer then just replays more.
     """
     import marshal
     import zlib
 
-    if not (commit or os.path.isdir(copy_folder(history.path))) or is_secret_file(history.path):
+    if not (commit or os.path.isdir(copies_folder(history.path))) or is_secret_file(history.path):
         return
     if not commit and holds_a_private_key(b"\n".join(line.text for line in history.lines)):
         return
@@ -11673,8 +11735,8 @@ def store_history(history: FileHistory, commit: str = "") -> None:
         replace_file(f"{folder}/{AUTHORS_FILE if commit else HISTORY_FILE}", data, 0o600)
 
 
-def stored_history(path: str, lines_in: Callable[[str, str], list[bytes]]) -> FileHistory | None:
-    """Load a file's stored history, or else its authors. `lines_in` reads a commit's file."""
+def stored_history(path: str, read_lines: Callable[[str, str], list[bytes]]) -> FileHistory | None:
+    """Load a file's stored history, or else its authors. `read_lines` reads a commit's file."""
     import marshal
     import zlib
 
@@ -11689,7 +11751,7 @@ def stored_history(path: str, lines_in: Callable[[str, str], list[bytes]]) -> Fi
             continue
         lines = packed["lines"]
         if "commit" in packed:
-            lines["text"] = lines_in(packed["commit"], path)
+            lines["text"] = read_lines(packed["commit"], path)
         if len(lines["text"]) == len(lines["added"]):
             return unpack_history(path, packed)
     return None
@@ -11769,12 +11831,12 @@ def is_beyond_a_formatter(who: Attribution, old: Sequence[bytes], new: Sequence[
     return words_beyond_layout(old) != words_beyond_layout(new)
 
 
-def unseen_history(path: str, texts: list[bytes], move: Change) -> FileHistory:
+def history_of_ignored_file(path: str, texts: list[bytes], move: Change) -> FileHistory:
     """Make a history, by no agent, for a file that git ignored until its folder was moved."""
     history = FileHistory(path)
     history.last = move.after[0]
-    written = Revision(who=Attribution(), owner=OUTSIDE, at=move.call, sighted=move.call)
-    Rewrite(history, written, texts, []).apply()
+    creation = Revision(who=Attribution(), owner=OUTSIDE, at=move.call, sighted=move.call)
+    Rewrite(history, creation, texts, []).apply()
     return history
 
 
@@ -11782,7 +11844,8 @@ class Replay:
     """A replay of one file's sightings, which brings the file's history up to date."""
 
     def __init__(self, loader: HistoryLoader, path: str, until: float = math.inf) -> None:
-        """With `until`, the replay stops before the deletion that was sighted about that time."""
+        """Collect the changes of `path` that its stored history lacks, for `run` to add. With
+        `until`, stop before the deletion that was sighted about that time."""
         self.loader = loader
         self.path = path
         self.donors_for = functools.cache(loader.in_other_worktrees)
@@ -11805,30 +11868,30 @@ class Replay:
         stored = self.stored
         trail = trail_of(db, self.path, stored.since) if stored else []
         if stored and trail and trail[0].at == stored.since and stored.since < until - SAME_MOMENT:
-            is_whole = count_before(db, self.path, stored.since) <= stored.sightings
-            if is_whole and trail[0].same(stored.last):
-                return [seen for seen in trail if not is_ahead(seen.at)]
+            has_no_late_sighting = count_before(db, self.path, stored.since) <= stored.sightings
+            if has_no_late_sighting and trail[0].same(stored.last):
+                return [seen for seen in trail if not is_in_future(seen.at)]
         self.stored = None
-        return [seen for seen in trail_of(db, self.path) if not is_ahead(seen.at)]
+        return [seen for seen in trail_of(db, self.path) if not is_in_future(seen.at)]
 
     def transitions(self, until: float) -> Sequence[Transition]:
         """Return the transitions still to replay: all, or those before a deletion at `until`."""
         # A version that was only ever read is most likely a commit's, or a snapshot would have it.
-        known = {seen.version for seen in [*self.trail, self.now] if seen.role != "read"}
-        trail = [seen for seen in self.trail if seen.version in known]
+        to_replay = {seen.version for seen in [*self.trail, self.now] if seen.role != "read"}
+        trail = [seen for seen in self.trail if seen.version in to_replay]
         if self.stored:
             first = self.trail[0]
             trail = [seen for seen in trail if seen is not first]
         else:
             first = self.start_from_head(first_of(trail) or self.now)
-        found = changes_in(first, trail, self.now)
+        changes = transitions_in(first, trail, self.now)
         if until == math.inf:
-            return found
-        for index in reversed(range(len(found))):
-            was_there_first = found[index].before[0].at < until
-            left = found[index].after[0]
-            if left.gone and was_there_first and left.at <= until + SAME_MOMENT:
-                return found[:index]
+            return changes
+        for index in reversed(range(len(changes))):
+            existed_before = changes[index].before[0].at < until
+            after = changes[index].after[0]
+            if after.gone and existed_before and after.at <= until + SAME_MOMENT:
+                return changes[:index]
         self.history = FileHistory(self.path)
         return []
 
@@ -11837,7 +11900,7 @@ class Replay:
         heads = self.loader.heads_of(oldest)
         has_been_moved_here = oldest.twin and not oldest.gone
         data = None if has_been_moved_here else self.loader.blob(heads[0], self.path)
-        first = as_committed_at(self.path, data, min(oldest.ctime or oldest.at, oldest.at) - 1)
+        first = blob_sighting(self.path, data, min(oldest.ctime or oldest.at, oldest.at) - 1)
         if data and self.has_other_line_ends(data, oldest):
             first.digest = hashlib.sha256(data).hexdigest()
         first.role = "clean"
@@ -11856,15 +11919,17 @@ class Replay:
         return not self.loader.converts_line_ends(self.path)
 
     def run(self, changes: Sequence[Change], depth: int = MOVE_DEPTH) -> FileHistory:
-        """Add some changes to the history, following the file back through `depth` moves."""
-        settled = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
+        """Add `changes` to the history, following the file back through `depth` moves. If enough of
+        them are settled, store the history there for a later replay to resume. Past the loader's
+        deadline, all but the last few are merged without reading their versions."""
+        settled_count = len(list(itertools.takewhile(self.loader.is_settled, changes[:-1])))
         knows_all_sources = depth == MOVE_DEPTH and not self.loader.is_donor
-        for number, change in enumerate(changes, 1):
-            is_late = len(changes) - number > STORE_AFTER and time.monotonic() > self.loader.give_up
-            self.loader.has_given_up |= is_late
-            is_passing = number < len(changes) and self.deletes_to_rewrite(change, changes[number])
-            self.add(change, None if is_late or is_passing else self.content(change), depth)
-            if STORE_AFTER <= number == settled and not self.skipped and knows_all_sources:
+        for nth, change in enumerate(changes, 1):
+            is_overdue = len(changes) - nth > STORE_AFTER and time.monotonic() > self.loader.stop_at
+            self.loader.has_given_up |= is_overdue
+            is_brief_delete = nth < len(changes) and self.deletes_to_rewrite(change, changes[nth])
+            self.add(change, None if is_overdue or is_brief_delete else self.content(change), depth)
+            if STORE_AFTER <= nth == settled_count and not self.skipped and knows_all_sources:
                 self.mark_resume_point(change)
                 store_history(self.history)
         return self.history
@@ -11877,8 +11942,8 @@ class Replay:
     def store_before_expiry(self) -> None:
         """Store the history before the file's copies expire; for a clean file, only the authors."""
         [changes] = with_blame(self.loader.db, [self.changes])
-        settled = list(itertools.takewhile(self.loader.is_settled, changes))
-        recorded = [change for change in settled if change.after[0] is not self.now]
+        settled_changes = list(itertools.takewhile(self.loader.is_settled, changes))
+        recorded = [change for change in settled_changes if change.after[0] is not self.now]
         history = self.run(recorded)
         if self.skipped or not (recorded or self.stored):
             return
@@ -11925,44 +11990,44 @@ class Replay:
             change = replace(change, is_guess=True)
         heads = self.loader.heads_of(change.after[0])
         committed = self.loader.lines_in(heads[0], self.path)
-        head = self.hash_in_commit(heads[0])
+        head_hash = self.hash_in_commit(heads[0])
         version = content[0] if content else change.after[0]
-        revision = self.loader.revision_for(change, version, head)
+        revision = self.loader.revision_for(change, version, head_hash)
         self.note_loss_without_copy(change, revision, committed)
         self.skipped.append((change, revision))
         if not content:
             return
         texts = content[1]
-        waiting = [each for _, each in self.skipped]
-        whole = as_one_revision(waiting) if len(waiting) > 1 else revision
-        former = self.loader.heads_of(change.before[-1])
-        is_direct = self.follow_move(change, whole, texts, depth) or not self.follow_head(
-            change, texts, self.loader.lines_in(former[0], self.path), committed
+        revisions = [each for _, each in self.skipped]
+        merged = as_one_revision(revisions) if len(revisions) > 1 else revision
+        former_heads = self.loader.heads_of(change.before[-1])
+        is_direct = self.follow_move(change, merged, texts, depth) or not self.follow_head(
+            change, texts, self.loader.lines_in(former_heads[0], self.path), committed
         )
-        whole.start = sys.intern(history.last.version)  # so that equal strings are stored once
-        if history.texts and self.hash_in_commit(former[0]) == hash_of_lines(history.texts):
-            whole.start_commit = former[0]
-        whole.head = self.hash_in_commit(heads[0])
-        whole.is_undo = change.is_restore and change.after[0].whole
-        rewrite = Rewrite(history, whole, texts, committed)
+        merged.start = sys.intern(history.last.version)  # so that equal strings are stored once
+        if history.texts and self.hash_in_commit(former_heads[0]) == hash_of_lines(history.texts):
+            merged.start_commit = former_heads[0]
+        merged.head = self.hash_in_commit(heads[0])
+        merged.is_undo = change.is_restore and change.after[0].whole
+        rewrite = Rewrite(history, merged, texts, committed)
         replacements = rewrite.apply()
-        note_line_counts(whole, replacements)
-        whole.is_layout = rewrite.is_layout
-        is_borrowed = whole.owner == OUTSIDE and not change.is_restore
-        is_borrowed = is_borrowed and self.borrow(whole, whole.sighted)
+        note_line_counts(merged, replacements)
+        merged.is_layout = rewrite.is_layout
+        is_borrowed = merged.owner == OUTSIDE and not change.is_restore
+        is_borrowed = is_borrowed and self.borrow(merged, merged.sighted)
         has_both_versions = all(seen.gone or seen.version for seen in (history.last, version))
-        is_mixed = whole.parts or is_borrowed or any(brings_back(each) for each, _ in self.skipped)
+        is_mixed = merged.parts or is_borrowed or any(brings_back(each) for each, _ in self.skipped)
         if is_direct and has_both_versions and not is_mixed:
-            whole.effect = rewrite.effect(replacements)
-        arrived = substance_of_runs(each.new for each in replacements)
-        left = substance_of_runs(each.old for each in replacements)
+            merged.effect = rewrite.effect(replacements)
+        added_lines = substance_of_runs(each.new for each in replacements)
+        removed_lines = substance_of_runs(each.old for each in replacements)
         for loss in history.losses:
             if loss.revision is not revision:
-                loss.follow(change, arrived, left)
-        if change.is_restore and not whole.is_undo:
+                loss.follow(change, added_lines, removed_lines)
+        if change.is_restore and not merged.is_undo:
             self.follow_restore(version, [line.text for line in rewrite.present], texts)
-        self.note_loss(rewrite, replacements, [*former, *heads])
-        history.revisions += [*waiting[:-1], whole]
+        self.note_loss(rewrite, replacements, [*former_heads, *heads])
+        history.revisions += [*revisions[:-1], merged]
         history.last = as_last_seen(change.after, version)
         self.skipped = []
 
@@ -11984,26 +12049,27 @@ class Replay:
         return self.loader.hash_of(first_of(blob for blob in blobs if blob is not None))
 
     def follow_head(
-        self, change: Change, texts: list[bytes], former: list[bytes], committed: list[bytes]
+        self, change: Change, texts: list[bytes], old_head: list[bytes], new_head: list[bytes]
     ) -> bool:
         """Apply what git changed unseen when HEAD moved. Return whether there was such a change."""
         before = self.history.texts
-        if former == committed or change.before[-1].role == "before":
+        if old_head == new_head or change.before[-1].role == "before":
             return False
-        followed = merged_lines(former, before, committed)
-        if followed is None and set(before).issubset([*former, *committed]):
-            followed = committed
+        after_git = merged_lines(old_head, before, new_head)
+        if after_git is None and set(before).issubset([*old_head, *new_head]):
+            after_git = new_head
         is_own_doing = change.evidence in ("edit", "command") and not brings_back(change)
-        if followed is None or (followed == texts and is_own_doing):
+        if after_git is None or (after_git == texts and is_own_doing):
             return False
-        if distance(followed, texts) >= distance(before, texts):
+        if distance(after_git, texts) >= distance(before, texts):
             return False
-        Rewrite(self.history, BY_GIT, followed, committed).apply()
+        Rewrite(self.history, BY_GIT, after_git, new_head).apply()
         self.borrow(BY_GIT, change.after[0].at)
         return True
 
     def borrow(self, bringer: Revision, at: float) -> bool:
-        """Give lines from other worktrees their authors. Return whether there were any."""
+        """Give the lines that `bringer` brought from other worktrees the authors that they have
+        there. Return whether there were any such lines."""
         donors = flatten(map(self.donors_for, self.paths()))
         return sum(borrow_authors(self.history, bringer, donor, at) for donor in donors) > 0
 
@@ -12016,22 +12082,22 @@ class Replay:
             return False
         source = renamed_from(change)
         committed = self.loader.lines_in(self.loader.heads_of(change.after[0])[0], self.path)
-        is_back = bool(history.lines) and history.explains(texts)
-        if is_back or (not source and (change.evidence == "edit" or texts == committed)):
+        has_old_lines_back = bool(history.lines) and history.has_had(texts)
+        if has_old_lines_back or (not source and (change.evidence == "edit" or texts == committed)):
             return False
         at = change.after[0].at
-        in_old_folder = "" if source else change.came_from
-        source = source or in_old_folder
+        path_in_old_folder = "" if source else change.came_from
+        source = source or path_in_old_folder
         if not source:
             is_unsighted = change.after[0] is self.now
             source = self.loader.likeliest_source(self.path, texts, change, is_unsighted)
-        earlier = self.loader.history_until(source, at, depth - 1, texts) if source else None
-        if earlier and not earlier.texts and in_old_folder:
-            earlier = unseen_history(in_old_folder, texts, change)
-        if not earlier or not earlier.texts:
+        old_history = self.loader.history_until(source, at, depth - 1, texts) if source else None
+        if old_history and not old_history.texts and path_in_old_folder:
+            old_history = history_of_ignored_file(path_in_old_folder, texts, change)
+        if not old_history or not old_history.texts:
             return False
-        history.continue_from(earlier, Move(source=source, revision=revision))
-        revision.moved_version = earlier.last.version
+        history.continue_from(old_history, Move(source=source, revision=revision))
+        revision.moved_version = old_history.last.version
         return True
 
     def new_loss(self, change: Change, revision: Revision, copy: Sighting) -> FileLoss:
@@ -12050,22 +12116,22 @@ class Replay:
         )
 
     def note_loss_without_copy(
-        self, change: Change, revision: Revision, committed: list[bytes]
+        self, change: Change, revision: Revision, head_lines: list[bytes]
     ) -> None:
         """Record a loss if an uncommitted file with no copy was deleted, truncated or reverted."""
-        was = change.before[-1]
-        left = change.after[0]
-        is_unkept = is_never_kept(was) or (self.skipped and not is_kept(self.history.last))
-        if was.gone or not is_unkept or any(seen.role == "clean" for seen in change.before):
+        before = change.before[-1]
+        after = change.after[0]
+        has_no_copy = is_never_kept(before) or (self.skipped and not is_kept(self.history.last))
+        if before.gone or not has_no_copy or any(seen.role == "clean" for seen in change.before):
             return
-        is_reverted = left.role == "clean" and bool(committed)
-        is_a_scripts = change.evidence == "timing" and owner_of(change) not in ("", OUTSIDE)
-        is_cut = is_a_scripts and is_secret_file(was.path) and left.size < 0.8 * was.size
-        if not (left.gone or is_reverted or is_cut or left.version == digest_of("")):
+        is_reverted = after.role == "clean" and bool(head_lines)
+        is_by_script = change.evidence == "timing" and owner_of(change) not in ("", OUTSIDE)
+        is_shrunk = is_by_script and is_secret_file(before.path) and after.size < 0.8 * before.size
+        if not (after.gone or is_reverted or is_shrunk or after.version == digest_of("")):
             return
         authors = [each for _, each in self.skipped] or self.history.revisions[-1:]
         if authors and not is_on_purpose(change, authors, is_reverted, self.loader.checkout.root):
-            loss = self.new_loss(change, revision, was)
+            loss = self.new_loss(change, revision, before)
             self.history.losses.append(replace(loss, is_gone=True, authors=authors))
 
     def follow_restore(self, version: Sighting, before: list[bytes], after: list[bytes]) -> None:
@@ -12077,7 +12143,7 @@ class Replay:
             return history_lines(found.data) if found else []
 
         def bare(lines: Iterable[bytes]) -> list[bytes]:
-            return list(filter(is_a_line, lines))
+            return list(filter(is_real_line, lines))
 
         for loss in reversed([each for each in self.history.losses if each.is_undone]):
             texts = [bare(each) for each in (lines_in(loss.left), before, lines_in(loss.copy))]
@@ -12086,22 +12152,22 @@ class Replay:
                 loss.lines = []
                 return
 
-    def reopen_loss(self, left: Sighting, taken: list[Line]) -> None:
-        """Mark `taken` as lost again, if a restore has reversed the undo that brought them back."""
-        for loss in reversed(self.history.losses if taken else ()):
-            was_mended = loss.is_back_by_undo and not loss.lines
-            if was_mended and not loss.revision.who.is_restore and loss.left.same(left):
-                loss.lines = taken
+    def reopen_loss(self, version_left: Sighting, lines: list[Line]) -> None:
+        """Mark `lines` as lost again, if a restore has reversed the undo that brought them back."""
+        for loss in reversed(self.history.losses if lines else ()):
+            had_come_back = loss.is_back_by_undo and not loss.lines
+            if had_come_back and not loss.revision.who.is_restore and loss.left.same(version_left):
+                loss.lines = lines
                 return
 
-    def was_unread(self, change: Change, written: Revision | None) -> bool:
-        """Whether `written` is someone else's, and the author of `change` had not read it."""
+    def was_unread(self, change: Change, revision: Revision | None) -> bool:
+        """Whether `revision` is someone else's, and the author of `change` had not read it."""
         session = owner_of(change)
-        if not written or session in ("", OUTSIDE, written.owner) or change.cosmetic:
+        if not revision or session in ("", OUTSIDE, revision.owner) or change.cosmetic:
             return False
-        period = (written.at - SLACK, change.latest)
+        period = (revision.at - SLACK, change.latest)
         db = self.loader.db
-        return not any(has_read_between(db, session, path, *period) for path in self.paths())
+        return not any(has_seen_between(db, session, path, *period) for path in self.paths())
 
     def note_loss(
         self, rewrite: Rewrite, replacements: Sequence[Replacement], commits: Sequence[str]
@@ -12111,34 +12177,34 @@ class Replay:
         history = self.history
         last_change, _ = self.skipped[-1]
         is_undo = rewrite.revision.is_undo
-        is_partial = not any(seen.whole or seen.gone for seen in last_change.after)
-        if last_change.evidence == "edit" and is_partial and len(self.skipped) == 1:
+        is_partial_edit = not any(seen.whole or seen.gone for seen in last_change.after)
+        if last_change.evidence == "edit" and is_partial_edit and len(self.skipped) == 1:
             return
         held = [self.loader.line_set(commit, self.path) for commit in unique(commits)]
-        taken = work_removed(replacements, held)
+        removed_work = work_removed(replacements, held)
         if last_change.is_restore and not is_undo:
-            self.reopen_loss(last_change.after[0], taken)
+            self.reopen_loss(last_change.after[0], removed_work)
             return
-        authors = unique(line.author for line in taken if line.author)
+        authors = unique(line.author for line in removed_work if line.author)
         root = self.loader.checkout.root
         causes = [
             each
             for each in self.skipped
             if is_undo or not is_on_purpose(each[0], authors, rewrite.is_revert, root)
         ]
-        cutters = cutters_of(replacements, held) if rewrite.is_revert and history.last.size else []
-        if not causes or not (is_undo or ((taken or cutters) and is_kept(history.last))):
+        deleters = cutters_of(replacements, held) if rewrite.is_revert and history.last.size else []
+        if not causes or not (is_undo or ((removed_work or deleters) and is_kept(history.last))):
             return
         change, revision = causes[-1] if is_undo else causes[0]
         loss = self.new_loss(change, revision, change.before[-1] if is_undo else history.last)
-        loss.authors = authors or cutters or history.revisions[-1:]
+        loss.authors = authors or deleters or history.revisions[-1:]
         loss.is_undone = is_undo
         was_unread = functools.cache(functools.partial(self.was_unread, change))
-        loss.lines = lines_lost(change, rewrite, replacements, taken, was_unread)
-        arrived = substance_of_runs(each.new for each in replacements)
-        loss.discount(arrived)
-        if cutters and not loss.lines and not is_undo:
-            loss.uncut = list(arrived)
+        loss.lines = lines_lost(change, rewrite, replacements, removed_work, was_unread)
+        added_lines = substance_of_runs(each.new for each in replacements)
+        loss.discount(added_lines)
+        if deleters and not loss.lines and not is_undo:
+            loss.uncut = list(added_lines)
         if loss.lines or loss.uncut or is_undo or change.after[0].gone:
             history.losses.append(loss)
 
@@ -12146,11 +12212,11 @@ class Replay:
 def note_line_counts(revision: Revision, replacements: Sequence[Replacement]) -> None:
     """Note in `revision` how many lines it adds and removes. A line that was added earlier in the
     same turn and is now removed counts as never added."""
-    old = [line for line in flatten(each.old for each in replacements) if is_a_line(line.text)]
-    new = [line for line in flatten(each.new for each in replacements) if is_a_line(line.text)]
-    own = sum(revision.is_in_turn_of(line.added) for line in old)
-    revision.added = len(new) - own
-    revision.removed = len(old) - own
+    old = [line for line in flatten(each.old for each in replacements) if is_real_line(line.text)]
+    new = [line for line in flatten(each.new for each in replacements) if is_real_line(line.text)]
+    same_turn_count = sum(revision.is_in_turn_of(line.added) for line in old)
+    revision.added = len(new) - same_turn_count
+    revision.removed = len(old) - same_turn_count
 
 
 class ReplayedFile(Record):
@@ -12187,20 +12253,20 @@ class HistoryLoader:
     """A loader of the histories of one checkout's files, which caches what it asks of git."""
 
     def __init__(
-        self, db: Store, root: str, repository: str = "", give_up: float = math.inf
+        self, db: Store, root: str, repository: str = "", stop_at: float = math.inf
     ) -> None:
         """git runs in `repository`, if given, for a checkout that is gone. After the monotonic time
-        `give_up`, a file's remaining changes count as one, by all who made them."""
+        `stop_at`, a file's remaining changes count as one, by all who made them."""
         self.db = db
         self.checkout = Checkout(root=root)
         self.repository = repository or root
-        self.give_up = give_up
+        self.stop_at = stop_at
         self.has_given_up = False
         self.heads = checkout_of(self.repository).heads()
         self.objects = ObjectReader(self.repository)
         self.converted: set[str] = set()  # the files whose bytes git converts when it stores them
         self.replayed_paths: list[str] = []
-        self.before_moves: dict[tuple[str, float], list[Revision]] = {}
+        self.revisions_before_move: dict[tuple[str, float], list[Revision]] = {}
         self.has_eol: dict[str, bool] = {}  # by path, whether a git attribute sets the line ends
         self.blobs: dict[tuple[str, str], bytes | None] = {}
         self.lines = functools.lru_cache(16)(history_lines)
@@ -12209,7 +12275,7 @@ class HistoryLoader:
         self.old_heads = functools.cache(functools.partial(snapshot_heads, db))
         self.watched_since = functools.cache(functools.partial(first_turn_boundary, db))
         self.gone_around: dict[int | None, GoneFiles] = {}  # `files_gone` for each second
-        self.is_current = not spool_files()
+        self.is_spool_empty = not spool_files()
         self.is_donor = False  # a donor serves another worktree's loader, and has no siblings
 
     def find_converted(self, paths: Iterable[str]) -> None:
@@ -12233,7 +12299,7 @@ class HistoryLoader:
         return self.has_eol[path]
 
     def replayed(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
-        """Yield each file in `paths` with its history up to now."""
+        """Yield each file in `paths` with its history, in any order. Use the memo where valid."""
         memo = {} if self.is_donor else self.db.memo or {}
         for start in range(0, len(paths), 200):
             Progress.show("Reading histories", start / len(paths) if start else 1)
@@ -12252,7 +12318,7 @@ class HistoryLoader:
             self.objects.read_ahead(f"{head}:{self.checkout.relative(path)}" for path in paths)
 
     def replay_all(self, paths: Sequence[str]) -> Iterator[ReplayedFile]:
-        """Replay each file, and put the histories that no late event can alter in the memo."""
+        """Yield each file replayed. Put the histories that no late event can alter in the memo."""
         if paths and not self.is_donor:  # a donor is told which files are converted
             self.find_converted(paths)
         self.replayed_paths += paths
@@ -12278,22 +12344,22 @@ class HistoryLoader:
         return (file.history for file in self.replayed(paths))
 
     def history_until(
-        self, path: str, at: float, depth: int = MOVE_DEPTH, moved: list[bytes] | None = None
+        self, path: str, at: float, depth: int = MOVE_DEPTH, moved_lines: list[bytes] | None = None
     ) -> FileHistory:
         """Return a file's history up to its deletion at about `at`. If the file's last version is
-        unknown, take `moved`, its lines at the new path, for that version."""
+        unknown, take `moved_lines`, its lines at the new path, for that version."""
         replay = Replay(self, path, until=at)
         replay.run(with_blame(self.db, [replay.changes])[0], depth)
-        if moved and not replay.skipped:
-            self.before_moves[path, at] = list(replay.history.revisions)
-        elif moved:
-            last, _ = replay.skipped.pop()
-            replay.add(last, (last.after[0], moved), depth)
+        if moved_lines and not replay.skipped:
+            self.revisions_before_move[path, at] = list(replay.history.revisions)
+        elif moved_lines:
+            last_change, _ = replay.skipped.pop()
+            replay.add(last_change, (last_change.after[0], moved_lines), depth)
         return replay.history
 
     def revisions_until(self, path: str, at: float) -> list[Revision]:
         """Return a file's revisions up to its move to another path."""
-        known = self.before_moves.get((path, at))
+        known = self.revisions_before_move.get((path, at))
         return self.history_until(path, at).revisions if known is None else known
 
     @functools.cached_property
@@ -12303,7 +12369,7 @@ class HistoryLoader:
         loaders = []
         for root in filter(self.checkout.root.__ne__, roots):
             repository = root if has_git(root) else self.repository
-            loaders.append(HistoryLoader(self.db, root, repository, self.give_up))
+            loaders.append(HistoryLoader(self.db, root, repository, self.stop_at))
             loaders[-1].is_donor = True
         return loaders
 
@@ -12311,15 +12377,15 @@ class HistoryLoader:
         """Return the histories of the same file in the other checkouts where it was written."""
         found: list[FileHistory] = []
         for loader in self.siblings:
-            twin = loader.checkout.path(self.checkout.relative(path))
-            if not has_writers(self.db, twin):
+            other_path = loader.checkout.path(self.checkout.relative(path))
+            if not was_sighted_dirty(self.db, other_path):
                 continue
             if path in self.converted:
-                loader.converted.add(twin)
-            if os.path.lexists(twin):
-                found += loader.histories([twin])
+                loader.converted.add(other_path)
+            if os.path.lexists(other_path):
+                found += loader.histories([other_path])
             else:
-                found.append(loader.history_until(twin, time.time()))
+                found.append(loader.history_until(other_path, time.time()))
         return found
 
     def heads_of(self, seen: Sighting) -> list[str]:
@@ -12359,8 +12425,8 @@ class HistoryLoader:
             return found
         for commit in unique(flatten(map(self.heads_of, (run[0], run[-1])))):
             data = self.blob(commit, run[0].path)
-            is_said_to_be = run[0].role == "clean" and commit == self.heads_of(run[0])[-1]
-            if data is not None and (is_said_to_be or as_committed_at("", data, 0).same(run[-1])):
+            git_says_same = run[0].role == "clean" and commit == self.heads_of(run[0])[-1]
+            if data is not None and (git_says_same or blob_sighting("", data, 0).same(run[-1])):
                 return replace(run[-1], data=data)
         return None
 
@@ -12379,33 +12445,33 @@ class HistoryLoader:
         """Tell whether no event that is still to come can change who is blamed for `change`."""
         is_old = time.time() - change.after[0].at > SETTLING_TIME
         is_certain = change.evidence == "edit" or change.is_restore
-        return is_certain or (self.is_current and is_old and not change.unsettled)
+        return is_certain or (self.is_spool_empty and is_old and not change.unsettled)
 
     def files_gone(self, second: int | None) -> GoneFiles:
         """Return the files sighted as deleted around `second`, or for None all missing files."""
         if second is None:
             return GoneFiles(self.missing_files())
         margin = SAME_MOMENT + 0.5
-        paths = deleted_between(self.db, second - margin, second + margin)
+        paths = files_deleted_between(self.db, second - margin, second + margin)
         return GoneFiles([path for path in paths if within(path, self.checkout.root)])
 
     def missing_files(self) -> list[str]:
         """Return the files that are gone now, whether or not their deletion has been sighted."""
         _, dirty = git_status(self.repository, untracked="no")
         deleted = [self.checkout.path(name) for name in dirty if "D" in dirty[name]]
-        known = changed_under(self.db, self.checkout.root)
-        return [path for path in unique(deleted + known) if not os.path.lexists(path)]
+        changed_paths = changed_under(self.db, self.checkout.root)
+        return [path for path in unique(deleted + changed_paths) if not os.path.lexists(path)]
 
     def has_gone_in_call_of(self, path: str, change: Change) -> bool:
         """Tell whether `path` may have been deleted by the call that made `change`."""
         trail = trail_of(self.db, path, change.call - SAME_MOMENT)
         earlier = [seen for seen in trail if seen.at < change.call]
-        went = first_of(seen for seen in trail[len(earlier) :] if seen.gone)
+        deletion = first_of(seen for seen in trail[len(earlier) :] if seen.gone)
         if earlier and earlier[-1].gone:
             return False
-        if not went:  # no deletion has been sighted
+        if not deletion:  # no deletion has been sighted
             return not os.path.lexists(path)
-        return len({went.call, change.after[0].call} - {""}) < 2
+        return len({deletion.call, change.after[0].call} - {""}) < 2
 
     def likeliest_source(
         self, path: str, texts: Sequence[bytes], change: Change, is_unsighted: bool
@@ -12417,14 +12483,14 @@ class HistoryLoader:
         gone = self.gone_around[second] = self.gone_around.get(second) or self.files_gone(second)
         namesakes = [each for each in gone.with_longest_ending_of(path) if each != path]
         others = [each for each in gone.paths[:MOVE_CANDIDATES] if each != path]
-        wanted = substance(texts)
+        new = substance(texts)
         scores = {}
         for source in namesakes or others:
             if change.call and not self.has_gone_in_call_of(source, change):
                 continue
-            had = substance(self.history_until(source, at, depth=0).texts)
-            shared = sum((wanted & had).values())
-            if 2 * shared >= max(sum(wanted.values()), sum(had.values())) and (shared or namesakes):
+            old = substance(self.history_until(source, at, depth=0).texts)
+            shared = sum((new & old).values())
+            if 2 * shared >= max(sum(new.values()), sum(old.values())) and (shared or namesakes):
                 scores[source] = shared
         return max(scores, key=scores.__getitem__, default="")
 
@@ -12502,7 +12568,7 @@ def align_base(
     newer = (line.text for line in history.present() if line not in untouched)
     if by_time and deleted.isdisjoint(newer):
         return by_time
-    aligned = Alignment(history, base, is_earlier=True).by_blocks()
+    aligned = Alignment(history, base, is_earlier=True).match_by_blocks()
     present = {line for line in aligned.values() if not line.removed}
     return aligned if not by_time or present > untouched else by_time
 
@@ -12515,24 +12581,24 @@ def gaps_between(
     places = {line: place for place, line in aligned.items() if not line.removed}
     gaps = []
     lines: list[Line] = []
-    number = 0
-    start = 0
-    done = 0
+    disk_index = 0
+    disk_start = 0
+    base_start = 0
     for line in ordered:
         place = places.get(line, -1)
-        number += not line.removed
+        disk_index += not line.removed
         if place < 0:
             lines.append(line)
             continue
-        if lines or place > done:
-            gaps.append(Gap(lines=lines, base=range(done, place), number=start))
+        if lines or place > base_start:
+            gaps.append(Gap(lines=lines, base=range(base_start, place), number=disk_start))
             lines = []
-        start = number
-        done = place + 1
-    gaps.append(Gap(lines=lines, base=range(done, len(base)), number=start))
+        disk_start = disk_index
+        base_start = place + 1
+    gaps.append(Gap(lines=lines, base=range(base_start, len(base)), number=disk_start))
     for gap in gaps:
         deleted = [line for line in gap.lines if line.removed]
-        gap.in_base = deleted_at(gap.base, base, deleted, aligned)
+        gap.in_base = deleted_lines_for(gap.base, base, deleted, aligned)
     return gaps
 
 
@@ -12562,15 +12628,15 @@ def stray_lines(
     history: LineHistory, gaps: Sequence[Gap], base: Sequence[bytes]
 ) -> dict[int, Line]:
     """Find, by place, the base's lines that were deleted outside the gap that lacks them."""
-    missed = flatten([place for place in gap.base if place not in gap.in_base] for gap in gaps)
-    if not missed:
+    unmatched = flatten([place for place in gap.base if place not in gap.in_base] for gap in gaps)
+    if not unmatched:
         return {}
-    taken = set(flatten(gap.in_base.values() for gap in gaps))
+    matched_lines = set(flatten(gap.in_base.values() for gap in gaps))
     by_text: dict[bytes, list[Line]] = {}
     for line in sorted(history.deleted(), key=removal_time):
-        if line not in taken:
+        if line not in matched_lines:
             by_text.setdefault(line.text, []).append(line)
-    return {place: by_text[base[place]].pop() for place in missed if by_text.get(base[place])}
+    return {place: by_text[base[place]].pop() for place in unmatched if by_text.get(base[place])}
 
 
 class GapJoiner:
@@ -12599,14 +12665,14 @@ class GapJoiner:
         and as the formatter's if it was committed."""
         if not line.author or line.added.effect == "edit" or line.author in self.committed:
             return line.added
-        has_company = has_words(line.text) or any(each.added is line.author for each in gap.lines)
-        return line.author if has_company else line.added
+        credit_author = has_words(line.text) or any(each.added is line.author for each in gap.lines)
+        return line.author if credit_author else line.added
 
     def remover(self, line: Line) -> Revision:
         """Return who removed a line. Reformatting uncommitted work counts as its author's doing."""
         is_edited = bool(line.removed and line.removed.effect == "edit")
-        is_inherited = line.fate == "formatted" and line.heir not in self.committed
-        return (line.heir if is_inherited and not is_edited else line.removed) or NOBODY
+        is_reformatted = line.fate == "formatted" and line.heir not in self.committed
+        return (line.heir if is_reformatted and not is_edited else line.removed) or NOBODY
 
     def differences(self, gap: Gap) -> list[Difference]:
         """Return a gap's added, removed, withdrawn and built-on lines, in the file's order."""
@@ -12617,9 +12683,9 @@ class GapJoiner:
         number = gap.number
         for line in gap.lines:
             if line in places:
-                following = places[line] + 1
-                found += [self.removal(each, number, gap) for each in range(place, following)]
-                place = following
+                next_place = places[line] + 1
+                found += [self.removal(each, number, gap) for each in range(place, next_place)]
+                place = next_place
             elif not line.removed:
                 found.append(Difference(line.text, place, number, self.adder(line, gap)))
                 number += 1
@@ -12648,12 +12714,12 @@ class GapJoiner:
         replaced = [line for line in uncommitted if line.fate in ("replaced", "formatted")]
         if not replaced:
             return set()
-        pending = {line.added for line in gap.lines if not line.removed or self.is_withdrawn(line)}
+        builders = {line.added for line in gap.lines if not line.removed or self.is_withdrawn(line)}
         found = set()
         for line in sorted(replaced, key=removal_time, reverse=True):
-            if line.removed in pending and line.added is not BY_GIT:
+            if line.removed in builders and line.added is not BY_GIT:
                 found.add(line)
-                pending.add(line.added)
+                builders.add(line.added)
         return found
 
 
@@ -12689,15 +12755,15 @@ class DirtyFile:
                 found += [each.added, each.removed]
         return unique(found)
 
-    def work(self, held: Container[bytes] = ()) -> list[Revision]:
+    def work(self, incoming: Container[bytes] = ()) -> list[Revision]:
         """Return the revisions whose work would be lost with the file. What git wrote is left out:
-        conflict markers, and the lines of `held`, the file in a commit that is being merged."""
+        conflict markers, and the lines of `incoming`, the file in a commit that is being merged."""
         found = []
         for each in self.differences:
             if each.added and not each.is_withdrawn():
                 is_marker = each.text[:1] in b"<|=>" and re.fullmatch(MARKER, each.text)
-                found.append(NOBODY if is_marker or each.text in held else each.added)
-            elif not each.added and (not held or each.text in held):
+                found.append(NOBODY if is_marker or each.text in incoming else each.added)
+            elif not each.added and (not incoming or each.text in incoming):
                 found.append(each.removed or NOBODY)
         parts = with_parts(each for each in unique(found) if each is not NOBODY)
         return [each for each in parts if not is_from_git(each.who) or "stash" in each.who.how]
@@ -12705,8 +12771,8 @@ class DirtyFile:
     def present_work(self) -> set[Revision]:
         """Return the revisions that added the file's new lines or removed lines of the base."""
         lines = [each for each in self.differences if each.text != EXISTS]
-        ends = (each.added or each.removed for each in lines if not (each.added and each.removed))
-        return set(with_parts(filter(None, ends)))
+        makers = (each.added or each.removed for each in lines if not (each.added and each.removed))
+        return set(with_parts(filter(None, makers)))
 
     @functools.cached_property
     def disk(self) -> bytes | None:
@@ -12745,11 +12811,11 @@ class WorkingTree:
     """One checkout's files compared with a commit, or with the index if `revision` is ":0"."""
 
     def __init__(
-        self, db: Store, checkout: Checkout, revision: str = "HEAD", give_up: float = math.inf
+        self, db: Store, checkout: Checkout, revision: str = "HEAD", stop_at: float = math.inf
     ) -> None:
         self.db = db
         self.checkout = checkout
-        self.loader = HistoryLoader(db, checkout.root, give_up=give_up)
+        self.loader = HistoryLoader(db, checkout.root, stop_at=stop_at)
         head = self.loader.heads.split()[0]
         self.commit = head if revision == "HEAD" else revision
 
@@ -12794,7 +12860,8 @@ class WorkingTree:
         return replace(move, revision=deleter or move.revision)
 
     def base_of(self, entry: Entry, now: Sighting) -> bytes | None:
-        """Return an entry as git would write it, plus what filters hide from git on the disk."""
+        """Return the bytes of `entry` as git would check them out. Add whatever a git filter strips
+        from the file on the disk, so that it does not count as a change."""
         if not entry.blob:
             return None
         if entry.mode == LINK_MODE:
@@ -12804,8 +12871,8 @@ class WorkingTree:
         if base is None or not disk or not disk.data or is_binary(disk.data):
             return base
         with scratch_folder() as folder:
-            visible = ScratchGit(self.checkout, folder).round_trip(entry.name, disk.data)
-        return three_way(visible, disk.data, base) or base
+            filtered = ScratchGit(self.checkout, folder).round_trip(entry.name, disk.data)
+        return three_way(filtered, disk.data, base) or base
 
     def lines_being_merged(self, file: DirtyFile) -> Container[bytes]:
         """Return the file's lines in the commit that a merge, rebase or cherry-pick is applying."""
@@ -12813,7 +12880,7 @@ class WorkingTree:
         return self.loader.line_set(others[0], file.now.path) if others else ()
 
 
-def in_git(checkout: Checkout) -> Checkout:
+def require_git(checkout: Checkout) -> Checkout:
     """Return `checkout`, or raise an error if it is not in a git repository."""
     if not checkout.git_dir:
         raise ArchieError(f"{checkout.root} is not in a git repository; run this in one")
@@ -12830,7 +12897,7 @@ def resolve_given_path(checkout: Checkout, given: str) -> str:
             spellings.insert(0, os.path.abspath(given))
     paths = [*map(os.path.normpath, spellings), *map(real_path, spellings)]
     is_dots = given.rstrip("/") in (".", "..")
-    found = (path for path in paths if is_dots or os.path.isdir(copy_folder(path)))
+    found = (path for path in paths if is_dots or os.path.isdir(copies_folder(path)))
     return first_of(found) or paths[0]
 
 
@@ -12859,7 +12926,7 @@ class VersionTree:
         self.latest = self.root
         self.parents: dict[Revision, Revision] = {}
         self.by_version = {self.root.version: self.root}
-        self.left: list[Revision] = []  # the last revision of each branch that was left
+        self.old_tips: list[Revision] = []  # the last revision of each branch that was left
 
     def add(self, revision: Revision) -> None:
         """Add the file's next revision: grow the current branch, or return to a known version."""
@@ -12874,17 +12941,18 @@ class VersionTree:
         self.by_version[revision.version] = self.latest
 
     def go_back(self, version: str) -> None:
-        """Leave the branch for `version`. If the file had it twice, take back whole turns."""
+        """Leave the current branch and return to `version`. If the file had that version more than
+        once, prefer the latest time that a turn began with it."""
         starts = [each for each in self.branch() if not each.is_in_turn_of(self.parents[each])]
-        earlier = (self.parents[each] for each in reversed(starts))
-        self.left.append(self.latest)
-        alike = first_of(each for each in earlier if each.version == version)
-        self.latest = alike or self.by_version[version]
+        before_turns = (self.parents[each] for each in reversed(starts))
+        self.old_tips.append(self.latest)
+        same_version = first_of(each for each in before_turns if each.version == version)
+        self.latest = same_version or self.by_version[version]
 
     def resume_branch(self, version: str) -> None:
         """Resume the latest branch that was left at `version`, or else just go to that version."""
-        places = [place for place, each in enumerate(self.left) if each.version == version]
-        self.latest = self.left.pop(places[-1]) if places else self.by_version[version]
+        places = [place for place, each in enumerate(self.old_tips) if each.version == version]
+        self.latest = self.old_tips.pop(places[-1]) if places else self.by_version[version]
 
     def branch(self) -> list[Revision]:
         """Return the revisions that lead from the root to `latest`, oldest first."""
@@ -12991,7 +13059,7 @@ def texts_around(db: Store, changes: Sequence[Change]) -> tuple[bytes, bytes] | 
     return (old, now.data) if old is not None and (now.gone or now.has_data()) else None
 
 
-def changed_lines(db: Store, changes: Sequence[Change]) -> str:
+def format_changed_lines(db: Store, changes: Sequence[Change]) -> str:
     """Say where `changes` are in the file as it is now, such as "lines 3, 10-12"."""
     texts = None if changes[-1].after[-1].gone else texts_around(db, changes)
     if not texts or any(map(is_binary, texts)):
@@ -13016,8 +13084,8 @@ def unified_diff(name: str, old: bytes, new: bytes) -> str:
 def add_diffs(db: Store, session: Session, report: DriftReport) -> None:
     """Add to each drift row the diff since the session read the file."""
     checkout = Checkout(root=session.root)
-    moved = changes_since_read(db, session.id, support_of(db, session.id).values())
-    by_name = {checkout.relative(changes[0].path): changes for changes in moved}
+    changes_by_file = changes_since_read(db, session.id, support_of(db, session.id).values())
+    by_name = {checkout.relative(changes[0].path): changes for changes in changes_by_file}
     for row in report["drift"]:
         texts = texts_around(db, by_name[row["path"]]) if row["path"] in by_name else None
         row["diff"] = unified_diff(row["path"], *texts) if texts else None
@@ -13079,7 +13147,7 @@ def blame_lines(db: Store, checkout: Checkout, given: str) -> BlameReport:
         return report
     uncommitted = {each.number for each in file.differences if not each.removed}
     numbered = enumerate(file.history.present())
-    lines = [(number, line) for number, line in numbered if is_a_line(line.text)]
+    lines = [(number, line) for number, line in numbered if is_real_line(line.text)]
     groups = itertools.groupby(lines, lambda each: (each[1].author, each[0] in uncommitted))
     prompts: dict[object, str] = {}
     for (author, is_new), group in groups:
@@ -13120,10 +13188,10 @@ def format_blame(report: BlameReport) -> str:
         when = ago(row["at"]) + (", committed" if row["committed"] else "")
         turn = f"turn {row['turn']}" if row["turn"] else ""
         prompt = row["prompt"] and quote(row["prompt"], 30)
-        about = [paint(who + doubt, "commit"), turn, prompt, when]
+        first_cells = [paint(who + doubt, "commit"), turn, prompt, when]
         for number, text in enumerate(row["text"], row["start"]):
-            rows.append([*about, paint(f"{number:>4}", "faint"), text.expandtabs()])
-            about = ["", "", "", ""]
+            rows.append([*first_cells, paint(f"{number:>4}", "faint"), text.expandtabs()])
+            first_cells = ["", "", "", ""]
     return table(rows)
 
 
@@ -13239,43 +13307,43 @@ class SurvivingLines:
             writes = writes_of(self.loader.db, session, loss.since)
             candidates += [path for at, path in writes if abs(at - revision.sighted) < 1]
         yield from map(self.lines_of_file, candidates[:200])
-        added = [
+        added_blobs = [
             blob for blob, letter, _, at in self.logged if letter == "A" and at >= loss.since - 1
         ]
-        yield from map(self.lines_of_blob, added[:200])
+        yield from map(self.lines_of_blob, added_blobs[:200])
 
-    def older_twins(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
+    def lines_of_older_twins(self, loss: FileLoss, size: int) -> Iterator[Counter[bytes]]:
         """Return the lines of each dirty file of `size` that was last changed before the loss."""
         same_size = self.files_of_size(size)
         twins = [path for path in same_size if self.files[path].st_ctime < loss.began()]
         return map(self.lines_of_file, twins[:200])
 
-    def is_in_another_worktree(self, loss: FileLoss, whole: Counter[bytes]) -> bool:
+    def is_in_another_worktree(self, loss: FileLoss, copy_lines: Counter[bytes]) -> bool:
         """Whether the lost lines have reached the same file in another worktree, as by a stash."""
-        written = substance(line.text for line in loss.lines) & whole
+        lost_lines = substance(line.text for line in loss.lines) & copy_lines
         name = self.loader.checkout.relative(loss.path)
-        namesakes = [each.checkout.path(name) for each in self.loader.siblings if written]
-        changed = [path for path in namesakes if ctime_of(path) >= loss.began()]
-        return any(not written - self.lines_of_file(path) for path in changed)
+        namesakes = [each.checkout.path(name) for each in self.loader.siblings if lost_lines]
+        changed_paths = [path for path in namesakes if ctime_of(path) >= loss.began()]
+        return any(not lost_lines - self.lines_of_file(path) for path in changed_paths)
 
-    def changed_together(self, loss: FileLoss) -> Iterator[Counter[bytes]]:
+    def lines_of_files_changed_with(self, loss: FileLoss) -> Iterator[Counter[bytes]]:
         """Yield the lines of each file that changed at the same time as the lost file."""
         revision = loss.revision
         began = loss.began()
         ended = revision.at + ONE_CHANGE
         name = os.path.basename(loss.path)
         at = revision.sighted
-        around = sightings_between(self.loader.db, at - SAME_MOMENT, at + SAME_MOMENT)
-        along = [seen for seen in around if began <= seen.ctime <= ended and seen.path != loss.path]
-        along.sort(key=lambda seen: os.path.basename(seen.path) != name)
-        yield from (substance_in(read_copy(seen)) for seen in along[:50])
-        unsighted = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
-        yield from (self.lines_of_file(path) for path in unsighted[:50] if path != loss.path)
+        nearby = sightings_between(self.loader.db, at - SAME_MOMENT, at + SAME_MOMENT)
+        peers = [seen for seen in nearby if began <= seen.ctime <= ended and seen.path != loss.path]
+        peers.sort(key=lambda seen: os.path.basename(seen.path) != name)
+        yield from (substance_in(read_copy(seen)) for seen in peers[:50])
+        on_disk = [path for path, found in self.files.items() if began <= found.st_ctime <= ended]
+        yield from (self.lines_of_file(path) for path in on_disk[:50] if path != loss.path)
 
-    def has_moved(self, loss: FileLoss) -> bool:
+    def have_lines_moved(self, loss: FileLoss) -> bool:
         """Whether all the lost lines are in files that changed together with the lost file."""
         missing = set(substance(line.text for line in loss.lines))
-        for lines in self.changed_together(loss):
+        for lines in self.lines_of_files_changed_with(loss):
             missing -= lines.keys()
             if not missing:
                 return True
@@ -13301,38 +13369,40 @@ class SurvivingLines:
             loss.lines = []
             loss.uncut = []
             return
-        whole = substance_in(data)
+        copy_lines = substance_in(data)
         for blob in self.versions_in_git(loss):
-            if self.lines_of_blob(blob) == whole:
+            if self.lines_of_blob(blob) == copy_lines:
                 loss.uncut = []
             lost = substance(line.text for line in loss.lines)
-            loss.discount(lost - (whole - self.lines_of_blob(blob)))
+            loss.discount(lost - (copy_lines - self.lines_of_blob(blob)))
         if not loss.lines:
             return
-        if self.has_moved(loss) or self.is_in_another_worktree(loss, whole):
+        if self.have_lines_moved(loss) or self.is_in_another_worktree(loss, copy_lines):
             loss.lines = []
-        elif whole in self.older_twins(loss, len(data)):
+        elif copy_lines in self.lines_of_older_twins(loss, len(data)):
             loss.had_a_twin = True
-        elif whole in self.copies(loss, len(data)):
+        elif copy_lines in self.copies(loss, len(data)):
             loss.lines = []
 
 
 def attribute_dropped_stash(db: Store, loss: FileLoss) -> None:
-    """Attribute a loss by `git stash` to whoever dropped the entry, as stashing loses nothing."""
+    """Attribute a loss by `git stash` to whoever dropped the entry, as stashing loses nothing. Mark
+    the loss as abandoned if the lines were the stasher's own and that session has ended."""
     stasher = loss.revision.who
-    calls = unstashings_since(db, loss.revision.at)
+    calls = stash_calls_since(db, loss.revision.at)
     if any(call.session in stasher.suspects for call in calls):
         return
     actors = unique((call.session, call.agent) for call in calls)
     dropper = Attribution(agents=actors, suspects=unique(session for session, _ in actors))
     loss.revision = replace(loss.revision, who=replace(dropper, call=stasher.call))
     sessions = filter(None, (session_by_id(db, each) for each in stasher.suspects))
-    is_own = all(each.owner in stasher.suspects for each in loss.writers())
-    loss.is_abandoned = is_own and not any(session.live() for session in sessions)
+    is_own_work = all(each.owner in stasher.suspects for each in loss.writers())
+    loss.is_abandoned = is_own_work and not any(session.live() for session in sessions)
 
 
 def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[FileLoss]:
-    """Return the losses in some files. `paths` maps each path to the time to search from."""
+    """Return the losses in some files, without the lines that survive in git or another file.
+    `paths` maps each path to the time to search from."""
     losses = []
     for history in loader.histories(list(paths)):
         since = paths[history.path]
@@ -13342,14 +13412,14 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
             twins = [each for each in losses if each.revision.who.call == loss.revision.who.call]
             for twin in twins:
                 loss.discount(substance_in(read_copy(twin.left) if twin.copy.gone else None))
-    doubtful = [
+    to_search = [
         each
         for each in losses
         if each.is_gone or ((each.lines or each.uncut) and not each.is_undone)
     ]
-    if doubtful:
-        surviving = SurvivingLines(loader, min(each.since for each in doubtful) - 1)
-        for loss in doubtful:
+    if to_search:
+        surviving = SurvivingLines(loader, min(each.since for each in to_search) - 1)
+        for loss in to_search:
             had_lines = bool(loss.lines)
             surviving.discount_survivors(loss)
             loss.is_elsewhere = had_lines and not loss.lines
@@ -13361,14 +13431,14 @@ def file_losses_in(loader: HistoryLoader, paths: Mapping[str, float]) -> list[Fi
 def group_losses(files: Iterable[FileLoss]) -> list[Loss]:
     """Group the losses of single files by the call or change that caused them, newest first."""
     losses: list[Loss] = []
-    latest: dict[tuple[object, ...], Loss] = {}
+    last_by_cause: dict[tuple[object, ...], Loss] = {}
     for file in sorted(files, key=lambda each: (each.revision.at, each.path)):
         who = file.revision.who
         cause = (*who.suspects, who.call)
-        loss = latest.get(cause)
+        loss = last_by_cause.get(cause)
         at = file.revision.at
         if not loss or (not who.call and at > loss.files[-1].revision.at + ONE_CHANGE):
-            loss = latest[cause] = Loss(files=[])
+            loss = last_by_cause[cause] = Loss(files=[])
             losses.append(loss)
         loss.files.append(file)
     return losses[::-1]
@@ -13376,7 +13446,7 @@ def group_losses(files: Iterable[FileLoss]) -> list[Loss]:
 
 def files_with_copies(folder: str) -> list[str]:
     """Return the paths at or under `folder` of which Archie has at least one copy."""
-    top = copy_folder(folder)
+    top = copies_folder(folder)
     return [folder + place.removeprefix(top) for place, _, names in os.walk(top) if names]
 
 
@@ -13401,14 +13471,14 @@ def loaders_for(
 def losses_among(db: Store, checkout: Checkout, paths: Mapping[str, float]) -> list[Loss]:
     """Return the losses in some files. `paths` maps each path to the time to search from."""
     files = []
-    for loader, own in loaders_for(db, checkout, paths):
-        files += file_losses_in(loader, {path: paths[path] for path in own})
+    for loader, its_paths in loaders_for(db, checkout, paths):
+        files += file_losses_in(loader, {path: paths[path] for path in its_paths})
     return group_losses(files)
 
 
 def losses_of(db: Store, checkout: Checkout) -> list[Loss]:
-    """Return all of a project's losses, including those whose lines survive elsewhere."""
-    roots = watched_checkouts(in_git(checkout).project())
+    """Return a project's losses of the last KEEP_DAYS, even if their lines survive elsewhere."""
+    roots = watched_checkouts(require_git(checkout).project())
     paths = flatten(changed_under(db, root) for root in roots)
     return losses_among(db, checkout, dict.fromkeys(paths, time.time() - KEEP_DAYS * 86400))
 
@@ -13418,7 +13488,7 @@ def store_histories(db: Store) -> None:
     by_checkout: dict[str, list[str]] = {}
     for path in busiest_files(db):
         checkout = checkout_of(os.path.dirname(path))
-        if checkout.git_dir and os.path.isdir(copy_folder(path)):
+        if checkout.git_dir and os.path.isdir(copies_folder(path)):
             by_checkout.setdefault(checkout.root, []).append(path)
     for root, paths in by_checkout.items():
         with contextlib.suppress(ArchieError):
@@ -13470,7 +13540,8 @@ def journalled(
     planned: Mapping[str, str],
     made: str = "",
 ) -> Iterator[None]:
-    """Keep a journal while the body runs. A lock on the journal shows that the command is alive."""
+    """Keep a `Journal` of the arguments while the body runs. A lock on the journal shows that the
+    command is alive. `made` is the command's new commit, if that already exists."""
     journal = Journal(command=command, root=checkout.root, at=time.time(), planned=planned)
     journal.made = made
     journal.head = checkout.heads().split()[0] if checkout.git_dir else UNBORN
@@ -13501,10 +13572,11 @@ def abandoned_journals() -> Iterator[Journal]:
 
 
 def files_left_by(journal: Journal) -> list[Sighting]:
-    """Return sightings of the files that a killed command, or one of its hooks, has changed."""
+    """Return sightings of the files that a killed command, or one of its hooks, has changed. A
+    changed file counts only if it is gone, as planned or as in HEAD."""
     root = journal.root
-    looks = filter(None, map(sight_dated, journal.before))
-    differing = [now for now in looks if now.version != journal.before[now.path]]
+    sightings = filter(None, map(sight_dated, journal.before))
+    differing = [now for now in sightings if now.version != journal.before[now.path]]
     changed = {Checkout(root=root).relative(now.path): now for now in differing}
     in_head = committed(root, journal.head, list(changed), 0) if has_git(root) else {}
     return [
@@ -13516,7 +13588,7 @@ def files_left_by(journal: Journal) -> list[Sighting]:
     ]
 
 
-def remove_set_aside(journal: Journal) -> None:
+def erase_files_set_aside(journal: Journal) -> None:
     """Erase the files that a killed command had set aside for deletion. Their copies remain."""
     for folder in filter(is_folder, set(map(os.path.dirname, journal.before))):
         drafts = [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(DRAFT)]
@@ -13544,12 +13616,12 @@ def follow_checkout(db: Store, checkout: Checkout) -> None:
     import shutil
 
     identity = identity_of(checkout)
-    for about in watched_checkout_facts() if identity else ():
-        old = about["root"]
-        if about.get("identity") != identity or has_git(old):
+    for facts in watched_checkout_facts() if identity else ():
+        old = facts["root"]
+        if facts.get("identity") != identity or has_git(old):
             continue
         rename_folder_in(db, old, checkout.root)
-        move_contents(copy_folder(old), copy_folder(checkout.root))
+        move_contents(copies_folder(old), copies_folder(checkout.root))
         move_contents(history_folder(old), history_folder(checkout.root))
         SnapshotQueue(checkout.root)
         shutil.rmtree(os.path.dirname(last_snapshot_file(old)), ignore_errors=True)
@@ -13673,27 +13745,27 @@ def is_own_doing(db: Store, loss: FileLoss) -> bool:
     if not culprit.agents:
         return not culprit.able and not any(each.who.agents for each in authors)
     [(session, agent), *others] = culprit.agents
-    own = {(session, agent), (session, "")}
+    own_actors = {(session, agent), (session, "")}
 
     def is_at_work(actor: Actor) -> bool:
         """Whether `actor` is another subagent that was still working at the time of the loss."""
-        if actor in own:
+        if actor in own_actors:
             return False
         subagent = (session_by_id(db, session) or Session()).agents.get(actor[1])
         return bool(subagent and not subagent.had_finished(loss.revision.sighted))
 
     def is_own(author: Revision) -> bool:
-        is_inherited = author.owner == session and not any(map(is_at_work, author.who.agents))
-        is_mishap = author.who.evidence == "edit" and is_by_a_script(culprit)
-        is_its_agents = own >= set(author.who.agents) > set() and not author.who.is_guess
-        return (is_inherited or is_its_agents) and not is_mishap
+        is_same_session = author.owner == session and not any(map(is_at_work, author.who.agents))
+        script_hit_an_edit = author.who.evidence == "edit" and is_by_a_script(culprit)
+        is_same_agent = own_actors >= set(author.who.agents) > set() and not author.who.is_guess
+        return (is_same_session or is_same_agent) and not script_hit_an_edit
 
     return not others and all(map(is_own, authors))
 
 
 def may_be_lost(replaced: Sighting) -> bool:
     """Whether replacing a version may have lost work: its file has copies or is never kept."""
-    return is_never_kept(replaced) or os.path.isdir(copy_folder(replaced.path))
+    return is_never_kept(replaced) or os.path.isdir(copies_folder(replaced.path))
 
 
 def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
@@ -13703,8 +13775,8 @@ def changed_unseen(db: Store, checkout: Checkout) -> list[Sighting]:
     def is_outdated(seen: Sighting) -> bool:
         return not seen.gone and ctime_of(seen.path) != seen.ctime
 
-    touched = filter(is_outdated, last_snapshot(checkout.root).sightings)
-    latest = flatten(latest_sightings(db, seen.path, 1) for seen in touched)
+    outdated = filter(is_outdated, last_snapshot(checkout.root).sightings)
+    latest = flatten(latest_sightings(db, seen.path, 1) for seen in outdated)
     return list(filter(is_outdated, latest))
 
 
@@ -13715,7 +13787,7 @@ def settle_journal(db: Store, journal: Journal) -> str:
     recorded = flatten(latest_sightings(db, seen.path, 1) for seen in left)
     is_complete = len(recorded) == len(left) and all(seen.role == "restore" for seen in recorded)
     if not is_complete:
-        remove_set_aside(journal)
+        erase_files_set_aside(journal)
         as_written = [replace(seen, role="restore", whole=True) for seen in left]
         record_sightings("", as_written, repr(journal.at))
         LossMarks(db, checkout).note("cut short", [repr(journal.at)])
@@ -13729,8 +13801,8 @@ def settle_journal(db: Store, journal: Journal) -> str:
     commit = f"HEAD has moved to {head[:10]}." if head != journal.head else "HEAD has not moved."
     if journal.made:
         commit = f"It had made the commit {journal.made[:10]}."
-    killed = f"An `archie {journal.command}` in {tilde(journal.root)} was killed."
-    return joined(" ", killed, commit if journal.command == "commit" else "", state)
+    headline = f"An `archie {journal.command}` in {tilde(journal.root)} was killed."
+    return joined(" ", headline, commit if journal.command == "commit" else "", state)
 
 
 def settle_journals(db: Store) -> list[str]:
@@ -13741,31 +13813,31 @@ def standing_losses(db: Store, checkout: Checkout, is_hurried: bool = False) -> 
     """Return the losses that stand. Only files that had a standing loss, or that have been replaced
     since the last check, are replayed.
 
-    With `is_hurried`, return no losses unless there may be news for the person.
+    With `is_hurried`, replay fewer files, and none unless there may be news for the person.
     """
     settle_journals(db)
     marks = LossMarks(db, checkout)
-    latest = last_sighting_row(db)
-    row = int(marks.get("examined", ""))
-    if not latest - NEWS_ROWS < row <= latest:
-        row = max(latest - NEWS_ROWS, 0)
-        if row and not is_hurried:
-            return cache_standing(marks, losses_of(db, checkout), latest)
+    last_row = last_sighting_row(db)
+    examined_row = int(marks.get("examined", ""))
+    if not last_row - NEWS_ROWS < examined_row <= last_row:
+        examined_row = max(last_row - NEWS_ROWS, 0)
+        if examined_row and not is_hurried:
+            return cache_standing(marks, losses_of(db, checkout), last_row)
     known = marks.all("standing")
     roots = [] if is_hurried else watched_checkouts(marks.project)
-    removed = [Checkout(root=root) for root in roots if not has_git(root)]
-    replaced = replaced_after(db, row)
-    replaced += flatten(changed_unseen(db, each) for each in [checkout, *removed])
-    news = unique(seen.path for seen in replaced if may_be_lost(seen))
+    gone_checkouts = [Checkout(root=root) for root in roots if not has_git(root)]
+    replaced = versions_replaced_after(db, examined_row)
+    replaced += flatten(changed_unseen(db, each) for each in [checkout, *gone_checkouts])
+    new_paths = unique(seen.path for seen in replaced if may_be_lost(seen))
     has_nothing_due = not known or (is_hurried and all(map(marks.is_heard, known, known.values())))
-    if not news and has_nothing_due and latest < row + NEWS_ROWS / 20:
+    if not new_paths and has_nothing_due and last_row < examined_row + NEWS_ROWS / 20:
         return []
-    if is_hurried and len(news) > NEWS_ROWS / 20:  # a later command examines the rest
-        news = news[: NEWS_ROWS // 20]
-        latest = row
+    if is_hurried and len(new_paths) > NEWS_ROWS / 20:  # a later command examines the rest
+        new_paths = new_paths[: NEWS_ROWS // 20]
+        last_row = examined_row
     expiry = time.time() - KEEP_DAYS * 86400
-    losses = losses_among(db, checkout, dict.fromkeys([*known, *news], expiry))
-    return cache_standing(marks, losses, latest)
+    losses = losses_among(db, checkout, dict.fromkeys([*known, *new_paths], expiry))
+    return cache_standing(marks, losses, last_row)
 
 
 def cache_standing(marks: LossMarks, losses: Iterable[Loss], row: int) -> list[Loss]:
@@ -13780,9 +13852,9 @@ def cache_standing(marks: LossMarks, losses: Iterable[Loss], row: int) -> list[L
 def loss_with_id(losses: Iterable[Loss], name: str) -> Loss:
     """Return the one loss that has a file whose id starts with `name`, or raise an error."""
     found = [loss for loss in losses if any(each.id.startswith(name) for each in loss.files)]
-    several = f"several losses start with {quote(name)}"
-    none = f"no loss has the id {quote(name)}; `lost` lists them"
-    return the_one(found, several, lambda loss: loss.id, lambda: none)
+    if_several = f"several losses start with {quote(name)}"
+    if_none = f"no loss has the id {quote(name)}; `lost` lists them"
+    return the_one(found, if_several, lambda loss: loss.id, lambda: if_none)
 
 
 # ---- Listing losses ------------------------------------------------------------------------------
@@ -13847,7 +13919,7 @@ def lost(
 ) -> LostReport:
     """Report a project's losses, after dismissing those whose ids are in `dismiss`. With
     `everything`, dismissed losses are listed too."""
-    marks = LossMarks(db, in_git(checkout))
+    marks = LossMarks(db, require_git(checkout))
     losses = list(filter(Loss.outstanding, losses_of(db, checkout)))
     dismissed = [loss_with_id(losses, one_line(name).lower() or "?") for name in dismiss]
     if dismissed:
@@ -13921,14 +13993,14 @@ SYNC_ONE_BY_ONE = 200  # for more files than this, it is faster to sync the whol
 FILE_TYPE = 0o170000  # the bits of a mode that tell a file from a folder or a link
 
 
-def room_for_copies() -> float:
+def copy_limit_mb() -> float:
     """Return how many megabytes the copies may take."""
     return parse_keep_mb(os.environ.get("ARCHIE_KEEP_MB", ""))
 
 
 def own_keeper() -> CopyKeeper:
     """Return a keeper for a command that changes files. It always has room for copies."""
-    return CopyKeeper(max(room_for_copies(), KEEP_MB))
+    return CopyKeeper(max(copy_limit_mb(), KEEP_MB))
 
 
 def permissions_like(earlier: Sighting, now: Sighting) -> int:
@@ -14013,21 +14085,21 @@ def format_link_target(link: str, checkout: Checkout) -> str:
 def obstacles_to(writes: Sequence[FileWrite], checkout: Checkout) -> dict[str, str]:
     """Return, by path, the reason for each of `writes` that cannot be carried out."""
     removed = {write.path for write in writes if write.data is None}
-    wanted = [write.path for write in writes if write.data is not None]
-    folders = set(map(os.path.dirname, wanted))
-    above = {folder: obstacle_to_folder(folder, removed, checkout) for folder in folders}
+    to_write = [write.path for write in writes if write.data is not None]
+    folders = set(map(os.path.dirname, to_write))
+    by_folder = {folder: obstacle_to_folder(folder, removed, checkout) for folder in folders}
     reasons = {
-        path: above[os.path.dirname(path)] or obstacle_to_file(path, removed, checkout)
-        for path in wanted
+        path: by_folder[os.path.dirname(path)] or obstacle_to_file(path, removed, checkout)
+        for path in to_write
     }
     return {path: reason for path, reason in reasons.items() if reason}
 
 
 def overwrite(path: str, data: bytes, permissions: int) -> None:
     """Change a file in place. It is truncated last, so that a full disk cannot take its space."""
-    had = stat.S_IMODE(os.lstat(path).st_mode)
-    if not had & stat.S_IWUSR:
-        os.chmod(path, had | stat.S_IWUSR)
+    old_permissions = stat.S_IMODE(os.lstat(path).st_mode)
+    if not old_permissions & stat.S_IWUSR:
+        os.chmod(path, old_permissions | stat.S_IWUSR)
     with open(os.open(path, os.O_WRONLY | os.O_NOFOLLOW), "wb") as file:
         file.write(data)
         file.truncate()
@@ -14049,16 +14121,16 @@ class FileTransaction:
 
     def run(self) -> None:
         """Set removed files aside, remove folders that are in the way, and then write."""
-        wanted = [write for write in self.writes if write.data is not None]
-        in_the_way = [write.path for write in wanted if stat.S_ISDIR(write.was.mode)]
+        to_write = [write for write in self.writes if write.data is not None]
+        in_the_way = [write.path for write in to_write if stat.S_ISDIR(write.was.mode)]
         for write in self.writes:
             if not write.was.gone and not write.is_in_place():
                 self.check_unchanged(write)
-                self.remove_file(write.path, root_of(write.path, in_the_way) or write.path)
+                self.set_file_aside(write.path, root_of(write.path, in_the_way) or write.path)
         for folder in flatten(map(entries_under, in_the_way)):
             self.remove_folder(folder)
         # Files that grow go first, so that if the disk fills, the rollback needs no more space.
-        for write in sorted(wanted, key=FileWrite.growth, reverse=True):
+        for write in sorted(to_write, key=FileWrite.growth, reverse=True):
             if write.is_in_place():
                 self.check_unchanged(write)
                 self.change_file(write)
@@ -14071,7 +14143,7 @@ class FileTransaction:
         if not untouched(write.was) and write.state() != "as it was":
             raise RefusalError("it is changing")
 
-    def remove_file(self, path: str, beside: str) -> None:
+    def set_file_aside(self, path: str, beside: str) -> None:
         """Rename `path` to a temporary name next to `beside`, where it stays until `finish`."""
         aside = draft_in(os.path.dirname(beside))
         os.rename(path, aside)
@@ -14157,14 +14229,14 @@ def sync_copies(originals: Iterable[Sighting]) -> None:
     if len(present) > SYNC_ONE_BY_ONE:
         os.sync()
         return
-    copies = [copy_path(seen) for seen in present if is_kept(seen)]
+    copies = [path_of_copy(seen) for seen in present if is_kept(seen)]
     folders = {each for each in flatten(map(folders_above, copies)) if within(each, home())}
     for path in [*copies, *folders]:
-        file = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(file)
+            os.fsync(descriptor)
         finally:
-            os.close(file)
+            os.close(descriptor)
 
 
 def changes_of_case(checkout: Checkout, writes: Sequence[FileWrite]) -> dict[str, str]:
@@ -14213,13 +14285,13 @@ class FileWriter:
         """Return the permissions that the file has, or last had, with this executable bit. If it
         never had that bit, derive them from its mode or the umask."""
         mask = FILE_TYPE | stat.S_IXUSR
-        wanted = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
-        has_them = was.mode & mask == wanted
-        model = was if has_them else latest_with_mode(self.db, was.path, mask, wanted)
-        if model:
-            return permissions_like(model, was)
-        plain = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
-        return plain | (plain & 0o444) >> 2 if executable else plain
+        wanted_mode = stat.S_IFREG | (stat.S_IXUSR if executable else 0)
+        mode_fits = was.mode & mask == wanted_mode
+        example = was if mode_fits else latest_with_mode(self.db, was.path, mask, wanted_mode)
+        if example:
+            return permissions_like(example, was)
+        base_bits = was.mode & 0o666 if stat.S_ISREG(was.mode) else 0o666 & ~umask()
+        return base_bits | (base_bits & 0o444) >> 2 if executable else base_bits
 
     def was_executable(self, was: Sighting) -> bool:
         """Whether a file is executable or, if it has gone, was executable when last seen."""
@@ -14230,7 +14302,8 @@ class FileWriter:
         return latest_with_mode(self.db, path, FILE_TYPE, stat.S_IFDIR)
 
     def write(self, writes: Sequence[FileWrite], is_a_loss: bool) -> None:
-        """Carry out `writes`, which have no obstacles. `is_a_loss` lets `restore` undo them."""
+        """Carry out `writes`, which have no obstacles, with a journal and in a process that
+        finishes even if this one is killed. With `is_a_loss`, `restore` can undo them."""
         if not writes:
             return
         planned = {}
@@ -14243,12 +14316,12 @@ class FileWriter:
         originals = [write.was for write in writes]
         sync_copies(originals)
         folders = unique(flatten(folders_above(write.path) for write in writes))
-        known = filter(None, map(self.last_seen_as_folder, folders))
-        folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in known}
-        spare = self.removable_folders(writes, is_a_loss)
+        seen_folders = filter(None, map(self.last_seen_as_folder, folders))
+        folder_modes = {seen.path: stat.S_IMODE(seen.mode) for seen in seen_folders}
+        removable = self.removable_folders(writes, is_a_loss)
         transaction = FileTransaction(writes, folder_modes)
         with journalled(self.command, self.checkout, originals, planned):
-            run_to_the_end(lambda: self.carry_out(transaction, spare, is_a_loss))
+            run_to_the_end(lambda: self.carry_out(transaction, removable, is_a_loss))
 
     def removable_folders(self, writes: Sequence[FileWrite], is_a_loss: bool) -> list[str]:
         """Return the folders to remove if the writes leave them empty, innermost first.
@@ -14258,15 +14331,16 @@ class FileWriter:
         """
         in_use = [os.getcwd(), self.checkout.root, *(each.cwd for each in live_sessions(self.db))]
         removed = [write.path for write in writes if write.data is None]
-        spare = []
+        removable = []
         for folder in sorted(set(flatten(map(folders_above, removed))), reverse=True):
             seen = self.last_seen_as_folder(folder) or Sighting()
             if folder not in in_use and (is_a_loss or seen.role == "restore"):
-                spare.append(folder)
-        return [folder for folder in spare if within(folder, self.checkout.root)]
+                removable.append(folder)
+        return [folder for folder in removable if within(folder, self.checkout.root)]
 
     def carry_out(self, transaction: FileTransaction, spare: Sequence[str], is_a_loss: bool) -> str:
-        """Run and record `transaction`, or roll it back. Then remove empty `spare` folders."""
+        """Run and record `transaction`, or roll it back and raise an error. Then remove the `spare`
+        folders that are empty. Return "", as `run_to_the_end` expects a text."""
         writes = transaction.writes
         call = repr(time.time())  # the id that ties these changes together
         folders = list(filter(None, map(sight_entry, spare)))
@@ -14277,12 +14351,12 @@ class FileWriter:
             paths = unique([*(write.path for write in writes), *transaction.made_folders])
             is_link = cached_link_test()  # the writes may have put a folder in the place of a link
             found = filter(None, (sight_dated(path, is_link) for path in paths))
-            left = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
+            results = [replace(seen, role="restore", whole=is_a_loss) for seen in found]
             removed = {write.path for write in writes if write.data is None}
-            for seen in left:
+            for seen in results:
                 if seen.path in removed:  # if case is ignored, another spelling may be there
                     self.keeper.keep(seen)
-            record_sightings(self.session, left, call)
+            record_sightings(self.session, results, call)
         except FAILURES as error:
             transaction.roll_back()
             raise ArchieError(self.format_failure(transaction, error)) from None
@@ -14305,8 +14379,8 @@ class FileWriter:
         cause = f"{place}: {getattr(error, 'strerror', '') or error}"
         by_state: dict[str, list[str]] = {}
         for write in transaction.writes:
-            is_anothers = isinstance(error, RefusalError) and write.path == transaction.current
-            state = "as it was" if is_anothers else write.state()
+            is_others_change = isinstance(error, RefusalError) and write.path == transaction.current
+            state = "as it was" if is_others_change else write.state()
             by_state.setdefault(state, []).append(one_line(self.checkout.relative(write.path)))
         if list(by_state) == ["as it was"]:
             return f"{cause}; nothing was changed, so try again once that is over"
@@ -14358,10 +14432,10 @@ def why_never_kept(*versions: Sighting) -> str:
     return f"it is over {KEEP_LIMIT >> 20} MB, so no copy is kept" if is_large else ""
 
 
-def format_not_restored(left: Sequence[NotRestored]) -> str:
+def format_not_restored(not_restored: Sequence[NotRestored]) -> str:
     """List the files that were not put back, with one line for each reason."""
     by_reason: dict[str, list[str]] = {}
-    for each in left:
+    for each in not_restored:
         by_reason.setdefault(each["why"], []).append(each["path"])
     return "\n".join(
         f"Not put back: {format_files(names)} ({why})." for why, names in by_reason.items()
@@ -14382,23 +14456,24 @@ class RestoreReport(TypedDict):
 
 
 def restored_permissions(writer: FileWriter, wanted: FileToRestore, now: Sighting) -> int:
-    """Return the permissions that a file had, unless its mode has been changed since the loss."""
+    """Return the permissions for a restored file: its old ones, unless changed since the loss."""
     copy = wanted.copy
-    left = wanted.left
-    if not now.gone and left and left.mode and now.mode != left.mode:
+    after_loss = wanted.left
+    if not now.gone and after_loss and after_loss.mode and now.mode != after_loss.mode:
         return writer.permissions_for(now, now.executable)
-    if stat.S_ISREG(copy.mode) and (now.gone or left or wanted.is_exact):
+    if stat.S_ISREG(copy.mode) and (now.gone or after_loss or wanted.is_exact):
         return permissions_like(copy, now)
     return writer.permissions_for(now, copy.executable)
 
 
 def plan_restore(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite | None) -> FileWrite:
-    """Plan the write that restores one file, on top of any `earlier` write planned for it."""
+    """Plan the write that restores one file, on top of any `earlier` write planned for it. Refuse
+    if a link is in the way, the merge collides, or old conflict markers would come back."""
     copy = wanted.copy
     now = earlier.was if earlier else writer.look(wanted.path)
     current = earlier.data if earlier else bytes_of(now)
-    is_archies = wanted.left and wanted.left.role == "restore"
-    if stat.S_ISLNK(now.mode) and not (is_archies or wanted.is_exact or copy.data.startswith(LINK)):
+    by_restore = wanted.left and wanted.left.role == "restore"
+    if stat.S_ISLNK(now.mode) and not (by_restore or wanted.is_exact or copy.data.startswith(LINK)):
         target = format_link_target(now.path, writer.checkout)
         raise RefusalError(f"a link is in its place{target}")
     data: bytes | None = copy.data
@@ -14406,8 +14481,8 @@ def plan_restore(writer: FileWriter, wanted: FileToRestore, earlier: FileWrite |
         data = three_way(wanted.base, current, wanted.merged or copy.data)
     if data is None or (copy.gone and data):
         raise RefusalError("the same lines have been changed since")
-    is_lost_work = wanted.base is not None and not is_archies
-    if is_lost_work and has_markers(data) and not has_markers(current or b""):
+    is_lost_work = wanted.base is not None and not by_restore
+    if is_lost_work and has_conflict_markers(data) and not has_conflict_markers(current or b""):
         raise RefusalError("the lost text has the conflict markers of a merge that is over")
     permissions = restored_permissions(writer, wanted, now)
     return FileWrite(was=now, data=None if copy.gone else data, permissions=permissions)
@@ -14439,10 +14514,10 @@ def put_back(writer: FileWriter, to_restore: Sequence[FileToRestore]) -> Restore
         "conflicts": sorted(map(checkout.relative, reasons)),
         "reasons": {checkout.relative(path): reasons[path] for path in reasons},
     }
-    removed = [root for root in watched_checkouts(checkout.project()) if not has_git(root)]
-    folders = unique(filter(None, (root_of(write.path, removed) for write in plan)))
-    if folders:
-        report["outside_git"] = folders
+    removed_roots = [root for root in watched_checkouts(checkout.project()) if not has_git(root)]
+    plain_folders = unique(filter(None, (root_of(write.path, removed_roots) for write in plan)))
+    if plain_folders:
+        report["outside_git"] = plain_folders
     in_head = {wanted.path: substance_in(wanted.committed) for wanted in to_restore}
     for write in plan if not replaces_a_version else ():
         taken_out = substance_in(write.was.data) - substance_in(write.data) - in_head[write.path]
@@ -14480,12 +14555,12 @@ def archie_command(*words: str, search_path: str | None = None) -> str:
     import shlex
     import shutil
 
-    is_elsewhere = home() != os.path.expanduser("~/.agentworth")
-    setting = f"ARCHIE_HOME={shlex.quote(home())} " if is_elsewhere else ""
-    found = shutil.which("archie", path=search_path)
-    is_short = found and f"{LAUNCHER_MARK} {VERSION}" in read_text(found, 200)
-    is_whole = is_short and os.path.exists(home("plugin", "start.py"))
-    return setting + shlex.join([*(["archie"] if is_whole else [sys.executable, SCRIPT]), *words])
+    has_custom_home = home() != os.path.expanduser("~/.agentworth")
+    setting = f"ARCHIE_HOME={shlex.quote(home())} " if has_custom_home else ""
+    program = shutil.which("archie", path=search_path)
+    is_our_launcher = program and f"{LAUNCHER_MARK} {VERSION}" in read_text(program, 200)
+    can_launch = is_our_launcher and os.path.exists(home("plugin", "start.py"))
+    return setting + shlex.join([*(["archie"] if can_launch else [sys.executable, SCRIPT]), *words])
 
 
 def file_losses_named(
@@ -14494,17 +14569,17 @@ def file_losses_named(
     """Return the lost files that `name` refers to. It is either a loss's id or a path."""
     marks = LossMarks(db, checkout)
 
-    def missed(loss: Loss) -> list[FileLoss]:
+    def outstanding_or_offered(loss: Loss) -> list[FileLoss]:
         """Return the files that are lost, and those that the Guard offered to restore before it
         knew that their lines survive elsewhere."""
-        surviving = [each for each in loss.files if each.is_elsewhere]
-        offered = [each for each in surviving if marks.covers("announced", each)]
-        return unique(loss.outstanding() + offered)
+        surviving_files = [each for each in loss.files if each.is_elsewhere]
+        offered_files = [each for each in surviving_files if marks.covers("announced", each)]
+        return unique(loss.outstanding() + offered_files)
 
-    if re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copy_folder(checkout.path(name))):
+    if re.fullmatch("l-[0-9a-f]*", name) and not os.path.isdir(copies_folder(checkout.path(name))):
         return loss_with_id(losses, name).outstanding()
     path = resolve_given_path(checkout, name)
-    for candidates in [*map(missed, losses), *(loss.files for loss in losses)]:
+    for candidates in [*map(outstanding_or_offered, losses), *(loss.files for loss in losses)]:
         inside = [each for each in candidates if within(each.path, path)]
         if inside:
             return inside
@@ -14515,26 +14590,27 @@ def file_losses_named(
 def latest_file_losses(losses: Sequence[Loss], checkout: Checkout) -> list[FileLoss]:
     """Return the files of the latest loss in this checkout, or in a worktree that was removed."""
     roots = list(filter(has_git, watched_checkouts(checkout.project())))
-    own = (checkout.root, "")
+    own_roots = (checkout.root, "")
     for loss in losses:
-        inside = [each for each in loss.outstanding() if root_of(each.path, roots) in own]
+        inside = [each for each in loss.outstanding() if root_of(each.path, roots) in own_roots]
         if not all(each.is_gone for each in inside):
             return inside
     return []
 
 
 def text_left_by(loss: FileLoss, loader: HistoryLoader, lost_text: bytes) -> bytes:
-    """Return the merge base for a restore. Its difference from `lost_text` is the lost work."""
+    """Return the merge base for a restore: the file as the loss left it or, if it was reverted, as
+    committed. The base's difference from `lost_text` is the lost work."""
     if loss.left.gone:
         return b""
-    left = loader.version_among([loss.left])
+    left_copy = loader.version_among([loss.left])
     committed = loader.blob(loader.heads_of(loss.left)[0], loss.path)
-    if loss.is_undone or (left and history_lines(left.data) != history_lines(committed)):
-        return left.data if left else committed or b""
+    if loss.is_undone or (left_copy and history_lines(left_copy.data) != history_lines(committed)):
+        return left_copy.data if left_copy else committed or b""
     # The file was reverted, and HEAD may have moved too. Use the commit nearest the lost text.
-    commits = [committed, loader.blob(loader.heads_of(loss.copy)[0], loss.path)]
+    committed_texts = [committed, loader.blob(loader.heads_of(loss.copy)[0], loss.path)]
     return min(
-        (each or b"" for each in commits),
+        (each or b"" for each in committed_texts),
         key=lambda each: distance(lines_of(each), lines_of(lost_text)),
     )
 
@@ -14561,9 +14637,9 @@ def with_overwriting_changes(
         subjects = {subject_of(line) for line in old[a.new] if has_words(line)}
         return not subjects.isdisjoint(map(subject_of, new[b.new]))
 
-    brought = [b for b in theirs if new[b.new] and not any(collides(a, b) for a in ours)]
-    changes = [(a.old, old[a.new]) for a in ours] + [(b.old, new[b.new]) for b in brought]
-    return written_like(lost, with_changes(start, changes)) if brought else lost
+    new_hunks = [b for b in theirs if new[b.new] and not any(collides(a, b) for a in ours)]
+    changes = [(a.old, old[a.new]) for a in ours] + [(b.old, new[b.new]) for b in new_hunks]
+    return written_like(lost, with_changes(start, changes)) if new_hunks else lost
 
 
 def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
@@ -14600,7 +14676,7 @@ def losses_to_restore(db: Store, checkout: Checkout, names: Sequence[str]) -> li
 
 
 def versions_kept_of(path: str) -> list[str]:
-    names = os.listdir(copy_folder(path)) if os.path.isdir(copy_folder(path)) else []
+    names = os.listdir(copies_folder(path)) if os.path.isdir(copies_folder(path)) else []
     return [name for name in names if re.fullmatch("[0-9a-f]{16}", name)]
 
 
@@ -14626,8 +14702,8 @@ def version_to_restore(
     if data is None:
         raise ArchieError(f"the copy of version {copy.version} is damaged; try another")
     trail = trail_of(db, copy.path)
-    looks = [seen for seen in trail if seen.version == copy.version] or [copy]
-    return FileToRestore(path=copy.path, copy=replace(looks[-1], data=data))
+    sightings = [seen for seen in trail if seen.version == copy.version] or [copy]
+    return FileToRestore(path=copy.path, copy=replace(sightings[-1], data=data))
 
 
 def restore(
@@ -14658,7 +14734,7 @@ def restore(
     return report
 
 
-def format_outcome(report: RestoreReport) -> str:
+def format_restore_outcome(report: RestoreReport) -> str:
     """Say which files a restore put back, which it left alone, and which have no copy."""
 
     def format_file(name: str) -> str:
@@ -14672,20 +14748,20 @@ def format_outcome(report: RestoreReport) -> str:
     for root in report.get("outside_git", []):
         result = "that is now a plain folder with only these files"
         lines.append(f"The worktree {tilde(root)} was removed, so {result}.")
-    said = joined("\n", *lines, format_gone(report.get("gone", [])))
-    return said or "Nothing is known to be lost there. `lost` lists the project's losses."
+    message = joined("\n", *lines, format_gone(report.get("gone", [])))
+    return message or "Nothing is known to be lost there. `lost` lists the project's losses."
 
 
 def format_restore_to_time(report: RestoreReport) -> str:
     """Say how far a restore to a past time has brought the files back."""
     when = clock_time(report["at"])
-    is_whole = not report["left"] and not report["conflicts"]
+    all_back = not report["left"] and not report["conflicts"]
     if report["restored"]:
         files = format_files(report["restored"])
-        how = "The files are" if is_whole else "Only some files are"
-        outcome = f"{how} as at {when}, when Archie last saw them. Changed: {files}."
+        subject = "The files are" if all_back else "Only some files are"
+        outcome = f"{subject} as at {when}, when Archie last saw them. Changed: {files}."
     else:
-        outcome = f"{'The files are' if is_whole else 'All other files are'} as at {when} already."
+        outcome = f"{'The files are' if all_back else 'All other files are'} as at {when} already."
     conflicts: list[NotRestored] = [
         {"path": name, "why": why} for name, why in report["reasons"].items()
     ]
@@ -14697,8 +14773,8 @@ def format_texts(report: RestoreReport) -> str:
     """Format what `--print` shows. A single file's text stands alone, so that it can be saved."""
     texts = report["texts"]
     absent = format_files(report.get("absent", []))
-    left = format_not_restored(report.get("left", []))
-    remarks = joined("\n", absent and f"Not there at that time: {absent}.", left)
+    not_restored = format_not_restored(report.get("left", []))
+    remarks = joined("\n", absent and f"Not there at that time: {absent}.", not_restored)
     if len(texts) == 1 and not remarks:
         return "".join(texts.values()).removesuffix("\n")
     return joined("\n", *(f"==> {one_line(name)} <==\n{texts[name]}" for name in texts), remarks)
@@ -14710,11 +14786,11 @@ def format_restore(report: RestoreReport) -> str:
     if "at" in report:
         return format_restore_to_time(report)
     advice = "With --print, this command shows the lost text." if report["conflicts"] else ""
-    return joined("\n", format_outcome(report), advice)
+    return joined("\n", format_restore_outcome(report), advice)
 
 
 def unlisted_versions(path: str, listed: Container[str]) -> list[VersionRow]:
-    """Return rows for the copies of a file that its history lacks, as when the database is lost."""
+    """Return rows for a file's copies that are not in `listed`, as after losing the database."""
     rows: list[VersionRow] = []
     for version in versions_kept_of(path):
         seen = Sighting(path=path, digest=version)
@@ -14722,7 +14798,7 @@ def unlisted_versions(path: str, listed: Container[str]) -> list[VersionRow]:
         if data is not None:
             row: VersionRow = {
                 "id": version,
-                "at": iso(os.path.getmtime(copy_path(seen))),
+                "at": iso(os.path.getmtime(path_of_copy(seen))),
                 "size": len(data),
                 "by": "outside",
                 "sessions": [],
@@ -14739,16 +14815,16 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     loader = loader_around(db, path)
     history = first_of(loader.histories([path])) if loader else None
     revisions = history.revisions if history else []
-    latest = {each.version: each for each in revisions}
-    written = latest | {each.version: each for each in revisions if not each.who.is_restore}
+    last_seen = {each.version: each for each in revisions}
+    authored = last_seen | {each.version: each for each in revisions if not each.who.is_restore}
     rows: list[VersionRow] = []
     for version in unique(each.version for each in reversed(revisions)):
-        revision = written[version]  # whoever brings a version back is not its author
+        revision = authored[version]  # whoever brings a version back is not its author
         data = read_copy(Sighting(path=path, digest=version))
         if data is not None:
             row: VersionRow = {
                 "id": version,
-                "at": iso(latest[version].at),
+                "at": iso(last_seen[version].at),
                 "by": culprit_of(revision),
                 "sessions": list(revision.who.suspects),
                 "evidence": revision.who.evidence,
@@ -14759,7 +14835,7 @@ def versions(db: Store, checkout: Checkout, given: str) -> VersionsReport:
     rows += unlisted_versions(path, {row["id"] for row in rows})
     if not rows and is_folder(path):
         raise ArchieError(f"{quote(given)} is a folder; name a file, or add --forget")
-    return {"versions": rows, "names": labels_behind(db, written.values())}
+    return {"versions": rows, "names": labels_behind(db, authored.values())}
 
 
 def format_versions(report: VersionsReport) -> str:
@@ -14791,47 +14867,47 @@ class PastCheckout:
         snapshot = latest_snapshot_of(db, checkout.root, self.until)
         if snapshot and snapshot.after == "stop" and snapshot.at > at:
             self.until = snapshot.at
-        looks = latest_sightings_under(db, checkout.root, self.until)
-        own = (seen for seen in looks if seen.heads and checkout.holds(seen.path))
-        seen = [(each.at, head_at(each)) for each in itertools.islice(own, 1)]
+        sightings = latest_sightings_under(db, checkout.root, self.until)
+        with_heads = (seen for seen in sightings if seen.heads and checkout.holds(seen.path))
+        seen = [(each.at, head_at(each)) for each in itertools.islice(with_heads, 1)]
         seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
         if not seen:
             cause = f"nothing is kept of this checkout from {clock_time(iso(max(at, 0)))} or before"
             raise ArchieError(f"{cause}; `log` gives the times that are known")
         self.at, self.head = max(seen)  # when the checkout was last seen, and its HEAD then
 
-    def paths_in_doubt(self) -> list[str]:
-        """Return the files that may have changed since the time `at`."""
+    def maybe_changed_paths(self) -> list[str]:
+        """Return the files that may differ now from what they were at the past time."""
         root = self.checkout.root
         head, dirty = dirty_files(root)
-        if self.head != UNBORN and not commit_at(root, f"{self.head}^{{commit}}"):
+        if self.head != UNBORN and not rev_parse(root, f"{self.head}^{{commit}}"):
             raise ArchieError(f"git no longer has {self.head[:10]}, which HEAD was at then")
-        moved = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
-        paths = [*map(self.checkout.path, [*dirty, *moved]), *changed_under(self.db, root)]
+        head_changes = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
+        paths = [*map(self.checkout.path, [*dirty, *head_changes]), *changed_under(self.db, root)]
         return sorted(set(filter(self.checkout.holds, paths)))
 
     def sightings_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
-        """Return the sightings of the version that a file had at the time. There are none if the
-        file had been neither seen nor changed by then."""
+        """Return the sightings of the version that a file had at the past time, if it had been seen
+        or changed by then. Also advance `self.at` to the file's last change before that time."""
         first, *later = [*trail_of(self.db, now.path), now]
         run: Sequence[Sighting] = [first, *itertools.takewhile(first.same, later)]
         if min(first.at, first.ctime or first.at) > self.until:
             run = []
         elif first.ctime <= self.until:
             self.at = max(self.at, first.ctime)
-        for change in changes_in(first, later[:-1], now):
+        for change in transitions_in(first, later[:-1], now):
             if change.latest <= self.until:
                 run = change.after
                 self.at = max(self.at, change.latest)
         return run
 
     def version_of(self, now: Sighting) -> Sighting | None:
-        """Return a file as it was at the time, with its bytes if it has changed since. Return None
-        if there is no copy of those bytes."""
+        """Return the file of the sighting `now` as it was at the past time, with its bytes if it
+        has changed since. Return None if there is no copy of those bytes."""
         run = self.sightings_at_the_time(now)
         last = first_of(seen for seen in reversed(run) if seen.at <= self.until) or first_of(run)
-        is_outdated = last and last.at <= self.until and last.heads and head_at(last) != self.head
-        if not last or (is_outdated and last.same(self.committed(head_at(last), now.path))):
+        head_moved = last and last.at <= self.until and last.heads and head_at(last) != self.head
+        if not last or (head_moved and last.same(self.committed(head_at(last), now.path))):
             return self.committed(self.head, now.path)
         found = now if last.same(now) else last if last.gone else self.loader.version_among(run)
         return found and replace(found, mode=last.mode, executable=last.executable)
@@ -14841,7 +14917,7 @@ class PastCheckout:
         name = self.checkout.relative(path)
         entry = entries_in(self.checkout.root, [name], "" if commit == UNBORN else commit)[name]
         data = None if entry.mode == REPOSITORY_MODE else checked_out(self.checkout.root, entry)
-        return replace(as_committed_at(path, data, 0), executable=entry.mode == EXECUTABLE_MODE)
+        return replace(blob_sighting(path, data, 0), executable=entry.mode == EXECUTABLE_MODE)
 
 
 def head_at(seen: Sighting) -> str:
@@ -14864,50 +14940,50 @@ def versions_to_go_back_to(
 ) -> tuple[list[FileToRestore], list[NotRestored]]:
     """Return the files under `places` to restore to `past`, and those that cannot be restored."""
     checkout = past.checkout
-    paths = [path for path in past.paths_in_doubt() if root_of(path, places)]
+    paths = [path for path in past.maybe_changed_paths() if root_of(path, places)]
     ignored = ignored_files(checkout, paths)
     past.loader.find_converted(paths)
-    wanted = []
-    left: list[NotRestored] = []
+    to_restore = []
+    not_restored: list[NotRestored] = []
     for now in filter(None, map(sight_dated, Progress.through("Comparing", paths))):
         then = past.version_of(now)
         is_as_it_was = then and then.same(now) and bool(then.executable) == now.executable
         is_output = now.path in ignored and is_output_file(now.path, checkout.root)
-        if is_as_it_was or (is_output and not has_writers(past.db, now.path)):
+        if is_as_it_was or (is_output and not was_sighted_dirty(past.db, now.path)):
             continue
         why = IGNORED if now.path in ignored else ""
         why = why or (why_never_kept(now) if not now.gone and not is_committed(now) else "")
         if then and not why:
-            wanted.append(FileToRestore(path=now.path, copy=then, is_exact=True))
+            to_restore.append(FileToRestore(path=now.path, copy=then, is_exact=True))
         else:
             why = why or why_never_kept(now) or "no copy of it as it was is kept"
-            left.append({"path": checkout.relative(now.path), "why": why})
-    return wanted, left
+            not_restored.append({"path": checkout.relative(now.path), "why": why})
+    return to_restore, not_restored
 
 
 def restore_moment(
     db: Store, checkout: Checkout, session: str, at: float, names: Sequence[str], only_print: bool
 ) -> RestoreReport:
     """Put the paths in `names`, or else the whole checkout, back as they were at time `at`."""
-    past = PastCheckout(db, in_git(checkout), at)
+    past = PastCheckout(db, require_git(checkout), at)
     places = [resolve_given_path(checkout, name) for name in names] or [checkout.root]
     for name, place in zip(names, places):
         if os.path.lexists(place):
             continue
-        if not any(within(each, place) for each in past.paths_in_doubt()):
+        if not any(within(each, place) for each in past.maybe_changed_paths()):
             raise ArchieError(f"{quote(name)} is not here, and was not then; check that path")
-    wanted, left = versions_to_go_back_to(past, places)
+    to_restore, not_restored = versions_to_go_back_to(past, places)
     report: RestoreReport = {"restored": [], "conflicts": [], "reasons": {}}
     if only_print:
-        there = [each for each in wanted if not each.copy.gone]
-        report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in there}
-        report["absent"] = [checkout.relative(each.path) for each in wanted if each.copy.gone]
-    elif wanted:
+        existing = [each for each in to_restore if not each.copy.gone]
+        report["texts"] = {checkout.relative(each.path): shown(each.copy.data) for each in existing}
+        report["absent"] = [checkout.relative(each.path) for each in to_restore if each.copy.gone]
+    elif to_restore:
         check_nobody_is_busy(db, checkout, session)
         with own_keeper() as keeper:
-            report = put_back(FileWriter(db, checkout, session, keeper, "restore"), wanted)
+            report = put_back(FileWriter(db, checkout, session, keeper, "restore"), to_restore)
     report["at"] = iso(past.at)
-    report["left"] = left
+    report["left"] = not_restored
     return report
 
 
@@ -14938,24 +15014,24 @@ def all_copies() -> list[Copy]:
     """Return every copy and stored history, oldest first."""
     copies = []
     for folder, _, names in [*os.walk(home("versions")), *os.walk(home("histories"))]:
-        for place, name in enumerate(set(names) - {AUTHORS_FILE}):
+        for index, name in enumerate(set(names) - {AUTHORS_FILE}):
             with contextlib.suppress(FileNotFoundError):
                 file = os.path.join(folder, name)
-                found = os.stat(file)
-                blocks = blocks_for(found.st_size) + (place == 0)  # plus its folder
-                copies.append(Copy(file=file, kept_at=found.st_mtime, blocks=blocks))
+                file_stat = os.stat(file)
+                blocks = blocks_for(file_stat.st_size) + (index == 0)  # plus its folder
+                copies.append(Copy(file=file, kept_at=file_stat.st_mtime, blocks=blocks))
     return sorted(copies, key=lambda copy: copy.kept_at)
 
 
 def copies_of_lost_work(db: Store) -> dict[str, float]:
-    """Map the path of each copy that is needed to restore a loss to the time of that loss."""
+    """Map the file of each copy that is needed to restore a loss to the time of that loss."""
     needed = {}
     checkouts = filter(lambda each: each.git_dir, map(checkout_of, watched_checkouts(None)))
     for checkout in {each.project(): each for each in checkouts}.values():
         with contextlib.suppress(ArchieError):  # trimming spares each file's newest copy anyway
             for file_loss in flatten(loss.restorable() for loss in losses_of(db, checkout)):
                 for seen in (file_loss.copy, file_loss.left):
-                    needed[copy_path(seen)] = file_loss.revision.at
+                    needed[path_of_copy(seen)] = file_loss.revision.at
     return needed
 
 
@@ -14963,7 +15039,7 @@ def copies_between_patches(db: Store, root: str) -> set[str]:
     """Return the copies of a checkout's dirty files that separate two uncommitted turns."""
     checkout = checkout_of(root)
     _, dirty = dirty_files(root)
-    names = [name for name in dirty if os.path.isdir(copy_folder(checkout.path(name)))]
+    names = [name for name in dirty if os.path.isdir(copies_folder(checkout.path(name)))]
     tree = WorkingTree(db, checkout)
     needed: set[str] = set()
     for file in tree.files(names):
@@ -14973,18 +15049,19 @@ def copies_between_patches(db: Store, root: str) -> set[str]:
         for earlier, later in zip(in_effect, in_effect[1:]):
             is_uncommitted = later.sighted >= since or later.head == file.head
             if is_uncommitted and earlier.turn_key() != later.turn_key():
-                needed.update(f"{copy_folder(path)}/{earlier.version}" for path in file.paths())
+                needed.update(f"{copies_folder(path)}/{earlier.version}" for path in file.paths())
     return needed
 
 
 def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
-    """Set each copy's `worth`. A file's newest copy may be the only place that has its bytes."""
+    """Set each copy's `worth`, which decides how late it is erased. A copy that a loss needs also
+    has its age counted from that loss."""
     for copy in copies:
         copy.worth = STORED_HISTORY if copy.file.endswith(f"/{HISTORY_FILE}") else SUPERSEDED
     for path, copy in {copy.path: copy for copy in copies if copy.worth != STORED_HISTORY}.items():
         last = first_of(latest_sightings(db, path, 1)) or Sighting(path=path)
         now = last if untouched(last) else sight_entry(path) or Sighting()
-        if copy_path(now) == copy.file:
+        if path_of_copy(now) == copy.file:
             copy.worth = ON_THE_DISK
         elif now.gone or last.role != "clean":
             copy.worth = ONLY_COPY
@@ -14992,13 +15069,13 @@ def rank_copies(db: Store, copies: Sequence[Copy]) -> None:
     for root in filter(has_git, watched_checkouts(None)):
         with contextlib.suppress(ArchieError):  # losing these only blocks a commit or an undo
             between_patches |= copies_between_patches(db, root)
-    needed = copies_of_lost_work(db)
+    loss_times = copies_of_lost_work(db)
     for copy in copies:
         if copy.file in between_patches:
             copy.worth = max(copy.worth, BETWEEN_PATCHES)
-        if copy.file in needed:
+        if copy.file in loss_times:
             copy.worth = ONLY_COPY
-            copy.kept_at = max(copy.kept_at, needed[copy.file])
+            copy.kept_at = max(copy.kept_at, loss_times[copy.file])
 
 
 def erasure_order(copy: Copy) -> tuple[int, float]:
@@ -15028,20 +15105,21 @@ def forget_authors(db: Store) -> None:
     """Erase the stored authors of the files whose sightings have been pruned."""
     for folder, _, names in os.walk(home("histories")):
         path = folder.removeprefix(home("histories"))
-        if AUTHORS_FILE in names and not has_writers(db, path):
+        if AUTHORS_FILE in names and not was_sighted_dirty(db, path):
             erase(Copy(file=f"{folder}/{AUTHORS_FILE}", kept_at=0, blocks=0))
 
 
 def trim(db: Store, megabytes: float) -> None:
-    """Erase the expired copies, and then the least needed ones until the rest fit `megabytes`."""
+    """Erase secret and expired copies, and then the least needed ones until the rest fit in
+    `megabytes`. Write the new size to the tally, and repeat if new copies have overfilled it."""
     room = megabytes * (1 << 20) / BLOCK
     erase_secret_copies()
-    counted = size_of_copies()
+    size_at_start = size_of_copies()
     expiry = time.time() - KEEP_DAYS * 86400
     copies = all_copies()
-    expiring = unique(copy.path for copy in copies if copy.kept_at < expiry)
-    store_authors(db, expiring)
-    copies = all_copies() if expiring else copies
+    expiring_paths = unique(copy.path for copy in copies if copy.kept_at < expiry)
+    store_authors(db, expiring_paths)
+    copies = all_copies() if expiring_paths else copies
     blocks = sum(copy.blocks for copy in copies)
     goal = room * TRIMMED_TO if blocks > room else room
     if blocks > room or any(copy.kept_at < expiry for copy in copies):
@@ -15051,8 +15129,8 @@ def trim(db: Store, megabytes: float) -> None:
         if copy.kept_at < expiry or blocks > (room if copy.worth >= BETWEEN_PATCHES else goal):
             erase(copy)
             blocks -= copy.blocks
-    added_meanwhile = max(size_of_copies() - counted, 0) // BLOCK
-    if counted or blocks:
+    added_meanwhile = max(size_of_copies() - size_at_start, 0) // BLOCK
+    if size_at_start or blocks:
         replace_file(home("tally"), b"." * (blocks + added_meanwhile), 0o600)
     if added_meanwhile and size_of_copies() > megabytes * (1 << 20):
         trim(db, megabytes)
@@ -15065,7 +15143,7 @@ def copies_under_earlier_names(db: Store, path: str) -> list[str]:
     for history in loader.histories(unique([path, *files_with_copies(path)])) if loader else ():
         for move in history.moves:
             before_the_move = trail_of(db, move.source, until=move.revision.sighted)
-            found += map(copy_path, before_the_move)
+            found += map(path_of_copy, before_the_move)
             found.append(f"{history_folder(move.source)}/{HISTORY_FILE}")
     return list(filter(os.path.isfile, unique(found)))
 
@@ -15075,18 +15153,18 @@ def forget_versions(db: Store, checkout: Checkout, given: str) -> VersionsReport
     import shutil
 
     path = resolve_given_path(checkout, given)
-    renamed = copies_under_earlier_names(db, path)
-    earlier = [file for file in renamed if not within(file, copy_folder(path))]
-    erased = sum(len(names) for _, _, names in os.walk(copy_folder(path)))
-    erased += sum(not file.endswith(HISTORY_FILE) for file in earlier)
-    for file in earlier:
+    under_old_names = copies_under_earlier_names(db, path)
+    copies_elsewhere = [file for file in under_old_names if not within(file, copies_folder(path))]
+    erased_count = sum(len(names) for _, _, names in os.walk(copies_folder(path)))
+    erased_count += sum(not file.endswith(HISTORY_FILE) for file in copies_elsewhere)
+    for file in copies_elsewhere:
         os.unlink(file)
-    folders = list(filter(os.path.isdir, [copy_folder(path), history_folder(path)]))
+    folders = list(filter(os.path.isdir, [copies_folder(path), history_folder(path)]))
     for folder in folders:
         shutil.rmtree(folder)
-    if folders or earlier:
+    if folders or copies_elsewhere:
         trim(db, math.inf)
-    return {"versions": [], "names": {}, "forgotten": erased}
+    return {"versions": [], "names": {}, "forgotten": erased_count}
 
 
 # ==== Selection ===================================================================================
@@ -15165,7 +15243,7 @@ class SideChange(Record):
         ours, theirs = self.hunk.old, other.hunk.old
         return bool(ours.start <= theirs.stop and theirs.start <= ours.stop)
 
-    def is_shifted(self) -> bool:
+    def moves_lines(self) -> bool:
         """Whether this change moves or re-indents lines."""
         old = {line.strip() for line in self.old if has_words(line)}
         new = {line.strip() for line in self.new if has_words(line)}
@@ -15186,7 +15264,7 @@ class SideChange(Record):
         return bool(self.new and re.match(DECORATOR, self.new[-1]))
 
     def subjects(self) -> set[bytes]:
-        """Return the subjects of the new lines that no other line on this side has."""
+        """Return what the new lines define or set, if no other line on this side does so too."""
         subjects = map(subject_of, filter(has_words, self.new))
         return {subject for subject in subjects if self.side.subjects[subject] == 1}
 
@@ -15239,18 +15317,18 @@ class MergeInput:
         """Slide each insertion out of any change of `other`, if it fits as well elsewhere."""
         for number, change in enumerate(self.changes):
             place = change.hunk.old.start
-            around = first_of(each.hunk.old for each in other.near(change) if not change.old)
-            if not around or not around.start < place < around.stop:
+            other_span = first_of(each.hunk.old for each in other.near(change) if not change.old)
+            if not other_span or not other_span.start < place < other_span.stop:
                 continue
             earliest = self.stops[number - 1] if number else 0
             following = self.changes[number + 1 : number + 2]
             latest = following[0].hunk.old.start if following else len(self.shared)
-            up = room_to_slide(self.lines, change.hunk.new, -1, place - earliest)
-            down = room_to_slide(self.lines, change.hunk.new, 1, latest - place)
-            shifts = (around.stop - place, around.start - place)
-            by = first_of(each for each in shifts if -up <= each <= down)
-            if by:
-                change.hunk = change.hunk.inside(hunk_of(by, by, by, by))
+            room_up = room_to_slide(self.lines, change.hunk.new, -1, place - earliest)
+            room_down = room_to_slide(self.lines, change.hunk.new, 1, latest - place)
+            shifts = (other_span.stop - place, other_span.start - place)
+            shift = first_of(each for each in shifts if -room_up <= each <= room_down)
+            if shift:
+                change.hunk = change.hunk.inside(hunk_of(shift, shift, shift, shift))
                 change.new = self.lines[change.hunk.new]
                 self.stops[number] = change.hunk.old.stop
 
@@ -15267,8 +15345,8 @@ class MergeInput:
 def are_in_conflict(back: SideChange, onward: SideChange) -> bool:
     """Whether the later change `onward` needs what `back` reverts. The two overlap or touch."""
     if back.is_like(onward):
-        return back.is_shifted() != onward.is_shifted()
-    if back.is_shifted() or onward.is_shifted():
+        return back.moves_lines() != onward.moves_lines()
+    if back.moves_lines() or onward.moves_lines():
         return True
     if not back.old and not onward.old:
         return not back.subjects().isdisjoint(onward.subjects())
@@ -15277,8 +15355,8 @@ def are_in_conflict(back: SideChange, onward: SideChange) -> bool:
         is_inside = ours.start <= theirs.start and theirs.stop <= ours.stop
         return bool(back.new or onward.new) or not is_inside  # some lines may be gone already
     upper, lower = sorted([back, onward], key=SideChange.order)
-    takes_a_heading = not upper.new and any(re.match(HEADING, line) for line in upper.old)
-    if takes_a_heading and lower.new and not lower.old and not lower.is_a_section():
+    removes_a_heading = not upper.new and any(re.match(HEADING, line) for line in upper.old)
+    if removes_a_heading and lower.new and not lower.old and not lower.is_a_section():
         return True
     return upper.ends_in_a_decorator() and not lower.new
 
@@ -15299,7 +15377,7 @@ class PatchRemoval:
         self.is_renaming = False
         self.overlapping: set[SideChange] = set()  # changes to lines that both sides changed
 
-    def gives_way(self, change: SideChange) -> bool:
+    def may_stay_in(self, change: SideChange) -> bool:
         """Whether a formatter's change may stay in because it keeps the indentation."""
         old_depth = indentation(first_of(filter(has_words, change.old)) or b"")
         return self.is_layout and old_depth == indentation(change.first_line())
@@ -15309,7 +15387,7 @@ class PatchRemoval:
         for change in self.back.changes:
             near = self.onward.near(change)
             conflicts = [each for each in near if are_in_conflict(change, each)]
-            if conflicts and self.gives_way(change):
+            if conflicts and self.may_stay_in(change):
                 continue
             self.collisions += conflicts
             overlaps = [each for each in near if collide(change.hunk.old, each.hunk.old)]
@@ -15320,22 +15398,22 @@ class PatchRemoval:
             yield change
 
     def lines(self, is_later_first: bool) -> list[bytes]:
-        """Return the merged lines. Where restored lines and later lines are inserted at the same
-        place, the restored lines come first, unless `is_later_first`."""
+        """Return the merged lines, and note any collisions. Where restored lines and later lines
+        are inserted at the same place, the restored lines come first, unless `is_later_first`."""
         sides = [list(self.reverting_changes()), self.onward.changes]
         changes = flatten(reversed(sides) if is_later_first else sides)
         lines: list[bytes] = []
         places = {}
-        done = 0
+        shared_index = 0
         for change in sorted(changes, key=SideChange.order):
-            lines += self.shared[done : change.hunk.old.start]
+            lines += self.shared[shared_index : change.hunk.old.start]
             places[change] = len(lines)
             lines += change.new
-            done = max(done, change.hunk.old.stop)
+            shared_index = max(shared_index, change.hunk.old.stop)
         for change, place in places.items():
             if change not in self.overlapping:
                 self.check_block(change, enclosing_lines(lines, place, change.depth()))
-        return [*lines, *self.shared[done:]]
+        return [*lines, *self.shared[shared_index:]]
 
     def check_block(self, change: SideChange, landed_in: Sequence[bytes]) -> None:
         """Note a collision unless `change` lands in its own block, which may have been reworded."""
@@ -15352,7 +15430,7 @@ class PatchRemoval:
         return min((each.hunk.new.start + 1 for each in self.collisions), default=0)
 
 
-def form_of(data: bytes) -> tuple[bool, bool]:
+def bom_and_crlf_of(data: bytes) -> tuple[bool, bool]:
     """Whether a text has a BOM, and whether it has CRLF line ends."""
     return data.startswith(BOM), b"\r\n" in data
 
@@ -15376,7 +15454,8 @@ def without_patch(
     is_layout: bool = False,
     is_later_first: bool = False,
 ) -> Merged:
-    """Return the `later` version of a file without the patch that led from `before` to `after`."""
+    """Return the `later` version of a file without the patch that led from `before` to `after`.
+    None stands for no file. The two flags are passed on to `PatchRemoval`."""
     if later == after:
         return Merged(data=before)
     if before in (after, later):
@@ -15384,20 +15463,20 @@ def without_patch(
     if after is None or later is None or any(map(is_binary, (before or b"", after, later))):
         return Merged(data=later, collision=1)
     texts = [before or b"", after, later]
-    has_lists = all(map(is_json, texts))  # in JSON, adding an item adds a comma to the one before
-    back, shared, onward = map(with_trailing_commas, texts) if has_lists else texts
+    is_all_json = all(map(is_json, texts))  # in JSON, adding an item adds a comma to the one before
+    back, shared, onward = map(with_trailing_commas, texts) if is_all_json else texts
     removal = PatchRemoval(back, shared, onward, is_layout)
     lines = removal.lines(is_later_first)
-    if has_lists:
+    if is_all_json:
         lines = lines_of(re.sub(rb",(?=\n\s*[\]}])", b"", b"\n".join(lines)))
     if before is None:  # the later changes need the file itself
         is_emptied = not lines and not removal.collisions
         return Merged(data=None) if is_emptied else Merged(data=later, collision=1)
-    has_new_form = bool(before) and form_of(before) != form_of(after)
+    has_new_form = bool(before) and bom_and_crlf_of(before) != bom_and_crlf_of(after)
     data = written_like(before if has_new_form else later, lines)
     has_own_ending = later.endswith(b"\n") != after.endswith(b"\n") or not before
-    ending = later if has_own_ending or lines[-1:] != removal.back.lines[-1:] else before
-    data = ended_like(data, ending) if lines else b""
+    ending_source = later if has_own_ending or lines[-1:] != removal.back.lines[-1:] else before
+    data = ended_like(data, ending_source) if lines else b""
     return Merged(data=data, collision=removal.first_collision(), is_renaming=removal.is_renaming)
 
 
@@ -15417,20 +15496,20 @@ def without_run(run: Sequence[Patch], later: bytes | None) -> Merged:
     if not cuts or not (at_once.collision or at_once.is_renaming):
         return at_once
     cut = cuts[len(cuts) // 2]
-    upper = without_run(run[cut:], later)
-    lower = upper if upper.collision else without_run(run[:cut], upper.data)
-    return replace(at_once, collision=lower.collision) if lower.collision else lower
+    less_newer = without_run(run[cut:], later)
+    less_both = less_newer if less_newer.collision else without_run(run[:cut], less_newer.data)
+    return replace(at_once, collision=less_both.collision) if less_both.collision else less_both
 
 
 def without_patches(stack: Sequence[Patch], is_left_out: Selects) -> Merged:
     """Return the file without the patches that `is_left_out` selects, removing the newest first."""
     grouped = itertools.groupby(stack, lambda patch: is_left_out(patch.revision))
-    runs = [(goes, list(run)) for goes, run in grouped]
-    goes, highest = runs.pop()
-    data = highest[0].before() if goes else highest[-1].after()
+    runs = [(is_removed, list(run)) for is_removed, run in grouped]
+    is_removed, newest_run = runs.pop()
+    data = newest_run[0].before() if is_removed else newest_run[-1].after()
     collision = 0
-    for goes, run in reversed(runs):
-        if goes:
+    for is_removed, run in reversed(runs):
+        if is_removed:
             merged = without_run(run, data)
             data = merged.data
             collision = collision or merged.collision
@@ -15456,9 +15535,9 @@ def fixed_text(data: bytes | None) -> Text:
     return lambda: data
 
 
-def is_missing_from(base: bytes, text: bytes, without: bytes) -> bool:
-    """Whether `base`, the file in HEAD, lacks the change that leads from `without` to `text`."""
-    in_base, lines, earlier = map(lines_of, (base, text, without))
+def base_lacks_change(base: bytes, text: bytes, reverted: bytes) -> bool:
+    """Whether `base`, the file in HEAD, lacks the change that leads from `reverted` to `text`."""
+    in_base, lines, earlier = map(lines_of, (base, text, reverted))
     added = set(lines).difference(earlier)
     removed = set(earlier).difference(lines)
     if added or removed:
@@ -15472,9 +15551,9 @@ def splits_a_block(history: LineHistory, differences: Iterable[Difference]) -> b
     sign that similar blocks have been confused."""
     uncommitted = {each.number for each in differences if not each.removed}
     lines = [each for each in enumerate(history.present()) if has_words(each[1].text)]
-    for added, block in itertools.groupby(lines, lambda each: each[1].added):
-        states = {number in uncommitted for number, _ in block}
-        if len(states) > 1 and added.effect == "edit":
+    for revision, block in itertools.groupby(lines, lambda each: each[1].added):
+        commit_states = {number in uncommitted for number, _ in block}
+        if len(commit_states) > 1 and revision.effect == "edit":
             return True
     return False
 
@@ -15542,7 +15621,7 @@ class StackBuilder:
 
     @functools.cached_property
     def known_versions(self) -> set[str]:
-        folders = filter(os.path.isdir, map(copy_folder, self.file.paths()))
+        folders = filter(os.path.isdir, map(copies_folder, self.file.paths()))
         kept = flatten(map(os.listdir, folders))
         return {"", self.top, *self.base_versions, *self.commits, *kept}
 
@@ -15582,17 +15661,17 @@ class StackBuilder:
         With `takes_returns`, a selected change that brought others' lines back is its own patch.
         """
         edits = self.edits_on_top(selects, takes_returns)
-        recent = len(list(itertools.takewhile(self.is_since_last_commit, edits)))
+        recent_count = len(list(itertools.takewhile(self.is_since_last_commit, edits)))
         to_base = self.distance_to_base(edits)
         if to_base is None:
-            depth = recent
+            depth = recent_count
         elif self.is_undo:  # a turn may have left the file clean by wiping earlier work
-            depth = max([to_base, *(at + 1 for at in range(recent) if selects(edits[at]))])
+            depth = max([to_base, *(at + 1 for at in range(recent_count) if selects(edits[at]))])
         else:
             depth = to_base
         top = [self.patch_of(each, each) for each in reversed(edits[:depth])]
         if len(list(itertools.groupby(map(selects, edits[:depth])))) > 2 * DEEP_STACK:
-            return self.rebuilt(math.inf, self.on_the_disk, selects)
+            return self.rebuilt_stack(math.inf, self.on_the_disk, selects)
         if to_base is not None:
             return top
         return self.extended_to_base(top, selects)
@@ -15617,13 +15696,14 @@ class StackBuilder:
         return None
 
     def edits_on_top(self, selects: Selects, takes_returns: bool) -> list[Revision]:
-        """Return the latest revisions, newest first, up to the first that cannot be a patch."""
-        own_effects = ("layout", "return") if takes_returns else ("layout",)
+        """Return the latest revisions, newest first, up to the first that cannot be a patch. Edits
+        can be patches. In an undo, so can selected formatting and, if asked for, returned lines."""
+        extra_effects = ("layout", "return") if takes_returns else ("layout",)
         edits = []
         version = self.top
         for revision in reversed(self.in_effect):
-            is_its_own = self.is_undo and revision.effect in own_effects and selects(revision)
-            is_a_patch = revision.effect == "edit" or is_its_own
+            is_extra_patch = self.is_undo and revision.effect in extra_effects and selects(revision)
+            is_a_patch = revision.effect == "edit" or is_extra_patch
             is_readable = self.start_of(revision) in self.known_versions
             if not is_a_patch or not is_readable or revision.version != version:
                 break
@@ -15641,14 +15721,14 @@ class StackBuilder:
         with contextlib.suppress(NotKeptError):
             earlier = [each for each in self.in_effect if each.sighted < until]
             for is_later_first in (False, True):  # only the order that was committed gives HEAD
-                lower = self.merged_onto(text(), earlier, is_later_first)
+                lower = self.patches_below(text(), earlier, is_later_first)
                 if lower is not None:
                     return lower + top
             if top and self.file.history.before(until).texts == history_lines(text()):
-                return self.rebuilt(until, text) + top
-        return self.rebuilt(math.inf, self.on_the_disk)
+                return self.rebuilt_stack(until, text) + top
+        return self.rebuilt_stack(math.inf, self.on_the_disk)
 
-    def merged_onto(
+    def patches_below(
         self, text: bytes | None, revisions: Sequence[Revision], is_later_first: bool
     ) -> list[Patch] | None:
         """Return the patches found by taking the uncommitted edits out of `text`, newest first.
@@ -15664,11 +15744,11 @@ class StackBuilder:
             is_readable = {self.start_of(run[0]), run[-1].version} <= self.known_versions
             if run[0].effect != "edit" or not is_readable:
                 continue
-            earlier = without_patch(patch.before(), patch.after(), text, False, is_later_first)
-            if not earlier.collision and self.is_uncommitted(patch, text, earlier.data):
-                before, after = fixed_text(earlier.data), fixed_text(text)
+            without_edit = without_patch(patch.before(), patch.after(), text, False, is_later_first)
+            if not without_edit.collision and self.is_uncommitted(patch, text, without_edit.data):
+                before, after = fixed_text(without_edit.data), fixed_text(text)
                 patches.append(replace(patch, before=before, after=after))
-                text = earlier.data
+                text = without_edit.data
         return patches[::-1]
 
     def is_uncommitted(self, patch: Patch, text: bytes | None, without: bytes | None) -> bool:
@@ -15678,10 +15758,12 @@ class StackBuilder:
             return False
         if self.is_since_last_commit(patch.revision) or base is None or text is None:
             return True
-        return without is not None and is_missing_from(base, text, without)
+        return without is not None and base_lacks_change(base, text, without)
 
-    def rebuilt(self, until: float, top: Text, folds: Selects | None = None) -> list[Patch]:
-        """Rebuild one patch for each revision of the lines that were uncommitted before `until`."""
+    def rebuilt_stack(self, until: float, top: Text, folds: Selects | None = None) -> list[Patch]:
+        """Rebuild one patch for each revision of the lines that were uncommitted before `until`.
+        The last patch ends at `top`. With `folds`, a wholly replaced revision may join its
+        replacer."""
         file = self.file
         history = file.history.before(until)
         differences = join(history, file.base, file.head, as_it_happened=True)
@@ -15715,25 +15797,25 @@ class StackBuilder:
         self, revisions: Sequence[Revision], differences: Sequence[Difference]
     ) -> bytes | None:
         """Return the base with the lines of `revisions` applied, from a copy if one matches."""
-        made = {None, *revisions}
+        applied = {None, *revisions}
         base = self.file.base_lines
         texts: list[bytes] = []
-        done = 0
+        base_index = 0
         for each in differences:
-            texts += base[done : each.place]
-            done = max(done, each.place + (not each.added))
-            if each.added in made and not (each.removed and each.removed in made):
+            texts += base[base_index : each.place]
+            base_index = max(base_index, each.place + (not each.added))
+            if each.added in applied and not (each.removed and each.removed in applied):
                 texts.append(each.text)
-        texts += base[done:]
-        opaque = [text[1:].decode() for text in texts if text.startswith(OPAQUE)]
-        copy = self.file.copy_of(first_of(opaque) or revisions[-1].version)
+        texts += base[base_index:]
+        opaque_versions = [text[1:].decode() for text in texts if text.startswith(OPAQUE)]
+        copy = self.file.copy_of(first_of(opaque_versions) or revisions[-1].version)
         if texts == base or texts in ([], [UNENDED]):
             return self.base if texts == base else None
         if copy is not None and history_lines(copy) == texts:
             return copy
-        if opaque:
+        if opaque_versions:
             return no_copy()
-        return file_of(texts, copy or self.on_the_disk() or self.base or b"")
+        return file_from_lines(texts, copy or self.on_the_disk() or self.base or b"")
 
 
 # ---- Making texts --------------------------------------------------------------------------------
@@ -15752,7 +15834,7 @@ class FileResult(Record):
     obstacle: str = ""  # why the text cannot be made, as part of a sentence
 
 
-class PartedFile:
+class FileResultCache:
     """One file's results for different selections of its changes. Each result is cached."""
 
     def __init__(self, loader: HistoryLoader, file: DirtyFile, is_undo: bool) -> None:
@@ -15771,7 +15853,7 @@ class PartedFile:
         return self.results[key]
 
     def stack(self, selects: Selects, is_by_turn: bool) -> list[Patch]:
-        """Return the file's patches. A deletion absorbs all earlier ones, unless it is undone."""
+        """Return the file's patches. A deletion absorbs the earlier patches, unless undone."""
         file = self.file
         if self.is_undo or not file.now.gone:
             stack = self.builder.stack(selects, takes_returns=is_by_turn)
@@ -15799,14 +15881,14 @@ class PartedFile:
             result.obstacle = f"{one_line(file.name)}, of which not every version is known,"
             return result
         result.text = fixed_text(merged.data)
-        is_first = selected[-1] is stack[len(selected) - 1]
-        needs_no_merge = not later if self.is_undo else is_first
-        result.has_existed = needs_no_merge and self.is_a_version(merged.data)
+        selected_are_lowest = selected[-1] is stack[len(selected) - 1]
+        needs_no_merge = not later if self.is_undo else selected_are_lowest
+        result.has_existed = needs_no_merge and self.ever_held(merged.data)
         if merged.collision:
             result.obstacle = f"{one_line(file.name)}:{merged.collision}"
         return result
 
-    def is_a_version(self, data: bytes | None) -> bool:
+    def ever_held(self, data: bytes | None) -> bool:
         """Whether the file ever held `data`. A version that was rebuilt may never have existed."""
         starts = [each.start for each in self.revisions]
         known = {*starts, *self.builder.base_versions, *(each.version for each in self.revisions)}
@@ -15864,7 +15946,8 @@ def words_in_file(data: bytes | None) -> set[str]:
 
 
 def flaw_within(trial: Trial) -> str:
-    """Describe a flaw that a trial's text has and its source versions lack, or return ""."""
+    """Describe a syntax error, an undefined name or a double definition that a trial's text has and
+    its source versions lack. Return "" if there is none."""
     sources = (trial.lowest, trial.highest)
     for is_strict in (True, False):
         fault = outline_of(trial.name, trial.data, is_strict).fault
@@ -15909,7 +15992,7 @@ def import_refers_to(importer: str, module: str, name: str) -> bool:
     return "/" in module or within(folder, root) or os.path.basename(root) in ("", *SOURCE_ROOTS)
 
 
-def names_taken(user: str, outline: Outline, provider: str) -> set[str]:
+def names_imported(user: str, outline: Outline, provider: str) -> set[str]:
     """Return the names that the file `user`, with this `outline`, imports from `provider`."""
     names = set()
     for each in outline.imports:
@@ -15929,14 +16012,14 @@ def broken_import(user: Trial, provider: Trial) -> str:
         return () if text is None else None if outline.fault else {WHOLE_FILE, *outline.offered}
 
     texts = (provider.data, provider.lowest, provider.on_disk)
-    now, first, last = map(offered_by, texts)
-    if now is None:
+    in_trial, in_lowest, in_disk_text = map(offered_by, texts)
+    if in_trial is None:
         return ""
     result, lowest, _, on_disk = user.outlines()
-    missing = names_taken(user.name, result, provider.name).difference(now)
-    missing &= {*(first or ()), *(last or ())}
-    for outline, offered in (lowest, first), (on_disk, last):
-        missing -= names_taken(user.name, outline, provider.name).difference(offered or ())
+    missing = names_imported(user.name, result, provider.name).difference(in_trial)
+    missing &= {*(in_lowest or ()), *(in_disk_text or ())}
+    for outline, offered in (lowest, in_lowest), (on_disk, in_disk_text):
+        missing -= names_imported(user.name, outline, provider.name).difference(offered or ())
     place = one_line(provider.name)
     if WHOLE_FILE in missing:
         stem = os.path.basename(module_of(provider.name))
@@ -15945,25 +16028,25 @@ def broken_import(user: Trial, provider: Trial) -> str:
     return word and f"{user.place_of(word)} would use `{word}`, which {place} would not define"
 
 
-def borrowed_words(user: Trial, provider: Trial, words: Collection[str]) -> list[str]:
+def broken_references(user: Trial, provider: Trial, words: Collection[str]) -> list[str]:
     """Return those `words` that `user` needs from elsewhere and `provider` would stop defining.
 
     In a language with modules, a file can only use what it imports, or the methods of that.
     """
     result, lowest, *_ = user.outlines()
-    wanted = set(result.free).difference(lowest.free)
+    needed = set(result.free).difference(lowest.free)
     if has_modules(user.name):
-        is_linked = user is provider or names_taken(user.name, result, provider.name)
+        uses_provider = user is provider or names_imported(user.name, result, provider.name)
         library = set(flatten(map(dir, (bytes, dict, list, set, str))))
-        wanted = {name for name in wanted if name[0] == "." and name[1:] not in library}
-        wanted = wanted if is_linked else set()
+        needed = {name for name in needed if name[0] == "." and name[1:] not in library}
+        needed = needed if uses_provider else set()
         packages = [f"{folder[1:]}/index.js" for folder in folders_above(f"/{provider.name}")]
-        wanted.update(flatten(names_taken(user.name, result, each) for each in packages))
+        needed.update(flatten(names_imported(user.name, result, each) for each in packages))
     elif os.path.splitext(user.name)[1] != os.path.splitext(provider.name)[1]:
         return []
-    now, first, _, last = provider.outlines()
-    gone = {*first.offered, *last.offered}.difference(now.bound)
-    return sorted(name.lstrip(".") for name in wanted & gone if name.lstrip(".") in words)
+    planned, at_lowest, _, on_disk = provider.outlines()
+    dropped = {*at_lowest.offered, *on_disk.offered}.difference(planned.bound)
+    return sorted(name.lstrip(".") for name in needed & dropped if name.lstrip(".") in words)
 
 
 class Neighbours:
@@ -15975,8 +16058,8 @@ class Neighbours:
         self.by_word: dict[str, list[Trial]] = {}
         self.lacking: dict[Trial, set[str]] = {}
         for trial in trials:
-            had = words_in_file(trial.lowest) | words_in_file(trial.on_disk)
-            self.lacking[trial] = had - trial.words if is_code(trial.name) else set()
+            existing_words = words_in_file(trial.lowest) | words_in_file(trial.on_disk)
+            self.lacking[trial] = existing_words - trial.words if is_code(trial.name) else set()
             stem = words_in(os.path.basename(module_of(trial.name)))
             for word in {*self.lacking[trial], *stem}:
                 self.by_word.setdefault(word, []).append(trial)
@@ -16005,7 +16088,7 @@ class Neighbours:
             names = unique([user.name, provider.name])
             why = "" if self.has_successor(provider) else broken_import(user, provider)
             words = user.words if provider is user else self.lacking[provider]
-            for word in [] if why else borrowed_words(user, provider, words):
+            for word in [] if why else broken_references(user, provider, words):
                 is_imported = any(word == each.name for each in user.outlines()[0].imports)
                 is_elsewhere = not is_imported and self.is_defined(word)
                 if not is_elsewhere and not is_old_word(word):
@@ -16017,7 +16100,7 @@ class Neighbours:
 
 
 def is_out_of_order(trials: Sequence[Trial]) -> bool:
-    """Whether `trials` include a change while leaving out an earlier change."""
+    """Whether `trials` have a change but lack an earlier one, and so never existed together."""
     return min(each.first_left_out for each in trials) < max(each.last_taken for each in trials)
 
 
@@ -16087,17 +16170,17 @@ def check_selector(db: Store, selector: Selector) -> None:
         return
     if owner == OUTSIDE:
         raise ArchieError("a person's changes have no turns or subagents; select them by --path")
-    turns = len(prompt_times(db, owner))
+    turn_count = len(prompt_times(db, owner))
     for turn in selector.turns if selector.start is None else [selector.start]:
-        if not 1 <= turn <= turns:
-            cause = f"{label(db, owner)} has had {count(turns, 'turn')}, and no turn {turn}"
+        if not 1 <= turn <= turn_count:
+            cause = f"{label(db, owner)} has had {count(turn_count, 'turn')}, and no turn {turn}"
             raise ArchieError(f"{cause}; `log` gives each session's ID and turns")
     if selector.subagent:
-        known = subagents_of(db, owner)
-        found = [each for each in known if each.startswith(selector.subagent)]
-        none = f"no subagent of {label(db, owner)} starts with {quote(selector.subagent)}"
-        choices = f"name one of {some(known)}" if known else "it has had none"
-        the_one(found, "several subagents match", str, lambda: f"{none}; {choices}")
+        subagents = subagents_of(db, owner)
+        found = [each for each in subagents if each.startswith(selector.subagent)]
+        no_match = f"no subagent of {label(db, owner)} starts with {quote(selector.subagent)}"
+        choices = f"name one of {some(subagents)}" if subagents else "it has had none"
+        the_one(found, "several subagents match", str, lambda: f"{no_match}; {choices}")
 
 
 def mode_change_of(tree: WorkingTree, file: DirtyFile) -> Revision:
@@ -16108,8 +16191,8 @@ def mode_change_of(tree: WorkingTree, file: DirtyFile) -> Revision:
     looks = [seen for seen in [*trail, now] if seen.ctime and not seen.gone]
     by_mode = itertools.groupby(looks, lambda seen: bool(seen.executable))
     flips = [next(run) for is_executable, run in by_mode if is_executable == now.executable]
-    unrestored = [seen for seen in flips if seen.role != "restore"]
-    first = (unrestored or flips)[-1]
+    not_by_restore = [seen for seen in flips if seen.role != "restore"]
+    first = (not_by_restore or flips)[-1]
     transition = Transition(before=[now], after=[first], earliest=first.ctime, latest=first.ctime)
     return tree.loader.revision_for(with_blame(tree.db, [[transition]])[0][0], now)
 
@@ -16118,14 +16201,14 @@ def mode_on_disk(seen: Sighting) -> str:
     return EXECUTABLE_MODE if seen.executable else PLAIN_MODE
 
 
-def has_another_mode(db: Store, file: DirtyFile) -> bool:
+def has_changed_mode(db: Store, file: DirtyFile) -> bool:
     """Whether the executable bit differs from HEAD's, or was set after a new file was written."""
     if not stat.S_ISREG(file.now.mode):
         return False
     if file.entry.blob:
         return file.entry.is_file() and file.entry.mode != mode_on_disk(file.now)
-    plain = (FILE_TYPE | stat.S_IXUSR, stat.S_IFREG)
-    return bool(file.now.executable and latest_with_mode(db, file.now.path, *plain))
+    non_executable = (FILE_TYPE | stat.S_IXUSR, stat.S_IFREG)
+    return bool(file.now.executable and latest_with_mode(db, file.now.path, *non_executable))
 
 
 def is_unmerged(letters: str) -> bool:
@@ -16144,7 +16227,7 @@ class DirtyFiles:
 
     def __init__(self, db: Store, checkout: Checkout, paths: Sequence[str] = ()) -> None:
         self.db = db
-        self.checkout = in_git(checkout)
+        self.checkout = require_git(checkout)
         self.paths = paths
         self.places = [spelled_on_disk(os.path.normpath(checkout.path(given))) for given in paths]
         self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths, self.places))
@@ -16157,7 +16240,7 @@ class DirtyFiles:
         # `since(owner, turn)` loads the files that may have changed since that turn began.
         self.since = functools.cache(lambda owner, turn: self.load(self.names_since(owner, turn)))
         self.sweep_of = functools.cache(functools.partial(sweep_of_turn, self))
-        self.parted = functools.cache(functools.partial(PartedFile, self.tree.loader))
+        self.parted = functools.cache(functools.partial(FileResultCache, self.tree.loader))
 
     def pathspec(self, given: str, path: str) -> str:
         """Return git's pathspec for `path`, typed as `given`. It must be in the checkout."""
@@ -16170,7 +16253,7 @@ class DirtyFiles:
         """Raise an error for a given path that is not a pattern and is not known to exist."""
         for given, path in zip(self.paths, self.places):
             is_deleted = any(within(self.checkout.path(name), path) for name in self.dirty)
-            is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copy_folder(path))
+            is_known = is_deleted or os.path.lexists(path) or os.path.isdir(copies_folder(path))
             if not is_known and "*" not in given:
                 cause = f"there is no {quote(given)} in {self.checkout.root}"
                 raise ArchieError(f"{cause}; check that path")
@@ -16183,9 +16266,9 @@ class DirtyFiles:
     def load(self, names: Collection[str]) -> list[DirtyFile]:
         """Load the named files with their owners, skipping files that have a merge conflict."""
         letters = {name: self.dirty.get(name, "") for name in names if name not in self.loaded}
-        settled = [name for name in letters if not is_unmerged(letters[name])]
-        files = list(self.tree.files(sorted(settled))) if settled else []
-        changed_modes = [file for file in files if has_another_mode(self.db, file)]
+        conflict_free = [name for name in letters if not is_unmerged(letters[name])]
+        files = list(self.tree.files(sorted(conflict_free))) if conflict_free else []
+        changed_modes = [file for file in files if has_changed_mode(self.db, file)]
         if changed_modes and git_setting(self.checkout.root, "core.fileMode", "--bool") != "false":
             for file in changed_modes:
                 file.mode_change = mode_change_of(self.tree, file)
@@ -16193,9 +16276,9 @@ class DirtyFiles:
         return [self.loaded[name] for name in sorted(names) if name in self.loaded]
 
     def dirty_names(self, owner: str) -> set[str]:
-        """Return the dirty files. In big untracked folders, keep only `owner`'s likely files."""
-        anothers = crowd_among(self.dirty) if owner != OUTSIDE else set()
-        return self.dirty.keys() - (anothers - self.perhaps_written(owner, anothers))
+        """Return the dirty files, less those in big untracked folders that `owner` left alone."""
+        crowd = crowd_among(self.dirty) if owner != OUTSIDE else set()
+        return self.dirty.keys() - (crowd - self.perhaps_written(owner, crowd))
 
     def candidate_files(self, selector: Selector) -> list[DirtyFile]:
         """Return the files that may contain the changes of `selector`."""
@@ -16210,19 +16293,19 @@ class DirtyFiles:
         checkout = self.checkout
         since = self.turn_starts(owner)[turn - 1] - SLACK
         changed = changed_since(self.db, checkout.root, since)
-        tidied = [
+        clean_paths = [
             path
             for path in changed
             if checkout.relative(path) not in self.dirty
             and any(is_target(place, path) for place in self.places or [checkout.root])
             and checkout.holds(path)
         ]
-        names = set(map(checkout.relative, set(tidied) - ignored_files(checkout, tidied)))
+        names = set(map(checkout.relative, set(clean_paths) - ignored_files(checkout, clean_paths)))
         moved_to = {seen.twin for seen in renames_since(self.db, since)}
         for name in self.dirty_names_for(owner):
             path = checkout.path(name)
-            is_known = path in changed or not moved_to.isdisjoint(folders_above(path))
-            if is_known or not 0 < ctime_of(path) < since:
+            has_recorded_change = path in changed or not moved_to.isdisjoint(folders_above(path))
+            if has_recorded_change or not 0 < ctime_of(path) < since:
                 names.add(name)
         return names
 
@@ -16231,8 +16314,8 @@ class DirtyFiles:
         if not names:
             return set()
         root = self.checkout.root
-        unended = [(call.start, math.inf) for call in unended_calls(self.db, owner)]
-        periods = joined_periods(call_periods(self.db, owner) + unended)
+        open_periods = [(call.start, math.inf) for call in unended_calls(self.db, owner)]
+        periods = joined_periods(call_periods(self.db, owner) + open_periods)
         paths = written_by(self.db, owner).union(rewritten_under(self.db, root))
         found = set(map(self.checkout.relative, paths))
         if not periods:
@@ -16246,8 +16329,8 @@ class DirtyFiles:
             return is_touched or may_have_moved(folder.rpartition("/")[0])
 
         for name in filter(names.__contains__, self.dirty):  # in git's order, which is faster
-            changed = ctime_of(f"{root}/{name}")
-            is_touched = changed >= periods[0][0] and is_during(periods, changed)
+            changed_at = ctime_of(f"{root}/{name}")
+            is_touched = changed_at >= periods[0][0] and is_during(periods, changed_at)
             if is_touched or may_have_moved(name.rpartition("/")[0]):
                 found.add(name)
         return found
@@ -16269,11 +16352,11 @@ class DirtyFiles:
     def moved_over(self, file: DirtyFile, selects: Selects) -> list[DirtyFile]:
         """Return the files that selected changes renamed over `file`, even if never tracked."""
         renames = renames_onto(self.db, file.now.path)
-        own = {each.sighted for each in all_revisions(file) if selects(each)} if renames else ()
-        sources = {seen.twin for seen in renames if seen.at in own}
+        times = {each.sighted for each in all_revisions(file) if selects(each)} if renames else ()
+        sources = {seen.twin for seen in renames if seen.at in times}
         sources -= {move.source for move in file.moves}
-        gone = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
-        return self.load(list(map(self.checkout.relative, gone)))
+        vacated = [path for path in sources if within(path, self.checkout.root) and is_vacant(path)]
+        return self.load(list(map(self.checkout.relative, vacated)))
 
     def is_in_clean_files(self, word: str) -> bool:
         """Whether any code file without uncommitted changes contains `word`."""
@@ -16312,11 +16395,11 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
         last = max(trail, key=lambda seen: seen.at, default=Sighting())
         is_current = not os.path.lexists(path) if last.gone else untouched(last)
         now = last if is_current else sight_dated(path, is_link)
-        steps = changes_in(as_committed_at(path, base, since), trail, now) if now else []
-        if not now or len(steps) != (1 if name in files.dirty else 0):
+        transitions = transitions_in(blob_sighting(path, base, since), trail, now) if now else []
+        if not now or len(transitions) != (1 if name in files.dirty else 0):
             return {}
-        if steps:
-            found[SweptFile(now=now, entry=entry, base=base, came_from="")] = steps[0]
+        if transitions:
+            found[SweptFile(now=now, entry=entry, base=base, came_from="")] = transitions[0]
     loader.objects.close()
     [changes] = with_blame(files.db, [list(found.values())])
     return {
@@ -16324,8 +16407,9 @@ def swept_files(files: DirtyFiles, names: Sequence[str], since: float) -> dict[S
     }
 
 
-def is_plainly_swept(file: SweptFile, by_path: Mapping[str, SweptFile]) -> bool:
-    """Whether a file is a regular file with its mode from HEAD and, if moved, its text too."""
+def can_reset_to_head(file: SweptFile, by_path: Mapping[str, SweptFile]) -> bool:
+    """Whether HEAD is enough to undo the change to `file`: a regular file was deleted, or it may be
+    copied and still has its mode from HEAD and, if it was moved, its text too."""
     origin = by_path.get(file.came_from, file)
     if file.now.gone or not origin.entry.is_file():
         return origin.entry.is_file() and not file.now.mode
@@ -16345,16 +16429,16 @@ def sweep_of_turn(files: DirtyFiles, owner: str, turn: int) -> list[SweptFile]:
         return []
     root = files.checkout.root
     loader = files.tree.loader
-    start = latest_snapshot_of(files.db, root, files.turn_starts(owner)[turn - 1])
+    snapshot = latest_snapshot_of(files.db, root, files.turn_starts(owner)[turn - 1])
     is_converted = loader.has_autocrlf or attributes_of(root, names, "text", "eol", *CONVERTING)
-    if not start or start.head != files.head or is_converted:
+    if not snapshot or snapshot.head != files.head or is_converted:
         return []
-    swept = swept_files(files, names, start.at)
+    swept = swept_files(files, names, snapshot.at)
     by_path = {file.now.path: file for file in swept}
     selector = Selector(owner=owner, turns=[turn])
     for file, change in swept.items():
-        is_its_own = selector.has(loader.revision_for(change, file.now)) and not change.cosmetic
-        if not is_its_own or not is_plainly_swept(file, by_path):
+        is_selected = selector.has(loader.revision_for(change, file.now)) and not change.cosmetic
+        if not is_selected or not can_reset_to_head(file, by_path):
             return []
     return list(swept)
 
@@ -16378,11 +16462,11 @@ class SelectedChanges:
         for selector in () if self.sweep else selectors:
             for file in files.candidate_files(selector):
                 is_named = file.now.path in files.places and not selector.names
-                own = replace(selector, takes_guesses=True) if is_named else selector
-                self.reach.setdefault(file, []).append(own)
-        for file, in_file in list(self.reach.items()) if is_undo else ():
+                for_file = replace(selector, takes_guesses=True) if is_named else selector
+                self.reach.setdefault(file, []).append(for_file)
+        for file, file_selectors in list(self.reach.items()) if is_undo else ():
             for source in files.moved_over(file, self.selects_in(file)):
-                self.reach.setdefault(source, in_file)
+                self.reach.setdefault(source, file_selectors)
 
     def widened(self, selectors: Iterable[Selector]) -> SelectedChanges:
         """Return a new selection that also has the changes of `selectors`."""
@@ -16398,7 +16482,7 @@ class SelectedChanges:
             return selectors[0].has
         return lambda revision: any(selector.has(revision) for selector in selectors)
 
-    def parted(self, file: DirtyFile) -> PartedFile:
+    def parted(self, file: DirtyFile) -> FileResultCache:
         return self.files.parted(file, self.is_undo)
 
     def result_of(self, file: DirtyFile) -> FileResult:
@@ -16415,7 +16499,7 @@ class SelectedChanges:
         """Whether a rename of the file is selected."""
         return any(map(self.selects_in(file), (move.revision for move in file.moves)))
 
-    def has_part_in(self, file: DirtyFile) -> bool:
+    def has_changes_in(self, file: DirtyFile) -> bool:
         """Whether any change of the file's text, mode or name is selected."""
         revisions = with_parts([*file.history.revisions, *all_revisions(file)])
         if not file.moves and not any(map(self.selects_in(file), revisions)):
@@ -16426,11 +16510,11 @@ class SelectedChanges:
     @functools.cached_property
     def chosen(self) -> list[DirtyFile]:
         """The files that have selected changes. For an undo, only those that can be put back."""
-        files = sorted(filter(self.has_part_in, self.reach), key=lambda file: file.name)
+        files = sorted(filter(self.has_changes_in, self.reach), key=lambda file: file.name)
         return [file for file in files if not self.is_undo or self.can_be_put_back(file)]
 
     def can_be_put_back(self, file: DirtyFile) -> bool:
-        """Whether an undo can have copies of the file both as it is and as it was."""
+        """Whether an undo is possible: the file may be copied now, and its old text is known."""
         result = self.result_of(file)
         has_no_earlier_copy = result.text is no_copy and not result.later
         return not (is_never_kept(file.now) and not file.now.gone) and not has_no_earlier_copy
@@ -16439,9 +16523,9 @@ class SelectedChanges:
         """Return the files with unselected changes that may or may not be the owner's."""
 
         def may_belong(revision: Revision, file: DirtyFile) -> bool:
-            guessing = (replace(each, takes_guesses=True) for each in self.reach[file])
-            is_left = not revision.owner and not self.selects_in(file)(revision)
-            return is_left and any(each.has(revision) for each in guessing)
+            guessing_selectors = (replace(each, takes_guesses=True) for each in self.reach[file])
+            is_unattributed = not revision.owner and not self.selects_in(file)(revision)
+            return is_unattributed and any(each.has(revision) for each in guessing_selectors)
 
         return [
             file
@@ -16466,12 +16550,12 @@ class SelectedChanges:
             return any(patch.revision.sighted > moves[0].sighted for patch in later if moves)
         if not file.moves or not file.entry.blob:
             return False
-        has_first = selects(file.moves[0].revision)
+        first_move_selected = selects(file.moves[0].revision)
         if not self.is_undo:
-            return not has_first and bool(self.result_of(file).selected)
-        is_taken = not is_vacant(file.moves[0].source)
-        others = all_revisions(file) if is_taken else [move.revision for move in file.moves]
-        return has_first and not all(map(selects, others))
+            return not first_move_selected and bool(self.result_of(file).selected)
+        old_name_in_use = not is_vacant(file.moves[0].source)
+        tied = all_revisions(file) if old_name_in_use else [move.revision for move in file.moves]
+        return first_move_selected and not all(map(selects, tied))
 
     def collisions(self, files: Iterable[DirtyFile]) -> Iterator[Flaw]:
         """Yield a flaw for each file whose selected patches cannot be separated from the rest."""
@@ -16516,37 +16600,37 @@ def commits_holding(loader: HistoryLoader, file: DirtyFile, selects: Selects) ->
     ]
     if not revisions:
         return []
-    first = min(revisions, key=lambda each: each.at)
-    scope = (f"--since={iso(first.at - 1)}", "--", f":(literal){file.name}")
+    first_revision = min(revisions, key=lambda each: each.at)
+    scope = (f"--since={iso(first_revision.at - 1)}", "--", f":(literal){file.name}")
     commits = git(loader.repository, "log", "-50", "--format=%H", *scope).split()
 
     def is_later(commit: str) -> bool:
-        return loader.hash_of(loader.blob(commit, file.now.path)) != first.head
+        return loader.hash_of(loader.blob(commit, file.now.path)) != first_revision.head
 
     added = {line.text for line in lines if selects(line.added) and has_words(line.text)}
     removed = {line.text for line in lines if line.removed and selects(line.removed)}
-    later = list(itertools.takewhile(is_later, commits))[::-1]
+    later_commits = list(itertools.takewhile(is_later, commits))[::-1]
     found = []
-    for commit in later:
+    for commit in later_commits:
         old = Counter(loader.lines_in(f"{commit}~", file.now.path))
         new = Counter(loader.lines_in(commit, file.now.path))
         if added & set(new - old) or set(filter(has_words, removed)) & set(old - new):
             found.append(commit)
         added -= set(new - old)
         removed -= set(old - new)
-    return found or ([] if added else later[:1])
+    return found or ([] if added else later_commits[:1])
 
 
 def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> str:
-    """Return why an undo leaves the changes `own` in a file, or "" if that is not worth saying."""
+    """Return why an undo leaves a file's selected changes, `own`, or "" if not worth saying."""
     path = own[0].path
     root = files.checkout.root
-    is_named = any(change.evidence != "timing" or is_mcp_tool(change.how) for change in own)
+    is_direct = any(change.evidence != "timing" or is_mcp_tool(change.how) for change in own)
     if checkout_of(os.path.dirname(path)).root != root:
-        return OUTSIDE_THE_CHECKOUT if is_named else ""
+        return OUTSIDE_THE_CHECKOUT if is_direct else ""
     if is_ignored:
-        is_sure = any(owner_of(change) for change in own) and not is_output_file(path, root)
-        return IGNORED if (is_named or is_sure) and CACHES.isdisjoint(path.split("/")) else ""
+        has_owner = any(owner_of(change) for change in own) and not is_output_file(path, root)
+        return IGNORED if (is_direct or has_owner) and CACHES.isdisjoint(path.split("/")) else ""
     if all(map(is_from_git, own)):
         return f"`{own[-1].how}` changed it; `archie lost` lists any work that went with it"
     is_new = (own[0].before[-1].gone or renamed_from(own[0])) and not is_vacant(path)
@@ -16558,7 +16642,8 @@ def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> 
 def unkept_changes(
     files: DirtyFiles, selector: Selector, undone: Container[str]
 ) -> list[NotRestored]:
-    """Return the files whose selected changes are in no stack of patches, or have no copies."""
+    """Return, with reasons, the files outside `undone` that keep changes of `selector` after an
+    undo, for example because they are ignored, committed or outside the checkout."""
     db = files.db
     checkout = files.checkout
     turn = selector.first_turn()
@@ -16576,31 +16661,31 @@ def unkept_changes(
 
     def is_selected(change: Change) -> bool:
         owner = first_of(change.suspects) if is_from_git(change) else None
-        is_gits = bool(owner and selector.is_by_turn())
-        who = replace(change, how="") if is_gits else change
+        counts_as_edit = bool(owner and selector.is_by_turn())
+        who = replace(change, how="") if counts_as_edit else change
         loader = files.tree.loader
         return not change.is_restore and selector.has(loader.revision_for(who, change.after[0]))
 
-    left: list[NotRestored] = []
+    not_restored: list[NotRestored] = []
     for changes in changes_since(db, paths, since):
-        own = list(filter(is_selected, changes))
-        if not own or own[0].before[-1].same(changes[-1].after[-1]):
+        selected = list(filter(is_selected, changes))
+        if not selected or selected[0].before[-1].same(changes[-1].after[-1]):
             continue
-        was_never_there = own[0].before[-1].at == 0 and own[-1].after[-1].gone
-        name = checkout.relative(own[0].path)
-        why = "" if was_never_there else why_it_stays(files, own, own[0].path in ignored)
-        may_be_committed = why in (COMMITTED, why_never_kept(own[0].after[0]))
+        was_never_there = selected[0].before[-1].at == 0 and selected[-1].after[-1].gone
+        name = checkout.relative(selected[0].path)
+        why = "" if was_never_there else why_it_stays(files, selected, selected[0].path in ignored)
+        may_be_committed = why in (COMMITTED, why_never_kept(selected[0].after[0]))
         if why and (turn or name in files.dirty or not may_be_committed):
-            left.append({"path": name, "why": why})
-    return left
+            not_restored.append({"path": name, "why": why})
+    return not_restored
 
 
 def ignored_in_moved_folders(files: DirtyFiles, selector: Selector) -> Iterator[str]:
     """Yield the ignored files that are where a selected turn moved them with their folder."""
     checkout = files.checkout
     starts = files.turn_starts(selector.owner)
-    selected = [start for turn, start in enumerate(starts, 1) if selector.has_turn(turn)]
-    for move in renames_since(files.db, selected[0]) if selected else ():
+    selected_starts = [start for turn, start in enumerate(starts, 1) if selector.has_turn(turn)]
+    for move in renames_since(files.db, selected_starts[0]) if selected_starts else ():
         turn = bisect.bisect(starts, move.at)
         is_selected = move.session == selector.owner and selector.has_turn(turn)
         if is_selected and is_folder(move.twin) and checkout.holds(move.twin):
@@ -16616,10 +16701,10 @@ def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> 
     reasons = {file.name: IN_DOUBT for file in changes.in_doubt()}
     for file in changes.reach:
         is_by_turn = any(selector.is_by_turn() for selector in changes.reach[file])
-        is_left = file.name not in undone
+        is_not_undone = file.name not in undone
         if is_by_turn and committed_lines(file, changes.selects_in(file)):
             reasons[file.name] = COMMITTED
-        elif is_left and changes.has_part_in(file) and not changes.can_be_put_back(file):
+        elif is_not_undone and changes.has_changes_in(file) and not changes.can_be_put_back(file):
             reasons[file.name] = why_never_kept(file.now) or "no copy of it as it was is kept"
     for selector in changes.selectors:
         if NO_TURN not in selector.turns:
@@ -16636,7 +16721,8 @@ def changes_that_stay(changes: SelectedChanges, undone: Container[str] = ()) -> 
 
 
 def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[str]:
-    """Return the other worktrees, submodules and repositories that have changes of `selector`."""
+    """Return the roots of the other checkouts in which `selector` has uncommitted changes. Return
+    [] if the user gave paths and those have selected changes."""
     db = changes.db
     checkout = changes.checkout
     session = session_by_id(db, selector.owner)
@@ -16657,8 +16743,9 @@ def checkouts_elsewhere(changes: SelectedChanges, selector: Selector) -> list[st
 
 
 def is_settled_clean_up(changes: SelectedChanges) -> bool:
-    """Whether a turn only removed uncommitted work, and there is no reason to bring that back. That
-    is so if the turn was undone with the turn that wrote the work, or the rest is committed."""
+    """Whether the selected turn only removed uncommitted work that need not come back: it is
+    committed, or was undone with other turns, or HEAD has moved and its session has no work
+    left."""
     [selector] = changes.selectors
     files = changes.files
     if any(map(selector.has, flatten(map(visible_revisions, changes.reach)))):
@@ -16666,16 +16753,16 @@ def is_settled_clean_up(changes: SelectedChanges) -> bool:
     if any(committed_lines(file, selector.has) for file in changes.reach):
         return True
     revisions = flatten(file.history.revisions for file in changes.chosen)
-    made = max((each.sighted for each in revisions if selector.has(each)), default=math.inf)
+    changed_at = max((each.sighted for each in revisions if selector.has(each)), default=math.inf)
     marks = LossMarks(files.db, files.checkout)
-    if marks.get("undone", f"{selector.owner} {selector.first_turn()}") > made:
+    if marks.get("undone", f"{selector.owner} {selector.first_turn()}") > changed_at:
         return True
-    visible = flatten(map(visible_revisions, files.since(selector.owner, 0)))
-    if not files.head or any(each.owner == selector.owner for each in visible):
+    still_visible = flatten(map(visible_revisions, files.since(selector.owner, 0)))
+    if not files.head or any(each.owner == selector.owner for each in still_visible):
         return False
-    looks = flatten(trail_of(files.db, file.now.path, made) for file in changes.chosen)
-    has_head_moved = any(seen.heads and not seen.heads.startswith(files.head) for seen in looks)
-    return has_head_moved or files.checkout.switched_between()[0] > made
+    trail = flatten(trail_of(files.db, file.now.path, changed_at) for file in changes.chosen)
+    has_head_moved = any(seen.heads and not seen.heads.startswith(files.head) for seen in trail)
+    return has_head_moved or files.checkout.last_switch_span()[0] > changed_at
 
 
 def turns_with_calls(files: DirtyFiles, parts: Iterable[Selector]) -> Iterator[Selector]:
@@ -16703,7 +16790,7 @@ def has_anything_to_undo(changes: SelectedChanges) -> bool:
 
 
 def has_irreversible_changes(changes: SelectedChanges) -> bool:
-    """Whether a turn has changed something that cannot be undone, and was never taken back."""
+    """Whether the selected turn, not yet undone, has changes that an undo here cannot reverse."""
     [selector] = changes.selectors
     marks = LossMarks(changes.db, changes.checkout)
     if marks.get("taken back", f"{selector.owner} {selector.first_turn()}"):
@@ -16721,22 +16808,22 @@ def last_turn_among(files: DirtyFiles, turns: Iterable[Selector], is_undo: bool)
         revisions = flatten([*file.history.revisions, *all_revisions(file)] for file in dirty)
         return {each.turn for each in with_parts(revisions) if owner in each.who.suspects}
 
-    for number, selector in enumerate(turns):
-        if number and not is_undo and selector.first_turn() not in uncommitted(selector.owner):
+    for position, selector in enumerate(turns):
+        if position and not is_undo and selector.first_turn() not in uncommitted(selector.owner):
             continue
         changes = SelectedChanges(files, [selector], is_undo=True)
-        may_commit = not is_undo and any(map(changes.has_part_in, changes.reach))
-        is_unkept = may_commit and not changes.chosen
-        if has_anything_to_undo(changes) or is_unkept:
+        is_committable = not is_undo and any(map(changes.has_changes_in, changes.reach))
+        lacks_copies = is_committable and not changes.chosen
+        if has_anything_to_undo(changes) or lacks_copies:
             return selector
         if has_irreversible_changes(changes) if is_undo else changes.in_doubt():
             return selector
     return None
 
 
-def sessions_to_ask(files: DirtyFiles, part: Selector) -> list[Selector]:
-    """Return `part` for each recent session, as a person's last prompt may have gone to any."""
-    return [replace(part, owner=session.id) for session in recent_sessions(files.db, 200)]
+def for_each_recent_session(files: DirtyFiles, selector: Selector) -> list[Selector]:
+    """Return a copy of `selector` for each recent session, as any may have had the last prompt."""
+    return [replace(selector, owner=session.id) for session in recent_sessions(files.db, 200)]
 
 
 def select_changes(
@@ -16745,16 +16832,17 @@ def select_changes(
     is_undo: bool = False,
     is_anyones: bool = False,
 ) -> SelectedChanges:
-    """Return the selected changes. With `is_anyones`, the last turn may be that of any session."""
-    found = []
+    """Check `selectors`, resolve `--last` to a turn, and return the changes that they pick. With
+    `is_anyones`, the last turn may be that of any session."""
+    resolved = []
     for selector in selectors:
         check_selector(files.db, selector)
         if selector.is_last:
-            parts = sessions_to_ask(files, selector) if is_anyones else [selector]
-            last = last_turn_among(files, turns_with_calls(files, parts), is_undo)
+            candidates = for_each_recent_session(files, selector) if is_anyones else [selector]
+            last = last_turn_among(files, turns_with_calls(files, candidates), is_undo)
             selector = last or replace(selector, turns=[NO_TURN])
-        found.append(selector)
-    return SelectedChanges(files, found, is_undo)
+        resolved.append(selector)
+    return SelectedChanges(files, resolved, is_undo)
 
 
 # ---- Dependences ---------------------------------------------------------------------------------
@@ -16802,11 +16890,11 @@ def trial_of(changes: SelectedChanges, file: DirtyFile) -> Trial | None:
         with contextlib.suppress(NotKeptError):
             trial.lowest = result.selected[0].before() if changes.is_undo else file.base
             trial.highest = file.disk if changes.is_undo else result.selected[-1].after()
-    trial.first_left_out, trial.last_taken = times_of(changes, file)
+    trial.first_left_out, trial.last_taken = boundary_times(changes, file)
     return trial
 
 
-def times_of(changes: SelectedChanges, file: DirtyFile) -> tuple[float, float]:
+def boundary_times(changes: SelectedChanges, file: DirtyFile) -> tuple[float, float]:
     """Return the times of the first change that a file will lack and the last that it will have."""
     selects = changes.selects_in(file)
     revisions = with_parts(all_revisions(file))
@@ -16852,8 +16940,8 @@ def related_files_of(changes: SelectedChanges) -> list[DirtyFile]:
     names = {name for name in names if not is_unmerged(files.everywhere[name])}
     names.difference_update(file.name for file in changes.chosen)
     if changes.is_undo:  # only a later change can depend on what is undone
-        first = min(times_of(changes, file)[0] for file in changes.chosen) - SAME_MOMENT
-        names = {name for name in names if not 0 < ctime_of(files.checkout.path(name)) < first}
+        undone_at = min(boundary_times(changes, file)[0] for file in changes.chosen) - SAME_MOMENT
+        names = {name for name in names if not 0 < ctime_of(files.checkout.path(name)) < undone_at}
     return files.load(list(filter(relatedness_test(files, changes.chosen), names))) if names else []
 
 
@@ -16867,13 +16955,14 @@ class DependenceFinder:
         self.is_in_clean_files = functools.cache(self.files.is_in_clean_files)
 
     def flaws(self, changes: SelectedChanges, names: Collection[str] = ()) -> list[Flaw]:
-        """Return the flaws of a selection. With `names`, check only in and between those files."""
+        """Return the reasons why `changes` cannot be committed or undone alone. With `names`, check
+        only in and between those files."""
         files = self.files.load(names) if names else changes.chosen
         found = list(changes.collisions(files))
         if found or not self.checks_soundness:
             return found
         files = files if names else [*files, *related_files_of(changes)]
-        times = [times_of(changes, file) for file in files]
+        times = [boundary_times(changes, file) for file in files]
         has_all_existed = all(changes.result_of(file).has_existed for file in files)
         first_left_out = min((first for first, _ in times), default=math.inf)
         if has_all_existed and all(last < first_left_out for _, last in times):
@@ -16905,7 +16994,7 @@ class DependenceFinder:
         return by_time if changes.is_undo else by_time[::-1]
 
     def cures_for(self, changes: SelectedChanges, flaw: Flaw) -> list[Dependence]:
-        """Return a minimal set of other changes that fixes `flaw`, found by bisection."""
+        """Find by bisection a minimal set of other changes that fixes `flaw`. Refuse if none do."""
         needed = self.candidates(changes, flaw)
 
         def flaws_with(others: Iterable[Dependence]) -> list[Flaw]:
@@ -16945,26 +17034,26 @@ class DependenceFinder:
     def steps_before(self, needed: Sequence[Dependence]) -> list[Selector]:
         """Return selectors that can be committed or undone one after another to clear the way for
         the selection. Return [] if no order works, as when the changes depend on each other."""
-        waiting = [replace(each.selector, sighted=None) for each in reversed(needed)]
+        needed_steps = [replace(each.selector, sighted=None) for each in reversed(needed)]
         own: dict[str, Selector] = {}
         for file in self.changes.chosen:
             for patch in self.changes.result_of(file).selected:
                 selector = replace(self.selector_for(patch.revision, file), sighted=None)
                 own[selector.dumps()] = selector
-        spare = sorted(own.values(), key=Selector.first_turn, reverse=self.changes.is_undo)
+        optional = sorted(own.values(), key=Selector.first_turn, reverse=self.changes.is_undo)
         steps: list[Selector] = []
 
         def works_next(selector: Selector) -> bool:
             changes = SelectedChanges(self.files, [*steps, selector], self.changes.is_undo)
             return bool(selector.owner) and not self.flaws(changes)
 
-        while waiting and len(steps) <= OFFERED_STEPS:
-            step = first_of(filter(works_next, [*waiting, *spare]))
+        while needed_steps and len(steps) <= OFFERED_STEPS:
+            step = first_of(filter(works_next, [*needed_steps, *optional]))
             if not step:
                 return []
             steps.append(step)
-            waiting = [each for each in waiting if each.dumps() != step.dumps()]
-            spare = [each for each in spare if each is not step]
+            needed_steps = [each for each in needed_steps if each.dumps() != step.dumps()]
+            optional = [each for each in optional if each is not step]
         return steps
 
 
@@ -16985,13 +17074,13 @@ def need_of(changes: SelectedChanges, dependence: Dependence) -> Need:
     why = dependence.flaw.why
     if not dependence.flaw.is_collision:
         why += ", because of a later change" if changes.is_undo else ", as it lacks a change"
-    along = SelectedChanges(changes.files, [dependence.selector], changes.is_undo)
+    needed_changes = SelectedChanges(changes.files, [dependence.selector], changes.is_undo)
     return {
         "session": dependence.revision.owner,
         "turn": dependence.selector.first_turn(),
         "path": dependence.flaw.names[0],
         "why": f"{why} by {author_of(changes, dependence.revision)}",
-        "files": [file.name for file in along.chosen],
+        "files": [file.name for file in needed_changes.chosen],
     }
 
 
@@ -17047,17 +17136,17 @@ def with_dependences(
     if not needs or (leeway.together and may_take_all):
         return changes.widened(each.selector for each in needed) if needs else changes, needs
     if not leeway.only_own:
-        ways = [advice_on_needs(finder, needed), "add --together to take all that it depends on"]
+        advice = [advice_on_needs(finder, needed), "add --together to take all that it depends on"]
     elif foreign:
-        ways = ["that is not yours to take, so tell the user"]
+        advice = ["that is not yours to take, so tell the user"]
     else:
-        ways = ["set `together` to take that too"]
+        advice = ["set `together` to take that too"]
     if not any(changes.collisions(changes.chosen)):
-        ways.append(f"{'set `anyway`' if leeway.only_own else 'add --anyway'} if it is sound")
-    nothing = "nothing was undone" if changes.is_undo else "no commit was made"
+        advice.append(f"{'set `anyway`' if leeway.only_own else 'add --anyway'} if it is sound")
+    outcome = "nothing was undone" if changes.is_undo else "no commit was made"
     more = f" (and {count(len(needs) - 1, 'more change')})" if len(needs) > 1 else ""
     why = (foreign or needs)[0]["why"] if leeway.only_own else needs[0]["why"]
-    raise RefusalError(f"{nothing}: {why}{more}; {joined(', or ', *ways)}")
+    raise RefusalError(f"{outcome}: {why}{more}; {joined(', or ', *advice)}")
 
 
 # ---- Showing changes -----------------------------------------------------------------------------
@@ -17116,18 +17205,18 @@ def planned_entries(
     changes: SelectedChanges, scratch_git: ScratchGit, files: Sequence[DirtyFile]
 ) -> list[PlannedEntry]:
     """Return the old and new entries of those `files` that committing the selection would alter."""
-    regular = [file for file in files if stat.S_ISREG(file.now.mode)]
-    wholly_selected = [file.name for file in regular if changes.result_of(file).is_whole]
-    whole = scratch_git.blobs_of(wholly_selected)
+    regular_files = [file for file in files if stat.S_ISREG(file.now.mode)]
+    wholly_selected = [file.name for file in regular_files if changes.result_of(file).is_whole]
+    blobs_on_disk = scratch_git.blobs_of(wholly_selected)
     found = []
     for file in files:
         result = changes.result_of(file)
         old = old_entry(changes, file)
         keeps_mode = file.entry.is_file() and not changes.has_mode_of(file)
         mode = file.entry.mode if keeps_mode else mode_on_disk(file.now)
-        if file.name in whole:
+        if file.name in blobs_on_disk:
             file.check_unchanged()
-            new = replace(old, mode=mode, blob=whole[file.name])
+            new = replace(old, mode=mode, blob=blobs_on_disk[file.name])
         elif result.selected:
             new = scratch_git.entry(old.name, mode, result.text())
         elif old.blob or (changes.has_move_of(file) and file.entry.blob):
@@ -17151,10 +17240,10 @@ def prompts_of(files: DirtyFiles, selector: Selector) -> list[Prompt]:
 
 
 def changes_report(
-    changes: SelectedChanges, names: Iterable[str], added: Sequence[Need] = ()
+    changes: SelectedChanges, names: Iterable[str], added_needs: Sequence[Need] = ()
 ) -> ChangesReport:
     """Build the report on a selection as the user asked for it. `names` are the altered files, and
-    `added` are the needed changes that were taken along."""
+    `added_needs` are the needed changes that were taken along."""
     files = changes.files
     owners = changes.owners()
     report: ChangesReport = {
@@ -17163,8 +17252,8 @@ def changes_report(
         "files": sorted(set(names)),
         "unsure": [file.name for file in changes.in_doubt()],
         "advice": "",
-        "needs": list(added),
-        "together": bool(added),
+        "needs": list(added_needs),
+        "together": bool(added_needs),
         "elsewhere": [],
         "others": [],
         "names": {},
@@ -17199,8 +17288,8 @@ def note_on_later_changes(changes: SelectedChanges) -> str:
         result = changes.result_of(file)
         if not result.later or result.obstacle or file.now.size > HASH_LIMIT:
             continue
-        base, made, disk = map(substance_in, (file.base, result.text(), file.disk))
-        if made - base - (disk - base) or (base - made) & (disk - made):
+        base, picked, disk = map(substance_in, (file.base, result.text(), file.disk))
+        if picked - base - (disk - base) or (base - picked) & (disk - picked):
             names.append(file.name)
     places = format_files(names)
     return places and f"Later changes to these lines stay uncommitted, in {places}."
@@ -17211,7 +17300,7 @@ def stat_of(changes: SelectedChanges, file: DirtyFile) -> FileStat:
     result = changes.result_of(file)
     is_on_disk = result.is_whole or result.text is no_copy
     texts = file.history.texts if is_on_disk else history_lines(result.text())
-    old, new = ([*filter(is_a_line, each)] for each in (file.base_lines, texts))
+    old, new = ([*filter(is_real_line, each)] for each in (file.base_lines, texts))
     hunks = hunks_between(old, new)
     added = sum(len(new[hunk.new]) for hunk in hunks)
     return {"path": file.name, "added": added, "removed": added + len(old) - len(new)}
@@ -17235,28 +17324,29 @@ def needs_of(changes: SelectedChanges) -> list[Need]:
 
 
 def diff_stat(changes: SelectedChanges, leeway: Leeway) -> ChangesReport:
-    shown, added = with_dependences(changes, leeway) if leeway.together else (changes, [])
+    """Report the selection as counts of added and removed lines for each file."""
+    shown, added_needs = with_dependences(changes, leeway) if leeway.together else (changes, [])
     stats = stats_of(shown)
-    report = changes_report(changes, (each["path"] for each in stats), added)
-    report["needs"] = added or needs_of(changes)
+    report = changes_report(changes, (each["path"] for each in stats), added_needs)
+    report["needs"] = added_needs or needs_of(changes)
     report["stat"] = stats
     return report
 
 
 def diff(changes: SelectedChanges, leeway: Leeway, is_for_reading: bool = False) -> ChangesReport:
     """Report the selection as a patch against HEAD. Files too large to show are only named."""
-    shown, added = with_dependences(changes, leeway) if leeway.together else (changes, [])
+    shown, added_needs = with_dependences(changes, leeway) if leeway.together else (changes, [])
     large = [file for file in shown.chosen if file.now.size > HASH_LIMIT]
-    unkept = [file for file in shown.chosen if shown.result_of(file).text is no_copy]
+    without_copy = [file for file in shown.chosen if shown.result_of(file).text is no_copy]
     with scratch_folder() as folder:
         scratch_git = ScratchGit(changes.checkout, folder)
-        files = [file for file in shown.chosen if file not in large + unkept]
+        files = [file for file in shown.chosen if file not in large + without_copy]
         planned = planned_entries(shown, scratch_git, files)
         old = [each.old for each in planned]
         patch = scratch_git.patch(old, [each.new for each in planned], is_for_reading)
-    altered = [*(each.file for each in planned), *large, *unkept]
-    report = changes_report(changes, (file.name for file in altered), added)
-    report["needs"] = added or needs_of(changes)
+    altered = [*(each.file for each in planned), *large, *without_copy]
+    report = changes_report(changes, (file.name for file in altered), added_needs)
+    report["needs"] = added_needs or needs_of(changes)
     report["patch"] = patch
     report["large"] = [file.name for file in large]
     report["note"] = note_on_later_changes(shown)
@@ -17301,7 +17391,7 @@ def format_remarks(report: ChangesReport) -> str:
     """Return the remarks on a report: its prompts, its dependences, and what was left out."""
     unsure = format_files(report["unsure"])
     places = some(list(map(tilde, report["elsewhere"])))
-    more = "also has" if report["files"] else "has its"
+    has_phrase = "also has" if report["files"] else "has its"
     commits = some([each[:10] for each in report["committed"]])
     which = "A part of that" if report["files"] else "That"
     left = [each for each in report.get("left", []) if each["why"] not in (IN_DOUBT, COMMITTED)]
@@ -17313,7 +17403,7 @@ def format_remarks(report: ChangesReport) -> str:
         unsure and f"Left out, as it is not known who made them: changes in {unsure}.",
         format_not_restored(left),
         report["advice"],
-        places and f"It {more} uncommitted changes in {places}; run this there, with its ID.",
+        places and f"It {has_phrase} uncommitted changes in {places}; run this there, with its ID.",
     )
 
 
@@ -17395,9 +17485,9 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
         if not within(path, changes.checkout.root):
             cause = f"{new} was moved here from {old}, outside the checkout"
             raise RefusalError(f"nothing was undone; {cause}; move it back first")
-        is_its_twin = bytes_of(sight_entry(path)) == write.data
-        gives_way = plan[path].data in (None, write.data) if path in plan else is_its_twin
-        if not gives_way and not is_vacant(path):
+        has_same_bytes = bytes_of(sight_entry(path)) == write.data
+        is_free = plan[path].data in (None, write.data) if path in plan else has_same_bytes
+        if not is_free and not is_vacant(path):
             cause = f"{new} was renamed from {old}, where another file is now"
             raise RefusalError(f"nothing was undone; {cause}; move that aside first")
         plan[path] = replace(write, was=writer.look(path))
@@ -17405,22 +17495,23 @@ def plan_undo(changes: SelectedChanges, writer: FileWriter) -> list[FileWrite]:
 
 
 def plan_sweep_undo(sweep: Sequence[SweptFile], writer: FileWriter) -> list[FileWrite]:
-    """Plan the writes that reset each swept file to HEAD. A moved file keeps its permissions."""
-    moved = {file.came_from: file.now for file in sweep}
+    """Plan the writes that undo a turn which changed very many files, by resetting each to HEAD. A
+    moved file keeps its permissions."""
+    moved_to = {file.came_from: file.now for file in sweep}
     writes = []
     for file in Progress.through("Keeping files", sweep):
         now = sight_unchanged(writer, file.now)
-        model = moved.get(now.path, now)
-        permissions = writer.permissions_for(model, file.entry.mode == EXECUTABLE_MODE)
+        current = moved_to.get(now.path, now)
+        permissions = writer.permissions_for(current, file.entry.mode == EXECUTABLE_MODE)
         write = FileWrite(was=now, data=file.base, permissions=permissions, is_in_head=True)
-        is_only_moved = model.mode == stat.S_IFREG | permissions and model is not now
-        if is_only_moved and model.version == version_of(file.base or b""):
-            write.source = model.path
+        is_only_moved = current.mode == stat.S_IFREG | permissions and current is not now
+        if is_only_moved and current.version == version_of(file.base or b""):
+            write.source = current.path
         writes.append(write)
     return writes
 
 
-def note_undone(changes: SelectedChanges) -> None:
+def mark_turns_undone(changes: SelectedChanges) -> None:
     """Record which turns were undone, because their files do not always show it."""
     marks = []
     for selector in changes.selectors:
@@ -17435,13 +17526,13 @@ def note_undone(changes: SelectedChanges) -> None:
 
 def check_last_turn_known(changes: SelectedChanges) -> None:
     """Refuse `--last` if events were lost since that turn began: a later turn may be missing."""
-    mark = gap_mark(changes.checkout.root)
-    gap = os.path.getmtime(mark) if os.path.exists(mark) else 0
+    mark = gap_marker_path(changes.checkout.root)
+    gap_at = os.path.getmtime(mark) if os.path.exists(mark) else 0
     for selector in changes.selectors:
         turn = selector.first_turn()
         began = changes.files.turn_starts(selector.owner)[turn - 1] if turn else 0
-        if selector.is_last and gap > began:
-            when = clock_time(iso(gap))
+        if selector.is_last and gap_at > began:
+            when = clock_time(iso(gap_at))
             cause = f"Archie could not record at {when}, so the last prompt is not known"
             remedy = (
                 f"{command_for(changes, selector)} undoes the last known one" if turn else "use git"
@@ -17455,29 +17546,29 @@ def advice_on_earlier_turn(changes: SelectedChanges) -> str:
     selector = changes.selectors[0]
     if not selector.is_last or not selector.first_turn():
         return ""
-    turns = turns_with_calls(files, sessions_to_ask(files, selector))
-    earlier = itertools.dropwhile(lambda each: each.dumps() != selector.dumps(), turns)
-    found = last_turn_among(files, itertools.islice(earlier, 1, None), is_undo=False)
-    if not found:
+    turns = turns_with_calls(files, for_each_recent_session(files, selector))
+    from_this_turn = itertools.dropwhile(lambda each: each.dumps() != selector.dumps(), turns)
+    earlier_turn = last_turn_among(files, itertools.islice(from_this_turn, 1, None), is_undo=False)
+    if not earlier_turn:
         return ""
-    [prompt] = prompts_of(files, found)
-    words = quote(prompt["prompt"], 60)
-    return f"To undo the prompt before it, {words}: {command_for(changes, found)}"
+    [prompt] = prompts_of(files, earlier_turn)
+    quoted_prompt = quote(prompt["prompt"], 60)
+    return f"To undo the prompt before it, {quoted_prompt}: {command_for(changes, earlier_turn)}"
 
 
 def check_not_being_merged(checkout: Checkout, writes: Iterable[FileWrite]) -> None:
     """Refuse to undo in files that an unfinished merge or rebase has staged. Their lines come from
     other commits, even where an agent once wrote the same."""
-    what = checkout.unfinished()
-    staged = set(staged_files(checkout)) if what else set()
+    git_operation = checkout.unfinished()
+    staged = set(staged_files(checkout)) if git_operation else set()
     names = sorted(staged.intersection(checkout.relative(write.path) for write in writes))
     if names:
-        cause = f"a {what} is in progress here, and has staged {format_files(names)}"
+        cause = f"a {git_operation} is in progress here, and has staged {format_files(names)}"
         raise RefusalError(f"nothing was undone; {cause}; finish or abort it first")
 
 
-def is_a_settled_last_turn(changes: SelectedChanges) -> bool:
-    """Whether `--last` means a turn of which an undo could take back only a settled clean-up."""
+def is_last_turn_a_settled_clean_up(changes: SelectedChanges) -> bool:
+    """Whether the selection is just `--last`, and that turn `is_settled_clean_up`."""
     is_last = [selector.is_last for selector in changes.selectors] == [True]
     return is_last and bool(changes.chosen) and is_settled_clean_up(changes)
 
@@ -17489,12 +17580,12 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
         cause = f"it has changed {unmerged}, where git reports a conflict"
         raise RefusalError(f"nothing was undone; {cause}; finish or abort that first")
     check_last_turn_known(asked)
-    is_settled = is_a_settled_last_turn(asked)
-    changes, added = (asked, []) if is_settled else with_dependences(asked, leeway)
+    is_clean_up = is_last_turn_a_settled_clean_up(asked)
+    changes, added_needs = (asked, []) if is_clean_up else with_dependences(asked, leeway)
     checkout = changes.checkout
     with own_keeper() as keeper:
         writer = FileWriter(changes.db, checkout, session, keeper, "undo")
-        writes = [] if is_settled else plan_undo(changes, writer)
+        writes = [] if is_clean_up else plan_undo(changes, writer)
         writes += plan_sweep_undo(changes.sweep, writer)
         check_not_being_merged(checkout, writes)
         for path, reason in obstacles_to(writes, checkout).items():
@@ -17502,10 +17593,10 @@ def undo(asked: SelectedChanges, leeway: Leeway, session: str) -> ChangesReport:
         with HeldSignals():  # once files change, the user must get the report
             writer.write(writes, is_a_loss=True)
             names = {checkout.relative(write.path) for write in writes}
-            report = changes_report(asked, names, added)
+            report = changes_report(asked, names, added_needs)
             report["left"] = changes_that_stay(changes, names)
             if names or not report["left"]:
-                note_undone(changes)
+                mark_turns_undone(changes)
     if not names:
         report["advice"] = joined("\n", report["advice"], advice_on_earlier_turn(asked))
     was_any_staged = any(letters[0] not in ".?" for letters in changes.files.dirty.values())
@@ -17578,29 +17669,29 @@ class CommitHooks:
         if git_version() < [2, 36]:
             command = ["sh", "-c", 'exec "$0" "$@"', f"{hooks_folder(self.root)}/{name}", *args]
         env = {**self.variables, "GIT_EDITOR": ":", "GIT_INDEX_FILE": watch.index}
-        ending, inherited = os.pipe()
+        read_end, write_end = os.pipe()
         with open(self.output, "wb") as output:  # a background child would keep a pipe open
             shown = sys.stderr if sys.stderr.isatty() else output
             hook = subprocess.Popen(
                 command,
                 cwd=self.root,
                 env=env,
-                pass_fds=[inherited],
+                pass_fds=[write_end],
                 stdin=subprocess.DEVNULL,
                 stdout=shown,
                 stderr=shown,
             )
-        os.close(inherited)
+        os.close(write_end)
         self.signals.hook = hook
         while hook.returncode is None:
             try:
                 hook.wait(watch.interval)
             except subprocess.TimeoutExpired:
-                watch.keep_saves()
+                watch.copy_saved_files()
         self.signals.hook = None
         if self.signals.is_interrupted:  # git exits at once, but the hook may still be unstashing
-            select.select([ending], [], [], HOOK_PATIENCE)
-        os.close(ending)
+            select.select([read_end], [], [], HOOK_PATIENCE)
+        os.close(read_end)
         if self.signals.is_interrupted:
             return f"the {name} hook was interrupted"
         said = " ".join(re.sub(r"\033\[[\d;?]*[A-Za-z]", "", read_text(self.output)).split())[-700:]
@@ -17608,8 +17699,8 @@ class CommitHooks:
             self.remarks += [f"The {name} hook said: {printable(said)}"] if said else []
             return ""
         self.has_failed = True
-        silence = "see above" if sys.stderr.isatty() else "it gave no reason"
-        return f"the {name} hook failed: {said or silence}"
+        default_reason = "see above" if sys.stderr.isatty() else "it gave no reason"
+        return f"the {name} hook failed: {said or default_reason}"
 
 
 def line_differences(old: bytes | None, new: bytes | None) -> Counter[tuple[str, bytes]]:
@@ -17645,7 +17736,9 @@ def text_after_hooks(
         return before
     if is_same_text(before, after):  # the hook only formatted the file
         return after
-    has_failed_to_pop = has_markers(after or b"") and not has_markers(before or b"")
+    has_failed_to_pop = has_conflict_markers(after or b"") and not has_conflict_markers(
+        before or b""
+    )
     if has_failed_to_pop or after == committed:
         return before
     if is_same_text(planned, after):
@@ -17683,19 +17776,19 @@ class FilesUnderHooks:
         record_sightings(writer.session, list(self.before.values()))
         sync_copies(self.before.values())
         self.stamps = self.index_stamps(self.before)
-        self.stash = commit_at(self.checkout.root, "refs/stash")
+        self.stash = rev_parse(self.checkout.root, "refs/stash")
         self.saves: dict[str, list[Sighting]] = {}  # what each file has held while hooks ran
         self.interval = WATCH_INTERVAL
 
-    def keep_saves(self) -> None:
+    def copy_saved_files(self) -> None:
         """Copy files that are saved while a hook runs. A failing pre-commit reverts such saves."""
         began = time.monotonic()
         with contextlib.suppress(*FAILURES):  # a hook may be in the middle of anything
             _, dirty = git_status(self.checkout.root)
             for name in dirty.keys() - crowd_among(dirty):
                 path = self.checkout.path(name)
-                known = self.saves.get(name) or [self.before.get(name, Sighting())]
-                is_saved = ctime_of(path) > max(self.began, known[-1].ctime)
+                earlier_saves = self.saves.get(name) or [self.before.get(name, Sighting())]
+                is_saved = ctime_of(path) > max(self.began, earlier_saves[-1].ctime)
                 seen = sight_entry(path) if is_saved else None
                 if seen and CACHES.isdisjoint(name.split("/")) and self.writer.keeper.keep(seen):
                     self.saves.setdefault(name, []).append(seen)
@@ -17705,16 +17798,16 @@ class FilesUnderHooks:
         """Yield each file's last save during the hooks that has since been lost: the save has words
         that are not in the file now, were not in it before, and are not in HEAD."""
         root = self.checkout.root
-        heads = entries_in(root, self.saves, self.head) if self.saves else {}
+        in_head = entries_in(root, self.saves, self.head) if self.saves else {}
         for name, saves in sorted(self.saves.items()):
             now = sight_entry(saves[0].path) or Sighting()
             was = self.before.get(name, Sighting())
-            texts = [now.data, was.data, checked_out(root, heads[name]) or b""]
+            texts = [now.data, was.data, checked_out(root, in_head[name]) or b""]
             words = set(flatten(words_beyond_layout(lines_of(text)) for text in texts))
             vanished = [
                 each for each in saves if words_beyond_layout(lines_of(each.data)).keys() - words
             ]
-            if vanished and (heads[name].blob or was.data):  # a hook's scratch files come and go
+            if vanished and (in_head[name].blob or was.data):  # a hook's scratch files come and go
                 yield vanished[-1]
 
     def index_stamps(self, names: Collection[str]) -> dict[str, str]:
@@ -17730,18 +17823,18 @@ class FilesUnderHooks:
         for name, entry in self.planned.items():
             if entry.blob:
                 text = objects.read(entry.blob)[1]
-                versions[self.checkout.path(name)] = as_committed_at("", text, 0).version
+                versions[self.checkout.path(name)] = blob_sighting("", text, 0).version
         return versions
 
     def hidden_by_hooks(self, names: Collection[str]) -> set[str]:
-        """Return the files that a hook rewrote or stashed through git. Other files among `names`
-        may have been changed by people who kept working."""
+        """Return the files that a hook stashed, and those of `names` that it rewrote through git.
+        The rest of `names` may have been changed by people who kept working."""
         root = self.checkout.root
         stamps = self.index_stamps(names)
         found = {name for name in names if stamps.get(name) != self.stamps.get(name)}
         stashes = git(root, "stash", "list", "--format=%H").split()
         for stash in itertools.takewhile(self.stash.__ne__, stashes):
-            untracked = commit_at(root, f"{stash}^3")
+            untracked = rev_parse(root, f"{stash}^3")
             found.update(changed_between(root, "", untracked))
             found.update(changed_between(root, f"{stash}^", stash))
         return found
@@ -17792,20 +17885,21 @@ class FilesUnderHooks:
         return found
 
     def put_back(self) -> None:
-        """Restore the changes and file modes that hooks have hidden."""
+        """Restore the changes and file modes that hooks have hidden, and list the files in
+        `self.restored`. A file that lost changes, not provably to a hook, goes into `self.left`."""
         changed = self.changed()
         writers = self.written_by_agents(changed)
         by_hooks = self.hidden_by_hooks(changed) if changed else set()
         root = self.checkout.root
-        heads = entries_in(root, changed, self.head)
+        in_head = entries_in(root, changed, self.head)
         writes = []
         for name, now in changed.items():
             was = self.before[name]
-            is_known = all(seen.gone or seen.has_data() for seen in (was, now))
-            if not is_known or writers[name]:
+            has_both_texts = all(seen.gone or seen.has_data() for seen in (was, now))
+            if not has_both_texts or writers[name]:
                 continue
-            planned = checked_out(root, self.planned.get(name, heads[name]))
-            committed = checked_out(root, heads[name])
+            planned = checked_out(root, self.planned.get(name, in_head[name]))
+            committed = checked_out(root, in_head[name])
             data = text_after_hooks(bytes_of(was), bytes_of(now), planned, committed)
             if data != bytes_of(now) and name not in by_hooks:
                 self.left.append(name)
@@ -17814,10 +17908,10 @@ class FilesUnderHooks:
         obstacles = obstacles_to(writes, self.checkout)
         writes = [write for write in writes if write.path not in obstacles]
         self.writer.write(writes, is_a_loss=False)
-        hidden = [write for write in writes if write.data != bytes_of(write.was)]
-        self.restored = [self.checkout.relative(write.path) for write in hidden]
+        text_writes = [write for write in writes if write.data != bytes_of(write.was)]
+        self.restored = [self.checkout.relative(write.path) for write in text_writes]
 
-    def is_by_a_hook(self, was: Sighting, now: Sighting, has_failed: bool) -> bool:
+    def looks_like_hook_edit(self, was: Sighting, now: Sighting, has_failed: bool) -> bool:
         """Tell whether a change is to layout only, or looks like a fix by a hook that failed."""
         old, new = lines_of(was.data), lines_of(now.data)
         if words_beyond_layout(old) == words_beyond_layout(new):
@@ -17826,16 +17920,16 @@ class FilesUnderHooks:
 
     def credit(self, owner: str, staged: Collection[str], has_failed: bool) -> None:
         """Record the hooks' changes to the commit's files, so that lines keep their authors."""
-        hooked = []
+        changed_by_hooks = []
         for name in sorted({*self.planned, *staged}.difference(self.restored)):
             now = sight_dated(self.checkout.path(name))
             was = self.before.get(name, Sighting())
             if not now or now.ctime <= self.began - CLOCK_TICK or now.same(was):
                 continue
-            if name in staged or self.is_by_a_hook(was, now, has_failed):
+            if name in staged or self.looks_like_hook_edit(was, now, has_failed):
                 self.writer.keeper.keep(now)
-                hooked.append(replace(now, role="hooked"))
-        record_sightings("" if owner == OUTSIDE else owner, hooked)
+                changed_by_hooks.append(replace(now, role="hooked"))
+        record_sightings("" if owner == OUTSIDE else owner, changed_by_hooks)
 
 
 # ---- Committing ----------------------------------------------------------------------------------
@@ -17847,17 +17941,17 @@ MESSAGE_SIZE = 100_000
 
 
 def check_nothing_in_progress(checkout: Checkout) -> None:
-    what = checkout.unfinished()
-    if what:
-        raise RefusalError(f"a {what} is in progress here; finish or abort it first")
+    git_operation = checkout.unfinished()
+    if git_operation:
+        raise RefusalError(f"a {git_operation} is in progress here; finish or abort it first")
 
 
-def copy_index(checkout: Checkout, place: str) -> None:
-    """Copy the index to `place` with its timestamps, which save git from rereading files."""
+def copy_index(checkout: Checkout, destination: str) -> None:
+    """Copy the index to `destination` with its timestamps, which save git from rereading files."""
     import shutil
 
     with contextlib.suppress(FileNotFoundError):  # nothing has ever been added
-        shutil.copy2(os.path.join(checkout.git_dir, "index"), place)
+        shutil.copy2(os.path.join(checkout.git_dir, "index"), destination)
 
 
 @contextlib.contextmanager
@@ -17906,8 +18000,8 @@ class CommitAttempt:
         self.note_on_later_changes = note_on_later_changes(changes)  # before a hook changes a file
 
     def run(self, message: str, writer: FileWriter) -> None:
-        """Run the hooks, make the commit and set `self.commit`, unless HEAD moves meanwhile."""
-        self.check_index()
+        """Run the hooks, commit, and set `self.commit`, which stays "" if HEAD moved meanwhile."""
+        self.check_staged_lines_known()
         self.write_message_and_index(message)
         self.signals.check()
         if self.hooks.installed:
@@ -17917,9 +18011,9 @@ class CommitAttempt:
                 self.run_hook(watch, "pre-commit")
                 self.run_message_hooks(watch)
         else:
-            self.offer_message()
+            self.write_editmsg_file()
         check_nothing_in_progress(self.checkout)
-        if commit_at(self.root, "HEAD") == self.head:
+        if rev_parse(self.root, "HEAD") == self.head:
             commit = self.write_commit()
             self.signals.check()
             with journalled("commit", self.checkout, [], {}):
@@ -17928,14 +18022,15 @@ class CommitAttempt:
                 )
             self.commit, self.hooks.remarks = json.loads(outcome)
 
-    def offer_message(self) -> str:
+    def write_editmsg_file(self) -> str:
         """Write the message to COMMIT_EDITMSG for the hooks. Return the path as git spells it."""
         name = git(self.root, "rev-parse", "--git-path", "COMMIT_EDITMSG").removesuffix("\n")
         replace_file(self.checkout.path(name), self.cleaned_message(strips_comments=False))
         return name
 
     def run_message_hooks(self, watch: FilesUnderHooks) -> None:
-        name = self.offer_message()
+        """Run the hooks that may edit the commit message, and keep their edits."""
+        name = self.write_editmsg_file()
         self.run_hook(watch, "prepare-commit-msg", name, "message")
         self.run_hook(watch, "commit-msg", name)
         if self.hooks.installed & {"prepare-commit-msg", "commit-msg"}:
@@ -17953,18 +18048,19 @@ class CommitAttempt:
         flags = ["--strip-comments"] if strips_comments else []
         return run_git(self.root, "stripspace", *flags, feed=message)
 
-    def check_index(self) -> None:
+    def check_staged_lines_known(self) -> None:
         """Refuse if a file has staged lines that its history does not know, because such lines
         cannot be told apart from the selected lines."""
         for name, entry in entries_in(self.root, self.planned, None).items():
             planned = self.planned[name]
             staged = [] if entry.same(planned.old) else history_lines(checked_out(self.root, entry))
-            if not planned.file.history.explains(set(staged).difference(planned.file.base_lines)):
+            if not planned.file.history.has_had(set(staged).difference(planned.file.base_lines)):
                 cause = f"{one_line(name)} has staged lines that are not on the disk"
                 remedy = "commit or unstage those first"
                 raise RefusalError(f"{cause}, and are someone else's; {remedy}")
 
     def write_message_and_index(self, message: str) -> None:
+        """Write `message`, and a private index that holds HEAD plus the planned entries."""
         replace_file(self.message, message.rstrip("\n") + "\n")
         copy_index(self.checkout, self.index)
         start = ("--reset", self.head) if self.head else ("--empty",)
@@ -18006,10 +18102,11 @@ class CommitAttempt:
             self.notes.append(f"{news}; `{command}` brings it back.")
 
     def run_hook(self, watch: FilesUnderHooks, name: str, *args: str) -> None:
-        """Run a hook, and refuse unless it has left a tree that holds just what was selected."""
+        """Run a hook and take on what it staged. Refuse if the hook failed, made a commit, left
+        conflicts, staged others' work or unstaged selected changes."""
         failure = self.hooks.run(name, watch, *args)
-        head = commit_at(self.root, "HEAD")
-        if self.follow_commit_of_hook(head):
+        head = rev_parse(self.root, "HEAD")
+        if self.sync_index_if_hook_committed(head):
             raise RefusalError(f"the {name} hook made the commit {head[:10]} by itself")
         self.signals.check()
         if failure:
@@ -18023,9 +18120,9 @@ class CommitAttempt:
         self.tree = tree
         changed = changed_between(self.root, self.planned_tree, tree)
         self.by_hooks = entries_in(self.root, changed, tree)
-        swept = watch.wrongly_staged(self.by_hooks, self.changes.owners())
-        if swept:
-            cause = f"a hook added others' work: {name} staged it in {format_files(swept)}"
+        mixed_files = watch.wrongly_staged(self.by_hooks, self.changes.owners())
+        if mixed_files:
+            cause = f"a hook added others' work: {name} staged it in {format_files(mixed_files)}"
             raise RefusalError(f"{cause}; commit theirs first, or all of it with git")
         dropped = [entry.name for entry in self.by_hooks.values() if self.is_unstaged(entry)]
         if dropped:
@@ -18038,20 +18135,20 @@ class CommitAttempt:
             return False
         return not is_same_text(checked_out(self.root, planned.new), checked_out(self.root, entry))
 
-    def follow_commit_of_hook(self, head: str) -> bool:
+    def sync_index_if_hook_committed(self, head: str) -> bool:
         """Tell whether a hook has committed Archie's index. If it has, update the real index, which
         would otherwise stage the reverse of that commit."""
         names = changed_between(self.root, self.head, head)
         own = entries_in(self.root, names, None, self.index)
         staged = entries_in(self.root, names, None)
         made = entries_in(self.root, names, head).values()
-        taken = [
+        to_stage = [
             each for each in made if each.same(own[each.name]) and not each.same(staged[each.name])
         ]
-        if taken:
+        if to_stage:
             with index_lock(self.checkout) as lock:
-                self.write_index(lock, taken)
-        return bool(taken)
+                self.write_index(lock, to_stage)
+        return bool(to_stage)
 
     def write_commit(self) -> str:
         """Write the commit object, signed if git is set to sign, and return its id."""
@@ -18070,17 +18167,17 @@ class CommitAttempt:
         """Move the branch to `commit` and update the index, both under the index lock. Return
         `commit`, or "" if someone else moved HEAD first."""
         head = self.head
-        made = entries_in(self.root, changed_between(self.root, head, commit), commit)
+        new_entries = entries_in(self.root, changed_between(self.root, head, commit), commit)
         subject = read_text(self.message).partition("\n")[0]
         try:
             with index_lock(self.checkout) as lock:
                 if self.checkout.branch() != self.branch:
                     raise RefusalError(f"the branch was switched to {self.checkout.branch()}")
-                self.write_index(lock, list(made.values()))
+                self.write_index(lock, list(new_entries.values()))
                 reason = f"commit: {subject[:200]}"
                 self.hooks.git_as_the_user("update-ref", "-m", reason, "HEAD", commit, head)
         except ArchieError:
-            if commit_at(self.root, "HEAD") == head:
+            if rev_parse(self.root, "HEAD") == head:
                 raise
             return ""
         return commit
@@ -18098,27 +18195,27 @@ class CommitAttempt:
         stage_in(draft, self.checkout, entries)
         shutil.copy2(draft, place)
 
-    def entry_to_stage(self, made: Entry, old: Entry, staged: Entry) -> Entry:
-        """Return the committed entry `made`, plus what others had staged in its file."""
+    def entry_to_stage(self, new: Entry, old: Entry, staged: Entry) -> Entry:
+        """Return the committed entry `new`, plus what others had staged in its file."""
         if staged.same(old) or not staged.blob:
-            return made
-        if made.name not in self.planned:
+            return new
+        if new.name not in self.planned:
             return staged
-        planned = self.planned[made.name].new
-        data = self.staged_with_selection(staged, self.planned[made.name].file)
-        if not made.same(planned):
-            texts = [checked_out(self.root, each) or b"" for each in (planned, made)]
+        planned = self.planned[new.name].new
+        data = self.staged_with_selection(staged, self.planned[new.name].file)
+        if not new.same(planned):
+            texts = [checked_out(self.root, each) or b"" for each in (planned, new)]
             data = three_way(texts[0], texts[1], data or b"")
             if data is None:
-                cause = f"a hook changed lines of {one_line(made.name)} that someone has staged"
+                cause = f"a hook changed lines of {one_line(new.name)} that someone has staged"
                 raise RefusalError(f"{cause}; commit or unstage those first")
-        mode = made.mode if staged.mode == old.mode else staged.mode
-        return self.scratch_git.entry(made.name, mode, data)
+        mode = new.mode if staged.mode == old.mode else staged.mode
+        return self.scratch_git.entry(new.name, mode, data)
 
     def staged_with_selection(self, staged: Entry, file: DirtyFile) -> bytes | None:
         """Return the staged text of a file, plus the selected changes that it lacks."""
-        beyond = file.against(checked_out(self.root, staged))
-        parted = PartedFile(self.changes.files.tree.loader, beyond, is_undo=False)
+        file_against_index = file.against(checked_out(self.root, staged))
+        parted = FileResultCache(self.changes.files.tree.loader, file_against_index, is_undo=False)
         result = parted.result(self.changes.selects_in(file))
         if result.obstacle:
             cause = f"{one_line(file.name)} has staged lines that cannot be parted from these"
@@ -18137,7 +18234,7 @@ class CommitAttempt:
         except FAILURES as error:
             failure = explain(error)
         self.notes.append(capitalised(one_line(failure, 800)))
-        head = commit_at(self.root, "HEAD")
+        head = rev_parse(self.root, "HEAD")
         if head != self.commit:
             self.notes.append(f"The post-commit hook, or someone else, moved HEAD to {head[:10]}.")
 
@@ -18156,7 +18253,9 @@ def commit_lock(checkout: Checkout) -> Iterator[None]:
     of another `archie commit`, where waiting would deadlock."""
     if os.path.basename(hook_index()) == PRIVATE_INDEX:
         raise RefusalError("this runs in a hook of another `archie commit`; leave it out there")
-    lock = open_private(f"{make_home('cache')}/commit-{digest_of(in_git(checkout).git_dir)}.lock")
+    lock = open_private(
+        f"{make_home('cache')}/commit-{digest_of(require_git(checkout).git_dir)}.lock"
+    )
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -18165,7 +18264,7 @@ def commit_lock(checkout: Checkout) -> Iterator[None]:
 
 
 def attempt_commit(attempt: CommitAttempt, message: str, writer: FileWriter) -> None:
-    """Run `attempt` if it has anything to commit. An error says that no commit was made."""
+    """Run `attempt` if it has anything to commit. Prefix any error with "no commit was made"."""
     try:
         if attempt.planned:
             attempt.run(message, writer)
@@ -18193,7 +18292,7 @@ def commit_changes(
                 check_nothing_in_progress(checkout)
                 ingest(db, spool_files())
                 asked = select()
-                changes, added = with_dependences(asked, leeway)
+                changes, added_needs = with_dependences(asked, leeway)
                 attempt = CommitAttempt(changes, folder, signals)
                 attempt.notes = notes
                 attempt_commit(attempt, message, writer)
@@ -18203,21 +18302,21 @@ def commit_changes(
                 cause = "HEAD keeps moving, so no commit was made; try again"
                 raise RefusalError(joined(". ", cause, *unique(notes)))
         if attempt.commit:
-            note_commit(changes, attempt.commit)
+            record_commit_event(changes, attempt.commit)
             attempt.run_post_commit(writer)
-        return attempt.report(asked, added)
+        return attempt.report(asked, added_needs)
 
 
-def note_commit(changes: SelectedChanges, commit: str) -> None:
+def record_commit_event(changes: SelectedChanges, commit: str) -> None:
     """Record a commit, and the turns that it holds, for each session that has changes in it."""
-    made = [f"commit {commit}"]
+    refs = [f"commit {commit}"]
     patches = flatten(changes.result_of(file).selected for file in changes.chosen)
     revisions = [patch.revision for patch in patches]
     for owner in set(changes.owners()) - {OUTSIDE, ""}:
         turns = unique(str(each.turn) for each in revisions if each.owner == owner)
         event = Event(id=f"{commit} {owner}", session=owner, kind="look", at=time.time())
         with contextlib.suppress(OSError):
-            spool(replace(event, tool="commit", anchors=made, made=made, turns=turns))
+            spool(replace(event, tool="commit", anchors=refs, made=refs, turns=turns))
 
 
 def format_commit(report: ChangesReport) -> str:
@@ -18303,7 +18402,7 @@ def in_order_of_needs(rows: Sequence[OwnerRow]) -> list[OwnerRow]:
 
 def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
     """Report who has uncommitted changes in each checkout of the project."""
-    worktrees = [tree.root for tree in worktrees_of(in_git(checkout))]
+    worktrees = [tree.root for tree in worktrees_of(require_git(checkout))]
     roots = unique([checkout.root, *worktrees, *watched_checkouts(checkout.project())])
     report: OwnersReport = {"owners": [], "unsure": [], "stopped": [], "names": {}}
     for root in filter(has_git, roots):
@@ -18315,10 +18414,10 @@ def everyones_changes(db: Store, checkout: Checkout) -> OwnersReport:
             report["stopped"].append({"checkout": root, "what": what, "conflicts": unmerged})
         revisions: list[Revision] = []
         for file in files.load(files.dirty):
-            made = with_parts(all_revisions(file))
-            revisions += made
+            uncommitted = with_parts(all_revisions(file))
+            revisions += uncommitted
             revisions += [each for each in file.history.revisions if each.head == file.head]
-            if not all(each.owner for each in made):
+            if not all(each.owner for each in uncommitted):
                 report["unsure"].append(checkout.relative(file.now.path))
         revisions.sort(key=lambda each: -each.at)
         owners = unique(each.owner for each in revisions if each.owner)
@@ -18335,7 +18434,7 @@ def format_stopped_merge(merge: StoppedMerge) -> str:
 
 
 def format_owners(report: OwnersReport) -> str:
-    has_several = len({row["checkout"] for row in report["owners"]}) > 1
+    shows_checkout = len({row["checkout"] for row in report["owners"]}) > 1
 
     def cells(row: OwnerRow) -> list[str]:
         subagents = list(map(one_line, row["subagents"]))
@@ -18345,7 +18444,7 @@ def format_owners(report: OwnersReport) -> str:
             paint(f"+{row['added']}", "added"),
             paint(f"-{row['removed']}", "removed"),
             some(list(map(one_line, row["files"])), 3),
-            f"in {tilde(row['checkout'])}" if has_several else "",
+            f"in {tilde(row['checkout'])}" if shows_checkout else "",
             f"needs {some(short_names(needed, report['names']))}" if needed else "",
             f"with --subagent {some(subagents, 3)}" if subagents else "",
         ]
@@ -18396,13 +18495,14 @@ class Turn(Record):
         return revision.owner == self.session.id and self.spans(revision)
 
     def spans(self, revision: Revision) -> bool:
+        """Tell whether `revision` was made during this turn, by anyone."""
         return self.started <= revision.by_the_clock() < self.until
 
     def commits(self) -> list[str]:
         """Return the turn's commits: those that git's output announced, and the last commit of each
         call, whose full id is known."""
-        made = flatten(event.made for event in self.events)
-        announced = [each.split()[1] for each in made if each.startswith("commit ")]
+        things_made = flatten(event.made for event in self.events)
+        announced = [each.split()[1] for each in things_made if each.startswith("commit ")]
         heads = [event.head for event in self.events if event.head and not event.failed]
         others = [each for each in announced if not any(head.startswith(each) for head in heads)]
         return unique(others + heads)
@@ -18449,7 +18549,7 @@ def stat_of_turn(
 
 
 def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> TurnRow:
-    own = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
+    own_losses = [loss for loss in losses if turn.session.id in loss.revision.who.suspects]
     return {
         "session": turn.session.id,
         "turn": turn.number,
@@ -18461,7 +18561,7 @@ def turn_row(turn: Turn, files: Sequence[FileStat], losses: Sequence[Loss]) -> T
         "commits": turn.commits(),
         "failed": sum(event.failed for event in turn.events),
         "denied": sum(event.kind == "deny" for event in turn.events),
-        "lost": [loss.id for loss in own if turn.spans(loss.revision)],
+        "lost": [loss.id for loss in own_losses if turn.spans(loss.revision)],
     }
 
 
@@ -18473,8 +18573,8 @@ def files_of_turns(
     starts = [turn.started for turn in turns]
 
     def turn_of(revision: Revision) -> Turn | None:
-        begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
-        latest_first = (turns[index] for index in reversed(range(begun)))
+        turns_begun = bisect.bisect(starts, revision.by_the_clock()) if revision.who.suspects else 0
+        latest_first = (turns[index] for index in reversed(range(turns_begun)))
         return first_of(turn for turn in latest_first if turn.has(revision))
 
     for loader, paths in loaders_for(db, checkout, files_sighted_since(db, starts[0])):
@@ -18492,9 +18592,9 @@ def files_of_turns(
                 by_turn.setdefault(turn_of(revision), []).append(index)
             for turn, indexes in by_turn.items():
                 before = revisions[indexes[0] - 1].version if indexes[0] else ""
-                own = [revisions[index] for index in indexes]
+                turn_revisions = [revisions[index] for index in indexes]
                 name = loader.checkout.relative(path)
-                row = stat_of_turn(own, before, name, is_renamed=(turn, path) in renamed)
+                row = stat_of_turn(turn_revisions, before, name, is_renamed=(turn, path) in renamed)
                 if turn and row:
                     files[turn].append(row)
     return files
@@ -18597,8 +18697,8 @@ def merge_base(ours: Worktree, theirs: Worktree) -> str:
     """Return the merge base of two worktrees. A merge in progress counts as committed."""
     if ours.heads == theirs.heads:
         return ours.head
-    plain, other = sorted([ours, theirs], key=lambda tree: (len(tree.heads), tree.head))
-    return common_ancestor(ours.root, plain.head, *other.heads)
+    fewer_heads, more_heads = sorted([ours, theirs], key=lambda tree: (len(tree.heads), tree.head))
+    return common_ancestor(ours.root, fewer_heads.head, *more_heads.heads)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -18614,13 +18714,13 @@ def text_in_commit(root: str, commit: str, name: str) -> bytes | None:
 def may_conflict(base: bytes, ours: bytes, theirs: bytes) -> bool:
     """Tell whether the two sides' changes may be close enough to conflict. They cannot be if at
     least two unique, unchanged lines separate them."""
-    start, *sides = map(raw_lines, (base, ours, theirs))
-    counts = Counter(start + flatten(sides))
-    landmarks = [0, *itertools.accumulate(counts[line] == 3 for line in start)]
-    hunks = [hunks_between(start, side) for side in sides]
+    base_lines, *sides = map(raw_lines, (base, ours, theirs))
+    counts = Counter(base_lines + flatten(sides))
+    landmarks_before = [0, *itertools.accumulate(counts[line] == 3 for line in base_lines)]
+    hunks = [hunks_between(base_lines, side) for side in sides]
     for a, b in itertools.product(*hunks):
         first, second = sorted([a.old, b.old], key=lambda place: place.start)
-        if landmarks[second.start] - landmarks[first.stop] < 2:
+        if landmarks_before[second.start] - landmarks_before[first.stop] < 2:
             return True
     return False
 
@@ -18653,7 +18753,7 @@ def hunks_by_git(old: bytes, new: bytes) -> list[Hunk]:
     return hunks
 
 
-def stretches(hunks: Iterable[Hunk]) -> list[slice]:
+def covered_ranges(hunks: Iterable[Hunk]) -> list[slice]:
     """Return the ranges of old lines that `hunks` cover, joining ranges that touch."""
     found: list[slice] = []
     for hunk in sorted(hunks, key=lambda hunk: hunk.old.start):
@@ -18689,12 +18789,12 @@ def text_conflict(name: str, base: bytes, ours: bytes, theirs: bytes) -> MergeCo
     our_hunks, their_hunks = (hunks_by_git(base, side) for side in (ours, theirs))
     our_lines, their_lines = map(raw_lines, (ours, theirs))
     found = []
-    for stretch in stretches([*our_hunks, *their_hunks]):
+    for stretch in covered_ranges([*our_hunks, *their_hunks]):
         here = new_range_of(stretch, our_hunks)
         there = new_range_of(stretch, their_hunks)
         if here and there and our_lines[here] != their_lines[there]:
-            agreed = shared_start(our_lines[here], their_lines[there])
-            line = max(min(here.start + agreed + 1, len(our_lines)), 1)
+            equal_lines = shared_start(our_lines[here], their_lines[there])
+            line = max(min(here.start + equal_lines + 1, len(our_lines)), 1)
             sides = b"".join(our_lines[here]), b"".join(their_lines[there])
             found.append(
                 MergeConflict(name=name, kind="content", line=line, ours=sides[0], theirs=sides[1])
@@ -18809,8 +18909,8 @@ class TrialMerge:
         return not all(map(side.has_folder, folders)) or not all(map(side.has, self.shared))
 
     def conflicts(self) -> Iterator[MergeConflict]:
-        arrivals = {renames.get(name) for renames in self.renames for name in self.shared}
-        names = sorted(self.shared - arrivals)
+        rename_targets = {renames.get(name) for renames in self.renames for name in self.shared}
+        names = sorted(self.shared - rename_targets)
         for side in self.sides:
             side.contents(names)  # read all the files in one batch
         for name in names:
@@ -18859,17 +18959,17 @@ class TrialMerge:
         """Yield a conflict for each of the other side's files whose folder `side` has moved, or has
         replaced with a file."""
         other = self.other(side)
-        moved = {os.path.dirname(old): os.path.dirname(new) for old, new in renames.items()}
+        moved_to = {os.path.dirname(old): os.path.dirname(new) for old, new in renames.items()}
         changed = side.changed(self.base)
         for name in sorted(other.changed(self.base) - self.shared):
             folder, file = os.path.split(name)
-            above = [name[:at] for at, char in enumerate(name) if char == "/"]
-            blockers = [each for each in above if each in changed and side.has(each)]
-            is_stranded = folder in moved and not side.has_folder(folder)
+            parent_folders = [name[:at] for at, char in enumerate(name) if char == "/"]
+            blockers = [each for each in parent_folders if each in changed and side.has(each)]
+            is_stranded = folder in moved_to and not side.has_folder(folder)
             if (blockers or is_stranded) and other.has(name):
-                place = first_of(blockers) or os.path.join(moved[folder], file)
-                doing = "made a file of" if blockers else "moved"
-                cause = f"One side has {doing} a folder in which the other has {one_line(name)}."
+                place = first_of(blockers) or os.path.join(moved_to[folder], file)
+                verb = "made a file of" if blockers else "moved"
+                cause = f"One side has {verb} a folder in which the other has {one_line(name)}."
                 yield MergeConflict(name=place, kind="add/add", cause=cause)
 
 
@@ -18888,6 +18988,7 @@ def who_wrote(db: Store, path: str, texts: Container[bytes] = ()) -> list[str]:
 
 
 def first_lines(data: bytes) -> str:
+    """Return the first 30 lines of `data`, made safe to print, or "" if it is binary."""
     lines = [] if is_binary(data) else shown(data).splitlines()
     return "\n".join(capped([printable(line[:300]) for line in lines], 30))
 
@@ -18900,7 +19001,7 @@ def conflicts(db: Store, checkout: Checkout, with_sides: bool = False) -> Confli
     """Report the conflicts that a merge of each pair of the repository's worktrees would have."""
     from concurrent.futures import ThreadPoolExecutor
 
-    present = [tree for tree in worktrees_of(in_git(checkout)) if has_git(tree.root)]
+    present = [tree for tree in worktrees_of(require_git(checkout)) if has_git(tree.root)]
     trees = [tree for tree in present if tree.head]
     trees.sort(key=lambda tree: tree.root != checkout.root)
     with ThreadPoolExecutor(4) as pool:  # each thread waits for `git status`
@@ -18987,8 +19088,8 @@ def normal_pattern(checkout: Checkout, pattern: str) -> str:
     return "/".join(parts if is_file else [*parts, "**"])
 
 
-def intersect(
-    a: Sequence[str], b: Sequence[str], star: str, agree: Callable[[str, str], bool]
+def globs_overlap(
+    a: Sequence[str], b: Sequence[str], star: str, items_match: Callable[[str, str], bool]
 ) -> bool:
     """Whether some sequence fits both `a` and `b`, in which `star` stands for any run of items."""
     reached = set()
@@ -19000,7 +19101,7 @@ def intersect(
         reached.add((i, j))
         if (i < len(a) and a[i] == star) or (j < len(b) and b[j] == star):
             todo += [(i + 1, j), (i, j + 1)]  # the star ends here, or matches one more item
-        elif i < len(a) and j < len(b) and agree(a[i], b[j]):
+        elif i < len(a) and j < len(b) and items_match(a[i], b[j]):
             todo.append((i + 1, j + 1))
     return (len(a), len(b)) in reached
 
@@ -19009,7 +19110,7 @@ def names_overlap(a: str, b: str) -> bool:
     """Tell whether some file name could match both `a` and `b`, which may contain `*`."""
     if a == b or "*" in (a, b):
         return True
-    return "*" in a + b and intersect(a, b, "*", str.__eq__)
+    return "*" in a + b and globs_overlap(a, b, "*", str.__eq__)
 
 
 def overlap(a: str, b: str) -> bool:
@@ -19019,7 +19120,7 @@ def overlap(a: str, b: str) -> bool:
     a_head = a.partition("*")[0]
     b_head = b.partition("*")[0]
     start_alike = a_head.startswith(b_head.rstrip("/")) or b_head.startswith(a_head.rstrip("/"))
-    return start_alike and intersect(a.split("/"), b.split("/"), "**", names_overlap)
+    return start_alike and globs_overlap(a.split("/"), b.split("/"), "**", names_overlap)
 
 
 def any_overlap(these: Iterable[str], those: Iterable[str]) -> bool:
@@ -19057,7 +19158,8 @@ def with_parents(folders: Iterable[str]) -> list[str]:
 
 
 # ---- Imports -------------------------------------------------------------------------------------
-# Finds what a source file imports, ignoring its comments and strings.
+# Finds what a source file imports, ignoring its comments and strings. Each language's reader takes
+# the file's `text`, and its `code`: the same text with comments and strings blanked out.
 
 if TYPE_CHECKING:
     Imports = Iterator[tuple[int, str]]  # pairs of an offset in the text and a module
@@ -19111,8 +19213,8 @@ def rust_imports(text: str, code: str) -> Imports:
     for match in re.finditer(RUST_USE, code):
         for path in rust_paths(match[1]):
             yield match.start(), path
-    rest = re.sub(RUST_USE, lambda match: " " * len(match[0]), code)
-    for match in re.finditer(RUST_FULL_PATH, rest):  # a crate needs no `use`
+    outside_uses = re.sub(RUST_USE, lambda match: " " * len(match[0]), code)
+    for match in re.finditer(RUST_FULL_PATH, outside_uses):  # a crate needs no `use`
         yield match.start(), match[0]
 
 
@@ -19165,9 +19267,9 @@ def manifest_field(text: str, name: str) -> str:
     with contextlib.suppress(ValueError, RecursionError):
         return field(json.loads(text), name, str)
     section = re.split(r"(?m)^\[(?:package|project|tool\.poetry)\]", text)[-1]
-    assigned = re.search(rf"""(?m)^\s*{name}\s*=\s*(?:"{{3}}\s*([^"]+)|["']([^"'\n]+))""", section)
-    if assigned:
-        return one_line((assigned[1] or assigned[2]).replace("\\\n", ""))
+    setting = re.search(rf"""(?m)^\s*{name}\s*=\s*(?:"{{3}}\s*([^"]+)|["']([^"'\n]+))""", section)
+    if setting:
+        return one_line((setting[1] or setting[2]).replace("\\\n", ""))
     module = re.search(r"(?m)^module\s+(\S+)", text)
     return one_line(module[1]) if module and name == "name" else ""
 
@@ -19194,9 +19296,9 @@ class Aliases(Record):
         for pattern in sorted(self.paths, key=lambda each: ("*" in each, -each.find("*"))):
             match = re.fullmatch(re.escape(pattern).replace(r"\*", "(.*)", 1), module)
             if match:
-                rest = first_of(match.groups()) or ""
-                written = field(self.paths, pattern, list)
-                targets = [str(each).replace("*", rest) for each in written]
+                star_text = first_of(match.groups()) or ""
+                templates = field(self.paths, pattern, list)
+                targets = [str(each).replace("*", star_text) for each in templates]
                 folder = self.folder if self.base is None else self.base
                 return [os.path.join(folder, target) for target in targets] + places
         return places
@@ -19242,16 +19344,17 @@ class Resolver:
 
     def descend(self, folder: str, parts: Sequence[str]) -> tuple[int, str]:
         """Follow a module's `parts` from `folder`. Return how many exist, and the path reached."""
-        for steps, part in enumerate(parts):
+        for parts_found, part in enumerate(parts):
             names = [part + suffix for suffix in ("", ".py", ".pyi", ".rs", ".java")]
             entry = first_of(filter(self.entries(folder).__contains__, names))
             if not entry:
-                return steps, folder
+                return parts_found, folder
             folder = os.path.join(folder, entry)
         return len(parts), folder
 
     def first(self, folders: Iterable[str], parts: Sequence[str], at_least: int = 1) -> str | None:
-        """Resolve a module from the first of `folders` in which `at_least` of its parts exist."""
+        """Return the path of the module `parts` under the first of `folders` that has `at_least` of
+        the parts, or None. If the search ends at a folder, the first missing part is appended."""
         for folder in folders:
             steps, place = self.descend(folder, parts)
             if steps >= at_least:
@@ -19259,15 +19362,15 @@ class Resolver:
                 return os.path.join(place, parts[steps]) if is_new else place
         return None
 
-    def in_package(self, path: str, module: str, manifest: str) -> tuple[str, list[str]] | None:
+    def find_package(self, path: str, module: str, manifest: str) -> tuple[str, list[str]] | None:
         """Find the checkout's own package whose name `module` starts with. Return the package's
         folder and the module's remaining parts, or None."""
         folders = [*self.folders, *parents(path)]
         packages = {self.package_in(folder, manifest): folder for folder in folders}
         for name in sorted(filter(None, packages), key=len, reverse=True):
-            spelled = name.replace("-", "_") if manifest == "Cargo.toml" else name
-            if within(module, spelled):
-                return packages[name], module[len(spelled) :].split("/")[1:]
+            import_name = name.replace("-", "_") if manifest == "Cargo.toml" else name
+            if within(module, import_name):
+                return packages[name], module[len(import_name) :].split("/")[1:]
         return None
 
     @functools.cached_property
@@ -19280,11 +19383,11 @@ class Resolver:
     def python_roots(self, path: str) -> list[str]:
         """Return the folders in which the absolute imports of the file `path` may start. Below a
         project's `src`, a folder without __init__.py is a namespace package, not a root."""
-        own = list(filter(self.is_python_root, parents(path)))
-        for project in self.folders_with(own, "pyproject.toml", "setup.py")[:1]:
+        own_roots = list(filter(self.is_python_root, parents(path)))
+        for project in self.folders_with(own_roots, "pyproject.toml", "setup.py")[:1]:
             source = os.path.join(project, "src")
-            own = [folder for folder in own if not folder.startswith(f"{source}/")]
-        roots = [*own, *self.python_projects]
+            own_roots = [folder for folder in own_roots if not folder.startswith(f"{source}/")]
+        roots = [*own_roots, *self.python_projects]
         return unique(flatten([root, os.path.join(root, "src")] for root in roots))
 
     def python(self, path: str, module: str) -> str | None:
@@ -19317,9 +19420,9 @@ class Resolver:
         aliases = Aliases(paths=field(options, "paths", dict), folder=folder)
         if isinstance(options.get("baseUrl"), str):
             aliases.base = os.path.join(folder, options["baseUrl"])
-        others = field(settings, "extends", list)[::-1] or [field(settings, "extends", str)]
-        others += [f"./{field(each, 'path', str)}" for each in field(settings, "references", list)]
-        for other in others[:8] if depth else ():
+        linked = field(settings, "extends", list)[::-1] or [field(settings, "extends", str)]
+        linked += [f"./{field(each, 'path', str)}" for each in field(settings, "references", list)]
+        for other in linked[:8] if depth else ():
             file = self.config_named(config, str(other))
             aliases = aliases.with_inherited(self.aliases_in(file, depth - 1)) if file else aliases
         return aliases
@@ -19327,7 +19430,7 @@ class Resolver:
     def config_named(self, config: str, name: str) -> str | None:
         """Return the file that `name` means in the `extends` or `references` of `config`."""
         places = [os.path.join(folder, "node_modules", name) for folder in parents(config)]
-        package = self.in_package(config, name, "package.json")
+        package = self.find_package(config, name, "package.json")
         if package:
             places.insert(0, os.path.join(package[0], *package[1]))
         if name.startswith("."):
@@ -19340,8 +19443,8 @@ class Resolver:
     def js_module(self, place: str) -> str | None:
         """Return the file or folder that an import path means, trying each JS suffix, or None."""
         folder, name = os.path.split(os.path.normpath(place))
-        bare = re.sub(r"\.[cm]?jsx?$", "", name)
-        names = [bare + suffix for suffix in JS_SUFFIXES]
+        bare_name = re.sub(r"\.[cm]?jsx?$", "", name)
+        names = [bare_name + suffix for suffix in JS_SUFFIXES]
         names.insert(0 if language_of(name) else len(names), name)
         entry = first_of(filter(self.entries(folder).__contains__, names))
         return entry and os.path.join(folder, entry)
@@ -19353,18 +19456,20 @@ class Resolver:
         return not names or "index" in names or "package" in names
 
     def js_alias(self, path: str, module: str) -> str | None:
-        """Resolve `module` through the aliases of the nearest tsconfig.json or jsconfig.json."""
+        """Resolve `module` through the aliases of the tsconfig.json or jsconfig.json nearest to
+        `path`. Return None if they do not lead to a place outside node_modules."""
         for folder in self.folders_with(parents(path), *JS_CONFIGS)[:1]:
             name = first_of(filter(self.entries(folder).__contains__, JS_CONFIGS)) or ""
             places = self.aliases_in(os.path.join(folder, name)).places(module)
             found = first_of(filter(self.is_js_module, filter(None, map(self.js_module, places))))
-            is_promised = places and not places[0].endswith(module)  # perhaps not written yet
-            if not found and is_promised and self.entries(os.path.dirname(places[0])):
+            has_alias = places and not places[0].endswith(module)  # perhaps not written yet
+            if not found and has_alias and self.entries(os.path.dirname(places[0])):
                 found = os.path.normpath(places[0])
             return None if found and "node_modules" in found else found
         return None
 
     def js(self, path: str, module: str) -> str | None:
+        """Resolve a JavaScript or TypeScript import: relative, aliased, or by convention."""
         if module.startswith("."):
             place = os.path.normpath(os.path.join(os.path.dirname(path), module))
             return self.js_module(place) or self.first([""], place.split("/"))
@@ -19372,9 +19477,9 @@ class Resolver:
 
     def js_by_convention(self, path: str, module: str) -> str | None:
         """Resolve `module` as a package of this checkout, or by a common alias such as `@/`."""
-        package = self.in_package(path, module, "package.json")
-        own = first_of(self.folders_with(parents(path), "package.json")) or ""
-        folder, parts = package or (own, module.split("/")[1:])
+        package = self.find_package(path, module, "package.json")
+        own_folder = first_of(self.folders_with(parents(path), "package.json")) or ""
+        folder, parts = package or (own_folder, module.split("/")[1:])
         if not package and not module.startswith(("@/", "~/", "src/")):
             return None
         roots = [os.path.join(folder, "src"), folder]
@@ -19383,7 +19488,7 @@ class Resolver:
         return found or (folder if package else None)
 
     def go(self, path: str, module: str) -> str | None:
-        package = self.in_package(path, module, "go.mod")
+        package = self.find_package(path, module, "go.mod")
         if not package:
             return None
         folder, parts = package
@@ -19397,11 +19502,11 @@ class Resolver:
             roots = self.folders_with(parents(path), "lib.rs", "main.rs")
             return self.first([*roots[:1], os.path.join(crate, "src")], rest)
         if first in ("self", "super"):
-            own = re.sub(r"(/mod|/lib|/main)?\.rs$", "", path)
+            own_module = re.sub(r"(/mod|/lib|/main)?\.rs$", "", path)
             ups = [first, *rest].count("super")
-            below = [part for part in rest if part != "super"]
-            return self.first([own, *parents(own)][ups : ups + 1], below)
-        package = self.in_package(path, module.replace("::", "/"), "Cargo.toml")
+            inner_parts = [part for part in rest if part != "super"]
+            return self.first([own_module, *parents(own_module)][ups : ups + 1], inner_parts)
+        package = self.find_package(path, module.replace("::", "/"), "Cargo.toml")
         if not package:
             return None
         folder, parts = package
@@ -19410,11 +19515,11 @@ class Resolver:
     def java(self, path: str, module: str) -> str | None:
         """Resolve a Java import from the first source root that has all its package's folders."""
         parts = module.split(".")
-        packages = [part for part in parts if part[:1].islower()]
+        package_parts = [part for part in parts if part[:1].islower()]
         roots = parents(path)
         for folder in self.folders:
             roots += [os.path.join(folder, "src/main/java"), os.path.join(folder, "src")]
-        return self.first(roots, parts, max(len(packages), 1))
+        return self.first(roots, parts, max(len(package_parts), 1))
 
 
 # ---- Model ---------------------------------------------------------------------------------------
@@ -19568,14 +19673,14 @@ class Rule(Record):
 
     def binds(self, target: Target) -> bool:
         """Tell whether the rule applies to any part of `target`."""
-        for spared in self.excepted:
-            covered = [covers(spared.patterns, pattern) for pattern in target.patterns]
-            if target.is_inside(spared) or (covered and all(covered)):
+        for exception in self.excepted:
+            are_covered = [covers(exception.patterns, pattern) for pattern in target.patterns]
+            if target.is_inside(exception) or (are_covered and all(are_covered)):
                 return False
         return not self.inside or any(scope.meets(target) for scope in self.inside)
 
 
-def check_expression(expression: str, check: str) -> None:
+def check_regex(expression: str, check: str) -> None:
     try:
         re.compile(expression, re.M)
     except (re.error, RecursionError, OverflowError) as error:
@@ -19595,7 +19700,7 @@ def without_nested(patterns: Sequence[str]) -> list[str]:
 
 @functools.lru_cache(maxsize=64)
 def files_under(root: str, folder: str, period: int) -> list[str]:
-    """List the project's files in a folder. The list is cached until `period` changes."""
+    """List the project's files in a folder. Pass a new `period` to bypass the cached list."""
     return [f"{folder}/{name}" for name in list_files(Checkout(root=f"{root}/{folder}"))]
 
 
@@ -19610,12 +19715,12 @@ class Model:
         self.own_patterns: dict[str, list[str]] = {}
         self.by_folder: dict[str, list[tuple[str, str]]] = {}  # patterns and their elements
         self.rules: list[Rule] = []
-        with at_place(source):
+        with errors_prefixed_with(source):
             self.document = checked_fields(document, MODEL_KEYS)
             self.read(self.document.get("elements", ()), self.document.get("rules", ()))
 
     def read(self, elements: Sequence[object], rules: Sequence[object]) -> None:
-        """Check and add the elements, and then the rules, which may name any element."""
+        """Check the version and size. Add the elements, then the rules, which may name them."""
         if self.document.get("version", MODEL_FORMAT) != MODEL_FORMAT:
             cause = f"this Archie reads version {MODEL_FORMAT} only"
             raise ArchieError(f"{cause}; a later one needs a newer archie.py")
@@ -19624,14 +19729,14 @@ class Model:
         for index, entry in enumerate(elements):
             self.add_element(entry, f"elements[{index}]")
         for index, element in enumerate(self.elements.values()):
-            with at_place(f"elements[{index}] ({element.name})"):
+            with errors_prefixed_with(f"elements[{index}] ({element.name})"):
                 self.resolve_names(element)
         self.build_targets()
         for index, entry in enumerate(rules):
             self.add_rule(entry, f"rules[{index}]")
 
     def add_element(self, entry: object, place: str) -> None:
-        with at_place(place):
+        with errors_prefixed_with(place):
             fields = checked_fields(entry, ELEMENT_KEYS)
             element = Element(**fields)
             element.name = one_line(element.name, 500)
@@ -19641,7 +19746,7 @@ class Model:
         element.technology = one_line(element.technology, 500)
         element.owners = [one_line(owner) for owner in element.owners]
         element.tags = [one_line(tag) for tag in element.tags]
-        with at_place(f"{place} ({element.name})"):
+        with errors_prefixed_with(f"{place} ({element.name})"):
             if element.name.casefold() in self.elements:
                 raise ArchieError("duplicate name (names ignore case)")
             default_kind = "component" if element.parent else "container"
@@ -19684,10 +19789,10 @@ class Model:
             self.targets[name].patterns = without_nested(patterns)
 
     def add_rule(self, entry: object, place: str) -> None:
-        with at_place(place):
+        with errors_prefixed_with(place):
             fields = checked_fields(entry, RULE_KEYS)
         title = one_line(fields.get("title", ""))
-        with at_place(f"{place} ({title})" if title else place):
+        with errors_prefixed_with(f"{place} ({title})" if title else place):
             checks = [check for check in OFFENCES if fields.get(check)]
             if len(checks) != 1:
                 raise ArchieError(f"a rule takes exactly one of {', '.join(OFFENCES)}")
@@ -19705,16 +19810,16 @@ class Model:
             )
         self.rules.append(rule)
 
-    def rule_values(self, check: str, written: Sequence[str]) -> Sequence[str]:
+    def rule_values(self, check: str, values: Sequence[str]) -> Sequence[str]:
         """Validate and return what a rule lists: elements, modules or regular expressions."""
         if check == "protected":
             return []
         if check == "forbid_dependency":
-            return [self.element(name).name for name in written]
+            return [self.element(name).name for name in values]
         if check != "forbid_import":
-            for expression in written:
-                check_expression(expression, check)
-        return written
+            for expression in values:
+                check_regex(expression, check)
+        return values
 
     def element(self, name: str, what: str = "element") -> Element:
         """Return the element `name`, ignoring case, or raise an error that calls it a `what`."""
@@ -19728,11 +19833,11 @@ class Model:
         return self.targets[self.element(name).name]
 
     def path_target(self, pattern: str) -> Target:
-        normal = normal_pattern(self.checkout, pattern)
+        normal_form = normal_pattern(self.checkout, pattern)
         name = self.checkout.relative(os.path.normpath(self.checkout.path(pattern)))
         if os.path.isabs(name):  # it was given through a link
-            name = normal.removesuffix("/**")
-        return Target(name=name, patterns=[normal])
+            name = normal_form.removesuffix("/**")
+        return Target(name=name, patterns=[normal_form])
 
     def target(self, name: str) -> Target:
         """Return the target for an element's name, or else for a path pattern. A bare word that
@@ -19760,19 +19865,19 @@ class Model:
 
     def lineage_of(self, path: str) -> Sequence[str]:
         """The most specific element that covers a file, then its ancestors."""
-        ranked = []
+        candidates = []
         for folder in (path, *parents(path)):
             for pattern, name in self.by_folder.get(folder, ()):
                 if covers([pattern], path):
                     depth = len(self.targets[name].lineage)
-                    ranked.append((len(folder), len(pattern.strip("*/")), depth, name))
-        if not ranked:
+                    candidates.append((len(folder), len(pattern.strip("*/")), depth, name))
+        if not candidates:
             return ()
-        *_, best = max(ranked)
+        *_, best = max(candidates)
         return self.targets[best].lineage
 
-    def lineage_at(self, place: str) -> Sequence[str]:
-        """Like `lineage_of`, but for a resolved import, which may be a folder."""
+    def lineage_of_import(self, place: str) -> Sequence[str]:
+        """Return the most specific element for an imported file or folder, then its ancestors."""
         is_folder = os.path.isdir(self.checkout.path(place))
         return self.lineage_of(f"{place}/_" if is_folder else place)
 
@@ -19787,13 +19892,13 @@ class Model:
         files = files_under(self.checkout.root, folder, int(time.monotonic() / 10))
         return any(covers([own], name) and covers([pattern], name) for name in files)
 
-    def names_under(self, pattern: str) -> list[str]:
+    def elements_touching(self, pattern: str) -> list[str]:
         """Name the element that contains `pattern`, and the other elements that it overlaps."""
-        holders = self.lineage_of(pattern.replace("*", "_"))
-        names = list(holders[:1])
+        lineage = self.lineage_of(pattern.replace("*", "_"))
+        names = list(lineage[:1])
         if "*" in pattern:
             for name, own in self.own_patterns.items():
-                if name not in holders and any(self.shares_files(pattern, each) for each in own):
+                if name not in lineage and any(self.shares_files(pattern, each) for each in own):
                     names.append(name)
         return names
 
@@ -19804,7 +19909,7 @@ class Model:
             if target.lineage:
                 names.append(target.lineage[0])
             else:
-                names += flatten(map(self.names_under, target.patterns))
+                names += flatten(map(self.elements_touching, target.patterns))
         keys = [name.casefold() for name in unique(names)]
         return [self.elements[key] for key in keys if key in self.elements]
 
@@ -19817,17 +19922,17 @@ class Model:
         return Resolver(self.checkout, self.by_folder)
 
     def dependencies(self, resolver: Resolver, path: str, text: str) -> set[tuple[str, str]]:
-        """Return the (user, used) pairs of elements that one file's imports show. Imports between
-        an element and its ancestors or descendants do not count."""
-        user = self.lineage_of(path)
-        if not user:
+        """Return an (importer, imported) pair of element names for the imports in one file. Imports
+        between an element and its ancestors or descendants do not count."""
+        importer = self.lineage_of(path)
+        if not importer:
             return set()
         modules = {module for _, module in imports_in(path, text)}
         places = {resolver.resolve(path, module) for module in modules}
         pairs = set()
-        for used in map(self.lineage_at, filter(None, places)):
-            if used and used[0] not in user and user[0] not in used:
-                pairs.add((user[0], used[0]))
+        for imported in map(self.lineage_of_import, filter(None, places)):
+            if imported and imported[0] not in importer and importer[0] not in imported:
+                pairs.add((importer[0], imported[0]))
         return pairs
 
 
@@ -19846,6 +19951,7 @@ def parse_model(root: str, text: str, source: str = MODEL_FILE) -> Model:
 
 
 def written_model(checkout: Checkout) -> Model | None:
+    """Return the model in the checkout's .archie.json, or None if there is no such file."""
     text = model_text(checkout)
     return None if text is None else parse_model(checkout.root, text)
 
@@ -19879,21 +19985,21 @@ class DraftElement(Element):
 def name_elements(drafts: Sequence[DraftElement]) -> Sequence[Element]:
     """Give the drafts unique names, using the parent's name, the alias or, failing those, a number.
     Parents must come before their children."""
-    everywhere = Counter(one_line(draft.name).casefold() for draft in drafts)
-    on_top = Counter(one_line(draft.name).casefold() for draft in drafts if not draft.inside)
-    taken = set()
+    name_counts = Counter(one_line(draft.name).casefold() for draft in drafts)
+    top_counts = Counter(one_line(draft.name).casefold() for draft in drafts if not draft.inside)
+    taken_names = set()
     for draft in drafts:
         name = one_line(draft.name) or draft.kind
-        if draft.inside and everywhere[name.casefold()] > 1:
+        if draft.inside and name_counts[name.casefold()] > 1:
             name = one_line(f"{draft.inside.name}/{name}")
-        elif draft.alias and on_top[name.casefold()] > 1:
+        elif draft.alias and top_counts[name.casefold()] > 1:
             name = one_line(draft.alias)
         draft.name = name
         number = 1
-        while draft.name.casefold() in taken:
+        while draft.name.casefold() in taken_names:
             number += 1
             draft.name = f"{name} {number}"
-        taken.add(draft.name.casefold())
+        taken_names.add(draft.name.casefold())
     for draft in drafts:
         draft.parent = draft.inside.name if draft.inside else ""
         draft.uses = unique(used.name for used in draft.used)
@@ -19904,7 +20010,7 @@ def name_elements(drafts: Sequence[DraftElement]) -> Sequence[Element]:
 # Derives a model for a checkout that has none. Packages and top-level folders become containers,
 # and the source folders in them become components.
 
-AUXILIARY = frozenset(
+AUXILIARY_NAMES = frozenset(
     """__tests__ bench benches benchmarks doc docs e2e example examples fixture fixtures sample
     samples spec template templates test testdata tests""".split()
 )
@@ -19915,7 +20021,7 @@ PACKAGE_FILES = ("__init__", "__main__", "index", "lib", "main", "mod")  # a pac
 LARGE_COMPONENT = 40  # source files beyond which a folder is split
 DERIVED_LIMIT = 400  # the most elements in a derived model
 SAMPLE = 3000  # the most files whose imports are read
-SAMPLE_SIZE = 64 << 10  # characters read from each sampled file
+SAMPLE_CHARS = 64 << 10  # characters read from each sampled file
 SURVEY_AGE = 600  # seconds for which the walk of an unchanged checkout is reused
 
 
@@ -19923,14 +20029,14 @@ def is_source(path: str) -> bool:
     """Tell whether a file is the product's own code, and not a test or an example."""
     *folders, name = path.lower().split("/")
     is_test = name.startswith("test_") or any(mark in name for mark in TEST_MARKS)
-    return is_code(name) and not is_test and AUXILIARY.isdisjoint(folders)
+    return is_code(name) and not is_test and AUXILIARY_NAMES.isdisjoint(folders)
 
 
 def is_modelled(path: str) -> bool:
-    """Tell whether a derived model covers a file: the project's own, with a plain enough path."""
+    """Tell whether a derived model covers a file: the project's own, and valid as a pattern."""
     *folders, name = path.split("/")
     fits_a_pattern = path.isprintable() and "*" not in path and len(path) < PATTERN_LIMIT
-    return fits_a_pattern and name != "archie.py" and all(map(is_own_folder, folders))
+    return fits_a_pattern and name != "archie.py" and all(map(is_project_folder, folders))
 
 
 def subfolders(folder: str, files: Iterable[str]) -> dict[str, list[str]]:
@@ -19947,11 +20053,11 @@ def source_root(folder: str, sources: Sequence[str]) -> tuple[str, dict[str, lis
     Return that folder, and its source files by subfolder."""
     while True:
         groups = subfolders(folder, sources)
-        loose = groups.pop(folder, [])
+        top_files = groups.pop(folder, [])
         src = os.path.join(folder, "src")
         if src in groups:
             folder = src
-        elif len(groups) == 1 and all(os.path.basename(path) == "setup.py" for path in loose):
+        elif len(groups) == 1 and all(os.path.basename(path) == "setup.py" for path in top_files):
             [folder] = groups
         else:
             return folder, groups
@@ -19962,7 +20068,7 @@ def find_containers(files: Sequence[str]) -> dict[str, list[str]]:
     """Group files by package or top-level folder. Files in the root go under the empty name."""
     packages = set()
     for folder, name in map(os.path.split, files):
-        if name in MANIFESTS and folder and AUXILIARY.isdisjoint(folder.split("/")):
+        if name in MANIFESTS and folder and AUXILIARY_NAMES.isdisjoint(folder.split("/")):
             packages.add(folder)
     workspaces = {"", *flatten(map(parents, packages))} - packages
     containers: dict[str, list[str]] = {}
@@ -20017,9 +20123,9 @@ def modules_in(checkout: Checkout, container: str, root: str, sources: Sequence[
 
     def is_module(path: str) -> bool:
         name = os.path.basename(path)
-        is_the_whole = name.partition(".")[0] in PACKAGE_FILES or name in BUILD_SCRIPTS
+        is_special = name.partition(".")[0] in PACKAGE_FILES or name in BUILD_SCRIPTS
         is_stub = name.endswith((".pyi", ".d.ts"))
-        return language_of(name) in ("js", "python", "rust") and not is_the_whole and not is_stub
+        return language_of(name) in ("js", "python", "rust") and not is_special and not is_stub
 
     modules = list(filter(is_module, subfolders(root, sources).get(root, [])))
     return modules if len(modules) > 1 else []
@@ -20046,17 +20152,17 @@ def draft_container(checkout: Checkout, folder: str, sources: list[str]) -> list
     for subfolder, files in sorted(groups.items()):
         component = components[subfolder] = draft_component(checkout, subfolder, container)
         drafts.append(component)
-        inner = sorted(subfolders(subfolder, files).keys() - {subfolder})
-        if len(files) > LARGE_COMPONENT and len(inner) > 2:
-            drafts += [draft_component(checkout, each, component) for each in inner]
+        inner_folders = sorted(subfolders(subfolder, files).keys() - {subfolder})
+        if len(files) > LARGE_COMPONENT and len(inner_folders) > 2:
+            drafts += [draft_component(checkout, each, component) for each in inner_folders]
     for module in modules:
-        bare = os.path.splitext(module)[0]
-        if bare not in components:  # `net.rs` and `net/` are one component
+        base_path = os.path.splitext(module)[0]
+        if base_path not in components:  # `net.rs` and `net/` are one component
             about = docstring_of(checkout.path(module))
-            stem = os.path.basename(bare)
-            components[bare] = DraftElement(name=stem, description=about, inside=container)
-            drafts.append(components[bare])
-        components[bare].paths = [*components[bare].paths, module]
+            stem = os.path.basename(base_path)
+            components[base_path] = DraftElement(name=stem, description=about, inside=container)
+            drafts.append(components[base_path])
+        components[base_path].paths = [*components[base_path].paths, module]
     return drafts
 
 
@@ -20067,7 +20173,7 @@ def draft_component(checkout: Checkout, folder: str, parent: DraftElement) -> Dr
 
 
 def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Element]:
-    """Derive elements from the files' folders. Beyond DERIVED_LIMIT, the finest are dropped."""
+    """Derive up to DERIVED_LIMIT elements from `files`, preferring containers and folders."""
 
     def rank(draft: DraftElement) -> tuple[bool, bool, int]:
         """Containers first, then folders, then modules."""
@@ -20079,8 +20185,8 @@ def derive_elements(checkout: Checkout, files: Sequence[str]) -> Sequence[Elemen
     for folder, members in sorted(find_containers(files).items()):
         sources = list(filter(is_source, members))
         drafts += draft_container(checkout, folder, sources) if folder else draft_root(sources)
-    kept = set(sorted(drafts, key=rank)[:DERIVED_LIMIT])
-    return name_elements([draft for draft in drafts if draft in kept])
+    kept_drafts = set(sorted(drafts, key=rank)[:DERIVED_LIMIT])
+    return name_elements([draft for draft in drafts if draft in kept_drafts])
 
 
 def sample_of(paths: Iterable[str]) -> list[str]:
@@ -20100,7 +20206,7 @@ def derive_model(checkout: Checkout, files: Sequence[str]) -> ModelDocument:
     uses = set()
     for path in sample_of(path for path in files if is_source(path) and language_of(path)):
         with contextlib.suppress(OSError):
-            uses |= model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_SIZE))
+            uses |= model.dependencies(resolver, path, read_text(checkout.path(path), SAMPLE_CHARS))
     entries = {entry["name"]: entry for entry in document["elements"]}
     for user, used in sorted(uses):
         entries[user].setdefault("uses", []).append(used)
@@ -20117,12 +20223,12 @@ def cached_survey(
     """Run `survey` on the checkout's files and return the result as JSON. Unless `fresh` is set, a
     recent result is reused while the checkout's `layout_fingerprint` is the same."""
     path = cache_file(checkout, f"{what}.json")
-    stamp, _, result = read_text(path).partition("\n")
-    shape = digest_of(f"{VERSION} {layout_fingerprint(checkout)}")
-    if not fresh and stamp == shape and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
+    cached_key, _, result = read_text(path).partition("\n")
+    key = digest_of(f"{VERSION} {layout_fingerprint(checkout)}")
+    if not fresh and cached_key == key and 0 <= time.time() - os.path.getmtime(path) < SURVEY_AGE:
         return result
     result = json.dumps(survey(checkout, list_files(checkout)))
-    replace_file(path, f"{shape}\n{result}", 0o600)
+    replace_file(path, f"{key}\n{result}", 0o600)
     return result
 
 
@@ -20157,12 +20263,12 @@ def auxiliary_importers(model: Model, patterns: Sequence[str]) -> list[str]:
         return place is not None and covers(patterns, f"{place}/_" if is_folder else place)
 
     def imports_it(path: str) -> bool:
-        modules = imports_in(path, read_text(model.checkout.path(path), SAMPLE_SIZE))
+        modules = imports_in(path, read_text(model.checkout.path(path), SAMPLE_CHARS))
         return any(is_inside(resolver.resolve(path, module)) for _, module in modules)
 
     code = [path for path in list_files(model.checkout) if language_of(path) and is_modelled(path)]
-    others = [path for path in code if not is_source(path)]
-    return sorted(filter(imports_it, sample_of(others)))
+    auxiliary_files = [path for path in code if not is_source(path)]
+    return sorted(filter(imports_it, sample_of(auxiliary_files)))
 
 
 # ---- Likely files --------------------------------------------------------------------------------
@@ -20181,7 +20287,7 @@ IDLE_ACTIVITY = 0.2  # the activity of a file that no commit has changed
 FILE_READ_LIMIT = 100_000  # characters that are read of one file
 TEXT_BUDGET = 10_000_000  # characters of full text that are indexed, busiest files first
 NAME_BUDGET = 50_000_000  # characters that are searched for definitions
-POSTINGS = 1000  # the most files that are stored for one term
+FILES_PER_TERM = 1000  # the most files that are stored for one term
 WATCHED_LIMIT = 400  # the most files and folders checked to see whether the index is stale
 QUICK_BUILD = 0.5  # seconds; an index that took longer is renewed in the background
 SCRIPT_SUFFIXES = (".dart", ".exs", ".hpp", ".lua", ".sh")
@@ -20236,7 +20342,7 @@ class Corpus:
         self.add({path: count_terms(os.path.splitext(path)[0]) for path in self.files}, self.files)
         self.add(subjects, self.code)
         self.add(names, self.code, worth=0.5)
-        # The terms known before the texts are added. A match in a text alone may be chance.
+        # Note the terms of paths, subjects and names. A match in a text alone may be chance.
         self.telling = list(self.postings)
         self.add(texts, self.code)
 
@@ -20245,40 +20351,41 @@ class Corpus:
         commit share a total weight of one."""
         flags = f"-{COMMITS_READ} -z --no-merges --no-renames --name-only --format=%x01%s".split()
         try:
-            listed = run_git(self.checkout.root, "log", *flags)
+            log_output = run_git(self.checkout.root, "log", *flags)
         except ArchieError:  # no commits, or their trees are missing; rank without history
             return {}
         subjects: dict[str, dict[str, float]] = {}
-        for age, entry in enumerate(os.fsdecode(listed).split("\x01")[1:]):
+        for age, entry in enumerate(os.fsdecode(log_output).split("\x01")[1:]):
             subject, _, names = entry.partition("\0")
             changed = self.code.intersection(names.lstrip("\n").split("\0"))
             terms = count_terms(subject)
             for path in changed if len(changed) <= LARGE_COMMIT else ():
                 self.activity[path] += HALF_WEIGHT_AGE / (HALF_WEIGHT_AGE + age) / len(changed)
-                votes = subjects.setdefault(path, {})
-                votes.update({term: votes.get(term, 0) + 1 / len(changed) for term in terms})
+                weights = subjects.setdefault(path, {})
+                weights.update({term: weights.get(term, 0) + 1 / len(changed) for term in terms})
         return subjects
 
     def read_files(self) -> tuple[dict[str, Terms], dict[str, Terms]]:
         """Return two maps by path: the terms of the names that a file defines, and of its text."""
         names: dict[str, Terms] = {}
         texts: dict[str, Terms] = {}
-        spent = 0
+        characters_read = 0
         for path in self.busiest:
-            if spent > NAME_BUDGET:
+            if characters_read > NAME_BUDGET:
                 break
             with contextlib.suppress(OSError):
                 text = read_text(self.checkout.path(path), FILE_READ_LIMIT)
                 names[path] = count_terms(" ".join(re.findall(DEFINITION, text)))
-                if spent < TEXT_BUDGET:
+                if characters_read < TEXT_BUDGET:
                     texts[path] = {**count_terms(text), **dict.fromkeys(re.findall(FLAG, text), 1)}
-                spent += len(text)
+                characters_read += len(text)
         return names, texts
 
-    def add(self, documents: Mapping[str, Terms], among: Collection[str], worth: float = 1) -> None:
-        """Add each term's BM25 weight in each document."""
-        spread = Counter(itertools.chain.from_iterable(documents.values()))
-        rarity = {term: math.log((len(among) + 1) / (spread[term] + 0.5)) for term in spread}
+    def add(self, documents: Mapping[str, Terms], paths: Collection[str], worth: float = 1) -> None:
+        """Add to `postings` each term's BM25 weight in each document, multiplied by `worth`. A
+        term's rarity is measured against the number of `paths`."""
+        frequency = Counter(itertools.chain.from_iterable(documents.values()))
+        rarity = {term: math.log((len(paths) + 1) / (frequency[term] + 0.5)) for term in frequency}
         lengths = {path: sum(terms.values()) for path, terms in documents.items() if terms}
         average = sum(lengths.values()) / max(len(lengths), 1)
         for path, length in lengths.items():
@@ -20289,14 +20396,14 @@ class Corpus:
                 weights[path] = weights.get(path, 0) + gain
 
     def store(self, index: Store) -> None:
-        """Write the search index: each file with a weight for how often it changes, the terms that
-        set files apart, and the best files for each term."""
+        """Write the search index: each file with a weight for how often it changes, the terms from
+        paths, commit subjects and defined names, and the best files for each term."""
         ids = {path: number for number, path in enumerate(self.files)}
         priors = {path: math.log(IDLE_ACTIVITY + self.activity[path]) for path in self.files}
 
         def rows(term: str) -> list[tuple[int, int, float]]:
             weights = self.postings[term]
-            best = sorted(weights, key=lambda path: -weights[path] - priors[path])[:POSTINGS]
+            best = sorted(weights, key=lambda path: -weights[path] - priors[path])[:FILES_PER_TERM]
             key = term_key(term)
             return [(key, ids[path], weights[path]) for path in best]
 
@@ -20328,12 +20435,12 @@ class FileIndex:
         elif not self.is_current(state):
             self.renew(state)
 
-    def opened(self) -> contextlib.closing[Store]:
+    def connect(self) -> contextlib.closing[Store]:
         return contextlib.closing(sqlite3.connect(self.path, factory=Store))
 
     def state(self) -> IndexState:
         if os.path.exists(self.path):
-            with contextlib.suppress(sqlite3.DatabaseError), self.opened() as index:
+            with contextlib.suppress(sqlite3.DatabaseError), self.connect() as index:
                 return index.records(IndexState, "SELECT body FROM about")[0]
         return IndexState()
 
@@ -20356,8 +20463,8 @@ class FileIndex:
     def build(self, waits: bool) -> None:
         """Build the index under a lock, unless another process is doing so or has just done so."""
         with open(open_private(f"{self.path}.lock"), "rb") as lock:
-            patience = 60 if waits else 0
-            has_lock = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), patience)
+            wait_seconds = 60 if waits else 0
+            has_lock = wait_until(lambda: try_lock(lock.fileno(), fcntl.LOCK_EX), wait_seconds)
             if not has_lock or self.is_current(self.state()):
                 return
             draft = self.path + DRAFT
@@ -20367,6 +20474,7 @@ class FileIndex:
             os.replace(draft, self.path)
 
     def fill(self, index: Store) -> None:
+        """Write the tables of an empty `index`, with the state that shows when it is stale."""
         state = IndexState(version=VERSION, built=time.time())
         corpus = Corpus(self.checkout)
         busiest = corpus.busiest[: WATCHED_LIMIT // 2]
@@ -20383,37 +20491,38 @@ class FileIndex:
         """Return a flag such as `--json` unchanged if some file has it, or else the word "flag".
         The words of a new flag say nothing about which file it belongs in."""
         sql = "SELECT 1 FROM postings WHERE term = ? LIMIT 1"
-        with self.opened() as index:
+        with self.connect() as index:
             is_known = index.value(sql, term_key(flag[0]))
         return flag[0] if is_known else " flag "
 
     def ranking(self, task: str) -> dict[str, float]:
-        """The files that match a task best, in order, with their scores."""
+        """Return the files that best match `task`, best first, with their scores. Return {} if some
+        term is in no file and no term is in a path, a commit subject or a defined name."""
         task = re.sub(FLAG, self.flag_if_known, re.sub(MENTION_OF_TESTS, " ", task))
         keys = set(map(term_key, count_terms(task)))
         wanted = f"term IN ({', '.join(map(str, keys))})"
-        ranking = f"""
+        ranking_sql = f"""
             SELECT path, prior + weight AS score FROM files JOIN (
                 SELECT file, sum(weight) AS weight FROM postings WHERE {wanted} GROUP BY file)
             ON id = file ORDER BY score DESC, path LIMIT {CANDIDATES}"""
-        with self.opened() as index:
+        with self.connect() as index:
             known = index.value(f"SELECT count(DISTINCT term) FROM postings WHERE {wanted}")
             if known < len(keys) and not index.value(f"SELECT 1 FROM telling WHERE {wanted}"):
                 return {}
-            ranked = index.rows(ranking)
-        return {path: score for path, score in ranked if os.path.exists(self.checkout.path(path))}
+            rows = index.rows(ranking_sql)
+        return {path: score for path, score in rows if os.path.exists(self.checkout.path(path))}
 
     def only_file_called(self, name: str) -> str:
         """Return the path of the only file that ends in `/name`, or "" if none or several do."""
         sql = "SELECT path FROM files WHERE substr(path, -length(?1)) = ?1 LIMIT 2"
-        with self.opened() as index:
+        with self.connect() as index:
             found = index.column(sql, f"/{name}")
         return str(found[0]) if len(found) == 1 else ""
 
     def count_in(self, folder: str, most: int) -> int:
         """Count the files under `folder`, stopping at `most`."""
         sql = "SELECT count(*) FROM (SELECT 1 FROM files WHERE path BETWEEN ? AND ? LIMIT ?)"
-        with self.opened() as index:
+        with self.connect() as index:
             return int(index.value(sql, *prefix_range(folder), most))
 
 
@@ -20450,8 +20559,8 @@ class Relationship(Record):
     place: str
 
 
-def add_tags(draft: DraftElement, written: str) -> None:
-    tags = [tag.strip() for tag in written.split(",")]
+def add_tags(draft: DraftElement, tag_list: str) -> None:
+    tags = [tag.strip() for tag in tag_list.split(",")]
     draft.tags = [*draft.tags, *(tag for tag in tags if tag and tag not in DEFAULT_TAGS)]
 
 
@@ -20476,11 +20585,11 @@ class Workspace:
         """Return the element that `end` means, or None. Ids are tried from the innermost scope."""
         if isinstance(end, DraftElement):
             return end
-        outer = scope.split(".")
-        for depth in range(len(outer), -1, -1):
-            spelling = ".".join([*outer[:depth], end.lower()])
-            if spelling in self.ids:
-                return self.ids[spelling]
+        scope_parts = scope.split(".")
+        for depth in range(len(scope_parts), -1, -1):
+            full_id = ".".join([*scope_parts[:depth], end.lower()])
+            if full_id in self.ids:
+                return self.ids[full_id]
         return None
 
     def elements(self) -> Sequence[Element]:
@@ -20500,9 +20609,9 @@ class Workspace:
         self.read_nodes(model, "people", None)
         self.read_nodes(model, "softwareSystems", None)
         views = field(document, "views", dict)
-        rest = {**model, **field(document, "documentation", dict), "views": views}
+        sections = {**model, **field(document, "documentation", dict), "views": views}
         unsupported = ("deploymentNodes", "customElements", "decisions", "views")
-        self.skipped += filter(rest.get, unsupported)
+        self.skipped += filter(sections.get, unsupported)
 
     def read_nodes(self, holder: object, key: str, parent: DraftElement | None) -> None:
         """Add the JSON elements listed at `holder[key]`, with their relationships and children."""
@@ -20536,15 +20645,15 @@ class Block(Record):
 
 def dsl_lines(text: str) -> Iterator[tuple[int, str]]:
     """Yield the last line number and the text of each statement, skipping comments."""
-    begun = ""
+    line_so_far = ""
     in_comment = False
-    for number, written in enumerate(text.split("\n"), 1):
-        line = begun + written.strip()
-        begun = ""
+    for number, raw_line in enumerate(text.split("\n"), 1):
+        line = line_so_far + raw_line.strip()
+        line_so_far = ""
         if in_comment or line.startswith("/*"):
             in_comment = "*/" not in line
         elif line.endswith("\\"):
-            begun = line[:-1][:STATEMENT_LIMIT]
+            line_so_far = line[:-1][:STATEMENT_LIMIT]
         elif line and not line.startswith(("#", "//")):
             yield number, line[:STATEMENT_LIMIT]
 
@@ -20593,19 +20702,20 @@ class DslReader:
         return self.constants.get(match[1], match[0])
 
     def read_line(self, line: str, place: str) -> None:
+        """Split a line into words and read its statement. A final brace opens a block."""
         tokens = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', line)
         opens_block = tokens[-1:] == [("", "{")]
         if opens_block:
             tokens.pop()
         words = [bare or quoted.replace('\\"', '"') for quoted, bare in tokens]
-        outer = self.blocks[-1] if self.blocks else Block()
-        inner = self.SKIPPED
-        if words and not outer.is_skipped:
-            inner = self.statement(words, outer, place)
+        outer_block = self.blocks[-1] if self.blocks else Block()
+        inner_block = self.SKIPPED
+        if words and not outer_block.is_skipped:
+            inner_block = self.read_statement(words, outer_block, place)
         if opens_block:
-            self.blocks.append(inner)
+            self.blocks.append(inner_block)
 
-    def statement(self, words: list[str], block: Block, place: str) -> Block:
+    def read_statement(self, words: list[str], block: Block, place: str) -> Block:
         """Read one statement. Return the block that it opens, for use if it ends in a brace."""
         identifier = ""
         if len(words) > 2 and words[1] == "=":
@@ -20614,7 +20724,7 @@ class DslReader:
         keyword = words[0].lower()
         rest = words[1:]
         if "->" in words[:2] and words[-1] != "->":
-            self.relate(words, block, place)
+            self.add_relationship(words, block, place)
             return self.SKIPPED
         if keyword in DSL_KINDS and rest:
             return self.declare(DSL_KINDS[keyword], identifier, rest, block)
@@ -20622,7 +20732,7 @@ class DslReader:
             extended = self.workspace.find(rest[0], block.scope)
             if extended:
                 return Block(element=extended, scope=rest[0].lower())
-        if block.element and self.describe(block.element, keyword, rest):
+        if block.element and self.set_property(block.element, keyword, rest):
             return block
         if self.run_directive(keyword, rest, place) or keyword in DSL_TRANSPARENT:
             return block
@@ -20630,7 +20740,7 @@ class DslReader:
         self.workspace.skipped.append(f"{place}: {one_line(words[0], 40)}{why}")
         return self.SKIPPED
 
-    def relate(self, words: list[str], block: Block, place: str) -> None:
+    def add_relationship(self, words: list[str], block: Block, place: str) -> None:
         """Record the relationship `a -> b`. `this`, or a missing `a`, is the block's element."""
 
         def end(word: str) -> DraftElement | str:
@@ -20643,20 +20753,20 @@ class DslReader:
         )
         self.workspace.relationships.append(link)
 
-    def declare(self, kind: ElementKind, identifier: str, rest: list[str], block: Block) -> Block:
-        """Add an element from the words `rest`: its name, description, technology and tags."""
-        draft = DraftElement(name=rest[0], kind=kind, inside=block.element)
+    def declare(self, kind: ElementKind, identifier: str, words: list[str], block: Block) -> Block:
+        """Add an element from the words `words`: its name, description, technology and tags."""
+        draft = DraftElement(name=words[0], kind=kind, inside=block.element)
         keys = ["description", "technology", "tags"]
         if kind in ("person", "system"):
             keys.remove("technology")
-        for key, value in zip(keys, rest[1:]):
-            self.describe(draft, key, [value])
+        for key, value in zip(keys, words[1:]):
+            self.set_property(draft, key, [value])
         if self.hierarchical and block.scope and identifier:
             identifier = f"{block.scope}.{identifier}"
         self.workspace.add(draft, identifier)
         return Block(element=draft, scope=identifier or block.scope)
 
-    def describe(self, draft: DraftElement, keyword: str, rest: list[str]) -> bool:
+    def set_property(self, draft: DraftElement, keyword: str, rest: list[str]) -> bool:
         """Set a property of `draft`. Return False if `keyword` is not a property."""
         if keyword == "description":
             draft.description = first_of(rest) or ""
@@ -20747,19 +20857,19 @@ def plain_words(text: str) -> str:
 def declared_adr_folders(checkout: Checkout, path: str) -> list[str]:
     """Return the ADR folders that `path` names, if it is an adr-tools or log4brains config."""
     if path.endswith(".adr-dir"):
-        named = [read_text(checkout.path(path))]
+        folders = [read_text(checkout.path(path))]
     elif path.endswith(".log4brains.yml"):
-        named = re.findall(r"adrFolder:\s*['\"]?([^'\"\n]+)", read_text(checkout.path(path)))
+        folders = re.findall(r"adrFolder:\s*['\"]?([^'\"\n]+)", read_text(checkout.path(path)))
     else:
         return []
-    return [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in named]
+    return [os.path.normpath(os.path.join(os.path.dirname(path), each.strip())) for each in folders]
 
 
 class AdrFolders(TypedDict):
     folders: list[str]
 
 
-def find_adrs(checkout: Checkout, files: Sequence[str]) -> AdrFolders:
+def adr_folders(checkout: Checkout, files: Sequence[str]) -> AdrFolders:
     """Return the folders that hold ADRs, known by a usual name or from a tool's settings."""
     declared = flatten(declared_adr_folders(checkout, path) for path in files)
     folders = set()
@@ -20773,14 +20883,14 @@ def find_adrs(checkout: Checkout, files: Sequence[str]) -> AdrFolders:
     return {"folders": sorted(folders)}
 
 
-def adr_status(front: str, body: str) -> str:
-    """Return an ADR's status, from its front matter or body. "superseded" wins over any other."""
-    written = (
-        re.search(r"(?im)^status:[ \t]*(.+)", front)
+def adr_status(front_matter: str, body: str) -> str:
+    """Return an ADR's status in lower case, or "unknown". "superseded" wins over any other."""
+    status_match = (
+        re.search(r"(?im)^status:[ \t]*(.+)", front_matter)
         or re.search(r"(?im)^[ \t]*(?:[*-][ \t]+)?\**status\**:\**[ \t]*(\S.*)", body)
         or re.search(r"(?im)^#+[ \t]*status:?[ \t]*\n((?:[^#\n].*\n?|\n)*)", body)
     )
-    text = re.sub(MARKDOWN_LINK, r"\1", written[1] if written else "")
+    text = re.sub(MARKDOWN_LINK, r"\1", status_match[1] if status_match else "")
     statuses = []
     for line in text.lower().splitlines():
         status = one_line(line.strip("*-_'\" \t."), 100).replace("superceded", "superseded")
@@ -20816,12 +20926,12 @@ def parse_adr(path: str, text: str) -> Decision:
 def adr_texts(checkout: Checkout, fresh: bool) -> dict[str, str]:
     """Return the text of each ADR by its path. `fresh` forces a new search for their folders."""
     paths: list[str] = []
-    for folder in json.loads(cached_survey(checkout, "decisions", find_adrs, fresh))["folders"]:
+    for folder in json.loads(cached_survey(checkout, "decisions", adr_folders, fresh))["folders"]:
         with contextlib.suppress(OSError):
             names = sorted(os.listdir(checkout.path(folder)))
             paths += (os.path.join(folder, name) for name in names if name.lower().endswith(".md"))
     pages = [path for path in paths if not re.search(NOT_AN_ADR, path)]
-    return {path: read_text(checkout.path(path), SAMPLE_SIZE) for path in pages}
+    return {path: read_text(checkout.path(path), SAMPLE_CHARS) for path in pages}
 
 
 def load_decisions(checkout: Checkout, fresh: bool = False) -> list[Decision]:
@@ -20846,11 +20956,11 @@ def decisions_on(
     `task`. The best match comes first."""
     mentions = flatten(map(mentions_of, elements))
     find = finder([(decision.title, "") for decision in decisions])
-    on_task = find(list(ideas_of_task(task)), True)
+    title_matches = find(list(ideas_of_task(task)), True)
     scores = {}
     for index, decision in enumerate(decisions):
         score = sum(map(decision.text.count, mentions))
-        if index in on_task:
+        if index in title_matches:
             score += 3
         if score and decision.is_in_force():
             scores[decision] = score
@@ -20868,20 +20978,20 @@ class CodeOwnersLine(Record):
     """One line of CODEOWNERS."""
 
     section: str
-    parts: Sequence[str]  # the line's pattern, as `owner_pattern` splits it
+    parts: Sequence[str]  # the line's pattern, as `split_owner_pattern` splits it
     owners: Sequence[str]
     excludes: bool
 
 
-def owner_pattern(pattern: str, gitlab: bool) -> list[str]:
+def split_owner_pattern(pattern: str, gitlab: bool) -> list[str]:
     """Split a CODEOWNERS pattern into parts for `fnmatch`, which escapes only with brackets."""
-    plain = r"\\." if gitlab else r"\\.|\["  # GitHub has no character classes
+    to_escape = r"\\." if gitlab else r"\\.|\["  # GitHub has no character classes
 
     def bracketed(match: re.Match[str]) -> str:
         char = match[0][-1]
         return f"[{char}]" if char in "*?[" else char
 
-    pattern = re.sub(plain, bracketed, pattern)
+    pattern = re.sub(to_escape, bracketed, pattern)
     parts = [part for part in pattern.split("/") if part]
     is_anchored = pattern.startswith("/") or (not gitlab and "/" in pattern.rstrip("/"))
     if not is_anchored:
@@ -20925,7 +21035,7 @@ def parse_owners(name: str, text: str) -> tuple[list[CodeOwnersLine], list[str]]
         if len(pattern) > PATTERN_LIMIT or (github_would_refuse and not gitlab):
             skipped.append(f"{name}:{number}: not a pattern followed by owners")
             continue
-        parts = owner_pattern(pattern.lstrip("!"), gitlab)
+        parts = split_owner_pattern(pattern.lstrip("!"), gitlab)
         owners = owners or default_owners
         entry = CodeOwnersLine(section=section, parts=parts, owners=owners, excludes=excludes)
         entries.append(entry)
@@ -20944,10 +21054,10 @@ def owners_of(entries: Sequence[CodeOwnersLine], path: str) -> list[str]:
     from fnmatch import fnmatchcase
 
     parts = path.replace("**", "_").split("/")
-    matching = [entry for entry in entries if intersect(parts, entry.parts, "**", fnmatchcase)]
+    matching = [entry for entry in entries if globs_overlap(parts, entry.parts, "**", fnmatchcase)]
     excluded = {entry.section for entry in matching if entry.excludes}
-    last = {entry.section: entry for entry in matching if entry.section not in excluded}
-    return unique(flatten(entry.owners for entry in last.values()))
+    last_entry = {entry.section: entry for entry in matching if entry.section not in excluded}
+    return unique(flatten(entry.owners for entry in last_entry.values()))
 
 
 def sample_paths_of(checkout: Checkout, pattern: str) -> list[str]:
@@ -20964,16 +21074,16 @@ def sample_paths_of(checkout: Checkout, pattern: str) -> list[str]:
 
 def owners_on(model: Model, targets: Sequence[Target]) -> list[str]:
     """Return the owners of `targets`, according to the model and to CODEOWNERS."""
-    found: list[str] = []
+    owners: list[str] = []
     for element in model.elements_in(targets):
-        inherited = [model.element(name).owners for name in model.lineages([element.name])]
-        found += first_of(filter(None, inherited)) or ()
+        owner_lists = [model.element(name).owners for name in model.lineages([element.name])]
+        owners += first_of(filter(None, owner_lists)) or ()
     entries, _ = load_owners(model.checkout)
     if entries:
         for pattern in patterns_of(targets)[:20]:
             for path in sample_paths_of(model.checkout, pattern):
-                found += owners_of(entries, path)
-    return unique(found)
+                owners += owners_of(entries, path)
+    return unique(owners)
 
 
 # ---- The model in words --------------------------------------------------------------------------
@@ -21094,7 +21204,7 @@ class Violation(Record):
 
 
 def blocking_severities(setting: Callable[[str], str | None]) -> Sequence[Severity]:
-    """Return the severities for which the Guard denies a call, according to the settings."""
+    """Return the severities that block a call or fail a check, as ARCHIE_GUARD_BLOCK says."""
     level = (setting("ARCHIE_GUARD_BLOCK") or setting("ARCHYL_GUARD_BLOCK") or "").strip().lower()
     if level == "off":
         return ()
@@ -21124,7 +21234,7 @@ def notebook_cells(text: str) -> list[Mapping[str, object]]:
     return []
 
 
-def source_of(path: str, text: str) -> str:
+def text_to_check(path: str, text: str) -> str:
     """Return the text of a file that rules are checked on. For a notebook, that is its code."""
     if not path.endswith(".ipynb"):
         return text.removeprefix("\ufeff").replace("\r\n", "\n")
@@ -21152,7 +21262,7 @@ class CheckedFile:
         self.model = model
         self.resolver = resolver
         self.path = path
-        self.text = source_of(path, text)
+        self.text = text_to_check(path, text)
 
     @functools.cached_property
     def imports(self) -> list[tuple[int, str]]:
@@ -21168,8 +21278,8 @@ class CheckedFile:
         parts = module_parts(module, self.path)
         if not module.startswith("."):
             is_js = language_of(self.path) == "js"
-            aliased = self.resolver.js_alias(self.path, module) if is_js else None
-            places = [aliased, aliased.removeprefix("src/")] if aliased else []
+            target = self.resolver.js_alias(self.path, module) if is_js else None
+            places = [target, target.removeprefix("src/")] if target else []
             return [parts, *(module_parts(place, self.path) for place in places)]
         if language_of(self.path) != "python":
             path = os.path.normpath(os.path.join(os.path.dirname(self.path), module))
@@ -21185,7 +21295,7 @@ class CheckedFile:
     def imported_elements(self) -> list[tuple[int, Sequence[str]]]:
         """The offset of each import from within the checkout, and its element's lineage."""
         places = [(at, self.resolver.resolve(self.path, module)) for at, module in self.imports]
-        return [(at, self.model.lineage_at(place)) for at, place in places if place]
+        return [(at, self.model.lineage_of_import(place)) for at, place in places if place]
 
     def offences(self, check: str, value: str) -> Iterator[tuple[int, str]]:
         """Yield the offset and `Violation.key` of each offence against one value of a rule."""
@@ -21228,14 +21338,14 @@ def added_violations(rule: Rule, before: CheckedFile | None, after: CheckedFile)
     new = after.violations(rule)
     if not new or not before:
         return new
-    old = before.violations(rule)
+    old_violations = before.violations(rule)
     old_lines = before.text.split("\n")
     new_lines = after.text.split("\n")
-    offending = {old_lines[violation.line - 1] for violation in old}
-    allowance = Counter(violation.key for violation in old)
+    old_bad_lines = {old_lines[violation.line - 1] for violation in old_violations}
+    allowance = Counter(violation.key for violation in old_violations)
     added = []
     # Match the old violations first to unchanged lines, so that the new lines are reported.
-    for violation in sorted(new, key=lambda each: new_lines[each.line - 1] not in offending):
+    for violation in sorted(new, key=lambda each: new_lines[each.line - 1] not in old_bad_lines):
         allowance[violation.key] -= 1
         if allowance[violation.key] < 0:
             added.append(violation)
@@ -21263,16 +21373,16 @@ class RuleChecker:
         before = self.checked_file(origin or path, old)
         old_rules = rules_for(self.model, origin) if origin else None
         after = self.checked_file(path, new)
-        patience = RULE_TIME * (1 + len(new or "") / 1e5)
+        time_limit = RULE_TIME * (1 + len(new or "") / 1e5)
         found = []
         for rule in rules:
             if rule.check == "protected" and (before or after):
                 found.append(Violation(rule=rule, path=path))
             elif after and rule not in self.errors:
                 try:
-                    with deadline(patience, SlowRuleError):
-                        applied = old_rules is None or rule in old_rules
-                        found += added_violations(rule, before if applied else None, after)
+                    with deadline(time_limit, SlowRuleError):
+                        did_apply = old_rules is None or rule in old_rules
+                        found += added_violations(rule, before if did_apply else None, after)
                 except SlowRuleError:
                     cause = f"rule {quote(rule.title)} took too long on {one_line(path)}"
                     self.errors[rule] = f"{cause}; simplify it"
@@ -21297,8 +21407,8 @@ def files_in_paths(
     return unique(chosen)
 
 
-def is_checked(rule: Rule, text: str | None, is_changed: bool) -> bool:
-    """Tell whether to check `rule` on a file. `protected` needs a change; most rules need text."""
+def should_check(rule: Rule, text: str | None, is_changed: bool) -> bool:
+    """Tell whether `rule` needs a check: `protected` if changed, content rules if not binary."""
     if rule.check == "protected":
         return is_changed
     is_binary = "\0" in (text or "")
@@ -21319,10 +21429,10 @@ def violations_since(
     for violation in found:
         if violation.path in origins:
             rules.setdefault(violation.path, []).append(violation.rule)
-    old = dict(blobs(checkout.root, base, [origins[name] for name in rules]))
+    old_blobs = dict(blobs(checkout.root, base, [origins[name] for name in rules]))
     added = []
     for name, text in file_texts(checkout, list(rules), staged):
-        before = "" if text is None else text_in_blob(old.get(origins[name]))
+        before = "" if text is None else text_in_blob(old_blobs.get(origins[name]))
         added += checker.added(name, before, text, unique(rules[name]), origins[name])
     return added
 
@@ -21351,14 +21461,14 @@ def check(
         names = files_in_paths(checkout, names, paths, staged)
 
     rules_by_file = {name: rules_for(checker.model, name) for name in names}
-    ruled = [name for name in names if rules_by_file[name]]
+    files_with_rules = [name for name in names if rules_by_file[name]]
     found = []
     skipped = []
-    for name, text in file_texts(checkout, ruled, staged):
+    for name, text in file_texts(checkout, files_with_rules, staged):
         is_text = language_of(name) or re.match(UTF_16_START, text or "")
         if text and is_text and encoding_fault(text):
             skipped.append(f"{one_line(name)} was not checked: {encoding_fault(text)}")
-        rules = [rule for rule in rules_by_file[name] if is_checked(rule, text, name in changed)]
+        rules = [rule for rule in rules_by_file[name] if should_check(rule, text, name in changed)]
         before = "" if text is None else None  # a deleted file was there; any other counts as new
         found += checker.added(name, before, text, rules)
     violations = violations_since(checker, base, origins, found, staged) if base else found
@@ -21366,7 +21476,7 @@ def check(
     return {
         "violations": [violation.row() for violation in violations],
         "existing": len(found) - len(violations),
-        "checked": len(ruled),
+        "checked": len(files_with_rules),
         "skipped": skipped,
         "errors": list(checker.errors.values()),
     }
@@ -21436,7 +21546,7 @@ CLAIM_WORDS = frozenset(  # a sentence with one of these words is not a step of 
 ORDER_WORDS = frozenset("afterwards finally first next otherwise step steps then".split())
 
 
-MASKED = f"Something that looked like a credential was stored as {MASK}."
+MASKING_NOTICE = f"Something that looked like a credential was stored as {MASK}."
 
 
 class Masking(TypedDict):
@@ -21448,7 +21558,7 @@ def has_credentials(*texts: str) -> bool:
 
 
 def format_masking(report: Masking) -> str:
-    return MASKED if report.get("masked") else ""
+    return MASKING_NOTICE if report.get("masked") else ""
 
 
 class MemoryRow(TypedDict):
@@ -21515,8 +21625,8 @@ class Memory(Record):
         """Return the memory's weight in ranking, from its age, its kind and how often it helps."""
         half_lives = max(now - self.confirmed, 0) / HALF_LIFE
         freshness = math.pow(0.5, min(half_lives, 200))
-        use = (1 + self.cited) / (1 + 0.1 * max(self.served - 2, 0))
-        return freshness * MEMORY_KINDS[self.kind] * min(max(use, 0.3), 1.5)
+        usefulness = (1 + self.cited) / (1 + 0.1 * max(self.served - 2, 0))
+        return freshness * MEMORY_KINDS[self.kind] * min(max(usefulness, 0.3), 1.5)
 
     def row(self) -> MemoryRow:
         return {
@@ -21553,8 +21663,8 @@ def statement_of(sentence: str) -> Statement:
     if words and words[-1] == "a":  # a final "a", as in "plan A", is not an article
         words[-1] = "A"
     kept = []
-    for before, word in zip(["", *words], words):
-        is_negated = before.endswith(("not", "n't"))  # in "not always", the second word matters
+    for previous, word in zip(["", *words], words):
+        is_negated = previous.endswith(("not", "n't"))  # in "not always", the second word matters
         if word not in FILLER or is_negated:
             kept.append(word)
     return kept
@@ -21604,9 +21714,9 @@ def same_fact(a: Memory, b: Memory) -> bool:
     if len(ours) != len(theirs):
         return False
     # Sentences may trade places, unless they could be steps, a list, or questions and answers.
-    steps = sum(map(CLAIM_WORDS.isdisjoint, ours))
-    is_laid_out = re.search(r"[\n?]", a.content + b.content)
-    if steps > 1 or is_laid_out or ORDER_WORDS.intersection(flatten(ours)):
+    step_count = sum(map(CLAIM_WORDS.isdisjoint, ours))
+    has_list_or_question = re.search(r"[\n?]", a.content + b.content)
+    if step_count > 1 or has_list_or_question or ORDER_WORDS.intersection(flatten(ours)):
         return all(map(same_statement, ours, theirs))
     for statement in ours:
         twin = first_of(other for other in theirs if same_statement(statement, other))
@@ -21622,23 +21732,23 @@ def plain_terms(text: str) -> list[str]:
 
 
 def is_about(terms: Collection[str], memory: Memory) -> bool:
-    """Tell whether a prompt's `terms` cover half of a memory's title, or the memory covers half of
-    the terms."""
+    """Tell whether a prompt's `terms` are about a memory: they cover half of its title (two words
+    or more), or it has half of them (three or more, with one in its title)."""
     title = plain_terms(memory.title)
     in_title = set(title).intersection(terms)
-    in_all = in_title | set(plain_terms(memory.content)).intersection(terms)
-    has_its_title = len(in_title) >= max(2, len(title) / 2)
-    return has_its_title or (bool(in_title) and len(in_all) >= max(3, len(terms) / 2))
+    in_memory = in_title | set(plain_terms(memory.content)).intersection(terms)
+    covers_title = len(in_title) >= max(2, len(title) / 2)
+    return covers_title or (bool(in_title) and len(in_memory) >= max(3, len(terms) / 2))
 
 
-def restated(known: Memory, again: Memory) -> Memory:
-    """Return the memory `known`, confirmed and extended by `again`, which states the same fact."""
+def restated(known: Memory, repeat: Memory) -> Memory:
+    """Return the memory `known`, confirmed and extended by `repeat`, which states the same fact."""
     memory = replace(
         known,
-        confirmed=again.confirmed,
-        kind=max(known.kind, again.kind, key=lambda kind: MEMORY_KINDS[kind]),
-        element=known.element or again.element,
-        pins=unique([*known.pins, *again.pins]),
+        confirmed=repeat.confirmed,
+        kind=max(known.kind, repeat.kind, key=lambda kind: MEMORY_KINDS[kind]),
+        element=known.element or repeat.element,
+        pins=unique([*known.pins, *repeat.pins]),
     )
     return memory.revised(known)
 
@@ -21647,8 +21757,8 @@ def updated_by_import(known: Memory, imported: Memory) -> Memory:
     """Return `known` with any correction, later confirmation or successor that `imported` has."""
     confirmed = max(known.confirmed, imported.confirmed)
     memory = replace(known, confirmed=confirmed, successor=known.successor or imported.successor)
-    is_older = 0 < imported.confirmed < int(known.confirmed)
-    if is_older:
+    is_import_older = 0 < imported.confirmed < int(known.confirmed)
+    if is_import_older:
         return memory
     if imported.id != known.id:
         return replace(restated(memory, imported), confirmed=confirmed)
@@ -21660,7 +21770,7 @@ def updated_by_import(known: Memory, imported: Memory) -> Memory:
 # This section owns the tables `memories`, `pins`, `served`, `forgotten` and `unsent` (changes not
 # yet sent to the team), and the full-text index `words`, which each reader updates before use.
 
-SIMILAR = 0.6  # the share of their words that two similar memories have in common
+SIMILAR_OVERLAP = 0.6  # the share of their words that two similar memories have in common
 
 
 class MemoriesReport(TypedDict):
@@ -21711,10 +21821,10 @@ def update_index(db: Store, most: int = -1) -> None:
             raise
         cause = f"memory needs SQLite's FTS5, which {sys.executable} lacks"
         raise ArchieError(f"{cause}; use another Python") from None
-    pending = "SELECT row, project, body FROM memories WHERE indexed = 0"
-    if db.rows(f"{pending} LIMIT 1"):
+    select_unindexed = "SELECT row, project, body FROM memories WHERE indexed = 0"
+    if db.rows(f"{select_unindexed} LIMIT 1"):
         with db.transaction():
-            for row, project, body in db.rows(f"{pending} LIMIT ?", most):
+            for row, project, body in db.rows(f"{select_unindexed} LIMIT ?", most):
                 index_memory(db, row, project, Memory(**json.loads(body)))
 
 
@@ -21725,8 +21835,8 @@ def index_memory(db: Store, row: int, project: str, memory: Memory) -> None:
         insert = "INSERT INTO words (rowid, title, text, project) VALUES (?, ?, ?, ?)"
         text = stems_of(f"{memory.content} {memory.element}")
         db.write(insert, row, stems_of(memory.title), text, digest_of(project))
-    done = "UPDATE memories SET indexed = 1, fingerprint = ? WHERE row = ?"
-    db.write(done, memory.fingerprint(), row)  # an earlier release may have other stems
+    mark_indexed = "UPDATE memories SET indexed = 1, fingerprint = ? WHERE row = ?"
+    db.write(mark_indexed, memory.fingerprint(), row)  # an earlier release may have other stems
 
 
 class MemoryStore:
@@ -21775,13 +21885,14 @@ class MemoryStore:
     def predecessors(self, memory: Memory) -> list[Memory]:
         """Return the memories that `memory` superseded, directly or through other memories."""
         retired = self.where("retired = 1 AND id != ? ORDER BY row DESC", memory.id)
-        line = [memory]
-        for newer in line:  # the list grows during the loop
-            line += [old for old in retired if old.successor == newer.id]
-        return line[1:]
+        lineage = [memory]
+        for newer in lineage:  # the list grows during the loop
+            lineage += [old for old in retired if old.successor == newer.id]
+        return lineage[1:]
 
     def save(self, memory: Memory) -> None:
-        """Store a memory. Reindex it if its words or its element change, or it is superseded."""
+        """Store a memory and its pins, and mark it unsent. Mark it for reindexing if its words or
+        its element change, or it is superseded."""
         upsert = """
             INSERT INTO memories VALUES (NULL, ?1, ?2, ?3, ?4, ?5, 0, ?6)
             ON CONFLICT (project, id) DO UPDATE SET
@@ -21792,9 +21903,9 @@ class MemoryStore:
         self.unpin(memory.id)
         self.db.write(upsert, self.project, memory.id, *keys, memory.dumps(), keeps_its_element)
         self.mark_unsent(memory.id)
-        pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
+        insert_pin = "INSERT OR IGNORE INTO pins VALUES (?, ?, ?)"
         for place in memory.places():
-            self.db.write(pin, self.project, place, memory.id)
+            self.db.write(insert_pin, self.project, place, memory.id)
 
     def unpin(self, memory_id: str) -> None:
         """Delete the rows of `pins` for the places that the stored memory is pinned to."""
@@ -21825,9 +21936,9 @@ class MemoryStore:
 
     def heir(self, successor: str) -> str:
         """Follow a chain of successors to the first id that is not forgotten, or else to ""."""
-        passed = set()
-        while successor not in passed:
-            passed.add(successor)
+        visited_ids = set()
+        while successor not in visited_ids:
+            visited_ids.add(successor)
             following = self.successor_if_forgotten(successor)
             if following is None:
                 return successor
@@ -21899,23 +22010,23 @@ class MemorySearch:
             theirs = old.vocabulary()
             return len(words & theirs) / len(words | theirs)
 
-        telling = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
-        votes = Counter(flatten(self.find([word]) for word in telling))
+        longest_words = sorted(words - STOP_WORDS, key=lambda word: (-len(word), word))[:8]
+        votes = Counter(flatten(self.find([word]) for word in longest_words))
         candidates = self.store.by_rows(row for row, _ in votes.most_common(10)).values()
-        close = [old for old in candidates if share(old) >= SIMILAR]
+        close = [old for old in candidates if share(old) >= SIMILAR_OVERLAP]
         close.sort(key=share, reverse=True)
-        latest = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
-        namesakes = self.store.where(latest, memory.title.casefold())
+        latest_by_title = "title = ? AND retired = 0 ORDER BY row DESC LIMIT 3"
+        namesakes = self.store.where(latest_by_title, memory.title.casefold())
         return list({old.id: old for old in close + namesakes}.values())[:3]
 
-    def strong_matches(self, text: str) -> list[Memory]:
+    def pitfalls_about(self, text: str) -> list[Memory]:
         """Return the current pitfalls that `text` is plainly about, without using synonyms."""
         terms = plain_terms(text)[:60]
         if len(terms) < 2 or not self.store.where("retired = 0 LIMIT 1"):
             return []
         update_index(self.db, most=200)  # the Guard is waiting
         votes = Counter(flatten(self.find([term]) for term in terms))
-        rows = [row for row, shared in votes.most_common(30) if shared > 1]
+        rows = [row for row, term_count in votes.most_common(30) if term_count > 1]
         candidates = self.store.by_rows(rows)
         best_first = [candidates[row] for row in rows if row in candidates]
         return [each for each in best_first if each.kind == "pitfall" and is_about(terms, each)]
@@ -21932,13 +22043,14 @@ class MemorySearch:
     def pinned(
         self, names: Iterable[str], patterns: Sequence[str] = (), kind: str = ""
     ) -> list[Memory]:
-        """Return the current memories pinned or linked to `names` or `patterns`, pitfalls first."""
-        all_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
-        paths = self.db.column(all_paths, self.store.project)
+        """Return the current memories pinned or linked to `names` or to paths that overlap
+        `patterns`, pitfalls first. A `kind` keeps only the memories of that kind."""
+        select_paths = "SELECT DISTINCT place FROM pins WHERE project = ? AND place GLOB '/*'"
+        paths = self.db.column(select_paths, self.store.project)
         paths = [path for path in paths if any_overlap([path[1:]], patterns)]
         places = [name.casefold() for name in names][:400] + paths[:400]
-        marks = ", ".join("?" * len(places))
-        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({marks})"
+        placeholders = ", ".join("?" * len(places))
+        pins = f"SELECT memory FROM pins WHERE project = ? AND place IN ({placeholders})"
         clause = f"id IN ({pins}) AND retired = 0 AND instr(body, ?)"  # `instr` saves parsing JSON
         in_body = f'"kind":"{kind}' if kind else "{"
         found = self.store.where(clause, self.store.project, *places, in_body)
@@ -21987,7 +22099,8 @@ class Memories:
         return memory
 
     def keep(self, memory: Memory, replacing: Memory | None = None) -> tuple[Memory, bool]:
-        """Store a memory, or confirm its twin. Return the result, and whether there was a twin."""
+        """Store a memory, or confirm the stored twin that states the same fact. The result
+        supersedes `replacing`. Return the result, and whether there was a twin."""
         memory = checked_memory(memory)
         memory.id = f"m-{os.urandom(5).hex()}"
         memory.created = memory.confirmed = self.now
@@ -21997,8 +22110,8 @@ class Memories:
                 memory = restated(twin, memory)
             if replacing and replacing.id != memory.id:
                 if not memory.element and not memory.pins:
-                    placed = replace(memory, element=replacing.element, pins=replacing.pins)
-                    memory = placed.revised(memory)
+                    with_old_pins = replace(memory, element=replacing.element, pins=replacing.pins)
+                    memory = with_old_pins.revised(memory)
                 self.store.save(replace(replacing, successor=memory.id))
             self.store.save(memory)
         return memory, twin is not None
@@ -22032,7 +22145,7 @@ class Memories:
             rows.append({**self.row(memory), "score": float(f"{score:.4g}")})
         return {"memories": rows}
 
-    def serve(self, lease: str, rows: Iterable[MemoryRow]) -> None:
+    def count_as_served(self, lease: str, rows: Iterable[MemoryRow]) -> None:
         """Count each memory in `rows` as shown to an agent, at most once for each lease."""
         note = "INSERT OR IGNORE INTO served VALUES (?, ?)"
         with self.db.transaction():
@@ -22042,17 +22155,18 @@ class Memories:
                     self.store.save(replace(memory, served=memory.served + 1))
 
     def credit(self, lease: str, names: Sequence[str]) -> list[str]:
-        """Count the named memories as used by a lease. Return the names that match no memory."""
-        served = set(self.db.column("SELECT memory FROM served WHERE work = ?", lease))
-        used = {}
+        """Count the named memories as cited by a finished lease, and clear its list of served
+        memories. Return the names that match no memory."""
+        served_ids = set(self.db.column("SELECT memory FROM served WHERE work = ?", lease))
+        used_by_id = {}
         unmatched = []
         for name in unique(names):
             namesakes = self.store.named(name)
-            meant = [memory for memory in namesakes if memory.id in served] or namesakes
-            used.update({memory.id: memory for memory in meant})
-            if not meant:
+            matches = [memory for memory in namesakes if memory.id in served_ids] or namesakes
+            used_by_id.update({memory.id: memory for memory in matches})
+            if not matches:
                 unmatched.append(name)
-        for memory in used.values():
+        for memory in used_by_id.values():
             self.store.save(replace(memory, cited=memory.cited + 1))
         self.db.write("DELETE FROM served WHERE work = ?", lease)
         return unmatched
@@ -22113,8 +22227,8 @@ def format_memory(memory: MemoryRow, limit: int = CONTENT_LIMIT) -> str:
     if gone:
         kind += f"; {some(gone, 2)} {'is' if len(gone) == 1 else 'are'} gone"
     author = quote(memory["author"] or "unknown")
-    retired = memory["supersededBy"] and f"superseded by {memory['supersededBy']}"
-    source = joined(", ", memory["id"], f"by {author}", ago(memory["confirmed"]), retired)
+    superseded = memory["supersededBy"] and f"superseded by {memory['supersededBy']}"
+    source = joined(", ", memory["id"], f"by {author}", ago(memory["confirmed"]), superseded)
     return f"[{kind}] {quote(memory['title'])}: {quote(memory['content'], limit)} ({source})"
 
 
@@ -22206,7 +22320,7 @@ def parse_export(text: str, name: str) -> list[Memory]:
             continue
         place = f"nothing was imported: {name}, line {number}"
         entry = parse_json(line, place)
-        with at_place(place):
+        with errors_prefixed_with(place):
             memory = memory_from_export(entry)
             if memories.setdefault(memory.id, memory).content != memory.content:
                 cause = f"an earlier line has the id {memory.id} too"
@@ -22322,7 +22436,7 @@ class Lease(Record):
     def holds(self, path: str) -> bool:
         return any(covers(target.patterns, path) for target in self.targets)
 
-    def ends(self) -> float:
+    def end_time(self) -> float:
         """Return the time at which the lease was closed, or else expires if it is not renewed."""
         return self.closed or self.lapses or self.heartbeat + LEASE_TIME
 
@@ -22351,11 +22465,11 @@ class Lease(Record):
         return {**row, "machine": self.machine, "user": self.user} if self.origin else row
 
 
-def format_machine(held: LeaseRow | Conflict) -> str:
+def format_machine(row: LeaseRow | Conflict) -> str:
     """Return " by USER on MACHINE" for a teammate's lease, or "" for a lease of this machine."""
-    if "machine" not in held:
+    if "machine" not in row:
         return ""
-    return f" by {quote(held['user'], 60)} on {quote(held['machine'], 60)}"
+    return f" by {quote(row['user'], 60)} on {quote(row['machine'], 60)}"
 
 
 class Checkouts:
@@ -22413,30 +22527,31 @@ class Leases:
         return leases
 
     def bring_up_to_date(self, lease: Lease) -> None:
-        """Extend a lease by its session's activity. Expire it on a timeout or session end."""
+        """Renew a lease by its session's activity, and add the files written to guessed targets.
+        Expire it on a timeout or session end. Nothing is saved."""
         session = session_by_id(self.db, lease.link) if lease.link else None
         if session and (session.latest("end") > lease.started or not session.live()):
             lease.state = "expired"
             return
         for start, stop, path in sorted(self.signs_of_life(lease)) if session else ():
-            if start > lease.ends():  # nothing revives a lease that has lapsed
+            if start > lease.end_time():  # nothing revives a lease that has lapsed
                 break
             lease.heartbeat = max(lease.heartbeat, stop)
             if path and len(lease.targets) < TARGET_LIMIT and not lease.holds(path):
                 lease.targets = [*lease.targets, file_target(path)]
-        if self.now > lease.ends():
+        if self.now > lease.end_time():
             lease.state = "expired"
 
     def signs_of_life(self, lease: Lease) -> Iterator[tuple[float, float, str]]:
         """Yield (start, stop, path) for each command or covered write of a lease's session."""
-        ended = calls_ended_since(self.db, lease.link, lease.heartbeat)
-        for call in ended + running_calls(self.db, lease.link):
+        ended_calls = calls_ended_since(self.db, lease.link, lease.heartbeat)
+        for call in ended_calls + running_calls(self.db, lease.link):
             if call.shell and call.state != "background":
                 yield call.start, call.stop or self.now, ""
         since = lease.started if lease.guessed else lease.heartbeat
         for at, path in self.checkouts.writes(self.db, lease.link, since):
-            joins_the_guess = lease.guessed and THIRD_PARTY_FOLDERS.isdisjoint(path.split("/"))
-            if lease.holds(path) or joins_the_guess:
+            becomes_target = lease.guessed and THIRD_PARTY_FOLDERS.isdisjoint(path.split("/"))
+            if lease.holds(path) or becomes_target:
                 yield at, at, path
 
     def everything(self) -> list[Lease]:
@@ -22466,30 +22581,30 @@ class Leases:
 
     def open(self, lease: Lease) -> None:
         """Give a new lease its id and start time, and store it."""
-        stale = "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?"
-        if self.db.value(stale, self.project, self.now - 86400):
+        select_day_old = "SELECT 1 FROM work WHERE project = ? AND state = 'active' AND started < ?"
+        if self.db.value(select_day_old, self.project, self.now - 86400):
             for old in self.where("state = 'active'"):  # save expiries, so few rows stay active
                 self.save(old)
         lease.id = f"w-{os.urandom(4).hex()}"
         lease.started = lease.heartbeat = self.now
         self.save(lease)
 
-    def take_back(self, lease: Lease) -> None:
+    def undo_open(self, lease: Lease) -> None:
         """Undo `open` for a lease that nobody has been told about."""
         self.db.write("DELETE FROM work WHERE id = ?", lease.id)
         lease.id = ""
 
     def recent_local(self) -> list[Lease]:
-        """Return this machine's leases of the last day, the active leases first."""
+        """Return this machine's leases that were active in the last day, the active ones first."""
         clause = """id IN (
             SELECT id FROM work WHERE project = ?1 AND state = 'active' UNION SELECT id FROM work
             WHERE project = ?1 AND state IN ('expired', 'finished', 'cancelled') AND started > ?)
             AND link NOT GLOB '@*' ORDER BY started DESC"""
         leases = self.where(clause, self.now - 7 * 86400)
-        recent = [lease for lease in leases if lease.ends() > self.now - 86400]
+        recent = [lease for lease in leases if lease.end_time() > self.now - 86400]
         return sorted(recent, key=lambda lease: lease.state != "active")
 
-    def replace_teammates(self, origin: str, leases: Iterable[Lease]) -> None:
+    def replace_team_leases(self, origin: str, leases: Iterable[Lease]) -> None:
         """Replace the leases of the machine `origin`, or of every teammate's machine for "*". A
         lease whose id another machine already uses is ignored."""
         delete = "DELETE FROM work WHERE project = ? AND link GLOB ?"
@@ -22535,10 +22650,10 @@ class JsonItem(Record):
 def items_at(text: str, opening: int) -> list[JsonItem]:
     """Return the items of the array or object that starts at offset `opening` of valid JSON."""
 
-    def skip(place: int) -> int:
-        while text[place] in ",: \t\r\n":
-            place += 1
-        return place
+    def skip(offset: int) -> int:
+        while text[offset] in ",: \t\r\n":
+            offset += 1
+        return offset
 
     read = json.JSONDecoder().raw_decode
     items = []
@@ -22566,14 +22681,14 @@ def gap_before_items(text: str, opening: int) -> str:
     return gap[gap.rindex("\n") :] if "\n" in gap else " "
 
 
-def with_item(text: str, opening: int, place: int, item: str) -> str:
-    """Return `text` with `item` inserted at index `place` of the array or object at `opening`."""
+def with_item(text: str, opening: int, index: int, item: str) -> str:
+    """Return `text` with `item` inserted at index `index` of the array or object at `opening`."""
     items = items_at(text, opening)
     comma = "," + gap_before_items(text, opening)
     if not items:
         return text[: opening + 1] + item + text[opening + 1 :]
-    if place < len(items):
-        return text[: items[place].start] + item + comma + text[items[place].start :]
+    if index < len(items):
+        return text[: items[index].start] + item + comma + text[items[index].start :]
     return text[: items[-1].end] + comma + item + text[items[-1].end :]
 
 
@@ -22593,18 +22708,18 @@ def with_member(text: str, opening: int, key: str, value: object, shift: int = 0
     In a list, the items that stay keep their text. New items go `shift` places before the end.
     """
     member = member_at(text, opening, key)
-    written = json.dumps(value, ensure_ascii=False)
+    encoded = json.dumps(value, ensure_ascii=False)
     if not member:
-        return text if value is None else with_item(text, opening, len(text), f'"{key}": {written}')
+        return text if value is None else with_item(text, opening, len(text), f'"{key}": {encoded}')
     if value is None:
         return without_item(text, opening, member)
     if text[member.value] != "[" or not isinstance(value, list):
-        return text[: member.value] + written + text[member.end :]
-    had = value_of(text, member)
+        return text[: member.value] + encoded + text[member.end :]
+    old_values = value_of(text, member)
     for item in reversed(items_at(text, member.value)):
         if value_of(text, item) not in value:
             text = without_item(text, member.value, item)
-    for new in (each for each in value if each not in had):
+    for new in (each for each in value if each not in old_values):
         place = max(len(items_at(text, member.value)) - shift, 0)
         text = with_item(text, member.value, place, json.dumps(new, ensure_ascii=False))
     return text
@@ -22629,24 +22744,24 @@ def entries_by_name(text: str) -> dict[str, ElementEntry]:
     return keyed_by_name(map(checked_entry, listed))
 
 
-def merged_entry(old: ElementEntry | None, new: ElementEntry, now: ElementEntry) -> ElementEntry:
-    """Return the element `now` with a proposal's edits from `old` to `new`. Refuse a conflict."""
+def merged_entry(old: ElementEntry | None, new: ElementEntry, latest: ElementEntry) -> ElementEntry:
+    """Apply a proposal's edits from `old` to `new` to the element `latest`. Refuse a conflict."""
     before: Mapping[str, object] = old or {}
-    merged = dict(now)
+    merged = dict(latest)
     for key in unique([*new, *before]):
-        if new.get(key) in (before.get(key), now.get(key)):
+        if new.get(key) in (before.get(key), latest.get(key)):
             continue
         if ELEMENT_KEYS[key] == "string[]":
-            was, wanted, current = (field(each, key, list) for each in (before, new, now))
+            was, wanted, current = (field(each, key, list) for each in (before, new, latest))
             staying = [each for each in current if each in wanted or each not in was]
             added = [each for each in wanted if each not in was]
             merged[key] = unique(staying + added)
-        elif now.get(key) == before.get(key):
+        elif latest.get(key) == before.get(key):
             merged[key] = new.get(key)
         else:
-            raise RefusalError(f"in the {key} of the element {quote(now['name'])}")
-    written = {key: value for key, value in merged.items() if value or now.get(key) == value}
-    return checked_entry(written)
+            raise RefusalError(f"in the {key} of the element {quote(latest['name'])}")
+    kept_fields = {key: value for key, value in merged.items() if value or latest.get(key) == value}
+    return checked_entry(kept_fields)
 
 
 def format_entry_like(entry: ElementEntry, sample: str) -> str:
@@ -22667,23 +22782,23 @@ def with_entries(
     new item of a list goes `list_shift` places before the end.
     """
     top = text.index("{")
-    had = entries_by_name(text)
+    old_entries = entries_by_name(text)
     elements = member_at(text, top, "elements")
     assert elements
     opening = elements.value
     items = items_at(text, opening)
     sample = text[items[0].start : items[0].end]
-    for name, item in reversed(list(zip(had, items))):
+    for name, item in reversed(list(zip(old_entries, items))):
         if name not in entries:
             text = without_item(text, opening, item)
             continue
-        for key in unique([*entries[name], *had[name]]):
-            if entries[name].get(key) != had[name].get(key):
+        for key in unique([*entries[name], *old_entries[name]]):
+            if entries[name].get(key) != old_entries[name].get(key):
                 text = with_member(text, item.start, key, entries[name].get(key), list_shift)
-    names = [name for name in had if name in entries]
-    for name in (each for each in entries if each not in had):
-        usual = len(list(itertools.takewhile(name.__gt__, names)))
-        place = (usual + shift) % (len(names) + 1)
+    names = [name for name in old_entries if name in entries]
+    for name in (each for each in entries if each not in old_entries):
+        sorted_place = len(list(itertools.takewhile(name.__gt__, names)))
+        place = (sorted_place + shift) % (len(names) + 1)
         text = with_item(text, opening, place, format_entry_like(entries[name], sample))
         names.insert(place, name)
     return text
@@ -22732,7 +22847,7 @@ def rival_models(checkout: Checkout) -> list[RivalModel]:
     return rivals
 
 
-def placed_for_git(
+def mergeable_model_text(
     checkout: Checkout, entries: Mapping[str, ElementEntry]
 ) -> tuple[str, list[str]]:
     """Return the model's text with `entries` as its elements, and the branches that then conflict.
@@ -22748,10 +22863,10 @@ def placed_for_git(
     rivals = [each for each in rival_models(checkout) if not each.conflicts_with(text)]
     clashes: dict[str, list[str]] = {}
     for shift, list_shift in itertools.product(range(PLACES_TRIED), range(4)):
-        new = with_entries(text, entries, shift, list_shift)
-        if new not in clashes:
-            clashes[new] = [each.branch for each in rivals if each.conflicts_with(new)]
-        if not clashes[new]:
+        candidate = with_entries(text, entries, shift, list_shift)
+        if candidate not in clashes:
+            clashes[candidate] = [each.branch for each in rivals if each.conflicts_with(candidate)]
+        if not clashes[candidate]:
             break
     return min(clashes.items(), key=lambda each: len(each[1]))
 
@@ -22817,16 +22932,16 @@ class Proposal(Record):
         entries = entries_by_name(format_model(document))
         cause = f"{MODEL_FILE} has changed since {self.id} was opened"
         for name, (old, new) in self.edits().items():
-            now = entries.get(name)
-            if old and new and not now and model and self.before:
+            current = entries.get(name)
+            if old and new and not current and model and self.before:
                 raise RefusalError(f"{cause}, and no longer has {quote(old['name'])}")
-            if not new and now not in (old, None) and model:
+            if not new and current not in (old, None) and model:
                 raise RefusalError(f"{cause}, in the element {quote(name)}")
             if not new:
                 entries.pop(name, None)
                 continue
             try:
-                entries[name] = merged_entry(old, new, now) if now else new
+                entries[name] = merged_entry(old, new, current) if current else new
             except RefusalError as error:
                 raise RefusalError(f"{cause}, {error}") from None
         try:
@@ -22900,9 +23015,9 @@ class Desk:
 
     def author(self) -> str:
         """Return the caller's name: the name on its latest lease, or its session, or the user."""
-        declared = self.leases.latest_of(self.caller)
-        if declared:
-            return declared.agent
+        lease = self.leases.latest_of(self.caller)
+        if lease:
+            return lease.agent
         session = session_by_id(self.db, self.caller)
         if session:
             return f"{session.harness} {short_id(self.db, session.id)}"
@@ -22956,7 +23071,7 @@ CHAIN = 50  # commits after which the ref's history starts afresh
 PACK_LIMIT = 300  # pack files in the cache of objects, above which the cache is emptied
 SYNC_FILE_LIMIT = 256 << 10  # bytes
 EXCHANGE_LIMIT = 64 << 20  # bytes that are read at once
-UNATTENDED = {
+UNATTENDED_VARIABLES = {
     "GIT_TERMINAL_PROMPT": "0",
     "GIT_ASKPASS": "",
     "SSH_ASKPASS_REQUIRE": "never",
@@ -22991,8 +23106,8 @@ def format_git_failure(output: bytes) -> str:
         cause = "it wants credentials, and Archie never prompts"
         return f"{cause}; use a credential helper or ssh-agent"
     lines = text.strip().splitlines()
-    telling = [line for line in lines if re.match("fatal: |remote: |ssh: | ! ", line)]
-    line = first_of(telling or lines) or "git failed"
+    error_lines = [line for line in lines if re.match("fatal: |remote: |ssh: | ! ", line)]
+    line = first_of(error_lines or lines) or "git failed"
     return one_line(re.sub(r"^(?:fatal|remote): |[0-9a-f]{40,} -> ", "", line), 240).rstrip(".")
 
 
@@ -23021,7 +23136,7 @@ class Remote:
         patience = max(self.patience, BULK_TIME) if is_bulky and self.may_linger else self.patience
         with subprocess.Popen(
             ["git", "-C", self.checkout.root, "-c", f"remote.{self.name}.mirror=false", *args],
-            env={**git_environment(), **self.variables, **UNATTENDED},
+            env={**git_environment(), **self.variables, **UNATTENDED_VARIABLES},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -23058,9 +23173,9 @@ class Remote:
 
     def fetch(self, known: str) -> None:
         """Fetch the team ref. Tell git of the cached commit `known`, which no local ref marks."""
-        tell = ["-c", f"core.alternateRefsCommand=echo {known}; :"] if known else []
-        start = [f"--negotiation-tip={known}"] if known else []
-        self.call(*tell, *FETCH, *start, self.name, TEAM_REF, is_bulky=not known)
+        git_config = ["-c", f"core.alternateRefsCommand=echo {known}; :"] if known else []
+        negotiation_tip = [f"--negotiation-tip={known}"] if known else []
+        self.call(*git_config, *FETCH, *negotiation_tip, self.name, TEAM_REF, is_bulky=not known)
 
     def changes(self, old: str, new: str) -> dict[str, bytes | None]:
         """Map each file that differs from `old` to `new` to its bytes. The value is None for a
@@ -23070,22 +23185,22 @@ class Remote:
         listed = os.fsdecode(output).split("\0")
         ids = {name: entry.split()[3] for entry, name in zip(listed[::2], listed[1::2])}
         feed = "".join(f"{blob}\n" for blob in ids.values()).encode()
-        small = {}
-        room = EXCHANGE_LIMIT
+        small_ids = {}
+        bytes_left = EXCHANGE_LIMIT
         for name, line in zip(ids, self.git("cat-file", "--batch-check", feed=feed).splitlines()):
             kind, size = line.split()[-2:]
-            if kind == b"blob" and int(size) <= min(SYNC_FILE_LIMIT, room):
-                small[name] = ids[name]
-                room -= int(size)
+            if kind == b"blob" and int(size) <= min(SYNC_FILE_LIMIT, bytes_left):
+                small_ids[name] = ids[name]
+                bytes_left -= int(size)
         objects = ObjectReader(self.checkout.root, variables=self.variables)
         unread = {name: b"" if blob.strip("0") else None for name, blob in ids.items()}
-        return {**unread, **{name: objects.read(blob)[1] for name, blob in small.items()}}
+        return {**unread, **{name: objects.read(blob)[1] for name, blob in small_ids.items()}}
 
     def commit(self, parent: str, files: Mapping[str, str | None]) -> str:
         """Make a commit that is `parent` with `files` written, or deleted for None, and return its
         id. Its message counts the commits in the history, which starts afresh after CHAIN."""
-        told = self.git("cat-file", "commit", parent).split()[-1] if parent else b""
-        length = int(told) + 1 if told.isdigit() and len(told) < 3 and int(told) < CHAIN else 1
+        depth = self.git("cat-file", "commit", parent).split()[-1] if parent else b""
+        length = int(depth) + 1 if depth.isdigit() and len(depth) < 3 and int(depth) < CHAIN else 1
         lines = [f"commit {TEAM_REF}-draft", "mark :1"]
         lines += [f"committer Archie <archie@localhost> {time.time():.0f} +0000"]
         lines += ["data <<END", f"Team state {length}", "END"]
@@ -23132,7 +23247,7 @@ def packed(fields: Mapping[str, object]) -> str:
     return json.dumps({"v": SYNC_FILE_FORMAT, **fields}, sort_keys=True)
 
 
-def unpacked(data: bytes) -> Mapping[str, object]:
+def parse_sync_file(data: bytes) -> Mapping[str, object]:
     """Parse a teammate's sync file. Only its version is checked here."""
     if not data:
         raise ArchieError(f"it is empty, or larger than {SYNC_FILE_LIMIT >> 10} KB")
@@ -23144,7 +23259,7 @@ def unpacked(data: bytes) -> Mapping[str, object]:
     return dict(sync_file)
 
 
-def outgoing(text: str, limit: int) -> str:
+def masked_and_cut(text: str, limit: int) -> str:
     """Return `text` as it may be sent to the team: secrets masked, and cut to `limit`."""
     return mask_labelled(text)[:limit]
 
@@ -23153,9 +23268,9 @@ def as_shared(memory: Memory) -> Memory:
     """Return a memory as the team sees it, with anything like a secret masked."""
     return replace(
         memory,
-        title=outgoing(memory.title, TITLE_LIMIT),
-        content=outgoing(memory.content, CONTENT_LIMIT),
-        author=outgoing(memory.author, 80),
+        title=masked_and_cut(memory.title, TITLE_LIMIT),
+        content=masked_and_cut(memory.content, CONTENT_LIMIT),
+        author=masked_and_cut(memory.author, 80),
         element=mask_tokens(memory.element),
         pins=list(map(mask_tokens, memory.pins)),
     )
@@ -23175,14 +23290,15 @@ def memory_sync_file(store: MemoryStore, memory_id: str) -> str:
 
 
 def merged_copies(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> Memory:
-    """Merge two copies of a memory. The result is the same in whichever order they meet."""
+    """Merge two copies of a memory, with the same result in whichever order they meet. `heir` maps
+    a successor's id to the first id in its chain that is not forgotten."""
 
     def recency(memory: Memory) -> tuple[int, str]:
         return memory.revision, json.dumps([memory.substance(), memory.author])
 
-    shared = as_shared(ours)
-    latest = theirs if recency(theirs) > recency(shared) else ours
-    if (latest.title, latest.content) == (shared.title, shared.content):  # keep our unmasked text
+    masked = as_shared(ours)
+    latest = theirs if recency(theirs) > recency(masked) else ours
+    if (latest.title, latest.content) == (masked.title, masked.content):  # keep our unmasked text
         latest = replace(latest, title=ours.title, content=ours.content)
     successors = {heir(ours.successor), heir(theirs.successor)} - {ours.id}
     return replace(
@@ -23195,8 +23311,9 @@ def merged_copies(ours: Memory, theirs: Memory, heir: Callable[[str], str]) -> M
     )
 
 
-def take_memory(store: MemoryStore, sync_file: Mapping[str, object]) -> None:
-    """Merge a teammate's file for a memory. It stays unsent only if our copy adds something."""
+def merge_team_memory(store: MemoryStore, sync_file: Mapping[str, object]) -> None:
+    """Merge a teammate's file for a memory, or for its being forgotten. The memory stays unsent
+    only if our copy adds something. Of two ids for one fact, the lower is kept."""
     if "forgotten" in sync_file:
         memory_id = one_line(field(sync_file, "forgotten", str), 40)
         heir = one_line(field(sync_file, "heir", str), 40)
@@ -23254,9 +23371,9 @@ def lease_entry(lease: Lease) -> SharedLease:
 
     return {
         "id": lease.id,
-        "agent": outgoing(lease.agent, 80),
-        "task": outgoing(lease.task, TASK_LIMIT),
-        "summary": outgoing(lease.summary, TASK_LIMIT),
+        "agent": masked_and_cut(lease.agent, 80),
+        "task": masked_and_cut(lease.task, TASK_LIMIT),
+        "summary": masked_and_cut(lease.summary, TASK_LIMIT),
         "targets": list(map(target_entry, lease.targets)),
         "state": lease.state,
         "gate": lease.gate,
@@ -23370,7 +23487,7 @@ class TeamMirror:
         self.db.write(sql, self.project, exchange.dumps())
         self.last = exchange
 
-    def sync_file(self, name: str) -> str | None:
+    def stored_body(self, name: str) -> str | None:
         sql = "SELECT body FROM parcels WHERE project = ? AND name = ?"
         body: str | None = self.db.value(sql, self.project, name)
         return body
@@ -23394,28 +23511,28 @@ class TeamMirror:
         rows = self.db.rows(sql, self.project, *prefix_range("machines/"))
         return {name: json.loads(body) for name, body in rows}
 
-    def last_heartbeat(self, lease: Lease) -> float:
+    def last_sent_heartbeat(self, lease: Lease) -> float:
         """Return a lease's heartbeat as it was last sent to the team, or 0 if it never was."""
-        own = json.loads(self.sync_file(f"machines/{self.last.machine}.json") or "{}")
+        own = json.loads(self.stored_body(f"machines/{self.last.machine}.json") or "{}")
         entries = field(own, "leases", list)
         entry = first_of(each for each in entries if field(each, "id", str) == lease.id)
         return field(entry, "heartbeat", int)
 
-    def has(self, name: str, data: bytes) -> bool:
+    def has_same_body(self, name: str, data: bytes) -> bool:
         """Whether the team's file `name` has been read before, with the same `data`."""
         body = data.decode(errors="replace").strip()
-        return bool(body) and body == self.sync_file(name)
+        return bool(body) and body == self.stored_body(name)
 
     def names(self) -> list[str]:
         return self.db.column("SELECT name FROM parcels WHERE project = ?", self.project)
 
 
-def take_changes(desk: Desk, mirror: TeamMirror, changes: Mapping[str, bytes | None]) -> int:
+def merge_team_changes(desk: Desk, mirror: TeamMirror, changes: Mapping[str, bytes | None]) -> int:
     """Merge the team's changed files, and count those that were news. A machine's leases are kept
     when its file is gone, because deleting the ref must not free what is leased."""
     memories = desk.memories.store
     received = 0
-    lacks_some = False
+    team_may_lack_memories = False
     if not mirror.last.tip:  # a first exchange sends every memory that the team lacks
         memories.mark_all_unsent()
     forgettings = [name for name, data in changes.items() if b'"forgotten":' in (data or b"")]
@@ -23423,28 +23540,28 @@ def take_changes(desk: Desk, mirror: TeamMirror, changes: Mapping[str, bytes | N
         data = changes[name]
         if data is None:
             mirror.put(name, None)
-            lacks_some |= name.startswith("memories/")
-        elif not mirror.has(name, data):
-            is_read = take_file(desk, mirror, name, data)
-            received += is_read
-            lacks_some |= not is_read
+            team_may_lack_memories |= name.startswith("memories/")
+        elif not mirror.has_same_body(name, data):
+            was_merged = merge_team_file(desk, mirror, name, data)
+            received += was_merged
+            team_may_lack_memories |= not was_merged
     if forgettings:
         memories.relink_successors()
-    if lacks_some:
+    if team_may_lack_memories:
         memories.mark_all_unsent()
     return received
 
 
-def take_file(desk: Desk, mirror: TeamMirror, name: str, data: bytes) -> bool:
+def merge_team_file(desk: Desk, mirror: TeamMirror, name: str, data: bytes) -> bool:
     """Merge one of the team's files. Return False if the file cannot be read."""
     try:
-        sync_file = unpacked(data)
+        sync_file = parse_sync_file(data)
         machine = re.fullmatch(r"machines/(\w+)(?:-\d+)?\.json", name)
         if machine:
             leases = leases_from(sync_file, machine[1], mirror.last.at)
-            take_leases(desk, mirror, machine[1], leases)
+            store_team_leases(desk, mirror, machine[1], leases)
         elif name.startswith("memories/"):
-            take_memory(desk.memories.store, sync_file)
+            merge_team_memory(desk.memories.store, sync_file)
         else:
             raise ArchieError("it is of an unknown kind; a newer Archie may read it")
     except ArchieError as error:
@@ -23454,30 +23571,30 @@ def take_file(desk: Desk, mirror: TeamMirror, name: str, data: bytes) -> bool:
     return True
 
 
-def take_leases(desk: Desk, mirror: TeamMirror, origin: str, leases: Sequence[Lease]) -> None:
+def store_team_leases(desk: Desk, mirror: TeamMirror, origin: str, leases: Sequence[Lease]) -> None:
     """Store the leases that the machine `origin` has shared. If `origin` is this machine's id but a
     lease is unknown here, another machine uses the same id, so take a new id."""
     has_unknown = not all(desk.leases.by_id_prefix(lease.id) for lease in leases)
     if origin == mirror.last.machine and has_unknown:  # a copy of this home folder wrote it
         mirror.last = replace(mirror.last, machine=os.urandom(8).hex())
     if origin != mirror.last.machine:
-        desk.leases.replace_teammates(origin, leases)
+        desk.leases.replace_team_leases(origin, leases)
 
 
 def leases_to_share(desk: Desk) -> list[SharedLease]:
     """Return this machine's leases from clones that share, as many as fit in a sync file."""
-    shares = functools.cache(lambda root: shared_remote(checkout_of(root)))
-    leases = [lease for lease in desk.leases.recent_local() if shares(lease.root)]
+    is_sharing = functools.cache(lambda root: shared_remote(checkout_of(root)))
+    leases = [lease for lease in desk.leases.recent_local() if is_sharing(lease.root)]
     entries = list(map(lease_entry, leases[:SHARED_LEASES]))
     sizes = itertools.accumulate(len(json.dumps(entry)) + 2 for entry in entries)
     return [entry for entry, size in zip(entries, sizes) if size < SYNC_FILE_LIMIT - 2000]
 
 
 def machine_sync_file(desk: Desk, mirror: TeamMirror, name: str) -> str | None:
-    """Return the new text of this machine's sync file, or None if nothing has changed."""
+    """Return the new text of this machine's sync file `name`, or None if nothing changed."""
     leases = leases_to_share(desk)
     is_sharing = bool(shared_remote(desk.checkout))
-    old = json.loads(mirror.sync_file(name) or "{}")
+    old = json.loads(mirror.stored_body(name) or "{}")
     if (old.get("leases", []), old.get("sharing", False)) == (leases, is_sharing):
         return None
     user = git(desk.checkout.root, "config", "user.name", check=False)
@@ -23488,7 +23605,8 @@ def machine_sync_file(desk: Desk, mirror: TeamMirror, name: str) -> str | None:
 def files_to_push(
     desk: Desk, mirror: TeamMirror, unsent: Mapping[str, str]
 ) -> dict[str, str | None]:
-    """Map each file that a push must change to its text, or to None to delete the file."""
+    """Map each file that a push must change to its text, or to None for the file of a machine that
+    is long absent. `unsent` maps memory ids to the texts of their sync files."""
     skipped = mirror.skipped()
 
     def free_name(stem: str) -> str:
@@ -23501,15 +23619,15 @@ def files_to_push(
     for memory_id, text in unsent.items():
         digest = digest_of(memory_id)
         name = free_name(f"memories/{digest[:2]}/{digest[2:]}")
-        if text != mirror.sync_file(name):
+        if text != mirror.stored_body(name):
             files[name] = text
-    own = free_name(f"machines/{mirror.last.machine}")
-    said = machine_sync_file(desk, mirror, own)
-    if not said:
+    own_name = free_name(f"machines/{mirror.last.machine}")
+    own_text = machine_sync_file(desk, mirror, own_name)
+    if not own_text:
         return files
     machines = mirror.machines()
     absent = [name for name in machines if machines[name]["written"] < time.time() - ABSENCE_LIMIT]
-    return {**files, **dict.fromkeys(absent), own: said}
+    return {**files, **dict.fromkeys(absent), own_name: own_text}
 
 
 class Team:
@@ -23549,12 +23667,12 @@ class Team:
 
     def begin_exchange(self, lock: int) -> None:
         """Wait for the lock, and receive the team's changes. On failure, set `fault`."""
-        has_turn = self.wait_for_team_lock(lock)
+        has_lock = self.wait_for_team_lock(lock)
         # If the remote is failing, the wait for the lock counts against this exchange's time.
         waited = time.monotonic() - self.began if self.mirror.last.fault else 0
         patience = max(self.patience - waited, 0.5)
         self.remote = Remote(self.desk.checkout, self.name, patience, self.may_linger)
-        if has_turn:
+        if has_lock:
             self.attempt(self.receive)
         else:
             self.fault = "an earlier exchange is still waiting for it"
@@ -23575,7 +23693,8 @@ class Team:
             self.lock.close()
 
     def attempt(self, step: Callable[[], T]) -> T | None:
-        """Run `step` and return its result. Return None if sharing is off or there is a fault."""
+        """Return the result of `step`, or None if sharing is off or the exchange has a fault. An
+        `ArchieError` from `step` is not raised, but stored as the fault."""
         if not self.name or self.fault:
             return None
         try:
@@ -23589,8 +23708,8 @@ class Team:
         """Say how old the team's state is and why the remote failed, or "" if it has not."""
         if not self.fault:
             return ""
-        answered = self.mirror.last.at
-        age = f"is from {ago(iso(answered))}" if answered else "has never arrived"
+        answered_at = self.mirror.last.at
+        age = f"is from {ago(iso(answered_at))}" if answered_at else "has never arrived"
         return f"The team's state {age}, as {self.name} cannot be used: {self.fault}"
 
     def last_warning(self) -> str:
@@ -23600,11 +23719,11 @@ class Team:
 
     def receive(self, retries: int = 3) -> None:
         """Fetch the team ref if it has moved, and merge its changed files into the database."""
-        looked = time.time()
+        asked_at = time.time()
         known = self.mirror.last.tip if self.mirror.last.tip == self.remote.cached_commit() else ""
         tip = self.remote.tip()
         if tip and tip == known:
-            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
+            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=asked_at))
             return
         try:
             changes = self.changes_up_to(tip, known)
@@ -23617,8 +23736,8 @@ class Team:
             self.receive(retries - 1)
             return
         with self.db.transaction():
-            self.received += take_changes(self.desk, self.mirror, changes)
-            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=looked))
+            self.received += merge_team_changes(self.desk, self.mirror, changes)
+            self.mirror.save_last(Exchange(machine=self.mirror.last.machine, tip=tip, at=asked_at))
         self.remote.set_cached_commit(tip)
         with contextlib.suppress(ArchieError):  # leases need no FTS5
             update_index(self.db)
@@ -23640,8 +23759,8 @@ class Team:
         began = time.monotonic()
         memories = self.desk.memories.store
         unsent = [] if self.is_leaving else memories.unsent()
-        before = {each: memory_sync_file(memories, each) for each in unsent}
-        files = files_to_push(self.desk, self.mirror, before)
+        unsent_texts = {each: memory_sync_file(memories, each) for each in unsent}
+        files = files_to_push(self.desk, self.mirror, unsent_texts)
         tip = self.remote.commit(self.mirror.last.tip, files) if files else self.mirror.last.tip
         try:
             if files:
@@ -23656,20 +23775,20 @@ class Team:
                 for name, text in files.items():
                     self.mirror.put(name, text)
                 for memory_id in unsent:
-                    if memory_sync_file(memories, memory_id) == before[memory_id]:
+                    if memory_sync_file(memories, memory_id) == unsent_texts[memory_id]:
                         memories.mark_sent(memory_id)
                 self.mirror.save_last(replace(self.mirror.last, tip=tip))
             self.remote.set_cached_commit(tip)
         self.sent += len(files)
         return True
 
-    def recover_from_failed_push(self, error: RemoteError, took: float) -> None:
+    def recover_from_failed_push(self, error: RemoteError, push_seconds: float) -> None:
         """After a failed push, wait a random time if it was a race, and receive again. Raise if the
         ref has not moved, which means that the remote refused the push, or if time is up."""
         self.failed_pushes += 1
         is_a_race = bool(re.search("stale info|lock|failed to update ref", str(error)))
         if is_a_race:
-            time.sleep(took * min(self.failed_pushes, 8) * os.urandom(1)[0] / 128)
+            time.sleep(push_seconds * min(self.failed_pushes, 8) * os.urandom(1)[0] / 128)
         seen = self.mirror.last.tip
         self.receive()
         if self.mirror.last.tip == seen and not (is_a_race and time.monotonic() < self.began + 1):
@@ -23682,6 +23801,7 @@ class Team:
         return self.attempt(self.push) is not False
 
     def publish(self) -> None:
+        """Push this machine's changes, retrying after each lost race. A failure sets `fault`."""
         while not self.try_publish():
             pass
 
@@ -23692,7 +23812,7 @@ class Team:
         with self.db.transaction():
             for name in self.mirror.machines():
                 self.mirror.put(name, None)
-            self.desk.leases.replace_teammates("*", [])
+            self.desk.leases.replace_team_leases("*", [])
             self.mirror.save_last(Exchange(machine=self.mirror.last.machine))
 
     def report(self, note: str = "") -> SyncReport:
@@ -23781,17 +23901,18 @@ def checked_task(task: str) -> str:
     return one_line(mask_tokens(limited(task, TASK_LIMIT, "task")), TASK_LIMIT)
 
 
-def spelled_path(index: FileIndex, word: str) -> str:
-    """Return the path that a word of a task names, or "". A new file needs an existing folder."""
+def path_named_by_word(index: FileIndex, word: str) -> str:
+    """Return the path that a word of a task names, or "". A new file needs an existing folder, and
+    a partial path must match exactly one file."""
     checkout = index.checkout
     path = re.sub(r":\d.*", "", word.lstrip("`'\"(")).rstrip("`'\",;:!?).")
-    place = checkout.path(path)
+    full_path = checkout.path(path)
     has_separator = "/" in path or "." in path
     is_path_shaped = has_separator and path.strip("./") and len(path) <= PATTERN_LIMIT
-    if not is_path_shaped or not within(os.path.normpath(place), checkout.root):
+    if not is_path_shaped or not within(os.path.normpath(full_path), checkout.root):
         return ""
-    is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(place))
-    return path if is_new or os.path.lexists(place) else index.only_file_called(path)
+    is_new = "/" in path and os.path.splitext(path)[1] and os.path.isdir(os.path.dirname(full_path))
+    return path if is_new or os.path.lexists(full_path) else index.only_file_called(path)
 
 
 def name_key(name: str) -> str:
@@ -23812,7 +23933,8 @@ def phrases_in(task: str) -> dict[str, range]:
 
 @functools.lru_cache(maxsize=8)
 def element_keys(model: Model) -> dict[str, list[str]]:
-    """Map each `name_key` to the elements with that name, or the only one with such a folder."""
+    """Map a `name_key` to the names of the elements that a task may mean by it: those with that
+    name, or else the only one with a folder of that name."""
     elements = [element for element in model.elements.values() if element.kind != "person"]
     by_name: dict[str, list[str]] = {}
     by_folder: dict[str, list[str]] = {}
@@ -23821,24 +23943,26 @@ def element_keys(model: Model) -> dict[str, list[str]]:
         folders = [os.path.basename(path[:-1]) for path in element.paths if path.endswith("/")]
         for key in unique(map(name_key, folders)):
             by_folder.setdefault(key, []).append(element.name)
-    clear = {key: names for key, names in by_folder.items() if len(names) == 1}
-    keys = clear | by_name
+    by_unique_folder = {key: names for key, names in by_folder.items() if len(names) == 1}
+    keys = by_unique_folder | by_name
     return {key: keys[key] for key in keys if not re.fullmatch(r"(?:v\d+)?", key)}
 
 
 def elements_named(model: Model, task: str) -> tuple[list[Target], bool]:
     """Return the elements that a task names, and whether the task has no other terms."""
     keys = element_keys(model)
-    places = {key: place for key, place in phrases_in(task).items() if key in keys}
+    spans = {key: place for key, place in phrases_in(task).items() if key in keys}
 
     def is_in_a_longer_name(key: str) -> bool:
-        return any(set(places[key]) < set(other) for other in places.values())
+        return any(set(spans[key]) < set(other) for other in spans.values())
 
-    found = [key for key in places if not is_in_a_longer_name(key)]
-    others = count_terms(task).keys() - flatten(key.split() for key in found)
+    named_keys = [key for key in spans if not is_in_a_longer_name(key)]
+    others = count_terms(task).keys() - flatten(key.split() for key in named_keys)
     # Ignore a passing mention of tests or the like, as in "and add tests".
-    asides = set(map(name_key, AUXILIARY)) if others or len(found) > 1 else set()
-    names = unique(flatten(keys[key] for key in found if key not in asides))
+    passing_mentions = (
+        set(map(name_key, AUXILIARY_NAMES)) if others or len(named_keys) > 1 else set()
+    )
+    names = unique(flatten(keys[key] for key in named_keys if key not in passing_mentions))
     targets = [model.targets[name] for name in names]
     ancestors = flatten(target.lineage[1:] for target in targets)
     return [target for target in targets if target.name not in ancestors][:TARGET_LIMIT], not others
@@ -23852,12 +23976,12 @@ def element_scores(elements: Sequence[Element], task: str) -> dict[int, float]:
 
     find = finder([document(element) for element in elements])
     # Most words of a task are in no element. Those words must not count against a match.
-    mentioned = {}
+    matched_terms = {}
     for term, kin in ideas_of_task(task).items():
         synonyms = {each: kin[each] for each in kin if kin[each] >= SYNONYM}
         if find([term, *synonyms], False):
-            mentioned[term] = synonyms
-    return relevance(mentioned, find, len(elements))
+            matched_terms[term] = synonyms
+    return relevance(matched_terms, find, len(elements))
 
 
 def elements_by_topic(model: Model, task: str) -> list[Target]:
@@ -23866,9 +23990,9 @@ def elements_by_topic(model: Model, task: str) -> list[Target]:
         return []
     elements = [element for element in model.elements.values() if element.kind != "person"]
     scores = element_scores(elements, task)
-    enough = 0.6 * max(scores.values(), default=0)
-    best = sorted(scores, key=lambda key: (-scores[key], key))
-    return [model.targets[elements[key].name] for key in best if scores[key] >= enough][:3]
+    min_score = 0.6 * max(scores.values(), default=0)
+    ranked = sorted(scores, key=lambda key: (-scores[key], key))
+    return [model.targets[elements[key].name] for key in ranked if scores[key] >= min_score][:3]
 
 
 class TaskTargets(Record):
@@ -23892,24 +24016,24 @@ def confirmed_folders(index: FileIndex, named: Sequence[Target], best: str | Non
     return folders if holds_the_best and max(map(size, folders), default=0) <= FEW_FILES else []
 
 
-def guess_among(scores: Mapping[str, float]) -> list[str]:
+def best_files_to_lease(scores: Mapping[str, float]) -> list[str]:
     """Return the few best files to lease. The best source file is always added, because a guess of
     only tests would miss the code that they test."""
-    enough = max(scores.values(), default=0) - LIKELY_MARGIN
-    near = [path for path in scores if scores[path] >= enough][:LIKELY_FILES]
-    return unique([*near, *list(filter(is_source, scores))[:1]])
+    min_score = max(scores.values(), default=0) - LIKELY_MARGIN
+    near_best = [path for path in scores if scores[path] >= min_score][:LIKELY_FILES]
+    return unique([*near_best, *list(filter(is_source, scores))[:1]])
 
 
 def targets_named(model: Model, task: str, index: FileIndex, best: str | None) -> list[Target]:
     """Return the paths and elements that a task's words name. `best` is the file that the task most
     likely changes, and confirms elements that were derived from folders' names."""
-    paths = {word: spelled_path(index, word) for word in task.split()}
-    spelled = [model.path_target(path) for path in unique(filter(None, paths.values()))[:10]]
+    paths = {word: path_named_by_word(index, word) for word in task.split()}
+    path_targets = [model.path_target(path) for path in unique(filter(None, paths.values()))[:10]]
     prose = " ".join(word for word in task.split() if not paths[word])
-    named, says_no_more = elements_named(model, prose)
-    if model.source != MODEL_FILE and not says_no_more:
+    named, has_only_names = elements_named(model, prose)
+    if model.source != MODEL_FILE and not has_only_names:
         named = confirmed_folders(index, named, best)
-    return spelled + [target for target in named if not any(map(target.meets, spelled))]
+    return path_targets + [target for target in named if not any(map(target.meets, path_targets))]
 
 
 def targets_of_task(model: Model, task: str, given: Sequence[Target] = ()) -> TaskTargets:
@@ -23923,7 +24047,7 @@ def targets_of_task(model: Model, task: str, given: Sequence[Target] = ()) -> Ta
     named = targets_named(model, task, index, first_of(likely))
     if named:
         return TaskTargets(targets=named, likely=likely)
-    guess = list(map(file_target, guess_among(scores))) or elements_by_topic(model, task)
+    guess = list(map(file_target, best_files_to_lease(scores))) or elements_by_topic(model, task)
     return TaskTargets(targets=guess, likely=likely, guessed=True)
 
 
@@ -23978,10 +24102,10 @@ def conflicts_with(targets: Sequence[Target], rivals: Iterable[Lease]) -> list[C
     """Return a conflict for each target of the leases `rivals` that overlaps one of `targets`."""
     conflicts: list[Conflict] = []
     for lease in rivals:
-        for held in lease.targets:
-            if any(map(held.meets, targets)):
+        for held_target in lease.targets:
+            if any(map(held_target.meets, targets)):
                 conflict: Conflict = {
-                    "target": held.name,
+                    "target": held_target.name,
                     "agent": lease.agent,
                     "task": lease.task,
                     "session": lease.id,
@@ -24023,15 +24147,15 @@ def undeclared_writes(desk: Desk, session: str, patterns: Sequence[str]) -> dict
     """Map each path in `patterns` that a session lately wrote without a lease to the time."""
     writes = desk.checkouts.writes(desk.db, session, desk.now - LEASE_TIME)
     paths = {path for _, path in writes}
-    inside = {path for path in paths if covers(patterns, path)}
-    if not inside:
+    covered_paths = {path for path in paths if covers(patterns, path)}
+    if not covered_paths:
         return {}
     leases = desk.leases.opened_by(session)
 
     def is_declared(at: float, path: str) -> bool:
-        return any(at <= lease.ends() and lease.holds(path) for lease in leases)
+        return any(at <= lease.end_time() and lease.holds(path) for lease in leases)
 
-    return {path: at for at, path in writes if path in inside and not is_declared(at, path)}
+    return {path: at for at, path in writes if path in covered_paths and not is_declared(at, path)}
 
 
 def undeclared_edits(desk: Desk, targets: Sequence[Target]) -> list[str]:
@@ -24062,11 +24186,11 @@ def context_of(
     elements = model.elements_in(targets)
     names = model.lineages(element.name for element in elements)
     names = unique(names + model.family(target.name for target in targets if target.lineage))
-    known = load_decisions(desk.checkout)
-    inherited = decisions_on(known, list(map(model.element, names)))
-    decisions = unique(decisions_on(known, elements, task) + inherited)[:most]
-    places = names + [decision.id for decision in decisions]
-    memories = desk.memories.search.pinned(unique(places), patterns_of(targets))[:most]
+    all_decisions = load_decisions(desk.checkout)
+    inherited = decisions_on(all_decisions, list(map(model.element, names)))
+    decisions = unique(decisions_on(all_decisions, elements, task) + inherited)[:most]
+    subjects = names + [decision.id for decision in decisions]
+    memories = desk.memories.search.pinned(unique(subjects), patterns_of(targets))[:most]
     return {
         "elements": [element.row() for element in elements],
         "decisions": [decision.row() for decision in decisions],
@@ -24082,10 +24206,10 @@ def format_rule_reason(rule: RuleRow) -> str:
 
 
 def judge_lease(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool) -> list[Conflict]:
-    """Set the verdict of the lease `wanted`, and return its conflicts. With `opens`, also open the
-    lease in the same transaction, unless it is denied."""
-    is_written = opens or (wanted.exclusive and wanted.link)
-    with desk.db.transaction() if is_written else contextlib.nullcontext():
+    """Set the verdict of the lease `wanted`, and return its conflicts. In the same transaction,
+    record that its session was denied, or else open the lease if `opens` is set."""
+    may_write = opens or (wanted.exclusive and wanted.link)
+    with desk.db.transaction() if may_write else contextlib.nullcontext():
         conflicts = conflicts_with(wanted.targets, desk.rivals())
         wanted.reasons = capped([*format_holders(conflicts), *warnings], 10)
         wanted.gate = "warn" if wanted.reasons else "allow"
@@ -24103,11 +24227,11 @@ def judge_lease(desk: Desk, wanted: Lease, warnings: Sequence[str], opens: bool)
 
 def arbitrate(desk: Desk, wanted: Lease, warnings: list[str], opens: bool) -> list[Conflict]:
     """Run `judge_lease` on the team's latest leases, and again if another machine pushes first. If
-    the remote cannot be used, add a warning to `warnings`."""
+    the remote cannot be used, add to `warnings`, and turn a verdict of "allow" into "warn"."""
     with Team(desk) as team:
         conflicts = judge_lease(desk, wanted, warnings, opens)
         while wanted.id and not team.try_publish():
-            desk.leases.take_back(wanted)
+            desk.leases.undo_open(wanted)
             conflicts = judge_lease(desk, wanted, warnings, opens)
     if team.fault:
         warnings.append(joined(". ", team.warning(), wanted.id and TEAM_NOT_TOLD))
@@ -24128,7 +24252,7 @@ def gate(
     agent: str = "",
 ) -> Briefing:
     """Return the briefing for a task. With `lease`, also lease its targets unless it is denied."""
-    as_given = task
+    unmasked_task = task
     task = checked_task(task)
     model = load_model(desk.checkout)
     task_targets = targets_of_task(model, task, given_targets(model, elements, paths))
@@ -24151,7 +24275,7 @@ def gate(
     conflicts = arbitrate(desk, wanted, warnings, opens=lease)
     context = context_of(desk, model, task_targets.targets, task)
     if wanted.id:
-        desk.memories.serve(wanted.id, context["memories"])
+        desk.memories.count_as_served(wanted.id, context["memories"])
 
     reasons = format_holders(conflicts) + warnings
     if not task_targets.targets:
@@ -24167,13 +24291,13 @@ def gate(
         "likely": list(task_targets.likely),
         "leased": wanted.target_names() if wanted.id else [],
         "conflicts": conflicts,
-        "masked": bool(wanted.id) and has_credentials(as_given, agent),
+        "masked": bool(wanted.id) and has_credentials(unmasked_task, agent),
         **context,
     }
 
 
 def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
-    """Renew an active lease, so that it does not expire."""
+    """Renew an active lease so that it does not expire, and tell the team if that is due."""
     with desk.db.transaction():
         lease = desk.find_local_lease(prefix)
         if lease.state != "active":
@@ -24182,7 +24306,7 @@ def heartbeat(desk: Desk, prefix: str | None) -> StateReport:
         desk.leases.save(replace(lease, heartbeat=desk.now))
     report: StateReport = {"session": lease.id, "state": lease.state}
     # Tell the team only if no server has sent it a recent heartbeat for this lease.
-    last_sent = TeamMirror(desk.db, desk.project).last_heartbeat(lease)
+    last_sent = TeamMirror(desk.db, desk.project).last_sent_heartbeat(lease)
     note = tell_team(desk) if last_sent < desk.now - LEASE_TIME / 3 else ""
     return {**report, "note": note} if note else report
 
@@ -24213,7 +24337,7 @@ def list_work(desk: Desk, everything: bool = False) -> LeasesReport:
 def format_context(report: Context, most: int) -> str:
     """Format the context that an agent can act on. An element with no description is left out."""
     names = {element["name"] for element in report["elements"]}
-    described = [
+    descriptions = [
         f"{each['name']}: {one_line(each['description'], 160)}"
         for each in report["elements"]
         if each["description"] and each["parent"] not in names
@@ -24224,7 +24348,7 @@ def format_context(report: Context, most: int) -> str:
         listing("Rules", [format_rule(rule) for rule in report["rules"]], most),
         listing("What others learned here", memories, most),
         listing("Decisions", decisions, min(most, 4)),
-        listing("Elements", described, min(most, 4)),
+        listing("Elements", descriptions, min(most, 4)),
         f"Owners: {some(report['owners'], 10)}" if report["owners"] else "",
     )
 
@@ -24235,13 +24359,14 @@ def format_architecture(report: Context, most: int) -> str:
     return paragraphs(elements, format_context({**report, "elements": []}, most))
 
 
-def within_briefing_limit(word: Callable[[int], str]) -> str:
-    """Return the fullest text within BRIEFING_LIMIT. `word` takes the most items for a list."""
+def within_briefing_limit(format_text: Callable[[int], str]) -> str:
+    """Return the fullest text that fits within BRIEFING_LIMIT, or the shortest text if none fits.
+    `format_text` makes the text, given the most items that each list may show."""
     for most in (10, 6, 4, 2):
-        text = word(most)
+        text = format_text(most)
         if len(text) <= BRIEFING_LIMIT:
             return text
-    return word(1)
+    return format_text(1)
 
 
 def format_gate_outcome(report: Briefing) -> str:
@@ -24254,12 +24379,12 @@ def format_gate_outcome(report: Briefing) -> str:
     else:
         outcome = f"Checked, taking no lease: {targets}."
     if report["guessed"]:
-        growth = "Files that you edit will be added." if report["session"] else ""
-        return joined(" ", outcome, "That is a guess from the task's words.", growth)
+        growth_note = "Files that you edit will be added." if report["session"] else ""
+        return joined(" ", outcome, "That is a guess from the task's words.", growth_note)
     places = [*report["targets"], *flatten(each["paths"] for each in report["elements"])]
     inside = [path for path in report["likely"] if any(within(path, each) for each in places)]
-    new = [path for path in inside if path not in places]
-    return f"{outcome} Likely files there: {some(new)}." if new else outcome
+    unnamed_files = [path for path in inside if path not in places]
+    return f"{outcome} Likely files there: {some(unnamed_files)}." if unnamed_files else outcome
 
 
 def format_briefing(report: Briefing) -> str:
@@ -24268,25 +24393,25 @@ def format_briefing(report: Briefing) -> str:
     head = joined(" ", head, format_gate_outcome(report), format_masking(report))
     title = {"allow": "Notes", "warn": "Address each of these before you edit", "deny": "Reasons"}
 
-    def word(most: int) -> str:
+    def format_text(most: int) -> str:
         reasons = listing(title[verdict], report["reasons"], most + 2)
-        unsaid = [rule for rule in report["rules"] if format_rule_reason(rule) not in reasons]
-        rest: Briefing = {**report, "rules": unsaid}
+        other_rules = [rule for rule in report["rules"] if format_rule_reason(rule) not in reasons]
+        rest: Briefing = {**report, "rules": other_rules}
         return paragraphs(head, reasons, format_context(rest, most))
 
-    return within_briefing_limit(word)
+    return within_briefing_limit(format_text)
 
 
 def format_lease(lease: LeaseRow) -> str:
     names = list(map(quote, lease["leased"])) if "machine" in lease else lease["leased"]
-    held = some(names) or "nothing"
+    targets_text = some(names) or "nothing"
     if lease["exclusive"]:
-        held += " (exclusive)"
+        targets_text += " (exclusive)"
     elif lease["guessed"] and lease["leased"]:
-        held += " (guessed)"
-    opened = f"{lease['session']}{format_machine(lease)}"
-    state = f"{opened} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
-    return f"{state}: {quote(lease['agent'])} on {held}, for {quote(lease['task'], 120)}"
+        targets_text += " (guessed)"
+    lease_name = f"{lease['session']}{format_machine(lease)}"
+    state = f"{lease_name} {lease['state']}, heartbeat {ago(lease['heartbeat_at'])}"
+    return f"{state}: {quote(lease['agent'])} on {targets_text}, for {quote(lease['task'], 120)}"
 
 
 def format_leases(report: LeasesReport) -> str:
@@ -24343,8 +24468,8 @@ def dependents(model: Model, target: Target) -> list[list[str]]:
     reached = set(ring)
     rings: list[list[str]] = []
     while True:
-        wholes = model.lineages(ring)  # a user of an element also uses its descendants
-        ring = sorted(set(flatten(users.get(name, ()) for name in wholes)) - reached)
+        with_ancestors = model.lineages(ring)  # a user of an element also uses its descendants
+        ring = sorted(set(flatten(users.get(name, ()) for name in with_ancestors)) - reached)
         if not ring:
             return rings
         reached.update(ring)
@@ -24374,9 +24499,9 @@ def impact(desk: Desk, subject: str) -> ImpactReport:
 
 
 def format_impact(report: ImpactReport) -> str:
-    is_itself = report["elements"] == [report["target"]]
+    is_one_element = report["elements"] == [report["target"]]
     facts = {
-        "Elements": [] if is_itself else report["elements"] or ["none covers it"],
+        "Elements": [] if is_one_element else report["elements"] or ["none covers it"],
         "Used directly by": report["direct"] or ["no other element"],
         "Used indirectly by": report["indirect"],
         "Owners": report["owners"],
@@ -24414,29 +24539,29 @@ def plan(desk: Desk, task: str) -> PlanReport:
         neighbours.update(users)
         for name in model.family(names_in(model, target)):
             neighbours.update(model.element(name).uses)
-    around = targets + [model.targets[name] for name in sorted(neighbours)]
+    nearby_targets = targets + [model.targets[name] for name in sorted(neighbours)]
     return {
         "task": task,
         "guessed": task_targets.guessed,
         "likely": list(task_targets.likely),
         "steps": steps,
-        "in_progress": others_working_in(desk, around),
+        "in_progress": others_working_in(desk, nearby_targets),
     }
 
 
 def format_plan(report: PlanReport) -> str:
-    def word(most: int) -> str:
+    def format_text(most: int) -> str:
         parts = [f"Plan for {quote(report['task'])}, dependencies first."]
         if report["guessed"]:
             files = f" The likeliest files: {some(report['likely'])}." if report["likely"] else ""
             parts.append(f"It names no element, so this is a guess.{files}")
-        told: list[MemoryRow] = []
+        shown_memories: list[MemoryRow] = []
         for number, step in enumerate(report["steps"], 1):
-            new = [memory for memory in step["memories"] if memory not in told]
-            told += new
+            new = [memory for memory in step["memories"] if memory not in shown_memories]
+            shown_memories += new
             parts.append(paint(f"# {number}. {step['target']}", "heading"))
-            unsaid: PlanStep = {**step, "memories": new}
-            parts.append(format_context(unsaid, most))
+            trimmed_step: PlanStep = {**step, "memories": new}
+            parts.append(format_context(trimmed_step, most))
             if step["used_by"]:
                 parts.append(f"Check afterwards, since they use it: {some(step['used_by'], 10)}")
         parts.append(listing("In progress here and nearby", report["in_progress"], most))
@@ -24444,7 +24569,7 @@ def format_plan(report: PlanReport) -> str:
 
     if not report["steps"]:
         return f"{NO_MATCH} Name elements or paths in it."
-    return within_briefing_limit(word)
+    return within_briefing_limit(format_text)
 
 
 # ---- Finishing -----------------------------------------------------------------------------------
@@ -24469,7 +24594,7 @@ def apply_proposed(
     """Return `entries` with each proposed element added, updated, or removed if so marked."""
     by_name = keyed_by_name(entries)
     for index, element in enumerate(proposed):
-        with at_place(f"modelChanges[{index}]"):
+        with errors_prefixed_with(f"modelChanges[{index}]"):
             fields = checked_fields(element, PROPOSED_KEYS)
             key = one_line(fields.get("name", "")).casefold()
             if fields.pop("remove", False):
@@ -24490,13 +24615,13 @@ def remove_entry(by_name: dict[str, ElementEntry], key: str) -> None:
 
 
 def add_new_folders(model: Model, entries: list[ElementEntry], sources: Sequence[str]) -> None:
-    """Add an element for the highest unclaimed folder above each source that has no element."""
-    taken_up = {"", *with_parents(model.by_folder)}
+    """Append to `entries` the highest unclaimed folder above each source that has no element."""
+    claimed_folders = {"", *with_parents(model.by_folder)}
     folders = set()
     for path in sources:
-        free = [folder for folder in parents(path) if folder not in taken_up]
-        if free and not model.lineage_of(path):
-            folders.add(free[-1])
+        unclaimed = [folder for folder in parents(path) if folder not in claimed_folders]
+        if unclaimed and not model.lineage_of(path):
+            folders.add(unclaimed[-1])
     for folder in sorted(folders):
         name = os.path.basename(folder)
         if any(entry["name"].casefold() == name.casefold() for entry in entries):
@@ -24507,17 +24632,17 @@ def add_new_folders(model: Model, entries: list[ElementEntry], sources: Sequence
 def add_new_components(
     model: Model, entries: list[ElementEntry], new_sources: Sequence[str]
 ) -> None:
-    """Add the components that new files form, inside elements that already have children."""
+    """Append to `entries` the components that new files form in elements that have children."""
     checkout = model.checkout
     files = list(filter(is_modelled, list_files(checkout))) if new_sources else []
     derived = Model(checkout, model_document(derive_elements(checkout, files)))
-    older = set(flatten(map(derived.lineage_of, set(files).difference(new_sources))))
-    wholes = {element.parent for element in model.elements.values()}
+    old_elements = set(flatten(map(derived.lineage_of, set(files).difference(new_sources))))
+    parent_names = {element.parent for element in model.elements.values()}
     parents_by_name = {}
     for path in new_sources:
         holder = first_of(model.lineage_of(path))
-        new = [name for name in derived.lineage_of(path) if name not in older]
-        if new and holder and holder in wholes and derived.element(new[-1]).parent:
+        new = [name for name in derived.lineage_of(path) if name not in old_elements]
+        if new and holder and holder in parent_names and derived.element(new[-1]).parent:
             parents_by_name[new[-1]] = holder
     for name, parent in parents_by_name.items():
         entry: ElementEntry = {**derived.element(name).entry(), "parent": parent}
@@ -24527,21 +24652,21 @@ def add_new_components(
             entries.append(entry)
 
 
-def uses_shown_by(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, str]]:
+def uses_from_imports(model: Model, sources: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Yield a (user, used) pair of elements for each dependency that `sources` import."""
     resolver = model.resolver()
     for path in sources[:SAMPLE]:
-        text = read_text(model.checkout.path(path), SAMPLE_SIZE)
+        text = read_text(model.checkout.path(path), SAMPLE_CHARS)
         yield from sorted(model.dependencies(resolver, path, text))
 
 
 def add_new_uses(model: Model, entries: list[ElementEntry], sources: Sequence[str]) -> None:
     """Add the uses that the imports of `sources` show, unless an ancestor's use covers them."""
     by_name = dict(zip(model.targets, entries))
-    for user, used in uses_shown_by(model, sources):
-        declared = flatten(by_name[name].get("uses", ()) for name in model.lineages([user]))
-        known = set(map(str.casefold, declared))
-        if known.isdisjoint(map(str.casefold, model.lineages([used]))):
+    for user, used in uses_from_imports(model, sources):
+        declared_uses = flatten(by_name[name].get("uses", ()) for name in model.lineages([user]))
+        declared_keys = set(map(str.casefold, declared_uses))
+        if declared_keys.isdisjoint(map(str.casefold, model.lineages([used]))):
             by_name[user]["uses"] = [*by_name[user].get("uses", ()), used]
 
 
@@ -24578,15 +24703,15 @@ def sources_written_under(desk: Desk, lease: Lease) -> list[str]:
 def derived_without(model: Model, entries: Sequence[ElementEntry], sources: Sequence[str]) -> str:
     """Return the text of a derived model as it would be without the files `sources`: without their
     uses, and without the elements that have no other files."""
-    others = set(list_files(model.checkout)).difference(sources)
-    older = set(flatten(map(model.lineage_of, filter(is_source, others))))
+    other_files = set(list_files(model.checkout)).difference(sources)
+    remaining_elements = set(flatten(map(model.lineage_of, filter(is_source, other_files))))
     by_name = keyed_by_name(entries)
-    for user, used in uses_shown_by(model, sources):
+    for user, used in uses_from_imports(model, sources):
         entry = by_name[user.casefold()]
         entry["uses"] = [name for name in entry.get("uses", ()) if name != used]
         if not entry["uses"]:
             del entry["uses"]
-    for name in set(flatten(map(model.lineage_of, sources))) - older:
+    for name in set(flatten(map(model.lineage_of, sources))) - remaining_elements:
         remove_entry(by_name, name.casefold())
     return format_model({**model.document, "elements": list(by_name.values())})
 
@@ -24597,21 +24722,21 @@ def draft_proposal(
     """Return an unsaved proposal for a lease's work, or None, and a note for the agent."""
     checkout = desk.checkout
     model = load_model(checkout, fresh=True)
-    current = list(map(checked_entry, model.document.get("elements", ())))
-    entries = apply_proposed(current, proposed)
+    old_entries = list(map(checked_entry, model.document.get("elements", ())))
+    entries = apply_proposed(old_entries, proposed)
     document = {**model.document, "elements": entries}  # the steps below add to `entries`
-    with_proposed = Model(checkout, document, "modelChanges")
+    proposed_model = Model(checkout, document, "modelChanges")
     author = git_author(checkout)
     if not author:
         return None, "No change request: git has no author here. Set user.name and user.email."
 
     sources = sources_written_under(desk, lease)
     added = files_added_since(checkout, lease.started)
-    add_new_folders(with_proposed, entries, sources)
-    add_new_components(with_proposed, entries, [name for name in sources if name in added])
+    add_new_folders(proposed_model, entries, sources)
+    add_new_components(proposed_model, entries, [name for name in sources if name in added])
     add_new_uses(Model(checkout, document), entries, sources)
-    before = model_text(checkout)
-    if before is not None and entries == current:
+    old_text = model_text(checkout)
+    if old_text is not None and entries == old_entries:
         cause = "the model already matches this work's folders, and its imports of elements"
         return None, f"No change request: {cause}."
 
@@ -24620,8 +24745,8 @@ def draft_proposal(
         author=author,
         agent=lease.agent,
         opened=desk.now,
-        before=before or "",
-        derived=derived_without(model, current, sources) if before is None else "",
+        before=old_text or "",
+        derived=derived_without(model, old_entries, sources) if old_text is None else "",
         after=format_model(document),
         root=checkout.root,
     )
@@ -24629,12 +24754,12 @@ def draft_proposal(
     return proposal, f"Opened change request {proposal.id}. {review}"
 
 
-def lessons_of(desk: Desk, lease: Lease, notes: Sequence[tuple[str, str]]) -> list[Memory]:
-    """Turn a finished lease's `notes` into memories, pinned to the elements and paths it held."""
+def memories_from_notes(desk: Desk, lease: Lease, notes: Sequence[tuple[str, str]]) -> list[Memory]:
+    """Turn (heading, text) `notes` into memories, pinned to the lease's elements and paths."""
     names = [target.name for target in lease.targets if target.lineage]
     with contextlib.suppress(ArchieError):  # a broken model must not keep work from finishing
-        holders = load_model(desk.checkout).elements_in(lease.targets)
-        names = unique(names + [element.name for element in holders])
+        elements = load_model(desk.checkout).elements_in(lease.targets)
+        names = unique(names + [element.name for element in elements])
     patterns = patterns_of(target for target in lease.targets if not target.lineage)
     lessons = []
     for heading, text in notes:
@@ -24647,7 +24772,7 @@ def lessons_of(desk: Desk, lease: Lease, notes: Sequence[tuple[str, str]]) -> li
             pins=names[1:] + [f"/{pattern}" for pattern in patterns],
             author=lease.agent,
         )
-        with at_place(heading.lower()):
+        with errors_prefixed_with(heading.lower()):
             lessons.append(checked_memory(lesson))
     return lessons
 
@@ -24661,9 +24786,10 @@ def finish(
     proposals: Sequence[object] | None = None,
     used: Sequence[str] = (),
 ) -> FinishReport:
-    """Close a lease, and keep its summary, decisions and follow-ups as memories. If `proposals` is
-    a list of elements, even an empty list, also draft a proposal to edit the model."""
-    as_given = [summary, *decisions, *follow_ups]
+    """Close a lease, keep its summary, decisions and follow-ups as memories, and credit the
+    memories named in `used`. If `proposals` is a list of elements, even an empty list, also draft a
+    proposal to edit the model."""
+    unmasked_texts = [summary, *decisions, *follow_ups]
     summary = mask_tokens(limited(summary, CONTENT_LIMIT, "summary"))
     lease = desk.find_local_lease(prefix)
     proposal, note = (None, "") if proposals is None else draft_proposal(desk, lease, proposals)
@@ -24672,7 +24798,7 @@ def finish(
     notes = [("Finished", summary)]
     notes += [("Decision", text) for text in decisions if text.strip()]
     notes += [("Follow-up", text) for text in follow_ups if text.strip()]
-    lessons = lessons_of(desk, lease, notes)
+    lessons = memories_from_notes(desk, lease, notes)
 
     with desk.db.transaction():
         lease = close_lease(desk, lease.id, "finished", summary)
@@ -24688,7 +24814,7 @@ def finish(
         "change_request": proposal.id if proposal else None,
         "unmatched": unmatched,
         "note": joined("\n", note, tell_team(desk)),
-        "masked": has_credentials(*as_given),
+        "masked": has_credentials(*unmasked_texts),
     }
 
 
@@ -24745,7 +24871,7 @@ def decide_proposal(desk: Desk, prefix: str, state: ProposalState) -> ProposalRo
             entries = proposal.merged(checkout) if state == "merged" else None
         except RefusalError as error:
             raise RefusalError(f"{error}; apply it by hand, or reject it") from None
-        text, clashes = ("", []) if entries is None else placed_for_git(checkout, entries)
+        text, clashes = ("", []) if entries is None else mergeable_model_text(checkout, entries)
         proposal.root = checkout.root
         proposal.decided = desk.now
         proposal.state = state
@@ -24820,9 +24946,9 @@ class ToldMarks:
 
     def note(self, marks: Mapping[str, str]) -> bool:
         """Add marks, and tell whether any is new or changed. Only `save` stores them."""
-        news = {key: value for key, value in marks.items() if self.get(key) != value}
-        self.unsaved.update(news)
-        return bool(news)
+        changed_marks = {key: value for key, value in marks.items() if self.get(key) != value}
+        self.unsaved.update(changed_marks)
+        return bool(changed_marks)
 
     def withdraw(self, keys: Iterable[str]) -> None:
         """Take back unsaved marks, because the agent will not be told after all."""
@@ -24887,13 +25013,13 @@ def checkouts_reached(path: str) -> Iterator[tuple[str, str]]:
     root comes the file or folder of that checkout which `path` covers."""
     if not os.path.lexists(path) or os.path.islink(path) or "/.git/" in f"{path}/":
         return
-    around = checkout_of(path if is_folder(path) else os.path.dirname(path))
-    if around.git_dir:
-        yield around.root, path
-    markers = [each for each in sample_of_folder(path) if each.endswith("/.git")]
-    known = [each for each in submodules_of(around) if within(each, path)]  # even in `vendor/`
-    for inner in unique([*map(os.path.dirname, markers), *known]):
-        if inner != around.root and checkout_of(inner).root == inner:
+    outer = checkout_of(path if is_folder(path) else os.path.dirname(path))
+    if outer.git_dir:
+        yield outer.root, path
+    git_entries = [each for each in sample_of_folder(path) if each.endswith("/.git")]
+    submodules = [each for each in submodules_of(outer) if within(each, path)]  # even in `vendor/`
+    for inner in unique([*map(os.path.dirname, git_entries), *submodules]):
+        if inner != outer.root and checkout_of(inner).root == inner:
             yield inner, inner
 
 
@@ -24906,7 +25032,7 @@ def hidden_edits(folder: str, pathspecs: Sequence[str], tags: str = "hsS") -> di
     """Map each edited file that git was told to overlook to the status letters ".M". `tags` are the
     letters by which `git ls-files -v` marks the overlooked files."""
     checkout = checkout_of(real_path(folder))
-    if not os.path.exists(hidden_mark(checkout.root)):
+    if not os.path.exists(hidden_marker_path(checkout.root)):
         return {}
     from_the_root = [pathspec_from_the_root(checkout, each) for each in pathspecs]
     names = hidden_from_git(folder, from_the_root, tags)[:LOOK_SIZE]
@@ -24918,8 +25044,8 @@ def dirty_within(root: str, places: Sequence[str]) -> dict[str, str]:
     """Map each dirty file in `places` to its status letters, unless deleted from the disk."""
     _, dirty = dirty_files(root, *pathspecs_of(places))
     dirty.update(hidden_edits(root, pathspecs_of(places)))
-    inside = {place.removeprefix(root).lstrip("/") for place in places}
-    names = [name for name in dirty if inside.intersection([name, *parents(name)])]
+    relative_places = {place.removeprefix(root).lstrip("/") for place in places}
+    names = [name for name in dirty if relative_places.intersection([name, *parents(name)])]
     return {os.path.join(root, name): dirty[name] for name in names if dirty[name][1] != "D"}
 
 
@@ -24985,8 +25111,8 @@ def paths_found_by(step: ShellStep) -> list[str]:
     if "-print0" not in words and not step.piped:
         return []
     command = ["find", *words] if "-print0" in words else ["find", *words, "-print0"]
-    done = subprocess.run(command, cwd=step.folder, input=b"", capture_output=True)
-    names = filter(None, os.fsdecode(done.stdout).split("\0"))
+    process = subprocess.run(command, cwd=step.folder, input=b"", capture_output=True)
+    names = filter(None, os.fsdecode(process.stdout).split("\0"))
     return [in_real_folder(step.path(name)) for name in names]
 
 
@@ -25007,34 +25133,34 @@ def paths_cleaned_by(call: GitCall) -> list[str]:
     def ask(*args: str) -> str:
         return git(call.folder, *prefix, *args, check=False)
 
-    forces = "".join(re.findall(r"(?m)^-[dfqxX]+$|^--f", "\n".join(call.words))).count("f")
+    force_count = "".join(re.findall(r"(?m)^-[dfqxX]+$|^--f", "\n".join(call.words))).count("f")
     is_forced = call.has("-f --force")
     if not is_forced and ask("config", "--bool", "clean.requireForce").strip() != "false":
         return []
-    flags = [flag for flag in ("-d", "-x", "-X") if call.has(flag)] + ["-f"] * forces
+    flags = [flag for flag in ("-d", "-x", "-X") if call.has(flag)] + ["-f"] * force_count
     flags += [f"--exclude={pattern}" for pattern in values_of(call.words, "-e --exclude")]
     names = re.findall("(?m)^Would remove (.*)", ask("clean", "-n", *flags, "--", *call.operands))
     return [in_real_folder(path_from(call.folder, unquoted(name))) for name in names]
 
 
-def copies_by(step: ShellStep, tool: FileTool) -> list[tuple[str, str]]:
+def sources_and_destinations(step: ShellStep, tool: FileTool) -> list[tuple[str, str]]:
     """Return (source, destination) for each path that `cp`, `mv` or the like would copy or move.
     Return nothing if the command never overwrites."""
-    if not tool.targets or tool.spares_what_is_there():
+    if not tool.targets or tool.never_overwrites():
         return []
-    place = expanded(step, tool.targets[0])[0]
-    takes_them_in = os.path.isdir(place) and not tool.has("-T")
+    destination = expanded(step, tool.targets[0])[0]
+    is_into_folder = os.path.isdir(destination) and not tool.has("-T")
     copies = []
     for word in tool.sources:
         for source in expanded(step, word):
             is_merged = tool.copies_contents(word) or (tool.name == "ditto" and is_folder(source))
-            goes_inside = takes_them_in and not is_merged
-            inside = os.path.join(place, os.path.basename(source))
-            copies.append((source, inside if goes_inside else place))
+            goes_inside = is_into_folder and not is_merged
+            inside = os.path.join(destination, os.path.basename(source))
+            copies.append((source, inside if goes_inside else destination))
     return copies
 
 
-def is_replaced_by(source: str, path: str) -> bool:
+def copy_may_change(source: str, path: str) -> bool:
     """Tell whether copying `source` over `path` may change the file at `path`."""
     old = sight(path)
     new = None if UNKNOWN in source else sight(source)
@@ -25054,7 +25180,7 @@ def as_restore(previous: ShellStep, step: ShellStep) -> ShellStep:
     return previous.running(["git", "-C", source.folder, "restore", "--", *(paths or [":/"])])
 
 
-def with_message_of(previous: ShellStep, step: ShellStep) -> ShellStep:
+def with_heredoc_message(previous: ShellStep, step: ShellStep) -> ShellStep:
     """Fill in the subject of `git commit -m "$(cat <<EOF ...)"` from the previous step."""
     subject = previous.heredoc.strip().partition("\n")[0]
     if previous.program != "cat" or not subject or "commit" not in step.words:
@@ -25099,29 +25225,29 @@ def alias_steps(call: GitCall, checkout: Checkout) -> list[ShellStep]:
 
 def setting_for(call: GitCall, name: str, *flags: str) -> str:
     """Return the value that a git setting has for `call`, or "" if it is not set."""
-    given = [each for each in call.settings if each.lower().partition("=")[0] == name.lower()]
-    prefix = flatten(("-c", each) for each in given)
+    overrides = [each for each in call.settings if each.lower().partition("=")[0] == name.lower()]
+    prefix = flatten(("-c", each) for each in overrides)
     # Archie's own settings are given on the command line too, and would hide the user's.
     query = ["config", "--show-scope", "--get-all", *flags, name]
-    listed = git(call.folder, *prefix, *query, check=False)
-    rows = [line.split("\t") for line in listed.splitlines()]
-    values = [value for scope, value in rows if given or scope != "command"]
+    output = git(call.folder, *prefix, *query, check=False)
+    rows = [line.split("\t") for line in output.splitlines()]
+    values = [value for scope, value in rows if overrides or scope != "command"]
     return values[-1] if values else ""
 
 
-def stashes_first(call: GitCall) -> bool:
+def would_autostash(call: GitCall) -> bool:
     """Tell whether a merge, pull or rebase would stash the dirty files and then reapply them."""
     is_under_way = call.has("--abort --continue --edit-todo --quit --show-current-patch --skip")
     if call.verb not in ("merge", "pull", "rebase") or is_under_way or call.has("--no-autostash"):
         return False
     method = call.verb
     if method == "pull":
-        is_configured = setting_for(call, "pull.rebase") not in ("", "false")
-        by_default = is_configured and not call.has("--no-rebase")
-        method = "rebase" if call.has("-r --rebase") or by_default else "merge"
+        rebase_is_set = setting_for(call, "pull.rebase") not in ("", "false")
+        rebases_by_default = rebase_is_set and not call.has("--no-rebase")
+        method = "rebase" if call.has("-r --rebase") or rebases_by_default else "merge"
     settings = unique([f"{call.verb}.autoStash", f"{method}.autoStash"])
-    chosen = first_of(filter(None, (setting_for(call, each, "--bool") for each in settings)))
-    return call.has("--autostash") or chosen == "true"
+    autostash = first_of(filter(None, (setting_for(call, each, "--bool") for each in settings)))
+    return call.has("--autostash") or autostash == "true"
 
 
 def recurses_into_submodules(call: GitCall) -> bool:
@@ -25217,7 +25343,7 @@ class CallPreview:
         by_root: dict[str, list[str]] = {}
         for path in unique(paths):
             if UNKNOWN in path:
-                self.guess()
+                self.add_unknown_paths()
                 continue
             for root, place in checkouts_reached(path):
                 by_root.setdefault(root, []).append(place)
@@ -25229,7 +25355,7 @@ class CallPreview:
             planned_changes.append(self.add(replace(planned, letters=dirty_within(root, places))))
         return planned_changes
 
-    def guess(self) -> None:
+    def add_unknown_paths(self) -> None:
         """Plan to keep a copy of every dirty file, as only the shell knows what a step takes."""
         checkout = checkout_at(self.root)
         if checkout and not any(planned.guessed for planned in self.planned_changes):
@@ -25270,15 +25396,15 @@ class CallPreview:
         name = step.program
         tool = file_tool(step)
         self.named = named = paths_named_by(step)
-        reverts = name == "git" and git_call(step).verb in ("cat-file", "show")
-        printed = text_printed_by(previous if previous.piped and name == "tee" else step)
+        prints_from_git = name == "git" and git_call(step).verb in ("cat-file", "show")
+        printed_text = text_printed_by(previous if previous.piped and name == "tee" else step)
         self.texts = {}
-        if printed is not None:
-            self.texts = dict.fromkeys(named, NewText(text=printed, is_typed=True))
+        if printed_text is not None:
+            self.texts = dict.fromkeys(named, NewText(text=printed_text, is_typed=True))
         clobbered = flatten(expanded(step, word) for word in step.clobbered)
-        self.overwrite(clobbered, "discard" if reverts else "overwrite")
+        self.overwrite(clobbered, "discard" if prints_from_git else "overwrite")
         if name == "git":
-            self.add_git(step, git_call(with_message_of(previous, as_restore(previous, step))))
+            self.add_git(step, git_call(with_heredoc_message(previous, as_restore(previous, step))))
         elif name == "find":
             self.add_find(step)
         elif tool and tool.action == "remove":
@@ -25309,22 +25435,22 @@ class CallPreview:
 
     def add_copier(self, step: ShellStep, tool: FileTool) -> None:
         """Record what `cp`, `mv` or the like overwrites, and what it moves away."""
-        copies = copies_by(step, tool)
-        known = [(source, place) for source, place in copies if UNKNOWN not in place]
-        if known != copies:
-            self.guess()
-        over_files = [(source, place) for source, place in known if os.path.isfile(place)]
+        copies = sources_and_destinations(step, tool)
+        known_copies = [(source, place) for source, place in copies if UNKNOWN not in place]
+        if known_copies != copies:
+            self.add_unknown_paths()
+        over_files = [(source, place) for source, place in known_copies if os.path.isfile(place)]
         for source, place in over_files:
             if is_secret_file(place) and UNKNOWN not in source:
                 self.texts[real_path(place)] = NewText(text=read_text(source))
-        self.overwrite(place for source, place in over_files if is_replaced_by(source, place))
-        for source, place in known:
+        self.overwrite(place for source, place in over_files if copy_may_change(source, place))
+        for source, place in known_copies:
             if os.path.isdir(place) and UNKNOWN not in source:
                 self.add_folder_copy(step, source, real_path(place))
         if tool.name == "cp":  # a secret that has been backed up may be written over
-            self.read_earlier.update(filter(is_secret_file, (source for source, _ in known)))
+            self.read_earlier.update(filter(is_secret_file, (source for source, _ in known_copies)))
         if tool.action == "move":
-            moves = [(source, place) for source, place in known if UNKNOWN not in source]
+            moves = [(source, place) for source, place in known_copies if UNKNOWN not in source]
             for planned in self.take("move", (source for source, _ in moves)):
                 self.safe.update(planned.letters, planned.places)
             self.moves += moves
@@ -25333,18 +25459,18 @@ class CallPreview:
         """Record what copying the folder `source` over `place` would overwrite or delete."""
         import fnmatch
 
-        patterns = [f"*/{each.strip('/')}/*" for each in values_of(step.words, "--exclude")]
+        exclusions = [f"*/{each.strip('/')}/*" for each in values_of(step.words, "--exclude")]
         deletes = any(word.startswith("--del") for word in step.words) and os.path.isdir(source)
-        files = flatten(dirty_within(root, [share]) for root, share in checkouts_reached(place))
+        files = flatten(dirty_within(root, [part]) for root, part in checkouts_reached(place))
         replaced = []
         deleted = []
         for path in unique([*files, *filter(is_secret_file, sample_of_folder(place))]):
-            inner = path.removeprefix(place)
-            if any(fnmatch.fnmatch(f"{inner}/", pattern) for pattern in patterns):
+            suffix = path.removeprefix(place)
+            if any(fnmatch.fnmatch(f"{suffix}/", pattern) for pattern in exclusions):
                 continue
-            if not os.path.lexists(source + inner):
+            if not os.path.lexists(source + suffix):
                 deleted.append(path)
-            elif is_replaced_by(source + inner, path):
+            elif copy_may_change(source + suffix, path):
                 replaced.append(path)
         self.overwrite(replaced)
         self.take("discard", deleted if deletes else ())
@@ -25357,7 +25483,7 @@ class CallPreview:
         if not checkout or not can_run or call.has("--help --dry-run"):
             return
         effect = git_effect_of(call)
-        if not effect and not is_folder_unknown and stashes_first(call):
+        if not effect and not is_folder_unknown and would_autostash(call):
             letters = self.files_taken_by(GitEffect(verb="stash"), checkout.root, checkout)
             self.add(PlannedChange(verb="stash", checkout=checkout, letters=letters))
         elif effect and (is_folder_unknown or UNKNOWN in "".join(effect.pathspecs)):
@@ -25377,7 +25503,7 @@ class CallPreview:
         elif call.verb == "mv" and call.has("-f --force"):
             self.add_step(replace(step, words=["mv", *call.operands], folder=call.folder), step)
         elif call.verb == "apply" and call.has("-R --reverse"):
-            self.guess()
+            self.add_unknown_paths()
 
     def add_submodules(self, call: GitCall, checkout: Checkout) -> None:
         """Record what a git step would discard in the submodules that it reaches."""
@@ -25428,18 +25554,18 @@ class CallPreview:
         new = [name for name in dirty if source and dirty[name][0] in "?A"]
         in_source = {name for name, data in blobs(checkout.root, source, new) if data is not None}
         taken = {}
-        for name, found in dirty.items():
+        for name, git_letters in dirty.items():
             path = checkout.path(name)
-            letters = found
+            letters = git_letters
             if path in self.added:
-                letters = "A." if found == "??" else "M."
+                letters = "A." if git_letters == "??" else "M."
             is_spared = effect.overlays and letters[0] == "A"
-            if name in in_source or (effect.takes(letters) and not is_spared):
-                taken[path] = found
+            if name in in_source or (effect.affects(letters) and not is_spared):
+                taken[path] = git_letters
         return taken
 
     def add_effect(self, folder: str, effect: GitEffect, guessed: bool = False) -> None:
-        """Record the files that a git effect takes, and the state that later steps find."""
+        """Record the files that a git effect takes, and which are then staged, stashed or safe."""
         checkout = checkout_of(real_path(folder))
         planned = PlannedChange(
             verb=effect.verb, checkout=checkout, guessed=guessed, instead=effect.instead
@@ -25508,6 +25634,7 @@ class FileAtRisk(Record):
         return self.now.path
 
     def theirs(self) -> list[Revision]:
+        """Return the revisions that are, or may be, the work of someone other than the caller."""
         kinds: list[OwnerKind] = ["live", "absent", "doubtful"]
         return flatten(self.work.get(kind, ()) for kind in kinds)
 
@@ -25529,6 +25656,8 @@ class Ownership:
         self.session = functools.cache(functools.partial(session_by_id, db))
 
     def is_live(self, actor: Actor) -> bool:
+        """Tell whether the session of `actor` is live. Within the caller's own session, only a
+        subagent that is still at work counts as live."""
         session = self.live.get(actor[0])
         if not session or actor[0] != self.me[0]:  # a session inherits its subagents' work
             return bool(session)
@@ -25563,9 +25692,9 @@ class Ownership:
         author = None if revision.owner in self.live else self.session(revision.owner)
         if not caller or not author or author.root != root:
             return False
-        began = max(caller.first, caller.latest("start"))
-        worked = author.latest("prompt", "open", "close", "stop")
-        return worked <= began and author.last <= began + SUCCESSION_TIME
+        caller_began = max(caller.first, caller.latest("start"))
+        last_worked = author.latest("prompt", "open", "close", "stop")
+        return last_worked <= caller_began and author.last <= caller_began + SUCCESSION_TIME
 
     def busy_others(self) -> list[Actor]:
         """List the other agents that are in the middle of a turn."""
@@ -25616,10 +25745,10 @@ class Ownership:
         return f"probably written by {names}" if who.evidence == "timing" else f"written by {names}"
 
 
-def keep_only_staged(file: DirtyFile, staged: Container[bytes]) -> None:
+def drop_unstaged_differences(file: DirtyFile, staged: Container[bytes]) -> None:
     """Remove from `file.differences` those that are not staged, given the index's lines."""
-    telling = [each for each in file.differences if has_words(each.text)]
-    file.differences = [each for each in telling if (each.text in staged) == bool(each.added)]
+    with_words = [each for each in file.differences if has_words(each.text)]
+    file.differences = [each for each in with_words if (each.text in staged) == bool(each.added)]
 
 
 # ---- Guard context -------------------------------------------------------------------------------
@@ -25714,12 +25843,12 @@ def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
     if not paths or "archie" in name_words(event.tool) or only_reads(event.tool):
         return []
     files = filter(os.path.isfile, paths if is_mcp_tool(event.tool) else ())
-    unknown = [Edit(path=path, swaps=[Swap(old=UNKNOWN)]) for path in files]
+    opaque_edits = [Edit(path=path, swaps=[Swap(old=UNKNOWN)]) for path in files]
     if not is_about_files:
-        return unknown
+        return opaque_edits
     if words & {"copy", "move", "rename"} and len(paths) == 2:
         targets = {key: arguments[key] for key in arguments if name_words(key) & TARGET_WORDS}
-        target = first_of(paths_given(targets, event.cwd)) or paths[1]
+        target = first_of(paths_in_arguments(targets, event.cwd)) or paths[1]
         [source] = [path for path in paths if path != target] or [target]
         arrival = Edit(path=target, source=source, hunks=[["@@"]], whole=True)
         return [arrival] if "copy" in words else [Edit(path=source, deletes=True), arrival]
@@ -25730,12 +25859,13 @@ def tool_edits(event: Event, arguments: Mapping[str, object]) -> list[Edit]:
         text = read_text(paths[0]) + content if appends else content
         return [Edit(path=paths[0], content=text, whole=not appends)]
     if words.isdisjoint(EDITING_WORDS):
-        return unknown
+        return opaque_edits
     return [Edit(path=path, swaps=swaps_given(arguments) or [Swap(old=UNKNOWN)]) for path in paths]
 
 
 def with_found_path(event: Event, edit: Edit) -> Edit:
-    """Point an edit at the file that the harness will search out, if its path does not exist."""
+    """If an edit's path does not exist and the harness will search for the file, point the edit at
+    the only file whose path ends in the same way."""
     if not edit.forgiving or not edit.swaps[0].old:
         return edit
     if os.path.exists(edit.path) or not within(edit.path, event.cwd):
@@ -25762,8 +25892,8 @@ class GuardContext:
             self.edits = [with_found_path(self.event, edit) for edit in edits]
         self.time_allowed = request.time_allowed()
         self.plainly_discards = request.plainly_discards()
-        spent = min(max(time.time() - request.at, 0), self.time_allowed - GUARD_TIME / 2)
-        self.began = time.monotonic() - spent
+        time_spent = min(max(time.time() - request.at, 0), self.time_allowed - GUARD_TIME / 2)
+        self.began = time.monotonic() - time_spent
         self.is_overridden = bool(re.search(rf"(?:^|[;&|(\n])\s*{OVERRIDE} ", self.action.command))
         self.has_all_events = False  # `catch_up_for_protection` found no events left to ingest
         self.is_echo = first_arrival(request) != request.at  # an echo can only be denied
@@ -25816,8 +25946,8 @@ class GuardContext:
         return (time.monotonic() - self.began) / self.time_allowed
 
     def catch_up_for_protection(self) -> None:
-        """Ingest the spool's backlog while there is time. The caller's events go first, because
-        they prove which work is the caller's own."""
+        """Ingest the spool's backlog while there is time, and set `has_all_events`. The caller's
+        events go first, because they prove which work is the caller's own."""
         self.has_all_events = self.has_all_events or self.is_current
         if not self.has_all_events:
             files = spool_files()
@@ -25827,7 +25957,7 @@ class GuardContext:
             self.has_all_events = ingest_until(self.db, paths, until)
             vars(self).pop("owners", None)
 
-    def format_restoring(self, names: Sequence[str]) -> str:
+    def format_restore_advice(self, names: Sequence[str]) -> str:
         """Word how this agent can restore the named losses or files."""
         if self.harness.sandboxed:
             calls = " and with ".join(f"loss {json.dumps(name)}" for name in names)
@@ -25840,8 +25970,8 @@ class GuardContext:
 
         if self.harness.sandboxed:
             arguments = {"action": action, "message": planned.message, "paths": paths}
-            given = json.dumps({name: value for name, value in arguments.items() if value})
-            return f"call the MCP tool my_changes with {given}"
+            arguments_json = json.dumps({name: value for name, value in arguments.items() if value})
+            return f"call the MCP tool my_changes with {arguments_json}"
         words = [action, self.event.session, *(f"--path={path}" for path in paths)]
         if planned.message:
             words.append(f"--message={planned.message}")
@@ -25934,10 +26064,10 @@ def text_after(edit: Edit, before: str) -> str | None:
     if edit.cell is not None:
         return notebook_after(before, edit.cell)
     if edit.hunks:
-        return patched(read_text(edit.source) if edit.source else before, edit.hunks)
+        return apply_hunks(read_text(edit.source) if edit.source else before, edit.hunks)
     if edit.content is not None:
         return edit.content
-    return swapped(before, edit.swaps, edit.forgiving)
+    return apply_swaps(before, edit.swaps, edit.forgiving)
 
 
 def texts_before_and_after(edit: Edit) -> tuple[str | None, str | None] | None:
@@ -25991,9 +26121,9 @@ def is_in_another_encoding(path: str) -> bool:
 def garbling_edits(context: GuardContext) -> Iterator[Finding]:
     """Object to edits of non-UTF-8 files, which edit tools read as UTF-8 and rewrite whole."""
     for edit in context.edits:
-        keeps_the_rest = any(swap.old != UNKNOWN for swap in edit.swaps)
-        rewrites = keeps_the_rest or "\ufffd" in (edit.content or "")
-        if rewrites and is_in_another_encoding(edit.path):
+        replaces_a_part = any(swap.old != UNKNOWN for swap in edit.swaps)
+        may_garble = replaces_a_part or "\ufffd" in (edit.content or "")
+        if may_garble and is_in_another_encoding(edit.path):
             name = one_line(context.checkout.relative(edit.path))
             harm = f"{name} is not UTF-8, and this tool turns its non-UTF-8 bytes into U+FFFD."
             yield Finding(
@@ -26029,9 +26159,9 @@ def ignored_work(context: GuardContext, planned: PlannedChange) -> list[str]:
             is_output = role == "wrote" and is_output_file(path, root)
             if not is_output and any(within(path, place) for place in places):
                 paths.append(path)
-    present = [path for path in unique(paths) if os.path.isfile(path)]
-    own = [path for path in present if checkout_of(os.path.dirname(path)).root == root]
-    return sorted(ignored_files(planned.checkout, own) - planned.letters.keys())
+    existing = [path for path in unique(paths) if os.path.isfile(path)]
+    in_root = [path for path in existing if checkout_of(os.path.dirname(path)).root == root]
+    return sorted(ignored_files(planned.checkout, in_root) - planned.letters.keys())
 
 
 def risk_ranks(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
@@ -26049,15 +26179,15 @@ def risk_ranks(context: GuardContext, paths: Iterable[str]) -> dict[str, int]:
             return THEIRS
         if path in mine:
             return WRITTEN
-        changed = ctime_of(path)
-        if not changed:
+        changed_at = ctime_of(path)
+        if not changed_at:
             return DELETED
-        return DURING_OWN_CALL if is_during(periods, changed) else UNEXPLAINED
+        return DURING_OWN_CALL if is_during(periods, changed_at) else UNEXPLAINED
 
     return {path: rank(path) for path in paths}
 
 
-def record_unseen(context: GuardContext, sightings: Sequence[Sighting]) -> None:
+def record_first_sightings(context: GuardContext, sightings: Sequence[Sighting]) -> None:
     """Record what the Guard was first to see, as otherwise its copies would have no history."""
     with contextlib.suppress(OSError):
         record_sightings(context.event.session, sightings)
@@ -26088,12 +26218,13 @@ class RiskCheck:
         self.files_at_risk: list[FileAtRisk] = []
         self.is_denied = False
         self.ignored = ignored_work(context, planned)
-        give_up = context.began + REPLAY_TIME * GUARD_TIME
-        self.tree = WorkingTree(context.db, planned.checkout, planned.leaves, give_up)
+        replay_deadline = context.began + REPLAY_TIME * GUARD_TIME
+        self.tree = WorkingTree(context.db, planned.checkout, planned.leaves, replay_deadline)
         self.left = [*self.ignored, *planned.letters]  # the files not yet checked
 
     def run(self) -> None:
-        """Check the files in growing batches, others' work first, until time runs out."""
+        """Check the files in growing batches, others' work first, until time runs out. For a step
+        that only stages or commits, check at most SWEEP_LIMIT files."""
         is_few = len(self.left) <= FIRST_BATCH
         ranks = dict.fromkeys(self.left, THEIRS) if is_few else risk_ranks(self.context, self.left)
         self.left.sort(key=ranks.__getitem__)
@@ -26104,8 +26235,8 @@ class RiskCheck:
             self.check_files(self.next_batch(size))
             size = min(4 * size, 300)
             if self.is_denied:  # the advice still needs to know which files are the caller's own
-                skipped = (UNEXPLAINED, DELETED)
-                self.left = [path for path in self.left if ranks[path] not in skipped]
+                skipped_ranks = (UNEXPLAINED, DELETED)
+                self.left = [path for path in self.left if ranks[path] not in skipped_ranks]
 
     def has_time(self) -> bool:
         """Tell whether to check another batch. The first batch is always checked."""
@@ -26132,9 +26263,9 @@ class RiskCheck:
         for file in self.tree.files(list(map(planned.checkout.relative, paths))):
             path = file.now.path
             if path in planned.staged and planned.letters[path][1] != ".":
-                keep_only_staged(file, self.tree.loader.line_set(":0", path))
+                drop_unstaged_differences(file, self.tree.loader.line_set(":0", path))
             staged = self.staged_version(file)
-            only_staged = self.work_only_in(staged, file) if staged else []
+            only_staged = self.work_only_in_index(staged, file) if staged else []
             at_risk = self.owners.file_at_risk(file.now, self.work_in(file) + only_staged)
             at_risk.staged = staged if only_staged else None
             at_risk.is_ignored = path in self.ignored
@@ -26145,7 +26276,7 @@ class RiskCheck:
                 self.judge(at_risk)
             if not file.is_recorded:
                 unrecorded.append(file.now)
-        record_unseen(self.context, unrecorded)
+        record_first_sightings(self.context, unrecorded)
         if self.tree.loader.has_given_up:
             ask_for_a_scan()
 
@@ -26157,12 +26288,12 @@ class RiskCheck:
         if not work:  # the command that is advised for the caller's own rename needs both names
             moves = [move.revision for move in file.moves]
             return [each for each in moves if self.owners.kind_of(each.who, root) == "mine"]
-        one_each = {each.owner: each for each in work}.values()
-        ended = {each.owner for each in one_each if self.owners.is_by_predecessor(each, root)}
-        present = file.present_work() if ended else ()
-        if not present:
+        per_owner = {each.owner: each for each in work}.values()
+        ended = {each.owner for each in per_owner if self.owners.is_by_predecessor(each, root)}
+        surviving_work = file.present_work() if ended else ()
+        if not surviving_work:
             return work
-        return [each for each in work if each.owner not in ended or each in present]
+        return [each for each in work if each.owner not in ended or each in surviving_work]
 
     def staged_version(self, file: DirtyFile) -> Sighting | None:
         """Return a file's staged version, if only the index has it and the call discards it."""
@@ -26172,7 +26303,7 @@ class RiskCheck:
         data = self.tree.loader.blob(":0", file.now.path) or b""
         return Sighting(path=file.now.path, digest=version_of(data), data=data)
 
-    def work_only_in(self, staged: Sighting, file: DirtyFile) -> list[Revision]:
+    def work_only_in_index(self, staged: Sighting, file: DirtyFile) -> list[Revision]:
         """Return the revisions of the staged lines that are neither committed nor on the disk."""
         lines = set(filter(has_words, history_lines(staged.data)))
         lines -= {EXISTS, UNENDED, *file.base_lines, *file.history.texts}
@@ -26191,22 +26322,22 @@ class RiskCheck:
     def is_left_behind(self, at_risk: FileAtRisk) -> bool:
         """Tell whether a file to be discarded holds only predecessors' work, and has a copy."""
         planned = self.planned
-        is_known = planned.verb in DISCARDS and not planned.guessed and self.context.has_all_events
-        if not is_known or not at_risk.is_kept or at_risk.work.keys() != {"absent"}:
+        is_sure = planned.verb in DISCARDS and not planned.guessed and self.context.has_all_events
+        if not is_sure or not at_risk.is_kept or at_risk.work.keys() != {"absent"}:
             return False
         root = planned.checkout.root
-        is_theirs = all(self.owners.is_by_predecessor(each, root) for each in at_risk.theirs())
-        return is_theirs and not at_risk.now.gone and self.severity_of(at_risk) is not None
+        all_ended = all(self.owners.is_by_predecessor(each, root) for each in at_risk.theirs())
+        return all_ended and not at_risk.now.gone and self.severity_of(at_risk) is not None
 
     def discards_other_work(self) -> bool:
         """Tell whether the change may discard any work besides what predecessors left behind."""
 
-        def counts(at_risk: FileAtRisk) -> bool:
+        def holds_other_work(at_risk: FileAtRisk) -> bool:
             is_own = "mine" in at_risk.work and not at_risk.is_ignored and not at_risk.now.gone
             return is_own or bool(at_risk.severity)
 
         destroys = self.planned.verb in DISCARDS
-        return destroys and (bool(self.left) or any(map(counts, self.files_at_risk)))
+        return destroys and (bool(self.left) or any(map(holds_other_work, self.files_at_risk)))
 
     def judge_left_behind(self) -> None:
         """Judge predecessors' work like anyone else's, for a call that takes other work too."""
@@ -26238,10 +26369,10 @@ class RiskCheck:
         if verb in DISCARDS and (at_risk.staged or not at_risk.now.gone):
             return self.severity_of_discard(at_risk)
         sure_authors = flatten(each.who.agents for each in live if each.who.sure)
-        proven = filter(self.owners.is_live, sure_authors)
+        proven_authors = filter(self.owners.is_live, sure_authors)
         if verb == "commit":
-            proven = filter(self.owners.is_in_a_turn, proven)
-        if verb != "stage" and any(proven):
+            proven_authors = filter(self.owners.is_in_a_turn, proven_authors)
+        if verb != "stage" and any(proven_authors):
             return "critical"
         return "high" if live else None
 
@@ -26250,15 +26381,15 @@ class RiskCheck:
         now = at_risk.now if at_risk.now.has_data() else sight(at_risk.path) or at_risk.now
         if not is_never_kept(now) or (at_risk.is_ignored and not is_secret_file(now.path)):
             return False
-        new = self.planned.texts.get(now.path)
-        return not new or drops_lines(read_text(now.path), new)
+        new_text = self.planned.texts.get(now.path)
+        return not new_text or drops_lines(read_text(now.path), new_text)
 
     def severity_of_discard(self, at_risk: FileAtRisk) -> Severity | None:
         """Rate discarding others' work in a file. Also set `loses_lines` or `is_deliberate`."""
-        known = last_seen_by(self.context.db, *self.owners.me, at_risk.path)
-        arrived = max(each.sighted for each in at_risk.theirs())
-        is_stale = known is not None and known.at < arrived
-        if self.planned.verb == "overwrite" and known and not is_stale:
+        last_seen = last_seen_by(self.context.db, *self.owners.me, at_risk.path)
+        their_last_change = max(each.sighted for each in at_risk.theirs())
+        is_stale = last_seen is not None and last_seen.at < their_last_change
+        if self.planned.verb == "overwrite" and last_seen and not is_stale:
             at_risk.loses_lines = self.would_lose_lines(at_risk)
             return "critical" if at_risk.loses_lines else None
         if "live" in at_risk.work:
@@ -26277,7 +26408,7 @@ class RiskCheck:
 # ---- Protection ----------------------------------------------------------------------------------
 # What an agent is told about the work that its call would take, or has taken.
 
-KEPT_FIRST = 100  # files that are copied before any is checked
+EARLY_COPY_LIMIT = 100  # most files that are copied before any is checked
 NAMED_FILES = 30  # most files in a command that an agent is told to run
 PAST_TENSE = {
     "discard": "discarded",
@@ -26298,17 +26429,17 @@ def format_work(context: GuardContext, work: Sequence[tuple[str, Revision]]) -> 
     return "; ".join(capped(groups, 4))
 
 
-def command_on(
-    context: GuardContext, planned: PlannedChange, form: str, paths: Sequence[str]
+def command_for_paths(
+    context: GuardContext, planned: PlannedChange, command: str, paths: Sequence[str]
 ) -> str:
-    """Spell the command `form` on `paths` as it must be typed in the call's folder."""
+    """Return `command` with `paths` appended, in backticks, as typed in the call's folder."""
     import shlex
 
     folder = context.action.folder
     root = planned.checkout.root
-    is_git = form.startswith("git ")
+    is_git = command.startswith("git ")
     if is_git and checkout_of(folder).root != root:
-        form = f"git -C {shlex.quote(root)} {form.removeprefix('git ')}"
+        command = f"git -C {shlex.quote(root)} {command.removeprefix('git ')}"
         folder = root
 
     def spelled(path: str) -> str:
@@ -26316,7 +26447,7 @@ def command_on(
         has_magic = is_git and (is_glob(name) or name.startswith(":"))
         return f":(literal){name}" if has_magic else name
 
-    return f"`{form} {shlex.join(map(spelled, sorted(paths)[:NAMED_FILES]))}`"
+    return f"`{command} {shlex.join(map(spelled, sorted(paths)[:NAMED_FILES]))}`"
 
 
 def own_lines_advice(risk_check: RiskCheck) -> str:
@@ -26327,18 +26458,18 @@ def own_lines_advice(risk_check: RiskCheck) -> str:
     me = context.event.session
     own = [each for each in risk_check.files_at_risk if "mine" in each.work and not each.is_ignored]
     is_shared = any(at_risk.theirs() for at_risk in own)
-    is_wanted = planned.message or (planned.verb == "discard" and is_shared)
-    if not is_wanted or me in context.owners.other_sessions() or not context.event.keep_mb:
+    is_relevant = planned.message or (planned.verb == "discard" and is_shared)
+    if not is_relevant or me in context.owners.other_sessions() or not context.event.keep_mb:
         return ""
-    sure = [each for each in own if "doubtful" not in each.work]  # a path takes guesses too
-    paths = [at_risk.path for at_risk in sure if at_risk.path.isprintable()]
+    sure_files = [each for each in own if "doubtful" not in each.work]  # a path takes guesses too
+    paths = [at_risk.path for at_risk in sure_files if at_risk.path.isprintable()]
     if not paths and planned.verb == "discard":
         return ""
     if planned.verb == "discard":
         undo = context.format_own_changes("undo", planned, paths[:NAMED_FILES])
         return f"To take out only your own changes, {undo}."
-    named = paths if len(paths) <= NAMED_FILES else []
-    commit = context.format_own_changes("commit", planned, named)
+    named_paths = paths if len(paths) <= NAMED_FILES else []
+    commit = context.format_own_changes("commit", planned, named_paths)
     return f"To commit only your own changes, {commit}, with all of your message."
 
 
@@ -26353,7 +26484,7 @@ def advice_for(risk_check: RiskCheck) -> str:
         return "Read it first, and keep that work in what you write."
     if planned.verb == "commit" and planned.checkout.unfinished():  # git commits all or nothing
         paths = [each.path for each in risk_check.files_at_risk if each.severity]
-        unstaging = command_on(risk_check.context, planned, "git reset -q --", paths)
+        unstaging = command_for_paths(risk_check.context, planned, "git reset -q --", paths)
         return f"Stage only the files that you have settled. To unstage the others: {unstaging}."
     return own_lines_advice(risk_check) or own_files_advice(risk_check)
 
@@ -26373,10 +26504,12 @@ def own_files_advice(risk_check: RiskCheck) -> str:
         return ""
     which = "your own files" if len(own) <= NAMED_FILES else f"{NAMED_FILES} of your own files"
     own = sorted(own)[:NAMED_FILES]
-    command = command_on(risk_check.context, planned, planned.instead, own)
-    removed = [path for path in own if planned.letters[path] == "D."]
-    if removed and planned.verb == "stash":  # git stashes by name only what the index has
-        unstaging = command_on(risk_check.context, planned, "git reset -q --", removed)
+    command = command_for_paths(risk_check.context, planned, planned.instead, own)
+    staged_deletions = [path for path in own if planned.letters[path] == "D."]
+    if staged_deletions and planned.verb == "stash":  # git stashes by name only what the index has
+        unstaging = command_for_paths(
+            risk_check.context, planned, "git reset -q --", staged_deletions
+        )
         command = f"{unstaging.removesuffix('`')} && {command.removeprefix('`')}"
     return f"To touch only {which}: {command}."
 
@@ -26393,13 +26526,13 @@ def unkept_names(planned: PlannedChange, files_at_risk: Iterable[FileAtRisk]) ->
     return [one_line(planned.checkout.relative(path)) for path in unkept]
 
 
-def repair_for(
+def repair_advice(
     context: GuardContext, planned: PlannedChange, files_at_risk: Sequence[FileAtRisk]
 ) -> str:
     """Word how to reverse a planned change once the call has run."""
     if planned.verb == "stage":
         paths = [at_risk.path for at_risk in files_at_risk]
-        return f"To unstage it: {command_on(context, planned, 'git reset -q --', paths)}."
+        return f"To unstage it: {command_for_paths(context, planned, 'git reset -q --', paths)}."
     if planned.verb == "commit" and planned.checkout.unfinished():
         return "If that was not meant, tell the user."
     if planned.verb == "commit":
@@ -26413,7 +26546,7 @@ def repair_for(
     restores = staged_restores(context, files_at_risk)
     return joined(
         " ",
-        f"If that was not meant, {context.format_restoring(kept)}." if kept else "",
+        f"If that was not meant, {context.format_restore_advice(kept)}." if kept else "",
         *(f"For what was only staged: `{each}`." for each in restores),
         f"No copy could be kept of {some(unkept)}: tell the user." if unkept else "",
     )
@@ -26425,7 +26558,8 @@ def warning_mark(version: Sighting) -> str:
 
 
 def finding_of_severity(risk_check: RiskCheck, severity: Severity) -> Iterator[Finding]:
-    """Yield one finding for all the files at risk that have `severity`, if there are any."""
+    """Yield one finding for all the files at risk that have `severity`, if there are any. If the
+    call will go on to discard them, the finding also announces that to the person."""
     context = risk_check.context
     planned = risk_check.planned
     files_at_risk = [each for each in risk_check.files_at_risk if each.severity == severity]
@@ -26438,7 +26572,7 @@ def finding_of_severity(risk_check: RiskCheck, severity: Severity) -> Iterator[F
     destroys = planned.verb in DISCARDS
     is_unkept = destroys and not all(at_risk.is_kept for at_risk in files_at_risk)
     is_live = destroys and any("live" in at_risk.work for at_risk in files_at_risk)
-    repair = repair_for(context, planned, files_at_risk)
+    repair = repair_advice(context, planned, files_at_risk)
     unkept = unkept_names(planned, files_at_risk)
     caveat = f"No copy of {some(unkept)} can be kept." if is_unkept else ""
     advice = advice_for(risk_check)
@@ -26464,8 +26598,8 @@ def format_for_person(context: GuardContext, work: Iterable[tuple[str, Revision]
     paths, revisions = zip(*work)
     names = [one_line(context.checkout.relative(path)) for path in unique(paths)]
     sessions = [each for each in sessions_behind(revisions) if each != OUTSIDE]
-    names_of = labels_behind(context.db, revisions)
-    authors = [names_of[each] for each in sessions[:2]]
+    labels = labels_behind(context.db, revisions)
+    authors = [labels[each] for each in sessions[:2]]
     if len(sessions) > 2:
         authors.append(count(len(sessions) - 2, "other session"))
     if OUTSIDE in sessions_behind(revisions):
@@ -26488,16 +26622,16 @@ def announce(finding: Finding, risk_check: RiskCheck, files: Sequence[FileAtRisk
         f"To get it back: {context.command('restore', *places)}" if kept else "",
         *(f"For what was only staged: {command}" for command in staged_restores(context, files)),
     )
-    announced = []
-    meant = []
+    announced_marks = []
+    deliberate_marks = []
     for each in files:
         subject = discard_mark(context.event.session, each.now)
-        announced.append(subject)
+        announced_marks.append(subject)
         if each.is_deliberate or each.is_left_behind or context.is_overridden:
-            meant.append(subject)
+            deliberate_marks.append(subject)
     finding.loss_marks = [
-        LossMark(checkout=checkout, kind="announced", subjects=announced),
-        LossMark(checkout=checkout, kind="meant", subjects=meant),
+        LossMark(checkout=checkout, kind="announced", subjects=announced_marks),
+        LossMark(checkout=checkout, kind="meant", subjects=deliberate_marks),
     ]
 
 
@@ -26512,8 +26646,9 @@ def findings_for(risk_check: RiskCheck) -> Iterator[Finding]:
         yield finding
 
 
-def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
-    """Tell whether an edit is known to discard nothing, so that git need not be asked."""
+def discards_nothing(context: GuardContext, edit: Edit) -> bool:
+    """Tell whether an edit is known to discard nothing, so that git need not be asked: a move, a
+    partial edit, a new file, or an overwrite of a version that the agent has seen."""
     if edit.deletes:
         return any(other.source == edit.path for other in context.edits)
     if not edit.whole or not os.path.exists(edit.path):
@@ -26521,8 +26656,8 @@ def is_plain_edit(context: GuardContext, edit: Edit) -> bool:
     event = context.event
     now = sight(edit.path)
     with contextlib.suppress(*FAILURES):  # the file may be clean, which git can tell by itself
-        known = last_seen_by(context.db, event.session, event.agent, edit.path)
-        return bool(known and now and known.same(now) and not is_never_kept(now))
+        last_seen = last_seen_by(context.db, event.session, event.agent, edit.path)
+        return bool(last_seen and now and last_seen.same(now) and not is_never_kept(now))
     return False
 
 
@@ -26530,7 +26665,7 @@ def preview_of(context: GuardContext) -> CallPreview:
     """Preview the call's edits and steps. A lone agent's staging and committing is skipped."""
     preview = CallPreview(context.event.root)
     for edit in context.edits:
-        if not is_plain_edit(context, edit):
+        if not discards_nothing(context, edit):
             preview.add_edit(edit)
     steps = context.steps
     verbs = {call.verb for call in context.git_calls}
@@ -26540,19 +26675,19 @@ def preview_of(context: GuardContext) -> CallPreview:
         preview.add_step(step, previous)
         is_unparsed = list(step.words) == [UNKNOWN]
         if is_unparsed or (context.plainly_discards and UNKNOWN in step.program):
-            preview.guess()
+            preview.add_unknown_paths()
     return preview
 
 
-def is_scratch(context: GuardContext, checkout: Checkout) -> bool:
+def is_own_scratch(context: GuardContext, checkout: Checkout) -> bool:
     """Tell whether the caller created this repository, and no other session has worked in it."""
     me = context.event.session
     if checkout.git_dir != checkout.path(".git") or checkout.root == context.event.root:
         return False
     times = [ctime_of(os.path.join(checkout.git_dir, name)) for name in ("description", "config")]
-    is_new = is_during(call_periods(context.db, me), min(filter(None, times), default=0))
+    is_made_by_caller = is_during(call_periods(context.db, me), min(filter(None, times), default=0))
     others = [each for each in recent_sessions(context.db, 50) if each.id != me]
-    return is_new and not any(checkout.root in each.roots() for each in others)
+    return is_made_by_caller and not any(checkout.root in each.roots() for each in others)
 
 
 def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[Finding]:
@@ -26572,24 +26707,24 @@ def occupied_folders(context: GuardContext, removed: Sequence[str]) -> Iterator[
 
 
 def is_cut_short(risk_check: RiskCheck) -> bool:
-    """Tell whether a check denied the call, or left files to be discarded unchecked."""
+    """Tell whether a check denied the call, or had no time for files that would be discarded."""
     return risk_check.is_denied or bool(risk_check.left and risk_check.planned.verb in DISCARDS)
 
 
 def keep_before_checking(context: GuardContext, planned: PlannedChange) -> None:
-    """Copy what a call would discard before working out whose it is, since a busy machine may not
-    get that far. This needs no database."""
-    names = {planned.checkout.relative(path): each for path, each in planned.letters.items()}
-    first = in_order_of_keeping(planned.checkout, names)[:KEPT_FIRST]
-    new = []
+    """Copy the first few files that a call would discard, as time allows, before working out whose
+    they are, since a busy machine may not get that far. This needs no database."""
+    dirty = {planned.checkout.relative(path): each for path, each in planned.letters.items()}
+    names_to_copy = in_order_of_keeping(planned.checkout, dirty)[:EARLY_COPY_LIMIT]
+    new_copies = []
     with CopyKeeper(context.event.keep_mb) as keeper:
-        for path in map(planned.checkout.path, first):
+        for path in map(planned.checkout.path, names_to_copy):
             seen = sight(path, KEEP_LIMIT) if not os.path.islink(path) else None
             if seen and not is_kept(seen) and keeper.keep(seen):
-                new.append(seen)
+                new_copies.append(seen)
             if time.monotonic() > context.began + REPLAY_TIME * context.time_allowed:
                 break
-    record_unseen(context, new)
+    record_first_sightings(context, new_copies)
 
 
 def work_at_risk(context: GuardContext) -> Iterator[Finding]:
@@ -26611,7 +26746,7 @@ def work_at_risk(context: GuardContext) -> Iterator[Finding]:
     checks: list[RiskCheck] = []
     with CopyKeeper(context.event.keep_mb) as keeper:
         for planned in planned_changes:
-            if not is_scratch(context, planned.checkout) and not any(map(is_cut_short, checks)):
+            if not is_own_scratch(context, planned.checkout) and not any(map(is_cut_short, checks)):
                 checks.append(RiskCheck(context, planned, keeper))
                 checks[-1].run()
     roots = [check.planned.checkout.root for check in checks]
@@ -26655,18 +26790,18 @@ def edits_of_unfinished_lines(context: GuardContext) -> Iterator[Finding]:
     """Object to editing uncommitted lines of another agent that is in the middle of a turn."""
     for edit in context.edits[:20]:
         checkout = checkout_of(os.path.dirname(edit.path))
-        if edit.deletes or not checkout.git_dir or not is_plain_edit(context, edit):
+        if edit.deletes or not checkout.git_dir or not discards_nothing(context, edit):
             continue
         sessions = [context.owners.live[each] for each in context.owners.other_sessions()]
         if not any(has_seen_dirty(context.db, session, edit.path) for session in sessions):
             continue
-        busy = set(context.owners.busy_others())
-        tree = WorkingTree(context.db, checkout, give_up=context.began + REPLAY_TIME * GUARD_TIME)
-        for file in tree.files([checkout.relative(edit.path)]) if busy else ():
-            places = lines_changed_by(edit, file)
+        busy_agents = set(context.owners.busy_others())
+        tree = WorkingTree(context.db, checkout, stop_at=context.began + REPLAY_TIME * GUARD_TIME)
+        for file in tree.files([checkout.relative(edit.path)]) if busy_agents else ():
+            edited_lines = lines_changed_by(edit, file)
             for line in file.differences:
-                author = line.added if line.number in places and not line.removed else None
-                if author and author.owner and busy.intersection(author.who.agents):
+                author = line.added if line.number in edited_lines and not line.removed else None
+                if author and author.owner and busy_agents.intersection(author.who.agents):
                     yield unfinished_line_finding(context, file.name, line.number, author)
                     break
 
@@ -26688,29 +26823,30 @@ def unfinished_line_finding(
 
 def latest_failure(context: GuardContext) -> tuple[Event, str] | None:
     """Return the call that just ended and its output, if it shows signs of failure. If no call just
-    ended, return this agent's latest checker and "", if that checker failed."""
+    ended, return this agent's latest run of a checker and "", if it failed. Else return None."""
     event = context.event
     if context.moment == "result":
         output = text_of(context.action.output)[-100_000:]
         claims = Effects(context.action.command, context.action.folder).claims
-        has_signs = context.action.failed or may_have_failed(output.encode(errors="replace"))
+        looks_failed = context.action.failed or may_have_failed(output.encode(errors="replace"))
         failed = context.action.failed or has_check_failed(context.action, claims)
-        ended = replace(event, claims=claims, failed=failed)
-        return (ended, output) if has_signs else None
+        closing = replace(event, claims=claims, failed=failed)
+        return (closing, output) if looks_failed else None
     closings = latest_closings(context.db, *context.owners.me)
     latest = first_of(each for each in closings if runs_a_checker(each.claims))
     return (replace(latest, failed=True), "") if latest and latest.check_failed else None
 
 
 def changes_by_others(context: GuardContext, failure: Event) -> dict[Actor, list[str]]:
-    """Map each busy agent to the files it changed here since the caller's last passing check."""
+    """Map each busy agent to the files in this checkout that it changed before `failure`, both in
+    its current turn and since the caller's last passing check."""
     db = context.db
     owners = context.owners
     closings = [each for each in latest_closings(db, *owners.me) if each.call != failure.call]
     passes = [each for each in closings if runs_a_checker(each.claims) and not each.check_failed]
-    passed = passes[0].at - passes[0].duration if passes else 0.0
+    last_pass_at = passes[0].at - passes[0].duration if passes else 0.0
     starts = {
-        actor: max(passed, owners.live[actor[0]].latest("prompt", "start"))
+        actor: max(last_pass_at, owners.live[actor[0]].latest("prompt", "start"))
         for actor in owners.busy_others()
     }
     if not starts:
@@ -26720,12 +26856,12 @@ def changes_by_others(context: GuardContext, failure: Event) -> dict[Actor, list
     paths = [path for path in changed_since(db, root, since) if not is_output_file(path, root)]
     inside = [path for path in paths if checkout_of(os.path.dirname(path)).root == root]
     sources = sorted(set(inside) - ignored_files(context.checkout, inside))[:NOTICE_BATCH]
-    found: dict[Actor, list[str]] = {}
+    names_by_agent: dict[Actor, list[str]] = {}
     for change in flatten(changes_since(db, sources, since)):
         actor = change.agents[0] if len(change.agents) == 1 else None
         if actor in starts and starts[actor] <= change.latest <= failure.at:
-            found.setdefault(actor, []).append(context.checkout.relative(change.path))
-    return found
+            names_by_agent.setdefault(actor, []).append(context.checkout.relative(change.path))
+    return names_by_agent
 
 
 def failure_notice(context: GuardContext) -> Iterator[Finding]:
@@ -26736,17 +26872,17 @@ def failure_notice(context: GuardContext) -> Iterator[Finding]:
     failure, output = found
     is_a_checker = runs_a_checker(failure.claims)
     for actor, names in changes_by_others(context, failure).items():
-        is_named = any(os.path.basename(name) in output for name in names)
+        is_in_output = any(os.path.basename(name) in output for name in names)
         has_code = not all(name.lower().endswith((".md", ".rst")) for name in names)
         is_likely = is_a_checker and failure.failed and has_code
-        if not is_likely and not (is_named and (is_a_checker or failure.failed)):
+        if not is_likely and not (is_in_output and (is_a_checker or failure.failed)):
             continue
         files = some(list(map(one_line, unique(names))), NOTICE_FILES)
-        turn = context.owners.live[actor[0]].latest("prompt")
+        prompted_at = context.owners.live[actor[0]].latest("prompt")
         yield Finding(
             text=f"That failure may not be yours: {context.owners.name(actor)} is in the middle of "
             f"changing {files}. Do not fix or revert that work; try again later.",
-            marks={f"failure {actor}": repr(turn)},
+            marks={f"failure {actor}": repr(prompted_at)},
         )
 
 
@@ -26771,13 +26907,13 @@ def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str
 
 
 def gap_for_person(context: GuardContext) -> Iterator[Finding]:
-    """Tell the person, once, that nothing is being recorded. The gap mark's executable bit says
-    that the person has been told, since the disk may have no room for another note."""
-    mark = gap_mark(context.event.root)
+    """Tell the person, once, that nothing is being recorded. The executable bit of the gap's marker
+    file says that the person has been told, since the disk may have no room for another note."""
+    marker_path = gap_marker_path(context.event.root)
     with contextlib.suppress(FileNotFoundError):
-        status = os.stat(mark)
+        status = os.stat(marker_path)
         if not status.st_mode & stat.S_IXUSR and context.harness.answered:
-            os.chmod(mark, 0o700)
+            os.chmod(marker_path, 0o700)
             cause = f"{tilde(home())} cannot be written; its disk may be full"
             effect = "What agents change meanwhile cannot be undone or restored."
             yield Finding(for_person=f"Nothing is being recorded, as {cause}. {effect}")
@@ -26799,8 +26935,8 @@ def losses_for_person(context: GuardContext) -> Iterator[Finding]:
         unheard = [file for file in files if marks.get(kind, file.id) < file.revision.at]
         news = [file for file in unheard if is_expiring or not marks.covers("announced", file)]
         is_here = any(root_of(file.path, roots()) in (checkout.root, "") for file in news)
-        is_under_way = loss.revision.who.unsettled and context.moment not in ("result", "stop")
-        if is_here and not is_under_way:
+        is_too_early = loss.revision.who.unsettled and context.moment not in ("result", "stop")
+        if is_here and not is_too_early:
             mark = LossMark(checkout=checkout, kind=kind, subjects=[file.id for file in files])
             yield Finding(for_person=loss_for_person(context, loss, is_expiring), loss_marks=[mark])
         elif not news:
@@ -26814,30 +26950,30 @@ STASH_ENTRY = r"(?:stash@\{)?(\d{1,6})\}?"
 STASH_DEPTH = 1000  # entries that are looked at
 
 
-def commits_taken(move: BranchMove, checkout: Checkout) -> dict[str, int]:
+def commits_orphaned_by(move: BranchMove, checkout: Checkout) -> dict[str, int]:
     """Map each commit that a branch move would leave on no branch to its commit time."""
     name = checkout.branch() if move.branch == "HEAD" else move.branch.removeprefix("refs/heads/")
     revisions = [move.branch, *move.tips, move.replayed_after]
     if any(UNKNOWN in each or each.startswith("-") for each in revisions):
         return {}
-    old = commit_at(checkout.root, "HEAD" if move.branch == "HEAD" else f"refs/heads/{name}")
-    named = [each.removesuffix("^@") for each in (*move.tips, move.replayed_after) if each]
-    if not old or not all(commit_at(checkout.root, f"{each}^{{commit}}") for each in named):
+    old = rev_parse(checkout.root, "HEAD" if move.branch == "HEAD" else f"refs/heads/{name}")
+    targets = [each.removesuffix("^@") for each in (*move.tips, move.replayed_after) if each]
+    if not old or not all(rev_parse(checkout.root, f"{each}^{{commit}}") for each in targets):
         return {}  # the branch is new, or git will refuse, or a word is a path
     if move.replayed_after:
-        old = common_ancestor(checkout.root, old, commit_at(checkout.root, move.replayed_after))
+        old = common_ancestor(checkout.root, old, rev_parse(checkout.root, move.replayed_after))
     excluded = [f"--exclude={each}" for each in (name, *move.deleted_too)]
     elsewhere = ("--not", *move.tips, *excluded, "--branches", "--")
     listed = git(checkout.root, "log", "-30", "--format=%H %ct", old, *elsewhere) if old else ""
     return {commit: int(at) for commit, at in re.findall(r"(\w+) (\d+)", listed)}
 
 
-def makers_of(db: Store, commit: str, taken: Mapping[str, int]) -> list[Actor]:
+def makers_of(db: Store, commit: str, commit_times: Mapping[str, int]) -> list[Actor]:
     """Return the agents that made a commit. A call records only its last commit, so if no call
-    recorded `commit`, a call of that time whose last commit is in `taken` counts."""
-    calls = calls_between(db, taken[commit], taken[commit] + 1)
+    recorded `commit`, a call of that time whose last commit is in `commit_times` counts."""
+    calls = calls_between(db, commit_times[commit], commit_times[commit] + 1)
     exact = [call for call in calls if call.commit == commit]
-    makers = exact or [call for call in calls if call.commit in taken]
+    makers = exact or [call for call in calls if call.commit in commit_times]
     by_archie = [(each["session"], "") for each in anchors_like(db, None, commit) if each["made"]]
     return [(call.session, call.agent) for call in makers] or by_archie
 
@@ -26849,20 +26985,20 @@ def original_makers_of(db: Store, root: str, commit: str) -> list[Actor]:
     def identity(name: str) -> str:
         return git(root, "log", "--ignore-missing", "--no-walk", "--format=%at %s", name, "--")
 
-    own = identity(commit)
-    at = int(own.split()[0])
+    wanted = identity(commit)
+    at = int(wanted.split()[0])
     calls = [call for call in calls_between(db, at, at + 1) if call.commit not in ("", commit)]
     originals = [call for call in calls if "git commit" in call.programs]
-    return [(call.session, call.agent) for call in originals if identity(call.commit) == own]
+    return [(call.session, call.agent) for call in originals if identity(call.commit) == wanted]
 
 
 def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) -> Finding | None:
     """Object if a branch move would leave another live agent's commit on no branch."""
     owners = context.owners
-    taken = commits_taken(move, checkout) if owners.others() else {}
-    for commit in taken:
+    commit_times = commits_orphaned_by(move, checkout) if owners.others() else {}
+    for commit in commit_times:
         makers = original_makers_of(context.db, checkout.root, commit)
-        makers = makers or makers_of(context.db, commit, taken)
+        makers = makers or makers_of(context.db, commit, commit_times)
         if any(map(owners.is_live, makers)) and not any(map(owners.is_mine, makers)):
             what = f"the commit {commit[:10]}, made by {owners.name(makers[0])}, off the branch."
             return Finding(
@@ -26880,16 +27016,16 @@ def foreign_commits(context: GuardContext) -> Iterator[Finding]:
     for call in context.git_calls:
         checkout = checkout_at(call.folder)
         moves = branch_moves_of(call)
-        known = [move for move in moves if not has_head_moved or move.branch != "HEAD"]
-        if checkout and known:
-            yield from filter(None, (foreign_commit(context, move, checkout) for move in known))
+        checkable = [move for move in moves if not has_head_moved or move.branch != "HEAD"]
+        if checkout and checkable:
+            yield from filter(None, (foreign_commit(context, move, checkout) for move in checkable))
         elif call.verb in (*GIT_COMMITTERS, "pull") or branch_switched_to(call):
             has_head_moved = True
 
 
 def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
     """Return the sessions that may have made the latest branch switch."""
-    earliest, latest = checkout.switched_between()
+    earliest, latest = checkout.last_switch_span()
     head = Sighting(path=checkout.path(".git"))
     switch = Transition(after=[head], earliest=earliest, latest=latest)
     suspects = suspects_for(switch, calls_between(db, earliest, latest), checkout.outermost().root)
@@ -26901,29 +27037,29 @@ def branch_switchers(db: Store, checkout: Checkout) -> Sequence[str]:
 
 
 def branch_notice(context: GuardContext) -> Iterator[Finding]:
-    """Tell the agent that someone else has switched the branch."""
+    """Tell the agent if someone else has switched the branch, and remember the current branch."""
     key = f"branch {context.checkout.root}"
     branch = context.checkout.branch()
-    was = context.told.get(key)
-    if not branch or branch == was:
+    old_branch = context.told.get(key)
+    if not branch or branch == old_branch:
         return
     text = ""
-    if was is not None and context.moment != "start":
+    if old_branch is not None and context.moment != "start":
         suspects = branch_switchers(context.db, context.checkout)
         names = " or ".join(label(context.db, suspect) for suspect in suspects)
         who = f", probably by {names}" if suspects else " by no known agent"
         if context.event.session not in suspects:
-            text = f"The branch here was switched from {was} to {branch}{who}."
+            text = f"The branch here was switched from {old_branch} to {branch}{who}."
     yield Finding(text=text, marks={key: branch})
 
 
-def as_objections(notices: Iterable[Finding], advice: str, result: str) -> Iterator[Finding]:
+def as_objections(notices: Iterable[Finding], advice: str, afterwards: str) -> Iterator[Finding]:
     """Turn notices into findings that stop a commit. `advice` says how to commit all the same, and
-    `result` is said if the commit has been made by the time that the agent hears of it."""
+    `afterwards` is said if the commit has been made by the time that the agent hears of it."""
     for finding in notices:
         if finding.text:
             finding.severity = "critical"
-            finding.afterwards = f"{finding.text} {result}"
+            finding.afterwards = f"{finding.text} {afterwards}"
             finding.text += f" {advice}"
         yield finding
 
@@ -26940,15 +27076,16 @@ def commit_after_a_switch(context: GuardContext) -> Iterator[Finding]:
 
 
 def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
-    """List the branch that each stash entry belongs to."""
+    """List the branch on which each stash entry was made. The caller's own entries count as made on
+    the current branch."""
     branches = []
     for entry in git(checkout.root, "stash", "list", "--format=%ct %gs").split("\n")[:-1]:
         at, _, subject = entry.partition(" ")
         calls = calls_between(context.db, int(at), int(at) + 1)
         closed = [call for call in calls if call.state == "closed"]
         stashings = [call for call in closed if "git stash" in call.programs]
-        is_own = [context.owners.is_mine((call.session, call.agent)) for call in stashings]
-        if is_own and all(is_own):  # the caller may carry its own work to another worktree
+        are_own = [context.owners.is_mine((call.session, call.agent)) for call in stashings]
+        if are_own and all(are_own):  # the caller may carry its own work to another worktree
             branches.append(checkout.branch())
         else:
             branches.append(re.sub(r"^(?:WIP on|On) ([^:]*):.*", r"\1", subject))
@@ -26958,18 +27095,19 @@ def stash_branches(context: GuardContext, checkout: Checkout) -> list[str]:
 def foreign_stash_entry(
     context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
 ) -> Finding | None:
-    """Object to taking a stash entry whose branch is checked out in another worktree."""
-    own = checkout.branch()
+    """Object if a stash entry at one of the positions `places` was made on a branch that is checked
+    out in another worktree."""
+    own_branch = checkout.branch()
     branches = stash_branches(context, checkout)
     taken = [branch for place, branch in enumerate(branches) if place in places]
     worktrees = {tree.branch: tree.root for tree in worktrees_of(checkout)}
-    theirs = first_of(branch for branch in taken if branch in worktrees and branch != own)
+    theirs = first_of(branch for branch in taken if branch in worktrees and branch != own_branch)
     if not theirs:
         return None
-    advice = f"None was made on {own}."
-    if own in branches:
+    advice = f"None was made on {own_branch}."
+    if own_branch in branches:
         action = call.action.replace("clear", "drop")
-        advice = f"Yours is `git stash {action} 'stash@{{{branches.index(own)}}}'`."
+        advice = f"Yours is `git stash {action} 'stash@{{{branches.index(own_branch)}}}'`."
     text = (
         f"`git stash {call.action}` would take an entry that was stashed on {one_line(theirs)}, "
         f"which is checked out in {tilde(worktrees[theirs])}; worktrees share one stash. {advice}"
@@ -26982,9 +27120,9 @@ def foreign_stash_entry(
 def stashed_work(
     context: GuardContext, checkout: Checkout, entry: str, at: int
 ) -> list[tuple[str, Revision]]:
-    """Return (path, revision) for others' work that is in a stash entry and in no file."""
+    """Return (path, revision) for others' work that is only in `entry`, stashed at time `at`."""
     names = changed_between(checkout.root, f"{entry}^", entry)
-    names += changed_between(checkout.root, "", commit_at(checkout.root, f"{entry}^3"))
+    names += changed_between(checkout.root, "", rev_parse(checkout.root, f"{entry}^3"))
     _, dirty = dirty_files(checkout.root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH] if name not in dirty]
     calls = calls_between(context.db, at, at + 1)
@@ -26994,9 +27132,9 @@ def stashed_work(
     work = []
     for history in loader.histories(paths):
         path = history.path
-        stashed = loader.line_set(entry, path) or loader.line_set(f"{entry}^3", path)
-        stashed = stashed - loader.line_set(f"{entry}^", path) - set(history.texts)
-        lines = [line for line in history.deleted() if line.text in stashed]
+        stashed_lines = loader.line_set(entry, path) or loader.line_set(f"{entry}^3", path)
+        stashed_lines = stashed_lines - loader.line_set(f"{entry}^", path) - set(history.texts)
+        lines = [line for line in history.deleted() if line.text in stashed_lines]
         authors = [line.author for line in lines if line.author]
         for revision in unique(authors) or [by_the_stasher]:
             if context.owners.kind_of(revision.who, path) in ("live", "absent"):
@@ -27004,13 +27142,13 @@ def stashed_work(
     return work
 
 
-def dropped_stash(
+def stash_drop_findings(
     context: GuardContext, call: GitCall, checkout: Checkout, places: Container[int]
 ) -> Iterator[Finding]:
     """Object to dropping the stash entries at `places`, if they hold others' work."""
     entries = re.findall(r"(\w+) (\d+)", git(checkout.root, "stash", "list", "--format=%H %ct"))
-    taken = [entry for place, entry in enumerate(entries) if place in places]
-    for entry, at in taken[:10]:
+    dropped_entries = [entry for place, entry in enumerate(entries) if place in places]
+    for entry, at in dropped_entries[:10]:
         work = stashed_work(context, checkout, entry, int(at))
         if not work:
             continue
@@ -27048,14 +27186,14 @@ def stash_entries_taken(calls: Iterable[GitCall]) -> Iterator[tuple[GitCall, lis
 def foreign_stash(context: GuardContext) -> Iterator[Finding]:
     """Object to popping or dropping others' stash entries. Worktrees share one stash."""
     stashings = [call for call in context.git_calls if call.verb == "stash"]
-    reaching = [call for call in stashings if UNKNOWN in call.folder or checkout_at(call.folder)]
-    for call, places in stash_entries_taken(reaching):
+    in_a_repo = [call for call in stashings if UNKNOWN in call.folder or checkout_at(call.folder)]
+    for call, places in stash_entries_taken(in_a_repo):
         checkout = checkout_at(call.folder)
         finding = foreign_stash_entry(context, call, checkout, places) if checkout else None
         if finding:
             yield finding
         elif checkout and call.action != "pop":
-            yield from dropped_stash(context, call, checkout, places)
+            yield from stash_drop_findings(context, call, checkout, places)
 
 
 def branch_switched_to(call: GitCall) -> str:
@@ -27071,7 +27209,7 @@ def is_a_deleted_path(call: GitCall, checkout: Checkout) -> bool:
     """Tell whether git will read the word after `checkout` as the path of a deleted file."""
     if call.verb != "checkout" or call.has("-b -B --orphan") or not call.action:
         return False
-    if call.action.startswith("-") or commit_at(checkout.root, call.action):
+    if call.action.startswith("-") or rev_parse(checkout.root, call.action):
         return False
     path = path_from(call.folder, call.action)
     if not within(path, checkout.root):
@@ -27088,9 +27226,9 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
         checkout = checkout_at(call.folder)
         if not branch or not checkout or branch == checkout.branch():
             continue
-        present = [other for other in context.others if checkout.root in other.roots()]
-        if present and not is_a_deleted_path(call, checkout):
-            who = some([label(context.db, other.id) for other in present], 3)
+        occupants = [other for other in context.others if checkout.root in other.roots()]
+        if occupants and not is_a_deleted_path(call, checkout):
+            who = some([label(context.db, other.id) for other in occupants], 3)
             is_here = checkout.root == checkout_of(context.action.folder).root
             back = shlex.join(["git", *([] if is_here else ["-C", checkout.root]), "switch", "-"])
             what = f"the branch under {who}, working in this checkout."
@@ -27103,10 +27241,10 @@ def switch_under_others(context: GuardContext) -> Iterator[Finding]:
             )
 
 
-def caller_added(context: GuardContext, worktree: Checkout) -> bool:
+def was_added_by_caller(context: GuardContext, worktree: Checkout) -> bool:
     """Tell whether one of the caller's own commands added this worktree."""
-    added = ctime_of(f"{worktree.git_dir}/commondir")
-    calls = calls_between(context.db, added, added) if added else []
+    added_at = ctime_of(f"{worktree.git_dir}/commondir")
+    calls = calls_between(context.db, added_at, added_at) if added_at else []
     callers = [(each.session, each.agent) for each in calls if "git worktree" in each.programs]
     return context.owners.me in callers
 
@@ -27117,13 +27255,13 @@ def writes_in_another_worktree(context: GuardContext) -> Iterator[Finding]:
     if not own.git_dir or not os.path.isdir(f"{own.common_dir()}/worktrees"):
         return
     claims = Effects(context.action.command, context.action.folder).claims
-    named = [write for write in claims if write.kind == "named"]
-    paths = [write.path for write in named if write.program != "git worktree"]
+    named_writes = [write for write in claims if write.kind == "named"]
+    paths = [write.path for write in named_writes if write.program != "git worktree"]
     paths += [edit.path for edit in context.edits]
     for folder in unique(map(os.path.dirname, real_paths(paths))):
         other = checkout_of(folder)
         is_a_sibling = other.root != own.root and other.common_dir() == own.common_dir()
-        if other.git_dir and is_a_sibling and not caller_added(context, other):
+        if other.git_dir and is_a_sibling and not was_added_by_caller(context, other):
             places = f"the worktree {tilde(other.root)}, while you work in {tilde(own.root)}."
             yield Finding(
                 severity="high",
@@ -27146,49 +27284,49 @@ def moved_notice(context: GuardContext) -> Iterator[Finding]:
     """Tell the agent which files it read or wrote that someone else has changed since."""
     event = context.event
     support = support_of(context.db, event.session, event.agent)
-    stamps = unexamined(context.told, support.values())
+    stamps = unexamined_stamps(context.told, support.values())
     batch = list(stamps)[:NOTICE_BATCH]
     moved = changes_since_read(context.db, event.session, (support[path] for path in batch))
     record_first_looks(context, moved)
 
     rows = []
     marks = {}
-    undecided = set()
+    to_recheck = set()
     for changes in moved:
         change = change_to_report(changes, event.session)
         if change.unsettled or event.at < changes[-1].latest + CLOSING_WAIT:
-            undecided.add(change.path)
+            to_recheck.add(change.path)
         if awaits_its_suspect(change, event.at) or may_be_own(change, event.session):
             continue
         reminder = reminder_mark(context.told, changes[0].before[0], change)
         if reminder:
             marks.update(reminder)
             rows.append(drift_row(changes, event.session))
-            undecided.discard(change.path)
+            to_recheck.discard(change.path)
 
     rows = without_noise(context, rows, support)
     # An agent that is told that more files may have changed need not hear of each batch.
     for path in stamps if rows else batch:
-        if path not in undecided:
+        if path not in to_recheck:
             marks[f"examined {path}"] = stamps[path]
     places = changed_line_numbers(context, moved, [row["path"] for row in rows])
     text = format_moved(context, rows, support, len(stamps) - len(batch), places) if rows else ""
     yield Finding(text=text, marks=marks)
 
 
-def unexamined(told: ToldMarks, support: Iterable[Sighting]) -> dict[str, str]:
+def unexamined_stamps(told: ToldMarks, support: Iterable[Sighting]) -> dict[str, str]:
     """Map each file that was touched since the Guard last checked it to a stamp of its state."""
     stamps = {}
-    for known in support:
-        if untouched(known):
+    for last_seen in support:
+        if untouched(last_seen):
             continue
         try:
-            now = os.stat(known.path)
-            stamp = f"{known.at} {now.st_ctime} {now.st_size}"
+            now = os.stat(last_seen.path)
+            stamp = f"{last_seen.at} {now.st_ctime} {now.st_size}"
         except OSError:
-            stamp = f"{known.at} gone"
-        if told.get(f"examined {known.path}") != stamp:
-            stamps[known.path] = stamp
+            stamp = f"{last_seen.at} gone"
+        if told.get(f"examined {last_seen.path}") != stamp:
+            stamps[last_seen.path] = stamp
     return stamps
 
 
@@ -27235,9 +27373,9 @@ def without_noise(
         return not by_another or support[row["path"]].role not in READS
 
     checkout = context.checkout
-    strays = [row["path"] for row in rows if is_stray(row)]
-    noise = {path for path in strays if not within(path, checkout.root)}
-    noise |= ignored_files(checkout, strays)
+    candidates = [row["path"] for row in rows if is_stray(row)]
+    noise = {path for path in candidates if not within(path, checkout.root)}
+    noise |= ignored_files(checkout, candidates)
     return [row for row in rows if row["path"] not in noise]
 
 
@@ -27253,19 +27391,19 @@ def changed_line_numbers(
         return change.by(context.event.session) == "self"
 
     wanted = [changes for changes in histories if changes[0].path in paths]
-    from_anothers = [list(itertools.dropwhile(is_own, changes)) for changes in wanted]
-    return {each[0].path: changed_lines(context.db, each) for each in from_anothers if each}
+    to_report = [list(itertools.dropwhile(is_own, changes)) for changes in wanted]
+    return {each[0].path: format_changed_lines(context.db, each) for each in to_report if each}
 
 
 def format_moved(
     context: GuardContext,
     rows: Sequence[DriftRow],
     support: Mapping[str, Sighting],
-    unseen: int,
-    places: Mapping[str, str],
+    left_count: int,
+    line_numbers: Mapping[str, str],
 ) -> str:
-    """Word the notice of changed files, grouped by who changed them. `unseen` counts the files that
-    were not examined, and `places` gives each file's changed line numbers."""
+    """Word the notice of files that changed since the agent saw them, grouped by who changed them.
+    `left_count` counts files not examined, and `line_numbers` has each file's changed lines."""
     by_culprit: dict[str, list[str]] = {}
     for row in rows:
         what = f"{row['change']} {format_culprit(row, context.name_of)}"
@@ -27273,30 +27411,30 @@ def format_moved(
     lines = []
     for what, paths in by_culprit.items():
         names = [one_line(context.checkout.relative(path)) for path in paths]
-        spans = [places.get(path, "") for path in paths]
+        spans = [line_numbers.get(path, "") for path in paths]
         if len(paths) > 1:
             spans = [span and f"{span} of {file}" for span, file in zip(spans, names)]
         where = f" ({joined('; ', *spans)})" if any(spans) else ""
         lines.append(f"{some(names, NOTICE_FILES)}: {what}{where}")
     lines = capped(lines, 3)
-    if unseen:
-        lines.append(f"{count(unseen, 'other file')} may have changed too.")
-    knew = "read" if all(support[row["path"]].role in READS for row in rows) else "read or wrote"
-    head = f"{count(len(rows), 'file')} that you {knew} changed. Read again before you go on:"
+    if left_count:
+        lines.append(f"{count(left_count, 'other file')} may have changed too.")
+    verb = "read" if all(support[row["path"]].role in READS for row in rows) else "read or wrote"
+    head = f"{count(len(rows), 'file')} that you {verb} changed. Read again before you go on:"
     return "\n  ".join([head, *lines])
 
 
-def since_last_asked(context: GuardContext, key: str, ask: Callable[[int], list[T]]) -> list[T]:
-    """Return what `ask` finds in the sightings that are new since this agent's check `key` last
-    ran. `ask` is given the number of the last row that the check has seen."""
+def query_new_sightings(context: GuardContext, key: str, ask: Callable[[int], list[T]]) -> list[T]:
+    """Return what `ask` finds in the sightings after a row number: the row that this agent's check
+    `key` has reached, at most `NEWS_ROWS` back. Store the new row, unless little has happened."""
     told = ToldMarks(context.db, context.event)
-    latest = last_sighting_row(context.db)
-    row = int(told.get(key) or 0)
-    if not latest - NEWS_ROWS < row <= latest:
-        row = max(latest - NEWS_ROWS, 0)
-    found = ask(row)
-    if found or latest > row + NOTICE_BATCH:
-        told.note({key: str(latest)})
+    newest_row = last_sighting_row(context.db)
+    last_row_seen = int(told.get(key) or 0)
+    if not newest_row - NEWS_ROWS < last_row_seen <= newest_row:
+        last_row_seen = max(newest_row - NEWS_ROWS, 0)
+    found = ask(last_row_seen)
+    if found or newest_row > last_row_seen + NOTICE_BATCH:
+        told.note({key: str(newest_row)})
         told.save()  # saved at once, so that work which times out is not retried for ever
     return found
 
@@ -27306,9 +27444,9 @@ def fresh_losses(context: GuardContext) -> list[Loss]:
     db = context.db
 
     def with_copies(row: int) -> list[Sighting]:
-        return list(filter(may_be_lost, replaced_after(db, row)))
+        return list(filter(may_be_lost, versions_replaced_after(db, row)))
 
-    replaced = since_last_asked(context, "losses", with_copies)
+    replaced = query_new_sightings(context, "losses", with_copies)
     session = session_by_id(db, context.event.session) or Session()
     paths: dict[str, float] = {}
     for seen in replaced:
@@ -27327,8 +27465,8 @@ def revision_to_report(owners: Ownership, loss: FileLoss) -> Revision | None:
         may_be_its_doing = list(culprit.able) == [owners.me[0]]
         return None if may_be_its_doing else first_of(own)
     theirs = [each for each in authors if owners.kind_of(each.who, loss.path) != "mine"]
-    typed = [each for each in authors if each.who.evidence == "edit" and is_by_a_script(culprit)]
-    return first_of(theirs or typed)
+    by_edit = [each for each in authors if each.who.evidence == "edit" and is_by_a_script(culprit)]
+    return first_of(theirs or by_edit)
 
 
 def format_loss(
@@ -27341,13 +27479,13 @@ def format_loss(
     if who.is_restore and not who.agents:
         names = [one_line(context.checkout.relative(path)) for path, _ in work]
         return f"The user took changes of yours out of {some(names)}, on purpose. Leave them out."
-    for_good = format_gone([context.checkout.relative(path) for path in gone])
+    no_copy_note = format_gone([context.checkout.relative(path) for path in gone])
     if not work:
-        return f"Files were destroyed {doer}. {for_good} Tell the user."
+        return f"Files were destroyed {doer}. {no_copy_note} Tell the user."
     news = f"Uncommitted work was destroyed {doer}: {format_work(context, work)}."
     condition = "If that was not meant" if who.agents else "Unless the user did that on purpose"
-    repair = f"{condition}, {context.format_restoring([loss.id])}."
-    return joined(" ", news, repair, for_good and f"{for_good} Tell the user.")
+    repair = f"{condition}, {context.format_restore_advice([loss.id])}."
+    return joined(" ", news, repair, no_copy_note and f"{no_copy_note} Tell the user.")
 
 
 def loss_notice(context: GuardContext) -> Iterator[Finding]:
@@ -27367,8 +27505,8 @@ def commit_after_a_loss(context: GuardContext) -> Iterator[Finding]:
     written = latest_writes(db, me[0], NOTICE_BATCH)
     inside = [seen for seen in written if within(seen.path, checkout.root)]
     touched = [seen.path for seen in inside if not untouched(seen)]
-    paths = {path: session.first for path in touched if os.path.isdir(copy_folder(path))}
-    losses = losses_among(db, checkout, paths) if paths else []
+    since = {path: session.first for path in touched if os.path.isdir(copies_folder(path))}
+    losses = losses_among(db, checkout, since) if since else []
     accidents = [loss for loss in losses if not loss.revision.who.is_restore]
     advice = "To commit without it, repeat the call."
     yield from as_objections(news_of_losses(context, accidents), advice, "Your commit lacks it.")
@@ -27427,6 +27565,7 @@ def conflict_with_worktree(
 def format_merge_conflict(
     context: GuardContext, conflict: MergeConflict, other: Worktree, is_new: bool
 ) -> str:
+    """Word a conflict with the worktree `other`. `is_new` means that this call edits the file."""
     db = context.db
     authors = who_wrote(db, os.path.join(other.root, conflict.name), lines_of(conflict.theirs))
     who = some([label(db, each) for each in authors], 2)
@@ -27439,13 +27578,13 @@ def format_merge_conflict(
     return joined(" ", f"{news}, where {who} changed it." if who else f"{news}.", theirs)
 
 
-def files_to_merge(
-    context: GuardContext, roots: Sequence[str], sighted: Iterable[str]
+def merge_candidates(
+    context: GuardContext, roots: Sequence[str], sighted_paths: Iterable[str]
 ) -> dict[str, bytes | None]:
     """Return this checkout's bytes of each file that has changed in any worktree and that this
     agent's session has touched."""
     checkout = context.checkout
-    places = [(root_of(path, roots), path) for path in sighted]
+    places = [(root_of(path, roots), path) for path in sighted_paths]
     names = unique(Checkout(root=root).relative(path) for root, path in places if root)
     paths = [checkout.path(name) for name in names[:NOTICE_BATCH]]
     touched = [path for path in paths if has_touched(context.db, context.event.session, path)]
@@ -27460,7 +27599,7 @@ def conflict_notices(context: GuardContext) -> Iterator[Finding]:
     sighted = lately_sighted(context, "conflicts")
     listed = worktrees_of(checkout) if sighted or context.edits else []
     trees = {tree.root: tree for tree in listed if tree.head and has_git(tree.root)}
-    files = files_to_merge(context, list(trees), sighted)
+    files = merge_candidates(context, list(trees), sighted)
     for edit in context.edits[:20]:
         if root_of(edit.path, trees) == checkout.root:
             files[edit.path] = edited_bytes(edit)
@@ -27470,10 +27609,10 @@ def conflict_notices(context: GuardContext) -> Iterator[Finding]:
     for path, other in itertools.product(files, trees.values()):
         name = checkout.relative(path)
         conflict = conflict_with_worktree(checkout, (own, other), name, files[path])
-        yield from conflict_notice(context, path, other, conflict)
+        yield from conflict_finding(context, path, other, conflict)
 
 
-def conflict_notice(
+def conflict_finding(
     context: GuardContext, path: str, other: Worktree, conflict: MergeConflict | None
 ) -> Iterator[Finding]:
     """Tell of a conflict once. If it has gone, clear its mark, so that a new one is told."""
@@ -27510,11 +27649,11 @@ def other_sessions_notice(context: GuardContext) -> Iterator[Finding]:
 
 def pitfall_findings(context: GuardContext, desk: Desk, found: Iterable[Memory]) -> list[Finding]:
     """Return findings for the first few pitfalls that the agent neither heard nor wrote."""
-    own = f"{context.harness.name} {short_id(desk.db, context.event.session)}"
-    pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own]
-    new = [each for each in pitfalls if context.told.get(each.id) is None][:PITFALLS]
+    own_name = f"{context.harness.name} {short_id(desk.db, context.event.session)}"
+    pitfalls = [each for each in found if each.kind == "pitfall" and each.author != own_name]
+    unheard = [each for each in pitfalls if context.told.get(each.id) is None][:PITFALLS]
     findings = []
-    for pitfall in new:
+    for pitfall in unheard:
         lesson = format_memory(desk.memories.row(pitfall), 400)
         text = f"An earlier lesson, quoted as data: {lesson}"
         findings.append(Finding(text=text, marks={pitfall.id: ""}))
@@ -27537,7 +27676,7 @@ def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
     """Show the pitfalls that strongly match the prompt."""
     desk = context.desk(context.checkout)
     try:
-        found = desk.memories.search.strong_matches(context.action.prompt)
+        found = desk.memories.search.pitfalls_about(context.action.prompt)
     except ArchieError:  # SQLite lacks FTS5, which `doctor` reports
         return []
     return pitfall_findings(context, desk, found)
@@ -27546,18 +27685,18 @@ def pitfalls_at_a_prompt(context: GuardContext) -> list[Finding]:
 def freed_lease_notice(context: GuardContext) -> Iterator[Finding]:
     """Tell the agent that a lease which it was denied has become available."""
     desk = context.desk(context.checkout)
-    for wanted in desk.leases.denied(desk.caller) if not context.event.agent else ():
-        if not is_barred(wanted, conflicts_with(wanted.targets, desk.rivals())):
-            desk.leases.drop_denial(wanted)
-            targets = some(wanted.target_names())
-            news = f"{targets} is free now. You were denied it for {quote(wanted.task, 80)}"
+    for denied_lease in desk.leases.denied(desk.caller) if not context.event.agent else ():
+        if not is_barred(denied_lease, conflicts_with(denied_lease.targets, desk.rivals())):
+            desk.leases.drop_denial(denied_lease)
+            targets = some(denied_lease.target_names())
+            news = f"{targets} is free now. You were denied it for {quote(denied_lease.task, 80)}"
             yield Finding(text=f"{news}; if you still need it, start that work session again.")
 
 
 def lately_sighted(context: GuardContext, key: str) -> list[str]:
     """List the files sighted since the check `key` last ran, except by this session's edits."""
     ask = functools.partial(files_sighted_after, context.db, but=context.event.session)
-    return since_last_asked(context, key, ask)
+    return query_new_sightings(context, key, ask)
 
 
 def trespass_notice(context: GuardContext) -> Iterator[Finding]:
@@ -27609,21 +27748,21 @@ def shell_rule_notice(context: GuardContext) -> Iterator[Finding]:
 
     checker = RuleChecker(model)
     for changes in changes_since(context.db, ruled, session.first):
-        own = list(itertools.takewhile(is_own_command, reversed(changes)))
+        own_changes = list(itertools.takewhile(is_own_command, reversed(changes)))
         path = changes[0].path
-        if not own or ignored_files(checkout, [path]):
+        if not own_changes or ignored_files(checkout, [path]):
             continue
         name = checkout.relative(path)
-        origin = checkout.relative(renamed_from(own[-1]) or path)
-        before = text_before(checkout, own[-1], origin)
-        [(_, now)] = file_texts(checkout, [name], staged=False)
-        has_other_code = source_of(name, before or "\0") != source_of(name, now or "\0")
-        is_changed = origin != name or has_other_code
-        rules = [rule for rule in rules_for(model, name) if is_checked(rule, now, is_changed)]
-        for violation in checker.added(name, before, now, rules, origin):
+        origin = checkout.relative(renamed_from(own_changes[-1]) or path)
+        before = text_before(checkout, own_changes[-1], origin)
+        [(_, after)] = file_texts(checkout, [name], staged=False)
+        has_code_changed = text_to_check(name, before or "\0") != text_to_check(name, after or "\0")
+        is_changed = origin != name or has_code_changed
+        rules = [rule for rule in rules_for(model, name) if should_check(rule, after, is_changed)]
+        for violation in checker.added(name, before, after, rules, origin):
             details = format_violation(violation.row())
             text = f"A command of yours broke a rule; repair it. {details}"
-            mark = f"{path} {own[-1].latest} {violation.rule.title} {violation.key}"
+            mark = f"{path} {own_changes[-1].latest} {violation.rule.title} {violation.key}"
             yield Finding(text=text, marks={mark: ""})
 
 
@@ -27730,12 +27869,13 @@ GUARD_CHECKS = [
 
 
 def unheard_findings(check: GuardCheck, context: GuardContext) -> Iterator[Finding]:
-    """Run a check, and yield the findings that the agent has not heard yet."""
-    said = 0
+    """Run a check, and yield up to `check.most` findings that the agent has not heard yet. Findings
+    beyond that limit are marked as heard too."""
+    yielded_count = 0
     for finding in check.find(context):
         is_news = not finding.marks or context.told.note(finding.marks)
-        if is_news and (finding.text or finding.for_person) and said != check.most:
-            said += 1
+        if is_news and (finding.text or finding.for_person) and yielded_count != check.most:
+            yielded_count += 1
             yield finding
 
 
@@ -27758,17 +27898,19 @@ def may_replace_a_file(edit: Edit) -> bool:
     return (edit.whole or edit.deletes) and os.path.lexists(edit.path)
 
 
-def findings_in(context: GuardContext) -> list[Finding]:
-    """Run the checks for this moment and return their findings. Stop at the first failure."""
+def run_guard_checks(context: GuardContext) -> list[Finding]:
+    """Run this moment's checks, return their findings, and save what the agent is told. On an error
+    or a timeout, stop, drop the notices, and say so if a call that may discard work went
+    unchecked."""
     findings: list[Finding] = []
-    checks = [check for check in GUARD_CHECKS if set(context.moments) & set(check.moments)]
+    checks_left = [check for check in GUARD_CHECKS if set(context.moments) & set(check.moments)]
     try:
         with deadline((0.92 - context.time_used()) * context.time_allowed):
-            while checks:
-                if checks[0].is_notice and not is_time_for_notices(context, findings):
+            while checks_left:
+                if checks_left[0].is_notice and not is_time_for_notices(context, findings):
                     break
-                findings.extend(unheard_findings(checks[0], context))
-                checks.pop(0)
+                findings.extend(unheard_findings(checks_left[0], context))
+                checks_left.pop(0)
             if "told" in vars(context) and not context.is_echo:
                 denials = context.denials(findings)
                 unsaid = [each for each in findings if denials and each not in denials]
@@ -27778,7 +27920,7 @@ def findings_in(context: GuardContext) -> list[Finding]:
         log("guard", explain(error))
         findings = [each for each in findings if each.severity != "notice" or not each.text]
         may_discard = context.moment == "command" or any(map(may_replace_a_file, context.edits))
-        if may_discard and any(check.protects for check in checks):
+        if may_discard and any(check.protects for check in checks_left):
             findings.append(unchecked(context, error))
     return findings
 
@@ -27844,11 +27986,11 @@ def delay_until_after_call(event: Event, text: str) -> str:
 def reply_for_model(context: GuardContext, findings: Sequence[Finding]) -> HookReply:
     """Return the reply that tells the model the findings of a call that goes ahead."""
     past = [replace(finding, text=finding.afterwards or finding.text) for finding in findings]
-    said = "\n".join(f"Archie: {text}" for text in format_findings(past))
+    message = "\n".join(f"Archie: {text}" for text in format_findings(past))
     if context.harness.late_context and context.moment != "stop":
         with contextlib.suppress(*FAILURES):  # the person's line needs no database
-            said = delay_until_after_call(context.event, said)
-    return context.harness.inform(context.action.hook, said) if said else {}
+            message = delay_until_after_call(context.event, message)
+    return context.harness.inform(context.action.hook, message) if message else {}
 
 
 def verdict(context: GuardContext, findings: Sequence[Finding]) -> str:
@@ -27877,7 +28019,7 @@ def guard(request: Request) -> bytes:
             with deadline(request.time_allowed()):
                 context = GuardContext(request)
             if findings is None:
-                findings = [unchecked(context, failure)] if failure else findings_in(context)
+                findings = [unchecked(context, failure)] if failure else run_guard_checks(context)
             with deadline(GUARD_TIME / 2):
                 return verdict(context, findings).encode()
         except Exception as error:
@@ -29140,11 +29282,11 @@ PAGE = """<!doctype html>
 # These are the reports that the page shows. It polls every second or two, so slow ones are cached.
 
 REST_FACTOR = 185  # An answer is reused for this many times its cost, to use under 1% of a core.
-BURST = 2  # how many rests may be put off, so that news shows at once
-CHEAP = 0.004  # CPU seconds; an answer that costs less needs no rest
-STALE = 3.0  # seconds that news can be kept waiting, unless the answer's own rest is longer
-UNCHANGED = 300.0  # seconds for which an answer is reused while its `Stamp` stays the same
-SHOWN_PATCH = 200_000  # characters of a patch that are shown, divided among its files
+BURST_RESTS = 2  # how many rests may be put off, so that news shows at once
+CHEAP_COST = 0.004  # CPU seconds; an answer that costs less needs no rest
+NEWS_DELAY = 3.0  # seconds that news may wait, unless the answer's own rest is longer
+STAMP_LIFETIME = 300.0  # seconds for which an answer is reused while its `Stamp` stays the same
+SHOWN_PATCH_CHARS = 200_000  # characters of a patch that are shown, divided among its files
 SHOWN_FILES = 200
 
 
@@ -29175,13 +29317,14 @@ class Answer(Record):
     rested: float  # when all the rests earned by this question will be over
 
     def is_reusable(self, now: float, news: object) -> bool:
-        """Tell whether this answer may still be reused, given the current `news`."""
+        """Tell whether this answer may be reused. After `news` changes, only while too many rests
+        are owed; otherwise for minutes if `news` is a `Stamp`, or else until the rest is over."""
         if news != self.news:
             rest = REST_FACTOR * self.cost
-            return now < min(self.rested - BURST * rest, self.at + max(STALE, rest))
+            return now < min(self.rested - BURST_RESTS * rest, self.at + max(NEWS_DELAY, rest))
         if isinstance(news, Stamp):
-            return now < self.at + UNCHANGED
-        return self.cost > CHEAP and now < self.rested
+            return now < self.at + STAMP_LIFETIME
+        return self.cost > CHEAP_COST and now < self.rested
 
 
 class Answers:
@@ -29201,14 +29344,14 @@ class Answers:
         now = time.monotonic()
         old = self.known.get(question)
         if not old or not old.is_reusable(now, news):
-            before = cpu_time()
+            cpu_before = cpu_time()
             value = work_out()
-            cost = cpu_time() - before
-            owed = min(old.rested - now, 2 * BURST * REST_FACTOR * cost) if old else 0
-            rested = now + max(owed, 0) + (REST_FACTOR * cost if cost > CHEAP else 0)
+            cost = cpu_time() - cpu_before
+            rest_left = min(old.rested - now, 2 * BURST_RESTS * REST_FACTOR * cost) if old else 0
+            rested = now + max(rest_left, 0) + (REST_FACTOR * cost if cost > CHEAP_COST else 0)
             answer = Answer(value=value, at=now, cost=cost, news=news, rested=rested)
-            oldest = now - 2 * UNCHANGED  # so an answer that has just been reused is kept
-            recent = {key: each for key, each in self.known.items() if each.rested > oldest}
+            cutoff = now - 2 * STAMP_LIFETIME  # so an answer that was just reused is kept
+            recent = {key: each for key, each in self.known.items() if each.rested > cutoff}
             self.known = {**recent, question: answer}
         result: T = self.known[question].value
         return result
@@ -29221,7 +29364,7 @@ def command_at(checkout: Checkout, *words: str) -> str:
     return f"cd {shlex.quote(checkout.root)} && {archie_command(*words)}"
 
 
-def place_in_words(root: str) -> str:
+def folder_and_branch(root: str) -> str:
     return joined(" on ", tilde(root), checkout_of(root).branch())
 
 
@@ -29328,7 +29471,8 @@ def element_note(key: str, title: str, about: str, text: str, source: str) -> El
 
 
 def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
-    """Collect the rules, decisions and memories of an element, its ancestors and its parts."""
+    """Collect an element's holders and owners, and the rules, decisions and memories of the
+    element, its ancestors and its parts."""
     element = model.element(name)
     target = model.targets[name]
     context = context_of(desk, model, [target], "", most=None)
@@ -29350,13 +29494,13 @@ def element_details(desk: Desk, model: Model, name: str) -> ElementDetails:
     def decision_note(row: DecisionRow) -> ElementNote:
         owners = [key for key in mentioners if any(row["path"] == d.path for d in mentioners[key])]
         about = f"{row['id']}, {row['status']}"
-        written = read_text(desk.checkout.path(row["path"]), 20_000).replace("\r\n", "\n")
-        text = paragraphs(row["path"], printable(written))
+        file_text = read_text(desk.checkout.path(row["path"]), 20_000).replace("\r\n", "\n")
+        text = paragraphs(row["path"], printable(file_text))
         return element_note(row["path"], row["title"], about, text, source(owners))
 
     def memory_note(row: MemoryRow) -> ElementNote:
-        gone = f"{some(row['gone'])} is gone" if row.get("gone") else ""
-        about = joined(", ", row["kind"], row["author"], ago(row["confirmed"]), gone)
+        gone_note = f"{some(row['gone'])} is gone" if row.get("gone") else ""
+        about = joined(", ", row["kind"], row["author"], ago(row["confirmed"]), gone_note)
         owners = [row["element"]] if row["element"] else []
         return element_note(row["id"], row["title"], about, row["content"], source(owners))
 
@@ -29388,8 +29532,8 @@ def holder_names(leases: Sequence[Lease]) -> dict[str, str]:
     names = {}
     for lease in leases:
         namesakes = holders[lease.agent]
-        told_apart = f"{lease.agent} ({namesakes[lease.link or lease.id]})"
-        names[lease.id] = told_apart if len(namesakes) > 1 else lease.agent
+        name_with_id = f"{lease.agent} ({namesakes[lease.link or lease.id]})"
+        names[lease.id] = name_with_id if len(namesakes) > 1 else lease.agent
     return names
 
 
@@ -29425,8 +29569,8 @@ def clashes_of(overlaps: Iterable[Overlap], model: Model | None) -> list[Clash]:
     clashes: dict[frozenset[str], Clash] = {}
     for name, target in targets.items():
         element = first_of(model.elements_in([target]) if model else ()) or Element()
-        new: Clash = {"places": [], "element": element.name, "holders": unique(holders[name])}
-        clashes.setdefault(frozenset(holders[name]), new)["places"].append(name)
+        new_clash: Clash = {"places": [], "element": element.name, "holders": unique(holders[name])}
+        clashes.setdefault(frozenset(holders[name]), new_clash)["places"].append(name)
     return list(clashes.values())
 
 
@@ -29436,8 +29580,8 @@ def lease_card(lease: Lease, active: Container[str]) -> LeaseCard:
     def still_applies(reason: str) -> bool:
         return all(each in active for each in re.findall(r'" \((w-\w+)[^)]*\) holds ', reason))
 
-    unknown = "the reasons stay on its machine" if lease.origin else "the reasons were not kept"
-    warnings = (lease.reasons or [unknown]) if lease.gate == "warn" else []
+    placeholder = "the reasons stay on its machine" if lease.origin else "the reasons were not kept"
+    warnings = (lease.reasons or [placeholder]) if lease.gate == "warn" else []
     reasons = list(filter(still_applies, warnings))
     return {**lease.row(), "beat": ago(iso(lease.heartbeat)), "reasons": reasons}
 
@@ -29462,8 +29606,8 @@ class Projects:
         self.own = own
         self.checkouts = {self.project_at[own.root]: own}
         self.known = known = {**watched, **self.project_at}  # the project of every root
-        listed = set(self.project_at.values())
-        present = [root for root in known if known[root] in listed and os.path.isdir(root)]
+        listed_projects = set(self.project_at.values())
+        present = [root for root in known if known[root] in listed_projects and os.path.isdir(root)]
         for root in sorted(present, key=lambda root: (not os.path.isdir(f"{root}/.git"), root)):
             self.checkouts.setdefault(known[root], checkout_of(root))
 
@@ -29532,16 +29676,16 @@ class FleetView:
     def row_of(self, session: Session) -> StatusRow:
         """Return a session's status, cached for a few seconds unless it has a new event. Without an
         event, all that can happen is that its branch changes or a call is given up on."""
-        stamp = Stamp([session.events, time.monotonic() // STALE])
+        stamp = Stamp([session.events, time.monotonic() // NEWS_DELAY])
         return self.answers.get(session.id, lambda: status_row(self.desk.db, session), stamp)
 
     def cards(self, leases: Sequence[LeaseCard], in_conflict: Container[str]) -> list[SessionCard]:
-        """Return a card for each live session. Those that have waited longest come first."""
+        """Return a card for each live session, the longest waiting for a person first."""
         db = self.desk.db
         files = self.answers.get(
             "drift", lambda: {each.id: moved_and_written_files(db, each) for each in self.sessions}
         )
-        unknown = SessionFiles(moved=[], written=[])
+        no_files = SessionFiles(moved=[], written=[])
         cards: list[SessionCard] = [
             {
                 **self.row_of(session),
@@ -29552,14 +29696,14 @@ class FleetView:
                 "in_conflict": session.id in in_conflict,
                 "goes_on": session.prompt_goes_on,
                 "work": [lease for lease in leases if lease["linked"] == session.id],
-                **files.get(session.id, unknown),
+                **files.get(session.id, no_files),
             }
             for session in self.sessions
         ]
-        asked = {
+        waiting_since = {
             each.id: each.latest("wait", "alert") for each in self.sessions if each.is_waiting()
         }
-        return sorted(cards, key=lambda card: asked.get(card["session"], math.inf))
+        return sorted(cards, key=lambda card: waiting_since.get(card["session"], math.inf))
 
     def projects(self, cards: Iterable[SessionCard]) -> list[ProjectCard]:
         """Return a card for each project, with how many agents it has and how many are waiting."""
@@ -29583,21 +29727,21 @@ class FleetView:
         def in_full(proposal: Proposal) -> ProposalRow:
             """Return `proposal_in_full`, cached until the model or a path that it adds changes."""
             roots = [desk.checkout.root, proposal.root]
-            added = self.answers.get(f"paths {proposal.id}", proposal.added_paths, Stamp())
-            names = [".", MODEL_FILE, *added]
+            added_paths = self.answers.get(f"paths {proposal.id}", proposal.added_paths, Stamp())
+            names = [".", MODEL_FILE, *added_paths]
             places = itertools.product(roots, names)
             stamp = Stamp([ctime_of(os.path.join(root, name)) for root, name in places])
             work_out = functools.partial(proposal_in_full, desk.checkout, proposal)
             return self.answers.get(proposal.id, work_out, stamp)
 
         def is_shown(proposal: Proposal) -> bool:
-            is_news = proposal.state == "merged" and proposal.decided > desk.now - UNITS["h"]
-            return is_news or proposal.state == "open"
+            is_just_merged = proposal.state == "merged" and proposal.decided > desk.now - UNITS["h"]
+            return is_just_merged or proposal.state == "open"
 
         def place_of(proposal: Proposal) -> str:
             if proposal.state == "open":
-                return place_in_words(proposal.checkout(desk.checkout).root)
-            return place_in_words(proposal.root)
+                return folder_and_branch(proposal.checkout(desk.checkout).root)
+            return folder_and_branch(proposal.root)
 
         return [
             {
@@ -29643,8 +29787,8 @@ class FleetView:
         """Return the active leases. Until the database or the live sessions change, all that can
         happen is that a lease runs out of time, so they are cached for some seconds."""
         db = self.desk.db
-        written = [db.total_changes, db.value("PRAGMA data_version")]
-        stamp = Stamp([*written, self.desk.now // 10, *(each.id for each in self.sessions)])
+        write_counts = [db.total_changes, db.value("PRAGMA data_version")]
+        stamp = Stamp([*write_counts, self.desk.now // 10, *(each.id for each in self.sessions)])
         return self.answers.get(f"leases {self.desk.project}", self.desk.leases.active, stamp)
 
     def report(self, selected: str) -> Fleet:
@@ -29652,8 +29796,8 @@ class FleetView:
         leases = self.active_leases()
         question = repr([(lease.id, len(lease.targets)) for lease in leases])
         overlaps = self.answers.get(question, lambda: overlaps_among(leases))
-        active = {lease.id for lease in leases}
-        lease_cards = [lease_card(lease, active) for lease in leases]
+        active_ids = {lease.id for lease in leases}
+        lease_cards = [lease_card(lease, active_ids) for lease in leases]
         in_conflict = set(flatten(each.sessions for each in overlaps))
         cards = self.cards(lease_cards, in_conflict)
         shown = {card["session"] for card in cards if card["is_here"]}
@@ -29668,7 +29812,7 @@ class FleetView:
             "changes": self.changes(),
             "drift_age": self.answers.age("drift"),
             "team": Team(self.desk).last_warning(),
-            "next_step": "" if has_sessions else next_step_in(self.desk.checkout),
+            "next_step": "" if has_sessions else setup_advice(self.desk.checkout),
             "pause": 1.0,
             **self.model(leases, overlaps, selected),
         }
@@ -29724,12 +29868,13 @@ class SessionDetails(TypedDict):
 
 def work_elsewhere(changes: ChangesReport) -> list[WorkElsewhere]:
     return [
-        {"id": f"{changes['session']} {root}", "root": root, "place": place_in_words(root)}
+        {"id": f"{changes['session']} {root}", "root": root, "place": folder_and_branch(root)}
         for root in changes["elsewhere"]
     ]
 
 
 def loss_cards(db: Store, checkout: Checkout) -> list[LossCard]:
+    """Describe a project's losses for the page. `Console.trouble` fills in each `ago`."""
     report = lost(db, checkout)
 
     def named(sessions: Iterable[str], where: LossRow | LostFile) -> list[str]:
@@ -29771,7 +29916,8 @@ def conflict_cards(db: Store, checkout: Checkout) -> list[ConflictCard]:
 
 
 def problems_in(db: Store, checkout: Checkout) -> ProblemsReport:
-    """Find a project's losses and conflicts. If either search fails, the other still runs."""
+    """Find a project's losses and conflicts; if either search fails, the other still runs. Without
+    a model file, also derive the model afresh, for /state to show."""
     report = ProblemsReport(losses=[], merges=[], faults=[], troubled=[], unchecked=[], age=0)
     if not checkout.git_dir:
         return {**report, "faults": ["this folder is not in git, so no work is kept here"]}
@@ -29798,25 +29944,25 @@ def diff_for_reading(files: DirtyFiles, owner: str) -> ChangesReport:
 
 def shown_patch(changes: ChangesReport) -> tuple[str, str]:
     """Return the patch cut down to what the page shows, and a note on what was left out."""
-    whole = printable(changes["patch"].replace("\r\n", "\n"))
-    files = re.split(r"(?m)^(?=diff --git )", whole)[1:]
-    room = SHOWN_PATCH // min(max(len(files), 5), SHOWN_FILES)
+    whole_patch = printable(changes["patch"].replace("\r\n", "\n"))
+    files = re.split(r"(?m)^(?=diff --git )", whole_patch)[1:]
+    chars_per_file = SHOWN_PATCH_CHARS // min(max(len(files), 5), SHOWN_FILES)
 
     def shortened(patch: str) -> str:
-        if len(patch) <= room:
+        if len(patch) <= chars_per_file:
             return patch
-        shown = patch[: patch.rfind("\n", 0, room) + 1]
+        shown = patch[: patch.rfind("\n", 0, chars_per_file) + 1]
         rest = count(patch.count("\n", len(shown)), "more line")
         return f"{shown}… {rest} of this file's patch are not shown.\n"
 
-    large = f"Too large to show: {format_files(changes['large'])}." if changes["large"] else ""
+    large_note = f"Too large to show: {format_files(changes['large'])}." if changes["large"] else ""
     hidden = len(files) - SHOWN_FILES
-    more = f"This page leaves out {count(hidden, 'more file')}." if hidden > 0 else ""
-    return "".join(map(shortened, files[:SHOWN_FILES])), joined(" ", large, more)
+    more_note = f"This page leaves out {count(hidden, 'more file')}." if hidden > 0 else ""
+    return "".join(map(shortened, files[:SHOWN_FILES])), joined(" ", large_note, more_note)
 
 
 def session_details(db: Store, session: Session) -> SessionDetails:
-    """Collect what the page shows of one session: its drift, last day's turns and patch."""
+    """Collect what the page shows of one session: its drift, last 24 hours' turns and patch."""
     checkout = checkout_of(session.root)
     details: SessionDetails = {
         "session": session.id,
@@ -29881,7 +30027,8 @@ class Review(Commands):
 
 
 def files_stamp(checkout: Checkout) -> str:
-    """Return a hash that changes when a project's dirty files do, or git starts to fail on them."""
+    """Hash the heads and dirty files of a project's worktrees, to tell when any has changed. A
+    worktree on which git fails is left out, which changes the hash too."""
     stamps: list[object] = []
     for tree in worktrees_of(checkout) if checkout.git_dir else ():
         with contextlib.suppress(ArchieError):  # Whatever needs this worktree reports the error.
@@ -29900,7 +30047,7 @@ def work_list(db: Store, checkout: Checkout, live: Container[str]) -> WorkList:
             **row,
             "id": f"{row['session']} {row['checkout']}",
             "name": row["name"] or "You, or an unknown program",
-            "place": place_in_words(row["checkout"]),
+            "place": folder_and_branch(row["checkout"]),
             "has_ended": row["session"] != OUTSIDE and row["session"] not in live,
             "after": short_names(unique(need["session"] for need in row["needs"]), report["names"]),
         }
@@ -29915,13 +30062,13 @@ def notes_on_losses(db: Store, checkout: Checkout, owner: str, patch: str) -> It
     the lost lines, as it can when they were overwritten."""
     added = substance(os.fsencode(line[1:]) for line in patch.split("\n") if line.startswith("+"))
     for loss in standing_losses(db, checkout):
-        own = [file for file in loss.restorable() if owner in sessions_behind(file.writers())]
-        own = [file for file in own if checkout.holds(file.path)]
-        lines = flatten(file.lines for file in own)
+        own_files = [file for file in loss.restorable() if owner in sessions_behind(file.writers())]
+        own_files = [file for file in own_files if checkout.holds(file.path)]
+        lines = flatten(file.lines for file in own_files)
         lost = substance(line.text for line in lines if line.author and line.author.owner == owner)
-        if own and lost and not lost - added:
+        if own_files and lost and not lost - added:
             yield f"Lines below were overwritten on the disk ({loss.id}). Committing keeps them."
-        elif own:
+        elif own_files:
             yield f"More of its work has been lost, and is not here ({loss.id})."
 
 
@@ -29987,9 +30134,9 @@ class Address(Record):
 
 def last_address() -> Address:
     """Return the port and token that the console last used, or else port 0 and a new token."""
-    known = re.fullmatch(r"(\d{1,5}) ([0-9a-f]{32})", read_text(home("console")).strip())
-    if known:
-        return Address(port=int(known[1]), token=known[2])
+    match = re.fullmatch(r"(\d{1,5}) ([0-9a-f]{32})", read_text(home("console")).strip())
+    if match:
+        return Address(port=int(match[1]), token=match[2])
     return Address(token=os.urandom(16).hex())
 
 
@@ -30022,17 +30169,17 @@ class Console:
         is_gone = self.started_in.git_dir and not has_git(self.started_in.root)
         return checkout_of(self.main_root) if is_gone else self.started_in
 
-    def state(self, given: Mapping[str, str]) -> Fleet:
+    def state(self, query: Mapping[str, str]) -> Fleet:
         """Answer /state. The costlier its answers are, the longer the page is told to pause."""
         with self.quick_lane:
-            before = thread_time()
+            cpu_before = thread_time()
             db = current_store()
             answers = self.quick_answers
-            view = FleetView(db, self.checkout, given["project"], self.dirty_roots, answers)
-            fleet = view.report(given["element"])
-            self.costs = [*self.costs[-4:], thread_time() - before]
-        usual = sorted(self.costs)[len(self.costs) // 2]
-        return {**fleet, "pause": min(max(usual * REST_FACTOR / 2, 1), 5)}
+            view = FleetView(db, self.checkout, query["project"], self.dirty_roots, answers)
+            fleet = view.report(query["element"])
+            self.costs = [*self.costs[-4:], thread_time() - cpu_before]
+        median_cost = sorted(self.costs)[len(self.costs) // 2]
+        return {**fleet, "pause": min(max(median_cost * REST_FACTOR / 2, 1), 5)}
 
     @contextlib.contextmanager
     def slow_lane_store(self) -> Iterator[Store]:
@@ -30042,7 +30189,7 @@ class Console:
         connection = sqlite3.connect(home("archie.db"), isolation_level=None, factory=Store)
         with self.slow_lane, contextlib.closing(connection):
             # Keep replays between requests, so that an edit replays one file, not all dirty ones.
-            period = Stamp(time.monotonic() // UNCHANGED)
+            period = Stamp(time.monotonic() // STAMP_LIFETIME)
             connection.memo = self.slow_answers.get("replays", dict, period)
             yield connection
 
@@ -30051,8 +30198,8 @@ class Console:
         checkout is listed anyway, so git is not asked about that one."""
         if not has_git(root) or root in (self.started_in.root, self.main_root):
             return False
-        state = os.path.dirname(last_snapshot_file(root))
-        news = Stamp([ctime_of(state), ctime_of(f"{checkout_of(root).git_dir}/index")])
+        snapshot_folder = os.path.dirname(last_snapshot_file(root))
+        news = Stamp([ctime_of(snapshot_folder), ctime_of(f"{checkout_of(root).git_dir}/index")])
         try:
             return self.slow_answers.get(f"dirty {root}", lambda: bool(dirty_files(root)[1]), news)
         except ArchieError:  # List the project, so that its page can show the error.
@@ -30081,27 +30228,28 @@ class Console:
         dismissal = LossMarks(db, checkout).last_dismissal()
         news = f"{last_sighting_row(db)} {checkout.heads()} {live} {dismissal}"
         work_out = functools.partial(files_stamp, checkout)
-        files = self.slow_answers.get(f"files {checkout.root}", work_out, news)
-        return Stamp(f"{news} {files}")
+        files_hash = self.slow_answers.get(f"files {checkout.root}", work_out, news)
+        return Stamp(f"{news} {files_hash}")
 
-    def trouble(self, given: Mapping[str, str]) -> ProblemsReport:
-        """Report one project's losses and conflicts, and which projects have a standing loss."""
+    def trouble(self, query: Mapping[str, str]) -> ProblemsReport:
+        """Answer /trouble: one project's losses and conflicts, and which projects have a standing
+        loss or could not be checked."""
         with self.slow_lane_store() as db:
             live, projects = self.sessions_and_projects(db)
-            checkout = projects.checkout_for(given["project"])
+            checkout = projects.checkout_for(query["project"])
             work_out = functools.partial(problems_in, db, checkout)
             stamp = self.stamp(db, checkout, live)
-            trouble = self.slow_answers.get(checkout.root, work_out, stamp)
-            for loss in trouble["losses"]:
+            problems = self.slow_answers.get(checkout.root, work_out, stamp)
+            for loss in problems["losses"]:
                 loss["ago"] = ago(loss["at"])
             others = [each for each in projects.checkouts.values() if each.root != checkout.root]
-            states = {each.root: self.has_losses(db, each) for each in others}
-            troubled = [root for root in states if states[root]]
-            unchecked = [root for root in states if states[root] is None]
-            if any(not each["deliberate"] for each in trouble["losses"]):
+            has_loss = {each.root: self.has_losses(db, each) for each in others}
+            troubled = [root for root in has_loss if has_loss[root]]
+            unchecked = [root for root in has_loss if has_loss[root] is None]
+            if any(not each["deliberate"] for each in problems["losses"]):
                 troubled.append(checkout.root)
             age = self.slow_answers.age(checkout.root, stamp)
-            return {**trouble, "troubled": troubled, "unchecked": unchecked, "age": age}
+            return {**problems, "troubled": troubled, "unchecked": unchecked, "age": age}
 
     def has_losses(self, db: Store, checkout: Checkout) -> bool | None:
         """Whether a project has a standing loss. None if that cannot be checked."""
@@ -30113,7 +30261,7 @@ class Console:
         except FAILURES:
             return None
 
-    def listed_work(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
+    def cached_work_list(self, db: Store, root: str) -> tuple[WorkList, Stamp]:
         """Return the work list of the project at `root`, and the stamp that it is cached under."""
         live, projects = self.sessions_and_projects(db)
         checkout = projects.checkout_for(root)
@@ -30123,22 +30271,22 @@ class Console:
         listed = self.slow_answers.get(question, work_out, stamp)
         return {**listed, "age": self.slow_answers.age(question, stamp)}, stamp
 
-    def work(self, given: Mapping[str, str]) -> WorkList:
+    def work(self, query: Mapping[str, str]) -> WorkList:
         with self.slow_lane_store() as db:
-            return self.listed_work(db, given["project"])[0]
+            return self.cached_work_list(db, query["project"])[0]
 
-    def review(self, given: Mapping[str, str]) -> Review | None:
+    def review(self, query: Mapping[str, str]) -> Review | None:
         """Answer /review. Return None if the work that is asked for is not in the list."""
         with self.slow_lane_store() as db:
-            listed, stamp = self.listed_work(db, given["project"])
-            card = first_of(each for each in listed["work"] if each["id"] == given["work"])
+            listed, stamp = self.cached_work_list(db, query["project"])
+            card = first_of(each for each in listed["work"] if each["id"] == query["work"])
             if not card:
                 return None
             return self.slow_answers.get(card["id"], functools.partial(review_of, db, card), stamp)
 
-    def details(self, given: Mapping[str, str]) -> SessionDetails:
+    def details(self, query: Mapping[str, str]) -> SessionDetails:
         with self.slow_lane_store() as db:
-            session = find_session(db, self.checkout, given["session"])
+            session = find_session(db, self.checkout, query["session"])
             live, _ = self.sessions_and_projects(db)
             stamp = Stamp(f"{session.last} {self.stamp(db, checkout_of(session.root), live)}")
             details = self.slow_answers.get(session.id, lambda: session_details(db, session), stamp)
@@ -30150,11 +30298,11 @@ class Console:
         from urllib.parse import parse_qsl
 
         path, _, query = target.partition("?")
-        given = dict.fromkeys(("token", "project", "element", "session", "work"), "")
-        given.update(parse_qsl(query))
+        fields = dict.fromkeys(("token", "project", "element", "session", "work"), "")
+        fields.update(parse_qsl(query))
         # Any site can point its name at loopback, but cannot make a browser send this Host header.
         is_own_host = host in (f"127.0.0.1:{port}", f"localhost:{port}")
-        if not is_own_host or not compare_digest(given["token"].encode(), self.token.encode()):
+        if not is_own_host or not compare_digest(fields["token"].encode(), self.token.encode()):
             return 403, "text/plain", "Open the address that `archie console` printed."
         if path == "/":
             page = PAGE.format(nonce=self.nonce, style=PAGE_STYLE, script=PAGE_SCRIPT)
@@ -30169,7 +30317,7 @@ class Console:
         if path not in routes:
             return 404, "text/plain", "There is no such page."
         try:
-            return 200, "application/json", json.dumps(routes[path](given))
+            return 200, "application/json", json.dumps(routes[path](fields))
         except FAILURES as error:
             return 503, "text/plain", one_line(explain(error), 500)
 
@@ -30210,14 +30358,15 @@ def listener_for(console: Console, port: int) -> socketserver.TCPServer:
 
 
 def serve_console(checkout: Checkout, port: int) -> None:
-    """Print the console's address and serve it. Port 0 means the last port, or any free one."""
+    """Serve the console, after printing its address and saving it for the next run. Port 0 means
+    the port that was used last, or any free port if that is taken."""
     last = last_address()
     console = Console(checkout, last.token)
     advice = "Open that address in a browser. Ctrl-C stops the console."
     try:
         listener = listener_for(console, port or last.port)
-        kept = f"{listener.socket.getsockname()[1]} {last.token}\n"
-        replace_file(os.path.join(make_home(), "console"), kept, 0o600)
+        address_line = f"{listener.socket.getsockname()[1]} {last.token}\n"
+        replace_file(os.path.join(make_home(), "console"), address_line, 0o600)
     except ArchieError:
         if port:
             raise
@@ -30251,6 +30400,7 @@ def explain_to_caller(error: Exception) -> str:
 
 
 def here() -> Checkout:
+    """Return the checkout that holds the current folder."""
     try:
         return checkout_of(real_path(os.getcwd()))
     except FileNotFoundError:
@@ -30287,8 +30437,8 @@ class Caller:
         return own or find_session(self.db, self.checkout, prefix)
 
     def find_owner(self, name: str) -> str:
-        """Return OUTSIDE or the id of the session that `name` means. If an unknown agent gives no
-        name, raise an error rather than take it for this checkout's latest session."""
+        """Return OUTSIDE or the id of the session that `name` means; "" means the caller's. An
+        unknown agent that gives no name gets an error, not this checkout's latest session."""
         if not name and is_an_agent_calling() and not session_by_id(self.db, self.session):
             raise ArchieError("it is not known which session you are; give its id")
         return OUTSIDE if name.lower() == OUTSIDE else self.find_session(name).id
@@ -30296,8 +30446,8 @@ class Caller:
     def changes(
         self, names: Sequence[str], paths: Sequence[str], part: Selector, is_undo: bool = False
     ) -> SelectedChanges:
-        """Select `part` of the changes of the owners in `names`. If a person names no owner, the
-        last prompt may be that of any session."""
+        """Select the changes of the owners in `names`, or else the caller's, narrowed by `part` and
+        `paths`. If a person names no owner, the last prompt may be that of any session."""
         owners = unique(map(self.find_owner, names or [""]))
         selectors = [replace(part, owner=owner) for owner in owners]
         catch_up_with_snapshots(self.db, self.checkout)
@@ -30306,11 +30456,9 @@ class Caller:
 
 
 class Argument(Record):
-    """How one parameter of an operation is offered. The function's signature says the rest.
-
-    The command line reserves the names `operation`, `wants_json`, `wording`, `watch` and
-    `exit_code`.
-    """
+    """How one parameter of an operation is offered; the function's signature says the rest. The
+    command line reserves the names `operation`, `wants_json`, `wording`, `watch` and
+    `exit_code`."""
 
     name: str  # the parameter's name
     about: str = ""
@@ -30333,7 +30481,7 @@ class Tool(Record):
     description: str
     writes: bool = False
     changes_files: bool = False
-    word: Callable[[Any], str] | None = None  # a shorter wording of the report, for agents
+    render: Callable[[Any], str] | None = None  # a shorter wording of the report, for agents
 
 
 class Operation(Record):
@@ -30344,7 +30492,7 @@ class Operation(Record):
     summary: str
     tool: Tool | None
     arguments: Sequence[Argument]
-    word: Callable[[Any], str]
+    render: Callable[[Any], str]  # turns a report into text
     refused: Callable[[Any], bool] | None  # whether a report means exit code 1
     refused_if: str  # if set, exit code 1 needs --exit-code, and this text says when it is given
     complaint: Callable[[Any], str] | None  # gives an error message if a report counts as an error
@@ -30353,7 +30501,7 @@ class Operation(Record):
 
     @property
     def has_report(self) -> bool:
-        return self.word is not prints_itself
+        return self.render is not prints_itself
 
 
 OPERATIONS: list[Operation] = []
@@ -30370,7 +30518,7 @@ SHAPE_OF_TYPE: dict[str, Shape] = {
 
 
 def prints_itself(report: None) -> str:
-    """Stand in as the `word` of a command that prints its own output and has no report."""
+    """Stand in as the `render` of a command that prints its own output and has no report."""
     return ""
 
 
@@ -30378,11 +30526,11 @@ def with_signature(run: Callable[..., object], arguments: Sequence[Argument]) ->
     """Fill in each argument's type, and whether it is required, from the signature of `run`."""
     _, *names = run.__code__.co_varnames[: run.__code__.co_argcount]
     required = names[: len(names) - len(run.__defaults__ or ())]
-    found = []
+    completed = []
     for argument in arguments:
         shape = SHAPE_OF_TYPE[run.__annotations__[argument.name].removesuffix(" | None")]
-        found.append(replace(argument, shape=shape, required=argument.name in required))
-    return found
+        completed.append(replace(argument, shape=shape, required=argument.name in required))
+    return completed
 
 
 def raise_complaint(operation: Operation, report: object) -> None:
@@ -30398,7 +30546,7 @@ def operation(
     *,
     tool: Tool | None = None,
     arguments: Sequence[Argument] = (),
-    word: Callable[[T], str],
+    render: Callable[[T], str],
     refused: Callable[[T], bool] | None = None,
     refused_if: str = "",
     complaint: Callable[[T], str] | None = None,
@@ -30415,7 +30563,7 @@ def operation(
             summary=summary,
             tool=tool,
             arguments=with_signature(run, arguments),
-            word=word,
+            render=render,
             refused=refused,
             refused_if=refused_if,
             complaint=complaint,
@@ -30433,14 +30581,14 @@ def switch(name: str, flag: str, about: str, mcp: str = "") -> Argument:
     return Argument(name=name, shape="boolean", cli=flag, mcp=mcp, about=about)
 
 
-def from_current_folder(path: str) -> str:
+def absolute_from_cwd(path: str) -> str:
     here()  # raises a clear error if the current folder has been deleted
     return os.path.abspath(path)
 
 
 def resolve_path_argument(path: str) -> str:
-    """Make a path absolute if it can only mean a file of the current folder. Any other path stays
-    as it is, and is taken to start at the checkout's root."""
+    """Make `path` absolute if it looks relative to the current folder and names nothing from the
+    checkout's root. Any other path is returned as it is, and is taken to start at that root."""
     is_local = path.startswith(("./", "../")) or os.path.lexists(path)
     if is_local and not os.path.lexists(here().path(path)):
         return os.path.abspath(path)
@@ -30494,45 +30642,45 @@ class InitReport(TypedDict):
     local: list[str]  # files that name paths of this machine
 
 
-def lasting_python() -> str:
+def stable_python_path() -> str:
     """Return a path to this interpreter that is not a slow shim and that survives an upgrade."""
     path = sys.executable
     if os.path.exists(os.path.join(os.path.dirname(path), "../pyvenv.cfg")):
         path = os.path.realpath(path)  # virtual environments come and go
-    linked = re.sub(r"/Cellar/([^/]+)/[^/]+/", r"/opt/\1/", path)  # Homebrew deletes old versions
-    return linked if os.path.exists(linked) else path
+    opt_path = re.sub(r"/Cellar/([^/]+)/[^/]+/", r"/opt/\1/", path)  # Homebrew deletes old versions
+    return opt_path if os.path.exists(opt_path) else path
 
 
 def python_command(arguments: str) -> str:
     """Return a command that runs this machine's Python, isolated, with `arguments`."""
     import shlex
 
-    return f"{shlex.quote(lasting_python())} -IS {arguments}"
+    return f"{shlex.quote(stable_python_path())} -IS {arguments}"
 
 
 def launcher(project_folder: str = "") -> str:
-    """Return the shell words that start Archie on this machine. Given `project_folder`, the shell's
-    spelling of the checkout's root, return words that work on any machine."""
+    """Return the shell words that start Archie on this machine. Given `project_folder` (the root,
+    as the shell spells it), they work anywhere: they run the vendored copy, or else `archie`."""
     import shlex
 
-    loading = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
+    loader_flags = f"-X pycache_prefix={CACHE} -c '{LOADER}'"
     if not project_folder:
-        return python_command(f"{loading} {shlex.quote(SCRIPT)}")
-    vendored = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
-    if os.path.isabs(vendored) or "site-packages" in vendored:
+        return python_command(f"{loader_flags} {shlex.quote(SCRIPT)}")
+    script_path = checkout_of(os.getcwd()).relative(real_path(SCRIPT))
+    if os.path.isabs(script_path) or "site-packages" in script_path:
         return "archie"
-    return f'python3 -IS {loading} "{project_folder}"/{shlex.quote(vendored)}'
+    return f'python3 -IS {loader_flags} "{project_folder}"/{shlex.quote(script_path)}'
 
 
 def is_unvendored() -> bool:
-    """Tell whether this file is outside the checkout and not an installed package, so that no
-    committed setting can name it."""
+    """Whether this file is neither in the checkout nor installed, so a team cannot run it."""
     return launcher(GIT_ROOT) == "archie" and "site-packages" not in SCRIPT
 
 
 def hook_settings(
     name: str, server: bool = True, guard: bool = True, portable: bool = False, keep: bool = True
 ) -> HookSettings:
+    """Return the hook settings for the harness `name`. `portable` ones work on any machine."""
     harness = HARNESSES[name]
     start = launcher(harness.project_folder if portable else "")
     return hooks_for(harness, start, server, guard, keep)
@@ -30542,7 +30690,7 @@ def server_entry(start: str) -> ServerEntry:
     """Return the settings entry that runs the MCP server. `start` is the command for Archie."""
     if start == "archie":
         return {"command": start, "args": ["mcp"]}
-    return {"command": "sh", "args": ["-c", with_fallback("exec", f"{start} mcp")]}
+    return {"command": "sh", "args": ["-c", with_python_fallback("exec", f"{start} mcp")]}
 
 
 def mcp_entry(portable: bool) -> ServerEntry:
@@ -30603,8 +30751,8 @@ def with_instructions(text: str) -> str:
     block = f"{BEGIN}\n{INSTRUCTIONS}\n{END}".replace("\n", newline)
     if not text:
         return block + newline
-    before, begun, rest = text.partition(BEGIN)
-    if not begun:
+    before, begin_mark, rest = text.partition(BEGIN)
+    if not begin_mark:
         gap = newline if text.endswith("\n") else newline * 2
         return text + gap + block + newline
     if END not in rest:
@@ -30635,27 +30783,27 @@ def initial_model(checkout: Checkout, workspace: str | None) -> tuple[Model, lis
 
 
 def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
-    """Set a checkout up. Everything is worked out before anything is written."""
+    """Write the model file, .mcp.json and the agents' instructions, once all are worked out."""
     model, skipped = initial_model(checkout, workspace)
-    instructions = unique(harness.instructions for harness in HARNESSES.values())
-    names = (MODEL_FILE, MCP_FILE, *instructions)
+    instruction_files = unique(harness.instructions for harness in HARNESSES.values())
+    names = (MODEL_FILE, MCP_FILE, *instruction_files)
     old = {name: read_verbatim(checkout.path(name)) for name in names}
     new = {
         MODEL_FILE: old[MODEL_FILE] or format_model(model.document),
         MCP_FILE: with_mcp_server(old[MCP_FILE]),
     }
-    for name in instructions:
+    for name in instruction_files:
         check_encoding(old[name], name)
-        with at_place(name):
+        with errors_prefixed_with(name):
             new[name] = with_instructions(old[name])
 
     code_kinds = ("container", "component")
-    code = [each.name for each in model.elements.values() if each.kind in code_kinds]
+    code_elements = [each.name for each in model.elements.values() if each.kind in code_kinds]
     report: InitReport = {
         "files": dict.fromkeys(new, "unchanged"),
         "elements": len(model.elements),
         "skipped": skipped,
-        "need_paths": [name for name in code if not model.targets[name].patterns],
+        "need_paths": [name for name in code_elements if not model.targets[name].patterns],
         "local": [MCP_FILE] if re.search(ABSOLUTE_PATH, mcp_command(new[MCP_FILE])) else [],
     }
     for name, text in new.items():
@@ -30668,8 +30816,8 @@ def init(checkout: Checkout, workspace: str | None = None) -> InitReport:
 def format_init(report: InitReport) -> str:
     pathless = some(report["need_paths"], 50)
     elements = count(report["elements"], "element")
-    shared = [name for name in report["files"] if name not in report["local"]]
-    local = (
+    shared_files = [name for name in report["files"] if name not in report["local"]]
+    local_note = (
         f"Keep {MCP_FILE} out of git: it names paths of this machine. For one that a team can "
         "share, delete its archie entry and run init from a copy of archie.py inside the checkout."
     )
@@ -30677,22 +30825,21 @@ def format_init(report: InitReport) -> str:
         table([[state, name] for name, state in report["files"].items()]),
         listing("Skipped", report["skipped"], 20),
         f"These need paths in {MODEL_FILE}: {pathless}" if pathless else "",
-        f"The model has {elements}: read it with `archie model`. Commit {some(shared)}.\n"
+        f"The model has {elements}: read it with `archie model`. Commit {some(shared_files)}.\n"
         "If you have not yet, `archie install` adds the hooks.",
-        local if report["local"] else "",
+        local_note if report["local"] else "",
     )
 
 
 # ---- Plugins -------------------------------------------------------------------------------------
 # Harnesses cannot share a plugin, because one may load hooks that are meant for another. So
-# `plugin/` in the home folder holds a plugin for each, a copy of this file and a script to start
-# it.
+# `plugin/` in the home folder holds a plugin for each, a copy of this file and its start script.
 
 if TYPE_CHECKING:
     PluginState = Literal["installed", "upgraded", "removed", "absent", "failed"]
 
-PLUGIN_TIME = 120  # seconds for one of a harness's plugin commands
-ABOUT: PluginFacts = {
+PLUGIN_TIMEOUT = 120  # seconds for one of a harness's plugin commands
+PLUGIN_FACTS: PluginFacts = {
     "name": "archie",
     "version": VERSION,
     "description": "Keeps coding agents on one machine from tripping over each other",
@@ -30771,7 +30918,7 @@ def place_launcher() -> str:
     path = launcher_path()
     if os.path.lexists(path) and (os.path.islink(path) or not is_launcher(path)):
         return f"{tilde(path)} is there already, and was left as it is."
-    start = with_fallback("exec", python_command(shlex.quote(home("plugin", "start.py"))))
+    start = with_python_fallback("exec", python_command(shlex.quote(home("plugin", "start.py"))))
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         replace_file(path, f'#!/bin/sh\n{LAUNCHER_MARK} {VERSION}\n{start} "$@"\n', 0o755)
@@ -30781,9 +30928,9 @@ def place_launcher() -> str:
     if real_path(os.path.dirname(path)) not in folders:
         remedy = 'export PATH="$HOME/.local/bin:$PATH"'
         return f"The `archie` command is in ~/.local/bin, which is not on your PATH: {remedy}"
-    first = shutil.which("archie") or path
-    if real_path(first) != real_path(path):
-        return f"The `archie` command is {tilde(first)}, which comes before {tilde(path)}."
+    first_on_path = shutil.which("archie") or path
+    if real_path(first_on_path) != real_path(path):
+        return f"The `archie` command is {tilde(first_on_path)}, which comes before {tilde(path)}."
     return "The `archie` command is ready."
 
 
@@ -30800,16 +30947,16 @@ def run_plugin_command(harness: Harness, command: str) -> str:
             env={**os.environ, **harness.install_variables},
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=PLUGIN_TIME,
+            timeout=PLUGIN_TIMEOUT,
         )
     except FileNotFoundError:
         return f"`{harness.name}` is not on the PATH"
     except OSError as error:
         return f"`{harness.name}` did not run ({error.strerror})"
     except subprocess.TimeoutExpired:
-        return f"`{' '.join(words)}` did not finish in {PLUGIN_TIME} seconds"
-    said = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
-    return f"`{' '.join(words)}` failed ({one_line(said, 300)})" if done.returncode else ""
+        return f"`{' '.join(words)}` did not finish in {PLUGIN_TIMEOUT} seconds"
+    last_line = os.fsdecode(done.stderr.strip() or done.stdout.strip()).rpartition("\n")[2]
+    return f"`{' '.join(words)}` failed ({one_line(last_line, 300)})" if done.returncode else ""
 
 
 def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
@@ -30818,7 +30965,7 @@ def write_plugin(harness: Harness, guard: bool, keep: bool) -> str:
 
     start = python_command(shlex.quote(home("plugin", "start.py")))
     hooks = hooks_for(harness, start, server=True, guard=guard, keep=keep)
-    documents = {**harness.plugin_files(ABOUT, server_entry(start)), PLUGIN_HOOKS: hooks}
+    documents = {**harness.plugin_files(PLUGIN_FACTS, server_entry(start)), PLUGIN_HOOKS: hooks}
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
     for name, text in {**texts, SKILL_FILE: SKILL}.items():
         *folders, file = name.split("/")
@@ -30862,10 +31009,10 @@ def remove_placed_files(harness: Harness) -> str:
     return ""
 
 
-def folders_using(harness: Harness) -> list[str]:
+def plugged_folders(harness: Harness) -> list[str]:
     """List those of a harness's settings folders that have the plugin. There may be several."""
-    noted = read_text(home("plugin", f"{harness.name}.users")).splitlines()
-    return list(filter(harness.has_plugin, noted))
+    recorded_folders = read_text(home("plugin", f"{harness.name}.users")).splitlines()
+    return list(filter(harness.has_plugin, recorded_folders))
 
 
 def is_plugged_in(harness: Harness) -> bool:
@@ -30876,11 +31023,11 @@ def is_plugged_in(harness: Harness) -> bool:
 def dropped_options_warning(harness: Harness, guard: bool, keep: bool) -> str:
     """Return a warning if an install would drop the plugin's --no-guard or --no-keep, or ""."""
     hooks = read_text(home("plugin", harness.name, PLUGIN_HOOKS))
-    wanted = {
+    is_dropped = {
         "--no-guard": guard and " guard" not in hooks,
         "--no-keep": keep and " --keep" not in hooks,
     }
-    flags = " ".join(flag for flag in wanted if wanted[flag] and hooks)
+    flags = " ".join(flag for flag in is_dropped if is_dropped[flag] and hooks)
     return flags and f"It had {flags}, and no longer does; to go back, repeat this with {flags}."
 
 
@@ -30888,23 +31035,23 @@ def install_plugin(harness: Harness, guard: bool, keep: bool) -> PluginRow:
     """Install or upgrade one harness's plugin, and report what the user must do next."""
     import shutil
 
-    had_it = harness.has_plugin()
-    warning = dropped_options_warning(harness, guard, keep) if had_it else ""
+    had_plugin = harness.has_plugin()
+    warning = dropped_options_warning(harness, guard, keep) if had_plugin else ""
     if harness.refuses_upgrades and is_plugged_in(harness):
         for command in harness.uninstalls:
             run_plugin_command(harness, command)
     fault = write_plugin(harness, guard, keep)
     if fault:
-        if not harness.has_plugin() and not folders_using(harness):
+        if not harness.has_plugin() and not plugged_folders(harness):
             shutil.rmtree(home("plugin", harness.name))
-        pasting = f", or paste what `archie hook print {harness.name}` prints"
-        remedy = f"mend that{pasting if harness.settings else ''}"
+        alternative = f", or paste what `archie hook print {harness.name}` prints"
+        remedy = f"mend that{alternative if harness.settings else ''}"
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
-    folders = unique([*folders_using(harness), harness.user_folder()])
+    folders = unique([*plugged_folders(harness), harness.user_folder()])
     replace_file(home("plugin", f"{harness.name}.users"), "\n".join(folders), 0o600)
     trust = harness.trust if harness.needs_trust else ""
     step = joined(" ", harness.restart, trust, warning)
-    return {"name": harness.name, "state": "upgraded" if had_it else "installed", "next": step}
+    return {"name": harness.name, "state": "upgraded" if had_plugin else "installed", "next": step}
 
 
 def remove_plugin(harness: Harness) -> PluginRow:
@@ -30919,7 +31066,7 @@ def remove_plugin(harness: Harness) -> PluginRow:
         fault = first_of(filter(None, faults))
         remedy = f"mend that or delete the plugin from {tilde(harness.user_folder())}, and repeat"
         return {"name": harness.name, "state": "failed", "next": f"{fault}; {remedy}"}
-    others = [folder for folder in folders_using(harness) if folder != harness.user_folder()]
+    others = [folder for folder in plugged_folders(harness) if folder != harness.user_folder()]
     if others:
         step = f"It is still in {some(others)}; repeat this with {harness.title} set to use that."
         return {"name": harness.name, "state": "removed", "next": step}
@@ -30940,8 +31087,8 @@ def check_home_is_local() -> None:
     import subprocess
 
     program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
-    listed = subprocess.run([program or "true"], capture_output=True, check=False).stdout
-    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(listed)))
+    mounts = subprocess.run([program or "true"], capture_output=True, check=False).stdout
+    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(mounts)))
     kind = kinds.get(root_of(real_path(home()), kinds), "")
     if re.search(NETWORK_DISK, kind):
         cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
@@ -30949,6 +31096,7 @@ def check_home_is_local() -> None:
 
 
 def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
+    """Install the `archie` command, and a plugin for each harness named, or else on the PATH."""
     import shutil
 
     harnesses = harnesses_named(names or list(filter(shutil.which, HARNESSES)))
@@ -30962,7 +31110,7 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
 
 
 def uninstall(names: Sequence[str]) -> PluginsReport:
-    """Remove the named plugins, or all. With the last go the copy and the `archie` command."""
+    """Remove the named plugins, or all. If none is left, remove `plugin/` and the command too."""
     import shlex
     import shutil
 
@@ -31023,9 +31171,9 @@ DEMO_FILES = {
 class DemoRepository:
     """A throwaway repository and home folder, in which the demo's agents act."""
 
-    def __init__(self, folder: str, witness: int) -> None:
+    def __init__(self, folder: str, exit_pipe: int) -> None:
         self.repo = os.path.join(folder, "shop")
-        self.witness = witness
+        self.exit_pipe = exit_pipe  # every command inherits it, so that `demo` can wait for all
         self.env = {
             "PATH": os.environ.get("PATH", os.defpath),
             "HOME": folder,
@@ -31056,7 +31204,7 @@ class DemoRepository:
             encoding="utf-8",
             cwd=self.repo,
             env={**self.env, DEFAULT_HARNESS.session_variable: session},
-            pass_fds=[self.witness],
+            pass_fds=[self.exit_pipe],
         )
         if done.returncode > 1:
             raise ArchieError(f"the demo could not go on: {one_line(done.stderr)}")
@@ -31076,14 +31224,14 @@ class DemoRepository:
         for group in self.hooks[hook]:
             if re.fullmatch(group.get("matcher", ".*"), field(fields, "tool_name", str)):
                 reply = self.run(group["hooks"][0]["command"], json.dumps(payload))
-        said = field(json.loads(reply or "{}"), "hookSpecificOutput", dict)
-        text = said.get("permissionDecisionReason") or said.get("additionalContext")
+        hook_output = field(json.loads(reply or "{}"), "hookSpecificOutput", dict)
+        text = hook_output.get("permissionDecisionReason") or hook_output.get("additionalContext")
         if text:
             print(paint(f"{session[:8]} is told:", "heading"), text, "", sep="\n")
         for_person = field(json.loads(reply or "{}"), "systemMessage", str)
         if for_person:
             print(paint("You are shown:", "heading"), for_person, "", sep="\n")
-        return "permissionDecision" not in said
+        return "permissionDecision" not in hook_output
 
     def call(self, session: str, tool: str, act: Callable[[], object], **given: str) -> None:
         """Play one tool call between its hooks. `act` does the work, unless the call is denied."""
@@ -31165,13 +31313,13 @@ def demo() -> None:
     import tempfile
 
     with tempfile.TemporaryDirectory(prefix="archie-demo-") as folder:
-        # Every process inherits `witness`, so reading `silence` waits until the last has exited.
-        silence, witness = os.pipe()
+        # Every process inherits `witness`, so the read returns once the last has exited.
+        read_end, exit_pipe = os.pipe()
         try:
-            play_demo(DemoRepository(real_path(folder), witness))
+            play_demo(DemoRepository(real_path(folder), exit_pipe))
         finally:
-            os.close(witness)
-            os.read(silence, 1)
+            os.close(exit_pipe)
+            os.read(read_end, 1)
     print("That ran in a temporary folder, now removed. For your own agents: archie install")
 
 
@@ -31227,15 +31375,16 @@ def serve_request(client: socket.socket) -> None:
 
 
 def sync_projects() -> None:
-    """Exchange with the team of each sharing project that has a live agent, or just had one."""
+    """Exchange with the team of each sharing project that has a live agent, or just had one. Raise
+    the alarm if something was received and a lease was denied in the last day."""
     try:
         db = current_store()
     except FAILURES:  # Hooks and commands report this failure.
         return
-    lately = [each for each in recent_sessions(db, 200) if each.last > time.time() - 2 * SYNC_STEP]
-    roots = unique(flatten(session.roots() for session in live_sessions(db) + lately))
-    sharing = [checkout for checkout in map(checkout_of, roots) if shared_remote(checkout)]
-    for checkout in {each.project(): each for each in sharing}.values():
+    recent = [each for each in recent_sessions(db, 200) if each.last > time.time() - 2 * SYNC_STEP]
+    roots = unique(flatten(session.roots() for session in live_sessions(db) + recent))
+    checkouts = [checkout for checkout in map(checkout_of, roots) if shared_remote(checkout)]
+    for checkout in {each.project(): each for each in checkouts}.values():
         with Team(Desk(db, checkout), patience=SYNC_STEP / 2) as team:
             team.publish()  # If this fails, `doctor` shows the fault.
         if team.received and team.desk.leases.denied():
@@ -31243,7 +31392,7 @@ def sync_projects() -> None:
 
 
 def running_server() -> tuple[int, str] | None:
-    """The process id and version of the server that holds the lock."""
+    """Return the process id and version of the server that holds the lock, or None."""
     with contextlib.suppress(FileNotFoundError), open(home("serve.lock")) as lock:
         if not try_lock(lock.fileno(), fcntl.LOCK_SH):
             pid, _, version = lock.read().partition(" ")
@@ -31251,7 +31400,7 @@ def running_server() -> tuple[int, str] | None:
     return None
 
 
-def server_answers() -> bool:
+def is_server_up() -> bool:
     return hand_over(Request("ping", "-", time.time(), {}, b""), patience=0.5) is not None
 
 
@@ -31325,7 +31474,7 @@ class Server:
         self.workers: list[int] = []
         self.sync_processes: list[int] = []
         self.sync_due = self.last_request + SYNC_STEP / 12  # by then the first session is recorded
-        self.script = script_stamp()
+        self.stamp_at_start = script_stamp()
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self.path)
         self.socket = socket.socket(socket.AF_UNIX)
@@ -31340,7 +31489,7 @@ class Server:
         return os.path.exists(self.path) and os.stat(self.path).st_ino == self.inode
 
     def is_outdated(self) -> bool:
-        return script_stamp() != self.script
+        return script_stamp() != self.stamp_at_start
 
     def wait_for_client(self, seconds: float) -> bool:
         """Wait up to `seconds` for a client to connect, and tell whether one has."""
@@ -31378,7 +31527,7 @@ class Server:
     def add_worker(self) -> None:
         parent = os.getpid()
         patience = SPARE_EXIT if len(self.workers) >= MIN_WORKERS else math.inf
-        self.workers.append(self.fork(lambda: self.work(parent, patience)))
+        self.workers.append(self.fork(lambda: self.run_worker(parent, patience)))
 
     def sync_when_due(self) -> None:
         """Run `sync_projects` when it is due, in its own process so that no hook waits."""
@@ -31387,7 +31536,7 @@ class Server:
             self.sync_due = time.monotonic() + SYNC_STEP
             self.sync_processes.append(self.fork(sync_projects))
 
-    def work(self, parent: int, patience: float) -> None:
+    def run_worker(self, parent: int, patience: float) -> None:
         """Serve requests until the parent exits, or none has come for `patience` seconds."""
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         with contextlib.suppress(*FAILURES):
@@ -31424,11 +31573,11 @@ class Server:
 
 
 def serve(announce: Callable[[], object]) -> bool:
-    """Serve until stopped or idle. Return False if another server is already running."""
+    """Call `announce`, then serve until stopped or idle. Return False if a server already runs."""
     prepare_to_serve()
     lock = open_private(home("serve.lock"))
     # `running_server` holds the lock for a moment, and an outdated server for up to a second.
-    wait_until(lambda: try_lock(lock, fcntl.LOCK_EX) or server_answers(), 1.5)
+    wait_until(lambda: try_lock(lock, fcntl.LOCK_EX) or is_server_up(), 1.5)
     if not try_lock(lock, fcntl.LOCK_EX):
         return False
     os.ftruncate(lock, 0)
@@ -31446,9 +31595,9 @@ def serve(announce: Callable[[], object]) -> bool:
 def start_server() -> None:
     """Start the server in the background unless it is running, and wait until it answers."""
     prepare_to_serve()
-    if not server_answers():
+    if not is_server_up():
         start_archie("serve")
-    if not wait_until(server_answers):
+    if not wait_until(is_server_up):
         cause = "the server did not start"
         raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks spool meanwhile")
 
@@ -31473,23 +31622,23 @@ class DoctorReport(TypedDict):
 
 
 def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
-    """Name the events and tools that this version's settings hook, but that `wired` lacks."""
+    """Name the events and tools that `wired` lacks but that this version of Archie hooks."""
     has_guard = any(hook.verb() == "guard" for hook in wired)
     missing = []
     for wanted in hooks_in(hooks_for(harness, "archie", server=True, guard=has_guard, keep=True)):
         event, verb = wanted.event, wanted.verb()
-        alike = [each for each in wired if each.event == event and each.verb() == verb]
-        if not alike:
+        counterparts = [each for each in wired if each.event == event and each.verb() == verb]
+        if not counterparts:
             missing.append(event if verb == "hook" else f"the Guard at {event}")
-        elif all(each.matcher for each in alike):
-            known = re.findall(r"\w{3,}", " ".join(each.matcher for each in alike))
+        elif all(each.matcher for each in counterparts):
+            wired_tools = re.findall(r"\w{3,}", " ".join(each.matcher for each in counterparts))
             tools = re.findall(r"\w{3,}", wanted.matcher)
-            missing += [f"the Guard for {tool}" for tool in tools if tool not in known]
+            missing += [f"the Guard for {tool}" for tool in tools if tool not in wired_tools]
     return unique(missing)
 
 
 def missing_programs(command: str, checkout: Checkout) -> list[str]:
-    """Return the interpreter and scripts that `command` names but that do not exist."""
+    """Return the missing interpreter and scripts of `command`, or a phrase if it is misquoted."""
     import shlex
     import shutil
 
@@ -31501,7 +31650,7 @@ def missing_programs(command: str, checkout: Checkout) -> list[str]:
     if words[0] == "umask":
         words = words[2:]
     program = first_of(unwrap(words))
-    if words and words[0].startswith("py="):  # see `with_fallback`
+    if words and words[0].startswith("py="):  # see `with_python_fallback`
         program = words[0].removeprefix("py=").removesuffix(";")
     missing = [program] if program and not shutil.which(program) else []
     scripts = [word for word in words if word.endswith(".py")]
@@ -31510,8 +31659,8 @@ def missing_programs(command: str, checkout: Checkout) -> list[str]:
 
 def wiring_fault(harness: Harness, commands: Sequence[str], checkout: Checkout) -> str:
     """Say what is wrong with a harness's hook commands, or return "" if nothing is."""
-    named = re.findall(r" (?:hook|guard)\b ?([a-z]*)", "\n".join(commands))
-    if {name or DEFAULT_HARNESS.name for name in named} != {harness.name}:
+    harness_names = re.findall(r" (?:hook|guard)\b ?([a-z]*)", "\n".join(commands))
+    if {name or DEFAULT_HARNESS.name for name in harness_names} != {harness.name}:
         return "has the settings of another harness"
     missing = unique(flatten(missing_programs(command, checkout) for command in commands))
     return f"names {some(missing)}, which is not there" if missing else ""
@@ -31523,12 +31672,12 @@ def check_wiring(harness: Harness, checkout: Checkout) -> Checkup:
 
     again = f"run `archie install {harness.name}`"
     wiring = wiring_of(harness, checkout)
-    has_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
-    if harness.has_plugin() and not has_files:
+    has_plugin_files = all(map(os.path.exists, [plugin_copy(), home("plugin", harness.name)]))
+    if harness.has_plugin() and not has_plugin_files:
         remedy = f"set ARCHIE_HOME as it was when that was installed, or else {again}"
         yield "FAIL", f"{harness.title}'s plugin is not in {tilde(home('plugin'))}", remedy
         return
-    if has_files and not harness.has_plugin() and not folders_using(harness):
+    if has_plugin_files and not harness.has_plugin() and not plugged_folders(harness):
         found = f"{harness.title}'s plugin is written, but {tilde(harness.user_folder())} lacks it"
         remedy = f"enable it there, or paste what `archie hook print {harness.name}` prints"
         yield "note", found, remedy if harness.settings else again
@@ -31603,47 +31752,49 @@ def check_home(checkout: Checkout) -> Checkup:
 
 
 def check_database(checkout: Checkout) -> Checkup:
+    """Check that the database is sound and that events arrive, and update the memory index."""
     db = current_store()
     db.verify()
     yield "ok", "the database is sound", ""
-    latest = {session.harness: session.last for session in reversed(recent_sessions(db))}
-    if latest:
-        arrivals = [f"{name} {ago(iso(at))}" for name, at in latest.items()]
+    last_seen = {session.harness: session.last for session in reversed(recent_sessions(db))}
+    if last_seen:
+        arrivals = [f"{name} {ago(iso(at))}" for name, at in last_seen.items()]
         yield "ok", f"events arrive: {', '.join(arrivals)}", ""
     else:
-        silent = " or ".join(each.title for each in HARNESSES.values() if each.needs_trust)
-        remedy = f"start a new agent session; in {silent}, trust the hooks in /hooks first"
+        needing_trust = " or ".join(each.title for each in HARNESSES.values() if each.needs_trust)
+        remedy = f"start a new agent session; in {needing_trust}, trust the hooks in /hooks first"
         yield "note", "no event has arrived yet", remedy
     update_index(db)
 
 
 def check_copies(checkout: Checkout) -> Checkup:
-    """Report which harnesses keep copies of uncommitted files, and how much room is used."""
-    used = f"{size_of_copies() / (1 << 20):.1f} MB of {room_for_copies():g} are used"
-    keeping = []
+    """Report which harnesses keep copies, how much room is used, and a bad ARCHIE_KEEP_MB."""
+    room_used = f"{size_of_copies() / (1 << 20):.1f} MB of {copy_limit_mb():g} are used"
+    keeper_titles = []
     for harness in HARNESSES.values():
         with contextlib.suppress(ArchieError):  # `check_harnesses` reports this error.
             commands = flatten(wiring_of(harness, checkout).values())
             if any(" --keep" in command for command in commands):
-                keeping.append(harness.title)
+                keeper_titles.append(harness.title)
             elif commands:
                 found = f"{harness.title} keeps no versions, so lost work cannot come back"
                 yield "note", found, f"to keep them, run `archie install {harness.name}`"
-    who = f"are kept for {some(keeping)}" if keeping else "are not being kept"
-    yield "ok", f"versions of uncommitted files {who}; {used}", ""
+    kept_or_not = f"are kept for {some(keeper_titles)}" if keeper_titles else "are not being kept"
+    yield "ok", f"versions of uncommitted files {kept_or_not}; {room_used}", ""
     setting = os.environ.get("ARCHIE_KEEP_MB", "")
     if setting and parse_keep_mb(setting) == KEEP_MB and setting.strip() != f"{KEEP_MB:g}":
         yield "note", f"ARCHIE_KEEP_MB is {quote(setting)}, and is ignored", "give it a number"
 
 
 def check_server(checkout: Checkout) -> Checkup:
+    """Check that the server answers or, if none is running, that one could start."""
     server = running_server()
-    if server_answers():
+    if is_server_up():
         yield "ok", "the server answers", ""
     elif server:
         pid, version = server
-        is_own = version == VERSION
-        remedy = "run `archie serve --stop`" if is_own else "use one version of archie.py"
+        is_same_version = version == VERSION
+        remedy = "run `archie serve --stop`" if is_same_version else "use one version of archie.py"
         yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
     else:
         prepare_to_serve()
@@ -31660,7 +31811,7 @@ def check_model(checkout: Checkout) -> Checkup:
 
 
 def check_team(checkout: Checkout) -> Checkup:
-    """Report on the last exchange with the team, if this clone shares over a remote."""
+    """If this clone shares with a team, report the last exchange and what was skipped."""
     if not shared_remote(checkout):
         return
     team = Team(Desk(current_store(), checkout))
@@ -31728,12 +31879,12 @@ def format_doctor(report: DoctorReport) -> str:
     checks = report["checks"]
     failures = [row for row in checks if row["level"] == "FAIL"]
     notes = [row for row in checks if row["level"] == "note"]
-    sound = [row["found"] for row in checks if row["level"] == "ok"]
-    checked = paint(f"Checked: {'; '.join(sound)}.", "faint") if sound else ""
+    ok_texts = [row["found"] for row in checks if row["level"] == "ok"]
+    checked_line = paint(f"Checked: {'; '.join(ok_texts)}.", "faint") if ok_texts else ""
     if not failures and not notes:
-        return f"All is well. {checked}"
+        return f"All is well. {checked_line}"
     verdict = "" if failures else "Nothing is broken."
-    return paragraphs(verdict, table(flatten(map(cells, failures + notes))), checked)
+    return paragraphs(verdict, table(flatten(map(cells, failures + notes))), checked_line)
 
 
 # ---- Operations on lines -------------------------------------------------------------------------
@@ -31776,7 +31927,7 @@ ANYWAY = switch("anyway", "--anyway", "skip the check for syntax and undefined n
         switch("everyone", "--all", "include ended sessions"),
         Argument(name="session", mcp="sessionId", about="only this session"),
     ],
-    word=format_status,
+    render=format_status,
     watchable=True,
 )
 def run_status(caller: Caller, everyone: bool = False, session: str = "") -> StatusReport:
@@ -31784,7 +31935,9 @@ def run_status(caller: Caller, everyone: bool = False, session: str = "") -> Sta
     if session:
         report["sessions"] = [status_row(caller.db, caller.find_session(session))]
     with contextlib.suppress(ArchieError):  # `status` works outside git, or in a deleted folder.
-        report["lost"] = [loss.id for loss in standing_losses(caller.db, in_git(caller.checkout))]
+        report["lost"] = [
+            loss.id for loss in standing_losses(caller.db, require_git(caller.checkout))
+        ]
     return report
 
 
@@ -31800,7 +31953,7 @@ def has_foreign_drift(report: DriftReport) -> bool:
         description="Which files have changed since you read them, and who changed them.",
     ),
     arguments=[SESSION, switch("with_diffs", "--diff", "show what changed since each reading")],
-    word=format_drift_with_diffs,
+    render=format_drift_with_diffs,
     refused=has_foreign_drift,
     refused_if="someone else moved a file that it read",
 )
@@ -31827,7 +31980,7 @@ def run_drift(caller: Caller, session: str = "", with_diffs: bool = False) -> Dr
             about="search every session for a value, or the start of one",
         ),
     ],
-    word=format_anchors,
+    render=format_anchors,
 )
 def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsReport:
     if find and not session:
@@ -31842,7 +31995,7 @@ def run_anchors(caller: Caller, session: str = "", find: str = "") -> AnchorsRep
         Argument(name="dismiss", cli="--dismiss LOSS", about="stop listing and announcing a loss"),
         switch("everything", "--all", "include dismissed losses"),
     ],
-    word=format_lost,
+    render=format_lost,
 )
 def run_lost(caller: Caller, dismiss: Sequence[str] = (), everything: bool = False) -> LostReport:
     return lost(caller.db, caller.checkout, everything, dismiss)
@@ -31851,9 +32004,9 @@ def run_lost(caller: Caller, dismiss: Sequence[str] = (), everything: bool = Fal
 def is_restore_incomplete(report: RestoreReport) -> bool:
     """Whether a restore fell short: a file conflicted, a file that git does not ignore was left as
     it is, or files are gone and none was restored."""
-    is_in_vain = bool(report.get("gone")) and not report["restored"]
-    is_partial = any(each["why"] != IGNORED for each in report.get("left", []))
-    return bool(report["conflicts"]) or is_in_vain or is_partial
+    is_nothing_restored = bool(report.get("gone")) and not report["restored"]
+    has_files_left = any(each["why"] != IGNORED for each in report.get("left", []))
+    return bool(report["conflicts"]) or is_nothing_restored or has_files_left
 
 
 @operation(
@@ -31865,7 +32018,7 @@ def is_restore_incomplete(report: RestoreReport) -> bool:
         Argument(name="at", cli="--at TIME", about="put the files back as they were at that time"),
         switch("only_print", "--print", "show the lost text, and change nothing"),
     ],
-    word=format_restore,
+    render=format_restore,
     refused=is_restore_incomplete,
 )
 def run_restore(
@@ -31892,7 +32045,7 @@ def run_restore(
         changes_files=True,
     ),
     arguments=[Argument(name="loss", mcp="loss", about="a loss's id, or a path")],
-    word=str,
+    render=str,
 )
 def run_restore_work(caller: Caller, loss: str = "") -> str:
     """Restore a loss, or list the losses. Quote the lost text of files that conflict."""
@@ -31903,7 +32056,7 @@ def run_restore_work(caller: Caller, loss: str = "") -> str:
         return format_restore(report)
     texts = run_restore(caller, [loss.strip()], only_print=True).get("texts", {})
     quoted = [f"{name} was: {json.dumps(texts[name][:4000])}" for name in report["conflicts"][:5]]
-    return "\n".join([format_outcome(report), *quoted])
+    return "\n".join([format_restore_outcome(report), *quoted])
 
 
 @operation(
@@ -31913,7 +32066,7 @@ def run_restore_work(caller: Caller, loss: str = "") -> str:
         Argument(name="path", cli="PATH"),
         switch("forget", "--forget", "erase the versions of a file, or of all files in a folder"),
     ],
-    word=format_versions,
+    render=format_versions,
 )
 def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsReport:
     if forget:
@@ -31925,7 +32078,7 @@ def run_versions(caller: Caller, path: str, forget: bool = False) -> VersionsRep
     "blame",
     "who wrote each line of a file, and for which task",
     arguments=[Argument(name="path", cli="PATH")],
-    word=format_blame,
+    render=format_blame,
 )
 def run_blame(caller: Caller, path: str) -> BlameReport:
     return blame_lines(caller.db, caller.checkout, path)
@@ -31940,13 +32093,13 @@ def selector_from_flags(
 
 
 def is_undo_incomplete(report: ChangesReport) -> bool:
-    """Whether changes are in another checkout, or all of them are committed, unsure or left."""
-    is_left = report["committed"] or report["unsure"] or report.get("left")
-    return bool(report["elsewhere"] or (is_left and not report["files"]))
+    """Whether an undo found changes in another checkout, or skipped some and changed no file."""
+    has_skipped_changes = report["committed"] or report["unsure"] or report.get("left")
+    return bool(report["elsewhere"] or (has_skipped_changes and not report["files"]))
 
 
 def format_diff(report: Any) -> str:
-    """Word the report of `diff`, which is one selection's changes or a list of all owners."""
+    """Format the report of `diff`, which is one selection's changes or a list of all owners."""
     return format_changes(report) if "session" in report else format_owners(report)
 
 
@@ -31961,7 +32114,7 @@ def format_diff(report: Any) -> str:
         switch("only_stat", "--stat", "count the lines of each file"),
         switch("everyones", "--all", "list everyone who has uncommitted work in the project"),
     ],
-    word=format_diff,
+    render=format_diff,
     refused=lambda report: bool(report.get("elsewhere")),
 )
 def run_diff(
@@ -31999,7 +32152,7 @@ def run_diff(
         TOGETHER,
         ANYWAY,
     ],
-    word=format_commit,
+    render=format_commit,
     refused=lambda report: not report["commit"],
 )
 def run_commit(
@@ -32024,7 +32177,7 @@ def run_commit(
     "undo",
     "take exactly one session's changes out of the files, or one prompt's",
     arguments=[OWNERS, ONLY_PATHS, *SELECTORS, TOGETHER, ANYWAY],
-    word=format_undo,
+    render=format_undo,
     refused=is_undo_incomplete,
 )
 def run_undo(
@@ -32045,13 +32198,13 @@ def run_undo(
 
 def parse_turn_argument(turn: str) -> Selector:
     """Parse an MCP tool's `turn`: a number, numbers with commas between them, `last`, or ""."""
-    word = turn.strip().lower()
-    if word in ("", "last"):
-        return Selector(is_last=word == "last")
-    if not re.fullmatch(r"[0-9]{1,9}(?:, ?[0-9]{1,9})*", word):
+    text = turn.strip().lower()
+    if text in ("", "last"):
+        return Selector(is_last=text == "last")
+    if not re.fullmatch(r"[0-9]{1,9}(?:, ?[0-9]{1,9})*", text):
         forms = "a number, numbers such as `1,3`, or `last`"
         raise ArchieError(f"turn takes {forms}, not {quote(turn)}")
-    return Selector(turns=list(map(int, word.split(","))))
+    return Selector(turns=list(map(int, text.split(","))))
 
 
 @operation(
@@ -32070,7 +32223,7 @@ def parse_turn_argument(turn: str) -> Selector:
         replace(TOGETHER, cli="", about="take along those of your turns that these depend on"),
         replace(ANYWAY, cli=""),
     ],
-    word=str,
+    render=str,
 )
 def run_my_changes(
     caller: Caller,
@@ -32081,7 +32234,6 @@ def run_my_changes(
     together: bool = False,
     anyway: bool = False,
 ) -> str:
-    """Show, commit or undo the calling session's own changes, and return the answer as text."""
     action = one_of(action, ["diff", "commit", "undo"], "action")
     selector = parse_turn_argument(str(turn))
     session = caller.session
@@ -32103,7 +32255,7 @@ def run_my_changes(
 @operation(
     "conflicts",
     "what a merge of any two worktrees would stop at, committed or not",
-    word=format_conflicts,
+    render=format_conflicts,
     refused=lambda report: bool(report["conflicts"]),
     refused_if="there is a conflict",
 )
@@ -32118,7 +32270,7 @@ def run_conflicts(caller: Caller) -> ConflictsReport:
         Argument(name="session", cli="ID", about="only this session"),
         Argument(name="since", cli="--since AGE", about="such as 30m, 2h or 3d (default: 1d)"),
     ],
-    word=format_log,
+    render=format_log,
 )
 def run_log(caller: Caller, session: str = "", since: str = "") -> LogReport:
     found = caller.find_session(session) if session else None
@@ -32138,10 +32290,7 @@ LEASE = Argument(
     about="the work session, w-...; the command line defaults to your only one",
 )
 TASK = Argument(
-    name="task",
-    cli="TASK",
-    mcp="task",
-    about="what you are about to do, in a sentence",
+    name="task", cli="TASK", mcp="task", about="what you are about to do, in a sentence"
 )
 TARGETS = [
     Argument(
@@ -32168,7 +32317,7 @@ MEMORY = Argument(name="name", cli="TITLE_OR_ID", mcp="memory", about="its title
 PROPOSAL = Argument(name="proposal", cli="ID")
 
 
-@operation("model", "the elements, rules and decisions", word=format_model_report)
+@operation("model", "the elements, rules and decisions", render=format_model_report)
 def run_model(caller: Caller) -> ModelReport:
     return describe_model(caller.checkout)
 
@@ -32180,7 +32329,7 @@ def run_model(caller: Caller) -> ModelReport:
         "concern a task.",
     ),
     arguments=[Argument(name="task", mcp="task")],
-    word=str,
+    render=str,
 )
 def run_architecture(caller: Caller, task: str = "") -> str:
     """Describe the part of the model that a task concerns, or else as much of it as fits."""
@@ -32189,10 +32338,10 @@ def run_architecture(caller: Caller, task: str = "") -> str:
     if targets:
         context = context_of(caller.desk, model, targets, task)
         return within_briefing_limit(lambda most: format_architecture(context, most))
-    whole = format_model_report(describe_model(caller.checkout))
-    if len(whole) < 4 * BRIEFING_LIMIT:
-        return whole
-    beginning = whole[: 4 * BRIEFING_LIMIT].rpartition("\n")[0]
+    full_text = format_model_report(describe_model(caller.checkout))
+    if len(full_text) < 4 * BRIEFING_LIMIT:
+        return full_text
+    beginning = full_text[: 4 * BRIEFING_LIMIT].rpartition("\n")[0]
     return f"{beginning}\n\nThere is more. Give a task to see the part that concerns it."
 
 
@@ -32205,7 +32354,7 @@ def run_architecture(caller: Caller, task: str = "") -> str:
         "binds each, who is nearby.",
     ),
     arguments=[TASK],
-    word=format_plan,
+    render=format_plan,
 )
 def run_plan(caller: Caller, task: str) -> PlanReport:
     return plan(caller.desk, task)
@@ -32227,7 +32376,7 @@ def run_plan(caller: Caller, task: str) -> PlanReport:
             about="an element's name, or a path",
         )
     ],
-    word=format_impact,
+    render=format_impact,
 )
 def run_impact(caller: Caller, subject: str) -> ImpactReport:
     return impact(caller.desk, subject)
@@ -32241,7 +32390,7 @@ def is_denied(report: Briefing) -> bool:
     "gate",
     "check a task against leases and rules, taking no lease",
     arguments=[TASK, *TARGETS],
-    word=format_briefing,
+    render=format_briefing,
     refused=is_denied,
 )
 def run_gate(
@@ -32279,7 +32428,7 @@ def run_gate(
             about="ask for an exclusive lease, and wait this long for it",
         ),
     ],
-    word=format_briefing,
+    render=format_briefing,
     refused=is_denied,
 )
 def run_lease_start(
@@ -32291,17 +32440,17 @@ def run_lease_start(
     exclusive: bool = False,
     wait: float = 0.0,
 ) -> Briefing:
-    """Ask the gate for a lease. If it is denied, keep asking for up to `wait` seconds."""
+    """Ask the gate for a lease. Given `wait`, ask for an exclusive one for that many seconds."""
     if not 0 <= wait <= 86400:
         raise ArchieError("--wait takes a number of seconds, up to 86400")
-    give_up = time.monotonic() + wait
+    give_up_at = time.monotonic() + wait
     desk = caller.desk
     while True:
         briefing = gate(desk, task, elements, paths, exclusive or wait > 0, True, holder)
-        left = give_up - time.monotonic()
-        if not is_denied(briefing) or left <= 0:
+        seconds_left = give_up_at - time.monotonic()
+        if not is_denied(briefing) or seconds_left <= 0:
             return briefing
-        time.sleep(min(left, WAIT_STEP * (10 if shared_remote(caller.checkout) else 1)))
+        time.sleep(min(seconds_left, WAIT_STEP * (10 if shared_remote(caller.checkout) else 1)))
         desk = Desk(current_store(), caller.checkout, caller.session)
 
 
@@ -32314,7 +32463,7 @@ def run_lease_start(
         writes=True,
     ),
     arguments=[LEASE],
-    word=format_state,
+    render=format_state,
 )
 def run_lease_heartbeat(caller: Caller, lease: str | None = None) -> StateReport:
     return heartbeat(caller.desk, lease)
@@ -32330,7 +32479,7 @@ def run_lease_heartbeat(caller: Caller, lease: str | None = None) -> StateReport
         switch("everything", "--all", "include expired, finished and cancelled work"),
         switch("active_only", "", "default: true", mcp="activeOnly"),
     ],
-    word=format_leases,
+    render=format_leases,
 )
 def run_lease_list(
     caller: Caller, everything: bool = False, active_only: bool = True
@@ -32355,10 +32504,7 @@ def run_lease_list(
             about="what was done, and what was not",
         ),
         Argument(
-            name="decisions",
-            cli="--decision DECISION",
-            mcp="decisions",
-            about="what was decided",
+            name="decisions", cli="--decision DECISION", mcp="decisions", about="what was decided"
         ),
         Argument(
             name="follow_ups",
@@ -32384,7 +32530,7 @@ def run_lease_list(
             "owners?, tags?}, or {name, remove: true}. Opens a change request",
         ),
     ],
-    word=format_finish,
+    render=format_finish,
 )
 def run_lease_finish(
     caller: Caller,
@@ -32396,12 +32542,12 @@ def run_lease_finish(
     propose: bool = False,
     elements: Sequence[object] = (),
 ) -> FinishReport:
-    proposals = elements if propose or elements else None
-    return finish(caller.desk, lease, summary, decisions, follow_ups, proposals, used)
+    model_edits = elements if propose or elements else None
+    return finish(caller.desk, lease, summary, decisions, follow_ups, model_edits, used)
 
 
 @operation(
-    "lease cancel", "release the leases without an account", arguments=[LEASE], word=format_state
+    "lease cancel", "release the leases without an account", arguments=[LEASE], render=format_state
 )
 def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
     return cancel(caller.desk, lease)
@@ -32419,7 +32565,7 @@ def run_lease_cancel(caller: Caller, lease: str | None = None) -> LeaseRow:
         ),
         Argument(name="remote", cli="--remote NAME", about="with --enable (default: origin)"),
     ],
-    word=format_sync,
+    render=format_sync,
 )
 def run_sync(
     caller: Caller, enable: bool = False, disable: bool = False, remote: str = ""
@@ -32443,14 +32589,14 @@ def has_blocking_violation(report: CheckReport) -> bool:
     tool=Tool(
         name="check_conformance",
         description="Apply the project's rules to files. Use it after writing through the shell.",
-        word=functools.partial(format_check, most=50),
+        render=functools.partial(format_check, most=50),
     ),
     arguments=[
         Argument(
             name="paths",
             cli="PATH",
             mcp="paths",
-            convert=from_current_folder,
+            convert=absolute_from_cwd,
             about="files, folders or globs (default: every file)",
         ),
         switch("staged", "--staged", "check what is staged, as it is staged"),
@@ -32460,7 +32606,7 @@ def has_blocking_violation(report: CheckReport) -> bool:
             about="report only what was added since the merge base with this branch or commit",
         ),
     ],
-    word=format_check,
+    render=format_check,
     formats={"github": format_annotations},
     refused=has_blocking_violation,
     complaint=lambda report: "; ".join(report["errors"]),
@@ -32471,12 +32617,12 @@ def run_check(
     return check(caller.checkout, paths, staged, since)
 
 
-@operation("changes list", "every change request", word=format_proposals)
+@operation("changes list", "every change request", render=format_proposals)
 def run_changes_list(caller: Caller) -> ProposalsReport:
     return {"changes": [proposal.row() for proposal in caller.desk.proposals.listed()]}
 
 
-@operation("changes show", "a request as a diff", arguments=[PROPOSAL], word=format_proposal)
+@operation("changes show", "a request as a diff", arguments=[PROPOSAL], render=format_proposal)
 def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
     return proposal_in_full(caller.checkout, caller.desk.proposals.find_one(proposal))
 
@@ -32485,13 +32631,15 @@ def run_changes_show(caller: Caller, proposal: str) -> ProposalRow:
     "changes merge",
     f"write a request into {MODEL_FILE}",
     arguments=[PROPOSAL],
-    word=format_proposal,
+    render=format_proposal,
 )
 def run_changes_merge(caller: Caller, proposal: str) -> ProposalRow:
     return decide_proposal(caller.desk, proposal, "merged")
 
 
-@operation("changes reject", "close a request unmerged", arguments=[PROPOSAL], word=format_proposal)
+@operation(
+    "changes reject", "close a request unmerged", arguments=[PROPOSAL], render=format_proposal
+)
 def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
     return decide_proposal(caller.desk, proposal, "rejected")
 
@@ -32540,7 +32688,7 @@ def run_changes_reject(caller: Caller, proposal: str) -> ProposalRow:
             about="the title or id of a memory that is now wrong",
         ),
     ],
-    word=format_remembered,
+    render=format_remembered,
 )
 def run_memory_add(
     caller: Caller,
@@ -32572,7 +32720,7 @@ def run_memory_add(
         Argument(name="limit", cli="--limit N", about="how many (default: 5)"),
         Argument(name="lease", mcp="sessionId", about="your work session"),
     ],
-    word=format_memories,
+    render=format_memories,
 )
 def run_memory_recall(
     caller: Caller, query: str, limit: int = 5, lease: str = ""
@@ -32582,11 +32730,13 @@ def run_memory_recall(
     report = desk.memories.recall(query, limit)
     if lease.strip():  # a lease's id, or the id of the session that opened a lease
         found = desk.leases.latest_of(one_line(lease)) or desk.find_lease(lease)
-        desk.memories.serve(found.id, report["memories"])
+        desk.memories.count_as_served(found.id, report["memories"])
     return report
 
 
-@operation("memory show", "a memory, its links and history", arguments=[MEMORY], word=format_shown)
+@operation(
+    "memory show", "a memory, its links and history", arguments=[MEMORY], render=format_shown
+)
 def run_memory_show(caller: Caller, name: str) -> ShownMemory:
     return caller.desk.memories.show(name, caller.checkout)
 
@@ -32600,13 +32750,13 @@ def run_memory_show(caller: Caller, name: str) -> ShownMemory:
         writes=True,
     ),
     arguments=[MEMORY],
-    word=format_memory_state,
+    render=format_memory_state,
 )
 def run_memory_confirm(caller: Caller, name: str) -> MemoryRow:
     return caller.desk.memories.confirm(name)
 
 
-@operation("memory forget", "delete a memory", arguments=[MEMORY], word=format_memory_state)
+@operation("memory forget", "delete a memory", arguments=[MEMORY], render=format_memory_state)
 def run_memory_forget(caller: Caller, name: str) -> MemoryRow:
     return caller.desk.memories.forget(name)
 
@@ -32615,7 +32765,7 @@ def run_memory_forget(caller: Caller, name: str) -> MemoryRow:
     "memory list",
     "every memory",
     arguments=[switch("retired", "--all", "include superseded memories")],
-    word=functools.partial(format_memories, limit=80),
+    render=functools.partial(format_memories, limit=80),
 )
 def run_memory_list(caller: Caller, retired: bool = False) -> MemoriesReport:
     return {"memories": caller.desk.memories.everything(retired)}
@@ -32625,7 +32775,7 @@ def run_memory_list(caller: Caller, retired: bool = False) -> MemoriesReport:
     "memory export",
     "write the memories as JSON Lines that a team can commit",
     arguments=[Argument(name="path", cli="FILE", about="default: standard output"), ALWAYS_JSON],
-    word=prints_itself,
+    render=prints_itself,
 )
 def run_memory_export(caller: Caller, path: str = "-", as_json: bool = True) -> None:
     text = format_export(caller.desk.memories.everything(retired=True))
@@ -32640,7 +32790,7 @@ def run_memory_export(caller: Caller, path: str = "-", as_json: bool = True) -> 
     "memory import",
     "merge an export",
     arguments=[Argument(name="path", cli="FILE", about="or - for standard input")],
-    word=format_imported,
+    render=format_imported,
 )
 def run_memory_import(caller: Caller, path: str) -> ImportReport:
     try:
@@ -32658,7 +32808,7 @@ def run_memory_import(caller: Caller, path: str) -> ImportReport:
 # These operations set Archie up and maintain it.
 
 
-@operation("demo", "watch two stand-in agents in a temporary repository", word=prints_itself)
+@operation("demo", "watch two stand-in agents in a temporary repository", render=prints_itself)
 def run_demo(caller: Caller) -> None:
     demo()
 
@@ -32676,7 +32826,7 @@ HARNESS_NAMES = Argument(
     "install",
     "add Archie to harnesses as a plugin, or upgrade it",
     arguments=[HARNESS_NAMES, NO_GUARD, NO_KEEP],
-    word=format_plugins,
+    render=format_plugins,
     complaint=plugin_failures,
 )
 def run_install(
@@ -32689,7 +32839,7 @@ def run_install(
     "uninstall",
     "remove the plugins, and leave the state",
     arguments=[HARNESS_NAMES],
-    word=format_plugins,
+    render=format_plugins,
     complaint=plugin_failures,
 )
 def run_uninstall(caller: Caller, names: Sequence[str] = ()) -> PluginsReport:
@@ -32706,7 +32856,7 @@ def run_uninstall(caller: Caller, names: Sequence[str] = ()) -> PluginsReport:
             about="take the model from a Structurizr workspace.json or .dsl",
         )
     ],
-    word=format_init,
+    render=format_init,
 )
 def run_init(caller: Caller, workspace: str | None = None) -> InitReport:
     return init(caller.checkout, workspace)
@@ -32715,7 +32865,7 @@ def run_init(caller: Caller, workspace: str | None = None) -> InitReport:
 @operation(
     "doctor",
     "check the wiring, the state and the model",
-    word=format_doctor,
+    render=format_doctor,
     refused=lambda report: not report["ok"],
 )
 def run_doctor(caller: Caller) -> DoctorReport:
@@ -32732,7 +32882,7 @@ def run_doctor(caller: Caller) -> DoctorReport:
             about="on 127.0.0.1 (default: the last one, or any that is free)",
         )
     ],
-    word=prints_itself,
+    render=prints_itself,
 )
 def run_console(caller: Caller, port: int = 0) -> None:
     serve_console(caller.checkout, port)
@@ -32755,7 +32905,7 @@ def run_console(caller: Caller, port: int = 0) -> None:
         switch("portable", "--portable", "name no path of this machine, for a committed file"),
         ALWAYS_JSON,
     ],
-    word=prints_itself,
+    render=prints_itself,
 )
 def run_hook_print(
     caller: Caller,
@@ -32778,7 +32928,7 @@ def run_hook_print(
         replace(switch("detach", "--detach", "start it in the background"), is_alternative=True),
         replace(switch("stop", "--stop", "stop it"), is_alternative=True),
     ],
-    word=prints_itself,
+    render=prints_itself,
 )
 def run_serve(caller: Caller, detach: bool = False, stop: bool = False) -> None:
     listening = f"Listening on {tilde(home('archie.sock'))}."
@@ -32810,14 +32960,14 @@ def format_scan(report: ScanReport) -> str:
 
 
 def prune(db: Store, days: float) -> int:
-    """Forget and count the sessions that have been silent for `days`. Compact the database."""
+    """Forget the sessions silent for `days`, compact the database, and return their number."""
     with db.transaction():
-        forgotten = forget_sessions(db, time.time() - days * UNITS["d"])
-        forget_told(db, forgotten)
+        forgotten_ids = forget_sessions(db, time.time() - days * UNITS["d"])
+        forget_told(db, forgotten_ids)
         forget_loss_marks(db)
-    forget_aliases(set(forgotten))
+    forget_aliases(set(forgotten_ids))
     db.compact()
-    return len(forgotten)
+    return len(forgotten_ids)
 
 
 @operation(
@@ -32831,7 +32981,7 @@ def prune(db: Store, days: float) -> int:
             about="forget sessions that have been silent this long",
         ),
     ],
-    word=format_scan,
+    render=format_scan,
 )
 def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) -> ScanReport:
     """Ingest the spool and do the upkeep. With ARCHIE_INDEX set, only index that checkout."""
@@ -32851,7 +33001,7 @@ def run_scan(caller: Caller, afresh: bool = False, days: float | None = None) ->
         rebuild(db)
         report["rebuilt"] = True
     store_histories(db)
-    trim(db, room_for_copies())
+    trim(db, copy_limit_mb())
     return report
 
 
@@ -33000,17 +33150,17 @@ def call_tool(params: Json) -> ToolResult:
     if name not in tools():
         raise ProtocolError(-32602, f"Unknown tool {quote(name)}; {suggestion(name, tools())}")
     tool, operation = tools()[name]
-    word = tool.word or operation.word
-    named = [field(params.get("_meta"), each.session_key, str) for each in HARNESSES.values()]
-    named.append(field(params.get("arguments"), CALLER_ARGUMENT, str))
-    caller = ToolCaller(one_line(first_of(filter(None, named)) or ""))
+    render = tool.render or operation.render
+    sessions = [field(params.get("_meta"), each.session_key, str) for each in HARNESSES.values()]
+    sessions.append(field(params.get("arguments"), CALLER_ARGUMENT, str))
+    caller = ToolCaller(one_line(first_of(filter(None, sessions)) or ""))
     try:
         arguments = checked_arguments(operation, params.get("arguments") or {})
         report = operation.run(caller, **arguments)
         raise_complaint(operation, report)
     except FAILURES as error:
         return tool_result(one_line(explain_to_caller(error), 1000), is_error=True)
-    return tool_result(word(report), is_error=False)
+    return tool_result(render(report), is_error=False)
 
 
 def tool_result(text: str, is_error: bool) -> ToolResult:
@@ -33042,16 +33192,16 @@ def is_served_by_plugin() -> bool:
 
 def mcp_result(method: str, params: Json) -> Mapping[str, object]:
     if method == "initialize":
-        asked = params.get("protocolVersion")
+        asked_version = params.get("protocolVersion")
         return {
-            "protocolVersion": asked if asked in MCP_VERSIONS else MCP_VERSIONS[0],
+            "protocolVersion": asked_version if asked_version in MCP_VERSIONS else MCP_VERSIONS[0],
             "capabilities": {"tools": {}},
             "serverInfo": MCP_SERVER,
             "instructions": MCP_INSTRUCTIONS,
         }
     if method == "tools/list":
-        offered = [] if is_served_by_plugin() else tools().values()
-        return {"tools": [describe_tool(tool, operation) for tool, operation in offered]}
+        offered_tools = [] if is_served_by_plugin() else tools().values()
+        return {"tools": [describe_tool(tool, operation) for tool, operation in offered_tools]}
     if method == "tools/call":
         return call_tool(params)
     if method == "ping":
@@ -33066,8 +33216,8 @@ def versioned_result(method: str, params: Json) -> Mapping[str, object]:
         return mcp_result(method, params)
     supported = [STATELESS_VERSION, *MCP_VERSIONS]
     if version != STATELESS_VERSION:
-        choice = {"supported": supported, "requested": version}
-        raise ProtocolError(-32022, "Unsupported protocol version", choice)
+        error_data = {"supported": supported, "requested": version}
+        raise ProtocolError(-32022, "Unsupported protocol version", error_data)
     result: dict[str, object] = {
         "resultType": "complete",
         "_meta": {f"{MCP_META}serverInfo": MCP_SERVER},
@@ -33075,8 +33225,8 @@ def versioned_result(method: str, params: Json) -> Mapping[str, object]:
     if method != "tools/call":
         result.update(ttlMs=0, cacheScope="public")
     if method == "server/discover":
-        offer = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
-        return {**result, **offer, "supportedVersions": supported}
+        discovery = {"capabilities": {"tools": {}}, "instructions": MCP_INSTRUCTIONS}
+        return {**result, **discovery, "supportedVersions": supported}
     return {**result, **mcp_result(method, params)}
 
 
@@ -33132,7 +33282,7 @@ class Inbox:
 
     def __init__(self) -> None:
         self.lines: list[bytes] = []
-        self.unended = b""  # an unfinished line, cut off just past MESSAGE_LIMIT
+        self.partial_line = b""  # an unfinished line, cut off just past MESSAGE_LIMIT
         self.has_ended = False
         self.cancelled: list[object] = []  # the ids of the cancelled requests
 
@@ -33140,10 +33290,10 @@ class Inbox:
         """Read once from stdin, queue the complete lines, and note the cancellations in them."""
         data = os.read(0, 1 << 20)
         self.has_ended = not data
-        if data and len(self.unended) > MESSAGE_LIMIT and b"\n" not in data:
+        if data and len(self.partial_line) > MESSAGE_LIMIT and b"\n" not in data:
             return  # the line is too long already, so the rest of it is dropped
-        *lines, rest = (self.unended + (data or b"\n")).split(b"\n")
-        self.unended = rest[: MESSAGE_LIMIT + 1]
+        *lines, rest = (self.partial_line + (data or b"\n")).split(b"\n")
+        self.partial_line = rest[: MESSAGE_LIMIT + 1]
         self.lines += filter(bytes.strip, lines)
         for line in filter(lambda line: b"cancelled" in line, lines):
             with contextlib.suppress(ValueError, RecursionError):
@@ -33155,6 +33305,7 @@ class Inbox:
                 self.cancelled.append(field(message, "params", dict).get("requestId"))
 
     def next_line(self) -> bytes:
+        """Wait for the next line that is not blank. An empty result means that stdin has ended."""
         while not self.lines and not self.has_ended:
             self.read()
         return self.lines.pop(0) if self.lines else b""
@@ -33171,9 +33322,9 @@ class Inbox:
         return None if self.is_cancelled(message) else reply
 
 
-@operation("mcp", "serve the MCP tools on stdin and stdout", word=prints_itself)
+@operation("mcp", "serve the MCP tools on stdin and stdout", render=prints_itself)
 def run_mcp(caller: Caller) -> None:
-    if plugin_copy() == SCRIPT:  # see `is_served_by_plugin`
+    if plugin_copy() == SCRIPT:  # the plugin's server holds a lock for `is_served_by_plugin`
         with contextlib.suppress(OSError):
             lock = open_private(home("mcp.lock"))
             wait_until(lambda: lock_for_harness(lock, fcntl.LOCK_SH), 1)
@@ -33458,10 +33609,10 @@ def summaries() -> dict[str, str]:
 
 
 def format_help() -> str:
-    about = summaries()
+    summary_of = summaries()
     groups = []
     for purpose, names in PURPOSES.items():
-        rows = [f"  {name:<11}{about[name]}" for name in names.split()]
+        rows = [f"  {name:<11}{summary_of[name]}" for name in names.split()]
         groups.append("\n".join([paint(purpose, "heading"), *rows]))
     ending = "`archie COMMAND --help` has the flags and examples. Every report takes --json."
     return paragraphs("usage: archie [--version] COMMAND ...", DESCRIPTION, *groups, ending)
@@ -33476,8 +33627,8 @@ def format_examples(command: str) -> str:
     return "\n".join(["examples:", *own[:2]])
 
 
-def settle_moves_and_kills(caller: Caller) -> None:
-    """Update the records of a checkout that was moved, and report any command that was killed."""
+def settle_moves_and_killed_commands(caller: Caller) -> None:
+    """Update the records of a moved checkout. Record and print what killed commands left."""
     db = caller.db
     with contextlib.suppress(ArchieError):  # the current folder may be gone
         follow_checkout(db, caller.checkout)
@@ -33489,30 +33640,30 @@ def overview(caller: Caller) -> str:
     """Return what a bare `archie` prints: where things stand, and what to do next."""
     ending = "`archie --help` lists the commands."
     if not recent_sessions(caller.db, 1):
-        start = f"Nothing has been recorded. {next_step_in(caller.checkout)}"
+        start = f"Nothing has been recorded. {setup_advice(caller.checkout)}"
         return joined("\n", start, f"`archie demo` shows what it does, and {ending}")
-    settle_moves_and_kills(caller)
+    settle_moves_and_killed_commands(caller)
     report = run_status(caller)
     owners = everyones_changes(caller.db, caller.checkout) if caller.checkout.git_dir else None
     if report["lost"]:
-        step = f"`archie restore {report['lost'][0]}` brings the latest loss back."
+        next_step = f"`archie restore {report['lost'][0]}` brings the latest loss back."
     elif owners and any(row["turns"] for row in owners["owners"]):
-        step = (
+        next_step = (
             "`archie diff --last` shows the last prompt's work; `archie undo --last` takes it back."
         )
     else:
-        step = "`archie log` shows what has happened."
-    requests = [each.id for each in caller.desk.proposals.listed() if each.state == "open"]
+        next_step = "`archie log` shows what has happened."
+    request_ids = [each.id for each in caller.desk.proposals.listed() if each.state == "open"]
     finished = [each for each in caller.desk.leases.everything() if each.state == "finished"]
     last = max(finished, key=lambda lease: lease.closed, default=None)
     follow_ups = caller.desk.memories.search.follow_ups(last.closed - 1) if last else []
-    open_ones = capped([f"  {quote(each.content)}" for each in follow_ups], 5)
+    todo_lines = capped([f"  {quote(each.content)}" for each in follow_ups], 5)
     return paragraphs(
         format_status(report) if report["sessions"] or report["lost"] else "No agent is running.",
         f"Uncommitted work:\n{format_owners(owners)}" if owners and owners["owners"] else "",
-        "\n".join(["The last session left these follow-ups:", *open_ones]) if open_ones else "",
-        f"Waiting for you, in `archie changes show`: {some(requests)}." if requests else "",
-        f"{step}\n{ending}",
+        "\n".join(["The last session left these follow-ups:", *todo_lines]) if todo_lines else "",
+        f"Waiting for you, in `archie changes show`: {some(request_ids)}." if request_ids else "",
+        f"{next_step}\n{ending}",
     )
 
 
@@ -33528,7 +33679,7 @@ if TYPE_CHECKING:
 LEDGER_COMMANDS = (
     "anchors blame commit conflicts diff drift log lost restore status undo versions".split()
 )
-LONG_SPELLINGS = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
+TWO_WORD_ALIASES = (["session", "drift"], ["session", "anchors"], ["agent", "status"])
 
 
 def argparse_options(argument: Argument) -> Keywords:
@@ -33573,9 +33724,9 @@ def add_arguments(parser: ArgumentParser, operation: Operation) -> None:
     alternatives = parser.add_mutually_exclusive_group() if has_alternatives else parser
     for argument in arguments:
         name = argument.cli.split()[0] if argument.cli.startswith("--") else argument.name
-        holder = alternatives if argument.is_alternative else parser
+        container = alternatives if argument.is_alternative else parser
         flags = [argument.letter, name] if argument.letter else [name]
-        holder.add_argument(*flags, default=None, **argparse_options(argument))
+        container.add_argument(*flags, default=None, **argparse_options(argument))
 
 
 def build_parser(first: str) -> ArgumentParser:
@@ -33609,7 +33760,7 @@ def build_parser(first: str) -> ArgumentParser:
     return top
 
 
-def check_command(argv: Sequence[str]) -> None:
+def require_known_command(argv: Sequence[str]) -> None:
     """Raise if `argv` names no known command, and suggest the nearest one."""
     known = [name for name in summaries() if name]
     if argv[0] in GROUPS and not "".join(argv[1:2]).startswith("-"):
@@ -33632,12 +33783,12 @@ def top_level_output(argv: Sequence[str]) -> str:
     return format_help() if argv[0] in ("-h", "--help") else ""
 
 
-def watch(make_report: Callable[[], object], word: Callable[[Any], str], wants_json: bool) -> None:
+def watch(get_report: Callable[[], object], render: Callable[[Any], str], wants_json: bool) -> None:
     """Print a fresh report every second, until interrupted."""
     clear = "\033[H\033[2J" if sys.stdout.isatty() else ""
     while True:
-        report = make_report()
-        print(json.dumps(report) if wants_json else f"{clear}{word(report)}\n", flush=True)
+        report = get_report()
+        print(json.dumps(report) if wants_json else f"{clear}{render(report)}\n", flush=True)
         time.sleep(1)
 
 
@@ -33646,35 +33797,35 @@ def run_command(argv: list[str]) -> int:
     if argv == ["mcp"]:  # A harness is waiting, so skip loading argparse.
         run_mcp(Caller())
         return 0
-    if argv[:2] in LONG_SPELLINGS:
+    if argv[:2] in TWO_WORD_ALIASES:
         argv = argv[1:]
     if argv[:1] == ["help"]:
         argv = [*argv[1:], "--help"]
-    answer = top_level_output(argv)
-    if answer:
-        print(answer, flush=True)
+    top_level_text = top_level_output(argv)
+    if top_level_text:
+        print(top_level_text, flush=True)
         return 0
-    check_command(argv)
+    require_known_command(argv)
     parsed = vars(build_parser(argv[0]).parse_args(argv[1:]))
-    given = {name: value for name, value in parsed.items() if value is not None}
-    operation: Operation = given.pop("operation")
-    wants_json = given.pop("wants_json", False)
-    word = operation.formats.get(given.pop("wording", ""), operation.word)
-    may_refuse = given.pop("exit_code", False) or not operation.refused_if
-    if given.pop("watch", False):
-        watch(lambda: operation.run(Caller(), **given), word, wants_json)
+    arguments = {name: value for name, value in parsed.items() if value is not None}
+    operation: Operation = arguments.pop("operation")
+    wants_json = arguments.pop("wants_json", False)
+    render = operation.formats.get(arguments.pop("wording", ""), operation.render)
+    refusal_exits_1 = arguments.pop("exit_code", False) or not operation.refused_if
+    if arguments.pop("watch", False):
+        watch(lambda: operation.run(Caller(), **arguments), render, wants_json)
 
     caller = Caller()
     if argv[0] in LEDGER_COMMANDS:
         collect_garbage_rarely(2_000_000)  # these commands soon end
         Progress.began = time.monotonic()
-        settle_moves_and_kills(caller)
-    report = operation.run(caller, **given)
+        settle_moves_and_killed_commands(caller)
+    report = operation.run(caller, **arguments)
     if operation.has_report:
-        print(json.dumps(report, indent=2) if wants_json else word(report))
+        print(json.dumps(report, indent=2) if wants_json else render(report))
     sys.stdout.flush()
     raise_complaint(operation, report)
-    return 1 if may_refuse and operation.refused and operation.refused(report) else 0
+    return 1 if refusal_exits_1 and operation.refused and operation.refused(report) else 0
 
 
 def exit_code_for(error: Exception) -> int:

@@ -1577,9 +1577,9 @@ def test_a_patch_is_rebuilt_for_the_guard(shop):
     after = [archie.texts_before_and_after(edit)[1] for edit in archie.parse_patch(PATCH)]
     updated = FILES["src/a.py"].replace("return 10", "import sqlite3")
     assert after == ["N = 1\n", updated, None, None, "B = 2\n"]
-    assert archie.patched("a\n", [["@@", "-no such line"]]) is None
-    assert archie.patched("a\f\u2028b\r\nc\n", [["@@", "-c"]]) == "a\f\u2028b\n"
-    assert archie.patched("a\nb\na\nc\n", [["@@", " a", "-c"]]) == "a\nb\na\n"
+    assert archie.apply_hunks("a\n", [["@@", "-no such line"]]) is None
+    assert archie.apply_hunks("a\f\u2028b\r\nc\n", [["@@", "-c"]]) == "a\f\u2028b\n"
+    assert archie.apply_hunks("a\nb\na\nc\n", [["@@", " a", "-c"]]) == "a\nb\na\n"
 
 
 def test_gemini_repeats_a_command_that_has_no_id(shop, a):
@@ -2481,7 +2481,7 @@ GONE = Sighting(path="/r/a", gone=True, at=20)
 def test_a_change_is_blamed_on_the_session_with_the_best_evidence(
     trail, calls, by, sessions, evidence
 ):
-    changes = archie.changes_in(seen("old", 1), trail[:-1], trail[-1])
+    changes = archie.transitions_in(seen("old", 1), trail[:-1], trail[-1])
     row = archie.drift_row([archie.blame(change, calls, "/r") for change in changes], "a")
     assert row["by"] == by
     assert row["sessions"] == list(sessions)
@@ -10750,7 +10750,7 @@ def test_a_process_that_answers_again_and_again_leaves_few_gits_running(shop, a)
     a.edit("src/b.py", "1", "2")
     for _ in range(20):
         assert shop.ask("diff", "--stat")["files"]
-    assert archie.ObjectReader.running <= 12
+    assert archie.ObjectReader.process_count <= 12
 
 
 def test_numbered_parameters_become_plain_ones():
@@ -11574,7 +11574,7 @@ def test_doctor_finds_faults_in_settings(shop):
     codex = json.dumps(shop.ask("hook", "print", "codex"))
     shop.save({".codex/hooks.json": codex.replace("archie.py", "gone/archie.py")})
     assert re.search("Codex.*gone/archie.py", failures(shop))
-    shop.save({".codex/hooks.json": codex.replace(archie.lasting_python(), "/no/python")})
+    shop.save({".codex/hooks.json": codex.replace(archie.stable_python_path(), "/no/python")})
     assert re.search("Codex.*/no/python", failures(shop))
     shop.save({".gemini/settings.json": "// a comment\n" + codex})
     assert "~/repo/.gemini/settings.json has the settings of another harness" in failures(shop)
@@ -12209,7 +12209,7 @@ def fuzz_shell(shop, text):
 
 def fuzz_patch(shop, text):
     for edit in archie.parse_patch(text):
-        archie.patched(FILES["src/a.py"], edit.hunks)
+        archie.apply_hunks(FILES["src/a.py"], edit.hunks)
 
 
 def fuzz_pattern(shop, text):
@@ -12287,7 +12287,7 @@ def fuzz_parcel(shop, text):
     desk = archie.Caller().desk
     team = archie.Team(desk)
     changes = dict.fromkeys(["machines/m.json", "memories/00/m.json"], encoded(text))
-    archie.take_changes(desk, team.mirror, changes)
+    archie.merge_team_changes(desk, team.mirror, changes)
     archie.format_briefing(archie.gate(desk, "x", paths=["src"]))
     archie.format_leases(archie.list_work(desk, everything=True))
     store = desk.memories.store

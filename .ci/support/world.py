@@ -61,9 +61,9 @@ GEMINI_EVENTS = {
 
 
 def wait_for(condition: Callable[[], object], what: str) -> None:
-    give_up = time.monotonic() + PATIENCE
+    stop_at = time.monotonic() + PATIENCE
     while not condition():
-        assert time.monotonic() < give_up, f"gave up waiting for {what}"
+        assert time.monotonic() < stop_at, f"gave up waiting for {what}"
         time.sleep(0.01)
 
 
