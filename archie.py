@@ -2675,6 +2675,11 @@ class BranchMove(Record):
     replayed_after: str = ""  # the commits after this revision would be replayed on top of `tips`
     deleted_too: Sequence[str] = ()  # the branches that the same command deletes
 
+    def with_head_at(self, commit: str) -> BranchMove:
+        """Return this move as it would be if HEAD were at `commit`."""
+        tips = [re.sub(r"^(?:HEAD|@)(?=[~^]|$)", commit, tip) for tip in self.tips]
+        return replace(self, tips=tips)
+
 
 def branch_move_of(call: GitCall) -> BranchMove | None:
     """Return where a command moves a branch, or None if it can only add commits to branches."""
@@ -6364,7 +6369,7 @@ def open_store(patience: float = 10.0) -> Store:
     version = db.value("PRAGMA user_version")
     if version > len(MIGRATIONS):
         cause = f"{path} was written by a newer Archie"
-        raise ArchieError(f"{cause}; update {SCRIPT}. Events are spooled meanwhile")
+        raise ArchieError(f"{cause}; update {SCRIPT}. Hooks still record")
     if version < len(MIGRATIONS):
         migrate(db)
     db.execute("PRAGMA synchronous = NORMAL")
@@ -6849,7 +6854,7 @@ def suggestion(name: str, names: Iterable[str]) -> str:
     """Return the end of a message about an unknown name: the closest names, or the choices."""
     names = list(names)
     if not names:
-        return "there are none"
+        return "none exists yet"
     close = nearest(name, names)
     if close:
         return f"did you mean {' or '.join(close)}?"
@@ -10095,6 +10100,10 @@ class WiredHook(Record):
 
     def verb(self) -> str:
         return "guard" if " guard" in self.command else "hook"
+
+    def is_patient(self) -> bool:
+        """Whether this is a Guard that may take longer over a call that discards."""
+        return " --patient" in self.command
 
 
 def command_in(entry: object) -> str:
@@ -14739,7 +14748,7 @@ def format_restore_outcome(report: RestoreReport) -> str:
 
     def format_file(name: str) -> str:
         removed = report.get("removed", {}).get(name)
-        cost = f", removing {count(removed, 'line')} added when it was lost" if removed else ""
+        cost = f", removing {count(removed, 'line')} that had overwritten it" if removed else ""
         return f"Restored {one_line(name)}{cost}"
 
     lines = capped(list(map(format_file, report["restored"])), 50)
@@ -17239,6 +17248,13 @@ def prompts_of(files: DirtyFiles, selector: Selector) -> list[Prompt]:
     ]
 
 
+def revisions_by(changes: SelectedChanges, selector: Selector) -> list[Revision]:
+    """Return the revisions in the chosen files that `selector` picks."""
+    patches = flatten(changes.result_of(file).selected for file in changes.chosen)
+    own = [patch.revision for patch in patches if patch.revision.owner in ("", selector.owner)]
+    return [*own, *filter(selector.has, flatten(map(visible_revisions, changes.chosen)))]
+
+
 def changes_report(
     changes: SelectedChanges, names: Iterable[str], added_needs: Sequence[Need] = ()
 ) -> ChangesReport:
@@ -17278,6 +17294,9 @@ def changes_report(
             for file in [] if changes.sweep else files.candidate_files(selector)[:50]:
                 commits = commits_holding(files.tree.loader, file, selector.has)
                 report["committed"] = unique(report["committed"] + commits)
+        elif selector.owner != OUTSIDE:
+            at = time_of_main_work(revisions_by(changes, selector))
+            report["names"][selector.owner] = label(changes.db, selector.owner, at)
     return report
 
 
@@ -17753,6 +17772,12 @@ def was_mode_reset(was: Sighting, now: Sighting) -> bool:
     return stat.S_ISREG(was.mode) and was.mode != now.mode == default_mode
 
 
+def files_to_watch(dirty: Mapping[str, str]) -> set[str]:
+    """Return the dirty files that may hold work: all but a crowd, and caches that git lacks."""
+    names = dirty.keys() - crowd_among(dirty)
+    return {name for name in names if dirty[name] != "??" or CACHES.isdisjoint(name.split("/"))}
+
+
 class FilesUnderHooks:
     """Remembers the dirty files as they were before any hook ran, and tracks changes to them."""
 
@@ -17764,15 +17789,13 @@ class FilesUnderHooks:
         self.planned = {entry.name: entry for entry in planned}
         self.began = time.time()
         _, self.dirty = git_status(self.checkout.root)
-        names = {*self.dirty.keys() - crowd_among(self.dirty), *self.planned}
+        names = files_to_watch(self.dirty).union(self.planned)
         self.before: dict[str, Sighting] = {}
         self.restored: list[str] = []  # files whose changes a hook hid and Archie put back
         self.left: list[str] = []  # files that lost changes, not provably because of a hook
         for seen in filter(None, map(sight_dated, map(self.checkout.path, names))):
-            name = self.checkout.relative(seen.path)
-            if CACHES.isdisjoint(name.split("/")):
-                writer.keeper.keep(seen)
-                self.before[name] = seen
+            writer.keeper.keep(seen)
+            self.before[self.checkout.relative(seen.path)] = seen
         record_sightings(writer.session, list(self.before.values()))
         sync_copies(self.before.values())
         self.stamps = self.index_stamps(self.before)
@@ -17785,12 +17808,12 @@ class FilesUnderHooks:
         began = time.monotonic()
         with contextlib.suppress(*FAILURES):  # a hook may be in the middle of anything
             _, dirty = git_status(self.checkout.root)
-            for name in dirty.keys() - crowd_among(dirty):
+            for name in files_to_watch(dirty):
                 path = self.checkout.path(name)
                 earlier_saves = self.saves.get(name) or [self.before.get(name, Sighting())]
                 is_saved = ctime_of(path) > max(self.began, earlier_saves[-1].ctime)
                 seen = sight_entry(path) if is_saved else None
-                if seen and CACHES.isdisjoint(name.split("/")) and self.writer.keeper.keep(seen):
+                if seen and self.writer.keeper.keep(seen):
                     self.saves.setdefault(name, []).append(seen)
         self.interval = max(WATCH_INTERVAL, 4 * (time.monotonic() - began))
 
@@ -18365,9 +18388,7 @@ def owner_row(files: DirtyFiles, owner: str) -> OwnerRow:
     """Sum up one owner's uncommitted changes in one checkout."""
     changes = SelectedChanges(files, [Selector(owner=owner)], is_undo=False)
     stats = stats_of(changes)
-    patches = flatten(changes.result_of(file).selected for file in changes.chosen)
-    revisions = [patch.revision for patch in patches]
-    revisions += filter(changes.selectors[0].has, flatten(map(visible_revisions, changes.chosen)))
+    revisions = revisions_by(changes, changes.selectors[0])
     agents = flatten(each.who.agents for each in revisions)
     at = time_of_main_work(revisions)
     is_a_person = owner == OUTSIDE
@@ -23786,7 +23807,7 @@ class Team:
         """After a failed push, wait a random time if it was a race, and receive again. Raise if the
         ref has not moved, which means that the remote refused the push, or if time is up."""
         self.failed_pushes += 1
-        is_a_race = bool(re.search("stale info|lock|failed to update ref", str(error)))
+        is_a_race = bool(re.search(r"stale info|\block|failed to update ref", str(error)))
         if is_a_race:
             time.sleep(push_seconds * min(self.failed_pushes, 8) * os.urandom(1)[0] / 128)
         seen = self.mirror.last.tip
@@ -24737,7 +24758,7 @@ def draft_proposal(
     add_new_uses(Model(checkout, document), entries, sources)
     old_text = model_text(checkout)
     if old_text is not None and entries == old_entries:
-        cause = "the model already matches this work's folders, and its imports of elements"
+        cause = "the model already has the folders and the imports of this work"
         return None, f"No change request: {cause}."
 
     proposal = Proposal(
@@ -26890,6 +26911,11 @@ def failure_notice(context: GuardContext) -> Iterator[Finding]:
 # Agents do not pass news on, so the harness's window shows the person each of these lines once.
 
 
+def destroyed_by(doer: str) -> str:
+    """Join "destroyed" to a phrase of `format_doer`, with a comma before a guess."""
+    return f"destroyed, {doer}" if doer.startswith("probably") else f"destroyed {doer}"
+
+
 def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str:
     """Word for the person what a loss destroyed, and how to get it back."""
     who = loss.revision.who
@@ -26898,9 +26924,9 @@ def loss_for_person(context: GuardContext, loss: Loss, is_expiring: bool) -> str
     work = [(file.path, author) for file in loss.restorable() for author in file.writers()]
     gone = format_gone([context.checkout.relative(file.path) for file in loss.gone()])
     if not work:
-        return f"Files were destroyed {doer}. {gone}"
+        return f"Files were {destroyed_by(doer)}. {gone}"
     lost_work = capitalised(format_for_person(context, work))
-    news = f"{lost_work} was destroyed {doer}."
+    news = f"{lost_work} was {destroyed_by(doer)}."
     if is_expiring:
         news = f"{lost_work} was destroyed {ago(iso(loss.revision.at))}, and its copy will soon go."
     return joined(" ", news, gone, f"To get it back: {context.command('restore', loss.id)}")
@@ -27013,12 +27039,17 @@ def foreign_commit(context: GuardContext, move: BranchMove, checkout: Checkout) 
 def foreign_commits(context: GuardContext) -> Iterator[Finding]:
     """Object to git steps that would take other live agents' commits off a branch."""
     has_head_moved = False  # an earlier step moved HEAD, so its position is unknown
+    heads: dict[str, str] = {}  # by checkout, the commit at which earlier resets leave HEAD
     for call in context.git_calls:
         checkout = checkout_at(call.folder)
         moves = branch_moves_of(call)
         checkable = [move for move in moves if not has_head_moved or move.branch != "HEAD"]
         if checkout and checkable:
-            yield from filter(None, (foreign_commit(context, move, checkout) for move in checkable))
+            head = heads.get(checkout.root, "HEAD")
+            moves = [move.with_head_at(head) for move in checkable]
+            yield from filter(None, (foreign_commit(context, move, checkout) for move in moves))
+            if call.verb == "reset" and call is not context.git_calls[-1]:
+                heads[checkout.root] = rev_parse(checkout.root, moves[0].tips[0]) or head
         elif call.verb in (*GIT_COMMITTERS, "pull") or branch_switched_to(call):
             has_head_moved = True
 
@@ -27481,8 +27512,8 @@ def format_loss(
         return f"The user took changes of yours out of {some(names)}, on purpose. Leave them out."
     no_copy_note = format_gone([context.checkout.relative(path) for path in gone])
     if not work:
-        return f"Files were destroyed {doer}. {no_copy_note} Tell the user."
-    news = f"Uncommitted work was destroyed {doer}: {format_work(context, work)}."
+        return f"Files were {destroyed_by(doer)}. {no_copy_note} Tell the user."
+    news = f"Uncommitted work was {destroyed_by(doer)}: {format_work(context, work)}."
     condition = "If that was not meant" if who.agents else "Unless the user did that on purpose"
     repair = f"{condition}, {context.format_restore_advice([loss.id])}."
     return joined(" ", news, repair, no_copy_note and f"{no_copy_note} Tell the user.")
@@ -29665,7 +29696,7 @@ class FleetView:
     ) -> None:
         self.answers = answers
         self.sessions = sorted(live_sessions(db), key=lambda session: session.first)
-        roots = unique([own.root, root, *dirty_roots, *(each.root for each in self.sessions)])
+        roots = unique([own.root, *dirty_roots, *(each.root for each in self.sessions)])
         stamp = Stamp([time.monotonic() // 10, *map(os.path.isdir, roots)])
         work_out = functools.partial(Projects, db, own, self.sessions, dirty_roots)
         projects = answers.get(f"projects at {roots}", work_out, stamp)
@@ -31444,14 +31475,14 @@ def prepare_to_serve() -> None:
     make_home()
     if len(os.fsencode(home("archie.sock"))) > SOCKET_PATH_LIMIT:
         cause = f"{home()} is too long a path for a socket"
-        raise ArchieError(f"{cause}; shorten ARCHIE_HOME. Hooks spool meanwhile")
+        raise ArchieError(f"{cause}; shorten ARCHIE_HOME. Hooks still record")
     server = running_server()
     if not server:
         return
     _, version = server
     if version_numbers(version) > version_numbers(VERSION):
         cause = f"a newer Archie ({version}) is serving"
-        raise ArchieError(f"{cause}; update {SCRIPT}. Its hooks spool meanwhile")
+        raise ArchieError(f"{cause}; update {SCRIPT}. Its hooks still record")
     if version_numbers(version) < version_numbers(VERSION):
         stop_server()
 
@@ -31599,7 +31630,7 @@ def start_server() -> None:
         start_archie("serve")
     if not wait_until(is_server_up):
         cause = "the server did not start"
-        raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks spool meanwhile")
+        raise ArchieError(f"{cause}; run `archie serve` to see why. Hooks still record")
 
 
 # ---- Doctor --------------------------------------------------------------------------------------
@@ -31634,6 +31665,12 @@ def missing_hooks(harness: Harness, wired: Sequence[WiredHook]) -> list[str]:
             wired_tools = re.findall(r"\w{3,}", " ".join(each.matcher for each in counterparts))
             tools = re.findall(r"\w{3,}", wanted.matcher)
             missing += [f"the Guard for {tool}" for tool in tools if tool not in wired_tools]
+        if (
+            counterparts
+            and wanted.is_patient()
+            and not any(map(WiredHook.is_patient, counterparts))
+        ):
+            missing.append("the Guard's longer time for a call that discards")
     return unique(missing)
 
 
@@ -31793,12 +31830,14 @@ def check_server(checkout: Checkout) -> Checkup:
         yield "ok", "the server answers", ""
     elif server:
         pid, version = server
-        is_same_version = version == VERSION
-        remedy = "run `archie serve --stop`" if is_same_version else "use one version of archie.py"
-        yield "FAIL", f"the server (version {version}, process {pid}) does not answer", remedy
+        if version == VERSION:
+            yield "FAIL", f"the server (process {pid}) does not answer", "run `archie serve --stop`"
+        else:
+            remedy = "copy the newer archie.py over the older one, which some settings still name"
+            yield "FAIL", f"the server (process {pid}) runs version {version}", remedy
     else:
         prepare_to_serve()
-        yield "ok", "no server is running, so hooks spool until the next session starts it", ""
+        yield "ok", "no server is running; the next session starts it", ""
 
 
 def check_model(checkout: Checkout) -> Checkup:
@@ -31818,8 +31857,8 @@ def check_team(checkout: Checkout) -> Checkup:
     if team.last_warning():
         yield "note", team.warning(), "`archie sync` tries again"
     else:
-        when = ago(iso(team.mirror.last.at)) if team.mirror.last.at else "yet to come"
-        yield "ok", f"sharing over {team.name}; the last exchange: {when}", ""
+        when = f"last {ago(iso(team.mirror.last.at))}" if team.mirror.last.at else "not used yet"
+        yield "ok", f"sharing over {team.name} is on ({when})", ""
     for name, fault in list(team.mirror.skipped().items())[:5]:
         cause, _, remedy = fault.partition("; ")
         afresh = f"it does no harm. To clear it, run `git push {team.name} :{TEAM_REF}` when idle"
@@ -31833,10 +31872,10 @@ def check_log(checkout: Checkout) -> Checkup:
     recent = [line for line in read_text(path).splitlines() if line >= yesterday]
     causes = Counter(one_line(line.partition(" ")[2]) for line in recent)
     for cause, times in causes.most_common(5):
-        found = f"swallowed {count(times, 'time')} in the last day: {cause}"
+        found = f"logged {count(times, 'time')} in the last day: {cause}"
         yield "note", found, f"see {tilde(path)}"
     if not causes:
-        yield "ok", "no error was swallowed in the last day", ""
+        yield "ok", "no error was logged in the last day", ""
 
 
 CHECKUPS = (

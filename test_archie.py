@@ -4480,7 +4480,7 @@ def test_a_restore_keeps_the_new_line_of_a_stale_buffer(shop, a, saved, is_track
 
 def test_a_restore_says_that_it_takes_out_what_the_loss_brought(at_risk, a):
     scripted(a, "echo generated > src/b.py")
-    assert "removing 1 line added when it was lost" in at_risk.say("restore")
+    assert "removing 1 line that had overwritten it" in at_risk.say("restore")
 
 
 def fail_at(monkeypatch, folder, step, for_good=False):
@@ -6339,6 +6339,27 @@ def test_a_formatter_does_not_smuggle_others_lines_in(shared, a, name, disguise)
     set_hook(shared, name, f"sed -i '{disguise}' src/a.py; git add src/a.py")
     assert f"{name} staged it in src/a.py" in shared.refusal("commit", a.id, "-m", "x", code=1)
     assert shared.shell("git log --format=%s") == "start\n"
+
+
+def test_a_tracked_file_in_a_cache_folder_is_watched_while_hooks_run(shop):
+    shop.save({"node_modules/x.js": "x = 1\n", "node_modules/y.js": "y = 1\n"})
+    shop.shell("git add -A; git commit -qm vendor")
+    agent = shop.agent()
+    agent.write("node_modules/x.js", "x=2\n")
+    shop.outside("echo mine >> node_modules/y.js")
+    formatting = "sed -i 's/=/ = /' node_modules/x.js; git add node_modules/x.js"
+    set_hook(shop, "pre-commit", f"{formatting}; git checkout node_modules/y.js")
+    shop.ask("commit", agent.id, "-m", "x")
+    assert shop.shell("git show HEAD:node_modules/x.js") == "x = 2\n"
+    assert text_in(shop, "node_modules/y.js") == "y = 1\nmine\n"
+
+
+@each("command", [["diff"], ["undo"], ["commit", "-m", "x"]])
+def test_a_whole_share_is_named_after_the_prompt_that_made_it(shop, a, command):
+    a.edit("src/b.py", "1", "2")
+    a.stop()
+    a.fire("UserPromptSubmit", prompt="Explain the tokenizer")
+    assert '"Work on the parser."' in shop.ask(*command, a.id)["names"][a.id]
 
 
 @each("change", ["sed -i '$d' src/a.py", "sed -i 1G src/a.py", "chmod +x src/a.py"])
@@ -8289,7 +8310,7 @@ def test_a_person_merges_what_the_code_implies(modelled):
     assert column(modelled.ask("changes", "list")["changes"], "state") == ["merged", "open"]
     modelled.ask("changes", "merge", second)
     assert uses_in(modelled)["API"] == ["Database", "billing"]
-    assert "already matches" in request_change(modelled)["note"]
+    assert "already has the folders" in request_change(modelled)["note"]
 
 
 def request_for_folder(shop, agent, run_as, folder):
@@ -10352,6 +10373,15 @@ def test_a_branch_is_judged_by_where_it_would_end_up(shop, a, b, command, keeps_
     assert re.match(f"(?s)deny.*made by {b.id[:8]}", hears(a, command))
 
 
+@each("second", ["git reset HEAD~1", "git reset --hard @^", "git commit --amend -m c"])
+def test_a_step_after_a_reset_is_judged_from_where_the_reset_leaves_head(shop, a, b, second):
+    b.bash("echo x >> src/b.py; git commit -qam b")
+    a.bash("echo x >> src/a.py; git commit -qam a")
+    assert hears(a, f"git reset src/a.py && {second}") == ""
+    said = hears(a, f"git reset --soft HEAD~1 && {second}")
+    assert re.match(f"(?s)deny.*made by {b.id[:8]}", said)
+
+
 def test_branches_that_are_deleted_together_do_not_keep_each_others_commits(shop, a, b):
     b.bash("echo x >> src/b.py; git commit -qam b")
     shop.outside("git branch twin; git switch -q --detach HEAD~")
@@ -10482,6 +10512,12 @@ def test_doctor_says_what_pasted_settings_lack(shop):
     assert re.search("settings lack.*ExitWorktree.*\n?.*archie install claude", shop.say("doctor"))
     shop.save({".claude/settings.local.json": archie.hook_settings("claude")})
     assert "lack" not in shop.say("doctor")
+
+
+def test_doctor_notes_pasted_settings_that_give_the_guard_too_little_time(shop):
+    old = (THIRD / "settings/claude-plain.json").read_text().replace("@SCRIPT@", str(ARCHIE))
+    shop.save({".claude/settings.json": old})
+    assert re.search("settings lack.*longer time for a call that discards", shop.say("doctor"))
 
 
 def test_settling_a_merge_is_no_conflict_with_what_is_merged(shop, a):
@@ -12020,6 +12056,18 @@ def test_an_agent_in_a_new_checkout_shows_while_the_console_rests(shop, a, monke
     shop.agent(shop.root / "tree")
     agents = console.state({"project": "", "element": ""})["agents"]
     assert column(agents, "is_here") == [True, True]
+
+
+def test_an_agent_that_begins_in_the_shown_checkout_shows_while_the_console_rests(
+    shop, monkeypatch
+):
+    monkeypatch.setattr(archie.Answer, "is_reusable", lambda *_: True)
+    shop.shell("git init -q ../other")
+    console = archie.Console(archie.here(), "")
+    query = {"project": f"{shop.root}/other", "element": ""}
+    console.state(query)
+    agent = shop.agent(shop.root / "other")
+    assert column(console.state(query)["agents"], "session") == [agent.id]
 
 
 def test_a_repository_stays_listed_while_it_has_uncommitted_work(shop, later):
