@@ -4,8 +4,8 @@ usage: mutate.py [NAME...]
 
 A NAME is a section, class or function of archie.py. Each test of an `if` is made false, and that of
 a conditional expression also true; each operand of `and` and `or` is left out; each filter of a
-comprehension lets all through. A mutant meets the likeliest of the tests that reach its line, 30
-unless MOST_TESTS says otherwise. Exits 1 if one survives.
+comprehension lets all through. A mutant meets the likeliest of the tests in which it would change
+its condition, 40 unless MOST_TESTS says otherwise. Exits 1 if one survives.
 """
 
 from __future__ import annotations
@@ -35,18 +35,18 @@ SECTIONS += ["Commit hooks", "Committing"]
 TESTS = "recovery,selection,other systems"  # parts and sections of test_archie.py
 PYTEST_FLAGS = ["-q", "--tb=short", "--assert=plain", "-p", "no:cacheprovider"]
 TIME_LIMIT = 200  # CPU seconds after which a mutant counts as hanging, and so as caught
-MOST_TESTS = int(os.environ.get("MOST_TESTS", 30))
+MOST_TESTS = int(os.environ.get("MOST_TESTS", 40))
 SURVIVED = 77  # a trial's exit code
 # All mutants stand in one source, so that it is compiled once. Without a MUTANT, the switch notes
-# which test has reached each of them.
+# the tests in which each of them would have made a difference.
 SWITCH = """
 MUTANT = os.environ.get("MUTANT")
 
-def is_mutant(number):
-    if MUTANT is None:
+def unmutated(number, replacement, value):
+    if MUTANT is None and bool(value) != replacement:
         with open({log!r}, "a") as log:
             log.write(json.dumps([number, os.environ.get("PYTEST_CURRENT_TEST", "")]) + "\\n")
-    return MUTANT == str(number)
+    return value
 """
 
 
@@ -92,8 +92,9 @@ def source_with(mutants: list[Mutant], log: Path) -> bytes:
     edits = []
     for number, mutant in enumerate(mutants):
         start, end = mutant.span()
-        opening = f"({mutant.replacement} if is_mutant({number}) else ("
-        edits += [(start, -end, opening), (end, 0, "))")]
+        original = f"unmutated({number}, {mutant.replacement}, ("
+        opening = f"({mutant.replacement} if MUTANT == '{number}' else {original}"
+        edits += [(start, -end, opening), (end, 0, ")))")]
     source = SOURCE
     for at, _, text in sorted(edits, reverse=True):
         source = source[:at] + text.encode() + source[at:]
@@ -102,7 +103,7 @@ def source_with(mutants: list[Mutant], log: Path) -> bytes:
 
 
 def tests_reaching(log: Path) -> dict[int, list[str]]:
-    """Run the tests with no mutant, and return the ids of those that reach each mutant's line."""
+    """Run the tests with no mutant, and return the ids of those that each mutant would affect."""
     subprocess.run([sys.executable, "-m", "pytest", *PYTEST_FLAGS, "-n", "3"], check=True)
     reaching = defaultdict(list)
     for line in dict.fromkeys(log.read_text().splitlines()):
@@ -158,7 +159,7 @@ class Trials:
 
 def main(names: list[str]) -> int:
     mutants = [mutant for node in definitions(names) for mutant in mutants_in(node)]
-    os.environ["PART"] = TESTS
+    os.environ.setdefault("PART", TESTS)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         os.chdir(shutil.copytree(PROJECT, f"{folder}/p", ignore=shutil.ignore_patterns(".git")))
