@@ -1519,9 +1519,9 @@ def pathspec_from_the_root(checkout: Checkout, pathspec: str) -> str:
     return ":/" if name == "." else f":(top,{absolute[1]}{icase}){name}"
 
 
-def in_folders_as_git_spells_them(root: str, dirty: Mapping[str, str]) -> dict[str, str]:
-    """Respell the folders of the untracked and ignored files in `dirty` as the index has them. `git
-    status` uses the disk's spelling, but `git add` would use the index's."""
+def respell_untracked_folders(root: str, dirty: Mapping[str, str]) -> dict[str, str]:
+    """Give the folders of the untracked and ignored files in `dirty` the letter case that the index
+    has. If case is ignored, `git status` uses the disk's, but `git add` would use the index's."""
     spellings = {"": ""}
     respelled = {}
     for name, letters in dirty.items():
@@ -1556,7 +1556,7 @@ def git_status(
         elif entry.startswith("# branch.oid ") and "(initial)" not in entry:
             head = entry.split()[2]
     if is_a_checkout_that_ignores_case(checkout.root):
-        dirty = in_folders_as_git_spells_them(checkout.root, dirty)
+        dirty = respell_untracked_folders(checkout.root, dirty)
     return head, dirty
 
 
@@ -1584,6 +1584,8 @@ class Worktree(Record):
 
 
 def worktrees_of(checkout: Checkout) -> list[Worktree]:
+    """List the repository's worktrees. `head` is empty on a branch with no commit, and `heads` adds
+    to it the commits that are being merged."""
     output = git(checkout.root, "worktree", "list", "--porcelain")
     trees = []
     for root, commit, branch in re.findall(LISTED_WORKTREE, output):
@@ -8772,8 +8774,8 @@ def has_touched(db: Store, session: str, path: str) -> bool:
 
 
 def has_seen_dirty(db: Store, session: Session, path: str) -> bool:
-    """Whether a session has sighted a file other than as read or clean. Sightings from before the
-    session began are not searched."""
+    """Whether the session, since it began, has a sighting of `path` whose role is neither `read`
+    nor `clean`. The `+` in the query makes SQLite use the index on paths."""
     sql = """
         SELECT 1 FROM sightings WHERE path = ? AND at >= ? AND +session = ?
         AND role NOT IN ('read', 'clean') LIMIT 1"""
@@ -10451,12 +10453,12 @@ def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
     if any(map(is_binary, (base, current, other))):
         return None
     lines = merged_lines(start, ours, theirs)
-    return None if lines is None else written_like(current, lines)
+    return None if lines is None else join_lines_like(current, lines)
 
 
-def written_like(model: bytes, lines: Sequence[bytes]) -> bytes:
+def join_lines_like(model: bytes, lines: Sequence[bytes]) -> bytes:
     """Join `lines` into a file with the BOM and line ends of `model`. A line that `model` has keeps
-    its line end, and a new line gets the line end that is most common there."""
+    its line end, or its lack of one if it is still last. A new line gets the commonest line end."""
     usual_end = b"\r\n" if 2 * model.count(b"\r\n") > model.count(b"\n") else b"\n"
     line_ends = re.findall(rb"\r?\n", model)
     model_places = matches_between(lines_of(model), lines)
@@ -10533,8 +10535,8 @@ def stage_in(
     entries: Sequence[Entry],
     old_names: Mapping[str, str] | None = None,
 ) -> None:
-    """Stage `entries` in an index, keeping their skip-worktree and assume-unchanged flags. An entry
-    that is in `old_names` gets the flags that it had under its old name."""
+    """Stage `entries` in an index ("" for git's own), keeping their skip-worktree and
+    assume-unchanged flags. An entry in `old_names` gets the flags that its old name had."""
     root = checkout.root
     present_names = [entry.name for entry in entries if entry.blob]
     new_name_of = {(old_names or {}).get(name, name): name for name in present_names}
@@ -11589,7 +11591,7 @@ def lines_lost(
 def file_from_lines(texts: Sequence[bytes], model: bytes) -> bytes:
     """Turn a history's lines into a file's bytes, with the line ends and the BOM of `model`."""
     lines = list(filter(is_real_line, texts))
-    data = written_like(b"" if is_binary(model) else model, lines)
+    data = join_lines_like(b"" if is_binary(model) else model, lines)
     return ended_like(data, b"" if UNENDED in texts or not lines else b"\n")
 
 
@@ -14259,12 +14261,13 @@ def changes_of_case(checkout: Checkout, writes: Sequence[FileWrite]) -> dict[str
 
 
 def rename_in_index(checkout: Checkout, new_names: Mapping[str, str]) -> None:
-    """Give entries of git's index new names, and leave what they hold as it is."""
-    staged = [each for each in entries_in(checkout.root, new_names, None).values() if each.blob]
-    removals = [Entry(name=each.name) for each in staged]
-    additions = [replace(each, name=new_names[each.name]) for each in staged]
+    """Rename entries in git's index, keeping their blobs. Names that it lacks are skipped."""
+    entries = entries_in(checkout.root, new_names, commit=None).values()
+    indexed = [each for each in entries if each.blob]
+    removals = [Entry(name=each.name) for each in indexed]
+    additions = [replace(each, name=new_names[each.name]) for each in indexed]
     old_names = {new: old for old, new in new_names.items()}
-    if staged:
+    if indexed:
         stage_in("", checkout, removals + additions, old_names)
 
 
@@ -14648,7 +14651,7 @@ def with_overwriting_changes(
 
     new_hunks = [b for b in theirs if new[b.new] and not any(collides(a, b) for a in ours)]
     changes = [(a.old, old[a.new]) for a in ours] + [(b.old, new[b.new]) for b in new_hunks]
-    return written_like(lost, with_changes(start, changes)) if new_hunks else lost
+    return join_lines_like(lost, with_changes(start, changes)) if new_hunks else lost
 
 
 def file_to_restore(loss: FileLoss, loader: HistoryLoader) -> FileToRestore:
@@ -15482,7 +15485,7 @@ def without_patch(
         is_emptied = not lines and not removal.collisions
         return Merged(data=None) if is_emptied else Merged(data=later, collision=1)
     has_new_form = bool(before) and bom_and_crlf_of(before) != bom_and_crlf_of(after)
-    data = written_like(before if has_new_form else later, lines)
+    data = join_lines_like(before if has_new_form else later, lines)
     has_own_ending = later.endswith(b"\n") != after.endswith(b"\n") or not before
     ending_source = later if has_own_ending or lines[-1:] != removal.back.lines[-1:] else before
     data = ended_like(data, ending_source) if lines else b""
@@ -17002,8 +17005,9 @@ class DependenceFinder:
         by_time = sorted(found.values(), key=lambda each: each.revision.sighted)
         return by_time if changes.is_undo else by_time[::-1]
 
-    def cures_for(self, changes: SelectedChanges, flaw: Flaw) -> list[Dependence]:
-        """Find by bisection a minimal set of other changes that fixes `flaw`. Refuse if none do."""
+    def dependences_that_fix(self, changes: SelectedChanges, flaw: Flaw) -> list[Dependence]:
+        """Find by bisection a minimal set of other changes that fixes `flaw`, and note in each one
+        the flaw that would show without it. Refuse if all the candidates together leave a flaw."""
         needed = self.candidates(changes, flaw)
 
         def flaws_with(others: Iterable[Dependence]) -> list[Flaw]:
@@ -17034,7 +17038,11 @@ class DependenceFinder:
         while flaws:
             for flaw in flaws:
                 still = first_of(self.flaws(changes, flaw.names))
-                cures = self.cures_for(changes, replace(still, names=flaw.names)) if still else []
+                cures = (
+                    self.dependences_that_fix(changes, replace(still, names=flaw.names))
+                    if still
+                    else []
+                )
                 found += cures
                 changes = changes.widened(each.selector for each in cures) if cures else changes
             flaws = self.flaws(changes)
@@ -18754,15 +18762,17 @@ def merge_algorithm() -> str:
 
 @functools.lru_cache(maxsize=32)
 def hunks_by_git(old: bytes, new: bytes) -> list[Hunk]:
-    """Compare two texts as `git merge` would, whose conflicts depend on the lines it matches."""
+    """Return each run of changed lines between two texts. Lines are matched as `git merge` matches
+    them, so that the hunks predict its conflicts."""
     flags = ("--no-indent-heuristic", "-U1", f"--diff-algorithm={merge_algorithm()}")
     patch = diff_by_git(old, new, *flags)
     hunks = []
     for section in re.split(rb"(?m)^(?=@@ )", patch)[1:]:
         header, *lines = section.split(b"\n")
         old_start, has_no_old, new_start, has_no_new = re.findall(HUNK_HEADER, header)[0]
-        old_at = int(old_start) - (not has_no_old)
-        new_at = int(new_start) - (not has_no_new)
+        # A header counts lines from 1, except that an empty range names the line before it.
+        old_at = int(old_start) if has_no_old else int(old_start) - 1
+        new_at = int(new_start) if has_no_new else int(new_start) - 1
         signs = b"".join(line[:1] or b" " for line in lines).replace(b"\\", b"")
         for run in re.findall(rb" +|[-+]+", signs):
             old_end = old_at + len(run) - run.count(b"+")
@@ -26133,8 +26143,8 @@ def broken_rules(context: GuardContext) -> Iterator[Finding]:
             yield Finding(severity=violation.rule.severity, text=format_violation(violation.row()))
 
 
-def is_in_another_encoding(path: str) -> bool:
-    """Tell whether a file is text with bytes that an edit tool would read as U+FFFD."""
+def is_non_utf8_text(path: str) -> bool:
+    """Tell whether a file is neither binary nor valid UTF-8, so an edit tool would garble it."""
     seen = sight(path, KEEP_LIMIT)
     return bool(seen and seen.data and not seen.text and not is_binary(seen.data))
 
@@ -26144,7 +26154,7 @@ def garbling_edits(context: GuardContext) -> Iterator[Finding]:
     for edit in context.edits:
         replaces_a_part = any(swap.old != UNKNOWN for swap in edit.swaps)
         may_garble = replaces_a_part or "\ufffd" in (edit.content or "")
-        if may_garble and is_in_another_encoding(edit.path):
+        if may_garble and is_non_utf8_text(edit.path):
             name = one_line(context.checkout.relative(edit.path))
             harm = f"{name} is not UTF-8, and this tool turns its non-UTF-8 bytes into U+FFFD."
             yield Finding(
@@ -26795,7 +26805,7 @@ def edited_bytes(edit: Edit) -> bytes | None:
     if not texts or texts[1] is None:
         return None if texts else now
     new = texts[1].encode(errors="replace")
-    return ended_like(written_like(now, lines_of(new)), new) if now and new else new
+    return ended_like(join_lines_like(now, lines_of(new)), new) if now and new else new
 
 
 def lines_changed_by(edit: Edit, file: DirtyFile) -> set[int]:
