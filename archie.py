@@ -6789,6 +6789,13 @@ def parse_json(text: str, place: str) -> Any:
         raise ArchieError(f"{place}: {cause}") from None
 
 
+def is_json(data: bytes) -> bool:
+    try:
+        return isinstance(json.loads(data), (dict, list))
+    except (ValueError, RecursionError):
+        return False
+
+
 def one_of(value: str, choices: Sequence[Choice], what: str) -> Choice:
     """Return the choice that `value` names, or raise an error about an unknown `what`."""
     for choice in choices:
@@ -10454,6 +10461,11 @@ def three_way(base: bytes, current: bytes, other: bytes) -> bytes | None:
         return None
     lines = merged_lines(start, ours, theirs)
     return None if lines is None else join_lines_like(current, lines)
+
+
+def bom_and_crlf_of(data: bytes) -> tuple[bool, bool]:
+    """Whether a text has a BOM, and whether it has CRLF line ends."""
+    return data.startswith(BOM), b"\r\n" in data
 
 
 def join_lines_like(model: bytes, lines: Sequence[bytes]) -> bytes:
@@ -14919,9 +14931,16 @@ class PastCheckout:
         run = self.sightings_at_the_time(now)
         last = first_of(seen for seen in reversed(run) if seen.at <= self.until) or first_of(run)
         head_moved = last and last.at <= self.until and last.heads and head_at(last) != self.head
-        if not last or (head_moved and last.same(self.committed(head_at(last), now.path))):
+        if not last:
             return self.committed(self.head, now.path)
-        found = now if last.same(now) else last if last.gone else self.loader.version_among(run)
+        in_old_head = self.committed(head_at(last), now.path) if head_moved else None
+        found: Sighting | None
+        if in_old_head and last.same(in_old_head):  # the file's text has followed HEAD since
+            found = self.committed(self.head, now.path)
+            if found.gone or not last.mode or bool(last.executable) == in_old_head.executable:
+                return found
+        else:
+            found = now if last.same(now) else last if last.gone else self.loader.version_among(run)
         return found and replace(found, mode=last.mode, executable=last.executable)
 
     def committed(self, commit: str, path: str) -> Sighting:
@@ -15272,6 +15291,11 @@ class SideChange(Record):
     def is_a_section(self) -> bool:
         return bool(re.match(HEADING, self.first_line()))
 
+    def removes_a_heading(self) -> bool:
+        """Whether the old lines have a heading, and the new lines have none in its place."""
+        is_heading = re.compile(HEADING).match
+        return any(map(is_heading, self.old)) and not any(map(is_heading, self.new))
+
     def ends_in_a_decorator(self) -> bool:
         return bool(self.new and re.match(DECORATOR, self.new[-1]))
 
@@ -15360,15 +15384,16 @@ def are_in_conflict(back: SideChange, onward: SideChange) -> bool:
         return back.moves_lines() != onward.moves_lines()
     if back.moves_lines() or onward.moves_lines():
         return True
+    if not back.subjects().isdisjoint(onward.subjects()):
+        return True
     if not back.old and not onward.old:
-        return not back.subjects().isdisjoint(onward.subjects())
+        return False
     if collide(back.hunk.old, onward.hunk.old):
         ours, theirs = back.hunk.old, onward.hunk.old
         is_inside = ours.start <= theirs.start and theirs.stop <= ours.stop
         return bool(back.new or onward.new) or not is_inside  # some lines may be gone already
     upper, lower = sorted([back, onward], key=SideChange.order)
-    removes_a_heading = not upper.new and any(re.match(HEADING, line) for line in upper.old)
-    if removes_a_heading and lower.new and not lower.old and not lower.is_a_section():
+    if upper.removes_a_heading() and not lower.old and not lower.is_a_section():
         return True
     return upper.ends_in_a_decorator() and not lower.new
 
@@ -15440,18 +15465,6 @@ class PatchRemoval:
     def first_collision(self) -> int:
         """Return the number of the first line at which the merge collides, or 0."""
         return min((each.hunk.new.start + 1 for each in self.collisions), default=0)
-
-
-def bom_and_crlf_of(data: bytes) -> tuple[bool, bool]:
-    """Whether a text has a BOM, and whether it has CRLF line ends."""
-    return data.startswith(BOM), b"\r\n" in data
-
-
-def is_json(data: bytes) -> bool:
-    try:
-        return isinstance(json.loads(data), (dict, list))
-    except (ValueError, RecursionError):
-        return False
 
 
 def with_trailing_commas(data: bytes) -> bytes:
