@@ -4604,6 +4604,26 @@ def test_copies_are_synced_before_their_originals_are_overwritten(shop, a, monke
     assert [synced.get(each.stat().st_ino) for each in (copy, copy.parent)] == ["B = 2\n"] * 2
 
 
+def test_an_undo_keeps_permissions_that_were_given_a_moment_ago(shop, a):
+    a.edit("src/b.py", "1", "2")
+    shop.shell("chmod 600 src/b.py")
+    assert shop.exit_code("undo", a.id) == 0
+    assert shop.shell("stat -c %a src/b.py; cat src/b.py") == "600\nB = 1\n"
+
+
+def test_what_an_undo_writes_is_copied_unless_git_has_it(shop, a, b):
+    a.edit("src/a.py", "return 1\n", "return 2\n")
+    a.edit("src/b.py", "1", "2")
+    b.edit("src/a.py", "return 10", "return 20")
+    before = set(copies(shop))
+    assert shop.exit_code("undo", a.id) == 0
+    shop.shell("git checkout -q src/a.py")
+    only_theirs = FILES["src/a.py"].replace("return 10", "return 20")
+    added = [zlib.decompress(path.read_bytes()) for path in set(copies(shop)) - before]
+    assert added == [only_theirs.encode()]
+    assert only_theirs in kept(shop, "src/a.py")
+
+
 # ---- Going back ----------------------------------------------------------------------------------
 
 
@@ -4692,6 +4712,203 @@ def test_a_clock_time_means_the_latest_such_time():
             time.strftime("%H:%M", time.localtime(then)).removeprefix("0")
         )
         assert 0 <= then - moment < 60
+
+
+def this_moment():
+    return datetime.fromtimestamp(time.time()).isoformat()
+
+
+@each(("has_stopped", "text"), [(True, "one\n"), (False, "two\n")])
+def test_a_whole_second_means_the_end_of_a_turn_in_it_or_else_its_own_end(
+    shop, monkeypatch, later, has_stopped, text
+):
+    second = int(time.time()) + 60
+    monkeypatch.setattr(time, "time", itertools.count(second + 0.1, 0.0001).__next__)
+    agent = shop.agent()
+    agent.write("f", "one\n")
+    if has_stopped:
+        prompt(agent)
+    agent.write("f", "two\n")
+    later(1)
+    agent.write("f", "three\n")
+    given = datetime.fromtimestamp(second).isoformat()
+    assert shop.say("restore", "--at", given, "f", "--print") == text
+
+
+def test_going_back_keeps_what_a_person_wrote_before_then_though_it_was_committed_later(shop, a):
+    a.stop()
+    shop.outside("echo mine > src/b.py")
+    then = this_moment()
+    shop.outside("git commit -qam mine")
+    a.edit("src/b.py", "mine", "theirs")
+    a.stop()
+    shop.ask("restore", "--at", then)
+    assert text_in(shop, "src/b.py") == "mine\n"
+
+
+def test_going_back_restores_modes_and_deletions_and_skips_a_secret_that_is_as_it_was(shop, a):
+    a.bash("echo K=1 > id_rsa; echo x > run; rm docs/notes.md")
+    a.bash("chmod +x run tools/gen.py")
+    a.stop()
+    then, files = this_moment(), tree_of(shop)
+    a.bash("chmod -x run tools/gen.py; echo again > docs/notes.md; echo K=2 > id_rsa")
+    a.bash("echo K=1 > id_rsa")
+    a.stop()
+    assert shop.ask("restore", "--at", then)["left"] == []
+    assert tree_of(shop) == files
+
+
+def test_going_back_takes_a_file_from_a_commit_that_came_after_it_was_last_seen(shop, a):
+    a.bash("echo one > src/b.py; git commit -qam one")
+    shop.outside("echo two > src/b.py; git commit -qam two")
+    a.write("f", "x\n")
+    then = this_moment()
+    shop.outside("echo three > src/b.py")
+    assert shop.say("restore", "--at", then, "src/b.py", "--print") == "two\n"
+
+
+def test_going_back_keeps_an_uncommitted_executable_bit_though_head_had_moved(shop, a):
+    a.bash("chmod +x tools/gen.py")
+    shop.outside("echo two > src/b.py; git commit -qm two src/b.py")
+    a.write("f", "x\n")
+    then = this_moment()
+    a.stop()
+    assert shop.ask("restore", "--at", then)["restored"] == []
+    assert os.access(shop.repo / "tools/gen.py", os.X_OK)
+
+
+def test_a_time_before_the_first_commit_can_be_gone_back_to(shop):
+    shop.shell("rm -rf .git .gitignore docs src tools; git init -q")
+    shop.agent().stop()
+    then, files = this_moment(), tree_of(shop)
+    shop.outside("echo x > new; git add -A; git commit -qm first")
+    assert shop.ask("restore", "--at", then)["restored"] == ["new"]
+    assert tree_of(shop) == files
+
+
+def test_going_back_is_refused_if_git_has_lost_the_commit_of_that_time(shop, a):
+    a.stop()
+    then, head = this_moment(), shop.shell("git rev-parse HEAD")
+    shop.outside("rm -rf .git; git init -q; git add -A; git commit -qm anew")
+    assert f"git no longer has {head[:10]}" in shop.refusal("restore", "--at", then)
+
+
+@each(("name", "command"), [("lib/f", "true"), ("f", "rm -rf lib; git commit -qam gone")])
+def test_going_back_takes_neither_the_head_nor_the_entry_of_a_submodule(shop, name, command):
+    shop.shell("git init -q lib; git -C lib commit -q --allow-empty -m lib")
+    shop.shell("git add lib; git commit -qm lib")
+    agent = shop.agent()
+    agent.write(name, "x\n")
+    then = this_moment()
+    shop.outside(f"{command}; echo 2 > src/b.py")
+    report = shop.ask("restore", "--at", then, "--print")
+    assert (report["texts"], report["absent"], report["left"]) == ({"src/b.py": "B = 1\n"}, [], [])
+
+
+def test_a_time_that_was_recorded_without_heads_by_an_older_release_can_be_gone_back_to(shop, a):
+    a.write("f", "one\n")
+    then = this_moment()
+    a.write("f", "two\n")
+    shop.sessions()
+    archie.open_store().rows("UPDATE sightings SET heads = ''")
+    assert shop.say("restore", "--at", then, "f", "--print") == "one\n"
+
+
+def test_going_back_reports_the_time_of_a_persons_last_change_before_then(shop, later):
+    later(-60)
+    shop.agent().stop()
+    later(60)
+    shop.outside("echo mine > src/b.py")
+    changed = (shop.repo / "src/b.py").stat().st_ctime
+    assert shop.ask("restore", "--at", this_moment())["at"] == archie.iso(changed)
+
+
+def test_going_back_drops_a_persons_later_text_that_only_an_edits_payload_has_quoted(shop, a):
+    then = this_moment()
+    shop.outside("echo mine > src/b.py; echo theirs > src/b.py")
+    given = {"file_path": str(shop.repo / "src/b.py"), "content": "theirs\n"}
+    result = {"type": "update", "content": "theirs\n", "originalFile": "mine\n"}
+    a.fire("PostToolUse", **tool_call("Write", given), tool_response=result)
+    assert shop.say("restore", "--at", then, "src/b.py", "--print") == "B = 1\n"
+
+
+def moment_after_a_turn(shop):
+    shop.agent().stop()
+    return this_moment()
+
+
+def reasons_left(report):
+    return {row["path"]: row["why"] for row in report["left"]}
+
+
+def test_going_back_replaces_a_file_of_secrets_only_if_git_has_what_is_in_it(shop):
+    tracked(shop, edited_pem="old\n", committed_pem="old\n", deleted_pem="old\n")
+    before = moment_after_a_turn(shop)
+    shop.outside("echo new > committed.pem; git commit -qam new")
+    shop.outside("echo new > edited.pem; rm deleted.pem")
+    report = shop.ask("restore", "--at", before)
+    assert report["restored"] == ["committed.pem", "deleted.pem"]
+    assert reasons_left(report) == {"edited.pem": "it may hold secrets, so no copy is kept"}
+    assert shop.shell("cat committed.pem deleted.pem edited.pem") == "old\nold\nnew\n"
+
+
+def test_going_back_says_why_it_has_no_copy_of_a_file_as_it_was(shop):
+    shop.save({"id_rsa": "K=1\n", "data": b"x" * (archie.KEEP_LIMIT + 1)})
+    before = moment_after_a_turn(shop)
+    shop.outside("rm id_rsa; echo small > data")
+    assert reasons_left(shop.ask("restore", "--at", before)) == {
+        "data": "no copy of it as it was is kept",
+        "id_rsa": "it may hold secrets, so no copy is kept",
+    }
+    assert text_in(shop, "data") == "small\n"
+
+
+def test_going_back_spares_files_that_git_now_ignores_and_names_those_that_are_not_output(shop):
+    tracked(shop, local_ini="old\n", ignored_log="old\n", tracked_log="old\n")
+    before = moment_after_a_turn(shop)
+    shop.save({".git/info/exclude": "local.ini\nignored.log\n"})
+    shop.outside("git rm -q --cached local.ini ignored.log; git commit -qm untrack")
+    shop.outside("echo new | tee local.ini ignored.log tracked.log")
+    report = shop.ask("restore", "--at", before)
+    assert reasons_left(report) == {"local.ini": "git ignores it, so no copy is kept"}
+    assert shop.shell("cat local.ini ignored.log tracked.log") == "new\nnew\nold\n"
+
+
+def test_going_back_restores_a_file_of_which_only_the_executable_bit_has_changed(shop):
+    before = moment_after_a_turn(shop)
+    shop.outside("chmod +x src/b.py")
+    assert shop.ask("restore", "--at", before)["restored"] == ["src/b.py"]
+    assert not os.access(shop.repo / "src/b.py", os.X_OK)
+
+
+def test_going_back_accepts_a_path_that_has_not_changed_and_refuses_one_that_never_was(shop):
+    before = moment_after_a_turn(shop)
+    shop.outside("echo two >> src/b.py")
+    assert shop.ask("restore", "--at", before, "docs")["restored"] == []
+    assert "is not here, and was not then" in shop.refusal("restore", "--at", before, "src", "scr")
+    assert text_in(shop, "src/b.py") == "B = 1\ntwo\n"
+
+
+def test_going_back_waits_neither_for_its_caller_nor_for_an_agent_in_another_checkout(shop, run_as):
+    before = moment_after_a_turn(shop)
+    shop.outside("git worktree add -q ../other; echo two >> src/b.py")
+    shop.agent(shop.root / "other")
+    run_as(shop.agent())
+    assert shop.ask("restore", "--at", before)["restored"] == ["src/b.py"]
+
+
+def test_head_after_a_call_that_committed_is_the_new_commit_and_not_its_parent():
+    assert archie.head_at(Sighting(heads="abc~ abc")) == "abc"
+
+
+def test_going_back_gives_a_file_its_old_permissions_and_replaces_a_link(shop, a):
+    a.bash("echo private > own; chmod 600 own; echo plain > plain")
+    a.stop()
+    before = entries_of(shop.repo)
+    between = this_moment()
+    a.bash("echo public > own; chmod 644 own; ln -sf src/b.py plain")
+    assert shop.ask("restore", "--at", between)["restored"] == ["own", "plain"]
+    assert entries_of(shop.repo) == before
 
 
 # ---- Moved checkouts -----------------------------------------------------------------------------
@@ -5917,6 +6134,112 @@ def test_trimming_spares_the_versions_between_uncommitted_turns(shop, a, b):
     assert len(copies(shop)) < 4
     shop.ask("undo", b.id)
     assert text_in(shop, "src/b.py") == "".join(written[:5] + written[9:])
+
+
+@each(
+    ("before", "after", "later", "without"),
+    [
+        ("a b c", "A b c", "a b C", "a b C"),  # it is taken back already
+        ("@d f(a)", "f(a)", "f(b)", "@d f(b)"),
+        ("[a] x y", "[a] x [b] y", "[a] x [b] Y", "[a] x Y"),
+        ("[a] x", "[a] x [b] y", "[a] x [b] y [c] z", "[a] x [c] z"),
+        ("[a] x", "[b] x", "[b] z x", "[a] z x"),
+        ("[a] x=1", "[a] x=2 [b] y", "[a] x=2 [b] y z", None),  # z would land in another section
+        ("x=1 y", "y", "x=2", None),  # x would be set twice
+        ("@d f g", "f g", "g", None),  # the decorator would land on another function
+        ("a b c", "a c", "X", None),
+        ("a X d", "a b c d", "a b d", None),
+        ("a b e", "a b c d e", "a d e", None),
+        ("a d e", "a b c d e", "a b e", None),
+        ("f .x .a g .x", "f .x g .x", "f .if ..x g .x", None),  # a common line is indented
+        ("f { .x .y }", "f { .x } g { .y }", "f { .x } g { .y .z }", None),
+        ("f .x .y .w", "f .x .y", "f .x g .y", None),  # its line would land in the new block
+        ("f(a) .x", "f(b) .x", "f(b) .z .x", "f(a) .z .x"),
+        ("f(a) .x .y", "f(b) .X .y", "f(b) .X .y .z", "f(a) .x .y .z"),
+        ("@e f", "@d f", "@d g @d f", "@d g @e f"),  # the new block begins like the changed one
+        ("c", "a b c", "a b X b c", "X b c"),  # the new lines end like those of the patch
+        ("c", "} b c", "} X } b c", "} X c"),  # or begin like them
+    ],
+)
+def test_a_patch_comes_out_beside_headings_decorators_and_deletions_or_collides(
+    before, after, later, without
+):
+    merged = archie.without_patch(*map(lines, (before, after, later)))
+    assert (None if merged.collision else merged.data) == (without and lines(without))
+
+
+@each(
+    ("before", "after", "later", "without"),
+    [
+        ("a b c", "a B c", "a b c d", "a b c d"),  # it was put back already
+        ("f .x", "f .x g .y .z", "f .x g .y", "f .x"),
+        ("f(a) .x .y", "f(a) .x .Y", "f(b) .x .Y", "f(b) .x .y"),
+        ("x", "f x", "f .z x", None),
+        ("f .x g", "f", "f .z", None),  # z would land in g
+        ("f .x .y .z", "f .x .y .Z", "f .x g .y .Z", None),
+    ],
+)
+def test_a_patch_comes_out_only_if_each_line_stays_in_its_block(before, after, later, without):
+    merged = archie.without_patch(*map(lines, (before, after, later)))
+    assert (None if merged.collision else merged.data) == (without and lines(without))
+
+
+@each(
+    ("before", "after", "later", "without"),
+    [
+        (b"a\nb\n", b"A\nb\n", b"A\r\nb\r\n", b"a\r\nb\r\n"),
+        (b"", b"a\r\n", b"a\r\nb\r\n", b"b\r\n"),
+        (b"a\nb\n", b"A\nb\n", b"A\nb", b"a\nb"),
+        (b"a\n", b"a\nb\n", b"b\n", b""),
+        (b"\0old", b"\0new", b"\0new", b"\0old"),
+        (None, b"a\nb\n", b"a\n", None),
+    ],
+)
+def test_a_file_keeps_the_form_that_later_changes_gave_it(before, after, later, without):
+    merged = archie.without_patch(before, after, later)
+    assert (merged.data, merged.collision) == (without, 0)
+
+
+@each(
+    ("before", "after", "later"),
+    [(b"a\n", b"b\n", None), (b"\0old", b"", b"text\n"), (None, b"a\n", b"a\nb\n")],
+)
+def test_a_file_that_is_deleted_binary_or_new_is_not_taken_apart(before, after, later):
+    merged = archie.without_patch(before, after, later)
+    assert merged.collision
+    assert merged.data == later
+
+
+def test_a_formatters_change_stays_only_in_the_lines_that_were_changed_later():
+    texts = map(lines, ("x=1 y=1", "x.=.1 y.=.1", "x.=.1 y.=.2"))
+    assert archie.without_patch(*texts, is_layout=True).data == lines("x=1 y.=.2")
+
+
+def test_lines_that_come_back_can_go_below_later_lines_at_the_same_place():
+    texts = map(lines, ("a b c", "a c", "a X c"))
+    assert archie.without_patch(*texts, is_later_first=True).data == lines("a X b c")
+
+
+@each(
+    ("turns", "versions", "without_a"),
+    [
+        ("a1 a2 b1", "p q, P q, P Q, P X Q", "p X q"),
+        ("a1 a1 b1", "p, p q, p q r, p q X r", None),  # inside what one turn wrote
+        ("a1 a1 b1", "p f .x, p, p g .x, p g .x .z", None),  # g replaced f, and is not f renamed
+        ("a1 a1 b1", "f .x .y, g .x .y, g .X .y, g .X .y .z", "f .x .y .z"),
+        ("a1 b1 a2 b2", "p q r, P q r, P Q r, P Q R, P Q RR", None),  # only the newer one collides
+    ],
+)
+def test_an_agents_turns_come_out_of_a_stack_all_or_not_at_all(turns, versions, without_a):
+    texts = [functools.partial(lines, version) for version in versions.split(",")]
+    who = archie.Attribution(how="Edit")
+    revisions = [archie.Revision(who=who, owner=name, turn=int(n)) for name, n in turns.split()]
+    stack = [
+        archie.Patch(revision=revision, before=before, after=after)
+        for revision, before, after in zip(revisions, texts, texts[1:])
+    ]
+    merged = archie.without_patches(stack, lambda revision: revision.owner == "a")
+    assert (None if merged.collision else merged.data) == (without_a and lines(without_a))
 
 
 # ---- Soundness -----------------------------------------------------------------------------------
