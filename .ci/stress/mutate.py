@@ -11,11 +11,11 @@ its condition, 40 unless MOST_TESTS says otherwise. Exits 1 if one survives.
 from __future__ import annotations
 
 import ast
+import faulthandler
 import json
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -34,7 +34,7 @@ SECTIONS = ["Writing files", "Putting back", "Going back", "Patches", "Undoing"]
 SECTIONS += ["Commit hooks", "Committing"]
 TESTS = "recovery,selection,other systems"  # parts and sections of test_archie.py
 PYTEST_FLAGS = ["-q", "--tb=short", "--assert=plain", "-p", "no:cacheprovider"]
-TIME_LIMIT = 200  # CPU seconds after which a mutant counts as hanging, and so as caught
+TIME_LIMIT = 60  # seconds in one test after which a mutant counts as hanging, and so as caught
 MOST_TESTS = int(os.environ.get("MOST_TESTS", 40))
 SURVIVED = 77  # a trial's exit code
 # All mutants stand in one source, so that it is compiled once. Without a MUTANT, the switch notes
@@ -126,11 +126,11 @@ class Trials:
 
     def is_caught(self, number: int, items: dict[str, pytest.Item]) -> bool:
         os.environ["MUTANT"] = vars(sys.modules["archie"])["MUTANT"] = str(number)
-        signal.setitimer(signal.ITIMER_VIRTUAL, TIME_LIMIT)
         kills = Counter(self.kills.read_text().splitlines())
         # Tests that have caught much, and those that few mutants reach, are likeliest to catch it.
         tests = sorted(set(self.reaching[number]), key=lambda id: (-kills[id], self.reach[id]))
         for test in tests[:MOST_TESTS]:
+            faulthandler.dump_traceback_later(TIME_LIMIT, exit=True)
             other = next(item for id, item in items.items() if id != test)
             if any(each.failed for each in runtestprotocol(items[test], False, other)):
                 with self.kills.open("a") as log:
