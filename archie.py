@@ -1682,9 +1682,10 @@ class ObjectReader:
             raise ArchieError(f"git failed in {self.root}: it could not read {one_line(spec)}")
 
     def close(self) -> None:
+        """End git without reading from it, as a forked child cannot kill git and would hang."""
         if self.process:
-            self.process.kill()
-            self.process.communicate()
+            with contextlib.suppress(BrokenPipeError), self.process:
+                self.process.kill()
             self.process = None
             ObjectReader.process_count -= 1
 
@@ -17955,7 +17956,8 @@ class FilesUnderHooks:
         text_writes = [write for write in writes if write.data != bytes_of(write.was)]
         self.restored = [self.checkout.relative(write.path) for write in text_writes]
 
-    def looks_like_hook_edit(self, was: Sighting, now: Sighting, has_failed: bool) -> bool:
+    @staticmethod
+    def looks_like_hook_edit(was: Sighting, now: Sighting, has_failed: bool) -> bool:
         """Tell whether a change is to layout only, or looks like a fix by a hook that failed."""
         old, new = lines_of(was.data), lines_of(now.data)
         if words_beyond_layout(old) == words_beyond_layout(new):
