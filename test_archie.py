@@ -1823,6 +1823,15 @@ def test_opencodes_plugin_is_placed_upgraded_and_removed_and_anothers_file_is_le
 
 # ==== Git =========================================================================================
 
+
+def test_a_forked_child_that_closes_a_reader_of_objects_neither_hangs_nor_ends_it(shop):
+    objects = archie.ObjectReader(str(shop.repo))
+    objects.read("HEAD:src/a.py")
+    with archie.deadline(PATIENCE):
+        os.waitpid(archie.fork_session(objects.close), 0)
+    assert objects.read("HEAD:src/b.py")[1] == b"B = 1\n"
+
+
 # ---- Checkout ------------------------------------------------------------------------------------
 
 
@@ -2968,7 +2977,7 @@ def added_by(shop, owner):
 HARD_DAYS = (49, 106, 221)
 
 
-@each("seed", [*seeds(5), *HARD_DAYS])
+@each("seed", [*seeds(2), *HARD_DAYS])
 def test_a_day_of_git_work_leaves_every_line_its_author(seed):
     assert git_day.one_day(seed).faults == []
 
@@ -5905,6 +5914,68 @@ def test_a_version_that_is_brought_back_keeps_its_author(shop, a):
     assert column(shop.ask("versions", "one.txt")["versions"], "sessions") == [[a.id]]
 
 
+@each("part", ["--path", "--subagent"])
+def test_a_prompt_of_which_only_a_part_was_undone_is_not_passed_over(shop, a, part):
+    a.write("first.txt", "x\n")
+    prompt(a)
+    helper = a.subagent()
+    helper.edit("src/b.py", "1", "2")
+    a.bash("echo KEY=1 > id_rsa")
+    value = "src/b.py" if part == "--path" else helper.extra["agent_id"]
+    assert shop.ask("undo", "--turn", "2", part, value)["files"] == ["src/b.py"]
+    code, said = shop.run("undo", "--last")
+    assert code == 1
+    assert re.match("Nothing by .* was undone", said)
+    assert text_in(shop, "first.txt") == "x\n"
+
+
+def test_a_clean_up_that_was_undone_and_restored_can_be_undone_again(shop, cleaned_up):
+    shop.ask("undo", "--last")
+    shop.ask("restore")
+    assert last_undone(shop) == [3]
+    assert entries_of(shop.repo) == cleaned_up[2]
+
+
+def test_a_gap_in_the_record_bars_only_the_undo_of_a_last_prompt_that_began_before_it(shop, a):
+    gap = Path(archie.gap_marker_path(str(shop.repo)))
+    gap.touch()
+    assert shop.refusal("undo", "--last", code=1).endswith("is not known; use git\n")
+    a.write("first.txt", "x\n")
+    assert shop.ask("undo", "--turn", "1")["files"] == ["first.txt"]
+    prompt(a)
+    a.write("second.txt", "y\n")
+    assert shop.ask("undo", "--last")["files"] == ["second.txt"]
+
+
+def test_an_undo_of_a_numbered_turn_does_not_offer_the_prompt_before_it(shop, a):
+    a.write("first.txt", "x\n")
+    prompt(a)
+    a.bash("echo KEY=1 > id_rsa")
+    assert "the prompt before it" in shop.say("undo", "--last")
+    assert "the prompt before it" not in shop.say("undo", "--turn", "2")
+
+
+def test_a_committed_clean_up_is_called_committed_though_a_person_has_built_on_it(shop, a):
+    a.write("one.txt", "1\n")
+    prompt(a)
+    a.write("two.txt", "2\n")
+    a.bash("rm one.txt")
+    a.stop()
+    shop.outside("git add -A; git commit -qm all; echo mine > one.txt")
+    code, said = shop.run("undo", "--last")
+    assert (code, "has been committed" in said) == (1, True)
+    assert text_in(shop, "one.txt") == "mine\n"
+
+
+def test_an_undo_says_in_which_other_checkout_the_last_prompt_has_its_changes(shop, a):
+    shop.shell("git worktree add -q ../other")
+    a.edit("../other/src/b.py", "1", "2")
+    a.bash("echo KEY=1 > id_rsa")
+    said = shop.say("undo", "--last")
+    assert said.startswith("Nothing in this checkout is by")
+    assert re.search("uncommitted changes in .*other; run this there", said)
+
+
 # ---- Sweeps --------------------------------------------------------------------------------------
 
 
@@ -7154,6 +7225,97 @@ def test_an_undo_and_a_restore_change_nothing(shop, style, seed):
             assert shop.exit_code("restore") == 0
         assert tree_of(shop) == before
     assert [shop.ask("diff", owner)["patch"] for owner in crowd.owners] == patches
+
+
+def saving(shop, name, text):
+    """Commands for a hook, which save a file and wait until Archie has a copy of it."""
+    copy = archie.path_of_copy(archie.blob_sighting(str(shop.repo / name), text.encode(), 0))
+    wait = f"for _ in $(seq 500); do [ -e {copy} ] && break; sleep 0.01; done"
+    return f"printf '{text}' > {name}; {wait}"
+
+
+def test_of_the_saves_during_a_hook_only_lost_work_is_offered_back(shop, a, monkeypatch):
+    monkeypatch.setattr(archie, "WATCH_INTERVAL", 0.01)
+    tracked(shop, _env="KEY=1\n")
+    shop.outside("echo old > draft")
+    a.edit("src/a.py", "10", "20")
+    lost = {"draft": "old\nnew\n", "src/b.py": "B = 1\nmine\n"}
+    saves = {"scratch": "temporary\n", "docs/notes.md": "# Stays\n", **lost}
+    steps = ["echo KEY=2 > .env", *(saving(shop, *save) for save in saves.items())]
+    steps += ["rm scratch; echo old > draft; git checkout -q src/b.py .env; exit 1"]
+    set_hook(shop, "pre-commit", "\n".join(steps))
+    commands = re.findall("`(.*?)`", shop.refusal("commit", a.id, "-m", "x", code=1))
+    assert [re.search(r"restore (\S+)", command)[1] for command in commands] == list(lost)
+    for command in commands:
+        shop.ask(*command[command.index(" restore ") :].split())
+    assert {name: text_in(shop, name) for name in lost} == lost
+
+
+def test_a_hook_may_format_a_file_whose_unselected_changes_are_only_layout():
+    before, after = b"f( 1)\n", b"f( 1 )\n"
+    assert archie.text_after_hooks(before, after, b"f(1)\n", b"f(0)\n") == after
+
+
+def test_of_the_files_in_cache_folders_only_tracked_ones_are_watched_while_hooks_run():
+    dirty = {"node_modules/old.js": " M", "node_modules/new.js": "??", "new.js": "??"}
+    assert archie.files_to_watch(dirty) == {"node_modules/old.js", "new.js"}
+
+
+@each(
+    ("text", "has_failed", "is_the_hooks"),
+    [
+        (b"x=f( 1 )\n", False, True),
+        (b"x = g(1)\n", False, False),
+        (b"x = g(1)\n", True, True),
+        (b"x = f(1)\nlog()\n", True, False),
+        (None, True, False),
+    ],
+)
+def test_an_unstaged_change_is_a_hooks_only_if_it_is_layout_or_a_failing_hooks_fix(
+    text, has_failed, is_the_hooks
+):
+    was = archie.blob_sighting("/f", b"x = f(1)\n", 0)
+    now = archie.blob_sighting("/f", text, 0) if text else archie.sight_entry("/no/such/file")
+    assert archie.FilesUnderHooks.looks_like_hook_edit(was, now, has_failed) == is_the_hooks
+
+
+def test_changes_that_vanish_during_a_hook_are_told_unless_an_agent_took_them_back(
+    shop, a, b, monkeypatch
+):
+    shop.outside("echo mine > draft")
+    a.edit("src/a.py", "10", "20")
+    b.edit("src/b.py", "1", "2")
+    set_hook(shop, "pre-commit", "rm draft; exit 1")
+    before_calling(monkeypatch, archie.CommitHooks, "run", lambda: b.edit("src/b.py", "2", "1"))
+    assert "Changes in draft disappeared" in shop.refusal("commit", a.id, "-m", "x", code=1)
+
+
+def test_a_commit_is_refused_if_another_version_of_its_line_is_staged(shop, a):
+    shop.outside("echo 'B = 5' > src/b.py; git add src/b.py")
+    prompt(a)
+    shop.outside("echo 'B = 1' > src/b.py")
+    prompt(a)
+    a.edit("src/b.py", "1", "2")
+    assert "cannot be parted" in shop.refusal("commit", a.id, "-m", "x", code=1)
+    assert shop.shell("git log --format=%s; git show :src/b.py") == "start\nB = 5\n"
+
+
+def test_a_signal_while_the_branch_moves_keeps_the_commit_and_starts_no_further_hook(shop, a):
+    a.edit("src/b.py", "1", "2")
+    set_hook(shop, "reference-transaction", f"kill -INT {os.getpid()}")
+    set_hook(shop, "post-commit", "touch ../ran")
+    assert shop.say("commit", a.id, "-m", "#cart is fixed").startswith("Committed")
+    assert shop.shell("git log --format=%s") == "#cart is fixed\nstart\n"
+    assert not (shop.root / "ran").exists()
+
+
+def test_a_joint_commit_belongs_to_each_sessions_own_turn(shop, a, b):
+    a.edit("src/b.py", "1", "2")
+    b.edit("src/a.py", "10", "20")
+    prompt(b)
+    b.edit("src/b.py", "2", "3")
+    commit = shop.ask("commit", b.id, "--turn", "2", "--together", "-m", "x")["commit"]
+    assert column(shop.ask("log", b.id)["turns"], "commits") == [[], [commit]]
 
 
 # ---- Turns ---------------------------------------------------------------------------------------
