@@ -2680,8 +2680,14 @@ class BranchMove(Record):
 
     def with_head_at(self, commit: str) -> BranchMove:
         """Return this move as it would be if HEAD were at `commit`."""
-        tips = [re.sub(r"^(?:HEAD|@)(?=[~^]|$)", commit, tip) for tip in self.tips]
-        return replace(self, tips=tips)
+        respell = functools.partial(re.sub, r"^(?:HEAD|@)(?=[~^]|$)", commit)
+        tips = list(map(respell, self.tips))
+        return replace(self, tips=tips, replayed_after=respell(self.replayed_after))
+
+    def is_known(self) -> bool:
+        """Whether all the revisions can be given to git: none is computed by the shell."""
+        revisions = [self.branch, *self.tips, self.replayed_after]
+        return not any(UNKNOWN in each or each.startswith("-") for each in revisions)
 
 
 def branch_move_of(call: GitCall) -> BranchMove | None:
@@ -27004,8 +27010,7 @@ STASH_DEPTH = 1000  # entries that are looked at
 def commits_orphaned_by(move: BranchMove, checkout: Checkout) -> dict[str, int]:
     """Map each commit that a branch move would leave on no branch to its commit time."""
     name = checkout.branch() if move.branch == "HEAD" else move.branch.removeprefix("refs/heads/")
-    revisions = [move.branch, *move.tips, move.replayed_after]
-    if any(UNKNOWN in each or each.startswith("-") for each in revisions):
+    if not move.is_known():
         return {}
     old = rev_parse(checkout.root, "HEAD" if move.branch == "HEAD" else f"refs/heads/{name}")
     targets = [each.removesuffix("^@") for each in (*move.tips, move.replayed_after) if each]
@@ -27073,7 +27078,7 @@ def foreign_commits(context: GuardContext) -> Iterator[Finding]:
             head = heads.get(checkout.root, "HEAD")
             moves = [move.with_head_at(head) for move in checkable]
             yield from filter(None, (foreign_commit(context, move, checkout) for move in moves))
-            if call.verb == "reset" and call is not context.git_calls[-1]:
+            if call.verb == "reset" and moves[0].is_known() and call is not context.git_calls[-1]:
                 heads[checkout.root] = rev_parse(checkout.root, moves[0].tips[0]) or head
         elif call.verb in (*GIT_COMMITTERS, "pull") or branch_switched_to(call):
             has_head_moved = True
@@ -27972,7 +27977,7 @@ def run_guard_checks(context: GuardContext) -> list[Finding]:
                 unsaid = [each for each in findings if denials and each not in denials]
                 context.told.withdraw(flatten(each.marks for each in unsaid))
                 context.told.save()
-    except (*FAILURES, OverdueError) as error:
+    except Exception as error:  # whatever fails, the denials that were found before it stand
         log("guard", explain(error))
         findings = [each for each in findings if each.severity != "notice" or not each.text]
         may_discard = context.moment == "command" or any(map(may_replace_a_file, context.edits))

@@ -10867,6 +10867,17 @@ def test_a_step_after_a_reset_is_judged_from_where_the_reset_leaves_head(shop, a
     assert re.match(f"(?s)deny.*made by {b.id[:8]}", said)
 
 
+def test_a_reset_to_a_computed_commit_is_judged_though_another_step_follows(at_risk, a):
+    assert hears(a, 'git reset --hard "$BASE" && git status').startswith("deny")
+    assert hears(a, "git reset --soft $(git merge-base main HEAD) && git log") == ""
+
+
+def test_a_denial_stands_though_a_later_check_crashes(at_risk, a, monkeypatch):
+    monkeypatch.setattr(archie, "branch_moves_of", lambda _: 1 / 0)
+    assert hears(a, "git reset --hard HEAD").startswith("deny")
+    assert "division by zero" in at_risk.take_log()
+
+
 def test_branches_that_are_deleted_together_do_not_keep_each_others_commits(shop, a, b):
     b.bash("echo x >> src/b.py; git commit -qam b")
     shop.outside("git branch twin; git switch -q --detach HEAD~")
