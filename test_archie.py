@@ -4786,6 +4786,16 @@ def test_going_back_keeps_an_uncommitted_executable_bit_though_head_had_moved(sh
     assert os.access(shop.repo / "tools/gen.py", os.X_OK)
 
 
+def test_going_back_takes_an_executable_bit_from_a_commit_after_the_file_was_last_seen(shop, a):
+    a.bash("echo one > src/b.py; git commit -qam one")
+    shop.outside("chmod +x src/b.py; git commit -qam executable")
+    a.write("f", "x\n")
+    then = this_moment()
+    a.stop()
+    assert shop.ask("restore", "--at", then)["restored"] == []
+    assert os.access(shop.repo / "src/b.py", os.X_OK)
+
+
 def test_a_time_before_the_first_commit_can_be_gone_back_to(shop):
     shop.shell("rm -rf .git .gitignore docs src tools; git init -q")
     shop.agent().stop()
