@@ -504,6 +504,10 @@ def listed(shop):
     return shop
 
 
+def last_undone(shop):
+    return column(shop.ask("undo", "--last")["prompts"], "turn")
+
+
 def histories(shop):
     return list(shop.state.glob("histories/**/.history"))
 
@@ -5467,10 +5471,6 @@ def cleaned_up(shop, a, request):
         a.bash(command)
         prompt(a)
     return trees
-
-
-def last_undone(shop):
-    return column(shop.ask("undo", "--last")["prompts"], "turn")
 
 
 def test_a_clean_up_is_undone_once_and_then_the_turns_before_it(shop, cleaned_up):
