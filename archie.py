@@ -12503,6 +12503,12 @@ class HistoryLoader:
             return not os.path.lexists(path)
         return len({deletion.call, change.after[0].call} - {""}) < 2
 
+    def gone_since(self, path: str) -> float:
+        """Return since when `path` has only been sighted as gone, or infinity if it has not."""
+        latest_first = reversed(trail_of(self.db, path))
+        absences = itertools.takewhile(lambda seen: seen.gone, latest_first)
+        return min((seen.at for seen in absences), default=math.inf)
+
     def likeliest_source(
         self, path: str, texts: Sequence[bytes], change: Change, is_unsighted: bool
     ) -> str:
@@ -12517,6 +12523,8 @@ class HistoryLoader:
         scores = {}
         for source in namesakes or others:
             if change.call and not self.has_gone_in_call_of(source, change):
+                continue
+            if is_unsighted and self.gone_since(source) < change.after[0].ctime - SAME_MOMENT:
                 continue
             old = substance(self.history_until(source, at, depth=0).texts)
             shared = sum((new & old).values())

@@ -2944,6 +2944,33 @@ def test_a_renamed_files_lines_keep_their_authors(shared, a, b):
     assert authors(shared, "src/c.py", a=a, b=b) == SHARED
 
 
+@each("is_undone", [False, True])
+def test_a_new_file_is_no_move_of_one_that_was_deleted_earlier(shop, a, monkeypatch, is_undone):
+    monkeypatch.setattr(archie, "SAME_MOMENT", 0.01)
+    a.write("draft.py", "import os\n")
+    if is_undone:
+        shop.ask("undo", "--last")
+    else:
+        a.bash("rm draft.py")
+    a.stop()
+    time.sleep(0.05)
+    shop.outside("echo import os > mine.py")
+    assert authors(shop, "mine.py", a=a) == {1: "outside"}
+    shop.run("undo", a.id)
+    assert text_in(shop, "mine.py") == "import os\n"
+
+
+def test_a_persons_move_that_no_hook_has_seen_keeps_the_authors(shop, a, monkeypatch):
+    monkeypatch.setattr(archie, "SAME_MOMENT", 0.01)
+    a.write("draft.py", "import sys\n")
+    a.bash("rm draft.py")
+    a.write("draft.py", "import os\n")
+    a.stop()
+    time.sleep(0.05)
+    shop.outside("mv draft.py final.py")
+    assert authors(shop, "final.py", a=a) == {1: "a"}
+
+
 def test_committed_lines_stay_and_what_git_brings_is_nobodys(shared, a, b):
     shared.shell(
         "git worktree add -q ../up; cd ../up; sed -i '4a# up' src/a.py; git commit -qam up"
