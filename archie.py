@@ -16492,7 +16492,6 @@ class SelectedChanges:
         self.checkout = files.checkout
         self.selectors = selectors
         self.is_undo = is_undo
-        self.results: dict[DirtyFile, FileResult] = {}
         # `reach` has each file that may hold selected changes, with the selectors that apply to it.
         self.reach: dict[DirtyFile, list[Selector]] = {}
         [first, *others] = selectors
@@ -16526,10 +16525,8 @@ class SelectedChanges:
         return self.files.parted(file, self.is_undo)
 
     def result_of(self, file: DirtyFile) -> FileResult:
-        if file not in self.results:
-            is_by_turn = any(selector.is_by_turn() for selector in self.reach.get(file, []))
-            self.results[file] = self.parted(file).result(self.selects_in(file), is_by_turn)
-        return self.results[file]
+        is_by_turn = any(selector.is_by_turn() for selector in self.reach.get(file, []))
+        return self.parted(file).result(self.selects_in(file), is_by_turn)
 
     def has_mode_of(self, file: DirtyFile) -> bool:
         """Whether a change of the file's executable bit is selected."""
