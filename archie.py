@@ -11920,7 +11920,9 @@ class Replay:
         for index in reversed(range(len(changes))):
             existed_before = changes[index].before[0].at < until
             after = changes[index].after[0]
-            if after.gone and existed_before and after.at <= until + SAME_MOMENT:
+            # What is first sighted now has the same time however long the replays have taken.
+            sighted = self.loader.created if after is self.now else after.at
+            if after.gone and existed_before and sighted <= until + SAME_MOMENT:
                 return changes[:index]
         self.history = FileHistory(self.path)
         return []
@@ -12290,6 +12292,7 @@ class HistoryLoader:
         self.db = db
         self.checkout = Checkout(root=root)
         self.repository = repository or root
+        self.created = time.time()
         self.stop_at = stop_at
         self.has_given_up = False
         self.heads = checkout_of(self.repository).heads()

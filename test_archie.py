@@ -2960,7 +2960,7 @@ def test_a_new_file_is_no_move_of_one_that_was_deleted_earlier(shop, a, monkeypa
     assert text_in(shop, "mine.py") == "import os\n"
 
 
-def test_a_persons_move_that_no_hook_has_seen_keeps_the_authors(shop, a, monkeypatch):
+def test_a_move_that_no_hook_has_seen_keeps_the_authors_in_a_slow_replay(shop, a, monkeypatch):
     monkeypatch.setattr(archie, "SAME_MOMENT", 0.01)
     a.write("draft.py", "import sys\n")
     a.bash("rm draft.py")
@@ -2968,6 +2968,7 @@ def test_a_persons_move_that_no_hook_has_seen_keeps_the_authors(shop, a, monkeyp
     a.stop()
     time.sleep(0.05)
     shop.outside("mv draft.py final.py")
+    before_calling(monkeypatch, archie.HistoryLoader, "missing_files", lambda: time.sleep(0.05))
     assert authors(shop, "final.py", a=a) == {1: "a"}
 
 
