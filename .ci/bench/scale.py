@@ -20,7 +20,6 @@ from jobs import (
     ARCHIE,
     CLEAN_EDIT,
     RANDOM,
-    assert_no_errors,
     bash_call,
     command,
     editing,
@@ -285,16 +284,22 @@ def after_a_day(files: int, upheaval: str) -> Iterator[dict[str, Job]]:
         blamed = {row["by"] for row in world.ask("drift", reader.id)["drift"]}
         assert blamed == {"session"}, blamed
 
+        def is_told_at_an_edit() -> bool:
+            payload = {"tool_name": "Write", "tool_input": {"file_path": "new.py", "content": ""}}
+            reader.fire("PreToolUse", **payload, tool_use_id=uuid.uuid4().hex)
+            return bool(reader.told)
+
         def guard() -> None:
+            """Time all calls up to the notice. A Guard that is short of time gives it later."""
             with contextlib.closing(sqlite3.connect(world.state / "archie.db")) as db, db:
                 db.execute("DELETE FROM told")
             reader.told.clear()
-            payload = {"tool_name": "Write", "tool_input": {"file_path": "new.py", "content": ""}}
-            reader.fire("PreToolUse", **payload, tool_use_id=uuid.uuid4().hex)
+            wait_for(is_told_at_an_edit, "the notice")
             assert "that you read changed" in reader.told[0]
 
         yield {"drift": command(world, "drift", reader.id), "the Guard's notice": guard}
-        assert_no_errors(world)
+        for line in world.take_log().splitlines():
+            assert "guard: it took too long" in line or "guard: notices wait" in line, line
 
 
 def bench_growth() -> None:
