@@ -285,8 +285,7 @@ def after_a_day(files: int, upheaval: str) -> Iterator[dict[str, Job]]:
         assert blamed == {"session"}, blamed
 
         def is_told_at_an_edit() -> bool:
-            payload = {"tool_name": "Write", "tool_input": {"file_path": "new.py", "content": ""}}
-            reader.fire("PreToolUse", **payload, tool_use_id=uuid.uuid4().hex)
+            reader.fire("PreToolUse", **tool_call("Write", {"file_path": "new.py", "content": ""}))
             return bool(reader.told)
 
         def guard() -> None:
