@@ -14909,14 +14909,21 @@ class PastCheckout:
         snapshot = latest_snapshot_of(db, checkout.root, self.until)
         if snapshot and snapshot.after == "stop" and snapshot.at > at:
             self.until = snapshot.at
+        inner_roots = [root for root in watched_checkouts(None) if within(root, checkout.root)]
+        self.removed_roots = [root for root in inner_roots if not os.path.isdir(root)]
         sightings = latest_sightings_under(db, checkout.root, self.until)
-        with_heads = (seen for seen in sightings if seen.heads and checkout.holds(seen.path))
+        with_heads = (seen for seen in sightings if seen.heads and self.held(seen.path))
         seen = [(each.at, head_at(each)) for each in itertools.islice(with_heads, 1)]
         seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
         if not seen:
             cause = f"nothing is kept of this checkout from {clock_time(iso(max(at, 0)))} or before"
             raise ArchieError(f"{cause}; `log` gives the times that are known")
         self.at, self.head = max(seen)  # when the checkout was last seen, and its HEAD then
+
+    def held(self, path: str) -> bool:
+        """Tell whether a file was this checkout's own. A worktree or a submodule inside it has
+        other files and another HEAD, even if it has been removed since."""
+        return self.checkout.holds(path) and not root_of(path, self.removed_roots)
 
     def maybe_changed_paths(self) -> list[str]:
         """Return the files that may differ now from what they were at the past time."""
@@ -14925,8 +14932,8 @@ class PastCheckout:
         if self.head != UNBORN and not rev_parse(root, f"{self.head}^{{commit}}"):
             raise ArchieError(f"git no longer has {self.head[:10]}, which HEAD was at then")
         head_changes = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
-        paths = [*map(self.checkout.path, [*dirty, *head_changes]), *changed_under(self.db, root)]
-        return sorted(set(filter(self.checkout.holds, paths)))
+        known_to_git = filter(self.checkout.holds, map(self.checkout.path, [*dirty, *head_changes]))
+        return sorted({*known_to_git, *filter(self.held, changed_under(self.db, root))})
 
     def sightings_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
         """Return the sightings of the version that a file had at the past time, if it had been seen

@@ -4856,6 +4856,23 @@ def test_going_back_takes_neither_the_head_nor_the_entry_of_a_submodule(shop, na
     assert (report["texts"], report["absent"], report["left"]) == ({"src/b.py": "B = 1\n"}, [], [])
 
 
+@each(
+    "make",
+    [
+        "git worktree add -qb other lib; cd lib; echo T > src/b.py; git commit -qam other",
+        "git init -q lib; git -C lib commit -q --allow-empty -m lib",
+        "git init -q lib; git -C lib commit -q --allow-empty -m a; git add lib; git commit -qm b",
+    ],
+)
+def test_going_back_ignores_a_checkout_that_has_been_removed_from_this_one(shop, make):
+    shop.shell(make)
+    shop.agent().write("lib/f", "x\n")
+    then = this_moment()
+    shop.outside("rm -rf lib; git worktree prune; echo 2 > src/b.py")
+    report = shop.ask("restore", "--at", then, "--print")
+    assert (report["texts"], report["absent"], report["left"]) == ({"src/b.py": "B = 1\n"}, [], [])
+
+
 def test_a_time_that_was_recorded_without_heads_by_an_older_release_can_be_gone_back_to(shop, a):
     a.write("f", "one\n")
     then = this_moment()
