@@ -46,6 +46,7 @@ class ScriptedModel(ThreadingHTTPServer):
         self.steps = list(steps)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[Json] = []
+        self.failures: list[Exception] = []  # raised by steps; a harness would just ask again
 
     def answer(self, path: str, request: Json) -> Reply | None:
         raise NotImplementedError
@@ -54,11 +55,15 @@ class ScriptedModel(ThreadingHTTPServer):
         self.requests.append(request)
         while plays and self.steps:
             step = self.steps.pop(0)
-            if "choose" in step:
-                return dict(step["choose"](request))
-            if "call" not in step:
-                return step
-            step["call"]()
+            try:
+                if "choose" in step:
+                    return dict(step["choose"](request))
+                if "call" not in step:
+                    return step
+                step["call"]()
+            except Exception as failure:
+                self.failures.append(failure)
+                self.steps.clear()
         return {"say": "Done."}
 
     @contextmanager
@@ -69,6 +74,8 @@ class ScriptedModel(ThreadingHTTPServer):
                 yield
             finally:
                 self.shutdown()
+        if self.failures:
+            raise self.failures[0]
 
     def drive(self, command: list[str], cwd: Path, home: Path, env: dict[str, str]) -> Json:
         """Run a harness in a bare environment. Returns its output and the model's requests."""

@@ -17,6 +17,7 @@ import claude_rig
 import codex_rig
 import copilot_rig
 import gemini_rig
+from first_run import compile_hooks
 from world import Agent, World, wait_for
 
 ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
@@ -45,6 +46,7 @@ def world():
 def run_harness(world, harness, steps, pasted=True, **options):
     hooks = json.loads(world.archie("hook", "print", harness).stdout)["hooks"] if pasted else {}
     place = {"binary": shutil.which(harness), "cwd": world.repo, "home": world.home}
+    compile_hooks(world)
     run = RIGS[harness].run(list(steps), **place, hooks=hooks, **options)
     assert run["returncode"] == 0, run["stderr"][-2000:]
     return run
@@ -232,6 +234,7 @@ def test_an_agent_in_a_container_is_seen_and_stopped(world):
     container.chmod(0o755)
     steps = [shell("claude", "git reset --hard"), create(world, "claude", "src/c.py", "C = 1")]
     hooks = json.loads(settings)["hooks"]
+    compile_hooks(world)
     run = claude_rig.run(steps, binary=str(container), cwd=world.repo, home=guest, hooks=hooks)
     assert "Archie stopped" in json.dumps(run["requests"][-1])
     assert (world.repo / "src/b.py").read_text() == "B = 2\n"

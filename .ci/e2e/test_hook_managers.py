@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import archie
 import claude_rig
+from first_run import compile_hooks
 from world import World, wait_for
 
 ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
@@ -120,9 +122,9 @@ def test_claude_code_commits_its_own_lines_as_it_was_told_to():
     def run_directive(request):
         return bash(re.findall("own changes, run `(.*?)`", json.dumps(request))[0])
 
-    def await_copies(number):
-        copies = Path(f"{world.state}/versions{path}")
-        return {"call": lambda: wait_for(lambda: len(list(copies.glob("*"))) == number, "a copy")}
+    def await_copy():
+        copy = Path(f"{world.state}/versions{path}", archie.version_of(Path(path).read_bytes()))
+        wait_for(copy.exists, "a copy")
 
     with World(ARCHIE, server=False) as world:
         path = str(managed(world, "husky").repo / "s.js")
@@ -131,15 +133,16 @@ def test_claude_code_commits_its_own_lines_as_it_was_told_to():
         steps = [
             {"tool": "Read", "input": {"file_path": path}},
             edit("export const v2 = 2;", BROKEN),
-            await_copies(2),
+            {"call": await_copy},
             bash("git commit -am mine"),
             {"choose": run_directive},
             {"call": lambda: logs.append(world.shell("git log --format=%s"))},
             edit(BROKEN, UNTIDY),
-            await_copies(3),
+            {"call": await_copy},
             {"choose": run_directive},
         ]
         hooks = json.loads(world.archie("hook", "print", "claude").stdout)["hooks"]
+        compile_hooks(world)
         binary = shutil.which("claude")
         run = claude_rig.run(steps, binary=binary, cwd=world.repo, home=world.home, hooks=hooks)
         assert "SyntaxError" in json.dumps(run["requests"][-1])

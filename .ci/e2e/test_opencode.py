@@ -16,6 +16,7 @@ import pytest
 import claude_rig
 import opencode_rig
 from copilot_rig import ChatModel
+from first_run import compile_hooks
 from world import World, wait_for
 
 ARCHIE = Path(__file__).resolve().parents[2] / "archie.py"
@@ -103,6 +104,7 @@ class Terminal:
 def world():
     with World(ARCHIE, server=False) as world:
         assert world.ask("install", "opencode")["harnesses"][0]["state"] == "installed"
+        compile_hooks(world)
         yield world
 
 
