@@ -9128,7 +9128,8 @@ class Attribution(Record):
 
 def is_from_git(who: Attribution) -> bool:
     """Whether a change was made only by git commands that bring in existing lines."""
-    return all(re.match(FROM_GIT, program) for program in who.how.split(", "))
+    programs = who.how.split(", ")
+    return "git " in who.how and all(re.match(FROM_GIT, program) for program in programs)
 
 
 class Change(Transition, Attribution):
@@ -16313,6 +16314,11 @@ class DirtyFiles:
         """The status letters of every dirty file, including files outside the given paths."""
         return dirty_files(self.checkout.root)[1] if self.paths else self.dirty
 
+    @functools.cached_property
+    def crowd(self) -> set[str]:
+        """The dirty files that are in big untracked folders."""
+        return crowd_among(self.dirty)
+
     def load(self, names: Collection[str]) -> list[DirtyFile]:
         """Load the named files with their owners, skipping files that have a merge conflict."""
         letters = {name: self.dirty.get(name, "") for name in names if name not in self.loaded}
@@ -16327,7 +16333,7 @@ class DirtyFiles:
 
     def dirty_names(self, owner: str) -> set[str]:
         """Return the dirty files, less those in big untracked folders that `owner` left alone."""
-        crowd = crowd_among(self.dirty) if owner != OUTSIDE else set()
+        crowd = self.crowd if owner != OUTSIDE else set()
         return self.dirty.keys() - (crowd - self.perhaps_written(owner, crowd))
 
     def candidate_files(self, selector: Selector) -> list[DirtyFile]:
@@ -16388,9 +16394,9 @@ class DirtyFiles:
     def unmerged(self, selector: Selector) -> list[str]:
         """Return the files with merge conflicts that the selected turns wrote. For `--last`,
         turns after the last one that can be undone count too."""
-        names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
-        if not names:
+        if not any(map(is_unmerged, set(self.dirty.values()))):
             return []
+        names = {name for name, letters in self.dirty.items() if is_unmerged(letters)}
         found = set()
         for at, path in writes_of(self.db, selector.owner, 0):
             turn = bisect.bisect(self.turn_starts(selector.owner), at)
@@ -16983,7 +16989,8 @@ def related_files_of(changes: SelectedChanges) -> list[DirtyFile]:
     files = changes.files
     if not changes.chosen:
         return []
-    names = files.everywhere.keys() - crowd_among(files.everywhere)
+    crowd = crowd_among(files.everywhere) if files.paths else files.crowd
+    names = files.everywhere.keys() - crowd
     names = {name for name in names if not is_unmerged(files.everywhere[name])}
     names.difference_update(file.name for file in changes.chosen)
     if changes.is_undo:  # only a later change can depend on what is undone
@@ -27518,15 +27525,12 @@ def query_new_sightings(context: GuardContext, key: str, ask: Callable[[int], li
 def fresh_losses(context: GuardContext) -> list[Loss]:
     """Return the losses that have come to light since the Guard last looked for this agent."""
     db = context.db
-
-    def with_copies(row: int) -> list[Sighting]:
-        return list(filter(may_be_lost, versions_replaced_after(db, row)))
-
-    replaced = query_new_sightings(context, "losses", with_copies)
+    replaced = query_new_sightings(context, "losses", lambda row: versions_replaced_after(db, row))
     session = session_by_id(db, context.event.session) or Session()
     paths: dict[str, float] = {}
     for seen in replaced:
-        if seen.at > session.first and (len(paths) < NOTICE_BATCH or seen.path in paths):
+        has_room = len(paths) < NOTICE_BATCH or seen.path in paths
+        if seen.at > session.first and has_room and may_be_lost(seen):
             paths[seen.path] = min(seen.at, paths.get(seen.path, seen.at))
     return losses_among(db, context.checkout, paths) if paths else []
 
