@@ -30958,6 +30958,7 @@ class PluginsReport(TypedDict):
     harnesses: list[PluginRow]
     keeps: bool
     command: NotRequired[str]  # a sentence on the state of the `archie` command
+    broken: NotRequired[list[str]]  # settings files whose hooks run the copy that was removed
 
 
 def plugin_copy() -> str:
@@ -31189,6 +31190,19 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
     return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
 
 
+def settings_that_run_the_plugin_copy() -> list[str]:
+    """Return the settings files, the user's and this checkout's, that run the plugin's copy."""
+    import shlex
+
+    quoted_copy = shlex.quote(plugin_copy())
+    found = []
+    for harness in HARNESSES.values():
+        with contextlib.suppress(ArchieError):  # `doctor` reports settings that cannot be read
+            wiring = wiring_of(harness, checkout_of(os.getcwd()))
+            found += [path for path in wiring if quoted_copy in "".join(wiring[path])]
+    return unique(found)
+
+
 def uninstall(names: Sequence[str]) -> PluginsReport:
     """Remove the named plugins, or all. If none is left, remove `plugin/` and the command too."""
     import shlex
@@ -31196,12 +31210,14 @@ def uninstall(names: Sequence[str]) -> PluginsReport:
 
     harnesses = harnesses_named(names) or list(filter(is_plugged_in, HARNESSES.values()))
     rows = [remove_plugin(harness) for harness in harnesses]
+    report: PluginsReport = {"harnesses": rows, "keeps": False}
     if not any(map(is_plugged_in, HARNESSES.values())):
+        report["broken"] = settings_that_run_the_plugin_copy()
         shutil.rmtree(home("plugin"), ignore_errors=True)  # the copy's server then exits
         starts_this_one = shlex.quote(home("plugin", "start.py")) in read_text(launcher_path())
         if is_launcher(launcher_path()) and starts_this_one:
             os.unlink(launcher_path())
-    return {"harnesses": rows, "keeps": False}
+    return report
 
 
 def format_plugins(report: PluginsReport) -> str:
@@ -31216,7 +31232,10 @@ def format_plugins(report: PluginsReport) -> str:
         place = f"The plugins are in {tilde(home('plugin'))}, and `archie doctor` checks them."
         return paragraphs(table(cells), joined("\n", keeping, place, report.get("command")))
     state = f"What Archie has recorded stays in {tilde(home())}." if "removed" in states else ""
-    return paragraphs(table(cells), state) or "No plugin is installed."
+    broken = some(list(map(tilde, report.get("broken", ()))))
+    remedy = "Delete them, or print them again from an archie.py that you keep."
+    warning = broken and f"The hooks in {broken} ran the removed copy, and now do nothing. {remedy}"
+    return paragraphs(table(cells) or "No plugin is installed.", state, warning)
 
 
 def plugin_failures(report: PluginsReport) -> str:

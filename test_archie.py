@@ -9346,6 +9346,14 @@ def test_a_remote_that_refuses_warns_and_loses_nothing(shop, machine):
     assert second.here.gate("--path", "src")["gate"] == "warn"
 
 
+def test_a_push_that_a_policy_has_blocked_is_not_taken_for_a_race(shop, machine):
+    first = machine()
+    first.here.remember("Login", "Use the service.")
+    set_remote_hook(shop, "echo x >> ../pushes; echo Push blocked by policy; exit 1")
+    assert "blocked by policy" in first.here.refusal("sync")
+    assert (shop.root / "pushes").read_text() == "x\n"
+
+
 def test_a_remote_that_hangs_is_left_with_no_process_behind(shop, machine, monkeypatch):
     first = machine()
     shop.save({"../ssh": "sleep 600 & echo $! >> ~/sleepers; wait"})
@@ -11916,6 +11924,15 @@ def test_install_gives_a_command_that_advice_uses_and_uninstall_removes(plugged)
     assert "return 10" in text_in(plugged, "src/a.py")
     plugged.shell("archie uninstall")
     assert not launcher.exists()
+
+
+def test_uninstall_names_pasted_settings_that_ran_the_plugins_copy(plugged):
+    own = plugged.archie("hook", "print", "claude").stdout
+    of_the_copy = plugged.shell("~/.local/bin/archie hook print claude")
+    plugged.save({".claude/settings.json": own, ".claude/settings.local.json": of_the_copy})
+    plugged.save({"../home/.gemini/settings.json": "{"})
+    said = plugged.archie("uninstall").stdout
+    assert f"The hooks in {plugged.repo}/.claude/settings.local.json ran the removed copy" in said
 
 
 def test_the_command_is_missed_by_doctor_and_removed_whatever_the_homes_name(plugged):
