@@ -1257,6 +1257,7 @@ GIT_STATE_FILES = {
     "CHERRY_PICK_HEAD": "cherry-pick",
     "REVERT_HEAD": "revert",
 }
+REPOSITORY_MODE = "160000"
 LISTED_WORKTREE = r"worktree (.*)\nHEAD (\w+)\n(?:branch refs/heads/(.*))?"
 ORIGIN_URL = r'(?i)\[remote "origin"\][^\[]*?\n\s*url\s*=\s*"?([^"\n]+)'
 REMOTE_URL = r"(?:\w+://(?:[^/]*@)?([^/:]+)(?::\d*)?/|(?:[^/@]*@)?([^/:]+):)(.*)"
@@ -1819,7 +1820,14 @@ def committed(root: str, head: str, names: Sequence[str], at: float) -> dict[str
     return {name: blob_sighting(os.path.join(root, name), data, at) for name, data in contents}
 
 
+def submodule_folders(checkout: Checkout) -> list[str]:
+    """Return the folders that git's index has as submodules, even those that are now empty."""
+    entries = (line.partition("\t") for line in git_names(checkout.root, "ls-files", "--stage"))
+    return [checkout.path(name) for about, _, name in entries if about.startswith(REPOSITORY_MODE)]
+
+
 def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
+    """Return those of a checkout's `paths` that git ignores."""
     # git gives up on all paths as soon as one path is behind a link or in a submodule.
     folders = {os.path.dirname(path) for path in paths} if checkout.git_dir else ()
     own = {each for each in folders if checkout_of(each).root == checkout.root}
@@ -1827,7 +1835,14 @@ def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
     if not inside:
         return set()
     feed = os.fsencode("".join(f"./{checkout.relative(path)}\0" for path in inside))
-    output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False)
+    try:
+        output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False)
+    except ArchieError:  # only the index shows a submodule that is not checked out
+        submodules = submodule_folders(checkout)
+        others = [path for path in inside if not any(within(path, each) for each in submodules)]
+        if others == inside:
+            raise
+        return ignored_files(checkout, others)
     return {checkout.path(name[2:]) for name in os.fsdecode(output).split("\0") if name}
 
 
@@ -10507,7 +10522,6 @@ def ended_like(data: bytes, model: bytes) -> bytes:
 PLAIN_MODE = "100644"
 EXECUTABLE_MODE = "100755"
 LINK_MODE = "120000"
-REPOSITORY_MODE = "160000"
 LFS_POINTER = rb"version \S+/spec/v1\noid sha256:([0-9a-f]{64})\n"
 
 
@@ -13497,6 +13511,31 @@ def root_of(path: str, roots: Iterable[str]) -> str:
     return max((root for root in roots if within(path, root)), key=len, default="")
 
 
+class OwnFiles:
+    """Tells a checkout's own files from those of a worktree, submodule or clone inside it. Such an
+    inner checkout has another HEAD, and its sightings remain after it has been removed."""
+
+    def __init__(self, checkout: Checkout) -> None:
+        self.checkout = checkout
+        self.has_folder = functools.cache(self.commit_has_folder)
+
+    @functools.cached_property
+    def inner_roots(self) -> list[str]:
+        roots = {facts["root"] for facts in watched_checkout_facts()} - {self.checkout.root}
+        return [root for root in roots if within(root, self.checkout.root)]
+
+    def commit_has_folder(self, commit: str, folder: str) -> bool:
+        return bool(rev_parse(self.checkout.root, f"{commit}:{self.checkout.relative(folder)}/"))
+
+    def has(self, path: str, commit: str = "HEAD") -> bool:
+        """Tell whether a file is the checkout's own. A file where an inner checkout used to be
+        counts only if `commit` has an ordinary folder in that place."""
+        if not self.checkout.holds(path):
+            return False
+        inner_root = root_of(path, self.inner_roots)
+        return not inner_root or self.has_folder(commit, inner_root)
+
+
 def loaders_for(
     db: Store, checkout: Checkout, paths: Iterable[str]
 ) -> Iterator[tuple[HistoryLoader, list[str]]]:
@@ -14896,6 +14935,8 @@ def format_versions(report: VersionsReport) -> str:
 # ---- Going back ----------------------------------------------------------------------------------
 # This section rebuilds a checkout's files at a past moment, from sightings, copies and git.
 
+IN_INNER_CHECKOUT = "another checkout was there; `archie lost` lists any work that went with it"
+
 
 class PastCheckout:
     """A checkout as it was at a time, as far as Archie had seen it."""
@@ -14910,21 +14951,23 @@ class PastCheckout:
         snapshot = latest_snapshot_of(db, checkout.root, self.until)
         if snapshot and snapshot.after == "stop" and snapshot.at > at:
             self.until = snapshot.at
-        inner_roots = [root for root in watched_checkouts(None) if within(root, checkout.root)]
-        self.removed_roots = [root for root in inner_roots if not os.path.isdir(root)]
+        self.own_files = OwnFiles(checkout)
         sightings = latest_sightings_under(db, checkout.root, self.until)
-        with_heads = (seen for seen in sightings if seen.heads and self.held(seen.path))
-        seen = [(each.at, head_at(each)) for each in itertools.islice(with_heads, 1)]
+        with_heads = (seen for seen in sightings if seen.heads)
+        own = (seen for seen in with_heads if self.own_files.has(seen.path, head_at(seen)))
+        seen = [(each.at, head_at(each)) for each in itertools.islice(own, 1)]
         seen += [(snapshot.at, snapshot.head or UNBORN)] if snapshot else []
         if not seen:
             cause = f"nothing is kept of this checkout from {clock_time(iso(max(at, 0)))} or before"
             raise ArchieError(f"{cause}; `log` gives the times that are known")
         self.at, self.head = max(seen)  # when the checkout was last seen, and its HEAD then
 
-    def held(self, path: str) -> bool:
-        """Tell whether a file was this checkout's own. A worktree or a submodule inside it has
-        other files and another HEAD, even if it has been removed since."""
-        return self.checkout.holds(path) and not root_of(path, self.removed_roots)
+    def has_changed(self, now: Sighting) -> bool:
+        """Tell whether a file is known to have been written or deleted since the past time."""
+        if not now.gone:
+            return now.ctime > self.until
+        deletions = [seen.at for seen in trail_of(self.db, now.path) if seen.gone]
+        return min(deletions, default=0) > self.until
 
     def maybe_changed_paths(self) -> list[str]:
         """Return the files that may differ now from what they were at the past time."""
@@ -14933,8 +14976,8 @@ class PastCheckout:
         if self.head != UNBORN and not rev_parse(root, f"{self.head}^{{commit}}"):
             raise ArchieError(f"git no longer has {self.head[:10]}, which HEAD was at then")
         head_changes = changed_between(root, *sorted([head, self.head.strip("0") and self.head]))
-        known_to_git = filter(self.checkout.holds, map(self.checkout.path, [*dirty, *head_changes]))
-        return sorted({*known_to_git, *filter(self.held, changed_under(self.db, root))})
+        paths = [*map(self.checkout.path, [*dirty, *head_changes]), *changed_under(self.db, root)]
+        return sorted(set(filter(self.checkout.holds, paths)))
 
     def sightings_at_the_time(self, now: Sighting) -> Sequence[Sighting]:
         """Return the sightings of the version that a file had at the past time, if it had been seen
@@ -14956,9 +14999,9 @@ class PastCheckout:
         has changed since. Return None if there is no copy of those bytes."""
         run = self.sightings_at_the_time(now)
         last = first_of(seen for seen in reversed(run) if seen.at <= self.until) or first_of(run)
-        head_moved = last and last.at <= self.until and last.heads and head_at(last) != self.head
-        if not last:
+        if not last or (last.heads and not self.own_files.has(now.path, head_at(last))):
             return self.committed(self.head, now.path)
+        head_moved = last.at <= self.until and last.heads and head_at(last) != self.head
         in_old_head = self.committed(head_at(last), now.path) if head_moved else None
         found: Sighting | None
         if in_old_head and last.same(in_old_head):  # the file's text has followed HEAD since
@@ -15003,6 +15046,10 @@ def versions_to_go_back_to(
     to_restore = []
     not_restored: list[NotRestored] = []
     for now in filter(None, map(sight_dated, Progress.through("Comparing", paths))):
+        if not past.own_files.has(now.path, past.head):
+            if past.has_changed(now):
+                not_restored.append({"path": checkout.relative(now.path), "why": IN_INNER_CHECKOUT})
+            continue
         then = past.version_of(now)
         is_as_it_was = then and then.same(now) and bool(then.executable) == now.executable
         is_output = now.path in ignored and is_output_file(now.path, checkout.root)
@@ -16284,6 +16331,7 @@ class DirtyFiles:
         self.head, self.dirty = dirty_files(checkout.root, *map(self.pathspec, paths, self.places))
         self.check_paths()
         self.tree = WorkingTree(db, checkout)
+        self.own_files = OwnFiles(checkout)
         self.loaded: dict[str, DirtyFile] = {}
         self.turn_starts = functools.cache(functools.partial(prompt_times, db))
         self.dirty_names_for = functools.cache(self.dirty_names)
@@ -16354,7 +16402,7 @@ class DirtyFiles:
             for path in changed
             if checkout.relative(path) not in self.dirty
             and any(is_target(place, path) for place in self.places or [checkout.root])
-            and checkout.holds(path)
+            and self.own_files.has(path)
         ]
         names = set(map(checkout.relative, set(clean_paths) - ignored_files(checkout, clean_paths)))
         moved_to = {seen.twin for seen in renames_since(self.db, since)}
@@ -16681,6 +16729,8 @@ def why_it_stays(files: DirtyFiles, own: Sequence[Change], is_ignored: bool) -> 
     is_direct = any(change.evidence != "timing" or is_mcp_tool(change.how) for change in own)
     if checkout_of(os.path.dirname(path)).root != root:
         return OUTSIDE_THE_CHECKOUT if is_direct else ""
+    if is_vacant(path) and not files.own_files.has(path):
+        return IN_INNER_CHECKOUT
     if is_ignored:
         has_owner = any(owner_of(change) for change in own) and not is_output_file(path, root)
         return IGNORED if (is_direct or has_owner) and CACHES.isdisjoint(path.split("/")) else ""
@@ -33537,7 +33587,8 @@ keeps what it replaces.
 --at gives the files as they were at a time, whoever changed or committed them since; HEAD and the
 index stay. TIME is 10:40, 2026-12-30 10:40, ISO 8601, or an age such as 20m; `log` and `versions`
 show times. Files of which there is no copy are named, with exit 1 unless git ignores them. It is
-refused while another agent is busy here, and a plain restore takes it back.
+refused while another agent is busy here, and a plain restore takes it back. A worktree, submodule
+or clone inside this checkout stays as it is; if one was removed, `lost` lists its work.
 # lost
 A loss is one call, or one outside change, after which uncommitted lines are in no file, commit or
 stash. One that was asked for (an undo, an approved call, one's own work) raises no alarm. Any

@@ -4856,21 +4856,78 @@ def test_going_back_takes_neither_the_head_nor_the_entry_of_a_submodule(shop, na
     assert (report["texts"], report["absent"], report["left"]) == ({"src/b.py": "B = 1\n"}, [], [])
 
 
-@each(
-    "make",
-    [
-        "git worktree add -qb other lib; cd lib; echo T > src/b.py; git commit -qam other",
-        "git init -q lib; git -C lib commit -q --allow-empty -m lib",
-        "git init -q lib; git -C lib commit -q --allow-empty -m a; git add lib; git commit -qm b",
-    ],
-)
-def test_going_back_ignores_a_checkout_that_has_been_removed_from_this_one(shop, make):
+INNER_CHECKOUTS = [  # how each is made and removed
+    ("git worktree add -q lib other", "git worktree remove --force lib"),
+    ("git clone -qb other . lib", "rm -rf lib"),
+    ("git init -q lib; git -C lib commit -q --allow-empty -m lib", "rm -rf lib"),
+    (
+        "git -c protocol.file.allow=always submodule -q add -b other ./ lib; git commit -qm lib",
+        "git submodule -q deinit -f lib",
+    ),
+]
+
+
+def work_in_an_inner_checkout(shop, make):
+    shop.shell("git switch -qc other; echo T > src/b.py; git commit -qam other; git switch -q -")
     shop.shell(make)
-    shop.agent().write("lib/f", "x\n")
+    agent = shop.agent()
+    agent.write("lib/f", "x\n")
+    return agent
+
+
+@each("afterwards", ["true", "mkdir -p lib"])
+@each(("make", "remove"), INNER_CHECKOUTS)
+def test_going_back_ignores_a_checkout_that_has_been_removed_from_this_one(
+    shop, make, remove, afterwards
+):
+    work_in_an_inner_checkout(shop, make)
     then = this_moment()
-    shop.outside("rm -rf lib; git worktree prune; echo 2 > src/b.py")
+    shop.outside(f"{remove}; {afterwards}; echo 2 > src/b.py")
     report = shop.ask("restore", "--at", then, "--print")
     assert (report["texts"], report["absent"], report["left"]) == ({"src/b.py": "B = 1\n"}, [], [])
+
+
+def test_going_back_names_what_has_changed_where_another_checkout_was(shop):
+    agent = work_in_an_inner_checkout(shop, "git clone -qb other . lib")
+    agent.write("lib/earlier", "x\n")
+    agent.bash("rm lib/earlier")
+    then = this_moment()
+    shop.outside("rm -rf lib/.git")
+    agent.bash("rm lib/f; echo new > lib/new")
+    report = shop.ask("restore", "--at", then, "--print")
+    assert (report["texts"], report["absent"]) == ({}, [])
+    assert column(report["left"], "path") == ["lib/f", "lib/new"]
+
+
+def test_going_back_brings_no_file_of_an_inner_checkout_into_the_folder_that_replaced_it(shop):
+    agent = work_in_an_inner_checkout(shop, "git clone -qb other . lib")
+    shop.outside("rm -rf lib; mkdir lib; echo old > lib/own; git add lib; git commit -qm lib")
+    agent.stop()
+    then = this_moment()
+    shop.outside("echo new > lib/own")
+    assert shop.ask("restore", "--at", then, "--print")["texts"] == {"lib/own": "old\n"}
+
+
+def test_going_back_restores_a_folder_that_was_committed_where_another_checkout_had_been(shop):
+    agent = work_in_an_inner_checkout(shop, "git clone -qb other . lib")
+    agent.bash("rm -rf lib/.git; git add lib; git commit -qm lib")
+    agent.write("lib/f", "y\n")
+    then = this_moment()
+    shop.outside("git rm -qrf lib; git commit -qm gone")
+    texts = shop.ask("restore", "--at", then, "--print")["texts"]
+    assert (texts["lib/f"], texts["lib/src/b.py"]) == ("y\n", "T\n")
+
+
+@each(("make", "remove"), INNER_CHECKOUTS)
+def test_an_undo_names_the_files_of_an_inner_checkout_that_the_prompt_removed(shop, make, remove):
+    agent = work_in_an_inner_checkout(shop, make)
+    agent.stop()
+    agent.fire("UserPromptSubmit", prompt="Tidy up")
+    agent.bash(f"{remove}; echo 2 >> src/b.py")
+    agent.stop()
+    report = shop.ask("undo", "--last")
+    assert report["files"] == ["src/b.py"]
+    assert report["left"] == [{"path": "lib/f", "why": archie.IN_INNER_CHECKOUT}]
 
 
 def test_a_time_that_was_recorded_without_heads_by_an_older_release_can_be_gone_back_to(shop, a):
