@@ -550,6 +550,11 @@ def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
 
 
+def root_of(path: str, roots: Iterable[str]) -> str:
+    """Return the innermost of `roots` that contains `path`, or "" if none does."""
+    return max((root for root in roots if within(path, root)), key=len, default="")
+
+
 def home(*names: str) -> str:
     """Return the path of `names` in the folder that holds Archie's state."""
     folder = os.environ.get("ARCHIE_HOME") or os.path.expanduser("~/.agentworth")
@@ -1839,7 +1844,7 @@ def ignored_files(checkout: Checkout, paths: Sequence[str]) -> set[str]:
         output = run_git(checkout.root, "check-ignore", "-z", "--stdin", feed=feed, check=False)
     except ArchieError:  # only the index shows a submodule that is not checked out
         submodules = submodule_folders(checkout)
-        others = [path for path in inside if not any(within(path, each) for each in submodules)]
+        others = [path for path in inside if not root_of(path, submodules)]
         if others == inside:
             raise
         return ignored_files(checkout, others)
@@ -10122,7 +10127,7 @@ def format_anchors(report: AnchorsReport) -> str:
 
 
 # ---- Wiring --------------------------------------------------------------------------------------
-# This section finds the hooks that run Archie in the settings of the harnesses.
+# This section finds how Archie is set up: the hooks that run it, and the disk that its home is on.
 
 
 class WiredHook(Record):
@@ -10176,6 +10181,18 @@ def wiring_of(harness: Harness, checkout: Checkout) -> dict[str, list[str]]:
     return {path: commands for path, commands in wiring.items() if commands}
 
 
+def settings_that_run(script: str, checkout: Checkout) -> list[str]:
+    """Return the settings files, the user's and a checkout's, whose hooks run `script`."""
+    import shlex
+
+    found = []
+    for harness in HARNESSES.values():
+        with contextlib.suppress(ArchieError):  # `doctor` reports settings that cannot be read
+            wiring = wiring_of(harness, checkout)
+            found += [path for path in wiring if shlex.quote(script) in "".join(wiring[path])]
+    return unique(found)
+
+
 def setup_advice(checkout: Checkout) -> str:
     """Advise a person on what to do when no session has been recorded yet."""
     try:
@@ -10185,6 +10202,23 @@ def setup_advice(checkout: Checkout) -> str:
     if is_wired:
         return "Start a new agent session. If it does not show here, run `archie doctor`."
     return "No harness runs Archie yet. Run `archie install`, and start an agent."
+
+
+NETWORK_DISK = r"^(?:nfs|cifs|smb|afs|afp|ceph|gpfs|lustre|webdav)|glusterfs|sshfs"
+
+
+def check_home_is_local() -> None:
+    """Refuse a home folder on a network disk, where two hosts would damage the database."""
+    import shutil
+    import subprocess
+
+    program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
+    mounts = subprocess.run([program or "true"], capture_output=True, check=False).stdout
+    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(mounts)))
+    kind = kinds.get(root_of(real_path(home()), kinds), "")
+    if re.search(NETWORK_DISK, kind):
+        cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
+        raise RefusalError(f"{cause}; set ARCHIE_HOME to a local folder, for your harness too")
 
 
 # ==== Authorship ==================================================================================
@@ -13504,11 +13538,6 @@ def files_with_copies(folder: str) -> list[str]:
     """Return the paths at or under `folder` of which Archie has at least one copy."""
     top = copies_folder(folder)
     return [folder + place.removeprefix(top) for place, _, names in os.walk(top) if names]
-
-
-def root_of(path: str, roots: Iterable[str]) -> str:
-    """Return the innermost of `roots` that contains `path`, or "" if none does."""
-    return max((root for root in roots if within(path, root)), key=len, default="")
 
 
 class OwnFiles:
@@ -31209,23 +31238,6 @@ def harnesses_named(names: Sequence[str]) -> list[Harness]:
     return unique(HARNESSES[one_of(name, list(HARNESSES), "harness")] for name in names)
 
 
-NETWORK_DISK = r"^(?:nfs|cifs|smb|afs|afp|ceph|gpfs|lustre|webdav)|glusterfs|sshfs"
-
-
-def check_home_is_local() -> None:
-    """Refuse a home folder on a network disk, where two hosts would damage the database."""
-    import shutil
-    import subprocess
-
-    program = shutil.which("mount", path=f"{os.environ.get('PATH', '')}:/bin:/sbin")
-    mounts = subprocess.run([program or "true"], capture_output=True, check=False).stdout
-    kinds = dict(re.findall(r" on (/.*?) (?:type |\()([\w.]+)", os.fsdecode(mounts)))
-    kind = kinds.get(root_of(real_path(home()), kinds), "")
-    if re.search(NETWORK_DISK, kind):
-        cause = f"{tilde(home())} is on a network disk ({kind}), where its database is not safe"
-        raise RefusalError(f"{cause}; set ARCHIE_HOME to a local folder, for your harness too")
-
-
 def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> PluginsReport:
     """Install the `archie` command, and a plugin for each harness named, or else on the PATH."""
     import shutil
@@ -31240,19 +31252,6 @@ def install(names: Sequence[str], guard: bool = True, keep: bool = True) -> Plug
     return {"harnesses": rows, "keeps": keep, "command": place_launcher()}
 
 
-def settings_that_run_the_plugin_copy() -> list[str]:
-    """Return the settings files, the user's and this checkout's, that run the plugin's copy."""
-    import shlex
-
-    quoted_copy = shlex.quote(plugin_copy())
-    found = []
-    for harness in HARNESSES.values():
-        with contextlib.suppress(ArchieError):  # `doctor` reports settings that cannot be read
-            wiring = wiring_of(harness, checkout_of(os.getcwd()))
-            found += [path for path in wiring if quoted_copy in "".join(wiring[path])]
-    return unique(found)
-
-
 def uninstall(names: Sequence[str]) -> PluginsReport:
     """Remove the named plugins, or all. If none is left, remove `plugin/` and the command too."""
     import shlex
@@ -31262,7 +31261,7 @@ def uninstall(names: Sequence[str]) -> PluginsReport:
     rows = [remove_plugin(harness) for harness in harnesses]
     report: PluginsReport = {"harnesses": rows, "keeps": False}
     if not any(map(is_plugged_in, HARNESSES.values())):
-        report["broken"] = settings_that_run_the_plugin_copy()
+        report["broken"] = settings_that_run(plugin_copy(), checkout_of(os.getcwd()))
         shutil.rmtree(home("plugin"), ignore_errors=True)  # the copy's server then exits
         starts_this_one = shlex.quote(home("plugin", "start.py")) in read_text(launcher_path())
         if is_launcher(launcher_path()) and starts_this_one:
