@@ -4904,7 +4904,7 @@ def test_going_back_brings_no_file_of_an_inner_checkout_into_the_folder_that_rep
     shop.outside("rm -rf lib; mkdir lib; echo old > lib/own; git add lib; git commit -qm lib")
     agent.stop()
     then = this_moment()
-    shop.outside("echo new > lib/own")
+    shop.outside("echo new | tee lib/own lib/later")
     assert shop.ask("restore", "--at", then, "--print")["texts"] == {"lib/own": "old\n"}
 
 

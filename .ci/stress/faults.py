@@ -301,19 +301,22 @@ def lose_large_files(world: World) -> dict[Path, tuple[bytes, bytes]]:
 
 def trial_killed_restore(world: World) -> str:
     texts = lose_large_files(world)
-    kills = 0
-    while any(path.read_bytes() == old for path, (old, _) in texts.items()):
+
+    def is_all_back() -> bool:
+        return all(path.read_bytes() == lost for path, (_, lost) in texts.items())
+
+    for kills in range(10):
         changed = world.repo.stat().st_mtime_ns
         line = f"exec {archie.launcher()} restore . >/dev/null"
         with subprocess.Popen(line, shell=True, cwd=world.repo, env=world.env) as process:
             while process.poll() is None and world.repo.stat().st_mtime_ns == changed:
                 pass
-            time.sleep(kills % 10 / 5000)
+            time.sleep(kills / 5000)
             process.kill()
-        kills += 1
-        assert kills < 500
         assert all(path.read_bytes() in either for path, either in texts.items())
-    return f"every file was old or new after each of {kills} kills"
+        wait_for(is_all_back, "the writer, which outlives its command")
+        world.outside("git checkout .")
+    return "after each of 10 kills, every file was old or new, and then all came back"
 
 
 def trial_restore_on_a_full_disk(world: World) -> str:
